@@ -1,0 +1,33 @@
+import argparse
+import importlib
+import platform
+import tempfile
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+SUITES = ("raw_images", "jpeg_images", "startup")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time Feedline beside its peers.")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--data", type=Path, help="keep the generated data here, to reuse it")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite is called {', '.join(unknown)}")
+
+    warnings.simplefilter("ignore")  # the peers' deprecation notices would break the tables up
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "lightning"))
+    print(f"{psutil.cpu_count()} cores, {platform.machine()}; Python {platform.python_version()}, {versions}")
+    with tempfile.TemporaryDirectory(prefix="feedline-benchmark-") as scratch:
+        folder = arguments.data or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        for suite in arguments.suites or SUITES:
+            importlib.import_module(f"benchmarks.{suite}").run(folder)
+
+
+if __name__ == "__main__":
+    main()

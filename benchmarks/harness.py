@@ -1,0 +1,66 @@
+"""Timing contenders in turn, so that a change in the machine's load reaches them all."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+ROUNDS = 7
+LEAST_SECONDS = 0.5
+
+Pass = Callable[[], Iterable[Any]]
+"""Yields the batches of one pass."""
+
+
+def compare(
+    title: str,
+    contenders: dict[str, Callable[[], Pass]],
+    *,
+    count: Callable[[Any], int],
+    check: Callable[[str, Any], None],
+    unit: str = "samples",
+) -> None:
+    """Print each contender's rate, and the first one's as a multiple of it.
+
+    Args:
+        contenders: Each prepares its data, untimed, and returns its pass.
+        count: The samples in a batch.
+        check: Raises unless a contender's batch shows that it did the work.
+    """
+    passes, missing = {}, []
+    for name, prepare in contenders.items():
+        try:
+            passes[name] = prepare()
+        except ImportError as error:
+            missing.append([name, f"missing: no {error.name}", ""])
+            continue
+        for number, batch in enumerate(passes[name]()):  # also the warm-up
+            if number == 1:
+                check(name, batch)
+
+    rates: dict[str, list[float]] = {name: [] for name in passes}
+    for _ in range(ROUNDS):
+        for name, one_pass in passes.items():
+            rates[name].append(_rate(one_pass, count))
+
+    ours = next(iter(rates.values()))
+    rows = []
+    for name, theirs in rates.items():
+        ratios = sorted(mine / other for mine, other in zip(ours, theirs, strict=True))
+        ratio = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        rows.append([name, f"{statistics.median(theirs):,.0f}", "" if theirs is ours else ratio])
+    print_table(title, ["Contender", f"{unit.capitalize()} a second", "Feedline is"], rows + missing)
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+def _rate(one_pass: Pass, count: Callable[[Any], int]) -> float:
+    samples, start = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - start) < LEAST_SECONDS:
+        for batch in one_pass():
+            samples += count(batch)
+    return samples / seconds

@@ -1,0 +1,1 @@
+"""LightningCLI configs, found by name: `feedline fit --config cifar10`."""

@@ -1,0 +1,1 @@
+"""Images in LMDB databases: Caffe, LSUN, folder2lmdb and text recognition."""

@@ -1,0 +1,89 @@
+"""Caffe's protobuf messages: `Datum` for records and `BlobProto` for mean files."""
+
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_ONE, _MANY = _Field.LABEL_OPTIONAL, _Field.LABEL_REPEATED
+
+# The fields that Feedline uses, as (name, number, type, label). Parsers skip the others.
+_SCHEMA = {
+    "Datum": [
+        ("channels", 1, _Field.TYPE_INT32, _ONE),
+        ("height", 2, _Field.TYPE_INT32, _ONE),
+        ("width", 3, _Field.TYPE_INT32, _ONE),
+        ("data", 4, _Field.TYPE_BYTES, _ONE),
+        ("label", 5, _Field.TYPE_INT32, _ONE),
+        ("float_data", 6, _Field.TYPE_FLOAT, _MANY),
+        ("encoded", 7, _Field.TYPE_BOOL, _ONE),
+    ],
+    "BlobShape": [("dim", 1, _Field.TYPE_INT64, _MANY)],
+    "BlobProto": [
+        ("num", 1, _Field.TYPE_INT32, _ONE),
+        ("channels", 2, _Field.TYPE_INT32, _ONE),
+        ("height", 3, _Field.TYPE_INT32, _ONE),
+        ("width", 4, _Field.TYPE_INT32, _ONE),
+        ("data", 5, _Field.TYPE_FLOAT, _MANY),
+        ("shape", 7, _Field.TYPE_MESSAGE, _ONE),
+        ("double_data", 8, _Field.TYPE_DOUBLE, _MANY),
+    ],
+}
+
+
+def _message_classes(*names: str) -> list[Any]:
+    """Built at import in a pool of their own: no generated code, and no clash with a user's caffe_pb2."""
+    file = descriptor_pb2.FileDescriptorProto(name="caffe.proto", syntax="proto2")
+    for message_name, fields in _SCHEMA.items():
+        message = file.message_type.add(name=message_name)
+        for name, number, kind, label in fields:
+            type_name = ".BlobShape" if kind == _Field.TYPE_MESSAGE else None
+            message.field.add(name=name, number=number, type=kind, label=label, type_name=type_name)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
+
+
+Datum, _BlobProto = _message_classes("Datum", "BlobProto")
+
+
+def parse_datum(value: memoryview) -> tuple[np.ndarray | bytes, int | None]:
+    """The image, as [C, H, W] pixels or the bytes of a file, and the label if there is one.
+
+    Raw pixels are a view of `value`.
+    """
+    message = bytes(value)
+    try:
+        datum = Datum.FromString(message)
+    except DecodeError:
+        raise ValueError(f"{len(message):,} bytes that are not a Caffe Datum") from None
+    label = datum.label if datum.HasField("label") else None
+    data = datum.data
+    if datum.encoded:
+        return data, label
+    shape = (datum.channels, datum.height, datum.width)
+    count = len(data) or len(datum.float_data)
+    if min(shape) < 1 or count != shape[0] * shape[1] * shape[2]:
+        raise ValueError(f"a Datum with {count:,} values for the shape {shape}")
+    if not data:
+        return np.array(datum.float_data, np.float32).reshape(shape), label
+    # The parser copies and tells no offsets. Any place that holds the same bytes will do.
+    return np.ndarray(shape, np.uint8, buffer=value, offset=message.index(data)), label
+
+
+def parse_blob(content: bytes) -> np.ndarray:
+    try:
+        blob = _BlobProto.FromString(content)
+    except DecodeError:
+        raise ValueError("it is not a Caffe BlobProto") from None
+    old_style = ("num", "channels", "height", "width")
+    if any(blob.HasField(name) for name in old_style):
+        shape = tuple(getattr(blob, name) for name in old_style)
+    else:
+        shape = tuple(blob.shape.dim)
+    values = np.array(blob.double_data or blob.data, np.float64)
+    if not shape or min(shape) < 1 or values.size != np.prod(shape, dtype=object):
+        raise ValueError(f"it holds {values.size:,} values for the shape {shape}")
+    return values.reshape(shape)

@@ -1,0 +1,155 @@
+"""The DataModule for image databases."""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from feedline.arguments import one_of
+from feedline.datamodule import DataModule
+from feedline.datamodules.images.dataset import ImageDataset, Output
+from feedline.datamodules.images.decoding import swapped_channels
+from feedline.datamodules.images.geometry import Geometry, as_size
+from feedline.datamodules.images.normalization import channel_statistics, is_compute, is_file, read_statistic
+from feedline.datamodules.images.records import ImageRecords
+from feedline.errors import ConfigError
+from feedline.sources import PathSource, PathSources
+
+StatisticArgument = float | Sequence[float] | str | os.PathLike | None
+SizeArgument = int | tuple[int, int] | None
+
+
+class LMDBDataModule(DataModule):
+    """Images from LMDB databases, read in place.
+
+    A batch holds `index` (int64 [B]), `image` ([B, C, H, W]) and, if stored, `label` (int64 [B], or a
+    list of strings for text recognition). An image is resized, normalised to
+    `(pixel - mean) * scale / std` with pixels on 0-255, then padded, cropped and mirrored.
+
+    Args:
+        train: An LMDB: a folder that holds data.mdb, or a single file.
+        val: An LMDB, or {name: LMDB}.
+        test: An LMDB, or {name: LMDB}.
+        predict: An LMDB, or {name: LMDB}.
+        mean: A number, one for each output channel, "compute" (from the training split), or a
+            .binaryproto or .npy file in stored order.
+        std: Like `mean`.
+        scale: Multiplies the result, as in Caffe.
+        resize: Resize every image to this: a side, or (height, width).
+        keep_aspect: Scale images to just cover `resize` instead, and crop the rest.
+        crop: A side, or (height, width). Random in training and central in evaluation.
+        pad: Pixels added on every side before a training crop.
+        pad_value: The padding's value in the batch, so 0 is the mean colour.
+        mirror: Flip half of the training images left to right.
+        center: Which way a central crop's offset is rounded. Caffe's is "floor".
+        random_resized_crop: Train on a random box of each stored image, resized to `crop`.
+        crop_area: That box's least and most share of the image.
+        crop_aspect: That box's least and most width over height.
+        stored_order: The colour order of raw records and mean files. RGB if unset.
+        output_order: The colour order of batches.
+        channels: Decode image files to grey (1), colour (3) or colour with alpha (4). By default 1 if
+            all of 64 evenly spaced records are grey, else 3.
+        labelled: Whether batches have `label`. By default, if any of those records has one.
+        dtype: "uint8" gives the pixels unnormalised.
+        channels_last: Lay batches out in `torch.channels_last` memory format.
+    """
+
+    def __init__(
+        self,
+        *,
+        train: PathSource = None,
+        val: PathSources = None,
+        test: PathSources = None,
+        predict: PathSources = None,
+        mean: StatisticArgument = None,
+        std: StatisticArgument = None,
+        scale: float = 1.0,
+        resize: SizeArgument = None,
+        keep_aspect: bool = False,
+        crop: SizeArgument = None,
+        pad: int = 0,
+        pad_value: float = 0.0,
+        mirror: bool = False,
+        center: Literal["floor", "ceil"] = "floor",
+        random_resized_crop: bool = False,
+        crop_area: tuple[float, float] = (0.08, 1.0),
+        crop_aspect: tuple[float, float] = (3 / 4, 4 / 3),
+        stored_order: Literal["rgb", "bgr"] | None = None,
+        output_order: Literal["rgb", "bgr"] = "rgb",
+        channels: Literal[1, 3, 4] | None = None,
+        labelled: bool | None = None,
+        dtype: Literal["float32", "uint8"] = "float32",
+        channels_last: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        self.geometry = Geometry(
+            resize=as_size("resize", resize),
+            keep_aspect=keep_aspect,
+            crop=as_size("crop", crop),
+            pad=pad,
+            mirror=bool(mirror),
+            center=center,
+            random_resized_crop=random_resized_crop,
+            crop_area=crop_area,
+            crop_aspect=crop_aspect,
+        )
+        self.stored_order = one_of("stored_order", stored_order, ("rgb", "bgr", None))
+        self.output_order = one_of("output_order", output_order, ("rgb", "bgr"))
+        self.channels = one_of("channels", channels, (1, 3, 4, None))
+        self.labelled = labelled
+        self.dtype = one_of("dtype", dtype, ("float32", "uint8"))
+        self.channels_last = channels_last
+        self.scale, self.pad_value = float(scale), float(pad_value)
+        self._statistics = {"mean": 0.0 if mean is None else mean, "std": 1.0 if std is None else std}
+        self._computed: dict[str, list[float]] | None = None
+
+        if not math.isfinite(self.scale) or self.scale == 0:
+            raise ConfigError(f"scale must be finite and not 0, but is {scale}.")
+        if dtype == "uint8" and self.pad_value not in range(256):
+            raise ConfigError(f"With dtype='uint8', pad_value must be a whole number to 255, not {pad_value}.")
+        if train is None and dtype != "uint8" and (is_compute(mean) or is_compute(std)):
+            raise ConfigError("'compute' takes mean and std from the training data. Set train, or give values.")
+
+    def statistics(self) -> dict[str, list[float]]:
+        """The training split's "mean" and "std" for each output channel: what "compute" stands for."""
+        split = self.whole_training_split()
+        if self._computed is None:
+            dataset = cast(ImageDataset, split.dataset)
+            stored = channel_statistics(dataset.records, split.stored_positions(np.arange(len(split))), self.workers)
+            self._computed = {name: values[dataset.output.channel_order].tolist() for name, values in stored.items()}
+        return self._computed
+
+    def open_dataset(self, source: Any) -> ImageDataset:
+        bgr = self.stored_order == "bgr"
+        records = ImageRecords(source, bgr=bgr, channels=self.channels, labelled=self.labelled)
+        order_matters = records.has_raw_pixels or any(map(is_file, self._statistics.values()))
+        if self.stored_order is None and order_matters and records.keys_suggest_bgr():
+            warnings.warn(
+                f"The keys of {records.database.path} look like those of convert_imageset or DIGITS, which store "
+                "BGR, and it is being read as RGB. Set stored_order='bgr', or 'rgb' to silence this.",
+                stacklevel=2,
+            )
+        swap = bgr != (self.output_order == "bgr")
+        output = Output(
+            dtype=np.dtype(self.dtype),
+            channels_last=self.channels_last,
+            channel_order=np.array(swapped_channels(records.channels) if swap else range(records.channels)),
+            pad_value=self.pad_value,
+        )
+        return ImageDataset(records, self.geometry, output)
+
+    def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
+        if self.dtype != "uint8":
+            order = dataset.output.channel_order.tolist()
+            mean, std = (
+                read_statistic(name, self.statistics()[name] if is_compute(argument) else argument, order)
+                for name, argument in self._statistics.items()
+            )
+            dataset.normalize(mean, std, self.scale)
+        dataset.check_probed_sizes(training=role == "train")
+        if role == "train" and self.val_fraction:
+            dataset.check_probed_sizes(training=False)

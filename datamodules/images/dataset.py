@@ -1,0 +1,156 @@
+"""Image batches: gather the records, check their sizes, and run the kernel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from feedline.datamodules.images.gather import Catalog, Gathered, gather_arrays
+from feedline.datamodules.images.geometry import Geometry, Size
+from feedline.datamodules.images.kernel import LANES, Variant, compile_kernel
+from feedline.datamodules.images.normalization import Statistic
+from feedline.datamodules.images.records import ImageRecords
+from feedline.dataset import Batch, BatchDataset
+from feedline.draws import Draws
+from feedline.errors import ConfigError, DataError
+from feedline.jit import jit
+from feedline.memory import MemoryPool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    dtype: np.dtype
+    channels_last: bool
+    channel_order: np.ndarray
+    """The stored channel that each output channel shows."""
+    pad_value: float
+
+
+class ImageDataset(BatchDataset):
+    """Builds `index`, `image` [B, C, H, W] and, if stored, `label` (int64 [B] or a list of strings)."""
+
+    def __init__(self, records: ImageRecords, geometry: Geometry, output: Output) -> None:
+        self.records, self.geometry, self.output = records, geometry, output
+        self.size: Size = geometry.output_size or _commonest(list(records.probed_sizes.values()))
+        self._catalog = Catalog(records) if records.in_place else None
+        self._memory = MemoryPool()
+        channels = records.channels
+        self.normalize(Statistic(np.zeros((channels, 1, 1)), ""), Statistic(np.ones((channels, 1, 1)), ""), 1)
+
+    def normalize(self, mean: Statistic, std: Statistic, scale: float) -> None:
+        if mean.pixel_size and std.pixel_size and mean.pixel_size != std.pixel_size:
+            raise DataError(f"The sizes of {mean.origin} and {std.origin} differ. Use files of one size.")
+        self._per_pixel = next((statistic for statistic in (mean, std) if statistic.pixel_size), None)
+        if self._per_pixel and self.geometry.random_resized_crop:
+            raise ConfigError(
+                f"random_resized_crop moves pixels, so {self._per_pixel.origin} cannot apply. Give one value "
+                "for each channel."
+            )
+        shape = self._per_pixel.values.shape if self._per_pixel else (self.records.channels, 1, LANES)
+        self.mean, self.factor = (
+            np.array(np.broadcast_to(values, shape), np.float32, order="C")
+            for values in (mean.values, scale / std.values)
+        )
+
+    def check_probed_sizes(self, *, training: bool) -> None:
+        """Raise now what would otherwise stop an epoch midway."""
+        probed = self.records.probed_sizes
+        if not (training and self.geometry.random_resized_crop):
+            sizes = np.array([self.geometry.resized_size(size) for size in probed.values()])
+            self._check_sizes(np.array(list(probed)), sizes, self.geometry.pad if training else 0)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        self.records.database.check_unchanged()
+        gathered = self._gather(indices, draws)
+        sizes = gathered.images[:, 1:]
+        pad = 0 if draws is None else self.geometry.pad
+        narrowest = self._check_sizes(indices, sizes, pad)
+        windows = self.geometry.windows(sizes, self.size, draws)
+        lanes = LANES if min(narrowest, self.size[1]) - pad >= LANES else 1
+
+        batch: Batch = {"index": torch.from_numpy(indices), "image": self._fill(gathered, windows, lanes)}
+        if self.records.labelled and self.records.has_text_labels:
+            batch["label"] = gathered.labels
+        elif self.records.labelled:
+            batch["label"] = torch.from_numpy(np.asarray(gathered.labels, np.int64))
+        return batch
+
+    def check(self, index: int) -> None:
+        self.records.check(index)
+
+    def fingerprint(self) -> str:
+        return self.records.fingerprint
+
+    def _gather(self, indices: np.ndarray, draws: Draws | None) -> Gathered:
+        if self._catalog and not self.geometry.resamples(training=draws is not None):
+            gathered = self._catalog.gather(indices)
+            if gathered:
+                return gathered
+        records = [self.records.read(index) for index in indices.tolist()]
+        images = self.geometry.resample([record.pixels for record in records], draws)
+        return gather_arrays(images, [record.label for record in records])
+
+    def _fill(self, gathered: Gathered, windows: np.ndarray, lanes: int) -> torch.Tensor:
+        output, count, channels = self.output, len(windows), self.records.channels
+        if gathered.itemsize > output.dtype.itemsize:
+            raise DataError(f"{self.records.database.path} holds float records. Use dtype='float32'.")
+        if output.channels_last:
+            image = self._memory.empty((count, *self.size, channels), output.dtype).permute(0, 3, 1, 2)
+        else:
+            image = self._memory.empty((count, channels, *self.size), output.dtype)
+        variant = Variant(
+            source_size=gathered.itemsize,
+            source_step=channels if gathered.interleaved else 1,
+            target_size=output.dtype.itemsize,
+            target_step=channels if output.channels_last else 1,
+            per_pixel=int(self._per_pixel is not None),
+            lanes=lanes,
+        )
+        compile_kernel(variant)(
+            image.data_ptr(),
+            (count, channels, *self.size),
+            gathered.images,
+            windows,
+            output.channel_order,
+            self.mean,
+            self.factor,
+            output.pad_value,
+        )
+        return image
+
+    def _check_sizes(self, indices: np.ndarray, sizes: np.ndarray, pad: int) -> int:
+        """The kernel reads raw memory and relies on this. Returns the least width."""
+        least, most = _extremes(sizes)
+        if self._per_pixel and not least == most == self._per_pixel.pixel_size:
+            wrong = (sizes != self._per_pixel.pixel_size).any(axis=1)
+            problem = (
+                f"{self._per_pixel.origin} is {_pixels(self._per_pixel.values.shape[1:])}. A per-pixel file must "
+                "match the uncropped images: use resize, or give one value for each channel"
+            )
+        elif self.geometry.output_size is None and not least == most == self.size:
+            wrong = (sizes != self.size).any(axis=1)
+            problem = f"others are {_pixels(self.size)}. Set crop or resize to batch images of mixed sizes"
+        elif least[0] + 2 * pad < self.size[0] or least[1] + 2 * pad < self.size[1]:
+            wrong = (sizes + 2 * pad < self.size).any(axis=1)
+            note = "even with the padding" if pad else "and pad applies to training only"
+            problem = f"the crop of {_pixels(self.size)} is larger, {note}. Lower crop, or set resize"
+        else:
+            return least[1]
+        row = wrong.argmax()
+        raise DataError(f"{self.records.describe(indices[row])} is {_pixels(sizes[row])}, but {problem}.")
+
+
+def _commonest(sizes: list[Size]) -> Size:
+    return max(sizes, key=sizes.count)
+
+
+def _pixels(size: tuple[int, ...] | np.ndarray) -> str:
+    return f"{size[0]}x{size[1]} pixels"
+
+
+@jit
+def _extremes(sizes: np.ndarray) -> tuple[Size, Size]:
+    return (sizes[:, 0].min(), sizes[:, 1].min()), (sizes[:, 0].max(), sizes[:, 1].max())

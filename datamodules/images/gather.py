@@ -1,0 +1,79 @@
+"""Finding a batch's pixels in memory, for the kernel to read."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.datamodules.images.records import ImageRecords, Record
+from feedline.jit import jit
+
+
+class Gathered(NamedTuple):
+    images: np.ndarray
+    """int64 [B, 3]: each image's address, rows and columns."""
+    labels: np.ndarray | list[Any]
+    itemsize: int = 1
+    interleaved: bool = False
+    owners: list[np.ndarray] | None = None
+    """Keeps the addresses valid."""
+
+
+def gather_arrays(images: list[np.ndarray], labels: list[Any]) -> Gathered:
+    """[C, H, W] arrays, copied only where they differ in type or memory layout."""
+    dtype = np.result_type(*{image.dtype for image in images})
+    channels = len(images[0])
+    interleaved = channels in (3, 4) and all(image.transpose(1, 2, 0).flags.c_contiguous for image in images)
+    owners = [np.ascontiguousarray(image.transpose(1, 2, 0) if interleaved else image, dtype) for image in images]
+    places = [(owner.ctypes.data, *image.shape[1:]) for owner, image in zip(owners, images, strict=True)]
+    return Gathered(np.array(places, np.int64), labels, dtype.itemsize, interleaved, owners)
+
+
+class Catalog:
+    """Where each raw record's pixels lie in the memory map, and its label: 32 bytes a record.
+
+    A record is parsed and checked on its first visit. So setup reads no pixels, and later passes run no
+    Python for a sample.
+    """
+
+    def __init__(self, records: ImageRecords) -> None:
+        self._records = records
+        self._entries = np.zeros((len(records), 4), np.int64)  # address, rows, columns, label
+
+    def gather(self, indices: np.ndarray) -> Gathered | None:
+        """None if some record is not raw after all."""
+        images, labels, complete = _look_up(self._entries, indices)
+        if not complete:
+            unvisited = indices[images[:, 0] == 0]
+            records = [self._records.read(index) for index in unvisited.tolist()]
+            if not all(record.in_place for record in records):
+                return None
+            _enter(self._entries, unvisited, np.array([_entry(record) for record in records], np.int64))
+            images, labels, _ = _look_up(self._entries, indices)
+        return Gathered(images, labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Catalog, (self._records,)  # addresses mean nothing in another process
+
+
+def _entry(record: Record) -> tuple[Any, ...]:
+    return record.pixels.ctypes.data, *record.pixels.shape[1:], record.label
+
+
+# Both keep the interpreter lock, so no thread sees half an entry.
+@jit
+def _look_up(entries: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    images, labels = np.empty((len(indices), 3), np.int64), np.empty(len(indices), np.int64)
+    complete = True
+    for row, index in enumerate(indices):
+        for column in range(3):
+            images[row, column] = entries[index, column]
+        labels[row] = entries[index, 3]
+        complete &= entries[index, 0] != 0
+    return images, labels, complete
+
+
+@jit
+def _enter(entries: np.ndarray, indices: np.ndarray, added: np.ndarray) -> None:
+    for row, index in enumerate(indices):
+        for column in range(4):
+            entries[index, column] = added[row, column]

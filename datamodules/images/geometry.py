@@ -1,0 +1,139 @@
+"""Which pixels of a stored image reach the batch: resize, pad, crop and mirror."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from feedline.arguments import one_of, whole_number
+from feedline.datamodules.images.decoding import MOST_PIXELS
+from feedline.draws import Draws
+from feedline.errors import ConfigError
+from feedline.jit import jit
+
+Size = tuple[int, int]
+
+_BOX_ATTEMPTS = 10
+# A sample's draws: top, left, mirror, then an area and an aspect for each attempt at a box.
+_WINDOW_DRAWS = 3
+_BOX_DRAWS = _WINDOW_DRAWS + 2 * _BOX_ATTEMPTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    resize: Size | None
+    keep_aspect: bool
+    crop: Size | None
+    pad: int
+    mirror: bool
+    center: str
+    random_resized_crop: bool
+    crop_area: tuple[float, float]
+    crop_aspect: tuple[float, float]
+
+    def __post_init__(self) -> None:
+        whole_number("pad", self.pad, minimum=0)
+        one_of("center", self.center, ("floor", "ceil"))
+        if self.keep_aspect and not self.resize:
+            raise ConfigError("keep_aspect=True needs resize, the size that the image must cover.")
+        if self.random_resized_crop and not (self.crop or self.resize):
+            raise ConfigError("random_resized_crop=True needs crop or resize, the size of the result.")
+        if self.random_resized_crop and self.pad:
+            raise ConfigError("random_resized_crop=True chooses its own box, so pad must be 0.")
+        if self.crop and self.resize and (self.crop[0] > self.resize[0] or self.crop[1] > self.resize[1]):
+            raise ConfigError(f"crop={self.crop} is larger than resize={self.resize}. Lower crop.")
+        for name, bounds in (("crop_area", self.crop_area), ("crop_aspect", self.crop_aspect)):
+            if len(bounds) != 2 or not 0 < bounds[0] <= bounds[1] < math.inf:
+                raise ConfigError(f"{name} must be (least, most) with 0 < least <= most, but is {bounds}.")
+
+    @property
+    def output_size(self) -> Size | None:
+        """None where images keep their stored size."""
+        return self.crop or self.resize
+
+    def resamples(self, training: bool) -> bool:
+        return self.resize is not None or (training and self.random_resized_crop)
+
+    def resized_size(self, size: Size) -> Size:
+        if self.resize is None or not self.keep_aspect:
+            return self.resize or size
+        (height, width), (least_height, least_width) = size, self.resize
+        if least_height * width >= least_width * height:
+            return least_height, width * least_height // height
+        return height * least_width // width, least_width
+
+    def resample(self, images: list[np.ndarray], draws: Draws | None) -> list[np.ndarray]:
+        """[C, H, W] images at the size that windows are cut from."""
+        if draws is None or not self.random_resized_crop:
+            return [_resize(image, self.resized_size(image.shape[1:])) for image in images]
+        size = self.output_size or images[0].shape[1:]
+        return [
+            _resize(self._random_box(image, uniform), size)
+            for image, uniform in zip(images, draws.uniform(_BOX_DRAWS).tolist(), strict=True)
+        ]
+
+    def windows(self, sizes: np.ndarray, output_size: Size, draws: Draws | None) -> np.ndarray:
+        """int64 [B, 3]: each window's top and left in its image, negative in the padding, and 1 to mirror."""
+        if draws is not None:
+            return _random_windows(sizes, *output_size, self.pad, self.mirror, draws.uniform(_WINDOW_DRAWS))
+        windows = np.zeros((len(sizes), 3), np.int64)
+        windows[:, :2] = (sizes - output_size + (self.center == "ceil")) // 2
+        return windows
+
+    def _random_box(self, image: np.ndarray, uniform: list[float]) -> np.ndarray:
+        """The Inception crop: the first drawn box that fits, else the largest central one of a legal aspect."""
+        _, height, width = image.shape
+        (least_area, most_area), (narrowest, widest) = self.crop_area, self.crop_aspect
+        for attempt in range(_WINDOW_DRAWS, _BOX_DRAWS, 2):
+            area = height * width * (least_area + uniform[attempt] * (most_area - least_area))
+            aspect = narrowest * (widest / narrowest) ** uniform[attempt + 1]
+            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < rows <= height and 0 < columns <= width:
+                top, left = int(uniform[0] * (height - rows + 1)), int(uniform[1] * (width - columns + 1))
+                break
+        else:
+            rows = max(1, min(height, round(width / narrowest)))
+            columns = max(1, min(width, round(height * widest)))
+            top, left = (height - rows) // 2, (width - columns) // 2
+        return image[:, top : top + rows, left : left + columns]
+
+
+def as_size(name: str, value: Any) -> Size | None:
+    if value is None:
+        return None
+    sides = [value, value] if isinstance(value, Integral) else value
+    if not isinstance(sides, Sequence) or len(sides) != 2:
+        raise ConfigError(f"{name} must be a number or (height, width), but is {value!r}.")
+    height, width = (whole_number(name, side, minimum=1) for side in sides)
+    if height * width > MOST_PIXELS:
+        raise ConfigError(f"{name}={value} is above the limit of {MOST_PIXELS:,} pixels an image.")
+    return height, width
+
+
+def _resize(image: np.ndarray, size: Size) -> np.ndarray:
+    """Bilinear with antialiasing: the pixels that torchvision gives for a Pillow image."""
+    if image.shape[1:] == size:
+        return image
+
+    def resized(pixels: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR))
+
+    if len(image) == 3 and image.dtype == np.uint8:
+        return resized(image.transpose(1, 2, 0)).transpose(2, 0, 1)
+    return np.stack([resized(plane) for plane in image])
+
+
+@jit
+def _random_windows(
+    sizes: np.ndarray, height: int, width: int, pad: int, mirror: bool, uniform: np.ndarray
+) -> np.ndarray:
+    windows = np.empty((len(sizes), 3), np.int64)
+    for row in range(len(sizes)):
+        windows[row, 0] = int(uniform[row, 0] * (sizes[row, 0] + 2 * pad - height + 1)) - pad
+        windows[row, 1] = int(uniform[row, 1] * (sizes[row, 1] + 2 * pad - width + 1)) - pad
+        windows[row, 2] = mirror & (uniform[row, 2] < 0.5)
+    return windows

@@ -1,0 +1,123 @@
+"""The records of one image database, whatever its layout."""
+
+import hashlib
+import os
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.datamodules.images.decoding import decode
+from feedline.datamodules.images.layouts import Label, find_layout
+from feedline.errors import DataError
+from feedline.lmdb_file import open_lmdb
+
+_PROBED_RECORDS = 64
+_BGR_WRITER_KEY = re.compile(rb"\d{8}_.+")  # convert_imageset and NVIDIA DIGITS
+
+
+class Record(NamedTuple):
+    pixels: np.ndarray
+    """uint8 or float32 [C, H, W] in the stored colour order. May be a view of the memory map."""
+    label: Label
+    encoded: bool
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the pixels lie in the memory map, ready to use."""
+        return not self.encoded and self.pixels.dtype == np.uint8
+
+
+class ImageRecords:
+    """Opening reads the keys and a few evenly spaced records, so it is quick at any size.
+
+    Args:
+        bgr: Raw records are BGR, so decode image files to BGR too.
+        channels: Decode image files to this many channels. None follows the probed records.
+        labelled: Whether batches have labels. None follows the probed records.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike,
+        *,
+        bgr: bool = False,
+        channels: int | None = None,
+        labelled: bool | None = None,
+    ) -> None:
+        self.database = open_lmdb(path)
+        self.layout, self.keys = find_layout(self.database)
+        self._bgr, self._given_channels, self._given_labelled = bgr, channels, labelled
+
+        probed = self._probe()
+        self.channels = channels or max(len(record.pixels) for record in probed.values())
+        self.labelled = any(r.label is not None for r in probed.values()) if labelled is None else labelled
+        self.has_text_labels = any(isinstance(record.label, str) for record in probed.values())
+        self.has_raw_pixels = any(not record.encoded for record in probed.values())
+        self.has_float_pixels = any(record.pixels.dtype != np.uint8 for record in probed.values())
+        self.in_place = all(record.in_place for record in probed.values())
+        self.probed_sizes = {index: record.pixels.shape[1:] for index, record in probed.items()}
+        self.fingerprint = self._fingerprint(probed)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def read(self, index: int) -> Record:
+        """A record with `self.channels` channels and, in a labelled database, a label."""
+        record = self._read(index, self._given_channels or (3 if self.channels == 3 else None))
+        if len(record.pixels) != self.channels:
+            fix = "Set channels=3 or channels=1" if record.encoded else "Raw records are never converted"
+            raise DataError(
+                f"{self.describe(index)} has {len(record.pixels)} channel(s), and batches have "
+                f"{self.channels}. {fix}."
+            )
+        if record.label is not None and not self.labelled and self._given_labelled is None:
+            raise DataError(
+                f"{self.describe(index)} has a label, although most records have none. Set labelled=True to "
+                "read a missing label as 0, as Caffe does, or labelled=False to leave labels out."
+            )
+        return record._replace(label=0) if record.label is None else record
+
+    def check(self, index: int) -> None:
+        """Raise for damage only. A record that merely disagrees with the arguments must not be skipped."""
+        self._read(index, self._given_channels)
+
+    def describe(self, index: int) -> str:
+        key = self.keys[index].decode(errors="backslashreplace")
+        return f"{self.database.path}: record {index} (key {key!r})"
+
+    def keys_suggest_bgr(self) -> bool:
+        return self.channels in (3, 4) and _BGR_WRITER_KEY.fullmatch(self.keys[0]) is not None
+
+    def _read(self, index: int, channels: int | None) -> Record:
+        try:
+            image, label = self.layout.read(self.database, self.keys[index])
+            if isinstance(image, np.ndarray):
+                return Record(image, label, encoded=False)
+            return Record(decode(image, channels, bgr=self._bgr).transpose(2, 0, 1), label, encoded=True)
+        except ValueError as error:
+            raise DataError(
+                f"{self.describe(index)} holds {error}. Restore the database, or set on_error='skip' to leave "
+                "damaged records out."
+            ) from error
+
+    def _probe(self) -> dict[int, Record]:
+        """Damaged records are passed over here. They raise when a batch needs them."""
+        if not len(self):
+            raise DataError(f"{self.database.path} lists no samples. Write the database again.")
+        probed, errors = {}, []
+        for index in np.linspace(0, len(self) - 1, min(len(self), _PROBED_RECORDS), dtype=int).tolist():
+            try:
+                probed[index] = self._read(index, self._given_channels)
+            except DataError as error:
+                errors.append(error)
+        if not probed:
+            raise errors[0]
+        return probed
+
+    def _fingerprint(self, probed: dict[int, Record]) -> str:
+        """Of stored bytes, so that it does not depend on arguments or on a decoder's version."""
+        digest = hashlib.blake2b(self.keys.joined, digest_size=8)
+        for index in probed:
+            digest.update((self.database.get(self.keys[index]) or b"")[:4096])
+        return digest.hexdigest()

@@ -1,0 +1,89 @@
+"""Writing a Caffe LMDB, whole or not at all."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import lmdb
+import numpy as np
+
+from feedline.datamodules.images.caffe import Datum
+from feedline.errors import DataError
+
+CLASSES_FILE = "classes.json"
+_CLASSES_VERSION = 1
+_LONGEST_KEY = 511
+_BYTES_A_COMMIT = 2**26
+
+
+class Sample(NamedTuple):
+    image: np.ndarray | bytes
+    """uint8 [C, H, W] pixels, or an image file."""
+    label: int
+    name: str = ""
+    """Kept in the key, to trace a record to its file."""
+
+
+def write_lmdb(
+    path: str | os.PathLike, samples: Iterable[Sample], *, bgr: bool = False, classes: Sequence[str] = ()
+) -> None:
+    """Write a new database. It appears at `path` only once it is complete.
+
+    Args:
+        bgr: The pixels are BGR. They then get the keys of Caffe's BGR writer, which readers take as a hint.
+        classes: The name of each label, saved beside data.mdb.
+    """
+    path = Path(path).expanduser()
+    refuse_to_overwrite(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.unfinished-", dir=path.parent) as scratch:
+            folder = Path(scratch, "lmdb")
+            _write_records(folder, samples, "_" if bgr else "-")
+            if classes:
+                listing = {"version": _CLASSES_VERSION, "classes": list(classes)}
+                (folder / CLASSES_FILE).write_text(json.dumps(listing, indent=1) + "\n")
+            folder.rename(path)  # fails if a database has appeared there meanwhile
+    except (OSError, lmdb.Error) as error:
+        raise DataError(f"Cannot write {path}: {error}. Choose a writable place with enough space.") from error
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    if os.path.lexists(path):
+        raise DataError(f"{path} already exists, and is never overwritten. Choose another path or remove it.")
+
+
+def _write_records(folder: Path, samples: Iterable[Sample], separator: str) -> None:
+    with lmdb.open(str(folder), lock=False, sync=False, mode=0o777) as environment:
+        pending, size = [], 0
+        for number, sample in zip(count(), samples):
+            key = os.fsencode(f"{number:08d}{separator}{sample.name}" if sample.name else f"{number:08d}")
+            pending.append((key[:_LONGEST_KEY], _serialise(sample)))
+            size += len(pending[-1][1])
+            if size >= _BYTES_A_COMMIT:
+                _commit(environment, pending)
+                pending, size = [], 0
+        _commit(environment, pending)
+        environment.sync(True)
+    (folder / "data.mdb").chmod(folder.stat().st_mode & 0o666)
+
+
+def _serialise(sample: Sample) -> bytes:
+    if isinstance(sample.image, bytes):
+        return Datum(data=sample.image, label=sample.label, encoded=True).SerializeToString()
+    channels, height, width = sample.image.shape
+    pixels = sample.image.astype(np.uint8, casting="safe").tobytes()
+    return Datum(channels=channels, height=height, width=width, data=pixels, label=sample.label).SerializeToString()
+
+
+def _commit(environment: lmdb.Environment, entries: list[tuple[bytes, bytes]]) -> None:
+    # The map grows with the data, as some file systems allocate all of it.
+    page = environment.stat()["psize"]
+    needed = environment.info()["last_pgno"] * page + sum(len(value) + 2 * page for _, value in entries)
+    environment.set_mapsize((needed // page + 256) * page)
+    with environment.begin(write=True) as transaction:
+        transaction.cursor().putmulti(entries)

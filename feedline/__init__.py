@@ -1,0 +1,22 @@
+"""Lightning DataModules that read research data in place, fast, and resume exactly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import ConfigError, DataError, FeedlineError
+
+if TYPE_CHECKING:
+    from feedline.datamodule import DataModule
+    from feedline.dataset import BatchDataset
+    from feedline.draws import Draws
+
+__all__ = ["BatchDataset", "ConfigError", "DataError", "DataModule", "Draws", "FeedlineError"]
+
+# Imported on first use, as torch and Lightning take seconds to load.
+_MODULE_OF = {"BatchDataset": "dataset", "DataModule": "datamodule", "Draws": "draws"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+    return getattr(import_module(f"feedline.{_MODULE_OF[name]}"), name)

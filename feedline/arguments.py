@@ -1,0 +1,53 @@
+"""Checks on constructor arguments, and their plain form for checkpoints."""
+
+import os
+from collections.abc import Collection, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ConfigError
+
+
+def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ConfigError(f"{name} must be a whole number, but is {value!r}.")
+    if minimum is not None and int(value) < minimum:
+        raise ConfigError(f"{name} must be at least {minimum}, but is {value}.")
+    return int(value)
+
+
+def optional_whole_number(name: str, value: Any, *, minimum: int | None = None) -> int | None:
+    return None if value is None else whole_number(name, value, minimum=minimum)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+    return value
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a weights-only checkpoint can hold. The others are left out."""
+    plain = {}
+    for name, value in arguments.items():
+        try:
+            plain[name] = _plain(value)
+        except TypeError:
+            continue
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return _plain(value.item())
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    raise TypeError(f"{type(value)} has no plain form")

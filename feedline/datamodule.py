@@ -1,0 +1,319 @@
+"""The base of every Feedline DataModule: order, sharding, resume and the common arguments."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities.parsing import collect_init_args
+
+from feedline.arguments import one_of, optional_whole_number, plain_arguments, whole_number
+from feedline.cursor import Cursor
+from feedline.damage import find_damaged, report_skipped
+from feedline.dataset import Batch, BatchDataset, collate
+from feedline.draws import Draws
+from feedline.errors import ConfigError, DataError
+from feedline.loaders import EvaluationLoader, FitLoader, OpenIterators, TrainingLoader, build_training_batch
+from feedline.order import TrainingOrder, evaluation_batches
+from feedline.ranks import Ranks, current_ranks, default_workers
+from feedline.sources import ROLES, Sources, name_of, role_of
+from feedline.splits import Split, hold_out
+
+_ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class DataModule(LightningDataModule):
+    """Serves any `BatchDataset` to a Trainer. A source subclasses it and writes `open_dataset`.
+
+    Args:
+        train: The training source.
+        val: The validation source, or {name: source} for several.
+        test: The test source, or {name: source}.
+        predict: The prediction source, or {name: source}.
+        val_fraction: Hold this share of `train` out for validation, in place of `val`.
+        split_seed: Fixes which samples are held out.
+        batch_size: Training samples a step, per rank.
+        eval_batch_size: Samples a batch outside training. By default `batch_size`.
+        drop_last: Leave out the short last batch of each training pass.
+        seed: Fixes the order and augmentation. None follows `seed_everything`, else 0, and is
+            restored on resume.
+        shuffle: Take each training pass in a new order.
+        replacement: Draw training samples independently, so that a pass may repeat some.
+        steps_per_epoch: Batches in an epoch of the endless training stream. By default one pass.
+        overfit: Indices of training samples. Training repeats only these, and they replace every
+            validation and test set.
+        num_workers: Builders working ahead; 0 builds in the caller. By default from this rank's cores.
+        cache_dir: Where a source that keeps a cache puts it.
+        on_error: "skip" checks every record in `setup` and leaves the damaged out, with a warning.
+        transform: Called as `transform(batch, generator)` on each training batch; returns the batch.
+        as_tuple: Keys to yield as a tuple, for models written as `x, y = batch`.
+    """
+
+    def __init__(
+        self,
+        *,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        val_fraction: float | None = None,
+        split_seed: int = 0,
+        batch_size: int = 32,
+        eval_batch_size: int | None = None,
+        drop_last: bool = False,
+        seed: int | None = None,
+        shuffle: bool = True,
+        replacement: bool = False,
+        steps_per_epoch: int | None = None,
+        overfit: Sequence[int] | None = None,
+        num_workers: int | None = None,
+        cache_dir: str | os.PathLike | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        transform: Callable[..., Any] | None = None,
+        as_tuple: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        if val_fraction is not None and not 0 <= val_fraction < 1:
+            raise ConfigError(f"val_fraction must be at least 0 and below 1, but is {val_fraction}.")
+        if isinstance(as_tuple, str):
+            raise ConfigError(f"as_tuple takes a list of keys, such as ['image', 'label'], not {as_tuple!r}.")
+        sources = {"train": train, "val": val, "test": test, "predict": predict}
+        self._sources = Sources(sources, holds_out=bool(val_fraction))
+        self.val_fraction = float(val_fraction) if val_fraction else None
+        self.split_seed = whole_number("split_seed", split_seed)
+        self.batch_size = whole_number("batch_size", batch_size, minimum=1)
+        self.eval_batch_size = optional_whole_number("eval_batch_size", eval_batch_size, minimum=1)
+        self.drop_last = bool(drop_last)
+        self._given_seed = optional_whole_number("seed", seed)
+        self.shuffle = bool(shuffle)
+        self.replacement = bool(replacement)
+        self.steps_per_epoch = optional_whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
+        self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()
+        self.num_workers = optional_whole_number("num_workers", num_workers, minimum=0)
+        self.cache_dir = cache_dir
+        self.on_error = one_of("on_error", on_error, ("raise", "skip"))
+        self.transform = transform
+        self.as_tuple = None if as_tuple is None else tuple(as_tuple)
+
+        self.skipped: dict[str, dict[int, str]] = {}
+        """Under `on_error="skip"`, each source's damaged records: {split: {stored position: reason}}."""
+        self._splits: dict[str, Split] = {}
+        self._cursor = Cursor()
+        self._open_iterators = OpenIterators()
+
+        # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
+        arguments: dict[str, Any] = {}
+        for given in collect_init_args(inspect.currentframe(), [], classes=(DataModule,)):  # type: ignore[arg-type]
+            arguments.update(given)
+        self.hparams.update(plain_arguments(arguments))
+
+    # What a source writes
+
+    def open_dataset(self, source: Any) -> BatchDataset:
+        """Open one source, as given in `train`, `val`, `test` or `predict`."""
+        raise NotImplementedError(f"{type(self).__name__} must define open_dataset(source).")
+
+    def finish_dataset(self, dataset: Any, role: str) -> None:
+        """Complete an opened dataset with what depends on `whole_training_split()`, such as statistics."""
+
+    @property
+    def collate_fn(self) -> Callable[..., Any]:
+        """Joins the samples of `dataset()` into the batch that `batch()` gives."""
+        return collate
+
+    # Looking at the data
+
+    @property
+    def seed(self) -> int:
+        """The seed in force."""
+        if self._given_seed is not None:
+            return self._given_seed
+        if self._cursor.stream is not None:
+            return self._cursor.stream["seed"]
+        return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+    @property
+    def workers(self) -> int:
+        """The number of builders in force."""
+        return default_workers(self._running_trainer) if self.num_workers is None else self.num_workers
+
+    def split_names(self, role: str) -> list[str]:
+        """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order."""
+        return [name_of(split) for split in self._sources.splits(one_of("role", role, ROLES))]
+
+    def dataset(self, split: str) -> Split:
+        """The unaugmented samples of "train", "val", "test", "predict" or, say, "val/<name>"."""
+        split = self._sources.resolve(split)
+        if split not in self._splits:
+            self._open(split)
+        if self.overfit is None or role_of(split) == "predict":
+            return self._splits[split]
+        return self._overfit_split(repeated=split == "train")
+
+    def batch(
+        self, split: str, indices: Sequence[int] | np.ndarray, augment: bool = False, *, pass_number: int = 0
+    ) -> Batch:
+        """The batch of these samples of `dataset(split)`.
+
+        With `augment`, it is augmented and transformed like a training batch. The draws follow from
+        the seed and `pass_number`, so vary that to get new ones.
+        """
+        samples = self.dataset(split)
+        checked = samples.checked(indices)
+        if not augment:
+            return samples.build(checked)
+        draws = Draws(self.seed, whole_number("pass_number", pass_number, minimum=0), np.arange(len(checked)))
+        return build_training_batch(samples, checked, draws, self.transform)
+
+    # Lightning's hooks
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the sources of a stage ("fit", "validate", "test" or "predict"), or all of them."""
+        trainer = self._fitting_trainer
+        if stage == "fit" and trainer is not None and trainer.global_step == 0:
+            self._cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
+        for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
+            for split in self._sources.splits(role):
+                self.dataset(split)
+
+    def train_dataloader(self) -> TrainingLoader:
+        arguments: dict[str, Any] = {
+            **self._loader_arguments("train"),
+            "cursor": self._cursor,
+            "describe_stream": self._describe_stream,
+            "make_order": self._training_order,
+            "steps_per_epoch": self.steps_per_epoch,
+            "transform": self.transform,
+        }
+        trainer = self._fitting_trainer
+        return FitLoader(trainer=trainer, **arguments) if trainer else TrainingLoader(**arguments)
+
+    def val_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
+        if self._fitting_trainer and not self._sources.splits("val"):
+            return []
+        return self._evaluation_loaders("val")
+
+    def test_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
+        return self._evaluation_loaders("test")
+
+    def predict_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
+        return self._evaluation_loaders("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._cursor.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._cursor.load_state_dict(state_dict)
+
+    def teardown(self, stage: str | None = None) -> None:
+        self._open_iterators.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._open_iterators.close()
+
+    # Splits
+
+    def _open(self, split: str) -> None:
+        held_out = self.val_fraction is not None and split in ("train", "val")
+        split = "train" if held_out else split
+        dataset = self.open_dataset(self._sources[split])
+        if not len(dataset):
+            raise DataError(f"The '{split}' source {self._sources[split]} holds no samples.")
+        damaged: dict[int, str] = {}
+        if self.on_error == "skip":
+            damaged = self.skipped[split] = find_damaged(dataset, self.workers)
+            report_skipped(split, damaged, len(dataset))
+
+        parts = {split: Split(dataset)}
+        if held_out and self.val_fraction:  # before skipping, so that damage moves no sample across
+            parts["train"], parts["val"] = hold_out(dataset, self.val_fraction, self.split_seed)
+        parts = {name: part.without(list(damaged)) for name, part in parts.items()}
+        for name, part in parts.items():
+            if not len(part):
+                raise DataError(f"Only damaged records fell to '{name}'. Change val_fraction or split_seed.")
+        self._splits.update(parts)
+        try:
+            self.finish_dataset(dataset, role_of(split))
+        except BaseException:  # an unfinished dataset must not be served by a later call
+            for name in parts:
+                del self._splits[name]
+            raise
+
+    def whole_training_split(self) -> Split:
+        """The training samples to take statistics from: none held out, and whatever `overfit` says."""
+        if self._sources.resolve("train") not in self._splits:
+            self._open("train")
+        return self._splits["train"]
+
+    def _overfit_split(self, *, repeated: bool) -> Split:
+        train = self.whole_training_split()
+        try:
+            chosen = train.checked(self.overfit or [])
+        except (IndexError, ConfigError) as error:
+            raise ConfigError(f"overfit must name training samples. {error}") from None
+        return train.select(chosen, max(len(train), len(chosen)) if repeated else None)
+
+    # Loaders
+
+    def _loader_arguments(self, split: str) -> dict[str, Any]:
+        return {
+            "dataset": self.dataset(split),
+            "workers": self.workers,
+            "as_tuple": self.as_tuple,
+            "open_iterators": self._open_iterators,
+        }
+
+    def _training_order(self) -> TrainingOrder:
+        return TrainingOrder(
+            size=len(self.dataset("train")),
+            batch_size=self.batch_size,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            replacement=self.replacement,
+            drop_last=self.drop_last,
+            ranks=current_ranks(self._running_trainer),
+        )
+
+    def _describe_stream(self) -> dict[str, Any]:
+        train = self.dataset("train")
+        return {
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "replacement": self.replacement,
+            "val_fraction": self.val_fraction,
+            "split_seed": self.split_seed if self.val_fraction else None,
+            "overfit": self.overfit,
+            "samples": len(train),
+            "data": train.dataset.fingerprint(),
+        }
+
+    def _evaluation_loaders(self, role: str) -> EvaluationLoader | list[EvaluationLoader]:
+        # With no such split, the role's own name brings the error that says so.
+        loaders = [self._evaluation_loader(split) for split in self._sources.splits(role) or [role]]
+        return loaders[0] if len(loaders) == 1 else loaders
+
+    def _evaluation_loader(self, split: str) -> EvaluationLoader:
+        size = len(self.dataset(split))
+        on_every_rank = self.overfit is not None and role_of(split) != "predict"
+        ranks = Ranks() if on_every_rank else current_ranks(self._running_trainer)
+        if size < ranks.world_size:
+            raise ConfigError(
+                f"'{split}' has {size} sample(s) for {ranks.world_size} ranks, and Lightning needs a batch on "
+                "each. Use fewer devices or a larger split."
+            )
+        batches = evaluation_batches(size, self.eval_batch_size or self.batch_size, ranks)
+        return EvaluationLoader(batches=batches, **self._loader_arguments(split))
+
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        """`self.trainer` stays set after a run has ended."""
+        trainer = self.trainer
+        return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
+
+    @property
+    def _fitting_trainer(self) -> Trainer | None:
+        trainer = self._running_trainer
+        return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None

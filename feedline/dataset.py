@@ -1,0 +1,51 @@
+"""What a source implements: a dataset that builds whole batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from feedline.draws import Draws
+
+Batch = dict[str, Any]
+
+
+class BatchDataset(ABC):
+    """All the samples of one source, addressed by stored position.
+
+    It must pickle, and `build` must be safe to call from several threads at once.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        """The batch of these samples, with `index` as its first key.
+
+        Args:
+            indices: int64 stored positions, all in range. The batch may keep the array.
+            draws: The only randomness to use for augmentation, or None for no augmentation.
+
+        Raises:
+            DataError: A record is damaged.
+        """
+
+    def sample(self, index: int) -> Any:
+        """One unaugmented sample, such that `collate` of several equals `build`."""
+        return {key: values[0] for key, values in self.build(np.array([index]), None).items()}
+
+    def check(self, index: int) -> None:
+        """Raise `DataError` if this record is damaged. `on_error="skip"` calls it for each."""
+        self.sample(index)
+
+    def fingerprint(self) -> str:
+        """Tells this data from other data of the same length, wherever it is stored."""
+        return ""
+
+
+def collate(samples: Sequence[Any]) -> Batch:
+    """Join samples into a batch: tensors are stacked and strings are listed."""
+    return default_collate(list(samples))

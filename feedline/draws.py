@@ -1,0 +1,111 @@
+"""Counter-based randomness: every value is a hash of the seed, the pass and a slot in that pass.
+
+Checkpoints store only a position, so changing any value here breaks the exact resume of stored
+runs. Tests pin them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from feedline.jit import jit
+
+# What a value is for, so that one (seed, pass, slot) gives unrelated values for different uses.
+_SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT = range(5)
+_SEED_MASK = 2**63 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """The random values of one batch. `slots` holds each sample's place in its pass."""
+
+    seed: int
+    pass_number: int
+    slots: np.ndarray
+
+    def uniform(self, count: int) -> np.ndarray:
+        """float64 [samples, count] in [0, 1). A column does not depend on `count`."""
+        return _uniform(self.seed & _SEED_MASK, self.pass_number, self.slots, count)
+
+    def seeds(self) -> np.ndarray:
+        """int64 [samples]: a seed for each sample, for code that needs an ordinary generator."""
+        return _integers(self.seed & _SEED_MASK, self.pass_number, _SEEDS, self.slots, _SEED_MASK)
+
+    def generator(self) -> torch.Generator:
+        """A generator for the whole batch, keyed by its first slot."""
+        return torch.Generator().manual_seed(int(self.seeds()[0]))
+
+    def shuffled(self, size: int) -> np.ndarray:
+        """What this pass's permutation of `range(size)` holds at the slots."""
+        return _permute(self.seed & _SEED_MASK, self.pass_number, _SHUFFLE, self.slots, size)
+
+    def with_replacement(self, size: int) -> np.ndarray:
+        """An independent pick from `range(size)` for each slot."""
+        return _integers(self.seed & _SEED_MASK, self.pass_number, _REPLACEMENT, self.slots, size)
+
+
+def pick_subset(size: int, count: int, seed: int) -> np.ndarray:
+    """`count` distinct members of `range(size)`, sorted. A larger count keeps the earlier picks."""
+    return np.sort(_permute(seed & _SEED_MASK, 0, _HOLD_OUT, np.arange(count), size))
+
+
+@jit
+def _absorb(state: np.uint64, value: int) -> np.uint64:
+    """Hash `value` into `state` with the SplitMix64 output function."""
+    bits = state + (np.uint64(value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@jit
+def _key(seed: int, pass_number: int, purpose: int) -> np.uint64:
+    return _absorb(_absorb(_absorb(np.uint64(0), seed), pass_number), purpose)
+
+
+@jit
+def _uniform(seed: int, pass_number: int, slots: np.ndarray, count: int) -> np.ndarray:
+    key = _key(seed, pass_number, _UNIFORM)
+    values = np.empty((len(slots), count))
+    for row in range(len(slots)):
+        sample_key = _absorb(key, slots[row])
+        for column in range(count):
+            values[row, column] = np.int64(_absorb(sample_key, column) >> np.uint64(11)) * 2.0**-53
+    return values
+
+
+@jit
+def _integers(seed: int, pass_number: int, purpose: int, slots: np.ndarray, size: int) -> np.ndarray:
+    key = _key(seed, pass_number, purpose)
+    values = np.empty(len(slots), np.int64)
+    for row in range(len(slots)):
+        values[row] = _absorb(key, slots[row]) % np.uint64(size)
+    return values
+
+
+@jit
+def _permute(seed: int, pass_number: int, purpose: int, slots: np.ndarray, size: int) -> np.ndarray:
+    """A Feistel network over the next power of two, applied again until it lands below `size`."""
+    bits = 8  # narrower networks favour some orders
+    while 1 << bits < size:
+        bits += 1
+    low_bits = bits // 2
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
+    key = _key(seed, pass_number, purpose)
+    round_keys = np.array([_absorb(key, number) for number in range(6)])
+
+    values = slots.copy()
+    waiting = np.arange(len(slots))
+    count = len(slots)
+    while count:  # in sweeps rather than value by value, so that the processor overlaps the hashes
+        rows, count = waiting[:count], 0
+        for row in rows:
+            high, low = values[row] >> low_bits, values[row] & low_mask
+            for number in range(0, 6, 2):
+                high ^= np.int64(_absorb(round_keys[number], low)) & high_mask
+                low ^= np.int64(_absorb(round_keys[number + 1], high)) & low_mask
+            values[row] = high << low_bits | low
+            waiting[count] = row
+            count += values[row] >= size
+    return values

@@ -1,0 +1,160 @@
+"""What `train_dataloader()` and its siblings return.
+
+None is a `torch.utils.data.DataLoader`, so Lightning injects no sampler: they shard themselves.
+`iter()` has no effect before the first `next`, as Lightning calls it before restoring a checkpoint.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice, tee
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+from lightning.pytorch import Trainer
+
+from feedline.cursor import Cursor
+from feedline.dataset import Batch
+from feedline.draws import Draws
+from feedline.errors import ConfigError
+from feedline.lightning_internals import batches_begun, batches_begun_in_epoch, resumed_in_finished_epoch
+from feedline.order import Step, TrainingOrder
+from feedline.splits import Split
+from feedline.workers import map_on_threads
+
+Batches = Generator[Any, None, None]
+Transform = Callable[..., Any]
+
+
+class OpenIterators:
+    """Iterators in progress, so that their builders can be stopped while something still holds them."""
+
+    def __init__(self) -> None:
+        self._iterators: WeakSet[Batches] = WeakSet()
+
+    def add(self, iterator: Batches) -> Batches:
+        self._iterators.add(iterator)
+        return iterator
+
+    def close(self) -> None:
+        for iterator in list(self._iterators):
+            iterator.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenIterators, ()
+
+
+@dataclass(kw_only=True, eq=False)
+class Loader:
+    dataset: Split
+    workers: int
+    as_tuple: tuple[str, ...] | None
+    open_iterators: OpenIterators
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.open_iterators.add(self._batches())
+
+    def _batches(self) -> Batches:
+        raise NotImplementedError
+
+    def _deliver(self, batch: Batch) -> Any:
+        if self.as_tuple is None:
+            return batch
+        missing = [key for key in self.as_tuple if key not in batch]
+        if missing:
+            raise ConfigError(f"as_tuple names {missing}, but batches have only the keys {list(batch)}.")
+        return tuple(batch[key] for key in self.as_tuple)
+
+
+@dataclass(kw_only=True, eq=False)
+class EvaluationLoader(Loader):
+    """This rank's share of a split, in stored order. It holds no position."""
+
+    batches: list[range]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def _batches(self) -> Batches:
+        with closing(map_on_threads(self._build, self.batches, self.workers)) as built:
+            yield from map(self._deliver, built)
+
+    def _build(self, indices: range) -> Batch:
+        return self.dataset.build(np.arange(indices.start, indices.stop, indices.step))
+
+
+@dataclass(kw_only=True, eq=False)
+class TrainingLoader(Loader):
+    """For a plain `for` loop: a finished epoch is followed by the next, an unfinished one restarts."""
+
+    cursor: Cursor
+    describe_stream: Callable[[], dict[str, Any]]
+    make_order: Callable[[], TrainingOrder]
+    """Called when an epoch starts, as a checkpoint may restore the seed after the loader is made."""
+    steps_per_epoch: int | None
+    transform: Transform | None
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch or self.make_order().steps_left_in_pass(0)
+
+    def _batches(self) -> Batches:
+        order, start = self.make_order(), self.cursor.epoch_start
+        count = self.steps_per_epoch or order.steps_left_in_pass(start)
+        with closing(self._hand_out(order, islice(order.steps(start), count))) as batches:
+            for number, batch in enumerate(batches, start=1):
+                if number == count:  # before the yield: a caller who counts batches never comes back
+                    self.cursor.epoch_start = self.cursor.position
+                yield batch
+
+    def _hand_out(self, order: TrainingOrder, steps: Iterable[Step]) -> Batches:
+        def build(step: Step) -> Batch:
+            return build_training_batch(self.dataset, *order.samples(step), self.transform)
+
+        self.cursor.enter(self.describe_stream())
+        to_build, to_count = tee(steps)
+        with closing(map_on_threads(build, to_build, self.workers)) as built:
+            for step, batch in zip(to_count, built, strict=True):
+                self.cursor.position = step.end
+                yield self._deliver(batch)
+
+
+@dataclass(kw_only=True, eq=False)
+class FitLoader(TrainingLoader):
+    """For `Trainer.fit`: each epoch continues the stream, wherever the one before was cut."""
+
+    trainer: Trainer
+
+    def _batches(self) -> Batches:
+        if resumed_in_finished_epoch(self.trainer):
+            return
+        order, start, begun = self.make_order(), self.cursor.position, batches_begun(self.trainer)
+        if self.trainer.overfit_batches:
+            done = batches_begun_in_epoch(self.trainer)
+            steps = islice(order.steps(0), done if done < self.trainer.num_training_batches else 0, len(self))
+        else:
+            steps = islice(order.steps(start), len(self))
+        try:
+            yield from self._hand_out(order, steps)
+        finally:
+            if batches_begun(self.trainer) == begun:  # a hook only looked at these batches
+                self.cursor.position = start
+            self.cursor.epoch_start = self.cursor.position - self.cursor.position % order.size
+
+    # The DataModule saves the position, because Lightning does not always restore a loader's state.
+    # These two only tell Lightning that the loader can resume.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+def build_training_batch(split: Split, indices: np.ndarray, draws: Draws, transform: Transform | None) -> Batch:
+    batch = split.build(indices, draws)
+    if transform is None:
+        return batch
+    transformed = transform(batch, draws.generator())
+    if transformed is None:
+        raise ConfigError("transform(batch, generator) returned None. It must return the batch.")
+    return transformed

@@ -1,0 +1,31 @@
+"""Which share of the data belongs to this process."""
+
+from typing import NamedTuple
+
+import torch.distributed
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import suggested_max_num_workers
+
+# More threads than this only queue for the interpreter.
+_MOST_DEFAULT_WORKERS = 8
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+
+
+def current_ranks(trainer: Trainer | None) -> Ranks:
+    """From the running Trainer if there is one, else from `torch.distributed`."""
+    if trainer is not None:
+        sharding = trainer.distributed_sampler_kwargs
+        return Ranks(sharding["rank"], sharding["num_replicas"]) if sharding else Ranks()
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return Ranks()
+
+
+def default_workers(trainer: Trainer | None) -> int:
+    """This rank's share of the host's cores, less one for the training loop."""
+    ranks_on_host = trainer.num_devices if trainer else current_ranks(None).world_size
+    return min(suggested_max_num_workers(ranks_on_host), _MOST_DEFAULT_WORKERS)

@@ -1,0 +1,59 @@
+"""The names of splits, and the source that each is read from."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.errors import ConfigError
+
+ROLES = ("train", "val", "test", "predict")
+
+PathSource = str | os.PathLike | None
+PathSources = str | os.PathLike | dict[str, str | os.PathLike] | None
+
+
+class Sources:
+    """Maps splits such as "train", "val" and "val/clean" to sources."""
+
+    def __init__(self, given: Mapping[str, Any], *, holds_out: bool) -> None:
+        if isinstance(given["train"], Mapping):
+            raise ConfigError("train takes one source. Only val, test and predict take {name: source}.")
+        if holds_out and given["val"] is not None:
+            raise ConfigError("val and val_fraction are both set. Set one of them to None.")
+        if holds_out and given["train"] is None:
+            raise ConfigError("val_fraction holds out a share of train, but train is not set.")
+        self._sources: dict[str, Any] = {"val": given["train"]} if holds_out else {}
+        for role, source in given.items():
+            if isinstance(source, Mapping):
+                self._sources.update({f"{role}/{name}": named for name, named in source.items()})
+            elif source is not None:
+                self._sources[role] = source
+
+    def __getitem__(self, split: str) -> Any:
+        return self._sources[split]
+
+    def splits(self, role: str) -> list[str]:
+        return [split for split in self._sources if role_of(split) == role]
+
+    def resolve(self, split: str) -> str:
+        """The full name of `split`. A role alone will do where it has one named set."""
+        if split in self._sources:
+            return split
+        named = self.splits(split)
+        if len(named) == 1:
+            return named[0]
+        if named:
+            raise ConfigError(f"There are several '{split}' sets. Name one of {named}.")
+        if split in ROLES:
+            held_out = " or val_fraction" if split == "val" else ""
+            raise ConfigError(f"There is no '{split}' data. Give the DataModule {split}=...{held_out}.")
+        raise ConfigError(f"There is no split {split!r}. The splits are {list(self._sources)}.")
+
+
+def role_of(split: str) -> str:
+    return split.partition("/")[0]
+
+
+def name_of(split: str) -> str:
+    """The name of "val/clean" is "clean". An unnamed set goes by its role."""
+    return split.partition("/")[2] or split

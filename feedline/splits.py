@@ -1,0 +1,75 @@
+"""Splits: the samples of a dataset that one loader serves."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from feedline.dataset import Batch, BatchDataset
+from feedline.draws import Draws, pick_subset
+from feedline.errors import ConfigError
+
+
+class Split(Dataset[Any]):
+    """A picklable map-style dataset of unaugmented samples.
+
+    Args:
+        members: The stored positions of its samples, or None for all.
+        length: Repeat the members up to this length.
+    """
+
+    def __init__(
+        self, dataset: BatchDataset, members: np.ndarray | None = None, length: int | None = None
+    ) -> None:
+        self.dataset = dataset
+        self._members = members
+        self._distinct = len(dataset) if members is None else len(members)
+        self._length = self._distinct if length is None else length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset.sample(int(self.stored_positions(self.checked([operator.index(index)]))[0]))
+
+    def build(self, indices: np.ndarray, draws: Draws | None = None) -> Batch:
+        return self.dataset.build(self.stored_positions(indices), draws)
+
+    def stored_positions(self, indices: np.ndarray) -> np.ndarray:
+        if self._length > self._distinct:
+            indices = indices % self._distinct
+        return indices if self._members is None else self._members[indices]
+
+    def checked(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """A user's indices as a new int64 array. Negative ones count from the end."""
+        given = np.asarray(indices)
+        if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
+            raise ConfigError(f"Indices must be a non-empty list of whole numbers, but are {indices!r}.")
+        outside = given[(given < -len(self)) | (given >= len(self))]
+        if outside.size:
+            raise IndexError(f"Index {outside[0]} is outside a split of {len(self)} samples.")
+        return given.astype(np.int64) % len(self)
+
+    def select(self, indices: np.ndarray, length: int | None = None) -> "Split":
+        return Split(self.dataset, self.stored_positions(indices), length)
+
+    def without(self, stored_positions: Sequence[int]) -> "Split":
+        if not stored_positions:
+            return self
+        members = self.stored_positions(np.arange(len(self)))
+        return Split(self.dataset, members[~np.isin(members, stored_positions)])
+
+
+def hold_out(dataset: BatchDataset, fraction: float, seed: int) -> tuple[Split, Split]:
+    """A random (training, validation) partition, each in stored order."""
+    size = len(dataset)
+    count = round(size * fraction)
+    if not 0 < count < size:
+        raise ConfigError(
+            f"val_fraction={fraction} of {size} samples leaves {size - count} for training and {count} for "
+            "validation. Choose a fraction that leaves some for both."
+        )
+    held = pick_subset(size, count, seed)
+    return Split(dataset, np.delete(np.arange(size), held)), Split(dataset, held)
