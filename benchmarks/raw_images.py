@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from benchmarks.image_data import MEAN, STD, WORKERS, Records
 
 COUNT, BATCH_SIZE, PAD = 50_000, 256, 4
 FILL = tuple(round(value) for value in MEAN)
-LIMIT = "Limit: gather and cast only"
 
 
 def run(folder: Path) -> None:
@@ -24,14 +24,15 @@ def run(folder: Path) -> None:
     pixels = np.stack([image for image, _ in Records(path, _planes)])
 
     def check(name: str, batch: Any) -> None:
-        if name != LIMIT:
+        if not name.startswith("Limit"):
             image_data.check_augmented(batch, pixels.__getitem__, 32, PAD)
 
     compare(
         f"{COUNT:,} raw 3x32x32 records; pad {PAD}, crop, mirror, normalise; batch {BATCH_SIZE}; {WORKERS} workers",
         {
             "Feedline": partial(image_data.feedline_pass, path, batch_size=BATCH_SIZE, pad=PAD, crop=32),
-            LIMIT: partial(_limit, pixels),
+            "Limit: gather and cast into separate batches": partial(_limit, pixels, buffers=3),
+            "Limit: the same, overwriting one batch in the cache": partial(_limit, pixels, buffers=1),
             "Batched torch on a padded float copy": partial(_batched_torch, pixels),
             "FFCV, normalising in its own kernel": partial(_ffcv, folder, pixels, in_torch=False),
             "FFCV, normalising in torch": partial(_ffcv, folder, pixels, in_torch=True),
@@ -56,12 +57,15 @@ def _gather_and_cast(rows: np.ndarray, indices: np.ndarray, batch: np.ndarray) -
             target[value] = source[value]
 
 
-def _limit(pixels: np.ndarray) -> Pass:
-    """From one dense array into one reused buffer a thread."""
+def _limit(pixels: np.ndarray, *, buffers: int) -> Pass:
+    """From one dense array into `buffers` reused batches a thread.
+
+    A loader needs three: one being built, one ready and one with the user.
+    """
     rows = pixels.reshape(COUNT, -1)
-    batches = torch.empty(WORKERS, BATCH_SIZE, rows.shape[1]).numpy()
+    batches = [cycle(torch.empty(buffers, BATCH_SIZE, rows.shape[1]).numpy()) for _ in range(WORKERS)]
     return image_data.split_over_threads(
-        COUNT, BATCH_SIZE, lambda thread, indices: _gather_and_cast(rows, indices, batches[thread])
+        COUNT, BATCH_SIZE, lambda thread, indices: _gather_and_cast(rows, indices, next(batches[thread]))
     )
 
 
@@ -114,6 +118,11 @@ def _dali_shift(images: Any) -> Any:
 
 
 def _dataloader(path: Path) -> Pass:
-    steps = [v2.ToDtype(torch.float32), v2.Normalize(MEAN, STD), v2.RandomCrop(32, PAD), v2.RandomHorizontalFlip()]
+    steps = [
+        v2.ToDtype(torch.float32),
+        v2.Normalize(MEAN, STD),
+        v2.RandomCrop(32, PAD),
+        v2.RandomHorizontalFlip(),
+    ]
     transform = v2.Compose(steps)
     return image_data.dataloader_pass(Records(path, lambda data: transform(torch.tensor(_planes(data)))), BATCH_SIZE)

@@ -28,14 +28,27 @@ def run(folder: Path) -> None:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 size = (path / "data.mdb").stat().st_size
                 rows.append([name, f"{size / 1e6:,.0f} MB", *pool.apply(_measure, (path,))])
-    header = ["Raw records", "On disk", "Setup to first batch", "First pass, a second", "Peak private memory added"]
+    header = [
+        "Raw records",
+        "On disk",
+        "Setup to first batch",
+        "First pass, a second",
+        "Peak private memory added",
+    ]
     print_table("Starting up, with the page cache warm", header, rows)
 
 
 def _measure(path: Path) -> list[str]:
     before, start = _private_bytes(), time.perf_counter()
     data = LMDBDataModule(
-        train=path, mean=128, std=64, pad=4, crop=32, mirror=True, batch_size=256, num_workers=image_data.WORKERS
+        train=path,
+        mean=128,
+        std=64,
+        pad=4,
+        crop=32,
+        mirror=True,
+        batch_size=256,
+        num_workers=image_data.WORKERS,
     )
     data.setup("fit")
     batches = iter(data.train_dataloader())

@@ -19,3 +19,7 @@ def resumed_in_finished_epoch(trainer: Trainer) -> bool:
     """
     epoch_is_over = batches_begun_in_epoch(trainer) >= trainer.num_training_batches
     return epoch_is_over and trainer.fit_loop.epoch_loop.restarting
+
+
+def overfits_batches(trainer: Trainer) -> bool:
+    return trainer.overfit_batches > 0  # type: ignore[attr-defined]

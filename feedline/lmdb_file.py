@@ -45,9 +45,7 @@ class LMDBFile:
             weakref.finalize(self, os.close, self._descriptor)
             # Read-ahead fills a cold cache faster, but only evicts useful pages if they cannot all stay.
             fits_in_memory = self._size < psutil.virtual_memory().total // 2
-            self._environment = lmdb.open(
-                str(file), subdir=False, readonly=True, lock=False, readahead=fits_in_memory
-            )
+            self._environment = lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=fits_in_memory)
         except (lmdb.Error, OSError) as error:
             raise DataError(_why_unopenable(file, error)) from error
         self._commit = self._environment.info()["last_txnid"]
@@ -79,9 +77,7 @@ class LMDBFile:
         """Raise if the file was cut or written to, as views into it would now crash or mislead."""
         cut = os.fstat(self._descriptor).st_size < self._size
         if cut or self._environment.info()["last_txnid"] != self._commit:
-            raise DataError(
-                f"{self.path} changed while this process had it open. Let its writer finish, then restart."
-            )
+            raise DataError(f"{self.path} changed while this process had it open. Let its writer finish, then restart.")
 
     def _check_whole(self, file: Path) -> None:
         """A truncated file opens, then kills the process with SIGBUS when a missing page is read."""

@@ -18,7 +18,12 @@ from feedline.cursor import Cursor
 from feedline.dataset import Batch
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.lightning_internals import batches_begun, batches_begun_in_epoch, resumed_in_finished_epoch
+from feedline.lightning_internals import (
+    batches_begun,
+    batches_begun_in_epoch,
+    overfits_batches,
+    resumed_in_finished_epoch,
+)
 from feedline.order import Step, TrainingOrder
 from feedline.splits import Split
 from feedline.workers import map_on_threads
@@ -129,7 +134,7 @@ class FitLoader(TrainingLoader):
         if resumed_in_finished_epoch(self.trainer):
             return
         order, start, begun = self.make_order(), self.cursor.position, batches_begun(self.trainer)
-        if self.trainer.overfit_batches:
+        if overfits_batches(self.trainer):
             done = batches_begun_in_epoch(self.trainer)
             steps = islice(order.steps(0), done if done < self.trainer.num_training_batches else 0, len(self))
         else:

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-_ALIGNMENT = 64  # a cache line, as torch aligns its own tensors
-_MOST_IDLE_BLOCKS = 24
+CACHE_LINE = 64
+"""Tensors start at a multiple of this many bytes."""
+
+_MOST_IDLE_BYTES = 2**28
+_LEAST_IDLE_BLOCKS = 4
 
 
 class MemoryPool:
@@ -17,13 +20,13 @@ class MemoryPool:
 
     def __init__(self) -> None:
         # Appends and pops are atomic, so threads and finalisers need no lock.
-        self._idle: deque[np.ndarray] = deque(maxlen=_MOST_IDLE_BLOCKS)
+        self._idle: deque[np.ndarray] = deque()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
         block = self._take(prod(shape) * dtype.itemsize)
         # The tensor's storage keeps this array alive, and all views of the tensor share the storage.
         lease = np.ndarray(shape, dtype, buffer=block)
-        weakref.finalize(lease, self._idle.append, block).atexit = False
+        weakref.finalize(lease, self._give_back, block).atexit = False
         return torch.from_numpy(lease)
 
     def _take(self, size: int) -> np.ndarray:
@@ -33,9 +36,13 @@ class MemoryPool:
                 return block
         except IndexError:
             pass
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % CACHE_LINE
         return memory[start : start + size]
+
+    def _give_back(self, block: np.ndarray) -> None:
+        if len(self._idle) < _LEAST_IDLE_BLOCKS or len(self._idle) * len(block) < _MOST_IDLE_BYTES:
+            self._idle.append(block)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MemoryPool, ()

@@ -20,9 +20,7 @@ class Split(Dataset[Any]):
         length: Repeat the members up to this length.
     """
 
-    def __init__(
-        self, dataset: BatchDataset, members: np.ndarray | None = None, length: int | None = None
-    ) -> None:
+    def __init__(self, dataset: BatchDataset, members: np.ndarray | None = None, length: int | None = None) -> None:
         self.dataset = dataset
         self._members = members
         self._distinct = len(dataset) if members is None else len(members)

@@ -46,11 +46,7 @@ class ImageDataset(BatchDataset):
                 f"random_resized_crop moves pixels, so {self._per_pixel.origin} cannot apply. Give one value "
                 "for each channel."
             )
-        shape = self._per_pixel.values.shape if self._per_pixel else (self.records.channels, 1, LANES)
-        self.mean, self.factor = (
-            np.array(np.broadcast_to(values, shape), np.float32, order="C")
-            for values in (mean.values, scale / std.values)
-        )
+        self._mean, self._factor = self._table(mean.values), self._table(scale / std.values)
 
     def check_probed_sizes(self, *, training: bool) -> None:
         """Raise now what would otherwise stop an epoch midway."""
@@ -66,12 +62,10 @@ class ImageDataset(BatchDataset):
         self.records.database.check_unchanged()
         gathered = self._gather(indices, draws)
         sizes = gathered.images[:, 1:]
-        pad = 0 if draws is None else self.geometry.pad
-        narrowest = self._check_sizes(indices, sizes, pad)
+        self._check_sizes(indices, sizes, 0 if draws is None else self.geometry.pad)
         windows = self.geometry.windows(sizes, self.size, draws)
-        lanes = LANES if min(narrowest, self.size[1]) - pad >= LANES else 1
 
-        batch: Batch = {"index": torch.from_numpy(indices), "image": self._fill(gathered, windows, lanes)}
+        batch: Batch = {"index": torch.from_numpy(indices), "image": self._fill(gathered, windows)}
         if self.records.labelled and self.records.has_text_labels:
             batch["label"] = gathered.labels
         elif self.records.labelled:
@@ -84,6 +78,14 @@ class ImageDataset(BatchDataset):
     def fingerprint(self) -> str:
         return self.records.fingerprint
 
+    def _table(self, values: np.ndarray) -> np.ndarray:
+        """`values` in the shape that the kernel reads."""
+        if self._per_pixel is None:
+            return np.repeat(values, LANES, axis=2).astype(np.float32, order="C")
+        margin = (self.geometry.pad,) * 2
+        whole = np.broadcast_to(values, self._per_pixel.values.shape)
+        return np.pad(whole, ((0, 0), margin, margin)).astype(np.float32, order="C")
+
     def _gather(self, indices: np.ndarray, draws: Draws | None) -> Gathered:
         if self._catalog and not self.geometry.resamples(training=draws is not None):
             gathered = self._catalog.gather(indices)
@@ -93,7 +95,7 @@ class ImageDataset(BatchDataset):
         images = self.geometry.resample([record.pixels for record in records], draws)
         return gather_arrays(images, [record.label for record in records])
 
-    def _fill(self, gathered: Gathered, windows: np.ndarray, lanes: int) -> torch.Tensor:
+    def _fill(self, gathered: Gathered, windows: np.ndarray) -> torch.Tensor:
         output, count, channels = self.output, len(windows), self.records.channels
         if gathered.itemsize > output.dtype.itemsize:
             raise DataError(f"{self.records.database.path} holds float records. Use dtype='float32'.")
@@ -102,27 +104,28 @@ class ImageDataset(BatchDataset):
         else:
             image = self._memory.empty((count, channels, *self.size), output.dtype)
         variant = Variant(
+            width=self.size[1],
             source_size=gathered.itemsize,
             source_step=channels if gathered.interleaved else 1,
             target_size=output.dtype.itemsize,
             target_step=channels if output.channels_last else 1,
             per_pixel=int(self._per_pixel is not None),
-            lanes=lanes,
         )
         compile_kernel(variant)(
             image.data_ptr(),
-            (count, channels, *self.size),
+            self.size[0],
             gathered.images,
             windows,
             output.channel_order,
-            self.mean,
-            self.factor,
+            self._mean,
+            self._factor,
+            self.geometry.pad,
             output.pad_value,
         )
         return image
 
-    def _check_sizes(self, indices: np.ndarray, sizes: np.ndarray, pad: int) -> int:
-        """The kernel reads raw memory and relies on this. Returns the least width."""
+    def _check_sizes(self, indices: np.ndarray, sizes: np.ndarray, pad: int) -> None:
+        """The kernel reads raw memory and relies on this."""
         least, most = _extremes(sizes)
         if self._per_pixel and not least == most == self._per_pixel.pixel_size:
             wrong = (sizes != self._per_pixel.pixel_size).any(axis=1)
@@ -138,7 +141,7 @@ class ImageDataset(BatchDataset):
             note = "even with the padding" if pad else "and pad applies to training only"
             problem = f"the crop of {_pixels(self.size)} is larger, {note}. Lower crop, or set resize"
         else:
-            return least[1]
+            return
         row = wrong.argmax()
         raise DataError(f"{self.records.describe(indices[row])} is {_pixels(sizes[row])}, but {problem}.")
 

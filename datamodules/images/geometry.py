@@ -69,10 +69,10 @@ class Geometry:
     def resample(self, images: list[np.ndarray], draws: Draws | None) -> list[np.ndarray]:
         """[C, H, W] images at the size that windows are cut from."""
         if draws is None or not self.random_resized_crop:
-            return [_resize(image, self.resized_size(image.shape[1:])) for image in images]
+            return [resize_image(image, self.resized_size(image.shape[1:])) for image in images]
         size = self.output_size or images[0].shape[1:]
         return [
-            _resize(self._random_box(image, uniform), size)
+            resize_image(self._random_box(image, uniform), size)
             for image, uniform in zip(images, draws.uniform(_BOX_DRAWS).tolist(), strict=True)
         ]
 
@@ -114,7 +114,7 @@ def as_size(name: str, value: Any) -> Size | None:
     return height, width
 
 
-def _resize(image: np.ndarray, size: Size) -> np.ndarray:
+def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
     """Bilinear with antialiasing: the pixels that torchvision gives for a Pillow image."""
     if image.shape[1:] == size:
         return image

@@ -16,8 +16,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from feedline.jit import jit
+from feedline.memory import CACHE_LINE
 
-LANES = 16
+LANES = 32
+"""The most pixels converted at once."""
 
 _BYTE, _INDEX, _FLOAT = ir.IntType(8), ir.IntType(32), ir.FloatType()
 _ELEMENT_OF_SIZE = {1: _BYTE, 4: _FLOAT}
@@ -26,6 +28,8 @@ _ELEMENT_OF_SIZE = {1: _BYTE, 4: _FLOAT}
 class Variant(NamedTuple):
     """What is fixed at compile time."""
 
+    width: int
+    """Of the batch's images."""
     source_size: int
     """Bytes a value: 1 for uint8 or 4 for float32."""
     source_step: int
@@ -33,12 +37,23 @@ class Variant(NamedTuple):
     target_size: int
     target_step: int
     per_pixel: int
-    """1 if `mean` and `factor` are [C, rows, columns] like the images, 0 if they are [C, 1, LANES]."""
-    lanes: int
-    """Pixels converted at once. Every window must show at least this many columns of its image, or none."""
+    """1 if `mean` and `factor` are like the images with `margin` on every side, 0 if [C, 1, LANES]."""
+
+    @property
+    def lanes(self) -> int:
+        return min(self.width, LANES)
+
+    @property
+    def bypasses_cache(self) -> bool:
+        """Whether rows are whole cache lines, which can go to memory without being read first.
+
+        Batches built ahead would leave the cache before their turn anyway, and evict the model's data.
+        """
+        return (self.target_size, self.target_step) == (4, 1) and self.width * 4 % CACHE_LINE == 0
 
     @property
     def name(self) -> str:
+        """Intrinsics take the variant in this form, as numba passes only simple constants on."""
         return "_".join(map(str, self))
 
     @classmethod
@@ -48,106 +63,147 @@ class Variant(NamedTuple):
 
 @cache
 def compile_kernel(variant: Variant) -> Callable[..., None]:
-    source_size, source_step, target_size, target_step, per_pixel, lanes = variant
+    width, source_size, source_step, target_size, target_step, per_pixel = variant
     source_pixel, target_pixel = source_size * source_step, target_size * target_step
-    name = variant.name
+    name, lanes = variant.name, variant.lanes
 
     def fill(
         batch: int,
-        shape: tuple[int, int, int, int],
+        height: int,
         images: np.ndarray,
         windows: np.ndarray,
         channel_order: np.ndarray,
         mean: np.ndarray,
         factor: np.ndarray,
+        margin: int,
         pad_value: float,
     ) -> None:
-        """Write `shape` = (B, C, H, W) values at the address `batch`. No argument is checked.
+        """Write a batch at the address `batch`, the start of a cache line. No argument is checked.
 
         `images[n]` is an image's address, rows and columns, and `windows[n]` its top, left and mirror.
         """
-        count, channels, height, width = shape
+        count, channels = len(images), len(channel_order)
         means, factors = np.int64(mean.ctypes.data), np.int64(factor.ctypes.data)
         padding = np.float32(pad_value)
+        slack = (margin + 1) * source_pixel
+        spare = np.empty(0, np.uint8)
+        for n in range(count):  # each record has a page of its own, and these look-ups overlap
+            _prefetch(images[n, 0])
 
         for n in range(count):
             image, rows, columns = images[n, 0], images[n, 1], images[n, 2]
             top, left, mirror = windows[n, 0], windows[n, 1], windows[n, 2]
-            # The window shows `length` columns from `first` on, which land at `start` in the result.
-            first = max(left, 0)
-            length = max(min(left + width, columns) - first, 0)
-            start = min(first - left, width)
-            start = width - length - start if mirror else start
+            first = min(max(-top, 0), height)  # rows `first` to `stop` of the window lie on the image
+            stop = max(min(rows - top, height), first)
             # Records are scattered over memory, so the next one is fetched while this one is converted.
-            to_next = images[min(n + 1, count - 1), 0] - image
+            upcoming = images[min(n + 1, count - 1), 0]
+            _prefetch(upcoming + channels * rows * columns * source_size - 1)
+
+            # Rows are read at full width and masked. Where that would leave the image, read a roomier copy.
+            first_read = (top + first) * columns + left
+            reads_end = (top + stop - 1) * columns + left + width + (source_step > 1)
+            if first_read < 0 or reads_end > rows * columns:
+                size = channels * rows * columns * source_size
+                if len(spare) < size + 2 * slack:
+                    spare = np.zeros(size + 2 * slack, np.uint8)
+                _copy(image, np.int64(spare.ctypes.data) + slack, size)
+                image = np.int64(spare.ctypes.data) + slack
 
             for channel in range(channels):
-                stored = channel_order[channel]
-                source = image + (stored * rows * columns * source_size if source_step == 1 else 0)
+                source = channel_order[channel] * (rows * columns if source_step == 1 else 1) * source_size
                 target = batch + n * channels * height * width * target_size
                 target += channel * (height * width if target_step == 1 else 1) * target_size
-                table = channel * mean.shape[1] * mean.shape[2]
+                for y in range(first):
+                    _prefetch(upcoming + source + y * columns * source_pixel)
+                    _pad_row(name, target + y * width * target_pixel, padding)
+                for y in range(stop, height):
+                    _prefetch(upcoming + source + y * columns * source_pixel)
+                    _pad_row(name, target + y * width * target_pixel, padding)
 
-                for y in range(height):
-                    shown = length if 0 <= top + y < rows else 0
-                    origin = (top + y) * columns + first
-                    line = target + y * width * target_pixel
-                    _prefetch(source + origin * source_pixel + to_next)
-                    # A last run steps back to stay inside its row. Pixels then overwrite any spill of padding.
-                    for x in range(0, start, lanes):
-                        _pad(name, line + min(x, width - lanes) * target_pixel, padding)
-                    for x in range(start + shown, width, lanes):
-                        _pad(name, line + min(x, width - lanes) * target_pixel, padding)
-                    for run in range(0, shown, lanes):
-                        x = min(run, shown - lanes)
-                        entry = 4 * (table + origin + x if per_pixel else table)
-                        read = source + (origin + x) * source_pixel
-                        write = line + (start + (shown - lanes - x if mirror else x)) * target_pixel
-                        _convert(name, read, stored, means + entry, factors + entry, mirror, write)
+                for y in range(first, stop):
+                    row = source + ((top + y) * columns + left) * source_pixel
+                    table = channel * mean.shape[1] * mean.shape[2]
+                    if per_pixel:
+                        table += (margin + top + y) * mean.shape[2] + margin + left
+                    _prefetch(upcoming + source + y * columns * source_pixel)
+                    for run in range(0, width, lanes):
+                        x = min(run, width - lanes)  # the last run overlaps the one before
+                        entry = 4 * (table + x if per_pixel else table)
+                        write = target + (y * width + (width - lanes - x if mirror else x)) * target_pixel
+                        addresses = (image + row + x * source_pixel, means + entry, factors + entry, write)
+                        _convert(name, addresses, left + x, columns, mirror, padding)
+        _finish_stores()
 
     return jit(fill, nogil=True, variant=f"_{name}")
 
 
 @intrinsic(prefer_literal=True)
-def _convert(_: Any, name: Any, read: Any, stored: Any, mean: Any, factor: Any, mirror: Any, write: Any) -> Any:
-    """One run of pixels. Floats become `(pixel - mean) * factor`, rounded after each operation."""
+def _convert(_: Any, name: Any, addresses: Any, column: Any, columns: Any, mirror: Any, padding: Any) -> Any:
+    """One run of pixels from `column` on, with `padding` for those outside `range(columns)`.
+
+    A float becomes `(pixel - mean) * factor`, rounded after each operation.
+    """
     variant = Variant.named(name.literal_value)
     lanes, step = variant.lanes, variant.source_step
 
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        _, read, stored, mean, factor, mirror, write = arguments
-        pixels = _load(builder, read, _ELEMENT_OF_SIZE[variant.source_size], lanes * step)
-        if step > 1:
-            interleaved, pixels = pixels, _pick(builder, pixels, range(0, lanes * step, step))
-            for channel in range(1, step):
-                plane = _pick(builder, interleaved, range(channel, lanes * step, step))
-                pixels = builder.select(builder.icmp_signed("==", stored, stored.type(channel)), plane, pixels)
+    def emit(builder: Any, arguments: Any, order: range) -> None:
+        _, addresses, column, columns, _, padding = arguments
+        read, mean, factor, write = cgutils.unpack_tuple(builder, addresses)
+        values = _load(builder, read, _ELEMENT_OF_SIZE[variant.source_size], lanes * step)
+        pixels = _pick(builder, values, [lane * step for lane in order])
         if variant.target_size == 4:
             if variant.source_size == 1:
                 pixels = builder.uitofp(pixels, ir.VectorType(_FLOAT, lanes))
-            pixels = builder.fsub(pixels, _load(builder, mean, _FLOAT, lanes))
-            pixels = builder.fmul(pixels, _load(builder, factor, _FLOAT, lanes))
-        with builder.if_else(cgutils.is_true(builder, mirror)) as (mirrored, straight):
-            with mirrored:
-                _store(builder, _pick(builder, pixels, range(lanes)[::-1]), write, variant.target_step)
-            with straight:
-                _store(builder, pixels, write, variant.target_step)
+            entries = order if variant.per_pixel else [0] * lanes
+            pixels = builder.fsub(pixels, _pick(builder, _load(builder, mean, _FLOAT, lanes), entries))
+            pixels = builder.fmul(pixels, _pick(builder, _load(builder, factor, _FLOAT, lanes), entries))
+        places = builder.add(_repeat(builder, column, lanes), ir.VectorType(_INDEX, lanes)(list(order)))
+        on_image = builder.icmp_unsigned("<", places, _repeat(builder, columns, lanes))  # negatives wrap
+        pixels = builder.select(on_image, pixels, _padding(builder, variant, padding, lanes))
+        _store(builder, variant, pixels, write)
 
-    return types.void(name, *[types.int64] * 6), generate
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        with builder.if_else(arguments[4]) as (mirrored, straight):
+            with mirrored:
+                emit(builder, arguments, range(lanes)[::-1])
+            with straight:
+                emit(builder, arguments, range(lanes))
+
+    return types.void(name, addresses, types.int32, types.int32, types.boolean, types.float32), generate
 
 
 @intrinsic(prefer_literal=True)
-def _pad(_: Any, name: Any, write: Any, value: Any) -> Any:
-    """One run of padding."""
+def _pad_row(_: Any, name: Any, write: Any, padding: Any) -> Any:
     variant = Variant.named(name.literal_value)
+    pixel = variant.target_size * variant.target_step
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        _, write, value = arguments
-        value = builder.fptoui(value, _BYTE) if variant.target_size == 1 else value
-        single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _INDEX(0))
-        _store(builder, _pick(builder, single, [0] * variant.lanes), write, variant.target_step)
+        _, write, padding = arguments
+        run = _padding(builder, variant, padding, variant.lanes)
+        for x in range(0, variant.width, variant.lanes):
+            offset = write.type(min(x, variant.width - variant.lanes) * pixel)
+            _store(builder, variant, run, builder.add(write, offset))
 
     return types.void(name, types.int64, types.float32), generate
+
+
+@intrinsic
+def _finish_stores(_: Any) -> Any:
+    """Stores that bypass the cache reach other threads in no fixed order without a fence."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@intrinsic
+def _copy(_: Any, source: Any, target: Any, size: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        source, target = (builder.inttoptr(address, _BYTE.as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic
@@ -157,9 +213,9 @@ def _prefetch(_: Any, address: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         pointer = builder.inttoptr(arguments[0], _BYTE.as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INDEX, _INDEX, _INDEX])
-        for_reading, keep_close, data_cache = _INDEX(0), _INDEX(3), _INDEX(1)
+        for_reading, used_once, data_cache = _INDEX(0), _INDEX(0), _INDEX(1)
         prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [pointer, for_reading, keep_close, data_cache])
+        builder.call(prefetch, [pointer, for_reading, used_once, data_cache])
 
     return types.void(types.int64), generate
 
@@ -173,9 +229,22 @@ def _pick(builder: Any, vector: Any, lanes: range | list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INDEX, len(lanes))(list(lanes)))
 
 
-def _store(builder: Any, vector: Any, address: Any, step: int) -> None:
+def _repeat(builder: Any, value: Any, count: int) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _INDEX(0))
+    return _pick(builder, single, [0] * count)
+
+
+def _padding(builder: Any, variant: Variant, value: Any, count: int) -> Any:
+    return _repeat(builder, builder.fptoui(value, _BYTE) if variant.target_size == 1 else value, count)
+
+
+def _store(builder: Any, variant: Variant, vector: Any, address: Any) -> None:
+    step = variant.target_step
     if step == 1:
-        builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
+        store = builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
+        if variant.bypasses_cache:
+            store.align = CACHE_LINE
+            store.set_metadata("nontemporal", builder.module.add_metadata([_INDEX(1)]))
         return
     pointer = builder.inttoptr(address, vector.type.element.as_pointer())
     for lane in range(vector.type.count):

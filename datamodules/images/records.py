@@ -68,8 +68,7 @@ class ImageRecords:
         if len(record.pixels) != self.channels:
             fix = "Set channels=3 or channels=1" if record.encoded else "Raw records are never converted"
             raise DataError(
-                f"{self.describe(index)} has {len(record.pixels)} channel(s), and batches have "
-                f"{self.channels}. {fix}."
+                f"{self.describe(index)} has {len(record.pixels)} channel(s), and batches have {self.channels}. {fix}."
             )
         if record.label is not None and not self.labelled and self._given_labelled is None:
             raise DataError(

@@ -1,0 +1,101 @@
+"""A small residual network for images of 8x8 pixels or more: `feedline fit --config cifar10`."""
+
+from typing import Any
+
+import torch
+from einops.layers.torch import Reduce
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.nn import functional
+
+
+class Classifier(LightningModule):
+    """Trains with SGD on a one-cycle schedule.
+
+    Args:
+        channels: Of the images.
+        classes: Labels run from 0 to this, less one.
+        width: Feature maps in the first layer.
+        learning_rate: At the schedule's peak.
+        weight_decay: On all weights.
+    """
+
+    def __init__(
+        self,
+        channels: int = 3,
+        classes: int = 10,
+        width: int = 32,
+        learning_rate: float = 0.2,
+        weight_decay: float = 1e-3,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.network = nn.Sequential(
+            convolution(channels, width, pool=True),
+            convolution(width, 2 * width, pool=True),
+            Residual(2 * width),
+            convolution(2 * width, 4 * width, pool=True),
+            Residual(4 * width),
+            Reduce("b c h w -> b c", "max"),
+            nn.Linear(4 * width, classes),
+        )
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        # Small logits keep the high learning rate stable.
+        return self.network(image.contiguous(memory_format=torch.channels_last)) / 8
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> torch.Tensor:
+        loss = functional.cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> torch.Tensor:
+        return self(batch["image"]).argmax(1)
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
+        logits = self(batch["image"])
+        metrics = {
+            f"{stage}/loss": functional.cross_entropy(logits, batch["label"]),
+            f"{stage}/accuracy": (logits.argmax(1) == batch["label"]).float().mean(),
+        }
+        # Lightning averages the count over ranks and would truncate an integer, skewing the mean.
+        count: Any = float(len(batch["index"]))
+        self.log_dict(metrics, batch_size=count, sync_dist=True, prog_bar=True)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.SGD(
+            self.parameters(), self.learning_rate, momentum=0.9, weight_decay=self.weight_decay, nesterov=True
+        )
+        steps = max(int(self.trainer.estimated_stepping_batches), 5)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer,
+            self.learning_rate,
+            steps,
+            pct_start=0.25,
+            anneal_strategy="linear",
+            cycle_momentum=False,
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(convolution(width, width), convolution(width, width))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features + self.layers(features)
+
+
+def convolution(inputs: int, outputs: int, *, pool: bool = False) -> nn.Module:
+    pooling = [nn.MaxPool2d(2)] if pool else []
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), *pooling, nn.BatchNorm2d(outputs), nn.ReLU()
+    )

@@ -1,0 +1,72 @@
+"""`feedline convert`: write a database that Caffe and Feedline both read."""
+
+import argparse
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from feedline.datamodules.images.conversion import Conversion, Original, class_folders, torchvision_split
+from feedline.datamodules.images.geometry import as_size
+from feedline.datamodules.images.writer import CLASSES_FILE, refuse_to_overwrite, write_lmdb
+from feedline.draws import Draws
+from feedline.errors import ConfigError
+from feedline.ranks import default_workers
+from feedline.workers import map_on_threads
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog=f"feedline {command}", description="Write images to a new Caffe LMDB.")
+    add = parser.add_argument
+    add(
+        "source",
+        type=Path,
+        help="a folder with one folder for each class, or torchvision's root for --dataset",
+    )
+    add("output", type=Path, help="the new LMDB, or with --dataset the folder for its train and test LMDBs")
+    add("--dataset", choices=("cifar10", "mnist"), type=str.lower, help="convert this torchvision dataset")
+    add("--download", action="store_true", help="let torchvision download the dataset into SOURCE")
+    add("--resize", type=int, nargs="+", metavar="PIXELS", help="a side, or height and width")
+    add("--gray", action="store_true", help="store one channel")
+    add("--encoded", action="store_true", help="store image files, not raw pixels: smaller, slower to read")
+    add("--bgr", action="store_true", help="store raw pixels as BGR, as Caffe's pretrained models expect")
+    add("--shuffle", action="store_true", help="store in a fixed random order, as Caffe itself never shuffles")
+    options = parser.parse_args(arguments)
+    source, output = options.source.expanduser(), options.output.expanduser()
+    resize = options.resize[0] if options.resize and len(options.resize) == 1 else options.resize
+    conversion = Conversion(
+        channels=1 if options.gray or options.dataset == "mnist" else 3,
+        resize=as_size("--resize", resize),
+        encoded=options.encoded,
+        bgr=options.bgr,
+    )
+    write = partial(_write, conversion=conversion, shuffle=options.shuffle)
+
+    if options.dataset:
+        outputs = {split: output / f"{options.dataset}_{split}_lmdb" for split in ("train", "test")}
+        for path in outputs.values():
+            refuse_to_overwrite(path)
+        splits = {split: torchvision_split(options.dataset, source, split, options.download) for split in outputs}
+        for split, path in outputs.items():
+            write(path, *splits[split])
+    else:
+        if output.resolve().is_relative_to(source.resolve()):
+            raise ConfigError(f"{output} lies inside {source}, where it would count as a class. Put it elsewhere.")
+        refuse_to_overwrite(output)
+        write(output, *class_folders(source))
+
+
+def _write(
+    path: Path, originals: Sequence[Original], classes: list[str], *, conversion: Conversion, shuffle: bool
+) -> None:
+    if shuffle:
+        originals = [originals[index] for index in Draws(0, 0, np.arange(len(originals))).shuffled(len(originals))]
+    with (
+        closing(map_on_threads(conversion.apply, originals, default_workers(None) + 1)) as samples,
+        tqdm(samples, desc=path.name, total=len(originals), unit="image") as progress,
+    ):
+        write_lmdb(path, progress, bgr=conversion.bgr, classes=classes)
+    print(f"Wrote {len(originals):,} images to {path}. {CLASSES_FILE} in it names the {len(classes)} labels.")

@@ -1,0 +1,108 @@
+"""`feedline fit | validate | test | predict`: LightningCLI, with configs found by name."""
+
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from importlib.resources import files
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from wandb.errors import Error as WandbError
+
+from feedline.errors import ConfigError, DataError
+from feedline.run_folder import run_folder
+
+_CONFIG_FLAGS = ("--config", "-c")
+
+
+def run(command: str, arguments: list[str]) -> LightningCLI:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for the user's own model classes
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter is intended")
+    warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # between Lightning and torch
+    try:
+        cli = _CommandLine(
+            args=[command, *_with_shipped_configs(arguments)],
+            save_config_callback=_SaveConfigWithRun,
+            save_config_kwargs={"save_to_log_dir": False},
+            parser_kwargs={"prog": "feedline"},
+        )
+    except (MisconfigurationException, WandbError) as error:
+        raise ConfigError(str(error)) from error
+    checkpoint = getattr(cli.trainer.checkpoint_callback, "best_model_path", None)
+    if command == "fit" and checkpoint and cli.trainer.is_global_zero:
+        print(f"Checkpoint: {checkpoint}")
+    return cli
+
+
+class _CommandLine(LightningCLI):
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        super().parse_arguments(parser, args)
+        checkpoint = self.config[self.config.subcommand].get("ckpt_path")
+        if checkpoint and checkpoint not in ("best", "last", "hpc") and ":" not in str(checkpoint):
+            _check_checkpoint(Path(checkpoint))
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except ValueError as error:
+            raise ConfigError(str(error)) from error
+
+
+class _SaveConfigWithRun(SaveConfigCallback):
+    """Lightning's own puts all W&B runs' configs in one place, which stops the second run."""
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        text = self.parser.dump(self.config, skip_none=False)
+        for logger in trainer.loggers:
+            logger.log_hyperparams({"data": yaml.safe_load(text).get("data")})
+        folder = run_folder(trainer)
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = (folder / (f"config-{number}.yaml" if number else "config.yaml") for number in count())
+        next(path for path in paths if not path.exists()).write_text(text, encoding="utf-8")
+
+
+def _with_shipped_configs(arguments: list[str]) -> Iterator[str]:
+    for previous, argument in pairwise(["", *arguments]):
+        flag, _, value = argument.partition("=")
+        if previous in _CONFIG_FLAGS:
+            yield _find_config(argument)
+        elif flag in _CONFIG_FLAGS and value:
+            yield f"{flag}={_find_config(value)}"
+        else:
+            yield argument
+
+
+def _find_config(name: str) -> str:
+    """A user's file wins over a shipped config of the same name. A folder, such as ./cifar10, does not."""
+    if (os.path.exists(name) and not os.path.isdir(name)) or name == "-" or name.startswith("{"):
+        return name
+    shipped = {file.name: file for file in files("feedline.configs").iterdir() if file.name.endswith(".yaml")}
+    if f"{name}.yaml" not in shipped:
+        names = ", ".join(sorted(file.removesuffix(".yaml") for file in shipped))
+        raise ConfigError(f"There is no config file {name}. Give a YAML file, or a shipped config: {names}.")
+    return str(shipped[f"{name}.yaml"])
+
+
+def _check_checkpoint(path: Path) -> None:
+    if path.is_dir() and not any(path.glob("**/*.ckpt")):
+        return  # a sharded strategy's own format
+    if not path.is_file():
+        raise DataError(f"There is no checkpoint file at {path}. Give the .ckpt file that fit printed.")
+    try:
+        content = torch.load(path, map_location="meta", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
+        raise DataError(
+            f"{path} is damaged, is no checkpoint, or holds objects that are unsafe to load "
+            f"({type(error).__name__}). Give another checkpoint."
+        ) from error
+    if not isinstance(content, dict) or "state_dict" not in content:
+        raise DataError(f"{path} is not a Lightning checkpoint. Give the .ckpt file that fit printed.")
