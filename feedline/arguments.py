@@ -3,11 +3,15 @@
 import os
 from collections.abc import Collection, Mapping
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from feedline.errors import ConfigError
+
+_LONGEST_LIST = 4096  # a longer array is data, not a setting
 
 
 def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
@@ -28,6 +32,13 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     return value
 
 
+def as_path(source: Any) -> Path:
+    """Absolute, so that it keeps its meaning in other processes and in messages."""
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"A source must be a path, but is {source!r}.")
+    return Path(os.path.expanduser(source)).absolute()
+
+
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that a weights-only checkpoint can hold. The others are left out."""
     plain = {}
@@ -42,8 +53,12 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, np.generic):
-        return _plain(value.item())
+    if (
+        isinstance(value, np.generic | np.ndarray | torch.Tensor)
+        and value.ndim < 2
+        and sum(value.shape) <= _LONGEST_LIST
+    ):
+        return _plain(value.tolist())
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, Mapping):

@@ -12,6 +12,7 @@ import lmdb
 import psutil
 from lmdb.verify import VerifyError, verify
 
+from feedline.arguments import as_path
 from feedline.errors import DataError
 
 # The lmdb package refuses to open a file twice in a process, and a forked child inherits that. So
@@ -22,7 +23,7 @@ _opening = threading.Lock()
 
 def open_lmdb(path: str | os.PathLike) -> "LMDBFile":
     """Open a folder that holds `data.mdb`, or a single-file database."""
-    file = _data_file(Path(path).expanduser().absolute())
+    file = _data_file(as_path(path))
     status = file.stat()
     with _opening:
         database = _open_files.get((status.st_dev, status.st_ino))

@@ -9,7 +9,8 @@ from feedline.errors import ConfigError
 ROLES = ("train", "val", "test", "predict")
 
 PathSource = str | os.PathLike | None
-PathSources = str | os.PathLike | dict[str, str | os.PathLike] | None
+# The dict comes first because jsonargparse tries types in order, and turns anything into a PathLike.
+PathSources = dict[str, str | os.PathLike] | str | os.PathLike | None
 
 
 class Sources:

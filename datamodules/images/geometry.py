@@ -17,6 +17,7 @@ from feedline.jit import jit
 
 Size = tuple[int, int]
 
+_MOST_PAD = 1024
 _BOX_ATTEMPTS = 10
 # A sample's draws: top, left, mirror, then an area and an aspect for each attempt at a box.
 _WINDOW_DRAWS = 3
@@ -36,7 +37,8 @@ class Geometry:
     crop_aspect: tuple[float, float]
 
     def __post_init__(self) -> None:
-        whole_number("pad", self.pad, minimum=0)
+        if whole_number("pad", self.pad, minimum=0) > _MOST_PAD:
+            raise ConfigError(f"pad={self.pad} is above the limit of {_MOST_PAD:,} pixels.")
         one_of("center", self.center, ("floor", "ceil"))
         if self.keep_aspect and not self.resize:
             raise ConfigError("keep_aspect=True needs resize, the size that the image must cover.")

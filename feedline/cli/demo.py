@@ -23,7 +23,7 @@ def run(command: str, arguments: list[str]) -> None:
     argparse.ArgumentParser(prog=f"feedline {command}", description=description).parse_args(arguments)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
-    _write_digits()
+    write_digits()
 
     cli = trainer.run("fit", ["--config", "digits", "--trainer.enable_model_summary=false"])
     (scores,) = cli.trainer.test(cli.model, datamodule=cli.datamodule, verbose=False)
@@ -34,7 +34,7 @@ def run(command: str, arguments: list[str]) -> None:
     print(f"W&B run: {os.path.relpath(wandb_folder)} (upload it with `wandb sync`)")
 
 
-def _write_digits() -> None:
+def write_digits() -> None:
     digits = import_extra("sklearn.datasets", extra="demo").load_digits()
     pixels = np.round(digits.images[:, None] * 255 / 16).astype(np.uint8)
     order = np.random.RandomState(0).permutation(len(pixels))

@@ -17,7 +17,7 @@ from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from wandb.errors import Error as WandbError
 
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, FeedlineError
 from feedline.run_folder import run_folder
 
 _CONFIG_FLAGS = ("--config", "-c")
@@ -49,6 +49,15 @@ class _CommandLine(LightningCLI):
         checkpoint = self.config[self.config.subcommand].get("ckpt_path")
         if checkpoint and checkpoint not in ("best", "last", "hpc") and ":" not in str(checkpoint):
             _check_checkpoint(Path(checkpoint))
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:  # jsonargparse buries a constructor's error in one of its own
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, FeedlineError):
+                cause = cause.__cause__
+            raise cause or error from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         try:

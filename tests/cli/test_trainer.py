@@ -1,0 +1,93 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import wandb
+import yaml
+
+from feedline.cli import main
+from feedline.datamodules import CIFAR10DataModule
+from support.lmdbs import random_images, write_datums
+from support.wandb_runs import history
+
+QUIET = ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
+
+
+@pytest.fixture
+def cifar(tmp_path):
+    """Arguments for the shipped config on noise in CIFAR-10's layout."""
+    for name in ("cifar10_train_lmdb", "cifar10_test_lmdb"):
+        write_datums(tmp_path / name, random_images(40, (3, 32, 32)), [number % 10 for number in range(40)])
+    yield ["--config", "cifar10", "--data.root", str(tmp_path), "--data.batch_size=6", "--model.width=4", *QUIET]
+    wandb.finish()
+
+
+def test_the_demo_learns_and_runs_twice_in_one_folder():
+    for _ in range(2):
+        run = subprocess.run([sys.executable, "-m", "feedline", "demo"], capture_output=True, text=True, check=True)
+        assert float(re.search(r"held-out digits: ([\d.]+)%", run.stdout)[1]) >= 95
+        assert Path(re.search(r"Results: (.+)", run.stdout)[1], "config.yaml").is_file()
+    assert len(list(Path("runs/digits").glob("*/config.yaml"))) == 2
+
+
+def test_the_cifar10_config_through_every_command(cifar, tmp_path, capsys):
+    assert main(["fit", *cifar, "--trainer.max_steps=20"]) == 0
+    wandb.finish()
+    checkpoint = re.search(r"Checkpoint: (.+)", capsys.readouterr().out)[1]
+    rows = history("runs")
+    assert [row["trainer/global_step"] for row in rows if "train/loss" in row] == [9, 19]
+    assert any("val/accuracy" in row for row in rows)
+    saved = Path(checkpoint).parents[1] / "config.yaml"
+    assert yaml.safe_load(saved.read_text())["data"]["init_args"]["val_fraction"] == 0.1
+    assert len(CIFAR10DataModule.load_from_checkpoint(checkpoint).dataset("val")) == 4
+
+    for command, metric in (("validate", "val/accuracy"), ("test", "test/accuracy")):
+        assert main([command, "--config", str(saved), "--ckpt_path", checkpoint]) == 0
+        assert metric in capsys.readouterr().out
+    assert main(["predict", *cifar, f"--data.predict={tmp_path}/cifar10_test_lmdb", "--ckpt_path", checkpoint]) == 0
+
+
+def test_a_resume_restores_a_random_seed_and_ends_on_the_same_weights(cifar):
+    def fit(folder, *more):
+        saver = {"dirpath": folder, "filename": "{step}", "every_n_train_steps": 4, "save_top_k": -1}
+        callbacks = yaml.safe_dump([{"class_path": "ModelCheckpoint", "init_args": saver}])
+        arguments = ["--seed_everything=true", "--trainer.max_steps=12", "--trainer.logger=false"]
+        assert main(["fit", *cifar, *arguments, f"--trainer.callbacks={callbacks}", *more]) == 0
+        return torch.load(f"{folder}/step=12.ckpt")["state_dict"]
+
+    torch.testing.assert_close(fit("whole"), fit("resumed", "--ckpt_path=whole/step=4.ckpt"), rtol=0, atol=0)
+
+
+def test_a_model_in_the_working_folder_with_named_sets(cifar, tmp_path, capsys):
+    Path("my_own_model.py").write_text("from support.training import Recorder\nclass Mine(Recorder): pass\n")
+    path = tmp_path / "cifar10_test_lmdb"
+    arguments = ["--model=my_own_model.Mine", "--data=LMDBDataModule", f"--data.val={{a: {path}, b: {path}}}"]
+    assert main(["validate", *arguments, "--data.crop=[8, 8]", "--data.mean=[1, 2, 3]", *QUIET]) == 0
+    assert capsys.readouterr().out.count("4.5") == 2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("--data.root=absent", "no file or folder at"),
+        ("--data.crop=50", "crop of 50x50"),
+        ("--data.batch_size=0", "batch_size must be at least 1"),
+        ("--data.mean=[1, 2]", "3 channel"),
+        ("--data.bach_size=3", "bach_size"),
+        ("--model=absent.Model", "absent"),
+        ("--config=cifar", "shipped config: cifar10"),
+        ("--ckpt_path=absent.ckpt", "no checkpoint file"),
+        (f"--ckpt_path={__file__}", "is damaged"),
+        ("--trainer.accelerator=abacus", "abacus"),
+    ],
+)
+def test_a_mistake_prints_a_message_and_no_traceback(cifar, capsys, mistake, message):
+    try:
+        status = main(["fit", *cifar, "--trainer.logger=false", mistake])
+    except SystemExit as stop:
+        status = stop.code
+    printed = capsys.readouterr().err
+    assert status != 0 and message in printed and "Traceback" not in printed

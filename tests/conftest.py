@@ -1,0 +1,38 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path_factory, monkeypatch):
+    """Each test gets its own working folder and environment, with W&B offline."""
+    import lightning  # noqa: F401  (importing it sets the log level)
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    environment = dict(os.environ)
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+    os.environ.update({f"WANDB_{name}_DIR": str(home) for name in ("CONFIG", "CACHE", "DATA")})
+    os.environ["XDG_CACHE_HOME"] = str(home)
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+_REAL_DATA = os.environ.get("FEEDLINE_TEST_DATA") and Path(os.environ["FEEDLINE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not _REAL_DATA:
+        pytest.skip("FEEDLINE_TEST_DATA does not name a folder of real files")
+    return _REAL_DATA

@@ -1,0 +1,1 @@
+"""Helpers for the tests. None uses Feedline to compute an expected value."""
