@@ -31,8 +31,8 @@ def run(folder: Path) -> None:
         f"{COUNT:,} raw 3x32x32 records; pad {PAD}, crop, mirror, normalise; batch {BATCH_SIZE}; {WORKERS} workers",
         {
             "Feedline": partial(image_data.feedline_pass, path, batch_size=BATCH_SIZE, pad=PAD, crop=32),
-            "Limit: gather and cast into separate batches": partial(_limit, pixels, buffers=3),
-            "Limit: the same, overwriting one batch in the cache": partial(_limit, pixels, buffers=1),
+            "Limit: gather and cast, overwriting one batch in the cache": partial(_limit, pixels, buffers=1),
+            "Limit: the same, into more batches than the cache holds": partial(_limit, pixels, buffers=16),
             "Batched torch on a padded float copy": partial(_batched_torch, pixels),
             "FFCV, normalising in its own kernel": partial(_ffcv, folder, pixels, in_torch=False),
             "FFCV, normalising in torch": partial(_ffcv, folder, pixels, in_torch=True),
@@ -58,10 +58,7 @@ def _gather_and_cast(rows: np.ndarray, indices: np.ndarray, batch: np.ndarray) -
 
 
 def _limit(pixels: np.ndarray, *, buffers: int) -> Pass:
-    """From one dense array into `buffers` reused batches a thread.
-
-    A loader needs three: one being built, one ready and one with the user.
-    """
+    """From one dense array into `buffers` reused batches a thread."""
     rows = pixels.reshape(COUNT, -1)
     batches = [cycle(torch.empty(buffers, BATCH_SIZE, rows.shape[1]).numpy()) for _ in range(WORKERS)]
     return image_data.split_over_threads(

@@ -25,6 +25,9 @@ def run(folder: Path) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as kernels, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=kernels):
         for name, path in cases.items():
+            with (path / "data.mdb").open("rb") as file:
+                while file.read(2**24):  # warms the page cache
+                    pass
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 size = (path / "data.mdb").stat().st_size
                 rows.append([name, f"{size / 1e6:,.0f} MB", *pool.apply(_measure, (path,))])

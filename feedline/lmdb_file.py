@@ -74,6 +74,14 @@ class LMDBFile:
         except lmdb.Error as error:
             raise ValueError(f"an unreadable page ({error})") from error
 
+    def get_many(self, keys: list[bytes]) -> dict[bytes, memoryview]:
+        """Like `get`, but gives up the interpreter once rather than thrice a key. Omits missing keys."""
+        try:
+            with self._environment.begin(buffers=True) as transaction:
+                return {bytes(key): value for key, value in transaction.cursor().getmulti(keys)}
+        except lmdb.Error as error:
+            raise ValueError(f"an unreadable page ({error})") from error
+
     def check_unchanged(self) -> None:
         """Raise if the file was cut or written to, as views into it would now crash or mislead."""
         cut = os.fstat(self._descriptor).st_size < self._size

@@ -70,7 +70,10 @@ def parse_datum(value: memoryview) -> tuple[np.ndarray | bytes, int | None]:
     if not data:
         return np.array(datum.float_data, np.float32).reshape(shape), label
     # The parser copies and tells no offsets. Any place that holds the same bytes will do.
-    return np.ndarray(shape, np.uint8, buffer=value, offset=message.index(data)), label
+    offset = message.index(data[:16])  # searching for all of it is many times slower
+    if not message.startswith(data, offset):
+        offset = message.index(data)
+    return np.ndarray(shape, np.uint8, buffer=value, offset=offset), label
 
 
 def parse_blob(content: bytes) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.datamodules.images.records import ImageRecords, Record
+from feedline.datamodules.images.records import ImageRecords
 from feedline.jit import jit
 
 
@@ -40,23 +40,19 @@ class Catalog:
         self._entries = np.zeros((len(records), 4), np.int64)  # address, rows, columns, label
 
     def gather(self, indices: np.ndarray) -> Gathered | None:
-        """None if some record is not raw after all."""
+        """None if some record is not plain raw pixels after all."""
         images, labels, complete = _look_up(self._entries, indices)
         if not complete:
             unvisited = indices[images[:, 0] == 0]
-            records = [self._records.read(index) for index in unvisited.tolist()]
-            if not all(record.in_place for record in records):
+            located = self._records.locate(unvisited.tolist())
+            if located is None:
                 return None
-            _enter(self._entries, unvisited, np.array([_entry(record) for record in records], np.int64))
+            _enter(self._entries, unvisited, np.array(located, np.int64))
             images, labels, _ = _look_up(self._entries, indices)
         return Gathered(images, labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalog, (self._records,)  # addresses mean nothing in another process
-
-
-def _entry(record: Record) -> tuple[Any, ...]:
-    return record.pixels.ctypes.data, *record.pixels.shape[1:], record.label
 
 
 # Both keep the interpreter lock, so no thread sees half an entry.

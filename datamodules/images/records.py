@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feedline.datamodules.images.caffe import parse_datum
 from feedline.datamodules.images.decoding import decode
 from feedline.datamodules.images.layouts import Label, find_layout
 from feedline.errors import DataError
@@ -21,11 +22,6 @@ class Record(NamedTuple):
     """uint8 or float32 [C, H, W] in the stored colour order. May be a view of the memory map."""
     label: Label
     encoded: bool
-
-    @property
-    def in_place(self) -> bool:
-        """Whether the pixels lie in the memory map, ready to use."""
-        return not self.encoded and self.pixels.dtype == np.uint8
 
 
 class ImageRecords:
@@ -55,7 +51,7 @@ class ImageRecords:
         self.has_text_labels = any(isinstance(record.label, str) for record in probed.values())
         self.has_raw_pixels = any(not record.encoded for record in probed.values())
         self.has_float_pixels = any(record.pixels.dtype != np.uint8 for record in probed.values())
-        self.in_place = all(record.in_place for record in probed.values())
+        self.in_place = not self.has_float_pixels and not any(record.encoded for record in probed.values())
         self.probed_sizes = {index: record.pixels.shape[1:] for index, record in probed.items()}
         self.fingerprint = self._fingerprint(probed)
 
@@ -70,12 +66,29 @@ class ImageRecords:
             raise DataError(
                 f"{self.describe(index)} has {len(record.pixels)} channel(s), and batches have {self.channels}. {fix}."
             )
-        if record.label is not None and not self.labelled and self._given_labelled is None:
+        if self._is_stray(record.label):
             raise DataError(
                 f"{self.describe(index)} has a label, although most records have none. Set labelled=True to "
                 "read a missing label as 0, as Caffe does, or labelled=False to leave labels out."
             )
         return record._replace(label=0) if record.label is None else record
+
+    def locate(self, indices: list[int]) -> list[tuple[int, ...]] | None:
+        """Each raw Datum's (address, rows, columns, label). None if any needs `read` to convert or refuse it."""
+        keys = [self.keys[index] for index in indices]
+        try:
+            values = self.database.get_many(keys)
+            datums = [parse_datum(values[key]) for key in keys]
+        except (ValueError, KeyError):
+            return None
+        located = []
+        for pixels, label in datums:
+            if isinstance(pixels, bytes) or pixels.dtype != np.uint8:
+                return None
+            if len(pixels) != self.channels or self._is_stray(label):
+                return None
+            located.append((pixels.ctypes.data, *pixels.shape[1:], label or 0))
+        return located
 
     def check(self, index: int) -> None:
         """Raise for damage only. A record that merely disagrees with the arguments must not be skipped."""
@@ -87,6 +100,9 @@ class ImageRecords:
 
     def keys_suggest_bgr(self) -> bool:
         return self.channels in (3, 4) and _BGR_WRITER_KEY.fullmatch(self.keys[0]) is not None
+
+    def _is_stray(self, label: Label) -> bool:
+        return label is not None and not self.labelled and self._given_labelled is None
 
     def _read(self, index: int, channels: int | None) -> Record:
         try:

@@ -42,6 +42,12 @@ def test_datum_fields_may_come_in_any_order_among_unknown_ones(data, label, floa
     assert parsed == label and np.array_equal(pixels, image)
 
 
+def test_pixels_that_repeat_the_records_own_header():
+    header = datum(np.zeros((1, 1, 24), np.uint8))[:8]
+    image = np.frombuffer(header * 2 + b"the rest", np.uint8).reshape(1, 1, 24)
+    assert np.array_equal(parse_datum(memoryview(datum(image)))[0], image)
+
+
 def test_packed_floats_and_feature_vectors(tmp_path):
     features = np.linspace(-1, 1, 4096, dtype=np.float32).reshape(-1, 1, 1)
     value = b"".join(datum_fields(features)[:3]) + bytes_field(6, features.tobytes())
