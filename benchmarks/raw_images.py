@@ -21,7 +21,7 @@ FILL = tuple(round(value) for value in MEAN)
 
 def run(folder: Path) -> None:
     path = image_data.raw_database(folder, COUNT)
-    pixels = np.stack([image for image, _ in Records(path, _planes)])
+    pixels = np.stack([image for image, _ in Records(path, planes)])
 
     def check(name: str, batch: Any) -> None:
         if not name.startswith("Limit"):
@@ -37,7 +37,7 @@ def run(folder: Path) -> None:
             "FFCV, normalising in its own kernel": partial(_ffcv, folder, pixels, in_torch=False),
             "FFCV, normalising in torch": partial(_ffcv, folder, pixels, in_torch=True),
             "DALI on the CPU": partial(image_data.dali_pass, path, BATCH_SIZE, _dali_shift),
-            "DataLoader and torchvision": partial(_dataloader, path),
+            "DataLoader and torchvision": lambda: image_data.dataloader_pass(torchvision_records(path), BATCH_SIZE),
         },
         count=lambda batch: len(batch[1]),
         check=check,
@@ -45,7 +45,7 @@ def run(folder: Path) -> None:
     )
 
 
-def _planes(data: bytes) -> np.ndarray:
+def planes(data: bytes) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(3, 32, 32)
 
 
@@ -114,7 +114,7 @@ def _dali_shift(images: Any) -> Any:
     return fn.slice(planes, start=start, shape=[32, 32], axes=[1, 2], out_of_bounds_policy="pad", fill_values=FILL)
 
 
-def _dataloader(path: Path) -> Pass:
+def torchvision_records(path: Path) -> Records:
     steps = [
         v2.ToDtype(torch.float32),
         v2.Normalize(MEAN, STD),
@@ -122,4 +122,4 @@ def _dataloader(path: Path) -> Pass:
         v2.RandomHorizontalFlip(),
     ]
     transform = v2.Compose(steps)
-    return image_data.dataloader_pass(Records(path, lambda data: transform(torch.tensor(_planes(data)))), BATCH_SIZE)
+    return Records(path, lambda data: transform(torch.tensor(planes(data))))

@@ -10,7 +10,7 @@ data:
     batch_size: 128
     eval_batch_size: 250
 trainer:
-  max_epochs: 12
+  max_steps: 900
   log_every_n_steps: 10
   logger:
     class_path: lightning.pytorch.loggers.WandbLogger
@@ -18,3 +18,17 @@ trainer:
       project: cifar10
       save_dir: runs
       offline: true
+  callbacks:
+    - class_path: feedline.callbacks.ValidateEvery
+      init_args: {steps: 100}
+    - class_path: feedline.callbacks.TestEvery
+      init_args: {steps: 150, start: 600}
+    - class_path: feedline.callbacks.VisualizeEvery
+      init_args: {steps: 300}
+    - class_path: feedline.callbacks.VisualizeEvery
+      init_args: {steps: 100, kind: predictions}
+    - class_path: feedline.callbacks.SummarizeEvery
+      init_args: {steps: 100}
+    - class_path: feedline.callbacks.EmptyCacheEvery
+      init_args: {steps: 300}
+    - class_path: feedline.callbacks.RandomState

@@ -25,3 +25,17 @@ trainer:
       project: digits
       save_dir: runs
       offline: true
+  callbacks:
+    - class_path: feedline.callbacks.ValidateEvery
+      init_args: {steps: 50}
+    - class_path: feedline.callbacks.TestEvery
+      init_args: {steps: 50, start: 100}
+    - class_path: feedline.callbacks.VisualizeEvery
+      init_args: {steps: 100}
+    - class_path: feedline.callbacks.VisualizeEvery
+      init_args: {steps: 50, kind: predictions}
+    - class_path: feedline.callbacks.SummarizeEvery
+      init_args: {steps: 50}
+    - class_path: feedline.callbacks.EmptyCacheEvery
+      init_args: {steps: 100}
+    - class_path: feedline.callbacks.RandomState

@@ -1,6 +1,7 @@
 """One DataModule for each kind of data."""
 
+from feedline.datamodules.generic import DatasetDataModule
 from feedline.datamodules.images.cifar10 import CIFAR10DataModule
 from feedline.datamodules.images.datamodule import LMDBDataModule
 
-__all__ = ["CIFAR10DataModule", "LMDBDataModule"]
+__all__ = ["CIFAR10DataModule", "DatasetDataModule", "LMDBDataModule"]

@@ -2,15 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from einops.layers.torch import Reduce
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn import functional
 
+from feedline import ConfigError
+from feedline.media import Media, Table
+
 
 class Classifier(LightningModule):
-    """Trains with SGD on a one-cycle schedule.
+    """Trains with SGD at a rate that rises for a quarter of the run, then falls to zero.
 
     Args:
         channels: Of the images.
@@ -30,6 +34,7 @@ class Classifier(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
+        self.channels, self.classes = channels, classes
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.network = nn.Sequential(
             convolution(channels, width, pool=True),
@@ -45,6 +50,17 @@ class Classifier(LightningModule):
         # Small logits keep the high learning rate stable.
         return self.network(image.contiguous(memory_format=torch.channels_last)) / 8
 
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if batch["image"].shape[1] != self.channels:
+            raise ConfigError(
+                f"Images have {batch['image'].shape[1]} channel(s), but the model's channels={self.channels}."
+            )
+        labels = batch.get("label")
+        known = isinstance(labels, torch.Tensor) and 0 <= labels.min() <= labels.max() < self.classes
+        if not known and not self.trainer.predicting:
+            raise ConfigError(f"The model's classes={self.classes} needs labels from 0 to {self.classes - 1}: {labels}")
+        return batch
+
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> torch.Tensor:
         loss = functional.cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
         self.log("train/loss", loss, prog_bar=True)
@@ -58,6 +74,14 @@ class Classifier(LightningModule):
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> torch.Tensor:
         return self(batch["image"]).argmax(1)
+
+    def visualize(self, kind: str, batch: dict[str, Any]) -> Media | None:
+        """Draws the kind "predictions", for `VisualizeEvery`."""
+        if kind != "predictions":
+            return None
+        confidence, predicted = self(batch["image"]).softmax(1).max(1)
+        rows = zip(batch["index"], batch["label"], predicted, confidence, strict=True)
+        return Table(["index", "label", "predicted", "confidence"], rows)
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         logits = self(batch["image"])
@@ -73,14 +97,9 @@ class Classifier(LightningModule):
         optimizer = torch.optim.SGD(
             self.parameters(), self.learning_rate, momentum=0.9, weight_decay=self.weight_decay, nesterov=True
         )
-        steps = max(int(self.trainer.estimated_stepping_batches), 5)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(
-            optimizer,
-            self.learning_rate,
-            steps,
-            pct_start=0.25,
-            anneal_strategy="linear",
-            cycle_momentum=False,
+        steps = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: float(np.interp(step / max(steps, 1), [0, 0.25, 1], [0.04, 1, 0]))
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

@@ -11,7 +11,7 @@ import torch
 
 from feedline.errors import ConfigError
 
-_LONGEST_LIST = 4096  # a longer array is data, not a setting
+_LONGEST_LIST = 4096  # a longer one is data, not a setting
 
 
 def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
@@ -39,6 +39,12 @@ def as_path(source: Any) -> Path:
     return Path(os.path.expanduser(source)).absolute()
 
 
+def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Empty if the settings that both have are equal."""
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    return "; ".join(f"{name} was {before[name]!r} and is now {now[name]!r}" for name in changed)
+
+
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that a weights-only checkpoint can hold. The others are left out."""
     plain = {}
@@ -63,6 +69,6 @@ def _plain(value: Any) -> Any:
         return os.fsdecode(value)
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:
         return [_plain(item) for item in value]
     raise TypeError(f"{type(value)} has no plain form")

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.arguments import describe_changes
 from feedline.errors import ConfigError
+from feedline.versions import check_version
 
 STATE_VERSION = 1
 
@@ -22,12 +24,7 @@ class Cursor:
 
     def enter(self, stream: dict[str, Any]) -> None:
         """Refuse to continue in another stream, where the position would mean other samples."""
-        if self.position and self.stream is not None and self.stream != stream:
-            changes = "; ".join(
-                f"{name} was {self.stream.get(name)!r} and is now {value!r}"
-                for name, value in stream.items()
-                if self.stream.get(name) != value
-            )
+        if self.position and (changes := describe_changes(self.stream or {}, stream)):
             raise ConfigError(
                 f"Training cannot continue where it stopped: {changes}. Use the earlier data and settings, "
                 "or start a new run from the weights alone, with the model's load_from_checkpoint."
@@ -38,10 +35,6 @@ class Cursor:
         return {"version": STATE_VERSION, "position": self.position, "stream": dict(self.stream or {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
-            raise ConfigError(
-                f"The checkpoint's data state has version {state.get('version')!r}, and this Feedline reads "
-                f"version {STATE_VERSION}. Upgrade Feedline."
-            )
+        check_version("The checkpoint's data state", state, STATE_VERSION)
         self.position = self.epoch_start = state["position"]
         self.stream = dict(state["stream"]) or None

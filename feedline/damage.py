@@ -12,6 +12,7 @@ _MOST_LISTED = 10
 
 def find_damaged(dataset: BatchDataset, workers: int) -> dict[int, str]:
     """The stored position of each damaged record, with what is wrong."""
+    workers = workers if dataset.thread_safe else 0
     damaged: dict[int, str] = {}
     for found in scan(partial(_check, dataset), range(len(dataset)), workers, "Checking records"):
         damaged.update(found)

@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,17 +12,20 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.parsing import collect_init_args
 
-from feedline.arguments import one_of, optional_whole_number, plain_arguments, whole_number
+from feedline.arguments import describe_changes, one_of, optional_whole_number, plain_arguments, whole_number
 from feedline.cursor import Cursor
-from feedline.damage import find_damaged, report_skipped
 from feedline.dataset import Batch, BatchDataset, collate
 from feedline.draws import Draws
-from feedline.errors import ConfigError, DataError
-from feedline.loaders import EvaluationLoader, FitLoader, OpenIterators, TrainingLoader, build_training_batch
+from feedline.errors import ConfigError
+from feedline.loaders import EvaluationLoader, FitLoader, Running, TrainingLoader, build_batch
+from feedline.media import Media
 from feedline.order import TrainingOrder, evaluation_batches
+from feedline.preview import preview_anything
 from feedline.ranks import Ranks, current_ranks, default_workers
 from feedline.sources import ROLES, Sources, name_of, role_of
-from feedline.splits import Split, hold_out
+from feedline.split_table import SplitTable
+from feedline.splits import Split
+from feedline.workers import Threads, Workers
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -51,6 +56,9 @@ class DataModule(LightningDataModule):
         transform: Called as `transform(batch, generator)` on each training batch; returns the batch.
         as_tuple: Keys to yield as a tuple, for models written as `x, y = batch`.
     """
+
+    batch_settings: tuple[str, ...] = ("val_fraction", "split_seed")
+    """The arguments that trained weights depend on. Loading a checkpoint warns of a change in one."""
 
     def __init__(
         self,
@@ -98,11 +106,19 @@ class DataModule(LightningDataModule):
         self.transform = transform
         self.as_tuple = None if as_tuple is None else tuple(as_tuple)
 
-        self.skipped: dict[str, dict[int, str]] = {}
+        self._splits = SplitTable(
+            sources=self._sources,
+            val_fraction=self.val_fraction,
+            split_seed=self.split_seed,
+            overfit=self.overfit,
+            skip_damaged=on_error == "skip",
+            open_dataset=self.open_dataset,
+            finish_dataset=self.finish_dataset,
+        )
+        self.skipped = self._splits.skipped
         """Under `on_error="skip"`, each source's damaged records: {split: {stored position: reason}}."""
-        self._splits: dict[str, Split] = {}
         self._cursor = Cursor()
-        self._open_iterators = OpenIterators()
+        self._running = Running()
 
         # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
         arguments: dict[str, Any] = {}
@@ -124,7 +140,19 @@ class DataModule(LightningDataModule):
         """Joins the samples of `dataset()` into the batch that `batch()` gives."""
         return collate
 
+    def preview(self, batch: Any) -> dict[str, Media]:
+        """Media that show a batch of this module."""
+        return preview_anything(batch)
+
+    def make_workers(self, build: Callable[[Any], Any]) -> Workers:
+        return Threads(build, self.workers)
+
     # Looking at the data
+
+    @property
+    def passes(self) -> float:
+        """How many times training has been through its data, over all ranks and resumes."""
+        return self._cursor.position / len(self.dataset("train"))
 
     @property
     def seed(self) -> int:
@@ -146,12 +174,17 @@ class DataModule(LightningDataModule):
 
     def dataset(self, split: str) -> Split:
         """The unaugmented samples of "train", "val", "test", "predict" or, say, "val/<name>"."""
-        split = self._sources.resolve(split)
-        if split not in self._splits:
-            self._open(split)
-        if self.overfit is None or role_of(split) == "predict":
-            return self._splits[split]
-        return self._overfit_split(repeated=split == "train")
+        return self._splits.served(split, self.workers)
+
+    def whole_training_split(self) -> Split:
+        """The training samples to take statistics from: none held out, and whatever `overfit` says."""
+        return self._splits.stored("train", self.workers)
+
+    def opened_datasets(self) -> list[Any]:
+        """At least one, for what they all share or must agree on."""
+        if not self._splits.opened:
+            self.setup()
+        return [split.dataset for split in self._splits.opened.values()]
 
     def batch(
         self, split: str, indices: Sequence[int] | np.ndarray, augment: bool = False, *, pass_number: int = 0
@@ -166,7 +199,7 @@ class DataModule(LightningDataModule):
         if not augment:
             return samples.build(checked)
         draws = Draws(self.seed, whole_number("pass_number", pass_number, minimum=0), np.arange(len(checked)))
-        return build_training_batch(samples, checked, draws, self.transform)
+        return build_batch(samples, self.transform, (checked, draws))
 
     # Lightning's hooks
 
@@ -186,7 +219,6 @@ class DataModule(LightningDataModule):
             "describe_stream": self._describe_stream,
             "make_order": self._training_order,
             "steps_per_epoch": self.steps_per_epoch,
-            "transform": self.transform,
         }
         trainer = self._fitting_trainer
         return FitLoader(trainer=trainer, **arguments) if trainer else TrainingLoader(**arguments)
@@ -203,67 +235,30 @@ class DataModule(LightningDataModule):
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._cursor.state_dict()
+        return self._cursor.state_dict() | {"settings": self._settings()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._cursor.load_state_dict(state_dict)
+        if changes := describe_changes(state_dict["settings"], self._settings()):
+            warnings.warn(
+                f"The checkpoint was trained on other batches than this DataModule makes: {changes}.", stacklevel=2
+            )
 
     def teardown(self, stage: str | None = None) -> None:
-        self._open_iterators.close()
+        self._running.close()
 
     def on_exception(self, exception: BaseException) -> None:
-        self._open_iterators.close()
-
-    # Splits
-
-    def _open(self, split: str) -> None:
-        held_out = self.val_fraction is not None and split in ("train", "val")
-        split = "train" if held_out else split
-        dataset = self.open_dataset(self._sources[split])
-        if not len(dataset):
-            raise DataError(f"The '{split}' source {self._sources[split]} holds no samples.")
-        damaged: dict[int, str] = {}
-        if self.on_error == "skip":
-            damaged = self.skipped[split] = find_damaged(dataset, self.workers)
-            report_skipped(split, damaged, len(dataset))
-
-        parts = {split: Split(dataset)}
-        if held_out and self.val_fraction:  # before skipping, so that damage moves no sample across
-            parts["train"], parts["val"] = hold_out(dataset, self.val_fraction, self.split_seed)
-        parts = {name: part.without(list(damaged)) for name, part in parts.items()}
-        for name, part in parts.items():
-            if not len(part):
-                raise DataError(f"Only damaged records fell to '{name}'. Change val_fraction or split_seed.")
-        self._splits.update(parts)
-        try:
-            self.finish_dataset(dataset, role_of(split))
-        except BaseException:  # an unfinished dataset must not be served by a later call
-            for name in parts:
-                del self._splits[name]
-            raise
-
-    def whole_training_split(self) -> Split:
-        """The training samples to take statistics from: none held out, and whatever `overfit` says."""
-        if self._sources.resolve("train") not in self._splits:
-            self._open("train")
-        return self._splits["train"]
-
-    def _overfit_split(self, *, repeated: bool) -> Split:
-        train = self.whole_training_split()
-        try:
-            chosen = train.checked(self.overfit or [])
-        except (IndexError, ConfigError) as error:
-            raise ConfigError(f"overfit must name training samples. {error}") from None
-        return train.select(chosen, max(len(train), len(chosen)) if repeated else None)
+        self._running.close()
 
     # Loaders
 
     def _loader_arguments(self, split: str) -> dict[str, Any]:
+        samples = self.dataset(split)
         return {
-            "dataset": self.dataset(split),
-            "workers": self.workers,
+            "dataset": samples,
+            "workers": self.make_workers(partial(build_batch, samples, self.transform if split == "train" else None)),
             "as_tuple": self.as_tuple,
-            "open_iterators": self._open_iterators,
+            "running": self._running,
         }
 
     def _training_order(self) -> TrainingOrder:
@@ -276,6 +271,9 @@ class DataModule(LightningDataModule):
             drop_last=self.drop_last,
             ranks=current_ranks(self._running_trainer),
         )
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
 
     def _describe_stream(self) -> dict[str, Any]:
         train = self.dataset("train")

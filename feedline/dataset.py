@@ -15,8 +15,11 @@ Batch = dict[str, Any]
 class BatchDataset(ABC):
     """All the samples of one source, addressed by stored position.
 
-    It must pickle, and `build` must be safe to call from several threads at once.
+    It must pickle.
     """
+
+    thread_safe = True
+    """Whether several threads may call `build` at once, as the default workers do."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -24,6 +24,11 @@ class Draws:
     pass_number: int
     slots: np.ndarray
 
+    @classmethod
+    def for_evaluation(cls, seed: int, indices: np.ndarray) -> "Draws":
+        """Values that depend on the sample alone, and that no training pass shares."""
+        return cls(seed, -1, indices)
+
     def uniform(self, count: int) -> np.ndarray:
         """float64 [samples, count] in [0, 1). A column does not depend on `count`."""
         return _uniform(self.seed & _SEED_MASK, self.pass_number, self.slots, count)

@@ -1,6 +1,12 @@
 """Every undocumented part of Lightning that Feedline relies on. Tests pin each one."""
 
-from lightning.pytorch import Trainer
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+FETCH_ACTION = "[_TrainingEpochLoop].train_dataloader_next"
+"""What the profiler is told while the loop waits for a training batch."""
 
 
 def batches_begun(trainer: Trainer) -> int:
@@ -23,3 +29,49 @@ def resumed_in_finished_epoch(trainer: Trainer) -> bool:
 
 def overfits_batches(trainer: Trainer) -> bool:
     return trainer.overfit_batches > 0  # type: ignore[attr-defined]
+
+
+def logging_step(trainer: Trainer) -> int:
+    """The x value that Lightning gives to the metrics it logs now."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def move_callback(trainer: Trainer, callback: Callback, index: int) -> None:
+    """Takes effect from the next hook on: the hook in progress keeps the old list."""
+    others = [other for other in callbacks(trainer) if other is not callback]
+    trainer.callbacks = [*others[:index], callback, *others[index:]]  # type: ignore[attr-defined]
+
+
+def set_validation_schedule(trainer: Trainer, interval: Any, every_n_epoch: int | None) -> None:
+    """Read once, when `fit` sets its data up."""
+    trainer.val_check_interval, trainer.check_val_every_n_epoch = interval, every_n_epoch
+
+
+def set_validation_limit(trainer: Trainer, limit: float) -> None:
+    """Read after every batch, and 0 skips validation."""
+    trainer.limit_val_batches = limit
+
+
+def check_after_validation(stopper: EarlyStopping) -> None:
+    stopper._check_on_train_epoch_end = False
+
+
+def run_monitor(trainer: Trainer, monitor: EarlyStopping | ModelCheckpoint) -> None:
+    """Make it act on `trainer.callback_metrics` now."""
+    if isinstance(monitor, EarlyStopping):
+        monitor._run_early_stopping_check(trainer)
+    elif not monitor._should_skip_saving_checkpoint(trainer):
+        candidates = monitor._monitor_candidates(trainer)
+        monitor._save_topk_checkpoint(trainer, candidates)
+        monitor._save_last_checkpoint(trainer, candidates)
+
+
+def to_model(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
+    """Convert and move a batch as Lightning's loops do, through the user's transfer hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)

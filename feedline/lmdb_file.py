@@ -29,6 +29,7 @@ def open_lmdb(path: str | os.PathLike) -> "LMDBFile":
         database = _open_files.get((status.st_dev, status.st_ino))
         if database is None:
             database = _open_files[status.st_dev, status.st_ino] = LMDBFile(file)
+    database.path = file.parent if file.name == "data.mdb" else file  # it may have been renamed since
     database.check_unchanged()
     return database
 
@@ -36,8 +37,9 @@ def open_lmdb(path: str | os.PathLike) -> "LMDBFile":
 class LMDBFile:
     """An open database. Get one from `open_lmdb`."""
 
+    path: Path
+
     def __init__(self, file: Path) -> None:
-        self.path = file.parent if file.name == "data.mdb" else file
         self._size = file.stat().st_size
         if self._size == 0:
             raise DataError(f"{file} is empty (0 bytes). Copy or write the database again.")
@@ -53,7 +55,7 @@ class LMDBFile:
         self._check_whole(file)
 
     def keys(self) -> Iterator[bytes]:
-        """All keys in bytewise order. The values are not read."""
+        """All keys in bytewise order. The library looks at the first page of each large value, and no more."""
         try:
             with self._environment.begin() as transaction:
                 yield from transaction.cursor().iternext(values=False)

@@ -4,11 +4,11 @@ None is a `torch.utils.data.DataLoader`, so Lightning injects no sampler: they s
 `iter()` has no effect before the first `next`, as Lightning calls it before restoring a checkpoint.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, tee
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -26,50 +26,46 @@ from feedline.lightning_internals import (
 )
 from feedline.order import Step, TrainingOrder
 from feedline.splits import Split
-from feedline.workers import map_on_threads
+from feedline.workers import Workers
 
 Batches = Generator[Any, None, None]
 Transform = Callable[..., Any]
+Closable = TypeVar("Closable")
+Job = tuple[np.ndarray, Draws | None]
+"""Indices into a split, and their draws if this is a training batch."""
 
 
-class OpenIterators:
-    """Iterators in progress, so that their builders can be stopped while something still holds them."""
+class Running:
+    """Iterators and worker processes, so that they can be stopped while something still holds them."""
 
     def __init__(self) -> None:
-        self._iterators: WeakSet[Batches] = WeakSet()
+        self._running: WeakSet[Any] = WeakSet()
 
-    def add(self, iterator: Batches) -> Batches:
-        self._iterators.add(iterator)
-        return iterator
+    def add(self, closable: Closable) -> Closable:
+        self._running.add(closable)
+        return closable
 
     def close(self) -> None:
-        for iterator in list(self._iterators):
-            iterator.close()
+        for closable in list(self._running):
+            closable.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenIterators, ()
+        return Running, ()
 
 
 @dataclass(kw_only=True, eq=False)
 class Loader:
     dataset: Split
-    workers: int
+    workers: Workers
+    """Turns `Job`s into batches."""
     as_tuple: tuple[str, ...] | None
-    open_iterators: OpenIterators
+    running: Running
 
     def __iter__(self) -> Iterator[Any]:
-        return self.open_iterators.add(self._batches())
+        return self.running.add(self._batches())
 
     def _batches(self) -> Batches:
         raise NotImplementedError
-
-    def _deliver(self, batch: Batch) -> Any:
-        if self.as_tuple is None:
-            return batch
-        missing = [key for key in self.as_tuple if key not in batch]
-        if missing:
-            raise ConfigError(f"as_tuple names {missing}, but batches have only the keys {list(batch)}.")
-        return tuple(batch[key] for key in self.as_tuple)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -82,11 +78,10 @@ class EvaluationLoader(Loader):
         return len(self.batches)
 
     def _batches(self) -> Batches:
-        with closing(map_on_threads(self._build, self.batches, self.workers)) as built:
-            yield from map(self._deliver, built)
-
-    def _build(self, indices: range) -> Batch:
-        return self.dataset.build(np.arange(indices.start, indices.stop, indices.step))
+        jobs = ((np.arange(indices.start, indices.stop, indices.step), None) for indices in self.batches)
+        with closing(self.workers.map(jobs)) as built:
+            for batch in built:
+                yield deliver(batch, self.as_tuple)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -98,7 +93,6 @@ class TrainingLoader(Loader):
     make_order: Callable[[], TrainingOrder]
     """Called when an epoch starts, as a checkpoint may restore the seed after the loader is made."""
     steps_per_epoch: int | None
-    transform: Transform | None
 
     def __len__(self) -> int:
         return self.steps_per_epoch or self.make_order().steps_left_in_pass(0)
@@ -113,15 +107,12 @@ class TrainingLoader(Loader):
                 yield batch
 
     def _hand_out(self, order: TrainingOrder, steps: Iterable[Step]) -> Batches:
-        def build(step: Step) -> Batch:
-            return build_training_batch(self.dataset, *order.samples(step), self.transform)
-
         self.cursor.enter(self.describe_stream())
         to_build, to_count = tee(steps)
-        with closing(map_on_threads(build, to_build, self.workers)) as built:
+        with closing(self.workers.map(map(order.samples, to_build))) as built:
             for step, batch in zip(to_count, built, strict=True):
                 self.cursor.position = step.end
-                yield self._deliver(batch)
+                yield deliver(batch, self.as_tuple)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -155,11 +146,25 @@ class FitLoader(TrainingLoader):
         pass
 
 
-def build_training_batch(split: Split, indices: np.ndarray, draws: Draws, transform: Transform | None) -> Batch:
+def build_batch(split: Split, transform: Transform | None, job: Job) -> Any:
+    indices, draws = job
     batch = split.build(indices, draws)
-    if transform is None:
+    if transform is None or draws is None:
         return batch
     transformed = transform(batch, draws.generator())
-    if transformed is None:
-        raise ConfigError("transform(batch, generator) returned None. It must return the batch.")
+    if transformed is None or (isinstance(batch, Mapping) and not isinstance(transformed, Mapping)):
+        raise ConfigError(
+            f"transform(batch, generator) must return the batch, but returned a {type(transformed).__name__}. "
+            "To change one key, write: lambda batch, generator: batch | {'image': change(batch['image'])}"
+        )
     return transformed
+
+
+def deliver(batch: Batch, as_tuple: tuple[str, ...] | None) -> Any:
+    """The batch in the form that the model takes."""
+    if as_tuple is None:
+        return batch
+    keys = list(batch) if isinstance(batch, Mapping) else []
+    if missing := [key for key in as_tuple if key not in keys]:
+        raise ConfigError(f"as_tuple names {missing}, but the keys of a batch are {keys}.")
+    return tuple(batch[key] for key in as_tuple)

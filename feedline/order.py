@@ -81,3 +81,8 @@ def evaluation_batches(size: int, batch_size: int, ranks: Ranks) -> list[range]:
     """This rank's batches. Over all ranks they hold each sample once, with no padding."""
     share = range(ranks.rank, size, ranks.world_size)
     return [share[start : start + batch_size] for start in range(0, len(share), batch_size)]
+
+
+def evenly_spaced(size: int, count: int) -> np.ndarray:
+    """Up to `count` distinct members of `range(size)`, with the first and the last."""
+    return np.linspace(0, size - 1, min(size, count)).round().astype(np.int64)

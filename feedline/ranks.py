@@ -1,6 +1,6 @@
 """Which share of the data belongs to this process."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed
 from lightning.pytorch import Trainer
@@ -23,6 +23,15 @@ def current_ranks(trainer: Trainer | None) -> Ranks:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return Ranks()
+
+
+def from_all_ranks(trainer: Trainer, value: Any) -> list[Any]:
+    """Every rank's picklable `value`, in rank order. All ranks must call this together."""
+    if trainer.world_size == 1:
+        return [value]
+    values = [None] * trainer.world_size
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def default_workers(trainer: Trainer | None) -> int:

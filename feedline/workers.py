@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -14,6 +14,20 @@ _TASKS_AHEAD_PER_WORKER = 2
 # Waking a thread costs as much as building a small batch, so quick jobs are grouped into one task.
 _TASK_SECONDS = 0.002
 _MOST_JOBS_A_TASK = 8
+
+
+class Workers(Protocol):
+    """Applies one function to streams of jobs."""
+
+    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]: ...
+
+
+class Threads(NamedTuple):
+    build: Callable[[Any], Any]
+    workers: int
+
+    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        return map_on_threads(self.build, jobs, self.workers)
 
 
 class _Outcome(NamedTuple):

@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,8 @@ def isolated(tmp_path_factory, monkeypatch):
     os.environ["XDG_CACHE_HOME"] = str(home)
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     yield
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()  # it remembers folders and settings
     os.environ.clear()
     os.environ.update(environment)
 

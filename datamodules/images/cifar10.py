@@ -1,12 +1,16 @@
 """CIFAR-10 as Caffe's `convert_cifar_data` stores it, with the usual ResNet recipe."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from feedline.datamodules.images.datamodule import LMDBDataModule, SizeArgument, StatisticArgument
 from feedline.errors import ConfigError
 from feedline.sources import PathSources
+
+MEAN, STD = (125.3, 123.0, 113.9), (63.0, 62.1, 66.7)
+CLASS_NAMES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
 class CIFAR10DataModule(LMDBDataModule):
@@ -22,25 +26,32 @@ class CIFAR10DataModule(LMDBDataModule):
         *,
         root: str | os.PathLike,
         test: PathSources = None,
-        mean: StatisticArgument = (125.3, 123.0, 113.9),
-        std: StatisticArgument = (63.0, 62.1, 66.7),
+        mean: StatisticArgument = MEAN,
+        std: StatisticArgument = STD,
         crop: SizeArgument = 32,
         pad: int = 4,
         mirror: bool = True,
         center: Literal["floor", "ceil"] = "ceil",
+        class_names: Sequence[str] | None = CLASS_NAMES,
         **options: Any,
     ) -> None:
         if "train" in options:
             raise ConfigError("CIFAR10DataModule trains on root/cifar10_train_lmdb. For others, use LMDBDataModule.")
+        bgr = options.get("output_order") == "bgr"
         super().__init__(
             train=Path(root, "cifar10_train_lmdb"),
             test=Path(root, "cifar10_test_lmdb") if test is None else test,
-            mean=mean,
-            std=std,
+            mean=_in_output_order(mean, MEAN, bgr),
+            std=_in_output_order(std, STD, bgr),
             crop=crop,
             pad=pad,
             mirror=mirror,
             center=center,
+            class_names=class_names,
             **options,
         )
         del self.hparams["train"]  # it follows from root, also when load_from_checkpoint is given another
+
+
+def _in_output_order(value: Any, preset: tuple[float, ...], bgr: bool) -> Any:
+    return preset[::-1] if bgr and isinstance(value, list | tuple) and tuple(value) == preset else value

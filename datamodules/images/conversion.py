@@ -62,27 +62,31 @@ class Conversion:
             raise DataError(f"Cannot convert {image}: {error}. Replace it, or move it away.") from error
 
 
-def class_folders(root: Path) -> tuple[list[Original], list[str]]:
-    """The images below each folder of `root`, and the class names, numbered as by `ImageFolder`."""
+def class_folders(root: Path, classes: list[str] | None = None) -> tuple[list[Original], list[str]]:
+    """The images below each folder of `root`, and the class names, in sorted order unless `classes` gives one."""
     originals, others = [], []
     try:
         entries = sorted(entry for entry in root.iterdir() if _is_visible(entry.name))
         folders = [entry for entry in entries if entry.is_dir()]
         others += [entry for entry in entries if not entry.is_dir()]
-        for label, folder in enumerate(folders):
+        classes = classes or [folder.name for folder in folders]
+        labels = {name: label for label, name in enumerate(classes)}
+        for folder in folders:
+            if folder.name not in labels:
+                raise DataError(f"{folder} is none of the classes that --classes names. Rename it, or move it away.")
             files = _files_below(folder)
             images = [file for file in files if file.suffix.lower() in _SUFFIXES]
             others += [file for file in files if file.suffix.lower() not in _SUFFIXES]
             if not images:
                 raise DataError(f"The class folder {folder} has no images ({' '.join(_SUFFIXES)}). Move it away.")
-            originals += [Original(file, label, file.relative_to(root).as_posix()) for file in images]
+            originals += [Original(file, labels[folder.name], file.relative_to(root).as_posix()) for file in images]
     except OSError as error:
         raise DataError(f"Cannot list {error.filename}: {error.strerror}. Give a folder of class folders.") from error
     if not folders:
         raise DataError(f"{root} holds no folders. Put each class's images in a folder named after the class.")
     if others:
         warnings.warn(f"Left out {len(others)} file(s) that are no class's images, such as {others[0]}.", stacklevel=2)
-    return originals, [folder.name for folder in folders]
+    return originals, classes
 
 
 def torchvision_split(name: str, root: Path, split: str, download: bool) -> tuple[list[Original], list[str]]:

@@ -8,14 +8,18 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from feedline.arguments import one_of
+from feedline.arguments import as_path, one_of
 from feedline.datamodule import DataModule
+from feedline.datamodules.images.class_names import read_class_names
 from feedline.datamodules.images.dataset import ImageDataset, Output
 from feedline.datamodules.images.decoding import swapped_channels
 from feedline.datamodules.images.geometry import Geometry, as_size
-from feedline.datamodules.images.normalization import channel_statistics, is_compute, is_file, read_statistic
+from feedline.datamodules.images.normalization import is_compute, is_file, read_statistic
+from feedline.datamodules.images.preview import preview_images
 from feedline.datamodules.images.records import ImageRecords
-from feedline.errors import ConfigError
+from feedline.datamodules.images.statistics import channel_statistics
+from feedline.errors import ConfigError, DataError
+from feedline.media import Media
 from feedline.sources import PathSource, PathSources
 
 StatisticArgument = float | Sequence[float] | str | os.PathLike | None
@@ -55,7 +59,14 @@ class LMDBDataModule(DataModule):
         labelled: Whether batches have `label`. By default, if any of those records has one.
         dtype: "uint8" gives the pixels unnormalised.
         channels_last: Lay batches out in `torch.channels_last` memory format.
+        class_names: What previews call the labels 0, 1 and so on. By default, what `feedline convert` noted.
     """
+
+    batch_settings = (
+        *DataModule.batch_settings,
+        *("mean", "std", "scale", "resize", "keep_aspect", "crop", "center"),
+        *("stored_order", "output_order", "channels", "dtype"),
+    )
 
     def __init__(
         self,
@@ -83,6 +94,7 @@ class LMDBDataModule(DataModule):
         labelled: bool | None = None,
         dtype: Literal["float32", "uint8"] = "float32",
         channels_last: bool = False,
+        class_names: Sequence[str] | None = None,
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -103,8 +115,10 @@ class LMDBDataModule(DataModule):
         self.labelled = labelled
         self.dtype = one_of("dtype", dtype, ("float32", "uint8"))
         self.channels_last = channels_last
+        self.class_names = list(class_names or ())
         self.scale, self.pad_value = float(scale), float(pad_value)
         self._statistics = {"mean": 0.0 if mean is None else mean, "std": 1.0 if std is None else std}
+        self._train = train
         self._computed: dict[str, list[float]] | None = None
 
         if not math.isfinite(self.scale) or self.scale == 0:
@@ -122,6 +136,12 @@ class LMDBDataModule(DataModule):
             stored = channel_statistics(dataset.records, split.stored_positions(np.arange(len(split))), self.workers)
             self._computed = {name: values[dataset.output.channel_order].tolist() for name, values in stored.items()}
         return self._computed
+
+    def preview(self, batch: Any) -> dict[str, Media]:
+        """The first images in their true colours, with their labels."""
+        dataset = self.opened_datasets()[0]
+        names = self.class_names or dataset.records.class_names
+        return preview_images(batch, dataset, bgr=self.output_order == "bgr", class_names=names)
 
     def open_dataset(self, source: Any) -> ImageDataset:
         bgr = self.stored_order == "bgr"
@@ -143,6 +163,11 @@ class LMDBDataModule(DataModule):
         return ImageDataset(records, self.geometry, output)
 
     def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
+        if self._train is not None:
+            _check_same_classes(self._train, dataset.records)
+        if self.dtype != "uint8" and any(map(is_compute, self._statistics.values())):
+            self.whole_training_split()
+        _check_same_channels(self.opened_datasets()[0].records, dataset.records)
         if self.dtype != "uint8":
             order = dataset.output.channel_order.tolist()
             mean, std = (
@@ -150,6 +175,30 @@ class LMDBDataModule(DataModule):
                 for name, argument in self._statistics.items()
             )
             dataset.normalize(mean, std, self.scale)
+            on_unit_scale = mean.values.max() <= 1 and std.values.max() < 1 and self.scale == 1
+            if on_unit_scale and not dataset.records.has_float_pixels and not is_compute(self._statistics["std"]):
+                warnings.warn(
+                    "mean and std look like values for pixels on 0-1, as in torchvision, but pixels here are on "
+                    "0-255. Multiply both by 255.",
+                    stacklevel=2,
+                )
         dataset.check_probed_sizes(training=role == "train")
         if role == "train" and self.val_fraction:
             dataset.check_probed_sizes(training=False)
+
+
+def _check_same_classes(train: Any, records: ImageRecords) -> None:
+    trained = read_class_names(as_path(train))
+    if trained and records.class_names and trained != records.class_names:
+        raise DataError(
+            f"The labels of {records.database.path} number other classes than those of {train}: see their "
+            f"classes.json. Convert it again with --classes {train}."
+        )
+
+
+def _check_same_channels(first: ImageRecords, records: ImageRecords) -> None:
+    if first.channels != records.channels:
+        raise DataError(
+            f"{records.database.path} has {records.channels} channel(s), and {first.database.path} has "
+            f"{first.channels}. For image files, set channels=3 or channels=1."
+        )

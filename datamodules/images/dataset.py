@@ -48,6 +48,18 @@ class ImageDataset(BatchDataset):
             )
         self._mean, self._factor = self._table(mean.values), self._table(scale / std.values)
 
+    def denormalize(self, image: torch.Tensor) -> torch.Tensor:
+        """Back to the stored scale. A per-pixel file is taken at the central crop, whatever the real one was."""
+        mean, factor = torch.from_numpy(self._mean), torch.from_numpy(self._factor)
+        if self._per_pixel is None:
+            return image / factor[..., :1] + mean[..., :1]
+        size = image.shape[2], image.shape[3]
+        top, left, _ = self.geometry.windows(np.array([mean.shape[1:]]), size, None)[0]
+        if min(top, left) < 0:  # a transform has enlarged the images
+            return image / factor.mean((1, 2), keepdim=True) + mean.mean((1, 2), keepdim=True)
+        window = (..., slice(top, top + size[0]), slice(left, left + size[1]))
+        return image / factor[window] + mean[window]
+
     def check_probed_sizes(self, *, training: bool) -> None:
         """Raise now what would otherwise stop an epoch midway."""
         probed = self.records.probed_sizes

@@ -1,6 +1,7 @@
 """Image files to pixels, with the interpreter released."""
 
 import io
+import re
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -14,6 +15,8 @@ MOST_PIXELS = 2**27
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 _JPEG_START = b"\xff\xd8\xff"
+# libjpeg's warnings that mean lost pixels. Others, such as "extraneous bytes", come from sound cameras too.
+_LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 
 Encoded = bytes | memoryview
 
@@ -47,7 +50,7 @@ def swapped_channels(channels: int) -> list[int]:
 
 
 def _decode_jpeg(content: Encoded, channels: int | None, bgr: bool) -> np.ndarray | None:
-    """None for a sound header that Pillow must interpret: print colours or unusual subsampling."""
+    """None for a file that Pillow must judge: print colours, unusual subsampling or a harmless quirk."""
     simplejpeg = import_extra("simplejpeg", extra="images")
     try:
         height, width, stored, _ = simplejpeg.decode_jpeg_header(content)
@@ -60,7 +63,9 @@ def _decode_jpeg(content: Encoded, channels: int | None, bgr: bool) -> np.ndarra
     try:
         return simplejpeg.decode_jpeg(content, "GRAY" if grey else "BGR" if bgr else "RGB")
     except ValueError as error:
-        raise ValueError(f"a damaged JPEG ({error})") from error
+        if _LOST_PIXELS.search(str(error)):
+            raise ValueError(f"a damaged JPEG ({error})") from error
+        return None
 
 
 def _decode_with_pillow(content: Encoded, channels: int | None) -> np.ndarray:

@@ -45,6 +45,7 @@ class Layout:
     keys: Callable[[LMDBFile], Iterator[bytes]]
     """The samples' keys, in stored order."""
     read: Callable[[LMDBFile, bytes], Stored]
+    has_labels: bool = True
 
 
 def find_layout(database: LMDBFile) -> tuple[Layout, KeyList]:
@@ -175,7 +176,7 @@ def _read_word_image(database: LMDBFile, key: bytes) -> Stored:
 
 
 _CAFFE = Layout("Caffe Datum", _sample_keys, _read_datum)
-_BARE_IMAGES = Layout("bare image files (LSUN)", _sample_keys, _read_bare_image)
+_BARE_IMAGES = Layout("bare image files (LSUN)", _sample_keys, _read_bare_image, has_labels=False)
 _PICKLED_PAIRS = Layout("pickled pairs (folder2lmdb)", _pair_keys, _read_pickled_pair)
 _MSGPACK_PAIRS = Layout("msgpack pairs (folder2lmdb)", _pair_keys, _read_msgpack_pair)
 _TEXT_RECOGNITION = Layout("text recognition", _word_image_keys, _read_word_image)

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.datamodules.images.caffe import parse_datum
+from feedline.datamodules.images.class_names import read_class_names
 from feedline.datamodules.images.decoding import decode
 from feedline.datamodules.images.layouts import Label, find_layout
 from feedline.errors import DataError
 from feedline.lmdb_file import open_lmdb
+from feedline.order import evenly_spaced
 
 _PROBED_RECORDS = 64
-_BGR_WRITER_KEY = re.compile(rb"\d{8}_.+")  # convert_imageset and NVIDIA DIGITS
+_BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NVIDIA DIGITS
 
 
 class Record(NamedTuple):
@@ -44,6 +46,10 @@ class ImageRecords:
         self.database = open_lmdb(path)
         self.layout, self.keys = find_layout(self.database)
         self._bgr, self._given_channels, self._given_labelled = bgr, channels, labelled
+
+        self.class_names = read_class_names(self.database.path)
+        if labelled and not self.layout.has_labels:
+            raise DataError(f"{self.database.path} holds {self.layout.name}, with no labels. Leave labelled unset.")
 
         probed = self._probe()
         self.channels = channels or max(len(record.pixels) for record in probed.values())
@@ -121,7 +127,7 @@ class ImageRecords:
         if not len(self):
             raise DataError(f"{self.database.path} lists no samples. Write the database again.")
         probed, errors = {}, []
-        for index in np.linspace(0, len(self) - 1, min(len(self), _PROBED_RECORDS), dtype=int).tolist():
+        for index in evenly_spaced(len(self), _PROBED_RECORDS).tolist():
             try:
                 probed[index] = self._read(index, self._given_channels)
             except DataError as error:

@@ -1,10 +1,8 @@
 """Writing a Caffe LMDB, whole or not at all."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +10,9 @@ import lmdb
 import numpy as np
 
 from feedline.datamodules.images.caffe import Datum
+from feedline.datamodules.images.class_names import write_class_names
 from feedline.errors import DataError
 
-CLASSES_FILE = "classes.json"
-_CLASSES_VERSION = 1
 _LONGEST_KEY = 511
 _BYTES_A_COMMIT = 2**26
 
@@ -45,8 +42,7 @@ def write_lmdb(
             folder = Path(scratch, "lmdb")
             _write_records(folder, samples, "_" if bgr else "-")
             if classes:
-                listing = {"version": _CLASSES_VERSION, "classes": list(classes)}
-                (folder / CLASSES_FILE).write_text(json.dumps(listing, indent=1) + "\n")
+                write_class_names(folder, classes)
             folder.rename(path)  # fails if a database has appeared there meanwhile
     except (OSError, lmdb.Error) as error:
         raise DataError(f"Cannot write {path}: {error}. Choose a writable place with enough space.") from error
@@ -60,7 +56,7 @@ def refuse_to_overwrite(path: Path) -> None:
 def _write_records(folder: Path, samples: Iterable[Sample], separator: str) -> None:
     with lmdb.open(str(folder), lock=False, sync=False, mode=0o777) as environment:
         pending, size = [], 0
-        for number, sample in zip(count(), samples):
+        for number, sample in enumerate(samples):
             key = os.fsencode(f"{number:08d}{separator}{sample.name}" if sample.name else f"{number:08d}")
             pending.append((key[:_LONGEST_KEY], _serialise(sample)))
             size += len(pending[-1][1])

@@ -15,6 +15,7 @@ _COMMANDS = {
     "validate": ("trainer", "evaluate on the validation sets"),
     "test": ("trainer", "evaluate on the test sets"),
     "predict": ("trainer", "run a model over the prediction sets"),
+    "inspect": ("inspect", "report on a source, save a preview and print a config"),
     "convert": ("convert", "write class folders, CIFAR-10 or MNIST to a Caffe LMDB"),
     "demo": ("demo", "train on handwritten digits, with no download and no login"),
 }

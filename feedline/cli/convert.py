@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
+from feedline.datamodules.images.class_names import CLASSES_FILE, read_class_names
 from feedline.datamodules.images.conversion import Conversion, Original, class_folders, torchvision_split
 from feedline.datamodules.images.geometry import as_size
-from feedline.datamodules.images.writer import CLASSES_FILE, refuse_to_overwrite, write_lmdb
+from feedline.datamodules.images.writer import refuse_to_overwrite, write_lmdb
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.ranks import default_workers
@@ -29,6 +30,7 @@ def run(command: str, arguments: list[str]) -> None:
     add("output", type=Path, help="the new LMDB, or with --dataset the folder for its train and test LMDBs")
     add("--dataset", choices=("cifar10", "mnist"), type=str.lower, help="convert this torchvision dataset")
     add("--download", action="store_true", help="let torchvision download the dataset into SOURCE")
+    add("--classes", type=Path, metavar="LMDB", help="number the classes as in this converted database")
     add("--resize", type=int, nargs="+", metavar="PIXELS", help="a side, or height and width")
     add("--gray", action="store_true", help="store one channel")
     add("--encoded", action="store_true", help="store image files, not raw pixels: smaller, slower to read")
@@ -56,7 +58,10 @@ def run(command: str, arguments: list[str]) -> None:
         if output.resolve().is_relative_to(source.resolve()):
             raise ConfigError(f"{output} lies inside {source}, where it would count as a class. Put it elsewhere.")
         refuse_to_overwrite(output)
-        write(output, *class_folders(source))
+        classes = options.classes and read_class_names(options.classes.expanduser())
+        if options.classes and not classes:
+            raise ConfigError(f"{options.classes} has no {CLASSES_FILE}. Give a database that convert wrote.")
+        write(output, *class_folders(source, classes))
 
 
 def _write(
@@ -69,4 +74,5 @@ def _write(
         tqdm(samples, desc=path.name, total=len(originals), unit="image") as progress,
     ):
         write_lmdb(path, progress, bgr=conversion.bgr, classes=classes)
-    print(f"Wrote {len(originals):,} images to {path}. {CLASSES_FILE} in it names the {len(classes)} labels.")
+    listed = ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
+    print(f"Wrote {len(originals):,} images to {path}, in {len(classes):,} classes: {listed}")

@@ -13,10 +13,13 @@ from typing import Any
 import torch
 import yaml
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from wandb.errors import Error as WandbError
 
+import feedline.callbacks  # so that their classes are found by name alone
+import feedline.datamodules
+import feedline.examples.classifier  # noqa: F401
 from feedline.errors import ConfigError, DataError, FeedlineError
 from feedline.run_folder import run_folder
 
@@ -33,6 +36,7 @@ def run(command: str, arguments: list[str]) -> LightningCLI:
             args=[command, *_with_shipped_configs(arguments)],
             save_config_callback=_SaveConfigWithRun,
             save_config_kwargs={"save_to_log_dir": False},
+            parser_class=_Parser,
             parser_kwargs={"prog": "feedline"},
         )
     except (MisconfigurationException, WandbError) as error:
@@ -43,12 +47,28 @@ def run(command: str, arguments: list[str]) -> LightningCLI:
     return cli
 
 
+class _Parser(LightningArgumentParser):
+    def print_usage(self, file: Any = None) -> None:
+        """Dozens of lines, which would bury the error that follows them."""
+
+
 class _CommandLine(LightningCLI):
     def parse_arguments(self, parser: Any, args: Any) -> None:
         super().parse_arguments(parser, args)
         checkpoint = self.config[self.config.subcommand].get("ckpt_path")
         if checkpoint and checkpoint not in ("best", "last", "hpc") and ":" not in str(checkpoint):
             _check_checkpoint(Path(checkpoint))
+        if not checkpoint and self.config.subcommand != "fit":
+            warnings.warn("There is no --ckpt_path, so the model has the weights that it starts with.", stacklevel=1)
+
+    def predict(self, **arguments: Any) -> None:
+        """Lightning would throw the predictions away."""
+        predictions = self.trainer.predict(**arguments)
+        folder = self.trainer.strategy.broadcast(run_folder(self.trainer) if self.trainer.is_global_zero else Path())
+        if predictions is not None:
+            rank = f"-rank{self.trainer.global_rank}" if self.trainer.world_size > 1 else ""
+            torch.save(predictions, path := _new_file(folder, f"predictions{rank}", ".pt"))
+            print(f"Predictions: {path}")
 
     def instantiate_classes(self) -> None:
         try:
@@ -73,10 +93,13 @@ class _SaveConfigWithRun(SaveConfigCallback):
         text = self.parser.dump(self.config, skip_none=False)
         for logger in trainer.loggers:
             logger.log_hyperparams({"data": yaml.safe_load(text).get("data")})
-        folder = run_folder(trainer)
-        folder.mkdir(parents=True, exist_ok=True)
-        paths = (folder / (f"config-{number}.yaml" if number else "config.yaml") for number in count())
-        next(path for path in paths if not path.exists()).write_text(text, encoding="utf-8")
+        _new_file(run_folder(trainer), "config", ".yaml").write_text(text, encoding="utf-8")
+
+
+def _new_file(folder: Path, stem: str, suffix: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = (folder / (f"{stem}-{number}{suffix}" if number else stem + suffix) for number in count())
+    return next(path for path in paths if not path.exists())
 
 
 def _with_shipped_configs(arguments: list[str]) -> Iterator[str]:

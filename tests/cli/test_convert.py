@@ -2,12 +2,14 @@ import hashlib
 import json
 import os
 import pickle
+import shutil
 import struct
 
 import numpy as np
 import pytest
 from torchvision import datasets
 
+from feedline import DataError
 from feedline.cli import main
 from feedline.datamodules import CIFAR10DataModule, LMDBDataModule
 from support.lmdbs import datum, image_file, pillow_pixels, random_images, read_entries
@@ -45,8 +47,8 @@ def test_options(source, tmp_path, encoded):
     convert(source, tmp_path / "shuffled", "--shuffle", *encoded)
     convert(source, tmp_path / "gray", "--gray", *encoded)
     convert(source, tmp_path / "small", "--resize", 4, 5, *encoded)
-    data = LMDBDataModule(test={name: tmp_path / name for name in ("shuffled", "gray", "small")})
-    shuffled, gray, small = (next(iter(loader)) for loader in data.test_dataloader())
+    modules = [LMDBDataModule(test=tmp_path / name) for name in ("shuffled", "gray", "small")]
+    shuffled, gray, small = (data.batch("test", range(5)) for data in modules)
     order = [[np.array_equal(image, each) for each in IMAGES].index(True) for image in shuffled["image"]]
     assert sorted(order) == [0, 1, 2, 3, 4] != order and shuffled["label"].tolist() == [n // 3 for n in order]
     assert np.array_equal(gray["image"][0], pillow_pixels(source / NAMES[0], "L"))
@@ -57,6 +59,17 @@ def test_bgr_output_makes_readers_ask_for_the_order(source, tmp_path):
     convert(source, tmp_path / "db", "--bgr")
     with pytest.warns(UserWarning, match="store BGR"):
         assert np.array_equal(LMDBDataModule(test=tmp_path / "db").batch("test", range(5))["image"], IMAGES[:, ::-1])
+
+
+def test_a_validation_folder_that_lacks_a_class_keeps_the_training_labels(source, tmp_path):
+    convert(source, tmp_path / "train")
+    shutil.rmtree(source / "cat")
+    convert(source, tmp_path / "shifted")
+    convert(source, tmp_path / "val", "--classes", tmp_path / "train")
+    with pytest.raises(DataError, match="--classes"):
+        LMDBDataModule(train=tmp_path / "train", val=tmp_path / "shifted").setup("validate")
+    data = LMDBDataModule(train=tmp_path / "train", val=tmp_path / "val")
+    assert data.preview(data.batch("val", [0, 1]))["image"].caption == "dög: 1, dög: 1"
 
 
 def test_nothing_is_overwritten_or_left_half_written(source, tmp_path, capsys):

@@ -34,11 +34,11 @@ def test_the_demo_learns_and_runs_twice_in_one_folder():
 
 
 def test_the_cifar10_config_through_every_command(cifar, tmp_path, capsys):
-    assert main(["fit", *cifar, "--trainer.max_steps=20"]) == 0
+    assert main(["fit", *cifar, "--trainer.max_steps=100"]) == 0
     wandb.finish()
     checkpoint = re.search(r"Checkpoint: (.+)", capsys.readouterr().out)[1]
     rows = history("runs")
-    assert [row["trainer/global_step"] for row in rows if "train/loss" in row] == [9, 19]
+    assert [row["trainer/global_step"] for row in rows if "train/loss" in row] == list(range(9, 100, 10))
     assert any("val/accuracy" in row for row in rows)
     saved = Path(checkpoint).parents[1] / "config.yaml"
     assert yaml.safe_load(saved.read_text())["data"]["init_args"]["val_fraction"] == 0.1
@@ -48,6 +48,14 @@ def test_the_cifar10_config_through_every_command(cifar, tmp_path, capsys):
         assert main([command, "--config", str(saved), "--ckpt_path", checkpoint]) == 0
         assert metric in capsys.readouterr().out
     assert main(["predict", *cifar, f"--data.predict={tmp_path}/cifar10_test_lmdb", "--ckpt_path", checkpoint]) == 0
+    predictions = torch.load(re.search(r"Predictions: (.+)", capsys.readouterr().out)[1])
+    assert torch.cat(predictions).shape == (40,)
+    assert main(["fit", *cifar, "--trainer.max_steps=105", "--ckpt_path", checkpoint]) == 0
+
+
+def test_classes_are_found_by_name_alone():
+    command = [sys.executable, "-m", "feedline", "fit", "--data.help", "LMDBDataModule"]
+    assert "stored_order" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_a_resume_restores_a_random_seed_and_ends_on_the_same_weights(cifar):
@@ -77,6 +85,8 @@ def test_a_model_in_the_working_folder_with_named_sets(cifar, tmp_path, capsys):
         ("--data.batch_size=0", "batch_size must be at least 1"),
         ("--data.mean=[1, 2]", "3 channel"),
         ("--data.bach_size=3", "bach_size"),
+        ("--model.channels=1", "Images have 3 channel"),
+        ("--model.classes=3", "labels from 0 to 2"),
         ("--model=absent.Model", "absent"),
         ("--config=cifar", "shipped config: cifar10"),
         ("--ckpt_path=absent.ckpt", "no checkpoint file"),
@@ -90,4 +100,4 @@ def test_a_mistake_prints_a_message_and_no_traceback(cifar, capsys, mistake, mes
     except SystemExit as stop:
         status = stop.code
     printed = capsys.readouterr().err
-    assert status != 0 and message in printed and "Traceback" not in printed
+    assert status != 0 and message in printed and "Traceback" not in printed and len(printed.splitlines()) < 25

@@ -90,6 +90,11 @@ def test_evaluation_is_in_stored_order_and_never_transformed(module, database):
     assert len(loader) == 3
 
 
+def test_a_transform_must_return_the_batch(module):
+    with pytest.raises(ConfigError, match="returned a tuple"):
+        module(transform=lambda *both: both).batch("train", [0], augment=True)
+
+
 def test_as_tuple(module):
     image, label = next(iter(module(as_tuple=["image", "label"]).train_dataloader()))
     batch = next(iter(module().train_dataloader()))

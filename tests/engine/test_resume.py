@@ -102,9 +102,15 @@ def test_data_may_move_but_not_change(module, stopped, tmp_path):
     assert scores == [{"label": 10.5}]
 
 
+def test_evaluating_a_checkpoint_on_other_batches_warns(module, database, stopped):
+    with pytest.warns(UserWarning, match="split_seed was 0 and is now 3; mean was None and is now 9"):
+        quiet_trainer().test(Recorder(), module(test=database, mean=9, split_seed=3), ckpt_path=stopped, verbose=False)
+
+
 def test_version_1_state_keeps_its_meaning(module, stopped):
     state = torch.load(stopped, weights_only=True)["LMDBDataModule"]
     stream = {"seed": 3, "shuffle": True, "replacement": False, "val_fraction": None, "split_seed": None}
+    assert state.pop("settings")["split_seed"] == 0
     assert state == {
         "version": 1,
         "position": 8,

@@ -88,14 +88,25 @@ def test_colour_that_the_probe_misses_is_never_dropped_silently(tmp_path):
     assert np.array_equal(everything(path, channels=1)["image"][1], pillow_pixels(FILES[1], "L"))
 
 
+def test_splits_must_agree_on_channels(tmp_path):
+    colour, grey = write_datums(tmp_path / "a", FILES), write_datums(tmp_path / "b", [image_file(IMAGES[0][:1])])
+    for stage in ("fit", "validate"):
+        with pytest.raises(DataError, match="channel.*set channels=3"):
+            LMDBDataModule(train=colour, val=grey, mean="compute").setup(stage)
+    assert LMDBDataModule(train=colour, val=grey, channels=3).batch("val", [0])["image"].shape == (1, 3, 8, 8)
+
+
 def test_bare_images_of_every_kind_decode_as_in_pillow(tmp_path):
     kinds = [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "RGBA"), ("PNG", "P"), ("PNG", "1")]
     kinds += [("WEBP", "RGB"), ("BMP", "RGB"), ("GIF", "P"), ("TIFF", "RGB"), ("PPM", "RGB")]
     files = [image_file(IMAGES[0], *kind) for kind in kinds] + [image_file(IMAGES[0], "JPEG", progressive=True)]
+    files.append(files[0][:-2] + bytes(20) + files[0][-2:])  # "extraneous bytes", which lose no pixel
     path = write_entries(tmp_path / "db", {b"%040x" % number: file for number, file in enumerate(files)})
     expected = np.stack([pillow_pixels(file) for file in files])
     assert list(everything(path)) == ["index", "image"]
     assert np.array_equal(everything(path)["image"], expected)
+    with pytest.raises(DataError, match="no labels"):
+        everything(path, labelled=True)
     assert np.array_equal(everything(path, stored_order="bgr", output_order="bgr")["image"], expected[:, ::-1])
 
 

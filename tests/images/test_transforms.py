@@ -154,6 +154,17 @@ def test_a_constant_channel_does_not_divide_by_zero(tmp_path):
     assert data.statistics() == {"mean": [9.0], "std": [1.0]}
 
 
+def test_statistics_meant_for_pixels_on_0_to_1_warn(tmp_path):
+    with pytest.warns(UserWarning, match="Multiply both by 255"):
+        LMDBDataModule(train=write_datums(tmp_path / "db", random_images(2)), mean=0.45, std=0.22).setup()
+
+
+def test_cifar10_presets_follow_the_output_order(tmp_path):
+    write_datums(tmp_path / "cifar10_test_lmdb", random_images(2, (3, 32, 32)))
+    rgb, bgr = (CIFAR10DataModule(root=tmp_path, output_order=order).batch("test", [1]) for order in ("rgb", "bgr"))
+    assert torch.equal(rgb["image"].flip(1), bgr["image"])
+
+
 def test_cifar10_follows_a_new_root_when_loaded_from_a_checkpoint(tmp_path):
     for root, count in (("old", 4), ("new", 6)):
         (tmp_path / root).mkdir()

@@ -1,0 +1,19 @@
+"""Callbacks that count in optimizer steps. They work with any LightningModule."""
+
+from feedline.callbacks.cadence import Cadence
+from feedline.callbacks.empty_cache import EmptyCacheEvery
+from feedline.callbacks.random_state import RandomState
+from feedline.callbacks.summary import SummarizeEvery
+from feedline.callbacks.testing import TestEvery
+from feedline.callbacks.validation import ValidateEvery
+from feedline.callbacks.visualization import VisualizeEvery
+
+__all__ = [
+    "Cadence",
+    "EmptyCacheEvery",
+    "RandomState",
+    "SummarizeEvery",
+    "TestEvery",
+    "ValidateEvery",
+    "VisualizeEvery",
+]

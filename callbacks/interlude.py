@@ -1,0 +1,49 @@
+"""Using the model in the middle of training without leaving a trace."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import RunningStage
+from torchmetrics import Metric
+
+from feedline import generators
+
+
+@contextmanager
+def interlude(trainer: Trainer, stage: RunningStage) -> Iterator[None]:
+    """Evaluation mode, no gradients, empty torchmetrics and fixed seeds, all undone afterwards."""
+    model = trainer.lightning_module
+    with ExitStack() as undo:
+        undo.enter_context(generators.borrowed(model.device, seed=0))
+        undo.enter_context(torch.no_grad())
+        undo.callback(setattr, trainer.state, "stage", trainer.state.stage)
+        trainer.state.stage = stage  # transfer hooks ask `trainer.training` whether to augment
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            if isinstance(module, Metric):
+                # `reset` replaces tensors, but empties lists in place.
+                kept = {name: copy(value) if isinstance(value, list) else value for name, value in vars(module).items()}
+                undo.callback(vars(module).update, kept)
+        for module in model.modules():
+            if isinstance(module, Metric):
+                module.reset()
+        model.eval()
+        yield
+
+
+@contextmanager
+def shadowed(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace a method on one object for a while."""
+    earlier = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)

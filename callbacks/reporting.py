@@ -1,0 +1,61 @@
+"""Sending scalars and media to the loggers, on the x axis of Lightning's own metrics."""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from feedline.lightning_internals import logging_step
+from feedline.media import Audio, Image, Media, PointCloud, Table, Video
+from feedline.media_files import safe_name, save_media
+from feedline.run_folder import run_folder
+
+
+def publish_scalars(trainer: Trainer, values: Mapping[str, Any], unlogged: Collection[str] = ()) -> None:
+    """Log at once, where `self.log` would wait and repeat, and let callbacks monitor the values."""
+    trainer.callback_metrics.update({name: torch.as_tensor(value) for name, value in values.items()})
+    logged = {name: float(value) for name, value in values.items() if name not in unlogged}
+    if logged and trainer.is_global_zero:
+        for logger in trainer.loggers:
+            logger.log_metrics(logged, logging_step(trainer))
+            logger.save()
+
+
+def publish_media(trainer: Trainer, media: Mapping[tuple[str, ...], list[Media]], step: int) -> None:
+    """To W&B as its own types, and to files for any other logger or none. A key lists the parts of a name."""
+    named = {"/".join(map(safe_name, key)): items for key, items in media.items()}
+    wandb_loggers = [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)]
+    if not wandb_loggers or len(wandb_loggers) < len(trainer.loggers):
+        for name, items in named.items():
+            save_media(run_folder(trainer) / "media" / name, f"step_{step:08d}", items)
+    for logger in wandb_loggers:
+        with tempfile.TemporaryDirectory() as scratch:
+            row: dict[str, Any] = {}
+            for number, (name, items) in enumerate(named.items()):
+                converted = [_for_wandb(item, Path(scratch, f"{number}_{n}"), step) for n, item in enumerate(items)]
+                row[name] = converted[0] if len(converted) == 1 else converted
+            logger.log_metrics(row, logging_step(trainer))
+
+
+def _for_wandb(item: Media, stem: Path, step: int) -> Any:
+    import wandb  # takes a second, which runs without it need not spend
+
+    caption = f"step {step}: {item.caption}" if item.caption else f"step {step}"
+    if isinstance(item, Table):
+        return wandb.Table(columns=list(item.columns), data=item.rows, allow_mixed_types=True)
+    if isinstance(item, PointCloud):
+        return wandb.Object3D(np.hstack([item.points, item.colors]), caption=caption)
+    # From files, these need none of W&B's optional encoders.
+    item.save(path := stem.with_suffix(item.suffix))
+    if isinstance(item, Video):
+        return wandb.Video(str(path), caption=caption, format="gif")
+    if isinstance(item, Audio):
+        return wandb.Audio(str(path), sample_rate=item.sample_rate, caption=caption)
+    if isinstance(item, Image):
+        return wandb.Image(str(path), caption=caption)
+    raise TypeError(f"W&B has no type for {type(item).__name__}.")

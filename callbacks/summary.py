@@ -1,0 +1,109 @@
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.data import extract_batch_size, sized_len
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from feedline import lightning_internals as internals
+from feedline.callbacks.cadence import Cadence
+from feedline.callbacks.interlude import shadowed
+from feedline.callbacks.reporting import publish_scalars
+from feedline.callbacks.sets import datamodule_of
+from feedline.datamodule import DataModule
+from feedline.ranks import from_all_ranks
+
+_BOTTLENECK_SHARE = 0.1
+
+
+@dataclass
+class _Window:
+    samples: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+
+class SummarizeEvery(Cadence):
+    """Logs the speed of training since the last summary, and whether loading holds it back.
+
+    The keys are `summary/samples_per_second`, `summary/data_wait_share` and `summary/passes`. Time runs from
+    asking for a batch to the end of its step, so validation, tests and checkpoints do not count.
+
+    Args:
+        steps: The period, in optimizer steps.
+        start: The earliest step.
+        verbose: Print the summary too.
+    """
+
+    def __init__(self, steps: int, start: int = 0, *, verbose: bool = True) -> None:
+        super().__init__(steps, start)
+        self.verbose = verbose
+        self._window = _Window()
+        self._asked_at = 0.0
+        self._shadows = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        internals.move_callback(trainer, self, 0)  # stops the clock before other callbacks do their work
+        self._window, self._asked_at = _Window(), time.perf_counter()
+        # The profiler hears of every fetch, whatever the loader.
+        profiler = trainer.profiler  # type: ignore[attr-defined]
+        self._shadows.enter_context(shadowed(profiler, "start", partial(self._on_start, profiler.start)))
+        self._shadows.enter_context(shadowed(profiler, "stop", partial(self._on_stop, profiler.stop)))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._window.samples += _sample_count(batch)
+        self._window.seconds += time.perf_counter() - self._asked_at
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def fire(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        windows, self._window = from_all_ranks(trainer, self._window), _Window()
+        rate = sum(window.samples for window in windows) / max(window.seconds for window in windows)
+        share = max(window.waited / window.seconds for window in windows)  # all ranks wait for the slowest
+        figures = {"samples_per_second": rate or None, "data_wait_share": share, "passes": _passes(trainer)}
+        publish_scalars(trainer, {f"summary/{name}": value for name, value in figures.items() if value is not None})
+        if self.verbose:
+            verdict = "loading is a bottleneck: try more workers" if share >= _BOTTLENECK_SHARE else "loading keeps up"
+            parts = [f"{rate:,.0f} samples a second"] if rate else []
+            parts += [] if figures["passes"] is None else [f"{figures['passes']:.2f} passes"]
+            pl_module.print(f"Step {self.step}:", ", ".join([*parts, f"{share:.1%} waiting for data ({verdict})"]))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._shadows.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._shadows.close()
+
+    def _on_start(self, start: Callable[[str], None], action_name: str) -> None:
+        if action_name == internals.FETCH_ACTION:
+            self._asked_at = time.perf_counter()
+        start(action_name)
+
+    def _on_stop(self, stop: Callable[[str], None], action_name: str) -> None:
+        stop(action_name)
+        if action_name == internals.FETCH_ACTION:
+            self._window.waited += time.perf_counter() - self._asked_at
+
+
+def _sample_count(batch: Any) -> int:
+    """0 where it cannot be told."""
+    if isinstance(batch, Mapping) and "index" in batch:
+        return len(batch["index"])
+    try:
+        return extract_batch_size(batch)
+    except MisconfigurationException:
+        return 0
+
+
+def _passes(trainer: Trainer) -> float | None:
+    data, loader = datamodule_of(trainer), trainer.train_dataloader
+    if isinstance(data, DataModule):
+        return data.passes
+    length = None if isinstance(loader, Mapping | list | tuple) else sized_len(loader)
+    return internals.batches_begun(trainer) / length if length else None

@@ -1,0 +1,111 @@
+"""Any map-style `Dataset`, with the engine's order, resume and sharding."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from feedline import generators
+from feedline.arguments import one_of
+from feedline.datamodule import DataModule
+from feedline.dataset import BatchDataset
+from feedline.draws import Draws
+from feedline.errors import ConfigError, DataError
+from feedline.processes import Processes
+from feedline.sources import ROLES
+from feedline.workers import Workers
+
+Datasets = dict[str, Dataset] | Dataset | None
+
+
+class DatasetDataModule(DataModule):
+    """Serves your own datasets from worker processes. A batch is whatever `collate_fn` returns.
+
+    Python's, NumPy's and torch's global generators are seeded before each sample, so random transforms
+    repeat exactly for any worker count and across a resume. In evaluation a sample always gets the same seed.
+
+    Args:
+        train: Anything with `__len__` and `__getitem__`.
+        val: A dataset, or {name: dataset}.
+        test: A dataset, or {name: dataset}.
+        predict: A dataset, or {name: dataset}.
+        collate_fn: Joins a list of samples. By default torch's `default_collate`.
+        multiprocessing_context: How workers start. By default as on this platform.
+        persistent_workers: Keep workers between epochs. They then miss later changes to a dataset.
+        pin_memory: As in `DataLoader`.
+    """
+
+    def __init__(
+        self,
+        *,
+        train: Dataset | None = None,
+        val: Datasets = None,
+        test: Datasets = None,
+        predict: Datasets = None,
+        collate_fn: Callable[..., Any] | None = None,
+        multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None,
+        persistent_workers: bool = True,
+        pin_memory: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        for role in ROLES:
+            self.hparams.pop(role, None)  # a list of samples would pass for a plain value
+        self._collate_fn = collate_fn or default_collate
+        contexts = ("fork", "spawn", "forkserver", None)
+        self._process_options = {
+            "multiprocessing_context": one_of("multiprocessing_context", multiprocessing_context, contexts),
+            "persistent_workers": persistent_workers,
+            "pin_memory": pin_memory,
+        }
+
+    @property
+    def collate_fn(self) -> Callable[..., Any]:
+        return self._collate_fn
+
+    def open_dataset(self, source: Any) -> BatchDataset:
+        indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+        if not indexable or isinstance(source, IterableDataset | str):
+            raise ConfigError(
+                f"DatasetDataModule needs map-style datasets, with __len__ and __getitem__, but was given a "
+                f"{type(source).__name__}. For a DataLoader, give its .dataset."
+            )
+        return SeededSamples(source, self._collate_fn, self.split_seed)
+
+    def make_workers(self, build: Callable[[Any], Any]) -> Workers:
+        if self.workers == 0:
+            return super().make_workers(build)
+        return self._running.add(Processes(build, self.workers, **self._process_options))
+
+
+class SeededSamples(BatchDataset):
+    thread_safe = False
+
+    def __init__(self, samples: Any, collate_fn: Callable[..., Any], evaluation_seed: int) -> None:
+        self.samples, self._collate_fn, self._evaluation_seed = samples, collate_fn, evaluation_seed
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Any:
+        with generators.borrowed():
+            return self._collate_fn(self._read(indices, draws))
+
+    def sample(self, index: int) -> Any:
+        with generators.borrowed():
+            return self._read(np.array([index]), None)[0]
+
+    def check(self, index: int) -> None:
+        try:
+            self.sample(index)
+        except Exception as error:  # only the user's code knows what it raises for a bad file
+            raise DataError(f"Sample {index} of {type(self.samples).__name__} raised {error!r}.") from error
+
+    def _read(self, indices: np.ndarray, draws: Draws | None) -> list[Any]:
+        seeds = (draws or Draws.for_evaluation(self._evaluation_seed, indices)).seeds()
+        samples = []
+        for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
+            generators.seed_cpu(seed)
+            samples.append(self.samples[index])
+        return samples

@@ -1,0 +1,137 @@
+"""`feedline inspect` for image databases."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.datamodules.images.datamodule import LMDBDataModule
+from feedline.datamodules.images.decoding import swapped_channels
+from feedline.datamodules.images.records import ImageRecords
+from feedline.datamodules.images.statistics import Moments
+from feedline.errors import DataError
+from feedline.inspection import Report
+from feedline.order import evenly_spaced
+from feedline.preview import MOST_SHOWN
+from feedline.scan import scan
+
+DESCRIPTION = "an LMDB of images (a folder with data.mdb, or a .lmdb or .mdb file)"
+
+_MOST_LISTED = 10
+_MOST_CLASSES = 100_000  # larger labels are identifiers or measurements
+
+
+def recognises(path: Path) -> bool:
+    """Also near misses, for which opening gives better advice than a list of formats."""
+    if path.is_dir():
+        return any(any(path.glob(pattern)) for pattern in ("data.mdb", "*/data.mdb", "MANIFEST-*"))
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".mdb", ".lmdb") or b"\xde\xc0\xef\xbe" in file.read(32)
+
+
+@dataclass
+class _Survey:
+    moments: Moments
+    shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    kinds: Counter[str] = field(default_factory=Counter)
+    labels: Counter[Any] = field(default_factory=Counter)
+    bounds: list[float] = field(default_factory=list)
+    damaged: dict[int, str] = field(default_factory=dict)
+
+    def merge(self, other: "_Survey") -> None:
+        self.moments.merge(other.moments)
+        self.shapes.update(other.shapes)
+        self.kinds.update(other.kinds)
+        self.labels.update(other.labels)
+        self.damaged.update(other.damaged)
+        bounds = self.bounds + other.bounds
+        self.bounds = [np.min(bounds), np.max(bounds)] if bounds else []
+
+
+def inspect(path: Path, most_records: int | None, workers: int) -> Report:
+    records = ImageRecords(path)
+    bgr = records.has_raw_pixels and records.keys_suggest_bgr()
+    records = ImageRecords(path, bgr=bgr)
+    indices = evenly_spaced(len(records), most_records or len(records))
+    survey = _Survey(Moments(records.channels))
+    for part in scan(partial(_survey, records), indices, workers, "Reading records"):
+        survey.merge(part)
+    sound = np.setdiff1d(indices, list(survey.damaged))
+    if not len(sound):
+        raise DataError(next(iter(survey.damaged.values())))
+
+    order = swapped_channels(records.channels) if bgr else slice(None)
+    mean, std = (values[order] for values in (survey.moments.mean, survey.moments.std))
+    facts = {
+        "layout": records.layout.name,
+        "records": f"{len(records):,}" + (f", of which {len(indices):,} were read" * (len(indices) < len(records))),
+        "stored as": _tally(survey.kinds),
+        "shapes": _tally(Counter({"x".join(map(str, shape)): count for shape, count in survey.shapes.items()})),
+        "values": f"{survey.bounds[0]:g} to {survey.bounds[1]:g}",
+        "labels": _describe_labels(survey.labels, records),
+    }
+    arguments: dict[str, Any] = {"train": str(path)}
+    if len(sound) >= 10:
+        arguments["val_fraction"] = 0.1
+    if records.has_raw_pixels and records.channels in (3, 4):
+        facts["colour order"] = "probably BGR, by the keys" if bgr else "not recorded, so taken as RGB"
+        facts["colour order"] += ". Check the preview."
+        arguments["stored_order"] = "bgr" if bgr else "rgb"
+    if records.channels <= 4 and np.isfinite(std).all():
+        arguments |= {"mean": _rounded(mean), "std": _rounded(std)}
+    if len(survey.shapes) > 1:
+        arguments["resize"] = np.median([shape[1:] for shape in survey.shapes.elements()], 0).astype(int).tolist()
+    if survey.damaged:
+        arguments["on_error"] = "skip"
+    return Report(
+        facts=facts,
+        damaged=list(survey.damaged.values()),
+        datamodule=LMDBDataModule,
+        arguments=arguments,
+        previewed=sound[evenly_spaced(len(sound), MOST_SHOWN)].tolist(),
+        model=_classifier(records, survey, arguments.get("resize") or next(iter(survey.shapes))[1:]),
+    )
+
+
+def _survey(records: ImageRecords, indices: np.ndarray) -> _Survey:
+    survey = _Survey(Moments(records.channels))
+    for index in indices.tolist():
+        try:
+            pixels, label, encoded = records.read(index)
+        except DataError as error:
+            survey.damaged[index] = str(error)
+            continue
+        survey.moments.add(pixels)
+        survey.shapes[pixels.shape] += 1
+        survey.kinds["image files" if encoded else f"raw {pixels.dtype}"] += 1
+        survey.labels[label] += 1
+        survey.bounds += [float(pixels.min()), float(pixels.max())]
+    return survey
+
+
+def _tally(counts: Counter[Any]) -> str:
+    listed = ", ".join(f"{name} ({count:,})" for name, count in counts.most_common(_MOST_LISTED))
+    return listed + (f" and {len(counts) - _MOST_LISTED:,} more" if len(counts) > _MOST_LISTED else "")
+
+
+def _describe_labels(labels: Counter[Any], records: ImageRecords) -> str:
+    if not records.labelled:
+        return "none"
+    kind = "texts" if records.has_text_labels else f"numbers from {min(labels)} to {max(labels)}"
+    return f"{len(labels):,} different {kind}: {_tally(Counter({repr(name): n for name, n in labels.items()}))}"
+
+
+def _rounded(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.6g}") for value in values]
+
+
+def _classifier(records: ImageRecords, survey: _Survey, size: Any) -> dict[str, Any]:
+    if not records.labelled or records.has_text_labels or min(size) < 8:
+        return {}
+    if min(survey.labels) < 0 or max(survey.labels) >= _MOST_CLASSES:
+        return {}
+    arguments = {"channels": records.channels, "classes": max(survey.labels) + 1}
+    return {"class_path": "feedline.examples.classifier.Classifier", "init_args": arguments}

@@ -1,0 +1,83 @@
+"""`feedline inspect`: what a source holds, a preview, and a config to start from."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from feedline.arguments import as_path, optional_whole_number
+from feedline.datamodules.images import inspection as images
+from feedline.errors import DataError
+from feedline.inspection import Report
+from feedline.media_files import safe_name, save_media
+from feedline.ranks import default_workers
+
+# Each has DESCRIPTION, recognises(path) and inspect(path, most_records, workers).
+_SOURCES = (images,)
+_MOST_DAMAGED_LISTED = 20
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog=f"feedline {command}",
+        description="Report on a source. The output is a config for `feedline fit`, with the report as its comments.",
+    )
+    parser.add_argument("path", help="; or ".join(source.DESCRIPTION for source in _SOURCES))
+    parser.add_argument("--sample", type=int, metavar="N", help="read only N evenly spaced records")
+    parser.add_argument("--output", type=Path, help="the folder for the preview; by default runs/inspect/NAME")
+    options = parser.parse_args(arguments)
+    path = as_path(options.path)
+
+    most_records = optional_whole_number("--sample", options.sample, minimum=1)
+    report = _source_of(path).inspect(path, most_records, default_workers(None) + 1)
+    previews = _save_preview(report, options.output or Path("runs", "inspect", safe_name(path.name)))
+
+    lines = [str(path), *(f"  {name}: {fact}" for name, fact in report.facts.items())]
+    lines += [f"  damaged: {len(report.damaged):,}", *(f"    {text}" for text in report.damaged[:_MOST_DAMAGED_LISTED])]
+    lines += [f"  preview: {', '.join(map(str, previews))}", ""]
+    lines += ["Save this as FILE and run: feedline fit --config FILE" + ("" if report.model else " --model YOUR.Class")]
+    for line in lines:  # a line break in a name must not end the comment
+        print("#", "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line))
+    print(yaml.safe_dump(_config(report), sort_keys=False, default_flow_style=None, width=120), end="")
+
+
+def _source_of(path: Path) -> Any:
+    try:
+        path.stat()
+        source = next((source for source in _SOURCES if source.recognises(path)), None)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if source is None:
+        known = "; or ".join(source.DESCRIPTION for source in _SOURCES)
+        raise DataError(f"{path} is no source that Feedline knows. Give {known}.")
+    return source
+
+
+def _save_preview(report: Report, folder: Path) -> list[Path]:
+    arguments: dict[str, Any] = report.arguments | {"val_fraction": None, "on_error": "raise"}
+    data = report.datamodule(**arguments)
+    media = data.preview(data.batch("train", report.previewed))
+    try:
+        return [path for name, item in media.items() for path in save_media(folder, name, [item])]
+    except OSError as error:
+        raise DataError(f"Cannot save the preview in {folder}: {error.strerror}. Choose one with --output.") from error
+
+
+def _config(report: Report) -> dict[str, Any]:
+    def instance(class_path: str, **arguments: Any) -> dict[str, Any]:
+        return {"class_path": class_path, "init_args": arguments}
+
+    cadences = ["ValidateEvery"] * ("val_fraction" in report.arguments) + ["VisualizeEvery", "SummarizeEvery"]
+    return {
+        "seed_everything": 0,
+        **({"model": report.model} if report.model else {}),
+        "data": instance(f"feedline.datamodules.{report.datamodule.__name__}", **report.arguments),
+        "trainer": {
+            "max_steps": 1000,
+            "logger": instance(
+                "lightning.pytorch.loggers.WandbLogger", project="feedline", save_dir="runs", offline=True
+            ),
+            "callbacks": [instance(f"feedline.callbacks.{name}", steps=250) for name in cadences],
+        },
+    }

@@ -1,0 +1,63 @@
+"""Builders in worker processes, for code that holds the interpreter or uses global generators."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+
+class Processes:
+    """Workers that stay alive between epochs, until `close` or until this object is collected.
+
+    Args:
+        options: For the `DataLoader` that carries the jobs and batches.
+    """
+
+    def __init__(self, build: Callable[[Any], Any], workers: int, **options: Any) -> None:
+        self._build, self._options = build, {"num_workers": workers, **options}
+        self._idle: list[DataLoader[Any]] = []
+
+    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        idle = self._idle
+        # A persistent DataLoader serves one loop at a time, so a second loop gets one of its own.
+        loader = idle.pop() if idle else self._new_loader()
+        loader.sampler.jobs = jobs  # type: ignore[attr-defined]
+        try:
+            yield from loader
+        except GeneratorExit:
+            idle[:] = [loader]
+            raise
+        idle[:] = [loader]  # not after an error, which may have killed a worker
+
+    def close(self) -> None:
+        self._idle = []  # a new list, so that loops still in progress do not put theirs back
+
+    def _new_loader(self) -> DataLoader[Any]:
+        return DataLoader(
+            _Builder(self._build),
+            sampler=_Jobs(),
+            batch_size=None,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # or each epoch would draw from the model's generator
+            **self._options,
+        )
+
+
+class _Builder(Dataset[Any]):
+    def __init__(self, build: Callable[[Any], Any]) -> None:
+        self.build = build
+
+    def __getitem__(self, job: Any) -> Any:
+        return self.build(job)
+
+
+class _Jobs:
+    jobs: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.jobs)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,68 @@
+"""A DataModule's splits, each opened on first use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from feedline.damage import find_damaged, report_skipped
+from feedline.dataset import BatchDataset
+from feedline.errors import ConfigError, DataError
+from feedline.sources import Sources, role_of
+from feedline.splits import Split, hold_out
+
+
+@dataclass(kw_only=True, eq=False)
+class SplitTable:
+    sources: Sources
+    val_fraction: float | None
+    split_seed: int
+    overfit: list[int] | None
+    skip_damaged: bool
+    open_dataset: Callable[[Any], BatchDataset]
+    finish_dataset: Callable[[Any, str], None]
+    opened: dict[str, Split] = field(default_factory=dict)
+    skipped: dict[str, dict[int, str]] = field(default_factory=dict)
+
+    def served(self, split: str, workers: int) -> Split:
+        """What the split's loader serves."""
+        stored = self.stored(split, workers)
+        if self.overfit is None or role_of(split) == "predict":
+            return stored
+        train = self.stored("train", workers)
+        try:
+            chosen = train.checked(self.overfit)
+        except (IndexError, ConfigError) as error:
+            raise ConfigError(f"overfit must name training samples. {error}") from None
+        return train.select(chosen, max(len(train), len(chosen)) if split == "train" else None)
+
+    def stored(self, split: str, workers: int) -> Split:
+        """The split's own samples, whatever `overfit` says."""
+        split = self.sources.resolve(split)
+        if split not in self.opened:
+            self._open("train" if self.val_fraction and split == "val" else split, workers)
+        return self.opened[split]
+
+    def _open(self, split: str, workers: int) -> None:
+        dataset = self.open_dataset(self.sources[split])
+        if not len(dataset):
+            raise DataError(f"The '{split}' source {self.sources[split]} holds no samples.")
+        damaged: dict[int, str] = {}
+        if self.skip_damaged:
+            damaged = self.skipped[split] = find_damaged(dataset, workers)
+            report_skipped(split, damaged, len(dataset))
+
+        parts = {split: Split(dataset)}
+        if split == "train" and self.val_fraction:  # before skipping, so that damage moves no sample across
+            parts["train"], parts["val"] = hold_out(dataset, self.val_fraction, self.split_seed)
+        parts = {name: part.without(list(damaged)) for name, part in parts.items()}
+        for name, part in parts.items():
+            if not len(part):
+                raise DataError(f"Only damaged records fell to '{name}'. Change val_fraction or split_seed.")
+
+        self.opened.update(parts)  # first, as finishing may take statistics from these very samples
+        try:
+            self.finish_dataset(dataset, role_of(split))
+        except BaseException:
+            for name in parts:
+                del self.opened[name]
+            raise

@@ -1,0 +1,65 @@
+import re
+from pathlib import Path
+
+import pytest
+import wandb
+import yaml
+
+from feedline.cli import main
+from support.lmdbs import datum, image_file, pillow_pixels, random_images, write_entries
+from support.wandb_runs import history
+
+
+def inspect(capsys, *arguments):
+    assert main(["inspect", *map(str, arguments)]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_report_is_right_and_its_config_trains(tmp_path, capsys):
+    images = random_images(30, (3, 10, 12)) // 2 + 3
+    images[:, 2] = 200
+    entries = {b"%08d_x\n.png" % number: datum(image[::-1], number % 3) for number, image in enumerate(images)}
+    entries[b"00000030_\nbad"] = b"\x08"
+    entries[b"00000031_small"] = datum(images[0, ::-1, :9, :9], 4)
+    printed = inspect(capsys, write_entries(tmp_path / "no: #1\nyes", entries))
+    for fact in ("records: 32", "3x10x12 (30), 3x9x9 (1)", "values: 3 to 200", "4 different numbers from 0 to 4"):
+        assert fact in printed
+    assert "damaged: 1" in printed and "record 30" in printed and "probably BGR" in printed
+    assert (pillow_pixels(re.search(r"preview: (.+)", printed)[1])[2, 4:80, 4:90] == 200).all()
+
+    data = yaml.safe_load(printed)["data"]["init_args"]
+    assert data["train"] == str(tmp_path / "no: #1\nyes") and data["resize"] == [10, 12]
+    assert data["mean"] == pytest.approx(images.mean((0, 2, 3)), abs=0.2) and data["std"][2] == 1
+    Path("mine.yaml").write_text(printed)
+    assert (
+        main(
+            [
+                "fit",
+                "--config=mine.yaml",
+                "--trainer.max_steps=250",
+                "--model.width=2",
+                "--trainer.enable_progress_bar=false",
+            ]
+        )
+        == 0
+    )
+    wandb.finish()
+    assert {"val/accuracy", "batch/val/image", "summary/passes"} <= {key for row in history("runs") for key in row}
+
+
+def test_sampling_an_unlabelled_single_file(tmp_path, capsys):
+    entries = {b"%d" % number: image_file(image) for number, image in enumerate(random_images(20))}
+    printed = inspect(capsys, write_entries(tmp_path / "bare", entries, subdir=False), "--sample=5", "--output=seen")
+    assert "20, of which 5 were read" in printed and "labels: none" in printed and "--model YOUR" in printed
+    assert Path("seen/image.png").is_file()
+
+
+def test_real_databases(real_data, capsys):
+    assert "1 (325), 0 (55)" in inspect(capsys, real_data / "lmdb/coiss/test_lmdb")
+    assert "text recognition" in inspect(capsys, real_data / "lmdb/ocr/imgs.lmdb")
+    assert "raw float32 (6)" in inspect(capsys, real_data / "caffe/imageset/float_data")
+
+
+def test_paths_that_are_no_source(tmp_path, capsys):
+    for path, message in [(tmp_path / "absent", "No such file"), (tmp_path, "no source that Feedline knows")]:
+        assert main(["inspect", str(path)]) == 1 and message in capsys.readouterr().err

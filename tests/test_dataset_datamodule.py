@@ -1,0 +1,134 @@
+import multiprocessing
+import random
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import LightningModule, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision import datasets, transforms
+
+from feedline import ConfigError, generators
+from feedline.callbacks import RandomState, TestEvery, ValidateEvery, VisualizeEvery
+from feedline.datamodules import DatasetDataModule
+from support.lmdbs import image_file, random_images
+from support.training import quiet_trainer
+
+
+class Dice:
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return index, torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])
+
+
+class Fragile(Dice):
+    def __getitem__(self, index):
+        return 1 // (index - 7)
+
+
+@pytest.fixture(scope="module")
+def photographs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photographs")
+    for number, image in enumerate(random_images(14, (3, 12, 12))):
+        (folder / str(number % 3)).mkdir(exist_ok=True)
+        (folder / str(number % 3) / f"{number}.png").write_bytes(image_file(image))
+    steps = [transforms.RandomResizedCrop(8), transforms.ColorJitter(0.4), transforms.ToTensor()]
+    return datasets.ImageFolder(folder, transforms.Compose(steps))
+
+
+def contents(batches):
+    return [[field.tolist() for field in batch] for batch in batches]
+
+
+def two_passes(dataset, **options):
+    loader = DatasetDataModule(train=dataset, batch_size=4, **options).train_dataloader()
+    return [contents(loader), contents(loader)]
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": False}, {"multiprocessing_context": "spawn"}], ids=str)
+def test_torchvision_transforms_repeat_for_any_workers_and_differ_each_pass(photographs, options):
+    expected = two_passes(photographs, num_workers=0, shuffle=False)
+    assert two_passes(photographs, num_workers=2, shuffle=False, **options) == expected
+    for (first, labels), (second, same_labels) in zip(*expected, strict=True):
+        assert labels == same_labels and all(a != b for a, b in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_every_generator_is_seeded_per_sample_and_put_back(workers):
+    before = generators.capture()
+    passes = two_passes(Dice(), num_workers=workers)
+    after = generators.capture()
+    assert before["python"] == after["python"] and torch.equal(before["cpu"], after["cpu"])
+    assert torch.equal(before["numpy"][1], after["numpy"][1]) and before["numpy"][2:] == after["numpy"][2:]
+    rolls = [roll for one_pass in passes for _, batch in one_pass for roll in batch]
+    assert len(np.unique(rolls)) == 60
+    (whole,) = DatasetDataModule(train=Dice(), batch_size=10, num_workers=0).train_dataloader()
+    assert whole[1].tolist() == rolls[:10]
+
+
+def test_evaluation_always_gives_the_same_samples():
+    data = DatasetDataModule(val=Dice(), batch_size=10, num_workers=1)
+    stock = DataLoader(data.dataset("val"), 10, collate_fn=data.collate_fn)
+    assert contents(data.val_dataloader()) == contents(stock) == contents([data.batch("val", range(10))])
+
+
+def test_cut_and_overlapping_loops_and_teardown():
+    expected = two_passes(Dice(), num_workers=0)
+    data = DatasetDataModule(train=Dice(), batch_size=4, num_workers=2)
+    loader = data.train_dataloader()
+    assert contents(islice(loader, 1)) == expected[0][:1]
+    outer = iter(loader)
+    assert contents([next(outer), *islice(loader, 1), *outer]) == [expected[0][0], *expected[0]]
+    assert contents(loader) == expected[1] and len(multiprocessing.active_children()) == 2
+    data.teardown()
+    assert not multiprocessing.active_children()
+
+
+def test_errors_reach_the_loop_or_are_skipped():
+    with pytest.raises(ZeroDivisionError):
+        two_passes(Fragile(), num_workers=2)
+    data = DatasetDataModule(val=Fragile(), on_error="skip", collate_fn=len)
+    with pytest.warns(UserWarning, match="Sample 7 of Fragile raised ZeroDivisionError"):
+        assert list(data.val_dataloader()) == [9]
+
+
+def test_sources_that_are_not_map_style_are_refused():
+    for source in (DataLoader(Dice()), "a/path", iter([1])):
+        with pytest.raises(ConfigError, match="map-style"):
+            DatasetDataModule(train=source).setup()
+
+
+class Pairs(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(192, 3))
+
+    def training_step(self, batch, batch_idx):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    validation_step = test_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_a_run_with_cadences_resumes_with_another_worker_count(photographs, tmp_path):
+    def run(workers, seed, callbacks, checkpoint=None):
+        seed_everything(seed)
+        model = Pairs()
+        extra = TensorDataset(torch.zeros(2, 3, 8, 8), torch.tensor([0, 1]))
+        data = DatasetDataModule(train=photographs, val_fraction=0.2, test=extra, batch_size=4, num_workers=workers)
+        callbacks = [ValidateEvery(2), TestEvery(3), VisualizeEvery(8), RandomState(), *callbacks]
+        quiet_trainer(max_steps=8, callbacks=callbacks).fit(model, data, ckpt_path=checkpoint)
+        return model.net[2].weight
+
+    unbroken = run(2, 0, [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)])
+    assert not multiprocessing.active_children()
+    assert torch.equal(run(0, 1, [], tmp_path / "step=4.ckpt"), unbroken)
+    assert Path("media/batch/train/image/step_00000008.txt").read_text().startswith("0, 0, ")
+    assert '"batch.0","float32","[8, 3, 8, 8]"' in Path("media/batch/train/fields/step_00000008.csv").read_text()
