@@ -3,6 +3,7 @@
 from feedline.callbacks.cadence import Cadence
 from feedline.callbacks.empty_cache import EmptyCacheEvery
 from feedline.callbacks.random_state import RandomState
+from feedline.callbacks.replay.callback import ReplayBuffer
 from feedline.callbacks.summary import SummarizeEvery
 from feedline.callbacks.testing import TestEvery
 from feedline.callbacks.validation import ValidateEvery
@@ -12,6 +13,7 @@ __all__ = [
     "Cadence",
     "EmptyCacheEvery",
     "RandomState",
+    "ReplayBuffer",
     "SummarizeEvery",
     "TestEvery",
     "ValidateEvery",

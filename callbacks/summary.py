@@ -1,3 +1,4 @@
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -33,6 +34,8 @@ class SummarizeEvery(Cadence):
     The keys are `summary/samples_per_second`, `summary/data_wait_share` and `summary/passes`. Time runs from
     asking for a batch to the end of its step, so validation, tests and checkpoints do not count.
 
+    A callback or DataModule adds figures by defining `summarize(trainer)`, which all ranks call together.
+
     Args:
         steps: The period, in optimizer steps.
         start: The earliest step.
@@ -46,9 +49,11 @@ class SummarizeEvery(Cadence):
         self._asked_at = 0.0
         self._shadows = ExitStack()
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        internals.move_callback(trainer, self, 0)  # stops the clock before other callbacks do their work
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        internals.move_callback(trainer, self, 0)  # stops the clock before other callbacks do their work
         self._window, self._asked_at = _Window(), time.perf_counter()
         # The profiler hears of every fetch, whatever the loader.
         profiler = trainer.profiler  # type: ignore[attr-defined]
@@ -67,11 +72,16 @@ class SummarizeEvery(Cadence):
         rate = sum(window.samples for window in windows) / max(window.seconds for window in windows)
         share = max(window.waited / window.seconds for window in windows)  # all ranks wait for the slowest
         figures = {"samples_per_second": rate or None, "data_wait_share": share, "passes": _passes(trainer)}
+        added: dict[str, float] = {}
+        for reporter in (datamodule_of(trainer), *internals.callbacks(trainer)):
+            added |= getattr(reporter, "summarize", lambda _: {})(trainer)
+        figures |= added
         publish_scalars(trainer, {f"summary/{name}": value for name, value in figures.items() if value is not None})
         if self.verbose:
             verdict = "loading is a bottleneck: try more workers" if share >= _BOTTLENECK_SHARE else "loading keeps up"
             parts = [f"{rate:,.0f} samples a second"] if rate else []
             parts += [] if figures["passes"] is None else [f"{figures['passes']:.2f} passes"]
+            parts += [f"{name.replace('_', ' ')} {round(value, 2):,}" for name, value in added.items()]
             pl_module.print(f"Step {self.step}:", ", ".join([*parts, f"{share:.1%} waiting for data ({verdict})"]))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -104,6 +114,6 @@ def _sample_count(batch: Any) -> int:
 def _passes(trainer: Trainer) -> float | None:
     data, loader = datamodule_of(trainer), trainer.train_dataloader
     if isinstance(data, DataModule):
-        return data.passes
+        return statistics.fmean(from_all_ranks(trainer, data.passes))  # they differ under a replay buffer
     length = None if isinstance(loader, Mapping | list | tuple) else sized_len(loader)
     return internals.batches_begun(trainer) / length if length else None

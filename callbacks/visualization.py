@@ -15,7 +15,7 @@ from feedline.callbacks.sets import datamodule_of, load_test_sets, named_loaders
 from feedline.datamodule import DataModule
 from feedline.errors import ConfigError, FeedlineError
 from feedline.lightning_internals import to_model
-from feedline.loaders import Loader, deliver
+from feedline.loaders import Loader
 from feedline.media import Media, Table
 from feedline.order import evenly_spaced
 from feedline.preview import preview_anything
@@ -102,7 +102,7 @@ class VisualizeEvery(Cadence):
                 if as_tuple and isinstance(batch, list | tuple):
                     batch = dict(zip(as_tuple, batch, strict=False))
                 return _by_name(getattr(data, "preview", preview_anything)(batch))
-            batch = to_model(trainer, deliver(batch, as_tuple))
+            batch = to_model(trainer, data.deliver(batch) if isinstance(data, DataModule) else batch)
             with trainer.precision_plugin.val_step_context():
                 return _by_name(model.visualize(self.kind, batch))  # type: ignore[operator]
 

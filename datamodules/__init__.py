@@ -3,5 +3,6 @@
 from feedline.datamodules.generic import DatasetDataModule
 from feedline.datamodules.images.cifar10 import CIFAR10DataModule
 from feedline.datamodules.images.datamodule import LMDBDataModule
+from feedline.datamodules.voxels.datamodule import VoxelDataModule
 
-__all__ = ["CIFAR10DataModule", "DatasetDataModule", "LMDBDataModule"]
+__all__ = ["CIFAR10DataModule", "DatasetDataModule", "LMDBDataModule", "VoxelDataModule"]

@@ -6,14 +6,31 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import ConfigError, DataError, FeedlineError
 
 if TYPE_CHECKING:
+    from feedline.collates import ragged_collate
     from feedline.datamodule import DataModule
     from feedline.dataset import BatchDataset
     from feedline.draws import Draws
+    from feedline.ragged import Ragged
 
-__all__ = ["BatchDataset", "ConfigError", "DataError", "DataModule", "Draws", "FeedlineError"]
+__all__ = [
+    "BatchDataset",
+    "ConfigError",
+    "DataError",
+    "DataModule",
+    "Draws",
+    "FeedlineError",
+    "Ragged",
+    "ragged_collate",
+]
 
 # Imported on first use, as torch and Lightning take seconds to load.
-_MODULE_OF = {"BatchDataset": "dataset", "DataModule": "datamodule", "Draws": "draws"}
+_MODULE_OF = {
+    "BatchDataset": "dataset",
+    "DataModule": "datamodule",
+    "Draws": "draws",
+    "Ragged": "ragged",
+    "ragged_collate": "collates",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,19 @@ def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
 
 def optional_whole_number(name: str, value: Any, *, minimum: int | None = None) -> int | None:
     return None if value is None else whole_number(name, value, minimum=minimum)
+
+
+def optional_fraction(name: str, value: Any) -> float | None:
+    """0 counts as unset."""
+    if value is not None and not (isinstance(value, Real) and 0 <= float(value) < 1):
+        raise ConfigError(f"{name} must be at least 0 and below 1, but is {value!r}.")
+    return float(value) if value else None
+
+
+def positive_number(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and 0 < float(value) < np.inf):
+        raise ConfigError(f"{name} must be a number above 0, but is {value!r}.")
+    return float(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:

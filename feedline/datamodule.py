@@ -3,7 +3,7 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -12,12 +12,19 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.parsing import collect_init_args
 
-from feedline.arguments import describe_changes, one_of, optional_whole_number, plain_arguments, whole_number
+from feedline.arguments import (
+    describe_changes,
+    one_of,
+    optional_fraction,
+    optional_whole_number,
+    plain_arguments,
+    whole_number,
+)
 from feedline.cursor import Cursor
 from feedline.dataset import Batch, BatchDataset, collate
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.loaders import EvaluationLoader, FitLoader, Running, TrainingLoader, build_batch
+from feedline.loaders import EvaluationLoader, Feeder, FitLoader, Running, TrainingLoader, build_batch, select_tuple
 from feedline.media import Media
 from feedline.order import TrainingOrder, evaluation_batches
 from feedline.preview import preview_anything
@@ -39,7 +46,8 @@ class DataModule(LightningDataModule):
         test: The test source, or {name: source}.
         predict: The prediction source, or {name: source}.
         val_fraction: Hold this share of `train` out for validation, in place of `val`.
-        split_seed: Fixes which samples are held out.
+        test_fraction: Hold a further share out, in place of `test`.
+        split_seed: Fixes which samples are held out, and any draws in evaluation.
         batch_size: Training samples a step, per rank.
         eval_batch_size: Samples a batch outside training. By default `batch_size`.
         drop_last: Leave out the short last batch of each training pass.
@@ -57,7 +65,7 @@ class DataModule(LightningDataModule):
         as_tuple: Keys to yield as a tuple, for models written as `x, y = batch`.
     """
 
-    batch_settings: tuple[str, ...] = ("val_fraction", "split_seed")
+    batch_settings: tuple[str, ...] = ("val_fraction", "test_fraction", "split_seed")
     """The arguments that trained weights depend on. Loading a checkpoint warns of a change in one."""
 
     def __init__(
@@ -68,6 +76,7 @@ class DataModule(LightningDataModule):
         test: Any = None,
         predict: Any = None,
         val_fraction: float | None = None,
+        test_fraction: float | None = None,
         split_seed: int = 0,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
@@ -84,13 +93,14 @@ class DataModule(LightningDataModule):
         as_tuple: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        if val_fraction is not None and not 0 <= val_fraction < 1:
-            raise ConfigError(f"val_fraction must be at least 0 and below 1, but is {val_fraction}.")
+        self.val_fraction = optional_fraction("val_fraction", val_fraction)
+        self.test_fraction = optional_fraction("test_fraction", test_fraction)
+        fractions = {"val": self.val_fraction, "test": self.test_fraction}
+        held_out = {role: fraction for role, fraction in fractions.items() if fraction}
         if isinstance(as_tuple, str):
             raise ConfigError(f"as_tuple takes a list of keys, such as ['image', 'label'], not {as_tuple!r}.")
         sources = {"train": train, "val": val, "test": test, "predict": predict}
-        self._sources = Sources(sources, holds_out=bool(val_fraction))
-        self.val_fraction = float(val_fraction) if val_fraction else None
+        self._sources = Sources(sources, held_out=held_out)
         self.split_seed = whole_number("split_seed", split_seed)
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.eval_batch_size = optional_whole_number("eval_batch_size", eval_batch_size, minimum=1)
@@ -108,7 +118,7 @@ class DataModule(LightningDataModule):
 
         self._splits = SplitTable(
             sources=self._sources,
-            val_fraction=self.val_fraction,
+            held_out=held_out,
             split_seed=self.split_seed,
             overfit=self.overfit,
             skip_damaged=on_error == "skip",
@@ -117,7 +127,8 @@ class DataModule(LightningDataModule):
         )
         self.skipped = self._splits.skipped
         """Under `on_error="skip"`, each source's damaged records: {split: {stored position: reason}}."""
-        self._cursor = Cursor()
+        self.cursor = Cursor()
+        self.feeder: Feeder | None = None
         self._running = Running()
 
         # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
@@ -152,15 +163,15 @@ class DataModule(LightningDataModule):
     @property
     def passes(self) -> float:
         """How many times training has been through its data, over all ranks and resumes."""
-        return self._cursor.position / len(self.dataset("train"))
+        return self.cursor.position / len(self.dataset("train"))
 
     @property
     def seed(self) -> int:
         """The seed in force."""
         if self._given_seed is not None:
             return self._given_seed
-        if self._cursor.stream is not None:
-            return self._cursor.stream["seed"]
+        if self.cursor.stream is not None:
+            return self.cursor.stream["seed"]
         return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
     @property
@@ -201,13 +212,25 @@ class DataModule(LightningDataModule):
         draws = Draws(self.seed, whole_number("pass_number", pass_number, minimum=0), np.arange(len(checked)))
         return build_batch(samples, self.transform, (checked, draws))
 
+    # For callbacks
+
+    def deliver(self, batch: Batch, *, training: bool = False) -> Any:
+        """The batch in the form that the model takes."""
+        if self.feeder is not None and not training:
+            batch = self.feeder.for_evaluation(batch)
+        return batch if self.as_tuple is None else select_tuple(batch, self.as_tuple)
+
+    def fresh_batches(self) -> Iterator[Batch]:
+        """The endless training stream from the cursor on, for a feeder to draw on at its own rate."""
+        return self._running.add(self.train_dataloader().endless())
+
     # Lightning's hooks
 
     def setup(self, stage: str | None = None) -> None:
         """Open the sources of a stage ("fit", "validate", "test" or "predict"), or all of them."""
         trainer = self._fitting_trainer
         if stage == "fit" and trainer is not None and trainer.global_step == 0:
-            self._cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
+            self.cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
         for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
             for split in self._sources.splits(role):
                 self.dataset(split)
@@ -215,13 +238,13 @@ class DataModule(LightningDataModule):
     def train_dataloader(self) -> TrainingLoader:
         arguments: dict[str, Any] = {
             **self._loader_arguments("train"),
-            "cursor": self._cursor,
+            "cursor": self.cursor,
             "describe_stream": self._describe_stream,
             "make_order": self._training_order,
             "steps_per_epoch": self.steps_per_epoch,
         }
         trainer = self._fitting_trainer
-        return FitLoader(trainer=trainer, **arguments) if trainer else TrainingLoader(**arguments)
+        return FitLoader(trainer=trainer, feeder=self.feeder, **arguments) if trainer else TrainingLoader(**arguments)
 
     def val_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
         if self._fitting_trainer and not self._sources.splits("val"):
@@ -235,10 +258,10 @@ class DataModule(LightningDataModule):
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._cursor.state_dict() | {"settings": self._settings()}
+        return self.cursor.state_dict() | {"settings": self._settings()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._cursor.load_state_dict(state_dict)
+        self.cursor.load_state_dict(state_dict)
         if changes := describe_changes(state_dict["settings"], self._settings()):
             warnings.warn(
                 f"The checkpoint was trained on other batches than this DataModule makes: {changes}.", stacklevel=2
@@ -257,7 +280,7 @@ class DataModule(LightningDataModule):
         return {
             "dataset": samples,
             "workers": self.make_workers(partial(build_batch, samples, self.transform if split == "train" else None)),
-            "as_tuple": self.as_tuple,
+            "deliver": self.deliver,
             "running": self._running,
         }
 
@@ -282,7 +305,8 @@ class DataModule(LightningDataModule):
             "shuffle": self.shuffle,
             "replacement": self.replacement,
             "val_fraction": self.val_fraction,
-            "split_seed": self.split_seed if self.val_fraction else None,
+            "split_seed": self.split_seed if self._splits.held_out else None,
+            "test_fraction": self.test_fraction,
             "overfit": self.overfit,
             "samples": len(train),
             "data": train.dataset.fingerprint(),

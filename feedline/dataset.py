@@ -44,6 +44,14 @@ class BatchDataset(ABC):
         """Raise `DataError` if this record is damaged. `on_error="skip"` calls it for each."""
         self.sample(index)
 
+    def known_damage(self) -> dict[int, str] | None:
+        """Each damaged record's reason, where opening has already read them all. `setup` then acts on it."""
+        return None
+
+    def left_out(self) -> list[int]:
+        """Sound records that no split should hold."""
+        return []
+
     def fingerprint(self) -> str:
         """Tells this data from other data of the same length, wherever it is stored."""
         return ""

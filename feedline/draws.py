@@ -12,7 +12,7 @@ import torch
 from feedline.jit import jit
 
 # What a value is for, so that one (seed, pass, slot) gives unrelated values for different uses.
-_SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT = range(5)
+_SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT, _RANK = range(6)
 _SEED_MASK = 2**63 - 1
 
 
@@ -50,9 +50,14 @@ class Draws:
         return _integers(self.seed & _SEED_MASK, self.pass_number, _REPLACEMENT, self.slots, size)
 
 
-def pick_subset(size: int, count: int, seed: int) -> np.ndarray:
-    """`count` distinct members of `range(size)`, sorted. A larger count keeps the earlier picks."""
-    return np.sort(_permute(seed & _SEED_MASK, 0, _HOLD_OUT, np.arange(count), size))
+def pick_subset(size: int, count: int, seed: int, *, after: int = 0) -> np.ndarray:
+    """`count` distinct members of `range(size)`, sorted, and none of them among the first `after` picks."""
+    return np.sort(_permute(seed & _SEED_MASK, 0, _HOLD_OUT, np.arange(after, after + count), size))
+
+
+def seed_for_rank(seed: int, rank: int) -> int:
+    """For draws that each rank makes on its own."""
+    return int(_integers(seed & _SEED_MASK, 0, _RANK, np.array([rank]), _SEED_MASK)[0])
 
 
 @jit

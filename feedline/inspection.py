@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from feedline.datamodule import DataModule
+from feedline.media import Media
 
 
 @dataclass(kw_only=True)
@@ -14,7 +17,10 @@ class Report:
     datamodule: type[DataModule]
     arguments: dict[str, Any]
     """Plain arguments that make `datamodule` train on this source."""
-    previewed: list[int]
-    """The stored positions of a few sound samples."""
+    preview: dict[str, Media]
     model: dict[str, Any] = field(default_factory=dict)
     """The config of an example model that suits the data, if there is one."""
+
+
+def spread(counts: np.ndarray) -> str:
+    return f"{counts.min():,} to {counts.max():,}, with a median of {np.median(counts):,.0f}"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, tee
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -35,6 +35,15 @@ Job = tuple[np.ndarray, Draws | None]
 """Indices into a split, and their draws if this is a training batch."""
 
 
+class Feeder(Protocol):
+    """Stands between the training stream and the Trainer, as a replay buffer does."""
+
+    def next_batch(self) -> Batch: ...
+
+    def for_evaluation(self, batch: Batch) -> Batch:
+        """The batch with whatever `next_batch` adds, so that one model method serves both."""
+
+
 class Running:
     """Iterators and worker processes, so that they can be stopped while something still holds them."""
 
@@ -58,7 +67,8 @@ class Loader:
     dataset: Split
     workers: Workers
     """Turns `Job`s into batches."""
-    as_tuple: tuple[str, ...] | None
+    deliver: Callable[..., Any]
+    """`DataModule.deliver`"""
     running: Running
 
     def __iter__(self) -> Iterator[Any]:
@@ -81,7 +91,7 @@ class EvaluationLoader(Loader):
         jobs = ((np.arange(indices.start, indices.stop, indices.step), None) for indices in self.batches)
         with closing(self.workers.map(jobs)) as built:
             for batch in built:
-                yield deliver(batch, self.as_tuple)
+                yield self.deliver(batch)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -104,7 +114,12 @@ class TrainingLoader(Loader):
             for number, batch in enumerate(batches, start=1):
                 if number == count:  # before the yield: a caller who counts batches never comes back
                     self.cursor.epoch_start = self.cursor.position
-                yield batch
+                yield self.deliver(batch, training=True)
+
+    def endless(self) -> Batches:
+        """The stream from the cursor on, as dicts."""
+        order = self.make_order()
+        yield from self._hand_out(order, order.steps(self.cursor.position))
 
     def _hand_out(self, order: TrainingOrder, steps: Iterable[Step]) -> Batches:
         self.cursor.enter(self.describe_stream())
@@ -112,7 +127,7 @@ class TrainingLoader(Loader):
         with closing(self.workers.map(map(order.samples, to_build))) as built:
             for step, batch in zip(to_count, built, strict=True):
                 self.cursor.position = step.end
-                yield deliver(batch, self.as_tuple)
+                yield batch
 
 
 @dataclass(kw_only=True, eq=False)
@@ -120,10 +135,20 @@ class FitLoader(TrainingLoader):
     """For `Trainer.fit`: each epoch continues the stream, wherever the one before was cut."""
 
     trainer: Trainer
+    feeder: Feeder | None
 
     def _batches(self) -> Batches:
         if resumed_in_finished_epoch(self.trainer):
             return
+        with closing(self._fed(self.feeder) if self.feeder else self._from_stream()) as batches:
+            for batch in batches:
+                yield self.deliver(batch, training=True)
+
+    def _fed(self, feeder: Feeder) -> Batches:
+        for _ in range(len(self)):
+            yield feeder.next_batch()
+
+    def _from_stream(self) -> Batches:
         order, start, begun = self.make_order(), self.cursor.position, batches_begun(self.trainer)
         if overfits_batches(self.trainer):
             done = batches_begun_in_epoch(self.trainer)
@@ -160,10 +185,7 @@ def build_batch(split: Split, transform: Transform | None, job: Job) -> Any:
     return transformed
 
 
-def deliver(batch: Batch, as_tuple: tuple[str, ...] | None) -> Any:
-    """The batch in the form that the model takes."""
-    if as_tuple is None:
-        return batch
+def select_tuple(batch: Batch, as_tuple: tuple[str, ...]) -> tuple[Any, ...]:
     keys = list(batch) if isinstance(batch, Mapping) else []
     if missing := [key for key in as_tuple if key not in keys]:
         raise ConfigError(f"as_tuple names {missing}, but the keys of a batch are {keys}.")

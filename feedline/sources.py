@@ -1,7 +1,7 @@
 """The names of splits, and the source that each is read from."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from feedline.errors import ConfigError
@@ -16,14 +16,15 @@ PathSources = dict[str, str | os.PathLike] | str | os.PathLike | None
 class Sources:
     """Maps splits such as "train", "val" and "val/clean" to sources."""
 
-    def __init__(self, given: Mapping[str, Any], *, holds_out: bool) -> None:
+    def __init__(self, given: Mapping[str, Any], *, held_out: Collection[str]) -> None:
         if isinstance(given["train"], Mapping):
             raise ConfigError("train takes one source. Only val, test and predict take {name: source}.")
-        if holds_out and given["val"] is not None:
-            raise ConfigError("val and val_fraction are both set. Set one of them to None.")
-        if holds_out and given["train"] is None:
-            raise ConfigError("val_fraction holds out a share of train, but train is not set.")
-        self._sources: dict[str, Any] = {"val": given["train"]} if holds_out else {}
+        for role in held_out:
+            if given[role] is not None:
+                raise ConfigError(f"{role} and {role}_fraction are both set. Set one of them to None.")
+            if given["train"] is None:
+                raise ConfigError(f"{role}_fraction holds out a share of train, but train is not set.")
+        self._sources: dict[str, Any] = dict.fromkeys(held_out, given["train"])
         for role, source in given.items():
             if isinstance(source, Mapping):
                 self._sources.update({f"{role}/{name}": named for name, named in source.items()})
@@ -46,7 +47,7 @@ class Sources:
         if named:
             raise ConfigError(f"There are several '{split}' sets. Name one of {named}.")
         if split in ROLES:
-            held_out = " or val_fraction" if split == "val" else ""
+            held_out = f" or {split}_fraction" if split in ("val", "test") else ""
             raise ConfigError(f"There is no '{split}' data. Give the DataModule {split}=...{held_out}.")
         raise ConfigError(f"There is no split {split!r}. The splits are {list(self._sources)}.")
 

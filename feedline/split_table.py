@@ -14,7 +14,8 @@ from feedline.splits import Split, hold_out
 @dataclass(kw_only=True, eq=False)
 class SplitTable:
     sources: Sources
-    val_fraction: float | None
+    held_out: dict[str, float]
+    """The share of "train" that goes to "val" or "test"."""
     split_seed: int
     overfit: list[int] | None
     skip_damaged: bool
@@ -39,25 +40,30 @@ class SplitTable:
         """The split's own samples, whatever `overfit` says."""
         split = self.sources.resolve(split)
         if split not in self.opened:
-            self._open("train" if self.val_fraction and split == "val" else split, workers)
+            self._open("train" if split in self.held_out else split, workers)
         return self.opened[split]
 
     def _open(self, split: str, workers: int) -> None:
         dataset = self.open_dataset(self.sources[split])
         if not len(dataset):
             raise DataError(f"The '{split}' source {self.sources[split]} holds no samples.")
-        damaged: dict[int, str] = {}
+        damaged = dataset.known_damage()
         if self.skip_damaged:
-            damaged = self.skipped[split] = find_damaged(dataset, workers)
+            damaged = self.skipped[split] = find_damaged(dataset, workers) if damaged is None else damaged
             report_skipped(split, damaged, len(dataset))
+        elif damaged:
+            raise DataError(
+                f"{next(iter(damaged.values()))} Set on_error='skip' to leave out the {len(damaged)} damaged "
+                f"sample(s) of '{split}'."
+            )
 
         parts = {split: Split(dataset)}
-        if split == "train" and self.val_fraction:  # before skipping, so that damage moves no sample across
-            parts["train"], parts["val"] = hold_out(dataset, self.val_fraction, self.split_seed)
-        parts = {name: part.without(list(damaged)) for name, part in parts.items()}
+        if split == "train" and self.held_out:  # before skipping, so that damage moves no sample across
+            parts = hold_out(dataset, self.held_out, self.split_seed)
+        parts = {name: part.without([*(damaged or ()), *dataset.left_out()]) for name, part in parts.items()}
         for name, part in parts.items():
             if not len(part):
-                raise DataError(f"Only damaged records fell to '{name}'. Change val_fraction or split_seed.")
+                raise DataError(f"Only records that are left out fell to '{name}'. Change its fraction or split_seed.")
 
         self.opened.update(parts)  # first, as finishing may take statistics from these very samples
         try:

@@ -60,14 +60,16 @@ class Split(Dataset[Any]):
         return Split(self.dataset, members[~np.isin(members, stored_positions)])
 
 
-def hold_out(dataset: BatchDataset, fraction: float, seed: int) -> tuple[Split, Split]:
-    """A random (training, validation) partition, each in stored order."""
+def hold_out(dataset: BatchDataset, fractions: dict[str, float], seed: int) -> dict[str, Split]:
+    """A random partition into "train" and the splits that `fractions` names, each in stored order."""
     size = len(dataset)
-    count = round(size * fraction)
-    if not 0 < count < size:
-        raise ConfigError(
-            f"val_fraction={fraction} of {size} samples leaves {size - count} for training and {count} for "
-            "validation. Choose a fraction that leaves some for both."
-        )
-    held = pick_subset(size, count, seed)
-    return Split(dataset, np.delete(np.arange(size), held)), Split(dataset, held)
+    counts = {split: round(size * fraction) for split, fraction in fractions.items()}
+    left = size - sum(counts.values())
+    if min(left, *counts.values()) < 1:
+        shares = " and ".join(f"{split}_fraction={fraction}" for split, fraction in fractions.items())
+        raise ConfigError(f"{shares} of {size} samples leaves {counts | {'train': left}}. Each needs at least one.")
+    held: dict[str, np.ndarray] = {}
+    for split, count in counts.items():
+        held[split] = pick_subset(size, count, seed, after=sum(map(len, held.values())))
+    members = {"train": np.delete(np.arange(size), np.concatenate(list(held.values())))} | held
+    return {split: Split(dataset, positions) for split, positions in members.items()}

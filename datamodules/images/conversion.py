@@ -1,7 +1,6 @@
 """What `feedline convert` reads, and how each image becomes a record."""
 
 import io
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from feedline.datamodules.images.decoding import decode, swapped_channels
 from feedline.datamodules.images.geometry import Size, resize_image
 from feedline.datamodules.images.writer import Sample
 from feedline.errors import ConfigError, DataError
+from feedline.folders import files_below, is_visible
 
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
@@ -66,7 +66,7 @@ def class_folders(root: Path, classes: list[str] | None = None) -> tuple[list[Or
     """The images below each folder of `root`, and the class names, in sorted order unless `classes` gives one."""
     originals, others = [], []
     try:
-        entries = sorted(entry for entry in root.iterdir() if _is_visible(entry.name))
+        entries = sorted(entry for entry in root.iterdir() if is_visible(entry.name))
         folders = [entry for entry in entries if entry.is_dir()]
         others += [entry for entry in entries if not entry.is_dir()]
         classes = classes or [folder.name for folder in folders]
@@ -74,7 +74,7 @@ def class_folders(root: Path, classes: list[str] | None = None) -> tuple[list[Or
         for folder in folders:
             if folder.name not in labels:
                 raise DataError(f"{folder} is none of the classes that --classes names. Rename it, or move it away.")
-            files = _files_below(folder)
+            files = files_below(folder)
             images = [file for file in files if file.suffix.lower() in _SUFFIXES]
             others += [file for file in files if file.suffix.lower() not in _SUFFIXES]
             if not images:
@@ -103,20 +103,3 @@ def torchvision_split(name: str, root: Path, split: str, download: bool) -> tupl
         ) from error
     pairs = zip(np.asarray(dataset.data), np.asarray(dataset.targets).tolist(), strict=True)
     return [Original(pixels, label) for pixels, label in pairs], list(dataset.classes)
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
-
-
-def _files_below(folder: Path) -> list[Path]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    files, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        place = os.path.realpath(parent)
-        folders[:] = [] if place in seen else sorted(filter(_is_visible, folders))  # links can loop
-        files += [] if place in seen else [Path(parent, name) for name in sorted(names) if _is_visible(name)]
-        seen.add(place)
-    return files

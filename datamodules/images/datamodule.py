@@ -183,7 +183,7 @@ class LMDBDataModule(DataModule):
                     stacklevel=2,
                 )
         dataset.check_probed_sizes(training=role == "train")
-        if role == "train" and self.val_fraction:
+        if role == "train" and (self.val_fraction or self.test_fraction):
             dataset.check_probed_sizes(training=False)
 
 

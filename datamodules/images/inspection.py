@@ -74,8 +74,6 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         "labels": _describe_labels(survey.labels, records),
     }
     arguments: dict[str, Any] = {"train": str(path)}
-    if len(sound) >= 10:
-        arguments["val_fraction"] = 0.1
     if records.has_raw_pixels and records.channels in (3, 4):
         facts["colour order"] = "probably BGR, by the keys" if bgr else "not recorded, so taken as RGB"
         facts["colour order"] += ". Check the preview."
@@ -84,6 +82,9 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         arguments |= {"mean": _rounded(mean), "std": _rounded(std)}
     if len(survey.shapes) > 1:
         arguments["resize"] = np.median([shape[1:] for shape in survey.shapes.elements()], 0).astype(int).tolist()
+    data = LMDBDataModule(**arguments)
+    if len(sound) >= 10:
+        arguments["val_fraction"] = 0.1
     if survey.damaged:
         arguments["on_error"] = "skip"
     return Report(
@@ -91,7 +92,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         damaged=list(survey.damaged.values()),
         datamodule=LMDBDataModule,
         arguments=arguments,
-        previewed=sound[evenly_spaced(len(sound), MOST_SHOWN)].tolist(),
+        preview=data.preview(data.batch("train", sound[evenly_spaced(len(sound), MOST_SHOWN)])),
         model=_classifier(records, survey, arguments.get("resize") or next(iter(survey.shapes))[1:]),
     )
 

@@ -8,13 +8,14 @@ import yaml
 
 from feedline.arguments import as_path, optional_whole_number
 from feedline.datamodules.images import inspection as images
+from feedline.datamodules.voxels import inspection as voxels
 from feedline.errors import DataError
 from feedline.inspection import Report
 from feedline.media_files import safe_name, save_media
 from feedline.ranks import default_workers
 
 # Each has DESCRIPTION, recognises(path) and inspect(path, most_records, workers).
-_SOURCES = (images,)
+_SOURCES = (images, voxels)
 _MOST_DAMAGED_LISTED = 20
 
 
@@ -55,11 +56,8 @@ def _source_of(path: Path) -> Any:
 
 
 def _save_preview(report: Report, folder: Path) -> list[Path]:
-    arguments: dict[str, Any] = report.arguments | {"val_fraction": None, "on_error": "raise"}
-    data = report.datamodule(**arguments)
-    media = data.preview(data.batch("train", report.previewed))
     try:
-        return [path for name, item in media.items() for path in save_media(folder, name, [item])]
+        return [path for name, item in report.preview.items() for path in save_media(folder, name, [item])]
     except OSError as error:
         raise DataError(f"Cannot save the preview in {folder}: {error.strerror}. Choose one with --output.") from error
 

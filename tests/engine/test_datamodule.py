@@ -27,6 +27,12 @@ def test_val_fraction_partitions_by_split_seed_alone(module):
     assert {index for step in stream(data, 8) for index in step} == set(stored(data, "train"))
 
 
+def test_test_fraction_holds_out_a_further_share(module):
+    data = module(val_fraction=0.25, test_fraction=0.1)
+    assert stored(data, "val") == stored(module(val_fraction=0.25), "val") and len(data.dataset("test")) == 2
+    assert sorted(stored(data, "train") + stored(data, "val") + stored(data, "test")) == list(range(22))
+
+
 def test_named_sets(module, database):
     data = module(val={"b": database, "a": database}, test=database, predict={"only": database})
     assert [data.split_names(role) for role in ("val", "test", "predict")] == [["b", "a"], ["test"], ["only"]]
@@ -127,7 +133,7 @@ def test_hyperparameters_load_weights_only_and_rebuild_the_module(module, databa
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"num_workers": -1}, "num_workers must be at least 0"),
         ({"val_fraction": 10}, "below 1"),
-        ({"val_fraction": 0.001}, "0 for validation"),
+        ({"val_fraction": 0.001}, "leaves {'val': 0"),
         ({"val_fraction": 0.1, "val": "other"}, "both set"),
         ({"train": {"a": "b"}}, "train takes one source"),
         ({"on_error": "ignore"}, "'raise', 'skip'"),

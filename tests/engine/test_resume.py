@@ -109,7 +109,14 @@ def test_evaluating_a_checkpoint_on_other_batches_warns(module, database, stoppe
 
 def test_version_1_state_keeps_its_meaning(module, stopped):
     state = torch.load(stopped, weights_only=True)["LMDBDataModule"]
-    stream = {"seed": 3, "shuffle": True, "replacement": False, "val_fraction": None, "split_seed": None}
+    stream = {
+        "seed": 3,
+        "shuffle": True,
+        "replacement": False,
+        "val_fraction": None,
+        "test_fraction": None,
+        "split_seed": None,
+    }
     assert state.pop("settings")["split_seed"] == 0
     assert state == {
         "version": 1,

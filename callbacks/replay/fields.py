@@ -1,0 +1,60 @@
+"""Taking a batch's fields apart into one piece a sample, and putting them together again.
+
+A piece of a `Ragged` is its set of rows, of a tensor a slice of length 1, and of a list an item.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feedline.collates import concatenate
+from feedline.errors import ConfigError
+from feedline.ragged import Ragged
+
+Kinds = dict[str, str]
+"""Whether each field is "Ragged", a "tensor" or a "list"."""
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, Ragged):
+        return "Ragged"
+    if isinstance(value, Tensor) and value.ndim:
+        return "tensor"
+    return "list" if isinstance(value, list | tuple) else f"single {type(value).__name__}"
+
+
+def kinds_of(batch: Any) -> Kinds:
+    if not isinstance(batch, Mapping):
+        raise ConfigError(f"ReplayBuffer needs batches that are dicts, but got a {type(batch).__name__}.")
+    kinds = {name: kind_of(value) for name, value in batch.items()}
+    sizes = {name: len(batch[name]) if kind in ("Ragged", "tensor", "list") else kind for name, kind in kinds.items()}
+    if len(set(sizes.values())) != 1 or isinstance(next(iter(sizes.values())), str):
+        raise ConfigError(f"ReplayBuffer needs a tensor, list or Ragged of one length in each field, but got {sizes}.")
+    return kinds
+
+
+def take_apart(value: Any, device: torch.device, counts: list[int] | None = None) -> list[Any]:
+    """Detached copies on `device` that share no memory, for one transfer. Pass a `Ragged`'s counts if known."""
+    if isinstance(value, Ragged):
+        return split_copies(value.values.detach().to(device), counts or value.counts.tolist())
+    if isinstance(value, Tensor):
+        return split_copies(value.detach().to(device), [1] * len(value))
+    return [item.detach().clone() if isinstance(item, Tensor) else item for item in value]
+
+
+def split_copies(values: Tensor, counts: list[int]) -> list[Tensor]:
+    return list(torch.ops.aten.split_with_sizes_copy.default(values, counts))
+
+
+def put_together(pieces: list[Any], name: str, kind: str, pad_value: float) -> Any:
+    """A new field, which the model may change without touching the pieces."""
+    if kind == "Ragged":
+        values = torch.cat(pieces)
+        return Ragged(values, on_device([piece.shape[0] for piece in pieces], values.device))
+    return concatenate(pieces, name, pad_value) if kind == "tensor" else pieces
+
+
+def on_device(numbers: list[int], device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64).to(device, non_blocking=True)

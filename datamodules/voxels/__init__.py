@@ -1,0 +1,1 @@
+"""3D shapes as sets of occupied cells, with partial views to complete."""

@@ -1,0 +1,113 @@
+"""The DataModule for 3D shapes."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from feedline.arguments import as_path, one_of, positive_number, whole_number
+from feedline.collates import ragged_collate
+from feedline.datamodule import DataModule
+from feedline.datamodules.voxels.dataset import Views, VoxelDataset
+from feedline.datamodules.voxels.grids import GridFile, is_array_file
+from feedline.datamodules.voxels.layouts import find_shapes
+from feedline.datamodules.voxels.packing import pack_grids, pack_shapes
+from feedline.datamodules.voxels.preview import preview_shapes
+from feedline.errors import ConfigError, DataError
+from feedline.media import Media
+from feedline.sources import PathSource, PathSources
+
+DEFAULT_VOXEL_SIZE = 1 / 32
+
+
+class VoxelDataModule(DataModule):
+    """3D shapes as occupied cells, each with a partial view to complete.
+
+    A batch holds `index`, `state` and `target` (`Ragged` int32 [n, 3]) and `name` (a list). Where target
+    files store features, it also holds `target_feat`, and zeros as `state_feat` (`Ragged` float32 [n, F]).
+
+    Args:
+        train: A folder of meshes or point clouds, a name list beside one, or a file of occupancy grids.
+        val: A source, or {name: source}.
+        test: A source, or {name: source}.
+        predict: A source, or {name: source}.
+        voxel_size: A cell's side. Meshes and grids span -1 to 1. By default a grid's own cells, else 1/32.
+        sphere_radius: A view holds the points closer than this to one of its centres.
+        max_sphere_centers: A view has from one to this many centres.
+        surface_count: A view holds at most this many points before it is voxelised.
+        targets: The root of stored target files. By default the target is the voxelised surface.
+        features: Serve the target files' features.
+        obj_min_rate: Which stored input of a room to evaluate on, where there are several.
+        unique: Leave out shapes whose target equals an earlier one's, so that none is also held out.
+        up: The axis that points up in previews.
+    """
+
+    batch_settings = (*DataModule.batch_settings, "voxel_size", "sphere_radius", "surface_count", "unique")
+
+    def __init__(
+        self,
+        *,
+        train: PathSource = None,
+        val: PathSources = None,
+        test: PathSources = None,
+        predict: PathSources = None,
+        voxel_size: float | None = None,
+        sphere_radius: float = 0.5,
+        max_sphere_centers: int = 1,
+        surface_count: int = 1024,
+        targets: str | os.PathLike | None = None,
+        features: bool = True,
+        obj_min_rate: float | None = None,
+        unique: bool = False,
+        up: Literal["x", "y", "z"] = "y",
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        self.voxel_size = None if voxel_size is None else positive_number("voxel_size", voxel_size)
+        self.views = Views(
+            radius=positive_number("sphere_radius", sphere_radius),
+            most_centers=whole_number("max_sphere_centers", max_sphere_centers, minimum=1),
+            count=whole_number("surface_count", surface_count, minimum=1),
+            evaluation_seed=self.split_seed,
+        )
+        self.targets = None if targets is None else as_path(targets)
+        self.features, self.obj_min_rate, self.unique = features, obj_min_rate, unique
+        self.up = one_of("up", up, ("x", "y", "z"))
+
+    @property
+    def collate_fn(self) -> Callable[..., Any]:
+        return ragged_collate
+
+    def preview(self, batch: Any) -> dict[str, Media]:
+        return preview_shapes(batch, self.up)
+
+    def open_dataset(self, source: Any) -> VoxelDataset:
+        path = as_path(source)
+        if is_array_file(path) and not path.is_dir():
+            if self.targets is not None:
+                raise ConfigError(f"targets belongs to folders and name lists, but {path} is a file of grids.")
+            grids = GridFile(path)
+            voxel_size = self.voxel_size or grids.cell_size
+            pack = pack_grids(grids, voxel_size, self.cache_dir)
+            names = [f"{path.name[: path.name.lower().rindex('.npy')]}_{number}" for number in range(pack.size)]
+        else:
+            shapes = find_shapes(path, self.targets, self.obj_min_rate)
+            voxel_size = self.voxel_size or DEFAULT_VOXEL_SIZE
+            pack, names = pack_shapes(shapes, voxel_size, self.cache_dir, self.workers), [s.name for s in shapes]
+        features = pack.columns.get("target_feat")
+        if self.features and features and len(features.rows) != len(pack.columns["target"].rows):
+            raise DataError(f"Only some target files of {path} hold 'feat'. Set features=False.")
+        return VoxelDataset(
+            names=np.array(names),
+            pack=pack,
+            voxel_size=voxel_size,
+            views=self.views,
+            features=self.features,
+            unique=self.unique,
+        )
+
+    def finish_dataset(self, dataset: VoxelDataset, role: str) -> None:
+        sizes = {opened.voxel_size for opened in self.opened_datasets()}
+        if len(sizes) > 1:
+            raise ConfigError(f"The sources have different voxel sizes by default, {sorted(sizes)}. Set voxel_size.")

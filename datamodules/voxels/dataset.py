@@ -1,0 +1,89 @@
+"""Voxel batches: a partial view of each shape, and the whole shape as its target."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.datamodules.voxels.cells import partial_view, voxelize
+from feedline.dataset import Batch, BatchDataset
+from feedline.draws import Draws
+from feedline.errors import DataError
+from feedline.packs import Pack
+from feedline.ragged import Ragged
+
+
+@dataclass(frozen=True, kw_only=True)
+class Views:
+    radius: float
+    most_centers: int
+    count: int
+    evaluation_seed: int
+
+
+@dataclass(kw_only=True, eq=False)
+class VoxelDataset(BatchDataset):
+    names: np.ndarray
+    pack: Pack
+    voxel_size: float
+    views: Views
+    features: bool
+    unique: bool
+
+    def __len__(self) -> int:
+        return self.pack.size
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        views, columns = self.views, self.pack.columns
+        # A sample's draws: its target copy, then its view.
+        uniform = (draws or Draws.for_evaluation(views.evaluation_seed, indices)).uniform(
+            2 + views.most_centers + views.count
+        )
+        states, targets = [], []
+        for index, drawn in zip(indices.tolist(), uniform, strict=True):
+            self.check(index)
+            rows = columns["copy_rows"].of(index)
+            copy = int(drawn[0] * len(rows)) if draws else 0
+            points = columns["partial"].of(index) if "partial" in columns and not draws else ()
+            if not len(points):
+                points = partial_view(
+                    columns["surface"].of(index), views.radius, views.most_centers, views.count, drawn[1:]
+                )
+            states.append(voxelize(points + columns["shift"].of(index)[copy], self.voxel_size))
+            start = columns["target"].offsets[index] + rows[:copy].sum()
+            targets.append(slice(start, start + rows[copy]))
+
+        batch: Batch = {"index": torch.from_numpy(indices), "state": _ragged(states)}
+        batch["target"] = _ragged([columns["target"].rows[rows] for rows in targets])
+        if self.features and "target_feat" in columns:
+            features = columns["target_feat"].rows
+            batch["state_feat"] = _ragged([np.zeros((len(state), features.shape[1]), np.float32) for state in states])
+            batch["target_feat"] = _ragged([features[rows] for rows in targets])
+        batch["name"] = self.names[indices].tolist()
+        return batch
+
+    def check(self, index: int) -> None:
+        if index in self.pack.damaged:
+            raise DataError(self.pack.damaged[index])
+
+    def known_damage(self) -> dict[int, str]:
+        return self.pack.damaged
+
+    def left_out(self) -> list[int]:
+        """Under `unique`, each shape whose target cells equal those of an earlier one."""
+        if not self.unique:
+            return []
+        firsts: dict[bytes, int] = {}
+        targets = self.pack.columns["target"]
+        digests = (hashlib.blake2b(targets.of(index).tobytes()).digest() for index in range(len(self)))
+        return [index for index, digest in enumerate(digests) if firsts.setdefault(digest, index) != index]
+
+    def fingerprint(self) -> str:
+        stored = [self.names, self.pack.columns["surface"].offsets, self.pack.columns["surface"].rows[:4096]]
+        return hashlib.blake2b(b"".join(array.tobytes() for array in stored), digest_size=8).hexdigest()
+
+
+def _ragged(sets: list[Any]) -> Ragged:
+    return Ragged(torch.from_numpy(np.concatenate(sets)), torch.tensor([len(rows) for rows in sets]))

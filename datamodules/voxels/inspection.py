@@ -1,0 +1,54 @@
+"""`feedline inspect` for shapes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.datamodules.voxels.datamodule import VoxelDataModule
+from feedline.datamodules.voxels.grids import is_array_file
+from feedline.datamodules.voxels.layouts import LIST_SUFFIXES
+from feedline.datamodules.voxels.shape_files import SUFFIXES
+from feedline.errors import DataError
+from feedline.folders import files_below
+from feedline.inspection import Report, spread
+from feedline.order import evenly_spaced
+from feedline.preview import MOST_SHOWN
+
+DESCRIPTION = "3D shapes (a folder of meshes or point clouds, a name list beside one, or a .npy file of grids)"
+
+
+def recognises(path: Path) -> bool:
+    if path.is_dir() or path.suffix.lower() in LIST_SUFFIXES:
+        beside = path.with_suffix("") if path.with_suffix("").is_dir() else path.parent
+        return any(file.suffix.lower() in SUFFIXES for file in files_below(path if path.is_dir() else beside))
+    return is_array_file(path) or path.suffix.lower() in SUFFIXES
+
+
+def inspect(path: Path, most_records: int | None, workers: int) -> Report:
+    """Reads every shape whatever `most_records` says, since training needs the same pack."""
+    data = VoxelDataModule(num_workers=workers, unique=True)
+    dataset = data.open_dataset(path)
+    damaged, columns = dataset.known_damage(), dataset.pack.columns
+    sound = np.setdiff1d(np.arange(len(dataset)), list(damaged))
+    if not len(sound):
+        raise DataError(next(iter(damaged.values()), f"{path} holds no shapes."))
+    duplicates = len(set(dataset.left_out()) - set(damaged))
+    facts = {
+        "shapes": f"{len(dataset):,}, of which {duplicates:,} repeat an earlier one",
+        "surface points": spread(np.diff(columns["surface"].offsets)[sound]),
+        "coordinates": f"{columns['surface'].rows.min():g} to {columns['surface'].rows.max():g}",
+        f"cells at voxel_size {dataset.voxel_size:g}": spread(np.diff(columns["target"].offsets)[sound]),
+        "stored inputs": f"{np.count_nonzero(np.diff(columns['partial'].offsets)) if 'partial' in columns else 0:,}",
+    }
+    arguments: dict[str, Any] = {"train": str(path), "voxel_size": dataset.voxel_size}
+    arguments |= {"val_fraction": 0.1} if len(sound) - duplicates >= 10 else {}
+    arguments |= {"unique": True} if duplicates else {}
+    arguments |= {"on_error": "skip"} if damaged else {}
+    return Report(
+        facts=facts,
+        damaged=list(damaged.values()),
+        datamodule=VoxelDataModule,
+        arguments=arguments,
+        preview=data.preview(dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)),
+    )

@@ -1,0 +1,89 @@
+"""Shapes as the columns of a pack.
+
+`surface` and `partial` hold points. `target` and `target_feat` hold all of a shape's target copies end to
+end, and `copy_rows` and `shift` have one row for each copy.
+"""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from feedline.datamodules.voxels.cells import FARTHEST_CELL, voxelize
+from feedline.datamodules.voxels.grids import GridFile
+from feedline.datamodules.voxels.layouts import ShapeFiles
+from feedline.datamodules.voxels.shape_files import MESH_POINTS, checked_points, read_archive, read_points, reading
+from feedline.errors import DataError
+from feedline.packs import Pack, Parsed, open_pack, parse_each
+
+_KIND = "voxels-1"
+
+Columns = dict[str, np.ndarray]
+CacheDir = str | os.PathLike | None
+
+
+def pack_shapes(shapes: list[ShapeFiles], voxel_size: float, cache_dir: CacheDir, workers: int) -> Pack:
+    parse = partial(parse_each, partial(_read_shape, voxel_size), shapes, workers)
+    files = [file for shape in shapes for file in shape.all]
+    return open_pack(_KIND, files, voxel_size, parse, size=len(shapes), cache_dir=cache_dir)
+
+
+def pack_grids(grids: GridFile, voxel_size: float, cache_dir: CacheDir) -> Pack:
+    def parse() -> Iterator[Parsed]:
+        for surface in grids.surfaces(voxel_size):
+            yield (
+                surface if isinstance(surface, DataError) else {"surface": surface, **_own_target(surface, voxel_size)}
+            )
+
+    return open_pack(_KIND, [grids.path], voxel_size, parse, size=grids.count, cache_dir=cache_dir)
+
+
+def _read_shape(voxel_size: float, shape: ShapeFiles) -> Columns:
+    surface, sampled = read_points(shape.surface, voxel_size)
+    columns = {"surface": surface[:MESH_POINTS] if sampled else surface}
+    if shape.partial is not None:
+        columns["partial"], _ = read_points(shape.partial, voxel_size, ("points",))
+    with reading(shape.surface):
+        if shape.partial is None and shape.surface.suffix.lower() == ".npz":
+            columns |= {
+                key: checked_points(points) for key, points in read_archive(shape.surface, ("partial",)).items()
+            }
+        for points in (surface, *columns.values()):
+            _check_reach(points, voxel_size)
+    if not shape.targets:
+        return columns | _own_target(surface, voxel_size)
+    copies = [_read_target(file, voxel_size) for file in shape.targets]
+    if len({tuple((name, rows.shape[1:]) for name, rows in copy.items()) for copy in copies}) > 1:
+        raise DataError(f"{shape.targets[0]} and its other copies have different 'feat' widths. Make them agree.")
+    return columns | {name: np.concatenate([copy[name] for copy in copies]) for name in copies[0]}
+
+
+def _own_target(surface: np.ndarray, voxel_size: float) -> Columns:
+    cells = voxelize(surface, voxel_size)
+    return {"target": cells, "copy_rows": np.array([len(cells)]), "shift": np.zeros((1, 3), np.float32)}
+
+
+def _read_target(file: Path, voxel_size: float) -> Columns:
+    with reading(file):
+        arrays = read_archive(file, ("coord", "feat", "translation"))
+        cells = checked_points(arrays.get("coord", np.empty(0)))
+        if arrays["coord"].shape[1] != 3 or (cells != cells.round()).any() or abs(cells).max() > FARTHEST_CELL:
+            raise ValueError("its 'coord' must be [M, 3] whole numbers")
+        shift = checked_points(arrays.get("translation", np.zeros(3)).reshape(1, -1))
+        _check_reach(shift, voxel_size)
+        copy = {"target": cells.astype(np.int32), "copy_rows": np.array([len(cells)]), "shift": shift}
+        if "feat" in arrays:
+            if arrays["feat"].ndim != 2 or len(arrays["feat"]) != len(cells):
+                raise ValueError(f"its 'feat' is {arrays['feat'].shape} for {len(cells):,} cells")
+            copy["target_feat"] = arrays["feat"].astype(np.float32)
+        return copy
+
+
+def _check_reach(points: np.ndarray, voxel_size: float) -> None:
+    if (reach := float(abs(points).max()) / voxel_size) > FARTHEST_CELL // 2:  # half, to leave room for a shift
+        raise ValueError(
+            f"a point lies {reach:,.0f} cells from the origin, above the limit of {FARTHEST_CELL // 2:,}. Centre the "
+            "points or raise voxel_size"
+        )

@@ -1,0 +1,52 @@
+"""Pixels that agree on their digit by talking to their neighbours: `feedline fit --config digit_cells`.
+
+Each pixel keeps a dense state, which a `ReplayBuffer` carries from step to step. So a chain runs for many
+updates, while gradients pass through only a few. The task is from Randazzo et al., "Self-classifying MNIST
+Digits" (Distill, 2020).
+"""
+
+from typing import Any
+
+import torch
+from einops import reduce, repeat
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional
+
+CHANNELS, CLASSES = 24, 10
+
+
+def add_state(batch: dict[str, Any], generator: torch.Generator | None = None) -> dict[str, Any]:
+    """The DataModule's `transform`: fresh samples must have every field that is replayed."""
+    image = batch["image"]
+    return batch | {"state": image.new_zeros(len(image), CHANNELS, *image.shape[2:])}
+
+
+class SelfClassifier(LightningModule):
+    def __init__(self, updates: int = 4, learning_rate: float = 0.003) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.updates, self.learning_rate = updates, learning_rate
+        self.rule = nn.Sequential(nn.Conv2d(1 + CHANNELS, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, CHANNELS, 1))
+        self.vote = nn.Conv2d(CHANNELS, CLASSES, 1)
+
+    def forward(self, image: Tensor, state: Tensor, updates: int) -> Tensor:
+        for _ in range(updates):
+            state = torch.tanh(state + self.rule(torch.cat([image, state], 1)))
+        return state
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Any]:
+        state = self(batch["image"], batch["state"], self.updates)
+        labels = repeat(batch["label"], "b -> b h w", h=state.shape[2], w=state.shape[3])
+        loss = functional.cross_entropy(self.vote(state), labels)
+        self.log("train/loss", loss, prog_bar=True)
+        return {"loss": loss, "replay": {"state": state}}
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        state = self(batch["image"], add_state(batch)["state"], 3 * self.updates)
+        correct = reduce(self.vote(state), "b c h w -> b c", "mean").argmax(1) == batch["label"]
+        count: Any = float(len(correct))
+        self.log("val/accuracy", correct.float().mean(), batch_size=count, sync_dist=True, prog_bar=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.learning_rate)

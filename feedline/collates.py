@@ -1,0 +1,113 @@
+"""Joining samples of unequal length, and joining finished batches. All work in any `DataLoader`."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from feedline.errors import DataError
+from feedline.ragged import Ragged
+
+JoinLeaves = Callable[[Sequence[Any], str], Any]
+"""Joins one field of all samples, given its name. Returns `NotImplemented` for a container to enter."""
+
+
+def ragged_collate(samples: Sequence[Any]) -> Any:
+    """Like `default_collate`, but tensors and arrays that have an axis 0 become `Ragged`."""
+
+    def join(items: Sequence[Any], name: str) -> Any:
+        if not _is_series(items[0]):
+            return _join_scalars(items, name)
+        return Ragged.from_sets(_as_tensors(items, name, free_axis=0))
+
+    return _walk(samples, join, "sample")
+
+
+def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Tensor:
+    """Join batches of one field on the sample axis, padding axis 1: masks with False, `frame_id` with -1."""
+    shape = parts[0].shape[1:]
+    if all(part.shape[1:] == shape for part in parts):
+        return torch.cat(list(parts))
+    parts = _as_tensors(parts, name, free_axis=1)
+    fill = False if parts[0].dtype == torch.bool else -1 if name.endswith("frame_id") else pad_value
+    size = (sum(len(part) for part in parts), max(part.shape[1] for part in parts), *shape[1:])
+    joined = parts[0].new_full(size, fill)
+    for part, place in zip(parts, joined.split_with_sizes([len(part) for part in parts]), strict=True):
+        place[:, : part.shape[1]] = part
+    return joined
+
+
+def _walk(samples: Sequence[Any], join: JoinLeaves, name: str) -> Any:
+    """Containers come out as from `default_collate`."""
+    if not len(samples):
+        raise DataError("There are no samples to join.")
+    first = samples[0]
+    if (joined := join(samples, name)) is not NotImplemented:
+        return joined
+    if isinstance(first, Mapping):
+        for sample in samples:
+            if not isinstance(sample, Mapping) or sample.keys() != first.keys():
+                found = list(sample) if isinstance(sample, Mapping) else type(sample).__name__
+                raise DataError(f"{name} has the keys {list(first)} in one sample and {found} in another.")
+        items = {key: _walk([sample[key] for sample in samples], join, f"{name}.{key}") for key in first}
+        if type(first) is dict or not isinstance(first, MutableMapping):
+            return items
+        (result := copy.copy(first)).update(items)
+        return result
+    if is_dataclass(first):
+        instance: Any = copy.copy(first)
+        for field in fields(first):
+            value = _walk([getattr(sample, field.name) for sample in samples], join, f"{name}.{field.name}")
+            object.__setattr__(instance, field.name, value)  # it may be frozen
+        return instance
+    if isinstance(first, Sequence):
+        if len(lengths := sorted({len(sample) for sample in samples})) > 1:
+            raise DataError(f"{name} is a list of {lengths[0]} and of {lengths[-1]} items. Make it a tensor or array.")
+        labels = getattr(first, "_fields", range(len(first)))
+        columns = zip(labels, zip(*samples, strict=True), strict=True)
+        values = [_walk(column, join, f"{name}.{label}") for label, column in columns]
+        return type(first)(*values) if hasattr(first, "_fields") else values
+    raise TypeError(f"{name} is a {type(first).__name__}, which cannot be put in a batch.")
+
+
+def _is_series(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+
+
+def _join_scalars(items: Sequence[Any], name: str) -> Any:
+    if isinstance(items[0], str | bytes):
+        return items
+    if not isinstance(items[0], Tensor | np.ndarray | np.generic | int | float):
+        return NotImplemented
+    if series := [item for item in items if _is_series(item)]:
+        raise DataError(f"{name} has the shape () in one sample and {tuple(series[0].shape)} in another.")
+    return default_collate(list(items))
+
+
+def _as_tensors(items: Sequence[Any], name: str, *, free_axis: int) -> list[Tensor]:
+    """Of one dtype, and of one shape after `free_axis`."""
+    tensors = [item if isinstance(item, Tensor) else _from_array(item, name) for item in items]
+    first = tensors[0]
+    rest = first.shape[free_axis + 1 :]
+    for tensor in tensors:
+        if tensor.ndim != first.ndim or tensor.shape[free_axis + 1 :] != rest:
+            raise DataError(
+                f"{name} has the shapes {tuple(first.shape)} and {tuple(tensor.shape)}, which may differ on axis "
+                f"{free_axis} only."
+            )
+        if tensor.dtype != first.dtype:
+            raise DataError(f"{name} has the types {first.dtype} and {tensor.dtype}. Give it one type.")
+    return tensors
+
+
+def _from_array(item: Any, name: str) -> Tensor:
+    array = np.asarray(item)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{name} is an array of {array.dtype}, which cannot become a tensor.")
+    # torch takes no read-only, reversed or byte-swapped array.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

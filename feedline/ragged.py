@@ -1,0 +1,79 @@
+"""Sets of rows of different sizes, stored end to end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False)  # not frozen, or Lightning could not cast it
+class Ragged:
+    """One set of rows for each sample. Empty sets are fine. Only `unbind` and `padded` wait for a GPU.
+
+    Args:
+        values: [sum of counts, ...]
+        counts: int64 [B]
+    """
+
+    values: Tensor
+    counts: Tensor
+
+    def __post_init__(self) -> None:
+        self.counts = torch.as_tensor(self.counts, dtype=torch.int64, device=self.values.device)
+        if self.values.ndim == 0 or self.counts.ndim != 1:
+            raise ValueError(f"Ragged takes [rows, ...] and [B], not {self.values.shape} and {self.counts.shape}.")
+        if self.counts.is_cpu:  # elsewhere, looking would wait for the device
+            counts = self.counts.tolist()
+            if sum(counts) != len(self.values) or min(counts, default=0) < 0:
+                raise ValueError(f"The counts {counts} do not add up to the {len(self.values)} rows of values.")
+
+    @classmethod
+    def from_sets(cls, sets: Sequence[Tensor]) -> "Ragged":
+        return cls(torch.cat(list(sets)), torch.tensor([rows.shape[0] for rows in sets]))
+
+    def __len__(self) -> int:
+        return self.counts.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.unbind())
+
+    def __getitem__(self, sample: int) -> Tensor:
+        return self.unbind()[sample]
+
+    @property
+    def batch(self) -> Tensor:
+        """int64 [rows]: each row's sample number, as PyG wants."""
+        return torch.repeat_interleave(self.counts, output_size=len(self.values))
+
+    @property
+    def offsets(self) -> Tensor:
+        """int64 [B + 1]: set n is `values[offsets[n] : offsets[n + 1]]`."""
+        return torch.nn.functional.pad(self.counts.cumsum(0), (1, 0))
+
+    def unbind(self) -> tuple[Tensor, ...]:
+        """Each set, as a view."""
+        return self.values.split_with_sizes(self.counts.tolist())
+
+    def padded(self, pad_value: float = 0) -> Tensor:
+        """[B, largest count, ...]"""
+        longest = int(self.counts.max()) if len(self) else 0
+        result = self.values.new_full((len(self), longest, *self.values.shape[1:]), pad_value)
+        result[torch.arange(longest, device=self.counts.device) < self.counts[:, None]] = self.values
+        return result
+
+    def with_batch_column(self) -> Tensor:
+        """[rows, 1 + columns] with the sample number first, as MinkowskiEngine and spconv want."""
+        if self.values.ndim != 2:
+            raise ValueError(f"A batch column needs values of [rows, columns], not {tuple(self.values.shape)}.")
+        return torch.cat([self.batch.to(self.values.dtype)[:, None], self.values], dim=1)
+
+    def to(self, *arguments: Any, **keywords: Any) -> "Ragged":
+        """Like `Tensor.to`. A dtype applies to the values only."""
+        values = self.values.to(*arguments, **keywords)
+        towards_gpu = not values.is_cpu and keywords.get("non_blocking", False)
+        return Ragged(values, self.counts.to(values.device, non_blocking=towards_gpu))
+
+    def pin_memory(self) -> "Ragged":
+        return Ragged(self.values.pin_memory(), self.counts.pin_memory())

@@ -1,0 +1,31 @@
+"""Text files as people save them."""
+
+from pathlib import Path
+
+import webencodings
+
+from feedline.errors import DataError
+
+MOST_TEXT_BYTES = 2**31
+
+
+def read_text(path: Path, *, errors: str = "strict") -> str:
+    """UTF-8, or what a byte order mark says, with every line break as `\\n`."""
+    try:
+        if path.stat().st_size > MOST_TEXT_BYTES:
+            raise DataError(f"{path} is larger than the limit of {MOST_TEXT_BYTES:,} bytes for a text file.")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_names(path: Path) -> list[str]:
+    """A list file: one name a line. Blank lines and `#` comments are passed over, and quotes removed."""
+    lines = (line.strip() for line in read_text(path).split("\n"))
+    names = [line for line in lines if line and not line.startswith("# ")]
+    if not names:
+        raise DataError(f"{path} lists no names. Write one name on each line.")
+    return [name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name for name in names]
