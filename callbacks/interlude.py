@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -33,17 +32,3 @@ def interlude(trainer: Trainer, stage: RunningStage) -> Iterator[None]:
                 module.reset()
         model.eval()
         yield
-
-
-@contextmanager
-def shadowed(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Replace a method on one object for a while."""
-    earlier = vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if earlier is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, earlier)

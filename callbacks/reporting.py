@@ -50,7 +50,7 @@ def _for_wandb(item: Media, stem: Path, step: int) -> Any:
         return wandb.Table(columns=list(item.columns), data=item.rows, allow_mixed_types=True)
     if isinstance(item, PointCloud):
         return wandb.Object3D(np.hstack([item.points, item.colors]), caption=caption)
-    # From files, these need none of W&B's optional encoders.
+    # From a file, a video needs none of W&B's optional encoders.
     item.save(path := stem.with_suffix(item.suffix))
     if isinstance(item, Video):
         return wandb.Video(str(path), caption=caption, format="gif")

@@ -1,6 +1,5 @@
-"""Validation and test sets: finding their loaders, and naming metrics after them."""
+"""Finding the loaders of the validation and test sets, with their names."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +7,8 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from feedline.callbacks.reporting import publish_scalars
 from feedline.datamodule import DataModule
 from feedline.errors import ConfigError
-
-_NUMBERED = re.compile(r"(.+)/dataloader_idx_(\d+)", re.DOTALL)
 
 
 def named_loaders(trainer: Trainer, role: str, loaders: Any) -> dict[str, Any]:
@@ -29,16 +25,17 @@ def named_loaders(trainer: Trainer, role: str, loaders: Any) -> dict[str, Any]:
 
 def load_test_sets(trainer: Trainer, wanted_by: str) -> dict[str, Any]:
     """The test loaders during `fit`, when Lightning has not asked for them."""
-    data, loaders = datamodule_of(trainer), None
-    if isinstance(data, DataModule) and not data.split_names("test"):
-        data = None
-    if data is not None and is_overridden("test_dataloader", data, LightningDataModule):
-        data.setup("test")
-        loaders = data.test_dataloader()
-    elif is_overridden("test_dataloader", trainer.lightning_module, LightningModule):
-        loaders = trainer.lightning_module.test_dataloader()
-    if named := named_loaders(trainer, "test", loaders):
-        return named
+    data = datamodule_of(trainer)
+    owner: LightningDataModule | None = None
+    if isinstance(data, DataModule):
+        owner = data if data.split_names("test") else None
+    elif data is not None and is_overridden("test_dataloader", data, LightningDataModule):
+        owner = data
+    provider = owner or trainer.lightning_module
+    if owner or is_overridden("test_dataloader", provider, LightningModule):
+        _set_up_for_tests(provider)
+        if named := named_loaders(trainer, "test", provider.test_dataloader()):
+            return named
     raise ConfigError(f"{wanted_by} found no test data. Give the DataModule a test set, or define test_dataloader.")
 
 
@@ -46,29 +43,14 @@ def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
     return trainer.datamodule  # type: ignore[attr-defined]
 
 
-def named_metric(key: str, role: str, names: list[str]) -> str:
-    """`<metric>/<name>` for Lightning's key, or the key itself where its set has no name."""
-    if len(names) == 1:
-        return key if names == [role] else f"{key}/{names[0]}"
-    match = _NUMBERED.fullmatch(key)
-    return f"{match[1]}/{names[int(match[2])]}" if match and int(match[2]) < len(names) else key
+def _set_up_for_tests(owner: Any) -> None:
+    """Call `setup("test")`, keeping what `fit` has set: one that ignores its stage would split the data anew."""
 
+    def is_set(value: Any) -> bool:
+        return value is not None and not (isinstance(value, list | tuple | dict) and not value)
 
-class MetricNamer:
-    """Publishes what one of Lightning's evaluation loops logs a second time, named after the sets."""
-
-    def __init__(self, role: str) -> None:
-        self._role = role
-        self._earlier: dict[str, Any] = {}
-
-    def start(self, trainer: Trainer) -> None:
-        self._earlier = dict(trainer.callback_metrics)
-
-    def finish(self, trainer: Trainer, loaders: Any) -> None:
-        if trainer.sanity_checking:
-            return
-        names, metrics = list(named_loaders(trainer, self._role, loaders)), trainer.callback_metrics
-        fresh = [key for key, value in metrics.items() if value is not self._earlier.get(key)]
-        keys = {named: key for key in fresh if (named := named_metric(key, self._role, names)) != key}
-        unlogged = [named for named, key in keys.items() if key not in trainer.logged_metrics]
-        publish_scalars(trainer, {named: metrics[key] for named, key in keys.items()}, unlogged)
+    dicts = [vars(owner), *(value for value in vars(owner).values() if isinstance(value, dict))]
+    kept = [{name: value for name, value in each.items() if is_set(value)} for each in dicts]
+    owner.setup("test")
+    for each, earlier in zip(dicts, kept, strict=True):
+        each.update(earlier)

@@ -12,7 +12,6 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.interlude import shadowed
 from feedline.callbacks.reporting import publish_scalars
 from feedline.callbacks.sets import datamodule_of
 from feedline.datamodule import DataModule
@@ -34,7 +33,7 @@ class SummarizeEvery(Cadence):
     The keys are `summary/samples_per_second`, `summary/data_wait_share` and `summary/passes`. Time runs from
     asking for a batch to the end of its step, so validation, tests and checkpoints do not count.
 
-    A callback or DataModule adds figures by defining `summarize(trainer)`, which all ranks call together.
+    A callback or DataModule adds figures by defining `summary_figures(trainer)`, which all ranks call together.
 
     Args:
         steps: The period, in optimizer steps.
@@ -57,8 +56,8 @@ class SummarizeEvery(Cadence):
         self._window, self._asked_at = _Window(), time.perf_counter()
         # The profiler hears of every fetch, whatever the loader.
         profiler = trainer.profiler  # type: ignore[attr-defined]
-        self._shadows.enter_context(shadowed(profiler, "start", partial(self._on_start, profiler.start)))
-        self._shadows.enter_context(shadowed(profiler, "stop", partial(self._on_stop, profiler.stop)))
+        self._shadows.enter_context(internals.shadowed(profiler, "start", partial(self._on_start, profiler.start)))
+        self._shadows.enter_context(internals.shadowed(profiler, "stop", partial(self._on_stop, profiler.stop)))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -74,7 +73,7 @@ class SummarizeEvery(Cadence):
         figures = {"samples_per_second": rate or None, "data_wait_share": share, "passes": _passes(trainer)}
         added: dict[str, float] = {}
         for reporter in (datamodule_of(trainer), *internals.callbacks(trainer)):
-            added |= getattr(reporter, "summarize", lambda _: {})(trainer)
+            added |= getattr(reporter, "summary_figures", lambda _: {})(trainer)
         figures |= added
         publish_scalars(trainer, {f"summary/{name}": value for name, value in figures.items() if value is not None})
         if self.verbose:
@@ -105,6 +104,9 @@ def _sample_count(batch: Any) -> int:
     """0 where it cannot be told."""
     if isinstance(batch, Mapping) and "index" in batch:
         return len(batch["index"])
+    first = batch[0] if isinstance(batch, list | tuple) and batch else None
+    if isinstance(first, list | tuple):  # such as a detection model's list of images
+        return len(first)
     try:
         return extract_batch_size(batch)
     except MisconfigurationException:

@@ -12,8 +12,8 @@ from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from feedline.callbacks.collector import Collector
-from feedline.callbacks.interlude import interlude, shadowed
-from feedline.lightning_internals import to_model
+from feedline.callbacks.interlude import interlude
+from feedline.lightning_internals import shadowed, to_model
 from feedline.ranks import current_ranks
 
 

@@ -1,24 +1,21 @@
-import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.data import sized_len
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from feedline import generators
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.interlude import shadowed
+from feedline.callbacks.metric_names import MetricNamer, is_test_key, named_metric
 from feedline.callbacks.reporting import publish_scalars
-from feedline.callbacks.sets import MetricNamer, load_test_sets, named_loaders, named_metric
+from feedline.callbacks.sets import load_test_sets, named_loaders
+from feedline.callbacks.test_monitors import Monitors
 from feedline.callbacks.test_pass import run_test_pass
 from feedline.errors import ConfigError
-
-Monitor = EarlyStopping | ModelCheckpoint
 
 
 class TestEvery(Cadence):
@@ -40,47 +37,38 @@ class TestEvery(Cadence):
         self.dataloaders = dataloaders
         self._namer = MetricNamer("test")
         self._sets: dict[str, Any] = {}
-        self._published: dict[str, Any] = {}
-        self._shadows = ExitStack()
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._sets, self._published = {}, {}
-        if stage != "fit" or trainer.limit_test_batches == 0:
-            return
-        self.refuse_twins(trainer, TestEvery)
-        if not is_overridden("test_step", pl_module):
-            raise ConfigError(f"TestEvery needs a test_step, and {type(pl_module).__name__} has none.")
-        with generators.borrowed():
-            given = None if self.dataloaders is None else named_loaders(trainer, "test", self.dataloaders)
-            self._sets = given or load_test_sets(trainer, "TestEvery")
-        if len(self._sets) > 1 and not is_param_in_hook_signature(pl_module.test_step, "dataloader_idx", min_args=3):
-            raise ConfigError(f"There are {len(self._sets)} test sets, so test_step needs a dataloader_idx argument.")
+        self._test_only_names: list[str] = []
+        self._monitors: Monitors | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        if trainer.limit_test_batches == 0:
+            return
+        self.refuse_twins(trainer, TestEvery)
+        with generators.borrowed():
+            given = None if self.dataloaders is None else named_loaders(trainer, "test", self.dataloaders)
+            self._sets = given or load_test_sets(trainer, "TestEvery")
+        _check_testable(pl_module, self._sets)
+        validated = named_loaders(trainer, "val", trainer.val_dataloaders)
+        self._test_only_names = [name for name in self._sets if name not in validated and "dataloader_idx" not in name]
+        self._monitors = Monitors(trainer, self._is_test_key)
         # A checkpoint taken after a test must find every other callback done with the step.
         checkpoints = sum(isinstance(callback, Checkpoint) for callback in internals.callbacks(trainer))
         internals.move_callback(trainer, self, len(internals.callbacks(trainer)) - checkpoints - 1)
-        for monitor in _monitors(trainer) if self._sets else []:
-            for hook in ("on_train_batch_end", "on_validation_end", "on_train_epoch_end"):
-                held = partial(self._unless_monitoring_tests, monitor, getattr(monitor, hook))
-                self._shadows.enter_context(shadowed(monitor, hook, held))
 
     def fire(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        if not self._sets:
+        if self._monitors is None:
             return
         collector = run_test_pass(trainer, list(self._sets.values()))
-        metrics = trainer.callback_metrics
-        keys = {
-            self._free_name(name, metrics): key
-            for key in collector.results
-            for name in (key, named_metric(key, "test", list(self._sets)))
-        }
-        self._published = {name: collector.results[key] for name, key in keys.items()}
-        publish_scalars(trainer, self._published, [name for name, key in keys.items() if key in collector.unlogged])
-        for monitor in _monitors(trainer):
-            if monitor.monitor in self._published:
-                internals.run_monitor(trainer, monitor)
+        keys = {}
+        for key in collector.results:
+            named = named_metric(key, "test", list(self._sets))
+            keys[named if self._is_test_key(named) else f"{named}/test"] = key
+            if self._is_test_key(key):
+                keys[key] = key
+        published = {name: collector.results[key] for name, key in keys.items()}
+        publish_scalars(trainer, published, [name for name, key in keys.items() if key in collector.unlogged])
+        self._monitors.act_on(trainer, published)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._namer.start(trainer)
@@ -89,25 +77,22 @@ class TestEvery(Cadence):
         self._namer.finish(trainer, trainer.test_dataloaders)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._sets = {}
-        self._shadows.close()
+        if self._monitors is not None:
+            self._monitors.release()
+        self._sets, self._monitors = {}, None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
-    def _free_name(self, name: str, metrics: dict[str, Any]) -> str:
-        if name not in metrics or metrics[name] is self._published.get(name):
-            return name
-        warnings.warn(f"Training or validation also logs '{name}', so the test's is '{name}/test'.", stacklevel=1)
-        return f"{name}/test"
-
-    def _unless_monitoring_tests(self, monitor: Any, hook: Callable[..., None], trainer: Trainer, *rest: Any) -> None:
-        """Left alone, a monitor would fail before the first test, and later rank new weights by old scores."""
-        value = trainer.callback_metrics.get(monitor.monitor)
-        awaited = value is None and not self._published
-        if not awaited and (value is None or value is not self._published.get(monitor.monitor)):
-            hook(trainer, *rest)
+    def _is_test_key(self, key: str) -> bool:
+        return is_test_key(key, self._test_only_names)
 
 
-def _monitors(trainer: Trainer) -> list[Monitor]:
-    return [each for each in internals.callbacks(trainer) if isinstance(each, Monitor) and each.monitor]
+def _check_testable(model: LightningModule, sets: dict[str, Any]) -> None:
+    if not is_overridden("test_step", model):
+        raise ConfigError(f"TestEvery needs a test_step, and {type(model).__name__} has none.")
+    if len(sets) > 1 and not is_param_in_hook_signature(model.test_step, "dataloader_idx", min_args=3):
+        raise ConfigError(f"There are {len(sets)} test sets, so test_step needs a dataloader_idx argument.")
+    for name, loader in sets.items():
+        if not isinstance(loader, Iterable) or sized_len(loader) == 0:
+            raise ConfigError(f"TestEvery needs loaders with batches, but {name!r} is empty or a bare dataset.")

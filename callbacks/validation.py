@@ -2,10 +2,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.sets import MetricNamer
+from feedline.callbacks.metric_names import MetricNamer
 from feedline.errors import ConfigError
 from feedline.versions import check_version
 
@@ -27,6 +28,7 @@ class ValidateEvery(Cadence):
         super().__init__(steps, start)
         self._namer = MetricNamer("val")
         self._trainers_own: tuple[Any, int | None, float] | None = None
+        self._plateaus: list[LRSchedulerConfig] = []
         self._validating = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -50,6 +52,11 @@ class ValidateEvery(Cadence):
                 "ValidateEvery has nothing to run. It needs a validation_step and validation data, such as the "
                 "DataModule's val or val_fraction."
             )
+        # At epoch ends, these would count each repeat of an old score as a lack of progress.
+        schedulers = trainer.lr_scheduler_configs if trainer.limit_val_batches else []
+        self._plateaus = [
+            each for each in schedulers if each.reduce_on_plateau and (each.interval, each.frequency) == ("epoch", 1)
+        ]
         # A checkpoint from inside a validation needs the gate open, for Lightning to finish that step.
         self._set_gate(trainer, is_open=self._validating)
         self._validating = False
@@ -95,9 +102,13 @@ class ValidateEvery(Cadence):
     def _set_gate(self, trainer: Trainer, *, is_open: bool) -> None:
         if self._trainers_own is not None:
             internals.set_validation_limit(trainer, self._trainers_own[2] if is_open else 0)
+        for config in self._plateaus:
+            internals.set_plateau_gate(config, is_open=is_open)
 
     def _hand_back(self, trainer: Trainer) -> None:
         if self._trainers_own is not None:
             self._set_gate(trainer, is_open=True)
             internals.set_validation_schedule(trainer, *self._trainers_own[:2])
-            self._trainers_own = None
+            for config in self._plateaus:
+                config.interval = "epoch"
+            self._trainers_own, self._plateaus = None, []

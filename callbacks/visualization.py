@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -99,7 +99,7 @@ class VisualizeEvery(Cadence):
             batch = build()
             as_tuple = data.as_tuple if isinstance(data, DataModule) else None
             if self.kind == "batch":
-                if as_tuple and isinstance(batch, list | tuple):
+                if as_tuple and isinstance(batch, list | tuple):  # the step's own batch, as the model got it
                     batch = dict(zip(as_tuple, batch, strict=False))
                 return _by_name(getattr(data, "preview", preview_anything)(batch))
             batch = to_model(trainer, data.deliver(batch) if isinstance(data, DataModule) else batch)
@@ -112,7 +112,10 @@ def _fixed_batch(loader: Any, count: int, distinct: int | None) -> Callable[[], 
     if isinstance(loader, Loader):
         return partial(_engine_batch, loader, count, distinct)
     if isinstance(loader, DataLoader) and loader.batch_sampler and not isinstance(loader.dataset, IterableDataset):
-        indices = evenly_spaced(len(loader.dataset), count).tolist()  # type: ignore[arg-type]
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        subset = sampler if isinstance(sampler, Sequence) else getattr(sampler, "indices", None)
+        members = range(len(loader.dataset)) if subset is None else sorted(map(int, subset))  # type: ignore[arg-type]
+        indices = [members[place] for place in evenly_spaced(len(members), count)]
         return lambda: loader.collate_fn([loader.dataset[index] for index in indices])
     raise ConfigError(
         f"VisualizeEvery picks samples by index, which a {type(loader).__name__} over streamed or ready-made "

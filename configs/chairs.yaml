@@ -14,9 +14,9 @@ data:
     val_fraction: 0.04
     test_fraction: 0.1
     batch_size: 16
-    steps_per_epoch: 500
+    steps_per_epoch: 300
 trainer:
-  max_steps: 2000
+  max_steps: 900
   gradient_clip_val: 0.5
   logger:
     class_path: lightning.pytorch.loggers.WandbLogger
@@ -28,13 +28,13 @@ trainer:
     - class_path: feedline.callbacks.ReplayBuffer
       init_args: {capacity: 256, mean_size: 800, max_size: 3000, max_phase: 10, settle_steps: 4}
     - class_path: feedline.callbacks.ValidateEvery
-      init_args: {steps: 500}
+      init_args: {steps: 300}
     - class_path: feedline.callbacks.TestEvery
-      init_args: {steps: 1000}
+      init_args: {steps: 450}
     - class_path: feedline.callbacks.VisualizeEvery
-      init_args: {steps: 2000, samples: 4}
+      init_args: {steps: 900, samples: 4}
     - class_path: feedline.callbacks.VisualizeEvery
-      init_args: {steps: 1000, kind: growth, samples: 4}
+      init_args: {steps: 450, kind: growth, samples: 4}
     - class_path: feedline.callbacks.SummarizeEvery
-      init_args: {steps: 500}
+      init_args: {steps: 300}
     - class_path: feedline.callbacks.RandomState

@@ -71,12 +71,21 @@ class DatasetDataModule(DataModule):
                 f"DatasetDataModule needs map-style datasets, with __len__ and __getitem__, but was given a "
                 f"{type(source).__name__}. For a DataLoader, give its .dataset."
             )
+        if isinstance(source, list | tuple) and source and _holds_whole_sets(source):
+            raise ConfigError(
+                "A list of datasets or a tuple of arrays would be read as a few samples. Give {name: dataset} for "
+                "several sets, or a TensorDataset for arrays."
+            )
         return SeededSamples(source, self._collate_fn, self.split_seed)
 
     def make_workers(self, build: Callable[[Any], Any]) -> Workers:
         if self.workers == 0:
             return super().make_workers(build)
         return self._running.add(Processes(build, self.workers, **self._process_options))
+
+
+def _holds_whole_sets(source: list[Any] | tuple[Any, ...]) -> bool:
+    return isinstance(source[0], Dataset) or (isinstance(source, tuple) and hasattr(source[0], "shape"))
 
 
 class SeededSamples(BatchDataset):

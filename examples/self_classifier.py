@@ -23,16 +23,18 @@ def add_state(batch: dict[str, Any], generator: torch.Generator | None = None) -
 
 
 class SelfClassifier(LightningModule):
-    def __init__(self, updates: int = 4, learning_rate: float = 0.003) -> None:
+    def __init__(self, updates: int = 4, learning_rate: float = 0.002) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.updates, self.learning_rate = updates, learning_rate
-        self.rule = nn.Sequential(nn.Conv2d(1 + CHANNELS, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, CHANNELS, 1))
+        self.rule = nn.Sequential(
+            nn.Conv2d(1 + CHANNELS, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, CHANNELS, 1), nn.GroupNorm(1, CHANNELS)
+        )
         self.vote = nn.Conv2d(CHANNELS, CLASSES, 1)
 
     def forward(self, image: Tensor, state: Tensor, updates: int) -> Tensor:
         for _ in range(updates):
-            state = torch.tanh(state + self.rule(torch.cat([image, state], 1)))
+            state = state / 2 + self.rule(torch.cat([image, state], 1))  # the leak keeps long chains bounded
         return state
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Any]:

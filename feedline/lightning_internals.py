@@ -1,9 +1,15 @@
 """Every undocumented part of Lightning that Feedline relies on. Tests pin each one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+
+MONITOR_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+"""Where ModelCheckpoint and EarlyStopping read their metric."""
 
 FETCH_ACTION = "[_TrainingEpochLoop].train_dataloader_next"
 """What the profiler is told while the loop waits for a training batch."""
@@ -56,6 +62,11 @@ def set_validation_limit(trainer: Trainer, limit: float) -> None:
     trainer.limit_val_batches = limit
 
 
+def set_plateau_gate(config: LRSchedulerConfig, *, is_open: bool) -> None:
+    """Plateau schedulers of the "step" interval run right after a step's validation, and others' never."""
+    config.interval = "step" if is_open else "never"
+
+
 def check_after_validation(stopper: EarlyStopping) -> None:
     stopper._check_on_train_epoch_end = False
 
@@ -75,3 +86,17 @@ def to_model(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+@contextmanager
+def shadowed(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace a method on one of Lightning's objects for a while. Lightning looks hooks up at each call."""
+    earlier = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)

@@ -5,7 +5,7 @@ values outside that range are clipped.
 """
 
 import csv
-import wave
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import PIL.Image
+import soundfile
 import torch
 
 from feedline.errors import ConfigError
@@ -69,14 +70,14 @@ class Audio(Media):
                 f"Audio takes [T] or [T, channels] with up to 8 channels and a positive rate, but was given "
                 f"{values.shape} at {sample_rate}."
             )
+        if values.dtype.kind != "f" and values.dtype != np.int16:
+            raise ConfigError(f"Audio takes floats on -1 to 1 or int16, but was given {values.dtype}.")
         if values.dtype != np.int16:
             values = (np.nan_to_num(values).clip(-1, 1) * 32768.0).round().clip(max=32767)
         self.samples, self.sample_rate, self.caption = values.astype("<i2"), int(sample_rate), str(caption)
 
     def save(self, path: Path) -> None:
-        with wave.open(str(path), "wb") as file:
-            file.setparams((self.samples.shape[1], 2, self.sample_rate, 0, "NONE", ""))
-            file.writeframes(self.samples.tobytes())
+        soundfile.write(path, self.samples, self.sample_rate, "PCM_16", format="WAV")
 
 
 class PointCloud(Media):
@@ -110,7 +111,7 @@ class Table(Media):
 
     def __init__(self, columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
         self.columns = [str(column) for column in columns]
-        self.rows = [[_cell(value) for value in row] for row in rows]
+        self.rows = [[_cell(value) for value in ([row] if isinstance(row, str) else row)] for row in rows]
         for row in self.rows:
             if len(row) != len(self.columns):
                 raise ConfigError(f"A Table with the columns {self.columns} was given the row {row}.")
@@ -139,6 +140,8 @@ def _bytes(colours: np.ndarray) -> np.ndarray:
         return colours
     if colours.dtype.kind in "iu" and colours.size and colours.max() > 1:
         raise ConfigError(f"Colours of type {colours.dtype} reach {colours.max()}. Give uint8, or floats on 0-1.")
+    if colours.size and np.median(colours) > 2:
+        warnings.warn("Colours given as floats are on 0-1, and most of these are above 2. Divide by 255.", stacklevel=4)
     return (np.nan_to_num(colours).clip(0, 1) * 255.0).round().astype(np.uint8)
 
 

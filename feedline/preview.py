@@ -60,7 +60,9 @@ def preview_anything(batch: Any) -> dict[str, Media]:
         labels = [
             value[:MOST_SHOWN].tolist()
             for name, value in tensors.items()
-            if value.shape == images[0].shape[:1] and not value.is_floating_point() and name != "batch.index"
+            if value.shape == images[0].shape[:1]
+            and not value.is_floating_point()
+            and not name.endswith(("index", "idx", "id"))
         ]
         media["image"] = contact_sheet(shown if shown.dtype == torch.uint8 else stretched(shown), *labels[:1])
     return media

@@ -1,11 +1,17 @@
 """Sets of rows of different sizes, stored end to end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from feedline.jit import jit
+
+_KERNEL_TYPES = (torch.int32, torch.int64, torch.float32)
 
 
 @dataclass(eq=False)  # not frozen, or Lightning could not cast it
@@ -67,6 +73,16 @@ class Ragged:
         """[rows, 1 + columns] with the sample number first, as MinkowskiEngine and spconv want."""
         if self.values.ndim != 2:
             raise ValueError(f"A batch column needs values of [rows, columns], not {tuple(self.values.shape)}.")
+        if (
+            self.values.is_cpu
+            and self.values.numel()
+            and self.values.dtype in _KERNEL_TYPES
+            and not self.values.requires_grad
+        ):
+            kernel = _batch_column_kernel(self.values.shape[1])  # torch is slow on rows this short
+            result = self.values.new_empty(self.values.shape[0], 1 + self.values.shape[1])
+            kernel(self.values.contiguous().numpy(), self.counts.numpy(), result.numpy())
+            return result
         return torch.cat([self.batch.to(self.values.dtype)[:, None], self.values], dim=1)
 
     def to(self, *arguments: Any, **keywords: Any) -> "Ragged":
@@ -77,3 +93,18 @@ class Ragged:
 
     def pin_memory(self) -> "Ragged":
         return Ragged(self.values.pin_memory(), self.counts.pin_memory())
+
+
+@cache
+def _batch_column_kernel(columns: int) -> Callable[..., None]:
+    def fill(values: np.ndarray, counts: np.ndarray, result: np.ndarray) -> None:
+        start = 0
+        for sample, count in enumerate(counts):
+            source, target = values[start : start + count].ravel(), result[start : start + count].ravel()
+            for row in range(len(source) // columns):  # flat, so that the strides are constants
+                target[row * (columns + 1)] = sample
+                for column in range(columns):
+                    target[row * (columns + 1) + 1 + column] = source[row * columns + column]
+            start += count
+
+    return jit(fill, variant=f"_{columns}")

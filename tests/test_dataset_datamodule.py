@@ -103,6 +103,12 @@ def test_sources_that_are_not_map_style_are_refused():
             DatasetDataModule(train=source).setup()
 
 
+def test_containers_of_whole_sets_are_refused():
+    for source in ([TensorDataset(torch.ones(3))] * 2, (torch.ones(3), torch.ones(3))):
+        with pytest.raises(ConfigError, match="TensorDataset"):
+            DatasetDataModule(val=source).setup()
+
+
 class Pairs(LightningModule):
     def __init__(self):
         super().__init__()

@@ -80,9 +80,9 @@ class ReplayBuffer(Callback):
 
     # What SummarizeEvery asks
 
-    def summarize(self, trainer: Trainer) -> dict[str, float]:
+    def summary_figures(self, trainer: Trainer) -> dict[str, float]:
         pool = self.pool
-        own = len(pool.entries), sum(map(pool.size_of, pool.entries)), sum(e.phase for e in pool.entries), pool.dropped
+        own = len(pool.entries), sum(e.size for e in pool.entries), sum(e.phase for e in pool.entries), pool.dropped
         entries, size, phases, dropped = map(sum, zip(*from_all_ranks(trainer, own), strict=True))
         figures = {"entries": entries, "size": size, "mean_phase": phases / max(entries, 1), "dropped": dropped}
         return {f"replay_{name}": value for name, value in figures.items()}

@@ -6,6 +6,7 @@ A piece of a `Ragged` is its set of rows, of a tensor a slice of length 1, and o
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,8 @@ def take_apart(value: Any, device: torch.device, counts: list[int] | None = None
 
 
 def split_copies(values: Tensor, counts: list[int]) -> list[Tensor]:
+    if values.ndim == 2 and 1 < values.shape[1] <= 4 and not values.is_contiguous():
+        values = torch.stack(values.unbind(1), 1)  # such as `coordinates[:, 1:]`, which is slow to copy by rows
     return list(torch.ops.aten.split_with_sizes_copy.default(values, counts))
 
 
@@ -57,4 +60,4 @@ def put_together(pieces: list[Any], name: str, kind: str, pad_value: float) -> A
 
 
 def on_device(numbers: list[int], device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.int64).to(device, non_blocking=True)
+    return torch.from_numpy(np.array(numbers, np.int64)).to(device, non_blocking=True)

@@ -15,6 +15,8 @@ _FLAGS = ("complete", "done")
 
 class Outcome(NamedTuple):
     pieces: dict[str, list[Any]]
+    counts: dict[str, list[int]]
+    """Of each `Ragged` field."""
     complete: list[int]
     done: list[int]
 
@@ -28,10 +30,11 @@ def read_outcome(outputs: Any, drawn: Mapping[str, Any], device: torch.device) -
     count = len(drawn["phase"])
     fields = {name: _like_drawn(name, value, drawn, count) for name, value in replay.items() if name not in _FLAGS}
     numbers = {name: value.counts for name, value in fields.items() if isinstance(value, Ragged)}
-    numbers |= {name: _flag(name, replay.get(name, False), count) for name in _FLAGS}
+    numbers |= {name: _flag(name, replay[name], count) for name in _FLAGS if name in replay}
     listed = _to_host(numbers)
     pieces = {name: take_apart(value, device, listed.get(name)) for name, value in fields.items()}
-    return Outcome(pieces, listed["complete"], listed["done"])
+    complete, done = (listed.pop(name, [0] * count) for name in _FLAGS)
+    return Outcome(pieces, listed, complete, done)
 
 
 def _like_drawn(name: str, value: Any, drawn: Mapping[str, Any], count: int) -> Any:

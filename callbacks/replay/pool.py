@@ -28,6 +28,8 @@ class Rules:
 @dataclass(slots=True)
 class Entry:
     fields: dict[str, Any]
+    size: int
+    """The rows of its key field."""
     phase: int = 0
     completed_at: int | None = None
     """Its phase after the step that first marked it complete."""
@@ -49,9 +51,6 @@ class Pool:
         self.steps = self.dropped = 0
         self._drawn: tuple[list[int], Batch] = [], {}
 
-    def size_of(self, entry: Entry) -> int:
-        return entry.fields[self.rules.key].shape[0]
-
     def top_up(self, fresh: Iterator[Batch], patience: int) -> None:
         """Fill to capacity, and give up once `patience` samples in a row were dropped."""
         misses = 0
@@ -65,7 +64,7 @@ class Pool:
             elif (misses := misses + 1) >= patience:
                 raise ConfigError(
                     f"ReplayBuffer dropped {misses:,} fresh samples in a row, as their {self.rules.key!r} was empty or "
-                    f"above max_size={self.rules.max_size}. The last had {self.size_of(entry):,} rows. Raise max_size."
+                    f"above max_size={self.rules.max_size}. The last had {entry.size:,} rows. Raise max_size."
                 )
 
     def draw(self, batch_size: int, seed: int) -> Batch:
@@ -74,7 +73,7 @@ class Pool:
         budget = np.inf if self.rules.mean_size is None else self.rules.mean_size * batch_size
         places: list[int] = []
         for place in Draws(seed, self.steps, slots).shuffled(len(self.entries)).tolist():
-            budget -= self.size_of(self.entries[place])
+            budget -= self.entries[place].size
             if budget < 0 and places:
                 break
             places.append(place)
@@ -91,12 +90,12 @@ class Pool:
         """Apply what `training_step` returned for the last draw."""
         places, batch = self._drawn
         outcome = read_outcome(outputs, batch, self.device)
-        successors = []
+        successors, sizes = [], outcome.counts.get(self.rules.key)
         for row, place in enumerate(places):
             entry = self.entries[place]
             fields = entry.fields | {name: pieces[row] for name, pieces in outcome.pieces.items()}
             completed = entry.phase + 1 if entry.completed_at is None and outcome.complete[row] else entry.completed_at
-            successors.append(Entry(fields, entry.phase + 1, completed))
+            successors.append(Entry(fields, sizes[row] if sizes else entry.size, entry.phase + 1, completed))
         self._check_companions(successors, kept=[name for name in self.kinds if name not in outcome.pieces])
 
         leaving = []
@@ -132,7 +131,7 @@ class Pool:
             self._check_key()
         pieces = {name: _restored(state["fields"][name], kind, self.device) for name, kind in self.kinds.items()}
         entries = [
-            Entry({name: field[row] for name, field in pieces.items()}, *ages)
+            self._entry({name: field[row] for name, field in pieces.items()}, *ages)
             for row, ages in enumerate(zip(state["phases"], state["completed_at"], strict=True))
         ]
         held = len(entries) - state["waiting"]
@@ -147,7 +146,10 @@ class Pool:
         self.kinds = kinds
         self._check_key()
         pieces = [take_apart(value, self.device) for value in batch.values()]
-        return [Entry(dict(zip(batch, fields, strict=True))) for fields in zip(*pieces, strict=True)]
+        return [self._entry(dict(zip(batch, fields, strict=True))) for fields in zip(*pieces, strict=True)]
+
+    def _entry(self, fields: dict[str, Any], *ages: Any) -> Entry:
+        return Entry(fields, len(fields[self.rules.key]), *ages)
 
     def _check_key(self) -> None:
         if self.kinds.get(self.rules.key) not in ("Ragged", "tensor"):
@@ -159,12 +161,12 @@ class Pool:
         key = self.rules.key
         for name in kept:
             follows_key = self.kinds[name] == self.kinds[key] == "Ragged" and name.startswith(f"{key}_")
-            if follows_key and any(len(entry.fields[name]) != self.size_of(entry) for entry in successors):
+            if follows_key and any(len(entry.fields[name]) != entry.size for entry in successors):
                 raise ConfigError(f"The new {key!r} has other row counts than the kept {name!r}. Put both in replay.")
 
     def _keeps(self, entry: Entry) -> bool:
         """Counts a drop where it says no."""
-        keeps = 0 < self.size_of(entry) <= (self.rules.max_size or np.inf)
+        keeps = 0 < entry.size <= (self.rules.max_size or np.inf)
         self.dropped += not keeps
         return keeps
 

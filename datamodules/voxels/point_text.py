@@ -6,26 +6,33 @@ import numpy as np
 
 _MOST_HEADER_LINES = 20
 _NUMBER = re.compile(r"[-+]?([.,]?\d|nan\b|inf\b)", re.IGNORECASE)
-_FIELD = re.compile(r"[^\s,;\"]+")
+_FIELD = re.compile(r"[^\s,;|\"]+")
+
+Row = tuple[int, str, list[str]]
+"""A line's number, text and fields."""
 
 
 def read_xyz(text: str) -> np.ndarray:
     """Three or more columns a line. A header may name x, y and z, or give the number of points."""
     lines = _content_lines(text)
-    columns, declared, start = [0, 1, 2], None, 0
-    for start, (_, line) in enumerate(lines[:_MOST_HEADER_LINES]):
-        fields = _FIELD.findall(line.lower().lstrip("/#"))
-        if len(fields) >= 3 and all(map(_NUMBER.match, fields[:2])):
-            break
-        if {"x", "y", "z"} <= set(fields) and len(fields) == len(
-            _FIELD.findall(lines[min(start + 1, len(lines) - 1)][1])
-        ):
-            columns = [fields.index(axis) for axis in "xyz"]
-        elif len(fields) == 1 and fields[0].isdigit():
+    declared, start = None, 0
+    while start < min(len(lines), _MOST_HEADER_LINES):
+        fields = _FIELD.findall(lines[start][1])
+        if len(fields) == 1 and fields[0].isdigit():
             declared = int(fields[0])
-        elif fields and all(map(_NUMBER.match, fields)):
-            break  # a short row, which must not pass for a title
-    return _read_rows(lines[start:], columns, declared)
+        elif all(map(_NUMBER.match, fields[:2])):
+            break
+        start += 1
+    rows = _split_rows(lines[start:], declared)
+    header = text.split("\n", lines[start][0])[: lines[start][0] - 1] if rows else []
+    columns = [0, 1, 2]
+    for line in header:
+        names = _FIELD.findall(line.lower().lstrip("/# "))
+        if {"x", "y", "z"} <= set(names) and names[:3] != ["x", "y", "z"]:
+            if len(names) != len(rows[0][2]):
+                raise ValueError(f"its header {line[:80]!r} does not name each of its {len(rows[0][2])} columns")
+            columns = [names.index(axis) for axis in "xyz"]
+    return _pick_columns(rows, columns)
 
 
 def read_pcd(text: str) -> np.ndarray:
@@ -42,7 +49,8 @@ def read_pcd(text: str) -> np.ndarray:
         raise ValueError(f"its FIELDS {fields} lack x, y or z")
     widths = [int(width) for width in header.get("count", [1] * len(fields))]
     columns = [sum(widths[: fields.index(axis)]) for axis in "xyz"]
-    return _read_rows(lines[len(header) :], columns, int(header["points"][0]) if header.get("points") else None)
+    declared = int(header["points"][0]) if header.get("points") else None
+    return _pick_columns(_split_rows(lines[len(header) :], declared), columns)
 
 
 def _content_lines(text: str) -> list[tuple[int, str]]:
@@ -50,22 +58,22 @@ def _content_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in numbered if line.strip(",; \t") and not line.startswith("#")]
 
 
-def _read_rows(lines: list[tuple[int, str]], columns: list[int], declared: int | None) -> np.ndarray:
+def _split_rows(lines: list[tuple[int, str]], declared: int | None) -> list[Row]:
     if declared not in (None, len(lines)):
         raise ValueError(f"it declares {declared:,} points and holds {len(lines):,}")
     # Commas are decimal marks where something else already separates three numbers.
-    spaced = lines[0][1].replace(";", " ").split() if lines else []
+    spaced = re.findall(r"[^\s;|]+", lines[0][1]) if lines else []
     decimal_commas = len(spaced) >= 3 and not any(field.startswith(",") or field.endswith(",") for field in spaced)
-    separators = ";" if decimal_commas else ",;"
-    cleaning = str.maketrans({'"': None, ",": ".", **dict.fromkeys(separators, " ")})
-    points, width = np.empty((len(lines), 3)), None
-    for row, (number, line) in enumerate(lines):
-        fields = line.partition("#")[0].translate(cleaning).split()
-        width = width or len(fields)
+    cleaning = str.maketrans({'"': "", ",": "." if decimal_commas else " ", ";": " ", "|": " "})
+    return [(number, line, line.partition("#")[0].translate(cleaning).split()) for number, line in lines]
+
+
+def _pick_columns(rows: list[Row], columns: list[int]) -> np.ndarray:
+    points = np.empty((len(rows), 3))
+    for point, (number, line, fields) in zip(points, rows, strict=True):
+        width = max(len(rows[0][2]), max(columns) + 1)
         try:
-            if len(fields) != width:
-                raise IndexError
-            points[row] = [float(fields[column]) for column in columns]
-        except (IndexError, ValueError):
-            raise ValueError(f"line {number} is {line[:80]!r}, where {max(width, 3)} numbers were expected") from None
+            point[:] = [float(fields[column]) for column in columns] if len(fields) == width else []
+        except ValueError:
+            raise ValueError(f"line {number} is {line[:80]!r}, where {width} numbers were expected") from None
     return points

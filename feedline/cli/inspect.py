@@ -26,13 +26,15 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("path", help="; or ".join(source.DESCRIPTION for source in _SOURCES))
     parser.add_argument("--sample", type=int, metavar="N", help="read only N evenly spaced records")
-    parser.add_argument("--output", type=Path, help="the folder for the preview; by default runs/inspect/NAME")
+    parser.add_argument("--output", type=Path, help="the folder for the preview; by default runs/inspect/PARENT-NAME")
     options = parser.parse_args(arguments)
     path = as_path(options.path)
 
     most_records = optional_whole_number("--sample", options.sample, minimum=1)
     report = _source_of(path).inspect(path, most_records, default_workers(None) + 1)
-    previews = _save_preview(report, options.output or Path("runs", "inspect", safe_name(path.name)))
+    previews = _save_preview(
+        report, options.output or Path("runs", "inspect", safe_name(f"{path.parent.name}-{path.name}"))
+    )
 
     lines = [str(path), *(f"  {name}: {fact}" for name, fact in report.facts.items())]
     lines += [f"  damaged: {len(report.damaged):,}", *(f"    {text}" for text in report.damaged[:_MOST_DAMAGED_LISTED])]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from feedline import ConfigError
 from feedline.callbacks import EmptyCacheEvery, RandomState, SummarizeEvery, TestEvery, ValidateEvery, VisualizeEvery
@@ -164,6 +164,7 @@ class Wrong(Noisy):
         (lambda: [TestEvery(5)], Noisy, {"test": None}, "no test data"),
         (lambda: [TestEvery(5)], Untestable, {}, "needs a test_step"),
         (lambda: [TestEvery(5, dataloaders={"a": [], "b": []})], OneTestSet, {}, "dataloader_idx"),
+        (lambda: [TestEvery(5, dataloaders=TensorDataset(torch.ones(3)))], Noisy, {}, "bare dataset"),
         (lambda: [VisualizeEvery(5, test=True)], Noisy, {"test": None}, "no test data"),
         (lambda: [VisualizeEvery(5, kind="mesh")], Recorder, {}, "to define visualize"),
         (lambda: [VisualizeEvery(5, kind="mesh")], Noisy, {}, "draws nothing for the kind 'mesh'"),

@@ -11,6 +11,7 @@ import wandb
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from feedline import ConfigError
 from feedline.callbacks import SummarizeEvery, TestEvery, ValidateEvery, VisualizeEvery
@@ -33,6 +34,7 @@ class Artist(Noisy):
             "images": [Image(RAMP[0]), Image(RAMP[1] > 0.5)],
             "video": Video([RAMP, 1 - RAMP, RAMP], fps=5),
             "audio": Audio(TONE, 8000),
+            "clips": [Audio(TONE, 8000)] * 2,
             "cloud": PointCloud(POINTS, colors=(1.0, 0, 0)),
             "../table": Table(["index", "note"], [[batch["index"][-1], "=1+1"], [-2.5, 'naïve, "007"']]),
         }
@@ -113,6 +115,13 @@ def test_the_same_evenly_spaced_samples_every_time(module, options, expected):
     assert {path.name for path in Path("media/blank").iterdir()} == set(expected)
 
 
+def test_a_subset_sampler_narrows_the_samples(module):
+    model, samples = Noisy(), module().dataset("train")
+    loaders = [DataLoader(samples, 4, sampler=SubsetRandomSampler(part)) for part in (range(8), range(12, 20))]
+    quiet_trainer(max_steps=1, callbacks=[VisualizeEvery(1, kind="blank", samples=2)]).fit(model, *loaders)
+    assert model.calls["visualize"][1:] == [(1, [0, 7]), (1, [12, 19])]
+
+
 def test_models_that_take_tuples(module):
     class Tupled(Noisy):
         def training_step(self, batch, batch_idx):
@@ -144,6 +153,7 @@ def test_any_text_is_one_safe_file_name(first, second):
         lambda: Image(np.full((8, 8), 200)),
         lambda: Video(np.zeros((8, 8))),
         lambda: Audio(np.zeros((2, 8000)), 8000),
+        lambda: Audio(np.arange(100), 8000),
         lambda: PointCloud(np.zeros((5, 4))),
         lambda: Table(["a"], [[1, 2]]),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, random_split
 from torchmetrics import CatMetric, MetricCollection
 from torchmetrics.classification import MulticlassPrecision, MulticlassRecall
 
@@ -53,10 +53,45 @@ def test_monitors_act_on_fresh_values_only(named, tmp_path, monitor, monitors_fi
 
 
 def test_a_test_metric_never_replaces_a_validation_metric_of_the_same_name(module):
-    trainer = quiet_trainer(max_steps=5, callbacks=[ValidateEvery(2), TestEvery(5)])
-    with pytest.warns(UserWarning, match="'label/test'"):
-        trainer.fit(Recorder(), module())
+    saver = ModelCheckpoint(monitor="label", mode="max")
+    trainer = quiet_trainer(max_steps=6, callbacks=[ValidateEvery(4), TestEvery(3), saver])
+    trainer.fit(Recorder(), module())
+    assert saver.best_model_score == 2
     assert (trainer.callback_metrics["label"], trainer.callback_metrics["label/test"]) == (2, 5)
+
+
+def test_a_mistyped_validation_monitor_fails_before_any_test(module):
+    with pytest.raises(RuntimeError, match="val_labl"):
+        quiet_trainer(max_steps=6, callbacks=[TestEvery(100), EarlyStopping("val_labl")]).fit(Noisy(), module())
+
+
+def test_a_plateau_scheduler_steps_after_each_validation_only(module):
+    class Plateau(Noisy):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.01)
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self.plateau, "monitor": "val_step"}}
+
+    quiet_trainer(max_steps=40, callbacks=[ValidateEvery(12)]).fit(model := Plateau(), module())
+    assert (model.plateau.last_epoch, model.plateau.best, model.plateau.get_last_lr()) == (3, 36, [0.01])
+
+
+def test_a_model_that_splits_its_own_data_at_every_setup_keeps_its_split(module):
+    class SelfFed(Noisy):
+        def setup(self, stage):
+            self.training_part, self.test_part = random_split(module().dataset("train"), [12, 8])
+            self.first_parts = getattr(self, "first_parts", (self.training_part, self.test_part))
+
+        def train_dataloader(self):
+            return DataLoader(self.training_part, 4)
+
+        def test_dataloader(self):
+            return DataLoader(self.test_part, 4)
+
+    trainer = quiet_trainer(max_steps=2, limit_val_batches=0, callbacks=[TestEvery(2)])
+    trainer.fit(model := SelfFed(), None)
+    assert (model.training_part, model.test_part) == model.first_parts
+    assert trainer.callback_metrics["test_label"] == sum(model.test_part.indices) / 8
 
 
 class Thorough(Noisy):
@@ -88,8 +123,8 @@ def test_test_every_agrees_with_trainer_test(module, limit):
     trainer.fit(Thorough(), module())
     (expected,) = quiet_trainer(limit_test_batches=limit).test(Thorough(), module(), verbose=False)
     assert len(expected) == 5 and expected["weighted"] > 100
-    assert logger.rows[0][1] == logger.rows[1][1] == pytest.approx(expected)
-    assert trainer.callback_metrics["most"] == (110 if limit == 1 else 107)
+    assert logger.rows[0][1] == logger.rows[1][1] == pytest.approx({f"{key}/test": v for key, v in expected.items()})
+    assert trainer.callback_metrics["most/test"] == (110 if limit == 1 else 107)
 
 
 def test_another_datamodule(module):
