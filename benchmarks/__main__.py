@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-SUITES = ("raw_images", "jpeg_images", "startup", "any_dataset", "idle_callbacks", "replay")
+SUITES = ("raw_images", "jpeg_images", "startup", "any_dataset", "idle_callbacks", "replay", "sequences")
 
 
 def main() -> None:

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +13,7 @@ import psutil
 
 from benchmarks import image_data
 from benchmarks.harness import print_table
+from feedline import DataModule
 from feedline.datamodules import LMDBDataModule
 
 
@@ -30,7 +33,7 @@ def run(folder: Path) -> None:
                     pass
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 size = (path / "data.mdb").stat().st_size
-                rows.append([name, f"{size / 1e6:,.0f} MB", *pool.apply(_measure, (path,))])
+                rows.append([name, f"{size / 1e6:,.0f} MB", *pool.apply(measure, (partial(_images, path),))])
     header = [
         "Raw records",
         "On disk",
@@ -41,18 +44,15 @@ def run(folder: Path) -> None:
     print_table("Starting up, with the page cache warm", header, rows)
 
 
-def _measure(path: Path) -> list[str]:
-    before, start = _private_bytes(), time.perf_counter()
-    data = LMDBDataModule(
-        train=path,
-        mean=128,
-        std=64,
-        pad=4,
-        crop=32,
-        mirror=True,
-        batch_size=256,
-        num_workers=image_data.WORKERS,
+def _images(path: Path) -> DataModule:
+    return LMDBDataModule(
+        train=path, mean=128, std=64, pad=4, crop=32, mirror=True, batch_size=256, num_workers=image_data.WORKERS
     )
+
+
+def measure(make: Callable[[], DataModule]) -> list[str]:
+    before, start = _private_bytes(), time.perf_counter()
+    data = make()
     data.setup("fit")
     batches = iter(data.train_dataloader())
     next(batches)

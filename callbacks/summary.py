@@ -25,6 +25,9 @@ class _Window:
     samples: int = 0
     seconds: float = 0.0
     waited: float = 0.0
+    places: int = 0
+    real: Any = 0
+    """Of those places in padded batches. A tensor while it adds up, so that no step waits for a GPU."""
 
 
 class SummarizeEvery(Cadence):
@@ -63,15 +66,22 @@ class SummarizeEvery(Cadence):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._window.samples += _sample_count(batch)
+        mask_key = getattr(datamodule_of(trainer), "mask_key", None)
+        if isinstance(batch, Mapping) and mask_key in batch:
+            self._window.places += batch[mask_key].numel()
+            self._window.real += batch[mask_key].count_nonzero()
         self._window.seconds += time.perf_counter() - self._asked_at
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def fire(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        self._window.real = int(self._window.real)
         windows, self._window = from_all_ranks(trainer, self._window), _Window()
         rate = sum(window.samples for window in windows) / max(window.seconds for window in windows)
         share = max(window.waited / window.seconds for window in windows)  # all ranks wait for the slowest
         figures = {"samples_per_second": rate or None, "data_wait_share": share, "passes": _passes(trainer)}
         added: dict[str, float] = {}
+        if places := sum(window.places for window in windows):
+            added["padding_share"] = 1 - sum(window.real for window in windows) / places
         for reporter in (datamodule_of(trainer), *internals.callbacks(trainer)):
             added |= getattr(reporter, "summary_figures", lambda _: {})(trainer)
         figures |= added

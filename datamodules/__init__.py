@@ -1,8 +1,19 @@
 """One DataModule for each kind of data."""
 
+from feedline.datamodules.combined import CombinedDataModule
 from feedline.datamodules.generic import DatasetDataModule
 from feedline.datamodules.images.cifar10 import CIFAR10DataModule
 from feedline.datamodules.images.datamodule import LMDBDataModule
+from feedline.datamodules.sequences.datamodule import SequenceDataModule
+from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
 
-__all__ = ["CIFAR10DataModule", "DatasetDataModule", "LMDBDataModule", "VoxelDataModule"]
+__all__ = [
+    "CIFAR10DataModule",
+    "CombinedDataModule",
+    "DatasetDataModule",
+    "Feature",
+    "LMDBDataModule",
+    "SequenceDataModule",
+    "VoxelDataModule",
+]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import ConfigError, DataError, FeedlineError
 
 if TYPE_CHECKING:
-    from feedline.collates import ragged_collate
+    from feedline.collates import merge_batches, pad_collate, ragged_collate
     from feedline.datamodule import DataModule
     from feedline.dataset import BatchDataset
     from feedline.draws import Draws
@@ -20,6 +20,8 @@ __all__ = [
     "Draws",
     "FeedlineError",
     "Ragged",
+    "merge_batches",
+    "pad_collate",
     "ragged_collate",
 ]
 
@@ -29,6 +31,8 @@ _MODULE_OF = {
     "DataModule": "datamodule",
     "Draws": "draws",
     "Ragged": "ragged",
+    "merge_batches": "collates",
+    "pad_collate": "collates",
     "ragged_collate": "collates",
 }
 

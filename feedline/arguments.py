@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,8 @@ def _plain(value: Any) -> Any:
         return _plain(value.tolist())
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
+    if is_dataclass(value) and not isinstance(value, type) and not callable(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:

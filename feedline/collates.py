@@ -1,20 +1,67 @@
 """Joining samples of unequal length, and joining finished batches. All work in any `DataLoader`."""
 
 import copy
+import ctypes
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from feedline.errors import DataError
 from feedline.ragged import Ragged
 
 JoinLeaves = Callable[[Sequence[Any], str], Any]
 """Joins one field of all samples, given its name. Returns `NotImplemented` for a container to enter."""
+
+
+def pad_collate(samples: Sequence[Any], pad_value: float = 0, *, lengths: bool = False) -> Any:
+    """Like `default_collate`, but tensors and arrays are first padded at the end of axis 0, masks with False.
+
+    With `lengths`, returns (batch, lengths). The second has the same structure, with int64 [B] for each
+    padded field and None for the others.
+    """
+
+    def join(items: Sequence[Any], name: str) -> Any:
+        if not _is_series(items[0]):
+            return _join_scalars(items, name)
+        return _stack_padded(_as_tensors(items, name, free_axis=0), pad_value)
+
+    def measure(items: Sequence[Any], name: str) -> Any:
+        if _is_series(items[0]):
+            return torch.tensor([len(item) for item in items])
+        return NotImplemented if _join_scalars(items, name) is NotImplemented else None
+
+    batch = _walk(samples, join, "sample")
+    return (batch, _walk(samples, measure, "sample")) if lengths else batch
+
+
+def merge_batches(batches: Sequence[Any], pad_value: float = 0) -> Any:
+    """Join finished batches on the sample axis, padding axis 1 as `concatenate` does.
+
+    Lists in a dict and sequences of strings are chained. Other sequences merge by position.
+    """
+
+    def join(items: Sequence[Any], name: str) -> Any:
+        first = items[0]
+        if isinstance(first, Ragged):
+            values = _as_tensors([item.values for item in items], name, free_axis=0)
+            return Ragged(torch.cat(values), torch.cat([item.counts for item in items]))
+        if _is_series(first):
+            return concatenate([_as_tensor(item, name) for item in items], name, pad_value)
+        if isinstance(first, list | tuple) and not hasattr(first, "_fields"):
+            in_dict = isinstance(first, list) and name.endswith("]")
+            if in_dict or all(isinstance(each, str | bytes) for item in items for each in item):
+                return type(first)(each for item in items for each in item)
+        elif isinstance(first, Tensor | str | bytes | int | float):
+            raise DataError(f"{name} is a single {type(first).__name__}, with no sample axis to join on.")
+        return NotImplemented
+
+    return _walk(batches, join, "batch")
 
 
 def ragged_collate(samples: Sequence[Any]) -> Any:
@@ -34,12 +81,30 @@ def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Ten
     if all(part.shape[1:] == shape for part in parts):
         return torch.cat(list(parts))
     parts = _as_tensors(parts, name, free_axis=1)
-    fill = False if parts[0].dtype == torch.bool else -1 if name.endswith("frame_id") else pad_value
+    fill = False if parts[0].dtype == torch.bool else -1 if name.removesuffix("']").endswith("frame_id") else pad_value
     size = (sum(len(part) for part in parts), max(part.shape[1] for part in parts), *shape[1:])
     joined = parts[0].new_full(size, fill)
     for part, place in zip(parts, joined.split_with_sizes([len(part) for part in parts]), strict=True):
         place[:, : part.shape[1]] = part
     return joined
+
+
+def _stack_padded(tensors: list[Tensor], pad_value: float) -> Tensor:
+    first = tensors[0]
+    shape = (max([tensor.shape[0] for tensor in tensors]), *first.shape[1:])
+    fill = False if first.dtype == torch.bool else pad_value
+    if get_worker_info() is None:
+        batch = first.new_full((len(tensors), *shape), fill)
+    else:  # this allocates in shared memory, which saves a copy on the way to the main process
+        batch = default_collate([first.new_full((), fill).expand(shape)] * len(tensors))
+    address, stride = batch.data_ptr(), batch.nbytes // len(tensors)
+    plain = batch.is_cpu and not batch.is_complex()
+    for row, tensor in enumerate(tensors):
+        if plain and tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad:
+            ctypes.memmove(address + row * stride, tensor.data_ptr(), tensor.nbytes)  # indexing takes longer than this
+        else:
+            batch[row, : len(tensor)] = tensor
+    return batch
 
 
 def _walk(samples: Sequence[Any], join: JoinLeaves, name: str) -> Any:
@@ -54,7 +119,7 @@ def _walk(samples: Sequence[Any], join: JoinLeaves, name: str) -> Any:
             if not isinstance(sample, Mapping) or sample.keys() != first.keys():
                 found = list(sample) if isinstance(sample, Mapping) else type(sample).__name__
                 raise DataError(f"{name} has the keys {list(first)} in one sample and {found} in another.")
-        items = {key: _walk([sample[key] for sample in samples], join, f"{name}.{key}") for key in first}
+        items = {key: _walk([sample[key] for sample in samples], join, f"{name}[{key!r}]") for key in first}
         if type(first) is dict or not isinstance(first, MutableMapping):
             return items
         (result := copy.copy(first)).update(items)
@@ -91,21 +156,22 @@ def _join_scalars(items: Sequence[Any], name: str) -> Any:
 
 def _as_tensors(items: Sequence[Any], name: str, *, free_axis: int) -> list[Tensor]:
     """Of one dtype, and of one shape after `free_axis`."""
-    tensors = [item if isinstance(item, Tensor) else _from_array(item, name) for item in items]
-    first = tensors[0]
-    rest = first.shape[free_axis + 1 :]
-    for tensor in tensors:
-        if tensor.ndim != first.ndim or tensor.shape[free_axis + 1 :] != rest:
+    tensors = [item if type(item) is Tensor else _as_tensor(item, name) for item in items]
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    ndim, rest = len(shapes[0]), shapes[0][free_axis + 1 :]
+    for shape in shapes:
+        if len(shape) != ndim or shape[free_axis + 1 :] != rest:
             raise DataError(
-                f"{name} has the shapes {tuple(first.shape)} and {tuple(tensor.shape)}, which may differ on axis "
-                f"{free_axis} only."
+                f"{name} has the shapes {shapes[0]} and {shape}, which may differ on axis {free_axis} only."
             )
-        if tensor.dtype != first.dtype:
-            raise DataError(f"{name} has the types {first.dtype} and {tensor.dtype}. Give it one type.")
+    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+        return [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors]
     return tensors
 
 
-def _from_array(item: Any, name: str) -> Tensor:
+def _as_tensor(item: Any, name: str) -> Tensor:
+    if isinstance(item, Tensor):
+        return item
     array = np.asarray(item)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{name} is an array of {array.dtype}, which cannot become a tensor.")

@@ -68,6 +68,10 @@ class DataModule(LightningDataModule):
     batch_settings: tuple[str, ...] = ("val_fraction", "test_fraction", "split_seed")
     """The arguments that trained weights depend on. Loading a checkpoint warns of a change in one."""
 
+    mask_key: str | None = None
+    """Where batches are padded, the key of a mask that is True on real steps."""
+    pad_value: float = 0
+
     def __init__(
         self,
         *,
@@ -100,7 +104,7 @@ class DataModule(LightningDataModule):
         if isinstance(as_tuple, str):
             raise ConfigError(f"as_tuple takes a list of keys, such as ['image', 'label'], not {as_tuple!r}.")
         sources = {"train": train, "val": val, "test": test, "predict": predict}
-        self._sources = Sources(sources, held_out=held_out)
+        self.sources = Sources(sources, held_out=held_out)
         self.split_seed = whole_number("split_seed", split_seed)
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.eval_batch_size = optional_whole_number("eval_batch_size", eval_batch_size, minimum=1)
@@ -117,12 +121,12 @@ class DataModule(LightningDataModule):
         self.as_tuple = None if as_tuple is None else tuple(as_tuple)
 
         self._splits = SplitTable(
-            sources=self._sources,
+            sources=self.sources,
             held_out=held_out,
             split_seed=self.split_seed,
             overfit=self.overfit,
             skip_damaged=on_error == "skip",
-            open_dataset=self.open_dataset,
+            open_split=self.open_split,
             finish_dataset=self.finish_dataset,
         )
         self.skipped = self._splits.skipped
@@ -142,6 +146,10 @@ class DataModule(LightningDataModule):
     def open_dataset(self, source: Any) -> BatchDataset:
         """Open one source, as given in `train`, `val`, `test` or `predict`."""
         raise NotImplementedError(f"{type(self).__name__} must define open_dataset(source).")
+
+    def open_split(self, split: str) -> BatchDataset:
+        """Write this instead where opening depends on the split."""
+        return self.open_dataset(self.sources[split])
 
     def finish_dataset(self, dataset: Any, role: str) -> None:
         """Complete an opened dataset with what depends on `whole_training_split()`, such as statistics."""
@@ -163,7 +171,7 @@ class DataModule(LightningDataModule):
     @property
     def passes(self) -> float:
         """How many times training has been through its data, over all ranks and resumes."""
-        return self.cursor.position / len(self.dataset("train"))
+        return self.cursor.position / self.training_order().size
 
     @property
     def seed(self) -> int:
@@ -181,7 +189,7 @@ class DataModule(LightningDataModule):
 
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order."""
-        return [name_of(split) for split in self._sources.splits(one_of("role", role, ROLES))]
+        return [name_of(split) for split in self.sources.splits(one_of("role", role, ROLES))]
 
     def dataset(self, split: str) -> Split:
         """The unaugmented samples of "train", "val", "test", "predict" or, say, "val/<name>"."""
@@ -222,6 +230,7 @@ class DataModule(LightningDataModule):
 
     def fresh_batches(self) -> Iterator[Batch]:
         """The endless training stream from the cursor on, for a feeder to draw on at its own rate."""
+        self.cursor.enter(self.describe_stream())  # now, as a full buffer may not ask for a while
         return self._running.add(self.train_dataloader().endless())
 
     # Lightning's hooks
@@ -232,22 +241,22 @@ class DataModule(LightningDataModule):
         if stage == "fit" and trainer is not None and trainer.global_step == 0:
             self.cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
         for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
-            for split in self._sources.splits(role):
+            for split in self.sources.splits(role):
                 self.dataset(split)
 
     def train_dataloader(self) -> TrainingLoader:
         arguments: dict[str, Any] = {
             **self._loader_arguments("train"),
             "cursor": self.cursor,
-            "describe_stream": self._describe_stream,
-            "make_order": self._training_order,
+            "describe_stream": self.describe_stream,
+            "make_order": self.training_order,
             "steps_per_epoch": self.steps_per_epoch,
         }
         trainer = self._fitting_trainer
         return FitLoader(trainer=trainer, feeder=self.feeder, **arguments) if trainer else TrainingLoader(**arguments)
 
     def val_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        if self._fitting_trainer and not self._sources.splits("val"):
+        if self._fitting_trainer and not self.sources.splits("val"):
             return []
         return self._evaluation_loaders("val")
 
@@ -284,7 +293,7 @@ class DataModule(LightningDataModule):
             "running": self._running,
         }
 
-    def _training_order(self) -> TrainingOrder:
+    def training_order(self) -> TrainingOrder:
         return TrainingOrder(
             size=len(self.dataset("train")),
             batch_size=self.batch_size,
@@ -295,10 +304,14 @@ class DataModule(LightningDataModule):
             ranks=current_ranks(self._running_trainer),
         )
 
+    def evaluation_order(self, split: str, ranks: Ranks) -> list[range]:
+        return evaluation_batches(len(self.dataset(split)), self.eval_batch_size or self.batch_size, ranks)
+
     def _settings(self) -> dict[str, Any]:
         return {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
 
-    def _describe_stream(self) -> dict[str, Any]:
+    def describe_stream(self) -> dict[str, Any]:
+        """What a position counts in. A resume is refused if any of it has changed."""
         train = self.dataset("train")
         return {
             "seed": self.seed,
@@ -314,7 +327,7 @@ class DataModule(LightningDataModule):
 
     def _evaluation_loaders(self, role: str) -> EvaluationLoader | list[EvaluationLoader]:
         # With no such split, the role's own name brings the error that says so.
-        loaders = [self._evaluation_loader(split) for split in self._sources.splits(role) or [role]]
+        loaders = [self._evaluation_loader(split) for split in self.sources.splits(role) or [role]]
         return loaders[0] if len(loaders) == 1 else loaders
 
     def _evaluation_loader(self, split: str) -> EvaluationLoader:
@@ -326,7 +339,7 @@ class DataModule(LightningDataModule):
                 f"'{split}' has {size} sample(s) for {ranks.world_size} ranks, and Lightning needs a batch on "
                 "each. Use fewer devices or a larger split."
             )
-        batches = evaluation_batches(size, self.eval_batch_size or self.batch_size, ranks)
+        batches = self.evaluation_order(split, ranks)
         return EvaluationLoader(batches=batches, **self._loader_arguments(split))
 
     @property

@@ -52,6 +52,10 @@ class BatchDataset(ABC):
         """Sound records that no split should hold."""
         return []
 
+    def groups(self) -> np.ndarray | None:
+        """A number for each sample, where samples that share one must be held out together."""
+        return None
+
     def fingerprint(self) -> str:
         """Tells this data from other data of the same length, wherever it is stored."""
         return ""

@@ -23,11 +23,15 @@ class MemoryPool:
         self._idle: deque[np.ndarray] = deque()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
+        return torch.from_numpy(self.array(shape, dtype))
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """For a kernel to fill. Hand out only `torch.from_numpy` of it, as NumPy views do not keep it alive."""
         block = self._take(prod(shape) * dtype.itemsize)
         # The tensor's storage keeps this array alive, and all views of the tensor share the storage.
         lease = np.ndarray(shape, dtype, buffer=block)
         weakref.finalize(lease, self._give_back, block).atexit = False
-        return torch.from_numpy(lease)
+        return lease
 
     def _take(self, size: int) -> np.ndarray:
         try:

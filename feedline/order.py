@@ -63,9 +63,12 @@ class TrainingOrder:
         """The step's samples as indices into the split, and their draws."""
         slots = np.arange(step.slots.start, step.slots.stop, step.slots.step)
         draws = Draws(self.seed, step.pass_number, slots)
+        return self.pick(draws, self.size), draws
+
+    def pick(self, draws: Draws, size: int) -> np.ndarray:
         if self.replacement:
-            return draws.with_replacement(self.size), draws
-        return (draws.shuffled(self.size) if self.shuffle else slots.copy()), draws
+            return draws.with_replacement(size)
+        return draws.shuffled(size) if self.shuffle else draws.slots.copy()
 
     @property
     def _step_size(self) -> int:

@@ -27,6 +27,8 @@ class Ragged:
     counts: Tensor
 
     def __post_init__(self) -> None:
+        if isinstance(self.counts, Tensor) and self.counts.is_floating_point():
+            raise ValueError(f"Ragged's counts must be integers, not {self.counts.dtype}.")
         self.counts = torch.as_tensor(self.counts, dtype=torch.int64, device=self.values.device)
         if self.values.ndim == 0 or self.counts.ndim != 1:
             raise ValueError(f"Ragged takes [rows, ...] and [B], not {self.values.shape} and {self.counts.shape}.")
@@ -90,6 +92,12 @@ class Ragged:
         values = self.values.to(*arguments, **keywords)
         towards_gpu = not values.is_cpu and keywords.get("non_blocking", False)
         return Ragged(values, self.counts.to(values.device, non_blocking=towards_gpu))
+
+    def cpu(self) -> "Ragged":
+        return self.to("cpu")
+
+    def detach(self) -> "Ragged":
+        return Ragged(self.values.detach(), self.counts)
 
     def pin_memory(self) -> "Ragged":
         return Ragged(self.values.pin_memory(), self.counts.pin_memory())

@@ -19,7 +19,7 @@ class SplitTable:
     split_seed: int
     overfit: list[int] | None
     skip_damaged: bool
-    open_dataset: Callable[[Any], BatchDataset]
+    open_split: Callable[[str], BatchDataset]
     finish_dataset: Callable[[Any, str], None]
     opened: dict[str, Split] = field(default_factory=dict)
     skipped: dict[str, dict[int, str]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class SplitTable:
         return self.opened[split]
 
     def _open(self, split: str, workers: int) -> None:
-        dataset = self.open_dataset(self.sources[split])
+        dataset = self.open_split(split)
         if not len(dataset):
             raise DataError(f"The '{split}' source {self.sources[split]} holds no samples.")
         damaged = dataset.known_damage()

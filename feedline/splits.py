@@ -62,7 +62,10 @@ class Split(Dataset[Any]):
 
 def hold_out(dataset: BatchDataset, fractions: dict[str, float], seed: int) -> dict[str, Split]:
     """A random partition into "train" and the splits that `fractions` names, each in stored order."""
-    size = len(dataset)
+    groups = dataset.groups()
+    if groups is not None:
+        _, groups = np.unique(groups, return_inverse=True)
+    size = len(dataset) if groups is None else int(groups.max()) + 1
     counts = {split: round(size * fraction) for split, fraction in fractions.items()}
     left = size - sum(counts.values())
     if min(left, *counts.values()) < 1:
@@ -72,4 +75,6 @@ def hold_out(dataset: BatchDataset, fractions: dict[str, float], seed: int) -> d
     for split, count in counts.items():
         held[split] = pick_subset(size, count, seed, after=sum(map(len, held.values())))
     members = {"train": np.delete(np.arange(size), np.concatenate(list(held.values())))} | held
+    if groups is not None:
+        members = {split: np.flatnonzero(np.isin(groups, chosen)) for split, chosen in members.items()}
     return {split: Split(dataset, positions) for split, positions in members.items()}

@@ -1,10 +1,11 @@
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from feedline.arguments import optional_whole_number, whole_number
+from feedline.arguments import optional_whole_number, positive_number, whole_number
 from feedline.callbacks.per_rank import load_per_rank, save_per_rank
 from feedline.callbacks.replay.fields import kinds_of
 from feedline.callbacks.replay.pool import Pool, Rules
@@ -13,7 +14,7 @@ from feedline.datamodule import DataModule
 from feedline.dataset import Batch
 from feedline.draws import seed_for_rank
 from feedline.errors import ConfigError
-from feedline.lightning_internals import move_callback
+from feedline.lightning_internals import move_callback, overfits_batches
 from feedline.ranks import from_all_ranks
 
 _KEY, _VERSION = "feedline_replay_buffer", 1
@@ -49,12 +50,10 @@ class ReplayBuffer(Callback):
         on_host: bool = False,
         save_contents: bool = True,
     ) -> None:
-        if mean_size is not None and not mean_size > 0:
-            raise ConfigError(f"mean_size must be above 0, but is {mean_size}.")
         self.rules = Rules(
             capacity=whole_number("capacity", capacity, minimum=1),
             key=key,
-            mean_size=mean_size,
+            mean_size=None if mean_size is None else positive_number("mean_size", mean_size),
             max_size=optional_whole_number("max_size", max_size, minimum=1),
             max_phase=optional_whole_number("max_phase", max_phase, minimum=0),
             settle_steps=optional_whole_number("settle_steps", settle_steps, minimum=0),
@@ -99,9 +98,11 @@ class ReplayBuffer(Callback):
             raise ConfigError("The Trainer has more than one ReplayBuffer. Keep one.")
         if stage == "fit" and self.rules.capacity < data.batch_size:
             raise ConfigError(f"ReplayBuffer's capacity={self.rules.capacity} is below batch_size={data.batch_size}.")
+        if stage == "fit" and overfits_batches(trainer):
+            raise ConfigError("A ReplayBuffer cannot repeat batches for overfit_batches. Use the DataModule's overfit.")
         if stage == "fit" and trainer.global_step == 0:
             device = torch.device("cpu") if self.on_host else trainer.strategy.root_device
-            self.pool = Pool(self.rules, device, getattr(data, "pad_value", 0))
+            self.pool = Pool(self.rules, device, data.pad_value if data.mask_key else 0)
         self._data, self._fresh, self._rank, data.feeder = data, None, trainer.global_rank, self
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -111,6 +112,14 @@ class ReplayBuffer(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
         self.pool.push(outputs)
+        rules, flags = self.rules, outputs["replay"]
+        settles = rules.settle_steps is not None and "complete" in flags
+        if self.pool.steps == 1 and rules.max_phase is None and not settles and "done" not in flags:
+            warnings.warn(
+                "Nothing can retire a ReplayBuffer entry, so fresh samples replace only dropped ones. Set max_phase, "
+                "set settle_steps and return 'complete', or return 'done'.",
+                stacklevel=1,
+            )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data = datamodule_of(trainer)

@@ -64,10 +64,12 @@ def _like_drawn(name: str, value: Any, drawn: Mapping[str, Any], count: int) -> 
 
 
 def _flag(name: str, value: Any, count: int) -> Tensor:
-    flags = torch.as_tensor(value)
+    flags = torch.as_tensor(False if value is None else value)
+    if flags.dtype != torch.bool:
+        raise ConfigError(f"replay[{name!r}] must be bool, but is {flags.dtype}. Compare it with a threshold.")
     if flags.shape not in ((), (count,)):
         raise ConfigError(f"replay[{name!r}] has the shape {tuple(flags.shape)}, but the batch has {count} samples.")
-    return flags.expand(count) != 0
+    return flags.expand(count)
 
 
 def _to_host(numbers: dict[str, Tensor]) -> dict[str, list[int]]:

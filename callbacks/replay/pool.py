@@ -1,7 +1,7 @@
 """The buffer's rules: refill, draw, age, retire and drop. It knows nothing of Lightning."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class Pool:
         self.rules, self.device, self.pad_value = rules, device, pad_value
         self.entries: list[Entry] = []
         self.waiting: deque[Entry] = deque()
-        """What is left of the last fresh batch."""
+        """Next in line: what is left of the last fresh batch."""
         self.kinds: Kinds = {}
         self.steps = self.dropped = 0
         self._drawn: tuple[list[int], Batch] = [], {}
@@ -96,7 +96,7 @@ class Pool:
             fields = entry.fields | {name: pieces[row] for name, pieces in outcome.pieces.items()}
             completed = entry.phase + 1 if entry.completed_at is None and outcome.complete[row] else entry.completed_at
             successors.append(Entry(fields, sizes[row] if sizes else entry.size, entry.phase + 1, completed))
-        self._check_companions(successors, kept=[name for name in self.kinds if name not in outcome.pieces])
+        self._check_companions(successors, outcome.pieces)
 
         leaving = []
         for place, entry, done in zip(places, successors, outcome.done, strict=True):
@@ -134,7 +134,7 @@ class Pool:
             self._entry({name: field[row] for name, field in pieces.items()}, *ages)
             for row, ages in enumerate(zip(state["phases"], state["completed_at"], strict=True))
         ]
-        held = len(entries) - state["waiting"]
+        held = min(len(entries) - state["waiting"], self.rules.capacity)  # under a lower capacity, the rest wait
         self.entries, self.waiting = entries[:held], deque(entries[held:])
 
     def _take_in(self, batch: Batch) -> list[Entry]:
@@ -157,12 +157,15 @@ class Pool:
         if reserved := {"phase", "complete", "done"} & set(self.kinds):
             raise ConfigError(f"ReplayBuffer uses the names {sorted(reserved)} itself. Rename them in the batch.")
 
-    def _check_companions(self, successors: list[Entry], kept: list[str]) -> None:
+    def _check_companions(self, successors: list[Entry], replaced: Collection[str]) -> None:
         key = self.rules.key
-        for name in kept:
+        for name in self.kinds:
             follows_key = self.kinds[name] == self.kinds[key] == "Ragged" and name.startswith(f"{key}_")
             if follows_key and any(len(entry.fields[name]) != entry.size for entry in successors):
-                raise ConfigError(f"The new {key!r} has other row counts than the kept {name!r}. Put both in replay.")
+                which = "new" if name in replaced else "kept"
+                raise ConfigError(
+                    f"The new {key!r} has other row counts than the {which} {name!r}. Replace both alike."
+                )
 
     def _keeps(self, entry: Entry) -> bool:
         """Counts a drop where it says no."""

@@ -1,6 +1,7 @@
 """The DataModule for 3D shapes."""
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from feedline.datamodules.voxels.packing import pack_grids, pack_shapes
 from feedline.datamodules.voxels.preview import preview_shapes
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
+from feedline.order import evenly_spaced
 from feedline.sources import PathSource, PathSources
 
 DEFAULT_VOXEL_SIZE = 1 / 32
@@ -43,7 +45,17 @@ class VoxelDataModule(DataModule):
         up: The axis that points up in previews.
     """
 
-    batch_settings = (*DataModule.batch_settings, "voxel_size", "sphere_radius", "surface_count", "unique")
+    batch_settings = (
+        *DataModule.batch_settings,
+        "voxel_size",
+        "sphere_radius",
+        "max_sphere_centers",
+        "surface_count",
+        "targets",
+        "features",
+        "obj_min_rate",
+        "unique",
+    )
 
     def __init__(
         self,
@@ -111,3 +123,11 @@ class VoxelDataModule(DataModule):
         sizes = {opened.voxel_size for opened in self.opened_datasets()}
         if len(sizes) > 1:
             raise ConfigError(f"The sources have different voxel sizes by default, {sorted(sizes)}. Set voxel_size.")
+        sound = np.setdiff1d(np.arange(len(dataset)), list(dataset.known_damage()))
+        sample = dataset.build(sound[evenly_spaced(len(sound), 8)], None)
+        if (sample["state"].counts == 1).all() and np.diff(dataset.pack.columns["surface"].offsets).max() >= 100:
+            warnings.warn(
+                f"Views of '{role}' hold a single cell. voxel_size={dataset.voxel_size:g} and sphere_radius="
+                f"{self.views.radius:g} are lengths in the units of the points: check them against the data.",
+                stacklevel=2,
+            )

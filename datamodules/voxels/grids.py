@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datamodules.voxels.shape_files import MOST_FILE_BYTES, reading
 from feedline.errors import ConfigError, DataError
+from feedline.reading import MOST_FILE_BYTES, reading
 
 _LONGEST_SIDE = 1024
 
@@ -56,7 +56,10 @@ class GridFile:
             if not len(values):
                 yield DataError(f"Grid {number} of {self.path} is empty.")
             elif values[0] not in (1, 255) or (values != values[0]).any():
-                yield DataError(f"Grid {number} of {self.path} holds values other than 0 and 1. Threshold it.")
+                yield DataError(
+                    f"Grid {number} of {self.path} holds values other than 0 and 1. Threshold it, or if "
+                    "these are point clouds, save each as a file of a folder."
+                )
             else:
                 cells = np.argwhere(grid) - np.array(self.sides) // 2
                 yield ((cells + 0.5) * self.cell_size - voxel_size / 2).astype(np.float32, order="C")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
+from feedline.datamodules.voxels.dataset import VoxelDataset
 from feedline.datamodules.voxels.grids import is_array_file
 from feedline.datamodules.voxels.layouts import LIST_SUFFIXES
 from feedline.datamodules.voxels.shape_files import SUFFIXES
@@ -21,7 +22,10 @@ DESCRIPTION = "3D shapes (a folder of meshes or point clouds, a name list beside
 def recognises(path: Path) -> bool:
     if path.is_dir() or path.suffix.lower() in LIST_SUFFIXES:
         beside = path.with_suffix("") if path.with_suffix("").is_dir() else path.parent
-        return any(file.suffix.lower() in SUFFIXES for file in files_below(path if path.is_dir() else beside))
+        return any(
+            file.suffix.lower() in SUFFIXES or is_array_file(file)
+            for file in files_below(path if path.is_dir() else beside)
+        )
     return is_array_file(path) or path.suffix.lower() in SUFFIXES
 
 
@@ -29,6 +33,10 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     """Reads every shape whatever `most_records` says, since training needs the same pack."""
     data = VoxelDataModule(num_workers=workers, unique=True)
     dataset = data.open_dataset(path)
+    if "surface" in dataset.pack.columns and (width := _typical_width(dataset)) > 4:
+        # The defaults suit shapes that span -1 to 1.
+        data = VoxelDataModule(num_workers=workers, unique=True, voxel_size=width / 64, sphere_radius=width / 4)
+        dataset = data.open_dataset(path)
     damaged, columns = dataset.known_damage(), dataset.pack.columns
     sound = np.setdiff1d(np.arange(len(dataset)), list(damaged))
     if not len(sound):
@@ -41,7 +49,12 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         f"cells at voxel_size {dataset.voxel_size:g}": spread(np.diff(columns["target"].offsets)[sound]),
         "stored inputs": f"{np.count_nonzero(np.diff(columns['partial'].offsets)) if 'partial' in columns else 0:,}",
     }
-    arguments: dict[str, Any] = {"train": str(path), "voxel_size": dataset.voxel_size}
+    arguments: dict[str, Any] = {
+        "train": str(path),
+        "voxel_size": dataset.voxel_size,
+        "sphere_radius": data.views.radius,
+        "up": data.up,
+    }
     arguments |= {"val_fraction": 0.1} if len(sound) - duplicates >= 10 else {}
     arguments |= {"unique": True} if duplicates else {}
     arguments |= {"on_error": "skip"} if damaged else {}
@@ -52,3 +65,8 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         arguments=arguments,
         preview=data.preview(dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)),
     )
+
+
+def _typical_width(dataset: VoxelDataset) -> float:
+    surfaces = map(dataset.pack.columns["surface"].of, evenly_spaced(len(dataset), 64))
+    return float(f"{np.median([np.ptp(points, axis=0).max() for points in surfaces if len(points)] or [0]):.2g}")

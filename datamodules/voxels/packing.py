@@ -14,9 +14,10 @@ import numpy as np
 from feedline.datamodules.voxels.cells import FARTHEST_CELL, voxelize
 from feedline.datamodules.voxels.grids import GridFile
 from feedline.datamodules.voxels.layouts import ShapeFiles
-from feedline.datamodules.voxels.shape_files import MESH_POINTS, checked_points, read_archive, read_points, reading
+from feedline.datamodules.voxels.shape_files import MESH_POINTS, checked_points, read_archive, read_points
 from feedline.errors import DataError
 from feedline.packs import Pack, Parsed, open_pack, parse_each
+from feedline.reading import reading
 
 _KIND = "voxels-1"
 
@@ -41,6 +42,10 @@ def pack_grids(grids: GridFile, voxel_size: float, cache_dir: CacheDir) -> Pack:
 
 
 def _read_shape(voxel_size: float, shape: ShapeFiles) -> Columns:
+    if not os.path.lexists(shape.surface):
+        raise DataError(
+            f"{shape.surface.parent} has no file for {shape.name!r}. Add it, or take the name off the list."
+        )
     surface, sampled = read_points(shape.surface, voxel_size)
     columns = {"surface": surface[:MESH_POINTS] if sampled else surface}
     if shape.partial is not None:
@@ -55,6 +60,8 @@ def _read_shape(voxel_size: float, shape: ShapeFiles) -> Columns:
     if not shape.targets:
         return columns | _own_target(surface, voxel_size)
     copies = [_read_target(file, voxel_size) for file in shape.targets]
+    with reading(shape.targets[0]):
+        _check_same_place(voxelize(surface + copies[0]["shift"], voxel_size), copies[0]["target"], voxel_size)
     if len({tuple((name, rows.shape[1:]) for name, rows in copy.items()) for copy in copies}) > 1:
         raise DataError(f"{shape.targets[0]} and its other copies have different 'feat' widths. Make them agree.")
     return columns | {name: np.concatenate([copy[name] for copy in copies]) for name in copies[0]}
@@ -79,6 +86,16 @@ def _read_target(file: Path, voxel_size: float) -> Columns:
                 raise ValueError(f"its 'feat' is {arrays['feat'].shape} for {len(cells):,} cells")
             copy["target_feat"] = arrays["feat"].astype(np.float32)
         return copy
+
+
+def _check_same_place(surface: np.ndarray, target: np.ndarray, voxel_size: float) -> None:
+    """Target files do not say which voxel size they were made at, but their extent tells."""
+    ours, theirs = (int(np.ptp(cells, axis=0).max()) + 1 for cells in (surface, target))
+    if abs(ours - theirs) > 2 + 0.2 * max(ours, theirs):
+        raise ValueError(
+            f"it is {theirs} cells wide, and its shape is {ours} at voxel_size={voxel_size:g}. Set the voxel_size "
+            "that it was made at"
+        )
 
 
 def _check_reach(points: np.ndarray, voxel_size: float) -> None:

@@ -20,7 +20,7 @@ def read_xyz(text: str) -> np.ndarray:
         fields = _FIELD.findall(lines[start][1])
         if len(fields) == 1 and fields[0].isdigit():
             declared = int(fields[0])
-        elif all(map(_NUMBER.match, fields[:2])):
+        elif not fields or _NUMBER.match(fields[0]):
             break
         start += 1
     rows = _split_rows(lines[start:], declared)
@@ -28,6 +28,7 @@ def read_xyz(text: str) -> np.ndarray:
     columns = [0, 1, 2]
     for line in header:
         names = _FIELD.findall(line.lower().lstrip("/# "))
+        names = names[1:] if names and names[0] in ("fields", "columns", "columns:") else names
         if {"x", "y", "z"} <= set(names) and names[:3] != ["x", "y", "z"]:
             if len(names) != len(rows[0][2]):
                 raise ValueError(f"its header {line[:80]!r} does not name each of its {len(rows[0][2])} columns")

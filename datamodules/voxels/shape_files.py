@@ -3,38 +3,21 @@
 import io
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.datamodules.voxels.point_text import read_pcd, read_xyz
-from feedline.errors import DataError, FeedlineError
 from feedline.extras import import_extra
+from feedline.reading import MOST_FILE_BYTES, reading
 from feedline.text import read_text
 
 SUFFIXES = (".npz", ".off", ".obj", ".ply", ".stl", ".xyz", ".pcd", ".npy")
-MOST_FILE_BYTES = 2**31
 MESH_POINTS = 16_384
 """Kept of a mesh's surface, as in the published object files."""
 
 _POINTS_A_CELL, _MOST_MESH_SAMPLES = 32, 2**22
-
-
-@contextmanager
-def reading(path: Path, most_bytes: float = MOST_FILE_BYTES) -> Iterator[None]:
-    """Names the file in whatever goes wrong."""
-    try:
-        if path.stat().st_size > most_bytes:
-            raise ValueError(f"it is larger than the limit of {MOST_FILE_BYTES:,} bytes")
-        yield
-    except FeedlineError:
-        raise
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(f"Cannot use {path}: {error}. Repair or remove it.") from error
 
 
 def read_points(
@@ -84,7 +67,7 @@ def checked_points(points: np.ndarray) -> np.ndarray:
 def _read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray]:
     trimesh, kind = import_extra("trimesh", extra="voxels"), path.suffix.lower()[1:]
     content = path.read_bytes()
-    if kind in ("off", "obj") or b"format ascii" in content[:100]:
+    if kind in ("off", "obj") or b"format ascii" in content[:100] or b"endfacet" in content[:1000]:
         text = read_text(path, errors="replace")
         _check_complete(text, kind)
         content = (re.sub(r"(?m)^[ \t]+", "", text).replace("\t", " ") + "\n").encode()

@@ -1,6 +1,7 @@
 """`feedline inspect`: what a source holds, a preview, and a config to start from."""
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import yaml
 
 from feedline.arguments import as_path, optional_whole_number
 from feedline.datamodules.images import inspection as images
+from feedline.datamodules.sequences import inspection as sequences
 from feedline.datamodules.voxels import inspection as voxels
 from feedline.errors import DataError
 from feedline.inspection import Report
@@ -15,7 +17,7 @@ from feedline.media_files import safe_name, save_media
 from feedline.ranks import default_workers
 
 # Each has DESCRIPTION, recognises(path) and inspect(path, most_records, workers).
-_SOURCES = (images, voxels)
+_SOURCES = (images, sequences, voxels)
 _MOST_DAMAGED_LISTED = 20
 
 
@@ -31,7 +33,8 @@ def run(command: str, arguments: list[str]) -> None:
     path = as_path(options.path)
 
     most_records = optional_whole_number("--sample", options.sample, minimum=1)
-    report = _source_of(path).inspect(path, most_records, default_workers(None) + 1)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the report says it all
+        report = _source_of(path).inspect(path, most_records, default_workers(None) + 1)
     previews = _save_preview(
         report, options.output or Path("runs", "inspect", safe_name(f"{path.parent.name}-{path.name}"))
     )

@@ -167,7 +167,9 @@ ROWS = Ragged(torch.zeros(4, 1, dtype=torch.int64), torch.tensor([2, 2]))
         ({"replay": {"state": ROWS.to(torch.float32)}}, "torch.float32"),
         ({"replay": {"state": Ragged(ROWS.with_batch_column(), ROWS.counts)}}, r"\(2,\), but"),
         ({"replay": {"state": Ragged(ROWS.values, torch.tensor([1, 3]))}}, "kept 'state_feat'"),
-        ({"replay": {"done": torch.ones(2, 1)}}, "'done'"),
+        ({"replay": {"state_feat": Ragged(ROWS.values, torch.tensor([1, 3]))}}, "new 'state_feat'"),
+        ({"replay": {"done": torch.ones(2, 1) > 0}}, "'done'.*shape"),
+        ({"replay": {"done": torch.full((2,), 0.01)}}, "must be bool"),
     ],
 )
 def test_a_wrong_outcome_is_an_error_that_changes_nothing(outputs, message):

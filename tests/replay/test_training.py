@@ -58,6 +58,18 @@ def test_version_1_state_keeps_its_meaning():
     assert pool.draw(2, 0)["name"] == ["b"]
 
 
+def test_a_full_buffer_does_not_put_off_refusing_another_stream(tmp_path):
+    run([saver(tmp_path)], buffer={"max_phase": 99, "settle_steps": None, "max_size": None})
+    trainer = quiet_trainer(max_steps=9, callbacks=[ReplayBuffer(7)])
+    with pytest.raises(ConfigError, match="seed was"):
+        trainer.fit(Grower(), SetDataModule(train=SIZES, batch_size=3, seed=5), ckpt_path=tmp_path / "8.ckpt")
+
+
+def test_a_buffer_that_cannot_retire_warns():
+    with pytest.warns(UserWarning, match="Nothing can retire"):
+        run(buffer={"max_phase": None, "settle_steps": None}, max_steps=1)
+
+
 def test_a_push_is_visible_to_the_next_draw():
     model = run(buffer={"capacity": 3, "mean_size": None, "max_size": None, "settle_steps": None}, max_steps=7)
     assert [set(phases) for _, phases, _ in model.seen] == [{0}, {1}, {2}, {3}, {4}, {0}, {1}]

@@ -98,6 +98,7 @@ def test_meshes_are_sampled_by_area_inside_the_unit_ball(tmp_path, name, content
     [
         ("a.xyz", "", "empty"),
         ("a.xyz", "1 2\n3 4 5\n", "line 1"),
+        ("a.xyz", "1 O.2 3\n4 5 6\n", "line 1"),
         ("a.xyz", "1 2 3\n4 five 6\n", "line 2 is '4 five 6'"),
         ("a.xyz", "1 2 3\n4 nan 6\n", "point 1 is NaN"),
         ("a.xyz", "1 2 3e9\n", "cells from the origin"),

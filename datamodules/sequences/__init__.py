@@ -1,0 +1,1 @@
+"""Variable-length speech: audio and features in parallel folders."""

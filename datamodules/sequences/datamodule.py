@@ -1,0 +1,202 @@
+"""The DataModule for speech."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.arguments import as_path, optional_whole_number
+from feedline.bucketing import BucketedOrder, budgeted_batches, warn_of_oversize
+from feedline.collates import pad_collate
+from feedline.datamodule import DataModule
+from feedline.datamodules.sequences.corpus import Corpus
+from feedline.datamodules.sequences.dataset import SequenceDataset
+from feedline.datamodules.sequences.features import Feature
+from feedline.datamodules.sequences.labels import Labels
+from feedline.datamodules.sequences.names import audio_feature, canonical, files_by_name, list_names
+from feedline.datamodules.sequences.preview import preview_sequences
+from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
+from feedline.errors import ConfigError, DataError
+from feedline.media import Media
+from feedline.order import TrainingOrder
+from feedline.ranks import Ranks
+
+NameSource = list[str] | str | os.PathLike | None
+NameSources = dict[str, list[str] | str | os.PathLike] | NameSource
+
+
+class SequenceDataModule(DataModule):
+    """Audio and frame features of variable length, aligned and padded.
+
+    A batch holds `index`; `input` (float32 [B, T, D]), `input_length` and `input_mask` (True on real frames);
+    the same three for `output` if there are outputs; `label` if there are labels; `name`; and `start`, each
+    segment's offset in finest steps.
+
+    Args:
+        train: A list file, a list of names, or a folder of audio files.
+        val: A source, or {name: source}.
+        test: A source, or {name: source}.
+        predict: A source, or {name: source}. It needs no outputs or labels, and gets none.
+        inputs: Features joined along D. With a folder of audio as the source, by default that audio.
+        outputs: Likewise.
+        labels: An ASVspoof protocol, a CSV or TSV file, or a regular expression whose group is the class.
+        label_column: The title of the table's label column, where that is not plain.
+        classes: The label texts in the order of their numbers. By default sorted.
+        segment_length: Split utterances into segments of this many finest steps, and a remainder.
+        min_length: Leave out shorter segments.
+        bucket: Train on batches of similar lengths.
+        max_batch_steps: Fill each batch up to this many samples times finest steps, in place of `batch_size`.
+        pad_value: After normalising.
+    """
+
+    batch_settings = (*DataModule.batch_settings, "classes", "segment_length", "min_length")
+    mask_key = "input_mask"
+
+    def __init__(
+        self,
+        *,
+        train: NameSource = None,
+        val: NameSources = None,
+        test: NameSources = None,
+        predict: NameSources = None,
+        inputs: Sequence[Feature] | None = None,
+        outputs: Sequence[Feature] | None = None,
+        labels: str | os.PathLike | None = None,
+        label_column: str | None = None,
+        classes: Sequence[str] | None = None,
+        segment_length: int | None = None,
+        min_length: int | None = None,
+        bucket: bool = False,
+        max_batch_steps: int | None = None,
+        pad_value: float = 0.0,
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        self.inputs, self.outputs = _features("inputs", inputs), _features("outputs", outputs)
+        resolutions = sorted(side[0].resolution if side else 1 for side in (self.inputs, self.outputs))
+        if resolutions[1] % resolutions[0]:
+            raise ConfigError(f"Of the resolutions of inputs and outputs, {resolutions}, one must divide the other.")
+        self._label_options = labels, label_column, classes
+        self.segment_length = optional_whole_number("segment_length", segment_length, minimum=1)
+        self.min_length = optional_whole_number("min_length", min_length, minimum=0)
+        self.max_batch_steps = optional_whole_number("max_batch_steps", max_batch_steps, minimum=1)
+        self.bucket, self.pad_value = bool(bucket or max_batch_steps), float(pad_value)
+        if self.bucket and self.replacement:
+            raise ConfigError("bucket and max_batch_steps sort each pass, so they cannot be used with replacement.")
+        self._statistics: dict[int, Statistics] = {}
+
+    @property
+    def classes(self) -> list[str] | None:
+        """What the labels 0, 1 and so on stand for. None where there are none, or they are numbers already."""
+        return self._labels.classes if self._labels else None
+
+    def statistics(self) -> dict[str, torch.Tensor]:
+        """The training split's `input_mean`, `input_std`, `output_mean` and `output_std`, each float32 [D]."""
+        dataset: Any = self.whole_training_split().dataset
+        return {
+            f"{side.key}_{name}": torch.tensor(
+                np.concatenate([self._statistics_of(n)[place] for n in side.features])
+            ).float()
+            for side in dataset.sides
+            for place, name in enumerate(Statistics._fields)
+        }
+
+    @property
+    def collate_fn(self) -> Callable[..., Any]:
+        return partial(pad_collate, pad_value=self.pad_value)
+
+    def preview(self, batch: Any) -> dict[str, Media]:
+        dataset = max(self.opened_datasets(), key=lambda opened: len(opened.sides))
+        return preview_sequences(batch, dataset, self.classes or ())
+
+    def open_split(self, split: str) -> SequenceDataset:
+        source, predicting = self.sources[split], split.startswith("predict")
+        is_folder = not isinstance(source, list | tuple) and as_path(source).is_dir()
+        if not self.inputs and not is_folder:
+            raise ConfigError(f"The '{split}' source is no folder of audio, so set inputs=[Feature(folder, ext), ...].")
+        inputs = self.inputs or [audio_feature(as_path(source))]
+        names = list_names(source, [*self.inputs, *self.outputs])
+        if not names:
+            raise DataError(f"The '{split}' source lists no names.")
+        return SequenceDataset(
+            Corpus(names, [*inputs, *([] if predicting else self.outputs)], self.cache_dir, self.workers),
+            len(inputs),
+            None if predicting else self._labels,
+            segment_length=self.segment_length,
+            min_length=self.min_length or 0,
+            pad_value=self.pad_value,
+        )
+
+    def finish_dataset(self, dataset: SequenceDataset, role: str) -> None:
+        normalized = [number for number, feature in enumerate(dataset.corpus.features) if feature.normalize]
+        if normalized and not self.split_names("train"):
+            raise ConfigError("normalize takes its statistics from the training split. Set train.")
+        dataset.normalize({number: self._statistics_of(number) for number in normalized})
+        first, corpus = self.opened_datasets()[0].corpus, dataset.corpus
+        for number, (ours, theirs) in enumerate(zip(corpus.features, first.features, strict=False)):
+            formats = [(each.sample_rates[number], each.features[number].dim) for each in (corpus, first)]
+            if formats[0] != formats[1]:
+                raise DataError(
+                    f"{corpus.names[0]}{ours.ext} in {ours.folder} has (Hz, channels) {formats[0]}, and "
+                    f"{first.names[0]}{theirs.ext} in {theirs.folder} has {formats[1]}. Convert one split."
+                )
+        if self.max_batch_steps:
+            warn_of_oversize(dataset.segments[:, 2], self.max_batch_steps, role)
+
+    def lengths(self, split: str) -> np.ndarray:
+        """The finest steps of each sample of `dataset(split)`."""
+        samples: Any = self.dataset(split)
+        return samples.dataset.segments[samples.stored_positions(np.arange(len(samples))), 2]
+
+    def training_order(self) -> TrainingOrder:
+        order = super().training_order()
+        return (
+            BucketedOrder(**vars(order), lengths=self.lengths("train"), budget=self.max_batch_steps)
+            if self.bucket
+            else order
+        )
+
+    def evaluation_order(self, split: str, ranks: Ranks) -> list[range]:
+        if self.max_batch_steps and not self.eval_batch_size:
+            return budgeted_batches(self.lengths(split), self.max_batch_steps, ranks)
+        return super().evaluation_order(split, ranks)
+
+    def describe_stream(self) -> dict[str, Any]:
+        world_size = self.training_order().ranks.world_size
+        cut = f"{self.batch_size * world_size} samples a step" + ", dropping the rest" * self.drop_last
+        cut = f"{self.max_batch_steps} steps on {world_size} rank(s)" if self.max_batch_steps else cut
+        return super().describe_stream() | {"bucketing": cut if self.bucket else None}
+
+    @cached_property
+    def _labels(self) -> Labels | None:
+        given, column, classes = self._label_options
+        if given is None:
+            return None
+        features = [*self.inputs, *self.outputs]
+        # From every split and the whole input folder, so that no choice of splits changes a class's number.
+        known = set(files_by_name(self.inputs[0])) if self.inputs else set()
+        for split in (split for role in ("train", "val", "test") for split in self.sources.splits(role)):
+            known.update(list_names(self.sources[split], features))
+        labels = Labels(given, known, partial(canonical, features=features), column, classes)
+        self.hparams["classes"] = labels.classes  # a module loaded from a checkpoint keeps these numbers
+        return labels
+
+    def _statistics_of(self, feature: int) -> Statistics:
+        train: Any = self.whole_training_split()
+        if feature not in self._statistics:
+            utterances = np.unique(train.dataset.segments[train.stored_positions(np.arange(len(train))), 0])
+            self._statistics[feature] = feature_statistics(train.dataset.corpus, feature, utterances)
+        return self._statistics[feature]
+
+
+def _features(name: str, given: Any) -> list[Feature]:
+    listed = [given] if isinstance(given, Feature | Mapping) else given or []
+    features = [Feature(**each) if isinstance(each, Mapping) else each for each in listed]
+    if not all(isinstance(feature, Feature) for feature in features):
+        raise ConfigError(f"{name} must be a list of Feature(folder, ext, ...), but is {given!r}.")
+    if len({feature.resolution for feature in features}) > 1:
+        raise ConfigError(f"All {name} share one time axis, so they need one resolution, one-frame features too.")
+    return features

@@ -1,0 +1,123 @@
+"""Sequence batches. A sample is a segment of an utterance, or all of it."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from feedline.datamodules.sequences.corpus import INT16_SCALE, Corpus
+from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
+from feedline.datamodules.sequences.labels import Labels
+from feedline.datamodules.sequences.statistics import Statistics
+from feedline.dataset import Batch, BatchDataset
+from feedline.draws import Draws
+from feedline.errors import ConfigError, DataError
+from feedline.memory import MemoryPool
+
+_FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
+
+
+class Side(NamedTuple):
+    """The inputs or the outputs."""
+
+    key: str
+    resolution: int
+    dim: int
+    features: dict[int, int]
+    """Each feature's number in the corpus, and its first dimension in the batch."""
+
+
+class SequenceDataset(BatchDataset):
+    def __init__(
+        self,
+        corpus: Corpus,
+        input_count: int,
+        labels: Labels | None,
+        *,
+        segment_length: int | None,
+        min_length: int,
+        pad_value: float,
+    ) -> None:
+        self.corpus, self._pad_value = corpus, pad_value
+        numbers = range(len(corpus.features))
+        parts = {"input": numbers[:input_count], "output": numbers[input_count:]}
+        self.sides = [_side(key, corpus, part) for key, part in parts.items() if part]
+        self.normalize({})
+        self._memory = MemoryPool(), MemoryPool()
+
+        damaged, self._labels = dict(corpus.damaged), None
+        if labels is not None:
+            self._labels = np.zeros(len(corpus.names), np.int64)
+            for utterance, name in enumerate(corpus.names.tolist()):
+                try:
+                    self._labels[utterance] = labels.number_of(name)
+                except DataError as error:
+                    damaged.setdefault(utterance, str(error))
+        self.segments = _cut(corpus, list(damaged), segment_length, min_length)
+        """int64 [samples, 3]: utterance, start and length. A damaged utterance has one of length 0."""
+        self._damaged = {int(n): damaged[self.segments[n, 0]] for n in np.flatnonzero(self.segments[:, 2] == 0)}
+
+    def normalize(self, statistics: dict[int, Statistics]) -> None:
+        """By feature number. The others stay as stored."""
+        self.statistics = statistics
+        self._terms = {}
+        for number, feature in enumerate(self.corpus.features):
+            mean, std = statistics.get(number, (np.zeros(feature.dim), np.ones(feature.dim)))
+            scales = [INT16_SCALE if column.rows.dtype == np.int16 else 1 for column in self.corpus.columns(number)]
+            self._terms[number] = [np.array([np.full(feature.dim, scale), mean, std], np.float32) for scale in scales]
+
+    def __len__(self) -> int:
+        return len(self.segments)
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        for index in self._damaged and self._damaged.keys() & indices.tolist():
+            raise DataError(self._damaged[index])
+        batch: Batch = {"index": torch.from_numpy(indices)}
+        for side in self.sides:
+            spans, lengths, longest = look_up(self.segments, indices, side.resolution)
+            values = self._memory[0].array((len(indices), longest, side.dim), _FLOAT)
+            mask = self._memory[1].array((len(indices), longest), _BOOL)
+            for number, first_dim in side.features.items():
+                for column, terms in zip(self.corpus.columns(number), self._terms[number], strict=True):
+                    fill_feature(values, first_dim, spans, column.rows, column.offsets, terms)
+            fill_padding(values, mask, lengths, self._pad_value)
+            batch[side.key] = torch.from_numpy(values)
+            batch[f"{side.key}_length"] = torch.from_numpy(lengths)
+            batch[f"{side.key}_mask"] = torch.from_numpy(mask)
+        utterances = spans[:, 0]
+        if self._labels is not None:
+            batch["label"] = torch.from_numpy(self._labels[utterances])
+        batch["name"] = self.corpus.names[utterances].tolist()
+        batch["start"] = torch.from_numpy(spans[:, 1] * side.resolution)
+        return batch
+
+    def known_damage(self) -> dict[int, str]:
+        return self._damaged
+
+    def groups(self) -> np.ndarray:
+        return self.segments[:, 0]
+
+    def fingerprint(self) -> str:
+        return hashlib.blake2b(self.corpus.names.tobytes() + self.segments.tobytes(), digest_size=8).hexdigest()
+
+
+def _side(key: str, corpus: Corpus, numbers: range) -> Side:
+    dims = np.cumsum([0, *(corpus.features[number].dim for number in numbers)]).tolist()
+    return Side(key, corpus.features[numbers[0]].resolution, dims[-1], dict(zip(numbers, dims, strict=False)))
+
+
+def _cut(corpus: Corpus, damaged: list[int], segment_length: int | None, min_length: int) -> np.ndarray:
+    lengths, unit = corpus.lengths.copy(), corpus.unit
+    lengths[damaged] = 0
+    step = segment_length // unit * unit if segment_length else max(int(lengths.max()), 1)
+    if not step:
+        raise ConfigError(f"segment_length={segment_length} is below one frame of {unit} steps. Raise it.")
+    counts = np.maximum(-(-lengths // step), 1)
+    utterances = np.repeat(np.arange(len(lengths)), counts)
+    starts = (np.arange(len(utterances)) - (counts.cumsum() - counts)[utterances]) * step
+    sizes = np.minimum(lengths[utterances] - starts, step)
+    kept = (sizes >= min_length // unit * unit) | (sizes == 0)
+    if not kept.any():
+        raise ConfigError(f"min_length={min_length} leaves no sample: the longest has {sizes.max()} steps. Lower it.")
+    return np.stack([utterances, starts, sizes], axis=1)[kept]

@@ -1,0 +1,24 @@
+"""Turning whatever goes wrong with a file into a `DataError` that names it."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from feedline.errors import DataError, FeedlineError
+
+MOST_FILE_BYTES = 2**31
+
+
+@contextmanager
+def reading(path: Path, most_bytes: float = MOST_FILE_BYTES) -> Iterator[None]:
+    """Inside, raise `ValueError` with a clause that says what was found."""
+    try:
+        if path.stat().st_size > most_bytes:
+            raise ValueError(f"it is larger than the limit of {MOST_FILE_BYTES:,} bytes")
+        yield
+    except FeedlineError:
+        raise
+    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(f"Cannot use {path}: {error}. Repair or remove it.") from error
