@@ -95,7 +95,10 @@ def _padded(files: list[Path], load: Callable[[int], torch.Tensor]) -> Pass:
             clips = [load(index) for index in chosen]
             lengths = torch.tensor([len(clip) for clip in clips])
             padded = pad_sequence(clips, batch_first=True)
-            mask = torch.arange(padded.shape[1]) < lengths[:, None]
+            # NumPy makes this mask several times faster than torch.
+            mask = torch.from_numpy(
+                np.arange(padded.shape[1], dtype=np.int16) < lengths.numpy().astype(np.int16)[:, None]
+            )
             yield {
                 "index": indices,
                 "input": padded,

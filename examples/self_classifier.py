@@ -23,12 +23,12 @@ def add_state(batch: dict[str, Any], generator: torch.Generator | None = None) -
 
 
 class SelfClassifier(LightningModule):
-    def __init__(self, updates: int = 4, learning_rate: float = 0.002) -> None:
+    def __init__(self, updates: int = 2, learning_rate: float = 0.002) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.updates, self.learning_rate = updates, learning_rate
         self.rule = nn.Sequential(
-            nn.Conv2d(1 + CHANNELS, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, CHANNELS, 1), nn.GroupNorm(1, CHANNELS)
+            nn.Conv2d(1 + CHANNELS, 64, 5, padding=2), nn.ReLU(), nn.Conv2d(64, CHANNELS, 1), nn.GroupNorm(1, CHANNELS)
         )
         self.vote = nn.Conv2d(CHANNELS, CLASSES, 1)
 

@@ -75,6 +75,9 @@ class Ragged:
         """[rows, 1 + columns] with the sample number first, as MinkowskiEngine and spconv want."""
         if self.values.ndim != 2:
             raise ValueError(f"A batch column needs values of [rows, columns], not {tuple(self.values.shape)}.")
+        dtype = self.values.dtype
+        if len(self) - 1 > (2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max):
+            raise ValueError(f"{dtype} cannot number {len(self)} samples exactly. Convert with .to() first.")
         if (
             self.values.is_cpu
             and self.values.numel()

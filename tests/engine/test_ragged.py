@@ -28,6 +28,11 @@ def test_every_view_agrees_with_the_sets(counts, dtype):
     assert numbered.tolist() == [[number, *row] for number, rows in enumerate(sets) for row in rows.tolist()]
 
 
+def test_a_batch_column_is_never_rounded():
+    with pytest.raises(ValueError, match="cannot number 300"):
+        Ragged(torch.ones(300, 1, dtype=torch.bfloat16), torch.ones(300, dtype=torch.int64)).with_batch_column()
+
+
 def test_gradients_pass_through():
     values = torch.ones(3, 2, requires_grad=True)
     ragged = Ragged(values, torch.tensor([1, 0, 2]))

@@ -190,4 +190,4 @@ def test_the_dense_example_learns():
     assert main(["fit", "--config=digit_cells", "--trainer.max_steps=250", "--trainer.enable_progress_bar=false"]) == 0
     wandb.finish()
     (row,) = (row for row in history("runs") if "val/accuracy" in row)
-    assert row["val/accuracy"] > 0.3
+    assert row["val/accuracy"] > 0.5
