@@ -1,8 +1,8 @@
 import argparse
-import importlib
 import platform
+import subprocess
+import sys
 import tempfile
-import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,14 +19,17 @@ def main() -> None:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
 
-    warnings.simplefilter("ignore")  # the peers' deprecation notices would break the tables up
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "lightning"))
-    print(f"{psutil.cpu_count()} cores, {platform.machine()}; Python {platform.python_version()}, {versions}")
+    print(
+        f"{psutil.cpu_count()} cores, {platform.machine()}; Python {platform.python_version()}, {versions}", flush=True
+    )
     with tempfile.TemporaryDirectory(prefix="feedline-benchmark-") as scratch:
         folder = arguments.data or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for suite in arguments.suites or SUITES:
-            importlib.import_module(f"benchmarks.{suite}").run(folder)
+            # In a process of its own, as peers change thread counts and the way that workers start.
+            script = f"import pathlib, sys, benchmarks.{suite} as suite; suite.run(pathlib.Path(sys.argv[1]))"
+            subprocess.run([sys.executable, "-W", "ignore", "-c", script, folder], check=True)
 
 
 if __name__ == "__main__":

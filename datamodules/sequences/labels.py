@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from feedline.text import read_text
 
 _PROTOCOL_CLASSES = ["spoof", "bonafide"]
 _LABEL_COLUMNS = ("label", "class", "target", "category")
-_WHOLE_NUMBER = re.compile(r"-?\d{1,18}(\.0*)?")
+_NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
 _MOST_HEADER_LINES = 20
 
 Row = list[str]
@@ -36,14 +37,9 @@ class Labels:
             self._texts = _read_file(as_path(given), known, canonical, column)
         else:
             self._texts = _match_names(given, known)
+        self._texts = {name: unicodedata.normalize("NFKC", text) for name, text in self._texts.items()}
         found = set(self._texts.values())
-        self.classes: list[str] | None = None if classes is None else [str(name) for name in classes]
-        if classes is None and found <= set(_PROTOCOL_CLASSES):
-            self.classes = _PROTOCOL_CLASSES
-        elif classes is None and not all(map(_WHOLE_NUMBER.fullmatch, found)):
-            self.classes = sorted(found)
-            if twins := [name for name, count in Counter(map(str.casefold, found)).items() if count > 1]:
-                raise DataError(f"{given} spells the class {twins[0]!r} in different letter cases. Use one.")
+        self.classes = _classes_of(found, self.origin) if classes is None else [str(name) for name in classes]
         self._numbers = {name: number for number, name in enumerate(self.classes or ())}
 
     def number_of(self, name: str) -> int:
@@ -51,10 +47,27 @@ class Labels:
         if text is None:
             raise DataError(f"{name!r} has no label in {self.origin}. Give it one, or take it off the list.")
         if self.classes is None:
-            return int(text.partition(".")[0])
+            return int(float(text.replace(",", ".")))
         if text not in self._numbers:
             raise DataError(f"{name!r} has the label {text!r} in {self.origin}, which is not among {self.classes}.")
         return self._numbers[text]
+
+
+def _classes_of(texts: set[str], origin: str) -> list[str] | None:
+    """None for whole numbers. One odd cell would renumber every class, so that is refused."""
+    if texts <= set(_PROTOCOL_CLASSES):
+        return list(_PROTOCOL_CLASSES)
+    numbers = {text for text in texts if _NUMBER.fullmatch(text)}
+    fix = "Correct it, or list the classes in classes=[...]."
+    if odd := sorted(
+        text for text in texts if numbers and not (text in numbers and float(text.replace(",", ".")).is_integer())
+    ):
+        raise DataError(f"{origin} has numbers as labels, but {odd[0]!r} is no whole number. {fix}")
+    if numbers:
+        return None
+    if twins := [text for text, count in Counter(text.casefold().rstrip(".") for text in texts).items() if count > 1]:
+        raise DataError(f"{origin} spells the class {twins[0]!r} in different letter cases or with a dot. {fix}")
+    return sorted(texts)
 
 
 def _match_names(pattern: str, names: Collection[str]) -> dict[str, str]:

@@ -95,7 +95,7 @@ def test_lists_as_people_save_them(vocoder):
         '"a, b",cat\ndog_1,dog\nsub/café,cat\nz,ant\n',
         "\ufeffMy labels\r\n\r\nclip;animal\r\na, b.wav; cat \r\ndog_1;dog\r\n;\r\nsub/café;cat\r\nz;ant",
         "age\tLabel\tfile\n1\tcat\ta, b\n2\tdog\tdog_1\n3\tcat\tsub/café\n4\tant\tz\n",
-        "a, b 1\ndog_1\t2\nsub/café 1.0\nz  0\n",
+        "a, b 1\ndog_1\t2E+00\nsub/café 1.0\nz  0\n",
     ],
 )
 def test_label_tables(vocoder, text):
@@ -120,6 +120,8 @@ def test_labels_from_names_and_protocols(vocoder):
         ("z,cat\ndog_1,dog\n", "'a, b' has no label"),
         ("z,cat\nz,dog\n", "both 'cat' and 'dog'"),
         ("z,cat\ndog_1,Cat\n", "letter cases"),
+        ("z,1\ndog_1,n/a\n", "'n/a' is no whole number"),
+        ("z,1\ndog_1,0.5\n", "'0.5' is no whole number"),
         ("z,cat,3\n", "set label_column"),
         ("z,cat\na, b,dog\n", "Quote names"),
         ("y,cat\n", "labels none of the names"),
