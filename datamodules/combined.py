@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from feedline.arguments import one_of
+from feedline.arguments import describe_changes, one_of
 from feedline.collates import merge_batches
 from feedline.datamodule import DataModule
 from feedline.dataset import Batch, BatchDataset
@@ -69,9 +69,12 @@ class CombinedDataModule(DataModule):
 
     def open_dataset(self, source: list[tuple[int, str]]) -> "Corpora":
         parts = {number: self.modules[number].dataset(split) for number, split in source}
-        classes = {tuple(names) for module in self.modules if (names := getattr(module, "classes", None))}
-        if len(classes) > 1:
-            raise ConfigError(f"The modules number different classes: {sorted(classes)}. Give each the same classes.")
+        if not all(part.dataset.thread_safe for part in parts.values()):
+            raise ConfigError("CombinedDataModule cannot hold a DatasetDataModule. Give that a ConcatDataset instead.")
+        first, *others = (self._format_of(number, part) for number, part in parts.items())
+        for number, other in zip(list(parts)[1:], others, strict=True):
+            if changes := describe_changes(first, other):
+                raise ConfigError(f"Module {number} does not fit the first: {changes}. Make them agree.")
         return Corpora(parts, self.pad_value if self.mask_key else None)
 
     def training_order(self) -> TrainingOrder:
@@ -85,6 +88,12 @@ class CombinedDataModule(DataModule):
     def describe_stream(self) -> dict[str, Any]:
         return super().describe_stream() | {"mode": self.mode}
 
+    def _format_of(self, number: int, part: Split) -> dict[str, Any]:
+        module = self.modules[number]
+        padding = module.pad_value if module.mask_key else None
+        shown = {"keys": list(part[0]), "classes": getattr(module, "classes", None), "pad_value": padding}
+        return shown | part.dataset.conventions()
+
 
 class Corpora(BatchDataset):
     """Splits end to end. With no `pad_value`, their batches must have equal shapes."""
@@ -92,8 +101,6 @@ class Corpora(BatchDataset):
     def __init__(self, parts: dict[int, Split], pad_value: float | None) -> None:
         self.parts, self._pad_value = parts, pad_value
         self._starts = np.cumsum([0, *map(len, parts.values())])
-        if not all(part.dataset.thread_safe for part in parts.values()):
-            raise ConfigError("CombinedDataModule cannot hold a DatasetDataModule. Give that a ConcatDataset instead.")
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -29,7 +29,7 @@ def pad_collate(samples: Sequence[Any], pad_value: float = 0, *, lengths: bool =
     def join(items: Sequence[Any], name: str) -> Any:
         if not _is_series(items[0]):
             return _join_scalars(items, name)
-        return _stack_padded(_as_tensors(items, name, free_axis=0), pad_value)
+        return _stack_padded(_as_tensors(items, name, free_axis=0), name, pad_value)
 
     def measure(items: Sequence[Any], name: str) -> Any:
         if _is_series(items[0]):
@@ -48,6 +48,8 @@ def merge_batches(batches: Sequence[Any], pad_value: float = 0) -> Any:
 
     def join(items: Sequence[Any], name: str) -> Any:
         first = items[0]
+        if all(item is None for item in items):  # as in the lengths from pad_collate
+            return None
         if isinstance(first, Ragged):
             values = _as_tensors([item.values for item in items], name, free_axis=0)
             return Ragged(torch.cat(values), torch.cat([item.counts for item in items]))
@@ -81,7 +83,13 @@ def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Ten
     if all(part.shape[1:] == shape for part in parts):
         return torch.cat(list(parts))
     parts = _as_tensors(parts, name, free_axis=1)
-    fill = False if parts[0].dtype == torch.bool else -1 if name.removesuffix("']").endswith("frame_id") else pad_value
+    fill = (
+        False
+        if parts[0].dtype == torch.bool
+        else -1
+        if name == "frame_id" or name.endswith("['frame_id']")
+        else pad_value
+    )
     size = (sum(len(part) for part in parts), max(part.shape[1] for part in parts), *shape[1:])
     joined = parts[0].new_full(size, fill)
     for part, place in zip(parts, joined.split_with_sizes([len(part) for part in parts]), strict=True):
@@ -89,10 +97,14 @@ def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Ten
     return joined
 
 
-def _stack_padded(tensors: list[Tensor], pad_value: float) -> Tensor:
+def _stack_padded(tensors: list[Tensor], name: str, pad_value: float) -> Tensor:
     first = tensors[0]
     shape = (max([tensor.shape[0] for tensor in tensors]), *first.shape[1:])
     fill = False if first.dtype == torch.bool else pad_value
+    if not (first.is_floating_point() or first.is_complex() or float(fill).is_integer()):
+        if any(len(tensor) < shape[0] for tensor in tensors):
+            raise DataError(f"{name} is {first.dtype}, which cannot hold pad_value={pad_value}. Use a whole number.")
+        fill = 0
     if get_worker_info() is None:
         batch = first.new_full((len(tensors), *shape), fill)
     else:  # this allocates in shared memory, which saves a copy on the way to the main process

@@ -52,6 +52,10 @@ class BatchDataset(ABC):
         """Sound records that no split should hold."""
         return []
 
+    def conventions(self) -> dict[str, Any]:
+        """What a batch does not show, and other data must share to be mixed with this."""
+        return {}
+
     def groups(self) -> np.ndarray | None:
         """A number for each sample, where samples that share one must be held out together."""
         return None

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline.arguments import as_path
-from feedline.datamodules.sequences.features import Feature, read_frames
+from feedline.datamodules.sequences.features import Feature, is_time_last, read_frames
 from feedline.datamodules.sequences.names import files_by_name
 from feedline.errors import DataError
 from feedline.packs import Column, open_pack, parse_each
@@ -26,7 +26,8 @@ class Corpus:
     ) -> None:
         self.names, self.features = np.array(names), list(features)
         files = list(zip(*(_files_of(feature, names) for feature in features), strict=True))
-        parse = partial(parse_each, partial(_read_utterance, features), files, workers)
+        time_last = list(map(is_time_last, features, zip(*files, strict=True)))
+        parse = partial(parse_each, partial(_read_utterance, features, time_last), files, workers)
         options = [(feature.ext, feature.dim) for feature in features]
         everything = [file for utterance in files for file in utterance]
         self.pack = open_pack("sequences-1", everything, options, parse, size=len(names), cache_dir=cache_dir)
@@ -67,7 +68,9 @@ class Corpus:
     def _align(self, files: list[tuple[Path, ...]]) -> np.ndarray:
         """Each utterance's finest steps: those of its shortest feature, in whole frames of the coarsest."""
         steps = self.frames * np.array([[feature.resolution] for feature in self.features])
-        timed = self.frames != 1  # a single frame describes the whole utterance
+        # A single frame describes the whole utterance, unless it is the odd one out and so a cut file.
+        single = self.frames == 1
+        timed = ~(single & (2 * single.sum(1, keepdims=True) >= (self.frames > 0).sum(1, keepdims=True)))
         longest = np.where(timed, steps, 0).max(0)
         shortest = np.where(timed.any(0), np.where(timed, steps, longest).min(0), self.unit)
         disagrees = (longest > _SHORT) & (longest - shortest > _MOST_DISAGREEMENT * longest)
@@ -85,8 +88,10 @@ def _files_of(feature: Feature, names: list[str]) -> list[Path]:
     return [found.get(name) or folder / (name + feature.ext) for name in names]
 
 
-def _read_utterance(features: Sequence[Feature], files: tuple[Path, ...]) -> dict[str, np.ndarray]:
+def _read_utterance(
+    features: Sequence[Feature], time_last: list[bool], files: tuple[Path, ...]
+) -> dict[str, np.ndarray]:
     if missing := [str(file) for file in files if not os.path.isfile(file)]:
         raise DataError(f"{' and '.join(missing)} is missing. Add it, or take its name off the list.")
-    streams, rates = zip(*map(read_frames, features, files), strict=True)
+    streams, rates = zip(*map(read_frames, features, files, time_last), strict=True)
     return {f"{number}_{rows.dtype.name}": rows for number, rows in enumerate(streams)} | {"rates": np.array([rates])}

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.media import Media
 from feedline.order import TrainingOrder
 from feedline.ranks import Ranks
+from feedline.sources import ROLES
 
 NameSource = list[str] | str | os.PathLike | None
 NameSources = dict[str, list[str] | str | os.PathLike] | NameSource
@@ -39,7 +42,7 @@ class SequenceDataModule(DataModule):
         train: A list file, a list of names, or a folder of audio files.
         val: A source, or {name: source}.
         test: A source, or {name: source}.
-        predict: A source, or {name: source}. It needs no outputs or labels, and gets none.
+        predict: A source, or {name: source}. It gets no outputs or labels, and no `min_length`.
         inputs: Features joined along D. With a folder of audio as the source, by default that audio.
         outputs: Likewise.
         labels: An ASVspoof protocol, a CSV or TSV file, or a regular expression whose group is the class.
@@ -115,18 +118,20 @@ class SequenceDataModule(DataModule):
     def open_split(self, split: str) -> SequenceDataset:
         source, predicting = self.sources[split], split.startswith("predict")
         is_folder = not isinstance(source, list | tuple) and as_path(source).is_dir()
+        names = list_names(source, [*self.inputs, *self.outputs])
         if not self.inputs and not is_folder:
             raise ConfigError(f"The '{split}' source is no folder of audio, so set inputs=[Feature(folder, ext), ...].")
-        inputs = self.inputs or [audio_feature(as_path(source))]
-        names = list_names(source, [*self.inputs, *self.outputs])
+        inputs, outputs = self.inputs or [audio_feature(as_path(source))], [] if predicting else self.outputs
+        if is_folder:
+            inputs, outputs = (self._in_folder(side, as_path(source)) for side in (inputs, outputs))
         if not names:
             raise DataError(f"The '{split}' source lists no names.")
         return SequenceDataset(
-            Corpus(names, [*inputs, *([] if predicting else self.outputs)], self.cache_dir, self.workers),
+            Corpus(names, [*inputs, *outputs], self.cache_dir, self.workers),
             len(inputs),
             None if predicting else self._labels,
             segment_length=self.segment_length,
-            min_length=self.min_length or 0,
+            min_length=0 if predicting else self.min_length or 0,
             pad_value=self.pad_value,
         )
 
@@ -184,6 +189,12 @@ class SequenceDataModule(DataModule):
         self.hparams["classes"] = labels.classes  # a module loaded from a checkpoint keeps these numbers
         return labels
 
+    def _in_folder(self, features: list[Feature], folder: Path) -> list[Feature]:
+        """A feature in one split's own folder means each split's own, or all would read that split's audio."""
+        sources = [self.sources[split] for role in ROLES for split in self.sources.splits(role)]
+        own = {as_path(source).resolve() for source in sources if not isinstance(source, list | tuple)}
+        return [replace(each, folder=folder) if as_path(each.folder).resolve() in own else each for each in features]
+
     def _statistics_of(self, feature: int) -> Statistics:
         train: Any = self.whole_training_split()
         if feature not in self._statistics:
@@ -194,7 +205,10 @@ class SequenceDataModule(DataModule):
 
 def _features(name: str, given: Any) -> list[Feature]:
     listed = [given] if isinstance(given, Feature | Mapping) else given or []
-    features = [Feature(**each) if isinstance(each, Mapping) else each for each in listed]
+    try:
+        features = [Feature(**each) if isinstance(each, Mapping) else each for each in listed]
+    except TypeError as error:
+        raise ConfigError(f"{name} holds a mapping that is no Feature: {error}.") from error
     if not all(isinstance(feature, Feature) for feature in features):
         raise ConfigError(f"{name} must be a list of Feature(folder, ext, ...), but is {given!r}.")
     if len({feature.resolution for feature in features}) > 1:

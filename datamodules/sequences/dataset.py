@@ -1,7 +1,7 @@
 """Sequence batches. A sample is a segment of an utterance, or all of it."""
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -94,6 +94,9 @@ class SequenceDataset(BatchDataset):
 
     def known_damage(self) -> dict[int, str]:
         return self._damaged
+
+    def conventions(self) -> dict[str, Any]:
+        return {"sample rates": self.corpus.sample_rates}
 
     def groups(self) -> np.ndarray:
         return self.segments[:, 0]

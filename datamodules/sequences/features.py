@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import numpy as np
 import soundfile
 
 from feedline.arguments import whole_number
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, DataError
 from feedline.reading import MOST_FILE_BYTES, reading
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".sph")
@@ -50,7 +52,7 @@ class Feature:
         return self.ext.lower().endswith(AUDIO_SUFFIXES)
 
 
-def read_frames(feature: Feature, path: Path) -> tuple[np.ndarray, int]:
+def read_frames(feature: Feature, path: Path, time_last: bool = False) -> tuple[np.ndarray, int]:
     """[frames, dim] as int16 or float32, and the sample rate, or 0 where there is none."""
     with reading(path):
         rate = 0
@@ -59,7 +61,7 @@ def read_frames(feature: Feature, path: Path) -> tuple[np.ndarray, int]:
             if frames.shape[1] != feature.dim:
                 raise ValueError(f"it has {frames.shape[1]} channel(s), where dim={feature.dim} was expected")
         elif feature.ext.lower().endswith(".npy"):
-            frames = _oriented(np.lib.format.open_memmap(path, mode="r"), feature.dim)
+            frames = _oriented(np.lib.format.open_memmap(path, mode="r"), feature.dim, time_last)
         else:
             content = path.read_bytes()
             if content.startswith((b"\x93NUMPY", b"RIFF", b"fLaC")):
@@ -74,6 +76,16 @@ def read_frames(feature: Feature, path: Path) -> tuple[np.ndarray, int]:
         if frames.dtype != np.int16 and not np.isfinite(frames).all():
             raise ValueError("it holds NaN or infinite values")
         return frames, rate
+
+
+def is_time_last(feature: Feature, files: Sequence[Path]) -> bool:
+    """Whether most of a few `.npy` files are [dim, frames], which a square one cannot show itself."""
+    votes = 0
+    for file in files[:: max(len(files) // 32, 1)] if feature.ext.lower().endswith(".npy") else []:
+        with suppress(DataError), reading(file):  # reported when the file's turn comes
+            shape = np.lib.format.open_memmap(file, mode="r").shape
+            votes += len(shape) == 2 and (shape[0] == feature.dim) - (shape[1] == feature.dim)
+    return votes > 0
 
 
 def read_audio(path: Path) -> tuple[np.ndarray, int]:
@@ -92,9 +104,11 @@ def read_audio(path: Path) -> tuple[np.ndarray, int]:
         raise ValueError(f"it is truncated, damaged or not audio ({error.error_string})") from error
 
 
-def _oriented(array: np.ndarray, dim: int) -> np.ndarray:
+def _oriented(array: np.ndarray, dim: int, time_last: bool) -> np.ndarray:
     if array.ndim == 1 and dim in (1, len(array)):
         array = array.reshape(-1, dim)
     if array.ndim != 2 or dim not in array.shape or array.dtype.kind not in "biuf":
         raise ValueError(f"it holds {array.dtype} {array.shape}, where [frames, {dim}] was expected")
-    return np.array(array if array.shape[1] == dim else array.T, np.float32, order="C")
+    return np.array(
+        array.T if array.shape[1] != dim or (time_last and len(array) == dim) else array, np.float32, order="C"
+    )

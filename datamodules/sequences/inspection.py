@@ -50,7 +50,11 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         "samples": spread(lengths),
         "padding at batch size 32": f"{shares[0]:.0%} in random order, {shares[1]:.0%} with bucket=True",
     }
-    if others := [f"{folder} ({file.suffix})" for file, folder in nearby.items() if not _is_audio(file)]:
+    if others := [
+        f"{folder} ({file.suffix})"
+        for file, folder in nearby.items()
+        if folder != corpus.features[0].folder and file.suffix.lower() not in _LIST_SUFFIXES
+    ]:
         facts["other features, to add with their dim and resolution"] = ", ".join(others)
     arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 else {})
     return Report(

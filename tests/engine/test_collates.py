@@ -127,6 +127,7 @@ def test_frame_ids_pad_with_minus_one():
         (pad_collate, [{"ids": [1]}, {"ids": [1, 2]}], "'ids'.*Make it a tensor"),
         (pad_collate, [{"a": 1}, {"a": 1, "b": 2}], "keys"),
         (merge_batches, [[torch.ones(1, 2, 3)], [torch.ones(1, 2, 4)]], r"batch.0 has the shapes"),
+        (partial(pad_collate, pad_value=-0.5), [np.arange(1), np.arange(2)], "cannot hold"),
         (merge_batches, [{"loss": torch.ones(())}] * 2, "no sample axis"),
     ],
 )

@@ -106,6 +106,41 @@ def test_label_tables(vocoder, text):
     assert data.batch("train", [0, 1])["label"].tolist() == [1, 2] and data.batch("val", [0])["label"] == 0
 
 
+def test_numbered_files_beside_an_index_column(tmp_path):
+    folder = clips(tmp_path / "clips", 4)
+    (tmp_path / "pandas.csv").write_text(',id,label\n9,8,bird\n0,3,cat\n1,2, "cat"\n2,1,dog\n3,0,dog\n')
+    data = SequenceDataModule(train=folder, labels=tmp_path / "pandas.csv")
+    assert data.classes == ["bird", "cat", "dog"] and data.batch("train", range(4))["label"].tolist() == [2, 2, 1, 1]
+    (tmp_path / "bare.csv").write_text("0,1\n1,0\n2,1\n3,1\n")
+    with pytest.raises(DataError, match="More than one column"):
+        SequenceDataModule(train=folder, labels=tmp_path / "bare.csv").setup()
+
+
+def test_each_folder_source_is_read_from_itself(tmp_path):
+    train, val = clips(tmp_path / "train", 2), clips(tmp_path / "val", 2)
+    soundfile.write(val / "0.wav", np.full(7, 0.5), 8000)
+    data = SequenceDataModule(train=train, val=val, inputs=[Feature(train, ".wav")])
+    assert data.dataset("val")[0]["input"].tolist() == [[0.5]] * 7
+
+
+def test_a_square_array_follows_the_orientation_of_the_others(tmp_path):
+    arrays = {str(frames): np.arange(4.0 * frames).reshape(4, frames) for frames in (4, 6, 7)}
+    for name, array in arrays.items():
+        np.save(tmp_path / name, array)
+    samples = SequenceDataModule(train=list(arrays), inputs=[Feature(tmp_path, ".npy", 4)]).dataset("train")
+    assert all(np.array_equal(sample["input"], arrays[sample["name"]].T) for sample in samples)
+
+
+def test_modules_that_do_not_fit_are_refused_in_setup(tmp_path):
+    first, other = SequenceDataModule(train=clips(tmp_path / "a", 2), labels="(.)"), clips(tmp_path / "b", 1, "b")
+    for options, message in [({}, "keys was"), ({"labels": "(b)"}, "classes was")]:
+        with pytest.raises(ConfigError, match=message):
+            CombinedDataModule(modules=[first, SequenceDataModule(train=other, **options)]).setup()
+    soundfile.write(other / "b0.wav", np.zeros(9), 16000)
+    with pytest.raises(ConfigError, match="sample rates was"):
+        CombinedDataModule(modules=[first, SequenceDataModule(train=other, labels="(0)")]).setup()
+
+
 def test_labels_from_names_and_protocols(vocoder):
     data = SequenceDataModule(**vocoder.options() | {"train": ["z"]}, labels=r"^(\w)")
     assert data.classes == ["a", "d", "s", "z"] and data.batch("train", [0])["label"] == 3
@@ -141,6 +176,7 @@ def test_bad_labels(vocoder, text, message):
         ("mel/z.mfbsp", lambda file: file.write_bytes(bytes(12 * 22)), "Check dim and resolution"),
         ("mel/z.mfbsp", lambda file: file.write_bytes(b"\xff" * 12 * 19), "NaN"),
         ("wav/z.wav", lambda file: file.write_bytes(file.read_bytes()[:-4]), "truncated"),
+        ("mel/z.mfbsp", lambda file: file.write_bytes(bytes(12)), "Check dim and resolution"),
         ("wav/z.wav", lambda file: file.write_bytes(b"text"), "not audio"),
         ("wav/z.wav", lambda file: soundfile.write(file, np.zeros(75), 16000), "16000 Hz"),
         ("wav/z.wav", lambda file: soundfile.write(file, np.zeros((75, 2)), 8000), "2 channel"),
