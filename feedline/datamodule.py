@@ -126,8 +126,6 @@ class DataModule(LightningDataModule):
             split_seed=self.split_seed,
             overfit=self.overfit,
             skip_damaged=on_error == "skip",
-            open_split=self.open_split,
-            finish_dataset=self.finish_dataset,
         )
         self.skipped = self._splits.skipped
         """Under `on_error="skip"`, each source's damaged records: {split: {stored position: reason}}."""
@@ -193,11 +191,11 @@ class DataModule(LightningDataModule):
 
     def dataset(self, split: str) -> Split:
         """The unaugmented samples of "train", "val", "test", "predict" or, say, "val/<name>"."""
-        return self._splits.served(split, self.workers)
+        return self._splits.served(split, self)
 
     def whole_training_split(self) -> Split:
         """The training samples to take statistics from: none held out, and whatever `overfit` says."""
-        return self._splits.stored("train", self.workers)
+        return self._splits.stored("train", self)
 
     def opened_datasets(self) -> list[Any]:
         """At least one, for what they all share or must agree on."""

@@ -1,14 +1,24 @@
 """A DataModule's splits, each opened on first use."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from feedline.damage import find_damaged, report_skipped
 from feedline.dataset import BatchDataset
 from feedline.errors import ConfigError, DataError
 from feedline.sources import Sources, role_of
 from feedline.splits import Split, hold_out
+
+
+class Opener(Protocol):
+    """The DataModule. The table does not keep it, or its files would stay open until a garbage collection."""
+
+    @property
+    def workers(self) -> int: ...
+
+    def open_split(self, split: str) -> BatchDataset: ...
+
+    def finish_dataset(self, dataset: Any, role: str) -> None: ...
 
 
 @dataclass(kw_only=True, eq=False)
@@ -19,37 +29,35 @@ class SplitTable:
     split_seed: int
     overfit: list[int] | None
     skip_damaged: bool
-    open_split: Callable[[str], BatchDataset]
-    finish_dataset: Callable[[Any, str], None]
     opened: dict[str, Split] = field(default_factory=dict)
     skipped: dict[str, dict[int, str]] = field(default_factory=dict)
 
-    def served(self, split: str, workers: int) -> Split:
+    def served(self, split: str, opener: Opener) -> Split:
         """What the split's loader serves."""
-        stored = self.stored(split, workers)
+        stored = self.stored(split, opener)
         if self.overfit is None or role_of(split) == "predict":
             return stored
-        train = self.stored("train", workers)
+        train = self.stored("train", opener)
         try:
             chosen = train.checked(self.overfit)
         except (IndexError, ConfigError) as error:
             raise ConfigError(f"overfit must name training samples. {error}") from None
         return train.select(chosen, max(len(train), len(chosen)) if split == "train" else None)
 
-    def stored(self, split: str, workers: int) -> Split:
+    def stored(self, split: str, opener: Opener) -> Split:
         """The split's own samples, whatever `overfit` says."""
         split = self.sources.resolve(split)
         if split not in self.opened:
-            self._open("train" if split in self.held_out else split, workers)
+            self._open("train" if split in self.held_out else split, opener)
         return self.opened[split]
 
-    def _open(self, split: str, workers: int) -> None:
-        dataset = self.open_split(split)
+    def _open(self, split: str, opener: Opener) -> None:
+        dataset = opener.open_split(split)
         if not len(dataset):
             raise DataError(f"The '{split}' source {self.sources[split]} holds no samples.")
         damaged = dataset.known_damage()
         if self.skip_damaged:
-            damaged = self.skipped[split] = find_damaged(dataset, workers) if damaged is None else damaged
+            damaged = self.skipped[split] = find_damaged(dataset, opener.workers) if damaged is None else damaged
             report_skipped(split, damaged, len(dataset))
         elif damaged:
             raise DataError(
@@ -67,7 +75,7 @@ class SplitTable:
 
         self.opened.update(parts)  # first, as finishing may take statistics from these very samples
         try:
-            self.finish_dataset(dataset, role_of(split))
+            opener.finish_dataset(dataset, role_of(split))
         except BaseException:
             for name in parts:
                 del self.opened[name]

@@ -88,7 +88,7 @@ def test_a_model_in_the_working_folder_with_named_sets(cifar, tmp_path, capsys):
         ("--model.channels=1", "Images have 3 channel"),
         ("--model.classes=3", "labels from 0 to 2"),
         ("--model=absent.Model", "absent"),
-        ("--config=cifar", "shipped config: cifar10"),
+        ("--config=cifar", "shipped config: chairs, cifar10"),
         ("--ckpt_path=absent.ckpt", "no checkpoint file"),
         (f"--ckpt_path={__file__}", "is damaged"),
         ("--trainer.accelerator=abacus", "abacus"),

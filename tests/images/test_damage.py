@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -87,6 +88,15 @@ def test_a_database_that_changes_midway_is_an_error(tmp_path, change):
         subprocess.run([sys.executable, "-c", script], check=True)
     with pytest.raises(DataError, match="changed while"):
         list(data.train_dataloader())
+
+
+def test_dropping_a_module_closes_its_database(tmp_path):
+    gc.disable()
+    try:
+        read_all(write_datums(tmp_path / "db", IMAGES[:2]))
+        assert len(read_all(write_datums(tmp_path / "db", IMAGES))) == 20
+    finally:
+        gc.enable()
 
 
 def test_a_database_replaced_under_its_name_is_read_anew(tmp_path):

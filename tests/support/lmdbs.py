@@ -1,5 +1,6 @@
 """Databases written byte by byte from the formats' descriptions."""
 
+import gc
 import io
 import struct
 
@@ -71,5 +72,6 @@ def pillow_pixels(file, mode="RGB"):
 
 
 def read_entries(path):
+    gc.collect()  # an earlier test's Trainer may still hold the database open
     with lmdb.open(str(path), readonly=True, lock=False) as database, database.begin() as reader:
         return dict(reader.cursor())
