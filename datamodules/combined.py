@@ -14,7 +14,7 @@ from feedline.dataset import Batch, BatchDataset
 from feedline.draws import Draws, seed_for_rank
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
-from feedline.order import Step, TrainingOrder
+from feedline.order import Step, TrainingOrder, as_array
 from feedline.ragged import Ragged
 from feedline.sources import ROLES
 from feedline.splits import Split
@@ -131,7 +131,7 @@ class MergedOrder(TrainingOrder):
     sizes: tuple[int, ...]
 
     def samples(self, step: Step) -> tuple[np.ndarray, Draws]:
-        slots = np.arange(step.slots.start, step.slots.stop, step.slots.step)
+        slots = as_array(step.slots)
         indices, start = [], 0
         for number, size in enumerate(self.sizes):
             passes, places = np.divmod(step.pass_number * self.size + slots, size)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from feedline.draws import Draws
-from feedline.order import Step, TrainingOrder
+from feedline.order import Step, TrainingOrder, as_array
 from feedline.ranks import Ranks
 
 JITTER = 1.12
@@ -43,7 +43,7 @@ class BucketedOrder(TrainingOrder):
             pass_number, first = pass_number + 1, 0
 
     def samples(self, step: Step) -> tuple[np.ndarray, Draws]:
-        slots = np.arange(step.slots.start, step.slots.stop, step.slots.step)
+        slots = as_array(step.slots)
         return self._plan(step.pass_number)[0][slots], Draws(self.seed, step.pass_number, slots)
 
     @cached_property

@@ -24,7 +24,7 @@ from feedline.lightning_internals import (
     overfits_batches,
     resumed_in_finished_epoch,
 )
-from feedline.order import Step, TrainingOrder
+from feedline.order import Step, TrainingOrder, as_array
 from feedline.splits import Split
 from feedline.workers import Workers
 
@@ -88,7 +88,7 @@ class EvaluationLoader(Loader):
         return len(self.batches)
 
     def _batches(self) -> Batches:
-        jobs = ((np.arange(indices.start, indices.stop, indices.step), None) for indices in self.batches)
+        jobs = ((as_array(indices), None) for indices in self.batches)
         with closing(self.workers.map(jobs)) as built:
             for batch in built:
                 yield self.deliver(batch)

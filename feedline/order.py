@@ -61,7 +61,7 @@ class TrainingOrder:
 
     def samples(self, step: Step) -> tuple[np.ndarray, Draws]:
         """The step's samples as indices into the split, and their draws."""
-        slots = np.arange(step.slots.start, step.slots.stop, step.slots.step)
+        slots = as_array(step.slots)
         draws = Draws(self.seed, step.pass_number, slots)
         return self.pick(draws, self.size), draws
 
@@ -89,3 +89,7 @@ def evaluation_batches(size: int, batch_size: int, ranks: Ranks) -> list[range]:
 def evenly_spaced(size: int, count: int) -> np.ndarray:
     """Up to `count` distinct members of `range(size)`, with the first and the last."""
     return np.linspace(0, size - 1, min(size, count)).round().astype(np.int64)
+
+
+def as_array(numbers: range) -> np.ndarray:
+    return np.arange(numbers.start, numbers.stop, numbers.step)

@@ -40,6 +40,9 @@ class Split(Dataset[Any]):
             indices = indices % self._distinct
         return indices if self._members is None else self._members[indices]
 
+    def all_stored_positions(self) -> np.ndarray:
+        return self.stored_positions(np.arange(len(self)))
+
     def checked(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """A user's indices as a new int64 array. Negative ones count from the end."""
         given = np.asarray(indices)
@@ -56,7 +59,7 @@ class Split(Dataset[Any]):
     def without(self, stored_positions: Sequence[int]) -> "Split":
         if not stored_positions:
             return self
-        members = self.stored_positions(np.arange(len(self)))
+        members = self.all_stored_positions()
         return Split(self.dataset, members[~np.isin(members, stored_positions)])
 
 

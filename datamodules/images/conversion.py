@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from feedline.datamodules.images.decoding import decode, swapped_channels
+from feedline.datamodules.images.decoding import JPEG_START, decode, swapped_channels
 from feedline.datamodules.images.geometry import Size, resize_image
 from feedline.datamodules.images.writer import Sample
 from feedline.errors import ConfigError, DataError
 from feedline.folders import files_below, is_visible
 
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
-_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+_PNG_START = b"\x89PNG"
 
 
 class Original(NamedTuple):
@@ -43,10 +43,10 @@ class Conversion:
             pixels = resize_image(pixels, self.resize)
         if not self.encoded:
             return Sample(pixels[swapped_channels(len(pixels))] if self.bgr else pixels, *original[1:])
-        if self.resize or self.channels == 1 or not content.startswith((_JPEG, _PNG)):
+        if self.resize or self.channels == 1 or not content.startswith((JPEG_START, _PNG_START)):
             file = io.BytesIO()
             image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-            image.save(file, "JPEG" if content.startswith(_JPEG) else "PNG", quality=95)
+            image.save(file, "JPEG" if content.startswith(JPEG_START) else "PNG", quality=95)
             content = file.getvalue()
         return Sample(content, *original[1:])
 

@@ -133,7 +133,7 @@ class LMDBDataModule(DataModule):
         split = self.whole_training_split()
         if self._computed is None:
             dataset = cast(ImageDataset, split.dataset)
-            stored = channel_statistics(dataset.records, split.stored_positions(np.arange(len(split))), self.workers)
+            stored = channel_statistics(dataset.records, split.all_stored_positions(), self.workers)
             self._computed = {name: values[dataset.output.channel_order].tolist() for name, values in stored.items()}
         return self._computed
 

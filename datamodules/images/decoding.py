@@ -14,7 +14,7 @@ MOST_PIXELS = 2**27
 # Pillow's other formats are rare in datasets, and some hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
-_JPEG_START = b"\xff\xd8\xff"
+JPEG_START = b"\xff\xd8\xff"
 # libjpeg's warnings that mean lost pixels. Others, such as "extraneous bytes", come from sound cameras too.
 _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 
@@ -35,7 +35,7 @@ def decode(content: Encoded, channels: int | None = None, *, bgr: bool = False) 
     Raises:
         ValueError: The file is damaged, too large, or has more than 8 bits a channel.
     """
-    if content[:3] == _JPEG_START and channels != 4:
+    if content[:3] == JPEG_START and channels != 4:
         # Pillow gives the same pixels more slowly, and passes over damage that this reports.
         pixels = _decode_jpeg(content, channels, bgr)
         if pixels is not None:

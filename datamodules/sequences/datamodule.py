@@ -154,7 +154,7 @@ class SequenceDataModule(DataModule):
     def lengths(self, split: str) -> np.ndarray:
         """The finest steps of each sample of `dataset(split)`."""
         samples: Any = self.dataset(split)
-        return samples.dataset.segments[samples.stored_positions(np.arange(len(samples))), 2]
+        return samples.dataset.segments[samples.all_stored_positions(), 2]
 
     def training_order(self) -> TrainingOrder:
         order = super().training_order()
@@ -198,7 +198,7 @@ class SequenceDataModule(DataModule):
     def _statistics_of(self, feature: int) -> Statistics:
         train: Any = self.whole_training_split()
         if feature not in self._statistics:
-            utterances = np.unique(train.dataset.segments[train.stored_positions(np.arange(len(train))), 0])
+            utterances = np.unique(train.dataset.segments[train.all_stored_positions(), 0])
             self._statistics[feature] = feature_statistics(train.dataset.corpus, feature, utterances)
         return self._statistics[feature]
 
