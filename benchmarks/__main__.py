@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-SUITES = ("raw_images", "jpeg_images", "startup", "any_dataset", "idle_callbacks", "replay", "sequences")
+SUITES = ("raw_images", "jpeg_images", "startup", "any_dataset", "idle_callbacks", "replay", "sequences", "scenes")
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """Padded speech batches, from generated clips as long as spoken digits."""
 
-import multiprocessing
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,8 @@ import soundfile
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.harness import Pass, compare, print_table
-from benchmarks.startup import measure
+from benchmarks.harness import Pass, compare
+from benchmarks.startup import print_startup
 from feedline import pad_collate
 from feedline.datamodules import SequenceDataModule
 
@@ -56,17 +55,8 @@ def run(folder: Path) -> None:
         check=lambda _, batch: torch.testing.assert_close(batch, pad_sequence(groups[1], True), rtol=0, atol=0),
     )
 
-    rows = []
-    for count in (COUNT, 10 * COUNT):
-        make = partial(_module, _corpus(folder, count), folder)
-        make().setup()
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            rows.append([f"{count:,}", *pool.apply(measure, (make,))])
-    print_table(
-        "Starting up from a pack",
-        ["Clips", "Setup to first batch", "First pass, a second", "Peak private memory added"],
-        rows,
-    )
+    sizes = {f"{count:,} clips": partial(_module, _corpus(folder, count), folder) for count in (COUNT, 10 * COUNT)}
+    print_startup("Sequences: starting up", sizes, folder)
 
 
 def _module(corpus: Path, folder: Path) -> SequenceDataModule:

@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +18,8 @@ from benchmarks import image_data
 from benchmarks.harness import print_table
 from feedline import DataModule
 from feedline.datamodules import LMDBDataModule
+
+_MOST_BATCHES = 2000
 
 
 def run(folder: Path) -> None:
@@ -44,6 +49,18 @@ def run(folder: Path) -> None:
     print_table("Starting up, with the page cache warm", header, rows)
 
 
+def print_startup(title: str, cases: dict[str, Callable[[], DataModule]], folder: Path) -> None:
+    """For sources whose packs go to `folder / "packs"`: once building the pack, and once finding it."""
+    rows = []
+    for name, make in cases.items():
+        shutil.rmtree(folder / "packs", ignore_errors=True)
+        for state in ("packing", "packed"):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                first_batch, _, memory = pool.apply(measure, (make,))
+            rows.append([f"{name}, {state}", first_batch, memory])
+    print_table(title, ["Data", "Setup to first batch", "Peak private memory added"], rows)
+
+
 def _images(path: Path) -> DataModule:
     return LMDBDataModule(
         train=path, mean=128, std=64, pad=4, crop=32, mirror=True, batch_size=256, num_workers=image_data.WORKERS
@@ -51,18 +68,25 @@ def _images(path: Path) -> DataModule:
 
 
 def measure(make: Callable[[], DataModule]) -> list[str]:
-    before, start = _private_bytes(), time.perf_counter()
+    """Over one pass, or its first `_MOST_BATCHES` batches."""
+    sizes, finished = [_private_bytes()], threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(0.01):
+            sizes.append(_private_bytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
     data = make()
     data.setup("fit")
     batches = iter(data.train_dataloader())
     next(batches)
     first_batch = time.perf_counter()
-    count, peak = 0, 0
-    for batch in batches:
-        count += len(batch["index"])
-        peak = max(peak, _private_bytes())
+    count = sum(len(batch["index"]) for batch in islice(batches, _MOST_BATCHES))
     rate = count / (time.perf_counter() - first_batch)
-    return [f"{first_batch - start:.2f} s", f"{rate:,.0f}", f"{(peak - before) / 1e6:.0f} MB"]
+    finished.set()
+    peak = max(*sizes, _private_bytes()) - sizes[0]
+    return [f"{first_batch - start:.2f} s", f"{rate:,.0f}", f"{peak / 1e6:.0f} MB"]
 
 
 def _private_bytes() -> int:

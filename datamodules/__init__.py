@@ -4,6 +4,7 @@ from feedline.datamodules.combined import CombinedDataModule
 from feedline.datamodules.generic import DatasetDataModule
 from feedline.datamodules.images.cifar10 import CIFAR10DataModule
 from feedline.datamodules.images.datamodule import LMDBDataModule
+from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
@@ -14,6 +15,8 @@ __all__ = [
     "DatasetDataModule",
     "Feature",
     "LMDBDataModule",
+    "SceneDataModule",
+    "ScenePairDataModule",
     "SequenceDataModule",
     "VoxelDataModule",
 ]

@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import reduce
 from typing import Any
@@ -75,6 +75,12 @@ def ragged_collate(samples: Sequence[Any]) -> Any:
         return Ragged.from_sets(_as_tensors(items, name, free_axis=0))
 
     return _walk(samples, join, "sample")
+
+
+def join_samples(samples: Sequence[Mapping[str, Any]], *, ragged: Collection[str]) -> dict[str, Any]:
+    """For samples that are dicts: the fields named in `ragged` become `Ragged`, and the others are stacked."""
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    return {key: (Ragged.from_sets if key in ragged else default_collate)(items) for key, items in columns.items()}
 
 
 def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Tensor:

@@ -302,7 +302,7 @@ class DataModule(LightningDataModule):
             ranks=current_ranks(self._running_trainer),
         )
 
-    def evaluation_order(self, split: str, ranks: Ranks) -> list[range]:
+    def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
         return evaluation_batches(len(self.dataset(split)), self.eval_batch_size or self.batch_size, ranks)
 
     def _settings(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What a source implements: a dataset that builds whole batches."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,10 @@ from torch.utils.data import default_collate
 from feedline.draws import Draws
 
 Batch = dict[str, Any]
+Partition = Callable[[int, str], dict[str, np.ndarray]]
+"""Given a number of things and what to call them, the numbers of those that go to each split."""
+
+_FINGERPRINTED_ROWS = 4096
 
 
 class BatchDataset(ABC):
@@ -60,9 +65,21 @@ class BatchDataset(ABC):
         """A number for each sample, where samples that share one must be held out together."""
         return None
 
+    def divided(self, partition: Partition) -> "dict[str, BatchDataset] | None":
+        """A dataset for each split, where samples are too many to list or must be made anew after holding out."""
+        return None
+
     def fingerprint(self) -> str:
         """Tells this data from other data of the same length, wherever it is stored."""
         return ""
+
+
+def fingerprint_of(*arrays: np.ndarray) -> str:
+    """From the shapes, and rows spread over each array."""
+    digest = hashlib.blake2b(digest_size=8)
+    for array in map(np.atleast_1d, arrays):
+        digest.update(repr(array.shape).encode() + array[:: 1 + len(array) // _FINGERPRINTED_ROWS].tobytes())
+    return digest.hexdigest()
 
 
 def collate(samples: Sequence[Any]) -> Batch:

@@ -4,7 +4,7 @@ None is a `torch.utils.data.DataLoader`, so Lightning injects no sampler: they s
 `iter()` has no effect before the first `next`, as Lightning calls it before restoring a checkpoint.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, tee
@@ -82,7 +82,7 @@ class Loader:
 class EvaluationLoader(Loader):
     """This rank's share of a split, in stored order. It holds no position."""
 
-    batches: list[range]
+    batches: Sequence[range]
 
     def __len__(self) -> int:
         return len(self.batches)

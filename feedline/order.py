@@ -7,9 +7,9 @@ slots out like cards. With 11 samples and two ranks at batch size 2:
     rank    0 1 0 1 | 0 1 0 1 | 0 1 0
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,10 +80,24 @@ class TrainingOrder:
         return position + left if self.drop_last and left < self._step_size else position
 
 
-def evaluation_batches(size: int, batch_size: int, ranks: Ranks) -> list[range]:
+def evaluation_batches(size: int, batch_size: int, ranks: Ranks) -> Sequence[range]:
     """This rank's batches. Over all ranks they hold each sample once, with no padding."""
-    share = range(ranks.rank, size, ranks.world_size)
-    return [share[start : start + batch_size] for start in range(0, len(share), batch_size)]
+    return _Chunks(range(ranks.rank, size, ranks.world_size), batch_size)
+
+
+@dataclass(frozen=True)
+class _Chunks(Sequence[range]):
+    """Not a list, as pairs can make millions of batches."""
+
+    whole: range
+    size: int
+
+    def __len__(self) -> int:
+        return -(-len(self.whole) // self.size)
+
+    def __getitem__(self, number: Any) -> Any:
+        start = range(0, len(self.whole), self.size)[number]
+        return self.whole[start : start + self.size]
 
 
 def evenly_spaced(size: int, count: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import platformdirs
@@ -19,6 +19,7 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from feedline.arguments import as_path
+from feedline.columns import Column
 from feedline.errors import ConfigError, DataError
 from feedline.workers import map_on_threads
 
@@ -27,15 +28,6 @@ _MANIFEST = "manifest.json"
 
 Parsed = Mapping[str, np.ndarray] | DataError
 """One sample's rows for each column, or what is wrong with the sample."""
-
-
-class Column(NamedTuple):
-    rows: np.ndarray
-    offsets: np.ndarray
-    """int64 [samples + 1]"""
-
-    def of(self, sample: int) -> np.ndarray:
-        return self.rows[self.offsets[sample] : self.offsets[sample + 1]]
 
 
 class Pack:

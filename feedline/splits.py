@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,19 +66,26 @@ class Split(Dataset[Any]):
 
 def hold_out(dataset: BatchDataset, fractions: dict[str, float], seed: int) -> dict[str, Split]:
     """A random partition into "train" and the splits that `fractions` names, each in stored order."""
+    partition = partial(_partition, fractions=fractions, seed=seed)
+    if parts := dataset.divided(partition):
+        return {split: Split(part) for split, part in parts.items()}
     groups = dataset.groups()
-    if groups is not None:
-        _, groups = np.unique(groups, return_inverse=True)
-    size = len(dataset) if groups is None else int(groups.max()) + 1
+    if groups is None:
+        return {split: Split(dataset, members) for split, members in partition(len(dataset), "samples").items()}
+    names, groups = np.unique(groups, return_inverse=True)
+    return {
+        split: Split(dataset, np.flatnonzero(np.isin(groups, chosen)))
+        for split, chosen in partition(len(names), "groups of samples").items()
+    }
+
+
+def _partition(size: int, things: str, *, fractions: dict[str, float], seed: int) -> dict[str, np.ndarray]:
     counts = {split: round(size * fraction) for split, fraction in fractions.items()}
     left = size - sum(counts.values())
     if min(left, *counts.values()) < 1:
         shares = " and ".join(f"{split}_fraction={fraction}" for split, fraction in fractions.items())
-        raise ConfigError(f"{shares} of {size} samples leaves {counts | {'train': left}}. Each needs at least one.")
+        raise ConfigError(f"{shares} of {size} {things} leaves {counts | {'train': left}}. Each needs at least one.")
     held: dict[str, np.ndarray] = {}
     for split, count in counts.items():
         held[split] = pick_subset(size, count, seed, after=sum(map(len, held.values())))
-    members = {"train": np.delete(np.arange(size), np.concatenate(list(held.values())))} | held
-    if groups is not None:
-        members = {split: np.flatnonzero(np.isin(groups, chosen)) for split, chosen in members.items()}
-    return {split: Split(dataset, positions) for split, positions in members.items()}
+    return {"train": np.delete(np.arange(size), np.concatenate(list(held.values())))} | held

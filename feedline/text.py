@@ -22,6 +22,12 @@ def read_text(path: Path, *, errors: str = "strict") -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_start(path: Path) -> str:
+    """Enough of any file to tell its format by."""
+    with path.open("rb") as file:
+        return webencodings.decode(file.read(8192), "utf-8", "replace")[0].replace("\r", "\n")
+
+
 def read_names(path: Path) -> list[str]:
     """A list file: one name a line. Blank lines and `#` comments are passed over, and quotes removed."""
     lines = (line.strip() for line in read_text(path).split("\n"))

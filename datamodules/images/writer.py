@@ -1,7 +1,6 @@
 """Writing a Caffe LMDB, whole or not at all."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 from feedline.datamodules.images.caffe import Datum
 from feedline.datamodules.images.class_names import write_class_names
-from feedline.errors import DataError
+from feedline.writing import new_path
 
 _LONGEST_KEY = 511
 _BYTES_A_COMMIT = 2**26
@@ -34,23 +33,10 @@ def write_lmdb(
         bgr: The pixels are BGR. They then get the keys of Caffe's BGR writer, which readers take as a hint.
         classes: The name of each label, saved beside data.mdb.
     """
-    path = Path(path).expanduser()
-    refuse_to_overwrite(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.unfinished-", dir=path.parent) as scratch:
-            folder = Path(scratch, "lmdb")
-            _write_records(folder, samples, "_" if bgr else "-")
-            if classes:
-                write_class_names(folder, classes)
-            folder.rename(path)  # fails if a database has appeared there meanwhile
-    except (OSError, lmdb.Error) as error:
-        raise DataError(f"Cannot write {path}: {error}. Choose a writable place with enough space.") from error
-
-
-def refuse_to_overwrite(path: Path) -> None:
-    if os.path.lexists(path):
-        raise DataError(f"{path} already exists, and is never overwritten. Choose another path or remove it.")
+    with new_path(path) as folder:
+        _write_records(folder, samples, "_" if bgr else "-")
+        if classes:
+            write_class_names(folder, classes)
 
 
 def _write_records(folder: Path, samples: Iterable[Sample], separator: str) -> None:

@@ -164,7 +164,7 @@ class SequenceDataModule(DataModule):
             else order
         )
 
-    def evaluation_order(self, split: str, ranks: Ranks) -> list[range]:
+    def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
         if self.max_batch_steps and not self.eval_batch_size:
             return budgeted_batches(self.lengths(split), self.max_batch_steps, ranks)
         return super().evaluation_order(split, ranks)

@@ -17,6 +17,7 @@ _COMMANDS = {
     "predict": ("trainer", "run a model over the prediction sets"),
     "inspect": ("inspect", "report on a source, save a preview and print a config"),
     "convert": ("convert", "write class folders, CIFAR-10 or MNIST to a Caffe LMDB"),
+    "generate": ("generate", "write synthetic scenes or robot episodes"),
     "demo": ("demo", "train on handwritten digits, with no download and no login"),
 }
 

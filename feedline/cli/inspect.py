@@ -9,6 +9,7 @@ import yaml
 
 from feedline.arguments import as_path, optional_whole_number
 from feedline.datamodules.images import inspection as images
+from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
 from feedline.datamodules.voxels import inspection as voxels
 from feedline.errors import DataError
@@ -17,7 +18,7 @@ from feedline.media_files import safe_name, save_media
 from feedline.ranks import default_workers
 
 # Each has DESCRIPTION, recognises(path) and inspect(path, most_records, workers).
-_SOURCES = (images, sequences, voxels)
+_SOURCES = (scenes, images, sequences, voxels)
 _MOST_DAMAGED_LISTED = 20
 
 

@@ -1,0 +1,160 @@
+"""The DataModules for object scenes."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from feedline.arguments import as_path, one_of
+from feedline.collates import join_samples
+from feedline.columns import Column
+from feedline.datamodule import DataModule
+from feedline.datamodules.scenes.dataset import SceneDataset
+from feedline.datamodules.scenes.examples import Examples, Labelling, from_python
+from feedline.datamodules.scenes.objects import Configurations, Scenes
+from feedline.datamodules.scenes.packing import open_scene_file
+from feedline.datamodules.scenes.pairs import PairDataset
+from feedline.datamodules.scenes.preview import preview_scenes
+from feedline.datamodules.scenes.rendering import SPANS, Renderer
+from feedline.errors import ConfigError, DataError
+from feedline.media import Media
+from feedline.sources import PathSource, PathSources
+
+Arrays = tuple[Any, ...]
+SceneSource = str | Arrays | os.PathLike | None
+SceneSources = dict[str, str | Arrays | os.PathLike] | SceneSource
+View = Literal["wide", "world", "fit"]
+
+
+class SceneDataModule(DataModule):
+    """Labelled examples of one or two scenes.
+
+    A batch holds `index`, `targets` and `refs` (`Ragged` float32 [n, features], with empty refs for one-scene
+    tasks) and `label` ([B], or `Ragged` [n] for objects).
+
+    Args:
+        train: A sectioned text file, a JSON export, or the arrays (targets, t_batch, refs, r_batch, labels).
+        val: A source, or {name: source}.
+        test: A source, or {name: source}.
+        predict: A source, or {name: source}.
+        task: Whether a label belongs to an example or to an object.
+        label_type: Labels are int64 or float32.
+        labelled_side: Whose objects the labels count, where both sides have as many.
+        render: Add `target_image`, and `ref_image` if there are refs: float32 [B, 3, render, render] RGB on 0-1.
+        view: What images show: -20 to 40, the world from 0 to 20, or each scene's bounding square.
+    """
+
+    batch_settings = (*DataModule.batch_settings, "task", "label_type", "labelled_side", "render", "view")
+
+    def __init__(
+        self,
+        *,
+        train: SceneSource = None,
+        val: SceneSources = None,
+        test: SceneSources = None,
+        predict: SceneSources = None,
+        task: Literal["scene", "object"] = "scene",
+        label_type: Literal["long", "float"] = "long",
+        labelled_side: Literal["targets", "refs"] | None = None,
+        render: int | None = None,
+        view: View = "wide",
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        self.labelling = Labelling(
+            one_of("task", task, ("scene", "object")),
+            one_of("label_type", label_type, ("long", "float")),
+            one_of("labelled_side", labelled_side, ("targets", "refs", None)),
+        )
+        if labelled_side and task == "scene":
+            raise ConfigError("labelled_side is for labels of objects. Set task='object' too.")
+        self.renderer = _renderer(render, view)
+
+    @property
+    def collate_fn(self) -> Callable[..., Any]:
+        return partial(join_samples, ragged=("targets", "refs", *["label"] * (self.labelling.task == "object")))
+
+    def preview(self, batch: Any) -> dict[str, Media]:
+        return preview_scenes(batch)
+
+    def open_dataset(self, source: Any) -> SceneDataset:
+        if isinstance(source, str | os.PathLike):
+            origin, scenes = str(path := as_path(source)), open_scene_file(path, self.cache_dir)
+        elif isinstance(source, Scenes) or (isinstance(source, Sequence) and len(source) == 5):
+            origin, scenes = "the source", from_python(source)
+        else:
+            raise ConfigError(
+                "A source must be one path, or the five arrays (targets, t_batch, refs, r_batch, labels)."
+            )
+        if isinstance(scenes, Configurations):
+            raise DataError(f"{origin} is a configuration list, with no 'targets' section. Use ScenePairDataModule.")
+        return SceneDataset(Examples.of(scenes, self.labelling, origin), self.renderer)
+
+
+class ScenePairDataModule(DataModule):
+    """Same/different pairs from a configuration list. `val_fraction` and `test_fraction` hold out whole ids.
+
+    A batch holds `index` (first scene * scenes in the file + second scene), `targets` and `refs` (`Ragged`
+    float32 [n, 10], with colours on 0-1) and `label` (int64 [B], 1 for the same id).
+
+    Args:
+        train: A configuration list.
+        val: A list, or {name: list}.
+        test: A list, or {name: list}.
+        predict: A list, or {name: list}.
+        epsilon: Keep the share epsilon / (1 - epsilon) of the different-id pairs, so all from 0.5 on. By default
+            as many are kept as there are same-id pairs. `split_seed` fixes which.
+        one_hot: Give `label` as float32 [B, 2]: (1, 0) for different and (0, 1) for the same.
+        render: Add `target_image` and `ref_image`: float32 [B, 3, render, render] RGB on 0-1.
+        view: What images show: -20 to 40, the world from 0 to 20, or each scene's bounding square.
+    """
+
+    batch_settings = (*DataModule.batch_settings, "epsilon", "one_hot", "render", "view")
+
+    def __init__(
+        self,
+        *,
+        train: PathSource = None,
+        val: PathSources = None,
+        test: PathSources = None,
+        predict: PathSources = None,
+        epsilon: float | None = None,
+        one_hot: bool = False,
+        render: int | None = None,
+        view: View = "wide",
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        if epsilon is not None and not (isinstance(epsilon, Real) and 0 <= epsilon <= 1):
+            raise ConfigError(f"epsilon must be from 0 to 1, but is {epsilon!r}.")
+        self.epsilon, self.one_hot, self.renderer = epsilon, bool(one_hot), _renderer(render, view)
+
+    @property
+    def collate_fn(self) -> Callable[..., Any]:
+        return partial(join_samples, ragged=("targets", "refs"))
+
+    def preview(self, batch: Any) -> dict[str, Media]:
+        return preview_scenes(batch, ("different", "same"))
+
+    def open_dataset(self, source: Any) -> PairDataset:
+        content = open_scene_file(path := as_path(source), self.cache_dir)
+        if not isinstance(content, Configurations):
+            raise DataError(f"{path} holds labelled examples, and is no configuration list. Use SceneDataModule.")
+        return PairDataset(
+            scenes=Column.of_counts(content.objects, content.counts),
+            ids=content.ids,
+            members=np.arange(len(content.ids)),
+            origin=str(path),
+            rate=None if self.epsilon is None else self.epsilon / max(1 - self.epsilon, self.epsilon),
+            seed=self.split_seed,
+            one_hot=self.one_hot,
+            renderer=self.renderer,
+        )
+
+
+def _renderer(pixels: int | None, view: str) -> Renderer | None:
+    one_of("view", view, (*SPANS, "fit"))
+    return None if pixels is None else Renderer(pixels, view)

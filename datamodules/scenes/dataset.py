@@ -1,0 +1,54 @@
+"""Batches of labelled examples."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.columns import Column
+from feedline.datamodules.scenes.examples import Examples
+from feedline.datamodules.scenes.rendering import Renderer
+from feedline.dataset import Batch, BatchDataset, fingerprint_of
+from feedline.draws import Draws
+
+
+@dataclass(eq=False)
+class SceneDataset(BatchDataset):
+    examples: Examples
+    renderer: Renderer | None
+
+    def __len__(self) -> int:
+        return len(self.examples.targets.offsets) - 1
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        targets, refs, labels = self.examples
+        batch: Batch = {
+            "index": torch.from_numpy(indices),
+            "targets": targets.take(indices),
+            "refs": refs.take(indices),
+        }
+        if labels is not None:
+            batch["label"] = labels.take(indices) if isinstance(labels, Column) else torch.from_numpy(labels[indices])
+        if self.renderer:
+            batch["target_image"] = self.renderer(batch["targets"])
+            if len(refs.rows):
+                batch["ref_image"] = self.renderer(batch["refs"])
+        return batch
+
+    def known_damage(self) -> dict[int, str]:
+        return {}
+
+    def conventions(self) -> dict[str, Any]:
+        return {"view": self.renderer and self.renderer.view}
+
+    def groups(self) -> np.ndarray | None:
+        """The Parts task uses each query twice in a row."""
+        targets, pairs = self.examples.targets, range(0, len(self) - 1, 2)
+        if not pairs or not all(np.array_equal(targets.of(first), targets.of(first + 1)) for first in pairs):
+            return None
+        return np.arange(len(self)) // 2
+
+    def fingerprint(self) -> str:
+        targets, refs, labels = self.examples
+        return fingerprint_of(*targets, *refs, *(labels if isinstance(labels, Column) else [np.array(labels, float)]))

@@ -1,0 +1,31 @@
+"""Writing new files and folders: never over a user's data, and never half."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import lmdb
+
+from feedline.errors import DataError
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    if os.path.lexists(path):
+        raise DataError(f"{path} already exists, and is never overwritten. Choose another path or remove it.")
+
+
+@contextmanager
+def new_path(path: str | os.PathLike) -> Iterator[Path]:
+    """Where to make the file or folder. It moves to `path` once the block ends well."""
+    path = Path(path).expanduser()
+    refuse_to_overwrite(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.unfinished-", dir=path.parent) as scratch:
+            yield (draft := Path(scratch, path.name))
+            refuse_to_overwrite(path)
+            draft.rename(path)
+    except (OSError, lmdb.Error) as error:
+        raise DataError(f"Cannot write {path}: {error}. Choose a writable place with enough space.") from error
