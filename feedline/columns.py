@@ -1,5 +1,6 @@
 """One field of all samples, as rows end to end."""
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 
 from feedline.jit import jit
 from feedline.ragged import Ragged
+
+_VALUES_A_LINE, _WARMED_VALUES = 16, 128
 
 
 class Column(NamedTuple):
@@ -22,16 +25,23 @@ class Column(NamedTuple):
         return self.rows[self.offsets[sample] : self.offsets[sample + 1]]
 
     def take(self, samples: np.ndarray) -> Ragged:
-        rows, counts = _rows_of(self.offsets, samples)
-        return Ragged(torch.from_numpy(self.rows.take(rows, axis=0)), torch.from_numpy(counts))
+        shape = self.rows.shape[1:]
+        values, counts = _gather(self.rows.reshape(-1), prod(shape), self.offsets, samples)
+        rows = values.reshape(-1 if len(values) else int(counts.sum()), *shape)
+        return Ragged.unchecked(torch.from_numpy(rows), torch.from_numpy(counts))
 
 
 @jit
-def _rows_of(offsets: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    counts = offsets[samples + 1] - offsets[samples]
-    rows, place = np.empty(counts.sum(), np.int64), 0
-    for sample in samples:
-        for row in range(offsets[sample], offsets[sample + 1]):
-            rows[place] = row
-            place += 1
-    return rows, counts
+def _gather(flat: np.ndarray, width: int, offsets: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    starts = offsets[samples]
+    counts = offsets[samples + 1] - starts
+    values, place = np.empty(counts.sum() * width, flat.dtype), 0
+    for sample, count in enumerate(counts):  # these reads overlap, so the copies below find their rows in the cache
+        for number in range(0, min(count * width, _WARMED_VALUES), _VALUES_A_LINE):
+            values[number] = flat[starts[sample] * width + number]
+    for sample, count in enumerate(counts):
+        source, target = flat[starts[sample] * width :], values[place:]
+        for number in range(count * width):  # quicker than assigning a slice, which checks for overlap
+            target[number] = source[number]
+        place += count * width
+    return values, counts

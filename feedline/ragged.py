@@ -41,6 +41,13 @@ class Ragged:
     def from_sets(cls, sets: Sequence[Tensor]) -> "Ragged":
         return cls(torch.cat(list(sets)), torch.tensor([rows.shape[0] for rows in sets]))
 
+    @classmethod
+    def unchecked(cls, values: Tensor, counts: Tensor) -> "Ragged":
+        """For builders whose counts are right by construction. Checking costs as much as a small batch."""
+        ragged = cls.__new__(cls)
+        ragged.values, ragged.counts = values, counts
+        return ragged
+
     def __len__(self) -> int:
         return self.counts.shape[0]
 
@@ -53,7 +60,7 @@ class Ragged:
     @property
     def batch(self) -> Tensor:
         """int64 [rows]: each row's sample number, as PyG wants."""
-        return torch.repeat_interleave(self.counts, output_size=len(self.values))
+        return torch.repeat_interleave(self.counts, output_size=self.values.shape[0])
 
     @property
     def offsets(self) -> Tensor:
