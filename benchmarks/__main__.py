@@ -8,7 +8,17 @@ from pathlib import Path
 
 import psutil
 
-SUITES = ("raw_images", "jpeg_images", "startup", "any_dataset", "idle_callbacks", "replay", "sequences", "scenes")
+SUITES = (
+    "raw_images",
+    "jpeg_images",
+    "startup",
+    "any_dataset",
+    "idle_callbacks",
+    "replay",
+    "sequences",
+    "scenes",
+    "episodes",
+)
 
 
 def main() -> None:

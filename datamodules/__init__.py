@@ -1,6 +1,7 @@
 """One DataModule for each kind of data."""
 
 from feedline.datamodules.combined import CombinedDataModule
+from feedline.datamodules.episodes.datamodule import EpisodeDataModule
 from feedline.datamodules.generic import DatasetDataModule
 from feedline.datamodules.images.cifar10 import CIFAR10DataModule
 from feedline.datamodules.images.datamodule import LMDBDataModule
@@ -13,6 +14,7 @@ __all__ = [
     "CIFAR10DataModule",
     "CombinedDataModule",
     "DatasetDataModule",
+    "EpisodeDataModule",
     "Feature",
     "LMDBDataModule",
     "SceneDataModule",

@@ -1,4 +1,4 @@
-"""A message-passing network for object scenes: `feedline fit --config scenes --data.train FILE`."""
+"""A message-passing network for object scenes: `feedline fit --config scenes`."""
 
 from typing import Any, Literal
 
@@ -79,10 +79,13 @@ class RelationNetwork(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.evaluate("test", batch)
 
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self(batch["targets"], batch["refs"])
+
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         labels = batch["label"].values if isinstance(batch["label"], Ragged) else batch["label"]
         count: Any = float(len(labels))  # Lightning would truncate an integer when it averages over ranks
-        scores = {f"{stage}/{name}": value.nan_to_num() for name, value in self.scores(batch).items()}
+        scores = {f"{stage}/{name}": value if count else 0.0 for name, value in self.scores(batch).items()}
         self.log_dict(scores, batch_size=count, sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:

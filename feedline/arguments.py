@@ -46,6 +46,15 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     return value
 
 
+def distinct_names(name: str, value: Any) -> list[str] | None:
+    if value is None:
+        return None
+    names = list(value) if isinstance(value, Collection) and not isinstance(value, str | set) else []
+    if not names or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
+        raise ConfigError(f"{name} must be a list of one or more different names, but is {value!r}.")
+    return names
+
+
 def as_path(source: Any) -> Path:
     """Absolute, so that it keeps its meaning in other processes and in messages."""
     if not isinstance(source, str | os.PathLike):

@@ -9,7 +9,7 @@ import torch
 from feedline.jit import jit
 from feedline.ragged import Ragged
 
-_VALUES_A_LINE, _WARMED_VALUES = 16, 128
+_VALUES_A_CACHE_LINE, _WARMED_VALUES = 16, 128
 
 
 class Column(NamedTuple):
@@ -36,8 +36,8 @@ def _gather(flat: np.ndarray, width: int, offsets: np.ndarray, samples: np.ndarr
     starts = offsets[samples]
     counts = offsets[samples + 1] - starts
     values, place = np.empty(counts.sum() * width, flat.dtype), 0
-    for sample, count in enumerate(counts):  # these reads overlap, so the copies below find their rows in the cache
-        for number in range(0, min(count * width, _WARMED_VALUES), _VALUES_A_LINE):
+    for sample, count in enumerate(counts):  # only to fetch the rows into the cache: these reads overlap
+        for number in range(0, min(count * width, _WARMED_VALUES), _VALUES_A_CACHE_LINE):
             values[number] = flat[starts[sample] * width + number]
     for sample, count in enumerate(counts):
         source, target = flat[starts[sample] * width :], values[place:]

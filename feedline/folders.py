@@ -1,9 +1,14 @@
 """Listing a user's folders."""
 
 import os
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
+from typing import NoReturn
 
 from feedline.errors import DataError
+
+_MOST_LISTED = 30
 
 
 def is_visible(name: str) -> bool:
@@ -11,14 +16,24 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
+def children_of(folder: Path) -> list[Path]:
+    """The visible files and folders directly inside, in a fixed order."""
+    try:
+        return [folder / name for name in sorted(filter(is_visible, os.listdir(folder)))]
+    except OSError as error:
+        _fail(error)
+
+
+def listed(names: Iterable[str]) -> str:
+    """For a message that says what is there."""
+    shown = list(islice(names, _MOST_LISTED + 1))
+    return (", ".join(shown[:_MOST_LISTED]) or "nothing") + " and more" * (len(shown) > _MOST_LISTED)
+
+
 def files_below(folder: Path) -> list[Path]:
     """The visible files at any depth, in a fixed order. Links are followed, but not in circles."""
-
-    def fail(error: OSError) -> None:
-        raise DataError(f"Cannot list {error.filename}: {error.strerror}. Check the path.") from error
-
     files, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_fail, followlinks=True):
         if (place := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
@@ -26,3 +41,7 @@ def files_below(folder: Path) -> list[Path]:
         folders[:] = sorted(filter(is_visible, folders))
         files += [Path(parent, name) for name in sorted(names) if is_visible(name)]
     return files
+
+
+def _fail(error: OSError) -> NoReturn:
+    raise DataError(f"Cannot list {error.filename}: {error.strerror}. Check the path.") from error

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -95,7 +95,9 @@ def open_pack(
         raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
 
 
-def parse_each(read: Callable[[Any], Mapping[str, np.ndarray]], items: Iterable[Any], workers: int) -> Iterator[Parsed]:
+def parse_each(
+    read: Callable[[Any], Mapping[str, np.ndarray]], items: Iterable[Any], workers: int
+) -> Generator[Parsed]:
     """`read` of each item, on threads, with a `DataError` yielded in place of its sample."""
 
     def attempt(item: Any) -> Parsed:

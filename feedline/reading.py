@@ -12,13 +12,13 @@ MOST_FILE_BYTES = 2**31
 
 
 @contextmanager
-def reading(path: Path, most_bytes: float = MOST_FILE_BYTES) -> Iterator[None]:
+def reading(path: Path, most_bytes: float = MOST_FILE_BYTES, *, name: str | None = None) -> Iterator[None]:
     """Inside, raise `ValueError` with a clause that says what was found."""
     try:
         if path.stat().st_size > most_bytes:
-            raise ValueError(f"it is larger than the limit of {MOST_FILE_BYTES:,} bytes")
+            raise ValueError(f"it is larger than the limit of {most_bytes:,} bytes")
         yield
     except FeedlineError:
         raise
     except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(f"Cannot use {path}: {error}. Repair or remove it.") from error
+        raise DataError(f"Cannot use {name or path}: {error}. Repair or remove it.") from error

@@ -2,34 +2,100 @@
 
 import io
 import pickle
+import pickletools
+from collections.abc import Mapping
 from typing import Any
+
+MOST_TUPLE_DEPTH = 64
 
 
 def load_plain(data: bytes | memoryview) -> Any:
-    """Numbers, strings, bytes and containers of them. Python 2's strings come as bytes.
+    """Numbers, strings, bytes and containers of them. Python 2's strings come as bytes."""
+    return load_allowed(io.BytesIO(data), {})
+
+
+def load_allowed(stream: io.BytesIO, allowed: Mapping[str, Any]) -> Any:
+    """The next pickle of a stream. A persistent id comes out as itself.
+
+    Args:
+        allowed: What to put in place of each "module.name" that the pickle may use.
 
     Raises:
-        ValueError: The pickle is damaged, or names a class or function.
+        ValueError: The pickle is damaged, or names anything else.
     """
     try:
-        return _PlainUnpickler(io.BytesIO(data), encoding="bytes").load()
-    except _ForbiddenName:
+        start = stream.tell()
+        _check_structure(stream)
+        stream.seek(start)
+        return _Unpickler(stream, {"_codecs.encode": _protocol_2_bytes, **allowed}).load()
+    except Refusal:
         raise
     except Exception as error:  # the pickle module documents no limit to what a damaged stream raises
-        raise ValueError(f"a damaged pickle ({error!r})") from error
+        raise ValueError(f"a cut or damaged pickle ({type(error).__name__}: {str(error)[:200]})") from error
 
 
-class _ForbiddenName(ValueError):
-    pass
+class Refusal(ValueError):
+    """The pickle may be sound, but is not one that Feedline loads."""
 
 
-class _PlainUnpickler(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, allowed: Mapping[str, Any]) -> None:
+        super().__init__(stream, encoding="bytes")
+        self._allowed = allowed
+
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):
-            return _protocol_2_bytes
-        raise _ForbiddenName(
-            f"a pickle that names {module}.{name}; only plain values are unpickled, as others can run code"
-        )
+        if (found := self._allowed.get(f"{module}.{name}")) is None:
+            raise Refusal(
+                f"a pickle that names {module[:100]}.{name[:100]}, and could run code. Only plain values and these "
+                f"are unpickled: {', '.join(self._allowed)}"
+            )
+        return _Sealed(found) if callable(found) else found
+
+    def persistent_load(self, identifier: Any) -> Any:
+        return identifier
+
+
+class _Sealed:
+    """A pickle can set attributes on whatever it names, which would outlast it on a function or class."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        raise Refusal("a pickle that changes a function")
+
+
+def _check_structure(stream: io.BytesIO) -> None:
+    """The unpickler trusts declared lengths and memo numbers with memory, and hashes tuples by recursion."""
+    plain, mark = (0, 1), (0, 0)  # the depth of nested tuples, and their items counting repeats
+    stack: list[tuple[int, int]] = []
+    memo: dict[int, tuple[int, int]] = {}
+    for opcode, argument, _ in pickletools.genops(stream):
+        if opcode.name == "MEMOIZE" or opcode.name.endswith("PUT"):
+            number = len(memo) if argument is None else argument
+            if number > stream.tell():
+                raise ValueError(f"the memo number {number}")
+            memo[number] = stack[-1]
+        elif opcode.name == "DUP" or opcode.name.endswith("GET"):
+            stack.append(stack[-1] if argument is None else memo[argument])
+        elif opcode.name == "MARK":
+            stack.append(mark)
+        else:
+            before, taken = opcode.stack_before, []
+            if pickletools.markobject in before:
+                taken = list(iter(stack.pop, mark))
+                before = before[: before.index(pickletools.markobject)]
+            taken += [stack.pop() for _ in before]
+            depth, items = max((each[0] for each in taken), default=0), sum(each[1] for each in taken)
+            if depth > MOST_TUPLE_DEPTH or items > MOST_TUPLE_DEPTH * (stream.tell() + 1):
+                raise Refusal(f"a pickle of tuples nested beyond the limit of {MOST_TUPLE_DEPTH} levels or repeats")
+            nests = "TUPLE" in opcode.name or opcode.name == "FROZENSET"
+            # Appending to nothing, or setting no state, leaves the first operand as it is.
+            kept = taken[-1] if taken and not nests else plain
+            stack += [(depth + 1, items + 1) if nests else kept] * len(opcode.stack_after)
 
 
 def _protocol_2_bytes(text: str, encoding: str) -> bytes:

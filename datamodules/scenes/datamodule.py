@@ -1,7 +1,7 @@
 """The DataModules for object scenes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -10,18 +10,16 @@ import numpy as np
 
 from feedline.arguments import as_path, one_of
 from feedline.collates import join_samples
-from feedline.columns import Column
 from feedline.datamodule import DataModule
 from feedline.datamodules.scenes.dataset import SceneDataset
-from feedline.datamodules.scenes.examples import Examples, Labelling, from_python
-from feedline.datamodules.scenes.objects import Configurations, Scenes
+from feedline.datamodules.scenes.examples import Examples, Labelling, checked_configurations, from_python
+from feedline.datamodules.scenes.objects import Configurations
 from feedline.datamodules.scenes.packing import open_scene_file
-from feedline.datamodules.scenes.pairs import PairDataset
+from feedline.datamodules.scenes.pairs import PairDataset, unit_scenes
 from feedline.datamodules.scenes.preview import preview_scenes
 from feedline.datamodules.scenes.rendering import SPANS, Renderer
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
-from feedline.sources import PathSource, PathSources
 
 Arrays = tuple[Any, ...]
 SceneSource = str | Arrays | os.PathLike | None
@@ -83,12 +81,8 @@ class SceneDataModule(DataModule):
     def open_dataset(self, source: Any) -> SceneDataset:
         if isinstance(source, str | os.PathLike):
             origin, scenes = str(path := as_path(source)), open_scene_file(path, self.cache_dir)
-        elif isinstance(source, Scenes) or (isinstance(source, Sequence) and len(source) == 5):
-            origin, scenes = "the source", from_python(source)
         else:
-            raise ConfigError(
-                "A source must be one path, or the five arrays (targets, t_batch, refs, r_batch, labels)."
-            )
+            origin, scenes = "the source", from_python(source, labels_of_objects=self.labelling.task == "object")
         if isinstance(scenes, Configurations):
             raise DataError(f"{origin} is a configuration list, with no 'targets' section. Use ScenePairDataModule.")
         return SceneDataset(Examples.of(scenes, self.labelling, origin), self.renderer)
@@ -101,7 +95,7 @@ class ScenePairDataModule(DataModule):
     float32 [n, 10], with colours on 0-1) and `label` (int64 [B], 1 for the same id).
 
     Args:
-        train: A configuration list.
+        train: A configuration list, or `Configurations`.
         val: A list, or {name: list}.
         test: A list, or {name: list}.
         predict: A list, or {name: list}.
@@ -117,10 +111,10 @@ class ScenePairDataModule(DataModule):
     def __init__(
         self,
         *,
-        train: PathSource = None,
-        val: PathSources = None,
-        test: PathSources = None,
-        predict: PathSources = None,
+        train: SceneSource = None,
+        val: SceneSources = None,
+        test: SceneSources = None,
+        predict: SceneSources = None,
         epsilon: float | None = None,
         one_hot: bool = False,
         render: int | None = None,
@@ -140,14 +134,17 @@ class ScenePairDataModule(DataModule):
         return preview_scenes(batch, ("different", "same"))
 
     def open_dataset(self, source: Any) -> PairDataset:
-        content = open_scene_file(path := as_path(source), self.cache_dir)
-        if not isinstance(content, Configurations):
+        if isinstance(source, Configurations):
+            origin, content = "The source", checked_configurations(source)
+        elif isinstance(opened := open_scene_file(path := as_path(source), self.cache_dir), Configurations):
+            origin, content = str(path), opened
+        else:
             raise DataError(f"{path} holds labelled examples, and is no configuration list. Use SceneDataModule.")
         return PairDataset(
-            scenes=Column.of_counts(content.objects, content.counts),
+            scenes=unit_scenes(content, origin),
             ids=content.ids,
             members=np.arange(len(content.ids)),
-            origin=str(path),
+            origin=origin,
             rate=None if self.epsilon is None else self.epsilon / max(1 - self.epsilon, self.epsilon),
             seed=self.split_seed,
             one_hot=self.one_hot,

@@ -44,10 +44,11 @@ class SceneDataset(BatchDataset):
 
     def groups(self) -> np.ndarray | None:
         """The Parts task uses each query twice in a row."""
-        targets, pairs = self.examples.targets, range(0, len(self) - 1, 2)
-        if not pairs or not all(np.array_equal(targets.of(first), targets.of(first + 1)) for first in pairs):
+        targets = self.examples.targets
+        repeats = np.array([np.array_equal(targets.of(n), targets.of(n + 1)) for n in range(len(self) - 1)], bool)
+        if not repeats.any() or (repeats[1:] & repeats[:-1]).any():
             return None
-        return np.arange(len(self)) // 2
+        return np.pad(~repeats, (1, 0)).cumsum()
 
     def fingerprint(self) -> str:
         targets, refs, labels = self.examples

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from feedline.arguments import optional_whole_number
 from feedline.columns import Column
-from feedline.datamodules.scenes.objects import Scenes
+from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.datamodules.scenes.rows import MOST_FLOAT32
-from feedline.errors import DataError
+from feedline.errors import ConfigError, DataError
 
 MOST_EMPTY_EXAMPLES = 10**6
 
@@ -40,7 +41,9 @@ class Examples(NamedTuple):
         fitting = [name for name, side in sides.items() if len(side.rows) == len(labels)]
         if labelling.task == "scene":
             if len(labels) != scenes.examples:
-                raise DataError(f"{origin} has one label for each object of {fitting[0]}. Set task='object'.")
+                raise DataError(
+                    f"{origin} has one label for each object of {fitting[0]}. Set task='object', or number its examples from 0."
+                )
             return cls(targets, refs, labels)
         if not fitting:
             raise DataError(f"{origin} has one label for each example, not for each object. Set task='scene'.")
@@ -54,7 +57,19 @@ class Examples(NamedTuple):
         return cls(targets, refs, Column(labels, sides[labelling.side or fitting[0]].offsets))
 
 
-def from_python(arrays: Any) -> Scenes:
+def checked_configurations(configurations: Configurations) -> Configurations:
+    objects, counts, ids = (
+        _array(name, values, 1 + (name == "objects")) for name, values in configurations._asdict().items()
+    )
+    whole = counts.dtype.kind == ids.dtype.kind == "i" and counts.min() >= 0
+    if not whole or objects.shape != (counts.sum(), WIDTH) or len(ids) != len(counts) or not len(objects):
+        raise DataError(f"Give objects [sum of counts, {WIDTH}], and a whole count and id for each scene.")
+    return Configurations(objects, counts, ids)
+
+
+def from_python(arrays: Any, *, labels_of_objects: bool = False) -> Scenes:
+    if not isinstance(arrays, Scenes) and not (isinstance(arrays, list | tuple) and len(arrays) == 5):
+        raise ConfigError("A source must be one path, or the five arrays (targets, t_batch, refs, r_batch, labels).")
     given = Scenes(*arrays)
     targets, refs = _array("targets", given.targets, 2), _array("refs", given.refs, 2)
     width = targets.shape[1] or refs.shape[1]
@@ -64,13 +79,13 @@ def from_python(arrays: Any) -> Scenes:
         refs if len(refs) else refs.reshape(0, width),
         _array("r_batch", given.r_batch, 1),
         None if given.labels is None else _array("labels", given.labels, 1),
-        given.examples,
+        optional_whole_number("examples", given.examples),
     )
     for rows, owners in (("targets", "t_batch"), ("refs", "r_batch")):
         if (counts := [len(getattr(scenes, name)) for name in (rows, owners)])[0] != counts[1]:
             raise DataError(f"{rows} has {counts[0]:,} rows and {owners} has {counts[1]:,}. Give one number a row.")
     seen, labels = examples_seen(scenes), 0 if scenes.labels is None else len(scenes.labels)
-    if given.examples is None and labels > seen and labels not in (len(targets), len(refs)):
+    if given.examples is None and not labels_of_objects and labels > seen and labels not in (len(targets), len(refs)):
         warnings.warn(
             f"There are {labels:,} labels, and t_batch and r_batch reach {seen:,} examples, so the rest are taken to "
             f"be empty. If that is right, silence this with Scenes(..., examples={labels}).",
@@ -125,7 +140,9 @@ def _array(name: str, values: Any, ndim: int) -> np.ndarray:
     try:
         array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise DataError(f"{name} cannot become an array: {error}. Give rows of one length.") from error
+        raise DataError(
+            f"{name} cannot become an array: {error}. Give rows of one length, in a type that NumPy has."
+        ) from error
     if values is None or not len(np.atleast_1d(array)):
         return np.empty(array.shape if array.ndim == ndim else (0,) * ndim)
     array = array[:, 0] if array.shape[1:] == (1,) and ndim == 1 else array

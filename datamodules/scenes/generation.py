@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -57,11 +56,13 @@ def generate_scenes(
         reference_seed: Fixes Identification's hidden scene. Sets that belong together share it and differ in `seed`.
     """
     one_of("task", task, TASKS)
-    counts = _bounds(_USUAL_OBJECTS[task] if objects is None else objects, least=int(task != "select"))
+    counts = _bounds(_USUAL_OBJECTS[task] if objects is None else objects, least=min(_USUAL_OBJECTS[task][0], 2))
     _check_size(whole_number("examples", examples, minimum=1), counts[1])
-    maker = _Maker(_random(seed, 0), counts, max_rotation)
+    maker = _Maker(seed, examples, counts, max_rotation)
     if task == "identification":
-        stream = maker.identification(_Maker(_random(reference_seed, 1), counts, 0).scene())
+        stream = maker.identification(
+            _Maker(whole_number("reference_seed", reference_seed, minimum=0), 0, counts).scene()
+        )
     else:
         stream = getattr(maker, task)()
     targets, refs, labels = zip(*islice(stream, examples), strict=True)
@@ -81,9 +82,10 @@ def generate_configurations(
 ) -> Configurations:
     """Each set of objects in `remixes` arrangements, one id each, and each of those in `versions` transforms."""
     sizes = {"object_sets": object_sets, "remixes": remixes, "versions": versions}
-    counts = _bounds(objects, least=1)
-    _check_size(math.prod(whole_number(name, size, minimum=1) for name, size in sizes.items()), counts[1])
-    maker, scenes = _Maker(_random(seed, 0), counts, max_rotation), []
+    counts = _bounds(objects, least=2)
+    total = math.prod(whole_number(name, size, minimum=1) for name, size in sizes.items())
+    _check_size(total, counts[1])
+    maker, scenes = _Maker(seed, total, counts, max_rotation), []
     for _ in range(object_sets):
         members = maker.scene(colour_scale=1)
         for _ in range(remixes):
@@ -93,15 +95,13 @@ def generate_configurations(
     return Configurations(np.vstack(scenes), np.array(list(map(len, scenes))), np.arange(len(scenes)) // versions)
 
 
-@dataclass
 class _Maker:
-    random: np.random.Generator
-    counts: tuple[int, int]
-    max_rotation: float
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.max_rotation <= 2:
-            raise ConfigError(f"max_rotation is in multiples of pi, from 0 to 2, but is {self.max_rotation}.")
+    def __init__(self, seed: int, size: int, counts: tuple[int, int], max_rotation: float = 0) -> None:
+        if not 0 <= max_rotation <= 2:
+            raise ConfigError(f"max_rotation is in multiples of pi, from 0 to 2, but is {max_rotation!r}.")
+        self.counts, self.max_rotation = counts, max_rotation
+        # With the size and the rotation in the seed, a test set is not the start of the training set by oversight.
+        self.random = np.random.default_rng([whole_number("seed", seed, minimum=0), size, round(max_rotation * 1e6)])
 
     def identification(self, reference: np.ndarray) -> Iterator[Example]:
         while True:
@@ -162,10 +162,6 @@ class _Maker:
 
     def with_distractors(self, scene: np.ndarray) -> np.ndarray:
         return np.vstack([scene, self.scene(self.random.integers(_MOST_DISTRACTORS, endpoint=True))])
-
-
-def _random(seed: int, purpose: int) -> np.random.Generator:
-    return np.random.default_rng([whole_number("seed", seed, minimum=0), purpose])
 
 
 def _bounds(objects: Objects, *, least: int) -> tuple[int, int]:

@@ -17,9 +17,7 @@ from feedline.text import read_start
 
 DESCRIPTION = "object scenes (sectioned text, a JSON export or a configuration list)"
 
-_START = re.compile(
-    r"^targets\n+([-\d]\S*[ \t]|refs$)|^-?\d+\n+(\S+[ \t]+){9}\S+$|\A\s*\{\s*(data|labels)\b", re.I | re.M
-)
+_START = re.compile(r"^targets\n+([-\d]\S*[ \t]|refs$)|^-?\d+\n+(\S+[ \t]+){9}\S+$|\A\s*\{", re.I | re.M)
 _MOST_CLASSES = 100
 
 
@@ -62,7 +60,7 @@ def _describe_examples(scenes: Scenes) -> tuple[dict[str, Any], ...]:
     labels, examples = scenes.labels, scenes.examples or 0
     side = None if len(labels) == examples else "refs" if len(labels) == len(scenes.refs) else "targets"
     values = np.unique(labels)
-    classes = bool(len(values)) and (values % 1 == 0).all() and values[0] == 0 and values[-1] < _MOST_CLASSES
+    classes = bool(len(values)) and (values % 1 == 0).all() and values[0] >= 0 and values[-1] < _MOST_CLASSES
     facts = {"examples": f"{examples:,}"}
     for name, owners in (("targets", scenes.t_batch), ("refs", scenes.r_batch)):
         facts[name] = f"{len(owners):,} objects; {spread(np.bincount(owners, minlength=max(examples, 1)))}"
@@ -74,7 +72,7 @@ def _describe_examples(scenes: Scenes) -> tuple[dict[str, Any], ...]:
 
 
 def _ranges(objects: np.ndarray) -> dict[str, str]:
-    columns: dict[str, Any] = {"sizes": SIZE, "colours": COLOUR, "positions": POSITION}
+    columns: dict[str, Any] = {"sizes": SIZE, "stored colours": COLOUR, "positions": POSITION}
     return {name: _span(objects[:, column]) for name, column in columns.items()}
 
 

@@ -1,24 +1,21 @@
 """Scene files, parsed once."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from feedline.datamodules.scenes.objects import COLOUR, Configurations, Scenes
+from feedline.datamodules.scenes.objects import Configurations, Scenes
 from feedline.datamodules.scenes.readers import read_scenes
 from feedline.packs import Parsed, open_pack
 
 
 def open_scene_file(path: Path, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:
-    """Like `read_scenes`, but mapped from a pack, with float32 objects whose colours are on 0-1."""
+    """Like `read_scenes`, but mapped from a pack, with float32 objects."""
 
     def parse() -> Iterator[Parsed]:
         content = read_scenes(path)
-        if isinstance(content, Configurations):
-            content.objects[:, COLOUR] /= 255
         arrays = {name: np.atleast_1d(values) for name, values in content._asdict().items()}
         yield {name: values.astype(np.float32) if values.ndim == 2 else values for name, values in arrays.items()}
 
@@ -27,6 +24,4 @@ def open_scene_file(path: Path, cache_dir: str | os.PathLike | None) -> Scenes |
     if "ids" not in arrays:
         examples = int(arrays.pop("examples")[0])
         return Scenes(**arrays, examples=examples)
-    if 0 < arrays["objects"][:, COLOUR].max(initial=0) < 1.5 / 255:
-        warnings.warn(f"The colours of {path} look like 0-1, but a configuration list stores 0-255.", stacklevel=2)
     return Configurations(**arrays)

@@ -1,5 +1,6 @@
 """Same/different pairs of scenes, computed from their number and never listed."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,10 +8,11 @@ import numpy as np
 import torch
 
 from feedline.columns import Column
+from feedline.datamodules.scenes.objects import COLOUR, Configurations
 from feedline.datamodules.scenes.rendering import Renderer
 from feedline.dataset import Batch, BatchDataset, Partition, fingerprint_of
 from feedline.draws import Draws
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, DataError
 
 # Training passes count from 0, and -1 belongs to evaluation draws.
 _MIXING_PASS, _SELECTION_PASS = -2, -3
@@ -55,6 +57,19 @@ class Pairs:
         start, size = self._starts[group], self._sizes[group]
         first, other = np.divmod(numbers - self._different_bounds[group], len(self._scenes) - size)
         return start + first, other + size * (other >= start)  # the others lie on both sides of the group
+
+
+def unit_scenes(configurations: Configurations, origin: str) -> Column:
+    """float32, with colours on 0-1."""
+    objects, counts = configurations.objects.astype(np.float32), configurations.counts
+    if not len(objects):
+        raise DataError(f"{origin} holds ids but no objects. Give a configuration list.")
+    if not counts.all():
+        warnings.warn(f"{origin} has {np.sum(counts == 0):,} scene(s) with no object. Is it cut?", stacklevel=2)
+    if 0 < objects[:, COLOUR].max() < 1.5:
+        warnings.warn(f"{origin} has colours that look like 0-1, but a configuration list stores 0-255.", stacklevel=2)
+    objects[:, COLOUR] /= 255
+    return Column.of_counts(objects, counts)
 
 
 @dataclass(kw_only=True, eq=False)

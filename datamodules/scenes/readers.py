@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,12 @@ def _read_sections(path: Path, lines: list[str], headers: list[int]) -> Scenes:
         return rows["targets" if name == "t_batch" else "refs"].where(row)
 
     scenes = Scenes(targets[:, 1:], targets[:, 0], refs[:, 1:], refs[:, 0], labels)
-    listed = [bool(lines[place]) for place in spans.get("t_idx", ())]
+    for name, side in (("t_idx", "targets"), ("r_idx", "refs")):
+        entries = sum(len(lines[place].split()) for place in spans.get(name, ()))
+        if entries not in (0, objects := len(rows[side].chosen)):
+            warnings.warn(f"In {path}, '{name}' lists {entries:,} rows, but '{side}' has {objects:,}.", stacklevel=1)
+    t_idx = spans.get("t_idx", range(0))
+    listed = [bool(lines[place]) for place in t_idx if t_idx.stop < len(lines)]  # a file may end in any blank lines
     return checked(scenes._replace(examples=_examples_listed(listed, scenes)), where)
 
 
@@ -77,8 +83,20 @@ def _read_configurations(path: Path, lines: list[str]) -> Configurations:
     filled = np.array([place for place in range(first, len(lines)) if lines[place]])
     is_id = np.array([_ID.fullmatch(lines[place]) is not None for place in filled.tolist()])
     objects = Rows(path, lines, filled[~is_id]).parse(WIDTH, f"the {WIDTH} features of an object, or a whole id")
+    _check_gaps(path, filled, is_id)
     counts = np.diff(np.flatnonzero(is_id), append=len(filled)) - 1
     return Configurations(objects, counts, np.array([int(lines[place]) for place in filled[is_id].tolist()]))
+
+
+def _check_gaps(path: Path, filled: np.ndarray, is_id: np.ndarray) -> None:
+    """Where blank lines part the scenes, they show a lost id, or a row cut so short that it passes for one."""
+    gaps, opens = np.diff(filled), is_id[1:]
+    if opens.all() or not opens.any() or np.median(gaps[opens]) <= (usual := np.median(gaps[~opens])):
+        return
+    if (odd := (gaps > usual) != opens).any():
+        row = odd.argmax()
+        fault = "is one value with no blank line above: a cut object" if opens[row] else "starts a scene with no id"
+        raise DataError(f"{path}, line {filled[row + 1] + 1} {fault}. Each scene is an id, objects and a blank line.")
 
 
 def _read_json(path: Path, text: str) -> Scenes:
@@ -93,7 +111,7 @@ def _read_json(path: Path, text: str) -> Scenes:
             f"{path} must be a JSON object with the lists 'data' and 'labels'. Its keys are {list(fields)}."
         )
     if (odd := next((row for row, label in enumerate(labels) if not _is_number(label)), None)) is not None:
-        raise DataError(f"{path}: labels[{odd}] is no finite number. Repair it.")
+        raise DataError(f"{path}: labels[{odd}] is no finite number. Give one flat list of them.")
 
     # By depth, not by length: a scene of two objects is as long as a pair of scenes.
     first = next((example[0] for example in data if example and isinstance(example, list)), None)

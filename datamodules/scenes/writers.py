@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datamodules.scenes.examples import examples_seen, from_python
+from feedline.datamodules.scenes.examples import checked_configurations, examples_seen, from_python
 from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.errors import ConfigError
 from feedline.writing import new_path
@@ -28,9 +28,7 @@ def write_scenes(path: Any, scenes: Any) -> None:
 
 
 def _configuration_lines(configurations: Configurations) -> Iterator[str]:
-    objects, counts, ids = map(np.asarray, configurations)
-    if objects.shape != (counts.sum(), WIDTH) or ids.shape != counts.shape or ids.dtype.kind not in "iu":
-        raise ConfigError(f"Configurations takes objects [sum of counts, {WIDTH}], and a count and a whole id a scene.")
+    objects, counts, ids = checked_configurations(configurations)
     yield "\n"
     for number, scene in zip(ids.tolist(), np.split(objects, counts.cumsum()[:-1]), strict=True):
         yield f"{number}\n{''.join(map(_line, scene.tolist()))}\n"

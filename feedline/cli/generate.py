@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from feedline.datamodules.episodes.generation import FORMATS, generate_episodes
 from feedline.datamodules.scenes.generation import TASKS, generate_configurations, generate_scenes
 from feedline.datamodules.scenes.writers import write_scenes
 from feedline.writing import refuse_to_overwrite
@@ -16,6 +17,7 @@ def run(command: str, arguments: list[str]) -> None:
     for task in TASKS:
         _add_task(tasks, task)
     _add_configurations(tasks)
+    _add_episodes(kinds)
 
     options = vars(parser.parse_args(arguments))
     write, output = options.pop("write"), options.pop("output").expanduser()
@@ -58,3 +60,14 @@ def _add_configurations(commands: Any) -> None:
     add("--objects", type=int, nargs="+", metavar="N", help="a number, or least and most; by default 3")
     add("--max-rotation", type=float, metavar="TIMES_PI", help="from 0 to 2, and by default 0")
     add("--shuffle", action="store_true", help="list each version's objects in a new order")
+
+
+def _add_episodes(commands: Any) -> None:
+    def write(output: Path, **options: Any) -> str:
+        generate_episodes(output, **options)
+        return "synthetic reaching episodes and their instructions.pkl"
+
+    add = _add_command(commands, "episodes", "a new root folder", write, help="a reaching task in RLBench's layout")
+    add("--episodes", type=int, help="of each of the two variations; by default 100")
+    add("--size", type=int, metavar="PIXELS", help="the images' side; by default 32")
+    add("--format", choices=FORMATS, help="by default npy; dat files also hold trajectories")

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from feedline.arguments import as_path, optional_whole_number
+from feedline.datamodules.episodes import inspection as episodes
 from feedline.datamodules.images import inspection as images
 from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
@@ -18,7 +19,7 @@ from feedline.media_files import safe_name, save_media
 from feedline.ranks import default_workers
 
 # Each has DESCRIPTION, recognises(path) and inspect(path, most_records, workers).
-_SOURCES = (scenes, images, sequences, voxels)
+_SOURCES = (episodes, scenes, images, sequences, voxels)
 _MOST_DAMAGED_LISTED = 20
 
 

@@ -13,6 +13,8 @@ from feedline import ConfigError, DataError
 from feedline.datamodules import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.scenes import Configurations, Scenes, generate_scenes, write_scenes
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*with no object")
+
 
 def arrays(target_counts, ref_counts, labels, width=10):
     random = np.random.default_rng(0)
@@ -63,9 +65,17 @@ def test_geometry_recovers_every_label_of_the_real_parts_file(real_data):
 
 
 def test_examples_that_share_a_query_are_held_out_together():
-    data = SceneDataModule(train=generate_scenes("parts", 40), val_fraction=0.25)
-    held = data.batch("val", range(10))["index"].view(5, 2)
-    assert (held[:, 0] % 2 == 0).all() and (held.diff() == 1).all()
+    targets, t_batch, refs, r_batch, labels, _ = generate_scenes("parts", 40)
+    first_left_out = (
+        targets[t_batch > 0],
+        t_batch[t_batch > 0] - 1,
+        refs[r_batch > 0],
+        r_batch[r_batch > 0] - 1,
+        labels[1:],
+    )
+    data = SceneDataModule(train=first_left_out, val_fraction=0.25)
+    train, val = ({(int(sample["index"]) + 1) // 2 for sample in data.dataset(split)} for split in ("train", "val"))
+    assert len(val) == 5 and train == set(range(20)) - val
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,130 @@
+"""The DataModule for robot episodes."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, Literal
+
+from feedline.arguments import as_path, distinct_names, one_of, optional_whole_number, whole_number
+from feedline.collates import join_samples
+from feedline.datamodule import DataModule
+from feedline.datamodules.episodes.containers import MOST_ITEMS
+from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, Options
+from feedline.datamodules.episodes.instructions import read_instructions
+from feedline.datamodules.episodes.preview import preview_episodes
+from feedline.datamodules.episodes.selection import find_episodes
+from feedline.datamodules.episodes.stores import DirectStore, PackedStore, Reader, Store
+from feedline.errors import ConfigError
+from feedline.media import Media
+
+Root = str | os.PathLike
+Roots = list[Root] | Root | None
+NamedRoots = dict[str, list[Root] | Root] | Roots
+
+CAMERAS = ("wrist", "left_shoulder", "right_shoulder")
+_MOST_SCALE = 16
+
+
+class EpisodeDataModule(DataModule):
+    """RLBench keystep episodes, as Hiveformer and its descendants store them.
+
+    With L steps and N cameras, a batch holds `index`, `rgbs` [B, L, N, 4, H, W] (RGB on -1 to 1, then the gripper
+    map), `pcds` [B, L, N, 3, H, W], `action` and `gripper` [B, L, 8], `frame_id` [B, L] (-1 in the padding),
+    `padding_mask` [B, L] (True on real steps), `instr` [B, tokens, width], `task` (a list) and `variation` [B].
+
+    Args:
+        train: A root that holds <task>+<variation> folders, or a list of roots.
+        val: A source, or {name: source}.
+        test: A source, or {name: source}.
+        predict: A source, or {name: source}.
+        taskvars: Such as ["pick_up_cup+0"]. By default every folder.
+        instructions: A pickle or an LMDB of embedded instructions.
+        cameras: In the order wanted. None gives all, in their stored order.
+        max_episode_length: L. By default the longest episode of the source.
+        max_episodes_per_taskvar: Keep this many of the lowest numbers, in each root.
+        rescale: The least and most zoom of a training episode, or None for no augmentation.
+        too_long: Cut an episode of more than L steps into consecutive samples, or refuse it.
+        unit_rgb: Colours are on 0 to 1.
+        gripper_map: `rgbs` has the fourth channel.
+        ragged: Join the steps as `Ragged`, with no padding and no `padding_mask`.
+        trajectories: Add `trajectory` [B, L, longest, 8] and `trajectory_length` [B, L].
+        pack: Read the files once into a pack. Otherwise they are read as needed.
+        cache_bytes: With `pack=False`, how much of the latest episodes each process keeps.
+    """
+
+    batch_settings = (
+        *DataModule.batch_settings,
+        *("cameras", "max_episode_length", "unit_rgb", "gripper_map", "ragged"),
+    )
+    mask_key = "padding_mask"
+
+    def __init__(
+        self,
+        *,
+        train: Roots = None,
+        val: NamedRoots = None,
+        test: NamedRoots = None,
+        predict: NamedRoots = None,
+        taskvars: Sequence[str] | None = None,
+        instructions: str | os.PathLike | None = None,
+        cameras: Sequence[str] | None = CAMERAS,
+        max_episode_length: int | None = None,
+        max_episodes_per_taskvar: int | None = None,
+        rescale: tuple[float, float] | None = (0.75, 1.25),
+        too_long: Literal["chunk", "error"] = "chunk",
+        unit_rgb: bool = False,
+        gripper_map: bool = True,
+        ragged: bool = False,
+        trajectories: bool = False,
+        pack: bool = True,
+        cache_bytes: int = 2**30,
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        self.taskvars = distinct_names("taskvars", taskvars)
+        self.instructions = None if instructions is None else as_path(instructions)
+        self.max_episodes = optional_whole_number("max_episodes_per_taskvar", max_episodes_per_taskvar, minimum=1)
+        if (optional_whole_number("max_episode_length", max_episode_length, minimum=1) or 0) > MOST_ITEMS:
+            raise ConfigError(f"max_episode_length={max_episode_length} is above the limit of {MOST_ITEMS:,} steps.")
+        self.options = Options(
+            max_episode_length=max_episode_length,
+            too_long=one_of("too_long", too_long, ("chunk", "error")),
+            rescale=_checked_scales((1, 1) if rescale is None else rescale),
+            unit_rgb=bool(unit_rgb),
+            gripper_map=bool(gripper_map),
+            ragged=bool(ragged),
+            trajectories=bool(trajectories),
+            evaluation_seed=self.split_seed,
+        )
+        self.pack = pack
+        self.reader = Reader(distinct_names("cameras", cameras), whole_number("cache_bytes", cache_bytes, minimum=0))
+
+    @property
+    def collate_fn(self) -> Callable[..., Any]:
+        return partial(join_samples, ragged=STEP_KEYS if self.options.ragged else ())
+
+    def preview(self, batch: Any) -> dict[str, Media]:
+        return preview_episodes(batch, unit_rgb=self.options.unit_rgb)
+
+    def open_dataset(self, source: Any) -> EpisodeDataset:
+        found = find_episodes(source, self.taskvars, self.max_episodes)
+        if not found:
+            raise ConfigError("A source is an empty list. Give a root, or a list of roots.")
+        # Before the episodes, so that a missing instruction does not wait for the packing.
+        taskvars = [each.taskvar for each in found]
+        instructions = read_instructions(self.instructions, taskvars) if self.instructions else None
+        locations = [each.location for each in found]
+        store: Store
+        if self.pack:
+            store = PackedStore.open(locations, self.reader, self.workers, self.cache_dir)
+        else:
+            store = DirectStore(locations, self.reader, self.workers)
+        return EpisodeDataset(found, store, instructions, self.options)
+
+
+def _checked_scales(rescale: Any) -> tuple[float, float]:
+    is_pair = isinstance(rescale, Sequence) and len(rescale) == 2 and all(isinstance(each, Real) for each in rescale)
+    if not is_pair or not 0 < rescale[0] <= rescale[1] <= _MOST_SCALE:
+        raise ConfigError(f"rescale must be (least, most), above 0 and up to {_MOST_SCALE}, but is {rescale!r}.")
+    return float(rescale[0]), float(rescale[1])

@@ -1,0 +1,189 @@
+"""Episode batches. A sample is an episode, or a chunk of a long one."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from feedline.datamodules.episodes.episode import COLOUR_OF_BYTE, POSE_WIDTH
+from feedline.datamodules.episodes.instructions import Instructions
+from feedline.datamodules.episodes.kernel import gather
+from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
+from feedline.datamodules.episodes.selection import Found
+from feedline.datamodules.episodes.stores import Frames, Store
+from feedline.dataset import Batch, BatchDataset, fingerprint_of
+from feedline.draws import Draws
+from feedline.errors import DataError
+from feedline.memory import MemoryPool
+from feedline.ragged import Ragged
+
+STEP_KEYS = ("rgbs", "pcds", "action", "gripper", "frame_id", "trajectory", "trajectory_length")
+_FLOAT = np.dtype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_episode_length: int | None
+    too_long: str
+    rescale: tuple[float, float]
+    unit_rgb: bool
+    gripper_map: bool
+    ragged: bool
+    trajectories: bool
+    evaluation_seed: int
+
+
+class Plan(NamedTuple):
+    """What a batch's images show. Its S real steps lie in `slots` places, padding included."""
+
+    counts: np.ndarray
+    """[B]"""
+    slots: int
+    places: np.ndarray
+    """[S]"""
+    rows: np.ndarray
+    """[B, H]: the stored row that each row shows."""
+    columns: np.ndarray
+    marks: np.ndarray
+    """The gripper marks, as positions in the flattened `rgbs`."""
+    phrasings: np.ndarray | None
+
+
+class EpisodeDataset(BatchDataset):
+    def __init__(self, found: list[Found], store: Store, instructions: Instructions | None, options: Options) -> None:
+        if len(store.damaged) == len(found):
+            raise DataError(f"All {len(found):,} episode(s) are damaged. The first: {store.damaged[0]}")
+        self.found, self.store, self.instructions, self.options = found, store, instructions, options
+        self.lengths = np.diff(store.columns["action"].offsets)
+        self.length = options.max_episode_length or int(self.lengths.max())
+        formats = store.columns["format"].rows
+        self.frame_shape = (store.columns["pixels"].rows.shape[1], 3, *formats[0, :2].tolist())
+        self.has_byte_colours = bool(formats[:, 3].all())
+        self._check_options(formats[:, 2])
+
+        chunks = np.maximum(-(-self.lengths // self.length), 1)
+        self.episodes = np.repeat(np.arange(len(found)), chunks)
+        self.starts = _count_within(chunks) * self.length
+        self.counts = np.minimum(self.lengths[self.episodes] - self.starts, self.length)
+        self._colours = COLOUR_OF_BYTE / 2 + 0.5 if options.unit_rgb else COLOUR_OF_BYTE
+        self._rgb_memory, self._point_memory = MemoryPool(), MemoryPool()
+
+    @property
+    def rgb_shape(self) -> tuple[int, ...]:
+        cameras, _, height, width = self.frame_shape
+        return cameras, 3 + self.options.gripper_map, height, width
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        plan, fields = self.plan(indices, draws)
+        rgbs = self._rgb_memory.array((plan.slots, *self.rgb_shape), _FLOAT)
+        pcds = self._point_memory.array((plan.slots, *self.frame_shape), _FLOAT)
+        starts = plan.places[plan.counts.cumsum() - plan.counts].tolist()
+        for sample, (start, end) in enumerate(zip(starts, [*starts[1:], plan.slots], strict=True)):
+            rgb, points = self.frames(indices[sample])
+            view, padding = (plan.rows[sample], plan.columns[sample]), slice(start + len(rgb), end)
+            if rgb.dtype == np.uint8:
+                gather(rgb, *view, self._colours, rgbs[start:])
+            else:
+                gather(rgb / 2 + 0.5 if self.options.unit_rgb else rgb, *view, None, rgbs[start:])
+            gather(points, *view, None, pcds[start:])
+            rgbs[start : padding.start, :, 3:] = rgbs[padding] = pcds[padding] = 0
+        rgbs.reshape(-1)[plan.marks] = 1
+        fields |= {"rgbs": torch.from_numpy(rgbs), "pcds": torch.from_numpy(pcds)}
+        if self.instructions:
+            fields["instr"] = torch.from_numpy(self.instructions.embeddings[plan.phrasings])
+        return self.assemble(fields)
+
+    def frames(self, index: int) -> Frames:
+        steps = slice(self.starts[index], self.starts[index] + self.counts[index])
+        return Frames(*(images[steps] for images in self.store.frames(self.episodes[index])))
+
+    def plan(self, indices: np.ndarray, draws: Draws | None) -> tuple[Plan, dict[str, Any]]:
+        """And the small fields, with those of `STEP_KEYS` as [slots, ...]."""
+        episodes, counts = self.episodes[indices], self.counts[indices]
+        if not counts.all():
+            raise DataError(self.store.damaged[int(episodes[counts.argmin()])])
+        samples, within = np.repeat(np.arange(len(indices)), counts), _count_within(counts)
+        steps = (self.store.columns["action"].offsets[episodes] + self.starts[indices])[samples] + within
+        places = np.arange(len(steps)) if self.options.ragged else samples * self.length + within
+        slots = len(steps) if self.options.ragged else len(indices) * self.length
+
+        uniform = (draws or Draws.for_evaluation(self.options.evaluation_seed, indices)).uniform(4)
+        least, most = self.options.rescale if draws else (1.0, 1.0)
+        scales = least + uniform[:, 0] * (most - least)
+        cameras, channels, height, width = self.rgb_shape
+        rows, columns = source_lines(height, scales, uniform[:, 1]), source_lines(width, scales, uniform[:, 2])
+        pixels = self.store.columns["pixels"].rows[steps]
+        y, x = (
+            marked_lines(rows, scales, samples, pixels[..., 1]),
+            marked_lines(columns, scales, samples, pixels[..., 0]),
+        )
+        planes = (places[:, None] * cameras + np.arange(cameras)) * channels + 3
+        marks = ((planes * height + y) * width + x)[(y >= 0) & (x >= 0) & self.options.gripper_map]
+        phrasings = self.instructions.choose(episodes, uniform[:, 3]) if self.instructions else None
+
+        arrays = {"index": indices, "counts": counts}
+        for name, values in self._step_fields(steps).items():
+            arrays[name] = np.full((slots, *values.shape[1:]), -1 if name == "frame_id" else 0, values.dtype)
+            arrays[name][places] = values
+        if not self.options.ragged:
+            arrays["padding_mask"] = np.arange(self.length) < counts[:, None]
+        if self.instructions and self.instructions.masks is not None:
+            arrays["instr_mask"] = self.instructions.masks[phrasings]
+        found = [self.found[episode] for episode in episodes.tolist()]
+        arrays["variation"] = np.array([each.variation for each in found])
+        fields = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        return Plan(counts, slots, places, rows, columns, marks, phrasings), fields | {"task": [f.task for f in found]}
+
+    def assemble(self, fields: dict[str, Any]) -> Batch:
+        def by_sample(values: torch.Tensor) -> Any:
+            if self.options.ragged:
+                return Ragged.unchecked(values, fields["counts"])
+            return values.unflatten(0, (-1, self.length))
+
+        keys = ("index", *STEP_KEYS, "padding_mask", "instr", "instr_mask", "task", "variation")
+        return {key: by_sample(fields[key]) if key in STEP_KEYS else fields[key] for key in keys if key in fields}
+
+    def known_damage(self) -> dict[int, str]:
+        return {int(self.episodes.searchsorted(episode)): reason for episode, reason in self.store.damaged.items()}
+
+    def groups(self) -> np.ndarray:
+        return self.episodes
+
+    def conventions(self) -> dict[str, Any]:
+        cameras = self.store.columns["cameras"].of(int(self.lengths.argmax())).tobytes().decode()
+        return {"cameras": cameras, "unit_rgb": self.options.unit_rgb}
+
+    def fingerprint(self) -> str:
+        names = np.array([each.taskvar for each in self.found])
+        return fingerprint_of(names, self.counts, self.store.columns["action"].rows)
+
+    def _step_fields(self, steps: np.ndarray) -> dict[str, np.ndarray]:
+        columns = self.store.columns
+        fields = {name: columns[name].rows[steps] for name in ("action", "gripper", "frame_id")}
+        if self.options.trajectories:
+            every = columns["trajectory_length"].rows
+            lengths, starts = every[steps], (every.cumsum() - every)[steps]
+            padded = np.zeros((len(steps), every.max(), POSE_WIDTH), np.float32)
+            real = np.arange(every.max()) < lengths[:, None]
+            padded[real] = columns["trajectory"].rows[np.repeat(starts, lengths) + _count_within(lengths)]
+            fields |= {"trajectory": padded, "trajectory_length": lengths}
+        return fields
+
+    def _check_options(self, named_cameras: np.ndarray) -> None:
+        if self.options.too_long == "error" and self.lengths.max() > self.length:
+            raise DataError(
+                f"{self.found[self.lengths.argmax()].location} has {self.lengths.max()} steps, above "
+                f"max_episode_length={self.length}. Raise that, or set too_long='chunk'."
+            )
+        if self.options.gripper_map and not named_cameras.all():
+            first = self.found[np.flatnonzero(self.lengths)[named_cameras.argmin()]]
+            raise DataError(f"{first.location} holds no gripper pixels. Set gripper_map=False.")
+
+
+def _count_within(counts: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

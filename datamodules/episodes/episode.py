@@ -1,0 +1,61 @@
+"""One episode in memory, whatever file it came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+POSE_WIDTH = 8
+COLOUR_OF_BYTE = np.arange(256, dtype=np.float32) / np.float32(127.5) - 1
+"""Bit for bit what the episode writers store."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """T steps seen by N cameras. A pose is x, y, z in metres, a quaternion x, y, z, w, and 1 for open."""
+
+    rgb: np.ndarray
+    """[T, N, 3, H, W]: uint8, or floats on -1 to 1."""
+    points: np.ndarray
+    """[T, N, 3, H, W]: each pixel's place in the world."""
+    gripper: np.ndarray
+    """[T, 8]: the pose at each step."""
+    action: np.ndarray
+    """[T, 8]: the pose at the next."""
+    cameras: Sequence[str] = ()
+    """Empty if the file does not name them."""
+    gripper_pixels: np.ndarray | None = None
+    """[T, N, 2]: the gripper's column and row, which may lie outside the image. Files hold it with `cameras`."""
+    trajectories: Sequence[np.ndarray] = ()
+    """For each step, [n, 8]: every pose up to the next step. Or empty."""
+    frame_ids: np.ndarray | None = None
+    """[T]. By default from 0 on."""
+
+    def __post_init__(self) -> None:
+        shape = np.shape(self.rgb)
+        if len(shape) != 5 or shape[2] != 3 or not all(shape):
+            raise ValueError(f"the colours have the shape {shape}, and not (steps, cameras, 3, height, width)")
+        steps, cameras = shape[:2]
+        expected = {"points": shape, "gripper": (steps, POSE_WIDTH), "action": (steps, POSE_WIDTH)}
+        if self.cameras or self.gripper_pixels is not None:
+            expected |= {"cameras": (cameras,), "gripper_pixels": (steps, cameras, 2)}
+        for name, wanted in expected.items():
+            if (found := np.shape(getattr(self, name))) != wanted:
+                raise ValueError(f"'{name}' has the shape {found}, but the colours {shape} ask for {wanted}")
+        shapes = [np.shape(poses) for poses in self.trajectories]
+        if len(shapes) not in (0, steps) or any(each[1:] != (POSE_WIDTH,) for each in shapes):
+            raise ValueError(f"the trajectories are not {steps} arrays of the shape (n, {POSE_WIDTH})")
+        if not all(np.isfinite(poses).all() for poses in (self.gripper, self.action, *self.trajectories)):
+            raise ValueError("a pose holds a NaN or an infinity")
+
+
+def as_floats(rgb: np.ndarray) -> np.ndarray:
+    return COLOUR_OF_BYTE[rgb] if rgb.dtype == np.uint8 else rgb.astype(np.float32, copy=False)
+
+
+def as_bytes_if_lossless(rgb: np.ndarray) -> np.ndarray:
+    """Of float32 on -1 to 1."""
+    if not -1.001 <= rgb.min() <= rgb.max() <= 1.001:
+        raise ValueError(f"the colours run from {rgb.min():g} to {rgb.max():g}, and should lie on -1 to 1")
+    candidate = (rgb * 127.5 + 128).astype(np.uint8)
+    return candidate if np.array_equal(COLOUR_OF_BYTE[candidate], rgb) else rgb

@@ -1,0 +1,72 @@
+"""`feedline inspect` for episodes."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.datamodules.episodes.datamodule import CAMERAS, EpisodeDataModule
+from feedline.datamodules.episodes.instructions import read_instructions
+from feedline.datamodules.episodes.readers import read_episode
+from feedline.datamodules.episodes.selection import Found, find_episodes, taskvar_folders
+from feedline.errors import DataError
+from feedline.folders import listed
+from feedline.inspection import Report, spread
+from feedline.order import evenly_spaced
+
+DESCRIPTION = "RLBench episodes (a root of <task>+<variation> folders, or one of them)"
+
+
+def recognises(path: Path) -> bool:
+    return path.is_dir() and bool(taskvar_folders(path))
+
+
+def inspect(path: Path, most_records: int | None, workers: int) -> Report:
+    """`most_records` counts for each task variation. This builds the pack that training needs."""
+    found = find_episodes(path, None, most_records)
+    stored = _stored_cameras(found)
+    arguments: dict[str, Any] = {"train": str(path), "batch_size": 16}
+    arguments["cameras"] = list(CAMERAS if set(CAMERAS) <= set(stored) else stored) or None
+    arguments |= {} if stored else {"gripper_map": False}
+    model: dict[str, Any] = {}
+    for store in (path / "instructions.pkl", path.parent / "instructions.pkl"):
+        with suppress(DataError):
+            model["instruction_width"] = read_instructions(store, [f.taskvar for f in found]).embeddings.shape[2]
+            arguments["instructions"] = str(store)
+            break
+
+    data = EpisodeDataModule(**arguments, max_episodes_per_taskvar=most_records, on_error="skip", num_workers=workers)
+    samples, dataset = data.dataset("train"), data.opened_datasets()[0]
+    positions = dataset.store.columns["action"].rows[:, :3]
+    spans = zip("xyz", positions.min(0), positions.max(0), strict=True)
+    counts = Counter(each.taskvar for each in found)
+    facts = {
+        "episodes": f"{len(found):,}: {listed(f'{count:,} of {name}' for name, count in counts.items())}",
+        "steps": spread(dataset.lengths[dataset.lengths > 0]),
+        "cameras": ", ".join(stored) or f"{dataset.frame_shape[0]}, not named",
+        "images": "{}x{} pixels, with colours that {} be kept as bytes".format(
+            *dataset.frame_shape[2:], "can" if dataset.has_byte_colours else "cannot"
+        ),
+        "goal positions": "; ".join(f"{axis} {least:.2f} to {most:.2f}" for axis, least, most in spans),
+        "instructions": arguments.get("instructions", "no instructions.pkl here or above covers these tasks"),
+    }
+    arguments |= {"val_fraction": 0.1} if np.count_nonzero(dataset.lengths) >= 10 else {}
+    arguments |= {"on_error": "skip"} if dataset.store.damaged else {}
+    return Report(
+        facts=facts,
+        damaged=list(dataset.store.damaged.values()),
+        datamodule=EpisodeDataModule,
+        arguments=arguments,
+        preview=data.preview(data.batch("train", evenly_spaced(len(samples), 4))),
+        model={"class_path": "feedline.examples.policy.PointingPolicy", "init_args": model},
+    )
+
+
+def _stored_cameras(found: list[Found]) -> tuple[str, ...]:
+    """Of the first sound episode."""
+    for each in found:
+        with suppress(DataError):
+            return tuple(read_episode(*each.location).cameras)
+    return ()

@@ -1,0 +1,72 @@
+"""Embedded instructions: several phrasings for each task variation."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.datamodules.episodes.containers import MOST_FILE_BYTES, arrays_of, items_of, load_msgpack, load_pickled
+from feedline.errors import DataError
+from feedline.folders import listed
+from feedline.lmdb_file import open_lmdb
+from feedline.reading import reading
+
+_USUAL_TOKENS = 53
+
+
+class Instructions(NamedTuple):
+    embeddings: np.ndarray
+    """float32 [phrasings, tokens, width]"""
+    masks: np.ndarray | None
+    """bool [phrasings, tokens]: True on real tokens, where the store is unpadded."""
+    bounds: np.ndarray
+    """[episodes, 2]: the first of an episode's phrasings, and their number."""
+
+    def choose(self, episodes: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        first, count = self.bounds[episodes].T
+        return first + (uniform * count).astype(np.int64)
+
+
+def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
+    """From a pickle or an LMDB. `taskvars` holds each episode's."""
+    is_lmdb = path.is_dir() or path.suffix.lower() in (".mdb", ".lmdb")
+    with reading(path, np.inf if is_lmdb else MOST_FILE_BYTES):
+        stored, fetch = _open_lmdb(path) if is_lmdb else _open_pickle(path)
+        phrasings: list[np.ndarray] = []
+        bounds = {}
+        for taskvar in dict.fromkeys(taskvars):
+            own = items_of(fetch(taskvar), f"the phrasings of {taskvar}") if taskvar in stored else []
+            if not own:
+                raise DataError(
+                    f"{path} has no instructions for {taskvar!r}. It has {listed(stored)}. Set taskvars to some of "
+                    "these, or give other instructions."
+                )
+            bounds[taskvar] = len(phrasings), len(own)
+            phrasings += arrays_of(own, f"the phrasings of {taskvar}")
+        shapes = {phrasing.shape for phrasing in phrasings}
+        if {len(shape) for shape in shapes} != {2} or len({shape[1] for shape in shapes}) > 1:
+            raise ValueError(f"its phrasings should be (tokens, width) of one width, but are {sorted(shapes)[:3]}")
+
+        lengths = np.array([len(phrasing) for phrasing in phrasings])
+        tokens = max(lengths.max(), _USUAL_TOKENS if is_lmdb else 0)
+        masks = np.arange(tokens) < lengths[:, None]
+        embeddings = np.zeros((*masks.shape, phrasings[0].shape[1]), np.float32)
+        for embedding, phrasing in zip(embeddings, phrasings, strict=True):
+            embedding[: len(phrasing)] = phrasing
+    padded_here = is_lmdb or not masks.all()
+    return Instructions(embeddings, masks if padded_here else None, np.array([bounds[name] for name in taskvars]))
+
+
+def _open_lmdb(path: Path) -> tuple[list[str], Callable[[str], Any]]:
+    database = open_lmdb(path)
+    stored = [key.decode(errors="replace") for key in database.keys()]  # noqa: SIM118
+    return stored, lambda taskvar: load_msgpack(database.get(taskvar.encode()))
+
+
+def _open_pickle(path: Path) -> tuple[list[str], Callable[[str], Any]]:
+    tasks = load_pickled(path.read_bytes())
+    if not isinstance(tasks, dict) or not all(isinstance(variations, dict) for variations in tasks.values()):
+        raise ValueError("it should hold {task: {variation: embeddings}}")
+    stored = {f"{task}+{number}": value for task, variations in tasks.items() for number, value in variations.items()}
+    return list(stored), stored.__getitem__

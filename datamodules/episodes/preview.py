@@ -1,0 +1,54 @@
+"""Episodes as a video across cameras, and as a point cloud."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from PIL import ImageDraw
+
+from feedline.media import Image, Media, PointCloud, Video, to_pillow
+from feedline.preview import preview_anything
+from feedline.ragged import Ragged
+
+_MOST_EPISODES, _MOST_POINTS, _LEAST_SIDE = 4, 30_000, 128
+_GREEN, _MAGENTA = (0, 255, 0), (255, 0, 255)
+
+
+def preview_episodes(batch: Any, *, unit_rgb: bool) -> dict[str, Media]:
+    """A row of cameras for each episode, with a ring on the gripper. The cloud has it green, and its goal magenta."""
+    if not isinstance(batch, dict) or not all(key in batch for key in ("rgbs", "pcds", "gripper", "action", "task")):
+        return preview_anything(batch)
+    episodes = [_steps(batch, "rgbs", number) for number in range(min(len(batch["task"]), _MOST_EPISODES))]
+    colours = [steps[:, :, :3] if unit_rgb else steps[:, :, :3] / 2 + 0.5 for steps in episodes]
+    strips = [
+        np.array([[_marked(*view) for view in zip(*step, strict=True)] for step in zip(rgb, steps, strict=True)])
+        for rgb, steps in zip(colours, episodes, strict=True)
+    ]
+    moments = np.arange(max(map(len, strips)))
+    held = [strip[moments.clip(max=len(strip) - 1)] for strip in strips]
+    caption = ", ".join(batch["task"][: len(episodes)])
+    video = Video(rearrange(held, "episode t camera h w c -> t c (episode h) (camera w)"), 2, caption)
+
+    points, shades = (rearrange(each, "n c h w -> (n h w) c") for each in (_steps(batch, "pcds", 0)[0], colours[0][0]))
+    kept = slice(None, None, 1 + len(points) // _MOST_POINTS)
+    cross = torch.linspace(-0.03, 0.03, 20)[:, None, None] * torch.eye(3)
+    markers = [_steps(batch, key, 0)[0, :3] + cross.reshape(-1, 3) for key in ("gripper", "action")]
+    tints = [torch.tensor(tint).expand(len(markers[0]), 3) / 255 for tint in (_GREEN, _MAGENTA)]
+    cloud = PointCloud(torch.cat([points[kept], *markers]), torch.cat([shades[kept], *tints]), batch["task"][0])
+    return {"video": video, "cloud": cloud}
+
+
+def _steps(batch: dict[str, Any], key: str, number: int) -> torch.Tensor:
+    steps = batch[key][number].detach().float().cpu()
+    padded = not isinstance(batch[key], Ragged) and "padding_mask" in batch
+    return steps[batch["padding_mask"][number].cpu()] if padded else steps
+
+
+def _marked(colours: torch.Tensor, channels: torch.Tensor) -> np.ndarray:
+    zoom = -(-_LEAST_SIDE // max(colours.shape))
+    picture = to_pillow(Image(colours).pixels.repeat(zoom, 1).repeat(zoom, 2))
+    if len(channels) > 3 and channels[3].any():
+        row, column = divmod(int(channels[3].argmax()), channels.shape[2])
+        ImageDraw.Draw(picture).circle(((column + 0.5) * zoom, (row + 0.5) * zoom), 6, outline=_GREEN, width=2)
+    return np.asarray(picture)

@@ -1,0 +1,146 @@
+"""Where a source's episodes are kept: in a pack, or in their files behind a cache."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cachetools
+import numpy as np
+from tqdm.auto import tqdm
+
+from feedline.columns import Column
+from feedline.datamodules.episodes.readers import Location, read_episode
+from feedline.errors import DataError
+from feedline.packs import Pack, Parsed, open_pack, parse_each
+
+_IMAGES = ("rgb_bytes", "rgb_floats", "points")
+_OFF_IMAGE = -1
+
+
+class Frames(NamedTuple):
+    """An episode's images, each contiguous [T, N, 3, H, W]."""
+
+    rgb: np.ndarray
+    """uint8, or float32 on -1 to 1."""
+    points: np.ndarray
+
+
+class Reader:
+    """Reads episodes as rows of the requested cameras, and keeps the latest within a budget of bytes."""
+
+    def __init__(self, cameras: Sequence[str] | None, cache_bytes: int) -> None:
+        self.cameras, self._cache_bytes = cameras, cache_bytes
+        self.cache: Any = cachetools.LRUCache(cache_bytes, lambda rows: sum(each.nbytes for each in rows.values()))
+        self.cached_rows = cachetools.cached(self.cache, condition=threading.Condition())(self.rows)
+
+    def rows(self, location: Location) -> dict[str, np.ndarray]:
+        episode = read_episode(*location)
+        if missing := [name for name in self.cameras or () if name not in episode.cameras]:
+            has = f"It has {', '.join(episode.cameras)}" if episode.cameras else "It does not name its cameras"
+            raise Mismatch(f"{location} has no camera {missing[0]!r}. {has}. Set cameras, or None for the stored ones.")
+        order: Any = slice(None) if self.cameras is None else list(map(episode.cameras.index, self.cameras))
+        rgb, pixels = episode.rgb[:, order], episode.gripper_pixels
+        trajectories = episode.trajectories or np.stack([episode.gripper, episode.action], 1)
+        rows = {
+            "rgb_bytes" if rgb.dtype == np.uint8 else "rgb_floats": rgb,
+            "points": episode.points[:, order],
+            "action": episode.action,
+            "gripper": episode.gripper,
+            "frame_id": episode.frame_ids,
+            "pixels": np.full((*rgb.shape[:2], 2), _OFF_IMAGE) if pixels is None else pixels[:, order],
+            "trajectory": np.concatenate(trajectories),
+            "trajectory_length": np.array([len(poses) for poses in trajectories]),
+            # Its height, width, and whether it names its cameras and colours are bytes.
+            "format": np.array([[*rgb.shape[3:], pixels is not None, rgb.dtype == np.uint8]]),
+            "cameras": np.frombuffer(", ".join(self.cameras or episode.cameras).encode(errors="replace"), np.uint8),
+        }
+        return {name: np.array(values, order="C") for name, values in rows.items()}  # so no view holds more alive
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.cameras, self._cache_bytes)
+
+
+class Mismatch(DataError):
+    """A sound episode that does not fit the arguments or the others. It is never skipped."""
+
+
+class Store:
+    """`columns` holds all but the images. A damaged episode has no rows, and a reason in `damaged`."""
+
+    columns: dict[str, Column]
+    damaged: dict[int, str]
+
+    def frames(self, episode: int) -> Frames:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class PackedStore(Store):
+    pack: Pack
+
+    @classmethod
+    def open(
+        cls, locations: list[Location], reader: Reader, workers: int, cache_dir: str | os.PathLike | None
+    ) -> "PackedStore":
+        files, options = [location.file for location in locations], [reader.cameras, [key for _, key in locations]]
+        parse = lambda: _agreeing(reader.rows, locations, workers)  # noqa: E731
+        return cls(open_pack("episodes-1", files, options, parse, size=len(locations), cache_dir=cache_dir))
+
+    def __post_init__(self) -> None:
+        self.columns, self.damaged = self.pack.columns, self.pack.damaged
+
+    def frames(self, episode: int) -> Frames:
+        return _frames({name: self.columns[name].of(episode) for name in _IMAGES if name in self.columns})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedStore, (self.pack,)
+
+
+class DirectStore(Store):
+    """Opening reads each file once, since nothing else tells an episode's length."""
+
+    def __init__(self, locations: list[Location], reader: Reader, workers: int) -> None:
+        self._locations, self._reader, self.damaged = locations, reader, {}
+        parsed = _agreeing(reader.cached_rows, locations, workers)
+        small: list[dict[str, np.ndarray]] = []
+        for number, rows in enumerate(tqdm(parsed, "Reading", len(locations), unit="episode", delay=2, leave=False)):
+            if isinstance(rows, DataError):
+                self.damaged[number], rows = str(rows), {}
+            small.append({name: values for name, values in rows.items() if name not in _IMAGES})
+        self.columns = {
+            name: Column.of_counts(
+                np.concatenate([rows[name] for rows in small if rows]),
+                np.array([len(rows.get(name, ())) for rows in small]),
+            )
+            for name in next(filter(None, small), {})
+        }
+
+    def frames(self, episode: int) -> Frames:
+        rows = self._reader.cached_rows(location := self._locations[episode])
+        if not all(np.array_equal(rows[name], column.of(episode)) for name, column in self.columns.items()):
+            raise DataError(f"{location} has changed since setup. Let its writer finish, then restart.")
+        return _frames(rows)
+
+
+def _frames(rows: dict[str, np.ndarray]) -> Frames:
+    return Frames(rows["rgb_bytes" if len(rows.get("rgb_bytes", ())) else "rgb_floats"], rows["points"])
+
+
+def _agreeing(read: Any, locations: list[Location], workers: int) -> Iterator[Parsed]:
+    first = None
+    with closing(parse_each(read, locations, workers)) as parsed:
+        for location, rows in zip(locations, parsed, strict=True):
+            if isinstance(rows, Mismatch):
+                raise rows
+            if not isinstance(rows, DataError):
+                _, cameras, _, height, width = rows["points"].shape
+                seen = f"{height}x{width} pixels from {cameras} cameras ({rows['cameras'].tobytes().decode()})"
+                first = first or (location, seen)
+                if seen != first[1]:
+                    raise Mismatch(
+                        f"{location} has {seen}, but {first[0]} has {first[1]}. Keep them in separate roots."
+                    )
+            yield rows
