@@ -9,15 +9,8 @@ from pathlib import Path
 import psutil
 
 SUITES = (
-    "raw_images",
-    "jpeg_images",
-    "startup",
-    "any_dataset",
-    "idle_callbacks",
-    "replay",
-    "sequences",
-    "scenes",
-    "episodes",
+    *("raw_images", "jpeg_images", "startup", "any_dataset", "idle_callbacks", "replay"),
+    *("sequences", "scenes", "episodes", "voxels", "training", "gpu"),
 )
 
 

@@ -64,7 +64,7 @@ class Records(torch.utils.data.Dataset):
 
 
 def feedline_pass(path: Path, **options: Any) -> Pass:
-    data = LMDBDataModule(train=path, mean=MEAN, std=STD, mirror=True, num_workers=WORKERS, **options)
+    data = LMDBDataModule(train=path, mean=MEAN, std=STD, mirror=True, **{"num_workers": WORKERS} | options)
     loader = data.train_dataloader()
     return lambda: ((batch["image"], batch["label"]) for batch in loader)
 

@@ -20,8 +20,8 @@ COUNT, BATCH_SIZE = 900, 32
 
 def run(folder: Path) -> None:
     torch.set_num_threads(1)
-    corpus = _corpus(folder, COUNT)
-    files = sorted(corpus.iterdir())
+    source = corpus(folder, COUNT)
+    files = sorted(source.iterdir())
     clips = {file.stem: _read(file) for file in files}
 
     def check(name: str, batch: Any) -> None:
@@ -31,7 +31,7 @@ def run(folder: Path) -> None:
                 raise AssertionError(f"{name} gives other values for {stem}")
 
     def feedline() -> Pass:
-        loader = _module(corpus, folder).train_dataloader()
+        loader = _module(source, folder).train_dataloader()
         return lambda: loader
 
     compare(
@@ -55,7 +55,7 @@ def run(folder: Path) -> None:
         check=lambda _, batch: torch.testing.assert_close(batch, pad_sequence(groups[1], True), rtol=0, atol=0),
     )
 
-    sizes = {f"{count:,} clips": partial(_module, _corpus(folder, count), folder) for count in (COUNT, 10 * COUNT)}
+    sizes = {f"{count:,} clips": partial(_module, corpus(folder, count), folder) for count in (COUNT, 10 * COUNT)}
     print_startup("Sequences: starting up", sizes, folder)
 
 
@@ -63,7 +63,7 @@ def _module(corpus: Path, folder: Path) -> SequenceDataModule:
     return SequenceDataModule(train=corpus, batch_size=BATCH_SIZE, num_workers=0, cache_dir=folder / "packs")
 
 
-def _corpus(folder: Path, count: int) -> Path:
+def corpus(folder: Path, count: int) -> Path:
     corpus, random = folder / f"clips_{count}", np.random.default_rng(0)
     if not corpus.exists():
         corpus.mkdir()

@@ -40,7 +40,8 @@ class CombinedDataModule(DataModule):
         if given := [name for name in (*ROLES, "val_fraction", "test_fraction") if common.get(name)]:
             raise ConfigError(f"Give {given[0]} to the modules, not to CombinedDataModule.")
         for module in modules:
-            if own := [name for name in ("transform", "bucket", "max_batch_steps") if getattr(module, name, None)]:
+            names = ("transform", "bucket", "max_batch_steps", "device", "resident")
+            if own := [name for name in names if getattr(module, name, None) not in (None, False, "auto")]:
                 raise ConfigError(f"CombinedDataModule makes the batches, so a module's {own[0]} would be ignored.")
         common |= {role: _sets_of(modules, role) for role in ROLES}
         super().__init__(**common)

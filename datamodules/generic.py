@@ -33,7 +33,7 @@ class DatasetDataModule(DataModule):
         collate_fn: Joins a list of samples. By default torch's `default_collate`.
         multiprocessing_context: How workers start. By default as on this platform.
         persistent_workers: Keep workers between epochs. They then miss later changes to a dataset.
-        pin_memory: As in `DataLoader`.
+        pin_memory: As in `DataLoader`. By default, when batches go to a GPU.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class DatasetDataModule(DataModule):
         collate_fn: Callable[..., Any] | None = None,
         multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None,
         persistent_workers: bool = True,
-        pin_memory: bool = False,
+        pin_memory: bool | None = None,
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -57,8 +57,8 @@ class DatasetDataModule(DataModule):
         self._process_options = {
             "multiprocessing_context": one_of("multiprocessing_context", multiprocessing_context, contexts),
             "persistent_workers": persistent_workers,
-            "pin_memory": pin_memory,
         }
+        self._pin_memory = pin_memory
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -81,7 +81,8 @@ class DatasetDataModule(DataModule):
     def make_workers(self, build: Callable[[Any], Any]) -> Workers:
         if self.workers == 0:
             return super().make_workers(build)
-        return self._running.add(Processes(build, self.workers, **self._process_options))
+        pin_memory = self.delivery_device.type == "cuda" if self._pin_memory is None else self._pin_memory
+        return self._running.add(Processes(build, self.workers, pin_memory=pin_memory, **self._process_options))
 
 
 def _holds_whole_sets(source: list[Any] | tuple[Any, ...]) -> bool:

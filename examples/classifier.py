@@ -50,13 +50,15 @@ class Classifier(LightningModule):
         # Small logits keep the high learning rate stable.
         return self.network(image.contiguous(memory_format=torch.channels_last)) / 8
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if batch["image"].shape[1] != self.channels:
             raise ConfigError(
                 f"Images have {batch['image'].shape[1]} channel(s), but the model's channels={self.channels}."
             )
         labels = batch.get("label")
-        known = isinstance(labels, torch.Tensor) and 0 <= labels.min() <= labels.max() < self.classes
+        # Looking at labels on a GPU waits for it, so there only the first are checked.
+        unchecked = self.device.type != "cpu" and self.global_step > 0
+        known = isinstance(labels, torch.Tensor) and (unchecked or 0 <= labels.min() <= labels.max() < self.classes)
         if not known and not self.trainer.predicting:
             raise ConfigError(f"The model's classes={self.classes} needs labels from 0 to {self.classes - 1}: {labels}")
         return batch

@@ -1,6 +1,7 @@
 """Checks on constructor arguments, and their plain form for checkpoints."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
@@ -53,6 +54,19 @@ def distinct_names(name: str, value: Any) -> list[str] | None:
     if not names or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
         raise ConfigError(f"{name} must be a list of one or more different names, but is {value!r}.")
     return names
+
+
+def optional_device(value: Any) -> torch.device | None:
+    if value is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(value)):
+        raise ConfigError(f"device must be 'cpu', 'cuda' or one like 'cuda:1', but is {value!r}.")
+    device = None if value is None else torch.device(value)
+    if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"device={value!r}, but torch finds {torch.cuda.device_count()} GPU(s). Leave device unset.")
+    return device
+
+
+def resident_mode(value: Any) -> bool | str:
+    return value if one_of("resident", value, ("auto", True, False)) == "auto" else bool(value)
 
 
 def as_path(source: Any) -> Path:

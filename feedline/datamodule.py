@@ -4,10 +4,10 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.parsing import collect_init_args
@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from feedline.arguments import (
     describe_changes,
     one_of,
+    optional_device,
     optional_fraction,
     optional_whole_number,
     plain_arguments,
@@ -22,13 +23,16 @@ from feedline.arguments import (
 )
 from feedline.cursor import Cursor
 from feedline.dataset import Batch, BatchDataset, collate
+from feedline.delivery import Delivery
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.loaders import EvaluationLoader, Feeder, FitLoader, Running, TrainingLoader, build_batch, select_tuple
+from feedline.loaders import EvaluationLoader, Feeder, FitLoader, Running, TrainingLoader, select_tuple
 from feedline.media import Media
 from feedline.order import TrainingOrder, evaluation_batches
 from feedline.preview import preview_anything
 from feedline.ranks import Ranks, current_ranks, default_workers
+from feedline.residency import Residency
+from feedline.routes import build_batch
 from feedline.sources import ROLES, Sources, name_of, role_of
 from feedline.split_table import SplitTable
 from feedline.splits import Split
@@ -63,6 +67,7 @@ class DataModule(LightningDataModule):
         on_error: "skip" checks every record in `setup` and leaves the damaged out, with a warning.
         transform: Called as `transform(batch, generator)` on each training batch; returns the batch.
         as_tuple: Keys to yield as a tuple, for models written as `x, y = batch`.
+        device: Where loaders deliver batches. By default the Trainer's GPU if it has one, else the CPU.
     """
 
     batch_settings: tuple[str, ...] = ("val_fraction", "test_fraction", "split_seed")
@@ -71,6 +76,8 @@ class DataModule(LightningDataModule):
     mask_key: str | None = None
     """Where batches are padded, the key of a mask that is True on real steps."""
     pad_value: float = 0
+    resident: bool | str = False
+    """An argument of the sources whose datasets have a `device_builder`."""
 
     def __init__(
         self,
@@ -95,6 +102,7 @@ class DataModule(LightningDataModule):
         on_error: Literal["raise", "skip"] = "raise",
         transform: Callable[..., Any] | None = None,
         as_tuple: Sequence[str] | None = None,
+        device: str | torch.device | None = None,
     ) -> None:
         super().__init__()
         self.val_fraction = optional_fraction("val_fraction", val_fraction)
@@ -119,6 +127,8 @@ class DataModule(LightningDataModule):
         self.on_error = one_of("on_error", on_error, ("raise", "skip"))
         self.transform = transform
         self.as_tuple = None if as_tuple is None else tuple(as_tuple)
+        self.device = optional_device(device)
+        self.residency = Residency()
 
         self._splits = SplitTable(
             sources=self.sources,
@@ -137,6 +147,7 @@ class DataModule(LightningDataModule):
         arguments: dict[str, Any] = {}
         for given in collect_init_args(inspect.currentframe(), [], classes=(DataModule,)):  # type: ignore[arg-type]
             arguments.update(given)
+        arguments.pop("device", None)  # a checkpoint must load on any machine
         self.hparams.update(plain_arguments(arguments))
 
     # What a source writes
@@ -184,6 +195,15 @@ class DataModule(LightningDataModule):
     def workers(self) -> int:
         """The number of builders in force."""
         return default_workers(self._running_trainer) if self.num_workers is None else self.num_workers
+
+    @property
+    def delivery_device(self) -> torch.device:
+        """The GPU that batches are for, or else the CPU."""
+        trainer = self._running_trainer
+        device = self.device or (trainer and trainer.strategy.root_device)
+        if not device or device.type != "cuda":
+            return torch.device("cpu")
+        return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order."""
@@ -276,17 +296,17 @@ class DataModule(LightningDataModule):
 
     def teardown(self, stage: str | None = None) -> None:
         self._running.close()
+        self.residency.release()
 
     def on_exception(self, exception: BaseException) -> None:
-        self._running.close()
+        DataModule.teardown(self)
 
     # Loaders
 
     def _loader_arguments(self, split: str) -> dict[str, Any]:
-        samples = self.dataset(split)
         return {
-            "dataset": samples,
-            "workers": self.make_workers(partial(build_batch, samples, self.transform if split == "train" else None)),
+            "dataset": self.dataset(split),
+            "workers": Delivery(self, split, self._running_trainer),
             "deliver": self.deliver,
             "running": self._running,
         }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
+from feedline.device_builder import DeviceBuilder
 from feedline.draws import Draws
 
 Batch = dict[str, Any]
@@ -25,6 +26,9 @@ class BatchDataset(ABC):
 
     thread_safe = True
     """Whether several threads may call `build` at once, as the default workers do."""
+
+    device_builder: type[DeviceBuilder] | None = None
+    """Finishes batches on a GPU from compact values. Without one, whole batches are sent."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -11,12 +11,10 @@ from itertools import islice, tee
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
-import numpy as np
 from lightning.pytorch import Trainer
 
 from feedline.cursor import Cursor
 from feedline.dataset import Batch
-from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.lightning_internals import (
     batches_begun,
@@ -29,10 +27,7 @@ from feedline.splits import Split
 from feedline.workers import Workers
 
 Batches = Generator[Any, None, None]
-Transform = Callable[..., Any]
 Closable = TypeVar("Closable")
-Job = tuple[np.ndarray, Draws | None]
-"""Indices into a split, and their draws if this is a training batch."""
 
 
 class Feeder(Protocol):
@@ -66,7 +61,7 @@ class Running:
 class Loader:
     dataset: Split
     workers: Workers
-    """Turns `Job`s into batches."""
+    """Turns indices and their draws into batches."""
     deliver: Callable[..., Any]
     """`DataModule.deliver`"""
     running: Running
@@ -169,20 +164,6 @@ class FitLoader(TrainingLoader):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
-
-
-def build_batch(split: Split, transform: Transform | None, job: Job) -> Any:
-    indices, draws = job
-    batch = split.build(indices, draws)
-    if transform is None or draws is None:
-        return batch
-    transformed = transform(batch, draws.generator())
-    if transformed is None or (isinstance(batch, Mapping) and not isinstance(transformed, Mapping)):
-        raise ConfigError(
-            f"transform(batch, generator) must return the batch, but returned a {type(transformed).__name__}. "
-            "To change one key, write: lambda batch, generator: batch | {'image': change(batch['image'])}"
-        )
-    return transformed
 
 
 def select_tuple(batch: Batch, as_tuple: tuple[str, ...]) -> tuple[Any, ...]:

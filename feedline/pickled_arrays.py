@@ -112,6 +112,8 @@ def _tensor(storage: _Array, offset: int, shape: Any, strides: Any, *_: Any) -> 
 
 _ALLOWED: dict[str, Any] = {
     "collections.OrderedDict": lambda: OrderedDict(),
+    "collections.defaultdict": lambda *_: {},
+    "builtins.dict": "dict",
     "numpy.dtype": _Type,
     "numpy.ndarray": "ndarray",
     **{

@@ -1,5 +1,6 @@
 """Which share of the data belongs to this process."""
 
+import os
 from typing import Any, NamedTuple
 
 import torch.distributed
@@ -37,4 +38,5 @@ def from_all_ranks(trainer: Trainer, value: Any) -> list[Any]:
 def default_workers(trainer: Trainer | None) -> int:
     """This rank's share of the host's cores, less one for the training loop."""
     ranks_on_host = trainer.num_devices if trainer else current_ranks(None).world_size
+    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks_on_host))  # from torchrun
     return min(suggested_max_num_workers(ranks_on_host), _MOST_DEFAULT_WORKERS)

@@ -20,5 +20,7 @@ def reading(path: Path, most_bytes: float = MOST_FILE_BYTES, *, name: str | None
         yield
     except FeedlineError:
         raise
+    except FileNotFoundError as error:
+        raise DataError(f"There is no file at {error.filename or path}. Check the path.") from error
     except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"Cannot use {name or path}: {error}. Repair or remove it.") from error

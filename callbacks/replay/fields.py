@@ -13,6 +13,7 @@ from torch import Tensor
 from feedline.collates import concatenate
 from feedline.errors import ConfigError
 from feedline.ragged import Ragged
+from feedline.transfer import upload
 
 Kinds = dict[str, str]
 """Whether each field is "Ragged", a "tensor" or a "list"."""
@@ -39,9 +40,9 @@ def kinds_of(batch: Any) -> Kinds:
 def take_apart(value: Any, device: torch.device, counts: list[int] | None = None) -> list[Any]:
     """Detached copies on `device` that share no memory, for one transfer. Pass a `Ragged`'s counts if known."""
     if isinstance(value, Ragged):
-        return split_copies(value.values.detach().to(device), counts or value.counts.tolist())
+        return split_copies(upload(value.values.detach(), device), counts or value.counts.tolist())
     if isinstance(value, Tensor):
-        return split_copies(value.detach().to(device), [1] * len(value))
+        return split_copies(upload(value.detach(), device), [1] * len(value))
     return [item.detach().clone() if isinstance(item, Tensor) else item for item in value]
 
 
@@ -55,9 +56,9 @@ def put_together(pieces: list[Any], name: str, kind: str, pad_value: float) -> A
     """A new field, which the model may change without touching the pieces."""
     if kind == "Ragged":
         values = torch.cat(pieces)
-        return Ragged(values, on_device([piece.shape[0] for piece in pieces], values.device))
+        return Ragged.unchecked(values, on_device([piece.shape[0] for piece in pieces], values.device))
     return concatenate(pieces, name, pad_value) if kind == "tensor" else pieces
 
 
 def on_device(numbers: list[int], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.array(numbers, np.int64)).to(device, non_blocking=True)
+    return upload(torch.from_numpy(np.array(numbers, np.int64)), device)

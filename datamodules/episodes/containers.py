@@ -10,6 +10,7 @@ import numpy as np
 from feedline.extras import import_extra
 from feedline.pickled_arrays import load_with_arrays, number_type, unwrapped
 
+FORMATS = ("npy", "pkl", "dat")
 MOST_FILE_BYTES = 2**33
 MOST_ARRAY_BYTES = 2**31
 MOST_ITEMS = 10_000
@@ -20,6 +21,8 @@ _NPY, _BLOSC = b"\x93NUMPY", b"\x02\x01"
 
 def load_pickled(content: bytes) -> Any:
     """A pickle: bare, behind an NPY header, or compressed with Blosc."""
+    if content.startswith((b"PK", b"{", b"[")):
+        raise ValueError("it is JSON or a torch.save archive, where a file from pickle.dump is expected")
     if content.startswith(_BLOSC):
         blosc = import_extra("blosc", extra="episodes")
         try:

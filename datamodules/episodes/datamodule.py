@@ -6,7 +6,15 @@ from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
-from feedline.arguments import as_path, distinct_names, one_of, optional_whole_number, whole_number
+from feedline.arguments import (
+    as_path,
+    describe_changes,
+    distinct_names,
+    one_of,
+    optional_whole_number,
+    resident_mode,
+    whole_number,
+)
 from feedline.collates import join_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.episodes.containers import MOST_ITEMS
@@ -14,8 +22,8 @@ from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, Opt
 from feedline.datamodules.episodes.instructions import read_instructions
 from feedline.datamodules.episodes.preview import preview_episodes
 from feedline.datamodules.episodes.selection import find_episodes
-from feedline.datamodules.episodes.stores import DirectStore, PackedStore, Reader, Store
-from feedline.errors import ConfigError
+from feedline.datamodules.episodes.stores import DirectStore, PackedStore, RowReader, Store
+from feedline.errors import ConfigError, DataError
 from feedline.media import Media
 
 Root = str | os.PathLike
@@ -51,11 +59,12 @@ class EpisodeDataModule(DataModule):
         trajectories: Add `trajectory` [B, L, longest, 8] and `trajectory_length` [B, L].
         pack: Read the files once into a pack. Otherwise they are read as needed.
         cache_bytes: With `pack=False`, how much of the latest episodes each process keeps.
+        resident: Keep the data in device memory and build batches there. "auto" does so on a GPU where it fits.
     """
 
     batch_settings = (
         *DataModule.batch_settings,
-        *("cameras", "max_episode_length", "unit_rgb", "gripper_map", "ragged"),
+        *("instructions", "cameras", "max_episode_length", "unit_rgb", "gripper_map", "ragged"),
     )
     mask_key = "padding_mask"
 
@@ -79,6 +88,7 @@ class EpisodeDataModule(DataModule):
         trajectories: bool = False,
         pack: bool = True,
         cache_bytes: int = 2**30,
+        resident: bool | Literal["auto"] = "auto",
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -97,8 +107,8 @@ class EpisodeDataModule(DataModule):
             trajectories=bool(trajectories),
             evaluation_seed=self.split_seed,
         )
-        self.pack = pack
-        self.reader = Reader(distinct_names("cameras", cameras), whole_number("cache_bytes", cache_bytes, minimum=0))
+        self.pack, self.resident = pack, resident_mode(resident)
+        self.reader = RowReader(distinct_names("cameras", cameras), whole_number("cache_bytes", cache_bytes, minimum=0))
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -121,6 +131,14 @@ class EpisodeDataModule(DataModule):
         else:
             store = DirectStore(locations, self.reader, self.workers)
         return EpisodeDataset(found, store, instructions, self.options)
+
+    def finish_dataset(self, dataset: EpisodeDataset, role: str) -> None:
+        first = self.opened_datasets()[0]
+        if changes := describe_changes(first.views, dataset.views):
+            raise DataError(
+                f"{dataset.found[0].location} does not fit {first.found[0].location}: {changes}. Give splits of one "
+                "image size, and set cameras."
+            )
 
 
 def _checked_scales(rescale: Any) -> tuple[float, float]:

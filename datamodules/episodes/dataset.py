@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from feedline.columns import Column
 from feedline.datamodules.episodes.episode import COLOUR_OF_BYTE, POSE_WIDTH
 from feedline.datamodules.episodes.instructions import Instructions
 from feedline.datamodules.episodes.kernel import gather
+from feedline.datamodules.episodes.on_device import EpisodeBuilder
 from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
 from feedline.datamodules.episodes.selection import Found
 from feedline.datamodules.episodes.stores import Frames, Store
@@ -51,16 +53,21 @@ class Plan(NamedTuple):
 
 
 class EpisodeDataset(BatchDataset):
+    device_builder = EpisodeBuilder
+
     def __init__(self, found: list[Found], store: Store, instructions: Instructions | None, options: Options) -> None:
         if len(store.damaged) == len(found):
             raise DataError(f"All {len(found):,} episode(s) are damaged. The first: {store.damaged[0]}")
         self.found, self.store, self.instructions, self.options = found, store, instructions, options
         self.lengths = np.diff(store.columns["action"].offsets)
         self.length = options.max_episode_length or int(self.lengths.max())
-        formats = store.columns["format"].rows
-        self.frame_shape = (store.columns["pixels"].rows.shape[1], 3, *formats[0, :2].tolist())
-        self.has_byte_colours = bool(formats[:, 3].all())
-        self._check_options(formats[:, 2])
+        self.frame_shape = tuple(store.columns["frame_shape"].rows[0].tolist())
+        self.has_byte_colours = bool(store.columns["has_byte_colours"].rows.all())
+        cameras = store.columns["cameras"].of(int(self.lengths.argmax())).tobytes().decode()
+        self.views = {"the camera order": cameras, "(cameras, channels, height, width)": self.frame_shape}
+        poses, pose_counts = store.columns["trajectory"].rows, store.columns["trajectory_length"].rows
+        self._trajectories, self._longest_trajectory = Column.of_counts(poses, pose_counts), int(pose_counts.max())
+        self._check_options()
 
         chunks = np.maximum(-(-self.lengths // self.length), 1)
         self.episodes = np.repeat(np.arange(len(found)), chunks)
@@ -93,9 +100,10 @@ class EpisodeDataset(BatchDataset):
             rgbs[start : padding.start, :, 3:] = rgbs[padding] = pcds[padding] = 0
         rgbs.reshape(-1)[plan.marks] = 1
         fields |= {"rgbs": torch.from_numpy(rgbs), "pcds": torch.from_numpy(pcds)}
-        if self.instructions:
-            fields["instr"] = torch.from_numpy(self.instructions.embeddings[plan.phrasings])
-        return self.assemble(fields)
+        return self.assemble(fields | self.instruction_field(plan))
+
+    def instruction_field(self, plan: Plan) -> Batch:
+        return {"instr": torch.from_numpy(self.instructions.embeddings[plan.phrasings])} if self.instructions else {}
 
     def frames(self, index: int) -> Frames:
         steps = slice(self.starts[index], self.starts[index] + self.counts[index])
@@ -154,33 +162,33 @@ class EpisodeDataset(BatchDataset):
         return self.episodes
 
     def conventions(self) -> dict[str, Any]:
-        cameras = self.store.columns["cameras"].of(int(self.lengths.argmax())).tobytes().decode()
-        return {"cameras": cameras, "unit_rgb": self.options.unit_rgb}
+        longest = self._longest_trajectory if self.options.trajectories else None
+        return self.views | {"unit_rgb": self.options.unit_rgb, "the longest trajectory": longest}
 
     def fingerprint(self) -> str:
-        names = np.array([each.taskvar for each in self.found])
+        names = np.array([*(each.taskvar for each in self.found), str(self.views)])
         return fingerprint_of(names, self.counts, self.store.columns["action"].rows)
 
     def _step_fields(self, steps: np.ndarray) -> dict[str, np.ndarray]:
         columns = self.store.columns
         fields = {name: columns[name].rows[steps] for name in ("action", "gripper", "frame_id")}
         if self.options.trajectories:
-            every = columns["trajectory_length"].rows
-            lengths, starts = every[steps], (every.cumsum() - every)[steps]
-            padded = np.zeros((len(steps), every.max(), POSE_WIDTH), np.float32)
-            real = np.arange(every.max()) < lengths[:, None]
-            padded[real] = columns["trajectory"].rows[np.repeat(starts, lengths) + _count_within(lengths)]
+            poses = self._trajectories.take(steps)
+            lengths, longest = poses.counts.numpy(), self._longest_trajectory
+            padded = np.zeros((len(steps), longest, POSE_WIDTH), np.float32)
+            padded[np.arange(longest) < lengths[:, None]] = poses.values.numpy()
             fields |= {"trajectory": padded, "trajectory_length": lengths}
         return fields
 
-    def _check_options(self, named_cameras: np.ndarray) -> None:
+    def _check_options(self) -> None:
         if self.options.too_long == "error" and self.lengths.max() > self.length:
             raise DataError(
                 f"{self.found[self.lengths.argmax()].location} has {self.lengths.max()} steps, above "
                 f"max_episode_length={self.length}. Raise that, or set too_long='chunk'."
             )
-        if self.options.gripper_map and not named_cameras.all():
-            first = self.found[np.flatnonzero(self.lengths)[named_cameras.argmin()]]
+        has_pixels = self.store.columns["has_pixels"].rows
+        if self.options.gripper_map and not has_pixels.all():
+            first = self.found[np.flatnonzero(self.lengths)[has_pixels.argmin()]]
             raise DataError(f"{first.location} holds no gripper pixels. Set gripper_map=False.")
 
 

@@ -29,7 +29,7 @@ class Episode:
     trajectories: Sequence[np.ndarray] = ()
     """For each step, [n, 8]: every pose up to the next step. Or empty."""
     frame_ids: np.ndarray | None = None
-    """[T]. By default from 0 on."""
+    """[T], in an episode that was read."""
 
     def __post_init__(self) -> None:
         shape = np.shape(self.rgb)
@@ -37,7 +37,9 @@ class Episode:
             raise ValueError(f"the colours have the shape {shape}, and not (steps, cameras, 3, height, width)")
         steps, cameras = shape[:2]
         expected = {"points": shape, "gripper": (steps, POSE_WIDTH), "action": (steps, POSE_WIDTH)}
-        if self.cameras or self.gripper_pixels is not None:
+        if len(set(self.cameras)) < len(self.cameras):
+            raise ValueError(f"a camera is named twice in {self.cameras}")
+        if len(self.cameras) or self.gripper_pixels is not None:
             expected |= {"cameras": (cameras,), "gripper_pixels": (steps, cameras, 2)}
         for name, wanted in expected.items():
             if (found := np.shape(getattr(self, name))) != wanted:
@@ -58,4 +60,8 @@ def as_bytes_if_lossless(rgb: np.ndarray) -> np.ndarray:
     if not -1.001 <= rgb.min() <= rgb.max() <= 1.001:
         raise ValueError(f"the colours run from {rgb.min():g} to {rgb.max():g}, and should lie on -1 to 1")
     candidate = (rgb * 127.5 + 128).astype(np.uint8)
-    return candidate if np.array_equal(COLOUR_OF_BYTE[candidate], rgb) else rgb
+    if np.array_equal(COLOUR_OF_BYTE[candidate], rgb):
+        return candidate
+    if rgb.min() >= 0 and np.ptp(rgb) > 0 and np.allclose(rgb * 255, np.rint(rgb * 255), rtol=0, atol=1e-3):
+        raise ValueError("the colours look like 0 to 1, and should lie on -1 to 1")
+    return rgb

@@ -11,13 +11,13 @@ import torch
 from tqdm.auto import tqdm
 
 from feedline.arguments import one_of, whole_number
+from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.episode import Episode
 from feedline.datamodules.episodes.writer import write_episode
 from feedline.errors import ConfigError
 from feedline.writing import new_path
 
 TASK = "synthetic_reach"
-FORMATS = ("npy", "pkl", "dat")
 MOST_PIXELS = 1024
 
 _TABLE_HEIGHT, _BALL_RADIUS, _GRIPPER_RADIUS, _HOVER = 0.75, 0.06, 0.025, 0.18

@@ -31,11 +31,13 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     arguments["cameras"] = list(CAMERAS if set(CAMERAS) <= set(stored) else stored) or None
     arguments |= {} if stored else {"gripper_map": False}
     model: dict[str, Any] = {}
-    for store in (path / "instructions.pkl", path.parent / "instructions.pkl"):
-        with suppress(DataError):
-            model["instruction_width"] = read_instructions(store, [f.taskvar for f in found]).embeddings.shape[2]
-            arguments["instructions"] = str(store)
-            break
+    instructions = "no instructions.pkl is here or one folder up"
+    if stores := [file for folder in (path, path.parent) if (file := folder / "instructions.pkl").is_file()]:
+        try:
+            model["instruction_width"] = read_instructions(stores[0], [f.taskvar for f in found]).embeddings.shape[2]
+            instructions = arguments["instructions"] = str(stores[0])
+        except DataError as error:
+            instructions = f"left out. {error}"
 
     data = EpisodeDataModule(**arguments, max_episodes_per_taskvar=most_records, on_error="skip", num_workers=workers)
     samples, dataset = data.dataset("train"), data.opened_datasets()[0]
@@ -50,7 +52,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
             *dataset.frame_shape[2:], "can" if dataset.has_byte_colours else "cannot"
         ),
         "goal positions": "; ".join(f"{axis} {least:.2f} to {most:.2f}" for axis, least, most in spans),
-        "instructions": arguments.get("instructions", "no instructions.pkl here or above covers these tasks"),
+        "instructions": instructions,
     }
     arguments |= {"val_fraction": 0.1} if np.count_nonzero(dataset.lengths) >= 10 else {}
     arguments |= {"on_error": "skip"} if dataset.store.damaged else {}

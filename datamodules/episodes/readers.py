@@ -17,6 +17,7 @@ from feedline.datamodules.episodes.containers import (
     stacked,
 )
 from feedline.datamodules.episodes.episode import POSE_WIDTH, Episode, as_bytes_if_lossless
+from feedline.errors import DataError
 from feedline.lmdb_file import open_lmdb
 from feedline.reading import reading
 
@@ -41,7 +42,9 @@ def read_episode(path: str | os.PathLike, key: str | None = None) -> Episode:
             return _from_items(items_of(load_pickled(path.read_bytes()), "its content"))
     database = open_lmdb(path)
     with reading(path, np.inf, name=f"{key} of {database.path}"):
-        return _from_record(load_msgpack(database.get(key.encode())))
+        if (record := database.get(str(key).encode())) is None:
+            raise DataError(f"{database.path} has no key {key!r}. Give one like 'episode0'.")
+        return _from_record(load_msgpack(record))
 
 
 def _from_items(items: list[Any]) -> Episode:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.arguments import as_path
+from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.readers import Location
 from feedline.errors import ConfigError, DataError
 from feedline.folders import children_of, listed
 from feedline.lmdb_file import open_lmdb
 
 TASKVAR = re.compile(r"(.+)\+([0-9]{1,9})")
-SUFFIXES = (".npy", ".pkl", ".dat")
-_FILE = re.compile(r"ep([0-9]+)\.(?:npy|pkl|dat)", re.IGNORECASE)
+_FILE = re.compile(rf"ep([0-9]+)\.(?:{'|'.join(FORMATS)})", re.IGNORECASE)
 _KEY = re.compile(r"episode([0-9]+)")
 
 
@@ -32,9 +32,8 @@ class Found(NamedTuple):
 def find_episodes(source: Any, taskvars: Sequence[str] | None, most: int | None) -> list[Found]:
     """By root, then task variation, then episode number."""
     roots = [as_path(root) for root in (source if isinstance(source, list | tuple) else [source])]
-    if len({os.path.realpath(root) for root in roots}) < len(roots):
-        raise ConfigError(f"A root is given twice in {source}. Give each once.")
     found = []
+    seen: dict[str, Path] = {}
     for root in roots:
         folders = taskvar_folders(root)
         if missing := [taskvar for taskvar in taskvars or () if taskvar not in folders]:
@@ -44,7 +43,11 @@ def find_episodes(source: Any, taskvars: Sequence[str] | None, most: int | None)
                 f"{root} has no folder named like pick_up_cup+0. It has "
                 f"{listed(child.name for child in children_of(root))}. Give the root that holds such folders."
             )
-        for taskvar in taskvars or folders:
+        # In the folders' order, so that the order of taskvars does not change what is held out.
+        for taskvar in (name for name in folders if name in (taskvars or folders)):
+            if (place := os.path.realpath(folders[taskvar])) in seen:
+                raise ConfigError(f"{folders[taskvar]} is in the source twice, also as {seen[place]}. Give it once.")
+            seen[place] = folders[taskvar]
             task, variation = taskvar.rsplit("+", 1)
             found += [Found(task, int(variation), location) for location in _episodes_in(folders[taskvar])[:most]]
     return found
@@ -70,7 +73,7 @@ def _episodes_in(folder: Path) -> list[Location]:
             f"{folder} holds no episodes, named like ep0.npy, ep0.pkl, ep0.dat or the LMDB key episode0. It holds "
             f"{listed(names)}. Leave it out of taskvars."
         )
-    if strays := [file.name for file in files if file.suffix.lower() in SUFFIXES and not _FILE.fullmatch(file.name)]:
+    if strays := [file.name for file in files if file.suffix[1:].lower() in FORMATS and not _FILE.fullmatch(file.name)]:
         warnings.warn(
             f"In {folder}, these are not named like ep0.npy and are left out: {listed(strays)}.", stacklevel=2
         )

@@ -28,7 +28,7 @@ class Frames(NamedTuple):
     points: np.ndarray
 
 
-class Reader:
+class RowReader:
     """Reads episodes as rows of the requested cameras, and keeps the latest within a budget of bytes."""
 
     def __init__(self, cameras: Sequence[str] | None, cache_bytes: int) -> None:
@@ -40,7 +40,9 @@ class Reader:
         episode = read_episode(*location)
         if missing := [name for name in self.cameras or () if name not in episode.cameras]:
             has = f"It has {', '.join(episode.cameras)}" if episode.cameras else "It does not name its cameras"
-            raise Mismatch(f"{location} has no camera {missing[0]!r}. {has}. Set cameras, or None for the stored ones.")
+            raise _Mismatch(
+                f"{location} has no camera {missing[0]!r}. {has}. Set cameras, or None for the stored ones."
+            )
         order: Any = slice(None) if self.cameras is None else list(map(episode.cameras.index, self.cameras))
         rgb, pixels = episode.rgb[:, order], episode.gripper_pixels
         trajectories = episode.trajectories or np.stack([episode.gripper, episode.action], 1)
@@ -53,18 +55,19 @@ class Reader:
             "pixels": np.full((*rgb.shape[:2], 2), _OFF_IMAGE) if pixels is None else pixels[:, order],
             "trajectory": np.concatenate(trajectories),
             "trajectory_length": np.array([len(poses) for poses in trajectories]),
-            # Its height, width, and whether it names its cameras and colours are bytes.
-            "format": np.array([[*rgb.shape[3:], pixels is not None, rgb.dtype == np.uint8]]),
+            "frame_shape": np.array([rgb.shape[1:]]),
+            "has_pixels": np.array([pixels is not None]),
+            "has_byte_colours": np.array([rgb.dtype == np.uint8]),
             "cameras": np.frombuffer(", ".join(self.cameras or episode.cameras).encode(errors="replace"), np.uint8),
         }
         return {name: np.array(values, order="C") for name, values in rows.items()}  # so no view holds more alive
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.cameras, self._cache_bytes)
+        return RowReader, (self.cameras, self._cache_bytes)
 
 
-class Mismatch(DataError):
-    """A sound episode that does not fit the arguments or the others. It is never skipped."""
+class _Mismatch(DataError):
+    """A sound episode that does not fit the arguments. It is never skipped."""
 
 
 class Store:
@@ -83,11 +86,11 @@ class PackedStore(Store):
 
     @classmethod
     def open(
-        cls, locations: list[Location], reader: Reader, workers: int, cache_dir: str | os.PathLike | None
+        cls, locations: list[Location], reader: RowReader, workers: int, cache_dir: str | os.PathLike | None
     ) -> "PackedStore":
         files, options = [location.file for location in locations], [reader.cameras, [key for _, key in locations]]
         parse = lambda: _agreeing(reader.rows, locations, workers)  # noqa: E731
-        return cls(open_pack("episodes-1", files, options, parse, size=len(locations), cache_dir=cache_dir))
+        return cls(open_pack("episodes-2", files, options, parse, size=len(locations), cache_dir=cache_dir))
 
     def __post_init__(self) -> None:
         self.columns, self.damaged = self.pack.columns, self.pack.damaged
@@ -102,7 +105,7 @@ class PackedStore(Store):
 class DirectStore(Store):
     """Opening reads each file once, since nothing else tells an episode's length."""
 
-    def __init__(self, locations: list[Location], reader: Reader, workers: int) -> None:
+    def __init__(self, locations: list[Location], reader: RowReader, workers: int) -> None:
         self._locations, self._reader, self.damaged = locations, reader, {}
         parsed = _agreeing(reader.cached_rows, locations, workers)
         small: list[dict[str, np.ndarray]] = []
@@ -133,14 +136,14 @@ def _agreeing(read: Any, locations: list[Location], workers: int) -> Iterator[Pa
     first = None
     with closing(parse_each(read, locations, workers)) as parsed:
         for location, rows in zip(locations, parsed, strict=True):
-            if isinstance(rows, Mismatch):
-                raise rows
+            if isinstance(rows, _Mismatch):
+                raise DataError(str(rows))
             if not isinstance(rows, DataError):
                 _, cameras, _, height, width = rows["points"].shape
                 seen = f"{height}x{width} pixels from {cameras} cameras ({rows['cameras'].tobytes().decode()})"
                 first = first or (location, seen)
                 if seen != first[1]:
-                    raise Mismatch(
-                        f"{location} has {seen}, but {first[0]} has {first[1]}. Keep them in separate roots."
+                    raise DataError(
+                        f"{location} has {seen}, but {first[0]} has {first[1]}. A source needs one of each."
                     )
             yield rows

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.episode import Episode, as_floats
-from feedline.datamodules.episodes.selection import SUFFIXES
 from feedline.errors import ConfigError
 from feedline.extras import import_extra
 from feedline.writing import new_path
@@ -17,11 +17,11 @@ _PROTOCOL = 4
 
 
 def write_episode(path: str | os.PathLike, episode: Episode) -> None:
-    """Write a new .npy, .pkl or .dat file. Each step holds its own images only, not the whole episode's."""
+    """Write a new .npy, .pkl or .dat file. Each step holds its own images only, and is numbered from 0."""
     with new_path(path) as draft:
         suffix = draft.suffix.lower()
-        if suffix not in SUFFIXES:
-            raise ConfigError(f"An episode file ends in {', '.join(SUFFIXES)}, and {path} does not.")
+        if suffix[1:] not in FORMATS:
+            raise ConfigError(f"An episode file ends in {', '.join(FORMATS)}, and {path} does not.")
         items = _items(episode, one_array=suffix == ".dat")
         if suffix == ".npy":
             with draft.open("wb") as file:
@@ -45,7 +45,7 @@ def _items(episode: Episode, *, one_array: bool) -> list[Any]:
         list(range(len(observations))),
         observations if one_array else tensors(observations),
         tensors(np.asarray(episode.action)[:, None]),
-        [dict(zip(episode.cameras, map(tuple, step), strict=True)) for step in pixels],
+        [dict(zip(episode.cameras, map(tuple, step), strict=True)) for step in pixels + pixels[-1:]],
         tensors(np.asarray(episode.gripper)[:, None]),
     ]
     return [*items, tensors(episode.trajectories)] if one_array or len(episode.trajectories) else items

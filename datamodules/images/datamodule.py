@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
+import torch
 
-from feedline.arguments import as_path, one_of
+from feedline.arguments import as_path, one_of, resident_mode
 from feedline.datamodule import DataModule
 from feedline.datamodules.images.class_names import read_class_names
 from feedline.datamodules.images.dataset import ImageDataset, Output
@@ -57,8 +58,9 @@ class LMDBDataModule(DataModule):
         channels: Decode image files to grey (1), colour (3) or colour with alpha (4). By default 1 if
             all of 64 evenly spaced records are grey, else 3.
         labelled: Whether batches have `label`. By default, if any of those records has one.
-        dtype: "uint8" gives the pixels unnormalised.
+        dtype: "uint8" gives the pixels unnormalised. The half types round the float32 result.
         channels_last: Lay batches out in `torch.channels_last` memory format.
+        resident: Keep the data in device memory and build batches there. "auto" does so on a GPU where it fits.
         class_names: What previews call the labels 0, 1 and so on. By default, what `feedline convert` noted.
     """
 
@@ -92,8 +94,9 @@ class LMDBDataModule(DataModule):
         output_order: Literal["rgb", "bgr"] = "rgb",
         channels: Literal[1, 3, 4] | None = None,
         labelled: bool | None = None,
-        dtype: Literal["float32", "uint8"] = "float32",
+        dtype: Literal["float32", "float16", "bfloat16", "uint8"] = "float32",
         channels_last: bool = False,
+        resident: bool | Literal["auto"] = "auto",
         class_names: Sequence[str] | None = None,
         **common: Any,
     ) -> None:
@@ -113,7 +116,8 @@ class LMDBDataModule(DataModule):
         self.output_order = one_of("output_order", output_order, ("rgb", "bgr"))
         self.channels = one_of("channels", channels, (1, 3, 4, None))
         self.labelled = labelled
-        self.dtype = one_of("dtype", dtype, ("float32", "uint8"))
+        self.dtype = one_of("dtype", dtype, ("float32", "float16", "bfloat16", "uint8"))
+        self.resident = resident_mode(resident)
         self.channels_last = channels_last
         self.class_names = list(class_names or ())
         self.scale, self.pad_value = float(scale), float(pad_value)
@@ -155,10 +159,10 @@ class LMDBDataModule(DataModule):
             )
         swap = bgr != (self.output_order == "bgr")
         output = Output(
-            dtype=np.dtype(self.dtype),
+            dtype=getattr(torch, self.dtype),
             channels_last=self.channels_last,
             channel_order=np.array(swapped_channels(records.channels) if swap else range(records.channels)),
-            pad_value=self.pad_value,
+            pad_value=torch.tensor(self.pad_value, dtype=torch.float32).to(getattr(torch, self.dtype)).float().item(),
         )
         return ImageDataset(records, self.geometry, output)
 

@@ -1,6 +1,8 @@
 """Image batches: gather the records, check their sizes, and run the kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from feedline.datamodules.images.gather import Catalog, Gathered, gather_arrays
 from feedline.datamodules.images.geometry import Geometry, Size
 from feedline.datamodules.images.kernel import LANES, Variant, compile_kernel
 from feedline.datamodules.images.normalization import Statistic
+from feedline.datamodules.images.on_device import ImageBuilder
 from feedline.datamodules.images.records import ImageRecords
 from feedline.dataset import Batch, BatchDataset
 from feedline.draws import Draws
@@ -16,18 +19,26 @@ from feedline.errors import ConfigError, DataError
 from feedline.jit import jit
 from feedline.memory import MemoryPool
 
+_ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), torch.float32: np.dtype(np.float32)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
-    dtype: np.dtype
+    dtype: torch.dtype
     channels_last: bool
     channel_order: np.ndarray
     """The stored channel that each output channel shows."""
     pad_value: float
 
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
 
 class ImageDataset(BatchDataset):
     """Builds `index`, `image` [B, C, H, W] and, if stored, `label` (int64 [B] or a list of strings)."""
+
+    device_builder = ImageBuilder
 
     def __init__(self, records: ImageRecords, geometry: Geometry, output: Output) -> None:
         self.records, self.geometry, self.output = records, geometry, output
@@ -36,22 +47,25 @@ class ImageDataset(BatchDataset):
         self._memory = MemoryPool()
         channels = records.channels
         self.normalize(Statistic(np.zeros((channels, 1, 1)), ""), Statistic(np.ones((channels, 1, 1)), ""), 1)
+        self._unchanging_tables = self._tables
 
     def normalize(self, mean: Statistic, std: Statistic, scale: float) -> None:
         if mean.pixel_size and std.pixel_size and mean.pixel_size != std.pixel_size:
             raise DataError(f"The sizes of {mean.origin} and {std.origin} differ. Use files of one size.")
-        self._per_pixel = next((statistic for statistic in (mean, std) if statistic.pixel_size), None)
-        if self._per_pixel and self.geometry.random_resized_crop:
+        self.per_pixel = next((statistic for statistic in (mean, std) if statistic.pixel_size), None)
+        if self.per_pixel and self.geometry.random_resized_crop:
             raise ConfigError(
-                f"random_resized_crop moves pixels, so {self._per_pixel.origin} cannot apply. Give one value "
+                f"random_resized_crop moves pixels, so {self.per_pixel.origin} cannot apply. Give one value "
                 "for each channel."
             )
-        self._mean, self._factor = self._table(mean.values), self._table(scale / std.values)
+        self.terms = [np.array(values, np.float32) for values in np.broadcast_arrays(mean.values, scale / std.values)]
+        """A pixel becomes `(pixel - terms[0]) * terms[1]`."""
+        self._tables = [self._table(values) for values in self.terms]
 
     def denormalize(self, image: torch.Tensor) -> torch.Tensor:
         """Back to the stored scale. A per-pixel file is taken at the central crop, whatever the real one was."""
-        mean, factor = torch.from_numpy(self._mean), torch.from_numpy(self._factor)
-        if self._per_pixel is None:
+        mean, factor = map(torch.from_numpy, self._tables)
+        if self.per_pixel is None:
             return image / factor[..., :1] + mean[..., :1]
         size = image.shape[2], image.shape[3]
         top, left, _ = self.geometry.windows(np.array([mean.shape[1:]]), size, None)[0]
@@ -71,18 +85,50 @@ class ImageDataset(BatchDataset):
         return len(self.records)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
-        self.records.database.check_unchanged()
-        gathered = self._gather(indices, draws)
-        sizes = gathered.images[:, 1:]
-        self._check_sizes(indices, sizes, 0 if draws is None else self.geometry.pad)
-        windows = self.geometry.windows(sizes, self.size, draws)
+        gathered, output = self.gather(indices, draws), self.output
+        windows = self.windows(indices, gathered.images[:, 1:], draws)
+        dtype = torch.uint8 if output.dtype == torch.uint8 else torch.float32
+        if output.channels_last:
+            image = self.empty((len(indices), *self.size, self.records.channels), dtype).permute(0, 3, 1, 2)
+        else:
+            image = self.empty((len(indices), self.records.channels, *self.size), dtype)
+        self._fill(image, gathered, windows, self._tables, output.pad_value)
+        image = image if dtype == output.dtype else image.to(output.dtype)
+        return {"index": torch.from_numpy(indices), "image": image, **self.label_field(gathered.labels)}
 
-        batch: Batch = {"index": torch.from_numpy(indices), "image": self._fill(gathered, windows)}
-        if self.records.labelled and self.records.has_text_labels:
-            batch["label"] = gathered.labels
-        elif self.records.labelled:
-            batch["label"] = torch.from_numpy(np.asarray(gathered.labels, np.int64))
-        return batch
+    def gather(self, indices: np.ndarray, draws: Draws | None) -> Gathered:
+        self.records.database.check_unchanged()
+        catalog = None if self.geometry.resamples(training=draws is not None) else self._catalog
+        if not (gathered := catalog and catalog.gather(indices)):
+            records = [self.records.read(index) for index in indices.tolist()]
+            images = self.geometry.resample([record.pixels for record in records], draws)
+            gathered = gather_arrays(images, [record.label for record in records])
+        if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
+            raise DataError(f"{self.records.database.path} holds float records. Use dtype='float32'.")
+        return gathered
+
+    def windows(self, indices: np.ndarray, sizes: np.ndarray, draws: Draws | None) -> np.ndarray:
+        self._check_sizes(indices, sizes, 0 if draws is None else self.geometry.pad)
+        return self.geometry.windows(sizes, self.size, draws)
+
+    def cut(
+        self, gathered: Gathered, windows: np.ndarray, size: Size, empty: Callable[..., torch.Tensor]
+    ) -> torch.Tensor:
+        """The windows' pixels in their stored type, unnormalised."""
+        dtype = torch.uint8 if gathered.itemsize == 1 else torch.float32
+        pixels = empty((len(windows), self.records.channels, *size), dtype)
+        self._fill(pixels, gathered, windows, self._unchanging_tables, 0.0)
+        return pixels
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return self._memory.empty(shape, _ARRAY_TYPES[dtype])
+
+    def label_field(self, labels: Any) -> Batch:
+        if not self.records.labelled:
+            return {}
+        return {
+            "label": list(labels) if self.records.has_text_labels else torch.from_numpy(np.asarray(labels, np.int64))
+        }
 
     def check(self, index: int) -> None:
         self.records.check(index)
@@ -92,57 +138,33 @@ class ImageDataset(BatchDataset):
 
     def _table(self, values: np.ndarray) -> np.ndarray:
         """`values` in the shape that the kernel reads."""
-        if self._per_pixel is None:
+        if self.per_pixel is None:
             return np.repeat(values, LANES, axis=2).astype(np.float32, order="C")
         margin = (self.geometry.pad,) * 2
-        whole = np.broadcast_to(values, self._per_pixel.values.shape)
-        return np.pad(whole, ((0, 0), margin, margin)).astype(np.float32, order="C")
+        return np.pad(values, ((0, 0), margin, margin)).astype(np.float32, order="C")
 
-    def _gather(self, indices: np.ndarray, draws: Draws | None) -> Gathered:
-        if self._catalog and not self.geometry.resamples(training=draws is not None):
-            gathered = self._catalog.gather(indices)
-            if gathered:
-                return gathered
-        records = [self.records.read(index) for index in indices.tolist()]
-        images = self.geometry.resample([record.pixels for record in records], draws)
-        return gather_arrays(images, [record.label for record in records])
-
-    def _fill(self, gathered: Gathered, windows: np.ndarray) -> torch.Tensor:
-        output, count, channels = self.output, len(windows), self.records.channels
-        if gathered.itemsize > output.dtype.itemsize:
-            raise DataError(f"{self.records.database.path} holds float records. Use dtype='float32'.")
-        if output.channels_last:
-            image = self._memory.empty((count, *self.size, channels), output.dtype).permute(0, 3, 1, 2)
-        else:
-            image = self._memory.empty((count, channels, *self.size), output.dtype)
+    def _fill(
+        self, image: torch.Tensor, gathered: Gathered, windows: np.ndarray, tables: list[np.ndarray], pad_value: float
+    ) -> None:
+        _, channels, height, width = image.shape
         variant = Variant(
-            width=self.size[1],
+            width=width,
             source_size=gathered.itemsize,
             source_step=channels if gathered.interleaved else 1,
-            target_size=output.dtype.itemsize,
-            target_step=channels if output.channels_last else 1,
-            per_pixel=int(self._per_pixel is not None),
+            target_size=image.itemsize,
+            target_step=1 if image.is_contiguous() else channels,
+            per_pixel=int(self.per_pixel is not None and tables is self._tables),
         )
-        compile_kernel(variant)(
-            image.data_ptr(),
-            self.size[0],
-            gathered.images,
-            windows,
-            output.channel_order,
-            self._mean,
-            self._factor,
-            self.geometry.pad,
-            output.pad_value,
-        )
-        return image
+        order, margin = self.output.channel_order, self.geometry.pad
+        compile_kernel(variant)(image.data_ptr(), height, gathered.images, windows, order, *tables, margin, pad_value)
 
     def _check_sizes(self, indices: np.ndarray, sizes: np.ndarray, pad: int) -> None:
         """The kernel reads raw memory and relies on this."""
         least, most = _extremes(sizes)
-        if self._per_pixel and not least == most == self._per_pixel.pixel_size:
-            wrong = (sizes != self._per_pixel.pixel_size).any(axis=1)
+        if self.per_pixel and not least == most == self.per_pixel.pixel_size:
+            wrong = (sizes != self.per_pixel.pixel_size).any(axis=1)
             problem = (
-                f"{self._per_pixel.origin} is {_pixels(self._per_pixel.values.shape[1:])}. A per-pixel file must "
+                f"{self.per_pixel.origin} is {_pixels(self.per_pixel.values.shape[1:])}. A per-pixel file must "
                 "match the uncropped images: use resize, or give one value for each channel"
             )
         elif self.geometry.output_size is None and not least == most == self.size:

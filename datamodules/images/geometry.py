@@ -139,3 +139,16 @@ def _random_windows(
         windows[row, 1] = int(uniform[row, 1] * (sizes[row, 1] + 2 * pad - width + 1)) - pad
         windows[row, 2] = mirror & (uniform[row, 2] < 0.5)
     return windows
+
+
+@jit
+def window_lines(sizes: np.ndarray, windows: np.ndarray, height: int, width: int) -> np.ndarray:
+    """int64 [B, height + width]: the stored rows of each window, then its columns. -1 in the padding."""
+    lines = np.empty((len(windows), height + width), np.int64)
+    for sample, (top, left, mirror) in enumerate(windows):
+        for y in range(height):
+            lines[sample, y] = top + y if 0 <= top + y < sizes[sample, 0] else -1
+        for x in range(width):
+            column = left + (width - 1 - x if mirror else x)
+            lines[sample, height + x] = column if 0 <= column < sizes[sample, 1] else -1
+    return lines

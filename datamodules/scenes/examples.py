@@ -42,7 +42,7 @@ class Examples(NamedTuple):
         if labelling.task == "scene":
             if len(labels) != scenes.examples:
                 raise DataError(
-                    f"{origin} has one label for each object of {fitting[0]}. Set task='object', or number its examples from 0."
+                    f"{origin} has one label for each object of {fitting[0]}. Set task='object', or count from 0."
                 )
             return cls(targets, refs, labels)
         if not fitting:
@@ -58,9 +58,7 @@ class Examples(NamedTuple):
 
 
 def checked_configurations(configurations: Configurations) -> Configurations:
-    objects, counts, ids = (
-        _array(name, values, 1 + (name == "objects")) for name, values in configurations._asdict().items()
-    )
+    objects, counts, ids = map(_array, Configurations._fields, configurations, (2, 1, 1))
     whole = counts.dtype.kind == ids.dtype.kind == "i" and counts.min() >= 0
     if not whole or objects.shape != (counts.sum(), WIDTH) or len(ids) != len(counts) or not len(objects):
         raise DataError(f"Give objects [sum of counts, {WIDTH}], and a whole count and id for each scene.")

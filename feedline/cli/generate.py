@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from feedline.datamodules.episodes.generation import FORMATS, generate_episodes
+from feedline.datamodules.episodes.containers import FORMATS
+from feedline.datamodules.episodes.generation import generate_episodes
 from feedline.datamodules.scenes.generation import TASKS, generate_configurations, generate_scenes
 from feedline.datamodules.scenes.writers import write_scenes
 from feedline.writing import refuse_to_overwrite

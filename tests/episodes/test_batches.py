@@ -121,7 +121,7 @@ def test_roots_taskvars_and_the_first_episodes_by_number(tmp_path):
     )
     batch = data.batch("train", range(len(data.dataset("train"))))
     assert batch["padding_mask"].sum(1).tolist() == [2, 9] * 4 and len(data.dataset("val/one")) == 4
-    assert (batch["task"], batch["variation"].tolist()) == (list("yyxx" * 2), [0, 0, 10, 10] * 2)
+    assert (batch["task"], batch["variation"].tolist()) == (list("xxyy" * 2), [10, 10, 0, 0] * 2)
 
 
 def test_the_cache_keeps_the_latest_within_its_bytes(tmp_path):

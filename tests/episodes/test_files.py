@@ -59,7 +59,7 @@ def test_written_files_read_back(tmp_path, suffix):
     np.testing.assert_equal(vars(read_episode(tmp_path / f"copy.{suffix}")), vars(episode))
     if suffix == "npy":
         loaded = np.load(tmp_path / "copy.npy", allow_pickle=True)
-        assert torch.equal(torch.stack(loaded[1]), torch.stack(items[1])) and loaded[3] == items[3][:3]
+        assert torch.equal(torch.stack(loaded[1]), torch.stack(items[1])) and loaded[3][:3] == items[3][:3]
 
 
 def write_msgpack(path, records):
@@ -108,6 +108,24 @@ def test_a_cut_file_is_refused_or_skipped(tmp_path, pack):
     with pytest.warns(UserWarning, match="ep1.npy"):
         data = EpisodeDataModule(train=tmp_path, pack=pack, on_error="skip", max_episode_length=2, shuffle=False)
         assert next(iter(data.train_dataloader()))["frame_id"].tolist() == [[0, 1], [2, -1], [0, -1]]
+
+
+def test_splits_must_agree_and_folders_count_once(tmp_path):
+    write_root(tmp_path / "a", [1])
+    write_root(tmp_path / "b", [1], cameras=("wrist", "right_shoulder", "left_shoulder"))
+    with pytest.raises(DataError, match="camera order was 'left_shoulder"):
+        EpisodeDataModule(train=tmp_path / "a", val=tmp_path / "b", cameras=None).setup()
+    with pytest.raises(ValueError, match="in the source twice"):
+        EpisodeDataModule(train=[tmp_path / "a", tmp_path / "a/task+0"]).setup()
+
+
+def test_colours_on_another_scale_are_refused(tmp_path):
+    for scale, message in ((lambda rgb: rgb / 2 + 0.5, "look like 0 to 1"), (lambda rgb: rgb * 255, "should lie on")):
+        items = episode_items(1)
+        items[1][0][:, 0] = scale(items[1][0][:, 0])
+        save_npy(tmp_path / "ep0.npy", items)
+        with pytest.raises(DataError, match=message):
+            read_episode(tmp_path / "ep0.npy")
 
 
 def test_files_that_name_no_cameras_must_be_asked_for_as_stored(tmp_path):

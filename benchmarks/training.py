@@ -1,0 +1,104 @@
+"""Each example through a real Trainer, on a GPU if there is one: how long steps wait, and what loading costs them."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from benchmarks import episodes, image_data, sequences, voxels
+from benchmarks.harness import print_table
+from feedline import DataModule
+from feedline.callbacks import ReplayBuffer, SummarizeEvery
+from feedline.datamodules import LMDBDataModule, SceneDataModule, SequenceDataModule
+from feedline.datamodules.scenes import generate_scenes
+from feedline.examples.automaton import Automaton
+from feedline.examples.classifier import Classifier
+from feedline.examples.policy import PointingPolicy
+from feedline.examples.relations import RelationNetwork
+from feedline.examples.spoken_digits import SpeechClassifier
+from feedline.transfer import map_tensors
+
+ROUNDS = 3
+ON_GPU = torch.cuda.is_available()
+STEPS = 200 if ON_GPU else 20
+
+
+def run(folder: Path) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    rows = []
+    for name, (model, data) in examples(folder).items():
+        replayed = model is Automaton
+        timings = [(_fit(model(), data(), replayed), replayed or _fit(model(), _ready(data()))) for _ in range(ROUNDS)]
+        seconds, waiting = (statistics.median(values) for values in zip(*(own for own, _ in timings), strict=True))
+        slowdown = "" if replayed else f"{statistics.median(own[0] / ready[0] for own, ready in timings):.2f}x"
+        rows.append([name, f"{1000 * seconds:.1f} ms", f"{waiting:.1%}", slowdown])
+    header = ["Example", "A step", "Waiting for data", "Step time over that on ready-made batches"]
+    print_table(
+        f"Training on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}, with default workers", header, rows
+    )
+
+
+def examples(folder: Path) -> dict[str, tuple[Callable[[], LightningModule], Callable[..., DataModule]]]:
+    """The models and batch sizes of the shipped configs, on generated data."""
+    images = {"train": image_data.raw_database(folder, 50_000), "mean": 128, "std": 64, "pad": 4, "crop": 32}
+    images |= {"mirror": True, "batch_size": 128}
+    clips, root = sequences.corpus(folder, 9000), episodes.episode_root(folder, 10 * episodes.COUNT)
+    scenes, cache = generate_scenes("identification"), folder / "packs"
+    cases: dict[str, Any] = {
+        "Images": (_TenClasses, lambda: LMDBDataModule(**images)),
+        "Speech": (
+            SpeechClassifier,
+            lambda: SequenceDataModule(train=clips, labels=r"(\d)$", bucket=True, cache_dir=cache),
+        ),
+        "Scenes": (RelationNetwork, lambda: SceneDataModule(train=scenes, batch_size=128)),
+        "Episodes, of 128x128 pixels": (PointingPolicy, lambda: episodes.module(root, num_workers=None)),
+        "Voxels, with replay": (Automaton, lambda: voxels.module(folder, 1000)),
+    }
+    if ON_GPU:
+        cases["Images, streamed"] = _TenClasses, lambda: LMDBDataModule(**images, resident=False)
+        cases["Episodes, streamed"] = PointingPolicy, lambda: episodes.module(root, num_workers=None, resident=False)
+    return cases
+
+
+class _TenClasses(Classifier):
+    """The generated labels are record numbers."""
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return batch | {"label": batch["label"] % 10}
+
+
+def _ready(data: DataModule) -> list[Any]:
+    """The step with no loading at all, which shows whether builder threads take cores from the model."""
+    device = "cuda" if ON_GPU else "cpu"
+    batches = [map_tensors(lambda tensor: tensor.to(device), batch) for batch in islice(data.train_dataloader(), 20)]
+    return batches * (3 * STEPS // len(batches))
+
+
+def _fit(model: LightningModule, data: Any, replayed: bool = False) -> tuple[float, float]:
+    """The seconds a step and the share spent waiting, over the second half of a run."""
+
+    class Clock(Callback):
+        def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+            if trainer.global_step % STEPS == 0:
+                torch.cuda.synchronize() if ON_GPU else None
+                times.append(time.perf_counter())
+
+    times: list[float] = []
+    callbacks = [SummarizeEvery(STEPS, verbose=False), Clock(), *[ReplayBuffer(256, max_phase=10)] * replayed]
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = Trainer(max_steps=2 * STEPS, devices=1, callbacks=callbacks, limit_val_batches=0, **quiet)
+    trainer.fit(
+        model, data if isinstance(data, DataModule) else torch.utils.data.DataLoader(data, None, collate_fn=dict)
+    )
+    return (times[1] - times[0]) / STEPS, float(trainer.callback_metrics["summary/data_wait_share"])

@@ -1,0 +1,107 @@
+"""Image batches finished on a device, from bytes that are kept there or sent along."""
+
+import math
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feedline.datamodules.images.geometry import Size, window_lines
+from feedline.device_builder import DeviceBuilder, NotFlatError, pick_pixels
+from feedline.draws import Draws
+from feedline.scan import scan
+from feedline.transfer import staging, upload
+
+if TYPE_CHECKING:
+    from feedline.datamodules.images.dataset import ImageDataset
+
+_VALUES_AT_ONCE = 2**24
+
+
+class ImageBuilder(DeviceBuilder):
+    dataset: "ImageDataset"
+    _stored: Tensor | None = None
+    """[members, C, H, W]: resized, in output channel order."""
+    _labels: np.ndarray
+
+    def resident_bytes(self) -> int:
+        return math.prod(self._stored_shape) * self._stored_type.itemsize
+
+    def load(self, workers: int) -> None:
+        stored = torch.empty(self._stored_shape, dtype=self._stored_type, device=self.device)
+        labels: list[Any] = []
+        for images, chunk_labels in scan(self._whole_images, self.members, workers, "Loading images"):
+            stored[len(labels) : len(labels) + len(images)] = images
+            labels += list(chunk_labels)
+        self._stored, self._labels = stored, np.array(labels, object if self.dataset.records.has_text_labels else int)
+        self.samples_at_once = _VALUES_AT_ONCE // (stored.shape[1] * math.prod(self.dataset.size))
+
+    def prepare(self, indices: np.ndarray, draws: Draws | None) -> dict[str, Any]:
+        dataset = self.dataset
+        if self._stored is None:
+            gathered = dataset.gather(indices, draws)
+            sizes, labels = gathered.images[:, 1:], gathered.labels
+            windows = dataset.windows(indices, sizes, draws)
+            parts = {"pixels": dataset.cut(gathered, windows, dataset.size, partial(staging, device=self.device))}
+        else:
+            picks = self.rows_of(indices)
+            sizes, labels = np.tile(self._stored.shape[2:], (len(indices), 1)), self._labels[picks]
+            windows = dataset.windows(indices, sizes, draws)
+            parts = {"picks": torch.from_numpy(picks)}
+        if "picks" in parts or self._pads or dataset.per_pixel:
+            parts["lines"] = torch.from_numpy(window_lines(sizes, windows, *dataset.size))
+        return {"index": torch.from_numpy(indices), **parts, **dataset.label_field(labels)}
+
+    def finish(self, parts: dict[str, Any]) -> dict[str, Any]:
+        output = self.dataset.output
+        if "lines" in parts:
+            rows, columns = parts["lines"].split(self.dataset.size, 1)
+        pixels = parts["pixels"] if self._stored is None else pick_pixels(self._stored, parts["picks"], rows, columns)
+        if output.dtype == torch.uint8:
+            image = pixels.contiguous(memory_format=output.memory_format)
+        else:
+            mean, factor = self._terms
+            if self.dataset.per_pixel:
+                mean, factor = (pick_pixels(table[None], 0, rows, columns) for table in (mean, factor))
+            image = torch.empty_like(pixels, dtype=output.dtype, memory_format=output.memory_format)
+            torch.mul(pixels - mean, factor, out=image)  # two float32 roundings, as in the kernel, then the cast
+        if self._pads:
+            image.masked_fill_((rows < 0)[:, None, :, None] | (columns < 0)[:, None, None, :], output.pad_value)
+        return {"index": parts["index"], "image": image} | ({"label": parts["label"]} if "label" in parts else {})
+
+    @property
+    def _pads(self) -> bool:
+        return self.training and self.dataset.geometry.pad > 0
+
+    @cached_property
+    def _terms(self) -> list[Tensor]:
+        return [upload(torch.from_numpy(values), self.device) for values in self.dataset.terms]
+
+    @property
+    def _stored_type(self) -> torch.dtype:
+        return torch.float32 if self.dataset.records.has_float_pixels else torch.uint8
+
+    @cached_property
+    def _stored_shape(self) -> tuple[int, ...]:
+        geometry, records = self.dataset.geometry, self.dataset.records
+        if self.training and geometry.random_resized_crop:
+            raise NotFlatError("random_resized_crop resamples each image on the host")
+        first, *others = {geometry.resized_size(size) for size in records.probed_sizes.values()}
+        if others:
+            raise _mixed_sizes(first, others[0])
+        return len(self.members), records.channels, *first
+
+    def _whole_images(self, indices: np.ndarray) -> tuple[Tensor, Any]:
+        gathered, size = self.dataset.gather(indices, None), (self._stored_shape[2], self._stored_shape[3])
+        if (odd := (gathered.images[:, 1:] != size).any(1)).any():
+            raise _mixed_sizes(size, gathered.images[odd.argmax(), 1:])
+        if gathered.itemsize > self._stored_type.itemsize:
+            raise NotFlatError("some records hold bytes and some floats")
+        windows = np.zeros((len(indices), 3), np.int64)
+        return self.dataset.cut(gathered, windows, size, self.dataset.empty), gathered.labels
+
+
+def _mixed_sizes(one: Size, other: Any) -> NotFlatError:
+    return NotFlatError(f"its images have several sizes, such as {one[0]}x{one[1]} and {other[0]}x{other[1]} pixels")

@@ -1,0 +1,63 @@
+"""What a source implements to have its batches finished on a device."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feedline.draws import Draws
+
+
+class NotFlatError(Exception):
+    """The samples cannot be kept as one array. The message is a clause that says why."""
+
+
+class DeviceBuilder(ABC):
+    """`BatchDataset.build` in two halves, with the same result bit for bit on any device.
+
+    Until `load` is called, `prepare` sends each batch's compact values along.
+
+    Args:
+        training: Whether its batches are augmented.
+    """
+
+    samples_at_once = 0
+    """Once loaded, consecutive batches up to this many samples are built as one and then cut apart."""
+
+    def __init__(self, split: Any, device: torch.device, *, training: bool) -> None:
+        self._split, self.dataset, self.device, self.training = split, split.dataset, device, training
+
+    @cached_property
+    def members(self) -> np.ndarray:
+        """The stored positions of the split's samples, sorted."""
+        return np.unique(self._split.all_stored_positions())
+
+    @abstractmethod
+    def resident_bytes(self) -> int:
+        """What `load` would take. Either may raise `NotFlatError`."""
+
+    @abstractmethod
+    def load(self, workers: int) -> None:
+        """Copy the members to the device, in their compact types."""
+
+    @abstractmethod
+    def prepare(self, indices: np.ndarray, draws: Draws | None) -> dict[str, Any]:
+        """On the host, on any thread: the parts that `finish` needs."""
+
+    @abstractmethod
+    def finish(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """From those parts on the device, in whole-batch operations that do not wait for it."""
+
+    def rows_of(self, indices: np.ndarray) -> np.ndarray:
+        """Where stored positions are among the members."""
+        return self.members.searchsorted(indices)
+
+
+def pick_pixels(images: Tensor, picks: Tensor | int, rows: Tensor, columns: Tensor) -> Tensor:
+    """[B, C, h, w] from [N, C, H, W]: of each pick [B], those rows [B, h] and columns [B, w]. One operation."""
+    picks = picks.view(-1, 1, 1, 1) if isinstance(picks, Tensor) else picks
+    planes = torch.arange(images.shape[1], device=images.device).view(-1, 1, 1)
+    return images[picks, planes, rows[:, None, :, None], columns[:, None, None, :]]

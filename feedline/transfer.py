@@ -1,0 +1,84 @@
+"""Copies to a GPU that never make the host wait."""
+
+import ctypes
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feedline.ragged import Ragged
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Through dicts, lists, tuples and `Ragged`. Other objects stay as they are, for Lightning to move."""
+    kind = type(value)
+    if kind is Tensor:
+        return change(value)
+    if kind is dict:
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if kind is Ragged:
+        return Ragged.unchecked(change(value.values), change(value.counts))
+    if kind in (list, tuple) and value and not isinstance(value[0], str):
+        return kind(map_tensors(change, item) for item in value)
+    return value
+
+
+def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory to fill and then upload. torch reuses pinned memory only once its copies are done."""
+    return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_pinned():
+        return tensor
+    if not tensor.is_contiguous() or tensor.requires_grad or tensor.is_complex():
+        return tensor.pin_memory()
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)  # torch would start a team of threads for it
+    return copy
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """In the order of the current stream."""
+    return pinned(tensor).to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def one_ahead(staged: Generator[Any], finish: Callable[[Any], Any], device: torch.device) -> Generator[Any]:
+    """Upload and finish each batch on a side stream, while the caller's stream works on the one before."""
+    side = _side_stream(device)
+
+    def start() -> tuple[Any, Any]:
+        try:
+            parts = next(staged)
+        except Exception as error:  # it waits for its turn, and so does the end
+            return error, None
+        with side:
+            return finish(map_tensors(partial(Tensor.to, device=device, non_blocking=True), parts)), side.record_event()
+
+    with closing(staged):
+        side.wait_stream(torch.cuda.current_stream(device))  # for whatever `finish` reads
+        batch, ready = start()
+        while ready is not None:
+            user = torch.cuda.current_stream(device)
+            user.wait_event(ready)
+            # Or the side stream would reuse a freed batch's memory while steps that read it are still queued.
+            map_tensors(partial(_keep_for, user), batch)
+            current, (batch, ready) = batch, start()
+            yield current
+        if not isinstance(batch, StopIteration):
+            raise batch
+
+
+def _keep_for(stream: Any, tensor: Tensor) -> Tensor:
+    if tensor.layout == torch.strided:
+        tensor.record_stream(stream)
+    return tensor
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """Only one, as each stream has a memory pool of its own."""
+    return torch.cuda.Stream(device)
