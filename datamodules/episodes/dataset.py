@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from feedline.columns import Column
-from feedline.datamodules.episodes.episode import COLOUR_OF_BYTE, POSE_WIDTH
+from feedline.datamodules.episodes.episode import POSE_WIDTH
 from feedline.datamodules.episodes.instructions import Instructions
 from feedline.datamodules.episodes.kernel import gather
 from feedline.datamodules.episodes.on_device import EpisodeBuilder
@@ -73,7 +73,6 @@ class EpisodeDataset(BatchDataset):
         self.episodes = np.repeat(np.arange(len(found)), chunks)
         self.starts = _count_within(chunks) * self.length
         self.counts = np.minimum(self.lengths[self.episodes] - self.starts, self.length)
-        self._colours = COLOUR_OF_BYTE / 2 + 0.5 if options.unit_rgb else COLOUR_OF_BYTE
         self._rgb_memory, self._point_memory = MemoryPool(), MemoryPool()
 
     @property
@@ -91,13 +90,9 @@ class EpisodeDataset(BatchDataset):
         starts = plan.places[plan.counts.cumsum() - plan.counts].tolist()
         for sample, (start, end) in enumerate(zip(starts, [*starts[1:], plan.slots], strict=True)):
             rgb, points = self.frames(indices[sample])
-            view, padding = (plan.rows[sample], plan.columns[sample]), slice(start + len(rgb), end)
-            if rgb.dtype == np.uint8:
-                gather(rgb, *view, self._colours, rgbs[start:])
-            else:
-                gather(rgb / 2 + 0.5 if self.options.unit_rgb else rgb, *view, None, rgbs[start:])
-            gather(points, *view, None, pcds[start:])
-            rgbs[start : padding.start, :, 3:] = rgbs[padding] = pcds[padding] = 0
+            view = plan.rows[sample], plan.columns[sample]
+            gather(rgb, *view, self.options.unit_rgb, rgbs[start:end])
+            gather(points, *view, False, pcds[start:end])
         rgbs.reshape(-1)[plan.marks] = 1
         fields |= {"rgbs": torch.from_numpy(rgbs), "pcds": torch.from_numpy(pcds)}
         return self.assemble(fields | self.instruction_field(plan))

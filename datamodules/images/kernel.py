@@ -15,14 +15,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from feedline.intrinsics import BYTE, FLOAT, INDEX, finish_stores, prefetch_for_one_use, store_past_cache
 from feedline.jit import jit
 from feedline.memory import CACHE_LINE
 
 LANES = 32
 """The most pixels converted at once."""
 
-_BYTE, _INDEX, _FLOAT = ir.IntType(8), ir.IntType(32), ir.FloatType()
-_ELEMENT_OF_SIZE = {1: _BYTE, 4: _FLOAT}
+_ELEMENT_OF_SIZE = {1: BYTE, 4: FLOAT}
 
 
 class Variant(NamedTuple):
@@ -88,7 +88,7 @@ def compile_kernel(variant: Variant) -> Callable[..., None]:
         slack = (margin + 1) * source_pixel
         spare = np.empty(0, np.uint8)
         for n in range(count):  # each record has a page of its own, and these look-ups overlap
-            _prefetch(images[n, 0])
+            prefetch_for_one_use(images[n, 0])
 
         for n in range(count):
             image, rows, columns = images[n, 0], images[n, 1], images[n, 2]
@@ -97,7 +97,7 @@ def compile_kernel(variant: Variant) -> Callable[..., None]:
             stop = max(min(rows - top, height), first)
             # Records are scattered over memory, so the next one is fetched while this one is converted.
             upcoming = images[min(n + 1, count - 1), 0]
-            _prefetch(upcoming + channels * rows * columns * source_size - 1)
+            prefetch_for_one_use(upcoming + channels * rows * columns * source_size - 1)
 
             # Rows are read at full width and masked. Where that would leave the image, read a roomier copy.
             first_read = (top + first) * columns + left
@@ -114,10 +114,10 @@ def compile_kernel(variant: Variant) -> Callable[..., None]:
                 target = batch + n * channels * height * width * target_size
                 target += channel * (height * width if target_step == 1 else 1) * target_size
                 for y in range(first):
-                    _prefetch(upcoming + source + y * columns * source_pixel)
+                    prefetch_for_one_use(upcoming + source + y * columns * source_pixel)
                     _pad_row(name, target + y * width * target_pixel, padding)
                 for y in range(stop, height):
-                    _prefetch(upcoming + source + y * columns * source_pixel)
+                    prefetch_for_one_use(upcoming + source + y * columns * source_pixel)
                     _pad_row(name, target + y * width * target_pixel, padding)
 
                 for y in range(first, stop):
@@ -125,14 +125,14 @@ def compile_kernel(variant: Variant) -> Callable[..., None]:
                     table = channel * mean.shape[1] * mean.shape[2]
                     if per_pixel:
                         table += (margin + top + y) * mean.shape[2] + margin + left
-                    _prefetch(upcoming + source + y * columns * source_pixel)
+                    prefetch_for_one_use(upcoming + source + y * columns * source_pixel)
                     for run in range(0, width, lanes):
                         x = min(run, width - lanes)  # the last run overlaps the one before
                         entry = 4 * (table + x if per_pixel else table)
                         write = target + (y * width + (width - lanes - x if mirror else x)) * target_pixel
                         addresses = (image + row + x * source_pixel, means + entry, factors + entry, write)
                         _convert(name, addresses, left + x, columns, mirror, padding)
-        _finish_stores()
+        finish_stores()
 
     return jit(fill, nogil=True, variant=f"_{name}")
 
@@ -153,11 +153,11 @@ def _convert(_: Any, name: Any, addresses: Any, column: Any, columns: Any, mirro
         pixels = _pick(builder, values, [lane * step for lane in order])
         if variant.target_size == 4:
             if variant.source_size == 1:
-                pixels = builder.uitofp(pixels, ir.VectorType(_FLOAT, lanes))
+                pixels = builder.uitofp(pixels, ir.VectorType(FLOAT, lanes))
             entries = order if variant.per_pixel else [0] * lanes
-            pixels = builder.fsub(pixels, _pick(builder, _load(builder, mean, _FLOAT, lanes), entries))
-            pixels = builder.fmul(pixels, _pick(builder, _load(builder, factor, _FLOAT, lanes), entries))
-        places = builder.add(_repeat(builder, column, lanes), ir.VectorType(_INDEX, lanes)(list(order)))
+            pixels = builder.fsub(pixels, _pick(builder, _load(builder, mean, FLOAT, lanes), entries))
+            pixels = builder.fmul(pixels, _pick(builder, _load(builder, factor, FLOAT, lanes), entries))
+        places = builder.add(_repeat(builder, column, lanes), ir.VectorType(INDEX, lanes)(list(order)))
         on_image = builder.icmp_unsigned("<", places, _repeat(builder, columns, lanes))  # negatives wrap
         pixels = builder.select(on_image, pixels, _padding(builder, variant, padding, lanes))
         _store(builder, variant, pixels, write)
@@ -188,36 +188,12 @@ def _pad_row(_: Any, name: Any, write: Any, padding: Any) -> Any:
 
 
 @intrinsic
-def _finish_stores(_: Any) -> Any:
-    """Stores that bypass the cache reach other threads in no fixed order without a fence."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), generate
-
-
-@intrinsic
 def _copy(_: Any, source: Any, target: Any, size: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        source, target = (builder.inttoptr(address, _BYTE.as_pointer()) for address in arguments[:2])
+        source, target = (builder.inttoptr(address, BYTE.as_pointer()) for address in arguments[:2])
         cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
-
-
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    """A hint to the cache. It never faults, whatever the address."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        pointer = builder.inttoptr(arguments[0], _BYTE.as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INDEX, _INDEX, _INDEX])
-        for_reading, used_once, data_cache = _INDEX(0), _INDEX(0), _INDEX(1)
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [pointer, for_reading, used_once, data_cache])
-
-    return types.void(types.int64), generate
 
 
 def _load(builder: Any, address: Any, element: Any, count: int) -> Any:
@@ -226,26 +202,27 @@ def _load(builder: Any, address: Any, element: Any, count: int) -> Any:
 
 
 def _pick(builder: Any, vector: Any, lanes: range | list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_INDEX, len(lanes))(list(lanes)))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(INDEX, len(lanes))(list(lanes)))
 
 
 def _repeat(builder: Any, value: Any, count: int) -> Any:
-    single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _INDEX(0))
+    single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INDEX(0))
     return _pick(builder, single, [0] * count)
 
 
 def _padding(builder: Any, variant: Variant, value: Any, count: int) -> Any:
-    return _repeat(builder, builder.fptoui(value, _BYTE) if variant.target_size == 1 else value, count)
+    return _repeat(builder, builder.fptoui(value, BYTE) if variant.target_size == 1 else value, count)
 
 
 def _store(builder: Any, variant: Variant, vector: Any, address: Any) -> None:
     step = variant.target_step
     if step == 1:
-        store = builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
+        whole = builder.inttoptr(address, vector.type.as_pointer())
         if variant.bypasses_cache:
-            store.align = CACHE_LINE
-            store.set_metadata("nontemporal", builder.module.add_metadata([_INDEX(1)]))
+            store_past_cache(builder, vector, whole, CACHE_LINE)
+        else:
+            builder.store(vector, whole, align=1)
         return
     pointer = builder.inttoptr(address, vector.type.element.as_pointer())
     for lane in range(vector.type.count):
-        builder.store(builder.extract_element(vector, _INDEX(lane)), builder.gep(pointer, [_INDEX(lane * step)]))
+        builder.store(builder.extract_element(vector, INDEX(lane)), builder.gep(pointer, [INDEX(lane * step)]))

@@ -31,7 +31,7 @@ IMAGE_OPTIONS = {
 EPISODE_OPTIONS = {
     "hiveformer": {"instructions": "words.pkl", "max_episode_length": 2},
     "descendants": {"unit_rgb": True, "gripper_map": False, "ragged": True, "trajectories": True, "pack": False},
-    "floats": {"unit_rgb": True},
+    "floats": {"unit_rgb": True, "rescale": (0.3, 2)},
 }
 
 
@@ -74,7 +74,7 @@ def test_images(case, device, resident, tmp_path):
 @pytest.mark.parametrize(("device", "resident"), ROUTES)
 @pytest.mark.parametrize("case", EPISODE_OPTIONS)
 def test_episodes(case, device, resident, tmp_path):
-    episodes = write_root(tmp_path, [3, 1, 2] * 3, size=(9, 14))
+    episodes = write_root(tmp_path, [3, 1, 2] * 3, size=(9, 14 if case == "hiveformer" else 32))
     if case == "floats":
         episodes[1][1][0][:, 0] *= 0.3
         save_npy(tmp_path / "task+0/ep1.npy", episodes[1])

@@ -55,7 +55,11 @@ def recipe(images, scale, top, left):
 
 
 @settings(max_examples=40)
-@given(size=st.tuples(st.integers(6, 40), st.integers(6, 40)), scale=st.floats(0.7, 1.3), seed=st.integers(0, 99))
+@given(
+    size=st.tuples(st.integers(6, 40), st.integers(6, 40) | st.sampled_from([16, 32, 48])),
+    scale=st.floats(0.7, 1.3),
+    seed=st.integers(0, 99),
+)
 def test_augmentation_is_torchvisions_and_keeps_one_mark(tmp_path_factory, size, scale, seed):
     root = tmp_path_factory.mktemp("root")
     items = episode_items(2, size, seed)

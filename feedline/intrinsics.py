@@ -1,0 +1,48 @@
+"""Processor instructions for kernels that write large batches.
+
+numba's cache notices changes to a kernel's own file only, so clear `__pycache__` after changing this one.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+BYTE, INDEX, FLOAT = ir.IntType(8), ir.IntType(32), ir.FloatType()
+
+
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def prefetch(_: Any, address: Any) -> Any:
+        """A hint to the cache. It never faults, whatever the address."""
+
+        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+            pointer = builder.inttoptr(arguments[0], BYTE.as_pointer())
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type, INDEX, INDEX, INDEX])
+            for_reading, data_cache = INDEX(0), INDEX(1)
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            builder.call(function, [pointer, for_reading, INDEX(locality), data_cache])
+
+        return types.void(types.int64), generate
+
+    return prefetch
+
+
+prefetch, prefetch_for_one_use = _prefetcher(3), _prefetcher(0)
+
+
+@intrinsic
+def finish_stores(_: Any) -> Any:
+    """Stores that bypass the cache reach other threads in no fixed order without a fence."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+def store_past_cache(builder: Any, vector: Any, pointer: Any, alignment: int) -> None:
+    store = builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=alignment)
+    store.set_metadata("nontemporal", builder.module.add_metadata([INDEX(1)]))
