@@ -10,10 +10,10 @@ from typing import Any
 
 import lmdb
 import psutil
-from lmdb.verify import VerifyError, verify
 
 from feedline.arguments import as_path
 from feedline.errors import DataError
+from feedline.lmdb_index import index_damage
 
 # The lmdb package refuses to open a file twice in a process, and a forked child inherits that. So
 # all readers share one handle, which a child can go on using because locking is off.
@@ -91,20 +91,14 @@ class LMDBFile:
             raise DataError(f"{self.path} changed while this process had it open. Let its writer finish, then restart.")
 
     def _check_whole(self, file: Path) -> None:
-        """A truncated file opens, then kills the process with SIGBUS when a missing page is read."""
-        expected = (self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"]
-        if self._size >= expected:
-            return
-        try:
-            sound = not verify(str(file))  # free pages at the end may rightly be missing
-        except VerifyError:
-            sound = False
-        if not sound:
+        page_size = self._environment.stat()["psize"]
+        expected = (self._environment.info()["last_pgno"] + 1) * page_size
+        if damage := index_damage(file, page_size):
             self._environment.close()
-            raise DataError(
-                f"{file} is truncated: it has {self._size:,} bytes and its header counts {expected:,}. "
-                "Copy or download it again."
-            )
+            fault = f"has a damaged index ({damage})"
+            if self._size < expected:  # which a sound file may be too, if it lacks only free pages
+                fault = f"is truncated: it has {self._size:,} bytes and its header counts {expected:,}"
+            raise DataError(f"{file} {fault}. Copy or download it again.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_lmdb, (self.path,)

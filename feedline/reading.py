@@ -1,5 +1,6 @@
 """Turning whatever goes wrong with a file into a `DataError` that names it."""
 
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -9,6 +10,12 @@ from pathlib import Path
 from feedline.errors import DataError, FeedlineError
 
 MOST_FILE_BYTES = 2**31
+DAMAGE = (
+    *(OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error),
+    *(SyntaxError, tokenize.TokenError, TypeError, OverflowError),  # from NumPy, on a damaged NPY header
+    RuntimeError,  # from zipfile, on flags that it does not support
+)
+"""What libraries raise for a damaged file."""
 
 
 @contextmanager
@@ -22,5 +29,5 @@ def reading(path: Path, most_bytes: float = MOST_FILE_BYTES, *, name: str | None
         raise
     except FileNotFoundError as error:
         raise DataError(f"There is no file at {error.filename or path}. Check the path.") from error
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except DAMAGE as error:
         raise DataError(f"Cannot use {name or path}: {error}. Repair or remove it.") from error

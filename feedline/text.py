@@ -5,20 +5,18 @@ from pathlib import Path
 import webencodings
 
 from feedline.errors import DataError
-
-MOST_TEXT_BYTES = 2**31
+from feedline.reading import reading
 
 
 def read_text(path: Path, *, errors: str = "strict") -> str:
     """UTF-8, or what a byte order mark says, with every line break as `\\n`."""
-    try:
-        if path.stat().st_size > MOST_TEXT_BYTES:
-            raise DataError(f"{path} is larger than the limit of {MOST_TEXT_BYTES:,} bytes for a text file.")
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors)
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from error
+    with reading(path):
+        try:
+            text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors)
+        except UnicodeDecodeError as error:
+            raise DataError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from error
+    if errors == "strict" and "\0" in text:
+        raise DataError(f"{path} holds zero bytes, so it is damaged or not UTF-8 text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -14,8 +14,8 @@ from torchvision import datasets, transforms
 from feedline import ConfigError, generators
 from feedline.callbacks import RandomState, TestEvery, ValidateEvery, VisualizeEvery
 from feedline.datamodules import DatasetDataModule
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import image_file, random_images
-from support.training import quiet_trainer
 
 
 class Dice:

@@ -2,7 +2,6 @@
 
 import io
 import math
-import tokenize
 from typing import Any
 
 import numpy as np
@@ -33,11 +32,8 @@ def load_pickled(content: bytes) -> Any:
             raise ValueError(f"its Blosc block is damaged ({error})") from error
     stream = io.BytesIO(content)
     if content.startswith(_NPY):
-        try:
-            np.lib.format.read_magic(stream)
-            _, _, dtype = np.lib.format.read_array_header_1_0(stream)
-        except (SyntaxError, TypeError, tokenize.TokenError) as error:
-            raise ValueError(f"its NPY header is damaged ({error})") from error
+        np.lib.format.read_magic(stream)
+        _, _, dtype = np.lib.format.read_array_header_1_0(stream)
         if not dtype.hasobject:
             raise ValueError(f"it holds a plain array of {dtype}, not an array of objects")
     return load_with_arrays(stream)

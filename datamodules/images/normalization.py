@@ -9,8 +9,7 @@ import numpy as np
 
 from feedline.datamodules.images.caffe import parse_blob
 from feedline.errors import ConfigError, DataError
-
-_MOST_FILE_BYTES = 2**31  # protobuf's own limit
+from feedline.reading import DAMAGE, MOST_FILE_BYTES
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statis
     error = DataError if from_file else ConfigError
     try:
         values = _load(Path(argument).expanduser()) if from_file else np.asarray(argument, np.float64)
-    except (OSError, ValueError, TypeError) as problem:
+    except DAMAGE as problem:
         raise error(
             f"Cannot use {origin}: {problem}. Give a number, one for each channel, 'compute', or a "
             ".binaryproto or .npy file."
@@ -73,8 +72,8 @@ def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statis
 
 
 def _load(path: Path) -> np.ndarray:
-    if path.stat().st_size > _MOST_FILE_BYTES:
-        raise ValueError(f"it is larger than the limit of {_MOST_FILE_BYTES:,} bytes")
+    if path.stat().st_size > MOST_FILE_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_FILE_BYTES:,} bytes")
     if path.suffix.lower() != ".npy":
         return parse_blob(path.read_bytes())
     # Mapping never unpickles, and allocates nothing for a shape that the file cannot back.

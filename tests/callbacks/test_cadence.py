@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from feedline import ConfigError
 from feedline.callbacks import EmptyCacheEvery, RandomState, SummarizeEvery, TestEvery, ValidateEvery, VisualizeEvery
+from feedline.testing.probe import quiet_trainer
 from support.models import MemoryLogger, Noisy
-from support.training import Recorder, quiet_trainer
+from support.training import Recorder
 
 
 class CountedEmptying(EmptyCacheEvery):

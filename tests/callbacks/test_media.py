@@ -17,9 +17,9 @@ from feedline import ConfigError
 from feedline.callbacks import SummarizeEvery, TestEvery, ValidateEvery, VisualizeEvery
 from feedline.media import Audio, Image, PointCloud, Table, Video
 from feedline.media_files import safe_name
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import pillow_pixels
 from support.models import Noisy
-from support.training import quiet_trainer
 from support.wandb_runs import history
 
 RAMP = torch.linspace(0, 1, 48).reshape(3, 4, 4)

@@ -9,8 +9,9 @@ from torchmetrics import CatMetric, MetricCollection
 from torchmetrics.classification import MulticlassPrecision, MulticlassRecall
 
 from feedline.callbacks import SummarizeEvery, TestEvery, ValidateEvery
+from feedline.testing.probe import quiet_trainer
 from support.models import MemoryLogger, Noisy
-from support.training import Recorder, quiet_trainer
+from support.training import Recorder
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ from torch.utils.data import DataLoader
 
 from feedline.callbacks import RandomState, SummarizeEvery, TestEvery, ValidateEvery, VisualizeEvery
 from feedline.datamodules import LMDBDataModule
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import random_images, write_datums
 from support.models import MemoryLogger, Noisy
 from support.ranks import on_two_ranks
-from support.training import quiet_trainer
 
 
 class Scored(Noisy):

@@ -25,11 +25,12 @@ from feedline.datamodules import (
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes
-from support.batches import plain
+from feedline.testing import plain
+from feedline.testing.probe import quiet_trainer
 from support.chains import Grower, SetDataModule
 from support.episodes import write_root
 from support.lmdbs import datum, random_images, write_datums, write_entries
-from support.training import Recorder, builder_threads, quiet_trainer
+from support.training import Recorder, builder_threads
 
 pytestmark = pytest.mark.cuda
 
@@ -170,7 +171,7 @@ def test_replay_lives_on_the_gpu_waits_once_a_step_and_resumes_without_one(tmp_p
     script = """
 from feedline.callbacks import ReplayBuffer
 from support.chains import Grower, SetDataModule
-from support.training import quiet_trainer
+from feedline.testing.probe import quiet_trainer
 for name in ("cuda", "cpu"):
     trainer = quiet_trainer(max_steps=24, callbacks=[ReplayBuffer(8, settle_steps=0)])
     trainer.fit(model := Grower(), SetDataModule(train=[1, 2, 3] * 5, batch_size=4), ckpt_path=f"{name}.ckpt")

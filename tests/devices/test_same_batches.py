@@ -8,10 +8,11 @@ import torch
 
 from feedline import ConfigError, residency
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule
-from support.batches import plain
+from feedline.testing import plain
+from feedline.testing.probe import quiet_trainer
 from support.episodes import save_npy, write_root
 from support.lmdbs import image_file, random_images, write_datums, write_entries
-from support.training import Recorder, quiet_trainer
+from support.training import Recorder
 
 on_cuda = pytest.mark.cuda
 ROUTES = [("cpu", True), pytest.param("cuda", True, marks=on_cuda), pytest.param("cuda", False, marks=on_cuda)]

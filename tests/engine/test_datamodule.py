@@ -6,7 +6,8 @@ from torch.utils.data import DataLoader
 
 from feedline import ConfigError
 from feedline.datamodules import LMDBDataModule
-from support.training import Recorder, quiet_trainer
+from feedline.testing.probe import quiet_trainer
+from support.training import Recorder
 
 
 def stored(data, split):

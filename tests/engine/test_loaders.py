@@ -11,8 +11,9 @@ from lightning.pytorch import Callback, seed_everything
 
 from feedline import ConfigError
 from feedline.memory import MemoryPool
+from feedline.testing.probe import quiet_trainer
 from feedline.workers import map_on_threads
-from support.training import Recorder, builder_threads, quiet_trainer
+from support.training import Recorder, builder_threads
 
 
 def contents(batches):

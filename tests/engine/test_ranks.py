@@ -4,9 +4,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from feedline import ConfigError
 from feedline.datamodules import LMDBDataModule
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import random_images, write_datums
 from support.ranks import on_two_ranks
-from support.training import Recorder, quiet_trainer
+from support.training import Recorder
 
 
 def module(folder, **options):

@@ -6,8 +6,9 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from feedline import ConfigError
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import random_images, write_datums
-from support.training import Recorder, quiet_trainer
+from support.training import Recorder
 
 
 def checkpoints(folder, **when):

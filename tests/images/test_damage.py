@@ -10,8 +10,9 @@ import pytest
 
 from feedline import DataError
 from feedline.datamodules import LMDBDataModule
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import datum, image_file, random_images, write_datums, write_entries
-from support.training import Recorder, quiet_trainer
+from support.training import Recorder
 
 IMAGES = random_images(20, (3, 32, 32))
 

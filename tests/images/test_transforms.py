@@ -13,8 +13,9 @@ from torchvision.transforms import RandomResizedCrop, functional
 
 from feedline import ConfigError, DataError
 from feedline.datamodules import CIFAR10DataModule, LMDBDataModule
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import image_file, random_images, write_datums
-from support.training import Recorder, quiet_trainer
+from support.training import Recorder
 
 
 def legal_crops(image, size, pad=0, pad_value=0, mirror=False):

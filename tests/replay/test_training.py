@@ -7,10 +7,11 @@ from torch.utils.data import DataLoader
 from feedline import ConfigError
 from feedline.callbacks import ReplayBuffer, SummarizeEvery, TestEvery, ValidateEvery
 from feedline.datamodules import DatasetDataModule
+from feedline.testing.probe import quiet_trainer
 from support.chains import Grower, SetDataModule
 from support.models import MemoryLogger
 from support.ranks import on_two_ranks
-from support.training import builder_threads, quiet_trainer
+from support.training import builder_threads
 
 SIZES = [1, 2, 0, 4, 3, 12, 1, 5, 2, 2, 3, 1, 4]
 

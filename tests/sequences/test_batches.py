@@ -19,9 +19,9 @@ from feedline.cli import main
 from feedline.datamodules import CombinedDataModule, Feature, SequenceDataModule
 from feedline.datamodules.sequences.labels import Labels
 from feedline.examples.spoken_digits import SpeechClassifier
+from feedline.testing.probe import quiet_trainer
 from support.models import MemoryLogger
 from support.ranks import on_two_ranks
-from support.training import quiet_trainer
 from support.wandb_runs import history
 
 

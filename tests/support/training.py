@@ -1,7 +1,7 @@
 import threading
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 
 
 class Recorder(LightningModule):
@@ -36,17 +36,6 @@ class Recorder(LightningModule):
     @property
     def indices(self):
         return [indices for indices, _ in self.seen]
-
-
-def quiet_trainer(**options):
-    defaults = {
-        "accelerator": "cpu",
-        "logger": False,
-        "enable_checkpointing": any("Checkpoint" in type(each).__name__ for each in options.get("callbacks", [])),
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    return Trainer(**defaults | options)
 
 
 def builder_threads():

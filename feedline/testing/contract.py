@@ -1,0 +1,165 @@
+import multiprocessing
+import pickle
+import socket
+import time
+from collections.abc import Callable, Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from feedline.datamodule import DataModule
+from feedline.errors import ConfigError
+from feedline.testing.probe import Probe, digest, every_step, plain, quiet_trainer, run_as_rank, sample_ids
+
+Make = Callable[..., DataModule]
+
+BATCH_SIZE = 4
+_MOST_SECONDS = 300
+
+
+class DataModuleContract:
+    """Subclass it under a name that starts with `Test`, set `module`, and write `arguments`."""
+
+    module: type[DataModule]
+    """Child processes import it and its dataset, so define them in an importable file."""
+    start_method = "spawn"
+
+    def arguments(self, folder: Path) -> dict[str, Any]:
+        """Write small data into the folder, and return the arguments that serve it.
+
+        They must give `train` with over 12 samples, one `val` set with at least 2, and one `predict` set.
+        """
+        raise NotImplementedError
+
+    @pytest.fixture
+    def given(self, tmp_path: Path) -> dict[str, Any]:
+        (folder := tmp_path / "data").mkdir()
+        return self.arguments(folder) | {"cache_dir": tmp_path / "cache", "batch_size": BATCH_SIZE, "num_workers": 0}
+
+    @pytest.fixture
+    def make(self, given: dict[str, Any]) -> Make:
+        return lambda **options: self.module(**given | options)
+
+    def test_a_pass_holds_each_sample_once_and_len_is_true(self, make: Make) -> None:
+        data = make()
+        for split in ("train", "val", "predict"):
+            loader = getattr(data, f"{split}_dataloader")()
+            for _ in range(2):
+                batches = list(loader)
+                assert len(batches) == len(loader)
+                assert sorted(_ids(batches)) == sorted(set(_stored_ids(data, split)))
+                assert len(_ids(batches)) == len(data.dataset(split))
+
+    def test_batches_are_dicts_with_index_first_and_one_item_a_sample(self, make: Make) -> None:
+        batch = next(iter(make().train_dataloader()))
+        assert next(iter(batch)) == "index" and batch["index"].dtype == torch.int64
+        assert {len(values) for values in batch.values()} == {BATCH_SIZE}
+
+    def test_passes_differ_and_evaluation_does_not(self, make: Make) -> None:
+        train, val = (data := make()).train_dataloader(), data.val_dataloader()
+        assert _ids(train) != _ids(train)
+        assert _digests(val) == _digests(val) == _digests(make(seed=5).val_dataloader())
+
+    def test_a_partial_pass_leaves_a_clean_start(self, make: Make) -> None:
+        for name in ("train_dataloader", "val_dataloader"):
+            next(iter(loader := getattr(make(num_workers=2), name)()))
+            assert _digests(loader) == _digests(getattr(make(), name)())
+
+    def test_the_worker_count_changes_nothing_and_kept_batches_stay(self, make: Make) -> None:
+        expected = _digests(chain(*[make().train_dataloader()] * 2))
+        for workers in (1, 3):
+            assert _digests(list(chain(*[make(num_workers=workers).train_dataloader()] * 2))) == expected
+
+    def test_collated_samples_equal_the_fast_batch(self, make: Make) -> None:
+        data = make()
+        for split in ("train", "val"):
+            indices = [len(samples := data.dataset(split)) - 1, 0, 1, 0]
+            assert plain(data.collate_fn([samples[index] for index in indices])) == plain(data.batch(split, indices))
+
+    def test_a_used_dataset_serves_a_new_process(self, make: Make) -> None:
+        expected = plain((data := make()).batch("train", range(BATCH_SIZE)))
+        options: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": self.start_method}
+        loader = torch.utils.data.DataLoader(data.dataset("train"), BATCH_SIZE, collate_fn=data.collate_fn, **options)
+        assert plain(next(iter(loader))) == expected
+
+    def test_a_resume_is_exact(self, make: Make, tmp_path: Path) -> None:
+        epoch = len(make().train_dataloader())
+        quiet_trainer(max_steps=epoch + 3, callbacks=[every_step(tmp_path)]).fit(unbroken := Probe(), make())
+        for step in (1, epoch, epoch + 1):
+            quiet_trainer(max_steps=epoch + 3).fit(
+                probe := Probe(), make(num_workers=2), ckpt_path=tmp_path / f"{step}.ckpt"
+            )
+            assert probe.trained == unbroken.trained[step:] and torch.equal(probe.weight, unbroken.weight)
+
+    def test_a_resume_in_another_order_is_refused(self, make: Make, tmp_path: Path) -> None:
+        quiet_trainer(max_steps=1, callbacks=[every_step(tmp_path)]).fit(Probe(), make())
+        for name, value in {"seed": 99, "shuffle": False, "replacement": True}.items():
+            with pytest.raises(ConfigError, match=name):
+                quiet_trainer(max_steps=2).fit(Probe(), make(**{name: value}), ckpt_path=tmp_path / "1.ckpt")
+
+    def test_a_checkpoint_loads_weights_only_and_rebuilds_the_module(
+        self, make: Make, given: dict[str, Any], tmp_path: Path
+    ) -> None:
+        quiet_trainer(max_steps=2, callbacks=[every_step(tmp_path)]).fit(probe := Probe(), make())
+        saved = torch.load(tmp_path / "1.ckpt", weights_only=True)[DataModule.CHECKPOINT_HYPER_PARAMS_KEY]
+        unsaved = {name: value for name, value in given.items() if name not in saved}
+        data = self.module.load_from_checkpoint(tmp_path / "1.ckpt", **unsaved)
+        assert "batch_size" in saved and digest(next(iter(data.train_dataloader()))) == probe.trained[1]
+
+    def test_the_trainers_debugging_flags(self, make: Make) -> None:
+        quiet_trainer(fast_dev_run=True).fit(probe := Probe(), make(eval_batch_size=1))
+        assert (len(probe.trained), len(probe.evaluated_ids)) == (1, 1)
+        quiet_trainer(overfit_batches=2, max_epochs=2).fit(probe := Probe(), make())
+        assert len(set(probe.trained)) == 2 and probe.trained[:2] == probe.trained[2:]
+        limits = {"limit_train_batches": 2, "limit_val_batches": 1, "num_sanity_val_steps": 0}
+        quiet_trainer(max_epochs=2, **limits).fit(probe := Probe(), make(eval_batch_size=1))
+        assert probe.trained == _digests(make().train_dataloader())[:4] and len(probe.evaluated_ids) == 2
+
+    def test_predict_keeps_the_stored_order(self, make: Make) -> None:
+        predictions: Any = quiet_trainer().predict(Probe(), data := make())
+        assert list(map(tuple, chain(*predictions))) == _stored_ids(data, "predict")
+
+    def test_two_ranks_share_the_steps_of_one_process(self, make: Make, tmp_path: Path) -> None:
+        (data := make(batch_size=BATCH_SIZE // 2)).setup()
+        first, second = _on_two_ranks(self.start_method, pickle.dumps(data), tmp_path, steps=3)
+        quiet_trainer(max_steps=3, limit_val_batches=0).fit(single := Probe(), make())
+        assert [sorted(a + b) for a, b in zip(first[0], second[0], strict=True)] == list(
+            map(sorted, single.trained_ids)
+        )
+        quiet_trainer(max_steps=3, limit_val_batches=0).fit(resumed := Probe(), make(), ckpt_path=tmp_path / "1.ckpt")
+        assert resumed.trained == single.trained[1:]
+        [metrics] = quiet_trainer().validate(single, make(), verbose=False)
+        assert sorted(first[1] + second[1]) == sorted(single.evaluated_ids)
+        assert first[2] == second[2] == pytest.approx(metrics["mean_index"])
+
+
+def _ids(batches: Iterable[Any]) -> list[tuple[int, int]]:
+    return [each for batch in batches for each in sample_ids(batch)]
+
+
+def _digests(batches: Iterable[Any]) -> list[str]:
+    return list(map(digest, batches))
+
+
+def _stored_ids(data: DataModule, split: str) -> list[tuple[int, int]]:
+    return _ids(data.batch(split, [index]) for index in range(len(data.dataset(split))))
+
+
+def _on_two_ranks(start_method: str, pickled: bytes, folder: Path, steps: int) -> list[Any]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    context: Any = multiprocessing.get_context(start_method)
+    ranks = [context.Process(target=run_as_rank, args=(rank, port, pickled, folder, steps)) for rank in range(2)]
+    deadline = time.monotonic() + _MOST_SECONDS
+    for rank in ranks:
+        rank.start()
+    while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for rank in ranks:
+        rank.kill()
+    assert codes == [0, 0], "a rank failed or hung"
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]

@@ -1,0 +1,92 @@
+"""A model and a Trainer for watching what a DataModule serves."""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import Tensor
+
+from feedline.ragged import Ragged
+
+
+def plain(batch: Any) -> Any:
+    """With every tensor as its type, shape and bytes, so that `==` compares bit for bit."""
+    if isinstance(batch, Mapping):
+        return [(key, plain(value)) for key, value in batch.items()]
+    if isinstance(batch, Ragged):
+        return plain(batch.values), plain(batch.counts)
+    if isinstance(batch, Tensor):
+        flat = torch.empty(batch.numel(), dtype=batch.dtype).copy_(batch.detach().flatten())
+        return str(batch.dtype), tuple(batch.shape), flat.view(torch.uint8).numpy().tobytes()
+    return [plain(item) for item in batch] if isinstance(batch, list | tuple) else batch
+
+
+def digest(batch: Any) -> str:
+    return hashlib.blake2b(repr(plain(batch)).encode(), digest_size=8).hexdigest()
+
+
+def sample_ids(batch: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """A combined batch's `index` counts within each `source`."""
+    index = batch["index"]
+    return list(zip(batch.get("source", torch.zeros_like(index)).tolist(), index.tolist(), strict=True))
+
+
+class Probe(LightningModule):
+    """Its weight depends on every bit of every training batch, and on their order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.trained: list[str] = []
+        self.trained_ids: list[list[tuple[int, int]]] = []
+        self.evaluated_ids: list[tuple[int, int]] = []
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        self.trained.append(digest(batch))
+        self.trained_ids.append(sample_ids(batch))
+        return (self.weight - int(self.trained[-1], 16) / 2**64).square()
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.evaluated_ids += sample_ids(batch)
+        count: Any = float(len(batch["index"]))
+        self.log("mean_index", batch["index"].double().mean(), batch_size=count, sync_dist=True)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Any:
+        return sample_ids(batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
+
+
+def quiet_trainer(**options: Any) -> Trainer:
+    saves = any(isinstance(callback, ModelCheckpoint) for callback in options.get("callbacks", ()))
+    quiet: dict[str, Any] = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": saves,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return Trainer(**quiet | options)
+
+
+def every_step(folder: Any) -> ModelCheckpoint:
+    """Saves `folder/<step>.ckpt`."""
+    return ModelCheckpoint(folder, "{step}", auto_insert_metric_name=False, save_top_k=-1, every_n_train_steps=1)
+
+
+def run_as_rank(rank: int, port: int, pickled: bytes, folder: Any, steps: int) -> None:
+    """Fit and validate as one of two ranks that meet over loopback, and leave what it saw in the folder."""
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    torch.set_num_threads(1)
+    data, probe = pickle.loads(pickled), Probe()
+    options: dict[str, Any] = {"devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}
+    quiet_trainer(max_steps=steps, limit_val_batches=0, callbacks=[every_step(folder)], **options).fit(probe, data)
+    [metrics] = quiet_trainer(**options).validate(probe, data, verbose=False)
+    torch.save((probe.trained_ids, probe.evaluated_ids, metrics["mean_index"]), folder / f"rank{rank}.pt")

@@ -1,0 +1,136 @@
+"""Every reader, given damaged files under a memory cap, serves data or raises DataError within seconds."""
+
+import gzip
+import io
+import os
+import pickle
+import re
+import resource
+import struct
+import warnings
+import zipfile
+import zlib
+
+import blosc
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from feedline import DataError
+from feedline.testing import plain
+from support import children, specimens
+from support.episodes import episode_items
+from support.lmdbs import datum, image_file, random_images
+from support.specimens import SPECIMENS
+
+COUNT = int(os.environ.get("FEEDLINE_MUTATIONS", 48))
+# A cut at the end of a row leaves these a sound, shorter file.
+UNCOUNTED = ("raw features", "name list", "label table", "protocol", "obj", "xyz", "configuration list")
+# A cut within the last number, or in what follows the data, cannot be seen.
+OPEN_ENDED = ("off", "ASCII ply", "pcd", "sectioned scenes")
+
+
+def mutated(content, number):
+    """A cut, flipped bytes, or an absurd size, mostly where the file is not just zeros."""
+
+    random, damaged = np.random.default_rng(number), bytearray(content)
+    live = np.flatnonzero(np.frombuffer(content, np.uint8))
+    place = int(random.choice(live[: random.choice([64, 400, len(live)])]))
+    if number % 4 == 0:
+        return content[: random.integers(len(content))]
+    if number % 4 == 1:
+        for spot in (place, *random.choice(live, random.integers(3))):
+            damaged[spot] ^= random.choice([1 << random.integers(8), random.integers(1, 256)])
+    elif number % 4 == 2 or not (digits := list(re.finditer(rb"\d+", content))[:20]):
+        size = [b"\xff" * 4, b"\xff\xff\xff\x7f", b"\x7f\xff\xff\xff", b"\xff" * 7 + b"\x7f", b"\0" * 4][
+            random.integers(5)
+        ]
+        damaged[place : place + len(size)] = size
+    else:
+        damaged[slice(*digits[random.integers(len(digits))].span())] = b"%d" % random.choice([-1, 0, 10**9, 10**18])
+    return bytes(damaged)
+
+
+def cap_memory():
+
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
+
+
+def read_all(kind, arguments):
+
+    try:
+        return "data", plain(list(kind(**arguments, num_workers=0).train_dataloader()))
+    except DataError as error:
+        return "out of memory" if isinstance(error.__cause__, MemoryError) else "refused", str(error)
+    except Exception as error:
+        return "crashed", repr(error)[:300]
+
+
+def try_mutations(name):
+
+    warnings.simplefilter("ignore")
+    file, kind, arguments = SPECIMENS[name]()
+    content, sound = file.read_bytes(), read_all(kind, arguments)
+    assert sound[0] == "data", sound
+    cap_memory()
+    for number in range(COUNT):
+        # A new file with a new time, as an open LMDB and a pack would otherwise pass for this one.
+        file.with_name("next").write_bytes(mutated(content, number))
+        file.with_name("next").replace(file)
+        os.utime(file, (number, number))
+        outcome, detail = read_all(kind, arguments)
+        if outcome == "data" and number % 4 == 0 and detail != sound[1] and name not in UNCOUNTED + OPEN_ENDED:
+            outcome = "misread a cut file"
+        yield number, outcome, None if outcome in ("data", "misread a cut file") else detail
+
+
+@pytest.mark.parametrize("name", SPECIMENS)
+def test_damaged_files(name):
+    outcomes = children.results(try_mutations, name)
+    assert [each for each in outcomes if each[1] not in ("data", "refused")] == []
+    assert len(outcomes) == COUNT and any(outcome == "refused" for _, outcome, _ in outcomes)
+
+
+def try_bomb(name):
+
+    def npy_header(shape, dtype):
+        header = {"descr": dtype, "fortran_order": False, "shape": shape}
+        return specimens.saved(np.lib.format.write_array_header_1_0, header)
+
+    if name == "png":
+        picture = bytearray(image_file(random_images(1)[0]))
+        picture[16:24] = struct.pack(">II", 60_000, 60_000)
+        picture[29:33] = struct.pack(">I", zlib.crc32(picture[12:29]))
+        case = specimens.database(lambda image, n: datum(bytes(picture), n), 1)
+    elif name == "gzip":
+        zeros = gzip.compress(bytes(2**24)) * 200
+        case = specimens.grids(
+            "grids.npy.gz", lambda _: gzip.compress(npy_header((1, 1490, 1490, 1490), "|u1")) + zeros
+        )
+    elif name == "npz":
+        with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as npz:
+            npz.writestr("points.npy", npy_header((2**30, 3), "<f4") + bytes(2**24))
+        case = specimens.shape("a.npz", archive.getvalue())
+    elif name == "flac":
+        case = specimens.audio("flac")
+        content = bytearray(case[0].read_bytes())
+        content[22:26] = b"\xff" * 4  # the count of samples
+        case[0].write_bytes(content)
+    elif name == "blosc":
+        case = specimens.episode("dat")
+        content = blosc.compress(bytes(2**20))
+        case[0].write_bytes(content[:4] + struct.pack("<I", 2**31 - 100) + content[8:])
+    else:
+        case, items = specimens.episode("pkl"), episode_items(1)
+        stretched = torch.zeros(1).expand(3, 2, 3, 10**5, 10**5)
+        repeated = [[0] * 10_000, [torch.zeros(3, 2, 3, 128, 128)]]
+        case[0].write_bytes(pickle.dumps([*(repeated if name == "repeats" else [[0], [stretched]]), *items[2:]]))
+    cap_memory()
+    yield read_all(*case[1:])
+
+
+@pytest.mark.parametrize("name", ["png", "gzip", "npz", "flac", "blosc", "repeats", "strides"])
+def test_bombs_are_refused_before_they_take_the_memory(name):
+    [(outcome, detail)] = children.results(try_bomb, name)
+    assert outcome == "refused", detail

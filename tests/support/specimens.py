@@ -1,0 +1,167 @@
+"""A small sound source for every reader. Each function returns the file to damage, the DataModule and its arguments."""
+
+import gzip
+import io
+import pickle
+from functools import partial
+from pathlib import Path
+
+import blosc
+import msgpack
+import msgpack_numpy
+import numpy as np
+import soundfile
+import torch
+import trimesh
+
+from feedline.datamodules import (
+    EpisodeDataModule,
+    Feature,
+    LMDBDataModule,
+    SceneDataModule,
+    ScenePairDataModule,
+    SequenceDataModule,
+    VoxelDataModule,
+)
+from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
+from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
+from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
+
+WAVE = np.sin(np.arange(600) / 9) / 2
+POINTS = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32)
+
+
+def written(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def saved(save, *arrays, **named):
+    save(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
+
+
+def database(encode, count=6, side=8, extra=None, **options):
+    entries = {b"%d" % n: encode(image, n) for n, image in enumerate(random_images(count, (3, side, side)))}
+    if extra:
+        entries |= {b"__keys__": extra(list(entries)), b"__len__": extra(count)}
+    return write_entries(Path("lmdb"), entries, **options) / "data.mdb", LMDBDataModule, {"train": "lmdb"}
+
+
+def mean_file(name, content):
+    return written(name, content), LMDBDataModule, {"train": write_datums(Path("lmdb"), random_images(3)), "mean": name}
+
+
+def audio(format):
+    return (
+        written(f"audio/a.{format}", saved(soundfile.write, WAVE, 8000, format=format)),
+        SequenceDataModule,
+        {"train": "audio"},
+    )
+
+
+def feature(name, content, dim):
+    return written(f"f/{name}", content), SequenceDataModule, {"train": ["a"], "inputs": [Feature("f", name[1:], dim)]}
+
+
+def beside_audio(name, content, argument):
+    for stem in "ab":
+        written(f"audio/{stem}.wav", saved(soundfile.write, WAVE, 8000, format="wav"))
+    return (
+        written(name, content),
+        SequenceDataModule,
+        {"train": "audio", "inputs": [Feature("audio", ".wav")], argument: name},
+    )
+
+
+def shape(name, content):
+    return written(f"shapes/{name}", content), VoxelDataModule, {"train": "shapes", "voxel_size": 0.25}
+
+
+def mesh(suffix, file_type=None, **options):
+    return shape(f"a.{suffix}", trimesh.creation.box().export(file_type=file_type or suffix, **options))
+
+
+def grids(name, wrap=bytes):
+    content = wrap(saved(np.save, np.random.default_rng(0).random((3, 4, 4, 4)) < 0.5))
+    return written(name, content), VoxelDataModule, {"train": name}
+
+
+def scenes(name, content, kind=SceneDataModule):
+    write_scenes(name, content)
+    return Path(name), kind, {"train": name, "render": 8}
+
+
+def episode(suffix):
+    items, path = episode_items(2, (2, 3)), Path(f"root/task+0/ep0.{suffix}")
+    if suffix == "npy":
+        save_npy(path, items)
+    else:
+        items[1] = torch.stack(items[1]).numpy()
+        written(path, (blosc.compress if suffix == "dat" else bytes)(pickle.dumps([*items, items[2]], 4)))
+    return path, EpisodeDataModule, {"train": "root", "trajectories": True}
+
+
+def episode_database():
+    shape, pixels = (3, 3, 2, 2, 3), [dict.fromkeys(STORED_CAMERAS, (1, 1))] * 3
+    record = {"rgb": np.ones(shape, np.uint8), "pc": np.ones(shape), "action": np.ones((3, 8)), "gripper_pose": pixels}
+    Path("root").mkdir()
+    return (
+        write_entries(Path("root/task+0"), {b"episode0": msgpack_numpy.packb(record)}) / "data.mdb",
+        EpisodeDataModule,
+        {"train": "root"},
+    )
+
+
+def instructions(stored_as):
+    write_root(Path("root"), [1])
+    if stored_as == "pickle":
+        file = source = written("words.pkl", pickle.dumps({"task": {0: torch.ones(2, 3, 4)}}))
+    else:
+        source = write_entries(Path("words"), {b"task+0": msgpack_numpy.packb([np.ones((3, 4), np.float32)])})
+        file = source / "data.mdb"
+    return file, EpisodeDataModule, {"train": "root", "instructions": source}
+
+
+XYZ = "".join(f"{x} {y} {z}\n" for x, y, z in POINTS.tolist())
+BLOB = number_field(1, 1) + number_field(2, 3) + number_field(3, 8) + number_field(4, 8)
+SPECIMENS = {
+    "raw Datums": partial(database, datum, 150, 4),
+    "large Datums": partial(database, datum, 5, 32),
+    "LMDB 1.0": partial(database, datum, 5, 32, lib_version=1),
+    "float Datums": partial(database, lambda image, n: datum(image.astype(np.float32), n), 3, 3),
+    **{
+        f"{kind} Datums": partial(database, lambda image, n, kind=kind: datum(image_file(image, kind), n), 3)
+        for kind in ("JPEG", "PNG")
+    },
+    "bare WEBP": partial(database, lambda image, n: image_file(image, "WEBP"), 3),
+    "pickled pairs": partial(database, lambda image, n: pickle.dumps((image_file(image), n)), 3, extra=pickle.dumps),
+    "msgpack pairs": partial(database, lambda image, n: msgpack.packb((image_file(image), n)), 3, extra=msgpack.packb),
+    "binaryproto mean": partial(mean_file, "mean.binaryproto", BLOB + bytes_field(5, np.ones(192, "<f4").tobytes())),
+    "npy mean": partial(mean_file, "mean.npy", saved(np.save, np.ones((3, 8, 8), np.float32))),
+    **{format: partial(audio, format) for format in ("wav", "flac", "ogg")},
+    "npy features": partial(feature, "a.npy", saved(np.save, POINTS), 3),
+    "raw features": partial(feature, "a.mgc", POINTS.tobytes(), 3),
+    "name list": partial(beside_audio, "names.txt", "a\nb\n", "train"),
+    "label table": partial(beside_audio, "labels.csv", "name,label\na,yes\nb,no\n", "labels"),
+    "protocol": partial(beside_audio, "protocol.txt", "S1 a - - bonafide\nS2 b - A01 spoof\n", "labels"),
+    **{suffix: partial(mesh, suffix) for suffix in ("off", "obj", "ply", "stl")},
+    "ASCII ply": partial(mesh, "ply", encoding="ascii"),
+    "ASCII stl": partial(mesh, "stl", "stl_ascii"),
+    "xyz": partial(shape, "a.xyz", XYZ),
+    "pcd": partial(
+        shape, "a.pcd", f"VERSION .7\nFIELDS x y z\nCOUNT 1 1 1\nWIDTH 20\nHEIGHT 1\nPOINTS 20\nDATA ascii\n{XYZ}"
+    ),
+    "npy points": partial(shape, "a.npy", saved(np.save, POINTS)),
+    "npz points": partial(shape, "a.npz", saved(np.savez_compressed, surface=POINTS, partial=POINTS[:5])),
+    "grids": partial(grids, "grids.npy"),
+    "gzipped grids": partial(grids, "grids.npy.gz", partial(gzip.compress, mtime=0)),
+    "sectioned scenes": lambda: scenes("scenes", generate_scenes("parts", 2)),
+    "JSON scenes": lambda: scenes("scenes.json", generate_scenes("parts", 2)),
+    "configuration list": lambda: scenes("list", generate_configurations(1, 2, 2), ScenePairDataModule),
+    **{f"{suffix} episode": partial(episode, suffix) for suffix in ("npy", "pkl", "dat")},
+    "LMDB episode": episode_database,
+    **{f"{kind} instructions": partial(instructions, kind) for kind in ("pickle", "LMDB")},
+}

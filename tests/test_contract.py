@@ -1,0 +1,174 @@
+"""The contract, over every DataModule."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from feedline import datamodules
+from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
+from feedline.testing import DataModuleContract, plain
+from support import children  # noqa: F401  (it prepares the fork server)
+from support.episodes import write_root
+from support.lmdbs import random_images, write_datums
+
+
+def everywhere(source, **options):
+    return {"train": source, "val": source, "predict": source, **options}
+
+
+class Contract(DataModuleContract):
+    start_method = "forkserver"  # seconds quicker, and the last test here covers "spawn"
+
+
+class TestLMDB(Contract):
+    module = datamodules.LMDBDataModule
+
+    def arguments(self, folder):
+        return everywhere(write_datums(folder / "lmdb", random_images(15)), mean="compute", pad=2, mirror=True)
+
+
+class TestResidentLMDB(TestLMDB):
+    def arguments(self, folder):
+        return super().arguments(folder) | {"resident": True}
+
+
+class TestCIFAR10(Contract):
+    module = datamodules.CIFAR10DataModule
+
+    def arguments(self, folder):
+        for split in ("train", "test"):
+            path = write_datums(folder / f"cifar10_{split}_lmdb", random_images(20, (3, 32, 32)))
+        return {"root": folder, "val_fraction": 0.25, "predict": path}
+
+
+class TestSequences(Contract):
+    module = datamodules.SequenceDataModule
+
+    def arguments(self, folder):
+        for number in range(9):
+            soundfile.write(folder / f"{number % 2}_{number}.wav", np.sin(np.arange(30 + 9 * number)) / 2, 8000)
+        return everywhere(folder, labels=r"^(\d)", segment_length=50)
+
+
+class TestBucketedSequences(TestSequences):
+    def arguments(self, folder):
+        return super().arguments(folder) | {"bucket": True}
+
+
+class TestScenes(Contract):
+    module = datamodules.SceneDataModule
+
+    def arguments(self, folder):
+        write_scenes(folder / "select", generate_scenes("select", 15))
+        return everywhere(folder / "select", task="object", render=8)
+
+
+class TestScenePairs(Contract):
+    module = datamodules.ScenePairDataModule
+
+    def arguments(self, folder):
+        write_scenes(folder / "list", generate_configurations(1, 5, 2))
+        return everywhere(folder / "list", one_hot=True) | {"val": None, "val_fraction": 0.4}
+
+
+class TestEpisodes(Contract):
+    module = datamodules.EpisodeDataModule
+
+    def arguments(self, folder):
+        write_root(folder, [1, 3, 4] * 3)
+        (folder / "words.pkl").write_bytes(pickle.dumps({"task": {0: torch.arange(24.0).view(3, 2, 4)}}))
+        return everywhere(folder, instructions=folder / "words.pkl", max_episode_length=2)
+
+
+class TestUnpackedRaggedEpisodes(TestEpisodes):
+    def arguments(self, folder):
+        return super().arguments(folder) | {"pack": False, "ragged": True, "trajectories": True}
+
+
+class TestVoxels(Contract):
+    module = datamodules.VoxelDataModule
+
+    def arguments(self, folder):
+        np.save(folder / "grids.npy", np.random.default_rng(0).random((15, 6, 6, 6)) < 0.3)
+        return everywhere(folder / "grids.npy")
+
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 15
+
+    def __getitem__(self, index):
+        return {"index": index, "noise": torch.rand(2)}
+
+
+class TestOwnDataset(Contract):
+    module = datamodules.DatasetDataModule
+
+    def arguments(self, folder):
+        return everywhere(Noise())
+
+
+class TestCombined(Contract):
+    module = datamodules.CombinedDataModule
+
+    def arguments(self, folder):
+        paths = [write_datums(folder / str(count), random_images(count, seed=count)) for count in (6, 9)]
+        return {"modules": [datamodules.LMDBDataModule(**everywhere(path, pad=1)) for path in paths]}
+
+
+SUITES = [suite for name, suite in dict(globals()).items() if name.startswith("Test")]
+del Contract
+
+
+def test_no_module_is_left_out():
+    assert {suite.module.__name__ for suite in SUITES} == {name for name in datamodules.__all__ if "Module" in name}
+
+
+def batches_of(pickled):
+    return [plain(next(iter(data.train_dataloader()))) for data in pickle.loads(pickled)]
+
+
+def test_used_modules_continue_in_a_spawned_process(tmp_path_factory):
+    modules = [suite.module(**suite().arguments(tmp_path_factory.mktemp("data")), num_workers=0) for suite in SUITES]
+    for data in modules:
+        list(data.train_dataloader())
+    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(batches_of, [pickled := pickle.dumps(modules)]) == batches_of(pickled)
+
+
+FAULTY = """
+import numpy as np, torch
+from feedline import BatchDataset, DataModule
+from feedline.testing import DataModuleContract
+
+class Rows(BatchDataset):
+    def __len__(self):
+        return 15
+
+    def build(self, indices, draws):
+        return {"index": torch.from_numpy(indices), "noise": torch.rand(len(indices)) * bool(draws)}
+
+class Module(DataModule):
+    def open_dataset(self, source):
+        return Rows()
+
+class TestIt(DataModuleContract):
+    module = Module
+
+    def arguments(self, folder):
+        return {"train": "", "val": "", "predict": ""}
+"""
+
+
+@pytest.mark.slow
+def test_a_source_that_uses_the_global_generator_fails_the_contract(tmp_path):
+    (tmp_path / "test_faulty.py").write_text(FAULTY)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-k", "not ranks"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "FAILED test_faulty.py::TestIt::test_the_worker_count" in run.stdout and " passed" in run.stdout
