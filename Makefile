@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test test-slow test-gpu benchmark
 
 demo: .venv/installed
 	$(BIN)/feedline demo
@@ -10,7 +10,16 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+test-slow: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
+	OMP_NUM_THREADS=1 FEEDLINE_MUTATIONS=1000 $(BIN)/pytest -n 2 tests/faults/test_mutations.py
+
+test-gpu: .venv/installed
+	$(BIN)/python -c "import torch; torch.zeros(1).cuda()"
+	$(BIN)/pytest -m cuda
+	$(BIN)/python -m benchmarks gpu training
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks

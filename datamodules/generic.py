@@ -50,8 +50,7 @@ class DatasetDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        for role in ROLES:
-            self.hparams.pop(role, None)  # a list of samples would pass for a plain value
+        self.leave_unsaved(*ROLES)  # a list of samples would pass for a plain value
         self._collate_fn = collate_fn or default_collate
         contexts = ("fork", "spawn", "forkserver", None)
         self._process_options = {
@@ -82,7 +81,7 @@ class DatasetDataModule(DataModule):
         if self.workers == 0:
             return super().make_workers(build)
         pin_memory = self.delivery_device.type == "cuda" if self._pin_memory is None else self._pin_memory
-        return self._running.add(Processes(build, self.workers, pin_memory=pin_memory, **self._process_options))
+        return self.running.add(Processes(build, self.workers, pin_memory=pin_memory, **self._process_options))
 
 
 def _holds_whole_sets(source: list[Any] | tuple[Any, ...]) -> bool:

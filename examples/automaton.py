@@ -5,16 +5,19 @@ infusion training, from Zhang et al., "Learning to Generate 3D Shapes with Gener
 (ICLR 2021), here with a small dense network so that it runs on a CPU.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 from einops import rearrange
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from feedline import ConfigError, Ragged, metrics
+from feedline.callbacks import ReplayBuffer, ValidateEvery
+from feedline.datamodules import VoxelDataModule
 from feedline.datamodules.voxels.preview import BLUE, GREY, ORANGE, render_cells
 from feedline.media import Media, Video
 
@@ -172,3 +175,9 @@ class UNet(nn.Module):
         features = self.enter(blocks) + self.place
         logits = self.leave(features + self.coarse(features))
         return rearrange(logits, "b (i j k) x y z -> b (x i) (y j) (z k)", i=2, j=2, k=2)
+
+
+if __name__ == "__main__":  # with shapes that span -1 to 1
+    data = VoxelDataModule(train=sys.argv[1], voxel_size=0.125, val_fraction=0.1, batch_size=16, on_error="skip")
+    callbacks = [ReplayBuffer(256, max_phase=10, settle_steps=4), ValidateEvery(300)]
+    Trainer(max_steps=900, gradient_clip_val=0.5, callbacks=callbacks).fit(Automaton(side=20), data)

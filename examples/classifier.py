@@ -1,15 +1,18 @@
 """A small residual network for images of 8x8 pixels or more: `feedline fit --config cifar10`."""
 
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 from einops.layers.torch import Reduce
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.nn import functional
 
 from feedline import ConfigError
+from feedline.callbacks import ValidateEvery
+from feedline.datamodules import LMDBDataModule
 from feedline.media import Media, Table
 
 
@@ -120,3 +123,9 @@ def convolution(inputs: int, outputs: int, *, pool: bool = False) -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), *pooling, nn.BatchNorm2d(outputs), nn.ReLU()
     )
+
+
+if __name__ == "__main__":  # with a labelled LMDB of up to 10 classes
+    data = LMDBDataModule(train=sys.argv[1], val_fraction=0.1, mean="compute", std="compute", batch_size=64)
+    model = Classifier(channels=data.batch("train", [0])["image"].shape[1])
+    Trainer(max_steps=200, callbacks=[ValidateEvery(50)]).fit(model, data)

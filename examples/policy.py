@@ -1,12 +1,16 @@
 """A policy for keystep episodes: `feedline fit --config episodes`."""
 
+import sys
 from typing import Any
 
 import torch
 from einops import einsum, rearrange, reduce
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn import functional
+
+from feedline.callbacks import ValidateEvery
+from feedline.datamodules import EpisodeDataModule
 
 MOST_STEPS = 64
 
@@ -75,3 +79,9 @@ class PointingPolicy(LightningModule):
         optimizer = torch.optim.Adam(self.parameters(), self.learning_rate)
         rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(self.trainer.estimated_stepping_batches))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+
+
+if __name__ == "__main__":  # with a root that also holds instructions.pkl
+    root = sys.argv[1]
+    data = EpisodeDataModule(train=root, instructions=f"{root}/instructions.pkl", val_fraction=0.1, batch_size=16)
+    Trainer(max_steps=900, callbacks=[ValidateEvery(300)]).fit(PointingPolicy(), data)

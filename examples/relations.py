@@ -1,13 +1,16 @@
 """A message-passing network for object scenes: `feedline fit --config scenes`."""
 
+import sys
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from feedline import Ragged
+from feedline.callbacks import ValidateEvery
+from feedline.datamodules import SceneDataModule
 
 
 class RelationNetwork(LightningModule):
@@ -113,3 +116,8 @@ def total(sets: Ragged) -> Tensor:
 def mean(sets: Ragged) -> Tensor:
     """Zero for an empty set."""
     return total(sets) / sets.counts.clamp(min=1)[:, None]
+
+
+if __name__ == "__main__":  # with a scene file of two classes
+    data = SceneDataModule(train=sys.argv[1], val_fraction=0.1, batch_size=128)
+    Trainer(max_steps=1500, callbacks=[ValidateEvery(500)]).fit(RelationNetwork(), data)

@@ -5,13 +5,17 @@ updates, while gradients pass through only a few. The task is from Randazzo et a
 Digits" (Distill, 2020).
 """
 
+import sys
 from typing import Any
 
 import torch
 from einops import reduce, repeat
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn import functional
+
+from feedline.callbacks import ReplayBuffer, ValidateEvery
+from feedline.datamodules import LMDBDataModule
 
 CHANNELS, CLASSES = 24, 10
 
@@ -52,3 +56,9 @@ class SelfClassifier(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)
+
+
+if __name__ == "__main__":  # with an LMDB of grey digits
+    data = LMDBDataModule(train=sys.argv[1], val_fraction=0.1, mean="compute", std="compute", transform=add_state)
+    callbacks = [ReplayBuffer(256, max_phase=2), ValidateEvery(250)]
+    Trainer(max_steps=1000, gradient_clip_val=1, callbacks=callbacks).fit(SelfClassifier(), data)

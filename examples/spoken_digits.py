@@ -1,16 +1,18 @@
 """A classifier for the Free Spoken Digit Dataset: `feedline fit --config spoken_digits --data.root recordings`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from feedline import DataError
+from feedline.callbacks import ValidateEvery
 from feedline.datamodules import Feature, SequenceDataModule
 
 RATE, WINDOW, HOP, BANDS = 8000, 256, 80, 32
@@ -35,8 +37,7 @@ class SpokenDigits(SequenceDataModule):
             labels=r"^(\d)_",
             **options,
         )
-        for derived in ("train", "test", "inputs", "labels"):
-            self.hparams.pop(derived, None)
+        self.leave_unsaved("train", "test", "inputs", "labels")
 
 
 class SpeechClassifier(LightningModule):
@@ -99,3 +100,8 @@ def mel_filters() -> Tensor:
     mels = np.log1p(np.linspace(0, RATE / 2, WINDOW // 2 + 1) / 700)
     centres, spacing = np.linspace(0, mels[-1], BANDS + 2, retstep=True)
     return torch.tensor(1 - abs(mels - centres[1:-1, None]) / spacing).clamp(min=0).float()
+
+
+if __name__ == "__main__":  # with the recordings folder
+    data = SpokenDigits(root=sys.argv[1], val_fraction=0.1, bucket=True)
+    Trainer(max_steps=800, callbacks=[ValidateEvery(200)]).fit(SpeechClassifier(), data)

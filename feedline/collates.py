@@ -83,6 +83,19 @@ def join_samples(samples: Sequence[Mapping[str, Any]], *, ragged: Collection[str
     return {key: (Ragged.from_sets if key in ragged else default_collate)(items) for key, items in columns.items()}
 
 
+def take_samples(batch: Mapping[str, Any], rows: np.ndarray) -> dict[str, Any]:
+    """The batch of these samples of a batch."""
+
+    def take(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value[torch.from_numpy(rows)]
+        items = list(value)
+        chosen = [items[row] for row in rows]
+        return Ragged.from_sets(chosen) if isinstance(value, Ragged) else chosen
+
+    return {key: take(value) for key, value in batch.items()}
+
+
 def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Tensor:
     """Join batches of one field on the sample axis, padding axis 1: masks with False, `frame_id` with -1."""
     shape = parts[0].shape[1:]

@@ -31,6 +31,11 @@ class Column(NamedTuple):
         return Ragged.unchecked(torch.from_numpy(rows), torch.from_numpy(counts))
 
 
+def count_within(counts: np.ndarray) -> np.ndarray:
+    """Each row's number in its own sample: [2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
 @jit
 def _gather(flat: np.ndarray, width: int, offsets: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     starts = offsets[samples]

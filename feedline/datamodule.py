@@ -23,17 +23,17 @@ from feedline.arguments import (
 )
 from feedline.cursor import Cursor
 from feedline.dataset import Batch, BatchDataset, collate
-from feedline.delivery import Delivery
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.loaders import EvaluationLoader, Feeder, FitLoader, Running, TrainingLoader, select_tuple
+from feedline.loader_factory import evaluation_loaders, training_loader
+from feedline.loaders import EvaluationLoader, Feeder, Running, TrainingLoader, select_tuple
 from feedline.media import Media
 from feedline.order import TrainingOrder, evaluation_batches
 from feedline.preview import preview_anything
 from feedline.ranks import Ranks, current_ranks, default_workers
 from feedline.residency import Residency
 from feedline.routes import build_batch
-from feedline.sources import ROLES, Sources, name_of, role_of
+from feedline.sources import ROLES, Sources, name_of
 from feedline.split_table import SplitTable
 from feedline.splits import Split
 from feedline.workers import Threads, Workers
@@ -141,14 +141,14 @@ class DataModule(LightningDataModule):
         """Under `on_error="skip"`, each source's damaged records: {split: {stored position: reason}}."""
         self.cursor = Cursor()
         self.feeder: Feeder | None = None
-        self._running = Running()
+        self.running = Running()
 
         # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
         arguments: dict[str, Any] = {}
         for given in collect_init_args(inspect.currentframe(), [], classes=(DataModule,)):  # type: ignore[arg-type]
             arguments.update(given)
-        arguments.pop("device", None)  # a checkpoint must load on any machine
         self.hparams.update(plain_arguments(arguments))
+        self.leave_unsaved("device")  # a checkpoint must load on any machine
 
     # What a source writes
 
@@ -172,6 +172,11 @@ class DataModule(LightningDataModule):
         """Media that show a batch of this module."""
         return preview_anything(batch)
 
+    def leave_unsaved(self, *arguments: str) -> None:
+        """Keep arguments out of checkpoints, such as those that a subclass derives from its own."""
+        for name in arguments:
+            self.hparams.pop(name, None)
+
     def make_workers(self, build: Callable[[Any], Any]) -> Workers:
         return Threads(build, self.workers)
 
@@ -194,12 +199,12 @@ class DataModule(LightningDataModule):
     @property
     def workers(self) -> int:
         """The number of builders in force."""
-        return default_workers(self._running_trainer) if self.num_workers is None else self.num_workers
+        return default_workers(self.running_trainer) if self.num_workers is None else self.num_workers
 
     @property
     def delivery_device(self) -> torch.device:
         """The GPU that batches are for, or else the CPU."""
-        trainer = self._running_trainer
+        trainer = self.running_trainer
         device = self.device or (trainer and trainer.strategy.root_device)
         if not device or device.type != "cuda":
             return torch.device("cpu")
@@ -249,13 +254,13 @@ class DataModule(LightningDataModule):
     def fresh_batches(self) -> Iterator[Batch]:
         """The endless training stream from the cursor on, for a feeder to draw on at its own rate."""
         self.cursor.enter(self.describe_stream())  # now, as a full buffer may not ask for a while
-        return self._running.add(self.train_dataloader().endless())
+        return self.running.add(self.train_dataloader().endless())
 
     # Lightning's hooks
 
     def setup(self, stage: str | None = None) -> None:
         """Open the sources of a stage ("fit", "validate", "test" or "predict"), or all of them."""
-        trainer = self._fitting_trainer
+        trainer = self.fitting_trainer
         if stage == "fit" and trainer is not None and trainer.global_step == 0:
             self.cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
         for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
@@ -263,26 +268,18 @@ class DataModule(LightningDataModule):
                 self.dataset(split)
 
     def train_dataloader(self) -> TrainingLoader:
-        arguments: dict[str, Any] = {
-            **self._loader_arguments("train"),
-            "cursor": self.cursor,
-            "describe_stream": self.describe_stream,
-            "make_order": self.training_order,
-            "steps_per_epoch": self.steps_per_epoch,
-        }
-        trainer = self._fitting_trainer
-        return FitLoader(trainer=trainer, feeder=self.feeder, **arguments) if trainer else TrainingLoader(**arguments)
+        return training_loader(self)
 
     def val_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        if self._fitting_trainer and not self.sources.splits("val"):
+        if self.fitting_trainer and not self.sources.splits("val"):
             return []
-        return self._evaluation_loaders("val")
+        return evaluation_loaders(self, "val")
 
     def test_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        return self._evaluation_loaders("test")
+        return evaluation_loaders(self, "test")
 
     def predict_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        return self._evaluation_loaders("predict")
+        return evaluation_loaders(self, "predict")
 
     def state_dict(self) -> dict[str, Any]:
         return self.cursor.state_dict() | {"settings": self._settings()}
@@ -295,21 +292,13 @@ class DataModule(LightningDataModule):
             )
 
     def teardown(self, stage: str | None = None) -> None:
-        self._running.close()
+        self.running.close()
         self.residency.release()
 
     def on_exception(self, exception: BaseException) -> None:
         DataModule.teardown(self)
 
-    # Loaders
-
-    def _loader_arguments(self, split: str) -> dict[str, Any]:
-        return {
-            "dataset": self.dataset(split),
-            "workers": Delivery(self, split, self._running_trainer),
-            "deliver": self.deliver,
-            "running": self._running,
-        }
+    # Order
 
     def training_order(self) -> TrainingOrder:
         return TrainingOrder(
@@ -319,7 +308,7 @@ class DataModule(LightningDataModule):
             shuffle=self.shuffle,
             replacement=self.replacement,
             drop_last=self.drop_last,
-            ranks=current_ranks(self._running_trainer),
+            ranks=current_ranks(self.running_trainer),
         )
 
     def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
@@ -343,30 +332,13 @@ class DataModule(LightningDataModule):
             "data": train.dataset.fingerprint(),
         }
 
-    def _evaluation_loaders(self, role: str) -> EvaluationLoader | list[EvaluationLoader]:
-        # With no such split, the role's own name brings the error that says so.
-        loaders = [self._evaluation_loader(split) for split in self.sources.splits(role) or [role]]
-        return loaders[0] if len(loaders) == 1 else loaders
-
-    def _evaluation_loader(self, split: str) -> EvaluationLoader:
-        size = len(self.dataset(split))
-        on_every_rank = self.overfit is not None and role_of(split) != "predict"
-        ranks = Ranks() if on_every_rank else current_ranks(self._running_trainer)
-        if size < ranks.world_size:
-            raise ConfigError(
-                f"'{split}' has {size} sample(s) for {ranks.world_size} ranks, and Lightning needs a batch on "
-                "each. Use fewer devices or a larger split."
-            )
-        batches = self.evaluation_order(split, ranks)
-        return EvaluationLoader(batches=batches, **self._loader_arguments(split))
-
     @property
-    def _running_trainer(self) -> Trainer | None:
+    def running_trainer(self) -> Trainer | None:
         """`self.trainer` stays set after a run has ended."""
         trainer = self.trainer
         return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
 
     @property
-    def _fitting_trainer(self) -> Trainer | None:
-        trainer = self._running_trainer
+    def fitting_trainer(self) -> Trainer | None:
+        trainer = self.running_trainer
         return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None

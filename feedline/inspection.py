@@ -20,6 +20,8 @@ class Report:
     preview: dict[str, Media]
     model: dict[str, Any] = field(default_factory=dict)
     """The config of an example model that suits the data, if there is one."""
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Those of `feedline.callbacks` that the model needs, with their arguments."""
 
 
 def spread(counts: np.ndarray) -> str:

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from lmdb.verify import VerifyError, verify
 
+from feedline.columns import count_within
+
 _MAGIC = 0xBEEFC0DE
 _BRANCH, _LEAF, _BIG_VALUE = 1, 2, 1
 _NODE_HEADER, _MOST_DEPTH, _PAGES_AT_ONCE = 8, 32, 512
@@ -76,8 +78,7 @@ class _Screen:
         ):
             return None
         owners = np.repeat(starts, counts)
-        numbers = np.arange(len(owners)) - np.repeat(counts.cumsum() - counts, counts)
-        nodes = owners + base + self._word(owners + header + 2 * numbers)
+        nodes = owners + base + self._word(owners + header + 2 * count_within(counts))
         low, high, flags, key_size = (self._word(nodes + offset) for offset in range(0, _NODE_HEADER, 2))
         values, lengths = nodes + _NODE_HEADER + key_size + (key_size % 2 * self._is_v1), low | high << 16
         if (nodes % 2).any() or (nodes < owners + header).any() or (values > owners + size).any():

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -21,10 +22,12 @@ from tqdm.auto import tqdm
 from feedline.arguments import as_path
 from feedline.columns import Column
 from feedline.errors import ConfigError, DataError
+from feedline.order import evenly_spaced
 from feedline.workers import map_on_threads
 
-_VERSION = 1
+_VERSION = 2
 _MANIFEST = "manifest.json"
+_BLOCK, _MOST_CHECKED_BLOCKS = 2**18, 64
 
 Parsed = Mapping[str, np.ndarray] | DataError
 """One sample's rows for each column, or what is wrong with the sample."""
@@ -150,8 +153,19 @@ def _write(folder: Path, samples: Iterable[Parsed], stamp: str) -> None:
     (folder / _MANIFEST).write_text(f"{_digest(body)}\n{body}")
 
 
-def _own_files(folder: Path) -> dict[str, list[int] | None]:
-    return {file.name: _status(file) for file in folder.iterdir() if file.suffix in (".rows", ".offsets")}
+def _own_files(folder: Path) -> dict[str, list[Any]]:
+    files = (file for file in folder.iterdir() if file.suffix in (".rows", ".offsets"))
+    return {file.name: [_status(file), _checksum(file)] for file in files}
+
+
+def _checksum(file: Path) -> int:
+    """Of all offsets, which kernels trust. Large rows are sampled, so that opening stays quick."""
+    blocks, checksum = -(-file.stat().st_size // _BLOCK), 0
+    with file.open("rb") as stream:
+        for block in evenly_spaced(blocks, blocks if file.suffix == ".offsets" else _MOST_CHECKED_BLOCKS):
+            stream.seek(block * _BLOCK)
+            checksum = zlib.crc32(stream.read(_BLOCK), checksum)
+    return checksum
 
 
 def _status(file: Path) -> list[int] | None:

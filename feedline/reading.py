@@ -29,5 +29,7 @@ def reading(path: Path, most_bytes: float = MOST_FILE_BYTES, *, name: str | None
         raise
     except FileNotFoundError as error:
         raise DataError(f"There is no file at {error.filename or path}. Check the path.") from error
+    except MemoryError as error:
+        raise DataError(f"{name or path} is damaged, or holds more than fits in memory. Check the file.") from error
     except DAMAGE as error:
         raise DataError(f"Cannot use {name or path}: {error}. Repair or remove it.") from error

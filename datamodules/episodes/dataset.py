@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.columns import Column
+from feedline.columns import Column, count_within
 from feedline.datamodules.episodes.episode import POSE_WIDTH
 from feedline.datamodules.episodes.instructions import Instructions
 from feedline.datamodules.episodes.kernel import gather
@@ -71,7 +71,7 @@ class EpisodeDataset(BatchDataset):
 
         chunks = np.maximum(-(-self.lengths // self.length), 1)
         self.episodes = np.repeat(np.arange(len(found)), chunks)
-        self.starts = _count_within(chunks) * self.length
+        self.starts = count_within(chunks) * self.length
         self.counts = np.minimum(self.lengths[self.episodes] - self.starts, self.length)
         self._rgb_memory, self._point_memory = MemoryPool(), MemoryPool()
 
@@ -109,7 +109,7 @@ class EpisodeDataset(BatchDataset):
         episodes, counts = self.episodes[indices], self.counts[indices]
         if not counts.all():
             raise DataError(self.store.damaged[int(episodes[counts.argmin()])])
-        samples, within = np.repeat(np.arange(len(indices)), counts), _count_within(counts)
+        samples, within = np.repeat(np.arange(len(indices)), counts), count_within(counts)
         steps = (self.store.columns["action"].offsets[episodes] + self.starts[indices])[samples] + within
         places = np.arange(len(steps)) if self.options.ragged else samples * self.length + within
         slots = len(steps) if self.options.ragged else len(indices) * self.length
@@ -185,8 +185,3 @@ class EpisodeDataset(BatchDataset):
         if self.options.gripper_map and not has_pixels.all():
             first = self.found[np.flatnonzero(self.lengths)[has_pixels.argmin()]]
             raise DataError(f"{first.location} holds no gripper pixels. Set gripper_map=False.")
-
-
-def _count_within(counts: np.ndarray) -> np.ndarray:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

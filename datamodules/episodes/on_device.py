@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feedline.columns import count_within
 from feedline.datamodules.episodes.episode import as_floats
 from feedline.device_builder import DeviceBuilder, pick_pixels
 from feedline.draws import Draws
@@ -49,7 +50,7 @@ class EpisodeBuilder(DeviceBuilder):
         if self._stored is None:
             parts |= self._images(indices) | self.dataset.instruction_field(plan)
         else:
-            steps += (self._first_steps[self.rows_of(indices)] - (plan.counts.cumsum() - plan.counts))[samples]
+            steps = self._first_steps[self.rows_of(indices)][samples] + count_within(plan.counts)
             parts |= {} if plan.phrasings is None else {"phrasings": torch.from_numpy(plan.phrasings)}
         table = np.column_stack([plan.places, steps, plan.rows[samples], plan.columns[samples]])
         return parts | {"slots": plan.slots, "table": torch.from_numpy(table), "marks": torch.from_numpy(plan.marks)}

@@ -50,7 +50,7 @@ class CIFAR10DataModule(LMDBDataModule):
             class_names=class_names,
             **options,
         )
-        del self.hparams["train"]  # it follows from root, also when load_from_checkpoint is given another
+        self.leave_unsaved("train")  # it follows from root, also when load_from_checkpoint is given another
 
 
 def _in_output_order(value: Any, preset: tuple[float, ...], bgr: bool) -> Any:

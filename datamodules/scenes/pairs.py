@@ -87,7 +87,7 @@ class PairDataset(BatchDataset):
     def __post_init__(self) -> None:
         self.pairs = Pairs(self.ids[self.members], self.rate, self.seed)
         if len(self.pairs.ids) < 2 and self.rate != 0:
-            raise ConfigError(
+            raise (DataError if len(self.members) == len(self.ids) else ConfigError)(
                 f"{self.origin} holds one id, so it has no different pairs. Give it more ids, or set epsilon=0."
             )
 

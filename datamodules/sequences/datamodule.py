@@ -24,7 +24,7 @@ from feedline.datamodules.sequences.statistics import Statistics, feature_statis
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
 from feedline.order import TrainingOrder
-from feedline.ranks import Ranks
+from feedline.ranks import Ranks, current_ranks
 from feedline.sources import ROLES
 
 NameSource = list[str] | str | os.PathLike | None
@@ -170,7 +170,7 @@ class SequenceDataModule(DataModule):
         return super().evaluation_order(split, ranks)
 
     def describe_stream(self) -> dict[str, Any]:
-        world_size = self.training_order().ranks.world_size
+        world_size = current_ranks(self.running_trainer).world_size
         cut = f"{self.batch_size * world_size} samples a step" + ", dropping the rest" * self.drop_last
         cut = f"{self.max_batch_steps} steps on {world_size} rank(s)" if self.max_batch_steps else cut
         return super().describe_stream() | {"bucketing": cut if self.bucket else None}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from feedline.columns import count_within
 from feedline.datamodules.sequences.corpus import INT16_SCALE, Corpus
 from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
 from feedline.datamodules.sequences.labels import Labels
@@ -118,7 +119,7 @@ def _cut(corpus: Corpus, damaged: list[int], segment_length: int | None, min_len
         raise ConfigError(f"segment_length={segment_length} is below one frame of {unit} steps. Raise it.")
     counts = np.maximum(-(-lengths // step), 1)
     utterances = np.repeat(np.arange(len(lengths)), counts)
-    starts = (np.arange(len(utterances)) - (counts.cumsum() - counts)[utterances]) * step
+    starts = count_within(counts) * step
     sizes = np.minimum(lengths[utterances] - starts, step)
     kept = (sizes >= min_length // unit * unit) | (sizes == 0)
     if not kept.any():

@@ -63,6 +63,10 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         datamodule=SequenceDataModule,
         arguments=arguments | ({"on_error": "skip"} if damaged else {}),
         preview=plain.preview(plain.batch("train", np.asarray(evenly_spaced(len(lengths), MOST_SHOWN)))),
+        model={
+            "class_path": "feedline.examples.predictor.FramePredictor",
+            "init_args": {"dim": corpus.features[0].dim},
+        },
     )
 
 

@@ -18,6 +18,8 @@ from feedline.preview import MOST_SHOWN
 
 DESCRIPTION = "3D shapes (a folder of meshes or point clouds, a name list beside one, or a .npy file of grids)"
 
+_MOST_SIDE = 160
+
 
 def recognises(path: Path) -> bool:
     if path.is_dir() or path.suffix.lower() in LIST_SUFFIXES:
@@ -58,12 +60,17 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     arguments |= {"val_fraction": 0.1} if len(sound) - duplicates >= 10 else {}
     arguments |= {"unique": True} if duplicates else {}
     arguments |= {"on_error": "skip"} if damaged else {}
+    side = -(-(2 * int(abs(columns["target"].rows).max()) + 2) // 4) * 4  # the example's grid is dense and centred
+    model = {"class_path": "feedline.examples.automaton.Automaton", "init_args": {"side": side, "up": data.up}}
+    fits = side <= _MOST_SIDE
     return Report(
         facts=facts,
         damaged=list(damaged.values()),
         datamodule=VoxelDataModule,
-        arguments=arguments,
+        arguments=arguments | {"batch_size": 16 if side <= 16 else 4},
         preview=data.preview(dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)),
+        model=model if fits else {},
+        callbacks={"ReplayBuffer": {"capacity": 256, "max_phase": 10, "settle_steps": 4}} if fits else {},
     )
 
 

@@ -38,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"feedline {command}: error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as after `| head`
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

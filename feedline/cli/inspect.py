@@ -74,6 +74,7 @@ def _config(report: Report) -> dict[str, Any]:
         return {"class_path": class_path, "init_args": arguments}
 
     cadences = ["ValidateEvery"] * ("val_fraction" in report.arguments) + ["VisualizeEvery", "SummarizeEvery"]
+    callbacks = report.callbacks | {name: {"steps": 250} for name in cadences}
     return {
         "seed_everything": 0,
         **({"model": report.model} if report.model else {}),
@@ -83,6 +84,6 @@ def _config(report: Report) -> dict[str, Any]:
             "logger": instance(
                 "lightning.pytorch.loggers.WandbLogger", project="feedline", save_dir="runs", offline=True
             ),
-            "callbacks": [instance(f"feedline.callbacks.{name}", steps=250) for name in cadences],
+            "callbacks": [instance(f"feedline.callbacks.{name}", **options) for name, options in callbacks.items()],
         },
     }

@@ -25,14 +25,6 @@ def cifar(tmp_path):
     wandb.finish()
 
 
-def test_the_demo_learns_and_runs_twice_in_one_folder():
-    for _ in range(2):
-        run = subprocess.run([sys.executable, "-m", "feedline", "demo"], capture_output=True, text=True, check=True)
-        assert float(re.search(r"held-out digits: ([\d.]+)%", run.stdout)[1]) >= 95
-        assert Path(re.search(r"Results: (.+)", run.stdout)[1], "config.yaml").is_file()
-    assert len(list(Path("runs/digits").glob("*/config.yaml"))) == 2
-
-
 def test_the_cifar10_config_through_every_command(cifar, tmp_path, capsys):
     assert main(["fit", *cifar, "--trainer.max_steps=100"]) == 0
     wandb.finish()

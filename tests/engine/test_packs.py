@@ -1,8 +1,11 @@
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,7 +65,7 @@ def test_a_damaged_pack_is_built_again(source, name, damage):
     file.unlink()
     if damage != "removed":
         file.write_bytes(content[:5] if damage == "cut" else content.replace(b"\2", b"\7").replace(b": 4", b": 3"))
-        os.utime(file, ns=(written, written + 10**9))
+        os.utime(file, ns=(written, written))
     assert contents(pack(source)) == EXPECTED and builds(source) == 2
 
 
@@ -90,3 +93,29 @@ def test_a_killed_build_is_redone(source):
 def test_an_unusable_cache_folder_is_named(source):
     with pytest.raises(ConfigError, match="source.txt.*cache_dir"):
         pack(source, cache="source.txt/cache")
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_behind(source):
+    def job():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))  # writes then fail, as they do on a full disk
+        with pytest.raises(ConfigError, match="Cannot write a cache.*cache_dir"):
+            pack(source)
+
+    assert in_children(job) == [0] and not [path for path in (source.parent / "cache").iterdir() if path.is_dir()]
+    assert contents(pack(source)) == EXPECTED
+
+
+def test_a_read_only_cache_serves_its_packs_and_refuses_new_ones():
+    def job():
+        if os.getuid() == 0:  # who could write anyway
+            os.setuid(65534)
+        assert contents(pack(source)) == EXPECTED
+        with pytest.raises(ConfigError, match="Permission denied.*cache_dir"):
+            pack(source, options="new")
+
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "source.txt")).write_text("2 0 -1 3")
+        pack(source)
+        Path(folder).chmod(0o755)
+        Path(folder, "cache").chmod(0o555)
+        assert in_children(job) == [0]

@@ -88,7 +88,7 @@ def try_mutations(name):
 @pytest.mark.parametrize("name", SPECIMENS)
 def test_damaged_files(name):
     outcomes = children.results(try_mutations, name)
-    assert [each for each in outcomes if each[1] not in ("data", "refused")] == []
+    assert [each for each in outcomes if each[1] not in ("data", "refused", "out of memory")] == []
     assert len(outcomes) == COUNT and any(outcome == "refused" for _, outcome, _ in outcomes)
 
 

@@ -1,0 +1,5 @@
+"""Several DataModules as one."""
+
+from feedline.datamodules.combined.datamodule import CombinedDataModule
+
+__all__ = ["CombinedDataModule"]

@@ -1,0 +1,45 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from feedline import ConfigError
+from feedline.datamodules import CombinedDataModule, SequenceDataModule
+from feedline.testing import plain
+from support.speech import clips
+
+
+def test_modules_that_do_not_fit_are_refused_in_setup(tmp_path):
+    first, other = SequenceDataModule(train=clips(tmp_path / "a", 2), labels="(.)"), clips(tmp_path / "b", 1, "b")
+    for options, message in [({}, "keys was"), ({"labels": "(b)"}, "classes was")]:
+        with pytest.raises(ConfigError, match=message):
+            CombinedDataModule(modules=[first, SequenceDataModule(train=other, **options)]).setup()
+    soundfile.write(other / "b0.wav", np.zeros(9), 16000)
+    with pytest.raises(ConfigError, match="sample rates was"):
+        CombinedDataModule(modules=[first, SequenceDataModule(train=other, labels="(0)")]).setup()
+
+
+def test_combined_corpora(tmp_path):
+    modules = [
+        SequenceDataModule(train=clips(tmp_path / name, count, name), val=tmp_path / name)
+        for name, count in (("a", 9), ("b", 4))
+    ]
+    data = CombinedDataModule(modules=modules, batch_size=13)
+    (batch,) = data.train_dataloader()
+    assert len(set(batch["name"])) == 13 and batch["source"].tolist() != sorted(batch["source"].tolist())
+    for row, (source, index) in enumerate(zip(batch["source"], batch["index"], strict=True)):
+        sample = modules[source].dataset("train")[index]
+        assert sample["name"] == batch["name"][row] and torch.equal(
+            batch["input"][row][batch["input_mask"][row]], sample["input"]
+        )
+    first, second = data.collate_fn([data.dataset("val")[n] for n in (10, 2, 9)]), data.batch("val", [10, 2, 9])
+    assert plain(first) == plain(second)
+    assert {"input_spectrogram 0", "input_audio_0 1"} <= set(data.preview(batch))
+
+    loader = CombinedDataModule(modules=modules, mode="merge", batch_size=3).train_dataloader()
+    batches = [batch for _ in range(9) for batch in loader]
+    assert len(loader) == 2 and [batch["source"].tolist() for batch in batches[:2]] == [[0, 0, 0, 1, 1, 1], [0, 1]]
+    counts = Counter(name for batch in batches for name in batch["name"])
+    assert counts == {f"a{n}": 4 for n in range(9)} | {f"b{n}": 9 for n in range(4)}

@@ -1,0 +1,118 @@
+"""Every shipped config and example script runs, and every source goes from `feedline inspect` to training."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import wandb
+import yaml
+
+from feedline.cli import main
+from feedline.cli.demo import write_digits
+from support.lmdbs import random_images, write_datums
+from support.wandb_runs import history
+
+ROOT = Path(__file__).parents[1]
+QUIET = ["--trainer.enable_progress_bar=false", "--trainer.devices=1"]
+
+
+def digits():
+    write_digits()
+    return "runs/digits/train_lmdb"
+
+
+def cifar():
+    Path("cifar").mkdir()
+    for split in ("train", "test"):
+        write_datums(Path(f"cifar/cifar10_{split}_lmdb"), random_images(150, (3, 32, 32)), np.arange(150) % 10)
+    return "cifar"
+
+
+def recordings():
+    Path("recordings").mkdir()
+    for take in range(30):
+        soundfile.write(f"recordings/{take % 10}_tone_{take}.wav", np.sin(np.arange(900 + take) / (take + 2)) / 2, 8000)
+    return "recordings"
+
+
+def grids():
+    np.save("grids.npy", np.random.default_rng(0).random((26, 16, 16, 16)) < 0.02)
+    return "grids.npy"
+
+
+def generated(*arguments):
+    assert main(["generate", *arguments]) == 0
+    return next(argument for argument in arguments if "/" in argument)
+
+
+def scenes():
+    return generated("scenes", "identification", "runs/identification.txt", "--examples=40")
+
+
+def pairs():
+    return generated("scenes", "configurations", "runs/list", "--object-sets=2", "--versions=3")
+
+
+def episodes():
+    return generated("episodes", "runs/reach", "--episodes=5", "--size=8")
+
+
+CONFIGS = {
+    "chairs": ("train", grids),
+    "cifar10": ("root", cifar),
+    "digit_cells": ("train", digits),
+    "digits": ("train", digits),
+    "episodes": ("train", episodes),
+    "scenes": ("train", scenes),
+    "spoken_digits": ("root", recordings),
+}
+SCRIPTS = {
+    "automaton": grids,
+    "classifier": digits,
+    "policy": episodes,
+    "predictor": recordings,
+    "relations": scenes,
+    "self_classifier": digits,
+    "spoken_digits": recordings,
+}
+
+
+def fit_briefly(config, *arguments):
+    """What W&B holds after two steps, with every cadence due at the second."""
+    for callback in config["trainer"]["callbacks"]:
+        if "steps" in callback.get("init_args", {}):
+            callback["init_args"] |= {"steps": 2, "start": 0}
+    Path("brief.yaml").write_text(yaml.safe_dump(config))
+    assert main(["fit", "--config=brief.yaml", "--trainer.max_steps=2", *QUIET, *arguments]) == 0
+    wandb.finish()
+    logged = {key: value for row in history("runs") for key, value in row.items()}
+    scores = [value for key, value in logged.items() if key.startswith("val/")]
+    assert scores and np.isfinite(scores).all()
+    return logged
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.stem)
+def test_shipped_configs(file):
+    argument, write = CONFIGS[file.stem]
+    fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}")
+
+
+@pytest.mark.parametrize("write", [digits, recordings, scenes, pairs, episodes, grids])
+def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
+    source = write()
+    capsys.readouterr()
+    assert main(["inspect", source]) == 0
+    logged = fit_briefly(yaml.safe_load(capsys.readouterr().out))
+    assert {key.split("/")[1] for key in logged if key.startswith("batch/")} == {"train", "val", "augmented"}
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/[a-z]*.py")), ids=lambda file: file.stem)
+def test_scripts(file, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [file.name, SCRIPTS[file.stem]()])
+    os.environ.update(PL_TRAINER_FAST_DEV_RUN="1", PL_TRAINER_DEVICES="1")
+    trainer = runpy.run_path(str(file), run_name="__main__")["data"].trainer
+    assert trainer.global_step == 1 and any(key.startswith("val/") for key in trainer.callback_metrics)

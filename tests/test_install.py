@@ -1,0 +1,78 @@
+"""Feedline installed outside the checkout, and used in a project that has folders named like its own."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+EXTRAS = ["blosc", "msgpack", "simplejpeg", "sklearn", "trimesh", "pytest"]
+CORE = """
+import sys
+sys.modules.update(dict.fromkeys({hidden}))
+import callbacks, datamodules, feedline, feedline.callbacks
+from feedline.cli import main
+assert callbacks.MINE and datamodules.MINE and feedline.__file__.startswith(sys.prefix)
+assert main(["generate", "scenes", "identification", "runs/identification.txt", "--examples=40"]) == 0
+assert main(["fit", "--config=scenes", "--trainer.max_steps=2", "--trainer.accelerator=cpu"]) == 0
+assert main(["generate", "episodes", "npy", "--episodes=1"]) == main(["inspect", "npy"]) == 0
+assert main(["generate", "episodes", "dat", "--episodes=1", "--format=dat"]) == 1
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+def copy_of_the_checkout(folder):
+    """The files that git knows or would add, so that no build leftovers help."""
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if os.path.lexists(ROOT / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    return folder
+
+
+def wheel_from_sdist(checkout):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout)
+    (wheel,) = checkout.glob("dist/*.whl")
+    sources = (path for path in (checkout / "feedline").glob("*") for path in (path, *path.rglob("*")))
+    expected = {str(path.relative_to(checkout)) for path in sources if path.suffix in (".py", ".yaml", ".typed")}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+    return wheel
+
+
+def git_url(checkout):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        run("git", *command, cwd=checkout)
+    return f"git+{checkout.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel_from_sdist, pytest.param(git_url, marks=pytest.mark.slow)])
+def test_an_installed_copy_runs_the_demo_and_a_config_without_extras(package, tmp_path):
+    # It borrows the dependencies from here. A folder named in a .pth file brings no editable install along.
+    venv.create(home := tmp_path / "environment", symlinks=True)
+    next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    run(home / "bin/python", "-m", "pip", "install", *offline, package(copy_of_the_checkout(tmp_path / "checkout")))
+    shutil.rmtree(tmp_path / "checkout")
+    for name in ("datamodules", "callbacks"):
+        Path(name).mkdir()
+        Path(name, "__init__.py").write_text("MINE = True")
+
+    for _ in range(2):
+        printed = run(home / "bin/feedline", "demo")
+        assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) >= 95
+        assert Path(re.search(r"Results: (.+)", printed)[1], "config.yaml").is_file()
+    assert len(list(Path("runs/digits").glob("*/config.yaml"))) == 2
+    assert "'episodes' extra" in run(home / "bin/python", "-c", CORE.format(hidden=EXTRAS))
