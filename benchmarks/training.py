@@ -4,6 +4,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from benchmarks import episodes, image_data, sequences, voxels
 from benchmarks.harness import print_table
 from feedline import DataModule
 from feedline.callbacks import ReplayBuffer, SummarizeEvery
-from feedline.datamodules import LMDBDataModule, SceneDataModule, SequenceDataModule
+from feedline.datamodules import EpisodeDataModule, LMDBDataModule, SceneDataModule, SequenceDataModule
+from feedline.datamodules.episodes import generate_episodes
 from feedline.datamodules.scenes import generate_scenes
 from feedline.examples.automaton import Automaton
 from feedline.examples.classifier import Classifier
@@ -24,9 +26,9 @@ from feedline.examples.relations import RelationNetwork
 from feedline.examples.spoken_digits import SpeechClassifier
 from feedline.transfer import map_tensors
 
-ROUNDS = 3
+ROUNDS = 5
 ON_GPU = torch.cuda.is_available()
-STEPS = 200 if ON_GPU else 20
+STEPS = 200 if ON_GPU else 30
 
 
 def run(folder: Path) -> None:
@@ -48,7 +50,9 @@ def examples(folder: Path) -> dict[str, tuple[Callable[[], LightningModule], Cal
     """The models and batch sizes of the shipped configs, on generated data."""
     images = {"train": image_data.raw_database(folder, 50_000), "mean": 128, "std": 64, "pad": 4, "crop": 32}
     images |= {"mirror": True, "batch_size": 128}
-    clips, root = sequences.corpus(folder, 9000), episodes.episode_root(folder, 10 * episodes.COUNT)
+    clips, reach = sequences.corpus(folder, 9000), folder / "reach"
+    if not reach.exists():
+        generate_episodes(reach, 500)
     scenes, cache = generate_scenes("identification"), folder / "packs"
     cases: dict[str, Any] = {
         "Images": (_TenClasses, lambda: LMDBDataModule(**images)),
@@ -57,12 +61,14 @@ def examples(folder: Path) -> dict[str, tuple[Callable[[], LightningModule], Cal
             lambda: SequenceDataModule(train=clips, labels=r"(\d)$", bucket=True, cache_dir=cache),
         ),
         "Scenes": (RelationNetwork, lambda: SceneDataModule(train=scenes, batch_size=128)),
-        "Episodes, of 128x128 pixels": (PointingPolicy, lambda: episodes.module(root, num_workers=None)),
+        "Episodes": (PointingPolicy, lambda: EpisodeDataModule(train=reach, batch_size=16, cache_dir=cache)),
         "Voxels, with replay": (Automaton, lambda: voxels.module(folder, 1000)),
     }
     if ON_GPU:
         cases["Images, streamed"] = _TenClasses, lambda: LMDBDataModule(**images, resident=False)
-        cases["Episodes, streamed"] = PointingPolicy, lambda: episodes.module(root, num_workers=None, resident=False)
+        large = partial(episodes.module, episodes.episode_root(folder, 10 * episodes.COUNT), num_workers=None)
+        cases["Episodes of 128x128 pixels"] = PointingPolicy, large
+        cases["Episodes of 128x128 pixels, streamed"] = PointingPolicy, partial(large, resident=False)
     return cases
 
 

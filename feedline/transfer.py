@@ -55,7 +55,7 @@ def one_ahead(staged: Generator[Any], finish: Callable[[Any], Any], device: torc
             parts = next(staged)
         except Exception as error:  # it waits for its turn, and so does the end
             return error, None
-        with side:
+        with torch.cuda.stream(side):
             return finish(map_tensors(partial(Tensor.to, device=device, non_blocking=True), parts)), side.record_event()
 
     with closing(staged):

@@ -12,7 +12,6 @@ import torch
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
-from support import children  # noqa: F401  (it prepares the fork server)
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 

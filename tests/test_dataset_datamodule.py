@@ -50,7 +50,9 @@ def two_passes(dataset, **options):
     return [contents(loader), contents(loader)]
 
 
-@pytest.mark.parametrize("options", [{}, {"persistent_workers": False}, {"multiprocessing_context": "spawn"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"persistent_workers": False}, {"multiprocessing_context": "forkserver"}], ids=str
+)
 def test_torchvision_transforms_repeat_for_any_workers_and_differ_each_pass(photographs, options):
     expected = two_passes(photographs, num_workers=0, shuffle=False)
     assert two_passes(photographs, num_workers=2, shuffle=False, **options) == expected

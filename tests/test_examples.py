@@ -28,7 +28,7 @@ def digits():
 def cifar():
     Path("cifar").mkdir()
     for split in ("train", "test"):
-        write_datums(Path(f"cifar/cifar10_{split}_lmdb"), random_images(150, (3, 32, 32)), np.arange(150) % 10)
+        write_datums(Path(f"cifar/cifar10_{split}_lmdb"), random_images(150, (3, 32, 32)), [*range(10)] * 15)
     return "cifar"
 
 

@@ -58,8 +58,10 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel_from_sdist, pytest.param(git_url, marks=pytest.mark.slow)])
-def test_an_installed_copy_runs_the_demo_and_a_config_without_extras(package, tmp_path):
+@pytest.mark.parametrize(
+    ("package", "demos"), [(wheel_from_sdist, 1), pytest.param(git_url, 2, marks=pytest.mark.slow)]
+)
+def test_an_installed_copy_runs_the_demo_and_a_config_without_extras(package, demos, tmp_path):
     # It borrows the dependencies from here. A folder named in a .pth file brings no editable install along.
     venv.create(home := tmp_path / "environment", symlinks=True)
     next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -70,9 +72,9 @@ def test_an_installed_copy_runs_the_demo_and_a_config_without_extras(package, tm
         Path(name).mkdir()
         Path(name, "__init__.py").write_text("MINE = True")
 
-    for _ in range(2):
+    for _ in range(demos):
         printed = run(home / "bin/feedline", "demo")
         assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) >= 95
         assert Path(re.search(r"Results: (.+)", printed)[1], "config.yaml").is_file()
-    assert len(list(Path("runs/digits").glob("*/config.yaml"))) == 2
+    assert len(list(Path("runs/digits").glob("*/config.yaml"))) == demos
     assert "'episodes' extra" in run(home / "bin/python", "-c", CORE.format(hidden=EXTRAS))

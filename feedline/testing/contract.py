@@ -1,8 +1,5 @@
-import multiprocessing
-import pickle
-import socket
-import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,12 +9,12 @@ import torch
 
 from feedline.datamodule import DataModule
 from feedline.errors import ConfigError
-from feedline.testing.probe import Probe, digest, every_step, plain, quiet_trainer, run_as_rank, sample_ids
+from feedline.testing.probe import Probe, digest, every_step, fit_and_validate_as_rank, plain, quiet_trainer, sample_ids
+from feedline.testing.ranks import on_two_ranks
 
 Make = Callable[..., DataModule]
 
 BATCH_SIZE = 4
-_MOST_SECONDS = 300
 
 
 class DataModuleContract:
@@ -124,7 +121,7 @@ class DataModuleContract:
 
     def test_two_ranks_share_the_steps_of_one_process(self, make: Make, tmp_path: Path) -> None:
         (data := make(batch_size=BATCH_SIZE // 2)).setup()
-        first, second = _on_two_ranks(self.start_method, pickle.dumps(data), tmp_path, steps=3)
+        first, second = on_two_ranks(partial(fit_and_validate_as_rank, data, tmp_path, 3), self.start_method, tmp_path)
         quiet_trainer(max_steps=3, limit_val_batches=0).fit(single := Probe(), make())
         assert [sorted(a + b) for a, b in zip(first[0], second[0], strict=True)] == list(
             map(sorted, single.trained_ids)
@@ -146,20 +143,3 @@ def _digests(batches: Iterable[Any]) -> list[str]:
 
 def _stored_ids(data: DataModule, split: str) -> list[tuple[int, int]]:
     return _ids(data.batch(split, [index]) for index in range(len(data.dataset(split))))
-
-
-def _on_two_ranks(start_method: str, pickled: bytes, folder: Path, steps: int) -> list[Any]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    context: Any = multiprocessing.get_context(start_method)
-    ranks = [context.Process(target=run_as_rank, args=(rank, port, pickled, folder, steps)) for rank in range(2)]
-    deadline = time.monotonic() + _MOST_SECONDS
-    for rank in ranks:
-        rank.start()
-    while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    for rank in ranks:
-        rank.kill()
-    assert codes == [0, 0], "a rank failed or hung"
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]

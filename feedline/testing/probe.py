@@ -1,8 +1,6 @@
 """A model and a Trainer for watching what a DataModule serves."""
 
 import hashlib
-import os
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 
+from feedline.datamodule import DataModule
 from feedline.ragged import Ragged
 
 
@@ -80,13 +79,9 @@ def every_step(folder: Any) -> ModelCheckpoint:
     return ModelCheckpoint(folder, "{step}", auto_insert_metric_name=False, save_top_k=-1, every_n_train_steps=1)
 
 
-def run_as_rank(rank: int, port: int, pickled: bytes, folder: Any, steps: int) -> None:
-    """Fit and validate as one of two ranks that meet over loopback, and leave what it saw in the folder."""
-    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
-    torch.set_num_threads(1)
-    data, probe = pickle.loads(pickled), Probe()
+def fit_and_validate_as_rank(data: DataModule, folder: Any, steps: int) -> tuple[Any, ...]:
+    probe = Probe()
     options: dict[str, Any] = {"devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}
     quiet_trainer(max_steps=steps, limit_val_batches=0, callbacks=[every_step(folder)], **options).fit(probe, data)
     [metrics] = quiet_trainer(**options).validate(probe, data, verbose=False)
-    torch.save((probe.trained_ids, probe.evaluated_ids, metrics["mean_index"]), folder / f"rank{rank}.pt")
+    return probe.trained_ids, probe.evaluated_ids, metrics["mean_index"]

@@ -45,7 +45,8 @@ def check_route(kind, device, resident, **options):
     options |= {"val_fraction": 0.3, "batch_size": 4, "num_workers": 2}
     expected = two_passes(kind(**options))
     batches = two_passes(data := kind(**options, device=device, resident=resident))
-    assert plain(batches) == plain(expected) and {batch["index"].device.type for batch in batches} == {device}
+    assert plain(batches) == plain(expected)
+    assert {batch["index"].device.type for batch in batches} == {device}
     assert [choice.split()[0] for choice in data.residency.choices.values()] == ["resident"] * 2 * resident
     if not resident:
         return expected, batches

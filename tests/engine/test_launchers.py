@@ -1,7 +1,6 @@
 """Two ranks started by the Trainer itself, and by torchrun as two nodes. Everything stays on loopback."""
 
 import os
-import socket
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import torch
 
 from feedline.datamodules import LMDBDataModule
 from feedline.testing.probe import Probe, every_step, quiet_trainer
+from feedline.testing.ranks import free_port
 from support.lmdbs import random_images, write_datums
 
 SCRIPT = """
@@ -51,11 +51,8 @@ def test_one_process_hands_over_to_two_ranks_and_back(launcher, tmp_path, monkey
     _, unbroken = alone()
     alone(callbacks=[every_step(tmp_path / "first")], max_steps=3)
     (tmp_path / "script.py").write_text(SCRIPT)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    processes = [subprocess.Popen(each, env=os.environ | loopback) for each in commands(launcher, port)]
+    processes = [subprocess.Popen(each, env=os.environ | loopback) for each in commands(launcher, free_port())]
     try:
         assert [process.wait(240) for process in processes] == [0] * len(processes)
     finally:
