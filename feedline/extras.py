@@ -14,5 +14,5 @@ def import_extra(module: str, *, extra: str) -> ModuleType:
     except ImportError as error:
         raise MissingExtraError(
             f"This needs {module}, which comes with Feedline's '{extra}' extra. "
-            f'Run pip install ".[{extra}]" in the Feedline checkout.'
+            f"Install Feedline again with it, as in: pip install '.[{extra}]'"
         ) from error
