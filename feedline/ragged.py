@@ -1,17 +1,13 @@
 """Sets of rows of different sizes, stored end to end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.jit import jit
-
-_KERNEL_TYPES = (torch.int32, torch.int64, torch.float32)
+from feedline.narrow_rows import numbered, suits_kernels
 
 
 @dataclass(eq=False)  # not frozen, or Lightning could not cast it
@@ -85,16 +81,8 @@ class Ragged:
         dtype = self.values.dtype
         if len(self) - 1 > (2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max):
             raise ValueError(f"{dtype} cannot number {len(self)} samples exactly. Convert with .to() first.")
-        if (
-            self.values.is_cpu
-            and self.values.numel()
-            and self.values.dtype in _KERNEL_TYPES
-            and not self.values.requires_grad
-        ):
-            kernel = _batch_column_kernel(self.values.shape[1])  # torch is slow on rows this short
-            result = self.values.new_empty(self.values.shape[0], 1 + self.values.shape[1])
-            kernel(self.values.contiguous().numpy(), self.counts.numpy(), result.numpy())
-            return result
+        if suits_kernels(self.values):
+            return numbered(self.values, self.counts)
         return torch.cat([self.batch.to(self.values.dtype)[:, None], self.values], dim=1)
 
     def to(self, *arguments: Any, **keywords: Any) -> "Ragged":
@@ -111,18 +99,3 @@ class Ragged:
 
     def pin_memory(self) -> "Ragged":
         return Ragged(self.values.pin_memory(), self.counts.pin_memory())
-
-
-@cache
-def _batch_column_kernel(columns: int) -> Callable[..., None]:
-    def fill(values: np.ndarray, counts: np.ndarray, result: np.ndarray) -> None:
-        start = 0
-        for sample, count in enumerate(counts):
-            source, target = values[start : start + count].ravel(), result[start : start + count].ravel()
-            for row in range(len(source) // columns):  # flat, so that the strides are constants
-                target[row * (columns + 1)] = sample
-                for column in range(columns):
-                    target[row * (columns + 1) + 1 + column] = source[row * columns + column]
-            start += count
-
-    return jit(fill, variant=f"_{columns}")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feedline.collates import concatenate
 from feedline.errors import ConfigError
+from feedline.narrow_rows import contiguous
 from feedline.ragged import Ragged
 from feedline.transfer import upload
 
@@ -47,9 +48,7 @@ def take_apart(value: Any, device: torch.device, counts: list[int] | None = None
 
 
 def split_copies(values: Tensor, counts: list[int]) -> list[Tensor]:
-    if values.ndim == 2 and 1 < values.shape[1] <= 4 and not values.is_contiguous():
-        values = torch.stack(values.unbind(1), 1)  # such as `coordinates[:, 1:]`, which is slow to copy by rows
-    return list(torch.ops.aten.split_with_sizes_copy.default(values, counts))
+    return list(torch.ops.aten.split_with_sizes_copy.default(contiguous(values), counts))
 
 
 def put_together(pieces: list[Any], name: str, kind: str, pad_value: float) -> Any:

@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +9,7 @@ from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.utilities import move_data_to_device
 
 from feedline import Ragged
+from feedline.narrow_rows import contiguous
 
 
 @given(
@@ -51,3 +53,11 @@ def test_lightning_casts_and_moves_it():
 def test_counts_must_fit(counts):
     with pytest.raises(ValueError, match="do not add up"):
         Ragged(torch.ones(3), torch.tensor(counts))
+
+
+@pytest.mark.parametrize(
+    "view", [np.s_[:, 1:], np.s_[2:, :2], np.s_[::2, 1:3], np.s_[:, ::2], np.s_[:0, 1:], np.s_[4:, 3:]]
+)
+def test_narrow_views_are_copied_whole(view):
+    values = torch.arange(20, dtype=torch.int32).view(5, 4)[view]
+    assert contiguous(values).is_contiguous() and contiguous(values).tolist() == values.tolist()
