@@ -75,8 +75,8 @@ def examples(folder: Path) -> dict[str, tuple[Callable[[], LightningModule], Cal
 class _TenClasses(Classifier):
     """The generated labels are record numbers."""
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        return batch | {"label": batch["label"] % 10}
+    def training_step(self, batch: Any, batch_idx: int) -> Any:
+        return super().training_step(batch | {"label": batch["label"] % 10}, batch_idx)
 
 
 def _ready(data: DataModule) -> list[Any]:

@@ -53,20 +53,19 @@ class Classifier(LightningModule):
         # Small logits keep the high learning rate stable.
         return self.network(image.contiguous(memory_format=torch.channels_last)) / 8
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+    def check(self, batch: dict[str, Any]) -> None:
         if batch["image"].shape[1] != self.channels:
             raise ConfigError(
                 f"Images have {batch['image'].shape[1]} channel(s), but the model's channels={self.channels}."
             )
+        if self.device.type != "cpu" and self.global_step > 0:  # looking at labels would wait for the GPU
+            return
         labels = batch.get("label")
-        # Looking at labels on a GPU waits for it, so there only the first are checked.
-        unchecked = self.device.type != "cpu" and self.global_step > 0
-        known = isinstance(labels, torch.Tensor) and (unchecked or 0 <= labels.min() <= labels.max() < self.classes)
-        if not known and not self.trainer.predicting:
+        if not (isinstance(labels, torch.Tensor) and 0 <= labels.min() <= labels.max() < self.classes):
             raise ConfigError(f"The model's classes={self.classes} needs labels from 0 to {self.classes - 1}: {labels}")
-        return batch
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> torch.Tensor:
+        self.check(batch)
         loss = functional.cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
         self.log("train/loss", loss, prog_bar=True)
         return loss
@@ -89,6 +88,7 @@ class Classifier(LightningModule):
         return Table(["index", "label", "predicted", "confidence"], rows)
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
+        self.check(batch)
         logits = self(batch["image"])
         metrics = {
             f"{stage}/loss": functional.cross_entropy(logits, batch["label"]),

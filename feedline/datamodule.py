@@ -71,7 +71,7 @@ class DataModule(LightningDataModule):
     """
 
     batch_settings: tuple[str, ...] = ("val_fraction", "test_fraction", "split_seed")
-    """The arguments that trained weights depend on. Loading a checkpoint warns of a change in one."""
+    """The arguments that `describe_batches` reports."""
 
     mask_key: str | None = None
     """Where batches are padded, the key of a mask that is True on real steps."""
@@ -282,11 +282,11 @@ class DataModule(LightningDataModule):
         return evaluation_loaders(self, "predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self.cursor.state_dict() | {"settings": self._settings()}
+        return self.cursor.state_dict() | {"settings": self.describe_batches()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
-        if changes := describe_changes(state_dict["settings"], self._settings()):
+        if changes := describe_changes(state_dict["settings"], self.describe_batches()):
             warnings.warn(
                 f"The checkpoint was trained on other batches than this DataModule makes: {changes}.", stacklevel=2
             )
@@ -314,7 +314,8 @@ class DataModule(LightningDataModule):
     def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
         return evaluation_batches(len(self.dataset(split)), self.eval_batch_size or self.batch_size, ranks)
 
-    def _settings(self) -> dict[str, Any]:
+    def describe_batches(self) -> dict[str, Any]:
+        """What trained weights depend on, as plain values. Loading a checkpoint warns of a change in any."""
         return {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
 
     def describe_stream(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ Batch = dict[str, Any]
 Partition = Callable[[int, str], dict[str, np.ndarray]]
 """Given a number of things and what to call them, the numbers of those that go to each split."""
 
-_FINGERPRINTED_ROWS = 4096
+_FINGERPRINTED_ROWS = 256
 
 
 class BatchDataset(ABC):

@@ -85,6 +85,10 @@ class CombinedDataModule(DataModule):
         sizes = tuple(len(part) for part in corpora.parts.values())
         return MergedOrder(**vars(replace(order, size=min(sizes))), sizes=sizes)
 
+    def describe_batches(self) -> dict[str, Any]:
+        described = enumerate(module.describe_batches() for module in self.modules)
+        return {f"{name} of module {number}": value for number, own in described for name, value in own.items()}
+
     def describe_stream(self) -> dict[str, Any]:
         return super().describe_stream() | {"mode": self.mode}
 

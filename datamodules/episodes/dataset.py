@@ -161,8 +161,9 @@ class EpisodeDataset(BatchDataset):
         return self.views | {"unit_rgb": self.options.unit_rgb, "the longest trajectory": longest}
 
     def fingerprint(self) -> str:
-        names = np.array([*(each.taskvar for each in self.found), str(self.views)])
-        return fingerprint_of(names, self.counts, self.store.columns["action"].rows)
+        names = np.array([each.taskvar for each in self.found])
+        content = fingerprint_of(names, self.counts, self.store.columns["action"].rows)
+        return f"{content}, seen by {self.views['the camera order']}"
 
     def _step_fields(self, steps: np.ndarray) -> dict[str, np.ndarray]:
         columns = self.store.columns

@@ -66,7 +66,7 @@ class LMDBDataModule(DataModule):
 
     batch_settings = (
         *DataModule.batch_settings,
-        *("mean", "std", "scale", "resize", "keep_aspect", "crop", "center"),
+        *("mean", "std", "scale", "keep_aspect", "center"),
         *("stored_order", "output_order", "channels", "dtype"),
     )
 
@@ -140,6 +140,15 @@ class LMDBDataModule(DataModule):
             stored = channel_statistics(dataset.records, split.all_stored_positions(), self.workers)
             self._computed = {name: values[dataset.output.channel_order].tolist() for name, values in stored.items()}
         return self._computed
+
+    def describe_batches(self) -> dict[str, Any]:
+        described = super().describe_batches()
+        for name, size in (("crop", self.geometry.crop), ("resize", self.geometry.resize)):
+            described[name] = list(size) if size else None
+        for name, values in (self._computed or {}).items():
+            if is_compute(self._statistics[name]):
+                described[f"the computed {name}"] = [float(f"{value:.6g}") for value in values]
+        return described
 
     def preview(self, batch: Any) -> dict[str, Media]:
         """The first images in their true colours, with their labels."""

@@ -169,6 +169,13 @@ class SequenceDataModule(DataModule):
             return budgeted_batches(self.lengths(split), self.max_batch_steps, ranks)
         return super().evaluation_order(split, ranks)
 
+    def describe_batches(self) -> dict[str, Any]:
+        features = {
+            side: [{name: value for name, value in vars(each).items() if name != "folder"} for each in listed]
+            for side, listed in (("inputs", self.inputs), ("outputs", self.outputs))
+        }
+        return super().describe_batches() | features
+
     def describe_stream(self) -> dict[str, Any]:
         world_size = current_ranks(self.running_trainer).world_size
         cut = f"{self.batch_size * world_size} samples a step" + ", dropping the rest" * self.drop_last

@@ -1,6 +1,5 @@
 """Sequence batches. A sample is a segment of an utterance, or all of it."""
 
-import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from feedline.datamodules.sequences.corpus import INT16_SCALE, Corpus
 from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
 from feedline.datamodules.sequences.labels import Labels
 from feedline.datamodules.sequences.statistics import Statistics
-from feedline.dataset import Batch, BatchDataset
+from feedline.dataset import Batch, BatchDataset, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.memory import MemoryPool
@@ -103,7 +102,8 @@ class SequenceDataset(BatchDataset):
         return self.segments[:, 0]
 
     def fingerprint(self) -> str:
-        return hashlib.blake2b(self.corpus.names.tobytes() + self.segments.tobytes(), digest_size=8).hexdigest()
+        stored = [column.rows for number in range(len(self.corpus.features)) for column in self.corpus.columns(number)]
+        return fingerprint_of(self.corpus.names, self.segments, *stored, np.array(self._labels, float))
 
 
 def _side(key: str, corpus: Corpus, numbers: range) -> Side:

@@ -53,7 +53,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     if others := [
         f"{folder} ({file.suffix})"
         for file, folder in nearby.items()
-        if folder != corpus.features[0].folder and file.suffix.lower() not in _LIST_SUFFIXES
+        if folder != Path(corpus.features[0].folder) and file.suffix.lower() not in _LIST_SUFFIXES
     ]:
         facts["other features, to add with their dim and resolution"] = ", ".join(others)
     arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 else {})

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from feedline.datamodules.voxels.cells import partial_view, voxelize
-from feedline.dataset import Batch, BatchDataset
+from feedline.dataset import Batch, BatchDataset, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
 from feedline.packs import Pack
@@ -81,8 +81,7 @@ class VoxelDataset(BatchDataset):
         return [index for index, digest in enumerate(digests) if firsts.setdefault(digest, index) != index]
 
     def fingerprint(self) -> str:
-        stored = [self.names, self.pack.columns["surface"].offsets, self.pack.columns["surface"].rows[:4096]]
-        return hashlib.blake2b(b"".join(array.tobytes() for array in stored), digest_size=8).hexdigest()
+        return fingerprint_of(self.names, *self.pack.columns["surface"])
 
 
 def _ragged(sets: list[Any]) -> Ragged:

@@ -1,13 +1,16 @@
 """These also pin what `feedline.lightning_internals` says about the training loop."""
 
 import pytest
+import soundfile
 import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from feedline import ConfigError
+from feedline.datamodules import CombinedDataModule, Feature, LMDBDataModule, SequenceDataModule
 from feedline.testing.probe import quiet_trainer
 from support.lmdbs import random_images, write_datums
+from support.speech import clips
 from support.training import Recorder
 
 
@@ -126,3 +129,30 @@ def test_version_1_state_keeps_its_meaning(module, stopped):
     }
     with pytest.raises(ConfigError, match="version 99"):
         module().load_state_dict(state | {"version": 99})
+
+
+def test_a_checkpoint_notices_changes_behind_equal_arguments(tmp_path):
+    first, second = (write_datums(tmp_path / str(seed), random_images(20, seed=seed)) for seed in range(2))
+
+    def load(before, now, message):
+        for data in (before, now):
+            data.setup()
+        with pytest.warns(UserWarning, match=message):
+            now.load_state_dict(before.state_dict())
+
+    load(*(LMDBDataModule(train=path, mean="compute") for path in (first, second)), "the computed mean was")
+    held_out = ([LMDBDataModule(train=first, val_fraction=0.2, split_seed=seed)] for seed in range(2))
+    load(*(CombinedDataModule(modules=modules) for modules in held_out), "split_seed of module 0 was 0")
+    features = ([Feature(clips(tmp_path / str(on), 3), ".wav", normalize=on)] for on in (True, False))
+    load(*(SequenceDataModule(train=["0", "1"], inputs=inputs) for inputs in features), "inputs was")
+
+
+def test_speech_is_recognised_by_its_sound_and_labels(tmp_path):
+    def stream(labels):
+        return SequenceDataModule(train=tmp_path / "clips", labels=labels).describe_stream()
+
+    clips(tmp_path / "clips", 3, "7_")
+    before = stream(r"_(\d)")
+    assert before == stream(r"_(\d)") != stream(r"(\d)_")
+    soundfile.write(tmp_path / "clips/7_0.wav", [0.0] * 20, 8000)
+    assert before != stream(r"_(\d)")
