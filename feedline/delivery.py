@@ -41,7 +41,9 @@ class Delivery:
             obstacle = f"{hook} expects batches on the host"
         elif device.type == "cuda" and self._transform:
             obstacle = "transform runs on the host"
-        builder = data.residency.loaded(
+        elif data.resident == "auto" and self._name == "train" and data.feeder:
+            obstacle = "the replay buffer reads the sizes of fresh samples on the host"
+        builder = data.residency.choose(
             self._name, builder, required=data.resident is True, obstacle=obstacle, workers=data.workers
         )
         return Resident(self._split, builder, self._transform) if builder else None

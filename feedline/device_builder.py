@@ -56,8 +56,11 @@ class DeviceBuilder(ABC):
         return self.members.searchsorted(indices)
 
 
-def pick_pixels(images: Tensor, picks: Tensor | int, rows: Tensor, columns: Tensor) -> Tensor:
-    """[B, C, h, w] from [N, C, H, W]: of each pick [B], those rows [B, h] and columns [B, w]. One operation."""
-    picks = picks.view(-1, 1, 1, 1) if isinstance(picks, Tensor) else picks
-    planes = torch.arange(images.shape[1], device=images.device).view(-1, 1, 1)
-    return images[picks, planes, rows[:, None, :, None], columns[:, None, None, :]]
+def pick_pixels(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """[B, C, h, w] from [B, C, H, W], with each image's rows [B, h] and columns [B, w].
+
+    Not by indexing, for which CUDA would write out every index at the size of the result.
+    """
+    count, channels, _, width = images.shape
+    bands = images.gather(2, rows[:, None, :, None].expand(count, channels, -1, width))
+    return bands.gather(3, columns[:, None, None, :].expand(count, channels, rows.shape[1], -1))

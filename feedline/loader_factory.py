@@ -44,4 +44,4 @@ def _evaluation_loader(data: "DataModule", split: str) -> EvaluationLoader:
 
 def _shared_arguments(data: "DataModule", split: str) -> dict[str, Any]:
     delivery = Delivery(data, split, data.running_trainer)
-    return {"dataset": data.dataset(split), "workers": delivery, "deliver": data.deliver, "running": data.running}
+    return {"dataset": data.dataset(split), "delivery": delivery, "deliver": data.deliver, "running": data.running}

@@ -60,7 +60,7 @@ class Running:
 @dataclass(kw_only=True, eq=False)
 class Loader:
     dataset: Split
-    workers: Workers
+    delivery: Workers
     """Turns indices and their draws into batches."""
     deliver: Callable[..., Any]
     """`DataModule.deliver`"""
@@ -84,7 +84,7 @@ class EvaluationLoader(Loader):
 
     def _batches(self) -> Batches:
         jobs = ((as_array(indices), None) for indices in self.batches)
-        with closing(self.workers.map(jobs)) as built:
+        with closing(self.delivery.map(jobs)) as built:
             for batch in built:
                 yield self.deliver(batch)
 
@@ -119,7 +119,7 @@ class TrainingLoader(Loader):
     def _hand_out(self, order: TrainingOrder, steps: Iterable[Step]) -> Batches:
         self.cursor.enter(self.describe_stream())
         to_build, to_count = tee(steps)
-        with closing(self.workers.map(map(order.samples, to_build))) as built:
+        with closing(self.delivery.map(map(order.samples, to_build))) as built:
             for step, batch in zip(to_count, built, strict=True):
                 self.cursor.position = step.end
                 yield batch

@@ -20,7 +20,7 @@ class Residency:
     """What was chosen for each split, and why."""
     _loaded: dict[tuple[str, torch.device], DeviceBuilder | None] = field(default_factory=dict)
 
-    def loaded(
+    def choose(
         self, split: str, builder: DeviceBuilder, *, required: bool, obstacle: str | None, workers: int
     ) -> DeviceBuilder | None:
         """A builder that holds the split, loaded on the first call. None if the split streams."""
@@ -29,13 +29,13 @@ class Residency:
             obstacle = obstacle or self._load(builder, MOST_SHARE if required else AUTO_SHARE, workers)
             if obstacle and required:
                 raise ConfigError(
-                    f"resident=True, but '{split}' cannot be kept on {builder.device}: {obstacle}. Set resident='auto'."
+                    f"resident=True, but '{split}' cannot be kept on {builder.device}: {obstacle}. Set resident=False."
                 )
             self._loaded[key] = None if obstacle else builder
             if obstacle:
                 self.choices[split] = f"streamed to {builder.device}, as {obstacle}"
             else:
-                self.choices[split] = f"resident on {builder.device}, in {_megabytes(builder.resident_bytes())}"
+                self.choices[split] = f"resident on {builder.device}, in {_amount(builder.resident_bytes())}"
             rank_zero_info(f"Feedline: '{split}' is {self.choices[split]}.")
         return self._loaded[key]
 
@@ -49,14 +49,14 @@ class Residency:
         try:
             if (needed := builder.resident_bytes()) > (allowed := share * (free + held) - held):
                 return (
-                    f"it needs {_megabytes(needed)}, and may take {_megabytes(max(allowed, 0))} of the "
-                    f"{_megabytes(free)} that are free"
+                    f"it needs {_amount(needed)}, and may take {_amount(max(allowed, 0))} of the "
+                    f"{_amount(free)} that are free"
                 )
             builder.load(workers)
         except NotFlatError as error:
             return str(error)
         except torch.OutOfMemoryError:
-            return f"its {_megabytes(needed)} could not be allocated, although {_megabytes(free)} were free"
+            return f"its {_amount(needed)} could not be allocated, although {_amount(free)} were free"
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,5 +69,5 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def _megabytes(size: float) -> str:
-    return f"{size / 1e6:,.1f} MB"
+def _amount(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 5e4 else f"{size:,.0f} bytes"

@@ -58,14 +58,17 @@ class Resident:
 
     def map(self, jobs: Iterable[Job]) -> Generator[Any]:
         for group in _groups(jobs, self.builder.samples_at_once):
-            indices, draws = np.concatenate([job[0] for job in group]), group[0][1]
-            if draws is not None:
-                draws = replace(draws, slots=np.concatenate([job[1].slots for job in group if job[1]]))
-            parts = self.builder.prepare(self.split.stored_positions(indices), draws)
-            whole = self.builder.finish(map_tensors(partial(upload, device=self.builder.device), parts))
-            batches = _cut(whole, [len(job[0]) for job in group]) if len(group) > 1 else [whole]
-            for batch, job in zip(batches, group, strict=True):
-                yield _transformed(batch, self.transform, job[1])
+            for batch, (_, draws) in zip(self._build(group), group, strict=True):
+                yield _transformed(batch, self.transform, draws)
+
+    @torch.inference_mode(False)  # the caller may leave that mode before the later batches' turn
+    def _build(self, group: list[Job]) -> list[dict[str, Any]]:
+        indices, draws = np.concatenate([job[0] for job in group]), group[0][1]
+        if draws is not None:
+            draws = replace(draws, slots=np.concatenate([job[1].slots for job in group if job[1]]))
+        parts = self.builder.prepare(self.split.stored_positions(indices), draws)
+        whole = self.builder.finish(map_tensors(partial(upload, device=self.builder.device), parts))
+        return _cut(whole, [len(job[0]) for job in group]) if len(group) > 1 else [whole]
 
 
 def _groups(jobs: Iterable[Job], most_samples: int) -> Iterator[list[Job]]:

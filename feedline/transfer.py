@@ -1,6 +1,7 @@
 """Copies to a GPU that never make the host wait."""
 
 import ctypes
+from collections import OrderedDict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import cache, partial
@@ -15,28 +16,30 @@ from feedline.ragged import Ragged
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """Through dicts, lists, tuples and `Ragged`. Other objects stay as they are, for Lightning to move."""
     kind = type(value)
-    if kind is Tensor:
-        return change(value)
-    if kind is dict:
-        return {key: map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, Tensor):  # a sparse one cannot be kept safe across streams
+        return change(value) if value.layout == torch.strided and not value.is_nested else value
+    if kind in (dict, OrderedDict):
+        return kind({key: map_tensors(change, item) for key, item in value.items()})
     if kind is Ragged:
         return Ragged.unchecked(change(value.values), change(value.counts))
-    if kind in (list, tuple) and value and not isinstance(value[0], str):
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return kind(*(map_tensors(change, item) for item in value))
+    if kind in (list, tuple) and not all(isinstance(item, str) for item in value):
         return kind(map_tensors(change, item) for item in value)
     return value
 
 
 def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host memory to fill and then upload. torch reuses pinned memory only once its copies are done."""
-    return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
 def pinned(tensor: Tensor) -> Tensor:
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_pinned():
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_pinned():
         return tensor
     if not tensor.is_contiguous() or tensor.requires_grad or tensor.is_complex():
         return tensor.pin_memory()
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)  # torch would start a team of threads for it
     return copy
 
@@ -55,7 +58,7 @@ def one_ahead(staged: Generator[Any], finish: Callable[[Any], Any], device: torc
             parts = next(staged)
         except Exception as error:  # it waits for its turn, and so does the end
             return error, None
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(side), torch.inference_mode(False):  # the caller may leave that mode before its turn
             return finish(map_tensors(partial(Tensor.to, device=device, non_blocking=True), parts)), side.record_event()
 
     with closing(staged):
@@ -73,8 +76,7 @@ def one_ahead(staged: Generator[Any], finish: Callable[[Any], Any], device: torc
 
 
 def _keep_for(stream: Any, tensor: Tensor) -> Tensor:
-    if tensor.layout == torch.strided:
-        tensor.record_stream(stream)
+    tensor.record_stream(stream)
     return tensor
 
 

@@ -59,7 +59,7 @@ class EpisodeBuilder(DeviceBuilder):
         dataset, stored = self.dataset, self._stored or parts
         places, steps, rows, columns = parts["table"].split([1, 1, *dataset.frame_shape[2:]], 1)
         rgb, points = (
-            pick_pixels(stored[name].flatten(1, 2), steps[:, 0], rows, columns).unflatten(1, (-1, 3))
+            pick_pixels(stored[name][steps[:, 0]].flatten(1, 2), rows, columns).unflatten(1, (-1, 3))
             for name in ("rgb", "points")
         )
         if rgb.dtype == torch.uint8:

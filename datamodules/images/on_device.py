@@ -36,7 +36,7 @@ class ImageBuilder(DeviceBuilder):
             stored[len(labels) : len(labels) + len(images)] = images
             labels += list(chunk_labels)
         self._stored, self._labels = stored, np.array(labels, object if self.dataset.records.has_text_labels else int)
-        self.samples_at_once = _VALUES_AT_ONCE // (stored.shape[1] * math.prod(self.dataset.size))
+        self.samples_at_once = _VALUES_AT_ONCE // max(stored[0].numel(), stored.shape[1] * math.prod(self.dataset.size))
 
     def prepare(self, indices: np.ndarray, draws: Draws | None) -> dict[str, Any]:
         dataset = self.dataset
@@ -50,25 +50,26 @@ class ImageBuilder(DeviceBuilder):
             sizes, labels = np.tile(self._stored.shape[2:], (len(indices), 1)), self._labels[picks]
             windows = dataset.windows(indices, sizes, draws)
             parts = {"picks": torch.from_numpy(picks)}
-        if "picks" in parts or self._pads or dataset.per_pixel:
+        if self._stored is not None or self._pads or dataset.per_pixel:
             parts["lines"] = torch.from_numpy(window_lines(sizes, windows, *dataset.size))
         return {"index": torch.from_numpy(indices), **parts, **dataset.label_field(labels)}
 
     def finish(self, parts: dict[str, Any]) -> dict[str, Any]:
         output = self.dataset.output
         if "lines" in parts:
-            rows, columns = parts["lines"].split(self.dataset.size, 1)
-        pixels = parts["pixels"] if self._stored is None else pick_pixels(self._stored, parts["picks"], rows, columns)
+            rows, columns = parts["lines"].clamp(min=0).split(self.dataset.size, 1)
+        pixels = parts["pixels"] if self._stored is None else pick_pixels(self._stored[parts["picks"]], rows, columns)
         if output.dtype == torch.uint8:
             image = pixels.contiguous(memory_format=output.memory_format)
         else:
             mean, factor = self._terms
             if self.dataset.per_pixel:
-                mean, factor = (pick_pixels(table[None], 0, rows, columns) for table in (mean, factor))
+                mean, factor = (pick_pixels(each.expand(len(rows), -1, -1, -1), rows, columns) for each in self._terms)
             image = torch.empty_like(pixels, dtype=output.dtype, memory_format=output.memory_format)
             torch.mul(pixels - mean, factor, out=image)  # two float32 roundings, as in the kernel, then the cast
         if self._pads:
-            image.masked_fill_((rows < 0)[:, None, :, None] | (columns < 0)[:, None, None, :], output.pad_value)
+            padded_rows, padded_columns = (parts["lines"] < 0).split(self.dataset.size, 1)
+            image.masked_fill_(padded_rows[:, None, :, None] | padded_columns[:, None, None, :], output.pad_value)
         return {"index": parts["index"], "image": image} | ({"label": parts["label"]} if "label" in parts else {})
 
     @property

@@ -1,15 +1,18 @@
 """Every route gives the host kernels' batches, bit for bit."""
 
 import pickle
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 import torch
 
-from feedline import ConfigError, residency
+from feedline import ConfigError, Ragged, residency
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule
+from feedline.ranks import Ranks
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
+from feedline.transfer import map_tensors
 from support.episodes import save_npy, write_root
 from support.lmdbs import image_file, random_images, write_datums, write_entries
 from support.training import Recorder
@@ -145,3 +148,18 @@ def test_what_cannot_be_resident_says_why(tmp_path, monkeypatch, case, reason, d
     batches = list((data := LMDBDataModule(**options, device=device)).train_dataloader())
     assert plain(batches) == plain(list(LMDBDataModule(**options).train_dataloader()))
     assert [choice[:16] for choice in data.residency.choices.values()] == ["streamed to cuda"] * (device == "cuda")
+
+
+def test_batches_built_ahead_do_not_inherit_inference_mode(tmp_path):
+    data = LMDBDataModule(train=write_datums(tmp_path / "lmdb", random_images(9)), batch_size=2, resident=True)
+    batches = iter(data.train_dataloader())
+    with torch.inference_mode():
+        next(batches)
+    assert not next(batches)["image"].is_inference()
+
+
+def test_dense_tensors_are_found_in_any_nesting():
+    one, sparse = torch.ones(1), torch.eye(2).to_sparse()
+    moved = map_tensors(torch.neg, OrderedDict(a=("name", one), b=Ranks(one, [one]), c=sparse, d=Ragged(one, [1])))
+    assert (moved["a"], moved["b"].world_size, moved["d"].values) == (("name", -one), [-one], -one)
+    assert moved["c"] is sparse and isinstance(moved, OrderedDict)
