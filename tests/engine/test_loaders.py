@@ -1,6 +1,7 @@
 import _thread
 import pickle
 import random
+import signal
 import time
 from itertools import islice
 
@@ -150,7 +151,9 @@ def test_threads_start_at_the_first_batch_and_a_break_ends_them(module):
     assert not builder_threads()
 
 
-def test_ctrl_c_in_a_plain_loop_leaves_no_thread(module):
+def test_ctrl_c_in_a_plain_loop_leaves_no_thread(module, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with pytest.raises(KeyboardInterrupt):
         for _ in module(num_workers=3).train_dataloader():
             _thread.interrupt_main()

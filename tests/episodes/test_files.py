@@ -36,6 +36,7 @@ def count_files_read(folder):
     return data.batch("train", range(40))["pcds"].sum(), sum(name.endswith(".npy") for name in opened)
 
 
+@pytest.mark.slow
 def test_a_killed_build_is_redone_once_by_two_ranks(tmp_path):
     write_root(tmp_path / "root", [2] * 40)
     os.mkfifo(last := tmp_path / "root/task+0/ep39.fifo")  # a build waits here until it is killed

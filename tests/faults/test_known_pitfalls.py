@@ -46,6 +46,7 @@ def private_growth(path):
         yield memory.rss - memory.shared
 
 
+@pytest.mark.slow
 def test_workers_share_one_index(tmp_path):
     _, one, many = children.results(private_growth, write_datums(tmp_path / "lmdb", random_images(50_000, (1, 2, 2))))
     assert many - one < 16 * 1e6  # a copy of the index for each worker would take 2.4 MB
@@ -99,6 +100,7 @@ quiet_trainer(max_steps=1, logger=True, callbacks=[VisualizeEvery(1)]).fit(Probe
 """
 
 
+@pytest.mark.slow
 def test_previews_need_no_wandb(tmp_path):
     write_datums(tmp_path / "lmdb", random_images(4))
     subprocess.run([sys.executable, "-c", WITHOUT_WANDB], cwd=tmp_path, check=True, capture_output=True)
