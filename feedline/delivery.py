@@ -35,6 +35,8 @@ class Delivery:
         if not data.resident or (data.resident == "auto" and device.type != "cuda"):
             return None
         if (builder := self._builder(device)) is None:
+            if data.resident == "auto":
+                return None
             raise ConfigError(f"The samples of {type(data).__name__} cannot be resident. Leave resident unset.")
         obstacle = None
         if device.type == "cuda" and (hook := self._host_hook()):

@@ -9,6 +9,7 @@ import torch
 
 from feedline import ConfigError, Ragged, residency
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule
+from feedline.datamodules.images.dataset import ImageDataset
 from feedline.ranks import Ranks
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
@@ -163,3 +164,20 @@ def test_dense_tensors_are_found_in_any_nesting():
     moved = map_tensors(torch.neg, OrderedDict(a=("name", one), b=Ranks(one, [one]), c=sparse, d=Ragged(one, [1])))
     assert (moved["a"], moved["b"].world_size, moved["d"].values) == (("name", -one), [-one], -one)
     assert moved["c"] is sparse and isinstance(moved, OrderedDict)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_dataset_with_its_own_build_is_never_bypassed(tmp_path, device):
+    class Negated(ImageDataset):
+        def build(self, indices, draws):
+            return (batch := super().build(indices, draws)) | {"image": -batch["image"]}
+
+    class Module(LMDBDataModule):
+        def open_dataset(self, source):
+            opened = super().open_dataset(source)
+            return Negated(opened.records, opened.geometry, opened.output)
+
+    options = {"train": write_datums(tmp_path / "lmdb", random_images(4)), "device": device}
+    assert next(iter(Module(**options).train_dataloader()))["image"].max() <= 0
+    with pytest.raises(ConfigError, match="cannot be resident"):
+        next(iter(Module(**options, resident=True).train_dataloader()))
