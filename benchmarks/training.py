@@ -24,6 +24,7 @@ from feedline.examples.classifier import Classifier
 from feedline.examples.policy import PointingPolicy
 from feedline.examples.relations import RelationNetwork
 from feedline.examples.spoken_digits import SpeechClassifier
+from feedline.testing.probe import quiet_trainer
 from feedline.transfer import map_tensors
 
 ROUNDS = 5
@@ -97,13 +98,9 @@ def _fit(model: LightningModule, data: Any, replayed: bool = False) -> tuple[flo
 
     times: list[float] = []
     callbacks = [SummarizeEvery(STEPS, verbose=False), Clock(), *[ReplayBuffer(256, max_phase=10)] * replayed]
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    trainer = Trainer(max_steps=2 * STEPS, devices=1, callbacks=callbacks, limit_val_batches=0, **quiet)
+    trainer = quiet_trainer(
+        accelerator="auto", devices=1, max_steps=2 * STEPS, callbacks=callbacks, limit_val_batches=0
+    )
     trainer.fit(
         model, data if isinstance(data, DataModule) else torch.utils.data.DataLoader(data, None, collate_fn=dict)
     )

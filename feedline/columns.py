@@ -36,6 +36,13 @@ def count_within(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
+def cut_into_chunks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each chunk's owner, start and length. An owner of length 0 gets one empty chunk."""
+    counts = np.maximum(-(-lengths // size), 1)
+    owners, starts = np.repeat(np.arange(len(lengths)), counts), count_within(counts) * size
+    return owners, starts, np.minimum(lengths[owners] - starts, size)
+
+
 @jit
 def _gather(flat: np.ndarray, width: int, offsets: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     starts = offsets[samples]

@@ -1,11 +1,11 @@
 """Picking a split's route, once its first batch is asked for and the device is known."""
 
 from collections.abc import Generator, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from feedline.errors import ConfigError
@@ -21,14 +21,13 @@ _HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 class Delivery:
     """Turns the jobs of one loader into batches."""
 
-    def __init__(self, data: "DataModule", split: str, trainer: Trainer | None) -> None:
-        self._data, self._name, self._trainer = data, split, trainer
+    def __init__(self, data: "DataModule", split: str) -> None:
+        self._data, self._name = data, split
         self._split, self._transform = data.dataset(split), data.transform if split == "train" else None
-        self._workers: Workers | None = None
 
     def map(self, jobs: Iterable[Job]) -> Generator[Any]:
         # Resident data is looked up each time, so that a loader does not keep it beyond `teardown`.
-        yield from (self._resident() or self._kept_workers()).map(jobs)
+        yield from (self._resident() or self._workers).map(jobs)
 
     def _resident(self) -> Resident | None:
         data, device = self._data, self._data.delivery_device
@@ -50,12 +49,9 @@ class Delivery:
         )
         return Resident(self._split, builder, self._transform) if builder else None
 
-    def _kept_workers(self) -> Workers:
-        """Worker processes outlast an epoch."""
-        self._workers = self._workers or self._make_workers()
-        return self._workers
-
-    def _make_workers(self) -> Workers:
+    @cached_property
+    def _workers(self) -> Workers:
+        """Made once, as worker processes outlast an epoch."""
         data, split, device = self._data, self._split, self._data.delivery_device
         if device.type != "cuda":
             return data.make_workers(partial(build_batch, split, self._transform))
@@ -77,7 +73,8 @@ class Delivery:
         return kind(self._split, device, training=self._name == "train")
 
     def _host_hook(self) -> str | None:
-        if self._trainer is None or self._data.device:
+        trainer = self._data.running_trainer
+        if trainer is None or self._data.device:
             return None
-        owners = ((self._trainer.lightning_module, LightningModule), (self._data, LightningDataModule))
+        owners = ((trainer.lightning_module, LightningModule), (self._data, LightningDataModule))
         return next((hook for hook in _HOST_HOOKS for owner, base in owners if is_overridden(hook, owner, base)), None)

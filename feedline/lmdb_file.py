@@ -62,6 +62,9 @@ class LMDBFile:
         except lmdb.Error as error:
             raise DataError(f"{self.path} has a damaged index ({error}). Copy or write it again.") from error
 
+    def key_names(self) -> list[str]:
+        return [key.decode(errors="replace") for key in self.keys()]
+
     def get(self, key: bytes) -> memoryview | None:
         """A view of the value in the memory map, valid only while this object lives.
 

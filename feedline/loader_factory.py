@@ -43,5 +43,5 @@ def _evaluation_loader(data: "DataModule", split: str) -> EvaluationLoader:
 
 
 def _shared_arguments(data: "DataModule", split: str) -> dict[str, Any]:
-    delivery = Delivery(data, split, data.running_trainer)
+    delivery = Delivery(data, split)
     return {"dataset": data.dataset(split), "delivery": delivery, "deliver": data.deliver, "running": data.running}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.columns import Column, count_within
+from feedline.columns import Column, count_within, cut_into_chunks
 from feedline.datamodules.episodes.episode import POSE_WIDTH
 from feedline.datamodules.episodes.instructions import Instructions
 from feedline.datamodules.episodes.kernel import gather
@@ -69,10 +69,7 @@ class EpisodeDataset(BatchDataset):
         self._trajectories, self._longest_trajectory = Column.of_counts(poses, pose_counts), int(pose_counts.max())
         self._check_options()
 
-        chunks = np.maximum(-(-self.lengths // self.length), 1)
-        self.episodes = np.repeat(np.arange(len(found)), chunks)
-        self.starts = count_within(chunks) * self.length
-        self.counts = np.minimum(self.lengths[self.episodes] - self.starts, self.length)
+        self.episodes, self.starts, self.counts = cut_into_chunks(self.lengths, self.length)
         self._rgb_memory, self._point_memory = MemoryPool(), MemoryPool()
 
     @property

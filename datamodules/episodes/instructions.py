@@ -60,8 +60,7 @@ def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
 
 def _open_lmdb(path: Path) -> tuple[list[str], Callable[[str], Any]]:
     database = open_lmdb(path)
-    stored = [key.decode(errors="replace") for key in database.keys()]  # noqa: SIM118
-    return stored, lambda taskvar: load_msgpack(database.get(taskvar.encode()))
+    return database.key_names(), lambda taskvar: load_msgpack(database.get(taskvar.encode()))
 
 
 def _open_pickle(path: Path) -> tuple[list[str], Callable[[str], Any]]:

@@ -66,7 +66,7 @@ def _episodes_in(folder: Path) -> list[Location]:
     numbered = [(int(match[1]), Location(file)) for file in files if (match := _FILE.fullmatch(file.name))]
     names: Iterable[str] = [file.name for file in files]
     if (database := folder / "data.mdb") in files:
-        names = [key.decode(errors="replace") for key in open_lmdb(folder).keys()]  # noqa: SIM118
+        names = open_lmdb(folder).key_names()
         numbered += [(int(match[1]), Location(database, key)) for key in names if (match := _KEY.fullmatch(key))]
     if not numbered:
         raise DataError(

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from feedline.columns import Column
 from feedline.datamodules.episodes.readers import Location, read_episode
 from feedline.errors import DataError
+from feedline.lmdb_file import LMDBFile, open_lmdb
 from feedline.packs import Pack, Parsed, open_pack, parse_each
 
 _IMAGES = ("rgb_bytes", "rgb_floats", "points")
@@ -132,9 +133,16 @@ def _frames(rows: dict[str, np.ndarray]) -> Frames:
     return Frames(rows["rgb_bytes" if len(rows.get("rgb_bytes", ())) else "rgb_floats"], rows["points"])
 
 
+def _with_databases(locations: list[Location]) -> Iterator[tuple[Location, LMDBFile | None]]:
+    """Holding its handle keeps an LMDB open, which would otherwise be opened and checked for each episode."""
+    for location in locations:
+        database = None if location.key is None else open_lmdb(location.file)
+        yield location, database
+
+
 def _agreeing(read: Any, locations: list[Location], workers: int) -> Iterator[Parsed]:
     first = None
-    with closing(parse_each(read, locations, workers)) as parsed:
+    with closing(parse_each(lambda job: read(job[0]), _with_databases(locations), workers)) as parsed:
         for location, rows in zip(locations, parsed, strict=True):
             if isinstance(rows, _Mismatch):
                 raise DataError(str(rows))

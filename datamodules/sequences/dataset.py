@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.columns import count_within
+from feedline.columns import cut_into_chunks
 from feedline.datamodules.sequences.corpus import INT16_SCALE, Corpus
 from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
 from feedline.datamodules.sequences.labels import Labels
@@ -117,10 +117,7 @@ def _cut(corpus: Corpus, damaged: list[int], segment_length: int | None, min_len
     step = segment_length // unit * unit if segment_length else max(int(lengths.max()), 1)
     if not step:
         raise ConfigError(f"segment_length={segment_length} is below one frame of {unit} steps. Raise it.")
-    counts = np.maximum(-(-lengths // step), 1)
-    utterances = np.repeat(np.arange(len(lengths)), counts)
-    starts = count_within(counts) * step
-    sizes = np.minimum(lengths[utterances] - starts, step)
+    utterances, starts, sizes = cut_into_chunks(lengths, step)
     kept = (sizes >= min_length // unit * unit) | (sizes == 0)
     if not kept.any():
         raise ConfigError(f"min_length={min_length} leaves no sample: the longest has {sizes.max()} steps. Lower it.")
