@@ -50,14 +50,12 @@ class Classifier(LightningModule):
         )
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
+        if image.shape[1] != self.channels:
+            raise ConfigError(f"Images have {image.shape[1]} channel(s), but the model's channels={self.channels}.")
         # Small logits keep the high learning rate stable.
         return self.network(image.contiguous(memory_format=torch.channels_last)) / 8
 
-    def check(self, batch: dict[str, Any]) -> None:
-        if batch["image"].shape[1] != self.channels:
-            raise ConfigError(
-                f"Images have {batch['image'].shape[1]} channel(s), but the model's channels={self.channels}."
-            )
+    def check_labels(self, batch: dict[str, Any]) -> None:
         if self.device.type != "cpu" and self.global_step > 0:  # looking at labels would wait for the GPU
             return
         labels = batch.get("label")
@@ -65,7 +63,7 @@ class Classifier(LightningModule):
             raise ConfigError(f"The model's classes={self.classes} needs labels from 0 to {self.classes - 1}: {labels}")
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> torch.Tensor:
-        self.check(batch)
+        self.check_labels(batch)
         loss = functional.cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
         self.log("train/loss", loss, prog_bar=True)
         return loss
@@ -88,7 +86,7 @@ class Classifier(LightningModule):
         return Table(["index", "label", "predicted", "confidence"], rows)
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
-        self.check(batch)
+        self.check_labels(batch)
         logits = self(batch["image"])
         metrics = {
             f"{stage}/loss": functional.cross_entropy(logits, batch["label"]),

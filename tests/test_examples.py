@@ -11,8 +11,12 @@ import soundfile
 import wandb
 import yaml
 
+from feedline import ConfigError
 from feedline.cli import main
 from feedline.cli.demo import write_digits
+from feedline.datamodules import LMDBDataModule
+from feedline.examples.classifier import Classifier
+from feedline.testing.probe import quiet_trainer
 from support.lmdbs import random_images, write_datums
 from support.wandb_runs import history
 
@@ -116,3 +120,9 @@ def test_scripts(file, monkeypatch):
     os.environ.update(PL_TRAINER_FAST_DEV_RUN="1", PL_TRAINER_DEVICES="1")
     trainer = runpy.run_path(str(file), run_name="__main__")["data"].trainer
     assert trainer.global_step == 1 and any(key.startswith("val/") for key in trainer.callback_metrics)
+
+
+def test_the_classifier_names_wrong_channels_in_prediction_too():
+    data = LMDBDataModule(predict=write_datums(Path("lmdb"), random_images(2)))
+    with pytest.raises(ConfigError, match="Images have 3 channel"):
+        quiet_trainer().predict(Classifier(channels=1), data)
