@@ -51,7 +51,14 @@ def two_passes(dataset, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"persistent_workers": False}, {"multiprocessing_context": "forkserver"}], ids=str
+    "options",
+    [
+        {},
+        {"persistent_workers": False},
+        {"multiprocessing_context": "forkserver"},
+        pytest.param({"multiprocessing_context": "spawn"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_torchvision_transforms_repeat_for_any_workers_and_differ_each_pass(photographs, options):
     expected = two_passes(photographs, num_workers=0, shuffle=False)

@@ -45,7 +45,7 @@ def test_named_sets(module, database):
         data.dataset("val")
 
 
-@pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_stock_dataloader_gives_what_batch_gives(module, context):
     data = module(val_fraction=0.2, mean=100, std=50, crop=6)
     expected = data.batch("train", range(18))  # the parent holds the database open from here on
