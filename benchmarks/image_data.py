@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from benchmarks.harness import Pass
+from feedline.codecs.caffe import Datum
 from feedline.datamodules import LMDBDataModule
-from feedline.datamodules.images.caffe import Datum
 from feedline.datamodules.images.writer import Sample, write_lmdb
-from feedline.lmdb_file import open_lmdb
+from feedline.storage.lmdb_file import open_lmdb
 
 WORKERS = 2
 MEAN, STD = (125.3, 123.0, 113.9), (63.0, 62.1, 66.7)

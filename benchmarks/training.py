@@ -19,13 +19,13 @@ from feedline.callbacks import ReplayBuffer, SummarizeEvery
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule, SceneDataModule, SequenceDataModule
 from feedline.datamodules.episodes import generate_episodes
 from feedline.datamodules.scenes import generate_scenes
+from feedline.delivery.transfer import map_tensors
 from feedline.examples.automaton import Automaton
 from feedline.examples.classifier import Classifier
 from feedline.examples.policy import PointingPolicy
 from feedline.examples.relations import RelationNetwork
 from feedline.examples.spoken_digits import SpeechClassifier
 from feedline.testing.probe import quiet_trainer
-from feedline.transfer import map_tensors
 
 ROUNDS = 5
 ON_GPU = torch.cuda.is_available()

@@ -4,10 +4,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from feedline.arguments import whole_number
 from feedline.errors import ConfigError
 from feedline.lightning_internals import callbacks
-from feedline.versions import check_version
+from feedline.util.arguments import whole_number
+from feedline.util.versions import check_version
 
 _KEY, _VERSION = "feedline_cadence", 1
 

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
 from feedline.errors import ConfigError
-from feedline.ranks import from_all_ranks
+from feedline.sampling.ranks import from_all_ranks
 
 _LOG_SIGNATURE = inspect.signature(LightningModule.log)
 

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from torchmetrics import Metric
 
-from feedline import generators
+from feedline.util import generators
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
-from feedline.ranks import from_all_ranks
-from feedline.versions import check_version
+from feedline.sampling.ranks import from_all_ranks
+from feedline.util.versions import check_version
 
 
 def save_per_rank(trainer: Trainer, state: Any, version: int) -> dict[str, Any]:

@@ -2,8 +2,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from feedline import generators
 from feedline.callbacks.per_rank import load_per_rank, save_per_rank
+from feedline.util import generators
 
 _KEY, _VERSION = "feedline_random_state", 1
 

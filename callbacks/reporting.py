@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import WandbLogger
 
 from feedline.lightning_internals import logging_step
 from feedline.media import Audio, Image, Media, PointCloud, Table, Video
-from feedline.media_files import safe_name, save_media
-from feedline.run_folder import run_folder
+from feedline.previews.files import safe_name, save_media
+from feedline.util.run_folder import run_folder
 
 
 def publish_scalars(trainer: Trainer, values: Mapping[str, Any], unlogged: Collection[str] = ()) -> None:

@@ -15,7 +15,7 @@ from feedline.callbacks.cadence import Cadence
 from feedline.callbacks.reporting import publish_scalars
 from feedline.callbacks.sets import datamodule_of
 from feedline.datamodule import DataModule
-from feedline.ranks import from_all_ranks
+from feedline.sampling.ranks import from_all_ranks
 
 _BOTTLENECK_SHARE = 0.1
 

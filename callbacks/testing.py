@@ -7,15 +7,15 @@ from lightning.pytorch.utilities.data import sized_len
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from feedline import generators
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
 from feedline.callbacks.metric_names import MetricNamer, is_test_key, named_metric
+from feedline.callbacks.monitors import Monitors
+from feedline.callbacks.periodic_test import run_test_pass
 from feedline.callbacks.reporting import publish_scalars
 from feedline.callbacks.sets import load_test_sets, named_loaders
-from feedline.callbacks.test_monitors import Monitors
-from feedline.callbacks.test_pass import run_test_pass
 from feedline.errors import ConfigError
+from feedline.util import generators
 
 
 class TestEvery(Cadence):

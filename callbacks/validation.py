@@ -8,7 +8,7 @@ from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
 from feedline.callbacks.metric_names import MetricNamer
 from feedline.errors import ConfigError
-from feedline.versions import check_version
+from feedline.util.versions import check_version
 
 _VERSION = 1
 

@@ -6,19 +6,19 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, IterableDataset
 
-from feedline import generators
-from feedline.arguments import whole_number
 from feedline.callbacks.cadence import Cadence
 from feedline.callbacks.interlude import interlude
 from feedline.callbacks.reporting import publish_media
 from feedline.callbacks.sets import datamodule_of, load_test_sets, named_loaders
 from feedline.datamodule import DataModule
+from feedline.delivery.loaders import Loader
 from feedline.errors import ConfigError, FeedlineError
 from feedline.lightning_internals import to_model
-from feedline.loaders import Loader
 from feedline.media import Media, Table
-from feedline.order import evenly_spaced
-from feedline.preview import preview_anything
+from feedline.previews.sheets import preview_anything
+from feedline.util import generators
+from feedline.util.arguments import whole_number
+from feedline.util.indices import evenly_spaced
 
 Key = tuple[str, ...]
 

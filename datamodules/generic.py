@@ -6,15 +6,15 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from feedline import generators
-from feedline.arguments import one_of
 from feedline.datamodule import DataModule
 from feedline.dataset import BatchDataset
+from feedline.datasets.sources import ROLES
+from feedline.delivery.processes import Processes
+from feedline.delivery.workers import Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
-from feedline.processes import Processes
-from feedline.sources import ROLES
-from feedline.workers import Workers
+from feedline.util import generators
+from feedline.util.arguments import one_of
 
 Datasets = dict[str, Dataset] | Dataset | None
 

@@ -12,7 +12,23 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.parsing import collect_init_args
 
-from feedline.arguments import (
+from feedline.dataset import Batch, BatchDataset, collate
+from feedline.datasets.sources import ROLES, Sources, name_of
+from feedline.datasets.split import Split
+from feedline.datasets.splits import SplitTable
+from feedline.delivery.loader_factory import evaluation_loaders, training_loader
+from feedline.delivery.loaders import EvaluationLoader, Feeder, Running, TrainingLoader, select_tuple
+from feedline.delivery.residency import Residency
+from feedline.delivery.routes import build_batch
+from feedline.delivery.workers import Threads, Workers
+from feedline.draws import Draws
+from feedline.errors import ConfigError
+from feedline.media import Media
+from feedline.previews.sheets import preview_anything
+from feedline.sampling.cursor import Cursor
+from feedline.sampling.order import TrainingOrder, evaluation_batches
+from feedline.sampling.ranks import Ranks, current_ranks, default_workers
+from feedline.util.arguments import (
     describe_changes,
     one_of,
     optional_device,
@@ -21,22 +37,6 @@ from feedline.arguments import (
     plain_arguments,
     whole_number,
 )
-from feedline.cursor import Cursor
-from feedline.dataset import Batch, BatchDataset, collate
-from feedline.draws import Draws
-from feedline.errors import ConfigError
-from feedline.loader_factory import evaluation_loaders, training_loader
-from feedline.loaders import EvaluationLoader, Feeder, Running, TrainingLoader, select_tuple
-from feedline.media import Media
-from feedline.order import TrainingOrder, evaluation_batches
-from feedline.preview import preview_anything
-from feedline.ranks import Ranks, current_ranks, default_workers
-from feedline.residency import Residency
-from feedline.routes import build_batch
-from feedline.sources import ROLES, Sources, name_of
-from feedline.split_table import SplitTable
-from feedline.splits import Split
-from feedline.workers import Threads, Workers
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from feedline.device_builder import DeviceBuilder
+from feedline.datasets.device_builder import DeviceBuilder
 from feedline.draws import Draws
 
 Batch = dict[str, Any]

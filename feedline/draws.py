@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from feedline.jit import jit
+from feedline.kernels.jit import jit
 
 # What a value is for, so that one (seed, pass, slot) gives unrelated values for different uses.
 _SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT, _RANK = range(6)

@@ -1,5 +1,10 @@
 """The errors that a user can fix. The command line prints these without a traceback."""
 
+from collections.abc import Iterable
+from itertools import islice
+
+_MOST_LISTED = 30
+
 
 class FeedlineError(Exception):
     """A problem whose message says what to do about it."""
@@ -15,3 +20,9 @@ class ConfigError(FeedlineError, ValueError):
 
 class MissingExtraError(FeedlineError, ImportError):
     """An optional dependency is not installed."""
+
+
+def listed(names: Iterable[str]) -> str:
+    """For a message that says what is there."""
+    shown = list(islice(names, _MOST_LISTED + 1))
+    return (", ".join(shown[:_MOST_LISTED]) or "nothing") + " and more" * (len(shown) > _MOST_LISTED)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feedline.narrow_rows import numbered, suits_kernels
+from feedline.kernels.narrow_rows import numbered, suits_kernels
 
 
 @dataclass(eq=False)  # not frozen, or Lightning could not cast it

@@ -11,10 +11,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, transforms
 
-from feedline import ConfigError, generators
+from feedline import ConfigError
 from feedline.callbacks import RandomState, TestEvery, ValidateEvery, VisualizeEvery
 from feedline.datamodules import DatasetDataModule
 from feedline.testing.probe import quiet_trainer
+from feedline.util import generators
 from support.lmdbs import image_file, random_images
 
 

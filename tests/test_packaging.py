@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from feedline.errors import MissingExtraError
-from feedline.extras import import_extra
+from feedline.util.extras import import_extra
 
 ROOT = Path(__file__).parents[1]
 

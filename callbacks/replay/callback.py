@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from feedline.arguments import optional_whole_number, positive_number, whole_number
 from feedline.callbacks.per_rank import load_per_rank, save_per_rank
 from feedline.callbacks.replay.fields import kinds_of
 from feedline.callbacks.replay.pool import Pool, Rules
@@ -15,7 +14,8 @@ from feedline.dataset import Batch
 from feedline.draws import seed_for_rank
 from feedline.errors import ConfigError
 from feedline.lightning_internals import move_callback, overfits_batches
-from feedline.ranks import from_all_ranks
+from feedline.sampling.ranks import from_all_ranks
+from feedline.util.arguments import optional_whole_number, positive_number, whole_number
 
 _KEY, _VERSION = "feedline_replay_buffer", 1
 _LEAST_PATIENCE, _MOST_PATIENCE = 1_000, 100_000

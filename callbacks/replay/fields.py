@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from feedline.collates import concatenate
+from feedline.delivery.transfer import upload
 from feedline.errors import ConfigError
-from feedline.narrow_rows import contiguous
+from feedline.kernels.narrow_rows import contiguous
 from feedline.ragged import Ragged
-from feedline.transfer import upload
 
 Kinds = dict[str, str]
 """Whether each field is "Ragged", a "tensor" or a "list"."""

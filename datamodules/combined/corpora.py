@@ -7,9 +7,9 @@ import torch
 
 from feedline.collates import merge_batches, take_samples
 from feedline.dataset import Batch, BatchDataset
+from feedline.datasets.split import Split
 from feedline.draws import Draws
 from feedline.errors import DataError
-from feedline.splits import Split
 
 
 class Corpora(BatchDataset):

@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline.arguments import describe_changes, one_of
 from feedline.collates import take_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.combined.corpora import Corpora
 from feedline.datamodules.combined.order import MergedOrder
+from feedline.datasets.sources import ROLES
+from feedline.datasets.split import Split
 from feedline.errors import ConfigError
 from feedline.media import Media
-from feedline.order import TrainingOrder
-from feedline.sources import ROLES
-from feedline.splits import Split
+from feedline.sampling.order import TrainingOrder
+from feedline.util.arguments import describe_changes, one_of
 
 
 class CombinedDataModule(DataModule):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.draws import Draws, seed_for_rank
-from feedline.order import Step, TrainingOrder, as_array
+from feedline.sampling.order import Step, TrainingOrder
+from feedline.util.indices import as_array
 
 
 @dataclass(frozen=True, kw_only=True)

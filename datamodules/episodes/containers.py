@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.extras import import_extra
-from feedline.pickled_arrays import load_with_arrays, number_type, unwrapped
+from feedline.codecs.pickled_arrays import load_with_arrays, number_type, unwrapped
+from feedline.util.extras import import_extra
 
 FORMATS = ("npy", "pkl", "dat")
 MOST_FILE_BYTES = 2**33

@@ -6,15 +6,6 @@ from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
-from feedline.arguments import (
-    as_path,
-    describe_changes,
-    distinct_names,
-    one_of,
-    optional_whole_number,
-    resident_mode,
-    whole_number,
-)
 from feedline.collates import join_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.episodes.containers import MOST_ITEMS
@@ -25,6 +16,15 @@ from feedline.datamodules.episodes.selection import find_episodes
 from feedline.datamodules.episodes.stores import DirectStore, PackedStore, RowReader, Store
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
+from feedline.util.arguments import (
+    as_path,
+    describe_changes,
+    distinct_names,
+    one_of,
+    optional_whole_number,
+    resident_mode,
+    whole_number,
+)
 
 Root = str | os.PathLike
 Roots = list[Root] | Root | None

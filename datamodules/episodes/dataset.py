@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.columns import Column, count_within, cut_into_chunks
 from feedline.datamodules.episodes.episode import POSE_WIDTH
 from feedline.datamodules.episodes.instructions import Instructions
 from feedline.datamodules.episodes.kernel import gather
@@ -17,8 +16,10 @@ from feedline.datamodules.episodes.stores import Frames, Store
 from feedline.dataset import Batch, BatchDataset, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
-from feedline.memory import MemoryPool
+from feedline.kernels.memory import MemoryPool
 from feedline.ragged import Ragged
+from feedline.storage.columns import Column, cut_into_chunks
+from feedline.util.indices import count_within
 
 STEP_KEYS = ("rgbs", "pcds", "action", "gripper", "frame_id", "trajectory", "trajectory_length")
 _FLOAT = np.dtype(np.float32)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from feedline.arguments import one_of, whole_number
 from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.episode import Episode
 from feedline.datamodules.episodes.writer import write_episode
 from feedline.errors import ConfigError
-from feedline.writing import new_path
+from feedline.storage.writing import new_path
+from feedline.util.arguments import one_of, whole_number
 
 TASK = "synthetic_reach"
 MOST_PIXELS = 1024

@@ -11,10 +11,9 @@ from feedline.datamodules.episodes.datamodule import CAMERAS, EpisodeDataModule
 from feedline.datamodules.episodes.instructions import read_instructions
 from feedline.datamodules.episodes.readers import read_episode
 from feedline.datamodules.episodes.selection import Found, find_episodes, taskvar_folders
-from feedline.errors import DataError
-from feedline.folders import listed
+from feedline.errors import DataError, listed
 from feedline.inspection import Report, spread
-from feedline.order import evenly_spaced
+from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "RLBench episodes (a root of <task>+<variation> folders, or one of them)"
 

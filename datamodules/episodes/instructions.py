@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.codecs.guard import reading
 from feedline.datamodules.episodes.containers import MOST_FILE_BYTES, arrays_of, items_of, load_msgpack, load_pickled
-from feedline.errors import DataError
-from feedline.folders import listed
-from feedline.lmdb_file import open_lmdb
-from feedline.reading import reading
+from feedline.errors import DataError, listed
+from feedline.storage.lmdb_file import open_lmdb
 
 _USUAL_TOKENS = 53
 

@@ -12,9 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from feedline.intrinsics import BYTE, FLOAT, INDEX, finish_stores, prefetch, store_past_cache
-from feedline.jit import jit
-from feedline.memory import CACHE_LINE
+from feedline.kernels.intrinsics import BYTE, FLOAT, INDEX, finish_stores, prefetch, store_past_cache
+from feedline.kernels.jit import jit
+from feedline.kernels.memory import CACHE_LINE
 
 _RUN, _STRETCH = 8, 16
 _ROWS_AHEAD = 8

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.columns import count_within
 from feedline.datamodules.episodes.episode import as_floats
-from feedline.device_builder import DeviceBuilder, pick_pixels
+from feedline.datasets.device_builder import DeviceBuilder, pick_pixels
+from feedline.delivery.transfer import staging, upload
 from feedline.draws import Draws
-from feedline.scan import scan
-from feedline.transfer import staging, upload
+from feedline.util.indices import count_within
+from feedline.util.threads import scan
 
 if TYPE_CHECKING:
     from feedline.datamodules.episodes.dataset import EpisodeDataset

@@ -8,7 +8,7 @@ from einops import rearrange
 from PIL import ImageDraw
 
 from feedline.media import Image, Media, PointCloud, Video, to_pillow
-from feedline.preview import preview_anything
+from feedline.previews.sheets import preview_anything
 from feedline.ragged import Ragged
 
 _MOST_EPISODES, _MOST_POINTS, _LEAST_SIDE = 4, 30_000, 128

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.arguments import as_path
+from feedline.codecs.guard import reading
 from feedline.datamodules.episodes.containers import (
     MOST_FILE_BYTES,
     arrays_of,
@@ -18,8 +18,8 @@ from feedline.datamodules.episodes.containers import (
 )
 from feedline.datamodules.episodes.episode import POSE_WIDTH, Episode, as_bytes_if_lossless
 from feedline.errors import DataError
-from feedline.lmdb_file import open_lmdb
-from feedline.reading import reading
+from feedline.storage.lmdb_file import open_lmdb
+from feedline.util.arguments import as_path
 
 _LMDB_FIELDS = ("rgb", "pc", "action", "gripper_pose")
 _FAR = 2**30  # a gripper in the camera's own plane projects to infinity

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feedline.jit import jit
+from feedline.kernels.jit import jit
 
 
 @jit

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from feedline.arguments import as_path
 from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.readers import Location
-from feedline.errors import ConfigError, DataError
-from feedline.folders import children_of, listed
-from feedline.lmdb_file import open_lmdb
+from feedline.errors import ConfigError, DataError, listed
+from feedline.storage.folder import children_of
+from feedline.storage.lmdb_file import open_lmdb
+from feedline.util.arguments import as_path
 
 TASKVAR = re.compile(r"(.+)\+([0-9]{1,9})")
 _FILE = re.compile(rf"ep([0-9]+)\.(?:{'|'.join(FORMATS)})", re.IGNORECASE)

@@ -11,11 +11,11 @@ import cachetools
 import numpy as np
 from tqdm.auto import tqdm
 
-from feedline.columns import Column
 from feedline.datamodules.episodes.readers import Location, read_episode
 from feedline.errors import DataError
-from feedline.lmdb_file import LMDBFile, open_lmdb
-from feedline.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.columns import Column
+from feedline.storage.lmdb_file import LMDBFile, open_lmdb
+from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
 
 _IMAGES = ("rgb_bytes", "rgb_floats", "points")
 _OFF_IMAGE = -1

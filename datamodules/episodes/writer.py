@@ -10,8 +10,8 @@ import torch
 from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.episode import Episode, as_floats
 from feedline.errors import ConfigError
-from feedline.extras import import_extra
-from feedline.writing import new_path
+from feedline.storage.writing import new_path
+from feedline.util.extras import import_extra
 
 _PROTOCOL = 4
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from feedline.datamodules.images.datamodule import LMDBDataModule, SizeArgument, StatisticArgument
+from feedline.datasets.sources import PathSources
 from feedline.errors import ConfigError
-from feedline.sources import PathSources
 
 MEAN, STD = (125.3, 123.0, 113.9), (63.0, 62.1, 66.7)
 CLASS_NAMES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")

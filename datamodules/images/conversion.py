@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from feedline.datamodules.images.decoding import JPEG_START, decode, swapped_channels
+from feedline.codecs.images import JPEG_START, decode, swapped_channels
 from feedline.datamodules.images.geometry import Size, resize_image
 from feedline.datamodules.images.writer import Sample
 from feedline.errors import ConfigError, DataError
-from feedline.folders import files_below, is_visible
+from feedline.storage.folder import files_below, is_visible
 
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 _PNG_START = b"\x89PNG"

@@ -9,19 +9,19 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 
-from feedline.arguments import as_path, one_of, resident_mode
+from feedline.codecs.images import swapped_channels
 from feedline.datamodule import DataModule
-from feedline.datamodules.images.class_names import read_class_names
 from feedline.datamodules.images.dataset import ImageDataset, Output
-from feedline.datamodules.images.decoding import swapped_channels
 from feedline.datamodules.images.geometry import Geometry, as_size
 from feedline.datamodules.images.normalization import is_compute, is_file, read_statistic
 from feedline.datamodules.images.preview import preview_images
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datamodules.images.statistics import channel_statistics
+from feedline.datasets.sources import PathSource, PathSources
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.vocabulary import read_class_names
 from feedline.media import Media
-from feedline.sources import PathSource, PathSources
+from feedline.util.arguments import as_path, one_of, resident_mode
 
 StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 SizeArgument = int | tuple[int, int] | None

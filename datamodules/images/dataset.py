@@ -16,8 +16,8 @@ from feedline.datamodules.images.records import ImageRecords
 from feedline.dataset import Batch, BatchDataset
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
-from feedline.jit import jit
-from feedline.memory import MemoryPool
+from feedline.kernels.jit import jit
+from feedline.kernels.memory import MemoryPool
 
 _ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), torch.float32: np.dtype(np.float32)}
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.datamodules.images.records import ImageRecords
-from feedline.jit import jit
+from feedline.kernels.jit import jit
 
 
 class Gathered(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline.arguments import one_of, whole_number
-from feedline.datamodules.images.decoding import MOST_PIXELS
+from feedline.codecs.images import MOST_PIXELS
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.jit import jit
+from feedline.kernels.jit import jit
+from feedline.util.arguments import one_of, whole_number
 
 Size = tuple[int, int]
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.datamodule import LMDBDataModule
-from feedline.datamodules.images.decoding import swapped_channels
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datamodules.images.statistics import Moments
 from feedline.errors import DataError
 from feedline.inspection import Report
-from feedline.order import evenly_spaced
-from feedline.preview import MOST_SHOWN
-from feedline.scan import scan
+from feedline.previews.sheets import MOST_SHOWN
+from feedline.util.indices import evenly_spaced
+from feedline.util.threads import scan
 
 DESCRIPTION = "an LMDB of images (a folder with data.mdb, or a .lmdb or .mdb file)"
 

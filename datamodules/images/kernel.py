@@ -15,9 +15,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feedline.intrinsics import BYTE, FLOAT, INDEX, finish_stores, prefetch_for_one_use, store_past_cache
-from feedline.jit import jit
-from feedline.memory import CACHE_LINE
+from feedline.kernels.intrinsics import BYTE, FLOAT, INDEX, finish_stores, prefetch_for_one_use, store_past_cache
+from feedline.kernels.jit import jit
+from feedline.kernels.memory import CACHE_LINE
 
 LANES = 32
 """The most pixels converted at once."""

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datamodules.images.caffe import parse_datum
-from feedline.datamodules.images.decoding import Encoded, is_image_file
+from feedline.codecs.caffe import parse_datum
+from feedline.codecs.images import Encoded, is_image_file
+from feedline.codecs.pickles import load_plain
 from feedline.errors import DataError
-from feedline.extras import import_extra
-from feedline.lmdb_file import KeyList, LMDBFile
-from feedline.unpickle import load_plain
+from feedline.storage.lmdb_file import KeyList, LMDBFile
+from feedline.util.extras import import_extra
 
 Label = int | str | None
 Stored = tuple[np.ndarray | Encoded, Label]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datamodules.images.caffe import parse_blob
+from feedline.codecs.caffe import parse_blob
+from feedline.codecs.guard import DAMAGE, MOST_FILE_BYTES
 from feedline.errors import ConfigError, DataError
-from feedline.reading import DAMAGE, MOST_FILE_BYTES
 
 
 @dataclass(frozen=True)

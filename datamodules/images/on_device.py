@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from feedline.datamodules.images.geometry import Size, window_lines
-from feedline.device_builder import DeviceBuilder, NotFlatError, pick_pixels
+from feedline.datasets.device_builder import DeviceBuilder, NotFlatError, pick_pixels
+from feedline.delivery.transfer import staging, upload
 from feedline.draws import Draws
-from feedline.scan import scan
-from feedline.transfer import staging, upload
+from feedline.util.threads import scan
 
 if TYPE_CHECKING:
     from feedline.datamodules.images.dataset import ImageDataset

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.dataset import ImageDataset
-from feedline.datamodules.images.decoding import swapped_channels
 from feedline.media import Media
-from feedline.preview import MOST_SHOWN, contact_sheet, preview_anything, stretched
+from feedline.previews.sheets import MOST_SHOWN, contact_sheet, preview_anything, stretched
 
 
 def preview_images(batch: Any, dataset: ImageDataset, *, bgr: bool, class_names: Sequence[str]) -> dict[str, Media]:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.datamodules.images.caffe import parse_datum
-from feedline.datamodules.images.class_names import read_class_names
-from feedline.datamodules.images.decoding import decode
+from feedline.codecs.caffe import parse_datum
+from feedline.codecs.images import decode
 from feedline.datamodules.images.layouts import Label, find_layout
 from feedline.errors import DataError
-from feedline.lmdb_file import open_lmdb
-from feedline.order import evenly_spaced
+from feedline.layouts.vocabulary import read_class_names
+from feedline.storage.lmdb_file import open_lmdb
+from feedline.util.indices import evenly_spaced
 
 _PROBED_RECORDS = 64
 _BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NVIDIA DIGITS

@@ -6,8 +6,8 @@ import numpy as np
 
 from feedline.datamodules.images.records import ImageRecords
 from feedline.errors import DataError
-from feedline.jit import jit
-from feedline.scan import scan
+from feedline.kernels.jit import jit
+from feedline.util.threads import scan
 
 
 class Moments:

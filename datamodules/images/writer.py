@@ -8,9 +8,9 @@ from typing import NamedTuple
 import lmdb
 import numpy as np
 
-from feedline.datamodules.images.caffe import Datum
-from feedline.datamodules.images.class_names import write_class_names
-from feedline.writing import new_path
+from feedline.codecs.caffe import Datum
+from feedline.layouts.vocabulary import write_class_names
+from feedline.storage.writing import new_path
 
 _LONGEST_KEY = 511
 _BYTES_A_COMMIT = 2**26

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline.arguments import as_path, one_of
 from feedline.collates import join_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.scenes.dataset import SceneDataset
@@ -20,6 +19,7 @@ from feedline.datamodules.scenes.preview import preview_scenes
 from feedline.datamodules.scenes.rendering import SPANS, Renderer
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
+from feedline.util.arguments import as_path, one_of
 
 Arrays = tuple[Any, ...]
 SceneSource = str | Arrays | os.PathLike | None

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.columns import Column
 from feedline.datamodules.scenes.examples import Examples
 from feedline.datamodules.scenes.rendering import Renderer
 from feedline.dataset import Batch, BatchDataset, fingerprint_of
 from feedline.draws import Draws
+from feedline.storage.columns import Column
 
 
 @dataclass(eq=False)

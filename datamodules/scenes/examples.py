@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.arguments import optional_whole_number
-from feedline.columns import Column
 from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.datamodules.scenes.rows import MOST_FLOAT32
 from feedline.errors import ConfigError, DataError
+from feedline.storage.columns import Column
+from feedline.util.arguments import optional_whole_number
 
 MOST_EMPTY_EXAMPLES = 10**6
 

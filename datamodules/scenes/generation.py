@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from feedline.arguments import one_of, whole_number
 from feedline.datamodules.scenes.objects import (
     COLOUR,
     ORIENTATION,
@@ -20,6 +19,7 @@ from feedline.datamodules.scenes.objects import (
     Scenes,
 )
 from feedline.errors import ConfigError
+from feedline.util.arguments import one_of, whole_number
 
 TASKS = ("identification", "discrimination", "parts", "count", "select")
 MOST_OBJECTS = 20_000_000

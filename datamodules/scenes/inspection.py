@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from feedline.codecs.text import read_start
 from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.scenes.objects import COLOUR, POSITION, SIZE, Configurations, Scenes
 from feedline.datamodules.scenes.packing import open_scene_file
 from feedline.datamodules.scenes.rows import split_lines
 from feedline.inspection import Report, spread
-from feedline.order import evenly_spaced
-from feedline.preview import MOST_SHOWN
-from feedline.text import read_start
+from feedline.previews.sheets import MOST_SHOWN
+from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "object scenes (sectioned text, a JSON export or a configuration list)"
 

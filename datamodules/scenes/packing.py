@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.datamodules.scenes.objects import Configurations, Scenes
 from feedline.datamodules.scenes.readers import read_scenes
-from feedline.packs import Parsed, open_pack
+from feedline.storage.packs import Parsed, open_pack
 
 
 def open_scene_file(path: Path, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.columns import Column
 from feedline.datamodules.scenes.objects import COLOUR, Configurations
 from feedline.datamodules.scenes.rendering import Renderer
 from feedline.dataset import Batch, BatchDataset, Partition, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
+from feedline.storage.columns import Column
 
 # Training passes count from 0, and -1 belongs to evaluation draws.
 _MIXING_PASS, _SELECTION_PASS = -2, -3

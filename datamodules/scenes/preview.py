@@ -7,7 +7,7 @@ import torch
 from feedline.datamodules.scenes.objects import WIDTH
 from feedline.datamodules.scenes.rendering import Renderer
 from feedline.media import Media
-from feedline.preview import MOST_SHOWN, contact_sheet, preview_anything
+from feedline.previews.sheets import MOST_SHOWN, contact_sheet, preview_anything
 from feedline.ragged import Ragged
 
 _RENDER = Renderer(112, "fit")

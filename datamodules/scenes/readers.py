@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.arguments import as_path
+from feedline.codecs.text import read_text
 from feedline.datamodules.scenes.examples import checked, examples_seen
 from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.datamodules.scenes.rows import MOST_FLOAT32, Rows, is_title, split_lines
 from feedline.errors import DataError
-from feedline.text import read_text
+from feedline.util.arguments import as_path
 
 SECTIONS = ("targets", "refs", "labels", "t_idx", "r_idx")
 _ID = re.compile(r"-?[0-9]{1,18}")

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.arguments import whole_number
 from feedline.datamodules.scenes.objects import ORIENTATION, POSITION, SIZE, WIDTH, WORLD
 from feedline.errors import ConfigError
-from feedline.jit import jit
-from feedline.memory import MemoryPool
+from feedline.kernels.jit import jit
+from feedline.kernels.memory import MemoryPool
 from feedline.ragged import Ragged
+from feedline.util.arguments import whole_number
 
 MOST_PIXELS = 4096
 SPANS = {"wide": (-WORLD, 3 * WORLD), "world": (0.0, WORLD)}

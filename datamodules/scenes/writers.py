@@ -9,7 +9,7 @@ import numpy as np
 from feedline.datamodules.scenes.examples import checked_configurations, examples_seen, from_python
 from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.errors import ConfigError
-from feedline.writing import new_path
+from feedline.storage.writing import new_path
 
 
 def write_scenes(path: Any, scenes: Any) -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline.arguments import as_path
 from feedline.datamodules.sequences.features import Feature, is_time_last, read_frames
 from feedline.datamodules.sequences.names import files_by_name
 from feedline.errors import DataError
-from feedline.packs import Column, open_pack, parse_each
+from feedline.storage.columns import Column
+from feedline.storage.packs import open_pack, parse_each
+from feedline.util.arguments import as_path
 
 INT16_SCALE = 1 / 32768
 

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.arguments import as_path, optional_whole_number
-from feedline.bucketing import BucketedOrder, budgeted_batches, warn_of_oversize
 from feedline.collates import pad_collate
 from feedline.datamodule import DataModule
 from feedline.datamodules.sequences.corpus import Corpus
 from feedline.datamodules.sequences.dataset import SequenceDataset
 from feedline.datamodules.sequences.features import Feature
-from feedline.datamodules.sequences.labels import Labels
 from feedline.datamodules.sequences.names import audio_feature, canonical, files_by_name, list_names
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
+from feedline.datasets.sources import ROLES
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.labels import Labels
 from feedline.media import Media
-from feedline.order import TrainingOrder
-from feedline.ranks import Ranks, current_ranks
-from feedline.sources import ROLES
+from feedline.sampling.bucketing import BucketedOrder, budgeted_batches, warn_of_oversize
+from feedline.sampling.order import TrainingOrder
+from feedline.sampling.ranks import Ranks, current_ranks
+from feedline.util.arguments import as_path, optional_whole_number
 
 NameSource = list[str] | str | os.PathLike | None
 NameSources = dict[str, list[str] | str | os.PathLike] | NameSource

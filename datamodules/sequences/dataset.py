@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.columns import cut_into_chunks
 from feedline.datamodules.sequences.corpus import INT16_SCALE, Corpus
 from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
-from feedline.datamodules.sequences.labels import Labels
 from feedline.datamodules.sequences.statistics import Statistics
 from feedline.dataset import Batch, BatchDataset, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
-from feedline.memory import MemoryPool
+from feedline.kernels.memory import MemoryPool
+from feedline.layouts.labels import Labels
+from feedline.storage.columns import cut_into_chunks
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from feedline.arguments import whole_number
+from feedline.codecs.guard import MOST_FILE_BYTES, reading
 from feedline.errors import ConfigError, DataError
-from feedline.reading import MOST_FILE_BYTES, reading
+from feedline.util.arguments import whole_number
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".sph")
 _NOT_RAW_FLOATS = (".txt", ".csv", ".json", ".lab", ".npz", ".pt", ".pkl", ".mat", ".h5", ".htk", ".ark", ".m4a")

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from feedline.bucketing import padding_share
+from feedline.codecs.text import read_names
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
 from feedline.datamodules.sequences.features import AUDIO_SUFFIXES
 from feedline.datamodules.sequences.names import audio_feature, canonical
 from feedline.errors import DataError
-from feedline.folders import files_below
 from feedline.inspection import Report, spread
-from feedline.order import evenly_spaced
-from feedline.preview import MOST_SHOWN
-from feedline.text import read_names
+from feedline.previews.sheets import MOST_SHOWN
+from feedline.sampling.bucketing import padding_share
+from feedline.storage.folder import files_below
+from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "speech (a folder of audio files, or a name list with its audio in a folder nearby)"
 

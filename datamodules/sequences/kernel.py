@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.jit import jit
+from feedline.kernels.jit import jit
 
 
 @jit

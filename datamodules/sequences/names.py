@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from feedline.arguments import as_path
+from feedline.codecs.guard import reading
+from feedline.codecs.text import read_names
 from feedline.datamodules.sequences.features import AUDIO_SUFFIXES, Feature, read_audio
 from feedline.errors import ConfigError, DataError
-from feedline.folders import files_below
-from feedline.reading import reading
-from feedline.text import read_names
+from feedline.storage.folder import files_below
+from feedline.util.arguments import as_path
 
 
 def canonical(name: str, features: Sequence[Feature] = ()) -> str:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from feedline.datamodules.sequences.dataset import SequenceDataset
 from feedline.media import Audio, Media
-from feedline.preview import MOST_SHOWN, contact_sheet, preview_anything, stretched
+from feedline.previews.sheets import MOST_SHOWN, contact_sheet, preview_anything, stretched
 
 _MOST_CLIPS = 4
 _WINDOW_SECONDS, _DECIBELS = 0.025, 70

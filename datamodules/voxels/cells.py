@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.jit import jit
+from feedline.kernels.jit import jit
 
 FARTHEST_CELL = 2**20 - 1
 """Three coordinates within this of the origin fit one int64, which sorts quickly."""

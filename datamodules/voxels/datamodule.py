@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline.arguments import as_path, one_of, positive_number, whole_number
 from feedline.collates import ragged_collate
 from feedline.datamodule import DataModule
 from feedline.datamodules.voxels.dataset import Views, VoxelDataset
@@ -15,10 +14,11 @@ from feedline.datamodules.voxels.grids import GridFile, is_array_file
 from feedline.datamodules.voxels.layouts import find_shapes
 from feedline.datamodules.voxels.packing import pack_grids, pack_shapes
 from feedline.datamodules.voxels.preview import preview_shapes
+from feedline.datasets.sources import PathSource, PathSources
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
-from feedline.order import evenly_spaced
-from feedline.sources import PathSource, PathSources
+from feedline.util.arguments import as_path, one_of, positive_number, whole_number
+from feedline.util.indices import evenly_spaced
 
 DEFAULT_VOXEL_SIZE = 1 / 32
 

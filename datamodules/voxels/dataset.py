@@ -11,8 +11,8 @@ from feedline.datamodules.voxels.cells import partial_view, voxelize
 from feedline.dataset import Batch, BatchDataset, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
-from feedline.packs import Pack
 from feedline.ragged import Ragged
+from feedline.storage.packs import Pack
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.codecs.guard import MOST_FILE_BYTES, reading
 from feedline.errors import ConfigError, DataError
-from feedline.reading import MOST_FILE_BYTES, reading
 
 _LONGEST_SIDE = 1024
 

@@ -11,10 +11,10 @@ from feedline.datamodules.voxels.grids import is_array_file
 from feedline.datamodules.voxels.layouts import LIST_SUFFIXES
 from feedline.datamodules.voxels.shape_files import SUFFIXES
 from feedline.errors import DataError
-from feedline.folders import files_below
 from feedline.inspection import Report, spread
-from feedline.order import evenly_spaced
-from feedline.preview import MOST_SHOWN
+from feedline.previews.sheets import MOST_SHOWN
+from feedline.storage.folder import files_below
+from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "3D shapes (a folder of meshes or point clouds, a name list beside one, or a .npy file of grids)"
 

@@ -5,10 +5,10 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from feedline.codecs.text import read_names
 from feedline.datamodules.voxels.shape_files import SUFFIXES
 from feedline.errors import DataError
-from feedline.folders import files_below
-from feedline.text import read_names
+from feedline.storage.folder import files_below
 
 LIST_SUFFIXES = (".txt", ".lst")
 _SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}

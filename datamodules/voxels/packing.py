@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from feedline.codecs.guard import reading
 from feedline.datamodules.voxels.cells import FARTHEST_CELL, voxelize
 from feedline.datamodules.voxels.grids import GridFile
 from feedline.datamodules.voxels.layouts import ShapeFiles
 from feedline.datamodules.voxels.shape_files import MESH_POINTS, checked_points, read_archive, read_points
 from feedline.errors import DataError
-from feedline.packs import Pack, Parsed, open_pack, parse_each
-from feedline.reading import reading
+from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
 
 _KIND = "voxels-1"
 

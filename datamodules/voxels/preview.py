@@ -9,7 +9,7 @@ import torch
 from PIL import ImageDraw
 
 from feedline.media import Media, PointCloud
-from feedline.preview import MOST_SHOWN, contact_sheet, preview_anything
+from feedline.previews.sheets import MOST_SHOWN, contact_sheet, preview_anything
 from feedline.ragged import Ragged
 
 GREY, ORANGE, BLUE = (190, 195, 205), (245, 140, 40), (70, 140, 230)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datamodules.voxels.point_text import read_pcd, read_xyz
-from feedline.extras import import_extra
-from feedline.reading import MOST_FILE_BYTES, reading
-from feedline.text import read_text
+from feedline.codecs.guard import MOST_FILE_BYTES, reading
+from feedline.codecs.point_text import read_pcd, read_xyz
+from feedline.codecs.text import read_text
+from feedline.util.extras import import_extra
 
 SUFFIXES = (".npz", ".off", ".obj", ".ply", ".stl", ".xyz", ".pcd", ".npy")
 MESH_POINTS = 16_384

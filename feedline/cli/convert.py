@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
-from feedline.datamodules.images.class_names import CLASSES_FILE, read_class_names
 from feedline.datamodules.images.conversion import Conversion, Original, class_folders, torchvision_split
 from feedline.datamodules.images.geometry import as_size
 from feedline.datamodules.images.writer import write_lmdb
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.ranks import default_workers
-from feedline.workers import map_on_threads
-from feedline.writing import refuse_to_overwrite
+from feedline.layouts.vocabulary import CLASSES_FILE, read_class_names
+from feedline.sampling.ranks import default_workers
+from feedline.storage.writing import refuse_to_overwrite
+from feedline.util.threads import map_on_threads
 
 
 def run(command: str, arguments: list[str]) -> None:

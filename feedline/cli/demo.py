@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import WandbLogger
 
 from feedline.cli import trainer
 from feedline.datamodules.images.writer import Sample, write_lmdb
-from feedline.extras import import_extra
-from feedline.run_folder import run_folder
+from feedline.util.extras import import_extra
+from feedline.util.run_folder import run_folder
 
 _FOLDER = Path("runs", "digits")  # as in configs/digits.yaml
 _TEST_SAMPLES = 360

@@ -8,7 +8,7 @@ from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.generation import generate_episodes
 from feedline.datamodules.scenes.generation import TASKS, generate_configurations, generate_scenes
 from feedline.datamodules.scenes.writers import write_scenes
-from feedline.writing import refuse_to_overwrite
+from feedline.storage.writing import refuse_to_overwrite
 
 
 def run(command: str, arguments: list[str]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import yaml
 
-from feedline.arguments import as_path, optional_whole_number
 from feedline.datamodules.episodes import inspection as episodes
 from feedline.datamodules.images import inspection as images
 from feedline.datamodules.scenes import inspection as scenes
@@ -15,8 +14,9 @@ from feedline.datamodules.sequences import inspection as sequences
 from feedline.datamodules.voxels import inspection as voxels
 from feedline.errors import DataError
 from feedline.inspection import Report
-from feedline.media_files import safe_name, save_media
-from feedline.ranks import default_workers
+from feedline.previews.files import safe_name, save_media
+from feedline.sampling.ranks import default_workers
+from feedline.util.arguments import as_path, optional_whole_number
 
 # Each has DESCRIPTION, recognises(path) and inspect(path, most_records, workers).
 _SOURCES = (episodes, scenes, images, sequences, voxels)

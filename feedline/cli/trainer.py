@@ -21,7 +21,7 @@ import feedline.callbacks  # so that their classes are found by name alone
 import feedline.datamodules
 import feedline.examples.classifier  # noqa: F401
 from feedline.errors import ConfigError, DataError, FeedlineError
-from feedline.run_folder import run_folder
+from feedline.util.run_folder import run_folder
 
 _CONFIG_FLAGS = ("--config", "-c")
 

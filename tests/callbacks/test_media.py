@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 from feedline import ConfigError
 from feedline.callbacks import SummarizeEvery, TestEvery, ValidateEvery, VisualizeEvery
 from feedline.media import Audio, Image, PointCloud, Table, Video
-from feedline.media_files import safe_name
+from feedline.previews.files import safe_name
 from feedline.testing.probe import quiet_trainer
 from support.lmdbs import pillow_pixels
 from support.models import Noisy

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from feedline import ConfigError, Ragged, residency
+from feedline import ConfigError, Ragged
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule
 from feedline.datamodules.images.dataset import ImageDataset
-from feedline.ranks import Ranks
+from feedline.delivery import residency
+from feedline.delivery.transfer import map_tensors
+from feedline.sampling.ranks import Ranks
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
-from feedline.transfer import map_tensors
 from support.episodes import save_npy, write_root
 from support.lmdbs import image_file, random_images, write_datums, write_entries
 from support.training import Recorder

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline.bucketing import BucketedOrder, budgeted_batches
-from feedline.ranks import Ranks
+from feedline.sampling.bucketing import BucketedOrder, budgeted_batches
+from feedline.sampling.ranks import Ranks
 
 lengths = st.lists(st.integers(1, 60), min_size=6, max_size=50).map(np.array)
 

@@ -11,9 +11,9 @@ import torch
 from lightning.pytorch import Callback, seed_everything
 
 from feedline import ConfigError
-from feedline.memory import MemoryPool
+from feedline.kernels.memory import MemoryPool
 from feedline.testing.probe import quiet_trainer
-from feedline.workers import map_on_threads
+from feedline.util.threads import map_on_threads
 from support.training import Recorder, builder_threads
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from feedline import ConfigError, Draws
 from feedline.draws import pick_subset
-from feedline.order import TrainingOrder, evaluation_batches
-from feedline.ranks import Ranks
+from feedline.sampling.order import TrainingOrder, evaluation_batches
+from feedline.sampling.ranks import Ranks
 
 seeds = st.integers(-(2**63), 2**64)
 

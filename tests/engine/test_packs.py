@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from feedline import ConfigError, DataError
-from feedline.packs import open_pack
+from feedline.storage.packs import open_pack
 
 
 @pytest.fixture

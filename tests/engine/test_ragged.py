@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.utilities import move_data_to_device
 
 from feedline import Ragged
-from feedline.narrow_rows import contiguous
+from feedline.kernels.narrow_rows import contiguous
 
 
 @given(

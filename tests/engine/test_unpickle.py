@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from feedline.pickled_arrays import load_with_arrays, unwrapped
-from feedline.unpickle import load_plain
+from feedline.codecs.pickled_arrays import load_with_arrays, unwrapped
+from feedline.codecs.pickles import load_plain
 
 
 class Call:

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feedline import DataError
+from feedline.codecs.caffe import parse_datum
 from feedline.datamodules import LMDBDataModule
-from feedline.datamodules.images.caffe import parse_datum
 from support.lmdbs import (
     bytes_field,
     datum,

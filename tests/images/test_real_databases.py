@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from feedline.codecs.caffe import parse_blob
 from feedline.datamodules import CIFAR10DataModule, LMDBDataModule
-from feedline.datamodules.images.caffe import parse_blob
 from support.lmdbs import pillow_pixels, read_entries
 
 BGR = {"stored_order": "bgr", "output_order": "bgr"}

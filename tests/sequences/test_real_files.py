@@ -8,7 +8,7 @@ import yaml
 
 from feedline.cli import main
 from feedline.datamodules import Feature, SequenceDataModule
-from feedline.datamodules.sequences.labels import Labels
+from feedline.layouts.labels import Labels
 
 
 def test_arctic(real_data):

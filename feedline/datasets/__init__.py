@@ -1,0 +1,1 @@
+"""From an opened dataset to the splits that loaders serve."""

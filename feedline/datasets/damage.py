@@ -1,0 +1,40 @@
+"""`on_error="skip"`: finding damaged records up front, so that lengths stay true."""
+
+import warnings
+from functools import partial
+
+from feedline.dataset import BatchDataset
+from feedline.errors import DataError
+from feedline.util.threads import scan
+
+_MOST_LISTED = 10
+
+
+def find_damaged(dataset: BatchDataset, workers: int) -> dict[int, str]:
+    """The stored position of each damaged record, with what is wrong."""
+    workers = workers if dataset.thread_safe else 0
+    damaged: dict[int, str] = {}
+    for found in scan(partial(_check, dataset), range(len(dataset)), workers, "Checking records"):
+        damaged.update(found)
+    return damaged
+
+
+def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
+    reasons = list(damaged.values())
+    if len(damaged) == size:
+        raise DataError(f"All {size} records of '{split}' are damaged. The first: {reasons[0]}")
+    if len(reasons) > _MOST_LISTED:
+        reasons[_MOST_LISTED:] = [f"... and more, all listed in datamodule.skipped['{split}']"]
+    if reasons:
+        heading = f"Skipping {len(damaged)} of the {size} records of '{split}':"
+        warnings.warn("\n  ".join([heading, *reasons]), stacklevel=2)
+
+
+def _check(dataset: BatchDataset, indices: range) -> dict[int, str]:
+    damaged = {}
+    for index in indices:
+        try:
+            dataset.check(index)
+        except DataError as error:
+            damaged[index] = str(error)
+    return damaged

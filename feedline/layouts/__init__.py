@@ -1,0 +1,1 @@
+"""Which keys make a sample, and what is known of it without decoding it."""

@@ -1,0 +1,89 @@
+"""Each name's class: from an ASVspoof protocol, a table, or the name itself."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from feedline.errors import ConfigError, DataError
+from feedline.layouts.label_files import PROTOCOL_CLASSES, read_label_file
+from feedline.util.arguments import as_path
+
+_NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
+
+
+class Labels:
+    """Numbers the classes once for all splits. Whole numbers stand for themselves, and texts are sorted.
+
+    Args:
+        known: Every name that the DataModule can see.
+        canonical: Puts a listed name in their form.
+    """
+
+    def __init__(
+        self, given: Any, known: Collection[str], canonical: Callable[[str], str], column: str | None, classes: Any
+    ) -> None:
+        if not isinstance(given, str | os.PathLike):
+            raise ConfigError(f"labels must be a file or a regular expression, but is a {type(given).__name__}.")
+        self.origin = str(given)
+        if isinstance(given, os.PathLike) or os.path.exists(given) or not re.search(r"[(^$]|\\[dw]", given):
+            self._texts = _read_file(as_path(given), known, canonical, column)
+        else:
+            self._texts = _match_names(given, known)
+        self._texts = {name: unicodedata.normalize("NFKC", text) for name, text in self._texts.items()}
+        found = set(self._texts.values())
+        self.classes = _classes_of(found, self.origin) if classes is None else [str(name) for name in classes]
+        self._numbers = {name: number for number, name in enumerate(self.classes or ())}
+
+    def number_of(self, name: str) -> int:
+        text = self._texts.get(name)
+        if text is None:
+            raise DataError(f"{name!r} has no label in {self.origin}. Give it one, or take it off the list.")
+        if self.classes is None:
+            return int(float(text.replace(",", ".")))
+        if text not in self._numbers:
+            raise DataError(f"{name!r} has the label {text!r} in {self.origin}, which is not among {self.classes}.")
+        return self._numbers[text]
+
+
+def _classes_of(texts: set[str], origin: str) -> list[str] | None:
+    """None for whole numbers. One odd cell would renumber every class, so that is refused."""
+    if texts <= set(PROTOCOL_CLASSES):
+        return list(PROTOCOL_CLASSES)
+    numbers = {text for text in texts if _NUMBER.fullmatch(text)}
+    fix = "Correct it, or list the classes in classes=[...]."
+    if odd := sorted(
+        text for text in texts if numbers and not (text in numbers and float(text.replace(",", ".")).is_integer())
+    ):
+        raise DataError(f"{origin} has numbers as labels, but {odd[0]!r} is no whole number. {fix}")
+    if numbers:
+        return None
+    if twins := [text for text, count in Counter(text.casefold().rstrip(".") for text in texts).items() if count > 1]:
+        raise DataError(f"{origin} spells the class {twins[0]!r} in different letter cases or with a dot. {fix}")
+    return sorted(texts)
+
+
+def _match_names(pattern: str, names: Collection[str]) -> dict[str, str]:
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise ConfigError(f"labels={pattern!r} is neither a file nor a regular expression ({error}).") from error
+    if expression.groups != 1:
+        raise ConfigError(f"labels={pattern!r} must be a file, or a regular expression with exactly one group.")
+    if matched := {name: match[1] for name in names if (match := expression.search(name)) and match[1]}:
+        return matched
+    raise ConfigError(f"labels={pattern!r} is no file, and as a regular expression it matches none of the names.")
+
+
+def _read_file(
+    path: Path, known: Collection[str], canonical: Callable[[str], str], column: str | None
+) -> dict[str, str]:
+    pairs = read_label_file(path, lambda name: canonical(name) in known, column)
+    texts: dict[str, str] = {}
+    for name, text in pairs:
+        if text and texts.setdefault(canonical(name), text) != text:
+            raise DataError(f"{path} labels {name!r} both {texts[canonical(name)]!r} and {text!r}. Keep one.")
+    return texts

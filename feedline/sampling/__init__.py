@@ -1,0 +1,1 @@
+"""Which samples make each step, as a function of the seed and the position."""

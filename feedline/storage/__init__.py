@@ -1,0 +1,1 @@
+"""Where bytes or columns lie."""

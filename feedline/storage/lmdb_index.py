@@ -1,0 +1,101 @@
+"""Checking an LMDB's index before the library follows it. A page beyond the file kills the process with SIGBUS.
+
+`lmdb.verify` takes about 13 µs a record, so it only judges the files that a vectorised screen cannot pass.
+"""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from lmdb.verify import VerifyError, verify
+
+from feedline.util.indices import count_within
+
+_MAGIC = 0xBEEFC0DE
+_BRANCH, _LEAF, _BIG_VALUE = 1, 2, 1
+_NODE_HEADER, _MOST_DEPTH, _PAGES_AT_ONCE = 8, 32, 512
+
+
+def index_damage(file: Path, page_size: int) -> str | None:
+    """What is wrong, if anything."""
+    try:
+        if _Screen(file, page_size).passes():
+            return None
+    except (IndexError, struct.error):  # an offset led out of the file
+        pass
+    try:
+        return next(iter(verify(str(file))), None)
+    except VerifyError as error:
+        return str(error)
+
+
+class _Screen:
+    """Passes a plain database whose tree reaches each page once and keeps each node and value within bounds."""
+
+    def __init__(self, file: Path, page_size: int) -> None:
+        self._bytes, self._page_size = np.asarray(np.memmap(file, np.uint8, "r")), page_size
+        self._words = self._bytes[: len(self._bytes) // 2 * 2].view(np.uint16)
+        self._is_v1 = struct.unpack_from("=I", self._bytes.data, 16)[0] != _MAGIC  # LMDB 1.0, as against 0.9
+        self._header = 24 if self._is_v1 else 16
+        self._reached = np.zeros(len(self._bytes) // page_size, bool)
+
+    def passes(self) -> bool:
+        metas = [
+            struct.unpack_from("=76xHH24xQQ8xQ", self._bytes.data, n * self._page_size + self._header) for n in (0, 1)
+        ]
+        flags, depth, entries, root, _ = max(metas, key=lambda meta: meta[-1])
+        if flags or not 0 < depth <= _MOST_DEPTH or root >= len(self._reached):
+            return False
+        pages, reached, leaves = np.array([root]), 0, 0
+        for level in range(depth):
+            below = []
+            for chunk in self._chunks(pages):
+                if (found := self._visit(chunk, _LEAF if level == depth - 1 else _BRANCH)) is None:
+                    return False
+                below.append(found[1])
+                leaves += found[0] * (level == depth - 1)
+            self._reached[pages] = True
+            reached, pages = reached + len(pages), np.concatenate(below)
+            if len(pages) > len(self._reached):
+                return False
+        self._reached[pages] = True  # the first pages of large values
+        return leaves == entries and self._reached[2:].sum() == reached + len(pages)
+
+    def _chunks(self, pages: np.ndarray) -> Iterator[np.ndarray]:
+        return (pages[start : start + _PAGES_AT_ONCE] for start in range(0, len(pages), _PAGES_AT_ONCE))
+
+    def _visit(self, pages: np.ndarray, kind: int) -> tuple[int, np.ndarray] | None:
+        """The number of nodes, and the pages that they point to."""
+        size, header, base = self._page_size, self._header, self._header * self._is_v1
+        starts = pages * size
+        kinds, lower = self._word(starts + header - 6), self._word(starts + header - 4)
+        counts = (lower + base - header) // 2
+        if (
+            (kinds != kind).any()
+            or (self._page_number(starts) != pages).any()
+            or not 0 < counts.min() <= counts.max() < size // 2
+        ):
+            return None
+        owners = np.repeat(starts, counts)
+        nodes = owners + base + self._word(owners + header + 2 * count_within(counts))
+        low, high, flags, key_size = (self._word(nodes + offset) for offset in range(0, _NODE_HEADER, 2))
+        values, lengths = nodes + _NODE_HEADER + key_size + (key_size % 2 * self._is_v1), low | high << 16
+        if (nodes % 2).any() or (nodes < owners + header).any() or (values > owners + size).any():
+            return None
+        if kind == _BRANCH:
+            return len(nodes), lengths | flags << 32
+        big = flags == _BIG_VALUE
+        if flags[~big].any() or (values + np.where(big, 24 if self._is_v1 else 8, lengths) > owners + size).any():
+            return None
+        firsts = self._page_number(values[big])
+        inside = (
+            (firsts >= 0) & (firsts < len(self._reached)) & (firsts * size + header + lengths[big] <= len(self._bytes))
+        )
+        return (len(nodes), firsts) if inside.all() else None
+
+    def _word(self, places: np.ndarray) -> np.ndarray:
+        return self._words[places // 2].astype(np.int64)
+
+    def _page_number(self, places: np.ndarray) -> np.ndarray:
+        return self._bytes[places[:, None] + np.arange(8)].view(np.int64)[:, 0]

@@ -1,0 +1,180 @@
+"""Packs: sources that are slow to parse, parsed once into flat arrays and then memory-mapped.
+
+A pack is a folder with a manifest and, for each column, a file of rows and a file of offsets. It is
+disposable: whatever is wrong with it, it is built again.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import platformdirs
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from feedline.errors import ConfigError, DataError
+from feedline.storage.columns import Column
+from feedline.util.arguments import as_path
+from feedline.util.indices import evenly_spaced
+from feedline.util.threads import map_on_threads
+
+_VERSION = 2
+_MANIFEST = "manifest.json"
+_BLOCK, _MOST_CHECKED_BLOCKS = 2**18, 64
+
+Parsed = Mapping[str, np.ndarray] | DataError
+"""One sample's rows for each column, or what is wrong with the sample."""
+
+
+class Pack:
+    """Get one from `open_pack`. A damaged sample has no rows, and a reason in `damaged`."""
+
+    def __init__(self, folder: Path, stamp: str) -> None:
+        """Raises `OSError`, `ValueError` or `LookupError` unless the folder holds this very pack."""
+        self._arguments = folder, stamp
+        checksum, body = (folder / _MANIFEST).read_text().split("\n", 1)
+        manifest = json.loads(body)
+        if (checksum, manifest["stamp"], manifest["files"]) != (_digest(body), stamp, _own_files(folder)):
+            raise ValueError(f"the pack in {folder} is stale or damaged")
+        self.size: int = manifest["size"]
+        self.damaged = {int(sample): reason for sample, reason in manifest["damaged"].items()}
+        self.columns: dict[str, Column] = {}
+        for name, (dtype, shape) in manifest["columns"].items():
+            offsets = np.fromfile(folder / f"{name}.offsets", np.int64)
+            shape = (int(offsets[-1]), *shape)
+            rows = np.memmap(folder / f"{name}.rows", dtype, "r", shape=shape) if all(shape) else np.empty(shape, dtype)
+            self.columns[name] = Column(np.asarray(rows), offsets)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pack, self._arguments
+
+
+def open_pack(
+    kind: str,
+    files: Sequence[Path],
+    options: Any,
+    parse: Callable[[], Iterable[Parsed]],
+    *,
+    size: int,
+    cache_dir: str | os.PathLike | None,
+) -> Pack:
+    """The pack of these files, built first if no process has built it yet.
+
+    Args:
+        kind: Names the reader and its version. Change it whenever `parse` would give other rows.
+        options: All else that shapes the pack, as JSON values.
+        parse: Yields `size` samples.
+    """
+    root = as_path(cache_dir or platformdirs.user_cache_dir("feedline"))
+    # Changed files keep their folder, so that a rebuild replaces the old pack.
+    folder = root / f"{kind}-{_digest([_VERSION, options, list(map(str, files))])}"
+    stamp = _digest([_status(file) for file in files])
+    if pack := _load(folder, stamp):
+        return pack
+    draft = folder.with_name(folder.name + ".draft")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if pack := _load(folder, stamp):  # another rank built it while this one waited
+                return pack
+            shutil.rmtree(draft, ignore_errors=True)  # from a build that was killed
+            try:
+                draft.mkdir()
+                with tqdm(parse(), "Packing", size, unit="sample", delay=2, leave=False) as samples:
+                    _write(draft, samples, stamp)
+                shutil.rmtree(folder, ignore_errors=True)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            return Pack(folder, stamp)
+    except OSError as error:
+        raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
+
+
+def parse_each(
+    read: Callable[[Any], Mapping[str, np.ndarray]], items: Iterable[Any], workers: int
+) -> Generator[Parsed]:
+    """`read` of each item, on threads, with a `DataError` yielded in place of its sample."""
+
+    def attempt(item: Any) -> Parsed:
+        try:
+            return read(item)
+        except DataError as error:
+            return error
+
+    with closing(map_on_threads(attempt, items, workers)) as parsed:
+        yield from parsed
+
+
+def _load(folder: Path, stamp: str) -> Pack | None:
+    try:
+        return Pack(folder, stamp)
+    except (OSError, ValueError, LookupError):
+        return None
+
+
+def _write(folder: Path, samples: Iterable[Parsed], stamp: str) -> None:
+    """Each column must keep one dtype and row shape. A sample may leave columns out."""
+    types: dict[str, tuple[str, tuple[int, ...]]] = {}
+    counts: dict[str, dict[int, int]] = {}
+    outputs: dict[str, BinaryIO] = {}
+    damaged, size = {}, 0
+    with ExitStack() as stack:
+        for size, sample in enumerate(samples, start=1):
+            if isinstance(sample, DataError):
+                damaged[size - 1] = str(sample)
+                continue
+            for name, rows in sample.items():
+                if name not in types:
+                    types[name], counts[name] = (rows.dtype.str, rows.shape[1:]), {}
+                    outputs[name] = stack.enter_context((folder / f"{name}.rows").open("wb"))
+                if types[name] != (rows.dtype.str, rows.shape[1:]):
+                    raise DataError(
+                        f"Sample {size - 1} has '{name}' rows of {rows.dtype} {rows.shape[1:]}, and earlier samples "
+                        f"have {np.dtype(types[name][0])} {types[name][1]}. All must agree."
+                    )
+                outputs[name].write(np.ascontiguousarray(rows).reshape(-1).data)
+                counts[name][size] = len(rows)
+        for output in outputs.values():
+            output.flush()
+            os.fsync(output.fileno())
+    for name, by_sample in counts.items():
+        steps = np.zeros(size + 1, np.int64)
+        steps[list(by_sample)] = list(by_sample.values())
+        (folder / f"{name}.offsets").write_bytes(steps.cumsum().tobytes())
+    body = json.dumps({"stamp": stamp, "size": size, "columns": types, "damaged": damaged, "files": _own_files(folder)})
+    (folder / _MANIFEST).write_text(f"{_digest(body)}\n{body}")
+
+
+def _own_files(folder: Path) -> dict[str, list[Any]]:
+    files = (file for file in folder.iterdir() if file.suffix in (".rows", ".offsets"))
+    return {file.name: [_status(file), _checksum(file)] for file in files}
+
+
+def _checksum(file: Path) -> int:
+    """Of all offsets, which kernels trust. Large rows are sampled, so that opening stays quick."""
+    blocks, checksum = -(-file.stat().st_size // _BLOCK), 0
+    with file.open("rb") as stream:
+        for block in evenly_spaced(blocks, blocks if file.suffix == ".offsets" else _MOST_CHECKED_BLOCKS):
+            stream.seek(block * _BLOCK)
+            checksum = zlib.crc32(stream.read(_BLOCK), checksum)
+    return checksum
+
+
+def _status(file: Path) -> list[int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_mode & 0o444]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=10).hexdigest()
