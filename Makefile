@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-gpu benchmark
+.PHONY: demo test test-slow test-floors test-gpu benchmark
 
 demo: .venv/installed
 	$(BIN)/feedline demo
@@ -15,6 +15,10 @@ test: .venv/installed
 test-slow: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
 	OMP_NUM_THREADS=1 FEEDLINE_MUTATIONS=1000 $(BIN)/pytest -n 2 tests/faults/test_mutations.py
+	$(MAKE) test-floors
+
+test-floors: .venv-floors/installed
+	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -n 2 --dist worksteal
 
 test-gpu: .venv/installed
 	$(BIN)/python -c "import torch; torch.zeros(1).cuda()"
@@ -27,4 +31,10 @@ benchmark: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-floors
+	$(PYTHON) tests/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/pip install -c .venv-floors/floors.txt -e ".[dev]"
 	touch $@

@@ -1,5 +1,8 @@
 """Callbacks that count in optimizer steps. They work with any LightningModule."""
 
+if not __name__.startswith("feedline."):  # from the checkout, this would load second copies of the classes
+    raise ImportError(f"Import feedline.{__name__}, not {__name__}.")
+
 from feedline.callbacks.cadence import Cadence
 from feedline.callbacks.empty_cache import EmptyCacheEvery
 from feedline.callbacks.random_state import RandomState

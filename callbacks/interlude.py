@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from torchmetrics import Metric
 
+from feedline.lightning_internals import set_stage
 from feedline.util import generators
 
 
@@ -19,8 +20,8 @@ def interlude(trainer: Trainer, stage: RunningStage) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(generators.borrowed(model.device, seed=0))
         undo.enter_context(torch.no_grad())
-        undo.callback(setattr, trainer.state, "stage", trainer.state.stage)
-        trainer.state.stage = stage  # transfer hooks ask `trainer.training` whether to augment
+        undo.callback(set_stage, trainer, trainer.state.stage)
+        set_stage(trainer, stage)  # transfer hooks ask `trainer.training` whether to augment
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             if isinstance(module, Metric):

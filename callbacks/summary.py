@@ -1,9 +1,8 @@
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -57,10 +56,7 @@ class SummarizeEvery(Cadence):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._window, self._asked_at = _Window(), time.perf_counter()
-        # The profiler hears of every fetch, whatever the loader.
-        profiler = trainer.profiler  # type: ignore[attr-defined]
-        self._shadows.enter_context(internals.shadowed(profiler, "start", partial(self._on_start, profiler.start)))
-        self._shadows.enter_context(internals.shadowed(profiler, "stop", partial(self._on_stop, profiler.stop)))
+        self._shadows.enter_context(internals.on_each_fetch(trainer, self._start_clock, self._count_wait))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -99,15 +95,11 @@ class SummarizeEvery(Cadence):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._shadows.close()
 
-    def _on_start(self, start: Callable[[str], None], action_name: str) -> None:
-        if action_name == internals.FETCH_ACTION:
-            self._asked_at = time.perf_counter()
-        start(action_name)
+    def _start_clock(self) -> None:
+        self._asked_at = time.perf_counter()
 
-    def _on_stop(self, stop: Callable[[str], None], action_name: str) -> None:
-        stop(action_name)
-        if action_name == internals.FETCH_ACTION:
-            self._window.waited += time.perf_counter() - self._asked_at
+    def _count_wait(self) -> None:
+        self._window.waited += time.perf_counter() - self._asked_at
 
 
 def _sample_count(batch: Any) -> int:

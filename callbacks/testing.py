@@ -5,7 +5,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.data import sized_len
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
@@ -91,7 +90,7 @@ class TestEvery(Cadence):
 def _check_testable(model: LightningModule, sets: dict[str, Any]) -> None:
     if not is_overridden("test_step", model):
         raise ConfigError(f"TestEvery needs a test_step, and {type(model).__name__} has none.")
-    if len(sets) > 1 and not is_param_in_hook_signature(model.test_step, "dataloader_idx", min_args=3):
+    if len(sets) > 1 and not internals.takes_dataloader_idx(model.test_step):
         raise ConfigError(f"There are {len(sets)} test sets, so test_step needs a dataloader_idx argument.")
     for name, loader in sets.items():
         if not isinstance(loader, Iterable) or sized_len(loader) == 0:

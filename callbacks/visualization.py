@@ -15,7 +15,7 @@ from feedline.delivery.loaders import Loader
 from feedline.errors import ConfigError, FeedlineError
 from feedline.lightning_internals import to_model
 from feedline.media import Media, Table
-from feedline.previews.sheets import preview_anything
+from feedline.previews.fallback import preview_anything
 from feedline.util import generators
 from feedline.util.arguments import whole_number
 from feedline.util.indices import evenly_spaced

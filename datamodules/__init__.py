@@ -1,5 +1,8 @@
 """One DataModule for each kind of data."""
 
+if not __name__.startswith("feedline."):  # from the checkout, this would load second copies of the classes
+    raise ImportError(f"Import feedline.{__name__}, not {__name__}.")
+
 from feedline.datamodules.combined import CombinedDataModule
 from feedline.datamodules.episodes.datamodule import EpisodeDataModule
 from feedline.datamodules.generic import DatasetDataModule

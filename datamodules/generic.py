@@ -1,6 +1,7 @@
 """Any map-style `Dataset`, with the engine's order, resume and sharding."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -9,10 +10,12 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 from feedline.datamodule import DataModule
 from feedline.dataset import BatchDataset
 from feedline.datasets.sources import ROLES
-from feedline.delivery.processes import Processes
+from feedline.delivery.delivery import target_device
+from feedline.delivery.processes import start_processes
 from feedline.delivery.workers import Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.util import generators
 from feedline.util.arguments import one_of
 
@@ -53,7 +56,7 @@ class DatasetDataModule(DataModule):
         self.leave_unsaved(*ROLES)  # a list of samples would pass for a plain value
         self._collate_fn = collate_fn or default_collate
         contexts = ("fork", "spawn", "forkserver", None)
-        self._process_options = {
+        self._process_options: dict[str, Any] = {
             "multiprocessing_context": one_of("multiprocessing_context", multiprocessing_context, contexts),
             "persistent_workers": persistent_workers,
         }
@@ -77,11 +80,17 @@ class DatasetDataModule(DataModule):
             )
         return SeededSamples(source, self._collate_fn, self.split_seed)
 
-    def make_workers(self, build: Callable[[Any], Any]) -> Workers:
+    def _class_vocabulary(self) -> Vocabulary | None:
+        """torchvision's datasets list their label names in `classes`."""
+        names = getattr(self.opened_datasets()[0].samples, "classes", None)
+        return Vocabulary(names) if isinstance(names, list | tuple) else None
+
+    def _worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
         if self.workers == 0:
-            return super().make_workers(build)
-        pin_memory = self.delivery_device.type == "cuda" if self._pin_memory is None else self._pin_memory
-        return self.running.add(Processes(build, self.workers, pin_memory=pin_memory, **self._process_options))
+            return super()._worker_factory()
+        on_gpu = target_device(self.device, self.running_trainer).type == "cuda"
+        options = self._process_options | {"pin_memory": on_gpu if self._pin_memory is None else self._pin_memory}
+        return partial(start_processes, self.running, self.workers, options)
 
 
 def _holds_whole_sets(source: list[Any] | tuple[Any, ...]) -> bool:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from feedline.errors import ConfigError, DataError, FeedlineError
+from feedline.errors import ConfigError, DataError, FeedlineError, StorageError
 
 if TYPE_CHECKING:
     from feedline.collates import merge_batches, pad_collate, ragged_collate
@@ -20,6 +20,7 @@ __all__ = [
     "Draws",
     "FeedlineError",
     "Ragged",
+    "StorageError",
     "merge_batches",
     "pad_collate",
     "ragged_collate",

@@ -1,9 +1,7 @@
 """Joining samples of unequal length, and joining finished batches. All work in any `DataLoader`."""
 
-import copy
 import ctypes
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,9 +12,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from feedline.errors import DataError
 from feedline.ragged import Ragged
-
-JoinLeaves = Callable[[Sequence[Any], str], Any]
-"""Joins one field of all samples, given its name. Returns `NotImplemented` for a container to enter."""
+from feedline.util.trees import ENTER, Visit, is_named_tuple, walk
 
 
 def pad_collate(samples: Sequence[Any], pad_value: float = 0, *, lengths: bool = False) -> Any:
@@ -34,10 +30,10 @@ def pad_collate(samples: Sequence[Any], pad_value: float = 0, *, lengths: bool =
     def measure(items: Sequence[Any], name: str) -> Any:
         if _is_series(items[0]):
             return torch.tensor([len(item) for item in items])
-        return NotImplemented if _join_scalars(items, name) is NotImplemented else None
+        return ENTER if _join_scalars(items, name) is ENTER else None
 
-    batch = _walk(samples, join, "sample")
-    return (batch, _walk(samples, measure, "sample")) if lengths else batch
+    batch = _join(samples, join, "sample")
+    return (batch, _join(samples, measure, "sample")) if lengths else batch
 
 
 def merge_batches(batches: Sequence[Any], pad_value: float = 0) -> Any:
@@ -55,15 +51,15 @@ def merge_batches(batches: Sequence[Any], pad_value: float = 0) -> Any:
             return Ragged(torch.cat(values), torch.cat([item.counts for item in items]))
         if _is_series(first):
             return concatenate([_as_tensor(item, name) for item in items], name, pad_value)
-        if isinstance(first, list | tuple) and not hasattr(first, "_fields"):
+        if isinstance(first, list | tuple) and not is_named_tuple(first):
             in_dict = isinstance(first, list) and name.endswith("]")
             if in_dict or all(isinstance(each, str | bytes) for item in items for each in item):
                 return type(first)(each for item in items for each in item)
         elif isinstance(first, Tensor | str | bytes | int | float):
             raise DataError(f"{name} is a single {type(first).__name__}, with no sample axis to join on.")
-        return NotImplemented
+        return ENTER
 
-    return _walk(batches, join, "batch")
+    return _join(batches, join, "batch")
 
 
 def ragged_collate(samples: Sequence[Any]) -> Any:
@@ -74,7 +70,7 @@ def ragged_collate(samples: Sequence[Any]) -> Any:
             return _join_scalars(items, name)
         return Ragged.from_sets(_as_tensors(items, name, free_axis=0))
 
-    return _walk(samples, join, "sample")
+    return _join(samples, join, "sample")
 
 
 def join_samples(samples: Sequence[Mapping[str, Any]], *, ragged: Collection[str]) -> dict[str, Any]:
@@ -138,37 +134,10 @@ def _stack_padded(tensors: list[Tensor], name: str, pad_value: float) -> Tensor:
     return batch
 
 
-def _walk(samples: Sequence[Any], join: JoinLeaves, name: str) -> Any:
-    """Containers come out as from `default_collate`."""
+def _join(samples: Sequence[Any], join: Visit, name: str) -> Any:
     if not len(samples):
         raise DataError("There are no samples to join.")
-    first = samples[0]
-    if (joined := join(samples, name)) is not NotImplemented:
-        return joined
-    if isinstance(first, Mapping):
-        for sample in samples:
-            if not isinstance(sample, Mapping) or sample.keys() != first.keys():
-                found = list(sample) if isinstance(sample, Mapping) else type(sample).__name__
-                raise DataError(f"{name} has the keys {list(first)} in one sample and {found} in another.")
-        items = {key: _walk([sample[key] for sample in samples], join, f"{name}[{key!r}]") for key in first}
-        if type(first) is dict or not isinstance(first, MutableMapping):
-            return items
-        (result := copy.copy(first)).update(items)
-        return result
-    if is_dataclass(first):
-        instance: Any = copy.copy(first)
-        for field in fields(first):
-            value = _walk([getattr(sample, field.name) for sample in samples], join, f"{name}.{field.name}")
-            object.__setattr__(instance, field.name, value)  # it may be frozen
-        return instance
-    if isinstance(first, Sequence):
-        if len(lengths := sorted({len(sample) for sample in samples})) > 1:
-            raise DataError(f"{name} is a list of {lengths[0]} and of {lengths[-1]} items. Make it a tensor or array.")
-        labels = getattr(first, "_fields", range(len(first)))
-        columns = zip(labels, zip(*samples, strict=True), strict=True)
-        values = [_walk(column, join, f"{name}.{label}") for label, column in columns]
-        return type(first)(*values) if hasattr(first, "_fields") else values
-    raise TypeError(f"{name} is a {type(first).__name__}, which cannot be put in a batch.")
+    return walk(samples, join, name)
 
 
 def _is_series(value: Any) -> bool:
@@ -179,7 +148,7 @@ def _join_scalars(items: Sequence[Any], name: str) -> Any:
     if isinstance(items[0], str | bytes):
         return items
     if not isinstance(items[0], Tensor | np.ndarray | np.generic | int | float):
-        return NotImplemented
+        return ENTER
     if series := [item for item in items if _is_series(item)]:
         raise DataError(f"{name} has the shape () in one sample and {tuple(series[0].shape)} in another.")
     return default_collate(list(items))

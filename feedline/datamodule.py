@@ -1,42 +1,40 @@
 """The base of every Feedline DataModule: order, sharding, resume and the common arguments."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities.parsing import collect_init_args
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from feedline.dataset import Batch, BatchDataset, collate
-from feedline.datasets.sources import ROLES, Sources, name_of
+from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
-from feedline.datasets.splits import SplitTable
-from feedline.delivery.loader_factory import evaluation_loaders, training_loader
-from feedline.delivery.loaders import EvaluationLoader, Feeder, Running, TrainingLoader, select_tuple
+from feedline.datasets.splits import Splits
+from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
+from feedline.delivery.loaders import BatchFormat, EvaluationLoader, Feeder, FitLoader, TrainingLoader
 from feedline.delivery.residency import Residency
 from feedline.delivery.routes import build_batch
-from feedline.delivery.workers import Threads, Workers
+from feedline.delivery.transfer import indexed
+from feedline.delivery.workers import Running, Threads, Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError
+from feedline.layouts.vocabulary import Vocabulary
+from feedline.lightning_internals import OptionalLoaders, constructor_arguments
 from feedline.media import Media
-from feedline.previews.sheets import preview_anything
-from feedline.sampling.cursor import Cursor
-from feedline.sampling.order import TrainingOrder, evaluation_batches
-from feedline.sampling.ranks import Ranks, current_ranks, default_workers
-from feedline.util.arguments import (
-    describe_changes,
-    one_of,
-    optional_device,
-    optional_fraction,
-    optional_whole_number,
-    plain_arguments,
-    whole_number,
-)
+from feedline.previews.fallback import preview_anything
+from feedline.sampling import make_sampler, shuffle_mode
+from feedline.sampling.batchers import FixedBatcher, evaluation_batches
+from feedline.sampling.order import TrainingOrder
+from feedline.sampling.ranks import Ranks, check_each_rank_gets_one, current_ranks, default_workers
+from feedline.sampling.stream import Cursor, Stream
+from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
+from feedline.util.hparams import describe_changes, plain_arguments, unset_shared_names
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -93,7 +91,7 @@ class DataModule(LightningDataModule):
         eval_batch_size: int | None = None,
         drop_last: bool = False,
         seed: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | str = True,
         replacement: bool = False,
         steps_per_epoch: int | None = None,
         overfit: Sequence[int] | None = None,
@@ -118,7 +116,7 @@ class DataModule(LightningDataModule):
         self.eval_batch_size = optional_whole_number("eval_batch_size", eval_batch_size, minimum=1)
         self.drop_last = bool(drop_last)
         self._given_seed = optional_whole_number("seed", seed)
-        self.shuffle = bool(shuffle)
+        self.shuffle = shuffle_mode(shuffle)
         self.replacement = bool(replacement)
         self.steps_per_epoch = optional_whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
         self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()
@@ -130,7 +128,7 @@ class DataModule(LightningDataModule):
         self.device = optional_device(device)
         self.residency = Residency()
 
-        self._splits = SplitTable(
+        self._splits = Splits(
             sources=self.sources,
             held_out=held_out,
             split_seed=self.split_seed,
@@ -144,10 +142,8 @@ class DataModule(LightningDataModule):
         self.running = Running()
 
         # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
-        arguments: dict[str, Any] = {}
-        for given in collect_init_args(inspect.currentframe(), [], classes=(DataModule,)):  # type: ignore[arg-type]
-            arguments.update(given)
-        self.hparams.update(plain_arguments(arguments))
+        self.hparams.update(plain_arguments(constructor_arguments(DataModule)))
+        self.leave_unsaved(*unset_shared_names(type(self), self.hparams))
         self.leave_unsaved("device")  # a checkpoint must load on any machine
 
     # What a source writes
@@ -170,7 +166,7 @@ class DataModule(LightningDataModule):
 
     def preview(self, batch: Any) -> dict[str, Media]:
         """Media that show a batch of this module."""
-        return preview_anything(batch)
+        return self._own_preview(batch) or preview_anything(batch)
 
     def leave_unsaved(self, *arguments: str) -> None:
         """Keep arguments out of checkpoints, such as those that a subclass derives from its own."""
@@ -178,9 +174,27 @@ class DataModule(LightningDataModule):
             self.hparams.pop(name, None)
 
     def make_workers(self, build: Callable[[Any], Any]) -> Workers:
-        return Threads(build, self.workers)
+        return self._worker_factory()(build)
+
+    # What Feedline's own sources write. The names are private, as a user's subclass may have taken any other.
+
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
+        """None where a transform has made something else of the batch."""
+        return None
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        return None
+
+    def _worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
+        return partial(Threads, workers=self.workers)
 
     # Looking at the data
+
+    @cached_property  # not a property, which would stop a subclass from setting an attribute of this name
+    def classes(self) -> list[str] | None:
+        """What the labels 0, 1 and so on stand for. None where there are none, or they have no names."""
+        vocabulary = self._class_vocabulary()
+        return None if vocabulary is None else list(vocabulary.names)
 
     @property
     def passes(self) -> float:
@@ -190,11 +204,7 @@ class DataModule(LightningDataModule):
     @property
     def seed(self) -> int:
         """The seed in force."""
-        if self._given_seed is not None:
-            return self._given_seed
-        if self.cursor.stream is not None:
-            return self.cursor.stream["seed"]
-        return int(os.environ.get("PL_GLOBAL_SEED", 0))
+        return self.cursor.seed(self._given_seed)
 
     @property
     def workers(self) -> int:
@@ -204,11 +214,7 @@ class DataModule(LightningDataModule):
     @property
     def delivery_device(self) -> torch.device:
         """The GPU that batches are for, or else the CPU."""
-        trainer = self.running_trainer
-        device = self.device or (trainer and trainer.strategy.root_device)
-        if not device or device.type != "cuda":
-            return torch.device("cpu")
-        return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+        return indexed(target_device(self.device, self.running_trainer))
 
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order."""
@@ -216,11 +222,14 @@ class DataModule(LightningDataModule):
 
     def dataset(self, split: str) -> Split:
         """The unaugmented samples of "train", "val", "test", "predict" or, say, "val/<name>"."""
-        return self._splits.served(split, self)
+        stored = self._stored_split(split)
+        return (
+            self._splits.overfitted(split, self._stored_split("train")) if self._splits.is_overfitted(split) else stored
+        )
 
     def whole_training_split(self) -> Split:
         """The training samples to take statistics from: none held out, and whatever `overfit` says."""
-        return self._splits.stored("train", self)
+        return self._stored_split("train")
 
     def opened_datasets(self) -> list[Any]:
         """At least one, for what they all share or must agree on."""
@@ -247,14 +256,11 @@ class DataModule(LightningDataModule):
 
     def deliver(self, batch: Batch, *, training: bool = False) -> Any:
         """The batch in the form that the model takes."""
-        if self.feeder is not None and not training:
-            batch = self.feeder.for_evaluation(batch)
-        return batch if self.as_tuple is None else select_tuple(batch, self.as_tuple)
+        return BatchFormat(self.as_tuple, self.feeder)(batch, training=training)
 
     def fresh_batches(self) -> Iterator[Batch]:
         """The endless training stream from the cursor on, for a feeder to draw on at its own rate."""
-        self.cursor.enter(self.describe_stream())  # now, as a full buffer may not ask for a while
-        return self.running.add(self.train_dataloader().endless())
+        return self.train_dataloader().endless()
 
     # Lightning's hooks
 
@@ -268,18 +274,25 @@ class DataModule(LightningDataModule):
                 self.dataset(split)
 
     def train_dataloader(self) -> TrainingLoader:
-        return training_loader(self)
+        order, settings = self.training_order(), self.describe_stream()
+        stream = Stream(order=order, settings=settings, cursor=self.cursor, given_seed=self._given_seed)
+        parts = self._loader_parts("train")
+        parts.update(stream=stream, steps_per_epoch=self.steps_per_epoch)
+        if trainer := self.fitting_trainer:
+            return FitLoader(trainer=trainer, feeder=self.feeder, **parts)
+        return TrainingLoader(trainer=self.running_trainer, **parts)
 
+    @OptionalLoaders
     def val_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
         if self.fitting_trainer and not self.sources.splits("val"):
             return []
-        return evaluation_loaders(self, "val")
+        return self._evaluation_loaders("val")
 
     def test_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        return evaluation_loaders(self, "test")
+        return self._evaluation_loaders("test")
 
     def predict_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        return evaluation_loaders(self, "predict")
+        return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
         return self.cursor.state_dict() | {"settings": self.describe_batches()}
@@ -298,16 +311,21 @@ class DataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         DataModule.teardown(self)
 
+    @property
+    def hparams_initial(self) -> Any:
+        """What Lightning logs beside the model's hyperparameters, where it refuses two values for one name."""
+        logged = super().hparams_initial
+        for name in unset_shared_names(type(self), logged):
+            del logged[name]
+        return logged
+
     # Order
 
     def training_order(self) -> TrainingOrder:
         return TrainingOrder(
-            size=len(self.dataset("train")),
-            batch_size=self.batch_size,
+            sampler=make_sampler(len(self.dataset("train")), shuffle=self.shuffle, replacement=self.replacement),
+            batcher=FixedBatcher(self.batch_size, self.drop_last),
             seed=self.seed,
-            shuffle=self.shuffle,
-            replacement=self.replacement,
-            drop_last=self.drop_last,
             ranks=current_ranks(self.running_trainer),
         )
 
@@ -322,7 +340,7 @@ class DataModule(LightningDataModule):
         """What a position counts in. A resume is refused if any of it has changed."""
         train = self.dataset("train")
         return {
-            "seed": self.seed,
+            **self.training_order().describe(),
             "shuffle": self.shuffle,
             "replacement": self.replacement,
             "val_fraction": self.val_fraction,
@@ -343,3 +361,42 @@ class DataModule(LightningDataModule):
     def fitting_trainer(self) -> Trainer | None:
         trainer = self.running_trainer
         return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
+
+    # Handing the arguments to the engine, whose objects never call back
+
+    def _stored_split(self, split: str) -> Split:
+        if missing := self._splits.missing(split):
+            with self._splits.add(missing, dataset := self.open_split(missing), self.workers):
+                self.finish_dataset(dataset, role_of(missing))  # which may take statistics from these very samples
+        return self._splits.stored(split)
+
+    def _evaluation_loaders(self, role: str) -> EvaluationLoader | list[EvaluationLoader]:
+        loaders = []
+        for split in self.sources.splits(role) or [role]:  # with no such split, the role's name brings the error
+            parts = self._loader_parts(split)
+            ranks = Ranks() if self._splits.is_overfitted(split) else current_ranks(self.running_trainer)
+            check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
+            loaders.append(EvaluationLoader(batches=self.evaluation_order(split, ranks), **parts))
+        return loaders[0] if len(loaders) == 1 else loaders
+
+    def _loader_parts(self, split: str) -> dict[str, Any]:
+        samples, trainer, training = self.dataset(split), self.running_trainer, split == "train"
+        options = DeliveryOptions(
+            device=target_device(self.device, trainer),
+            resident=self.resident,
+            workers=self.workers,
+            make_workers=self._if_overridden("make_workers") or self._worker_factory(),
+            transform=self.transform if training else None,
+            host_hook=host_hook_of(trainer.lightning_module, self) if trainer and not self.device else None,
+            feeds_buffer=training and self.feeder is not None,
+        )
+        return {
+            "dataset": samples,
+            "delivery": Delivery(split, samples, options, self.residency),
+            "format_batch": self._if_overridden("deliver") or BatchFormat(self.as_tuple, self.feeder),
+            "running": self.running,
+        }
+
+    def _if_overridden(self, method: str) -> Any:
+        """A subclass's own version is the one exception: the engine must call that."""
+        return getattr(self, method) if is_overridden(method, self, DataModule) else None

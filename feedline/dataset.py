@@ -43,6 +43,7 @@ class BatchDataset(ABC):
 
         Raises:
             DataError: A record is damaged.
+            StorageError: A record could not be read, so it must not be skipped.
         """
 
     def sample(self, index: int) -> Any:
@@ -76,6 +77,12 @@ class BatchDataset(ABC):
     def fingerprint(self) -> str:
         """Tells this data from other data of the same length, wherever it is stored."""
         return ""
+
+
+def device_builder_of(dataset: BatchDataset) -> type[DeviceBuilder] | None:
+    """None also for a subclass that changes `build`, whose batches the inherited builder would not give."""
+    owner = next(each for each in type(dataset).__mro__ if {"build", "device_builder"} & vars(each).keys())
+    return dataset.device_builder if "device_builder" in vars(owner) else None
 
 
 def fingerprint_of(*arrays: np.ndarray) -> str:

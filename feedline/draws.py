@@ -4,7 +4,8 @@ Checkpoints store only a position, so changing any value here breaks the exact r
 runs. Tests pin them.
 """
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ import torch
 from feedline.kernels.jit import jit
 
 # What a value is for, so that one (seed, pass, slot) gives unrelated values for different uses.
-_SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT, _RANK = range(6)
+_SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT, _RANK, _CHILD = range(7)
 _SEED_MASK = 2**63 - 1
 
 
@@ -28,6 +29,15 @@ class Draws:
     def for_evaluation(cls, seed: int, indices: np.ndarray) -> "Draws":
         """Values that depend on the sample alone, and that no training pass shares."""
         return cls(seed, -1, indices)
+
+    def child(self, name: str) -> "Draws":
+        """Draws for the same samples that are independent of these, and of those under any other name.
+
+        Calling a method twice gives the same values, so give each augmentation a child of its own.
+        """
+        digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=7).digest()
+        label = np.array([int.from_bytes(digest, "little")])
+        return replace(self, seed=int(_integers(self.seed & _SEED_MASK, 0, _CHILD, label, _SEED_MASK)[0]))
 
     def uniform(self, count: int) -> np.ndarray:
         """float64 [samples, count] in [0, 1). A column does not depend on `count`."""

@@ -14,12 +14,23 @@ class DataError(FeedlineError, ValueError):
     """A file or record is missing, damaged, or not what the arguments describe."""
 
 
+class StorageError(DataError, OSError):
+    """Reading failed, which says nothing about the data. It is never skipped, and never remembered."""
+
+
 class ConfigError(FeedlineError, ValueError):
     """An argument is out of range, or contradicts another argument or a checkpoint."""
 
 
 class MissingExtraError(FeedlineError, ImportError):
     """An optional dependency is not installed."""
+
+
+class DecodeError(ValueError):
+    """Bytes are not what their format asks for.
+
+    The message is a clause that says what was found. Whoever knows the file turns it into a `DataError`.
+    """
 
 
 def listed(names: Iterable[str]) -> str:

@@ -1,17 +1,22 @@
 """Every undocumented part of Lightning that Feedline relies on. Tests pin each one."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.parsing import collect_init_args
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 MONITOR_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 """Where ModelCheckpoint and EarlyStopping read their metric."""
 
-FETCH_ACTION = "[_TrainingEpochLoop].train_dataloader_next"
+_FETCH_ACTION = "[_TrainingEpochLoop].train_dataloader_next"
 """What the profiler is told while the loop waits for a training batch."""
 
 
@@ -100,3 +105,57 @@ def shadowed(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, earlier)
+
+
+def set_stage(trainer: Trainer, stage: RunningStage | None) -> None:
+    """What `trainer.training` and its siblings report."""
+    trainer.state.stage = stage
+
+
+def takes_dataloader_idx(step: Callable[..., Any]) -> bool:
+    return is_param_in_hook_signature(step, "dataloader_idx", min_args=3)
+
+
+@contextmanager
+def on_each_fetch(trainer: Trainer, before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Call these around each wait for a training batch. The profiler hears of every one, whatever the loader."""
+    profiler = trainer.profiler  # type: ignore[attr-defined]
+    start, stop = profiler.start, profiler.stop
+
+    def on_start(action_name: str) -> None:
+        if action_name == _FETCH_ACTION:
+            before()
+        start(action_name)
+
+    def on_stop(action_name: str) -> None:
+        stop(action_name)
+        if action_name == _FETCH_ACTION:
+            after()
+
+    with shadowed(profiler, "start", on_start), shadowed(profiler, "stop", on_stop):
+        yield
+
+
+def constructor_arguments(base: type) -> dict[str, Any]:
+    """What was given to the `__init__` of `base` that calls this, and to those of its subclasses, which win."""
+    given = collect_init_args(sys._getframe(1), [], classes=(base,))
+    return {name: value for arguments in given for name, value in arguments.items()}
+
+
+class OptionalLoaders:
+    """A DataModule's `<role>_dataloader` that Lightning takes for undefined while there is no such set.
+
+    Lightning would otherwise warn of an empty loader, or of one that the model has no step for. It looks
+    through `__wrapped__` to tell whether a hook is overridden.
+    """
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self._hook = hook
+
+    def __get__(self, data: Any, _owner: Any = None) -> Callable[..., Any]:
+        if data is None:
+            return self._hook
+        bound: Any = partial(self._hook, data)
+        if not data.split_names(self._hook.__name__.removesuffix("_dataloader")):
+            bound.__wrapped__ = getattr(LightningDataModule, self._hook.__name__)
+        return bound

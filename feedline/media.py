@@ -5,6 +5,7 @@ values outside that range are clipped.
 """
 
 import csv
+import io
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -35,7 +36,7 @@ class Image(Media):
 
     def __init__(self, pixels: Any, caption: str = "") -> None:
         self.pixels = _pictures(_array(pixels)[None], "An Image takes [C, H, W] or [H, W]")[0]
-        self.caption = str(caption)
+        self.caption = as_text(caption)
 
     def save(self, path: Path) -> None:
         to_pillow(self.pixels).save(path, "PNG")
@@ -50,7 +51,7 @@ class Video(Media):
         self.frames = _pictures(_array(frames), "A Video takes frames of [C, H, W] or [H, W]")
         if not fps > 0:
             raise ConfigError(f"A Video's fps must be above 0, but is {fps}.")
-        self.fps, self.caption = fps, str(caption)
+        self.fps, self.caption = fps, as_text(caption)
 
     def save(self, path: Path) -> None:
         first, *others = map(to_pillow, self.frames)
@@ -74,10 +75,11 @@ class Audio(Media):
             raise ConfigError(f"Audio takes floats on -1 to 1 or int16, but was given {values.dtype}.")
         if values.dtype != np.int16:
             values = (np.nan_to_num(values).clip(-1, 1) * 32768.0).round().clip(max=32767)
-        self.samples, self.sample_rate, self.caption = values.astype("<i2"), int(sample_rate), str(caption)
+        self.samples, self.sample_rate, self.caption = values.astype("<i2"), int(sample_rate), as_text(caption)
 
     def save(self, path: Path) -> None:
-        soundfile.write(path, self.samples, self.sample_rate, "PCM_16", format="WAV")
+        soundfile.write(file := io.BytesIO(), self.samples, self.sample_rate, "PCM_16", format="WAV")
+        Path(path).write_bytes(file.getvalue())  # soundfile takes no path that is not UTF-8
 
 
 class PointCloud(Media):
@@ -95,7 +97,7 @@ class PointCloud(Media):
         finite = np.isfinite(places).all(axis=1)
         self.points = np.pad(places, ((0, 0), (0, 3 - places.shape[1])))[finite]
         self.colors = np.broadcast_to(colours, (len(places), 3))[finite]
-        self.caption = str(caption)
+        self.caption = as_text(caption)
 
     def save(self, path: Path) -> None:
         properties = [f"float {axis}" for axis in "xyz"] + [f"uchar {name}" for name in ("red", "green", "blue")]
@@ -110,7 +112,7 @@ class Table(Media):
     suffix = ".csv"
 
     def __init__(self, columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-        self.columns = [str(column) for column in columns]
+        self.columns = [as_text(column) for column in columns]
         self.rows = [[_cell(value) for value in ([row] if isinstance(row, str) else row)] for row in rows]
         for row in self.rows:
             if len(row) != len(self.columns):
@@ -120,6 +122,11 @@ class Table(Media):
         with path.open("w", newline="", encoding="utf-8-sig") as file:  # Excel needs the BOM to read UTF-8
             rows = [self.columns, *self.rows]
             csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_never_a_formula, row) for row in rows)
+
+
+def as_text(value: Any) -> str:
+    """Text that can be written as UTF-8, which the name of a file need not be."""
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def to_pillow(pixels: np.ndarray) -> PIL.Image.Image:
@@ -154,7 +161,7 @@ def _pictures(pictures: np.ndarray, expected: str) -> np.ndarray:
 
 def _cell(value: Any) -> Any:
     value = value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
-    return value if value is None or isinstance(value, int | float | str) else str(value)
+    return value if value is None or isinstance(value, int | float) else as_text(value)
 
 
 def _never_a_formula(cell: Any) -> Any:

@@ -30,6 +30,10 @@ class TestLMDB(Contract):
     def arguments(self, folder):
         return everywhere(write_datums(folder / "lmdb", random_images(15)), mean="compute", pad=2, mirror=True)
 
+    def expected(self, index):
+        images = torch.from_numpy(random_images(15)).double()
+        return {"image": images[index].float() - images.mean((0, 2, 3)).float()[:, None, None], "label": index}
+
 
 class TestResidentLMDB(TestLMDB):
     def arguments(self, folder):
@@ -44,6 +48,10 @@ class TestCIFAR10(Contract):
             path = write_datums(folder / f"cifar10_{split}_lmdb", random_images(20, (3, 32, 32)))
         return {"root": folder, "val_fraction": 0.25, "predict": path}
 
+    def expected(self, index):
+        mean, std = torch.tensor([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]])[..., None, None]
+        return {"image": (torch.from_numpy(random_images(20, (3, 32, 32))[index]) - mean) / std, "label": index}
+
 
 class TestSequences(Contract):
     module = datamodules.SequenceDataModule
@@ -52,6 +60,12 @@ class TestSequences(Contract):
         for number in range(9):
             soundfile.write(folder / f"{number % 2}_{number}.wav", np.sin(np.arange(30 + 9 * number)) / 2, 8000)
         return everywhere(folder, labels=r"^(\d)", segment_length=50)
+
+    def expected(self, index):
+        lengths = {f"{number % 2}_{number}": 30 + 9 * number for number in range(9)}
+        segments = [(name, start) for name in sorted(lengths) for start in range(0, lengths[name], 50)]
+        name, start = segments[index]
+        return {"name": name, "start": start, "input_length": min(lengths[name] - start, 50)}
 
 
 class TestBucketedSequences(TestSequences):
@@ -66,6 +80,11 @@ class TestScenes(Contract):
         write_scenes(folder / "select", generate_scenes("select", 15))
         return everywhere(folder / "select", task="object", render=8)
 
+    def expected(self, index):
+        scenes = generate_scenes("select", 15)
+        own = scenes.r_batch == index
+        return {"refs": scenes.refs[own].astype(np.float32), "label": scenes.labels[own]}
+
 
 class TestScenePairs(Contract):
     module = datamodules.ScenePairDataModule
@@ -73,6 +92,11 @@ class TestScenePairs(Contract):
     def arguments(self, folder):
         write_scenes(folder / "list", generate_configurations(1, 5, 2))
         return everywhere(folder / "list", one_hot=True) | {"val": None, "val_fraction": 0.4}
+
+    def expected(self, index):
+        ids = generate_configurations(1, 5, 2).ids
+        first, second = ids[list(divmod(index, len(ids)))]
+        return {"label": [0, 1] if first == second else [1, 0]}
 
 
 class TestEpisodes(Contract):
@@ -83,10 +107,16 @@ class TestEpisodes(Contract):
         (folder / "words.pkl").write_bytes(pickle.dumps({"task": {0: torch.arange(24.0).view(3, 2, 4)}}))
         return everywhere(folder, instructions=folder / "words.pkl", max_episode_length=2)
 
+    def expected(self, index):
+        return {"task": "task", "frame_id": [[0, -1], [0, 1], [2, -1], [0, 1], [2, 3]][index % 5]}
+
 
 class TestUnpackedRaggedEpisodes(TestEpisodes):
     def arguments(self, folder):
         return super().arguments(folder) | {"pack": False, "ragged": True, "trajectories": True}
+
+    def expected(self, index):
+        return {"frame_id": [frame for frame in super().expected(index)["frame_id"] if frame >= 0]}
 
 
 class TestVoxels(Contract):
@@ -96,13 +126,17 @@ class TestVoxels(Contract):
         np.save(folder / "grids.npy", np.random.default_rng(0).random((15, 6, 6, 6)) < 0.3)
         return everywhere(folder / "grids.npy")
 
+    def expected(self, index):
+        grid = (np.random.default_rng(0).random((15, 6, 6, 6)) < 0.3)[index]
+        return {"name": f"grids_{index}", "target": np.argwhere(grid) - 3}
+
 
 class Noise(torch.utils.data.Dataset):
     def __len__(self):
         return 15
 
     def __getitem__(self, index):
-        return {"index": index, "noise": torch.rand(2)}
+        return {"index": index, "square": index**2, "noise": torch.rand(2)}
 
 
 class TestOwnDataset(Contract):
@@ -111,6 +145,9 @@ class TestOwnDataset(Contract):
     def arguments(self, folder):
         return everywhere(Noise())
 
+    def expected(self, index):
+        return {"square": index**2}
+
 
 class TestCombined(Contract):
     module = datamodules.CombinedDataModule
@@ -118,6 +155,9 @@ class TestCombined(Contract):
     def arguments(self, folder):
         paths = [write_datums(folder / str(count), random_images(count, seed=count)) for count in (6, 9)]
         return {"modules": [datamodules.LMDBDataModule(**everywhere(path, pad=1)) for path in paths]}
+
+    def expected(self, index):
+        return {"label": index}
 
 
 SUITES = [suite for name, suite in dict(globals()).items() if name.startswith("Test")]
@@ -134,10 +174,11 @@ def batches_of(pickled):
 
 def test_used_modules_continue_in_a_spawned_process(tmp_path_factory):
     modules = [suite.module(**suite().arguments(tmp_path_factory.mktemp("data")), num_workers=0) for suite in SUITES]
-    for data in modules:
-        list(data.train_dataloader())
+    firsts = [plain([*data.train_dataloader()][0]) for data in modules]  # noqa: RUF015
     with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(batches_of, [pickled := pickle.dumps(modules)]) == batches_of(pickled)
+        continued = pool.apply(batches_of, [pickled := pickle.dumps(modules)])
+    assert continued == batches_of(pickled) == [plain(next(iter(data.train_dataloader()))) for data in modules]
+    assert all(batch != first for batch, first in zip(continued, firsts, strict=True))
 
 
 FAULTY = """

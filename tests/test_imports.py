@@ -1,46 +1,122 @@
-"""Imports point one way: examples and the command line, then callbacks and sources, then the engine."""
+"""Imports point one way, from the command line down to storage."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
-OUTER = ("callbacks", "cli", "datamodules", "examples", "testing")
+
+BASICS = {"errors", "util", "kernels", "ragged", "collates", "draws"}
+READING = {"storage", "codecs", "layouts"}
+ENGINE = {*BASICS, *READING, "dataset", "datasets", "sampling", "delivery", "media", "previews", "datamodule"}
+MAY_IMPORT = {
+    "errors": set(),
+    "util": {"errors"},
+    "kernels": set(),
+    "lightning_internals": set(),
+    "metrics": set(),
+    "ragged": {"kernels"},
+    "draws": {"kernels"},
+    "collates": {"errors", "util", "ragged"},
+    "media": {"errors"},
+    "previews": {*BASICS, "media"},
+    "storage": BASICS,
+    "codecs": {"errors", "util"},
+    "layouts": {*BASICS, "storage", "codecs"},
+    "dataset": {*BASICS, "datasets.device_builder"},
+    "datasets.device_builder": BASICS,
+    "datasets": {*BASICS, "storage", "dataset"},
+    "sampling": BASICS,
+    "delivery": {*BASICS, "dataset", "datasets", "datasets.device_builder", "sampling", "lightning_internals"},
+    "datamodule": {*ENGINE, "lightning_internals"} - {"datamodule"},
+    "inspection": {"datamodule", "media"},
+    "a source": {*ENGINE, "datasets.device_builder", "inspection"},
+    "datamodules": {"a source"},
+    "callbacks": {*ENGINE, "lightning_internals"} - READING,
+    "testing": ENGINE,
+    "__init__": ENGINE,
+    "examples": {"__init__", "errors", "media", "metrics", "callbacks", "datamodules", "a source"},
+    "cli": {*ENGINE, "inspection", "a source", "datamodules", "callbacks", "examples"},
+    "__main__": {"cli"},
+}
 
 
-def part_of(module):
-    _, folder, *rest = (*module.split("."), "")
-    return "engine" if folder not in OUTER else f"datamodules.{rest[0]}" if folder == "datamodules" else folder
+def part_of(name):
+    """The part that a dotted name lies in, and which source if that is one."""
+    _, folder, below, *_ = (*name.split("."), "", "")
+    if folder == "datamodules" and any((ROOT / folder).glob(f"{below}*")) and below[:1].islower():
+        return "a source", below
+    return next((part for part in (f"{folder}.{below}", folder) if part in MAY_IMPORT), "__init__"), None
 
 
 def allowed(importer, imported):
-    if imported in (importer, "engine"):
-        return True
-    if importer == "datamodules.__init__":
-        return imported.startswith("datamodules")
-    return importer in ("cli", "examples") and imported not in ("cli", "testing")
+    importer, imported = part_of(importer), part_of(imported)
+    return importer == imported or imported[0] in MAY_IMPORT[importer[0]]
+
+
+def modules():
+    for folder in ("feedline", "callbacks", "datamodules", "examples"):
+        for file in (ROOT / folder).rglob("*.py"):
+            name = ".".join(("feedline", *file.relative_to(ROOT).with_suffix("").parts[folder == "feedline" :]))
+            yield name, ast.parse(file.read_text(encoding="utf-8"))
 
 
 def imports():
-    for folder in ("feedline", "callbacks", "datamodules", "examples"):
-        for file in (ROOT / folder).rglob("*.py"):
-            module = ".".join(("feedline", *file.relative_to(ROOT).with_suffix("").parts[folder == "feedline" :]))
-            for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.ImportFrom | ast.Import):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    names = (prefix + alias.name for alias in node.names)
-                    yield from ((module, name) for name in names if name.startswith("feedline."))
+    """Those under TYPE_CHECKING too, as they show what a module reaches into."""
+    for module, tree in modules():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((module, prefix + alias.name) for alias in node.names)
 
 
 def test_imports_point_one_way():
-    found = [(module, name) for module, name in imports() if module != "feedline.__main__"]
+    found = [(module, name) for module, name in imports() if name.startswith("feedline.")]
     assert ("feedline.datamodules.images.datamodule", "feedline.datamodule.DataModule") in found
-    assert [(module, name) for module, name in found if not allowed(part_of(module), part_of(name))] == []
+    assert [pair for pair in found if not allowed(*pair)] == []
 
 
-def test_the_rule_refuses_what_it_should():
-    wrong = [
-        ("packs", "cli.trainer"),
+def test_the_table_has_no_circle_and_knows_every_part():
+    assert set(TopologicalSorter(MAY_IMPORT).static_order()) == set(MAY_IMPORT)
+    parts = {path.stem for path in (ROOT / "feedline").iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
+    assert parts - set(MAY_IMPORT) == {"configs"}
+
+
+@pytest.mark.parametrize(
+    ("importer", "imported"),
+    [
+        ("storage.packs", "cli.trainer"),
+        ("storage.folder", "codecs.text"),
+        ("codecs.audio", "storage.entries"),
+        ("sampling.order", "datasets.split"),
+        ("delivery.loaders", "datamodule.DataModule"),
+        ("delivery.loaders", "DataModule"),
         ("callbacks.replay", "datamodules.voxels"),
-        ("datamodules.a.x", "datamodules.b.y"),
+        ("datamodules.images.x", "datamodules.voxels.y"),
+    ],
+)
+def test_the_rule_refuses_what_it_should(importer, imported):
+    assert not allowed(f"feedline.{importer}", f"feedline.{imported}")
+
+
+def test_codecs_know_no_path():
+    used = {name.partition(".")[0] for module, name in imports() if module.startswith("feedline.codecs")}
+    assert "io" in used and not used & {"os", "pathlib", "glob", "shutil", "mmap"}
+
+
+FILE_CALLS = {"read_bytes", "read_text", "iterdir", "glob", "rglob", "listdir", "scandir", "walk", "stat", "memmap"}
+FILE_CALLS |= {"open_memmap", "fromfile", "isfile", "isdir", "is_dir", "lexists", "resolve"}
+
+
+def test_sources_and_layouts_read_only_through_storage():
+    readers = [each for each in modules() if each[0].split(".")[1] in ("datamodules", "layouts", "codecs")]
+    calls = [
+        (module, ast.unparse(node.func))
+        for module, tree in readers
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and "writer" not in module
     ]
-    assert not any(allowed(*(part_of(f"feedline.{module}") for module in pair)) for pair in wrong)
+    assert ("feedline.layouts.names", "file.decode") in calls
+    assert [call for call in calls if call[1] == "open" or call[1].rpartition(".")[2] in FILE_CALLS] == []

@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -48,7 +50,27 @@ def wheel_from_sdist(checkout):
     sources = (path for path in (checkout / "feedline").glob("*") for path in (path, *path.rglob("*")))
     expected = {str(path.relative_to(checkout)) for path in sources if path.suffix in (".py", ".yaml", ".typed")}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+    with tarfile.open(next(checkout.glob("dist/*.tar.gz"))) as sdist:
+        shipped = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {str(path.relative_to(checkout)) for path in (checkout / "tests").rglob("*")} <= shipped
     return wheel
+
+
+def without_links(checkout):
+    """As git leaves them where links are off, which is the default on Windows."""
+    for link in filter(Path.is_symlink, list((checkout / "feedline").iterdir())):
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)
+    return checkout
+
+
+def borrowing_environment(home):
+    """It borrows the dependencies from here. A folder named in a .pth file brings no editable install along."""
+    venv.create(home, symlinks=True)
+    next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    return partial(run, home / "bin/python", "-m", "pip", "install", *offline)
 
 
 def git_url(checkout):
@@ -62,11 +84,7 @@ def git_url(checkout):
     ("package", "demos"), [(wheel_from_sdist, 1), pytest.param(git_url, 2, marks=pytest.mark.slow)]
 )
 def test_an_installed_copy_runs_the_demo_and_a_config_without_extras(package, demos, tmp_path):
-    # It borrows the dependencies from here. A folder named in a .pth file brings no editable install along.
-    venv.create(home := tmp_path / "environment", symlinks=True)
-    next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
-    run(home / "bin/python", "-m", "pip", "install", *offline, package(copy_of_the_checkout(tmp_path / "checkout")))
+    borrowing_environment(home := tmp_path / "environment")(package(copy_of_the_checkout(tmp_path / "checkout")))
     shutil.rmtree(tmp_path / "checkout")
     for name in ("datamodules", "callbacks"):
         Path(name).mkdir()
@@ -78,3 +96,12 @@ def test_an_installed_copy_runs_the_demo_and_a_config_without_extras(package, de
         assert Path(re.search(r"Results: (.+)", printed)[1], "config.yaml").is_file()
     assert len(list(Path("runs/digits").glob("*/config.yaml"))) == demos
     assert "'episodes' extra" in run(home / "bin/python", "-c", CORE.format(hidden=EXTRAS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("editable", [[], ["-e"]])
+def test_a_checkout_without_links_installs_whole(editable, tmp_path):
+    checkout = without_links(copy_of_the_checkout(tmp_path / "checkout"))
+    borrowing_environment(home := tmp_path / "environment")(*editable, checkout)
+    script = "import feedline.callbacks.replay.pool, feedline.cli.trainer, feedline.configs as c; print(c.__file__)"
+    assert run(home / "bin/python", "-c", script).startswith(str(checkout if editable else home))

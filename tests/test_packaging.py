@@ -32,3 +32,9 @@ def test_help_loads_no_heavy_library():
 def test_a_missing_extra_is_named():
     with pytest.raises(MissingExtraError, match=r"absent_decoder.*\[images\]"):
         import_extra("absent_decoder", extra="images")
+
+
+@pytest.mark.parametrize("folder", ["callbacks", "datamodules", "examples"])
+def test_a_folder_of_the_checkout_cannot_be_imported_a_second_time(folder):
+    run = subprocess.run([sys.executable, "-c", f"import {folder}"], cwd=ROOT, capture_output=True, text=True)
+    assert f"ImportError: Import feedline.{folder}, not {folder}." in run.stderr

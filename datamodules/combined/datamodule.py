@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from feedline.collates import take_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.combined.corpora import Corpora
-from feedline.datamodules.combined.order import MergedOrder
 from feedline.datasets.sources import ROLES
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
+from feedline.sampling import make_sampler
+from feedline.sampling.merged import Merged
 from feedline.sampling.order import TrainingOrder
-from feedline.util.arguments import describe_changes, one_of
+from feedline.util.arguments import one_of
+from feedline.util.hparams import describe_changes
 
 
 class CombinedDataModule(DataModule):
@@ -54,10 +58,10 @@ class CombinedDataModule(DataModule):
     def collate_fn(self) -> Callable[..., Any]:
         return self.modules[0].collate_fn
 
-    def preview(self, batch: Any) -> dict[str, Media]:
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         """Each module shows its own samples."""
         if not isinstance(batch, Mapping) or "source" not in batch:
-            return super().preview(batch)
+            return None
         sources = batch["source"].cpu().numpy()
         return {
             f"{name} {number}": item
@@ -71,10 +75,11 @@ class CombinedDataModule(DataModule):
         parts = {number: self.modules[number].dataset(split) for number, split in source}
         if not all(part.dataset.thread_safe for part in parts.values()):
             raise ConfigError("CombinedDataModule cannot hold a DatasetDataModule. Give that a ConcatDataset instead.")
-        first, *others = (self._format_of(number, part) for number, part in parts.items())
-        for number, other in zip(list(parts)[1:], others, strict=True):
-            if changes := describe_changes(first, other):
+        agreed: dict[str, Any] = {}
+        for number, part in parts.items():
+            if changes := describe_changes(agreed, own := self._format_of(number, part)):
                 raise ConfigError(f"Module {number} does not fit the first: {changes}. Make them agree.")
+            agreed = own | agreed
         return Corpora(parts, self.pad_value if self.mask_key else None)
 
     def training_order(self) -> TrainingOrder:
@@ -82,8 +87,8 @@ class CombinedDataModule(DataModule):
         if self.mode == "concatenate":
             return order
         corpora: Any = self.dataset("train").dataset
-        sizes = tuple(len(part) for part in corpora.parts.values())
-        return MergedOrder(**vars(replace(order, size=min(sizes))), sizes=sizes)
+        sampler_of = partial(make_sampler, shuffle=self.shuffle, replacement=self.replacement)
+        return replace(order, sampler=Merged.of([sampler_of(len(part)) for part in corpora.parts.values()]))
 
     def describe_batches(self) -> dict[str, Any]:
         described = enumerate(module.describe_batches() for module in self.modules)
@@ -95,8 +100,13 @@ class CombinedDataModule(DataModule):
     def _format_of(self, number: int, part: Split) -> dict[str, Any]:
         module = self.modules[number]
         padding = module.pad_value if module.mask_key else None
-        shown = {"keys": list(part[0]), "classes": getattr(module, "classes", None), "pad_value": padding}
+        shown: dict[str, Any] = {"keys": list(part[0]), "pad_value": padding}
+        if vocabulary := module._class_vocabulary():  # labels that have no names fit any
+            shown["classes"] = vocabulary
         return shown | part.dataset.conventions()
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        return next(filter(None, (module._class_vocabulary() for module in self.modules)), None)
 
 
 def _sets_of(modules: Sequence[DataModule], role: str) -> Any:

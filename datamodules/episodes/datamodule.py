@@ -13,18 +13,12 @@ from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, Opt
 from feedline.datamodules.episodes.instructions import read_instructions
 from feedline.datamodules.episodes.preview import preview_episodes
 from feedline.datamodules.episodes.selection import find_episodes
-from feedline.datamodules.episodes.stores import DirectStore, PackedStore, RowReader, Store
+from feedline.datamodules.episodes.stores import DirectStore, RowReader, pack_episodes
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
-from feedline.util.arguments import (
-    as_path,
-    describe_changes,
-    distinct_names,
-    one_of,
-    optional_whole_number,
-    resident_mode,
-    whole_number,
-)
+from feedline.storage.columns import ColumnStorage
+from feedline.util.arguments import as_path, distinct_names, one_of, optional_whole_number, resident_mode, whole_number
+from feedline.util.hparams import describe_changes
 
 Root = str | os.PathLike
 Roots = list[Root] | Root | None
@@ -114,7 +108,7 @@ class EpisodeDataModule(DataModule):
     def collate_fn(self) -> Callable[..., Any]:
         return partial(join_samples, ragged=STEP_KEYS if self.options.ragged else ())
 
-    def preview(self, batch: Any) -> dict[str, Media]:
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         return preview_episodes(batch, unit_rgb=self.options.unit_rgb)
 
     def open_dataset(self, source: Any) -> EpisodeDataset:
@@ -125,9 +119,9 @@ class EpisodeDataModule(DataModule):
         taskvars = [each.taskvar for each in found]
         instructions = read_instructions(self.instructions, taskvars) if self.instructions else None
         locations = [each.location for each in found]
-        store: Store
+        store: ColumnStorage
         if self.pack:
-            store = PackedStore.open(locations, self.reader, self.workers, self.cache_dir)
+            store = pack_episodes(locations, self.reader, self.workers, self.cache_dir)
         else:
             store = DirectStore(locations, self.reader, self.workers)
         return EpisodeDataset(found, store, instructions, self.options)

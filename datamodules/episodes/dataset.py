@@ -12,13 +12,14 @@ from feedline.datamodules.episodes.kernel import gather
 from feedline.datamodules.episodes.on_device import EpisodeBuilder
 from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
 from feedline.datamodules.episodes.selection import Found
-from feedline.datamodules.episodes.stores import Frames, Store
+from feedline.datamodules.episodes.stores import Frames, frames_of
 from feedline.dataset import Batch, BatchDataset, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
 from feedline.kernels.memory import MemoryPool
+from feedline.layouts.windows import Windows
 from feedline.ragged import Ragged
-from feedline.storage.columns import Column, cut_into_chunks
+from feedline.storage.columns import Column, ColumnStorage
 from feedline.util.indices import count_within
 
 STEP_KEYS = ("rgbs", "pcds", "action", "gripper", "frame_id", "trajectory", "trajectory_length")
@@ -56,7 +57,9 @@ class Plan(NamedTuple):
 class EpisodeDataset(BatchDataset):
     device_builder = EpisodeBuilder
 
-    def __init__(self, found: list[Found], store: Store, instructions: Instructions | None, options: Options) -> None:
+    def __init__(
+        self, found: list[Found], store: ColumnStorage, instructions: Instructions | None, options: Options
+    ) -> None:
         if len(store.damaged) == len(found):
             raise DataError(f"All {len(found):,} episode(s) are damaged. The first: {store.damaged[0]}")
         self.found, self.store, self.instructions, self.options = found, store, instructions, options
@@ -70,7 +73,7 @@ class EpisodeDataset(BatchDataset):
         self._trajectories, self._longest_trajectory = Column.of_counts(poses, pose_counts), int(pose_counts.max())
         self._check_options()
 
-        self.episodes, self.starts, self.counts = cut_into_chunks(self.lengths, self.length)
+        self.windows = Windows.cut(self.lengths, self.length)
         self._rgb_memory, self._point_memory = MemoryPool(), MemoryPool()
 
     @property
@@ -79,7 +82,7 @@ class EpisodeDataset(BatchDataset):
         return cameras, 3 + self.options.gripper_map, height, width
 
     def __len__(self) -> int:
-        return len(self.episodes)
+        return len(self.windows)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         plan, fields = self.plan(indices, draws)
@@ -99,16 +102,16 @@ class EpisodeDataset(BatchDataset):
         return {"instr": torch.from_numpy(self.instructions.embeddings[plan.phrasings])} if self.instructions else {}
 
     def frames(self, index: int) -> Frames:
-        steps = slice(self.starts[index], self.starts[index] + self.counts[index])
-        return Frames(*(images[steps] for images in self.store.frames(self.episodes[index])))
+        steps = slice(self.windows.starts[index], self.windows.starts[index] + self.windows.lengths[index])
+        return Frames(*(images[steps] for images in frames_of(self.store, self.windows.owners[index])))
 
     def plan(self, indices: np.ndarray, draws: Draws | None) -> tuple[Plan, dict[str, Any]]:
         """And the small fields, with those of `STEP_KEYS` as [slots, ...]."""
-        episodes, counts = self.episodes[indices], self.counts[indices]
+        episodes, counts = self.windows.owners[indices], self.windows.lengths[indices]
         if not counts.all():
             raise DataError(self.store.damaged[int(episodes[counts.argmin()])])
         samples, within = np.repeat(np.arange(len(indices)), counts), count_within(counts)
-        steps = (self.store.columns["action"].offsets[episodes] + self.starts[indices])[samples] + within
+        steps = (self.store.columns["action"].offsets[episodes] + self.windows.starts[indices])[samples] + within
         places = np.arange(len(steps)) if self.options.ragged else samples * self.length + within
         slots = len(steps) if self.options.ragged else len(indices) * self.length
 
@@ -149,10 +152,10 @@ class EpisodeDataset(BatchDataset):
         return {key: by_sample(fields[key]) if key in STEP_KEYS else fields[key] for key in keys if key in fields}
 
     def known_damage(self) -> dict[int, str]:
-        return {int(self.episodes.searchsorted(episode)): reason for episode, reason in self.store.damaged.items()}
+        return self.windows.damage(self.store.damaged)
 
     def groups(self) -> np.ndarray:
-        return self.episodes
+        return self.windows.owners
 
     def conventions(self) -> dict[str, Any]:
         longest = self._longest_trajectory if self.options.trajectories else None
@@ -160,7 +163,7 @@ class EpisodeDataset(BatchDataset):
 
     def fingerprint(self) -> str:
         names = np.array([each.taskvar for each in self.found])
-        content = fingerprint_of(names, self.counts, self.store.columns["action"].rows)
+        content = fingerprint_of(names, self.windows.lengths, self.store.columns["action"].rows)
         return f"{content}, seen by {self.views['the camera order']}"
 
     def _step_fields(self, steps: np.ndarray) -> dict[str, np.ndarray]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.errors import DecodeError
+
 POSE_WIDTH = 8
 COLOUR_OF_BYTE = np.arange(256, dtype=np.float32) / np.float32(127.5) - 1
 """Bit for bit what the episode writers store."""
@@ -34,21 +36,21 @@ class Episode:
     def __post_init__(self) -> None:
         shape = np.shape(self.rgb)
         if len(shape) != 5 or shape[2] != 3 or not all(shape):
-            raise ValueError(f"the colours have the shape {shape}, and not (steps, cameras, 3, height, width)")
+            raise DecodeError(f"the colours have the shape {shape}, and not (steps, cameras, 3, height, width)")
         steps, cameras = shape[:2]
         expected = {"points": shape, "gripper": (steps, POSE_WIDTH), "action": (steps, POSE_WIDTH)}
         if len(set(self.cameras)) < len(self.cameras):
-            raise ValueError(f"a camera is named twice in {self.cameras}")
+            raise DecodeError(f"a camera is named twice in {self.cameras}")
         if len(self.cameras) or self.gripper_pixels is not None:
             expected |= {"cameras": (cameras,), "gripper_pixels": (steps, cameras, 2)}
         for name, wanted in expected.items():
             if (found := np.shape(getattr(self, name))) != wanted:
-                raise ValueError(f"'{name}' has the shape {found}, but the colours {shape} ask for {wanted}")
+                raise DecodeError(f"'{name}' has the shape {found}, but the colours {shape} ask for {wanted}")
         shapes = [np.shape(poses) for poses in self.trajectories]
         if len(shapes) not in (0, steps) or any(each[1:] != (POSE_WIDTH,) for each in shapes):
-            raise ValueError(f"the trajectories are not {steps} arrays of the shape (n, {POSE_WIDTH})")
+            raise DecodeError(f"the trajectories are not {steps} arrays of the shape (n, {POSE_WIDTH})")
         if not all(np.isfinite(poses).all() for poses in (self.gripper, self.action, *self.trajectories)):
-            raise ValueError("a pose holds a NaN or an infinity")
+            raise DecodeError("a pose holds a NaN or an infinity")
 
 
 def as_floats(rgb: np.ndarray) -> np.ndarray:
@@ -58,10 +60,10 @@ def as_floats(rgb: np.ndarray) -> np.ndarray:
 def as_bytes_if_lossless(rgb: np.ndarray) -> np.ndarray:
     """Of float32 on -1 to 1."""
     if not -1.001 <= rgb.min() <= rgb.max() <= 1.001:
-        raise ValueError(f"the colours run from {rgb.min():g} to {rgb.max():g}, and should lie on -1 to 1")
+        raise DecodeError(f"the colours run from {rgb.min():g} to {rgb.max():g}, and should lie on -1 to 1")
     candidate = (rgb * 127.5 + 128).astype(np.uint8)
     if np.array_equal(COLOUR_OF_BYTE[candidate], rgb):
         return candidate
     if rgb.min() >= 0 and np.ptp(rgb) > 0 and np.allclose(rgb * 255, np.rint(rgb * 255), rtol=0, atol=1e-3):
-        raise ValueError("the colours look like 0 to 1, and should lie on -1 to 1")
+        raise DecodeError("the colours look like 0 to 1, and should lie on -1 to 1")
     return rgb

@@ -1,7 +1,6 @@
 """`feedline inspect` for episodes."""
 
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,19 @@ import numpy as np
 
 from feedline.datamodules.episodes.datamodule import CAMERAS, EpisodeDataModule
 from feedline.datamodules.episodes.instructions import read_instructions
-from feedline.datamodules.episodes.readers import read_episode
 from feedline.datamodules.episodes.selection import Found, find_episodes, taskvar_folders
 from feedline.errors import DataError, listed
 from feedline.inspection import Report, spread
+from feedline.storage.entries import Entry
+from feedline.storage.failures import result_or_damage
+from feedline.storage.folder import local_entry
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "RLBench episodes (a root of <task>+<variation> folders, or one of them)"
 
 
-def recognises(path: Path) -> bool:
-    return path.is_dir() and bool(taskvar_folders(path))
+def recognises(source: Entry) -> bool:
+    return source.is_folder and bool(taskvar_folders(source))
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
@@ -31,12 +32,12 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     arguments |= {} if stored else {"gripper_map": False}
     model: dict[str, Any] = {}
     instructions = "no instructions.pkl is here or one folder up"
-    if stores := [file for folder in (path, path.parent) if (file := folder / "instructions.pkl").is_file()]:
-        try:
-            model["instruction_width"] = read_instructions(stores[0], [f.taskvar for f in found]).embeddings.shape[2]
+    if stores := [file for folder in (path, path.parent) if local_entry(file := folder / "instructions.pkl").is_file]:
+        if isinstance(read := result_or_damage(read_instructions, stores[0], [f.taskvar for f in found]), DataError):
+            instructions = f"left out. {read}"
+        else:
+            model["instruction_width"] = read.embeddings.shape[2]
             instructions = arguments["instructions"] = str(stores[0])
-        except DataError as error:
-            instructions = f"left out. {error}"
 
     data = EpisodeDataModule(**arguments, max_episodes_per_taskvar=most_records, on_error="skip", num_workers=workers)
     samples, dataset = data.dataset("train"), data.opened_datasets()[0]
@@ -67,7 +68,5 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
 
 def _stored_cameras(found: list[Found]) -> tuple[str, ...]:
     """Of the first sound episode."""
-    for each in found:
-        with suppress(DataError):
-            return tuple(read_episode(*each.location).cameras)
-    return ()
+    episodes = (result_or_damage(each.location.read) for each in found)
+    return next((tuple(episode.cameras) for episode in episodes if not isinstance(episode, DataError)), ())

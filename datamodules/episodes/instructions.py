@@ -1,14 +1,19 @@
 """Embedded instructions: several phrasings for each task variation."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.codecs.guard import reading
 from feedline.datamodules.episodes.containers import MOST_FILE_BYTES, arrays_of, items_of, load_msgpack, load_pickled
-from feedline.errors import DataError, listed
+from feedline.errors import DataError, DecodeError, listed
+from feedline.layouts.vocabulary import Vocabulary
+from feedline.storage.base import FILE
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
+from feedline.storage.folder import local_entry
 from feedline.storage.lmdb_file import open_lmdb
 
 _USUAL_TOKENS = 53
@@ -29,13 +34,16 @@ class Instructions(NamedTuple):
 
 def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
     """From a pickle or an LMDB. `taskvars` holds each episode's."""
-    is_lmdb = path.is_dir() or path.suffix.lower() in (".mdb", ".lmdb")
-    with reading(path, np.inf if is_lmdb else MOST_FILE_BYTES):
-        stored, fetch = _open_lmdb(path) if is_lmdb else _open_pickle(path)
+    file = local_entry(path)
+    is_lmdb = file.is_folder or file.suffix in (".mdb", ".lmdb")
+    with reading(path):
+        stored, fetch = _open_lmdb(path) if is_lmdb else _open_pickle(file)
+        names = Vocabulary(stored)
         phrasings: list[np.ndarray] = []
         bounds = {}
         for taskvar in dict.fromkeys(taskvars):
-            own = items_of(fetch(taskvar), f"the phrasings of {taskvar}") if taskvar in stored else []
+            number = names.number_of(taskvar)
+            own = [] if number is None else items_of(fetch(stored[number]), f"the phrasings of {taskvar}")
             if not own:
                 raise DataError(
                     f"{path} has no instructions for {taskvar!r}. It has {listed(stored)}. Set taskvars to some of "
@@ -45,7 +53,7 @@ def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
             phrasings += arrays_of(own, f"the phrasings of {taskvar}")
         shapes = {phrasing.shape for phrasing in phrasings}
         if {len(shape) for shape in shapes} != {2} or len({shape[1] for shape in shapes}) > 1:
-            raise ValueError(f"its phrasings should be (tokens, width) of one width, but are {sorted(shapes)[:3]}")
+            raise DecodeError(f"its phrasings should be (tokens, width) of one width, but are {sorted(shapes)[:3]}")
 
         lengths = np.array([len(phrasing) for phrasing in phrasings])
         tokens = max(lengths.max(), _USUAL_TOKENS if is_lmdb else 0)
@@ -59,12 +67,12 @@ def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
 
 def _open_lmdb(path: Path) -> tuple[list[str], Callable[[str], Any]]:
     database = open_lmdb(path)
-    return database.key_names(), lambda taskvar: load_msgpack(database.get(taskvar.encode()))
+    return database.key_names(), lambda taskvar: load_msgpack(Entry(database, taskvar, FILE).read(math.inf))
 
 
-def _open_pickle(path: Path) -> tuple[list[str], Callable[[str], Any]]:
-    tasks = load_pickled(path.read_bytes())
+def _open_pickle(file: Entry) -> tuple[list[str], Callable[[str], Any]]:
+    tasks = load_pickled(file.read(MOST_FILE_BYTES))
     if not isinstance(tasks, dict) or not all(isinstance(variations, dict) for variations in tasks.values()):
-        raise ValueError("it should hold {task: {variation: embeddings}}")
+        raise DecodeError("it should hold {task: {variation: embeddings}}")
     stored = {f"{task}+{number}": value for task, variations in tasks.items() for number, value in variations.items()}
     return list(stored), stored.__getitem__

@@ -76,7 +76,7 @@ def _copy_run(
         def vector(number: int, element: Any, count: int, skip: int = 0) -> Any:
             address = _address(context, builder, signature.args[number], arguments[number], arguments[number + 1], skip)
             kind = ir.VectorType(element, count)
-            return builder.load(builder.bitcast(address, kind.as_pointer()), align=1, typ=kind)
+            return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
 
         chosen = vector(2, INDEX, _RUN)
         if source.dtype == types.uint8:

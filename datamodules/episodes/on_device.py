@@ -27,12 +27,12 @@ class EpisodeBuilder(DeviceBuilder):
     _first_steps: np.ndarray
 
     def resident_bytes(self) -> int:
-        values = int(self.dataset.counts[self.members].sum()) * math.prod(self.dataset.frame_shape)
+        values = int(self.dataset.windows.lengths[self.members].sum()) * math.prod(self.dataset.frame_shape)
         instructions = self.dataset.instructions
         return values * (self._types["rgb"].itemsize + 4) + (instructions.embeddings.nbytes if instructions else 0)
 
     def load(self, workers: int) -> None:
-        counts = self.dataset.counts[self.members]
+        counts = self.dataset.windows.lengths[self.members]
         shape, start = (int(counts.sum()), *self.dataset.frame_shape), 0
         stored = {name: torch.empty(shape, dtype=dtype, device=self.device) for name, dtype in self._types.items()}
         chunk = 1 + _BYTES_A_CHUNK * len(counts) // self.resident_bytes()

@@ -8,17 +8,16 @@ from einops import rearrange
 from PIL import ImageDraw
 
 from feedline.media import Image, Media, PointCloud, Video, to_pillow
-from feedline.previews.sheets import preview_anything
 from feedline.ragged import Ragged
 
 _MOST_EPISODES, _MOST_POINTS, _LEAST_SIDE = 4, 30_000, 128
 _GREEN, _MAGENTA = (0, 255, 0), (255, 0, 255)
 
 
-def preview_episodes(batch: Any, *, unit_rgb: bool) -> dict[str, Media]:
+def preview_episodes(batch: Any, *, unit_rgb: bool) -> dict[str, Media] | None:
     """A row of cameras for each episode, with a ring on the gripper. The cloud has it green, and its goal magenta."""
     if not isinstance(batch, dict) or not all(key in batch for key in ("rgbs", "pcds", "gripper", "action", "task")):
-        return preview_anything(batch)
+        return None
     episodes = [_steps(batch, "rgbs", number) for number in range(min(len(batch["task"]), _MOST_EPISODES))]
     colours = [steps[:, :, :3] if unit_rgb else steps[:, :, :3] / 2 + 0.5 for steps in episodes]
     strips = [

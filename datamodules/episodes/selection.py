@@ -1,20 +1,20 @@
 """Which episodes a source holds."""
 
-import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.readers import Location
 from feedline.errors import ConfigError, DataError, listed
-from feedline.storage.folder import children_of
+from feedline.layouts.names import composed
+from feedline.storage import open_source
+from feedline.storage.entries import Entry
 from feedline.storage.lmdb_file import open_lmdb
-from feedline.util.arguments import as_path
 
-TASKVAR = re.compile(r"(.+)\+([0-9]{1,9})")
+TASKVAR = re.compile(r"(.+)\+([0-9]{1,9})", re.DOTALL)
 _FILE = re.compile(rf"ep([0-9]+)\.(?:{'|'.join(FORMATS)})", re.IGNORECASE)
 _KEY = re.compile(r"episode([0-9]+)")
 
@@ -31,49 +31,54 @@ class Found(NamedTuple):
 
 def find_episodes(source: Any, taskvars: Sequence[str] | None, most: int | None) -> list[Found]:
     """By root, then task variation, then episode number."""
-    roots = [as_path(root) for root in (source if isinstance(source, list | tuple) else [source])]
     found = []
-    seen: dict[str, Path] = {}
-    for root in roots:
-        folders = taskvar_folders(root)
-        if missing := [taskvar for taskvar in taskvars or () if taskvar not in folders]:
-            raise DataError(f"{root} has no folder {missing[0]!r}. It has {listed(folders)}. Correct taskvars.")
-        if not folders:
-            raise DataError(
-                f"{root} has no folder named like pick_up_cup+0. It has "
-                f"{listed(child.name for child in children_of(root))}. Give the root that holds such folders."
-            )
-        # In the folders' order, so that the order of taskvars does not change what is held out.
-        for taskvar in (name for name in folders if name in (taskvars or folders)):
-            if (place := os.path.realpath(folders[taskvar])) in seen:
-                raise ConfigError(f"{folders[taskvar]} is in the source twice, also as {seen[place]}. Give it once.")
-            seen[place] = folders[taskvar]
-            task, variation = taskvar.rsplit("+", 1)
-            found += [Found(task, int(variation), location) for location in _episodes_in(folders[taskvar])[:most]]
+    seen: dict[Any, Entry] = {}
+    for root in map(open_source, source if isinstance(source, list | tuple) else [source]):
+        for folder in _chosen_folders(root, taskvars):
+            if (twin := seen.setdefault(folder.identity(), folder)) is not folder:
+                raise ConfigError(f"{folder} is in the source twice, also as {twin}. Give it once.")
+            task, variation = folder.name.rsplit("+", 1)
+            found += [Found(task, int(variation), location) for location in _episodes_in(folder)[:most]]
     return found
 
 
-def taskvar_folders(root: Path) -> dict[str, Path]:
-    """One task variation's own folder also counts as a root."""
-    inside = [child for child in children_of(root) if TASKVAR.fullmatch(child.name) and child.is_dir()]
-    folders = inside or [root] * bool(TASKVAR.fullmatch(root.name))
-    by_number = sorted(folders, key=lambda folder: (folder.name.rsplit("+", 1)[0], len(folder.name), folder.name))
-    return {folder.name: folder for folder in by_number}
+def taskvar_folders(root: Entry, wanted: Callable[[str], bool] = bool) -> list[Entry]:
+    """One task variation's own folder also counts as a root. Links among those that are not wanted may dangle."""
+    names = [name for name in root.names() if TASKVAR.fullmatch(name)]
+    inside = [folder for folder in (root / name for name in names if wanted(name)) if folder.is_folder]
+    folders = inside or [root] * bool(TASKVAR.fullmatch(root.name) and wanted(root.name))
+    return sorted(folders, key=lambda folder: (folder.name.rsplit("+", 1)[0], len(folder.name), folder.name))
 
 
-def _episodes_in(folder: Path) -> list[Location]:
-    files = children_of(folder)
-    numbered = [(int(match[1]), Location(file)) for file in files if (match := _FILE.fullmatch(file.name))]
-    names: Iterable[str] = [file.name for file in files]
-    if (database := folder / "data.mdb") in files:
-        names = open_lmdb(folder).key_names()
+def _chosen_folders(root: Entry, taskvars: Sequence[str] | None) -> list[Entry]:
+    """In the folders' order, so that the order of `taskvars` does not change what is held out."""
+    wanted = {composed(taskvar): taskvar for taskvar in taskvars or ()}
+    folders = taskvar_folders(root, lambda name: not wanted or composed(name) in wanted)
+    present = {composed(folder.name) for folder in folders}
+    if missing := [taskvar for name, taskvar in wanted.items() if name not in present]:
+        has = listed(folder.name for folder in taskvar_folders(root))
+        raise DataError(f"{root} has no folder {missing[0]!r}. It has {has}. Correct taskvars.")
+    if not folders:
+        raise DataError(
+            f"{root} has no folder named like pick_up_cup+0. It has {listed(root.names())}. Give the root that holds "
+            "such folders."
+        )
+    return folders
+
+
+def _episodes_in(folder: Entry) -> list[Location]:
+    names = files = folder.names()
+    numbered = [(int(match[1]), Location(folder / name)) for name in files if (match := _FILE.fullmatch(name))]
+    if "data.mdb" in files:
+        database = folder / "data.mdb"
+        names = open_lmdb(database.path).key_names()
         numbered += [(int(match[1]), Location(database, key)) for key in names if (match := _KEY.fullmatch(key))]
     if not numbered:
         raise DataError(
             f"{folder} holds no episodes, named like ep0.npy, ep0.pkl, ep0.dat or the LMDB key episode0. It holds "
             f"{listed(names)}. Leave it out of taskvars."
         )
-    if strays := [file.name for file in files if file.suffix[1:].lower() in FORMATS and not _FILE.fullmatch(file.name)]:
+    if strays := [name for name in files if Path(name).suffix[1:].lower() in FORMATS and not _FILE.fullmatch(name)]:
         warnings.warn(
             f"In {folder}, these are not named like ep0.npy and are left out: {listed(strays)}.", stacklevel=2
         )

@@ -4,17 +4,17 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
 from tqdm.auto import tqdm
 
-from feedline.datamodules.episodes.readers import Location, read_episode
-from feedline.errors import DataError
-from feedline.storage.columns import Column
-from feedline.storage.lmdb_file import LMDBFile, open_lmdb
+from feedline.datamodules.episodes.readers import Location
+from feedline.errors import DataError, StorageError
+from feedline.storage.columns import Column, ColumnStorage
+from feedline.storage.lmdb_file import LMDBFile, reopen_lmdb
 from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
 
 _IMAGES = ("rgb_bytes", "rgb_floats", "points")
@@ -38,7 +38,7 @@ class RowReader:
         self.cached_rows = cachetools.cached(self.cache, condition=threading.Condition())(self.rows)
 
     def rows(self, location: Location) -> dict[str, np.ndarray]:
-        episode = read_episode(*location)
+        episode = location.read()
         if missing := [name for name in self.cameras or () if name not in episode.cameras]:
             has = f"It has {', '.join(episode.cameras)}" if episode.cameras else "It does not name its cameras"
             raise _Mismatch(
@@ -71,43 +71,19 @@ class _Mismatch(DataError):
     """A sound episode that does not fit the arguments. It is never skipped."""
 
 
-class Store:
-    """`columns` holds all but the images. A damaged episode has no rows, and a reason in `damaged`."""
-
-    columns: dict[str, Column]
-    damaged: dict[int, str]
-
-    def frames(self, episode: int) -> Frames:
-        raise NotImplementedError
+def pack_episodes(
+    locations: list[Location], reader: RowReader, workers: int, cache_dir: str | os.PathLike | None
+) -> Pack:
+    files, options = [location.file for location in locations], [reader.cameras, [key for _, key in locations]]
+    parse = partial(_agreeing, reader.rows, locations, workers)
+    return open_pack("episodes-2", files, options, parse, size=len(locations), cache_dir=cache_dir)
 
 
-@dataclass(eq=False)
-class PackedStore(Store):
-    pack: Pack
-
-    @classmethod
-    def open(
-        cls, locations: list[Location], reader: RowReader, workers: int, cache_dir: str | os.PathLike | None
-    ) -> "PackedStore":
-        files, options = [location.file for location in locations], [reader.cameras, [key for _, key in locations]]
-        parse = lambda: _agreeing(reader.rows, locations, workers)  # noqa: E731
-        return cls(open_pack("episodes-2", files, options, parse, size=len(locations), cache_dir=cache_dir))
-
-    def __post_init__(self) -> None:
-        self.columns, self.damaged = self.pack.columns, self.pack.damaged
-
-    def frames(self, episode: int) -> Frames:
-        return _frames({name: self.columns[name].of(episode) for name in _IMAGES if name in self.columns})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PackedStore, (self.pack,)
-
-
-class DirectStore(Store):
-    """Opening reads each file once, since nothing else tells an episode's length."""
+class DirectStore(ColumnStorage):
+    """Keeps all but the images at hand. Opening reads each file once, as nothing else tells an episode's length."""
 
     def __init__(self, locations: list[Location], reader: RowReader, workers: int) -> None:
-        self._locations, self._reader, self.damaged = locations, reader, {}
+        self._locations, self._reader, self.size, self.damaged = locations, reader, len(locations), {}
         parsed = _agreeing(reader.cached_rows, locations, workers)
         small: list[dict[str, np.ndarray]] = []
         for number, rows in enumerate(tqdm(parsed, "Reading", len(locations), unit="episode", delay=2, leave=False)):
@@ -122,21 +98,22 @@ class DirectStore(Store):
             for name in next(filter(None, small), {})
         }
 
-    def frames(self, episode: int) -> Frames:
-        rows = self._reader.cached_rows(location := self._locations[episode])
-        if not all(np.array_equal(rows[name], column.of(episode)) for name, column in self.columns.items()):
-            raise DataError(f"{location} has changed since setup. Let its writer finish, then restart.")
-        return _frames(rows)
+    def rows(self, sample: int, names: Sequence[str]) -> dict[str, np.ndarray]:
+        rows = self._reader.cached_rows(location := self._locations[sample])
+        if not all(np.array_equal(rows[name], column.of(sample)) for name, column in self.columns.items()):
+            raise StorageError(f"{location} has changed since setup. Let its writer finish, then restart.")
+        return {name: rows[name] for name in names if name in rows}
 
 
-def _frames(rows: dict[str, np.ndarray]) -> Frames:
+def frames_of(store: ColumnStorage, episode: int) -> Frames:
+    rows = store.rows(episode, _IMAGES)
     return Frames(rows["rgb_bytes" if len(rows.get("rgb_bytes", ())) else "rgb_floats"], rows["points"])
 
 
 def _with_databases(locations: list[Location]) -> Iterator[tuple[Location, LMDBFile | None]]:
     """Holding its handle keeps an LMDB open, which would otherwise be opened and checked for each episode."""
     for location in locations:
-        database = None if location.key is None else open_lmdb(location.file)
+        database = None if location.key is None else reopen_lmdb(location.file.path)
         yield location, database
 
 

@@ -37,6 +37,8 @@ class CIFAR10DataModule(LMDBDataModule):
     ) -> None:
         if "train" in options:
             raise ConfigError("CIFAR10DataModule trains on root/cifar10_train_lmdb. For others, use LMDBDataModule.")
+        if options.get("classes") is not None and tuple(class_names or ()) == CLASS_NAMES:
+            class_names = None
         bgr = options.get("output_order") == "bgr"
         super().__init__(
             train=Path(root, "cifar10_train_lmdb"),

@@ -4,23 +4,26 @@ import io
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from feedline.codecs.images import JPEG_START, decode, swapped_channels
+from feedline.codecs import decode_image
+from feedline.codecs.images import JPEG_START, swapped_channels
 from feedline.datamodules.images.geometry import Size, resize_image
 from feedline.datamodules.images.writer import Sample
 from feedline.errors import ConfigError, DataError
-from feedline.storage.folder import files_below, is_visible
+from feedline.layouts.vocabulary import Vocabulary
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
 
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 _PNG_START = b"\x89PNG"
 
 
 class Original(NamedTuple):
-    image: Path | np.ndarray
+    image: Entry | np.ndarray
     """A file, or uint8 [H, W, 3] or [H, W] pixels."""
     label: int
     name: str = ""
@@ -50,43 +53,38 @@ class Conversion:
             content = file.getvalue()
         return Sample(content, *original[1:])
 
-    def _read(self, image: Path | np.ndarray) -> tuple[bytes, np.ndarray]:
+    def _read(self, image: Entry | np.ndarray) -> tuple[bytes, np.ndarray]:
         """The file's bytes, if there is a file, and [C, H, W] pixels."""
         if isinstance(image, np.ndarray):
             converted = Image.fromarray(image).convert("L" if self.channels == 1 else "RGB")
             return b"", np.atleast_3d(np.asarray(converted)).transpose(2, 0, 1)
-        try:
-            content = image.read_bytes()
-            return content, decode(content, self.channels).transpose(2, 0, 1)
-        except (OSError, ValueError) as error:
-            raise DataError(f"Cannot convert {image}: {error}. Replace it, or move it away.") from error
+        content = bytes(image.read())
+        with reading(image):
+            return content, decode_image(content, self.channels).transpose(2, 0, 1)
 
 
-def class_folders(root: Path, classes: list[str] | None = None) -> tuple[list[Original], list[str]]:
-    """The images below each folder of `root`, and the class names, in sorted order unless `classes` gives one."""
-    originals, others = [], []
-    try:
-        entries = sorted(entry for entry in root.iterdir() if is_visible(entry.name))
-        folders = [entry for entry in entries if entry.is_dir()]
-        others += [entry for entry in entries if not entry.is_dir()]
-        classes = classes or [folder.name for folder in folders]
-        labels = {name: label for label, name in enumerate(classes)}
-        for folder in folders:
-            if folder.name not in labels:
-                raise DataError(f"{folder} is none of the classes that --classes names. Rename it, or move it away.")
-            files = files_below(folder)
-            images = [file for file in files if file.suffix.lower() in _SUFFIXES]
-            others += [file for file in files if file.suffix.lower() not in _SUFFIXES]
-            if not images:
-                raise DataError(f"The class folder {folder} has no images ({' '.join(_SUFFIXES)}). Move it away.")
-            originals += [Original(file, labels[folder.name], file.relative_to(root).as_posix()) for file in images]
-    except OSError as error:
-        raise DataError(f"Cannot list {error.filename}: {error.strerror}. Give a folder of class folders.") from error
-    if not folders:
+def class_folders(root: Entry, vocabulary: Vocabulary | None = None) -> tuple[list[Original], list[str]]:
+    """The images below each folder of `root`, and the class names, in sorted order unless `vocabulary` gives one."""
+    entries = list(root.children())
+    if not (folders := [entry for entry in entries if entry.is_folder]):
         raise DataError(f"{root} holds no folders. Put each class's images in a folder named after the class.")
+    vocabulary = vocabulary or Vocabulary(folder.name for folder in folders)
+    originals, others = [], [entry for entry in entries if not entry.is_folder]
+    places: dict[Any, Entry] = {root.identity(): root}
+    for folder in folders:
+        if (twin := places.setdefault(folder.identity(), folder)) is not folder:
+            raise DataError(f"{folder} and {twin} are one folder through a link, which would add a class. Remove it.")
+        if (label := vocabulary.number_of(folder.name)) is None:
+            raise DataError(f"{folder} is none of the classes that --classes names. Rename it, or move it away.")
+        files = folder.files()
+        images = [file for file in files if file.suffix in _SUFFIXES]
+        others += [file for file in files if file.suffix not in _SUFFIXES]
+        if not images:
+            raise DataError(f"The class folder {folder} has no images ({' '.join(_SUFFIXES)}). Move it away.")
+        originals += [Original(file, label, file.name_below(root)) for file in images]
     if others:
         warnings.warn(f"Left out {len(others)} file(s) that are no class's images, such as {others[0]}.", stacklevel=2)
-    return originals, classes
+    return originals, vocabulary.names
 
 
 def torchvision_split(name: str, root: Path, split: str, download: bool) -> tuple[list[Original], list[str]]:

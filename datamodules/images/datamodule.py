@@ -19,9 +19,9 @@ from feedline.datamodules.images.records import ImageRecords
 from feedline.datamodules.images.statistics import channel_statistics
 from feedline.datasets.sources import PathSource, PathSources
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.vocabulary import read_class_names
+from feedline.layouts.vocabulary import Vocabulary, read_classes_file
 from feedline.media import Media
-from feedline.util.arguments import as_path, one_of, resident_mode
+from feedline.util.arguments import as_path, distinct_names, one_of, resident_mode
 
 StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 SizeArgument = int | tuple[int, int] | None
@@ -61,7 +61,8 @@ class LMDBDataModule(DataModule):
         dtype: "uint8" gives the pixels unnormalised. The half types round the float32 result.
         channels_last: Lay batches out in `torch.channels_last` memory format.
         resident: Keep the data in device memory and build batches there. "auto" does so on a GPU where it fits.
-        class_names: What previews call the labels 0, 1 and so on. By default, what `feedline convert` noted.
+        classes: What the labels 0, 1 and so on stand for. By default, what `feedline convert` noted.
+        class_names: Another name for `classes`.
     """
 
     batch_settings = (
@@ -97,6 +98,7 @@ class LMDBDataModule(DataModule):
         dtype: Literal["float32", "float16", "bfloat16", "uint8"] = "float32",
         channels_last: bool = False,
         resident: bool | Literal["auto"] = "auto",
+        classes: Sequence[str] | None = None,
         class_names: Sequence[str] | None = None,
         **common: Any,
     ) -> None:
@@ -119,12 +121,15 @@ class LMDBDataModule(DataModule):
         self.dtype = one_of("dtype", dtype, ("float32", "float16", "bfloat16", "uint8"))
         self.resident = resident_mode(resident)
         self.channels_last = channels_last
-        self.class_names = list(class_names or ())
+        self._given_classes = distinct_names("classes", classes)
+        self.class_names = list(self._given_classes or class_names or ())
         self.scale, self.pad_value = float(scale), float(pad_value)
         self._statistics = {"mean": 0.0 if mean is None else mean, "std": 1.0 if std is None else std}
         self._train = train
         self._computed: dict[str, list[float]] | None = None
 
+        if class_names and list(class_names) != self.class_names:
+            raise ConfigError("classes and class_names are two names for one list, and differ. Give only classes.")
         if not math.isfinite(self.scale) or self.scale == 0:
             raise ConfigError(f"scale must be finite and not 0, but is {scale}.")
         if dtype == "uint8" and self.pad_value not in range(256):
@@ -150,11 +155,16 @@ class LMDBDataModule(DataModule):
                 described[f"the computed {name}"] = [float(f"{value:.6g}") for value in values]
         return described
 
-    def preview(self, batch: Any) -> dict[str, Media]:
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         """The first images in their true colours, with their labels."""
-        dataset = self.opened_datasets()[0]
-        names = self.class_names or dataset.records.class_names
-        return preview_images(batch, dataset, bgr=self.output_order == "bgr", class_names=names)
+        vocabulary = self._class_vocabulary() or Vocabulary([])
+        return preview_images(batch, self.opened_datasets()[0], vocabulary, bgr=self.output_order == "bgr")
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        if self.class_names:
+            return Vocabulary(self.class_names)
+        noted = None if self._train is None else read_classes_file(as_path(self._train))
+        return noted or self.opened_datasets()[0].records.vocabulary
 
     def open_dataset(self, source: Any) -> ImageDataset:
         bgr = self.stored_order == "bgr"
@@ -162,7 +172,7 @@ class LMDBDataModule(DataModule):
         order_matters = records.has_raw_pixels or any(map(is_file, self._statistics.values()))
         if self.stored_order is None and order_matters and records.keys_suggest_bgr():
             warnings.warn(
-                f"The keys of {records.database.path} look like those of convert_imageset or DIGITS, which store "
+                f"The keys of {records.storage.path} look like those of convert_imageset or DIGITS, which store "
                 "BGR, and it is being read as RGB. Set stored_order='bgr', or 'rgb' to silence this.",
                 stacklevel=2,
             )
@@ -178,6 +188,7 @@ class LMDBDataModule(DataModule):
     def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
         if self._train is not None:
             _check_same_classes(self._train, dataset.records)
+        _check_given_classes(self._given_classes or [], dataset.records)
         if self.dtype != "uint8" and any(map(is_compute, self._statistics.values())):
             self.whole_training_split()
         _check_same_channels(self.opened_datasets()[0].records, dataset.records)
@@ -201,17 +212,27 @@ class LMDBDataModule(DataModule):
 
 
 def _check_same_classes(train: Any, records: ImageRecords) -> None:
-    trained = read_class_names(as_path(train))
-    if trained and records.class_names and trained != records.class_names:
+    trained = read_classes_file(as_path(train))
+    if trained and records.vocabulary and trained != records.vocabulary:
         raise DataError(
-            f"The labels of {records.database.path} number other classes than those of {train}: see their "
+            f"The labels of {records.storage.path} number other classes than those of {train}: see their "
             f"classes.json. Convert it again with --classes {train}."
         )
+
+
+def _check_given_classes(classes: list[str], records: ImageRecords) -> None:
+    """Other names for the labels are fine. The noted names in another order would mislabel every sample."""
+    for number, name in enumerate(classes):
+        if records.vocabulary and (stored := records.vocabulary.number_of(name)) not in (None, number):
+            raise ConfigError(
+                f"classes makes {name!r} the label {number}, but {records.storage.path} stores it as {stored}. "
+                f"classes names the stored labels and never renumbers them: give {records.vocabulary}."
+            )
 
 
 def _check_same_channels(first: ImageRecords, records: ImageRecords) -> None:
     if first.channels != records.channels:
         raise DataError(
-            f"{records.database.path} has {records.channels} channel(s), and {first.database.path} has "
+            f"{records.storage.path} has {records.channels} channel(s), and {first.storage.path} has "
             f"{first.channels}. For image files, set channels=3 or channels=1."
         )

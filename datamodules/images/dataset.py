@@ -97,14 +97,14 @@ class ImageDataset(BatchDataset):
         return {"index": torch.from_numpy(indices), "image": image, **self.label_field(gathered.labels)}
 
     def gather(self, indices: np.ndarray, draws: Draws | None) -> Gathered:
-        self.records.database.check_unchanged()
+        self.records.storage.check_unchanged()
         catalog = None if self.geometry.resamples(training=draws is not None) else self._catalog
         if not (gathered := catalog and catalog.gather(indices)):
             records = [self.records.read(index) for index in indices.tolist()]
             images = self.geometry.resample([record.pixels for record in records], draws)
             gathered = gather_arrays(images, [record.label for record in records])
         if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
-            raise DataError(f"{self.records.database.path} holds float records. Use dtype='float32'.")
+            raise DataError(f"{self.records.storage.path} holds float records. Use dtype='float32'.")
         return gathered
 
     def windows(self, indices: np.ndarray, sizes: np.ndarray, draws: Draws | None) -> np.ndarray:

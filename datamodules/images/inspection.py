@@ -11,25 +11,30 @@ import numpy as np
 from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.datamodule import LMDBDataModule
 from feedline.datamodules.images.records import ImageRecords
-from feedline.datamodules.images.statistics import Moments
+from feedline.datasets.moments import Moments
 from feedline.errors import DataError
 from feedline.inspection import Report
 from feedline.previews.sheets import MOST_SHOWN
+from feedline.storage.entries import Entry
+from feedline.storage.failures import result_or_damage
+from feedline.storage.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
 DESCRIPTION = "an LMDB of images (a folder with data.mdb, or a .lmdb or .mdb file)"
 
+_LMDB_MAGIC = b"\xde\xc0\xef\xbe"
 _MOST_LISTED = 10
 _MOST_CLASSES = 100_000  # larger labels are identifiers or measurements
 
 
-def recognises(path: Path) -> bool:
+def recognises(source: Entry) -> bool:
     """Also near misses, for which opening gives better advice than a list of formats."""
-    if path.is_dir():
-        return any(any(path.glob(pattern)) for pattern in ("data.mdb", "*/data.mdb", "MANIFEST-*"))
-    with path.open("rb") as file:
-        return path.suffix.lower() in (".mdb", ".lmdb") or b"\xde\xc0\xef\xbe" in file.read(32)
+    if source.is_file:
+        return _LMDB_MAGIC in source.start(32)
+    if isinstance(source.storage, LMDBFile):
+        return True
+    return "data.mdb" in source.names() or is_leveldb(source) or bool(lmdbs_inside(source))
 
 
 @dataclass
@@ -64,7 +69,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         raise DataError(next(iter(survey.damaged.values())))
 
     order = swapped_channels(records.channels) if bgr else slice(None)
-    mean, std = (values[order] for values in (survey.moments.mean, survey.moments.std))
+    mean, std = (values[order] for values in (survey.moments.mean, survey.moments.std()))
     facts = {
         "layout": records.layout.name,
         "records": f"{len(records):,}" + (f", of which {len(indices):,} were read" * (len(indices) < len(records))),
@@ -100,11 +105,10 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
 def _survey(records: ImageRecords, indices: np.ndarray) -> _Survey:
     survey = _Survey(Moments(records.channels))
     for index in indices.tolist():
-        try:
-            pixels, label, encoded = records.read(index)
-        except DataError as error:
-            survey.damaged[index] = str(error)
+        if isinstance(record := result_or_damage(records.read, index), DataError):
+            survey.damaged[index] = str(record)
             continue
+        pixels, label, encoded = record
         survey.moments.add(pixels)
         survey.shapes[pixels.shape] += 1
         survey.kinds["image files" if encoded else f"raw {pixels.dtype}"] += 1

@@ -198,7 +198,7 @@ def _copy(_: Any, source: Any, target: Any, size: Any) -> Any:
 
 def _load(builder: Any, address: Any, element: Any, count: int) -> Any:
     vector = ir.VectorType(element, count)
-    return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1, typ=vector)
+    return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
 
 
 def _pick(builder: Any, vector: Any, lanes: range | list[int]) -> Any:

@@ -1,21 +1,24 @@
-"""The ways that programs lay images out in an LMDB, and how to tell them apart.
+"""The ways that programs lay images out in a database, and how to tell them apart.
 
-Readers raise `ValueError` with what they found. `ImageRecords` adds the file, the key and the fix.
+Readers raise `DecodeError` with what they found. `ImageRecords` adds the file, the key and the fix.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from feedline.codecs import is_image_file
 from feedline.codecs.caffe import parse_datum
-from feedline.codecs.images import Encoded, is_image_file
+from feedline.codecs.guard import Encoded
+from feedline.codecs.msgpack_values import decode_msgpack
 from feedline.codecs.pickles import load_plain
-from feedline.errors import DataError
-from feedline.storage.lmdb_file import KeyList, LMDBFile
-from feedline.util.extras import import_extra
+from feedline.errors import DataError, DecodeError
+from feedline.storage.base import KeyList, Storage
+from feedline.storage.failures import retried
 
 Label = int | str | None
 Stored = tuple[np.ndarray | Encoded, Label]
@@ -42,40 +45,38 @@ _REFUSED = {
 @dataclass(frozen=True)
 class Layout:
     name: str
-    keys: Callable[[LMDBFile], Iterator[bytes]]
+    keys: Callable[[Storage], Iterator[bytes]]
     """The samples' keys, in stored order."""
-    read: Callable[[LMDBFile, bytes], Stored]
+    read: Callable[[Storage, bytes], Stored]
     has_labels: bool = True
 
 
-def find_layout(database: LMDBFile) -> tuple[Layout, KeyList]:
+def find_layout(storage: Storage) -> tuple[Layout, KeyList]:
     try:
-        layout = _recognise(database)
-        return layout, KeyList(layout.keys(database))
-    except DataError:
-        raise
-    except ValueError as error:
-        raise DataError(f"{database.path} holds {error}. {_READABLE}") from error
+        layout = retried(storage.path, partial(_recognise, storage))
+        return layout, retried(storage.path, lambda: KeyList(layout.keys(storage)))
+    except DecodeError as error:
+        raise DataError(f"{storage.path} holds {error}. {_READABLE}") from error
 
 
-def _recognise(database: LMDBFile) -> Layout:
-    if database.get(b"num-samples") is not None:
+def _recognise(storage: Storage) -> Layout:
+    if storage.read(b"num-samples") is not None:
         return _TEXT_RECOGNITION
-    keys = list(islice(_sample_keys(database), _MOST_VALUES_TRIED))
+    keys = list(islice(_sample_keys(storage), _MOST_VALUES_TRIED))
     if not keys:
-        raise DataError(f"{database.path} holds no records. Check that its writer committed them.")
+        raise DataError(f"{storage.path} holds no records. Check that its writer committed them.")
     problems = []
     for key in keys:  # more than the first, which may be the one damaged record
         try:
-            layout = _layout_of(_value(database, key))
-            layout.read(database, key)
+            layout = _layout_of(_value(storage, key))
+            layout.read(storage, key)
             return layout
-        except ValueError as error:
+        except DecodeError as error:
             problems.append(error)
     raise problems[0]
 
 
-def _layout_of(value: memoryview) -> Layout:
+def _layout_of(value: Encoded) -> Layout:
     start = bytes(value[:16])
     if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return _PICKLED_PAIRS
@@ -85,61 +86,57 @@ def _layout_of(value: memoryview) -> Layout:
         return _BARE_IMAGES
     for signature, name in _REFUSED.items():
         if start.startswith(signature):
-            raise ValueError(name)
+            raise DecodeError(name)
     if start.startswith((b"\x08", b"\x10", b"\x18", b"\x22", b"\x28", b"\x32", b"\x35", b"\x38")):
         return _CAFFE  # the tags of a Datum's fields, which may come in any order
     if b"\xff\xff\xff\xff" in bytes(value[:32]):  # Arrow's message marker, after pyarrow's counts
-        raise ValueError("values from pyarrow.serialize, which pyarrow has since removed")
-    raise ValueError(f"values of an unknown kind, starting with {start!r}")
+        raise DecodeError("values from pyarrow.serialize, which pyarrow has since removed")
+    raise DecodeError(f"values of an unknown kind, starting with {start!r}")
 
 
-def _value(database: LMDBFile, key: bytes) -> memoryview:
-    value = database.get(key)
+def _value(storage: Storage, key: bytes) -> Encoded:
+    value = storage.read(key)
     if value is None:
-        raise ValueError(f"no entry under the key {key!r}")
+        raise DecodeError(f"no entry under the key {key!r}")
     return value
 
 
-def _sample_keys(database: LMDBFile) -> Iterator[bytes]:
-    return (key for key in database.keys() if key not in _PAIR_METADATA)  # noqa: SIM118
+def _sample_keys(storage: Storage) -> Iterator[bytes]:
+    return (key for key in storage.keys() if key not in _PAIR_METADATA)  # noqa: SIM118
 
 
-def _read_datum(database: LMDBFile, key: bytes) -> Stored:
-    return parse_datum(_value(database, key))
+def _read_datum(storage: Storage, key: bytes) -> Stored:
+    return parse_datum(_value(storage, key))
 
 
-def _read_bare_image(database: LMDBFile, key: bytes) -> Stored:
-    return _value(database, key), None
+def _read_bare_image(storage: Storage, key: bytes) -> Stored:
+    return _value(storage, key), None
 
 
 # folder2lmdb
 
 
-def _pair_keys(database: LMDBFile) -> Iterator[bytes]:
+def _pair_keys(storage: Storage) -> Iterator[bytes]:
     """The writer's own order, which bytewise order would turn into 0, 1, 10, 100."""
-    listed = database.get(b"__keys__")
+    listed = storage.read(b"__keys__")
     if listed is None:
-        return iter(sorted(_sample_keys(database), key=lambda key: (len(key) if key.isdigit() else 0, key)))
+        return iter(sorted(_sample_keys(storage), key=lambda key: (len(key) if key.isdigit() else 0, key)))
     keys = load_plain(listed) if listed[:1] == b"\x80" else _unpack(listed)
     if not isinstance(keys, list | tuple) or not all(isinstance(key, bytes | str) for key in keys):
-        raise ValueError(f"a __keys__ entry that is a {type(keys).__name__}, not one list of keys")
-    return (key.encode() if isinstance(key, str) else key for key in keys)
+        raise DecodeError(f"a __keys__ entry that is a {type(keys).__name__}, not one list of keys")
+    return (key.encode(errors="surrogatepass") if isinstance(key, str) else key for key in keys)
 
 
-def _read_pickled_pair(database: LMDBFile, key: bytes) -> Stored:
-    return _checked_pair(load_plain(_value(database, key)))
+def _read_pickled_pair(storage: Storage, key: bytes) -> Stored:
+    return _checked_pair(load_plain(_value(storage, key)))
 
 
-def _read_msgpack_pair(database: LMDBFile, key: bytes) -> Stored:
-    return _checked_pair(_unpack(_value(database, key)))
+def _read_msgpack_pair(storage: Storage, key: bytes) -> Stored:
+    return _checked_pair(_unpack(_value(storage, key)))
 
 
-def _unpack(value: memoryview) -> Any:
-    msgpack = import_extra("msgpack", extra="images")
-    try:
-        return msgpack.unpackb(value, raw=True)  # old writers stored bytes in the string type
-    except (ValueError, msgpack.UnpackException) as error:
-        raise ValueError(f"damaged msgpack ({error!r})") from error
+def _unpack(value: Encoded) -> Any:
+    return decode_msgpack(value, extra="images", raw=True)  # old writers stored bytes in the string type
 
 
 def _checked_pair(pair: Any) -> Stored:
@@ -150,29 +147,29 @@ def _checked_pair(pair: Any) -> Stored:
             found = f"a pair of {type(first).__name__} and {type(second).__name__}"
         case _:
             found = f"a {type(pair).__name__}"
-    raise ValueError(f"{found} in place of a pair of an image file's bytes and an integer label")
+    raise DecodeError(f"{found} in place of a pair of an image file's bytes and an integer label")
 
 
 # Text recognition
 
 
-def _word_image_keys(database: LMDBFile) -> Iterator[bytes]:
+def _word_image_keys(storage: Storage) -> Iterator[bytes]:
     count = 0
-    for key in database.keys():  # noqa: SIM118
+    for key in storage.keys():  # noqa: SIM118
         if key.startswith(b"image-"):
             count += 1
             yield key
-    declared = bytes(_value(database, b"num-samples")[:32]).strip()
+    declared = bytes(_value(storage, b"num-samples")[:32]).strip()
     if not count or not declared.isdigit() or int(declared) != count:
-        raise ValueError(f"{count} 'image-' keys, although its num-samples is {declared.decode('latin1')!r}")
+        raise DecodeError(f"{count} 'image-' keys, although its num-samples is {declared.decode('latin1')!r}")
 
 
-def _read_word_image(database: LMDBFile, key: bytes) -> Stored:
-    label = _value(database, b"label-" + key.removeprefix(b"image-"))
+def _read_word_image(storage: Storage, key: bytes) -> Stored:
+    label = _value(storage, b"label-" + key.removeprefix(b"image-"))
     try:
-        return _value(database, key), str(label, "utf-8-sig")
+        return _value(storage, key), str(label, "utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"the label {bytes(label[:64])!r}, which is not UTF-8") from None
+        raise DecodeError(f"the label {bytes(label[:64])!r}, which is not UTF-8") from None
 
 
 _CAFFE = Layout("Caffe Datum", _sample_keys, _read_datum)

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.codecs.caffe import parse_blob
-from feedline.codecs.guard import DAMAGE, MOST_FILE_BYTES
-from feedline.errors import ConfigError, DataError
+from feedline.codecs.npy import decode_npy
+from feedline.errors import ConfigError, DataError, DecodeError
+from feedline.storage.folder import local_entry
+from feedline.util.arguments import as_path
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,7 @@ def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statis
     from_file = is_file(argument)
     origin = f"the {name} file {argument}" if from_file else f"{name}={argument!r}"
     error = DataError if from_file else ConfigError
-    try:
-        values = _load(Path(argument).expanduser()) if from_file else np.asarray(argument, np.float64)
-    except DAMAGE as problem:
-        raise error(
-            f"Cannot use {origin}: {problem}. Give a number, one for each channel, 'compute', or a "
-            ".binaryproto or .npy file."
-        ) from problem
+    values = _load(argument, origin)
 
     shape = values.shape
     if values.ndim == 4 and len(values) == 1:
@@ -71,10 +66,20 @@ def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statis
     return Statistic(values[channel_order] if from_file else values, origin)
 
 
-def _load(path: Path) -> np.ndarray:
-    if path.stat().st_size > MOST_FILE_BYTES:
-        raise ValueError(f"it is larger than the limit of {MOST_FILE_BYTES:,} bytes")
-    if path.suffix.lower() != ".npy":
-        return parse_blob(path.read_bytes())
-    # Mapping never unpickles, and allocates nothing for a shape that the file cannot back.
-    return np.array(np.lib.format.open_memmap(path, mode="r"), np.float64)
+def _load(argument: Any, origin: str) -> np.ndarray:
+    advice = "Give a number, one for each channel, 'compute', or a .binaryproto or .npy file."
+    if not is_file(argument):
+        try:
+            return np.asarray(argument, np.float64)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ConfigError(f"Cannot use {origin}: {error}. {advice}") from error
+    file = local_entry(as_path(argument))
+    if not file.is_file:
+        raise DataError(f"Cannot use {origin}: No such file. {advice}")
+    try:
+        values = (decode_npy if file.suffix == ".npy" else parse_blob)(file.read())
+        if values.dtype.kind not in "biuf":
+            raise DecodeError(f"it holds {values.dtype}, where numbers are expected")
+    except DecodeError as error:
+        raise DataError(f"Cannot use {origin}: {error}. {advice}") from error
+    return values.astype(np.float64)

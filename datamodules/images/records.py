@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feedline.codecs import decode_image
 from feedline.codecs.caffe import parse_datum
-from feedline.codecs.images import decode
 from feedline.datamodules.images.layouts import Label, find_layout
-from feedline.errors import DataError
-from feedline.layouts.vocabulary import read_class_names
+from feedline.errors import DataError, DecodeError
+from feedline.layouts.vocabulary import read_classes_file
+from feedline.storage import open_container
+from feedline.storage.failures import out_of_memory, result_or_damage
 from feedline.storage.lmdb_file import open_lmdb
+from feedline.util.arguments import as_path
 from feedline.util.indices import evenly_spaced
 
 _PROBED_RECORDS = 64
@@ -43,13 +46,13 @@ class ImageRecords:
         channels: int | None = None,
         labelled: bool | None = None,
     ) -> None:
-        self.database = open_lmdb(path)
-        self.layout, self.keys = find_layout(self.database)
+        self.storage = open_container(as_path(path)) or open_lmdb(path)  # the second says why it is no LMDB
+        self.layout, self.keys = find_layout(self.storage)
         self._bgr, self._given_channels, self._given_labelled = bgr, channels, labelled
 
-        self.class_names = read_class_names(self.database.path)
+        self.vocabulary = read_classes_file(self.storage.path)
         if labelled and not self.layout.has_labels:
-            raise DataError(f"{self.database.path} holds {self.layout.name}, with no labels. Leave labelled unset.")
+            raise DataError(f"{self.storage.path} holds {self.layout.name}, with no labels. Leave labelled unset.")
 
         probed = self._probe()
         self.channels = channels or max(len(record.pixels) for record in probed.values())
@@ -57,7 +60,9 @@ class ImageRecords:
         self.has_text_labels = any(isinstance(record.label, str) for record in probed.values())
         self.has_raw_pixels = any(not record.encoded for record in probed.values())
         self.has_float_pixels = any(record.pixels.dtype != np.uint8 for record in probed.values())
-        self.in_place = not self.has_float_pixels and not any(record.encoded for record in probed.values())
+        plain_bytes = not self.has_float_pixels and not any(record.encoded for record in probed.values())
+        self.in_place = plain_bytes and self.storage.mapped
+        """Whether the pixels can be read where they lie, by their addresses."""
         self.probed_sizes = {index: record.pixels.shape[1:] for index, record in probed.items()}
         self.fingerprint = self._fingerprint(probed)
 
@@ -81,11 +86,9 @@ class ImageRecords:
 
     def locate(self, indices: list[int]) -> list[tuple[int, ...]] | None:
         """Each raw Datum's (address, rows, columns, label). None if any needs `read` to convert or refuse it."""
-        keys = [self.keys[index] for index in indices]
         try:
-            values = self.database.get_many(keys)
-            datums = [parse_datum(values[key]) for key in keys]
-        except (ValueError, KeyError):
+            datums = [parse_datum(value or b"") for value in self.storage.get_many([self.keys[n] for n in indices])]
+        except DecodeError:
             return None
         located = []
         for pixels, label in datums:
@@ -102,7 +105,7 @@ class ImageRecords:
 
     def describe(self, index: int) -> str:
         key = self.keys[index].decode(errors="backslashreplace")
-        return f"{self.database.path}: record {index} (key {key!r})"
+        return f"{self.storage.path}: record {index} (key {key!r})"
 
     def keys_suggest_bgr(self) -> bool:
         return self.channels in (3, 4) and _BGR_WRITER_KEY.fullmatch(self.keys[0]) is not None
@@ -112,11 +115,13 @@ class ImageRecords:
 
     def _read(self, index: int, channels: int | None) -> Record:
         try:
-            image, label = self.layout.read(self.database, self.keys[index])
+            image, label = self.layout.read(self.storage, self.keys[index])
             if isinstance(image, np.ndarray):
                 return Record(image, label, encoded=False)
-            return Record(decode(image, channels, bgr=self._bgr).transpose(2, 0, 1), label, encoded=True)
-        except ValueError as error:
+            return Record(decode_image(image, channels, self._bgr).transpose(2, 0, 1), label, encoded=True)
+        except MemoryError as error:
+            raise out_of_memory(self.describe(index)) from error
+        except DecodeError as error:
             raise DataError(
                 f"{self.describe(index)} holds {error}. Restore the database, or set on_error='skip' to leave "
                 "damaged records out."
@@ -125,13 +130,13 @@ class ImageRecords:
     def _probe(self) -> dict[int, Record]:
         """Damaged records are passed over here. They raise when a batch needs them."""
         if not len(self):
-            raise DataError(f"{self.database.path} lists no samples. Write the database again.")
+            raise DataError(f"{self.storage.path} lists no samples. Write the database again.")
         probed, errors = {}, []
         for index in evenly_spaced(len(self), _PROBED_RECORDS).tolist():
-            try:
-                probed[index] = self._read(index, self._given_channels)
-            except DataError as error:
-                errors.append(error)
+            if isinstance(record := result_or_damage(self._read, index, self._given_channels), DataError):
+                errors.append(record)
+            else:
+                probed[index] = record
         if not probed:
             raise errors[0]
         return probed
@@ -140,5 +145,5 @@ class ImageRecords:
         """Of stored bytes, so that it does not depend on arguments or on a decoder's version."""
         digest = hashlib.blake2b(self.keys.joined, digest_size=8)
         for index in probed:
-            digest.update((self.database.get(self.keys[index]) or b"")[:4096])
+            digest.update((self.storage.read(self.keys[index]) or b"")[:4096])
         return digest.hexdigest()

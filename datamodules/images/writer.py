@@ -9,7 +9,7 @@ import lmdb
 import numpy as np
 
 from feedline.codecs.caffe import Datum
-from feedline.layouts.vocabulary import write_class_names
+from feedline.layouts.vocabulary import write_classes_file
 from feedline.storage.writing import new_path
 
 _LONGEST_KEY = 511
@@ -36,11 +36,11 @@ def write_lmdb(
     with new_path(path) as folder:
         _write_records(folder, samples, "_" if bgr else "-")
         if classes:
-            write_class_names(folder, classes)
+            write_classes_file(folder, classes)
 
 
 def _write_records(folder: Path, samples: Iterable[Sample], separator: str) -> None:
-    with lmdb.open(str(folder), lock=False, sync=False, mode=0o777) as environment:
+    with lmdb.open(os.fsencode(folder), lock=False, sync=False, mode=0o777) as environment:
         pending, size = [], 0
         for number, sample in enumerate(samples):
             key = os.fsencode(f"{number:08d}{separator}{sample.name}" if sample.name else f"{number:08d}")

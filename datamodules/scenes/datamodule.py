@@ -1,7 +1,7 @@
 """The DataModules for object scenes."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -18,8 +18,9 @@ from feedline.datamodules.scenes.pairs import PairDataset, unit_scenes
 from feedline.datamodules.scenes.preview import preview_scenes
 from feedline.datamodules.scenes.rendering import SPANS, Renderer
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.util.arguments import as_path, one_of
+from feedline.util.arguments import as_path, distinct_names, one_of
 
 Arrays = tuple[Any, ...]
 SceneSource = str | Arrays | os.PathLike | None
@@ -41,6 +42,7 @@ class SceneDataModule(DataModule):
         task: Whether a label belongs to an example or to an object.
         label_type: Labels are int64 or float32.
         labelled_side: Whose objects the labels count, where both sides have as many.
+        classes: What the labels 0, 1 and so on stand for.
         render: Add `target_image`, and `ref_image` if there are refs: float32 [B, 3, render, render] RGB on 0-1.
         view: What images show: -20 to 40, the world from 0 to 20, or each scene's bounding square.
     """
@@ -57,6 +59,7 @@ class SceneDataModule(DataModule):
         task: Literal["scene", "object"] = "scene",
         label_type: Literal["long", "float"] = "long",
         labelled_side: Literal["targets", "refs"] | None = None,
+        classes: Sequence[str] | None = None,
         render: int | None = None,
         view: View = "wide",
         **common: Any,
@@ -69,14 +72,20 @@ class SceneDataModule(DataModule):
         )
         if labelled_side and task == "scene":
             raise ConfigError("labelled_side is for labels of objects. Set task='object' too.")
+        self._given_classes = distinct_names("classes", classes)
+        if classes and label_type == "float":
+            raise ConfigError("classes names whole-number labels, so it cannot be used with label_type='float'.")
         self.renderer = _renderer(render, view)
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
         return partial(join_samples, ragged=("targets", "refs", *["label"] * (self.labelling.task == "object")))
 
-    def preview(self, batch: Any) -> dict[str, Media]:
-        return preview_scenes(batch)
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
+        return preview_scenes(batch, self._class_vocabulary())
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        return Vocabulary(self._given_classes) if self._given_classes else None
 
     def open_dataset(self, source: Any) -> SceneDataset:
         if isinstance(source, str | os.PathLike):
@@ -130,8 +139,11 @@ class ScenePairDataModule(DataModule):
     def collate_fn(self) -> Callable[..., Any]:
         return partial(join_samples, ragged=("targets", "refs"))
 
-    def preview(self, batch: Any) -> dict[str, Media]:
-        return preview_scenes(batch, ("different", "same"))
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
+        return preview_scenes(batch, self._class_vocabulary(), pairs=True)
+
+    def _class_vocabulary(self) -> Vocabulary:
+        return Vocabulary(["different", "same"])
 
     def open_dataset(self, source: Any) -> PairDataset:
         if isinstance(source, Configurations):

@@ -6,23 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from feedline.codecs.text import read_start
+from feedline.codecs.text import decode_text
 from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.scenes.objects import COLOUR, POSITION, SIZE, Configurations, Scenes
 from feedline.datamodules.scenes.packing import open_scene_file
 from feedline.datamodules.scenes.rows import split_lines
 from feedline.inspection import Report, spread
 from feedline.previews.sheets import MOST_SHOWN
+from feedline.storage.entries import Entry
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "object scenes (sectioned text, a JSON export or a configuration list)"
 
 _START = re.compile(r"^targets\n+([-\d]\S*[ \t]|refs$)|^-?\d+\n+(\S+[ \t]+){9}\S+$|\A\s*\{", re.I | re.M)
+_START_BYTES = 8192
 _MOST_CLASSES = 100
 
 
-def recognises(path: Path) -> bool:
-    return path.is_file() and _START.search("\n".join(split_lines(read_start(path)))) is not None
+def recognises(source: Entry) -> bool:
+    start = decode_text(source.start(_START_BYTES), errors="replace") if source.is_file else ""
+    return _START.search("\n".join(split_lines(start))) is not None
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:

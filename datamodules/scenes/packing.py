@@ -7,19 +7,24 @@ from pathlib import Path
 import numpy as np
 
 from feedline.datamodules.scenes.objects import Configurations, Scenes
-from feedline.datamodules.scenes.readers import read_scenes
+from feedline.datamodules.scenes.readers import read_scene_file
+from feedline.storage.failures import reading
+from feedline.storage.folder import local_entry
 from feedline.storage.packs import Parsed, open_pack
 
 
 def open_scene_file(path: Path, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:
     """Like `read_scenes`, but mapped from a pack, with float32 objects."""
 
+    file = local_entry(path)
+
     def parse() -> Iterator[Parsed]:
-        content = read_scenes(path)
+        with reading(file):
+            content = read_scene_file(file)
         arrays = {name: np.atleast_1d(values) for name, values in content._asdict().items()}
         yield {name: values.astype(np.float32) if values.ndim == 2 else values for name, values in arrays.items()}
 
-    pack = open_pack("scenes-1", [path], None, parse, size=1, cache_dir=cache_dir)
+    pack = open_pack("scenes-1", [file], None, parse, size=1, cache_dir=cache_dir)
     arrays = {name: column.rows for name, column in pack.columns.items()}
     if "ids" not in arrays:
         examples = int(arrays.pop("examples")[0])

@@ -6,27 +6,31 @@ import torch
 
 from feedline.datamodules.scenes.objects import WIDTH
 from feedline.datamodules.scenes.rendering import Renderer
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.previews.sheets import MOST_SHOWN, contact_sheet, preview_anything
+from feedline.previews.sheets import MOST_SHOWN, contact_sheet
 from feedline.ragged import Ragged
 
 _RENDER = Renderer(112, "fit")
 
 
-def preview_scenes(batch: Any, class_names: tuple[str, ...] = ()) -> dict[str, Media]:
+def preview_scenes(batch: Any, vocabulary: Vocabulary | None, *, pairs: bool = False) -> dict[str, Media] | None:
     """Targets on the left and refs on the right, each zoomed to its own objects."""
     sides = [batch.get(key) for key in ("targets", "refs")] if isinstance(batch, dict) else [None]
     scenes = [side for side in sides if isinstance(side, Ragged) and side.values.shape[1:] == (WIDTH,)]
     if len(scenes) != 2:
-        return preview_anything(batch)
+        return None
     targets, refs = (_RENDER(Ragged.from_sets(side.unbind()[:MOST_SHOWN])) for side in scenes)
     rule = torch.full_like(targets[..., :1], 0.5)
     pictures = torch.cat([targets, rule, refs], 3) if len(scenes[1].values) else targets
     labels = list(batch.get("label", ()))[:MOST_SHOWN]
-    return {"image": contact_sheet(pictures, [_text(label, class_names) for label in labels])}
+    return {
+        "image": contact_sheet(
+            pictures, [_text(label.argmax() if pairs and label.ndim else label, vocabulary) for label in labels]
+        )
+    }
 
 
-def _text(label: torch.Tensor, class_names: tuple[str, ...]) -> str:
-    if class_names:
-        return class_names[int(label.argmax() if label.ndim else label > 0.5)]
-    return " ".join(f"{value:g}" for value in label.reshape(-1).tolist())
+def _text(label: torch.Tensor, vocabulary: Vocabulary | None) -> str:
+    values = label.reshape(-1).tolist()
+    return " ".join(str(vocabulary.name_of(round(value))) if vocabulary else f"{value:g}" for value in values)

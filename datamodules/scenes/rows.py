@@ -1,6 +1,5 @@
 """Lines of numbers, parsed in bulk, with errors that name the line."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +25,13 @@ def is_title(line: str) -> bool:
 class Rows(NamedTuple):
     """Some lines of a file."""
 
-    path: Path
+    origin: str
     lines: list[str]
     chosen: np.ndarray
     """Their places in `lines`."""
 
     def where(self, row: int) -> str:
-        return f"{self.path}, line {self.chosen[row] + 1}"
+        return f"{self.origin}, line {self.chosen[row] + 1}"
 
     def parse(self, width: int, expected: str) -> np.ndarray:
         """float64 [rows, width]"""

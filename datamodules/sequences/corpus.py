@@ -3,16 +3,15 @@
 import os
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from feedline.datamodules.sequences.features import Feature, is_time_last, read_frames
-from feedline.datamodules.sequences.names import files_by_name
+from feedline.datamodules.sequences.features import Feature, decode_frames, is_time_last
+from feedline.datamodules.sequences.names import files_of
 from feedline.errors import DataError
 from feedline.storage.columns import Column
+from feedline.storage.entries import Entry
 from feedline.storage.packs import open_pack, parse_each
-from feedline.util.arguments import as_path
 
 INT16_SCALE = 1 / 32768
 
@@ -26,7 +25,7 @@ class Corpus:
         self, names: list[str], features: Sequence[Feature], cache_dir: str | os.PathLike | None, workers: int
     ) -> None:
         self.names, self.features = np.array(names), list(features)
-        files = list(zip(*(_files_of(feature, names) for feature in features), strict=True))
+        files = list(zip(*(files_of(feature, names) for feature in features), strict=True))
         time_last = list(map(is_time_last, features, zip(*files, strict=True)))
         parse = partial(parse_each, partial(_read_utterance, features, time_last), files, workers)
         options = [(feature.ext, feature.dim) for feature in features]
@@ -52,7 +51,7 @@ class Corpus:
         rows = max((column.of(utterance) for column in self.columns(feature)), key=len)
         return rows * INT16_SCALE if rows.dtype == np.int16 else rows.astype(np.float64)
 
-    def _sample_rate(self, feature: int, files: list[tuple[Path, ...]]) -> int:
+    def _sample_rate(self, feature: int, files: list[tuple[Entry, ...]]) -> int:
         """The commonest. Files at another count as damaged."""
         if "rates" not in self.pack.columns:
             return 0
@@ -66,7 +65,7 @@ class Corpus:
             )
         return usual
 
-    def _align(self, files: list[tuple[Path, ...]]) -> np.ndarray:
+    def _align(self, files: list[tuple[Entry, ...]]) -> np.ndarray:
         """Each utterance's finest steps: those of its shortest feature, in whole frames of the coarsest."""
         steps = self.frames * np.array([[feature.resolution] for feature in self.features])
         # A single frame describes the whole utterance, unless it is the odd one out and so a cut file.
@@ -84,15 +83,11 @@ class Corpus:
         return shortest // self.unit * self.unit
 
 
-def _files_of(feature: Feature, names: list[str]) -> list[Path]:
-    found, folder = files_by_name(feature), as_path(feature.folder)
-    return [found.get(name) or folder / (name + feature.ext) for name in names]
-
-
 def _read_utterance(
-    features: Sequence[Feature], time_last: list[bool], files: tuple[Path, ...]
+    features: Sequence[Feature], time_last: list[bool], files: tuple[Entry, ...]
 ) -> dict[str, np.ndarray]:
-    if missing := [str(file) for file in files if not os.path.isfile(file)]:
+    if missing := [str(file) for file in files if not file.is_file]:
         raise DataError(f"{' and '.join(missing)} is missing. Add it, or take its name off the list.")
-    streams, rates = zip(*map(read_frames, features, files, time_last), strict=True)
+    codecs = [partial(decode_frames, *described) for described in zip(features, time_last, strict=True)]
+    streams, rates = zip(*map(Entry.decode, files, codecs), strict=True)
     return {f"{number}_{rows.dtype.name}": rows for number, rows in enumerate(streams)} | {"rates": np.array([rates])}

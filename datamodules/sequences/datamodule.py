@@ -15,17 +15,21 @@ from feedline.datamodule import DataModule
 from feedline.datamodules.sequences.corpus import Corpus
 from feedline.datamodules.sequences.dataset import SequenceDataset
 from feedline.datamodules.sequences.features import Feature
-from feedline.datamodules.sequences.names import audio_feature, canonical, files_by_name, list_names
+from feedline.datamodules.sequences.names import audio_feature, canonical, files_by_name, is_folder, list_names
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
 from feedline.datasets.sources import ROLES
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.labels import Labels
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.sampling.bucketing import BucketedOrder, budgeted_batches, warn_of_oversize
+from feedline.sampling.batchers import FixedBatcher
+from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, budgeted_batches, warn_of_oversize
 from feedline.sampling.order import TrainingOrder
-from feedline.sampling.ranks import Ranks, current_ranks
+from feedline.sampling.ranks import Ranks
+from feedline.storage import open_source
 from feedline.util.arguments import as_path, optional_whole_number
+from feedline.util.hparams import plain_arguments
 
 NameSource = list[str] | str | os.PathLike | None
 NameSources = dict[str, list[str] | str | os.PathLike] | NameSource
@@ -55,7 +59,7 @@ class SequenceDataModule(DataModule):
         pad_value: After normalising.
     """
 
-    batch_settings = (*DataModule.batch_settings, "classes", "segment_length", "min_length")
+    batch_settings = (*DataModule.batch_settings, "segment_length", "min_length")
     mask_key = "input_mask"
 
     def __init__(
@@ -83,6 +87,7 @@ class SequenceDataModule(DataModule):
         if resolutions[1] % resolutions[0]:
             raise ConfigError(f"Of the resolutions of inputs and outputs, {resolutions}, one must divide the other.")
         self._label_options = labels, label_column, classes
+        self._saved_classes = plain_arguments({"classes": classes}).get("classes")
         self.segment_length = optional_whole_number("segment_length", segment_length, minimum=1)
         self.min_length = optional_whole_number("min_length", min_length, minimum=0)
         self.max_batch_steps = optional_whole_number("max_batch_steps", max_batch_steps, minimum=1)
@@ -90,11 +95,6 @@ class SequenceDataModule(DataModule):
         if self.bucket and self.replacement:
             raise ConfigError("bucket and max_batch_steps sort each pass, so they cannot be used with replacement.")
         self._statistics: dict[int, Statistics] = {}
-
-    @property
-    def classes(self) -> list[str] | None:
-        """What the labels 0, 1 and so on stand for. None where there are none, or they are numbers already."""
-        return self._labels.classes if self._labels else None
 
     def statistics(self) -> dict[str, torch.Tensor]:
         """The training split's `input_mean`, `input_std`, `output_mean` and `output_std`, each float32 [D]."""
@@ -111,18 +111,20 @@ class SequenceDataModule(DataModule):
     def collate_fn(self) -> Callable[..., Any]:
         return partial(pad_collate, pad_value=self.pad_value)
 
-    def preview(self, batch: Any) -> dict[str, Media]:
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         dataset = max(self.opened_datasets(), key=lambda opened: len(opened.sides))
-        return preview_sequences(batch, dataset, self.classes or ())
+        return preview_sequences(batch, dataset, self._class_vocabulary() or Vocabulary([]))
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        return self._labels.vocabulary if self._labels else None
 
     def open_split(self, split: str) -> SequenceDataset:
         source, predicting = self.sources[split], split.startswith("predict")
-        is_folder = not isinstance(source, list | tuple) and as_path(source).is_dir()
-        names = list_names(source, [*self.inputs, *self.outputs])
-        if not self.inputs and not is_folder:
+        names, in_folder = list_names(source, [*self.inputs, *self.outputs]), is_folder(source)
+        if not self.inputs and not in_folder:
             raise ConfigError(f"The '{split}' source is no folder of audio, so set inputs=[Feature(folder, ext), ...].")
-        inputs, outputs = self.inputs or [audio_feature(as_path(source))], [] if predicting else self.outputs
-        if is_folder:
+        inputs, outputs = self.inputs or [audio_feature(open_source(source))], [] if predicting else self.outputs
+        if in_folder:
             inputs, outputs = (self._in_folder(side, as_path(source)) for side in (inputs, outputs))
         if not names:
             raise DataError(f"The '{split}' source lists no names.")
@@ -158,11 +160,12 @@ class SequenceDataModule(DataModule):
 
     def training_order(self) -> TrainingOrder:
         order = super().training_order()
-        return (
-            BucketedOrder(**vars(order), lengths=self.lengths("train"), budget=self.max_batch_steps)
-            if self.bucket
-            else order
-        )
+        if not self.bucket:
+            return order
+        common: dict[str, Any] = {"lengths": self.lengths("train"), "shuffle": bool(self.shuffle)}
+        if self.max_batch_steps:
+            return replace(order, batcher=BudgetBatcher(budget=self.max_batch_steps, **common))
+        return replace(order, batcher=BucketBatcher(fixed=FixedBatcher(self.batch_size, self.drop_last), **common))
 
     def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
         if self.max_batch_steps and not self.eval_batch_size:
@@ -174,13 +177,8 @@ class SequenceDataModule(DataModule):
             side: [{name: value for name, value in vars(each).items() if name != "folder"} for each in listed]
             for side, listed in (("inputs", self.inputs), ("outputs", self.outputs))
         }
-        return super().describe_batches() | features
-
-    def describe_stream(self) -> dict[str, Any]:
-        world_size = current_ranks(self.running_trainer).world_size
-        cut = f"{self.batch_size * world_size} samples a step" + ", dropping the rest" * self.drop_last
-        cut = f"{self.max_batch_steps} steps on {world_size} rank(s)" if self.max_batch_steps else cut
-        return super().describe_stream() | {"bucketing": cut if self.bucket else None}
+        unread = self._label_options[0] is not None and self._saved_classes is None and "_labels" not in vars(self)
+        return super().describe_batches() | ({} if unread else {"classes": self._saved_classes}) | features
 
     @cached_property
     def _labels(self) -> Labels | None:
@@ -193,14 +191,19 @@ class SequenceDataModule(DataModule):
         for split in (split for role in ("train", "val", "test") for split in self.sources.splits(role)):
             known.update(list_names(self.sources[split], features))
         labels = Labels(given, known, partial(canonical, features=features), column, classes)
-        self.hparams["classes"] = labels.classes  # a module loaded from a checkpoint keeps these numbers
+        names = labels.vocabulary and labels.vocabulary.names
+        if self.hparams.get("classes") == self._saved_classes:  # else it is an argument of a subclass's own
+            self.hparams["classes"] = names  # a module loaded from a checkpoint keeps these numbers
+        self._saved_classes = names
         return labels
 
     def _in_folder(self, features: list[Feature], folder: Path) -> list[Feature]:
         """A feature in one split's own folder means each split's own, or all would read that split's audio."""
         sources = [self.sources[split] for role in ROLES for split in self.sources.splits(role)]
-        own = {as_path(source).resolve() for source in sources if not isinstance(source, list | tuple)}
-        return [replace(each, folder=folder) if as_path(each.folder).resolve() in own else each for each in features]
+        own = {os.path.realpath(as_path(source)) for source in sources if not isinstance(source, list | tuple)}
+        return [
+            replace(each, folder=folder) if os.path.realpath(as_path(each.folder)) in own else each for each in features
+        ]
 
     def _statistics_of(self, feature: int) -> Statistics:
         train: Any = self.whole_training_split()

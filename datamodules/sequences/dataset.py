@@ -13,7 +13,7 @@ from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
 from feedline.layouts.labels import Labels
-from feedline.storage.columns import cut_into_chunks
+from feedline.layouts.windows import Windows
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 
@@ -46,6 +46,7 @@ class SequenceDataset(BatchDataset):
         self.normalize({})
         self._memory = MemoryPool(), MemoryPool()
 
+        self._vocabulary = None if labels is None else labels.vocabulary
         damaged, self._labels = dict(corpus.damaged), None
         if labels is not None:
             self._labels = np.zeros(len(corpus.names), np.int64)
@@ -54,9 +55,10 @@ class SequenceDataset(BatchDataset):
                     self._labels[utterance] = labels.number_of(name)
                 except DataError as error:
                     damaged.setdefault(utterance, str(error))
-        self.segments = _cut(corpus, list(damaged), segment_length, min_length)
+        windows = _cut(corpus, list(damaged), segment_length, min_length)
+        self.segments = np.stack([windows.owners, windows.starts, windows.lengths], axis=1)
         """int64 [samples, 3]: utterance, start and length. A damaged utterance has one of length 0."""
-        self._damaged = {int(n): damaged[self.segments[n, 0]] for n in np.flatnonzero(self.segments[:, 2] == 0)}
+        self._damaged = windows.damage(damaged)
 
     def normalize(self, statistics: dict[int, Statistics]) -> None:
         """By feature number. The others stay as stored."""
@@ -96,7 +98,8 @@ class SequenceDataset(BatchDataset):
         return self._damaged
 
     def conventions(self) -> dict[str, Any]:
-        return {"sample rates": self.corpus.sample_rates}
+        # Labels that are numbers already do not fit those that number texts.
+        return {"sample rates": self.corpus.sample_rates, "classes": self._vocabulary}
 
     def groups(self) -> np.ndarray:
         return self.segments[:, 0]
@@ -111,14 +114,13 @@ def _side(key: str, corpus: Corpus, numbers: range) -> Side:
     return Side(key, corpus.features[numbers[0]].resolution, dims[-1], dict(zip(numbers, dims, strict=False)))
 
 
-def _cut(corpus: Corpus, damaged: list[int], segment_length: int | None, min_length: int) -> np.ndarray:
+def _cut(corpus: Corpus, damaged: list[int], segment_length: int | None, min_length: int) -> Windows:
     lengths, unit = corpus.lengths.copy(), corpus.unit
     lengths[damaged] = 0
     step = segment_length // unit * unit if segment_length else max(int(lengths.max()), 1)
     if not step:
         raise ConfigError(f"segment_length={segment_length} is below one frame of {unit} steps. Raise it.")
-    utterances, starts, sizes = cut_into_chunks(lengths, step)
-    kept = (sizes >= min_length // unit * unit) | (sizes == 0)
-    if not kept.any():
-        raise ConfigError(f"min_length={min_length} leaves no sample: the longest has {sizes.max()} steps. Lower it.")
-    return np.stack([utterances, starts, sizes], axis=1)[kept]
+    if not (windows := Windows.cut(lengths, step, least=min_length // unit * unit)):
+        longest = min(lengths.max(), step)
+        raise ConfigError(f"min_length={min_length} leaves no sample: the longest has {longest} steps. Lower it.")
+    return windows

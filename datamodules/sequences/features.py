@@ -1,24 +1,20 @@
 """One stream of an utterance, and how its files are read."""
 
 import os
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import soundfile
 
-from feedline.codecs.guard import MOST_FILE_BYTES, reading
-from feedline.errors import ConfigError, DataError
+from feedline.codecs import AUDIO, FRAMES
+from feedline.codecs.guard import Encoded
+from feedline.codecs.npy import MOST_HEADER_BYTES, decode_header
+from feedline.errors import ConfigError, DataError, DecodeError
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading, result_or_damage
 from feedline.util.arguments import whole_number
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".sph")
 _NOT_RAW_FLOATS = (".txt", ".csv", ".json", ".lab", ".npz", ".pt", ".pkl", ".mat", ".h5", ".htk", ".ark", ".m4a")
-_WHOLE_IN_INT16 = ("PCM_16", "PCM_S8", "PCM_U8", "ULAW", "ALAW")
-_CUT_DATA_CHUNK = re.compile(r"(?m)^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)")
-_STREAMED_SIZE = 0x7FFF0000  # writers that cannot seek declare this or more
 
 
 @dataclass
@@ -44,71 +40,65 @@ class Feature:
         self.resolution = whole_number("A Feature's resolution", self.resolution, minimum=1)
         if "." not in self.ext:
             raise ConfigError(f"A Feature's ext includes its dot: write '.{self.ext}'.")
-        if self.ext.lower().endswith(_NOT_RAW_FLOATS):
+        if self.ext.lower().endswith(_NOT_RAW_FLOATS) and not (self.is_audio or _suffix(self) in FRAMES):
             raise ConfigError(f"{self.ext} files are not read. Save them as .npy or as headerless float32.")
 
     @property
     def is_audio(self) -> bool:
-        return self.ext.lower().endswith(AUDIO_SUFFIXES)
+        return _suffix(self) in AUDIO
 
 
-def read_frames(feature: Feature, path: Path, time_last: bool = False) -> tuple[np.ndarray, int]:
+def decode_frames(feature: Feature, time_last: bool, content: Encoded) -> tuple[np.ndarray, int]:
     """[frames, dim] as int16 or float32, and the sample rate, or 0 where there is none."""
-    with reading(path):
-        rate = 0
-        if feature.is_audio:
-            frames, rate = read_audio(path)
-            if frames.shape[1] != feature.dim:
-                raise ValueError(f"it has {frames.shape[1]} channel(s), where dim={feature.dim} was expected")
-        elif feature.ext.lower().endswith(".npy"):
-            frames = _oriented(np.lib.format.open_memmap(path, mode="r"), feature.dim, time_last)
-        else:
-            content = path.read_bytes()
-            if content.startswith((b"\x93NUMPY", b"RIFF", b"fLaC")):
-                raise ValueError("it has a header, so it is not raw float32. Give it its usual extension")
-            if len(content) % (4 * feature.dim):
-                raise ValueError(
-                    f"its {len(content):,} bytes are no whole number of frames of dim={feature.dim} floats"
-                )
-            frames = np.frombuffer(content, "<f4").reshape(-1, feature.dim)
-        if not len(frames):
-            raise ValueError("it is empty")
-        if frames.dtype != np.int16 and not np.isfinite(frames).all():
-            raise ValueError("it holds NaN or infinite values")
-        return frames, rate
+    rate = 0
+    if feature.is_audio:
+        frames, rate = AUDIO[_suffix(feature)](content)
+        if frames.shape[1] != feature.dim:
+            raise DecodeError(f"it has {frames.shape[1]} channel(s), where dim={feature.dim} was expected")
+    elif codec := FRAMES.get(_suffix(feature)):
+        frames = _oriented(codec(content), feature.dim, time_last)
+    else:
+        frames = _raw_floats(content, feature.dim)
+    if not len(frames):
+        raise DecodeError("it is empty")
+    if frames.dtype != np.int16 and not np.isfinite(frames).all():
+        raise DecodeError("it holds NaN or infinite values")
+    return frames, rate
 
 
-def is_time_last(feature: Feature, files: Sequence[Path]) -> bool:
+def is_time_last(feature: Feature, files: Sequence[Entry]) -> bool:
     """Whether most of a few `.npy` files are [dim, frames], which a square one cannot show itself."""
     votes = 0
-    for file in files[:: max(len(files) // 32, 1)] if feature.ext.lower().endswith(".npy") else []:
-        with suppress(DataError), reading(file):  # reported when the file's turn comes
-            shape = np.lib.format.open_memmap(file, mode="r").shape
-            votes += len(shape) == 2 and (shape[0] == feature.dim) - (shape[1] == feature.dim)
+    for file in files[:: max(len(files) // 32, 1)] if _suffix(feature) == ".npy" else []:
+        shape = result_or_damage(_stored_shape, file)  # damage is reported when the file's turn comes
+        if not isinstance(shape, DataError) and len(shape) == 2:
+            votes += (shape[0] == feature.dim) - (shape[1] == feature.dim)
     return votes > 0
 
 
-def read_audio(path: Path) -> tuple[np.ndarray, int]:
-    try:
-        with soundfile.SoundFile(path) as file:
-            if file.frames * file.channels * 4 > MOST_FILE_BYTES:
-                raise ValueError(f"it decodes to more than the limit of {MOST_FILE_BYTES:,} bytes")
-            samples = file.read(dtype="int16" if file.subtype in _WHOLE_IN_INT16 else "float32", always_2d=True)
-            # libsndfile reads a cut WAV as a shorter one, and says so only in its log.
-            chunk = _CUT_DATA_CHUNK.search(file.extra_info)
-            lossless_and_short = len(samples) < file.frames and file.format == "FLAC"
-            if lossless_and_short or (chunk and int(chunk[2]) < int(chunk[1]) < _STREAMED_SIZE):
-                raise ValueError("it is truncated")
-            return samples, file.samplerate
-    except soundfile.LibsndfileError as error:
-        raise ValueError(f"it is truncated, damaged or not audio ({error.error_string})") from error
+def _stored_shape(file: Entry) -> tuple[int, ...]:
+    with reading(file):
+        return decode_header(file.start(MOST_HEADER_BYTES)).shape
+
+
+def _suffix(feature: Feature) -> str:
+    """Of an `ext` such as ".mel.npy" too."""
+    return "." + feature.ext.lower().rpartition(".")[2]
+
+
+def _raw_floats(content: Encoded, dim: int) -> np.ndarray:
+    if bytes(content[:8]).startswith((b"\x93NUMPY", b"RIFF", b"fLaC")):
+        raise DecodeError("it has a header, so it is not raw float32. Give it its usual extension")
+    if len(content) % (4 * dim):
+        raise DecodeError(f"its {len(content):,} bytes are no whole number of frames of dim={dim} floats")
+    return np.frombuffer(content, "<f4").reshape(-1, dim)
 
 
 def _oriented(array: np.ndarray, dim: int, time_last: bool) -> np.ndarray:
     if array.ndim == 1 and dim in (1, len(array)):
         array = array.reshape(-1, dim)
     if array.ndim != 2 or dim not in array.shape or array.dtype.kind not in "biuf":
-        raise ValueError(f"it holds {array.dtype} {array.shape}, where [frames, {dim}] was expected")
-    return np.array(
-        array.T if array.shape[1] != dim or (time_last and len(array) == dim) else array, np.float32, order="C"
-    )
+        raise DecodeError(f"it holds {array.dtype} {array.shape}, where [frames, {dim}] was expected")
+    transposed = array.shape[1] != dim or (time_last and len(array) == dim)
+    with np.errstate(over="ignore"):  # what overflows is refused as infinite
+        return np.array(array.T if transposed else array, np.float32, order="C")

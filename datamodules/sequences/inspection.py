@@ -1,20 +1,23 @@
 """`feedline inspect` for speech."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from feedline.codecs.text import read_names
+from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
-from feedline.datamodules.sequences.features import AUDIO_SUFFIXES
 from feedline.datamodules.sequences.names import audio_feature, canonical
 from feedline.errors import DataError
 from feedline.inspection import Report, spread
+from feedline.layouts.names import composed, read_names
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.sampling.bucketing import padding_share
-from feedline.storage.folder import files_below
+from feedline.storage import open_source
+from feedline.storage.entries import Entry
+from feedline.storage.folder import local_entry
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "speech (a folder of audio files, or a name list with its audio in a folder nearby)"
@@ -22,18 +25,18 @@ DESCRIPTION = "speech (a folder of audio files, or a name list with its audio in
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".scp")
 
 
-def recognises(path: Path) -> bool:
-    if path.is_dir():
-        return any(file.suffix.lower() in AUDIO_SUFFIXES for file in files_below(path))
-    return path.suffix.lower() in _LIST_SUFFIXES and any(map(_is_audio, _files_of_first_name(path)))
+def recognises(source: Entry) -> bool:
+    if source.is_folder:
+        return any(file.suffix in AUDIO for file in source.files())
+    return source.suffix in _LIST_SUFFIXES and any(file.suffix in AUDIO for file in _files_of_first_name(source))
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     """Reads every file whatever `most_records` says, since training needs the same pack."""
     arguments: dict[str, Any] = {"train": str(path)}
-    nearby = {} if path.is_dir() else _files_of_first_name(path)
+    nearby = {} if (source := open_source(path)).is_folder else _files_of_first_name(source)
     if nearby:
-        feature = audio_feature(next(folder for file, folder in nearby.items() if _is_audio(file)))
+        feature = audio_feature(next(folder for file, folder in nearby.items() if file.suffix in AUDIO))
         arguments["inputs"] = [{"folder": str(feature.folder), "ext": feature.ext, "dim": feature.dim}]
     plain = SequenceDataModule(**arguments, on_error="skip", num_workers=workers, seed=0)
     dataset: Any = plain.open_split("train")
@@ -53,7 +56,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     if others := [
         f"{folder} ({file.suffix})"
         for file, folder in nearby.items()
-        if folder != Path(corpus.features[0].folder) and file.suffix.lower() not in _LIST_SUFFIXES
+        if folder.path != Path(corpus.features[0].folder) and file.suffix not in _LIST_SUFFIXES
     ]:
         facts["other features, to add with their dim and resolution"] = ", ".join(others)
     arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 else {})
@@ -70,19 +73,14 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     )
 
 
-def _is_audio(file: Path) -> bool:
-    return file.suffix.lower() in AUDIO_SUFFIXES
-
-
-def _files_of_first_name(names_file: Path) -> dict[Path, Path]:
+def _files_of_first_name(names_file: Entry) -> dict[Entry, Entry]:
     """With their folders, among those beside the list and beside its own folder."""
-    name = Path(canonical(read_names(names_file)[0]))
-    homes = (names_file.parent, names_file.parent.parent)
-    folders = [homes[0], *(each for home in homes for each in sorted(home.iterdir()) if os.path.isdir(each))]
-    return {
-        file: folder
-        for folder in folders
-        if os.access(folder / name.parent, os.R_OK | os.X_OK) and os.path.isdir(folder / name.parent)
-        for file in (folder / name.parent).iterdir()
-        if file.stem == name.name
-    }
+    inside, _, stem = canonical(read_names(names_file)[0]).rpartition("/")
+    homes = [local_entry(home) for home in names_file.path.parents[:2]]
+    found: dict[Entry, Entry] = {}
+    for path in (homes[0].path, *(home.path / name for home in homes for name in home.names())):
+        with suppress(DataError):  # these are guesses, and most have nothing to do with the list
+            place = local_entry(path) / inside
+            names = (name for name in place.names() if composed(os.path.splitext(name)[0]) == stem)
+            found |= {place / name: local_entry(path) for name in names}
+    return found

@@ -1,31 +1,31 @@
 """Sequences to listen to and look at."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from feedline.datamodules.sequences.dataset import SequenceDataset
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Audio, Media
-from feedline.previews.sheets import MOST_SHOWN, contact_sheet, preview_anything, stretched
+from feedline.previews.sheets import MOST_SHOWN, contact_sheet, stretched
 
 _MOST_CLIPS = 4
 _WINDOW_SECONDS, _DECIBELS = 0.025, 70
 _PICTURE = (96, 192)
 
 
-def preview_sequences(batch: Any, dataset: SequenceDataset, classes: Sequence[str]) -> dict[str, Media]:
+def preview_sequences(batch: Any, dataset: SequenceDataset, vocabulary: Vocabulary) -> dict[str, Media] | None:
     """Audio features as clips and spectrograms, and the others as heat maps, all without their padding."""
     sides = [
         side for side in dataset.sides if isinstance(batch, dict) and {side.key, f"{side.key}_length"} <= set(batch)
     ]
     if not sides or any(batch[side.key].shape[2:] != (side.dim,) for side in sides):
-        return preview_anything(batch)  # a transform has made something else of it
+        return None
     count = min(len(batch[sides[0].key]), MOST_SHOWN)
     captions = list(batch.get("name", map(str, range(count))))[:count]
     if isinstance(labels := batch.get("label"), torch.Tensor) and not labels.is_floating_point():
-        named = (classes[label] if 0 <= label < len(classes) else label for label in labels.tolist())
+        named = map(vocabulary.name_of, labels.tolist())
         captions = [f"{label}: {name}" for label, name in zip(named, captions, strict=False)]
 
     media: dict[str, Media] = {}

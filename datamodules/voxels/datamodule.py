@@ -17,6 +17,7 @@ from feedline.datamodules.voxels.preview import preview_shapes
 from feedline.datasets.sources import PathSource, PathSources
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
+from feedline.storage import open_source
 from feedline.util.arguments import as_path, one_of, positive_number, whole_number
 from feedline.util.indices import evenly_spaced
 
@@ -91,25 +92,25 @@ class VoxelDataModule(DataModule):
     def collate_fn(self) -> Callable[..., Any]:
         return ragged_collate
 
-    def preview(self, batch: Any) -> dict[str, Media]:
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         return preview_shapes(batch, self.up)
 
     def open_dataset(self, source: Any) -> VoxelDataset:
-        path = as_path(source)
-        if is_array_file(path) and not path.is_dir():
+        entry = open_source(source)
+        if is_array_file(entry):
             if self.targets is not None:
-                raise ConfigError(f"targets belongs to folders and name lists, but {path} is a file of grids.")
-            grids = GridFile(path)
+                raise ConfigError(f"targets belongs to folders and name lists, but {entry} is a file of grids.")
+            grids = GridFile(entry)
             voxel_size = self.voxel_size or grids.cell_size
             pack = pack_grids(grids, voxel_size, self.cache_dir)
-            names = [f"{path.name[: path.name.lower().rindex('.npy')]}_{number}" for number in range(pack.size)]
+            names = [f"{entry.name[: entry.name.lower().rindex('.npy')]}_{number}" for number in range(pack.size)]
         else:
-            shapes = find_shapes(path, self.targets, self.obj_min_rate)
+            shapes = find_shapes(entry, self.targets, self.obj_min_rate)
             voxel_size = self.voxel_size or DEFAULT_VOXEL_SIZE
             pack, names = pack_shapes(shapes, voxel_size, self.cache_dir, self.workers), [s.name for s in shapes]
         features = pack.columns.get("target_feat")
         if self.features and features and len(features.rows) != len(pack.columns["target"].rows):
-            raise DataError(f"Only some target files of {path} hold 'feat'. Set features=False.")
+            raise DataError(f"Only some target files of {entry} hold 'feat'. Set features=False.")
         return VoxelDataset(
             names=np.array(names),
             pack=pack,

@@ -8,12 +8,12 @@ import numpy as np
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
 from feedline.datamodules.voxels.dataset import VoxelDataset
 from feedline.datamodules.voxels.grids import is_array_file
-from feedline.datamodules.voxels.layouts import LIST_SUFFIXES
-from feedline.datamodules.voxels.shape_files import SUFFIXES
+from feedline.datamodules.voxels.layouts import LIST_SUFFIXES, folder_of_list
+from feedline.datamodules.voxels.shape_files import shape_suffixes
 from feedline.errors import DataError
 from feedline.inspection import Report, spread
 from feedline.previews.sheets import MOST_SHOWN
-from feedline.storage.folder import files_below
+from feedline.storage.entries import Entry
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "3D shapes (a folder of meshes or point clouds, a name list beside one, or a .npy file of grids)"
@@ -21,14 +21,11 @@ DESCRIPTION = "3D shapes (a folder of meshes or point clouds, a name list beside
 _MOST_SIDE = 160
 
 
-def recognises(path: Path) -> bool:
-    if path.is_dir() or path.suffix.lower() in LIST_SUFFIXES:
-        beside = path.with_suffix("") if path.with_suffix("").is_dir() else path.parent
-        return any(
-            file.suffix.lower() in SUFFIXES or is_array_file(file)
-            for file in files_below(path if path.is_dir() else beside)
-        )
-    return is_array_file(path) or path.suffix.lower() in SUFFIXES
+def recognises(source: Entry) -> bool:
+    files = [source]
+    if source.is_folder or source.suffix in LIST_SUFFIXES:
+        files = (source if source.is_folder else folder_of_list(source)).files()
+    return any(file.suffix in shape_suffixes() or is_array_file(file) for file in files)
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:

@@ -7,16 +7,17 @@ end, and `copy_rows` and `shift` have one row for each copy.
 import os
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from feedline.codecs.guard import reading
+from feedline.codecs.npy import decode_npz
 from feedline.datamodules.voxels.cells import FARTHEST_CELL, voxelize
 from feedline.datamodules.voxels.grids import GridFile
 from feedline.datamodules.voxels.layouts import ShapeFiles
-from feedline.datamodules.voxels.shape_files import MESH_POINTS, checked_points, read_archive, read_points
-from feedline.errors import DataError
+from feedline.datamodules.voxels.shape_files import MESH_POINTS, checked_points, read_points
+from feedline.errors import DataError, DecodeError
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
 from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
 
 _KIND = "voxels-1"
@@ -38,22 +39,22 @@ def pack_grids(grids: GridFile, voxel_size: float, cache_dir: CacheDir) -> Pack:
                 surface if isinstance(surface, DataError) else {"surface": surface, **_own_target(surface, voxel_size)}
             )
 
-    return open_pack(_KIND, [grids.path], voxel_size, parse, size=grids.count, cache_dir=cache_dir)
+    return open_pack(_KIND, [grids.file], voxel_size, parse, size=grids.count, cache_dir=cache_dir)
 
 
 def _read_shape(voxel_size: float, shape: ShapeFiles) -> Columns:
-    if not os.path.lexists(shape.surface):
+    if not shape.surface.exists:
         raise DataError(
-            f"{shape.surface.parent} has no file for {shape.name!r}. Add it, or take the name off the list."
+            f"{shape.surface.path.parent} has no file for {shape.name!r}. Add it, or take the name off the list."
         )
     surface, sampled = read_points(shape.surface, voxel_size)
     columns = {"surface": surface[:MESH_POINTS] if sampled else surface}
     if shape.partial is not None:
         columns["partial"], _ = read_points(shape.partial, voxel_size, ("points",))
     with reading(shape.surface):
-        if shape.partial is None and shape.surface.suffix.lower() == ".npz":
+        if shape.partial is None and shape.surface.suffix == ".npz":
             columns |= {
-                key: checked_points(points) for key, points in read_archive(shape.surface, ("partial",)).items()
+                key: checked_points(points) for key, points in decode_npz(shape.surface.read(), ("partial",)).items()
             }
         for points in (surface, *columns.values()):
             _check_reach(points, voxel_size)
@@ -72,18 +73,20 @@ def _own_target(surface: np.ndarray, voxel_size: float) -> Columns:
     return {"target": cells, "copy_rows": np.array([len(cells)]), "shift": np.zeros((1, 3), np.float32)}
 
 
-def _read_target(file: Path, voxel_size: float) -> Columns:
+def _read_target(file: Entry, voxel_size: float) -> Columns:
     with reading(file):
-        arrays = read_archive(file, ("coord", "feat", "translation"))
+        arrays = decode_npz(file.read(), ("coord", "feat", "translation"))
         cells = checked_points(arrays.get("coord", np.empty(0)))
         if arrays["coord"].shape[1] != 3 or (cells != cells.round()).any() or abs(cells).max() > FARTHEST_CELL:
-            raise ValueError("its 'coord' must be [M, 3] whole numbers")
-        shift = checked_points(arrays.get("translation", np.zeros(3)).reshape(1, -1))
+            raise DecodeError("its 'coord' must be [M, 3] whole numbers")
+        shift = checked_points(arrays.get("translation", np.zeros(3)).ravel()[None])
         _check_reach(shift, voxel_size)
         copy = {"target": cells.astype(np.int32), "copy_rows": np.array([len(cells)]), "shift": shift}
         if "feat" in arrays:
-            if arrays["feat"].ndim != 2 or len(arrays["feat"]) != len(cells):
-                raise ValueError(f"its 'feat' is {arrays['feat'].shape} for {len(cells):,} cells")
+            if arrays["feat"].ndim != 2 or len(arrays["feat"]) != len(cells) or arrays["feat"].dtype.kind not in "biuf":
+                raise DecodeError(
+                    f"its 'feat' is {arrays['feat'].dtype} {arrays['feat'].shape} for {len(cells):,} cells"
+                )
             copy["target_feat"] = arrays["feat"].astype(np.float32)
         return copy
 
@@ -92,7 +95,7 @@ def _check_same_place(surface: np.ndarray, target: np.ndarray, voxel_size: float
     """Target files do not say which voxel size they were made at, but their extent tells."""
     ours, theirs = (int(np.ptp(cells, axis=0).max()) + 1 for cells in (surface, target))
     if abs(ours - theirs) > 2 + 0.2 * max(ours, theirs):
-        raise ValueError(
+        raise DecodeError(
             f"it is {theirs} cells wide, and its shape is {ours} at voxel_size={voxel_size:g}. Set the voxel_size "
             "that it was made at"
         )
@@ -100,7 +103,7 @@ def _check_same_place(surface: np.ndarray, target: np.ndarray, voxel_size: float
 
 def _check_reach(points: np.ndarray, voxel_size: float) -> None:
     if (reach := float(abs(points).max()) / voxel_size) > FARTHEST_CELL // 2:  # half, to leave room for a shift
-        raise ValueError(
+        raise DecodeError(
             f"a point lies {reach:,.0f} cells from the origin, above the limit of {FARTHEST_CELL // 2:,}. Centre the "
             "points or raise voxel_size"
         )

@@ -9,7 +9,7 @@ import torch
 from PIL import ImageDraw
 
 from feedline.media import Media, PointCloud
-from feedline.previews.sheets import MOST_SHOWN, contact_sheet, preview_anything
+from feedline.previews.sheets import MOST_SHOWN, contact_sheet
 from feedline.ragged import Ragged
 
 GREY, ORANGE, BLUE = (190, 195, 205), (245, 140, 40), (70, 140, 230)
@@ -48,10 +48,10 @@ def render_cells(
     return np.asarray(picture).transpose(2, 0, 1)
 
 
-def preview_shapes(batch: Any, up: str) -> dict[str, Media]:
+def preview_shapes(batch: Any, up: str) -> dict[str, Media] | None:
     """Each state in orange on its target in grey, as a sheet and as point clouds."""
     if not isinstance(batch, dict) or not all(isinstance(batch.get(key), Ragged) for key in ("state", "target")):
-        return preview_anything(batch)
+        return None
     pairs = list(zip(batch["state"].to("cpu"), batch["target"].to("cpu"), strict=True))[:MOST_SHOWN]
     names = batch.get("name", range(len(pairs)))[: len(pairs)]
     pictures = [render_cells([(target, GREY), (state, ORANGE)], up=up) for state, target in pairs]

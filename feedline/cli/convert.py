@@ -14,9 +14,12 @@ from feedline.datamodules.images.geometry import as_size
 from feedline.datamodules.images.writer import write_lmdb
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.layouts.vocabulary import CLASSES_FILE, read_class_names
+from feedline.layouts.vocabulary import CLASSES_FILE, read_classes_file
+from feedline.media import as_text
 from feedline.sampling.ranks import default_workers
+from feedline.storage import open_source
 from feedline.storage.writing import refuse_to_overwrite
+from feedline.util.arguments import as_path
 from feedline.util.threads import map_on_threads
 
 
@@ -59,10 +62,10 @@ def run(command: str, arguments: list[str]) -> None:
         if output.resolve().is_relative_to(source.resolve()):
             raise ConfigError(f"{output} lies inside {source}, where it would count as a class. Put it elsewhere.")
         refuse_to_overwrite(output)
-        classes = options.classes and read_class_names(options.classes.expanduser())
+        classes = options.classes and read_classes_file(as_path(options.classes))
         if options.classes and not classes:
             raise ConfigError(f"{options.classes} has no {CLASSES_FILE}. Give a database that convert wrote.")
-        write(output, *class_folders(source, classes))
+        write(output, *class_folders(open_source(source), classes))
 
 
 def _write(
@@ -72,8 +75,8 @@ def _write(
         originals = [originals[index] for index in Draws(0, 0, np.arange(len(originals))).shuffled(len(originals))]
     with (
         closing(map_on_threads(conversion.apply, originals, default_workers(None) + 1)) as samples,
-        tqdm(samples, desc=path.name, total=len(originals), unit="image") as progress,
+        tqdm(samples, desc=as_text(path.name), total=len(originals), unit="image") as progress,
     ):
         write_lmdb(path, progress, bgr=conversion.bgr, classes=classes)
     listed = ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
-    print(f"Wrote {len(originals):,} images to {path}, in {len(classes):,} classes: {listed}")
+    print(f"Wrote {len(originals):,} images to {as_text(path)}, in {len(classes):,} classes: {listed}")

@@ -25,7 +25,7 @@ def run(command: str, arguments: list[str]) -> None:
     os.environ.setdefault("WANDB_SILENT", "true")
     write_digits()
 
-    cli = trainer.run("fit", ["--config", "digits", "--trainer.enable_model_summary=false"])
+    cli = trainer.run_command("fit", ["--config", "digits", "--trainer.enable_model_summary=false"])
     (scores,) = cli.trainer.test(cli.model, datamodule=cli.datamodule, verbose=False)
     wandb_folder = Path(cast(WandbLogger, cli.trainer.logger).experiment.dir).parent
     wandb.finish()

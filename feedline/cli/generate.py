@@ -8,6 +8,7 @@ from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.generation import generate_episodes
 from feedline.datamodules.scenes.generation import TASKS, generate_configurations, generate_scenes
 from feedline.datamodules.scenes.writers import write_scenes
+from feedline.media import as_text
 from feedline.storage.writing import refuse_to_overwrite
 
 
@@ -23,7 +24,7 @@ def run(command: str, arguments: list[str]) -> None:
     options = vars(parser.parse_args(arguments))
     write, output = options.pop("write"), options.pop("output").expanduser()
     refuse_to_overwrite(output)
-    print(f"Wrote {write(output, **options)} to {output}")
+    print(f"Wrote {write(output, **options)} to {as_text(output)}")
 
 
 def _add_command(commands: Any, name: str, output: str, write: Any, **keywords: Any) -> Any:

@@ -1,6 +1,8 @@
 """`feedline inspect`: what a source holds, a preview, and a config to start from."""
 
 import argparse
+import errno
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,10 @@ from feedline.errors import DataError
 from feedline.inspection import Report
 from feedline.previews.files import safe_name, save_media
 from feedline.sampling.ranks import default_workers
+from feedline.storage import open_source
 from feedline.util.arguments import as_path, optional_whole_number
 
-# Each has DESCRIPTION, recognises(path) and inspect(path, most_records, workers).
+# Each has DESCRIPTION, recognises(entry) and inspect(path, most_records, workers).
 _SOURCES = (episodes, scenes, images, sequences, voxels)
 _MOST_DAMAGED_LISTED = 20
 
@@ -35,7 +38,10 @@ def run(command: str, arguments: list[str]) -> None:
     path = as_path(options.path)
 
     most_records = optional_whole_number("--sample", options.sample, minimum=1)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the report says it all
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", category=UserWarning, module=r"(?!feedline\.storage)"
+        )  # the report says those
         report = _source_of(path).inspect(path, most_records, default_workers(None) + 1)
     previews = _save_preview(
         report, options.output or Path("runs", "inspect", safe_name(f"{path.parent.name}-{path.name}"))
@@ -51,12 +57,9 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def _source_of(path: Path) -> Any:
-    try:
-        path.stat()
-        source = next((source for source in _SOURCES if source.recognises(path)), None)
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if source is None:
+    if not (entry := open_source(path)).exists:
+        raise DataError(f"Cannot read {path}: {os.strerror(errno.ENOENT)}. Check the path.")
+    if (source := next((source for source in _SOURCES if source.recognises(entry)), None)) is None:
         known = "; or ".join(source.DESCRIPTION for source in _SOURCES)
         raise DataError(f"{path} is no source that Feedline knows. Give {known}.")
     return source

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import wandb
 import yaml
+from jsonargparse import get_loader, set_loader
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -21,16 +24,27 @@ import feedline.callbacks  # so that their classes are found by name alone
 import feedline.datamodules
 import feedline.examples.classifier  # noqa: F401
 from feedline.errors import ConfigError, DataError, FeedlineError
+from feedline.media import as_text
 from feedline.util.run_folder import run_folder
 
 _CONFIG_FLAGS = ("--config", "-c")
+_STRAY_BYTE = re.compile(r"[\udc80-\udcff]|\\uDC")  # how Python, and then YAML, spell a name's bytes that are not UTF-8
+_usual_yaml = get_loader("yaml")
 
 
-def run(command: str, arguments: list[str]) -> LightningCLI:
+def run(command: str, arguments: list[str]) -> None:
+    started_by_caller = wandb.run is not None
+    run_command(command, arguments)
+    if wandb.run is not None and not started_by_caller:
+        wandb.finish()  # or a second command in this process would log into the same run
+
+
+def run_command(command: str, arguments: list[str]) -> LightningCLI:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for the user's own model classes
     warnings.filterwarnings("ignore", "LightningCLI's args parameter is intended")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # between Lightning and torch
+    set_loader("yaml", _load_yaml, (yaml.YAMLError,))
     try:
         cli = _CommandLine(
             args=[command, *_with_shipped_configs(arguments)],
@@ -43,8 +57,13 @@ def run(command: str, arguments: list[str]) -> LightningCLI:
         raise ConfigError(str(error)) from error
     checkpoint = getattr(cli.trainer.checkpoint_callback, "best_model_path", None)
     if command == "fit" and checkpoint and cli.trainer.is_global_zero:
-        print(f"Checkpoint: {checkpoint}")
+        print(f"Checkpoint: {as_text(checkpoint)}")
     return cli
+
+
+def _load_yaml(text: str) -> Any:
+    """libyaml refuses such names, and PyYAML's own parser reads them."""
+    return yaml.safe_load(text) if _STRAY_BYTE.search(text) else _usual_yaml(text)
 
 
 class _Parser(LightningArgumentParser):
@@ -68,7 +87,7 @@ class _CommandLine(LightningCLI):
         if predictions is not None:
             rank = f"-rank{self.trainer.global_rank}" if self.trainer.world_size > 1 else ""
             torch.save(predictions, path := _new_file(folder, f"predictions{rank}", ".pt"))
-            print(f"Predictions: {path}")
+            print(f"Predictions: {as_text(path)}")
 
     def instantiate_classes(self) -> None:
         try:

@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError as ProtobufError
+
+from feedline.codecs.guard import Encoded, parsing
+from feedline.errors import DecodeError
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _ONE, _MANY = _Field.LABEL_OPTIONAL, _Field.LABEL_REPEATED
@@ -49,7 +52,7 @@ def _message_classes(*names: str) -> list[Any]:
 Datum, _BlobProto = _message_classes("Datum", "BlobProto")
 
 
-def parse_datum(value: memoryview) -> tuple[np.ndarray | bytes, int | None]:
+def parse_datum(value: Encoded) -> tuple[np.ndarray | bytes, int | None]:
     """The image, as [C, H, W] pixels or the bytes of a file, and the label if there is one.
 
     Raw pixels are a view of `value`.
@@ -57,8 +60,8 @@ def parse_datum(value: memoryview) -> tuple[np.ndarray | bytes, int | None]:
     message = bytes(value)
     try:
         datum = Datum.FromString(message)
-    except DecodeError:
-        raise ValueError(f"{len(message):,} bytes that are not a Caffe Datum") from None
+    except ProtobufError:
+        raise DecodeError(f"{len(message):,} bytes that are not a Caffe Datum") from None
     label = datum.label if datum.HasField("label") else None
     data = datum.data
     if datum.encoded:
@@ -66,7 +69,7 @@ def parse_datum(value: memoryview) -> tuple[np.ndarray | bytes, int | None]:
     shape = (datum.channels, datum.height, datum.width)
     count = len(data) or len(datum.float_data)
     if min(shape) < 1 or count != shape[0] * shape[1] * shape[2]:
-        raise ValueError(f"a Datum with {count:,} values for the shape {shape}")
+        raise DecodeError(f"a Datum with {count:,} values for the shape {shape}")
     if not data:
         return np.array(datum.float_data, np.float32).reshape(shape), label
     # The parser copies and tells no offsets. Any place that holds the same bytes will do.
@@ -76,11 +79,11 @@ def parse_datum(value: memoryview) -> tuple[np.ndarray | bytes, int | None]:
     return np.ndarray(shape, np.uint8, buffer=value, offset=offset), label
 
 
-def parse_blob(content: bytes) -> np.ndarray:
+def parse_blob(content: Encoded) -> np.ndarray:
     try:
-        blob = _BlobProto.FromString(content)
-    except DecodeError:
-        raise ValueError("it is not a Caffe BlobProto") from None
+        blob = _BlobProto.FromString(bytes(content))
+    except ProtobufError:
+        raise DecodeError("it is not a Caffe BlobProto") from None
     old_style = ("num", "channels", "height", "width")
     if any(blob.HasField(name) for name in old_style):
         shape = tuple(getattr(blob, name) for name in old_style)
@@ -88,5 +91,6 @@ def parse_blob(content: bytes) -> np.ndarray:
         shape = tuple(blob.shape.dim)
     values = np.array(blob.double_data or blob.data, np.float64)
     if not shape or min(shape) < 1 or values.size != np.prod(shape, dtype=object):
-        raise ValueError(f"it holds {values.size:,} values for the shape {shape}")
-    return values.reshape(shape)
+        raise DecodeError(f"it holds {values.size:,} values for the shape {shape}")
+    with parsing(f"it has a shape of {len(shape):,} axes"):
+        return values.reshape(shape)

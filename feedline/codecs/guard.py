@@ -1,35 +1,27 @@
-"""Turning whatever goes wrong with a file into a `DataError` that names it."""
+"""What all codecs share: their input, a limit on their output, and a guard for other libraries' parsers."""
 
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from feedline.errors import DataError, FeedlineError
+from feedline.errors import DecodeError, FeedlineError
 
-MOST_FILE_BYTES = 2**31
-DAMAGE = (
-    *(OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error),
-    *(SyntaxError, tokenize.TokenError, TypeError, OverflowError),  # from NumPy, on a damaged NPY header
-    RuntimeError,  # from zipfile, on flags that it does not support
-)
-"""What libraries raise for a damaged file."""
+Encoded = bytes | memoryview
+
+MOST_DECODED_BYTES = 2**31
 
 
 @contextmanager
-def reading(path: Path, most_bytes: float = MOST_FILE_BYTES, *, name: str | None = None) -> Iterator[None]:
-    """Inside, raise `ValueError` with a clause that says what was found."""
+def parsing(found: str) -> Iterator[None]:
+    """Take whatever another library's parser raises for damage, as few say what they may raise.
+
+    Put that call alone inside. Around our own code, it would pass a bug off as bad data.
+
+    Args:
+        found: A clause that says what the bytes are if parsing fails.
+    """
     try:
-        if path.stat().st_size > most_bytes:
-            raise ValueError(f"it is larger than the limit of {most_bytes:,} bytes")
         yield
-    except FeedlineError:
+    except (DecodeError, FeedlineError, MemoryError):
         raise
-    except FileNotFoundError as error:
-        raise DataError(f"There is no file at {error.filename or path}. Check the path.") from error
-    except MemoryError as error:
-        raise DataError(f"{name or path} is damaged, or holds more than fits in memory. Check the file.") from error
-    except DAMAGE as error:
-        raise DataError(f"Cannot use {name or path}: {error}. Repair or remove it.") from error
+    except Exception as error:
+        raise DecodeError(f"{found} ({str(error)[:200] or type(error).__name__})") from error

@@ -26,7 +26,7 @@ _STORAGE_TYPES = {
 
 
 def load_with_arrays(stream: io.BytesIO) -> Any:
-    """Pass each item that may be an array through `unwrapped`. Raises `ValueError` like `load_allowed`."""
+    """Pass each item that may be an array through `unwrapped`. Raises `DecodeError` like `load_allowed`."""
     return unwrapped(load_allowed(stream, _ALLOWED))
 
 

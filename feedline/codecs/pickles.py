@@ -6,10 +6,13 @@ import pickletools
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.codecs.guard import Encoded, parsing
+from feedline.errors import DecodeError
+
 MOST_TUPLE_DEPTH = 64
 
 
-def load_plain(data: bytes | memoryview) -> Any:
+def load_plain(data: Encoded) -> Any:
     """Numbers, strings, bytes and containers of them. Python 2's strings come as bytes."""
     return load_allowed(io.BytesIO(data), {})
 
@@ -21,20 +24,17 @@ def load_allowed(stream: io.BytesIO, allowed: Mapping[str, Any]) -> Any:
         allowed: What to put in place of each "module.name" that the pickle may use.
 
     Raises:
-        ValueError: The pickle is damaged, or names anything else.
+        DecodeError: The pickle is damaged, or names anything else.
     """
-    try:
+    # A pickle is a program, so a damaged one can make the unpickler, and what it may call, raise anything.
+    with parsing("a cut or damaged pickle"):
         start = stream.tell()
         _check_structure(stream)
         stream.seek(start)
         return _Unpickler(stream, {"_codecs.encode": _protocol_2_bytes, **allowed}).load()
-    except Refusal:
-        raise
-    except Exception as error:  # the pickle module documents no limit to what a damaged stream raises
-        raise ValueError(f"a cut or damaged pickle ({type(error).__name__}: {str(error)[:200]})") from error
 
 
-class Refusal(ValueError):
+class Refusal(DecodeError):
     """The pickle may be sound, but is not one that Feedline loads."""
 
 

@@ -1,8 +1,12 @@
-"""Point clouds as text: XYZ and ASCII PCD. Readers raise `ValueError` with what they found."""
+"""Point clouds as text: XYZ and ASCII PCD."""
 
 import re
 
 import numpy as np
+
+from feedline.codecs.guard import Encoded, parsing
+from feedline.codecs.text import decode_text
+from feedline.errors import DecodeError
 
 _MOST_HEADER_LINES = 20
 _NUMBER = re.compile(r"[-+]?([.,]?\d|nan\b|inf\b)", re.IGNORECASE)
@@ -12,14 +16,14 @@ Row = tuple[int, str, list[str]]
 """A line's number, text and fields."""
 
 
-def read_xyz(text: str) -> np.ndarray:
+def decode_xyz(content: Encoded) -> np.ndarray:
     """Three or more columns a line. A header may name x, y and z, or give the number of points."""
-    lines = _content_lines(text)
+    lines = _content_lines(text := decode_text(content, errors="replace"))
     declared, start = None, 0
     while start < min(len(lines), _MOST_HEADER_LINES):
         fields = _FIELD.findall(lines[start][1])
         if len(fields) == 1 and fields[0].isdigit():
-            declared = int(fields[0])
+            declared = _count(fields[0])
         elif not fields or _NUMBER.match(fields[0]):
             break
         start += 1
@@ -31,27 +35,35 @@ def read_xyz(text: str) -> np.ndarray:
         names = names[1:] if names and names[0] in ("fields", "columns", "columns:") else names
         if {"x", "y", "z"} <= set(names) and names[:3] != ["x", "y", "z"]:
             if len(names) != len(rows[0][2]):
-                raise ValueError(f"its header {line[:80]!r} does not name each of its {len(rows[0][2])} columns")
+                raise DecodeError(f"its header {line[:80]!r} does not name each of its {len(rows[0][2])} columns")
             columns = [names.index(axis) for axis in "xyz"]
     return _pick_columns(rows, columns)
 
 
-def read_pcd(text: str) -> np.ndarray:
-    lines, header = _content_lines(text), {}
+def decode_pcd(content: Encoded) -> np.ndarray:
+    lines, header = _content_lines(decode_text(content, errors="replace")), {}
     for _, line in lines[:_MOST_HEADER_LINES]:
         keyword, *values = line.lower().split()
         header[keyword] = values
         if keyword == "data":
             break
     if header.get("data") != ["ascii"]:
-        raise ValueError(f"its DATA is {header.get('data', ['missing'])[0]}, and only ASCII PCD is read")
+        raise DecodeError(f"its DATA is {(header.get('data') or ['missing'])[0]}, and only ASCII PCD is read")
     fields = header.get("fields", [])
     if not {"x", "y", "z"} <= set(fields):
-        raise ValueError(f"its FIELDS {fields} lack x, y or z")
-    widths = [int(width) for width in header.get("count", [1] * len(fields))]
+        raise DecodeError(f"its FIELDS {fields} lack x, y or z")
+    widths = [_count(width) for width in header.get("count", [1] * len(fields))]
     columns = [sum(widths[: fields.index(axis)]) for axis in "xyz"]
-    declared = int(header["points"][0]) if header.get("points") else None
+    declared = _count(header["points"][0]) if header.get("points") else None
     return _pick_columns(_split_rows(lines[len(header) :], declared), columns)
+
+
+def _count(field: str | int) -> int:
+    with parsing("its header holds a count that is no whole number"):
+        count = int(field)
+    if count < 0:
+        raise DecodeError(f"its header holds the count {count}")
+    return count
 
 
 def _content_lines(text: str) -> list[tuple[int, str]]:
@@ -61,7 +73,7 @@ def _content_lines(text: str) -> list[tuple[int, str]]:
 
 def _split_rows(lines: list[tuple[int, str]], declared: int | None) -> list[Row]:
     if declared not in (None, len(lines)):
-        raise ValueError(f"it declares {declared:,} points and holds {len(lines):,}")
+        raise DecodeError(f"it declares {declared:,} points and holds {len(lines):,}")
     # Commas are decimal marks where something else already separates three numbers.
     spaced = re.findall(r"[^\s;|]+", lines[0][1]) if lines else []
     decimal_commas = len(spaced) >= 3 and not any(field.startswith(",") or field.endswith(",") for field in spaced)
@@ -76,5 +88,5 @@ def _pick_columns(rows: list[Row], columns: list[int]) -> np.ndarray:
         try:
             point[:] = [float(fields[column]) for column in columns] if len(fields) == width else []
         except ValueError:
-            raise ValueError(f"line {number} is {line[:80]!r}, where {width} numbers were expected") from None
+            raise DecodeError(f"line {number} is {line[:80]!r}, where {width} numbers were expected") from None
     return points

@@ -5,6 +5,7 @@ from functools import partial
 
 from feedline.dataset import BatchDataset
 from feedline.errors import DataError
+from feedline.storage.failures import raise_failed_read, retried
 from feedline.util.threads import scan
 
 _MOST_LISTED = 10
@@ -31,10 +32,14 @@ def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
 
 
 def _check(dataset: BatchDataset, indices: range) -> dict[int, str]:
-    damaged = {}
-    for index in indices:
-        try:
-            dataset.check(index)
-        except DataError as error:
-            damaged[index] = str(error)
-    return damaged
+    found = ((index, retried(f"sample {index}", partial(_damage_of, dataset, index))) for index in indices)
+    return {index: damage for index, damage in found if damage is not None}
+
+
+def _damage_of(dataset: BatchDataset, index: int) -> str | None:
+    try:
+        dataset.check(index)
+    except DataError as error:
+        raise_failed_read(error)  # a user's own reader may call any `OSError` a `DataError`
+        return str(error)
+    return None

@@ -1,4 +1,4 @@
-"""Splits: the samples of a dataset that one loader serves."""
+"""One split: the samples of a dataset that a loader serves."""
 
 import operator
 from collections.abc import Sequence

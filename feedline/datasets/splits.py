@@ -1,7 +1,8 @@
-"""A DataModule's splits, each opened on first use."""
+"""A DataModule's splits: what is held out, skipped or overfitted."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 from feedline.dataset import BatchDataset
 from feedline.datasets.damage import find_damaged, report_skipped
@@ -10,19 +11,10 @@ from feedline.datasets.split import Split, hold_out
 from feedline.errors import ConfigError, DataError
 
 
-class Opener(Protocol):
-    """The DataModule. The table does not keep it, or its files would stay open until a garbage collection."""
-
-    @property
-    def workers(self) -> int: ...
-
-    def open_split(self, split: str) -> BatchDataset: ...
-
-    def finish_dataset(self, dataset: Any, role: str) -> None: ...
-
-
 @dataclass(kw_only=True, eq=False)
-class SplitTable:
+class Splits:
+    """The splits that are open. It opens nothing itself: `missing` says which source to `add`."""
+
     sources: Sources
     held_out: dict[str, float]
     """The share of "train" that goes to "val" or "test"."""
@@ -32,51 +24,56 @@ class SplitTable:
     opened: dict[str, Split] = field(default_factory=dict)
     skipped: dict[str, dict[int, str]] = field(default_factory=dict)
 
-    def served(self, split: str, opener: Opener) -> Split:
-        """What the split's loader serves."""
-        stored = self.stored(split, opener)
-        if self.overfit is None or role_of(split) == "predict":
-            return stored
-        train = self.stored("train", opener)
+    def missing(self, split: str) -> str | None:
+        """The split whose source must be opened before this one can be served, if any."""
+        split = self.sources.resolve(split)
+        return None if split in self.opened else "train" if split in self.held_out else split
+
+    def stored(self, split: str) -> Split:
+        """The split's own samples, whatever `overfit` says."""
+        return self.opened[self.sources.resolve(split)]
+
+    def is_overfitted(self, split: str) -> bool:
+        return self.overfit is not None and role_of(split) != "predict"
+
+    def overfitted(self, split: str, train: Split) -> Split:
+        """What takes the split's place under `overfit`."""
         try:
-            chosen = train.checked(self.overfit)
+            chosen = train.checked(self.overfit or [])
         except (IndexError, ConfigError) as error:
             raise ConfigError(f"overfit must name training samples. {error}") from None
         return train.select(chosen, max(len(train), len(chosen)) if split == "train" else None)
 
-    def stored(self, split: str, opener: Opener) -> Split:
-        """The split's own samples, whatever `overfit` says."""
-        split = self.sources.resolve(split)
-        if split not in self.opened:
-            self._open("train" if split in self.held_out else split, opener)
-        return self.opened[split]
-
-    def _open(self, split: str, opener: Opener) -> None:
-        dataset = opener.open_split(split)
+    @contextmanager
+    def add(self, split: str, dataset: BatchDataset, workers: int) -> Iterator[None]:
+        """Make the dataset's splits. The block can use them, and they are taken back if it raises."""
         if not len(dataset):
             raise DataError(f"The '{split}' source {self.sources[split]} holds no samples.")
+        unwanted = [*self._damaged(split, dataset, workers), *dataset.left_out()]
+        parts = {split: Split(dataset)}
+        if split == "train" and self.held_out:  # before skipping, so that damage moves no sample across
+            parts = hold_out(dataset, self.held_out, self.split_seed)
+        parts = {name: part.without(unwanted) for name, part in parts.items()}
+        for name, part in parts.items():
+            if not len(part):
+                raise DataError(f"Only records that are left out fell to '{name}'. Change its fraction or split_seed.")
+
+        self.opened.update(parts)
+        try:
+            yield
+        except BaseException:
+            for name in parts:
+                del self.opened[name]
+            raise
+
+    def _damaged(self, split: str, dataset: BatchDataset, workers: int) -> dict[int, str]:
         damaged = dataset.known_damage()
         if self.skip_damaged:
-            damaged = self.skipped[split] = find_damaged(dataset, opener.workers) if damaged is None else damaged
+            damaged = self.skipped[split] = find_damaged(dataset, workers) if damaged is None else damaged
             report_skipped(split, damaged, len(dataset))
         elif damaged:
             raise DataError(
                 f"{next(iter(damaged.values()))} Set on_error='skip' to leave out the {len(damaged)} damaged "
                 f"sample(s) of '{split}'."
             )
-
-        parts = {split: Split(dataset)}
-        if split == "train" and self.held_out:  # before skipping, so that damage moves no sample across
-            parts = hold_out(dataset, self.held_out, self.split_seed)
-        parts = {name: part.without([*(damaged or ()), *dataset.left_out()]) for name, part in parts.items()}
-        for name, part in parts.items():
-            if not len(part):
-                raise DataError(f"Only records that are left out fell to '{name}'. Change its fraction or split_seed.")
-
-        self.opened.update(parts)  # first, as finishing may take statistics from these very samples
-        try:
-            opener.finish_dataset(dataset, role_of(split))
-        except BaseException:
-            for name in parts:
-                del self.opened[name]
-            raise
+        return damaged or {}

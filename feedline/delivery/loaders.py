@@ -8,14 +8,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, tee
-from typing import Any, Protocol, TypeVar
-from weakref import WeakSet
+from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 
 from feedline.dataset import Batch
 from feedline.datasets.split import Split
-from feedline.delivery.workers import Workers
+from feedline.delivery.workers import Running, Workers
 from feedline.errors import ConfigError
 from feedline.lightning_internals import (
     batches_begun,
@@ -23,12 +22,12 @@ from feedline.lightning_internals import (
     overfits_batches,
     resumed_in_finished_epoch,
 )
-from feedline.sampling.cursor import Cursor
 from feedline.sampling.order import Step, TrainingOrder
+from feedline.sampling.ranks import current_ranks
+from feedline.sampling.stream import Stream
 from feedline.util.indices import as_array
 
 Batches = Generator[Any, None, None]
-Closable = TypeVar("Closable")
 
 
 class Feeder(Protocol):
@@ -40,31 +39,12 @@ class Feeder(Protocol):
         """The batch with whatever `next_batch` adds, so that one model method serves both."""
 
 
-class Running:
-    """Iterators and worker processes, so that they can be stopped while something still holds them."""
-
-    def __init__(self) -> None:
-        self._running: WeakSet[Any] = WeakSet()
-
-    def add(self, closable: Closable) -> Closable:
-        self._running.add(closable)
-        return closable
-
-    def close(self) -> None:
-        for closable in list(self._running):
-            closable.close()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Running, ()
-
-
 @dataclass(kw_only=True, eq=False)
 class Loader:
     dataset: Split
     delivery: Workers
     """Turns indices and their draws into batches."""
-    deliver: Callable[..., Any]
-    """`DataModule.deliver`"""
+    format_batch: Callable[..., Any]
     running: Running
 
     def __iter__(self) -> Iterator[Any]:
@@ -87,42 +67,44 @@ class EvaluationLoader(Loader):
         jobs = ((as_array(indices), None) for indices in self.batches)
         with closing(self.delivery.map(jobs)) as built:
             for batch in built:
-                yield self.deliver(batch)
+                yield self.format_batch(batch)
 
 
 @dataclass(kw_only=True, eq=False)
 class TrainingLoader(Loader):
     """For a plain `for` loop: a finished epoch is followed by the next, an unfinished one restarts."""
 
-    cursor: Cursor
-    describe_stream: Callable[[], dict[str, Any]]
-    make_order: Callable[[], TrainingOrder]
-    """Called when an epoch starts, as a checkpoint may restore the seed after the loader is made."""
+    stream: Stream
     steps_per_epoch: int | None
+    trainer: Trainer | None
+    """The one that was running when the loader was made."""
 
     def __len__(self) -> int:
-        return self.steps_per_epoch or self.make_order().steps_left_in_pass(0)
+        return self.steps_per_epoch or self._order().steps_left_in_pass(0)
 
     def _batches(self) -> Batches:
-        order, start = self.make_order(), self.cursor.epoch_start
+        order, start = self._order(), self.stream.cursor.epoch_start
         count = self.steps_per_epoch or order.steps_left_in_pass(start)
         with closing(self._hand_out(order, islice(order.steps(start), count))) as batches:
             for number, batch in enumerate(batches, start=1):
                 if number == count:  # before the yield: a caller who counts batches never comes back
-                    self.cursor.epoch_start = self.cursor.position
-                yield self.deliver(batch, training=True)
+                    self.stream.cursor.epoch_start = self.stream.cursor.position
+                yield self.format_batch(batch, training=True)
 
     def endless(self) -> Batches:
         """The stream from the cursor on, as dicts."""
-        order = self.make_order()
-        yield from self._hand_out(order, order.steps(self.cursor.position))
+        self.stream.enter(order := self._order())  # now, as a full buffer may not ask for a while
+        return self.running.add(self._hand_out(order, order.steps(self.stream.cursor.position)))
+
+    def _order(self) -> TrainingOrder:
+        return self.stream.order_now(current_ranks(self.trainer))
 
     def _hand_out(self, order: TrainingOrder, steps: Iterable[Step]) -> Batches:
-        self.cursor.enter(self.describe_stream())
+        self.stream.enter(order)
         to_build, to_count = tee(steps)
         with closing(self.delivery.map(map(order.samples, to_build))) as built:
             for step, batch in zip(to_count, built, strict=True):
-                self.cursor.position = step.end
+                self.stream.cursor.position = step.end
                 yield batch
 
 
@@ -138,14 +120,14 @@ class FitLoader(TrainingLoader):
             return
         with closing(self._fed(self.feeder) if self.feeder else self._from_stream()) as batches:
             for batch in batches:
-                yield self.deliver(batch, training=True)
+                yield self.format_batch(batch, training=True)
 
     def _fed(self, feeder: Feeder) -> Batches:
         for _ in range(len(self)):
             yield feeder.next_batch()
 
     def _from_stream(self) -> Batches:
-        order, start, begun = self.make_order(), self.cursor.position, batches_begun(self.trainer)
+        order, start, begun = self._order(), self.stream.cursor.position, batches_begun(self.trainer)
         if overfits_batches(self.trainer):
             done = batches_begun_in_epoch(self.trainer)
             steps = islice(order.steps(0), done if done < self.trainer.num_training_batches else 0, len(self))
@@ -155,8 +137,8 @@ class FitLoader(TrainingLoader):
             yield from self._hand_out(order, steps)
         finally:
             if batches_begun(self.trainer) == begun:  # a hook only looked at these batches
-                self.cursor.position = start
-            self.cursor.epoch_start = self.cursor.position - self.cursor.position % order.size
+                self.stream.cursor.position = start
+            self.stream.cursor.epoch_start = self.stream.cursor.position - self.stream.cursor.position % order.size
 
     # The DataModule saves the position, because Lightning does not always restore a loader's state.
     # These two only tell Lightning that the loader can resume.
@@ -167,8 +149,19 @@ class FitLoader(TrainingLoader):
         pass
 
 
-def select_tuple(batch: Batch, as_tuple: tuple[str, ...]) -> tuple[Any, ...]:
-    keys = list(batch) if isinstance(batch, Mapping) else []
-    if missing := [key for key in as_tuple if key not in keys]:
-        raise ConfigError(f"as_tuple names {missing}, but the keys of a batch are {keys}.")
-    return tuple(batch[key] for key in as_tuple)
+@dataclass(frozen=True)
+class BatchFormat:
+    """Gives a batch the form that the model takes."""
+
+    as_tuple: tuple[str, ...] | None
+    feeder: Feeder | None
+
+    def __call__(self, batch: Batch, *, training: bool = False) -> Any:
+        if self.feeder is not None and not training:
+            batch = self.feeder.for_evaluation(batch)
+        if self.as_tuple is None:
+            return batch
+        keys = list(batch) if isinstance(batch, Mapping) else []
+        if missing := [key for key in self.as_tuple if key not in keys]:
+            raise ConfigError(f"as_tuple names {missing}, but the keys of a batch are {keys}.")
+        return tuple(batch[key] for key in self.as_tuple)

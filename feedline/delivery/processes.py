@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from feedline.delivery.workers import Running
+
 
 class Processes:
     """Workers that stay alive between epochs, until `close` or until this object is collected.
@@ -42,6 +44,10 @@ class Processes:
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
             **self._options,
         )
+
+
+def start_processes(running: Running, workers: int, options: dict[str, Any], build: Callable[[Any], Any]) -> Processes:
+    return running.add(Processes(build, workers, **options))
 
 
 class _Builder(Dataset[Any]):

@@ -50,7 +50,7 @@ class Streamed:
 
 @dataclass
 class Resident:
-    """With no threads, as the host only draws numbers and queues a few operations."""
+    """Builds batches from data on the device. It needs no threads, as the host only queues a few operations."""
 
     split: Split
     builder: DeviceBuilder
@@ -72,7 +72,7 @@ class Resident:
 
 
 def _groups(jobs: Iterable[Job], most_samples: int) -> Iterator[list[Job]]:
-    """Launching an operation takes longer than a GPU needs for a small batch, so batches share their launches."""
+    """Consecutive jobs of one pass, to build as one: launching an operation takes longer than a small batch."""
     group: list[Job] = []
     samples, pass_number = 0, None
     for job in jobs:

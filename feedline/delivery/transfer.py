@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import OrderedDict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import cache, partial
 from typing import Any
@@ -11,22 +11,28 @@ import torch
 from torch import Tensor
 
 from feedline.ragged import Ragged
+from feedline.util.trees import ENTER, is_named_tuple, walk
 
 
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+def indexed(device: torch.device) -> torch.device:
+    """With the current GPU's number, where "cuda" has none."""
+    unnumbered = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if unnumbered else device
+
+
+def map_tensors(change: Callable[[Tensor], Any], batch: Any) -> Any:
     """Through dicts, lists, tuples and `Ragged`. Other objects stay as they are, for Lightning to move."""
-    kind = type(value)
-    if isinstance(value, Tensor):  # a sparse one cannot be kept safe across streams
-        return change(value) if value.layout == torch.strided and not value.is_nested else value
-    if kind in (dict, OrderedDict):
-        return kind({key: map_tensors(change, item) for key, item in value.items()})
-    if kind is Ragged:
-        return Ragged.unchecked(change(value.values), change(value.counts))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return kind(*(map_tensors(change, item) for item in value))
-    if kind in (list, tuple) and not all(isinstance(item, str) for item in value):
-        return kind(map_tensors(change, item) for item in value)
-    return value
+
+    def visit(values: Sequence[Any], _name: str) -> Any:
+        kind = type(value := values[0])
+        if isinstance(value, Tensor):  # a sparse one cannot be kept safe across streams
+            return change(value) if value.layout == torch.strided and not value.is_nested else value
+        if kind is Ragged:
+            return Ragged.unchecked(change(value.values), change(value.counts))
+        nests = kind in (list, tuple) and not all(isinstance(item, str) for item in value)
+        return ENTER if nests or kind in (dict, OrderedDict) or is_named_tuple(value) else value
+
+    return walk([batch], visit, "batch", keep_tuples=True)
 
 
 def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,7 +1,4 @@
-"""Processor instructions for kernels that write large batches.
-
-numba's cache notices changes to a kernel's own file only, so clear `__pycache__` after changing this one.
-"""
+"""Processor instructions for kernels that write large batches."""
 
 from typing import Any
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numba
 
+from feedline.kernels.cache import keep_on_disk
+
 
 def jit(function: Callable[..., Any], *, nogil: bool = False, variant: str = "") -> Callable[..., Any]:
     """Compile `function` on its first call, and cache the machine code on disk.
@@ -16,12 +18,11 @@ def jit(function: Callable[..., Any], *, nogil: bool = False, variant: str = "")
     Args:
         nogil: Let other threads run meanwhile. For a few microseconds of work, handing the
             interpreter over costs more than it gains.
-        variant: Names one specialisation of a closure. Each gets its own cache files, as
-            processes that add different ones to a single numba index can overwrite each other's.
+        variant: Names one specialisation of a closure. numba derives symbols from the name, and those
+            that different processes compiled and cached must not clash.
     """
     function.__qualname__ += variant
-    options = {"nogil": nogil, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # numba found no writable cache folder
-        return numba.njit(**options)(function)
+    kernel = numba.njit(nogil=nogil, error_model="numpy")(function)
+    if not numba.config.DISABLE_JIT:
+        keep_on_disk(kernel)
+    return kernel

@@ -3,10 +3,10 @@
 import csv
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
-from feedline.codecs.text import read_text
+from feedline.codecs.text import decode_text
 from feedline.errors import DataError
+from feedline.storage.entries import Entry
 
 PROTOCOL_CLASSES = ("spoof", "bonafide")
 
@@ -18,9 +18,9 @@ Row = list[str]
 Pairs = list[tuple[str, str]]
 
 
-def read_label_file(path: Path, is_known: Callable[[str], bool], column: str | None) -> Pairs:
-    lines = [line.strip(" ") for line in read_text(path).split("\n") if line.strip(" \t,;")]
-    return (column is None and _protocol_pairs(lines)) or _table_pairs(path, lines, is_known, column)
+def read_label_file(file: Entry, is_known: Callable[[str], bool], column: str | None) -> Pairs:
+    lines = [line.strip(" ") for line in file.decode(decode_text).split("\n") if line.strip(" \t,;")]
+    return (column is None and _protocol_pairs(lines)) or _table_pairs(file, lines, is_known, column)
 
 
 def _protocol_pairs(lines: list[str]) -> Pairs:
@@ -30,11 +30,11 @@ def _protocol_pairs(lines: list[str]) -> Pairs:
     return pairs if len(pairs) > len(lines) / 2 else []
 
 
-def _table_pairs(path: Path, lines: list[str], is_known: Callable[[str], bool], column: str | None) -> Pairs:
-    rows, hits = _split(path, lines, is_known)
+def _table_pairs(file: Entry, lines: list[str], is_known: Callable[[str], bool], column: str | None) -> Pairs:
+    rows, hits = _split(file, lines, is_known)
     if not hits:
         raise DataError(
-            f"{path} labels none of the names: it ends with {lines[-1:]}. Write one 'name,label' on each line, with "
+            f"{file} labels none of the names: it ends with {lines[-1:]}. Write one 'name,label' on each line, with "
             "names as in the list, or relative to the audio folder."
         )
     first = next(number for number, row in enumerate(rows) if len(row) > 1 and any(map(is_known, row)))
@@ -50,28 +50,28 @@ def _table_pairs(path: Path, lines: list[str], is_known: Callable[[str], bool], 
     candidates = named or [place for place in hits if not titles or titles[place : place + 1] not in ([""], ["label"])]
     best = [place for place in candidates if hits[place] == max(hits[other] for other in candidates)]
     if len(best) != 1:
-        raise DataError(f"More than one column of {path} could hold the names. Add a header that titles one 'name'.")
+        raise DataError(f"More than one column of {file} could hold the names. Add a header that titles one 'name'.")
     name_at = best[0]
     labelled = [titles.index(title) for title in label_titles if title in titles and titles.index(title) != name_at]
     if not labelled and (width > 2 or column):
         raise DataError(
-            f"{path} has {width} columns, and no header names one {column or 'label'!r}. Add a header, or set "
+            f"{file} has {width} columns, and no header names one {column or 'label'!r}. Add a header, or set "
             "label_column."
         )
     label_at = labelled[0] if labelled else 1 - name_at
     for row in rows[first:]:
         if any(row[max(len(titles), len(rows[first])) :]):
-            raise DataError(f"{path} has too many columns in {row}. Quote names that hold the separator.")
+            raise DataError(f"{file} has too many columns in {row}. Quote names that hold the separator.")
     return [(row[name_at], row[label_at]) for row in rows[first:] if len(row) > max(name_at, label_at)]
 
 
-def _split(path: Path, lines: list[str], is_known: Callable[[str], bool]) -> tuple[list[Row], Counter[int]]:
+def _split(file: Entry, lines: list[str], is_known: Callable[[str], bool]) -> tuple[list[Row], Counter[int]]:
     """The rows under the separator that reveals the most known names, and how many each column holds."""
     try:
         readers = (csv.reader(lines, delimiter=each, skipinitialspace=True) for each in "\t,;|")
         tables = [[[cell.strip() for cell in row] for row in reader] for reader in readers]
     except csv.Error as error:
-        raise DataError(f"{path} is no readable table ({error}). Check its quotes.") from error
+        raise DataError(f"{file} is no readable table ({error}). Check its quotes.") from error
     tables += [[line.rsplit(None, 1) for line in lines], [line.split() for line in lines]]
     counted = [
         (rows, Counter(place for row in rows if len(row) > 1 for place, cell in enumerate(row) if is_known(cell)))

@@ -5,11 +5,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.label_files import PROTOCOL_CLASSES, read_label_file
+from feedline.layouts.vocabulary import Vocabulary
+from feedline.storage.entries import Entry
+from feedline.storage.folder import local_entry
 from feedline.util.arguments import as_path
 
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
@@ -29,24 +31,26 @@ class Labels:
         if not isinstance(given, str | os.PathLike):
             raise ConfigError(f"labels must be a file or a regular expression, but is a {type(given).__name__}.")
         self.origin = str(given)
-        if isinstance(given, os.PathLike) or os.path.exists(given) or not re.search(r"[(^$]|\\[dw]", given):
-            self._texts = _read_file(as_path(given), known, canonical, column)
+        file = local_entry(as_path(given))
+        if isinstance(given, os.PathLike) or file.exists or not re.search(r"[(^$]|\\[dw]", given):
+            self._texts = _read_file(file, known, canonical, column)
         else:
             self._texts = _match_names(given, known)
         self._texts = {name: unicodedata.normalize("NFKC", text) for name, text in self._texts.items()}
         found = set(self._texts.values())
-        self.classes = _classes_of(found, self.origin) if classes is None else [str(name) for name in classes]
-        self._numbers = {name: number for number, name in enumerate(self.classes or ())}
+        names = _classes_of(found, self.origin) if classes is None else classes
+        self.vocabulary = None if names is None else Vocabulary(names)
+        """None where the labels are whole numbers."""
 
     def number_of(self, name: str) -> int:
         text = self._texts.get(name)
         if text is None:
             raise DataError(f"{name!r} has no label in {self.origin}. Give it one, or take it off the list.")
-        if self.classes is None:
+        if self.vocabulary is None:
             return int(float(text.replace(",", ".")))
-        if text not in self._numbers:
-            raise DataError(f"{name!r} has the label {text!r} in {self.origin}, which is not among {self.classes}.")
-        return self._numbers[text]
+        if (number := self.vocabulary.number_of(text)) is None:
+            raise DataError(f"{name!r} has the label {text!r} in {self.origin}, which is not among {self.vocabulary}.")
+        return number
 
 
 def _classes_of(texts: set[str], origin: str) -> list[str] | None:
@@ -79,11 +83,11 @@ def _match_names(pattern: str, names: Collection[str]) -> dict[str, str]:
 
 
 def _read_file(
-    path: Path, known: Collection[str], canonical: Callable[[str], str], column: str | None
+    file: Entry, known: Collection[str], canonical: Callable[[str], str], column: str | None
 ) -> dict[str, str]:
-    pairs = read_label_file(path, lambda name: canonical(name) in known, column)
+    pairs = read_label_file(file, lambda name: canonical(name) in known, column)
     texts: dict[str, str] = {}
     for name, text in pairs:
         if text and texts.setdefault(canonical(name), text) != text:
-            raise DataError(f"{path} labels {name!r} both {texts[canonical(name)]!r} and {text!r}. Keep one.")
+            raise DataError(f"{file} labels {name!r} both {texts[canonical(name)]!r} and {text!r}. Keep one.")
     return texts

@@ -1,29 +1,55 @@
-"""`classes.json`: what the labels of a converted database stand for."""
+"""What labels stand for, and `classes.json`, where `feedline convert` notes it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from feedline.errors import DataError
+from feedline.codecs.guard import Encoded, parsing
+from feedline.errors import listed
+from feedline.layouts.names import composed
+from feedline.storage.folder import local_entry
 from feedline.util.versions import check_version
 
 CLASSES_FILE = "classes.json"
 _VERSION = 1
 
 
-def write_class_names(folder: Path, names: Sequence[str]) -> None:
+class Vocabulary:
+    """The name of each label from 0 on. Two are equal if their names differ only in how accents are stored."""
+
+    def __init__(self, names: Iterable[Any]) -> None:
+        self.names = [str(name) for name in names]
+        self._numbers = {spell(name): n for spell in (composed, str) for n, name in enumerate(self.names)}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and list(map(composed, self.names)) == list(map(composed, other.names))
+
+    def __repr__(self) -> str:
+        return f"[{listed(map(repr, self.names))}]"
+
+    def number_of(self, name: str) -> int | None:
+        return self._numbers.get(name, self._numbers.get(composed(name)))
+
+    def name_of(self, label: Any) -> Any:
+        """A label that has no name stands for itself."""
+        return self.names[label] if isinstance(label, int) and 0 <= label < len(self.names) else label
+
+
+def write_classes_file(folder: Path, names: Sequence[str]) -> None:
     (folder / CLASSES_FILE).write_text(json.dumps({"version": _VERSION, "classes": list(names)}, indent=1) + "\n")
 
 
-def read_class_names(database: Path) -> list[str]:
-    """Empty where Feedline wrote no such file. Another program's file of that name is left alone."""
-    file = database / CLASSES_FILE
-    try:
-        listing = json.loads(file.read_bytes()) if file.is_file() else None
-    except (OSError, ValueError, RecursionError) as error:
-        raise DataError(f"Cannot read {file}: {error}. Repair or remove it.") from error
-    match listing:
+def read_classes_file(database: Path) -> Vocabulary | None:
+    """None where Feedline wrote no such file. Another program's file of that name is left alone."""
+    file = local_entry(database / CLASSES_FILE)
+    match file.decode(_decode_json) if file.is_file else None:
         case {"version": version, "classes": list(names)}:
             check_version(str(file), {"version": version}, _VERSION)
-            return [str(name) for name in names]
-    return []
+            return Vocabulary(names) if names else None
+    return None
+
+
+def _decode_json(content: Encoded) -> Any:
+    with parsing("it is damaged JSON"):
+        return json.loads(bytes(content))

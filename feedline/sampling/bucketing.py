@@ -1,14 +1,15 @@
 """Batches of samples with similar lengths, and batches within a budget of padded steps."""
 
 import warnings
-from collections.abc import Iterator
+from abc import abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from feedline.draws import Draws
-from feedline.sampling.order import Step, TrainingOrder
+from feedline.sampling.batchers import Batcher, FixedBatcher, Pass
+from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.util.indices import as_array
 
@@ -17,71 +18,89 @@ JITTER = 1.12
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class BucketedOrder(TrainingOrder):
-    """Sorts a pass by jittered length, cuts it into steps, and shuffles those.
+class SortingBatcher(Batcher):
+    """Sorts the sampler's pass by jittered length, cuts it into steps, and shuffles those.
 
-    The sizes of the steps are fixed once, so every pass and every rank has equally many.
+    The sizes of the steps do not depend on the pass, so every pass and every rank has equally many.
     """
 
     lengths: np.ndarray
-    budget: int | None
-    """A rank's samples times its longest, in place of `batch_size`."""
-    _plans: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    shuffle: bool
+    _sizes: dict[int, np.ndarray] = field(default_factory=dict, init=False)
+    _plans: dict[Pass, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
-    def steps_left_in_pass(self, position: int) -> int:
-        pass_number, first = divmod(position, self.size)
-        return len(self._sizes) - (int(np.searchsorted(self._plan(pass_number)[1], first)) if first else 0)
-
-    def steps(self, position: int) -> Iterator[Step]:
-        rank, world_size = self.ranks
-        pass_number, first = divmod(position, self.size)
-        while True:
-            bounds = self._plan(pass_number)[1].tolist()
-            for stop in (bound for bound in bounds if bound > first):
-                end = pass_number * self.size + (self.size if stop == bounds[-1] else stop)
-                yield Step(pass_number, range(first + rank, stop, world_size) or range(1), end)
-                first = stop
-            pass_number, first = pass_number + 1, 0
-
-    def samples(self, step: Step) -> tuple[np.ndarray, Draws]:
-        slots = as_array(step.slots)
-        return self._plan(step.pass_number)[0][slots], Draws(self.seed, step.pass_number, slots)
-
-    @cached_property
-    def _sizes(self) -> np.ndarray:
+    @abstractmethod
+    def step_sizes(self, current: Pass) -> np.ndarray:
         """The samples in each step, from the shortest samples to the longest."""
-        if self.budget is None:
-            full, rest = divmod(self.size, self._step_size)
-            return np.array([self._step_size] * full + [rest] * (rest > 0 and not self.drop_last))
-        # No jitter can bring a sample longer than `longest[n]` to place n of the sorted pass.
-        ordered = np.sort(self.lengths)
-        longest = ordered[np.searchsorted(ordered, ordered * JITTER, side="right") - 1].tolist()
-        world_size, sizes, start = self.ranks.world_size, [], 0
-        while start < self.size:
-            each = 1
-            while start + each * world_size < self.size:
-                if (each + 1) * longest[min(start + (each + 1) * world_size, self.size) - 1] > self.budget:
-                    break
-                each += 1
-            sizes.append(min(each * world_size, self.size - start))
-            start += sizes[-1]
-        return np.array(sizes)
 
-    def _plan(self, pass_number: int) -> tuple[np.ndarray, np.ndarray]:
-        """The sample at each slot of the pass, and the slots at which steps start or end."""
-        if pass_number not in self._plans:
-            sizes = self._sizes
-            members, keys, order = np.arange(sizes.sum()), self.lengths[: sizes.sum()], np.arange(len(sizes))
+    def stops(self, current: Pass, first: int) -> list[int]:
+        stops = self._plan(current)[1]
+        return stops[stops > first].tolist()
+
+    def count(self, current: Pass, first: int) -> int:
+        return super().count(current, first) if first else len(self._sizes_of(current))  # so len() sorts nothing
+
+    def samples(self, current: Pass, draws: Draws) -> np.ndarray:
+        return self._plan(current)[0][draws.slots]
+
+    def _sizes_of(self, current: Pass) -> np.ndarray:
+        if current.world_size not in self._sizes:
+            self._sizes[current.world_size] = self.step_sizes(current)
+        return self._sizes[current.world_size]
+
+    def _plan(self, current: Pass) -> tuple[np.ndarray, np.ndarray]:
+        """The sample at each slot of the pass, and the slots at which steps end."""
+        if (plan := self._plans.get(current)) is None:
+            sizes = self._sizes_of(current)
+            # From a seed of its own, so that the order says nothing about a sample's augmentation.
+            seed = int(Draws(current.seed, current.number, np.array([-1])).seeds()[0])
+            members = current.sampler.pick(Draws(seed, 0, np.arange(sizes.sum())))  # less what drop_last leaves out
+            keys, order = self.lengths[members], np.arange(len(sizes))
             if self.shuffle:
-                # From a seed of its own, so that the order says nothing about a sample's augmentation.
-                seed = int(Draws(self.seed, pass_number, np.array([-1])).seeds()[0])
-                members = Draws(seed, 0, members).shuffled(self.size)  # also picks what drop_last leaves out
-                keys = self.lengths[members] * (1 + (JITTER - 1) * Draws(seed, 0, members).uniform(1)[:, 0])
+                keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, members).uniform(1)[:, 0])
                 order = Draws(seed, 1, order).shuffled(len(order))
             steps = np.split(members[np.argsort(keys, kind="stable")], sizes.cumsum()[:-1])
             self._plans.clear()
-            self._plans[pass_number] = np.concatenate([steps[n] for n in order]), np.append(0, sizes[order].cumsum())
-        return self._plans[pass_number]
+            plan = self._plans[current] = np.concatenate([steps[n] for n in order]), sizes[order].cumsum()
+        return plan
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BucketBatcher(SortingBatcher):
+    """Steps of the sizes that `fixed` makes."""
+
+    fixed: FixedBatcher
+
+    def step_sizes(self, current: Pass) -> np.ndarray:
+        return np.diff(as_array(self.fixed.stops(current, 0)).clip(max=current.sampler.size), prepend=0)
+
+    def describe(self, world_size: int) -> dict[str, Any]:
+        rest = ", dropping the rest" * self.fixed.drop_last
+        return {"bucketing": f"{self.fixed.batch_size * world_size} samples a step{rest}"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BudgetBatcher(SortingBatcher):
+    budget: int
+    """The most that a rank's samples times its longest may come to."""
+
+    def step_sizes(self, current: Pass) -> np.ndarray:
+        # No jitter can bring a sample longer than `longest[n]` to place n of the sorted pass.
+        ordered = np.sort(self.lengths)
+        longest = ordered[np.searchsorted(ordered, ordered * JITTER, side="right") - 1].tolist()
+        size, world_size, sizes, start = len(ordered), current.world_size, [], 0
+        while start < size:
+            each = 1
+            while start + each * world_size < size:
+                if (each + 1) * longest[min(start + (each + 1) * world_size, size) - 1] > self.budget:
+                    break
+                each += 1
+            sizes.append(min(each * world_size, size - start))
+            start += sizes[-1]
+        return np.array(sizes)
+
+    def describe(self, world_size: int) -> dict[str, Any]:
+        return {"bucketing": f"{self.budget} steps on {world_size} rank(s)"}
 
 
 def budgeted_batches(lengths: np.ndarray, budget: int, ranks: Ranks) -> list[range]:

@@ -7,6 +7,8 @@ import torch.distributed
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
 
+from feedline.errors import ConfigError
+
 # More threads than this only queue for the interpreter.
 _MOST_DEFAULT_WORKERS = 8
 
@@ -40,3 +42,11 @@ def default_workers(trainer: Trainer | None) -> int:
     ranks_on_host = trainer.num_devices if trainer else current_ranks(None).world_size
     ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks_on_host))  # from torchrun
     return min(suggested_max_num_workers(ranks_on_host), _MOST_DEFAULT_WORKERS)
+
+
+def check_each_rank_gets_one(split: str, size: int, ranks: Ranks) -> None:
+    if size < ranks.world_size:
+        raise ConfigError(
+            f"'{split}' has {size} sample(s) for {ranks.world_size} ranks, and Lightning needs a batch on "
+            "each. Use fewer devices or a larger split."
+        )

@@ -1,5 +1,6 @@
-"""One field of all samples, as rows end to end."""
+"""Typed arrays as storage: each field of all samples, as rows end to end."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ import torch
 
 from feedline.kernels.jit import jit
 from feedline.ragged import Ragged
-from feedline.util.indices import count_within
 
 _VALUES_A_CACHE_LINE, _WARMED_VALUES = 16, 128
 
@@ -32,11 +32,18 @@ class Column(NamedTuple):
         return Ragged.unchecked(torch.from_numpy(rows), torch.from_numpy(counts))
 
 
-def cut_into_chunks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each chunk's owner, start and length. An owner of length 0 gets one empty chunk."""
-    counts = np.maximum(-(-lengths // size), 1)
-    owners, starts = np.repeat(np.arange(len(lengths)), counts), count_within(counts) * size
-    return owners, starts, np.minimum(lengths[owners] - starts, size)
+class ColumnStorage:
+    """Samples that are typed arrays already, and need no codec. It must pickle and serve several threads at once."""
+
+    size: int
+    columns: dict[str, Column]
+    """Those that are at hand whole. A damaged sample has no rows."""
+    damaged: dict[int, str]
+    """What is wrong with each damaged sample."""
+
+    def rows(self, sample: int, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """One sample's rows of those of these columns that exist, also if they are too large to be at hand."""
+        return {name: self.columns[name].of(sample) for name in names if name in self.columns}
 
 
 @jit

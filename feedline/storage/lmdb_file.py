@@ -3,15 +3,19 @@
 import os
 import threading
 import weakref
-from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lmdb
 import psutil
 
-from feedline.errors import DataError
+from feedline.errors import DataError, DecodeError, StorageError
+from feedline.storage.base import Buffer, Storage
+from feedline.storage.entries import Entry
+from feedline.storage.failures import result_or_damage, retried
+from feedline.storage.folder import local_entry
 from feedline.storage.lmdb_index import index_damage
 from feedline.util.arguments import as_path
 
@@ -19,11 +23,16 @@ from feedline.util.arguments import as_path
 # all readers share one handle, which a child can go on using because locking is off.
 _open_files: "weakref.WeakValueDictionary[tuple[int, int], LMDBFile]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+_HEADER_BYTES = 2**16
 
 
 def open_lmdb(path: str | os.PathLike) -> "LMDBFile":
     """Open a folder that holds `data.mdb`, or a single-file database."""
     file = _data_file(as_path(path))
+    return retried(file, partial(_shared_handle, file))
+
+
+def _shared_handle(file: Path) -> "LMDBFile":
     status = file.stat()
     with _opening:
         database = _open_files.get((status.st_dev, status.st_ino))
@@ -34,25 +43,49 @@ def open_lmdb(path: str | os.PathLike) -> "LMDBFile":
     return database
 
 
-class LMDBFile:
+def reopen_lmdb(path: Path) -> "LMDBFile":
+    """For a database that opened during `setup`, so that whatever is wrong now has happened since."""
+    if isinstance(database := result_or_damage(open_lmdb, path), DataError):
+        raise StorageError(f"{path} has vanished or changed since setup. {database}")
+    return database
+
+
+class LMDBFile(Storage):
     """An open database. Get one from `open_lmdb`."""
 
-    path: Path
+    mapped = True
 
     def __init__(self, file: Path) -> None:
-        self._size = file.stat().st_size
-        if self._size == 0:
+        super().__init__(file)
+        self._descriptor = os.open(file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._size = os.fstat(self._descriptor).st_size
+        # Read here, as the library's errors do not tell a failed read from a damaged header.
+        if not os.read(self._descriptor, _HEADER_BYTES):
             raise DataError(f"{file} is empty (0 bytes). Copy or write the database again.")
+        # Read-ahead fills a cold cache faster, but only evicts useful pages if they cannot all stay.
+        options = {"readonly": True, "lock": False, "readahead": self._size < psutil.virtual_memory().total // 2}
         try:
-            self._descriptor = os.open(file, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            # Read-ahead fills a cold cache faster, but only evicts useful pages if they cannot all stay.
-            fits_in_memory = self._size < psutil.virtual_memory().total // 2
-            self._environment = lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=fits_in_memory)
-        except (lmdb.Error, OSError) as error:
-            raise DataError(_why_unopenable(file, error)) from error
+            self._environment = lmdb.open(os.fsencode(file), subdir=False, **options)
+        except lmdb.Error as error:
+            raise _unopenable(file, error) from error
         self._commit = self._environment.info()["last_txnid"]
-        self._check_whole(file)
+        try:
+            self._check_whole(file)
+        except BaseException:
+            self._environment.close()  # or the traceback would keep it open, and a second try could not open it
+            raise
+
+    @classmethod
+    def recognises(cls, path: Path) -> bool:
+        entry = local_entry(path)
+        if entry.is_folder:
+            return (entry / "data.mdb").is_file
+        return entry.suffix in (".mdb", ".lmdb")
+
+    @classmethod
+    def at(cls, path: Path) -> "LMDBFile":
+        return open_lmdb(path)
 
     def keys(self) -> Iterator[bytes]:
         """All keys in bytewise order. The library looks at the first page of each large value, and no more."""
@@ -63,7 +96,7 @@ class LMDBFile:
             raise DataError(f"{self.path} has a damaged index ({error}). Copy or write it again.") from error
 
     def key_names(self) -> list[str]:
-        return [key.decode(errors="replace") for key in self.keys()]
+        return list(map(os.fsdecode, self.keys()))
 
     def get(self, key: bytes) -> memoryview | None:
         """A view of the value in the memory map, valid only while this object lives.
@@ -71,79 +104,77 @@ class LMDBFile:
         It can outlast its transaction because pages move only under a writer: see `check_unchanged`.
 
         Raises:
-            ValueError: The pages that hold the value are damaged.
+            DecodeError: The pages that hold the value are damaged.
         """
         try:
             with self._environment.begin(buffers=True) as transaction:
                 return transaction.get(key)
         except lmdb.Error as error:
-            raise ValueError(f"an unreadable page ({error})") from error
+            raise DecodeError(f"an unreadable page ({error})") from error
 
-    def get_many(self, keys: list[bytes]) -> dict[bytes, memoryview]:
-        """Like `get`, but gives up the interpreter once rather than thrice a key. Omits missing keys."""
+    def get_many(self, keys: Sequence[bytes]) -> list[Buffer | None]:
+        """Gives up the interpreter once, rather than thrice a key."""
         try:
             with self._environment.begin(buffers=True) as transaction:
-                return {bytes(key): value for key, value in transaction.cursor().getmulti(keys)}
+                found = {bytes(key): value for key, value in transaction.cursor().getmulti(keys)}
+                return list(map(found.get, keys))
         except lmdb.Error as error:
-            raise ValueError(f"an unreadable page ({error})") from error
+            raise DecodeError(f"an unreadable page ({error})") from error
+
+    def stamp(self, key: bytes) -> list[Any]:
+        status = os.fstat(self._descriptor)
+        return [status.st_size, status.st_mtime_ns]
 
     def check_unchanged(self) -> None:
         """Raise if the file was cut or written to, as views into it would now crash or mislead."""
-        cut = os.fstat(self._descriptor).st_size < self._size
+        cut = retried(self.path, partial(os.fstat, self._descriptor)).st_size < self._size
         if cut or self._environment.info()["last_txnid"] != self._commit:
-            raise DataError(f"{self.path} changed while this process had it open. Let its writer finish, then restart.")
+            raise StorageError(
+                f"{self.path} changed while this process had it open. Let its writer finish, then restart."
+            )
 
     def _check_whole(self, file: Path) -> None:
         page_size = self._environment.stat()["psize"]
         expected = (self._environment.info()["last_pgno"] + 1) * page_size
         if damage := index_damage(file, page_size):
-            self._environment.close()
             fault = f"has a damaged index ({damage})"
             if self._size < expected:  # which a sound file may be too, if it lacks only free pages
                 fault = f"is truncated: it has {self._size:,} bytes and its header counts {expected:,}"
             raise DataError(f"{file} {fault}. Copy or download it again.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_lmdb, (self.path,)
-
-
-class KeyList:
-    """Many keys in two flat buffers, which forked workers share without copying them."""
-
-    def __init__(self, keys: Iterable[bytes]) -> None:
-        self.joined = bytearray()
-        self._bounds = array("q", [0])
-        for key in keys:
-            self.joined += key
-            self._bounds.append(len(self.joined))
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def __getitem__(self, index: int) -> bytes:
-        return bytes(self.joined[self._bounds[index] : self._bounds[index + 1]])
+        return reopen_lmdb, (self.path,)
 
 
 def _data_file(path: Path) -> Path:
-    try:
-        if path.is_file():
-            return path
-        if (path / "data.mdb").is_file():
-            return path / "data.mdb"
-        if not path.is_dir():
-            raise DataError(f"There is no file or folder at {path}. Give the path of an LMDB.")
-        if (path / "CURRENT").is_file() and any(path.glob("MANIFEST-*")):
-            raise DataError(f"{path} is a LevelDB, not an LMDB. Write it again with Caffe's --backend=lmdb.")
-        inside = sorted(found.parent.name for found in path.glob("*/data.mdb"))
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    entry = local_entry(path)
+    if entry.is_file:
+        return path
+    if not entry.exists:
+        raise DataError(f"There is no file or folder at {path}. Give the path of an LMDB.")
+    if (entry / "data.mdb").is_file:
+        return path / "data.mdb"
+    if is_leveldb(entry):
+        raise DataError(f"{path} is a LevelDB, not an LMDB. Write it again with Caffe's --backend=lmdb.")
+    inside = lmdbs_inside(entry)
     advice = f"Give one of the LMDBs inside it: {', '.join(inside)}." if inside else "Give a folder that does."
     raise DataError(f"{path} is not an LMDB, as it holds no data.mdb. {advice}")
 
 
-def _why_unopenable(file: Path, error: Exception) -> str:
-    if isinstance(error, OSError):
-        return f"{file} cannot be read: {error.strerror}. Check its permissions."
+def is_leveldb(folder: Entry) -> bool:
+    return "CURRENT" in (names := folder.names()) and any(name.startswith("MANIFEST-") for name in names)
+
+
+def lmdbs_inside(folder: Entry) -> list[str]:
+    """For advice only, so what cannot be read is passed over."""
+    return [name for name in folder.names() if os.path.isfile(folder.path / name / "data.mdb")]
+
+
+def _unopenable(file: Path, error: lmdb.Error) -> DataError:
     if "already open" in str(error):
-        return f"{file} is already open in this process through lmdb.open. Close that environment first."
-    return f"{file} is not an LMDB, or its header is cut or damaged ({error}). Check the path, or copy it again."
+        return StorageError(f"{file} is already open in this process through lmdb.open. Close that environment first.")
+    if isinstance(error, lmdb.MemoryError):
+        return StorageError(f"{file} cannot be mapped ({error}). Raise the limit on address space, or check the file.")
+    return DataError(
+        f"{file} is not an LMDB, or its header is cut or damaged ({error}). Check the path, or copy it again."
+    )

@@ -10,7 +10,8 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,13 +20,15 @@ import platformdirs
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from feedline.errors import ConfigError, DataError
-from feedline.storage.columns import Column
+from feedline.errors import ConfigError, DataError, StorageError
+from feedline.storage.columns import Column, ColumnStorage
+from feedline.storage.entries import Entry
+from feedline.storage.failures import result_or_damage
 from feedline.util.arguments import as_path
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import map_on_threads
 
-_VERSION = 2
+_VERSION = 3
 _MANIFEST = "manifest.json"
 _BLOCK, _MOST_CHECKED_BLOCKS = 2**18, 64
 
@@ -33,8 +36,8 @@ Parsed = Mapping[str, np.ndarray] | DataError
 """One sample's rows for each column, or what is wrong with the sample."""
 
 
-class Pack:
-    """Get one from `open_pack`. A damaged sample has no rows, and a reason in `damaged`."""
+class Pack(ColumnStorage):
+    """Get one from `open_pack`."""
 
     def __init__(self, folder: Path, stamp: str) -> None:
         """Raises `OSError`, `ValueError` or `LookupError` unless the folder holds this very pack."""
@@ -43,9 +46,9 @@ class Pack:
         manifest = json.loads(body)
         if (checksum, manifest["stamp"], manifest["files"]) != (_digest(body), stamp, _own_files(folder)):
             raise ValueError(f"the pack in {folder} is stale or damaged")
-        self.size: int = manifest["size"]
+        self.size = manifest["size"]
         self.damaged = {int(sample): reason for sample, reason in manifest["damaged"].items()}
-        self.columns: dict[str, Column] = {}
+        self.columns = {}
         for name, (dtype, shape) in manifest["columns"].items():
             offsets = np.fromfile(folder / f"{name}.offsets", np.int64)
             shape = (int(offsets[-1]), *shape)
@@ -53,12 +56,12 @@ class Pack:
             self.columns[name] = Column(np.asarray(rows), offsets)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pack, self._arguments
+        return _open_again, self._arguments
 
 
 def open_pack(
     kind: str,
-    files: Sequence[Path],
+    files: Sequence[Entry],
     options: Any,
     parse: Callable[[], Iterable[Parsed]],
     *,
@@ -70,12 +73,12 @@ def open_pack(
     Args:
         kind: Names the reader and its version. Change it whenever `parse` would give other rows.
         options: All else that shapes the pack, as JSON values.
-        parse: Yields `size` samples.
+        parse: Yields `size` samples. If it raises, as it must for a `StorageError`, nothing is kept.
     """
     root = as_path(cache_dir or platformdirs.user_cache_dir("feedline"))
     # Changed files keep their folder, so that a rebuild replaces the old pack.
     folder = root / f"{kind}-{_digest([_VERSION, options, list(map(str, files))])}"
-    stamp = _digest([_status(file) for file in files])
+    stamp = _digest([file.stamp() for file in files])
     if pack := _load(folder, stamp):
         return pack
     draft = folder.with_name(folder.name + ".draft")
@@ -94,6 +97,8 @@ def open_pack(
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
             return Pack(folder, stamp)
+    except StorageError:
+        raise
     except OSError as error:
         raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
 
@@ -101,16 +106,8 @@ def open_pack(
 def parse_each(
     read: Callable[[Any], Mapping[str, np.ndarray]], items: Iterable[Any], workers: int
 ) -> Generator[Parsed]:
-    """`read` of each item, on threads, with a `DataError` yielded in place of its sample."""
-
-    def attempt(item: Any) -> Parsed:
-        try:
-            return read(item)
-        except DataError as error:
-            return error
-
-    with closing(map_on_threads(attempt, items, workers)) as parsed:
-        yield from parsed
+    """`read` of each item, on threads, with a damaged sample's `DataError` in its place."""
+    return map_on_threads(partial(result_or_damage, read), items, workers)
 
 
 def _load(folder: Path, stamp: str) -> Pack | None:
@@ -118,6 +115,12 @@ def _load(folder: Path, stamp: str) -> Pack | None:
         return Pack(folder, stamp)
     except (OSError, ValueError, LookupError):
         return None
+
+
+def _open_again(folder: Path, stamp: str) -> Pack:
+    if pack := _load(folder, stamp):
+        return pack
+    raise StorageError(f"The pack in {folder} has vanished or changed while in use. Restart, and it is built again.")
 
 
 def _write(folder: Path, samples: Iterable[Parsed], stamp: str) -> None:
@@ -168,12 +171,9 @@ def _checksum(file: Path) -> int:
     return checksum
 
 
-def _status(file: Path) -> list[int] | None:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_mode & 0o444]
+def _status(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns]
 
 
 def _digest(value: Any) -> str:

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import lmdb
 
-from feedline.errors import DataError
+from feedline.errors import DataError, FeedlineError
+
+_LONGEST_PREFIX = 50  # characters of up to 4 bytes each, in a name of at most 255
 
 
 def refuse_to_overwrite(path: Path) -> None:
@@ -23,9 +25,13 @@ def new_path(path: str | os.PathLike) -> Iterator[Path]:
     refuse_to_overwrite(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.unfinished-", dir=path.parent) as scratch:
+        with tempfile.TemporaryDirectory(
+            prefix=f".{path.name[:_LONGEST_PREFIX]}.unfinished-", dir=path.parent
+        ) as scratch:
             yield (draft := Path(scratch, path.name))
             refuse_to_overwrite(path)
             draft.rename(path)
+    except FeedlineError:  # such as a failure to read what is being written
+        raise
     except (OSError, lmdb.Error) as error:
         raise DataError(f"Cannot write {path}: {error}. Choose a writable place with enough space.") from error

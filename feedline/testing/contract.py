@@ -31,6 +31,13 @@ class DataModuleContract:
         """
         raise NotImplementedError
 
+    def expected(self, index: int) -> dict[str, Any] | None:
+        """Some of the values of the unaugmented sample with this `index` in the `predict` set, as you wrote them.
+
+        Without this, the suite can only compare the module with itself.
+        """
+        return None
+
     @pytest.fixture
     def given(self, tmp_path: Path) -> dict[str, Any]:
         (folder := tmp_path / "data").mkdir()
@@ -54,6 +61,18 @@ class DataModuleContract:
         batch = next(iter(make().train_dataloader()))
         assert next(iter(batch)) == "index" and batch["index"].dtype == torch.int64
         assert {len(values) for values in batch.values()} == {BATCH_SIZE}
+
+    def test_samples_hold_what_was_stored(self, make: Make) -> None:
+        loader: Any = make().predict_dataloader()
+        for batch in loader:
+            for row, index in enumerate(batch["index"].tolist()):
+                if (expected := self.expected(index)) is None:
+                    pytest.skip("expected(index) is not written")
+                for key, value in expected.items():
+                    if isinstance(found := batch[key][row], torch.Tensor):
+                        torch.testing.assert_close(found, torch.as_tensor(value), check_dtype=False)
+                    else:
+                        assert found == value
 
     def test_passes_differ_and_evaluation_does_not(self, make: Make) -> None:
         train, val = (data := make()).train_dataloader(), data.val_dataloader()
@@ -84,26 +103,26 @@ class DataModuleContract:
 
     def test_a_resume_is_exact(self, make: Make, tmp_path: Path) -> None:
         epoch = len(make().train_dataloader())
-        quiet_trainer(max_steps=epoch + 3, callbacks=[every_step(tmp_path)]).fit(unbroken := Probe(), make())
+        quiet_trainer(max_steps=epoch + 3, callbacks=[every_step(tmp_path / "run")]).fit(unbroken := Probe(), make())
         for step in (1, epoch, epoch + 1):
             quiet_trainer(max_steps=epoch + 3).fit(
-                probe := Probe(), make(num_workers=2), ckpt_path=tmp_path / f"{step}.ckpt"
+                probe := Probe(), make(num_workers=2), ckpt_path=tmp_path / f"run/{step}.ckpt"
             )
             assert probe.trained == unbroken.trained[step:] and torch.equal(probe.weight, unbroken.weight)
 
     def test_a_resume_in_another_order_is_refused(self, make: Make, tmp_path: Path) -> None:
-        quiet_trainer(max_steps=1, callbacks=[every_step(tmp_path)]).fit(Probe(), make())
+        quiet_trainer(max_steps=1, callbacks=[every_step(tmp_path / "run")]).fit(Probe(), make())
         for name, value in {"seed": 99, "shuffle": False, "replacement": True}.items():
             with pytest.raises(ConfigError, match=name):
-                quiet_trainer(max_steps=2).fit(Probe(), make(**{name: value}), ckpt_path=tmp_path / "1.ckpt")
+                quiet_trainer(max_steps=2).fit(Probe(), make(**{name: value}), ckpt_path=tmp_path / "run/1.ckpt")
 
     def test_a_checkpoint_loads_weights_only_and_rebuilds_the_module(
         self, make: Make, given: dict[str, Any], tmp_path: Path
     ) -> None:
-        quiet_trainer(max_steps=2, callbacks=[every_step(tmp_path)]).fit(probe := Probe(), make())
-        saved = torch.load(tmp_path / "1.ckpt", weights_only=True)[DataModule.CHECKPOINT_HYPER_PARAMS_KEY]
+        quiet_trainer(max_steps=2, callbacks=[every_step(tmp_path / "run")]).fit(probe := Probe(), make())
+        saved = torch.load(tmp_path / "run/1.ckpt", weights_only=True)[DataModule.CHECKPOINT_HYPER_PARAMS_KEY]
         unsaved = {name: value for name, value in given.items() if name not in saved}
-        data = self.module.load_from_checkpoint(tmp_path / "1.ckpt", **unsaved)
+        data = self.module.load_from_checkpoint(tmp_path / "run/1.ckpt", **unsaved)
         assert "batch_size" in saved and digest(next(iter(data.train_dataloader()))) == probe.trained[1]
 
     def test_the_trainers_debugging_flags(self, make: Make) -> None:
@@ -121,12 +140,16 @@ class DataModuleContract:
 
     def test_two_ranks_share_the_steps_of_one_process(self, make: Make, tmp_path: Path) -> None:
         (data := make(batch_size=BATCH_SIZE // 2)).setup()
-        first, second = on_two_ranks(partial(fit_and_validate_as_rank, data, tmp_path, 3), self.start_method, tmp_path)
+        first, second = on_two_ranks(
+            partial(fit_and_validate_as_rank, data, tmp_path / "run", 3), self.start_method, tmp_path
+        )
         quiet_trainer(max_steps=3, limit_val_batches=0).fit(single := Probe(), make())
         assert [sorted(a + b) for a, b in zip(first[0], second[0], strict=True)] == list(
             map(sorted, single.trained_ids)
         )
-        quiet_trainer(max_steps=3, limit_val_batches=0).fit(resumed := Probe(), make(), ckpt_path=tmp_path / "1.ckpt")
+        quiet_trainer(max_steps=3, limit_val_batches=0).fit(
+            resumed := Probe(), make(), ckpt_path=tmp_path / "run/1.ckpt"
+        )
         assert resumed.trained == single.trained[1:]
         [metrics] = quiet_trainer().validate(single, make(), verbose=False)
         assert sorted(first[1] + second[1]) == sorted(single.evaluated_ids)

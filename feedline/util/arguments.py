@@ -1,9 +1,8 @@
-"""Checks on constructor arguments, and their plain form for checkpoints."""
+"""Checks on constructor arguments."""
 
 import os
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Collection
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,6 @@ import numpy as np
 import torch
 
 from feedline.errors import ConfigError
-
-_LONGEST_LIST = 4096  # a longer one is data, not a setting
 
 
 def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
@@ -74,40 +71,3 @@ def as_path(source: Any) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"A source must be a path, but is {source!r}.")
     return Path(os.path.expanduser(source)).absolute()
-
-
-def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Empty if the settings that both have are equal."""
-    changed = [name for name in now if name in before and before[name] != now[name]]
-    return "; ".join(f"{name} was {before[name]!r} and is now {now[name]!r}" for name in changed)
-
-
-def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that a weights-only checkpoint can hold. The others are left out."""
-    plain = {}
-    for name, value in arguments.items():
-        try:
-            plain[name] = _plain(value)
-        except TypeError:
-            continue
-    return plain
-
-
-def _plain(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if (
-        isinstance(value, np.generic | np.ndarray | torch.Tensor)
-        and value.ndim < 2
-        and sum(value.shape) <= _LONGEST_LIST
-    ):
-        return _plain(value.tolist())
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if is_dataclass(value) and not isinstance(value, type) and not callable(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:
-        return [_plain(item) for item in value]
-    raise TypeError(f"{type(value)} has no plain form")

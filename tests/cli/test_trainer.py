@@ -61,6 +61,7 @@ def test_a_resume_restores_a_random_seed_and_ends_on_the_same_weights(cifar):
     torch.testing.assert_close(fit("whole"), fit("resumed", "--ckpt_path=whole/step=4.ckpt"), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:There is no --ckpt_path")
 def test_a_model_in_the_working_folder_with_named_sets(cifar, tmp_path, capsys):
     Path("my_own_model.py").write_text("from support.training import Recorder\nclass Mine(Recorder): pass\n")
     path = tmp_path / "cifar10_test_lmdb"

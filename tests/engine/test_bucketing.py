@@ -4,15 +4,26 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline.sampling.bucketing import BucketedOrder, budgeted_batches
+from feedline.sampling import make_sampler
+from feedline.sampling.batchers import FixedBatcher
+from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, budgeted_batches
+from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
+from feedline.sampling.samplers import Sampler
 
 lengths = st.lists(st.integers(1, 60), min_size=6, max_size=50).map(np.array)
 
 
-def order(lengths, ranks=(0, 1), budget=None, **options):
-    defaults = {"batch_size": 2, "seed": 0, "shuffle": True, "replacement": False, "drop_last": False}
-    return BucketedOrder(size=len(lengths), lengths=lengths, budget=budget, ranks=Ranks(*ranks), **defaults | options)
+def order(lengths, ranks=(0, 1), budget=None, batch_size=2, seed=0, shuffle=True, drop_last=False, sampler=None):
+    kind, size = (
+        (BudgetBatcher, {"budget": budget})
+        if budget
+        else (BucketBatcher, {"fixed": FixedBatcher(batch_size, drop_last)})
+    )
+    sampler = sampler or make_sampler(len(lengths), shuffle=shuffle, replacement=False)
+    return TrainingOrder(
+        sampler=sampler, batcher=kind(lengths=lengths, shuffle=shuffle, **size), seed=seed, ranks=Ranks(*ranks)
+    )
 
 
 def batches(order, count, position=0):
@@ -46,3 +57,12 @@ def test_the_budget_counts_padding():
     assert sorted(map(sorted, batches(order(seconds, budget=50), 2))) == [[0, 1, 3, 4, 5], [2]]
     assert list(map(list, budgeted_batches(seconds, 50, Ranks()))) == [[0, 1], [2, 3], [4, 5]]
     assert list(map(len, batches(order(np.full(20, 10), budget=100), 2))) == [10, 10]
+
+
+def test_buckets_hold_what_the_sampler_picks():
+    class EvenOnly(Sampler):
+        def pick(self, draws):
+            return draws.slots // 2 * 2
+
+    steps = batches(order(np.array([90, 1, 10, 1, 50, 1]), sampler=EvenOnly(6)), 3)
+    assert sorted(steps) == [[0, 0], [2, 2], [4, 4]]

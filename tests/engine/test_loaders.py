@@ -3,15 +3,19 @@ import pickle
 import random
 import signal
 import time
+import warnings
+import weakref
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch import Callback, LightningModule, seed_everything
 
 from feedline import ConfigError
+from feedline.datamodules import LMDBDataModule
 from feedline.kernels.memory import MemoryPool
+from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
 from feedline.util.threads import map_on_threads
 from support.training import Recorder, builder_threads
@@ -87,8 +91,8 @@ def test_no_global_generator_is_touched(module):
 def test_evaluation_is_in_stored_order_and_never_transformed(module, database):
     loader = module(val=database, transform=add_noise, eval_batch_size=10).val_dataloader()
     next(iter(loader))
-    plain = module(pad=0, mirror=False, shuffle=False, batch_size=10).train_dataloader()
-    assert contents(loader) == contents(plain)
+    unchanged = module(pad=0, mirror=False, shuffle=False, batch_size=10).train_dataloader()
+    assert contents(loader) == contents(unchanged)
     assert len(loader) == 3
 
 
@@ -181,3 +185,35 @@ def test_an_error_on_a_builder_thread_reaches_fit(module):
     with pytest.raises(LookupError, match="from the builder"):
         quiet_trainer(max_epochs=1).fit(Recorder(), module(num_workers=2, transform=fail))
     assert not builder_threads()
+
+
+@pytest.mark.parametrize("role", ["train", "val"])
+def test_a_loader_does_not_reach_back_into_its_module(module, role):
+    data, twin = (module(val_fraction=0.5, as_tuple=["index", "image"], resident=True) for _ in range(2))
+    loader, watched = getattr(data, f"{role}_dataloader")(), weakref.ref(data)
+    del data
+    assert watched() is None
+    assert plain(list(loader)) == plain(list(getattr(twin, f"{role}_dataloader")()))
+
+
+def test_a_subclass_still_decides_the_workers_and_the_batches_form(database):
+    class Own(LMDBDataModule):
+        def make_workers(self, build):
+            return super().make_workers(lambda job: build(job) | {"built": True})
+
+        def deliver(self, batch, *, training=False):
+            return super().deliver(batch, training=training) | {"training": training}
+
+    batch = next(iter(Own(train=database).train_dataloader()))
+    assert batch["built"] and batch["training"]
+
+
+@pytest.mark.parametrize("has_step", [True, False])
+def test_a_fit_with_no_validation_set_is_as_quiet_as_in_plain_lightning(module, has_step):
+    class NoStep(Recorder):
+        validation_step = LightningModule.validation_step
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".*(val_dataloader|Total length)")
+        quiet_trainer(max_steps=1).fit(Recorder() if has_step else NoStep(), module())
+    assert [str(each.message)[:30] for each in caught] == ["You defined a `validation_step"] * has_step

@@ -8,15 +8,17 @@ from hypothesis import strategies as st
 
 from feedline import ConfigError, Draws
 from feedline.draws import pick_subset
-from feedline.sampling.order import TrainingOrder, evaluation_batches
+from feedline.sampling import make_sampler
+from feedline.sampling.batchers import FixedBatcher, evaluation_batches
+from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 
 seeds = st.integers(-(2**63), 2**64)
 
 
-def order(size, batch_size, ranks=(0, 1), **options):
-    defaults = {"seed": 0, "shuffle": True, "replacement": False, "drop_last": False}
-    return TrainingOrder(size=size, batch_size=batch_size, ranks=Ranks(*ranks), **defaults | options)
+def order(size, batch_size, ranks=(0, 1), seed=0, replacement=False, drop_last=False):
+    sampler = make_sampler(size, shuffle=True, replacement=replacement)
+    return TrainingOrder(sampler=sampler, batcher=FixedBatcher(batch_size, drop_last), seed=seed, ranks=Ranks(*ranks))
 
 
 def samples(order, count, position=0):
@@ -66,6 +68,7 @@ def test_the_streams_that_stored_checkpoints_count_in_never_change():
     assert draws.with_replacement(1000).tolist() == [221, 78, 874, 434, 289, 741]
     assert draws.uniform(2)[5].tolist() == [0.3321348979310238, 0.0033945505625398997]
     assert draws.seeds()[5] == 2470630147335355277
+    assert draws.child("crop").seeds()[5] == 5434258425381832854
     assert pick_subset(1000, 4, 7).tolist() == [76, 323, 612, 905]
 
 
@@ -95,7 +98,7 @@ def test_drop_last_drops_other_samples_each_pass():
     assert {len(step) for step in steps} == {4}
     assert {index for step in steps for index, _ in step} == set(range(11))
     with pytest.raises(ConfigError, match="drop_last=True leaves no batch"):
-        order(3, 4, drop_last=True)
+        order(3, 4, drop_last=True).steps_left_in_pass(0)
 
 
 def test_replacement_misses_the_expected_share():
@@ -110,3 +113,17 @@ def test_evaluation_visits_each_sample_once(size, batch_size, world_size):
     ]
     assert sorted(index for batch in batches for index in batch) == list(range(size))
     assert all(0 < len(batch) <= batch_size for batch in batches)
+
+
+def test_children_are_independent_of_their_parent_and_of_each_other():
+    draws = Draws(3, 1, np.arange(50_000))
+    family = [draws, draws.child("crop"), draws.child("noise"), draws.child("crop").child("noise")]
+    family += [draws.child("noise").child("crop"), Draws(4, 1, draws.slots).child("crop"), draws.child("")]
+    values = np.hstack([each.uniform(2) for each in family])
+    assert abs(np.corrcoef(values.T) - np.eye(14)).max() < 0.02
+
+
+@given(seeds, st.integers(0, 99), st.text(max_size=9), st.lists(st.integers(0, 99), min_size=1, max_size=9))
+def test_a_childs_values_depend_on_the_sample_and_not_on_its_batch(seed, pass_number, name, slots):
+    whole = Draws(seed, pass_number, np.arange(100)).child(name).uniform(2)
+    assert Draws(seed, pass_number, np.array(slots)).child(name).uniform(2).tolist() == whole[slots].tolist()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from feedline import ConfigError, DataError
+from feedline.storage.folder import local_entry
 from feedline.storage.packs import open_pack
 
 
@@ -28,7 +29,7 @@ def pack(source, options=None, pause=lambda: None, cache="cache"):
             yield DataError("negative") if count < 0 else {"ones": np.full((count, 2), count, np.int16)}
             pause()
 
-    return open_pack("test", [source], options, parse, size=4, cache_dir=source.parent / cache)
+    return open_pack("test", [local_entry(source)], options, parse, size=4, cache_dir=source.parent / cache)
 
 
 def contents(opened):

@@ -88,10 +88,32 @@ def test_an_unset_seed_is_restored(module, stopped):
     assert resumed.seen == unbroken.seen[2:]
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint was trained on other batches")
 @pytest.mark.parametrize("change", [{"seed": 9}, {"shuffle": False}, {"replacement": True}, {"val_fraction": 0.2}])
 def test_resuming_in_another_stream_is_refused_by_name(module, stopped, change):
     with pytest.raises(ConfigError, match=f"{next(iter(change))} was"):
         quiet_trainer(max_steps=8).fit(Recorder(), module(**change), ckpt_path=stopped)
+
+
+@pytest.mark.parametrize("change", [{"shuffle": False}, {"replacement": True}, {"overfit": [1]}], ids=str)
+def test_a_setting_that_a_checkpoint_lacks_counts_as_its_default(module, stopped, change):
+    [name], state = change, torch.load(stopped, weights_only=True)["LMDBDataModule"]
+    del state["stream"][name]
+    (unchanged := module()).load_state_dict(state)
+    assert len(list(unchanged.train_dataloader())) == 4
+    (changed := module(**change)).load_state_dict(state)
+    with pytest.raises(ConfigError, match=f"{name} was .* and is now"):
+        list(changed.train_dataloader())
+
+
+def test_bucketing_cannot_be_switched_on_or_off_in_a_run(tmp_path):
+    folder = clips(tmp_path / "clips", 4)
+    for bucket in (True, False):
+        before, now = (SequenceDataModule(train=folder, batch_size=2, bucket=each) for each in (bucket, not bucket))
+        next(iter(before.train_dataloader()))
+        now.load_state_dict(before.state_dict())
+        with pytest.raises(ConfigError, match="bucketing was"):
+            list(now.train_dataloader())
 
 
 def test_data_may_move_but_not_change(module, stopped, tmp_path):

@@ -20,8 +20,8 @@ from support.lmdbs import random_images, write_datums
 
 def test_state_saved_at_an_epochs_end_comes_back_the_same(tmp_path):
     options = {"train": write_datums(tmp_path / "lmdb", random_images(8)), "batch_size": 4}
-    quiet_trainer(max_epochs=1, callbacks=[every_step(tmp_path)]).fit(Probe(), LMDBDataModule(**options))
-    saved = torch.load(tmp_path / "2.ckpt")["LMDBDataModule"]
+    quiet_trainer(max_epochs=1, callbacks=[every_step(tmp_path / "run")]).fit(Probe(), LMDBDataModule(**options))
+    saved = torch.load(tmp_path / "run/2.ckpt")["LMDBDataModule"]
     (data := LMDBDataModule(**options)).load_state_dict(copy.deepcopy(saved))
     assert data.state_dict() == saved and len(list(data.train_dataloader())) == 2
 
@@ -47,9 +47,33 @@ def private_growth(path):
 
 
 @pytest.mark.slow
-def test_workers_share_one_index(tmp_path):
+def test_more_threads_take_little_more_memory(tmp_path):
     _, one, many = children.results(private_growth, write_datums(tmp_path / "lmdb", random_images(50_000, (1, 2, 2))))
-    assert many - one < 16 * 1e6  # a copy of the index for each worker would take 2.4 MB
+    assert many - one < 16 * 1e6
+
+
+def forked_growth(path):
+    class Watched(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, _):
+            before = psutil.Process().memory_full_info().uss
+            for index in range(0, len(samples), 16):
+                samples.dataset.records.keys[index]
+            return psutil.Process().memory_full_info().uss - before
+
+    samples = LMDBDataModule(train=path).dataset("train")
+    yield torch.cat(
+        list(torch.utils.data.DataLoader(Watched(), num_workers=2, multiprocessing_context="fork"))
+    ).tolist()
+
+
+@pytest.mark.slow
+def test_forked_workers_share_one_index(tmp_path):
+    path = write_datums(tmp_path / "lmdb", random_images(200_000, (1, 1, 1)))
+    [growths] = children.results(forked_growth, path)
+    assert max(growths) < 2e6  # counting references to a list of keys would copy its 10 MB into each
 
 
 def scenes_with_empty_sets():
@@ -58,6 +82,7 @@ def scenes_with_empty_sets():
     return counts, (torch.ones(12, 10) * owners[:, None], owners, torch.ones(1, 10), [5], [0, 1] * 3)
 
 
+@pytest.mark.filterwarnings("ignore:Trying to infer the `batch_size`")  # which is what this tests
 def test_lightning_weights_an_epochs_mean_by_samples_and_not_by_objects():
     class Counter(LightningModule):
         def validation_step(self, batch, batch_idx):

@@ -2,14 +2,18 @@
 
 import gzip
 import io
+import itertools
 import os
 import pickle
 import re
 import resource
 import struct
+import sys
+import traceback
 import warnings
 import zipfile
 import zlib
+from functools import partial
 
 import blosc
 import numpy as np
@@ -17,7 +21,7 @@ import psutil
 import pytest
 import torch
 
-from feedline import DataError
+from feedline import DataError, StorageError
 from feedline.testing import plain
 from support import children, specimens
 from support.episodes import episode_items
@@ -29,6 +33,8 @@ COUNT = int(os.environ.get("FEEDLINE_MUTATIONS", 48))
 UNCOUNTED = ("raw features", "name list", "label table", "protocol", "obj", "xyz", "configuration list")
 # A cut within the last number, or in what follows the data, cannot be seen.
 OPEN_ENDED = ("off", "ASCII ply", "pcd", "sectioned scenes")
+READERS = re.compile(r"feedline\.(codecs|layouts|datamodules\.\w+\.(?!datamodule|dataset|kernel|geometry))")
+CALLBACKS = ("_Bytes.seek", "GridFile._open", "parsing")  # called from C, or resumed as generators
 
 
 def mutated(content, number):
@@ -62,7 +68,9 @@ def read_all(kind, arguments):
     try:
         return "data", plain(list(kind(**arguments, num_workers=0).train_dataloader()))
     except DataError as error:
-        return "out of memory" if isinstance(error.__cause__, MemoryError) else "refused", str(error)
+        if isinstance(error.__cause__, MemoryError):
+            return "out of memory", str(error)
+        return "failed to read" if isinstance(error, StorageError) else "refused", str(error)
     except Exception as error:
         return "crashed", repr(error)[:300]
 
@@ -90,6 +98,47 @@ def test_damaged_files(name):
     outcomes = children.results(try_mutations, name)
     assert [each for each in outcomes if each[1] not in ("data", "refused", "out of memory")] == []
     assert len(outcomes) == COUNT and any(outcome == "refused" for _, outcome, _ in outcomes)
+
+
+def plant_bugs(name):
+    """Makes each function of ours that reads this specimen fail in turn, as a bug in it would."""
+    warnings.simplefilter("ignore")
+    _, kind, arguments = SPECIMENS[name]()
+    called, runs = {}, itertools.count()
+
+    def read(watch):
+        sys.settrace(watch)
+        try:
+            return read_all(kind, arguments | {"cache_dir": f"cache{next(runs)}", "on_error": "skip"})
+        finally:
+            sys.settrace(None)
+
+    def note(frame, *_):
+        module = frame.f_globals.get("__name__", "")
+        if READERS.match(module) and not frame.f_code.co_name.startswith("<") and not called_by_a_parser(frame):
+            called[frame.f_code] = f"{module}.{frame.f_code.co_qualname}"
+
+    def fail_in(code, error, frame, *_):
+        if frame.f_code is code and not called_by_a_parser(frame):
+            raise error("planted")
+
+    read_all(kind, arguments)  # so that imports and compiling are done
+    assert read(note)[0] == "data"
+    for (code, function), error in zip(called.items(), itertools.cycle([ValueError, TypeError, RuntimeError])):
+        yield function, *read(partial(fail_in, code, error))
+
+
+def called_by_a_parser(frame):
+    """A pickle or msgpack value chooses the arguments of our hooks, so what those raise is damage."""
+    stack = (each.f_code.co_qualname for each, _ in traceback.walk_stack(frame.f_back))
+    return not {"load_allowed", "decode_msgpack"}.isdisjoint(stack) or frame.f_code.co_qualname in CALLBACKS
+
+
+@pytest.mark.parametrize("name", SPECIMENS)
+def test_a_bug_in_a_reader_is_not_taken_for_damage(name):
+    outcomes = children.results(plant_bugs, name)
+    assert len(outcomes) > 5
+    assert [each for each in outcomes if each[1] != "crashed" or "planted" not in each[2]] == []
 
 
 def try_bomb(name):

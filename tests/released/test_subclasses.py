@@ -17,7 +17,7 @@ from support.chains import SetDataModule
 
 DATA = Path(__file__).parent / "v1/data"
 NAMES = [
-    pytest.param("classes", marks=pytest.mark.xfail(reason="taken for ours")),
+    "classes",
     "subset",
     "fold",
     "weights",
@@ -99,6 +99,18 @@ def test_the_command_line_gives_the_argument_to_the_subclass(name, monkeypatch):
     monkeypatch.setattr(sys, "path", [os.getcwd(), *sys.path])
     model = ["--model=feedline.testing.probe.Probe", "--trainer.max_steps=1", "--trainer.logger=false"]
     data = [f"--data=own_{name}.Argument", f"--data.{name}=3", f"--data.train={DATA / 'raw'}"]
-    assert main(["fit", *model, *data, "--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]) == 0
+    assert (
+        main(
+            [
+                "fit",
+                *model,
+                *data,
+                "--seed_everything=0",
+                "--trainer.accelerator=cpu",
+                "--trainer.enable_progress_bar=false",
+            ]
+        )
+        == 0
+    )
     saved = torch.load(next(Path().glob("checkpoints/*.ckpt")), weights_only=True)
     assert saved[DataModule.CHECKPOINT_HYPER_PARAMS_KEY][name] == 3

@@ -137,6 +137,7 @@ def test_a_sample_over_the_budget_is_alone_with_one_warning(vocoder):
     assert len(caught) == 1 and len(batches) == 2 * len(data.train_dataloader()) == 8
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint was trained on other batches")
 def test_checkpoints_rebuild_the_module_and_refuse_other_buckets(vocoder, tmp_path):
     logger, model = MemoryLogger(), Listener()
     trainer = quiet_trainer(max_steps=1, callbacks=[SummarizeEvery(1)], logger=logger)

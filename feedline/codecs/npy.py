@@ -1,0 +1,56 @@
+"""NumPy's `.npy` and `.npz`. Nothing is unpickled, and nothing is allocated for a shape that the bytes cannot fill."""
+
+import io
+import math
+import zipfile
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.codecs.guard import MOST_DECODED_BYTES, Encoded, parsing
+from feedline.errors import DecodeError
+
+MOST_HEADER_BYTES = 2**14
+"""NumPy refuses a header of more than 10,000."""
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    offset: int
+    """Where the values start."""
+
+
+def decode_header(content: Encoded) -> Header:
+    stream = io.BytesIO(content[:MOST_HEADER_BYTES])
+    with parsing("it is no NumPy array, or its header is damaged"):
+        first_version = np.lib.format.read_magic(stream) == (1, 0)
+        fields = (np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0)(stream)
+    if min(fields[0], default=0) < 0:
+        raise DecodeError(f"its header gives the shape {fields[0]}")
+    return Header(*fields, stream.tell())
+
+
+def decode_npy(content: Encoded) -> np.ndarray:
+    """A read-only view of `content`."""
+    shape, fortran, dtype, offset = decode_header(content)
+    if dtype.hasobject:
+        raise DecodeError("it holds Python objects, where numbers are expected")
+    if (size := offset + math.prod(shape) * dtype.itemsize) > len(content):
+        raise DecodeError(f"it is cut short: {dtype} {shape} takes {size:,} bytes, and it has {len(content):,}")
+    with parsing(f"its header gives the shape {shape}"):
+        return np.ndarray(shape, dtype, content, offset, order="F" if fortran else "C")
+
+
+def decode_npz(content: Encoded, keys: Iterable[str]) -> dict[str, np.ndarray]:
+    """Those of `keys` that the archive has."""
+    with parsing("it is no readable .npz archive"):
+        archive = zipfile.ZipFile(io.BytesIO(content))
+    members = {key: archive.getinfo(f"{key}.npy") for key in keys if f"{key}.npy" in archive.namelist()}
+    if sum(member.file_size for member in members.values()) > MOST_DECODED_BYTES:
+        raise DecodeError(f"it unpacks to more than the limit of {MOST_DECODED_BYTES:,} bytes")
+    with parsing("it is a damaged .npz archive"):
+        unpacked = {key: archive.open(member).read(member.file_size) for key, member in members.items()}
+    return {key: decode_npy(member) for key, member in unpacked.items()}

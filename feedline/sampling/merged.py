@@ -1,0 +1,34 @@
+"""The sampler that fills each place with one sample of every corpus."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from feedline.draws import Draws, seed_for_rank
+from feedline.sampling.samplers import Sampler
+
+
+@dataclass(frozen=True)
+class Merged(Sampler):
+    """Counts in the smallest corpus. The others run on through their own passes, so all their samples come up."""
+
+    corpora: tuple[Sampler, ...]
+    """Their samples are numbered end to end."""
+
+    @classmethod
+    def of(cls, corpora: Sequence[Sampler]) -> "Merged":
+        return cls(min(corpus.size for corpus in corpora), tuple(corpora))
+
+    def pick(self, draws: Draws) -> np.ndarray:
+        picks, start = [], 0
+        for number, corpus in enumerate(self.corpora):
+            passes, places = np.divmod(draws.pass_number * self.size + draws.slots, corpus.size)
+            for pass_number in np.unique(passes).tolist():
+                own = Draws(seed_for_rank(draws.seed, number), pass_number, places[passes == pass_number])
+                picks.append(start + corpus.pick(own))
+            start += corpus.size
+        return np.concatenate(picks)
+
+    def draws_of_picks(self, draws: Draws) -> Draws:
+        return replace(draws, slots=np.concatenate([draws.slots + n * self.size for n in range(len(self.corpora))]))

@@ -1,0 +1,74 @@
+"""The endless training stream, and how far it has come."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from feedline.errors import ConfigError
+from feedline.sampling.order import TrainingOrder
+from feedline.sampling.ranks import Ranks
+from feedline.util.hparams import describe_changes
+from feedline.util.versions import check_version
+
+STATE_VERSION = 1
+
+STREAM_DEFAULTS: dict[str, Any] = {"shuffle": True, "replacement": False, "mode": "concatenate"}
+"""What a setting counts as in a checkpoint that lacks it. Any that is not listed counts as None."""
+
+
+@dataclass
+class Cursor:
+    """All that a checkpoint needs to continue the stream."""
+
+    position: int = 0
+    """The job's samples handed out so far. Batches built ahead do not count."""
+
+    epoch_start: int = 0
+    """Where the next plain `for` loop starts."""
+
+    stream: dict[str, Any] | None = None
+    """The seed, data and order that the position counts in. None until a batch is asked for."""
+
+    def seed(self, given: int | None) -> int:
+        """The given seed, else that of the run so far, else the one from `seed_everything`, else 0."""
+        if given is not None:
+            return given
+        return (self.stream or {}).get("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
+
+    def enter(self, stream: dict[str, Any]) -> None:
+        """Refuse to continue in another stream, where the position would mean other samples."""
+        if self.position and self.stream:
+            defaults = {name: STREAM_DEFAULTS.get(name) for name in (*stream, *self.stream)}
+            if changes := describe_changes(defaults | self.stream, defaults | stream):
+                raise ConfigError(
+                    f"Training cannot continue where it stopped: {changes}. Use the earlier data and settings, "
+                    "or start a new run from the weights alone, with the model's load_from_checkpoint."
+                )
+        self.stream = stream
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "position": self.position, "stream": dict(self.stream or {})}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_version("The checkpoint's data state", state, STATE_VERSION)
+        self.position = self.epoch_start = state["position"]
+        self.stream = dict(state["stream"]) or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stream:
+    """What a training loader follows."""
+
+    order: TrainingOrder
+    settings: dict[str, Any]
+    """What a position counts in."""
+    cursor: Cursor
+    given_seed: int | None
+
+    def order_now(self, ranks: Ranks) -> TrainingOrder:
+        """After a loader is made, a checkpoint may still restore the seed, and ranks may still join."""
+        return replace(self.order, seed=self.cursor.seed(self.given_seed), ranks=ranks)
+
+    def enter(self, order: TrainingOrder) -> None:
+        self.cursor.enter(self.settings | order.describe())

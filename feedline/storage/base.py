@@ -1,0 +1,122 @@
+"""What a container implements: bytes under keys."""
+
+import io
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property, partial
+from os import fsdecode
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from feedline.storage.failures import retried
+
+Buffer = bytes | memoryview
+Kind = Literal["file", "folder"]
+FILE: Kind = "file"
+FOLDER: Kind = "folder"
+
+
+class Storage(ABC):
+    """Bytes under keys. A `/` in a key parts folders, as in a path.
+
+    A container writes `keys` and `get`, and overrides any other method that it can do more cheaply. It must
+    pickle and serve several threads at once. It lets an `OSError` through, which callers retry and report as a
+    `StorageError`, and raises `DecodeError` for a damaged value.
+    """
+
+    mapped = False
+    """Whether the buffers from `get` lie in a memory map, so that their addresses hold while this object lives."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def recognises(cls, path: Path) -> bool:
+        """Whether the file or folder at this path is a container of this kind."""
+        return False
+
+    @classmethod
+    def at(cls, path: Path) -> "Storage":
+        return cls(path)
+
+    @abstractmethod
+    def keys(self) -> Iterable[bytes]:
+        """All keys, in an order that does not change."""
+
+    @abstractmethod
+    def get(self, key: bytes) -> Buffer | None:
+        """The value, or None if there is no such key."""
+
+    def get_many(self, keys: Sequence[bytes]) -> list[Buffer | None]:
+        return list(map(self.get, keys))
+
+    def read(self, key: bytes) -> Buffer | None:
+        """`get` for callers: a failure is retried, and then raised as a `StorageError`."""
+        return retried(self.path, partial(self.get, key))
+
+    def open(self, key: bytes) -> BinaryIO:
+        """The value as a seekable stream."""
+        if (value := self.get(key)) is None:
+            raise FileNotFoundError
+        return io.BytesIO(value)
+
+    def size(self, key: bytes) -> int:
+        """The value's bytes. A container that compresses must tell this without unpacking, or limits come too late."""
+        return len(self.get(key) or b"")
+
+    def stamp(self, key: bytes) -> list[Any]:
+        """JSON values that change whenever the value does."""
+        status = self.path.stat()
+        return [status.st_size, status.st_mtime_ns]
+
+    def kind(self, key: bytes) -> Kind | None:
+        """None if there is nothing under the key."""
+        folder, _, name = key.rpartition(b"/")
+        return self.listing(folder).get(name) if key else FOLDER
+
+    def listing(self, folder: bytes) -> dict[bytes, Kind | None]:
+        """The names directly inside a folder. A link has None, as only `kind` follows it."""
+        return self._listings.get(folder, {})
+
+    def identity(self, key: bytes) -> Hashable:
+        """Equal for two keys that lead to the same place."""
+        return self.path, key
+
+    def enclosing(self, folder: bytes) -> set[Hashable]:
+        """The identities of the folders above this one that a link could lead to."""
+        return set()
+
+    def describe(self, key: bytes) -> str:
+        """What messages call the value."""
+        return f"{fsdecode(key)} of {self.path}" if key else str(self.path)
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise `StorageError` if buffers that were handed out may no longer be read."""
+
+    @cached_property
+    def _listings(self) -> dict[bytes, dict[bytes, Kind | None]]:
+        listings: dict[bytes, dict[bytes, Kind | None]] = {}
+        for key in self.keys():
+            kind = FILE
+            while key:
+                key, _, name = key.rpartition(b"/")
+                listings.setdefault(key, {})[name], kind = kind, FOLDER
+        return listings
+
+
+class KeyList:
+    """Many keys in two flat buffers, which forked workers share without copying them."""
+
+    def __init__(self, keys: Iterable[bytes]) -> None:
+        self.joined = bytearray()
+        self._bounds = array("q", [0])
+        for key in keys:
+            self.joined += key
+            self._bounds.append(len(self.joined))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return bytes(self.joined[self._bounds[index] : self._bounds[index + 1]])

@@ -1,0 +1,213 @@
+"""The files and folders of any storage, as layouts walk them and readers read them."""
+
+import errno
+import io
+import os
+import posixpath
+import unicodedata
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from feedline.errors import DataError
+from feedline.storage.base import FILE, FOLDER, Buffer, Kind, Storage
+from feedline.storage.failures import reading, retried
+
+Result = TypeVar("Result")
+
+MOST_FILE_BYTES = 2**31
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A place in a storage, and what was there when it was looked up.
+
+    An entry that was absent then raises `DataError` when read. One that was there and has gone since raises
+    `StorageError`, as does every other failure.
+    """
+
+    storage: Storage
+    key: str
+    kind: Kind | None
+
+    @classmethod
+    def find(cls, storage: Storage, key: str) -> "Entry":
+        return cls(storage, key, cls(storage, key, None)._ask(storage.kind))
+
+    def __str__(self) -> str:
+        return self.storage.describe(_encoded(self.key))
+
+    def __truediv__(self, name: str) -> "Entry":
+        """The entry of that name inside, with its accents composed or not: macOS stores them apart."""
+        spellings = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
+        keys = [posixpath.join(self.key, spelling) for spelling in spellings]
+        found = (Entry.find(self.storage, key) for key in keys)
+        return next((entry for entry in found if entry.exists), Entry(self.storage, keys[0], None))
+
+    @property
+    def exists(self) -> bool:
+        return self.kind is not None
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind == FILE
+
+    @property
+    def is_folder(self) -> bool:
+        return self.kind == FOLDER
+
+    @property
+    def path(self) -> Path:
+        """For taking names apart. It leads to a file only where the storage is a local folder."""
+        return self.storage.path / self.key
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.key) or self.storage.path.name
+
+    @property
+    def suffix(self) -> str:
+        """In lower case."""
+        return posixpath.splitext(self.name)[1].lower()
+
+    def name_below(self, folder: "Entry") -> str:
+        return self.key.removeprefix(posixpath.join(folder.key, ""))
+
+    def identity(self) -> Hashable:
+        return self._ask(self.storage.identity)
+
+    # Folders
+
+    def names(self) -> list[str]:
+        """The visible names directly inside, sorted."""
+        return list(self._listing())
+
+    def children(self) -> Iterator["Entry"]:
+        for name, kind in self._listing().items():
+            key = posixpath.join(self.key, name)
+            yield Entry(self.storage, key, kind) if kind else Entry.find(self.storage, key)
+
+    def files(self) -> list["Entry"]:
+        """The visible files at any depth: a folder's own by name, then those of each folder inside it.
+
+        Links are followed. A folder that several lead to is read once, with a warning unless the link is a loop.
+        """
+        files: list[Entry] = []
+        seen: dict[Hashable, Entry] = {}
+        waiting, enclosing = [self], self._ask(self.storage.enclosing)
+        while waiting:
+            folder = waiting.pop()
+            if (place := folder.identity()) in enclosing:
+                raise DataError(
+                    f"{folder} is a link to a folder above {self}, and would bring in all that lies beside it. "
+                    "Remove the link."
+                )
+            if (first := seen.setdefault(place, folder)) is folder:
+                children = list(folder.children())
+                files += [child for child in children if not child.is_folder]
+                waiting += [child for child in reversed(children) if child.is_folder]
+            elif not folder.key.startswith(posixpath.join(first.key, "")):
+                warnings.warn(
+                    f"{folder} and {first} are one folder through a link, so its files count once, under "
+                    f"{first.name!r}. Remove the link, or copy the folder to count them twice.",
+                    stacklevel=1,
+                )
+        return files
+
+    # Files
+
+    def read(self, most_bytes: float = MOST_FILE_BYTES) -> Buffer:
+        self._check_readable()
+        with reading(self):
+            return self._ask(partial(self._read_whole, most_bytes))
+
+    def decode(self, codec: Callable[[Buffer], Result], most_bytes: float = MOST_FILE_BYTES) -> Result:
+        with reading(self):
+            return codec(self.read(most_bytes))
+
+    def open(self) -> BinaryIO:
+        """For reading a file from its start, in pieces. A piece that fails is tried again."""
+        self._check_readable()
+        return io.BufferedReader(_Resuming(self))
+
+    def start(self, size: int) -> bytes:
+        """Enough of a file to tell its format by."""
+        with reading(self), self.open() as stream:
+            return stream.read(size)
+
+    def stamp(self) -> list[Any] | None:
+        return self._ask(self.storage.stamp) if self.exists else None
+
+    def _listing(self) -> dict[str, Kind | None]:
+        if not self.is_folder:
+            found = "it is a file" if self.exists else os.strerror(errno.ENOENT)
+            raise DataError(f"Cannot list {self}: {found}. Check the path.")
+        named = ((os.fsdecode(name), kind) for name, kind in self._ask(self.storage.listing).items())
+        return {name: kind for name, kind in sorted(named) if _is_visible(name)}
+
+    def _check_readable(self) -> None:
+        if not self.is_file:
+            raise DataError(f"There is no file at {self}{', but a folder' * self.exists}. Check the path.")
+
+    def _read_whole(self, most_bytes: float, key: bytes) -> Buffer:
+        if (size := self.storage.size(key)) > most_bytes:
+            raise DataError(f"Cannot use {self}: it is larger than the limit of {most_bytes:,} bytes. Split it.")
+        if (content := self.storage.get(key)) is None:
+            raise FileNotFoundError
+        if len(content) < size:
+            raise OSError(errno.EIO, f"only {len(content):,} of its {size:,} bytes arrived")
+        return content
+
+    def _ask(self, question: Callable[[bytes], Result]) -> Result:
+        return retried(self, partial(question, _encoded(self.key)))
+
+
+class _Resuming(io.RawIOBase):
+    """A stream that opens its file again after a failure, and goes on where it was."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._position = entry, 0
+        self._file: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = retried(self._entry, partial(self._read_on, buffer))
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._drop_file()
+        super().close()
+
+    def _read_on(self, buffer: Any) -> int:
+        try:
+            if self._file is None:
+                self._file = self._entry.storage.open(_encoded(self._entry.key))
+                if self._position:
+                    self._file.seek(self._position)
+            return self._file.readinto(buffer)
+        except OSError:
+            self._drop_file()
+            raise
+
+    def _drop_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+def _is_visible(name: str) -> bool:
+    """False for what operating systems and archivers leave among people's files."""
+    return name[:1] not in ("", ".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def _encoded(key: str) -> bytes:
+    try:
+        return os.fsencode(key)
+    except UnicodeEncodeError:  # a name from a list, which no file can have under this locale
+        return key.encode(errors="surrogatepass")

@@ -1,0 +1,60 @@
+"""Constructor arguments in checkpoints: their plain form, and what has changed since."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+_LONGEST_LIST = 4096  # a longer one is data, not a setting
+
+SHARED_NAMES = ("classes",)
+"""Arguments of ours that users' subclasses and models had as their own before, and may still have."""
+
+
+def unset_shared_names(kind: type, arguments: Mapping[str, Any]) -> list[str]:
+    """Those that are None only by our default. Saved, they would pass for values of the user's own argument."""
+    constructors = [vars(each)["__init__"] for each in kind.__mro__[:-1] if "__init__" in vars(each)]
+    theirs = [each for each in constructors if not getattr(each, "__module__", "").startswith("feedline.")]
+    declared = {name for constructor in theirs for name in inspect.signature(constructor).parameters}
+    return [name for name in SHARED_NAMES if name in arguments and arguments[name] is None and name not in declared]
+
+
+def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Empty if the settings that both have are equal."""
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    return "; ".join(f"{name} was {before[name]!r} and is now {now[name]!r}" for name in changed)
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a weights-only checkpoint can hold. The others are left out."""
+    plain = {}
+    for name, value in arguments.items():
+        try:
+            plain[name] = _plain(value)
+        except TypeError:
+            continue
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if (
+        isinstance(value, np.generic | np.ndarray | torch.Tensor)
+        and value.ndim < 2
+        and sum(value.shape) <= _LONGEST_LIST
+    ):
+        return _plain(value.tolist())
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if is_dataclass(value) and not isinstance(value, type) and not callable(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:
+        return [_plain(item) for item in value]
+    raise TypeError(f"{type(value)} has no plain form")
