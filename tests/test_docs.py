@@ -1,18 +1,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from feedline.cli.demo import write_digits
+from support.docs import ROOT, runnable
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def runnable(page):
-    return re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)

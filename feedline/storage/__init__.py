@@ -5,7 +5,7 @@ from typing import Any
 
 from feedline.storage.base import FOLDER, Storage
 from feedline.storage.entries import Entry
-from feedline.storage.failures import retried
+from feedline.storage.failures import reading, retried
 from feedline.storage.folder import local_entry
 from feedline.storage.lmdb_file import LMDBFile
 from feedline.util.arguments import as_path
@@ -22,7 +22,8 @@ def open_container(path: Path) -> Storage | None:
     def first_that_fits() -> Storage | None:
         return next((container.at(path) for container in CONTAINERS if container.recognises(path)), None)
 
-    return retried(path, first_that_fits) if local_entry(path).exists else None
+    with reading(path):
+        return retried(path, first_that_fits) if local_entry(path).exists else None
 
 
 def open_source(source: Any) -> Entry:

@@ -121,8 +121,7 @@ class Entry:
 
     def read(self, most_bytes: float = MOST_FILE_BYTES) -> Buffer:
         self._check_readable()
-        with reading(self):
-            return self._ask(partial(self._read_whole, most_bytes))
+        return self._ask(partial(self._read_whole, most_bytes))
 
     def decode(self, codec: Callable[[Buffer], Result], most_bytes: float = MOST_FILE_BYTES) -> Result:
         with reading(self):
@@ -162,7 +161,8 @@ class Entry:
         return content
 
     def _ask(self, question: Callable[[bytes], Result]) -> Result:
-        return retried(self, partial(question, _encoded(self.key)))
+        with reading(self):
+            return retried(self, partial(question, _encoded(self.key)))
 
 
 class _Resuming(io.RawIOBase):

@@ -1,0 +1,84 @@
+"""The container, codec and sampler of docs/development.md, each registered by its one line."""
+
+import shutil
+import struct
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from feedline import ConfigError, DataError, codecs, sampling, storage
+from feedline.cli import main
+from feedline.datamodules import Feature, LMDBDataModule, SequenceDataModule
+from feedline.testing import plain
+from feedline.testing.probe import Probe, every_step, quiet_trainer
+from support.docs import ROOT, runnable
+from support.lmdbs import datum, random_images, write_datums
+from support.sources import KINDS, write_source
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    exec("\n".join(runnable(ROOT / "docs/development.md")), written := {"__name__": __name__})
+    monkeypatch.setattr(storage, "CONTAINERS", [*storage.CONTAINERS, written["ZipArchive"]])
+    monkeypatch.setitem(codecs.FRAMES, ".htk", written["decode_htk"])
+    monkeypatch.setitem(sampling.SAMPLERS, "rotated", written["Rotated"])
+
+
+def read_all(module, source, **options):
+    return plain(list(module(train=source, **options).train_dataloader()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_container_serves_every_source_of_files(kind, tmp_path):
+    module, _ = write_source(kind, tmp_path / "source")
+    assert read_all(module, shutil.make_archive("source", "zip", tmp_path / "source")) == read_all(
+        module, tmp_path / "source"
+    )
+    (tmp_path / "cut.zip").write_bytes(b"PK")
+    with pytest.raises(DataError, match="cut.zip: a damaged archive"):
+        read_all(module, tmp_path / "cut.zip")
+
+
+@pytest.mark.parametrize("stored_as", ["png", "raw"])
+def test_a_new_container_serves_images_although_its_buffers_do_not_last(stored_as, tmp_path):
+    for number, image in enumerate(images := random_images(9)):
+        if stored_as == "png":
+            Image.fromarray(image.transpose(1, 2, 0)).save(tmp_path / f"{number}.png")
+        else:
+            (tmp_path / str(number)).write_bytes(datum(image))
+    data = LMDBDataModule(train=shutil.make_archive("images", "zip", tmp_path), dtype="uint8")
+    for _ in range(2):
+        served = sorted(image.numpy().tobytes() for image in data.batch("train", range(9))["image"])
+        assert served == sorted(image.tobytes() for image in images)
+
+
+def test_a_new_codec(tmp_path):
+    frames = np.arange(6.0).reshape(3, 2)
+    (tmp_path / "a.htk").write_bytes(content := struct.pack(">IIHH", 3, 100_000, 8, 6) + frames.astype(">f4").tobytes())
+    (tmp_path / "b.htk").write_bytes(content[:-8])
+    options = {"inputs": [Feature(tmp_path, ".htk", dim=2)]}
+    assert SequenceDataModule(train=["a"], **options).batch("train", [0])["input"].tolist() == [frames.tolist()]
+    with pytest.raises(DataError, match="b.htk: it does not hold the 3 frames"):
+        SequenceDataModule(train=["b"], **options).setup()
+
+
+def test_a_new_sampler(tmp_path):
+    options = {"train": write_datums(tmp_path / "lmdb", random_images(20)), "batch_size": 20}
+    quiet_trainer(max_steps=4, callbacks=[every_step("run")]).fit(
+        probe := Probe(), LMDBDataModule(**options, shuffle="rotated")
+    )
+    epochs = np.array(probe.trained_ids)[..., 1]
+    assert (np.diff(epochs) % 20 == 1).all() and len(set(epochs[:, 0])) > 1
+    with pytest.raises(ConfigError, match="shuffle was 'rotated' and is now True"):
+        quiet_trainer(max_steps=4).fit(Probe(), LMDBDataModule(**options), ckpt_path="run/1.ckpt")
+    with pytest.raises(ConfigError, match="shuffle must be one of True, False, 'rotated', but is 'rotate'"):
+        LMDBDataModule(shuffle="rotate")
+    command = [
+        "fit",
+        "--model=feedline.testing.probe.Probe",
+        "--data=LMDBDataModule",
+        f"--data.train={options['train']}",
+    ]
+    command += ["--trainer.fast_dev_run=1", "--trainer.accelerator=cpu", "--seed_everything=0"]
+    assert [main([*command, f"--data.shuffle={value}"]) for value in ("rotated", "false", "rotate")] == [0, 0, 1]
