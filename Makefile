@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-floors test-gpu benchmark
+.PHONY: demo test test-cuda test-slow test-floors test-gpu benchmark
 
 demo: .venv/installed
 	$(BIN)/feedline demo
@@ -11,6 +11,10 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	$(MAKE) test-cuda
+
+test-cuda: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python tests/standin -m pytest -n 2 --dist worksteal -m cuda
 
 test-slow: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow

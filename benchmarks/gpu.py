@@ -13,7 +13,7 @@ from benchmarks import episodes, image_data
 from benchmarks.harness import Pass, compare
 from benchmarks.image_data import MEAN, STD, Records
 from benchmarks.raw_images import BATCH_SIZE, COUNT, PAD, planes, torchvision_records
-from feedline.delivery.transfer import map_tensors
+from feedline.delivery.tensors import map_tensors
 from feedline.sampling.ranks import default_workers
 
 

@@ -19,7 +19,7 @@ from feedline.callbacks import ReplayBuffer, SummarizeEvery
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule, SceneDataModule, SequenceDataModule
 from feedline.datamodules.episodes import generate_episodes
 from feedline.datamodules.scenes import generate_scenes
-from feedline.delivery.transfer import map_tensors
+from feedline.delivery.tensors import map_tensors
 from feedline.examples.automaton import Automaton
 from feedline.examples.classifier import Classifier
 from feedline.examples.policy import PointingPolicy

@@ -6,15 +6,16 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
-from feedline.sampling.ranks import from_all_ranks
+from feedline.sampling.ranks import from_all_ranks, to_first_rank
 from feedline.util.versions import check_version
 
 
-def save_per_rank(trainer: Trainer, state: Any, version: int) -> dict[str, Any]:
+def save_per_rank(trainer: Trainer, state: Any, version: int, *, large: bool = False) -> dict[str, Any]:
     """Only rank 0 writes the checkpoint, so it collects everyone's state."""
     # After an exception the other ranks may never arrive.
     alone = trainer.state.status == TrainerStatus.INTERRUPTED
-    return {"version": version, "ranks": [state] if alone else from_all_ranks(trainer, state)}
+    gather = to_first_rank if large else from_all_ranks
+    return {"version": version, "ranks": [state] if alone else gather(trainer, state)}
 
 
 def load_per_rank(trainer: Trainer, saved: dict[str, Any], version: int, what: str) -> Any:

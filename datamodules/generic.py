@@ -10,7 +10,6 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 from feedline.datamodule import DataModule
 from feedline.dataset import BatchDataset
 from feedline.datasets.sources import ROLES
-from feedline.delivery.delivery import target_device
 from feedline.delivery.processes import start_processes
 from feedline.delivery.workers import Workers
 from feedline.draws import Draws
@@ -36,7 +35,7 @@ class DatasetDataModule(DataModule):
         collate_fn: Joins a list of samples. By default torch's `default_collate`.
         multiprocessing_context: How workers start. By default as on this platform.
         persistent_workers: Keep workers between epochs. They then miss later changes to a dataset.
-        pin_memory: As in `DataLoader`. By default, when batches go to a GPU.
+        pin_memory: As in `DataLoader`. By default, Feedline pins the tensors of batches that go to a GPU.
     """
 
     def __init__(
@@ -59,8 +58,9 @@ class DatasetDataModule(DataModule):
         self._process_options: dict[str, Any] = {
             "multiprocessing_context": one_of("multiprocessing_context", multiprocessing_context, contexts),
             "persistent_workers": persistent_workers,
+            "pin_memory": bool(pin_memory),
         }
-        self._pin_memory = pin_memory
+        self._pins = pin_memory is not False
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -88,9 +88,7 @@ class DatasetDataModule(DataModule):
     def _worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
         if self.workers == 0:
             return super()._worker_factory()
-        on_gpu = target_device(self.device, self.running_trainer).type == "cuda"
-        options = self._process_options | {"pin_memory": on_gpu if self._pin_memory is None else self._pin_memory}
-        return partial(start_processes, self.running, self.workers, options)
+        return partial(start_processes, self.running, self.workers, self._process_options)
 
 
 def _holds_whole_sets(source: list[Any] | tuple[Any, ...]) -> bool:

@@ -106,6 +106,9 @@ def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Ten
         else pad_value
     )
     size = (sum(len(part) for part in parts), max(part.shape[1] for part in parts), *shape[1:])
+    if not parts[0].is_cpu and all(len(part) == 1 for part in parts):  # one kernel, and not one for each sample
+        padding = parts[0].new_full((1, *size[1:]), fill)
+        return torch.cat([piece for part in parts for piece in (part, padding[:, part.shape[1] :])], 1).view(size)
     joined = parts[0].new_full(size, fill)
     for part, place in zip(parts, joined.split_with_sizes([len(part) for part in parts]), strict=True):
         place[:, : part.shape[1]] = part

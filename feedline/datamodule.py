@@ -17,10 +17,11 @@ from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
 from feedline.datasets.splits import Splits
 from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
+from feedline.delivery.device import device_at
 from feedline.delivery.loaders import BatchFormat, EvaluationLoader, Feeder, FitLoader, TrainingLoader
 from feedline.delivery.residency import Residency
 from feedline.delivery.routes import build_batch
-from feedline.delivery.transfer import indexed
+from feedline.delivery.self_check import SelfCheck
 from feedline.delivery.workers import Running, Threads, Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError
@@ -76,6 +77,7 @@ class DataModule(LightningDataModule):
     pad_value: float = 0
     resident: bool | str = False
     """An argument of the sources whose datasets have a `device_builder`."""
+    _pins = True
 
     def __init__(
         self,
@@ -126,7 +128,7 @@ class DataModule(LightningDataModule):
         self.transform = transform
         self.as_tuple = None if as_tuple is None else tuple(as_tuple)
         self.device = optional_device(device)
-        self.residency = Residency()
+        self.residency, self._self_check = Residency(), SelfCheck()
 
         self._splits = Splits(
             sources=self.sources,
@@ -214,7 +216,7 @@ class DataModule(LightningDataModule):
     @property
     def delivery_device(self) -> torch.device:
         """The GPU that batches are for, or else the CPU."""
-        return indexed(target_device(self.device, self.running_trainer))
+        return device_at(target_device(self.device, self.running_trainer)).place
 
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order."""
@@ -309,6 +311,8 @@ class DataModule(LightningDataModule):
         self.residency.release()
 
     def on_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, torch.OutOfMemoryError) and (advice := self.residency.advice()):
+            exception.add_note(advice)
         DataModule.teardown(self)
 
     @property
@@ -387,12 +391,15 @@ class DataModule(LightningDataModule):
             workers=self.workers,
             make_workers=self._if_overridden("make_workers") or self._worker_factory(),
             transform=self.transform if training else None,
-            host_hook=host_hook_of(trainer.lightning_module, self) if trainer and not self.device else None,
+            host_hook=host_hook_of(trainer.lightning_module, self) if trainer else None,
             feeds_buffer=training and self.feeder is not None,
+            pins=self._pins,
+            trainer=trainer,
+            awaits_training=bool(self.fitting_trainer if trainer else self.sources.splits("train")),
         )
         return {
             "dataset": samples,
-            "delivery": Delivery(split, samples, options, self.residency),
+            "delivery": Delivery(split, samples, options, self.residency, self._self_check),
             "format_batch": self._if_overridden("deliver") or BatchFormat(self.as_tuple, self.feeder),
             "running": self.running,
         }

@@ -26,6 +26,10 @@ class MissingExtraError(FeedlineError, ImportError):
     """An optional dependency is not installed."""
 
 
+class DeviceWarning(UserWarning):
+    """A device built other batches than the host, or failed to, so the host builds them from now on."""
+
+
 class DecodeError(ValueError):
     """Bytes are not what their format asks for.
 
@@ -37,3 +41,8 @@ def listed(names: Iterable[str]) -> str:
     """For a message that says what is there."""
     shown = list(islice(names, _MOST_LISTED + 1))
     return (", ".join(shown[:_MOST_LISTED]) or "nothing") + " and more" * (len(shown) > _MOST_LISTED)
+
+
+def amount(size: float) -> str:
+    """A number of bytes, for a message."""
+    return f"{size / 1e6:,.1f} MB" if size >= 5e4 else f"{size:,.0f} bytes"

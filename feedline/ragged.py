@@ -86,7 +86,12 @@ class Ragged:
         return torch.cat([self.batch.to(self.values.dtype)[:, None], self.values], dim=1)
 
     def to(self, *arguments: Any, **keywords: Any) -> "Ragged":
-        """Like `Tensor.to`. A dtype applies to the values only."""
+        """Like `Tensor.to`. A dtype applies to the values only.
+
+        Given only a CUDA device, as by Lightning, it does not wait for the copy, just as Lightning's tensors do not.
+        """
+        if len(arguments) == 1 and isinstance(arguments[0], torch.device) and arguments[0].type == "cuda":
+            keywords.setdefault("non_blocking", True)
         values = self.values.to(*arguments, **keywords)
         towards_gpu = not values.is_cpu and keywords.get("non_blocking", False)
         return Ragged(values, self.counts.to(values.device, non_blocking=towards_gpu))

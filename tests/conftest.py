@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import standin
 import support.children  # noqa: F401  (it prepares the fork server)
 
 settings.register_profile(
@@ -17,7 +18,17 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("torch finds no CUDA device")
+        pytest.skip("torch finds no CUDA device: `make test-cuda` runs this on a stand-in")
+    if item.get_closest_marker("standin") and not standin.is_loaded():
+        pytest.skip("only the stand-in CUDA runtime can see this")
+
+
+@pytest.fixture(autouse=True)
+def no_races(request):
+    if request.node.get_closest_marker("cuda"):
+        standin.activate()
+    yield
+    assert standin.take_faults() == []
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+import torch
 import wandb
 import yaml
 
@@ -126,3 +127,30 @@ def test_the_classifier_names_wrong_channels_in_prediction_too():
     data = LMDBDataModule(predict=write_datums(Path("lmdb"), random_images(2)))
     with pytest.raises(ConfigError, match="Images have 3 channel"):
         quiet_trainer().predict(Classifier(channels=1), data)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("digits", "16-mixed"),
+        ("digit_cells", "bf16-mixed"),
+        ("episodes", "32-true"),
+        ("scenes", "bf16-true"),
+        ("spoken_digits", "32-true"),
+    ],
+)
+def test_shipped_configs_on_a_gpu(name, precision):
+    config = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
+    config["trainer"] |= {"logger": False, "max_steps": 6, "accelerator": "cuda", "precision": precision}
+    config["trainer"] |= {"enable_model_summary": False}
+    config["trainer"] |= dict.fromkeys(["limit_val_batches", "limit_test_batches"], 1)
+    config["trainer"]["callbacks"].append({"class_path": "EmptyCacheEvery", "init_args": {"steps": 6}})
+    for callback in config["trainer"]["callbacks"]:
+        if "steps" in callback.get("init_args", {}):
+            callback["init_args"] |= {"steps": 6, "start": 0}
+    Path("brief.yaml").write_text(yaml.safe_dump(config))
+    argument, write = CONFIGS[name]
+    assert main(["fit", "--config=brief.yaml", *QUIET, f"--data.{argument}={write()}", "--data.batch_size=4"]) == 0
+    assert [torch.load(path, "cpu")["global_step"] for path in Path("checkpoints").iterdir()][-1:] == [6]
+    assert any(Path("media").rglob("step_00000006*")) == ("VisualizeEvery" in str(config))

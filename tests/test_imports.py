@@ -1,6 +1,7 @@
 """Imports point one way, from the command line down to storage."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -120,3 +121,14 @@ def test_sources_and_layouts_read_only_through_storage():
     ]
     assert ("feedline.layouts.names", "file.decode") in calls
     assert [call for call in calls if call[1] == "open" or call[1].rpartition(".")[2] in FILE_CALLS] == []
+
+
+def test_calls_to_cuda_are_behind_one_interface():
+    calls = [
+        (module, ast.unparse(node.func))
+        for module, tree in modules()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+    ]
+    users = {module for module, call in calls if re.search(r"torch\.cuda\.|record_stream|is_pinned", call)}
+    assert users == {"feedline.delivery.device", "feedline.util.arguments"}  # the second only counts the GPUs

@@ -16,3 +16,5 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: make test
+        env:
+          FEEDLINE_REQUIRE_CUDA: 1 # the cuda tests must run, on the stand-in runtime

@@ -125,7 +125,7 @@ class ReplayBuffer(Callback):
         data = datamodule_of(trainer)
         if isinstance(data, DataModule):  # ranks use fresh samples up at their own rates
             state = self.pool.state_dict(contents=self.save_contents) | {"position": data.cursor.position}
-            checkpoint[_KEY] = save_per_rank(trainer, state, _VERSION)
+            checkpoint[_KEY] = save_per_rank(trainer, state, _VERSION, large=True)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if _KEY in checkpoint and trainer.training:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.callbacks.replay.fields import Kinds, kinds_of, on_device, put_together, split_copies, take_apart
+from feedline.callbacks.replay.fields import Kinds, kinds_of, on_device, put_together, take_apart
 from feedline.callbacks.replay.outcome import read_outcome
+from feedline.callbacks.replay.stored import restored_pieces, stored_form
 from feedline.dataset import Batch
 from feedline.draws import Draws
 from feedline.errors import ConfigError
@@ -119,7 +120,7 @@ class Pool:
             "phases": [entry.phase for entry in entries],
             "completed_at": [entry.completed_at for entry in entries],
             "fields": {
-                name: _stored([entry.fields[name] for entry in entries], kind)
+                name: stored_form([entry.fields[name] for entry in entries], kind)
                 for name, kind in self.kinds.items()
                 if entries
             },
@@ -129,7 +130,7 @@ class Pool:
         self.steps, self.dropped, self.kinds = state["steps"], state["dropped"], dict(state["kinds"])
         if self.kinds:
             self._check_key()
-        pieces = {name: _restored(state["fields"][name], kind, self.device) for name, kind in self.kinds.items()}
+        pieces = {name: restored_pieces(state["fields"][name], kind, self.device) for name, kind in self.kinds.items()}
         entries = [
             self._entry({name: field[row] for name, field in pieces.items()}, *ages)
             for row, ages in enumerate(zip(state["phases"], state["completed_at"], strict=True))
@@ -180,18 +181,3 @@ class Pool:
         if rules.settle_steps is None or entry.completed_at is None:
             return False
         return entry.phase >= entry.completed_at + rules.settle_steps
-
-
-def _stored(pieces: list[Any], kind: str) -> Any:
-    """One CPU tensor a field, as thousands of small ones are slow to save."""
-    if kind == "list":
-        return pieces
-    return {"values": torch.cat([piece.flatten() for piece in pieces]).cpu(), "shapes": [list(p.shape) for p in pieces]}
-
-
-def _restored(stored: Any, kind: str, device: torch.device) -> list[Any]:
-    if kind == "list":
-        return stored
-    sizes = [torch.Size(shape).numel() for shape in stored["shapes"]]
-    flat = split_copies(stored["values"].to(device), sizes)
-    return [piece.view(shape) for piece, shape in zip(flat, stored["shapes"], strict=True)]

@@ -70,7 +70,7 @@ class EpisodeDataset(BatchDataset):
         cameras = store.columns["cameras"].of(int(self.lengths.argmax())).tobytes().decode()
         self.views = {"the camera order": cameras, "(cameras, channels, height, width)": self.frame_shape}
         poses, pose_counts = store.columns["trajectory"].rows, store.columns["trajectory_length"].rows
-        self._trajectories, self._longest_trajectory = Column.of_counts(poses, pose_counts), int(pose_counts.max())
+        self._trajectories, self.longest_trajectory = Column.of_counts(poses, pose_counts), int(pose_counts.max())
         self._check_options()
 
         self.windows = Windows.cut(self.lengths, self.length)
@@ -158,7 +158,7 @@ class EpisodeDataset(BatchDataset):
         return self.windows.owners
 
     def conventions(self) -> dict[str, Any]:
-        longest = self._longest_trajectory if self.options.trajectories else None
+        longest = self.longest_trajectory if self.options.trajectories else None
         return self.views | {"unit_rgb": self.options.unit_rgb, "the longest trajectory": longest}
 
     def fingerprint(self) -> str:
@@ -171,7 +171,7 @@ class EpisodeDataset(BatchDataset):
         fields = {name: columns[name].rows[steps] for name in ("action", "gripper", "frame_id")}
         if self.options.trajectories:
             poses = self._trajectories.take(steps)
-            lengths, longest = poses.counts.numpy(), self._longest_trajectory
+            lengths, longest = poses.counts.numpy(), self.longest_trajectory
             padded = np.zeros((len(steps), longest, POSE_WIDTH), np.float32)
             padded[np.arange(longest) < lengths[:, None]] = poses.values.numpy()
             fields |= {"trajectory": padded, "trajectory_length": lengths}

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.datamodules.episodes.episode import as_floats
+from feedline.datamodules.episodes.episode import POSE_WIDTH, as_floats
 from feedline.datasets.device_builder import DeviceBuilder, pick_pixels
-from feedline.delivery.transfer import staging, upload
 from feedline.draws import Draws
 from feedline.util.indices import count_within
 from feedline.util.threads import scan
@@ -30,6 +29,15 @@ class EpisodeBuilder(DeviceBuilder):
         values = int(self.dataset.windows.lengths[self.members].sum()) * math.prod(self.dataset.frame_shape)
         instructions = self.dataset.instructions
         return values * (self._types["rgb"].itemsize + 4) + (instructions.embeddings.nbytes if instructions else 0)
+
+    def working_bytes(self) -> int:
+        dataset = self.dataset
+        values = dataset.length * math.prod(dataset.frame_shape)
+        picked = 3 * values * (self._types["rgb"].itemsize + 4)
+        finished = 4 * (2 * values + dataset.length * math.prod(dataset.rgb_shape))
+        words = dataset.instructions.embeddings[0].nbytes if dataset.instructions else 0
+        poses = dataset.length * (dataset.longest_trajectory + 4) * POSE_WIDTH * 4
+        return picked + finished + words + poses + 8 * dataset.length * sum(dataset.frame_shape)
 
     def load(self, workers: int) -> None:
         counts = self.dataset.windows.lengths[self.members]
@@ -81,14 +89,14 @@ class EpisodeBuilder(DeviceBuilder):
     @cached_property
     def _half_range(self) -> Tensor:
         """A tensor, as CUDA divides by a plain number through its reciprocal, which rounds otherwise."""
-        return upload(torch.tensor([127.5], dtype=torch.float32), self.device)
+        return self.constant(np.array([127.5], np.float32))
 
     def _images(self, indices: np.ndarray) -> dict[str, Tensor]:
         """The samples' real steps, end to end."""
         rgb, points = zip(*map(self.dataset.frames, indices), strict=True)
         pieces = {"rgb": rgb if self.dataset.has_byte_colours else list(map(as_floats, rgb)), "points": points}
         shape = (sum(map(len, points)), *self.dataset.frame_shape)
-        images = {name: staging(shape, dtype, self.device) for name, dtype in self._types.items()}
+        images = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, dtype in self._types.items()}
         for name, values in images.items():
             np.concatenate(pieces[name], out=values.numpy())
         return images

@@ -1,7 +1,7 @@
 """Image batches finished on a device, from bytes that are kept there or sent along."""
 
 import math
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from feedline.datamodules.images.geometry import Size, window_lines
 from feedline.datasets.device_builder import DeviceBuilder, NotFlatError, pick_pixels
-from feedline.delivery.transfer import staging, upload
 from feedline.draws import Draws
 from feedline.util.threads import scan
 
@@ -29,6 +28,14 @@ class ImageBuilder(DeviceBuilder):
     def resident_bytes(self) -> int:
         return math.prod(self._stored_shape) * self._stored_type.itemsize
 
+    def working_bytes(self) -> int:
+        (channels, rows, columns), (height, width) = self._stored_shape[1:], self.dataset.size
+        bands, window = channels * height * columns, channels * height * width
+        picked = (channels * rows * columns + bands + window) * self._stored_type.itemsize
+        terms = 2 * 4 * (bands + window) if self.dataset.per_pixel else 0
+        finished = window * (4 + self.dataset.output.dtype.itemsize) + height * width
+        return picked + terms + finished + 24 * (height + width + 1)
+
     def load(self, workers: int) -> None:
         stored = torch.empty(self._stored_shape, dtype=self._stored_type, device=self.device)
         labels: list[Any] = []
@@ -44,7 +51,7 @@ class ImageBuilder(DeviceBuilder):
             gathered = dataset.gather(indices, draws)
             sizes, labels = gathered.images[:, 1:], gathered.labels
             windows = dataset.windows(indices, sizes, draws)
-            parts = {"pixels": dataset.cut(gathered, windows, dataset.size, partial(staging, device=self.device))}
+            parts = {"pixels": dataset.cut(gathered, windows, dataset.size, dataset.empty)}
         else:
             picks = self.rows_of(indices)
             sizes, labels = np.tile(self._stored.shape[2:], (len(indices), 1)), self._labels[picks]
@@ -78,7 +85,7 @@ class ImageBuilder(DeviceBuilder):
 
     @cached_property
     def _terms(self) -> list[Tensor]:
-        return [upload(torch.from_numpy(values), self.device) for values in self.dataset.terms]
+        return list(map(self.constant, self.dataset.terms))
 
     @property
     def _stored_type(self) -> torch.dtype:

@@ -1,35 +1,23 @@
 """`feedline fit | validate | test | predict`: LightningCLI, with configs found by name."""
 
-import os
 import pickle
-import re
-import sys
 import warnings
-from collections.abc import Iterator
-from importlib.resources import files
-from itertools import count, pairwise
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 import wandb
 import yaml
-from jsonargparse import get_loader, set_loader
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from wandb.errors import Error as WandbError
 
-import feedline.callbacks  # so that their classes are found by name alone
-import feedline.datamodules
-import feedline.examples.classifier  # noqa: F401
-from feedline.errors import ConfigError, DataError, FeedlineError
+from feedline.cli.configs import Parser, constructor_errors, prepared
+from feedline.errors import ConfigError, DataError
 from feedline.media import as_text
 from feedline.util.run_folder import run_folder
-
-_CONFIG_FLAGS = ("--config", "-c")
-_STRAY_BYTE = re.compile(r"[\udc80-\udcff]|\\uDC")  # how Python, and then YAML, spell a name's bytes that are not UTF-8
-_usual_yaml = get_loader("yaml")
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -40,17 +28,14 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def run_command(command: str, arguments: list[str]) -> LightningCLI:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for the user's own model classes
     warnings.filterwarnings("ignore", "LightningCLI's args parameter is intended")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # between Lightning and torch
-    set_loader("yaml", _load_yaml, (yaml.YAMLError,))
     try:
         cli = _CommandLine(
-            args=[command, *_with_shipped_configs(arguments)],
+            args=[command, *prepared(arguments)],
             save_config_callback=_SaveConfigWithRun,
             save_config_kwargs={"save_to_log_dir": False},
-            parser_class=_Parser,
+            parser_class=Parser,
             parser_kwargs={"prog": "feedline"},
         )
     except (MisconfigurationException, WandbError) as error:
@@ -59,16 +44,6 @@ def run_command(command: str, arguments: list[str]) -> LightningCLI:
     if command == "fit" and checkpoint and cli.trainer.is_global_zero:
         print(f"Checkpoint: {as_text(checkpoint)}")
     return cli
-
-
-def _load_yaml(text: str) -> Any:
-    """libyaml refuses such names, and PyYAML's own parser reads them."""
-    return yaml.safe_load(text) if _STRAY_BYTE.search(text) else _usual_yaml(text)
-
-
-class _Parser(LightningArgumentParser):
-    def print_usage(self, file: Any = None) -> None:
-        """Dozens of lines, which would bury the error that follows them."""
 
 
 class _CommandLine(LightningCLI):
@@ -90,13 +65,8 @@ class _CommandLine(LightningCLI):
             print(f"Predictions: {as_text(path)}")
 
     def instantiate_classes(self) -> None:
-        try:
+        with constructor_errors():
             super().instantiate_classes()
-        except ValueError as error:  # jsonargparse buries a constructor's error in one of its own
-            cause: BaseException | None = error
-            while cause is not None and not isinstance(cause, FeedlineError):
-                cause = cause.__cause__
-            raise cause or error from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         try:
@@ -119,28 +89,6 @@ def _new_file(folder: Path, stem: str, suffix: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / (f"{stem}-{number}{suffix}" if number else stem + suffix) for number in count())
     return next(path for path in paths if not path.exists())
-
-
-def _with_shipped_configs(arguments: list[str]) -> Iterator[str]:
-    for previous, argument in pairwise(["", *arguments]):
-        flag, _, value = argument.partition("=")
-        if previous in _CONFIG_FLAGS:
-            yield _find_config(argument)
-        elif flag in _CONFIG_FLAGS and value:
-            yield f"{flag}={_find_config(value)}"
-        else:
-            yield argument
-
-
-def _find_config(name: str) -> str:
-    """A user's file wins over a shipped config of the same name. A folder, such as ./cifar10, does not."""
-    if (os.path.exists(name) and not os.path.isdir(name)) or name == "-" or name.startswith("{"):
-        return name
-    shipped = {file.name: file for file in files("feedline.configs").iterdir() if file.name.endswith(".yaml")}
-    if f"{name}.yaml" not in shipped:
-        names = ", ".join(sorted(file.removesuffix(".yaml") for file in shipped))
-        raise ConfigError(f"There is no config file {name}. Give a YAML file, or a shipped config: {names}.")
-    return str(shipped[f"{name}.yaml"])
 
 
 def _check_checkpoint(path: Path) -> None:

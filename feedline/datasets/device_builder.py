@@ -18,7 +18,8 @@ class NotFlatError(Exception):
 class DeviceBuilder(ABC):
     """`BatchDataset.build` in two halves, with the same result bit for bit on any device.
 
-    Until `load` is called, `prepare` sends each batch's compact values along.
+    Until `load` is called, `prepare` sends each batch's compact values along. The engine pins and uploads those,
+    chooses the stream, and compares the first batch with `build`'s, so a builder holds only tensor operations.
 
     Args:
         training: Whether its batches are augmented.
@@ -40,6 +41,10 @@ class DeviceBuilder(ABC):
         """What `load` would take. Either may raise `NotFlatError`."""
 
     @abstractmethod
+    def working_bytes(self) -> int:
+        """The most that `finish` allocates for one resident sample, its share of the batch included."""
+
+    @abstractmethod
     def load(self, workers: int) -> None:
         """Copy the members to the device, in their compact types."""
 
@@ -50,6 +55,10 @@ class DeviceBuilder(ABC):
     @abstractmethod
     def finish(self, parts: dict[str, Any]) -> dict[str, Any]:
         """From those parts on the device, in whole-batch operations that do not wait for it."""
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        """A few values on the device, sent without waiting for it."""
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
 
     def rows_of(self, indices: np.ndarray) -> np.ndarray:
         """Where stored positions are among the members."""

@@ -1,8 +1,10 @@
 """Picking a split's route, once its first batch is asked for."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,13 +14,29 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from feedline.dataset import device_builder_of
 from feedline.datasets.device_builder import DeviceBuilder
 from feedline.datasets.split import Split
-from feedline.delivery.residency import Residency
-from feedline.delivery.routes import Job, Resident, Streamed, Transform, build_batch, build_pinned, prepare_pinned
-from feedline.delivery.transfer import indexed
+from feedline.delivery.backlog import Backlog
+from feedline.delivery.device import Device, device_at
+from feedline.delivery.residency import WATCHED_STEPS, Residency
+from feedline.delivery.routes import (
+    Job,
+    Transform,
+    build_batch,
+    finished_on_device,
+    from_resident,
+    pinned,
+    prepare_parts,
+    streamed,
+    transformed,
+)
+from feedline.delivery.self_check import Route, SelfCheck
+from feedline.delivery.tensors import map_tensors, move_as_lightning_would
 from feedline.delivery.workers import Workers
 from feedline.errors import ConfigError
 
 _HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+_RESIDENT, _FINISHING, _COPYING = "resident", "streamed", "copying"
+_DEVICE_BUILT = (_RESIDENT, _FINISHING)  # these share a `DeviceBuilder`, so one's fault counts against both
+_FAILED = "building on the device failed its check"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +51,10 @@ class DeliveryOptions:
     """A hook that expects batches on the host."""
     feeds_buffer: bool
     """Whether the batches go to a feeder, which reads their sizes on the host."""
+    pins: bool
+    trainer: Trainer | None
+    awaits_training: bool
+    """Whether training is under way or may follow, so that it comes first for device memory."""
 
 
 def target_device(given: torch.device | None, trainer: Trainer | None) -> torch.device:
@@ -47,49 +69,154 @@ def host_hook_of(model: LightningModule, data: LightningDataModule) -> str | Non
 
 
 class Delivery:
-    """Turns the jobs of one loader into batches."""
+    """Turns the jobs of one loader into batches.
 
-    def __init__(self, name: str, split: Split, options: DeliveryOptions, residency: Residency) -> None:
-        self._name, self._split, self._options, self._residency = name, split, options, residency
+    The routes stand in a line, from resident data to batches that the host builds. Each serves until the jobs
+    end, or until it fails and leaves the rest to the next.
+    """
 
-    def map(self, jobs: Iterable[Job]) -> Generator[Any]:
+    def __init__(
+        self, name: str, split: Split, options: DeliveryOptions, residency: Residency, check: SelfCheck
+    ) -> None:
+        self._name, self._split, self._options = name, split, options
+        self._residency, self._check = residency, check
+        self._first_step = options.trainer.global_step if options.trainer else 0
+        self._watched_batches = 0
+
+    def map(self, given: Iterable[Job]) -> Generator[Any]:
+        device, options = device_at(self._options.device), self._options
+        on_gpu, jobs = device.place.type == "cuda", Backlog(given)
+        if options.resident is True or (options.resident and on_gpu and device_builder_of(self._split.dataset)):
+            while jobs and not self._may_choose(device):
+                yield from self._watch(device, jobs)
+            if jobs:
+                yield from self._resident(device, jobs)
+        yield from self._streamed(device, jobs) if on_gpu else self._host_workers.map(jobs.rest())
+
+    # Resident data
+
+    def _may_choose(self, device: Device) -> bool:
+        """Under "auto", not before the model has shown what it needs, and training has had the first pick."""
+        options, residency = self._options, self._residency
+        if options.resident is True:
+            return True
+        if self._name != "train" and options.awaits_training:
+            return residency.training_has_chosen
+        trainer = options.trainer if options.awaits_training else None
+        steps = trainer.global_step - self._first_step if trainer else self._watched_batches
+        return residency.builder_of(self._name, device) is not None or steps >= WATCHED_STEPS
+
+    def _watch(self, device: Device, jobs: Backlog) -> Generator[Any]:
+        """Stream a few more batches."""
+        if not self._residency.is_decided(self._name, device):
+            reason = self._obstacle(device) or "the model's peak memory has not shown yet"
+            self._residency.choices[self._name] = f"streamed to {device.place}, as {reason}"
+
+        def counted(batch: Any) -> Any:
+            self._watched_batches += 1
+            jobs.delivered()
+            return batch
+
+        few = Backlog(islice(jobs, max(WATCHED_STEPS, self._watched_batches)))
+        with closing(self._streamed(device, few)) as batches:
+            yield from map(counted, batches)
+
+    def _resident(self, device: Device, jobs: Backlog) -> Generator[Any]:
         # Resident data is looked up each time, so that a loader does not keep it beyond `teardown`.
-        yield from (self._resident() or self._workers).map(jobs)
+        residency, name = self._residency, self._name
+        residency.training_has_chosen |= name == "train"
+        if not residency.is_decided(name, device):
+            self._choose(device, len(jobs.oldest[0]))
+        if residency.builder_of(name, device) is None:
+            return
+        reason = _FAILED
+        try:
+            if self._check.trusts(*_DEVICE_BUILT):
+                yield from self._check.follow(self._resident_route(device), jobs)
+        except torch.OutOfMemoryError:
+            if self._options.resident is True:
+                raise
+            reason = "memory ran out while building its batches"
+        if jobs:
+            residency.stream(name, device, reason)
 
-    def _resident(self) -> Resident | None:
-        options, device = self._options, indexed(self._options.device)
-        if not options.resident or (options.resident == "auto" and device.type != "cuda"):
-            return None
+    def _choose(self, device: Device, batch_size: int) -> None:
+        options, residency, name, required = self._options, self._residency, self._name, self._options.resident is True
         if (builder := self._builder(device)) is None:
-            if options.resident == "auto":
-                return None
-            raise ConfigError(f"The samples of '{self._name}' cannot be resident. Leave resident unset.")
-        obstacle = None
-        if device.type == "cuda" and options.host_hook:
-            obstacle = f"{options.host_hook} expects batches on the host"
-        elif device.type == "cuda" and options.transform:
-            obstacle = "transform runs on the host"
-        elif options.resident == "auto" and options.feeds_buffer:
-            obstacle = "the replay buffer reads the sizes of fresh samples on the host"
-        builder = self._residency.choose(
-            self._name, builder, required=options.resident is True, obstacle=obstacle, workers=options.workers
-        )
-        return Resident(self._split, builder, options.transform) if builder else None
+            raise ConfigError(f"The samples of '{name}' cannot be resident. Leave resident unset.")
+        if (obstacle := self._obstacle(device)) is None and self._check.trusts(*_DEVICE_BUILT):
+            with self._check.catching((_RESIDENT, name, device.place)):
+                obstacle = residency.load(
+                    name, builder, device, required=required, batch_size=batch_size, workers=options.workers
+                )
+        if obstacle and required:
+            raise ConfigError(
+                f"resident=True, but '{name}' cannot be kept on {device.place}: {obstacle}. Set resident=False."
+            )
+        if not residency.is_decided(name, device):
+            residency.stream(name, device, obstacle or _FAILED)
+        elif options.trainer is None:
+            residency.advise_when_memory_runs_out(device)
+
+    def _obstacle(self, device: Device) -> str | None:
+        options, on_gpu = self._options, device.place.type == "cuda"
+        if on_gpu and options.host_hook:
+            return f"{options.host_hook} expects batches on the host"
+        if on_gpu and options.transform:
+            return "transform runs on the host"
+        if options.resident == "auto" and options.feeds_buffer:
+            return "the replay buffer reads the sizes of fresh samples on the host"
+        return None
+
+    def _resident_route(self, device: Device) -> Route:
+        builder: Any = self._residency.builder_of(self._name, device)
+        return self._device_built(_RESIDENT, device, partial(from_resident, device, self._split, builder))
+
+    # Streaming
+
+    def _streamed(self, device: Device, jobs: Backlog) -> Generator[Any]:
+        options = self._options
+        stays_on_host = bool(options.host_hook or options.feeds_buffer)
+        if jobs and not (stays_on_host or options.transform) and self._check.trusts(*_DEVICE_BUILT):
+            yield from self._finished_on_device(device, jobs)
+        if jobs:
+            with closing(self._host_workers.map(jobs.rest())) as batches:
+                yield from self._host_built(device, Backlog(batches), stays_on_host=stays_on_host)
+
+    def _finished_on_device(self, device: Device, jobs: Backlog) -> Generator[Any]:
+        if builder := self._builder(device):
+            workers = self._options.make_workers(partial(prepare_parts, self._split, builder))
+            route = self._device_built(_FINISHING, device, partial(finished_on_device, device, builder, workers))
+            yield from self._check.follow(route, jobs)
+
+    def _host_built(self, device: Device, batches: Backlog, *, stays_on_host: bool) -> Generator[Any]:
+        def run(waiting: Iterator[Any]) -> Generator[Any]:
+            staged = pinned(device, waiting) if self._options.pins else (batch for batch in waiting)
+            return staged if stays_on_host else streamed(device, _unchanged, staged)
+
+        def moved(change: Callable[[Any], Any], batch: Any) -> Any:
+            return batch if stays_on_host else map_tensors(change, batch, move)
+
+        move = partial(move_as_lightning_would, device.place)
+        if self._check.trusts(_COPYING):
+            described: dict[str, Any] = {"name": _COPYING, "split": self._name, "device": device}
+            route = Route(**described, run=run, on_host=_unchanged, complete=lambda _, batch: moved(_unchanged, batch))
+            yield from self._check.follow(route, batches)
+        yield from map(partial(moved, move), batches.rest())
+
+    def _device_built(self, name: str, device: Device, run: Callable[[Iterator[Job]], Generator[Any]]) -> Route:
+        on_host, complete = partial(build_batch, self._split, None), partial(transformed, self._options.transform)
+        return Route(name=name, split=self._name, device=device, run=run, on_host=on_host, complete=complete)
 
     @cached_property
-    def _workers(self) -> Workers:
+    def _host_workers(self) -> Workers:
         """Made once, as worker processes outlast an epoch."""
-        options, split, device = self._options, self._split, indexed(self._options.device)
-        if device.type != "cuda":
-            return options.make_workers(partial(build_batch, split, options.transform))
-        # Pinning is lost between processes, so only threads pin.
-        build = partial(build_pinned if split.dataset.thread_safe else build_batch, split, options.transform)
-        if options.host_hook or options.feeds_buffer:
-            return options.make_workers(build)
-        if builder := None if options.transform else self._builder(device):
-            build = partial(prepare_pinned, split, builder)
-        return Streamed(options.make_workers(build), device, builder)
+        return self._options.make_workers(partial(build_batch, self._split, self._options.transform))
 
-    def _builder(self, device: torch.device) -> DeviceBuilder | None:
+    def _builder(self, device: Device) -> DeviceBuilder | None:
         kind = device_builder_of(self._split.dataset)
-        return kind(self._split, device, training=self._name == "train") if kind else None
+        return kind(self._split, device.place, training=self._name == "train") if kind else None
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

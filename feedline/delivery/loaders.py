@@ -2,11 +2,13 @@
 
 None is a `torch.utils.data.DataLoader`, so Lightning injects no sampler: they shard themselves.
 `iter()` has no effect before the first `next`, as Lightning calls it before restoring a checkpoint.
+They yield through `map`, as a loop variable would keep an epoch's last batch in memory until the next epoch.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, tee
 from typing import Any, Protocol
 
@@ -66,8 +68,7 @@ class EvaluationLoader(Loader):
     def _batches(self) -> Batches:
         jobs = ((as_array(indices), None) for indices in self.batches)
         with closing(self.delivery.map(jobs)) as built:
-            for batch in built:
-                yield self.format_batch(batch)
+            yield from map(self.format_batch, built)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -85,11 +86,14 @@ class TrainingLoader(Loader):
     def _batches(self) -> Batches:
         order, start = self._order(), self.stream.cursor.epoch_start
         count = self.steps_per_epoch or order.steps_left_in_pass(start)
+
+        def formatted(number: int, batch: Batch) -> Any:
+            if number == count:  # before the yield: a caller who counts batches never comes back
+                self.stream.cursor.epoch_start = self.stream.cursor.position
+            return self.format_batch(batch, training=True)
+
         with closing(self._hand_out(order, islice(order.steps(start), count))) as batches:
-            for number, batch in enumerate(batches, start=1):
-                if number == count:  # before the yield: a caller who counts batches never comes back
-                    self.stream.cursor.epoch_start = self.stream.cursor.position
-                yield self.format_batch(batch, training=True)
+            yield from map(formatted, range(1, count + 1), batches)
 
     def endless(self) -> Batches:
         """The stream from the cursor on, as dicts."""
@@ -102,10 +106,13 @@ class TrainingLoader(Loader):
     def _hand_out(self, order: TrainingOrder, steps: Iterable[Step]) -> Batches:
         self.stream.enter(order)
         to_build, to_count = tee(steps)
+
+        def counted(batch: Batch) -> Batch:
+            self.stream.cursor.position = next(to_count).end
+            return batch
+
         with closing(self.delivery.map(map(order.samples, to_build))) as built:
-            for step, batch in zip(to_count, built, strict=True):
-                self.stream.cursor.position = step.end
-                yield batch
+            yield from map(counted, built)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -119,8 +126,7 @@ class FitLoader(TrainingLoader):
         if resumed_in_finished_epoch(self.trainer):
             return
         with closing(self._fed(self.feeder) if self.feeder else self._from_stream()) as batches:
-            for batch in batches:
-                yield self.format_batch(batch, training=True)
+            yield from map(partial(self.format_batch, training=True), batches)
 
     def _fed(self, feeder: Feeder) -> Batches:
         for _ in range(len(self)):

@@ -1,6 +1,8 @@
 """Builders in worker processes, for code that holds the interpreter or uses global generators."""
 
+import gc
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +28,9 @@ class Processes:
         loader = idle.pop() if idle else self._new_loader()
         loader.sampler.jobs = jobs  # type: ignore[attr-defined]
         try:
-            yield from loader
+            with _no_collection():
+                batches = iter(loader)  # which starts the workers
+            yield from batches
         except GeneratorExit:
             idle[:] = [loader]
             raise
@@ -41,6 +45,7 @@ class Processes:
             sampler=_Jobs(),
             batch_size=None,
             collate_fn=_unchanged,
+            worker_init_fn=_spare_inherited_objects,
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
             **self._options,
         )
@@ -63,6 +68,23 @@ class _Jobs:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.jobs)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _spare_inherited_objects(_worker: int) -> None:
+    """A forked worker must never collect its parent's garbage: freeing a GPU tensor there aborts it."""
+    gc.freeze()
+    gc.enable()
 
 
 def _unchanged(batch: Any) -> Any:

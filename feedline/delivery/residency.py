@@ -1,73 +1,129 @@
 """Choosing which splits are kept in device memory."""
 
+import logging
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import psutil
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.datasets.device_builder import DeviceBuilder, NotFlatError
-from feedline.errors import ConfigError
+from feedline.delivery.device import Device
+from feedline.errors import amount
 
-AUTO_SHARE, MOST_SHARE = 0.25, 0.9
-"""Of free memory, for all of a DataModule's splits together: under "auto", and under True."""
+WATCHED_STEPS = 4
+"""Under "auto", batches stream for this many steps first. By then the optimizer's state and the peak have shown."""
+
+MOST_SHARE = 0.9
+"""Of free memory, under True."""
+AUTO_SHARE, AUTO_MARGIN = 0.5, 0.1
+"""Under "auto": the share of what the peak leaves that may be taken, and the share of the device that stays free."""
+
+_LEAST_MARGIN = 2**26  # torch's allocator takes memory in pieces of up to 20 MiB for small tensors
+_BUILDS_ALIVE = 2  # one is built while the model still holds a batch of the one before
+_GROUP_SHARE = 0.25  # of the rest of the budget, so that later splits get some
 
 
-@dataclass
+class Held(NamedTuple):
+    builder: DeviceBuilder
+    working_bytes: int
+
+    @property
+    def size(self) -> int:
+        return self.builder.resident_bytes() + self.working_bytes
+
+
+@dataclass(eq=False)
 class Residency:
     choices: dict[str, str] = field(default_factory=dict)
     """What was chosen for each split, and why."""
-    _loaded: dict[tuple[str, torch.device], DeviceBuilder | None] = field(default_factory=dict)
+    training_has_chosen: bool = False
+    _held: dict[tuple[str, torch.device], Held | None] = field(default_factory=dict)
+    _budgets: dict[torch.device, tuple[float, int]] = field(default_factory=dict)
+    _watched: set[torch.device] = field(default_factory=set)
 
-    def choose(
-        self, split: str, builder: DeviceBuilder, *, required: bool, obstacle: str | None, workers: int
-    ) -> DeviceBuilder | None:
-        """A builder that holds the split, loaded on the first call. None if the split streams."""
-        key = split, builder.device
-        if key not in self._loaded:
-            obstacle = obstacle or self._load(builder, MOST_SHARE if required else AUTO_SHARE, workers)
-            if obstacle and required:
-                raise ConfigError(
-                    f"resident=True, but '{split}' cannot be kept on {builder.device}: {obstacle}. Set resident=False."
-                )
-            self._loaded[key] = None if obstacle else builder
-            if obstacle:
-                self.choices[split] = f"streamed to {builder.device}, as {obstacle}"
-            else:
-                self.choices[split] = f"resident on {builder.device}, in {_amount(builder.resident_bytes())}"
-            rank_zero_info(f"Feedline: '{split}' is {self.choices[split]}.")
-        return self._loaded[key]
+    def is_decided(self, split: str, device: Device) -> bool:
+        return (split, device.place) in self._held
 
-    def release(self) -> None:
-        self._loaded.clear()
+    def builder_of(self, split: str, device: Device) -> DeviceBuilder | None:
+        held = self._held.get((split, device.place))
+        return held.builder if held else None
 
-    def _load(self, builder: DeviceBuilder, share: float, workers: int) -> str | None:
-        """What stood in the way, if anything."""
-        held = sum(each.resident_bytes() for each in self._loaded.values() if each and each.device == builder.device)
-        free = free_bytes(builder.device)
+    def load(
+        self, split: str, builder: DeviceBuilder, device: Device, *, required: bool, batch_size: int, workers: int
+    ) -> str | None:
+        """Keep the split on the device if it fits. Returns what stood in the way, if anything."""
+        allowed, free = self._room(device, required=required)
         try:
-            if (needed := builder.resident_bytes()) > (allowed := share * (free + held) - held):
+            stored, per_sample = builder.resident_bytes(), _BUILDS_ALIVE * builder.working_bytes()
+            if (needed := stored + batch_size * per_sample) > allowed:
+                working = f", and {amount(needed - stored)} to build batches" * (stored <= allowed)
                 return (
-                    f"it needs {_amount(needed)}, and may take {_amount(max(allowed, 0))} of the "
-                    f"{_amount(free)} that are free"
+                    f"it needs {amount(stored)}{working}, and may take {amount(max(allowed, 0))} of the "
+                    f"{amount(free)} that {'are free' if required else 'the model leaves'}"
                 )
-            builder.load(workers)
+            device.catch_up()
+            device.aside(partial(builder.load, workers))
         except NotFlatError as error:
             return str(error)
         except torch.OutOfMemoryError:
-            return f"its {_amount(needed)} could not be allocated, although {_amount(free)} were free"
+            return f"its {amount(stored)} could not be allocated, although {amount(free)} were free"
+        builder.samples_at_once = min(builder.samples_at_once, int(_GROUP_SHARE * (allowed - stored) / per_sample))
+        self._held[split, device.place] = Held(builder, max(builder.samples_at_once, batch_size) * per_sample)
+        self._announce(split, f"resident on {device.place}, in {amount(stored)}")
         return None
+
+    def stream(self, split: str, device: Device, reason: str) -> None:
+        self._held[split, device.place] = None
+        self._announce(split, f"streamed to {device.place}, as {reason}")
+
+    def release(self) -> None:
+        self._held.clear()
+        self._budgets.clear()
+        self.training_has_chosen = False
+
+    def advice(self) -> str | None:
+        """For an out-of-memory error, if any split is resident."""
+        held = {key: each for key, each in self._held.items() if each}
+        if not held:
+            return None
+        splits = " and ".join(f"'{split}' on {place}" for split, place in held)
+        return (
+            f"Feedline holds up to {amount(sum(each.size for each in held.values()))} of device memory, to keep "
+            f"{splits} and build its batches. Set resident=False on the DataModule to stream the same batches "
+            "instead. In a loop of your own, its teardown() releases the memory."
+        )
+
+    def advise_when_memory_runs_out(self, device: Device) -> None:
+        """For a plain loop, whose errors never pass through Feedline."""
+        if device.place not in self._watched:
+            self._watched.add(device.place)
+            device.on_running_out(partial(_log_advice, weakref.ref(self)))
+
+    def _room(self, device: Device, *, required: bool) -> tuple[float, int]:
+        """The bytes that one more split may take, and those that they are a share of."""
+        memory = device.memory()
+        held = [each for (_, place), each in self._held.items() if each and place == device.place]
+        taken = sum(each.size for each in held)
+        if required:
+            stored = sum(each.builder.resident_bytes() for each in held)
+            return MOST_SHARE * (memory.free + stored) - taken, memory.free
+        # The first reading is the only one without our own data in the peak. The model may have grown since.
+        clear = memory.spare - max(AUTO_MARGIN * memory.total, _LEAST_MARGIN)
+        budget, spare = self._budgets.setdefault(device.place, (min(AUTO_SHARE * memory.spare, clear), memory.spare))
+        return min(budget - taken, clear), spare
+
+    def _announce(self, split: str, choice: str) -> None:
+        self.choices[split] = choice
+        rank_zero_info(f"Feedline: '{split}' is {choice}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Residency, ()
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def _amount(size: float) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 5e4 else f"{size:,.0f} bytes"
+def _log_advice(residency: Callable[[], Residency | None]) -> None:
+    if (alive := residency()) and (advice := alive.advice()):
+        logging.getLogger("feedline").warning(advice)

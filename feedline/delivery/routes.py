@@ -1,19 +1,25 @@
 """The ways from a job to a batch: built on the host, streamed to a GPU, or built from resident data.
 
-All give the same values, so the choice is free to depend on the machine.
+All give the same values, so the choice is free to depend on the machine. None keeps a batch that it has handed out.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from feedline.datasets.device_builder import DeviceBuilder
 from feedline.datasets.split import Split
-from feedline.delivery.transfer import map_tensors, one_ahead, pinned, upload
+from feedline.delivery.device import Device, Queued, copy_on_host
+from feedline.delivery.tensors import map_tensors
 from feedline.delivery.workers import Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError
@@ -22,53 +28,110 @@ Job = tuple[np.ndarray, Draws | None]
 """Indices into a split, and their draws if this is a training batch."""
 Transform = Callable[..., Any]
 
+_BYTES_WORTH_A_THREAD = 2**20
+
 
 def build_batch(split: Split, transform: Transform | None, job: Job) -> Any:
-    return _transformed(split.build(*job), transform, job[1])
+    return transformed(transform, job, split.build(*job))
 
 
-def build_pinned(split: Split, transform: Transform | None, job: Job) -> Any:
-    return map_tensors(pinned, build_batch(split, transform, job))
+def prepare_parts(split: Split, builder: DeviceBuilder, job: Job) -> Any:
+    return builder.prepare(split.stored_positions(job[0]), job[1])
 
 
-def prepare_pinned(split: Split, builder: DeviceBuilder, job: Job) -> Any:
-    return map_tensors(pinned, builder.prepare(split.stored_positions(job[0]), job[1]))
-
-
-@dataclass
-class Streamed:
-    workers: Workers
-    device: torch.device
-    builder: DeviceBuilder | None
-    """None where the workers build whole batches."""
-
-    def map(self, jobs: Iterable[Job]) -> Generator[Any]:
-        return one_ahead(
-            self.workers.map(jobs), self.builder.finish if self.builder else lambda batch: batch, self.device
+def transformed(transform: Transform | None, job: Job, batch: Any) -> Any:
+    if transform is None or (draws := job[1]) is None:
+        return batch
+    changed = transform(batch, draws.generator())
+    if changed is None or (isinstance(batch, Mapping) and not isinstance(changed, Mapping)):
+        raise ConfigError(
+            f"transform(batch, generator) must return the batch, but returned a {type(changed).__name__}. "
+            "To change one key, write: lambda batch, generator: batch | {'image': change(batch['image'])}"
         )
+    return changed
 
 
-@dataclass
-class Resident:
+def pinned(device: Device, batches: Iterator[Any]) -> Generator[Any]:
+    """Each host batch in pinned memory. A thread fills that of the next large one meanwhile.
+
+    Pinning here and not in the workers keeps the pinned memory to a few batches, however many are built ahead.
+    """
+
+    def start(batch: Any) -> tuple[Any, Future[None] | None]:
+        copies: list[tuple[Tensor, Tensor]] = []
+
+        def reserve(tensor: Tensor) -> Tensor:
+            if (target := device.pinned_like(tensor)) is None:
+                return tensor
+            copies.append((tensor, target))
+            return target
+
+        staged = map_tensors(reserve, batch)
+        if sum(target.nbytes for _, target in copies) >= _BYTES_WORTH_A_THREAD:
+            return staged, copier.submit(_copy_all, copies)
+        _copy_all(copies)
+        return staged, None
+
+    def finish(staged: Any, copied: Future[None] | None) -> Any:
+        if copied:
+            copied.result()
+        return staged
+
+    with ThreadPoolExecutor(1, thread_name_prefix="feedline") as copier:
+        yield from starmap(finish, _one_ahead(map(start, batches)))
+
+
+def streamed(device: Device, finish: Callable[[Any], Any], batches: Generator[Any]) -> Generator[Any]:
+    """Upload and finish each batch on the side, while the caller's stream works on the one before."""
+
+    def start(parts: Any) -> Queued:
+        return device.aside(lambda: finish(map_tensors(send, parts)))
+
+    send = partial(Tensor.to, device=device.place, non_blocking=True)
+    with closing(batches):
+        device.catch_up()  # for whatever `finish` reads
+        yield from map(lambda queued: queued.hand_over(queued.result), _one_ahead(map(start, batches)))  # noqa: C417
+
+
+def finished_on_device(device: Device, builder: DeviceBuilder, workers: Workers, jobs: Iterator[Job]) -> Generator[Any]:
+    with closing(workers.map(jobs)) as parts:
+        yield from streamed(device, builder.finish, pinned(device, parts))
+
+
+def from_resident(device: Device, split: Split, builder: DeviceBuilder, jobs: Iterator[Job]) -> Generator[Any]:
     """Builds batches from data on the device. It needs no threads, as the host only queues a few operations."""
 
-    split: Split
-    builder: DeviceBuilder
-    transform: Transform | None
-
-    def map(self, jobs: Iterable[Job]) -> Generator[Any]:
-        for group in _groups(jobs, self.builder.samples_at_once):
-            for batch, (_, draws) in zip(self._build(group), group, strict=True):
-                yield _transformed(batch, self.transform, draws)
-
-    @torch.inference_mode(False)  # the caller may leave that mode before the later batches' turn
-    def _build(self, group: list[Job]) -> list[dict[str, Any]]:
+    def build(group: list[Job]) -> deque[dict[str, Any]]:
         indices, draws = np.concatenate([job[0] for job in group]), group[0][1]
         if draws is not None:
             draws = replace(draws, slots=np.concatenate([job[1].slots for job in group if job[1]]))
-        parts = self.builder.prepare(self.split.stored_positions(indices), draws)
-        whole = self.builder.finish(map_tensors(partial(upload, device=self.builder.device), parts))
-        return _cut(whole, [len(job[0]) for job in group]) if len(group) > 1 else [whole]
+        whole = builder.finish(map_tensors(device.upload, prepare_parts(split, builder, (indices, draws))))
+        return deque(_cut(whole, [len(job[0]) for job in group]) if len(group) > 1 else [whole])
+
+    for group in _groups(jobs, builder.samples_at_once):
+        queued = device.aside(partial(build, group))
+        while queued.result:
+            yield queued.hand_over(queued.result.popleft())
+
+
+def _one_ahead(items: Iterator[Any]) -> Generator[Any]:
+    """Make each item before handing out the one before it. An error waits until that one has had its turn."""
+    waiting: deque[Any] = deque()
+    try:
+        for _ in map(waiting.append, items):
+            if len(waiting) > 1:
+                yield waiting.popleft()
+    except Exception:
+        if waiting:
+            yield waiting.pop()
+        raise
+    if waiting:
+        yield waiting.pop()
+
+
+def _copy_all(copies: list[tuple[Tensor, Tensor]]) -> None:
+    while copies:  # emptied, so that the last reference to pinned memory is never this thread's
+        copy_on_host(*copies.pop())
 
 
 def _groups(jobs: Iterable[Job], most_samples: int) -> Iterator[list[Job]]:
@@ -93,15 +156,3 @@ def _cut(whole: dict[str, Any], sizes: list[int]) -> list[dict[str, Any]]:
         return [values[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
 
     return [dict(zip(whole, values, strict=True)) for values in zip(*map(pieces, whole.values()), strict=True)]
-
-
-def _transformed(batch: Any, transform: Transform | None, draws: Draws | None) -> Any:
-    if transform is None or draws is None:
-        return batch
-    transformed = transform(batch, draws.generator())
-    if transformed is None or (isinstance(batch, Mapping) and not isinstance(transformed, Mapping)):
-        raise ConfigError(
-            f"transform(batch, generator) must return the batch, but returned a {type(transformed).__name__}. "
-            "To change one key, write: lambda batch, generator: batch | {'image': change(batch['image'])}"
-        )
-    return transformed

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from feedline.util.trees import ENTER, walk
 
 def preview_anything(batch: Any) -> dict[str, Media]:
     """A table of the batch's fields, and a sheet of the first that is shaped like images."""
-    found = _fields_of(batch)
+    found: dict[str, Any] = {}
+    walk([batch], partial(_note_field, found), "batch")
     tensors = {name: value for name, value in found.items() if isinstance(value, torch.Tensor)}
     columns = ["field", "type", "shape", "least", "most"]
     media: dict[str, Media] = {"fields": Table(columns, [[name, *_describe(value)] for name, value in found.items()])}
@@ -33,26 +35,20 @@ def preview_anything(batch: Any) -> dict[str, Media]:
     return media
 
 
-def _fields_of(batch: Any) -> dict[str, Any]:
-    """By names such as "batch.image". Of a long list of containers or tensors, only the first are given."""
-    found: dict[str, Any] = {}
-
-    def visit(values: Sequence[Any], name: str) -> Any:
-        value = values[0]
-        if isinstance(value, list | tuple) and not all(isinstance(item, str | int | float) for item in value):
-            return walk([dict(enumerate(value[:MOST_SHOWN]))], visit, name)
-        if isinstance(value, Mapping) or is_dataclass(value):
-            return ENTER
-        found[re.sub(r"\['?(.*?)'?\]", r".\1", name)] = value
-        return value
-
-    walk([batch], visit, "batch")
-    return found
+def _note_field(found: dict[str, Any], values: Sequence[Any], name: str) -> Any:
+    """Under a name such as "batch.image". Of a long list of containers or tensors, only the first count."""
+    value = values[0]
+    if isinstance(value, list | tuple) and not all(isinstance(item, str | int | float) for item in value):
+        return walk([dict(enumerate(value[:MOST_SHOWN]))], partial(_note_field, found), name)
+    if isinstance(value, Mapping) or is_dataclass(value):
+        return ENTER
+    found[re.sub(r"\['?(.*?)'?\]", r".\1", name)] = value
+    return value
 
 
 def _describe(value: Any) -> list[Any]:
     if not isinstance(value, torch.Tensor):
         return [type(value).__name__, f"[{len(value)}]" if isinstance(value, list | tuple) else "", None, None]
     ordered = value.numel() and not value.is_complex() and value.layout == torch.strided
-    bounds = [float(bound) for bound in value.detach().double().aminmax()] if ordered else [None, None]
+    bounds = [float(bound) for bound in value.detach().cpu().double().aminmax()] if ordered else [None, None]
     return [str(value.dtype).removeprefix("torch."), str(list(value.shape)), *bounds]

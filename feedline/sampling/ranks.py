@@ -2,6 +2,7 @@
 
 import os
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch.distributed
 from lightning.pytorch import Trainer
@@ -11,6 +12,8 @@ from feedline.errors import ConfigError
 
 # More threads than this only queue for the interpreter.
 _MOST_DEFAULT_WORKERS = 8
+
+_host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 
 
 class Ranks(NamedTuple):
@@ -35,6 +38,25 @@ def from_all_ranks(trainer: Trainer, value: Any) -> list[Any]:
     values = [None] * trainer.world_size
     torch.distributed.all_gather_object(values, value)
     return values
+
+
+def to_first_rank(trainer: Trainer, value: Any) -> list[Any]:
+    """Like `from_all_ranks` for large values, but only rank 0 gets them all, and none passes through a GPU."""
+    if trainer.world_size == 1:
+        return [value]
+    values = [None] * trainer.world_size if trainer.is_global_zero else None
+    torch.distributed.gather_object(value, values, group=host_group())
+    return values or [value]
+
+
+def host_group() -> Any:
+    """A process group over gloo. All ranks must ask for it together the first time."""
+    world = torch.distributed.group.WORLD
+    if torch.distributed.get_backend() == "gloo":
+        return world
+    if world not in _host_groups:
+        _host_groups[world] = torch.distributed.new_group(backend="gloo")
+    return _host_groups[world]
 
 
 def default_workers(trainer: Trainer | None) -> int:

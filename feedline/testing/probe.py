@@ -53,7 +53,7 @@ class Probe(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.evaluated_ids += sample_ids(batch)
         count: Any = float(len(batch["index"]))
-        self.log("mean_index", batch["index"].double().mean(), batch_size=count, sync_dist=True)
+        self.log("mean_index", batch["index"].float().mean(), batch_size=count, sync_dist=True)
 
     def predict_step(self, batch: Any, batch_idx: int) -> Any:
         return sample_ids(batch)

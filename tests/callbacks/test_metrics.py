@@ -118,7 +118,6 @@ class Thorough(Noisy):
 
 
 @pytest.mark.parametrize("limit", [1.0, 2, 0.7])
-@pytest.mark.filterwarnings("ignore:You have overridden `on_after_batch_transfer`")
 def test_test_every_agrees_with_trainer_test(module, limit):
     logger = MemoryLogger()
     trainer = quiet_trainer(max_steps=4, limit_test_batches=limit, callbacks=[TestEvery(2)], logger=logger)

@@ -3,76 +3,24 @@
 import os
 import subprocess
 import sys
-import warnings
-from contextlib import contextmanager
 
-import numpy as np
 import pytest
-import soundfile
 import torch
 from lightning.pytorch import Callback
 
 from feedline import DataError, Ragged
 from feedline.callbacks import ReplayBuffer
 from feedline.datamodules import (
-    CombinedDataModule,
-    DatasetDataModule,
-    EpisodeDataModule,
     LMDBDataModule,
-    SceneDataModule,
-    ScenePairDataModule,
-    SequenceDataModule,
-    VoxelDataModule,
 )
-from feedline.datamodules.scenes import generate_configurations, generate_scenes
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
 from support.chains import Grower, SetDataModule
-from support.episodes import write_root
+from support.gpus import NAMES, gpu_of, gpu_trainer, source, synchronisations
 from support.lmdbs import datum, random_images, write_datums, write_entries
 from support.training import Recorder, builder_threads
 
 pytestmark = pytest.mark.cuda
-
-
-@contextmanager
-def synchronisations():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        found = []
-        try:
-            yield found
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-            found += [
-                f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)
-            ]
-
-
-def source(name, folder):
-    random = np.random.default_rng(0)
-    if name.endswith("images"):
-        path = write_datums(folder / "lmdb", random_images(40))
-        return LMDBDataModule, {"train": path, "pad": 1, "mean": 3, "resident": name == "resident images"}
-    if name.endswith("episodes"):
-        write_root(folder, [1, 3] * 10)
-        return EpisodeDataModule, {"train": folder, "ragged": True, "resident": name == "resident episodes"}
-    if name == "sequences":
-        for number in range(20):
-            soundfile.write(folder / f"{number}.wav", random.uniform(-1, 1, 50 + number), 8000)
-        return SequenceDataModule, {"train": folder}
-    np.save(folder / "grids.npy", random.random((20, 8, 8, 8)) < 0.3)
-    return {
-        "voxels": (VoxelDataModule, {"train": folder / "grids.npy"}),
-        "scenes": (SceneDataModule, {"train": generate_scenes("select", 30), "task": "object", "render": 8}),
-        "pairs": (ScenePairDataModule, {"train": generate_configurations(1, 3, 3)}),
-        "own dataset": (DatasetDataModule, {"train": torch.utils.data.TensorDataset(torch.randn(20, 3))}),
-        "combined": (CombinedDataModule, {"modules": [SetDataModule(train=[1, 0, 3] * 4) for _ in range(2)]}),
-    }[name]
-
-
-NAMES = ["images", "resident images", "episodes", "resident episodes", "sequences", "voxels", "scenes", "pairs"]
 
 
 @pytest.mark.parametrize("name", [*NAMES, "own dataset", "combined"])
@@ -122,7 +70,8 @@ def test_resident_data_comes_late_and_goes_with_the_run(tmp_path):
     data.setup("fit")
     data.train_dataloader()
     assert torch.cuda.memory_allocated() == before
-    quiet_trainer(accelerator="cuda", devices=1, max_steps=2).fit(Recorder(), data)
+    with gpu_of(1000):
+        gpu_trainer(max_steps=6).fit(Recorder(), data)
     assert data.residency.choices["train"] == "resident on cuda:0, in 3.5 MB"
     blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
     assert not [
@@ -130,13 +79,14 @@ def test_resident_data_comes_late_and_goes_with_the_run(tmp_path):
     ]
 
 
-def test_a_hook_that_expects_host_batches_gets_them(tmp_path):
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_hook_that_expects_host_batches_gets_them(tmp_path, device):
     class Hooked(Recorder):
         def on_before_batch_transfer(self, batch, dataloader_idx):
             assert batch["image"].is_pinned()
             return batch
 
-    data = LMDBDataModule(train=write_datums(tmp_path / "lmdb", random_images(8)))
+    data = LMDBDataModule(train=write_datums(tmp_path / "lmdb", random_images(8)), device=device)
     quiet_trainer(accelerator="cuda", devices=1, max_steps=2).fit(Hooked(), data)
     assert "on_before_batch_transfer" in data.residency.choices["train"]
 

@@ -10,8 +10,8 @@ import torch
 from feedline import ConfigError, Ragged
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule
 from feedline.datamodules.images.dataset import ImageDataset
-from feedline.delivery import residency
-from feedline.delivery.transfer import map_tensors
+from feedline.delivery.device import Memory, device_at
+from feedline.delivery.tensors import map_tensors
 from feedline.sampling.ranks import Ranks
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
@@ -139,7 +139,7 @@ def test_what_cannot_be_resident_says_why(tmp_path, monkeypatch, case, reason, d
     if case == "one odd size":
         images[1] = images[1][:, 1:]
     if case == "too large":
-        monkeypatch.setattr(residency, "free_bytes", lambda _: 400_000)
+        monkeypatch.setattr(type(device_at(torch.device(device))), "memory", lambda _: Memory(*[400_000] * 3))
     options = {
         "train": write_datums(tmp_path / "lmdb", images),
         "crop": 30,

@@ -4,6 +4,7 @@ import json
 import struct
 from pathlib import Path
 
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 _BLOCK, _HEADER = 32768, 7
@@ -11,6 +12,7 @@ _BLOCK, _HEADER = 32768, 7
 
 def history(folder):
     """The logged rows of the one run below `folder`. A media entry gains `file`, its absolute path."""
+    wandb.teardown()  # older versions write the end of the log only as their service stops
     (log,) = Path(folder).glob("wandb/offline-run-*/run-*.wandb")
     rows = []
     for record in _records(log.read_bytes()):
