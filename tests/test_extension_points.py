@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+import zipfile
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support.docs import ROOT, runnable
 from support.lmdbs import datum, random_images, write_datums
-from support.sources import KINDS, write_source
+from support.sources import KINDS, write_clip, write_source
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +83,18 @@ def test_a_new_sampler(tmp_path):
     ]
     command += ["--trainer.fast_dev_run=1", "--trainer.accelerator=cpu", "--seed_everything=0"]
     assert [main([*command, f"--data.shuffle={value}"]) for value in ("rotated", "false", "rotate")] == [0, 0, 1]
+
+
+def test_a_new_codec_renews_the_pack_of_files_that_were_read_as_raw_floats(tmp_path, monkeypatch):
+    (tmp_path / "a.be").write_bytes(np.arange(3, dtype=">f4").tobytes())
+    SequenceDataModule(**(options := {"train": ["a"], "inputs": [Feature(tmp_path, ".be")]})).setup()
+    monkeypatch.setitem(codecs.FRAMES, ".be", lambda content: np.frombuffer(content, ">f4"))
+    assert SequenceDataModule(**options).batch("train", [0])["input"].flatten().tolist() == [0, 1, 2]
+
+
+def test_a_container_whose_keys_would_pass_for_hidden_is_refused(tmp_path):
+    with zipfile.ZipFile("odd.zip", "w") as archive:
+        for name in ("a.wav", "./b.wav"):
+            archive.writestr(name, write_clip(tmp_path / "clip.wav").read_bytes())
+    with pytest.raises(DataError, match="'./b.wav' is no plain relative path"):
+        SequenceDataModule(train="odd.zip").setup()

@@ -28,7 +28,7 @@ class Corpus:
         files = list(zip(*(files_of(feature, names) for feature in features), strict=True))
         time_last = list(map(is_time_last, features, zip(*files, strict=True)))
         parse = partial(parse_each, partial(_read_utterance, features, time_last), files, workers)
-        options = [(feature.ext, feature.dim) for feature in features]
+        options = [(feature.ext, feature.dim, feature.is_raw) for feature in features]
         everything = [file for utterance in files for file in utterance]
         self.pack = open_pack("sequences-1", everything, options, parse, size=len(names), cache_dir=cache_dir)
         self.damaged = dict(self.pack.damaged)

@@ -40,12 +40,17 @@ class Feature:
         self.resolution = whole_number("A Feature's resolution", self.resolution, minimum=1)
         if "." not in self.ext:
             raise ConfigError(f"A Feature's ext includes its dot: write '.{self.ext}'.")
-        if self.ext.lower().endswith(_NOT_RAW_FLOATS) and not (self.is_audio or _suffix(self) in FRAMES):
+        if self.ext.lower().endswith(_NOT_RAW_FLOATS) and self.is_raw:
             raise ConfigError(f"{self.ext} files are not read. Save them as .npy or as headerless float32.")
 
     @property
     def is_audio(self) -> bool:
         return _suffix(self) in AUDIO
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether no codec knows the extension."""
+        return not self.is_audio and _suffix(self) not in FRAMES
 
 
 def decode_frames(feature: Feature, time_last: bool, content: Encoded) -> tuple[np.ndarray, int]:

@@ -43,7 +43,9 @@ def run(command: str, arguments: list[str]) -> None:
 
     _print("Versions", _versions())
     _print("Devices", _devices())
-    _print("Kernels", _kernels())
+    _print("Kernels", kernels := _kernels())
+    if kernels["a trial"] != "right":
+        raise FeedlineError("A kernel gives wrong values on this machine. Please report the lines above.")
     if not config.get("data"):
         print("\nAdd --config or --data to check your own batches on these devices.")
         return
@@ -95,6 +97,8 @@ def _compared(data: DataModule) -> Iterator[tuple[str, tuple[str, bool]]]:
                 try:
                     results = _first_batch(data, split, place, resident)
                 except ConfigError as error:
+                    if not resident:
+                        raise
                     yield f"'{split}' resident on {place}", (f"not possible. {error}", True)
                     continue
                 for (route, *_), result in results.items():

@@ -80,7 +80,6 @@ class Delivery:
     ) -> None:
         self._name, self._split, self._options = name, split, options
         self._residency, self._check = residency, check
-        self._first_step = options.trainer.global_step if options.trainer else 0
         self._watched_batches = 0
 
     def map(self, given: Iterable[Job]) -> Generator[Any]:
@@ -95,21 +94,26 @@ class Delivery:
 
     # Resident data
 
+    @property
+    def _waits_for_training(self) -> bool:
+        return self._name != "train" and self._options.awaits_training
+
     def _may_choose(self, device: Device) -> bool:
         """Under "auto", not before the model has shown what it needs, and training has had the first pick."""
         options, residency = self._options, self._residency
         if options.resident is True:
             return True
-        if self._name != "train" and options.awaits_training:
+        if self._waits_for_training:
             return residency.training_has_chosen
         trainer = options.trainer if options.awaits_training else None
-        steps = trainer.global_step - self._first_step if trainer else self._watched_batches
+        steps = residency.steps_watched(trainer.global_step) if trainer else self._watched_batches
         return residency.builder_of(self._name, device) is not None or steps >= WATCHED_STEPS
 
     def _watch(self, device: Device, jobs: Backlog) -> Generator[Any]:
         """Stream a few more batches."""
         if not self._residency.is_decided(self._name, device):
-            reason = self._obstacle(device) or "the model's peak memory has not shown yet"
+            wait = "training chooses first" if self._waits_for_training else "the model's peak memory has not shown yet"
+            reason = self._obstacle(device) or wait
             self._residency.choices[self._name] = f"streamed to {device.place}, as {reason}"
 
         def counted(batch: Any) -> Any:
@@ -181,7 +185,9 @@ class Delivery:
             yield from self._finished_on_device(device, jobs)
         if jobs:
             with closing(self._host_workers.map(jobs.rest())) as batches:
-                yield from self._host_built(device, Backlog(batches), stays_on_host=stays_on_host)
+                # A builder in the caller may reuse its memory, and several of its batches are held at a time.
+                held = batches if options.workers else map(partial(map_tensors, torch.clone), batches)
+                yield from self._host_built(device, Backlog(held), stays_on_host=stays_on_host)
 
     def _finished_on_device(self, device: Device, jobs: Backlog) -> Generator[Any]:
         if builder := self._builder(device):

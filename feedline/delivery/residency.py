@@ -41,9 +41,15 @@ class Residency:
     choices: dict[str, str] = field(default_factory=dict)
     """What was chosen for each split, and why."""
     training_has_chosen: bool = False
+    _first_step: int | None = None
     _held: dict[tuple[str, torch.device], Held | None] = field(default_factory=dict)
     _budgets: dict[torch.device, tuple[float, int]] = field(default_factory=dict)
     _watched: set[torch.device] = field(default_factory=set)
+
+    def steps_watched(self, global_step: int) -> int:
+        """Counted here, as a Trainer may make new loaders for each epoch."""
+        self._first_step = global_step if self._first_step is None else min(self._first_step, global_step)
+        return global_step - self._first_step
 
     def is_decided(self, split: str, device: Device) -> bool:
         return (split, device.place) in self._held
@@ -83,7 +89,7 @@ class Residency:
     def release(self) -> None:
         self._held.clear()
         self._budgets.clear()
-        self.training_has_chosen = False
+        self.training_has_chosen, self._first_step = False, None
 
     def advice(self) -> str | None:
         """For an out-of-memory error, if any split is resident."""

@@ -9,6 +9,7 @@ from os import fsdecode
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+from feedline.errors import DataError
 from feedline.storage.failures import retried
 
 Buffer = bytes | memoryview
@@ -98,6 +99,8 @@ class Storage(ABC):
     def _listings(self) -> dict[bytes, dict[bytes, Kind | None]]:
         listings: dict[bytes, dict[bytes, Kind | None]] = {}
         for key in self.keys():
+            if {b"", b".", b".."} & set(key.split(b"/")):  # these would pass for hidden, and be left out
+                raise DataError(f"Cannot list {self.path}: its key {fsdecode(key)!r} is no plain relative path.")
             kind = FILE
             while key:
                 key, _, name = key.rpartition(b"/")

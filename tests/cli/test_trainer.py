@@ -50,6 +50,7 @@ def test_classes_are_found_by_name_alone():
     assert "stored_order" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.filterwarnings("ignore:No seed found")
 def test_a_resume_restores_a_random_seed_and_ends_on_the_same_weights(cifar):
     def fit(folder, *more):
         saver = {"dirpath": folder, "filename": "{step}", "every_n_train_steps": 4, "save_top_k": -1}
@@ -61,7 +62,7 @@ def test_a_resume_restores_a_random_seed_and_ends_on_the_same_weights(cifar):
     torch.testing.assert_close(fit("whole"), fit("resumed", "--ckpt_path=whole/step=4.ckpt"), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:There is no --ckpt_path")
+@pytest.mark.filterwarnings("ignore:There is no --ckpt_path", "ignore:No seed found")
 def test_a_model_in_the_working_folder_with_named_sets(cifar, tmp_path, capsys):
     Path("my_own_model.py").write_text("from support.training import Recorder\nclass Mine(Recorder): pass\n")
     path = tmp_path / "cifar10_test_lmdb"

@@ -150,3 +150,8 @@ def test_builders_stay_within_the_working_memory_that_they_state(options, images
     builder.finish(map_tensors(torch.Tensor.cuda, parts))
     used = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     assert used <= 64 * builder.working_bytes() <= 4 * used
+
+
+def test_steps_are_watched_across_reloaded_loaders(images):
+    trainer = {"reload_dataloaders_every_n_epochs": 1}
+    assert fit(images, 1000, lambda _: 1, trainer=trainer, steps_per_epoch=3)[1]["train"].startswith("resident")

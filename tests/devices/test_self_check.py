@@ -130,9 +130,12 @@ def test_the_doctor_compares_each_route_for_a_config(device, options, monkeypatc
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("with a GPU, the doctor checks that")
     command = ["doctor", "--config=digits", *(f"--data.{role}={options['train']}" for role in ("train", "test"))]
-    assert main(command) == 0 and "not possible. resident=True, but 'train' cannot" in capsys.readouterr().out
-    command += ["--data.random_resized_crop=false", "--data.crop=8"]
-    routes = ["resident", *["streamed", "copying"] * (device != "cpu")]
+    command += ["--data.batch_size=4"]
+    assert main([*command, "--data.as_tuple=[lable]"]) == 1 and "as_tuple names" in capsys.readouterr().err
+    assert main([*command, "--data.random_resized_crop=true", "--data.crop=8"]) == 0
+    assert "not possible. resident=True, but 'train' cannot" in capsys.readouterr().out
+    command += ["--data.crop=8"]
+    routes = ["resident", *["streamed"] * (device != "cpu")]
     assert main(command) == 0
     printed = capsys.readouterr().out
     for route in routes:

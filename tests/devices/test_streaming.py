@@ -298,3 +298,11 @@ def test_previews_ask_no_device_for_float64(name, tmp_path):
     with WithoutFloat64():
         gpu_trainer(max_steps=1, callbacks=callbacks).fit(model, kind(**options, batch_size=2, num_workers=0))
     assert any(Path("media/batch/augmented").rglob("step_*"))
+
+
+@pytest.mark.parametrize("pin_memory", [None, False])
+def test_a_collate_in_the_caller_may_reuse_its_memory(pin_memory):
+    memory = torch.zeros(2)
+    options = {"batch_size": 2, "shuffle": False, "num_workers": 0, "device": "cuda", "pin_memory": pin_memory}
+    data = DatasetDataModule(train=range(8), collate_fn=lambda samples: memory.copy_(torch.tensor(samples)), **options)
+    assert [batch.tolist() for batch in data.train_dataloader()] == [[0, 1], [2, 3], [4, 5], [6, 7]]
