@@ -5,6 +5,7 @@ if not __name__.startswith("feedline."):  # from the checkout, this would load s
 
 from feedline.callbacks.cadence import Cadence
 from feedline.callbacks.empty_cache import EmptyCacheEvery
+from feedline.callbacks.graceful_stop import GracefulStop
 from feedline.callbacks.random_state import RandomState
 from feedline.callbacks.replay.callback import ReplayBuffer
 from feedline.callbacks.summary import SummarizeEvery
@@ -15,6 +16,7 @@ from feedline.callbacks.visualization import VisualizeEvery
 __all__ = [
     "Cadence",
     "EmptyCacheEvery",
+    "GracefulStop",
     "RandomState",
     "ReplayBuffer",
     "SummarizeEvery",

@@ -6,6 +6,7 @@ from copy import copy
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import RunningStage
 from torchmetrics import Metric
 
@@ -33,3 +34,10 @@ def interlude(trainer: Trainer, stage: RunningStage) -> Iterator[None]:
                 module.reset()
         model.eval()
         yield
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    """Whether each rank holds only a part of the weights, so that all must call the model together."""
+    return trainer.world_size > 1 and isinstance(
+        trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy
+    )

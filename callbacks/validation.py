@@ -27,7 +27,7 @@ class ValidateEvery(Cadence):
     def __init__(self, steps: int, start: int = 0) -> None:
         super().__init__(steps, start)
         self._namer = MetricNamer("val")
-        self._trainers_own: tuple[Any, int | None, float] | None = None
+        self._trainers_own: tuple[Any, float] | None = None
         self._plateaus: list[LRSchedulerConfig] = []
         self._validating = False
 
@@ -35,10 +35,10 @@ class ValidateEvery(Cadence):
         self.refuse_twins(trainer, ValidateEvery)
         if stage != "fit":
             return
-        # Lightning now offers to validate after every batch, and the limit is the gate.
-        self._trainers_own = (trainer.val_check_interval, trainer.check_val_every_n_epoch, trainer.limit_val_batches)
+        self._trainers_own = (internals.validation_schedule(trainer), trainer.limit_val_batches)
         self._validating = False
-        internals.set_validation_schedule(trainer, 1, None)
+        # Only for a Tuner's trials, which run without callbacks.
+        internals.set_validation_schedule(trainer, self.steps * trainer.accumulate_grad_batches, None, None)
         listed = internals.callbacks(trainer)
         for earlier in listed[: listed.index(self)]:
             if isinstance(earlier, EarlyStopping):  # it has already chosen epoch ends, by the old schedule
@@ -52,6 +52,7 @@ class ValidateEvery(Cadence):
                 "ValidateEvery has nothing to run. It needs a validation_step and validation data, such as the "
                 "DataModule's val or val_fraction."
             )
+        internals.offer_validation_after_each_batch(trainer)  # and the limit is the gate
         # At epoch ends, these would count each repeat of an old score as a lack of progress.
         schedulers = trainer.lr_scheduler_configs if trainer.limit_val_batches else []
         self._plateaus = [
@@ -101,14 +102,14 @@ class ValidateEvery(Cadence):
 
     def _set_gate(self, trainer: Trainer, *, is_open: bool) -> None:
         if self._trainers_own is not None:
-            internals.set_validation_limit(trainer, self._trainers_own[2] if is_open else 0)
+            internals.set_validation_limit(trainer, self._trainers_own[1] if is_open else 0)
         for config in self._plateaus:
             internals.set_plateau_gate(config, is_open=is_open)
 
     def _hand_back(self, trainer: Trainer) -> None:
         if self._trainers_own is not None:
             self._set_gate(trainer, is_open=True)
-            internals.set_validation_schedule(trainer, *self._trainers_own[:2])
+            internals.set_validation_schedule(trainer, *self._trainers_own[0])
             for config in self._plateaus:
                 config.interval = "epoch"
             self._trainers_own, self._plateaus = None, []

@@ -25,6 +25,7 @@ trainer:
       save_dir: runs
       offline: true
   callbacks:
+    - class_path: feedline.callbacks.GracefulStop
     - class_path: feedline.callbacks.ReplayBuffer
       init_args: {capacity: 256, mean_size: 800, max_size: 3000, max_phase: 10, settle_steps: 4}
     - class_path: feedline.callbacks.ValidateEvery

@@ -20,6 +20,7 @@ trainer:
       save_dir: runs
       offline: true
   callbacks:
+    - class_path: feedline.callbacks.GracefulStop
     - class_path: feedline.callbacks.ReplayBuffer
       init_args: {capacity: 256, max_phase: 2}
     - class_path: feedline.callbacks.ValidateEvery

@@ -26,6 +26,7 @@ trainer:
       save_dir: runs
       offline: true
   callbacks:
+    - class_path: feedline.callbacks.GracefulStop
     - class_path: feedline.callbacks.ValidateEvery
       init_args: {steps: 50}
     - class_path: feedline.callbacks.TestEvery

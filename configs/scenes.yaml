@@ -19,6 +19,7 @@ trainer:
       save_dir: runs
       offline: true
   callbacks:
+    - class_path: feedline.callbacks.GracefulStop
     - class_path: feedline.callbacks.ValidateEvery
       init_args: {steps: 500}
     - class_path: feedline.callbacks.TestEvery

@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from contextlib import nullcontext
+from functools import cached_property, partial, wraps
 from typing import Any, Literal
 
 import numpy as np
@@ -26,18 +27,46 @@ from feedline.delivery.workers import Running, Threads, Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.lightning_internals import OptionalLoaders, constructor_arguments
+from feedline.lightning_internals import OptionalLoaders, before_fit_loop, constructor_arguments
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
+from feedline.sampling.agreement import check_ranks_agree, failing_together
 from feedline.sampling.batchers import FixedBatcher, evaluation_batches
 from feedline.sampling.order import TrainingOrder
-from feedline.sampling.ranks import Ranks, check_each_rank_gets_one, current_ranks, default_workers
+from feedline.sampling.ranks import (
+    Ranks,
+    check_each_rank_gets_one,
+    current_ranks,
+    default_workers,
+    from_all_ranks,
+    has_peers,
+)
 from feedline.sampling.stream import Cursor, Stream
 from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
 from feedline.util.hparams import describe_changes, plain_arguments, unset_shared_names
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+def _on_all_ranks(setup: Callable[..., None]) -> Callable[..., None]:
+    """Around the outermost `setup`, where Lightning calls it. A user's own call may be on one rank alone."""
+
+    @wraps(setup)
+    def together(data: "DataModule", *arguments: Any, **keywords: Any) -> None:
+        stage, trainer = keywords.get("stage"), data.running_trainer
+        if type(data).setup is not together or not isinstance(stage, TrainerFn) or trainer is None:
+            return setup(data, *arguments, **keywords)
+        with failing_together(trainer) if has_peers(trainer) else nullcontext():
+            setup(data, *arguments, **keywords)
+            opened = data._splits.describe() if has_peers(trainer) else {}
+        if has_peers(trainer):
+            check_ranks_agree(trainer, opened)
+        if stage == TrainerFn.FITTING:
+            before_fit_loop(trainer, partial(data._begin_training, trainer, {}))
+
+    together.on_all_ranks = True  # type: ignore[attr-defined]
+    return together
 
 
 class DataModule(LightningDataModule):
@@ -147,6 +176,11 @@ class DataModule(LightningDataModule):
         self.hparams.update(plain_arguments(constructor_arguments(DataModule)))
         self.leave_unsaved(*unset_shared_names(type(self), self.hparams))
         self.leave_unsaved("device")  # a checkpoint must load on any machine
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "setup" in vars(cls) or not hasattr(cls.setup, "on_all_ranks"):
+            cls.setup = _on_all_ranks(cls.setup)  # type: ignore[method-assign]
 
     # What a source writes
 
@@ -266,6 +300,7 @@ class DataModule(LightningDataModule):
 
     # Lightning's hooks
 
+    @_on_all_ranks
     def setup(self, stage: str | None = None) -> None:
         """Open the sources of a stage ("fit", "validate", "test" or "predict"), or all of them."""
         trainer = self.fitting_trainer
@@ -366,6 +401,16 @@ class DataModule(LightningDataModule):
         trainer = self.running_trainer
         return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
 
+    def _begin_training(self, trainer: Trainer, first: dict[str, int]) -> None:
+        if self.fitting_trainer is not trainer or not self.sources.splits("train"):
+            return
+        self.cursor.position = first.setdefault("position", self.cursor.position)  # each of a Tuner's trials
+        if has_peers(trainer):
+            self.cursor.follow(from_all_ranks(trainer, self.seed)[0])
+            own = self.describe_batches() | self.describe_stream() | self.training_order().describe_for_ranks()
+            own |= {"steps_per_epoch": self.steps_per_epoch, "the step to resume from": trainer.global_step}
+            check_ranks_agree(trainer, own)
+
     # Handing the arguments to the engine, whose objects never call back
 
     def _stored_split(self, split: str) -> Split:
@@ -380,7 +425,8 @@ class DataModule(LightningDataModule):
             parts = self._loader_parts(split)
             ranks = Ranks() if self._splits.is_overfitted(split) else current_ranks(self.running_trainer)
             check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
-            loaders.append(EvaluationLoader(batches=self.evaluation_order(split, ranks), **parts))
+            early = ranks == Ranks() and not (self.running_trainer or self._splits.is_overfitted(split))
+            loaders.append(EvaluationLoader(batches=self.evaluation_order(split, ranks), awaits_ranks=early, **parts))
         return loaders[0] if len(loaders) == 1 else loaders
 
     def _loader_parts(self, split: str) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """Every undocumented part of Lightning that Feedline relies on. Tests pin each one."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.parsing import collect_init_args
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -25,6 +28,10 @@ def batches_begun(trainer: Trainer) -> int:
     return trainer.fit_loop.total_batch_idx + 1
 
 
+def batches_in_checkpoint(checkpoint: dict[str, Any]) -> int:
+    return checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["ready"]
+
+
 def batches_begun_in_epoch(trainer: Trainer) -> int:
     return trainer.fit_loop.batch_idx + 1
 
@@ -36,6 +43,29 @@ def resumed_in_finished_epoch(trainer: Trainer) -> bool:
     """
     epoch_is_over = batches_begun_in_epoch(trainer) >= trainer.num_training_batches
     return epoch_is_over and trainer.fit_loop.epoch_loop.restarting
+
+
+def batches_spent_before_resume(trainer: Trainer) -> int:
+    """Of this epoch, where Lightning would go on asking a loader that is shorter than its partners until it ends."""
+    loop, combined = trainer.fit_loop, trainer.fit_loop._combined_loader
+    runs_to_its_end = combined is not None and combined._mode == "max_size"
+    return batches_begun_in_epoch(trainer) if runs_to_its_end and loop.is_resuming else 0
+
+
+def before_fit_loop(trainer: Trainer, prepare: Callable[[], None]) -> None:
+    """Call this on every rank once the checkpoint is loaded, and before each trial of a `Tuner`."""
+    trainer.fit_loop.run = partial(_run_fit_loop, trainer.fit_loop, prepare)  # type: ignore[method-assign]
+
+
+def _run_fit_loop(loop: Any, prepare: Callable[[], None]) -> None:
+    if not any(loop._combined_loader_states_to_load):  # in version 1, fewer of our loaders had a state
+        loop._combined_loader_states_to_load = []
+    prepare()
+    type(loop).run(loop)
+
+
+def collective_timeout(trainer: Trainer) -> timedelta | None:
+    return getattr(trainer.strategy, "_timeout", None)
 
 
 def overfits_batches(trainer: Trainer) -> bool:
@@ -57,9 +87,19 @@ def move_callback(trainer: Trainer, callback: Callback, index: int) -> None:
     trainer.callbacks = [*others[:index], callback, *others[index:]]  # type: ignore[attr-defined]
 
 
-def set_validation_schedule(trainer: Trainer, interval: Any, every_n_epoch: int | None) -> None:
-    """Read once, when `fit` sets its data up."""
+def validation_schedule(trainer: Any) -> tuple[Any, int | None, float | None]:
+    interval = getattr(trainer, "val_check_interval", 1.0)  # unset where it was given as a time
+    return interval, trainer.check_val_every_n_epoch, trainer._val_check_time_interval
+
+
+def set_validation_schedule(trainer: Any, interval: Any, every_n_epoch: int | None, seconds: float | None) -> None:
+    """Read when `fit` sets its data up."""
     trainer.val_check_interval, trainer.check_val_every_n_epoch = interval, every_n_epoch
+    trainer._val_check_time_interval = seconds
+
+
+def offer_validation_after_each_batch(trainer: Trainer) -> None:
+    trainer.val_check_interval = trainer.val_check_batch = 1
 
 
 def set_validation_limit(trainer: Trainer, limit: float) -> None:
@@ -84,6 +124,10 @@ def run_monitor(trainer: Trainer, monitor: EarlyStopping | ModelCheckpoint) -> N
         candidates = monitor._monitor_candidates(trainer)
         monitor._save_topk_checkpoint(trainer, candidates)
         monitor._save_last_checkpoint(trainer, candidates)
+
+
+def saved_at_this_step(trainer: Trainer, saver: ModelCheckpoint) -> str | None:
+    return saver._last_checkpoint_saved if saver._last_global_step_saved == trainer.global_step else None
 
 
 def to_model(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
@@ -134,6 +178,70 @@ def on_each_fetch(trainer: Trainer, before: Callable[[], None], after: Callable[
 
     with shadowed(profiler, "start", on_start), shadowed(profiler, "stop", on_stop):
         yield
+
+
+def between_batches(trainer: Trainer, act: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call this before each training batch is fetched, when all that followed the one before is done."""
+    loop, advance = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.advance
+
+    def act_and_advance(*arguments: Any) -> None:
+        act()
+        advance(*arguments)
+
+    return shadowed(loop, "advance", act_and_advance)
+
+
+def date_back_to_batch_end(checkpoint: dict[str, Any]) -> None:
+    """Make a checkpoint from `between_batches` count as one from `on_train_batch_end`.
+
+    From any other, Lightning would end the last step again if a validation was due at it, which steps plateau
+    schedulers twice and shifts the logs.
+    """
+    loop = checkpoint["loops"]["fit_loop"]
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] -= 1
+    for scope in ("total", "current"):
+        batches, epochs = loop["epoch_loop.batch_progress"][scope], loop["epoch_progress"][scope]
+        batches.update(started=batches["ready"], processed=batches["ready"], completed=batches["ready"] - 1)
+        epochs.update(ready=epochs["processed"] + 1, started=epochs["processed"] + 1, completed=epochs["processed"])
+
+
+def end_restart(trainer: Trainer) -> None:
+    """Lightning would skip the plateau schedulers at the end of the epoch in which it resumed."""
+    trainer.fit_loop._restarting = False
+
+
+def in_place_of_signal_handlers(trainer: Trainer, install: Callable[[], None]) -> AbstractContextManager[None]:
+    """Lightning's own save or broadcast inside the handler, in the middle of whatever the signal interrupted."""
+    return shadowed(trainer._signal_connector, "register_signal_handlers", install)
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    """None unless this is a SLURM job that Lightning would requeue."""
+    cluster = trainer._accelerator_connector.cluster_environment
+    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
+
+
+def requeue_checkpoint_path(trainer: Trainer) -> str:
+    """A new file, from which `fit` resumes by itself under SLURM."""
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def let_ranks_exit(trainer: Trainer) -> None:
+    """Rank 0 watches the ranks that it started, and kills itself if one exits with another status than 0."""
+    getattr(trainer.strategy.launcher, "procs", []).clear()
+
+
+def asked_by_fabric() -> bool:
+    """Whether the caller of the function that calls this is Fabric."""
+    return sys._getframe(2).f_globals.get("__name__") in ("lightning.fabric.fabric", "lightning_fabric.fabric")
+
+
+class BatchIndices(_IndexBatchSamplerWrapper):
+    """As a loader's `batch_sampler`, it tells a `BasePredictionWriter` the indices of each batch."""
+
+    def __init__(self, batches: Sequence[Sequence[int]]) -> None:
+        self._batch_sampler, self._iterator = batches, None
+        self.seen_batch_indices = list(map(list, batches))
 
 
 def constructor_arguments(base: type) -> dict[str, Any]:

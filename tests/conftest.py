@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import standin
 import support.children  # noqa: F401  (it prepares the fork server)
+from feedline.datamodules import LMDBDataModule
+from support.lmdbs import random_images, write_datums
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -58,3 +60,17 @@ def real_data():
     if not _REAL_DATA:
         pytest.skip("FEEDLINE_TEST_DATA does not name a folder of real files")
     return _REAL_DATA
+
+
+@pytest.fixture(scope="session")
+def databases(tmp_path_factory):
+    """Databases by their size. Labels are indices."""
+    folder = tmp_path_factory.mktemp("data")
+    return {count: write_datums(folder / str(count), random_images(count, seed=count)) for count in (20, 11, 5)}
+
+
+@pytest.fixture
+def module(databases):
+    """Makes DataModules with 5 batches a pass."""
+    defaults = {"train": databases[20], "val": databases[5], "test": databases[11], "batch_size": 4}
+    return lambda **options: LMDBDataModule(**defaults | {"mean": 128, "std": 64, "pad": 1, "mirror": True} | options)

@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "dataset": {*BASICS, "datasets.device_builder"},
     "datasets.device_builder": BASICS,
     "datasets": {*BASICS, "storage", "dataset"},
-    "sampling": BASICS,
+    "sampling": {*BASICS, "lightning_internals"},
     "delivery": {*BASICS, "dataset", "datasets", "datasets.device_builder", "sampling", "lightning_internals"},
     "datamodule": {*ENGINE, "lightning_internals"} - {"datamodule"},
     "inspection": {"datamodule", "media"},
@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "testing": ENGINE,
     "__init__": ENGINE,
     "examples": {"__init__", "errors", "media", "metrics", "callbacks", "datamodules", "a source"},
-    "cli": {*ENGINE, "inspection", "a source", "datamodules", "callbacks", "examples"},
+    "cli": {*ENGINE, "lightning_internals", "inspection", "a source", "datamodules", "callbacks", "examples"},
     "__main__": {"cli"},
 }
 

@@ -13,7 +13,7 @@ from feedline.datamodule import DataModule
 from feedline.dataset import Batch
 from feedline.draws import seed_for_rank
 from feedline.errors import ConfigError
-from feedline.lightning_internals import move_callback, overfits_batches
+from feedline.lightning_internals import callbacks, move_callback, overfits_batches
 from feedline.sampling.ranks import from_all_ranks
 from feedline.util.arguments import optional_whole_number, positive_number, whole_number
 
@@ -68,6 +68,8 @@ class ReplayBuffer(Callback):
 
     def next_batch(self) -> Batch:
         data = self._data
+        if self not in (listed := callbacks(data.trainer)):  # a Tuner runs its trials without the user's callbacks
+            listed.append(self)
         self._fresh = self._fresh or data.fresh_batches()
         # Three passes hold every sample at least twice, unless they would take too long.
         self.pool.top_up(self._fresh, min(max(3 * len(data.dataset("train")), _LEAST_PATIENCE), _MOST_PATIENCE))
@@ -96,14 +98,16 @@ class ReplayBuffer(Callback):
             raise ConfigError("ReplayBuffer needs a Feedline DataModule, passed to fit itself and not as loaders.")
         if data.feeder not in (None, self):
             raise ConfigError("The Trainer has more than one ReplayBuffer. Keep one.")
-        if stage == "fit" and self.rules.capacity < data.batch_size:
-            raise ConfigError(f"ReplayBuffer's capacity={self.rules.capacity} is below batch_size={data.batch_size}.")
         if stage == "fit" and overfits_batches(trainer):
             raise ConfigError("A ReplayBuffer cannot repeat batches for overfit_batches. Use the DataModule's overfit.")
         if stage == "fit" and trainer.global_step == 0:
             device = torch.device("cpu") if self.on_host else trainer.strategy.root_device
             self.pool = Pool(self.rules, device, data.pad_value if data.mask_key else 0)
         self._data, self._fresh, self._rank, data.feeder = data, None, trainer.global_rank, self
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.rules.capacity < (batch_size := self._data.batch_size):  # only now, as a BatchSizeFinder may raise it
+            raise ConfigError(f"ReplayBuffer's capacity={self.rules.capacity} is below {batch_size=}.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         move_callback(trainer, self, 0)  # so that summaries and checkpoints see each step's push
@@ -132,7 +136,7 @@ class ReplayBuffer(Callback):
             state = load_per_rank(trainer, checkpoint[_KEY], _VERSION, "replay buffer")
             if state is not None:
                 self.pool.load_state_dict(state)
-                self._data.cursor.position = state["position"]
+                self._data.cursor.position, self._fresh = state["position"], None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._data is not None:

@@ -1,12 +1,14 @@
 """The `feedline` command. Each subcommand is imported when it runs, so `--help` is instant."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from feedline.cli.usage import short_help
 from feedline.errors import FeedlineError
 
 # name: (module, help)
@@ -31,6 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
+    if _COMMANDS[command][0] == "trainer" and {"-h", "--help"} & set(arguments):
+        print(short_help(command))
+        return 0
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # as configs are, in any locale
 
     try:
         import_module(f"feedline.cli.{_COMMANDS[command][0]}").run(command, arguments[1:])

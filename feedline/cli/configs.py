@@ -5,22 +5,28 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.resources import files
 from itertools import pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import yaml
 from jsonargparse import get_loader, set_loader
+from jsonargparse.typing import Path as ConfigPath
 from lightning.pytorch.cli import LightningArgumentParser
 
 import feedline.callbacks  # so that their classes are found by name alone
 import feedline.datamodules
 import feedline.examples.classifier  # noqa: F401
+from feedline.cli.mistakes import flags_of, in_short
+from feedline.cli.usage import shipped_configs
+from feedline.codecs.text import decode_text
 from feedline.errors import ConfigError, FeedlineError
+from feedline.storage.folder import local_entry
 
 _CONFIG_FLAGS = ("--config", "-c")
 _STRAY_BYTE = re.compile(r"[\udc80-\udcff]|\\uDC")  # how Python, and then YAML, spell a name's bytes that are not UTF-8
-_usual_yaml = get_loader("yaml")
+_usual_yaml, _usual_reading = get_loader("yaml"), ConfigPath.read_text
 
 
 def prepared(arguments: list[str]) -> list[str]:
@@ -32,8 +38,23 @@ def prepared(arguments: list[str]) -> list[str]:
 
 
 class Parser(LightningArgumentParser):
-    def print_usage(self, file: Any = None) -> None:
-        """Dozens of lines, which would bury the error that follows them."""
+    """Reads configs as UTF-8, and keeps its errors short."""
+
+    def parse_args(self, *arguments: Any, **keywords: Any) -> Any:
+        with patch.object(ConfigPath, "read_text", _read_config):  # jsonargparse would use the locale's encoding
+            return super().parse_args(*arguments, **keywords)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:
+            super().error(message, ex)
+        parser = getattr(ex, "subcommand_parser", None) or self
+        self.exit(2, f"{parser.prog.replace(' [options]', '')}: error: {in_short(message, flags_of(parser))}\n")
+
+
+def _read_config(path: ConfigPath) -> str:
+    if path.is_url or path.is_fsspec or not os.path.isfile(path.absolute):
+        return _usual_reading(path)
+    return local_entry(Path(path.absolute)).decode(decode_text)
 
 
 @contextmanager
@@ -68,8 +89,8 @@ def _find_config(name: str) -> str:
     """A user's file wins over a shipped config of the same name. A folder, such as ./cifar10, does not."""
     if (os.path.exists(name) and not os.path.isdir(name)) or name == "-" or name.startswith("{"):
         return name
-    shipped = {file.name: file for file in files("feedline.configs").iterdir() if file.name.endswith(".yaml")}
-    if f"{name}.yaml" not in shipped:
-        names = ", ".join(sorted(file.removesuffix(".yaml") for file in shipped))
-        raise ConfigError(f"There is no config file {name}. Give a YAML file, or a shipped config: {names}.")
-    return str(shipped[f"{name}.yaml"])
+    if name not in (shipped := shipped_configs()):
+        raise ConfigError(
+            f"There is no config file {name}. Give a YAML file, or a shipped config: {', '.join(shipped)}."
+        )
+    return shipped[name]

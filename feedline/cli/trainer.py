@@ -1,8 +1,8 @@
 """`feedline fit | validate | test | predict`: LightningCLI, with configs found by name."""
 
-import pickle
+import re
 import warnings
-from itertools import count
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,22 @@ from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from wandb.errors import Error as WandbError
 
+from feedline.callbacks import GracefulStop
+from feedline.cli import named_runs
 from feedline.cli.configs import Parser, constructor_errors, prepared
+from feedline.cli.last_checkpoint import LastCheckpoint
 from feedline.errors import ConfigError, DataError
+from feedline.lightning_internals import callbacks, move_callback
 from feedline.media import as_text
-from feedline.util.run_folder import run_folder
+from feedline.util.hparams import describe_changes, plain_arguments
+from feedline.util.run_folder import logger_folder, run_folder
+
+_MODEL_FLAG = re.compile(r"--model\.(?:init_args\.|dict_kwargs\.)?(\w+)")
 
 
 def run(command: str, arguments: list[str]) -> None:
     started_by_caller = wandb.run is not None
-    run_command(command, arguments)
+    run_command(command, ["--help" if argument == "--help-all" else argument for argument in arguments])
     if wandb.run is not None and not started_by_caller:
         wandb.finish()  # or a second command in this process would log into the same run
 
@@ -31,7 +38,7 @@ def run_command(command: str, arguments: list[str]) -> LightningCLI:
     warnings.filterwarnings("ignore", "LightningCLI's args parameter is intended")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # between Lightning and torch
     try:
-        cli = _CommandLine(
+        return _CommandLine(
             args=[command, *prepared(arguments)],
             save_config_callback=_SaveConfigWithRun,
             save_config_kwargs={"save_to_log_dir": False},
@@ -40,20 +47,73 @@ def run_command(command: str, arguments: list[str]) -> LightningCLI:
         )
     except (MisconfigurationException, WandbError) as error:
         raise ConfigError(str(error)) from error
-    checkpoint = getattr(cli.trainer.checkpoint_callback, "best_model_path", None)
-    if command == "fit" and checkpoint and cli.trainer.is_global_zero:
-        print(f"Checkpoint: {as_text(checkpoint)}")
-    return cli
 
 
 class _CommandLine(LightningCLI):
+    def add_arguments_to_parser(self, parser: Any) -> None:
+        parser.add_argument(
+            "--resume", type=str | None, metavar="NAME", help="For fit: start this run, or go on with it."
+        )
+
     def parse_arguments(self, parser: Any, args: Any) -> None:
         super().parse_arguments(parser, args)
-        checkpoint = self.config[self.config.subcommand].get("ckpt_path")
+        command = self.config.subcommand
+        options = self.config[command]
+        self._name = options.pop("resume", None)  # or the run's saved config would go on with the run
+        if self._name is not None and command != "fit":
+            raise ConfigError(f"--resume is for fit. Give {command} a --ckpt_path.")
+        checkpoint = options.get("ckpt_path")
         if checkpoint and checkpoint not in ("best", "last", "hpc") and ":" not in str(checkpoint):
             _check_checkpoint(Path(checkpoint))
-        if not checkpoint and self.config.subcommand != "fit":
+        if not checkpoint and command != "fit":
             warnings.warn("There is no --ckpt_path, so the model has the weights that it starts with.", stacklevel=1)
+        flagged = {found[1] for argument in args if (found := _MODEL_FLAG.match(argument))}
+        self._model_flags = {
+            key: deepcopy(options[key])
+            for key in (f"model.{group}.{name}" for group in ("init_args", "dict_kwargs") for name in flagged)
+            if key in options
+        }
+
+    def before_instantiate_classes(self) -> None:
+        """By now Lightning has put the checkpoint's arguments in place of the model's."""
+        for key, value in self._model_flags.items():
+            self.config[f"{self.subcommand}.{key}"] = value
+
+    def instantiate_classes(self) -> None:
+        self._given_trainer = self.config[str(self.subcommand)].trainer
+        if self._name is not None:
+            self.config.fit.trainer = named_runs.with_named_loggers(self._given_trainer, self._name)
+        with constructor_errors():
+            super().instantiate_classes()
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        if self._name is not None:
+            self.config.fit.trainer = self._given_trainer  # as it is to be saved
+            made = self.config_init.fit.trainer
+            root, logger = (
+                made.default_root_dir or ".",
+                made.logger[0] if isinstance(made.logger, list) and made.logger else made.logger,
+            )
+            # Lightning keeps the checkpoints of a SLURM requeue there, and resumes from any that it finds.
+            kwargs["default_root_dir"] = logger_folder(logger, root) if logger else Path(root, self._name)
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except ValueError as error:
+            raise ConfigError(str(error)) from error
+
+    def fit(self, **arguments: Any) -> None:
+        trainer = self.trainer
+        stop = next((each for each in callbacks(trainer) if isinstance(each, GracefulStop)), None)
+        if stop is None and (trainer.checkpoint_callback or self._name):
+            move_callback(trainer, stop := GracefulStop(), 0)
+        if stop is not None:
+            advice = "run the same command again" if self._name else "give that file as --ckpt_path"
+            stop.how_to_resume = f"To go on, {advice}."
+        if self._name is not None:
+            arguments["ckpt_path"] = self._join_named_run(self._name) or arguments["ckpt_path"]
+        _warn_of_changed_model(self.model, arguments["ckpt_path"])
+        move_callback(trainer, LastCheckpoint(always=self._name is not None), 0)
+        trainer.fit(**arguments)
 
     def predict(self, **arguments: Any) -> None:
         """Lightning would throw the predictions away."""
@@ -61,47 +121,50 @@ class _CommandLine(LightningCLI):
         folder = self.trainer.strategy.broadcast(run_folder(self.trainer) if self.trainer.is_global_zero else Path())
         if predictions is not None:
             rank = f"-rank{self.trainer.global_rank}" if self.trainer.world_size > 1 else ""
-            torch.save(predictions, path := _new_file(folder, f"predictions{rank}", ".pt"))
+            torch.save(predictions, path := named_runs.new_file(folder, f"predictions{rank}", ".pt"))
             print(f"Predictions: {as_text(path)}")
 
-    def instantiate_classes(self) -> None:
-        with constructor_errors():
-            super().instantiate_classes()
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        try:
-            return super().instantiate_trainer(**kwargs)
-        except ValueError as error:
-            raise ConfigError(str(error)) from error
+    def _join_named_run(self, name: str) -> str | None:
+        """The checkpoint to go on from, if there is one."""
+        warnings.filterwarnings("ignore", "(Checkpoint|Experiment logs) directory .* exists and is not empty")
+        move_callback(self.trainer, named_runs.RunName(name), 0)
+        latest = named_runs.latest_checkpoint(self.trainer, Path(self.trainer.default_root_dir), name)
+        if self.trainer.is_global_zero:
+            named_runs.keep_earlier_metrics(self.trainer)
+            print(f"Run {name} goes on from step {latest.step}." if latest else f"Run {name} starts.", flush=True)
+        return str(latest.path) if latest else None
 
 
 class _SaveConfigWithRun(SaveConfigCallback):
     """Lightning's own puts all W&B runs' configs in one place, which stops the second run."""
 
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        text = self.parser.dump(self.config, skip_none=False)
+        config = self.config.clone()
+        config.pop("resume", None)
+        text, folder = self.parser.dump(config, skip_none=False), run_folder(trainer)
         for logger in trainer.loggers:
             logger.log_hyperparams({"data": yaml.safe_load(text).get("data")})
-        _new_file(run_folder(trainer), "config", ".yaml").write_text(text, encoding="utf-8")
-
-
-def _new_file(folder: Path, stem: str, suffix: str) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = (folder / (f"{stem}-{number}{suffix}" if number else stem + suffix) for number in count())
-    return next(path for path in paths if not path.exists())
+        if not any(earlier.read_bytes() == text.encode() for earlier in folder.glob("config*.yaml")):
+            named_runs.new_file(folder, "config", ".yaml").write_bytes(text.encode())
 
 
 def _check_checkpoint(path: Path) -> None:
     if path.is_dir() and not any(path.glob("**/*.ckpt")):
         return  # a sharded strategy's own format
-    if not path.is_file():
-        raise DataError(f"There is no checkpoint file at {path}. Give the .ckpt file that fit printed.")
     try:
-        content = torch.load(path, map_location="meta", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
-        raise DataError(
-            f"{path} is damaged, is no checkpoint, or holds objects that are unsafe to load "
-            f"({type(error).__name__}). Give another checkpoint."
-        ) from error
-    if not isinstance(content, dict) or "state_dict" not in content:
-        raise DataError(f"{path} is not a Lightning checkpoint. Give the .ckpt file that fit printed.")
+        if not path.is_file():
+            raise DataError(f"There is no checkpoint file at {path}.")
+        named_runs.read_checkpoint(path)
+    except DataError as error:
+        raise DataError(f"{error} Give the .ckpt file that fit printed.") from error
+
+
+def _warn_of_changed_model(model: LightningModule, checkpoint: Any) -> None:
+    if checkpoint and Path(checkpoint).is_file():
+        saved = plain_arguments(named_runs.read_checkpoint(Path(checkpoint)).get("hyper_parameters", {}))
+        if changes := describe_changes(saved, plain_arguments(model.hparams)):
+            warnings.warn(
+                f"The model is built with other arguments than the checkpoint's: {changes}. The optimizer and its "
+                "schedule still come from the checkpoint, the learning rate included.",
+                stacklevel=1,
+            )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from feedline.dataset import BatchDataset
 from feedline.datasets.damage import find_damaged, report_skipped
@@ -32,6 +33,15 @@ class Splits:
     def stored(self, split: str) -> Split:
         """The split's own samples, whatever `overfit` says."""
         return self.opened[self.sources.resolve(split)]
+
+    def describe(self) -> dict[str, Any]:
+        """What tells the open splits from another rank's."""
+        described: dict[str, Any] = {"split_seed": self.split_seed}
+        for name, split in self.opened.items():
+            described[f"the number of '{name}' samples"] = len(split)
+            described[f"the fingerprint of '{name}'"] = split.dataset.fingerprint()
+            described[f"what is skipped of '{name}'"] = sorted(self.skipped.get(name, ()))
+        return described
 
     def is_overfitted(self, split: str) -> bool:
         return self.overfit is not None and role_of(split) != "predict"

@@ -7,23 +7,28 @@ They yield through `map`, as a loop variable would keep an epoch's last batch in
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from feedline.dataset import Batch
 from feedline.datasets.split import Split
 from feedline.delivery.workers import Running, Workers
 from feedline.errors import ConfigError
 from feedline.lightning_internals import (
+    BatchIndices,
+    asked_by_fabric,
     batches_begun,
     batches_begun_in_epoch,
+    batches_spent_before_resume,
     overfits_batches,
     resumed_in_finished_epoch,
 )
+from feedline.sampling.batchers import dealt_out
 from feedline.sampling.order import Step, TrainingOrder
 from feedline.sampling.ranks import current_ranks
 from feedline.sampling.stream import Stream
@@ -41,6 +46,12 @@ class Feeder(Protocol):
         """The batch with whatever `next_batch` adds, so that one model method serves both."""
 
 
+class Epochs(SequentialSampler, DistributedSampler[int]):
+    """A loader's `sampler`, which only hears the epoch. Its bases tell Lightning and Fabric to leave it alone."""
+
+    epoch = 0
+
+
 @dataclass(kw_only=True, eq=False)
 class Loader:
     dataset: Split
@@ -48,6 +59,14 @@ class Loader:
     """Turns indices and their draws into batches."""
     format_batch: Callable[..., Any]
     running: Running
+
+    def __post_init__(self) -> None:
+        self.sampler = Epochs(self.dataset)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Fabric takes nothing but a `DataLoader`. Anything else would try to rebuild one from its samples."""
+        return DataLoader if asked_by_fabric() else type(self)
 
     def __iter__(self) -> Iterator[Any]:
         return self.running.add(self._batches())
@@ -61,14 +80,23 @@ class EvaluationLoader(Loader):
     """This rank's share of a split, in stored order. It holds no position."""
 
     batches: Sequence[range]
+    awaits_ranks: bool = False
+    """Whether it holds the whole split only because it was made before any ranks had joined."""
 
     def __len__(self) -> int:
-        return len(self.batches)
+        return len(self._own_batches())
+
+    @cached_property
+    def batch_sampler(self) -> BatchIndices:
+        return BatchIndices(self._own_batches())
 
     def _batches(self) -> Batches:
-        jobs = ((as_array(indices), None) for indices in self.batches)
+        jobs = ((as_array(indices), None) for indices in self._own_batches())
         with closing(self.delivery.map(jobs)) as built:
             yield from map(self.format_batch, built)
+
+    def _own_batches(self) -> Sequence[range]:
+        return dealt_out(self.batches, current_ranks(None)) if self.awaits_ranks else self.batches
 
 
 @dataclass(kw_only=True, eq=False)
@@ -79,21 +107,46 @@ class TrainingLoader(Loader):
     steps_per_epoch: int | None
     trainer: Trainer | None
     """The one that was running when the loader was made."""
+    _left: int | None = field(default=None, init=False)
+    _epoch: int = field(default=0, init=False)
+    """The batches left in the latest loop, and what the Trainer called its epoch."""
+    _restored: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
         return self.steps_per_epoch or self._order().steps_left_in_pass(0)
 
     def _batches(self) -> Batches:
-        order, start = self._order(), self.stream.cursor.epoch_start
-        count = self.steps_per_epoch or order.steps_left_in_pass(start)
+        order, cursor = self._agreed_order(), self.stream.cursor
+        start, self._left = self._next_epoch(order)
 
-        def formatted(number: int, batch: Batch) -> Any:
-            if number == count:  # before the yield: a caller who counts batches never comes back
-                self.stream.cursor.epoch_start = self.stream.cursor.position
+        def formatted(left: int, batch: Batch) -> Any:
+            self._left = left
+            if not left:  # before the yield: a caller who counts batches never comes back
+                cursor.epoch_start = cursor.position
             return self.format_batch(batch, training=True)
 
-        with closing(self._hand_out(order, islice(order.steps(start), count))) as batches:
-            yield from map(formatted, range(1, count + 1), batches)
+        with closing(self._hand_out(order, islice(order.steps(start), self._left))) as batches:
+            yield from map(formatted, reversed(range(self._left)), batches)
+
+    def _next_epoch(self, order: TrainingOrder) -> tuple[int, int]:
+        """Its first position, and its batches."""
+        cursor, epoch = self.stream.cursor, self.sampler.epoch
+        goes_on, self._restored, self._epoch = self._restored and epoch == self._epoch, False, epoch
+        if goes_on and self._left is not None:
+            return cursor.position, self._left
+        if epoch and not cursor.position:  # Lightning restores no loader from an epoch's end
+            cursor.epoch_start = order.epoch_start(epoch, self.steps_per_epoch)
+        return cursor.epoch_start, self.steps_per_epoch or order.steps_left_in_pass(cursor.epoch_start)
+
+    # For a Trainer that is given this loader without its DataModule.
+    def state_dict(self) -> dict[str, Any]:
+        cursor = self.stream.cursor
+        return cursor.state_dict() | {"epoch_start": cursor.epoch_start, "epoch": self._epoch, "left": self._left}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.stream.cursor.load_state_dict(state_dict)
+        self.stream.cursor.epoch_start, self._left = state_dict["epoch_start"], state_dict["left"]
+        self._epoch, self._restored = state_dict["epoch"], True
 
     def endless(self) -> Batches:
         """The stream from the cursor on, as dicts."""
@@ -102,6 +155,11 @@ class TrainingLoader(Loader):
 
     def _order(self) -> TrainingOrder:
         return self.stream.order_now(current_ranks(self.trainer))
+
+    def _agreed_order(self) -> TrainingOrder:
+        if self.trainer is None:
+            self.stream.agree_with_first_rank(current_ranks(None), self.steps_per_epoch)
+        return self._order()
 
     def _hand_out(self, order: TrainingOrder, steps: Iterable[Step]) -> Batches:
         self.stream.enter(order)
@@ -125,20 +183,21 @@ class FitLoader(TrainingLoader):
     def _batches(self) -> Batches:
         if resumed_in_finished_epoch(self.trainer):
             return
-        with closing(self._fed(self.feeder) if self.feeder else self._from_stream()) as batches:
+        count = max(len(self) - batches_spent_before_resume(self.trainer), 0)
+        with closing(self._fed(self.feeder, count) if self.feeder else self._from_stream(count)) as batches:
             yield from map(partial(self.format_batch, training=True), batches)
 
-    def _fed(self, feeder: Feeder) -> Batches:
-        for _ in range(len(self)):
+    def _fed(self, feeder: Feeder, count: int) -> Batches:
+        for _ in range(count):
             yield feeder.next_batch()
 
-    def _from_stream(self) -> Batches:
+    def _from_stream(self, count: int) -> Batches:
         order, start, begun = self._order(), self.stream.cursor.position, batches_begun(self.trainer)
         if overfits_batches(self.trainer):
             done = batches_begun_in_epoch(self.trainer)
             steps = islice(order.steps(0), done if done < self.trainer.num_training_batches else 0, len(self))
         else:
-            steps = islice(order.steps(start), len(self))
+            steps = islice(order.steps(start), count)
         try:
             yield from self._hand_out(order, steps)
         finally:

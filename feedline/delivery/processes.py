@@ -3,12 +3,14 @@
 import gc
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from feedline.delivery.workers import Running
+from feedline.util.signals import deferral_in_force, outlast_signals
 
 
 class Processes:
@@ -45,7 +47,7 @@ class Processes:
             sampler=_Jobs(),
             batch_size=None,
             collate_fn=_unchanged,
-            worker_init_fn=_spare_inherited_objects,
+            worker_init_fn=partial(_start_worker, deferral_in_force()),
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
             **self._options,
         )
@@ -81,10 +83,10 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _spare_inherited_objects(_worker: int) -> None:
-    """A forked worker must never collect its parent's garbage: freeing a GPU tensor there aborts it."""
-    gc.freeze()
+def _start_worker(deferral: Any, _worker: int) -> None:
+    gc.freeze()  # a forked worker must never collect its parent's garbage: freeing a GPU tensor there aborts it
     gc.enable()
+    outlast_signals(deferral)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -64,6 +64,15 @@ def evaluation_batches(size: int, batch_size: int, ranks: Ranks) -> Sequence[ran
     return _Chunks(range(ranks.rank, size, ranks.world_size), batch_size)
 
 
+def dealt_out(batches: Sequence[range], ranks: Ranks) -> Sequence[range]:
+    """This rank's share of the batches that one rank alone would take."""
+    if ranks.world_size == 1:
+        return batches
+    if len(batches) >= ranks.world_size:
+        return [batches[number] for number in range(ranks.rank, len(batches), ranks.world_size)]
+    return evaluation_batches(batches[-1].stop, max(map(len, batches)), ranks)
+
+
 @dataclass(frozen=True)
 class _Chunks(Sequence[range]):
     """Not a list, as pairs can make millions of batches."""

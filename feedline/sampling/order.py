@@ -9,6 +9,7 @@ slots out like cards. With 11 samples and two ranks at batch size 2:
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,13 @@ class TrainingOrder:
         number, first = divmod(position, self.size)
         return self.batcher.count(self._pass(number), first) or self.batcher.count(self._pass(number + 1), 0)
 
+    def epoch_start(self, epoch: int, steps_per_epoch: int | None) -> int:
+        """The position after this many whole epochs, which must be at least one."""
+        if steps_per_epoch is None:
+            return epoch * self.size
+        passes, steps = divmod(epoch * steps_per_epoch - 1, self.steps_left_in_pass(0))
+        return next(islice(self.steps(passes * self.size), steps, None)).end
+
     def steps(self, position: int) -> Iterator[Step]:
         """The endless stream of this rank's steps from `position` on."""
         size, (rank, world_size) = self.size, self.ranks
@@ -67,6 +75,10 @@ class TrainingOrder:
 
     def describe(self) -> dict[str, Any]:
         return {"seed": self.seed} | self.batcher.describe(self.ranks.world_size)
+
+    def describe_for_ranks(self) -> dict[str, Any]:
+        """What all ranks must share, of which a resume may change the batch size."""
+        return self.describe() | {"the job's first batch size": next(self.steps(0)).end}
 
     def _pass(self, number: int) -> Pass:
         return Pass(self.sampler, self.seed, number, self.ranks.world_size)

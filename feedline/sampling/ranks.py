@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
 
 from feedline.errors import ConfigError
+from feedline.lightning_internals import collective_timeout
 
 # More threads than this only queue for the interpreter.
 _MOST_DEFAULT_WORKERS = 8
@@ -31,31 +32,45 @@ def current_ranks(trainer: Trainer | None) -> Ranks:
     return Ranks()
 
 
+def has_peers(trainer: Trainer) -> bool:
+    """Whether there are other ranks that `torch.distributed` can reach."""
+    return trainer.world_size > 1 and torch.distributed.is_initialized()
+
+
 def from_all_ranks(trainer: Trainer, value: Any) -> list[Any]:
-    """Every rank's picklable `value`, in rank order. All ranks must call this together."""
+    """Every rank's picklable `value`, in rank order. All ranks must call this together, and no GPU is waited for."""
     if trainer.world_size == 1:
         return [value]
     values = [None] * trainer.world_size
-    torch.distributed.all_gather_object(values, value)
+    torch.distributed.all_gather_object(values, value, group=host_group(trainer))
     return values
 
 
+def largest_of_ranks(trainer: Trainer, number: int) -> int:
+    """Like `max(from_all_ranks(...))`, and quick enough for every step."""
+    if trainer.world_size == 1:
+        return number
+    largest = torch.tensor(number, device="cpu")
+    torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, group=host_group(trainer))
+    return int(largest)
+
+
 def to_first_rank(trainer: Trainer, value: Any) -> list[Any]:
-    """Like `from_all_ranks` for large values, but only rank 0 gets them all, and none passes through a GPU."""
+    """Like `from_all_ranks` for large values, but only rank 0 gets them all."""
     if trainer.world_size == 1:
         return [value]
     values = [None] * trainer.world_size if trainer.is_global_zero else None
-    torch.distributed.gather_object(value, values, group=host_group())
+    torch.distributed.gather_object(value, values, group=host_group(trainer))
     return values or [value]
 
 
-def host_group() -> Any:
+def host_group(trainer: Trainer) -> Any:
     """A process group over gloo. All ranks must ask for it together the first time."""
     world = torch.distributed.group.WORLD
     if torch.distributed.get_backend() == "gloo":
         return world
     if world not in _host_groups:
-        _host_groups[world] = torch.distributed.new_group(backend="gloo")
+        _host_groups[world] = torch.distributed.new_group(backend="gloo", timeout=collective_timeout(trainer))
     return _host_groups[world]
 
 

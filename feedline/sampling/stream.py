@@ -1,11 +1,13 @@
 """The endless training stream, and how far it has come."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.errors import ConfigError
+from feedline.sampling.agreement import first_ranks_settings, refuse_differences
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.util.hparams import describe_changes
@@ -30,11 +32,19 @@ class Cursor:
     stream: dict[str, Any] | None = None
     """The seed, data and order that the position counts in. None until a batch is asked for."""
 
+    compared: bool = False
+    """Whether a loop of the user's own has compared its stream with rank 0's."""
+
     def seed(self, given: int | None) -> int:
         """The given seed, else that of the run so far, else the one from `seed_everything`, else 0."""
         if given is not None:
             return given
         return (self.stream or {}).get("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
+
+    def follow(self, seed: int) -> None:
+        """Take another rank's seed in place of the one from `seed_everything`, unless training has begun."""
+        if not self.position:
+            self.stream = {"seed": seed}
 
     def enter(self, stream: dict[str, Any]) -> None:
         """Refuse to continue in another stream, where the position would mean other samples."""
@@ -72,3 +82,17 @@ class Stream:
 
     def enter(self, order: TrainingOrder) -> None:
         self.cursor.enter(self.settings | order.describe())
+
+    def agree_with_first_rank(self, ranks: Ranks, steps_per_epoch: int | None) -> None:
+        """For a loop of the user's own. Under a Trainer, the DataModule sees to it."""
+        if ranks.world_size == 1 or self.cursor.compared:
+            return
+
+        def described() -> dict[str, Any]:
+            own = self.settings | self.order_now(ranks).describe_for_ranks() | {"steps_per_epoch": steps_per_epoch}
+            return json.loads(json.dumps(own, default=repr))
+
+        self.cursor.compared = True
+        if first := first_ranks_settings(described()):
+            self.cursor.follow(first["seed"])
+            refuse_differences(ranks.rank, described(), first)

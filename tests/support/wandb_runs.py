@@ -13,7 +13,12 @@ _BLOCK, _HEADER = 32768, 7
 def history(folder):
     """The logged rows of the one run below `folder`. A media entry gains `file`, its absolute path."""
     wandb.teardown()  # older versions write the end of the log only as their service stops
-    (log,) = Path(folder).glob("wandb/offline-run-*/run-*.wandb")
+    logs = sorted(Path(folder).glob("wandb/offline-run-*/run-*.wandb"))
+    assert len({log.name for log in logs}) == 1, f"{logs} are not the parts of one run"
+    return [row for log in logs for row in _rows(log)]
+
+
+def _rows(log):
     rows = []
     for record in _records(log.read_bytes()):
         row = {}

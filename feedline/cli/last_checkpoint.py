@@ -1,0 +1,47 @@
+"""How `feedline fit` ends."""
+
+import os
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from feedline.lightning_internals import saved_at_this_step
+from feedline.media import as_text
+from feedline.util.run_folder import checkpoint_folder
+
+
+class LastCheckpoint(Callback):
+    """Sees to it that a checkpoint holds the last step, and prints it and the best.
+
+    Args:
+        always: Save one even if the Trainer saves none.
+    """
+
+    def __init__(self, *, always: bool) -> None:
+        self.always = always
+        self._resumed_step: int | None = None
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._resumed_step = checkpoint["global_step"]
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+        wanted = self.always or any(each.save_top_k or each.save_last for each in savers)
+        if trainer.fast_dev_run or not wanted:  # type: ignore[attr-defined]
+            return
+        last = self._holding_last_step(trainer, savers)
+        if last is None:
+            last = trainer.strategy.broadcast(os.path.join(checkpoint_folder(trainer), "final.ckpt"))
+            trainer.save_checkpoint(last, weights_only=False)
+        best = next((each for each in savers if each.monitor and each.best_model_score is not None), None)
+        if trainer.is_global_zero:
+            if best is not None:
+                print(as_text(f"Best {best.monitor}: {best.best_model_score:.5g}"))
+            print(as_text(f"Checkpoint: {best.best_model_path if best else last}\nLast checkpoint: {last}"))
+
+    def _holding_last_step(self, trainer: Trainer, savers: list[ModelCheckpoint]) -> str | None:
+        if trainer.global_step == self._resumed_step and trainer.ckpt_path:
+            return str(trainer.ckpt_path)
+        saved = (saved_at_this_step(trainer, each) for each in savers if not each.save_weights_only)
+        return next(filter(None, saved), None)

@@ -1,0 +1,72 @@
+"""One line for a mistake on the command line or in a config, where jsonargparse lists every type that it tried."""
+
+import argparse
+import re
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from pydoc import locate
+from typing import Any
+
+from jsonargparse import ArgumentParser
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.loggers import Logger
+
+_UNKNOWN_FLAG = re.compile(r"unrecognized arguments: (--?[^\s=]+)", re.IGNORECASE)
+_UNKNOWN_OPTION = re.compile(r"(?:Option '([^']+)' is not accepted|does not accept (?:option|nested key) '([^']+)')")
+_UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\S+)")
+_CLASS = re.compile(r"Problem with given class_path '([^']+)'")
+_KEY = re.compile(r'Parser key "([^"]+)":')
+_NOISE = re.compile(
+    r"Does not validate|Subtypes:|Errors:|Given value|Parser key|Problem with given|Expected a path but|"
+    r"Expected a <class 'NoneType'>$|$"
+)
+
+
+def flags_of(parser: argparse.ArgumentParser) -> list[str]:
+    """Without their dashes, and with those of any subcommands."""
+    inner = [each for action in parser._actions if isinstance(action.choices, dict) for each in action.choices.values()]
+    own = [flag.lstrip("-") for action in parser._actions for flag in action.option_strings if "+" not in flag]
+    return [*own, *(flag for each in inner for flag in flags_of(each))]
+
+
+def in_short(message: str, flags: list[str]) -> str:
+    place = ".".join(dict.fromkeys(_KEY.findall(message)))
+    if found := _UNKNOWN_FLAG.search(message):
+        name = found[1].lstrip("-")
+        flags = [*flags, *(f"data.{option}" for option in _options_of("feedline.datamodule.DataModule"))]
+        whole_names = [flag for flag in flags if flag.rpartition(".")[2] == name]
+        return f"There is no option {found[1]}.{_suggestion(name, whole_names or flags, '--', bool(whole_names))}"
+    if found := _UNKNOWN_OPTION.search(message):
+        name, classes = found[1] or found[2], _CLASS.findall(message[: found.start()])
+        if not classes:
+            return f"There is no option {name!r}.{_suggestion(name, flags)}"
+        owner = classes[-1]
+        return f"{owner.rpartition('.')[2]} has no option {name!r}.{_suggestion(name, _options_of(owner))}"
+    if found := _UNKNOWN_CLASS.search(message):
+        classes = [
+            each.__name__ for base in (LightningModule, LightningDataModule, Callback, Logger) for each in _below(base)
+        ]
+        return f"There is no class or file {found[1]!r} for {place}.{_suggestion(found[1], classes)}"
+    if not place:
+        return message
+    lines = (line.strip(" -") for line in _KEY.sub("", message).splitlines())
+    causes = dict.fromkeys(re.sub(r"a <class '([\w.]+)'>", r"\1", line) for line in lines if not _NOISE.match(line))
+    return f"{place}: {'; '.join(causes)}" if causes else message
+
+
+def _suggestion(name: str, known: Iterable[str], dashes: str = "", any_will_do: bool = False) -> str:
+    nearest = get_close_matches(name, list(known), n=1, cutoff=0 if any_will_do else 0.6)
+    return f" Did you mean {dashes}{nearest[0]}?" if nearest else ""
+
+
+def _options_of(class_path: str) -> list[str]:
+    """Those that it passes on to its base classes too."""
+    parser = ArgumentParser(add_help=False)
+    found = locate(class_path)
+    return parser.add_class_arguments(found, fail_untyped=False) if isinstance(found, type) else []
+
+
+def _below(base: Any) -> Iterator[type]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _below(subclass)

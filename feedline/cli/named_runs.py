@@ -1,0 +1,118 @@
+"""`fit --resume NAME`: one folder and one W&B run, however often the command is run."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger
+
+from feedline.callbacks import GracefulStop
+from feedline.errors import ConfigError, DataError
+from feedline.lightning_internals import batches_in_checkpoint, callbacks
+from feedline.storage.failures import result_or_damage
+from feedline.util.versions import check_version
+
+_KEY, _VERSION = "feedline_run", 1
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # what suits both a folder and a W&B id
+
+
+class Saved(NamedTuple):
+    """A checkpoint. Of two at one step, the later is that from outside gradient accumulation, or else the newer."""
+
+    step: int
+    fewest_batches: int
+    written: int
+    path: Path
+
+
+class RunName(Callback):
+    """Marks checkpoints, as several runs may save into one folder."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = {"version": _VERSION, "name": self.name}
+
+
+def with_named_loggers(trainer: Namespace, name: str) -> Namespace:
+    """The Trainer's config, with the name as each logger's version."""
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"--resume takes a name of up to 64 letters, digits, dots and dashes, but is {name!r}.")
+    trainer = trainer.clone()
+    if trainer.logger in (None, True):  # Lightning's default, spelled out
+        kind = "TensorBoardLogger" if find_spec("tensorboard") or find_spec("tensorboardX") else "CSVLogger"
+        arguments = Namespace(save_dir=str(trainer.default_root_dir or "."), version=None)
+        trainer.logger = Namespace(class_path=f"lightning.pytorch.loggers.{kind}", init_args=arguments)
+    listed = trainer.logger if isinstance(trainer.logger, list) else [trainer.logger] if trainer.logger else []
+    if listed and "init_args.version" not in listed[0]:
+        raise ConfigError(
+            f"--resume names the first logger's version, and {listed[0].class_path} has none. List another first."
+        )
+    for logger in listed:
+        if "init_args.version" in logger:
+            logger.init_args.version = name
+        if logger.class_path.endswith("WandbLogger") and not logger.init_args.get("name"):
+            logger.init_args.name = name
+    return trainer
+
+
+def latest_checkpoint(trainer: Trainer, folder: Path, name: str) -> Saved | None:
+    """In the run's folder, or wherever its callbacks save."""
+    places = {Path(each.dirpath) for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)}  # type: ignore[attr-defined]
+    if remote := [place for place in (folder, *places) if ":/" in str(place)[2:]]:
+        raise ConfigError(f"--resume looks for checkpoints on disk, and not in {remote[0]}. Give --ckpt_path instead.")
+    own = set(folder.rglob("*.ckpt"))
+    stops = [Path(each.path) for each in callbacks(trainer) if isinstance(each, GracefulStop) and each.path]
+    elsewhere = {path for place in places for path in place.rglob("*.ckpt")}
+    elsewhere |= {path for stop in stops for path in (stop, stop.with_suffix(".earlier.ckpt")) if path.exists()}
+    contents = {path: result_or_damage(read_checkpoint, path) for path in sorted(own | elsewhere)}
+    unread = {path: contents.pop(path) for path in list(contents) if isinstance(contents[path], DataError)}
+    latest = max(_resumable(contents, own, name), default=None)
+    for path, error in unread.items():
+        if latest is None and path in own:  # starting over would hide that the run had come further
+            raise DataError(f"The run {name!r} cannot go on. {error} To start over, remove that file.")
+        warnings.warn(f"--resume passes over a file. {error}", stacklevel=1)
+    return latest
+
+
+def _resumable(contents: dict[Path, Any], own: set[Path], name: str) -> Iterator[Saved]:
+    for path, content in contents.items():
+        if mark := content.get(_KEY):
+            check_version(f"The run's name in {path}", mark, _VERSION)
+        if (path in own or (mark and mark["name"] == name)) and "optimizer_states" in content:
+            yield Saved(content["global_step"], -batches_in_checkpoint(content), path.stat().st_mtime_ns, path)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Without the values of its tensors."""
+    try:
+        content = torch.load(path, map_location="meta", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
+        raise DataError(
+            f"{path} is damaged, is no checkpoint, or holds objects that are unsafe to load ({type(error).__name__})."
+        ) from error
+    if not isinstance(content, dict) or "state_dict" not in content:
+        raise DataError(f"{path} is not a Lightning checkpoint.")
+    return content
+
+
+def keep_earlier_metrics(trainer: Trainer) -> None:
+    """A `CSVLogger` deletes the file that it finds."""
+    for logger in trainer.loggers:
+        if isinstance(logger, CSVLogger) and (earlier := Path(logger.log_dir, "metrics.csv")).exists():
+            earlier.rename(new_file(earlier.parent, "metrics", ".csv"))
+
+
+def new_file(folder: Path, stem: str, suffix: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = (folder / (f"{stem}-{number}{suffix}" if number else stem + suffix) for number in count())
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,63 @@
+"""Ranks take their shares of one stream without a word, so before the first step they check that it is one."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+import torch.distributed
+from lightning.pytorch import Trainer
+
+from feedline.errors import ConfigError, DataError
+from feedline.sampling.ranks import from_all_ranks
+
+_PATIENCE = timedelta(minutes=5)
+_streams = count()
+
+
+@contextmanager
+def failing_together(trainer: Trainer) -> Iterator[None]:
+    """If the block raises on one rank, the others raise too, and do not wait for it."""
+    try:
+        yield
+    except Exception as error:
+        from_all_ranks(trainer, (isinstance(error, DataError), f"{type(error).__name__}: {error}"))
+        error.add_note(f"This happened on rank {trainer.global_rank}.")
+        raise
+    for rank, failure in enumerate(from_all_ranks(trainer, None)):
+        if failure:
+            about_data, message = failure
+            raise (DataError if about_data else ConfigError)(f"Rank {rank} failed in setup with {message}")
+
+
+def check_ranks_agree(trainer: Trainer, own: Mapping[str, Any]) -> None:
+    """All ranks must call this together, and all get the same error."""
+    first, *others = from_all_ranks(trainer, own)
+    for rank, other in enumerate(others, start=1):
+        refuse_differences(rank, other, first)
+
+
+def refuse_differences(rank: int, own: Mapping[str, Any], first: Mapping[str, Any]) -> None:
+    names = [name for name in first if name in own and repr(own[name]) != repr(first[name])]  # NaN equals NaN
+    if names:
+        differences = "; ".join(f"{name} is {own[name]!r} there and {first[name]!r} on rank 0" for name in names)
+        raise ConfigError(
+            f"Rank {rank} does not agree with rank 0: {differences}. Give every rank the same arguments, the same "
+            "checkpoint and a whole copy of the data. Feedline takes each rank's share itself."
+        )
+
+
+def first_ranks_settings(own: Mapping[str, Any]) -> dict[str, Any]:
+    """For a loop of the user's own, where rank 0 may look at batches alone. So it posts, and never waits."""
+    store, key = torch.distributed.distributed_c10d._get_default_store(), f"feedline/stream/{next(_streams)}"
+    if torch.distributed.get_rank() == 0:
+        store.set(key, json.dumps(own))
+    try:
+        store.wait([key], _PATIENCE)
+    except torch.distributed.DistStoreError:
+        warnings.warn("Rank 0 has not begun to train, so its seed and data were not compared.", stacklevel=1)
+        return {}
+    return json.loads(store.get(key))

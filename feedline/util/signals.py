@@ -1,0 +1,67 @@
+"""Putting signals off until the program is at a point where it can stop."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+_in_force: Any = None
+
+
+class Deferral:
+    """Between `begin` and `end` a signal is only noted, except that a second Ctrl-C interrupts."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        """The first signal's number."""
+        self._interrupted = False
+        self._earlier: dict[int, Any] = {}
+
+    def begin(self, signals: Collection[int], announce: Callable[[int], None]) -> None:
+        global _in_force
+        if threading.current_thread() is not threading.main_thread():
+            return  # Python lets no other thread handle signals
+
+        def note(number: int, frame: Any) -> None:
+            if number == signal.SIGINT and self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted |= number == signal.SIGINT
+            if not self.received:
+                self.received = number
+                announce(number)
+
+        _in_force = multiprocessing.RawValue("b", True)
+        self._earlier = {number: signal.signal(number, note) for number in signals}
+
+    def own_handler(self, number: int) -> Callable[..., Any] | None:
+        """The one that the program had installed, if any."""
+        handler = self._earlier.get(number)
+        return handler if callable(handler) and handler is not signal.default_int_handler else None
+
+    def end(self) -> None:
+        global _in_force
+        if self._earlier and _in_force is not None:
+            _in_force.value, _in_force = False, None
+        for number, handler in self._earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._earlier = {}
+
+
+def deferral_in_force() -> Any:
+    """A flag to hand to worker processes, or None."""
+    return _in_force
+
+
+def outlast_signals(flag: Any) -> None:
+    """In a worker. Schedulers and terminals signal every process of a job, and the step still needs its batches."""
+
+    def leave_unless_deferred(number: int, frame: Any) -> None:
+        if not flag.value:
+            os._exit(0)
+
+    for number in STOP_SIGNALS if flag is not None else ():
+        signal.signal(number, leave_unless_deferred)
