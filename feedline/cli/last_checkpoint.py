@@ -15,11 +15,11 @@ class LastCheckpoint(Callback):
     """Sees to it that a checkpoint holds the last step, and prints it and the best.
 
     Args:
-        always: Save one even if the Trainer saves none.
+        folder: Save it here, even if the Trainer saves no checkpoints.
     """
 
-    def __init__(self, *, always: bool) -> None:
-        self.always = always
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
         self._resumed_step: int | None = None
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -27,12 +27,12 @@ class LastCheckpoint(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
-        wanted = self.always or any(each.save_top_k or each.save_last for each in savers)
+        wanted = self.folder or any(each.save_top_k or each.save_last for each in savers)
         if trainer.fast_dev_run or not wanted:  # type: ignore[attr-defined]
             return
         last = self._holding_last_step(trainer, savers)
         if last is None:
-            last = trainer.strategy.broadcast(os.path.join(checkpoint_folder(trainer), "final.ckpt"))
+            last = trainer.strategy.broadcast(os.path.join(self.folder or checkpoint_folder(trainer), "final.ckpt"))
             trainer.save_checkpoint(last, weights_only=False)
         best = next((each for each in savers if each.monitor and each.best_model_score is not None), None)
         if trainer.is_global_zero:

@@ -1,5 +1,6 @@
 """`feedline fit | validate | test | predict`: LightningCLI, with configs found by name."""
 
+import os
 import re
 import warnings
 from copy import deepcopy
@@ -19,7 +20,7 @@ from feedline.cli import named_runs
 from feedline.cli.configs import Parser, constructor_errors, prepared
 from feedline.cli.last_checkpoint import LastCheckpoint
 from feedline.errors import ConfigError, DataError
-from feedline.lightning_internals import callbacks, move_callback
+from feedline.lightning_internals import callbacks, move_callback, requeue_signal
 from feedline.media import as_text
 from feedline.util.hparams import describe_changes, plain_arguments
 from feedline.util.run_folder import logger_folder, run_folder
@@ -107,12 +108,15 @@ class _CommandLine(LightningCLI):
         if stop is None and (trainer.checkpoint_callback or self._name):
             move_callback(trainer, stop := GracefulStop(), 0)
         if stop is not None:
-            advice = "run the same command again" if self._name else "give that file as --ckpt_path"
-            stop.how_to_resume = f"To go on, {advice}."
-        if self._name is not None:
+            stop.how_to_resume = "To go on, give that file as --ckpt_path."
+        folder = None
+        if self._name is not None and stop is not None:
+            folder = os.path.join(trainer.default_root_dir, "checkpoints")  # a ModelCheckpoint's may serve several runs
+            stop.path = stop.path or (None if requeue_signal(trainer) else os.path.join(folder, "stopped.ckpt"))
+            stop.how_to_resume = "To go on, run the same command again."
             arguments["ckpt_path"] = self._join_named_run(self._name) or arguments["ckpt_path"]
         _warn_of_changed_model(self.model, arguments["ckpt_path"])
-        move_callback(trainer, LastCheckpoint(always=self._name is not None), 0)
+        move_callback(trainer, LastCheckpoint(folder), 0)
         trainer.fit(**arguments)
 
     def predict(self, **arguments: Any) -> None:

@@ -4,9 +4,9 @@ from importlib.resources import files
 from textwrap import fill
 
 _HELP = """\
-usage: feedline {command} [--config FILE] [--model CLASS] [--data CLASS] [--GROUP.OPTION VALUE ...]
+usage: feedline {command} [--config FILE] [OPTION ...]
 
-Runs Trainer.{command} through LightningCLI. A later option overrides an earlier one.
+Runs Trainer.{command} through LightningCLI. Later options override earlier ones.
 
   -c, --config FILE      a YAML file, or a shipped config:
 {shipped}

@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import wave
 from pathlib import Path
@@ -6,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+import soundfile
 import torch
 import wandb
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from feedline import ConfigError
@@ -161,3 +164,31 @@ def test_any_text_is_one_safe_file_name(first, second):
 def test_media_of_the_wrong_shape_or_scale_are_refused(make):
     with pytest.raises(ConfigError):
         make()
+
+
+def test_pictures_and_audio_reach_tensorboard(module):
+    pixels = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)
+    samples = np.array([0, 1000, -32768, 32767], np.int16)
+
+    class Shows(Noisy):
+        def visualize(self, kind, batch):
+            return {
+                "pictures": [Image(pixels, "# <b>one</b>"), Image(pixels[0])],
+                "sound": Audio(samples, 8000),
+                "film": Video(np.stack([pixels] * 2)),
+                "cloud": PointCloud(np.eye(3)),
+                "table": Table(["a"], [[1]]),
+            }
+
+    logger = TensorBoardLogger("logs")
+    quiet_trainer(max_steps=4, logger=logger, callbacks=[VisualizeEvery(2, kind="art")]).fit(Shows(), module())
+    events = EventAccumulator(logger.log_dir).Reload()
+    assert [each.step for each in events.Images("art/train/film")] == [1, 3]
+    for number, expected in enumerate([pixels, pixels[[0, 0, 0]]]):
+        shown = PIL.Image.open(io.BytesIO(events.Images(f"art/val/pictures/{number}")[0].encoded_image_string))
+        assert np.array_equal(np.asarray(shown).transpose(2, 0, 1), expected)
+    heard, rate = soundfile.read(io.BytesIO(events.Audio("art/train/sound")[0].encoded_audio_string), dtype="int16")
+    assert rate == 8000 and np.abs(heard.astype(int) - samples).max() <= 1
+    (caption, _) = events.Tensors("art/train/pictures/0/caption/text_summary")
+    assert caption.tensor_proto.string_val == [b"    # <b>one</b>"]
+    assert Path(logger.log_dir, "media/art/train/table/step_00000002.csv").exists()

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -95,3 +96,58 @@ def test_a_mistake_prints_a_message_and_no_traceback(cifar, capsys, mistake, mes
         status = stop.code
     printed = capsys.readouterr().err
     assert status != 0 and message in printed and "Traceback" not in printed and len(printed.splitlines()) < 25
+
+
+@pytest.mark.parametrize(
+    ("mistake", "line"),
+    [
+        ("--data.batch_sise=3", "CIFAR10DataModule has no option 'batch_sise'. Did you mean batch_size?"),
+        ("--model.widt=3", "Classifier has no option 'widt'. Did you mean width?"),
+        ("--trainer.logger.ofline=true", "WandbLogger has no option 'ofline'. Did you mean offline?"),
+        ("--trainer.max_stepz=3", "There is no option --trainer.max_stepz. Did you mean --trainer.max_steps?"),
+        ("--batch_size=3", "There is no option --batch_size. Did you mean --data.batch_size?"),
+        ("--zzz", "There is no option --zzz."),
+        ("--config={trainer: {devises: 1}}", "There is no option 'trainer.devises'. Did you mean trainer.devices?"),
+        ("--data=LMDBDatamodule", "There is no class or file 'LMDBDatamodule' for data. Did you mean LMDBDataModule?"),
+        ("--data.batch_size=many", "data.batch_size: Expected int. Got value: many"),
+    ],
+)
+def test_a_misspelling_gets_one_line_with_the_nearest_name(cifar, capsys, mistake, line):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", *cifar, mistake])
+    assert capsys.readouterr().err == f"feedline fit: error: {line}\n"
+
+
+def test_the_help_is_short_and_says_where_the_rest_is(capsys):
+    assert main(["fit", "--help"]) == 0
+    short = capsys.readouterr().out
+    assert len(short.splitlines()) <= 48 and max(map(len, short.splitlines())) <= 80 and "--help-all" in short
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--help-all"])
+    whole = capsys.readouterr().out
+    assert all(flag in whole for flag in ("--trainer.max_steps", "--resume", "--ckpt_path", "--print_config"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_are_read_as_people_save_them(encoding, capsys):
+    Path("mine.yaml").write_text("# Größe\ntrainer:\n  default_root_dir: résumé\n", encoding, newline="\r\n")
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--config=digits", "--config=mine.yaml", "--print_config"])
+    assert yaml.safe_load(capsys.readouterr().out)["trainer"]["default_root_dir"] == "résumé"
+
+
+def test_configs_are_utf8_in_an_ascii_locale():
+    Path("logger.yaml").write_text("class_path: CSVLogger\ninit_args: {save_dir: runs, prefix: 数字}\n", "utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "feedline",
+        "fit",
+        "-c",
+        "digits",
+        "--trainer.logger=logger.yaml",
+        "--print_config",
+    ]
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    printed = subprocess.run(command, env=ascii_locale, capture_output=True, check=True).stdout
+    assert yaml.safe_load(printed)["trainer"]["logger"]["init_args"]["prefix"] == "数字"

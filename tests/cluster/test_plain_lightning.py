@@ -25,7 +25,8 @@ from support.ranks import on_two_ranks
 from support.sources import write_clip
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(WeightAveraging|SWA|StochasticWeightAveraging|overfit|Skipping|dataloader_iter).*", "ignore::DeprecationWarning"
+    "ignore:.*(WeightAveraging|SWA|StochasticWeightAveraging|overfit|Skipping|dataloader_iter).*",
+    "ignore::DeprecationWarning",
 )
 
 
@@ -252,6 +253,7 @@ def test_a_search_feeds_the_replay_buffer_and_leaves_no_trace(module, finder, ba
     assert search[-6:] == trained(module(batch_size=batch_size)) and len(set(search[:-6])) == len(search) - 6 > 6
 
 
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
 def test_a_search_for_the_batch_size_may_change_the_buckets(tmp_path):
     for number in range(12):
         write_clip(tmp_path / f"{number}.wav", number)

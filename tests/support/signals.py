@@ -1,0 +1,17 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+from lightning.pytorch import Callback
+
+
+class StopAt(Callback):
+    """Is steered through the environment, so that a command can stay unchanged."""
+
+    def on_before_backward(self, trainer, *_):
+        if str(trainer.global_step + 1) == os.environ.get("STOP_AT"):
+            signal.raise_signal(signal.SIGTERM)
+        if "SLOW_STEPS" in os.environ and trainer.is_global_zero:
+            Path("progress").write_text(str(trainer.global_step))
+            time.sleep(0.2)
