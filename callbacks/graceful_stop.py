@@ -11,15 +11,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from feedline import lightning_internals as internals
-from feedline.callbacks.random_state import RandomState
+from feedline.callbacks.moment import KEY, Moment, has_stopped_early, save_moment
 from feedline.errors import ConfigError
 from feedline.media import as_text
 from feedline.sampling.ranks import largest_of_ranks
 from feedline.util.run_folder import checkpoint_folder
 from feedline.util.signals import STOP_SIGNALS, Deferral
-from feedline.util.versions import check_version
-
-_KEY, _VERSION = "feedline_graceful_stop", 1
 
 
 class GracefulStop(Callback):
@@ -36,10 +33,11 @@ class GracefulStop(Callback):
     def __init__(self, path: str | os.PathLike | None = None) -> None:
         self.path = None if path is None else os.fspath(path)
         self.how_to_resume = "To go on, give that file to fit as its ckpt_path."
-        self._signals, self._generators = Deferral(), RandomState()
+        self._signals = Deferral()
+        self._loaded: Moment | None = None
         self._shadows: ExitStack | None = None
         self._checked_step = 0
-        self._saving = self._between_batches = self._resumed = False
+        self._saving = self._between_batches = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if sum(isinstance(other, GracefulStop) for other in internals.callbacks(trainer)) > 1:
@@ -47,19 +45,21 @@ class GracefulStop(Callback):
         if self.path is not None and os.path.isdir(self.path) and not self.path.endswith(".ckpt"):
             raise ConfigError(f"GracefulStop's path={self.path} is a folder. Name a file, such as stopped.ckpt in it.")
         if stage == "fit":
-            self._signals, self._generators, self._shadows = Deferral(), RandomState(), ExitStack()
+            self._signals, self._loaded, self._shadows = Deferral(), None, ExitStack()
             self._shadows.enter_context(internals.in_place_of_signal_handlers(trainer, partial(self._listen, trainer)))
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop |= self._loaded is not None and has_stopped_early(trainer)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._generators.on_train_start(trainer, pl_module)
         if self._shadows is not None:
             self._checked_step = trainer.global_step
-            self._shadows.enter_context(internals.between_batches(trainer, partial(self._check_after_step, trainer)))
+            self._shadows.enter_context(internals.between_batches(trainer, partial(self._between_steps, trainer)))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._resumed:
+        if self._loaded is not None:
             internals.end_restart(trainer)
-            self._resumed = False
+            self._loaded = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_if_signalled(trainer, between_batches=False)
@@ -73,16 +73,10 @@ class GracefulStop(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._saving:
-            checkpoint[_KEY] = {"version": _VERSION}
-            self._generators.on_save_checkpoint(trainer, pl_module, checkpoint)
-            if self._between_batches:
-                internals.date_back_to_batch_end(checkpoint)
+            save_moment(trainer, checkpoint, between_batches=self._between_batches)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._resumed = _KEY in checkpoint
-        if self._resumed:
-            check_version("The checkpoint's GracefulStop state", checkpoint[_KEY], _VERSION)
-            self._generators.on_load_checkpoint(trainer, pl_module, checkpoint)
+        self._loaded = Moment(trainer, checkpoint) if KEY in checkpoint and trainer.training else None
 
     def _listen(self, trainer: Trainer) -> None:
         def announce(number: int) -> None:
@@ -102,7 +96,9 @@ class GracefulStop(Callback):
         received, self._signals, self._shadows = self._signals.received, Deferral(), None
         return received
 
-    def _check_after_step(self, trainer: Trainer) -> None:
+    def _between_steps(self, trainer: Trainer) -> None:
+        if self._loaded is not None:
+            self._loaded.restore_once(trainer)
         if trainer.global_step != self._checked_step:  # else gradients are still adding up
             self._checked_step = trainer.global_step
             self._stop_if_signalled(trainer, between_batches=True)
@@ -135,6 +131,7 @@ class GracefulStop(Callback):
         self._saving, self._between_batches = True, between_batches
         try:
             trainer.save_checkpoint(path, weights_only=False)
+            trainer.strategy.checkpoint_io.teardown()  # which waits, if it writes in the background
         finally:
             self._saving = False
         if earlier:

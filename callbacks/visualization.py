@@ -125,7 +125,7 @@ def _fixed_batch(loader: Any, count: int, distinct: int | None) -> Callable[[], 
 
 
 def _engine_batch(loader: Loader, count: int, distinct: int | None) -> Any:
-    return loader.dataset.build(evenly_spaced(distinct or len(loader.dataset), count))
+    return loader.unaugmented(evenly_spaced(distinct or len(loader.dataset), count))
 
 
 def _by_name(drawn: Any) -> dict[Key, list[Media]]:

@@ -1,6 +1,6 @@
 """Any map-style `Dataset`, with the engine's order, resume and sharding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -8,7 +8,8 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from feedline.datamodule import DataModule
-from feedline.dataset import BatchDataset
+from feedline.dataset import BatchDataset, Field
+from feedline.datasets.fields import as_values
 from feedline.datasets.sources import ROLES
 from feedline.delivery.processes import start_processes
 from feedline.delivery.workers import Workers
@@ -32,6 +33,7 @@ class DatasetDataModule(DataModule):
         val: A dataset, or {name: dataset}.
         test: A dataset, or {name: dataset}.
         predict: A dataset, or {name: dataset}.
+        fields: {name: values}, with one value for each sample of `train`, for `balance` and the like.
         collate_fn: Joins a list of samples. By default torch's `default_collate`.
         multiprocessing_context: How workers start. By default as on this platform.
         persistent_workers: Keep workers between epochs. They then miss later changes to a dataset.
@@ -45,6 +47,7 @@ class DatasetDataModule(DataModule):
         val: Datasets = None,
         test: Datasets = None,
         predict: Datasets = None,
+        fields: Mapping[str, Any] | None = None,
         collate_fn: Callable[..., Any] | None = None,
         multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None,
         persistent_workers: bool = True,
@@ -53,6 +56,9 @@ class DatasetDataModule(DataModule):
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self.leave_unsaved(*ROLES)  # a list of samples would pass for a plain value
+        if fields is not None and (train is None or not isinstance(fields, Mapping)):
+            raise ConfigError("fields takes {name: values}, with one value for each sample of train.")
+        self._given_fields = {name: as_values(name, values) for name, values in (fields or {}).items()}
         self._collate_fn = collate_fn or default_collate
         contexts = ("fork", "spawn", "forkserver", None)
         self._process_options: dict[str, Any] = {
@@ -80,6 +86,12 @@ class DatasetDataModule(DataModule):
             )
         return SeededSamples(source, self._collate_fn, self.split_seed)
 
+    def open_split(self, split: str) -> BatchDataset:
+        dataset = super().open_split(split)
+        if split == "train" and isinstance(dataset, SeededSamples):
+            dataset.give_fields(self._given_fields)
+        return dataset
+
     def _class_vocabulary(self) -> Vocabulary | None:
         """torchvision's datasets list their label names in `classes`."""
         names = getattr(self.opened_datasets()[0].samples, "classes", None)
@@ -100,6 +112,16 @@ class SeededSamples(BatchDataset):
 
     def __init__(self, samples: Any, collate_fn: Callable[..., Any], evaluation_seed: int) -> None:
         self.samples, self._collate_fn, self._evaluation_seed = samples, collate_fn, evaluation_seed
+        self._fields: dict[str, np.ndarray] = {}
+
+    def give_fields(self, fields: dict[str, np.ndarray]) -> None:
+        for name, values in fields.items():
+            if len(values) != len(self):
+                raise ConfigError(f"The field {name!r} has {len(values):,} values, and train {len(self):,} samples.")
+        self._fields = fields
+
+    def sample_fields(self) -> dict[str, Field]:
+        return {name: values.take for name, values in self._fields.items()}
 
     def __len__(self) -> int:
         return len(self.samples)

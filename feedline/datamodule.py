@@ -14,20 +14,22 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from feedline.dataset import Batch, BatchDataset, collate
+from feedline.datasets.selection import Selection
 from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
 from feedline.datasets.splits import Splits
+from feedline.datasets.transforms import Transform, Transforms
 from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
 from feedline.delivery.device import device_at
 from feedline.delivery.loaders import BatchFormat, EvaluationLoader, Feeder, FitLoader, TrainingLoader
 from feedline.delivery.residency import Residency
-from feedline.delivery.routes import build_batch
 from feedline.delivery.self_check import SelfCheck
+from feedline.delivery.transforming import Watched, build_now
 from feedline.delivery.workers import Running, Threads, Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.lightning_internals import OptionalLoaders, before_fit_loop, constructor_arguments
+from feedline.lightning_internals import OptionalLoaders, before_fit_loop, constructor_arguments, restore_loaders
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
@@ -43,6 +45,7 @@ from feedline.sampling.ranks import (
     has_peers,
 )
 from feedline.sampling.stream import Cursor, Stream
+from feedline.sampling.weighted import Weighted
 from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
 from feedline.util.hparams import describe_changes, plain_arguments, unset_shared_names
 
@@ -79,6 +82,12 @@ class DataModule(LightningDataModule):
         predict: The prediction source, or {name: source}.
         val_fraction: Hold this share of `train` out for validation, in place of `val`.
         test_fraction: Hold a further share out, in place of `test`.
+        fold: (k, n) validates on fold k of n, counted from 0, in place of `val_fraction`.
+        stratify: A field, such as "label", whose proportions held-out shares, folds and subsets keep.
+        group_by: A field, such as "speaker". Samples that share a value are held out together.
+        subset: Train on part of the training split: a share (float), a count (int) or indices into it.
+        balance: A field. Training draws each of its values equally often.
+        weights: One number for each sample of `train`. Training draws in proportion to them.
         split_seed: Fixes which samples are held out, and any draws in evaluation.
         batch_size: Training samples a step, per rank.
         eval_batch_size: Samples a batch outside training. By default `batch_size`.
@@ -93,7 +102,9 @@ class DataModule(LightningDataModule):
         num_workers: Builders working ahead; 0 builds in the caller. By default from this rank's cores.
         cache_dir: Where a source that keeps a cache puts it.
         on_error: "skip" checks every record in `setup` and leaves the damaged out, with a warning.
-        transform: Called as `transform(batch, generator)` on each training batch; returns the batch.
+        transform: For training batches: a function of the batch, or of the batch and a generator, that returns
+            the batch; a torchvision transform; or a list of these.
+        eval_transform: Likewise, outside training.
         as_tuple: Keys to yield as a tuple, for models written as `x, y = batch`.
         device: Where loaders deliver batches. By default the Trainer's GPU if it has one, else the CPU.
     """
@@ -117,6 +128,12 @@ class DataModule(LightningDataModule):
         predict: Any = None,
         val_fraction: float | None = None,
         test_fraction: float | None = None,
+        fold: tuple[int, int] | None = None,
+        stratify: str | None = None,
+        group_by: str | None = None,
+        subset: int | float | Sequence[int] | None = None,
+        balance: str | None = None,
+        weights: Sequence[float] | None = None,
         split_seed: int = 0,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
@@ -129,7 +146,8 @@ class DataModule(LightningDataModule):
         num_workers: int | None = None,
         cache_dir: str | os.PathLike | None = None,
         on_error: Literal["raise", "skip"] = "raise",
-        transform: Callable[..., Any] | None = None,
+        transform: Transforms = None,
+        eval_transform: Transforms = None,
         as_tuple: Sequence[str] | None = None,
         device: str | torch.device | None = None,
     ) -> None:
@@ -137,17 +155,26 @@ class DataModule(LightningDataModule):
         self.val_fraction = optional_fraction("val_fraction", val_fraction)
         self.test_fraction = optional_fraction("test_fraction", test_fraction)
         fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        held_out = {role: fraction for role, fraction in fractions.items() if fraction}
+        selection = Selection.of(
+            {role: fraction for role, fraction in fractions.items() if fraction},
+            fold=fold,
+            stratify=stratify,
+            group_by=group_by,
+            subset=subset,
+            balance=balance,
+            weights=weights,
+        )
         if isinstance(as_tuple, str):
             raise ConfigError(f"as_tuple takes a list of keys, such as ['image', 'label'], not {as_tuple!r}.")
         sources = {"train": train, "val": val, "test": test, "predict": predict}
-        self.sources = Sources(sources, held_out=held_out)
+        self.sources = Sources(sources, held_out=selection.held_out)
         self.split_seed = whole_number("split_seed", split_seed)
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.eval_batch_size = optional_whole_number("eval_batch_size", eval_batch_size, minimum=1)
         self.drop_last = bool(drop_last)
         self._given_seed = optional_whole_number("seed", seed)
         self.shuffle = shuffle_mode(shuffle)
+        selection.refuse_contradictions(self.sources, shuffle=self.shuffle)
         self.replacement = bool(replacement)
         self.steps_per_epoch = optional_whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
         self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()
@@ -155,13 +182,15 @@ class DataModule(LightningDataModule):
         self.cache_dir = cache_dir
         self.on_error = one_of("on_error", on_error, ("raise", "skip"))
         self.transform = transform
+        self._watched_transforms = {"transform": self._start_watching("transform", transform)}
+        self._watched_transforms["eval_transform"] = self._start_watching("eval_transform", eval_transform)
         self.as_tuple = None if as_tuple is None else tuple(as_tuple)
         self.device = optional_device(device)
         self.residency, self._self_check = Residency(), SelfCheck()
 
         self._splits = Splits(
             sources=self.sources,
-            held_out=held_out,
+            selection=selection,
             split_seed=self.split_seed,
             overfit=self.overfit,
             skip_damaged=on_error == "skip",
@@ -258,13 +287,18 @@ class DataModule(LightningDataModule):
 
     def dataset(self, split: str) -> Split:
         """The unaugmented samples of "train", "val", "test", "predict" or, say, "val/<name>"."""
-        stored = self._stored_split(split)
-        return (
-            self._splits.overfitted(split, self._stored_split("train")) if self._splits.is_overfitted(split) else stored
-        )
+        stored, splits = self._stored_split(split), self._splits
+        if split != "train" and not splits.is_overfitted(split):
+            return stored
+        self._stored_split("train")
+        return splits.overfitted(split, splits.subset()) if splits.is_overfitted(split) else splits.subset()
+
+    def field(self, split: str, name: str) -> np.ndarray:
+        """One value for each sample of `dataset(split)`, such as its "label", without decoding any."""
+        return self.dataset(split).field(name)
 
     def whole_training_split(self) -> Split:
-        """The training samples to take statistics from: none held out, and whatever `overfit` says."""
+        """The training samples to take statistics from: none held out, and whatever `subset` and `overfit` say."""
         return self._stored_split("train")
 
     def opened_datasets(self) -> list[Any]:
@@ -279,14 +313,14 @@ class DataModule(LightningDataModule):
         """The batch of these samples of `dataset(split)`.
 
         With `augment`, it is augmented and transformed like a training batch. The draws follow from
-        the seed and `pass_number`, so vary that to get new ones.
+        the seed and `pass_number`, so vary that to get new ones. Without it, `eval_transform` applies.
         """
         samples = self.dataset(split)
         checked = samples.checked(indices)
         if not augment:
-            return samples.build(checked)
+            return build_now(samples, self._watched_transform(training=False), checked)
         draws = Draws(self.seed, whole_number("pass_number", pass_number, minimum=0), np.arange(len(checked)))
-        return build_batch(samples, self.transform, (checked, draws))
+        return build_now(samples, self._watched_transform(training=True), checked, draws)
 
     # For callbacks
 
@@ -309,6 +343,8 @@ class DataModule(LightningDataModule):
         for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
             for split in self.sources.splits(role):
                 self.dataset(split)
+            if role == "train" and self.sources.splits(role):
+                _ = self._weighted_sampler  # so that a wrong field is named now
 
     def train_dataloader(self) -> TrainingLoader:
         order, settings = self.training_order(), self.describe_stream()
@@ -361,8 +397,9 @@ class DataModule(LightningDataModule):
     # Order
 
     def training_order(self) -> TrainingOrder:
+        size = len(self.dataset("train"))
         return TrainingOrder(
-            sampler=make_sampler(len(self.dataset("train")), shuffle=self.shuffle, replacement=self.replacement),
+            sampler=self._weighted_sampler or make_sampler(size, shuffle=self.shuffle, replacement=self.replacement),
             batcher=FixedBatcher(self.batch_size, self.drop_last),
             seed=self.seed,
             ranks=current_ranks(self.running_trainer),
@@ -373,7 +410,10 @@ class DataModule(LightningDataModule):
 
     def describe_batches(self) -> dict[str, Any]:
         """What trained weights depend on, as plain values. Loading a checkpoint warns of a change in any."""
-        return {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
+        settings = {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
+        selection = self._splits.selection
+        chosen = {name: selection.settings().get(name) for name in ("fold", "stratify", "group_by")}
+        return (chosen if selection.held_out else {}) | settings
 
     def describe_stream(self) -> dict[str, Any]:
         """What a position counts in. A resume is refused if any of it has changed."""
@@ -383,11 +423,13 @@ class DataModule(LightningDataModule):
             "shuffle": self.shuffle,
             "replacement": self.replacement,
             "val_fraction": self.val_fraction,
-            "split_seed": self.split_seed if self._splits.held_out else None,
+            "split_seed": self.split_seed if self._splits.selection.held_out else None,
             "test_fraction": self.test_fraction,
             "overfit": self.overfit,
             "samples": len(train),
             "data": train.dataset.fingerprint(),
+            **self._splits.describe_choice(),
+            **({"the digest of the weights": self._weighted_sampler.digest} if self._weighted_sampler else {}),
         }
 
     @property
@@ -405,6 +447,7 @@ class DataModule(LightningDataModule):
         if self.fitting_trainer is not trainer or not self.sources.splits("train"):
             return
         self.cursor.position = first.setdefault("position", self.cursor.position)  # each of a Tuner's trials
+        restore_loaders(trainer, TrainingLoader)
         if has_peers(trainer):
             self.cursor.follow(from_all_ranks(trainer, self.seed)[0])
             own = self.describe_batches() | self.describe_stream() | self.training_order().describe_for_ranks()
@@ -412,6 +455,20 @@ class DataModule(LightningDataModule):
             check_ranks_agree(trainer, own)
 
     # Handing the arguments to the engine, whose objects never call back
+
+    @cached_property
+    def _weighted_sampler(self) -> Weighted | None:
+        weights = self._splits.weights(self.dataset("train"))
+        return None if weights is None else Weighted.of(weights, replacement=self.replacement)
+
+    def _start_watching(self, argument: str, given: Any) -> Watched | None:
+        return None if given is None else Watched(Transform(argument, given), self.split_seed)
+
+    def _watched_transform(self, *, training: bool) -> Watched | None:
+        watched = self._watched_transforms["transform" if training else "eval_transform"]
+        if training and self.transform is not (watched and watched.transform.given):  # a subclass has set another
+            watched = self._watched_transforms["transform"] = self._start_watching("transform", self.transform)
+        return watched
 
     def _stored_split(self, split: str) -> Split:
         if missing := self._splits.missing(split):
@@ -436,7 +493,7 @@ class DataModule(LightningDataModule):
             resident=self.resident,
             workers=self.workers,
             make_workers=self._if_overridden("make_workers") or self._worker_factory(),
-            transform=self.transform if training else None,
+            transform=self._watched_transform(training=training),
             host_hook=host_hook_of(trainer.lightning_module, self) if trainer else None,
             feeds_buffer=training and self.feeder is not None,
             pins=self._pins,
@@ -447,6 +504,7 @@ class DataModule(LightningDataModule):
             "dataset": samples,
             "delivery": Delivery(split, samples, options, self.residency, self._self_check),
             "format_batch": self._if_overridden("deliver") or BatchFormat(self.as_tuple, self.feeder),
+            "unaugmented": partial(build_now, samples, self._watched_transform(training=False)),
             "running": self.running,
         }
 

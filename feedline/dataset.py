@@ -14,6 +14,8 @@ from feedline.draws import Draws
 Batch = dict[str, Any]
 Partition = Callable[[int, str], dict[str, np.ndarray]]
 """Given a number of things and what to call them, the numbers of those that go to each split."""
+Field = Callable[[np.ndarray], Any]
+"""Given stored positions, an array or a list of one number or text for each."""
 
 _FINGERPRINTED_ROWS = 256
 
@@ -29,6 +31,9 @@ class BatchDataset(ABC):
 
     device_builder: type[DeviceBuilder] | None = None
     """Finishes batches on a GPU from compact values. Without one, whole batches are sent."""
+
+    drawn_keys: tuple[str, ...] = ()
+    """The keys whose values are drawn even in evaluation, so that two copies of a sample differ in them."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -64,6 +69,10 @@ class BatchDataset(ABC):
 
     def conventions(self) -> dict[str, Any]:
         """What a batch does not show, and other data must share to be mixed with this."""
+        return {}
+
+    def sample_fields(self) -> dict[str, Field]:
+        """What is known of each sample without decoding it, such as its "label", for `balance` and the like."""
         return {}
 
     def groups(self) -> np.ndarray | None:

@@ -13,7 +13,7 @@ import torch
 from feedline.kernels.jit import jit
 
 # What a value is for, so that one (seed, pass, slot) gives unrelated values for different uses.
-_SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT, _RANK, _CHILD = range(7)
+_SHUFFLE, _REPLACEMENT, _UNIFORM, _SEEDS, _HOLD_OUT, _RANK, _CHILD, _WITHIN = range(8)
 _SEED_MASK = 2**63 - 1
 
 
@@ -58,6 +58,19 @@ class Draws:
     def with_replacement(self, size: int) -> np.ndarray:
         """An independent pick from `range(size)` for each slot."""
         return _integers(self.seed & _SEED_MASK, self.pass_number, _REPLACEMENT, self.slots, size)
+
+    def offsets(self) -> np.ndarray:
+        """float64 [samples] in [0, 1), for a sampler. Augmentation never gets the same."""
+        return _integers(self.seed & _SEED_MASK, self.pass_number, _WITHIN, self.slots, 2**30) * 2.0**-30
+
+
+def random_order(size: int, seed: int) -> np.ndarray:
+    """The order in which `pick_subset` picks, in the smallest type that holds it."""
+    order = np.empty(size, np.min_scalar_type(size))
+    for start in range(0, size, 2**18):
+        places = np.arange(start, min(start + 2**18, size))
+        order[places] = _permute(seed & _SEED_MASK, 0, _HOLD_OUT, places, size)
+    return order
 
 
 def pick_subset(size: int, count: int, seed: int, *, after: int = 0) -> np.ndarray:

@@ -180,29 +180,55 @@ def on_each_fetch(trainer: Trainer, before: Callable[[], None], after: Callable[
         yield
 
 
-def between_batches(trainer: Trainer, act: Callable[[], None]) -> AbstractContextManager[None]:
-    """Call this before each training batch is fetched, when all that followed the one before is done."""
-    loop, advance = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.advance
+@contextmanager
+def between_batches(trainer: Trainer, act: Callable[[], None]) -> Iterator[None]:
+    """Call this before each epoch and each training batch, when all that followed the batch before is done."""
 
-    def act_and_advance(*arguments: Any) -> None:
-        act()
-        advance(*arguments)
+    def preceded(owner: Any, name: str) -> AbstractContextManager[None]:
+        method = getattr(owner, name)
 
-    return shadowed(loop, "advance", act_and_advance)
+        def act_first(*arguments: Any) -> None:
+            act()
+            method(*arguments)
+
+        return shadowed(owner, name, act_first)
+
+    with preceded(trainer.fit_loop, "on_advance_start"), preceded(trainer.fit_loop.epoch_loop, "advance"):
+        yield
 
 
-def date_back_to_batch_end(checkpoint: dict[str, Any]) -> None:
+def is_between_epochs(trainer: Trainer) -> bool:
+    """From `between_batches`, after a step."""
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached() or not batches_begun_in_epoch(trainer)
+
+
+def date_back_to_batch_end(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Make a checkpoint from `between_batches` count as one from `on_train_batch_end`.
 
     From any other, Lightning would end the last step again if a validation was due at it, which steps plateau
-    schedulers twice and shifts the logs.
+    schedulers twice and shifts the logs. Only from an epoch's end, and without `max_steps`, does it start cleanly.
     """
-    loop = checkpoint["loops"]["fit_loop"]
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] -= 1
-    for scope in ("total", "current"):
-        batches, epochs = loop["epoch_loop.batch_progress"][scope], loop["epoch_progress"][scope]
-        batches.update(started=batches["ready"], processed=batches["ready"], completed=batches["ready"] - 1)
-        epochs.update(ready=epochs["processed"] + 1, started=epochs["processed"] + 1, completed=epochs["processed"])
+    loop, begun = checkpoint["loops"]["fit_loop"], not is_between_epochs(trainer)
+    for epochs in loop["epoch_progress"].values():
+        done = epochs["processed"]
+        epochs.update(ready=done + begun, started=done + begun, completed=done)
+    if begun or trainer.max_steps != -1:
+        progress = loop["epoch_loop.batch_progress"]
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] -= 1
+        progress["current"]["ready"] *= begun
+        progress["is_last_batch"] = False
+        for batches in (progress["total"], progress["current"]):
+            batches.update(started=batches["ready"], processed=batches["ready"], completed=batches["ready"] - 1)
+
+
+def restore_loaders(trainer: Trainer, kind: type) -> None:
+    """Lightning leaves their states out after an epoch's end, and if `estimated_stepping_batches` made them early."""
+    loop = trainer.fit_loop
+    stateful = [each for each in getattr(loop._combined_loader, "flattened", ()) if hasattr(each, "load_state_dict")]
+    if len(stateful) == len(loop._combined_loader_states_to_load) and all(isinstance(each, kind) for each in stateful):
+        for loader, state in zip(stateful, loop._combined_loader_states_to_load, strict=True):
+            loader.load_state_dict(state)
+        loop._combined_loader_states_to_load = []
 
 
 def end_restart(trainer: Trainer) -> None:

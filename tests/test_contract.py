@@ -28,11 +28,13 @@ class TestLMDB(Contract):
     module = datamodules.LMDBDataModule
 
     def arguments(self, folder):
-        return everywhere(write_datums(folder / "lmdb", random_images(15)), mean="compute", pad=2, mirror=True)
+        return everywhere(
+            write_datums(folder / "lmdb", random_images(15), [0, 1, 2] * 5), mean="compute", pad=2, mirror=True
+        )
 
     def expected(self, index):
         images = torch.from_numpy(random_images(15)).double()
-        return {"image": images[index].float() - images.mean((0, 2, 3)).float()[:, None, None], "label": index}
+        return {"image": images[index].float() - images.mean((0, 2, 3)).float()[:, None, None], "label": index % 3}
 
 
 class TestResidentLMDB(TestLMDB):
@@ -45,12 +47,14 @@ class TestCIFAR10(Contract):
 
     def arguments(self, folder):
         for split in ("train", "test"):
-            path = write_datums(folder / f"cifar10_{split}_lmdb", random_images(20, (3, 32, 32)))
+            path = write_datums(
+                folder / f"cifar10_{split}_lmdb", random_images(20, (3, 32, 32)), [number % 3 for number in range(20)]
+            )
         return {"root": folder, "val_fraction": 0.25, "predict": path}
 
     def expected(self, index):
         mean, std = torch.tensor([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]])[..., None, None]
-        return {"image": (torch.from_numpy(random_images(20, (3, 32, 32))[index]) - mean) / std, "label": index}
+        return {"image": (torch.from_numpy(random_images(20, (3, 32, 32))[index]) - mean) / std, "label": index % 3}
 
 
 class TestSequences(Contract):
@@ -103,8 +107,10 @@ class TestEpisodes(Contract):
     module = datamodules.EpisodeDataModule
 
     def arguments(self, folder):
-        write_root(folder, [1, 3, 4] * 3)
-        (folder / "words.pkl").write_bytes(pickle.dumps({"task": {0: torch.arange(24.0).view(3, 2, 4)}}))
+        write_root(folder, [1, 3, 4] * 2), write_root(folder, [1, 3, 4], "task+1")
+        (folder / "words.pkl").write_bytes(
+            pickle.dumps({"task": dict.fromkeys([0, 1], torch.arange(24.0).view(3, 2, 4))})
+        )
         return everywhere(folder, instructions=folder / "words.pkl", max_episode_length=2)
 
     def expected(self, index):
@@ -143,7 +149,7 @@ class TestOwnDataset(Contract):
     module = datamodules.DatasetDataModule
 
     def arguments(self, folder):
-        return everywhere(Noise())
+        return everywhere(Noise(), fields={"kind": ["rare"] * 3 + ["usual"] * 12})
 
     def expected(self, index):
         return {"square": index**2}
@@ -155,6 +161,9 @@ class TestCombined(Contract):
     def arguments(self, folder):
         paths = [write_datums(folder / str(count), random_images(count, seed=count)) for count in (6, 9)]
         return {"modules": [datamodules.LMDBDataModule(**everywhere(path, pad=1)) for path in paths]}
+
+    def without_validation(self, given):
+        return {"modules": [datamodules.LMDBDataModule(train=each.sources["train"]) for each in given["modules"]]}
 
     def expected(self, index):
         return {"label": index}

@@ -39,7 +39,16 @@ MAY_IMPORT = {
     "testing": ENGINE,
     "__init__": ENGINE,
     "examples": {"__init__", "errors", "media", "metrics", "callbacks", "datamodules", "a source"},
-    "cli": {*ENGINE, "lightning_internals", "inspection", "a source", "datamodules", "callbacks", "examples"},
+    "cli": {
+        *ENGINE,
+        "testing",
+        "lightning_internals",
+        "inspection",
+        "a source",
+        "datamodules",
+        "callbacks",
+        "examples",
+    },
     "__main__": {"cli"},
 }
 

@@ -1,15 +1,17 @@
 """The splits of several modules as one dataset."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from feedline.collates import merge_batches, take_samples
-from feedline.dataset import Batch, BatchDataset
+from feedline.dataset import Batch, BatchDataset, Field
+from feedline.datasets.fields import read_field
 from feedline.datasets.split import Split
 from feedline.draws import Draws
-from feedline.errors import DataError
+from feedline.errors import ConfigError, DataError
 
 
 class Corpora(BatchDataset):
@@ -18,12 +20,13 @@ class Corpora(BatchDataset):
     def __init__(self, parts: dict[int, Split], pad_value: float | None) -> None:
         self.parts, self._pad_value = parts, pad_value
         self._starts = np.cumsum([0, *map(len, parts.values())])
+        self.drawn_keys = tuple({key for part in parts.values() for key in part.dataset.drawn_keys})
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
-        owners, batches = np.searchsorted(self._starts, indices, side="right") - 1, []
+        owners, batches = self._owners(indices), []
         for place, (number, part) in enumerate(self.parts.items()):
             if len(rows := np.flatnonzero(owners == place)):
                 batch = part.build(
@@ -36,6 +39,31 @@ class Corpora(BatchDataset):
         if (np.diff(owners) >= 0).all():
             return merged
         return take_samples(merged, np.argsort(np.argsort(owners, kind="stable")))
+
+    def sample_fields(self) -> dict[str, Field]:
+        first, *others = (part.dataset.sample_fields() for part in self.parts.values())
+        shared = {name: partial(self._field, name) for name in first if all(name in each for each in others)}
+        return shared | {"source": lambda indices: np.array(list(self.parts))[self._owners(indices)]}
+
+    def groups(self) -> np.ndarray:
+        numbered = []
+        for start, (number, part) in zip(self._starts, self.parts.items(), strict=False):
+            if type(part.dataset).divided is not BatchDataset.divided:
+                raise ConfigError(f"Module {number} makes its samples anew for each split, so let it hold them out.")
+            own = part.dataset.groups()
+            own = np.arange(len(part)) if own is None else own[part.all_stored_positions()]
+            numbered.append(start + np.unique(own, return_inverse=True)[1])
+        return np.concatenate(numbered)
+
+    def _owners(self, indices: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._starts, indices, side="right") - 1
+
+    def _field(self, name: str, indices: np.ndarray) -> np.ndarray:
+        owners, pieces = self._owners(indices), []
+        for place, part in enumerate(self.parts.values()):
+            if len(own := indices[owners == place] - self._starts[place]):
+                pieces.append(read_field(part.dataset, name, part.stored_positions(own)))
+        return np.concatenate(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
 
     def fingerprint(self) -> str:
         return ",".join(f"{len(part)}:{part.dataset.fingerprint()}" for part in self.parts.values())

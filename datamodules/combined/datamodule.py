@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +18,7 @@ from feedline.media import Media
 from feedline.sampling import make_sampler
 from feedline.sampling.merged import Merged
 from feedline.sampling.order import TrainingOrder
+from feedline.sampling.weighted import Weighted
 from feedline.util.arguments import one_of
 from feedline.util.hparams import describe_changes
 
@@ -39,12 +40,19 @@ class CombinedDataModule(DataModule):
     ) -> None:
         if not modules or not all(isinstance(module, DataModule) for module in modules):
             raise ConfigError("modules must be a list of Feedline DataModules.")
-        if given := [name for name in (*ROLES, "val_fraction", "test_fraction") if common.get(name)]:
+        if given := [name for name in ROLES if common.get(name)]:
             raise ConfigError(f"Give {given[0]} to the modules, not to CombinedDataModule.")
         for module in modules:
             names = ("transform", "bucket", "max_batch_steps", "device", "resident")
-            if own := [name for name in names if getattr(module, name, None) not in (None, False, "auto")]:
+            own = [name for name in names if getattr(module, name, None) not in (None, False, "auto")]
+            own += [name for name in module._splits.selection.settings() if name in ("balance", "weights")]
+            if own := own + ["eval_transform"] * bool(module._watched_transform(training=False)):
                 raise ConfigError(f"CombinedDataModule makes the batches, so a module's {own[0]} would be ignored.")
+        for name, role in {"val_fraction": "val", "fold": "val", "test_fraction": "test"}.items():
+            if common.get(name) and _sets_of(modules, role):
+                raise ConfigError(
+                    f"A module has a {role} set, so give {name} to the modules, not to CombinedDataModule."
+                )
         common |= {role: _sets_of(modules, role) for role in ROLES}
         super().__init__(**common)
         self.leave_unsaved(*ROLES)
@@ -84,18 +92,37 @@ class CombinedDataModule(DataModule):
 
     def training_order(self) -> TrainingOrder:
         order = super().training_order()
-        if self.mode == "concatenate":
-            return order
-        corpora: Any = self.dataset("train").dataset
-        sampler_of = partial(make_sampler, shuffle=self.shuffle, replacement=self.replacement)
-        return replace(order, sampler=Merged.of([sampler_of(len(part)) for part in corpora.parts.values()]))
+        return order if self.mode == "concatenate" else replace(order, sampler=self._merged_sampler)
+
+    @cached_property
+    def _merged_sampler(self) -> Merged:
+        train = self.dataset("train")
+        if (np.diff(sources := train.field("source")) < 0).any():
+            raise ConfigError("Under mode='merge', the indices of subset must be sorted.")
+        corpora: Any = train.dataset
+        samplers = []
+        for number in corpora.parts:
+            if not len(own := np.flatnonzero(sources == number)):
+                raise ConfigError(f"mode='merge' takes samples from each module, but module {number} has none left.")
+            if (weights := self._splits.weights(train.select(own))) is None:
+                samplers.append(make_sampler(len(own), shuffle=self.shuffle, replacement=self.replacement))
+            else:
+                samplers.append(Weighted.of(weights, replacement=self.replacement))
+        return Merged.of(samplers)
 
     def describe_batches(self) -> dict[str, Any]:
         described = enumerate(module.describe_batches() for module in self.modules)
         return {f"{name} of module {number}": value for number, own in described for name, value in own.items()}
 
     def describe_stream(self) -> dict[str, Any]:
-        return super().describe_stream() | {"mode": self.mode}
+        described = super().describe_stream() | {"mode": self.mode}
+        trained = [(number, module) for number, module in enumerate(self.modules) if module.split_names("train")]
+        choices = {
+            f"{name} of module {number}": value
+            for number, module in trained
+            for name, value in module._splits.describe_choice().items()
+        }
+        return described | choices
 
     def _format_of(self, number: int, part: Split) -> dict[str, Any]:
         module = self.modules[number]

@@ -13,7 +13,7 @@ from feedline.datamodules.episodes.on_device import EpisodeBuilder
 from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
 from feedline.datamodules.episodes.selection import Found
 from feedline.datamodules.episodes.stores import Frames, frames_of
-from feedline.dataset import Batch, BatchDataset, fingerprint_of
+from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
 from feedline.kernels.memory import MemoryPool
@@ -56,6 +56,7 @@ class Plan(NamedTuple):
 
 class EpisodeDataset(BatchDataset):
     device_builder = EpisodeBuilder
+    drawn_keys = ("instr", "instr_mask")
 
     def __init__(
         self, found: list[Found], store: ColumnStorage, instructions: Instructions | None, options: Options
@@ -153,6 +154,13 @@ class EpisodeDataset(BatchDataset):
 
     def known_damage(self) -> dict[int, str]:
         return self.windows.damage(self.store.damaged)
+
+    def sample_fields(self) -> dict[str, Field]:
+        def of_episodes(name: str) -> Field:
+            return lambda indices: [getattr(self.found[each], name) for each in self.windows.owners[indices].tolist()]
+
+        described = {name: of_episodes(name) for name in ("task", "variation", "taskvar")}
+        return described | {"episode": self.windows.owners.take, "length": self.windows.lengths.take}
 
     def groups(self) -> np.ndarray:
         return self.windows.owners

@@ -207,7 +207,7 @@ class LMDBDataModule(DataModule):
                     stacklevel=2,
                 )
         dataset.check_probed_sizes(training=role == "train")
-        if role == "train" and (self.val_fraction or self.test_fraction):
+        if role == "train" and self._splits.selection.held_out:
             dataset.check_probed_sizes(training=False)
 
 

@@ -13,7 +13,7 @@ from feedline.datamodules.images.kernel import LANES, Variant, compile_kernel
 from feedline.datamodules.images.normalization import Statistic
 from feedline.datamodules.images.on_device import ImageBuilder
 from feedline.datamodules.images.records import ImageRecords
-from feedline.dataset import Batch, BatchDataset
+from feedline.dataset import Batch, BatchDataset, Field
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.jit import jit
@@ -132,6 +132,9 @@ class ImageDataset(BatchDataset):
 
     def check(self, index: int) -> None:
         self.records.check(index)
+
+    def sample_fields(self) -> dict[str, Field]:
+        return ({"label": self.records.labels} if self.records.labelled else {}) | {"name": self.records.names}
 
     def fingerprint(self) -> str:
         return self.records.fingerprint

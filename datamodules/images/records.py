@@ -17,6 +17,7 @@ from feedline.storage.failures import out_of_memory, result_or_damage
 from feedline.storage.lmdb_file import open_lmdb
 from feedline.util.arguments import as_path
 from feedline.util.indices import evenly_spaced
+from feedline.util.threads import scan
 
 _PROBED_RECORDS = 64
 _BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NVIDIA DIGITS
@@ -65,6 +66,7 @@ class ImageRecords:
         """Whether the pixels can be read where they lie, by their addresses."""
         self.probed_sizes = {index: record.pixels.shape[1:] for index, record in probed.items()}
         self.fingerprint = self._fingerprint(probed)
+        self._labels: tuple[np.ndarray, np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -83,6 +85,18 @@ class ImageRecords:
                 "read a missing label as 0, as Caffe does, or labelled=False to leave labels out."
             )
         return record._replace(label=0) if record.label is None else record
+
+    def labels(self, indices: np.ndarray) -> np.ndarray:
+        """Each is read once, and no image is decoded."""
+        if self._labels is None:
+            self._labels = np.zeros(len(self), object if self.has_text_labels else np.int64), np.zeros(len(self), bool)
+        labels, known = self._labels
+        for chunk, found in scan(self._read_labels, indices[~known[indices]], 0, "Reading labels"):
+            labels[chunk], known[chunk] = found, True
+        return labels[indices]
+
+    def names(self, indices: np.ndarray) -> list[str]:
+        return [os.fsdecode(self.keys[index]) for index in indices.tolist()]
 
     def locate(self, indices: list[int]) -> list[tuple[int, ...]] | None:
         """Each raw Datum's (address, rows, columns, label). None if any needs `read` to convert or refuse it."""
@@ -122,10 +136,24 @@ class ImageRecords:
         except MemoryError as error:
             raise out_of_memory(self.describe(index)) from error
         except DecodeError as error:
-            raise DataError(
-                f"{self.describe(index)} holds {error}. Restore the database, or set on_error='skip' to leave "
-                "damaged records out."
-            ) from error
+            raise self._damage(index, error) from error
+
+    def _read_labels(self, indices: np.ndarray) -> tuple[np.ndarray, list[Label]]:
+        self.storage.check_unchanged()
+        labels: list[Label] = []
+        for index in indices.tolist():
+            try:
+                label = self.layout.read(self.storage, self.keys[index])[1]
+            except DecodeError as error:
+                raise self._damage(index, error) from error
+            labels.append(0 if label is None else label)
+        return indices, labels
+
+    def _damage(self, index: int, error: DecodeError) -> DataError:
+        return DataError(
+            f"{self.describe(index)} holds {error}. Restore the database, or set on_error='skip' to leave damaged "
+            "records out."
+        )
 
     def _probe(self) -> dict[int, Record]:
         """Damaged records are passed over here. They raise when a batch needs them."""

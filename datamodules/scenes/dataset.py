@@ -8,7 +8,7 @@ import torch
 
 from feedline.datamodules.scenes.examples import Examples
 from feedline.datamodules.scenes.rendering import Renderer
-from feedline.dataset import Batch, BatchDataset, fingerprint_of
+from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.storage.columns import Column
 
@@ -41,6 +41,11 @@ class SceneDataset(BatchDataset):
 
     def conventions(self) -> dict[str, Any]:
         return {"view": self.renderer and self.renderer.view}
+
+    def sample_fields(self) -> dict[str, Field]:
+        targets, _, labels = self.examples
+        counts: dict[str, Field] = {"objects": lambda indices: targets.offsets[indices + 1] - targets.offsets[indices]}
+        return ({"label": labels.take} if isinstance(labels, np.ndarray) and labels.ndim == 1 else {}) | counts
 
     def groups(self) -> np.ndarray | None:
         """The Parts task uses each query twice in a row."""

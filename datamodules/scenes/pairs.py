@@ -9,7 +9,7 @@ import torch
 
 from feedline.datamodules.scenes.objects import COLOUR, Configurations
 from feedline.datamodules.scenes.rendering import Renderer
-from feedline.dataset import Batch, BatchDataset, Partition, fingerprint_of
+from feedline.dataset import Batch, BatchDataset, Field, Partition, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.storage.columns import Column
@@ -113,6 +113,9 @@ class PairDataset(BatchDataset):
 
     def conventions(self) -> dict[str, Any]:
         return {"view": self.renderer and self.renderer.view}
+
+    def sample_fields(self) -> dict[str, Field]:
+        return {"label": lambda indices: self.pairs.look_up(indices)[1].astype(np.int64)}
 
     def divided(self, partition: Partition) -> dict[str, BatchDataset]:
         """By id, so that no scene is on both sides."""

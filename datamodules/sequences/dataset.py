@@ -8,11 +8,12 @@ import torch
 from feedline.datamodules.sequences.corpus import INT16_SCALE, Corpus
 from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
 from feedline.datamodules.sequences.statistics import Statistics
-from feedline.dataset import Batch, BatchDataset, fingerprint_of
+from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
 from feedline.layouts.labels import Labels
+from feedline.layouts.names import top_folders
 from feedline.layouts.windows import Windows
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
@@ -100,6 +101,14 @@ class SequenceDataset(BatchDataset):
     def conventions(self) -> dict[str, Any]:
         # Labels that are numbers already do not fit those that number texts.
         return {"sample rates": self.corpus.sample_rates, "classes": self._vocabulary}
+
+    def sample_fields(self) -> dict[str, Field]:
+        names, labels, utterances = self.corpus.names, self._labels, self.segments[:, 0]
+        return ({} if labels is None else {"label": lambda indices: labels[utterances[indices]]}) | {
+            "name": lambda indices: names[utterances[indices]],
+            "folder": lambda indices: top_folders(names[utterances[indices]].tolist()),
+            "length": lambda indices: self.segments[indices, 2],
+        }
 
     def groups(self) -> np.ndarray:
         return self.segments[:, 0]

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from feedline.datamodules.voxels.cells import partial_view, voxelize
-from feedline.dataset import Batch, BatchDataset, fingerprint_of
+from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
+from feedline.layouts.names import top_folders
 from feedline.ragged import Ragged
 from feedline.storage.packs import Pack
 
@@ -31,6 +32,7 @@ class VoxelDataset(BatchDataset):
     views: Views
     features: bool
     unique: bool
+    drawn_keys = ("state", "state_feat")
 
     def __len__(self) -> int:
         return self.pack.size
@@ -70,6 +72,9 @@ class VoxelDataset(BatchDataset):
 
     def known_damage(self) -> dict[int, str]:
         return self.pack.damaged
+
+    def sample_fields(self) -> dict[str, Field]:
+        return {"name": self.names.take, "folder": lambda indices: top_folders(self.names[indices].tolist())}
 
     def left_out(self) -> list[int]:
         """Under `unique`, each shape whose target cells equal those of an earlier one."""

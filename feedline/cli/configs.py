@@ -1,5 +1,6 @@
 """Finding and reading the configs of LightningCLI."""
 
+import argparse
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from unittest.mock import patch
 import yaml
 from jsonargparse import get_loader, set_loader
 from jsonargparse.typing import Path as ConfigPath
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 import feedline.callbacks  # so that their classes are found by name alone
@@ -21,10 +23,12 @@ import feedline.examples.classifier  # noqa: F401
 from feedline.cli.mistakes import flags_of, in_short
 from feedline.cli.usage import shipped_configs
 from feedline.codecs.text import decode_text
+from feedline.datamodule import DataModule
 from feedline.errors import ConfigError, FeedlineError
 from feedline.storage.folder import local_entry
 
 _CONFIG_FLAGS = ("--config", "-c")
+_NOT_DATA = ("seed_everything", "model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "resume")
 _STRAY_BYTE = re.compile(r"[\udc80-\udcff]|\\uDC")  # how Python, and then YAML, spell a name's bytes that are not UTF-8
 _usual_yaml, _usual_reading = get_loader("yaml"), ConfigPath.read_text
 
@@ -49,6 +53,24 @@ class Parser(LightningArgumentParser):
             super().error(message, ex)
         parser = getattr(ex, "subcommand_parser", None) or self
         self.exit(2, f"{parser.prog.replace(' [options]', '')}: error: {in_short(message, flags_of(parser))}\n")
+
+
+def data_parser(command: str, description: str) -> Parser:
+    """For a command that takes `fit`'s configs, and uses only their data."""
+    parser = Parser(prog=f"feedline {command}", description=description)
+    parser.add_argument("-c", "--config", action="config", help="a YAML file, or the name of a shipped config")
+    parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+    for name in _NOT_DATA:
+        parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
+    return parser
+
+
+def datamodule_from(parser: Parser, config: Any) -> DataModule:
+    with constructor_errors():
+        data = parser.instantiate(config).get("data")
+    if not isinstance(data, DataModule):
+        raise ConfigError(f"The config's data must be a Feedline DataModule, but is {data and type(data).__name__}.")
+    return data
 
 
 def _read_config(path: ConfigPath) -> str:

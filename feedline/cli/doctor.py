@@ -1,6 +1,5 @@
 """`feedline doctor`: what a bug report needs, and each device route's first batch against the host's."""
 
-import argparse
 import os
 import platform
 import re
@@ -11,10 +10,9 @@ from typing import Any
 import llvmlite.binding
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 
 from feedline import draws
-from feedline.cli.configs import Parser, constructor_errors, prepared
+from feedline.cli.configs import data_parser, datamodule_from, prepared
 from feedline.datamodule import DataModule
 from feedline.dataset import device_builder_of
 from feedline.datasets.sources import ROLES, role_of
@@ -26,19 +24,13 @@ from feedline.kernels.cache import describe_cache
 from feedline.media import as_text
 from feedline.sampling.ranks import default_workers
 
-_NOT_DATA = ("seed_everything", "model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only")
-
 
 def run(command: str, arguments: list[str]) -> None:
-    parser = Parser(
-        prog=f"feedline {command}",
-        description="Print versions, devices and kernels. With a config or --data, also compare the first batch of "
-        "each route to each GPU with the host's.",
+    parser = data_parser(
+        command,
+        "Print versions, devices and kernels. With a config or --data, also compare the first batch of each route to "
+        "each GPU with the host's.",
     )
-    parser.add_argument("-c", "--config", action="config", help="a YAML file, or the name of a shipped config")
-    parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
-    for name in _NOT_DATA:
-        parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
     config = parser.parse_args(prepared(arguments))
 
     _print("Versions", _versions())
@@ -49,10 +41,7 @@ def run(command: str, arguments: list[str]) -> None:
     if not config.get("data"):
         print("\nAdd --config or --data to check your own batches on these devices.")
         return
-    with constructor_errors():
-        data = parser.instantiate(config).data
-    if not isinstance(data, DataModule):
-        raise ConfigError(f"{type(data).__name__} is no Feedline DataModule, so it has no routes to check.")
+    data = datamodule_from(parser, config)
     results = dict(_compared(data))
     _print("First batches", {name: result for name, (result, _) in results.items()} or {"none": "there is no GPU"})
     if failed := sum(not sound for _, sound in results.values()):

@@ -43,5 +43,7 @@ class LastCheckpoint(Callback):
     def _holding_last_step(self, trainer: Trainer, savers: list[ModelCheckpoint]) -> str | None:
         if trainer.global_step == self._resumed_step and trainer.ckpt_path:
             return str(trainer.ckpt_path)
+        if self.folder and trainer.should_stop:  # a restart must know why, and those may be from before the decision
+            return None
         saved = (saved_at_this_step(trainer, each) for each in savers if not each.save_weights_only)
         return next(filter(None, saved), None)

@@ -14,7 +14,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
 
-from feedline.callbacks import GracefulStop
+from feedline.callbacks import GracefulStop, moment
 from feedline.errors import ConfigError, DataError
 from feedline.lightning_internals import batches_in_checkpoint, callbacks
 from feedline.storage.failures import result_or_damage
@@ -22,22 +22,27 @@ from feedline.util.versions import check_version
 
 _KEY, _VERSION = "feedline_run", 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # what suits both a folder and a W&B id
+_ADVICE = "If your own code put such objects there, add --weights_only=false. To start over, remove that file."
 
 
 class Saved(NamedTuple):
-    """A checkpoint. Of two at one step, the later is that from outside gradient accumulation, or else the newer."""
+    """A checkpoint. Of two at one step, the better is a stop's, then that from outside accumulation, then the newer."""
 
     step: int
+    exact: bool
     fewest_batches: int
     written: int
     path: Path
 
 
 class RunName(Callback):
-    """Marks checkpoints, as several runs may save into one folder."""
+    """Marks checkpoints, as several runs may save into one folder. A run that has stopped early stays stopped."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, goes_on: bool) -> None:
+        self.name, self.goes_on = name, goes_on
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop |= self.goes_on and moment.has_stopped_early(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = {"version": _VERSION, "name": self.name}
@@ -65,7 +70,7 @@ def with_named_loggers(trainer: Namespace, name: str) -> Namespace:
     return trainer
 
 
-def latest_checkpoint(trainer: Trainer, folder: Path, name: str) -> Saved | None:
+def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: bool) -> Saved | None:
     """In the run's folder, or wherever its callbacks save."""
     places = {Path(each.dirpath) for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)}  # type: ignore[attr-defined]
     if remote := [place for place in (folder, *places) if ":/" in str(place)[2:]]:
@@ -74,12 +79,12 @@ def latest_checkpoint(trainer: Trainer, folder: Path, name: str) -> Saved | None
     stops = [Path(each.path) for each in callbacks(trainer) if isinstance(each, GracefulStop) and each.path]
     elsewhere = {path for place in places for path in place.rglob("*.ckpt")}
     elsewhere |= {path for stop in stops for path in (stop, stop.with_suffix(".earlier.ckpt")) if path.exists()}
-    contents = {path: result_or_damage(read_checkpoint, path) for path in sorted(own | elsewhere)}
+    contents = {path: result_or_damage(read_checkpoint, path, trusted) for path in sorted(own | elsewhere)}
     unread = {path: contents.pop(path) for path in list(contents) if isinstance(contents[path], DataError)}
     latest = max(_resumable(contents, own, name), default=None)
     for path, error in unread.items():
         if latest is None and path in own:  # starting over would hide that the run had come further
-            raise DataError(f"The run {name!r} cannot go on. {error} To start over, remove that file.")
+            raise DataError(f"The run {name!r} cannot go on. {error} {_ADVICE}")
         warnings.warn(f"--resume passes over a file. {error}", stacklevel=1)
     return latest
 
@@ -89,13 +94,14 @@ def _resumable(contents: dict[Path, Any], own: set[Path], name: str) -> Iterator
         if mark := content.get(_KEY):
             check_version(f"The run's name in {path}", mark, _VERSION)
         if (path in own or (mark and mark["name"] == name)) and "optimizer_states" in content:
-            yield Saved(content["global_step"], -batches_in_checkpoint(content), path.stat().st_mtime_ns, path)
+            batches, written = batches_in_checkpoint(content), path.stat().st_mtime_ns
+            yield Saved(content["global_step"], moment.KEY in content, -batches, written, path)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Without the values of its tensors."""
+def read_checkpoint(path: Path, trusted: bool = False) -> dict[str, Any]:
+    """Without the values of its tensors. It is `trusted` only where the user has set `weights_only` to false."""
     try:
-        content = torch.load(path, map_location="meta", weights_only=True)
+        content = torch.load(path, map_location="meta", weights_only=not trusted)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
         raise DataError(
             f"{path} is damaged, is no checkpoint, or holds objects that are unsafe to load ({type(error).__name__})."

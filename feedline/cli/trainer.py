@@ -64,8 +64,10 @@ class _CommandLine(LightningCLI):
         if self._name is not None and command != "fit":
             raise ConfigError(f"--resume is for fit. Give {command} a --ckpt_path.")
         checkpoint = options.get("ckpt_path")
-        if checkpoint and checkpoint not in ("best", "last", "hpc") and ":" not in str(checkpoint):
-            _check_checkpoint(Path(checkpoint))
+        if self._name is None:
+            _check_checkpoint(checkpoint)
+        else:  # it may be long gone, and the model's arguments must be the same on each start
+            self._first_checkpoint, options.ckpt_path = checkpoint, None
         if not checkpoint and command != "fit":
             warnings.warn("There is no --ckpt_path, so the model has the weights that it starts with.", stacklevel=1)
         flagged = {found[1] for argument in args if (found := _MODEL_FLAG.match(argument))}
@@ -99,11 +101,11 @@ class _CommandLine(LightningCLI):
             kwargs["default_root_dir"] = logger_folder(logger, root) if logger else Path(root, self._name)
         try:
             return super().instantiate_trainer(**kwargs)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise ConfigError(str(error)) from error
 
     def fit(self, **arguments: Any) -> None:
-        trainer = self.trainer
+        trainer, trusted = self.trainer, arguments.get("weights_only") is False
         stop = next((each for each in callbacks(trainer) if isinstance(each, GracefulStop)), None)
         if stop is None and (trainer.checkpoint_callback or self._name):
             move_callback(trainer, stop := GracefulStop(), 0)
@@ -114,8 +116,8 @@ class _CommandLine(LightningCLI):
             folder = os.path.join(trainer.default_root_dir, "checkpoints")  # a ModelCheckpoint's may serve several runs
             stop.path = stop.path or (None if requeue_signal(trainer) else os.path.join(folder, "stopped.ckpt"))
             stop.how_to_resume = "To go on, run the same command again."
-            arguments["ckpt_path"] = self._join_named_run(self._name) or arguments["ckpt_path"]
-        _warn_of_changed_model(self.model, arguments["ckpt_path"])
+            arguments["ckpt_path"] = self._join_named_run(self._name, trusted=trusted)
+        _warn_of_changed_model(self.model, arguments["ckpt_path"], trusted=trusted)
         move_callback(trainer, LastCheckpoint(folder), 0)
         trainer.fit(**arguments)
 
@@ -128,15 +130,17 @@ class _CommandLine(LightningCLI):
             torch.save(predictions, path := named_runs.new_file(folder, f"predictions{rank}", ".pt"))
             print(f"Predictions: {as_text(path)}")
 
-    def _join_named_run(self, name: str) -> str | None:
+    def _join_named_run(self, name: str, *, trusted: bool) -> Any:
         """The checkpoint to go on from, if there is one."""
         warnings.filterwarnings("ignore", "(Checkpoint|Experiment logs) directory .* exists and is not empty")
-        move_callback(self.trainer, named_runs.RunName(name), 0)
-        latest = named_runs.latest_checkpoint(self.trainer, Path(self.trainer.default_root_dir), name)
+        latest = named_runs.latest_checkpoint(self.trainer, Path(self.trainer.default_root_dir), name, trusted=trusted)
+        move_callback(self.trainer, named_runs.RunName(name, goes_on=latest is not None), 0)
+        if latest is None:
+            _check_checkpoint(self._first_checkpoint, trusted)
         if self.trainer.is_global_zero:
             named_runs.keep_earlier_metrics(self.trainer)
             print(f"Run {name} goes on from step {latest.step}." if latest else f"Run {name} starts.", flush=True)
-        return str(latest.path) if latest else None
+        return str(latest.path) if latest else self._first_checkpoint
 
 
 class _SaveConfigWithRun(SaveConfigCallback):
@@ -152,20 +156,22 @@ class _SaveConfigWithRun(SaveConfigCallback):
             named_runs.new_file(folder, "config", ".yaml").write_bytes(text.encode())
 
 
-def _check_checkpoint(path: Path) -> None:
-    if path.is_dir() and not any(path.glob("**/*.ckpt")):
+def _check_checkpoint(given: Any, trusted: bool = False) -> None:
+    if not given or given in ("best", "last", "hpc") or ":" in str(given):
+        return
+    if (path := Path(given)).is_dir() and not any(path.glob("**/*.ckpt")):
         return  # a sharded strategy's own format
     try:
         if not path.is_file():
             raise DataError(f"There is no checkpoint file at {path}.")
-        named_runs.read_checkpoint(path)
+        named_runs.read_checkpoint(path, trusted)
     except DataError as error:
         raise DataError(f"{error} Give the .ckpt file that fit printed.") from error
 
 
-def _warn_of_changed_model(model: LightningModule, checkpoint: Any) -> None:
+def _warn_of_changed_model(model: LightningModule, checkpoint: Any, *, trusted: bool) -> None:
     if checkpoint and Path(checkpoint).is_file():
-        saved = plain_arguments(named_runs.read_checkpoint(Path(checkpoint)).get("hyper_parameters", {}))
+        saved = plain_arguments(named_runs.read_checkpoint(Path(checkpoint), trusted).get("hyper_parameters", {}))
         if changes := describe_changes(saved, plain_arguments(model.hparams)):
             warnings.warn(
                 f"The model is built with other arguments than the checkpoint's: {changes}. The optimizer and its "

@@ -1,7 +1,7 @@
 """The names of splits, and the source that each is read from."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from feedline.errors import ConfigError
@@ -16,14 +16,15 @@ PathSources = dict[str, str | os.PathLike] | str | os.PathLike | None
 class Sources:
     """Maps splits such as "train", "val" and "val/clean" to sources."""
 
-    def __init__(self, given: Mapping[str, Any], *, held_out: Collection[str]) -> None:
+    def __init__(self, given: Mapping[str, Any], *, held_out: Mapping[str, str]) -> None:
+        """`held_out` has the roles that are taken from "train", each with the argument that asks for it."""
         if isinstance(given["train"], Mapping):
             raise ConfigError("train takes one source. Only val, test and predict take {name: source}.")
-        for role in held_out:
+        for role, argument in held_out.items():
             if given[role] is not None:
-                raise ConfigError(f"{role} and {role}_fraction are both set. Set one of them to None.")
+                raise ConfigError(f"{role} and {argument} are both set. Set one of them to None.")
             if given["train"] is None:
-                raise ConfigError(f"{role}_fraction holds out a share of train, but train is not set.")
+                raise ConfigError(f"{argument} holds out a share of train, but train is not set.")
         self._sources: dict[str, Any] = dict.fromkeys(held_out, given["train"])
         for role, source in given.items():
             if isinstance(source, Mapping):

@@ -2,14 +2,14 @@
 
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from feedline.dataset import Batch, BatchDataset
-from feedline.draws import Draws, pick_subset
+from feedline.datasets.fields import Categories, categories, read_field
+from feedline.draws import Draws
 from feedline.errors import ConfigError
 
 
@@ -42,7 +42,15 @@ class Split(Dataset[Any]):
         return indices if self._members is None else self._members[indices]
 
     def all_stored_positions(self) -> np.ndarray:
+        if self._members is not None and self._length == self._distinct:
+            return self._members.copy()
         return self.stored_positions(np.arange(len(self)))
+
+    def field(self, name: str) -> np.ndarray:
+        return read_field(self.dataset, name, self.all_stored_positions())
+
+    def categories(self, name: str) -> Categories:
+        return categories(self.dataset, name, self.all_stored_positions())
 
     def checked(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """A user's indices as a new int64 array. Negative ones count from the end."""
@@ -62,30 +70,3 @@ class Split(Dataset[Any]):
             return self
         members = self.all_stored_positions()
         return Split(self.dataset, members[~np.isin(members, stored_positions)])
-
-
-def hold_out(dataset: BatchDataset, fractions: dict[str, float], seed: int) -> dict[str, Split]:
-    """A random partition into "train" and the splits that `fractions` names, each in stored order."""
-    partition = partial(_partition, fractions=fractions, seed=seed)
-    if parts := dataset.divided(partition):
-        return {split: Split(part) for split, part in parts.items()}
-    groups = dataset.groups()
-    if groups is None:
-        return {split: Split(dataset, members) for split, members in partition(len(dataset), "samples").items()}
-    names, groups = np.unique(groups, return_inverse=True)
-    return {
-        split: Split(dataset, np.flatnonzero(np.isin(groups, chosen)))
-        for split, chosen in partition(len(names), "groups of samples").items()
-    }
-
-
-def _partition(size: int, things: str, *, fractions: dict[str, float], seed: int) -> dict[str, np.ndarray]:
-    counts = {split: round(size * fraction) for split, fraction in fractions.items()}
-    left = size - sum(counts.values())
-    if min(left, *counts.values()) < 1:
-        shares = " and ".join(f"{split}_fraction={fraction}" for split, fraction in fractions.items())
-        raise ConfigError(f"{shares} of {size} {things} leaves {counts | {'train': left}}. Each needs at least one.")
-    held: dict[str, np.ndarray] = {}
-    for split, count in counts.items():
-        held[split] = pick_subset(size, count, seed, after=sum(map(len, held.values())))
-    return {"train": np.delete(np.arange(size), np.concatenate(list(held.values())))} | held

@@ -1,15 +1,21 @@
-"""A DataModule's splits: what is held out, skipped or overfitted."""
+"""A DataModule's splits: what is held out, skipped, trained on or overfitted."""
 
+import hashlib
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from feedline.dataset import BatchDataset
 from feedline.datasets.damage import find_damaged, report_skipped
+from feedline.datasets.holding_out import hold_out, take_subset
+from feedline.datasets.selection import Selection
 from feedline.datasets.sources import Sources, role_of
-from feedline.datasets.split import Split, hold_out
-from feedline.errors import ConfigError, DataError
+from feedline.datasets.split import Split
+from feedline.errors import ConfigError, DataError, listed
 
 
 @dataclass(kw_only=True, eq=False)
@@ -17,22 +23,39 @@ class Splits:
     """The splits that are open. It opens nothing itself: `missing` says which source to `add`."""
 
     sources: Sources
-    held_out: dict[str, float]
-    """The share of "train" that goes to "val" or "test"."""
+    selection: Selection
     split_seed: int
     overfit: list[int] | None
     skip_damaged: bool
     opened: dict[str, Split] = field(default_factory=dict)
     skipped: dict[str, dict[int, str]] = field(default_factory=dict)
+    _subset: Split | None = None
 
     def missing(self, split: str) -> str | None:
         """The split whose source must be opened before this one can be served, if any."""
         split = self.sources.resolve(split)
-        return None if split in self.opened else "train" if split in self.held_out else split
+        return None if split in self.opened else "train" if split in self.selection.held_out else split
 
     def stored(self, split: str) -> Split:
-        """The split's own samples, whatever `overfit` says."""
+        """The split's own samples, whatever `subset` and `overfit` say."""
         return self.opened[self.sources.resolve(split)]
+
+    def subset(self) -> Split:
+        """Of the open training split."""
+        if self._subset is None:
+            self._subset = take_subset(self.opened["train"], self.selection, self.split_seed)
+        return self._subset
+
+    def weights(self, train: Split) -> np.ndarray | None:
+        """A new array, in proportion to how often each of these training samples is to be drawn."""
+        if self.selection.balance:
+            classes = train.categories(self.selection.balance)
+            return (1 / classes.counts)[classes.codes]
+        if self.selection.weights is None:
+            return None
+        if not (weights := self.selection.weights[train.all_stored_positions()]).any():
+            raise ConfigError(f"The weights of all {len(train):,} samples that are left to train on are 0.")
+        return weights
 
     def describe(self) -> dict[str, Any]:
         """What tells the open splits from another rank's."""
@@ -42,6 +65,15 @@ class Splits:
             described[f"the fingerprint of '{name}'"] = split.dataset.fingerprint()
             described[f"what is skipped of '{name}'"] = sorted(self.skipped.get(name, ()))
         return described
+
+    def describe_choice(self) -> dict[str, Any]:
+        """For the resume check. Fields and `split_seed` may change the samples under the same settings."""
+        if not (settings := self.selection.settings()):
+            return {}
+        positions = self.subset().all_stored_positions().astype(np.int64, copy=False)
+        return settings | {
+            "the digest of the chosen samples": hashlib.blake2b(positions.data, digest_size=8).hexdigest()
+        }
 
     def is_overfitted(self, split: str) -> bool:
         return self.overfit is not None and role_of(split) != "predict"
@@ -60,10 +92,12 @@ class Splits:
         if not len(dataset):
             raise DataError(f"The '{split}' source {self.sources[split]} holds no samples.")
         unwanted = [*self._damaged(split, dataset, workers), *dataset.left_out()]
-        parts = {split: Split(dataset)}
-        if split == "train" and self.held_out:  # before skipping, so that damage moves no sample across
-            parts = hold_out(dataset, self.held_out, self.split_seed)
-        parts = {name: part.without(unwanted) for name, part in parts.items()}
+        if split == "train" and self.selection.held_out:
+            parts = hold_out(dataset, unwanted, self.selection, self.split_seed)
+        else:
+            parts = {split: Split(dataset).without(unwanted)}
+        if split == "train" and self.selection.weights is not None:
+            _check_weights(self.selection.weights, dataset, parts["train"])
         for name, part in parts.items():
             if not len(part):
                 raise DataError(f"Only records that are left out fell to '{name}'. Change its fraction or split_seed.")
@@ -74,7 +108,18 @@ class Splits:
         except BaseException:
             for name in parts:
                 del self.opened[name]
+            self._subset = None
             raise
+        self._warn_of_shared_groups(split)
+
+    def _warn_of_shared_groups(self, added: str) -> None:
+        """Holding out keeps groups apart, but a set with a source of its own may share some with training."""
+        if not (name := self.selection.group_by) or "train" not in self.opened:
+            return
+        for split in self.opened if added == "train" else [added]:
+            own_source = role_of(split) in ("val", "test") and split not in self.selection.held_out
+            if own_source and (warning := shared_values(name, self.opened["train"], split, self.opened[split])):
+                warnings.warn(warning, stacklevel=1)
 
     def _damaged(self, split: str, dataset: BatchDataset, workers: int) -> dict[int, str]:
         damaged = dataset.known_damage()
@@ -87,3 +132,26 @@ class Splits:
                 f"sample(s) of '{split}'."
             )
         return damaged or {}
+
+
+def shared_values(name: str, train: Split, split: str, other: Split) -> str | None:
+    """A sentence on the values of a field that are on both sides, if there are any."""
+    if name not in other.dataset.sample_fields():
+        return None
+    trained = set(train.categories(name).values)
+    shared = [value for value in other.categories(name).values if value in trained]
+    return (
+        f"{len(shared):,} value(s) of {name!r} are in both 'train' and '{split}': {listed(map(repr, shared))}."
+        if shared
+        else None
+    )
+
+
+def _check_weights(weights: np.ndarray, source: BatchDataset, train: Split) -> None:
+    if train.dataset is not source:
+        raise ConfigError("These samples are made anew after holding out, so weights cannot name them. Use balance.")
+    if len(weights) != len(source):
+        raise ConfigError(
+            f"weights has {len(weights):,} numbers, and the train source has {len(source):,} samples. Give one for "
+            "each, also for those that are held out or skipped."
+        )

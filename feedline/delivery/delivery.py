@@ -18,18 +18,16 @@ from feedline.delivery.backlog import Backlog
 from feedline.delivery.device import Device, device_at
 from feedline.delivery.residency import WATCHED_STEPS, Residency
 from feedline.delivery.routes import (
-    Job,
-    Transform,
     build_batch,
     finished_on_device,
     from_resident,
     pinned,
     prepare_parts,
     streamed,
-    transformed,
 )
 from feedline.delivery.self_check import Route, SelfCheck
 from feedline.delivery.tensors import map_tensors, move_as_lightning_would
+from feedline.delivery.transforming import Job, TransformingWorkers, Watched
 from feedline.delivery.workers import Workers
 from feedline.errors import ConfigError
 
@@ -46,7 +44,7 @@ class DeliveryOptions:
     resident: bool | str
     workers: int
     make_workers: Callable[[Callable[[Any], Any]], Workers]
-    transform: Transform | None
+    transform: Watched | None
     host_hook: str | None
     """A hook that expects batches on the host."""
     feeds_buffer: bool
@@ -167,7 +165,7 @@ class Delivery:
         if on_gpu and options.host_hook:
             return f"{options.host_hook} expects batches on the host"
         if on_gpu and options.transform:
-            return "transform runs on the host"
+            return f"{options.transform.transform.argument} runs on the host"
         if options.resident == "auto" and options.feeds_buffer:
             return "the replay buffer reads the sizes of fresh samples on the host"
         return None
@@ -211,13 +209,20 @@ class Delivery:
         yield from map(partial(moved, move), batches.rest())
 
     def _device_built(self, name: str, device: Device, run: Callable[[Iterator[Job]], Generator[Any]]) -> Route:
-        on_host, complete = partial(build_batch, self._split, None), partial(transformed, self._options.transform)
+        def complete(job: Job, batch: Any) -> Any:
+            watched = self._options.transform
+            return watched.in_caller(batch, watched.draws_of(self._split, job)) if watched else batch
+
+        on_host = partial(build_batch, self._split)
         return Route(name=name, split=self._name, device=device, run=run, on_host=on_host, complete=complete)
 
     @cached_property
     def _host_workers(self) -> Workers:
         """Made once, as worker processes outlast an epoch."""
-        return self._options.make_workers(partial(build_batch, self._split, self._options.transform))
+        options = self._options
+        if options.transform:
+            return TransformingWorkers(self._split, options.transform, options.make_workers, workers=options.workers)
+        return options.make_workers(partial(build_batch, self._split))
 
     def _builder(self, device: Device) -> DeviceBuilder | None:
         kind = device_builder_of(self._split.dataset)

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, Protocol
 
+import numpy as np
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
@@ -58,6 +59,8 @@ class Loader:
     delivery: Workers
     """Turns indices and their draws into batches."""
     format_batch: Callable[..., Any]
+    unaugmented: Callable[[np.ndarray], Batch]
+    """The batch of some samples, as in evaluation."""
     running: Running
 
     def __post_init__(self) -> None:

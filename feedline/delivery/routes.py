@@ -4,7 +4,7 @@ All give the same values, so the choice is free to depend on the machine. None k
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -20,35 +20,18 @@ from feedline.datasets.device_builder import DeviceBuilder
 from feedline.datasets.split import Split
 from feedline.delivery.device import Device, Queued, copy_on_host
 from feedline.delivery.tensors import map_tensors
+from feedline.delivery.transforming import Job
 from feedline.delivery.workers import Workers
-from feedline.draws import Draws
-from feedline.errors import ConfigError
-
-Job = tuple[np.ndarray, Draws | None]
-"""Indices into a split, and their draws if this is a training batch."""
-Transform = Callable[..., Any]
 
 _BYTES_WORTH_A_THREAD = 2**20
 
 
-def build_batch(split: Split, transform: Transform | None, job: Job) -> Any:
-    return transformed(transform, job, split.build(*job))
+def build_batch(split: Split, job: Job) -> Any:
+    return split.build(*job)
 
 
 def prepare_parts(split: Split, builder: DeviceBuilder, job: Job) -> Any:
     return builder.prepare(split.stored_positions(job[0]), job[1])
-
-
-def transformed(transform: Transform | None, job: Job, batch: Any) -> Any:
-    if transform is None or (draws := job[1]) is None:
-        return batch
-    changed = transform(batch, draws.generator())
-    if changed is None or (isinstance(batch, Mapping) and not isinstance(changed, Mapping)):
-        raise ConfigError(
-            f"transform(batch, generator) must return the batch, but returned a {type(changed).__name__}. "
-            "To change one key, write: lambda batch, generator: batch | {'image': change(batch['image'])}"
-        )
-    return changed
 
 
 def pinned(device: Device, batches: Iterator[Any]) -> Generator[Any]:

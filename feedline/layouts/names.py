@@ -31,3 +31,8 @@ def read_names(file: Entry) -> list[str]:
 def refuse_repeats(names: Iterable[str], origin: object) -> None:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"{origin} has the name {repeated[0]!r} more than once. Keep one.")
+
+
+def top_folders(names: Iterable[str]) -> list[str]:
+    """The first folder in each name, which is often its speaker or its class, or "" for a name without one."""
+    return [name.partition("/")[0] if "/" in name else "" for name in names]

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from feedline.errors import ConfigError, DataError
 from feedline.sampling.ranks import from_all_ranks
 
-_PATIENCE = timedelta(minutes=5)
+_PATIENCE, SECOND_CHANCE = timedelta(minutes=5), timedelta(seconds=30)
 _streams = count()
 
 
@@ -37,27 +37,43 @@ def check_ranks_agree(trainer: Trainer, own: Mapping[str, Any]) -> None:
     """All ranks must call this together, and all get the same error."""
     first, *others = from_all_ranks(trainer, own)
     for rank, other in enumerate(others, start=1):
-        refuse_differences(rank, other, first)
+        if refusal := _differences(rank, other, first):
+            raise refusal
 
 
-def refuse_differences(rank: int, own: Mapping[str, Any], first: Mapping[str, Any]) -> None:
+def _differences(rank: int, own: Mapping[str, Any], first: Mapping[str, Any]) -> ConfigError | None:
     names = [name for name in first if name in own and repr(own[name]) != repr(first[name])]  # NaN equals NaN
     if names:
         differences = "; ".join(f"{name} is {own[name]!r} there and {first[name]!r} on rank 0" for name in names)
-        raise ConfigError(
+        return ConfigError(
             f"Rank {rank} does not agree with rank 0: {differences}. Give every rank the same arguments, the same "
             "checkpoint and a whole copy of the data. Feedline takes each rank's share itself."
         )
+    return None
 
 
-def first_ranks_settings(own: Mapping[str, Any]) -> dict[str, Any]:
-    """For a loop of the user's own, where rank 0 may look at batches alone. So it posts, and never waits."""
-    store, key = torch.distributed.distributed_c10d._get_default_store(), f"feedline/stream/{next(_streams)}"
-    if torch.distributed.get_rank() == 0:
-        store.set(key, json.dumps(own))
-    try:
-        store.wait([key], _PATIENCE)
-    except torch.distributed.DistStoreError:
-        warnings.warn("Rank 0 has not begun to train, so its seed and data were not compared.", stacklevel=1)
-        return {}
-    return json.loads(store.get(key))
+def first_ranks_seed(own: Mapping[str, Any], *, may_follow: bool) -> int:
+    """For a loop of the user's own, where rank 0 may look at batches alone. So it posts, and never waits.
+
+    Args:
+        may_follow: Whether this rank's seed may differ, as it is going to take rank 0's.
+    """
+    store, rank = torch.distributed.distributed_c10d._get_default_store(), torch.distributed.get_rank()
+    posted, number = json.dumps(own, default=repr), next(_streams)
+    if rank == 0:
+        store.set(f"feedline/stream/{number}", posted)
+        return own["seed"]
+    compared = {name: value for name, value in json.loads(posted).items() if name != "seed" or not may_follow}
+    refusal = None
+    while True:
+        try:
+            store.wait([key := f"feedline/stream/{number}"], SECOND_CHANCE if refusal else _PATIENCE)
+        except torch.distributed.DistError:
+            if refusal:
+                raise refusal from None
+            warnings.warn("Rank 0 has not begun to train, so its seed and data were not compared.", stacklevel=1)
+            return own["seed"]
+        first = json.loads(store.get(key))
+        if not (found := _differences(rank, compared, first)):
+            return first["seed"]
+        refusal, number = found, next(_streams)  # that one may have been rank 0's alone

@@ -54,10 +54,11 @@ class SortingBatcher(Batcher):
             sizes = self._sizes_of(current)
             # From a seed of its own, so that the order says nothing about a sample's augmentation.
             seed = int(Draws(current.seed, current.number, np.array([-1])).seeds()[0])
-            members = current.sampler.pick(Draws(seed, 0, np.arange(sizes.sum())))  # less what drop_last leaves out
+            sampler = current.sampler.for_bucketing(self.lengths)[0]
+            members = sampler.pick(Draws(seed, 0, np.arange(sizes.sum())))  # less what drop_last leaves out
             keys, order = self.lengths[members], np.arange(len(sizes))
             if self.shuffle:
-                keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, members).uniform(1)[:, 0])
+                keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, sampler.keys_of_picks(members)).uniform(1)[:, 0])
                 order = Draws(seed, 1, order).shuffled(len(order))
             steps = np.split(members[np.argsort(keys, kind="stable")], sizes.cumsum()[:-1])
             self._plans.clear()
@@ -86,8 +87,8 @@ class BudgetBatcher(SortingBatcher):
 
     def step_sizes(self, current: Pass) -> np.ndarray:
         # No jitter can bring a sample longer than `longest[n]` to place n of the sorted pass.
-        ordered = np.sort(self.lengths)
-        longest = ordered[np.searchsorted(ordered, ordered * JITTER, side="right") - 1].tolist()
+        ordered, ceilings = np.sort(self.lengths), current.sampler.for_bucketing(self.lengths)[1]
+        longest = ordered[np.searchsorted(ordered, ceilings * JITTER, side="right") - 1].tolist()
         size, world_size, sizes, start = len(ordered), current.world_size, [], 0
         while start < size:
             each = 1

@@ -25,6 +25,14 @@ class Sampler(ABC):
         """The draws that augment the picked samples."""
         return draws
 
+    def for_bucketing(self, lengths: np.ndarray) -> tuple["Sampler", np.ndarray]:
+        """One that draws alike, and for each n the most that the nth shortest sample of any of its passes can be."""
+        return self, np.sort(lengths)
+
+    def keys_of_picks(self, picks: np.ndarray) -> np.ndarray:
+        """A number for each pick of a pass, which tells apart those of one sample."""
+        return picks
+
 
 class InOrder(Sampler):
     def pick(self, draws: Draws) -> np.ndarray:

@@ -1,13 +1,12 @@
 """The endless training stream, and how far it has come."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.sampling.agreement import first_ranks_settings, refuse_differences
+from feedline.sampling.agreement import first_ranks_seed
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.util.hparams import describe_changes
@@ -85,14 +84,7 @@ class Stream:
 
     def agree_with_first_rank(self, ranks: Ranks, steps_per_epoch: int | None) -> None:
         """For a loop of the user's own. Under a Trainer, the DataModule sees to it."""
-        if ranks.world_size == 1 or self.cursor.compared:
-            return
-
-        def described() -> dict[str, Any]:
+        if ranks.world_size > 1 and not self.cursor.compared:
             own = self.settings | self.order_now(ranks).describe_for_ranks() | {"steps_per_epoch": steps_per_epoch}
-            return json.loads(json.dumps(own, default=repr))
-
-        self.cursor.compared = True
-        if first := first_ranks_settings(described()):
-            self.cursor.follow(first["seed"])
-            refuse_differences(ranks.rank, described(), first)
+            self.cursor.follow(first_ranks_seed(own, may_follow=self.given_seed is None and not self.cursor.position))
+            self.cursor.compared = True

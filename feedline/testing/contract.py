@@ -1,9 +1,11 @@
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from feedline.datamodule import DataModule
 from feedline.errors import ConfigError
 from feedline.testing.probe import Probe, digest, every_step, fit_and_validate_as_rank, plain, quiet_trainer, sample_ids
 from feedline.testing.ranks import on_two_ranks
+from feedline.util.hparams import own_shared_names
 
 Make = Callable[..., DataModule]
 
@@ -37,6 +40,14 @@ class DataModuleContract:
         Without this, the suite can only compare the module with itself.
         """
         return None
+
+    def without_validation(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The changes to the given arguments that take the validation set away."""
+        return {name: None for name in ("val", "val_fraction") if name in given}
+
+    @pytest.fixture
+    def undivided(self, choose: Make, given: dict[str, Any]) -> Make:
+        return partial(choose, **self.without_validation(given))
 
     @pytest.fixture
     def given(self, tmp_path: Path) -> dict[str, Any]:
@@ -116,6 +127,90 @@ class DataModuleContract:
             with pytest.raises(ConfigError, match=name):
                 quiet_trainer(max_steps=2).fit(Probe(), make(**{name: value}), ckpt_path=tmp_path / "run/1.ckpt")
 
+    @pytest.fixture
+    def choose(self, make: Make) -> Make:
+        """Like `make`, for the arguments that choose samples. A subclass may use those names for its own."""
+
+        def chosen(**options: Any) -> DataModule:
+            if taken := options.keys() & own_shared_names(self.module):
+                pytest.skip(f"{self.module.__name__} has its own {sorted(taken)}")
+            try:
+                return make(**options)
+            except TypeError as error:  # it has no such argument
+                pytest.skip(str(error))
+
+        return chosen
+
+    @pytest.fixture
+    def field(self, make: Make) -> str:
+        """The one with the fewest values, but at least two."""
+        train = make().dataset("train")
+        counts = {name: len(set(train.field(name).tolist())) for name in train.dataset.sample_fields()}
+        if not (varied := [name for name, count in counts.items() if count > 1]):
+            pytest.skip("the samples have no field that varies")
+        return min(varied, key=counts.__getitem__)
+
+    def test_fields_agree_with_batches(self, make: Make) -> None:
+        train = (data := make()).dataset("train")
+        batch = data.batch("train", range(len(train)))
+        for name in train.dataset.sample_fields():
+            values = DataModule.field(data, "train", name).tolist()
+            assert len(values) == len(train)
+            if isinstance(batch.get(name), list) or getattr(batch.get(name), "ndim", 0) == 1:
+                assert values == np.asarray(batch[name]).tolist()
+        with pytest.raises(ConfigError, match="no field 'absent'"):
+            DataModule.field(data, "train", "absent")
+
+    def test_a_subset_narrows_training_alone(self, make: Make, choose: Make) -> None:
+        whole, part = make(), choose(subset=6)
+        assert len(set(ids := _ids(part.train_dataloader()))) == 6 and set(ids) < set(_stored_ids(whole, "train"))
+        assert _digests(part.val_dataloader()) == _digests(whole.val_dataloader())
+        assert _stored_ids(choose(subset=[1, 12]), "train") == _stored_ids(whole, "train")[1:13:11]
+
+    def test_folds_share_no_sample_with_their_training_splits(self, undivided: Make) -> None:
+        folds = [undivided(fold=(number, 2)) for number in range(2)]
+        first, second = (_stored_ids(data, "val") for data in folds)
+        assert first == _stored_ids(folds[1], "train") and second == _stored_ids(folds[0], "train")
+        assert not set(first) & set(second)
+
+    @pytest.mark.parametrize("argument", ["group_by", "stratify"])
+    def test_groups_stay_on_one_side_and_strata_on_both(self, undivided: Make, field: str, argument: str) -> None:
+        try:
+            data = undivided(fold=(0, 2), **{argument: field})
+            train, val = (set(data.dataset(split).field(field).tolist()) for split in ("train", "val"))
+        except ConfigError as error:  # as where a field varies within an episode, which is held out whole
+            pytest.skip(str(error))
+        assert train == val if argument == "stratify" else not train & val
+
+    def test_balance_draws_each_value_equally_often_and_resumes(self, choose: Make, field: str, tmp_path: Path) -> None:
+        data = choose(balance=field)
+        values = dict(zip(_stored_ids(data, "train"), data.dataset("train").field(field).tolist(), strict=True))
+        drawn = Counter(values[each] for each in _ids(chain(*[data.train_dataloader()] * 60)))
+        assert drawn.total() == 60 * len(values) and len(drawn) == len(set(values.values()))
+        assert list(drawn.values()) == pytest.approx([drawn.total() / len(drawn)] * len(drawn), rel=0.25)
+        quiet_trainer(max_steps=6, callbacks=[every_step(tmp_path / "run")]).fit(
+            unbroken := Probe(), choose(balance=field)
+        )
+        quiet_trainer(max_steps=6).fit(probe := Probe(), choose(balance=field), ckpt_path=tmp_path / "run/2.ckpt")
+        assert probe.trained == unbroken.trained[2:]
+        with pytest.raises(ConfigError, match="balance"):
+            quiet_trainer(max_steps=6).fit(Probe(), choose(), ckpt_path=tmp_path / "run/2.ckpt")
+
+    def test_a_sample_of_weight_zero_is_never_drawn(self, undivided: Make) -> None:
+        ids = _stored_ids(whole := undivided(), "train")
+        weights = np.zeros(len(whole.dataset("train").dataset))
+        weights[whole.dataset("train").stored_positions(np.array([0, len(ids) - 1]))] = 1
+        assert set(_ids(undivided(weights=weights).train_dataloader())) == {ids[0], ids[-1]}
+
+    def test_transforms_repeat_for_any_worker_count(self, choose: Make) -> None:
+        def served(workers: int) -> list[str]:
+            data = choose(transform=_add_noise, eval_transform=_add_noise, num_workers=workers)
+            batches = [*chain(*[data.train_dataloader()] * 5), *data.val_dataloader()]
+            assert all("noise" in batch for batch in batches)
+            return _digests(batches)
+
+        assert served(0) == served(2)
+
     def test_a_checkpoint_loads_weights_only_and_rebuilds_the_module(
         self, make: Make, given: dict[str, Any], tmp_path: Path
     ) -> None:
@@ -154,6 +249,10 @@ class DataModuleContract:
         [metrics] = quiet_trainer().validate(single, make(), verbose=False)
         assert sorted(first[1] + second[1]) == sorted(single.evaluated_ids)
         assert first[2] == second[2] == pytest.approx(metrics["mean_index"])
+
+
+def _add_noise(batch: dict[str, Any]) -> dict[str, Any]:
+    return batch | {"noise": torch.rand(len(batch["index"]))}
 
 
 def _ids(batches: Iterable[Any]) -> list[tuple[int, int]]:

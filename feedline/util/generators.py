@@ -53,3 +53,17 @@ def borrowed(device: torch.device = _CPU, *, seed: int | None = None) -> Iterato
         yield
     finally:
         restore(states, device)
+
+
+def snapshot() -> dict[str, Any]:
+    """Values that differ if a generator has been used in between, by what messages call it."""
+    _, key, position, *_ = np.random.get_state()
+    return {
+        "random": random.getstate(),
+        "numpy.random": (np.asarray(key).tobytes(), position),
+        "torch": torch.get_rng_state().numpy().tobytes(),
+    }
+
+
+def used_since(earlier: dict[str, Any]) -> list[str]:
+    return [name for name, state in snapshot().items() if state != earlier[name]]

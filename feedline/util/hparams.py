@@ -11,16 +11,20 @@ import torch
 
 _LONGEST_LIST = 4096  # a longer one is data, not a setting
 
-SHARED_NAMES = ("classes",)
+SHARED_NAMES = ("classes", "fold", "stratify", "group_by", "subset", "balance", "weights", "eval_transform", "fields")
 """Arguments of ours that users' subclasses and models had as their own before, and may still have."""
+
+
+def own_shared_names(kind: type) -> set[str]:
+    """Those that a user's subclass declares as arguments."""
+    constructors = [vars(each)["__init__"] for each in kind.__mro__[:-1] if "__init__" in vars(each)]
+    theirs = [each for each in constructors if not getattr(each, "__module__", "").startswith("feedline.")]
+    return {name for constructor in theirs for name in inspect.signature(constructor).parameters} & set(SHARED_NAMES)
 
 
 def unset_shared_names(kind: type, arguments: Mapping[str, Any]) -> list[str]:
     """Those that are None only by our default. Saved, they would pass for values of the user's own argument."""
-    constructors = [vars(each)["__init__"] for each in kind.__mro__[:-1] if "__init__" in vars(each)]
-    theirs = [each for each in constructors if not getattr(each, "__module__", "").startswith("feedline.")]
-    declared = {name for constructor in theirs for name in inspect.signature(constructor).parameters}
-    return [name for name in SHARED_NAMES if name in arguments and arguments[name] is None and name not in declared]
+    return [name for name in set(SHARED_NAMES) - own_shared_names(kind) if arguments.get(name, ...) is None]
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ import wandb
 import yaml
 
 from feedline.cli import main
-from support.lmdbs import datum, image_file, pillow_pixels, random_images, write_entries
+from support.lmdbs import datum, image_file, pillow_pixels, random_images, write_datums, write_entries
 from support.wandb_runs import history
 
 
@@ -64,3 +64,22 @@ def test_real_databases(real_data, capsys):
 def test_paths_that_are_no_source(tmp_path, capsys):
     for path, message in [(tmp_path / "absent", "No such file"), (tmp_path, "no source that Feedline knows")]:
         assert main(["inspect", str(path)]) == 1 and message in capsys.readouterr().err
+
+
+def test_it_counts_each_splits_classes_and_warns_of_copies(tmp_path, capsys):
+    images = random_images(24)
+    train = write_datums(tmp_path / "train", images[:20], [0] * 15 + [1] * 5)
+    val = write_datums(tmp_path / "val", images[[21, 7, 22, 3]], [1, 1, 1, 0])
+    assert main(["inspect", str(train), f"--val={val}"]) == 0
+    Path("mine.yaml").write_text(printed := capsys.readouterr().out)
+    assert main(["inspect", "--config=mine.yaml", "--data.classes=[cat, dog]"]) == 0
+    assert (lines := capsys.readouterr().out.splitlines()) == [
+        "train: 20 samples of 2 label(s), with 5 to 15 each: cat (15), dog (5)",
+        "val: 4 samples of 2 label(s), with 1 to 3 each: cat (1), dog (3)",
+        "WARNING: 2 sample(s) of 'val' are also in 'train', such as '00000001', which equals '00000007'.",
+    ]
+    assert f"#   {lines[2]}\n" in printed and "0 (15), 1 (5)" in printed
+    assert main(["inspect", "--config=mine.yaml", "--data.group_by=label"]) == 0
+    assert "WARNING: 2 value(s) of 'label' are in both 'train' and 'val': 0, 1." in capsys.readouterr().out
+    assert main(["inspect", str(train)]) == 0
+    assert "#   val: 2 samples of" in (printed := capsys.readouterr().out) and "WARNING" not in printed

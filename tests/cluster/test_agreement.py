@@ -1,5 +1,6 @@
 """Ranks that are set up differently."""
 
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from lightning.pytorch import Callback, seed_everything
 
 from feedline import FeedlineError
 from feedline.datamodules import LMDBDataModule
+from feedline.sampling import agreement
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support.lmdbs import random_images, write_datums
@@ -119,8 +121,9 @@ def under_fabric(databases, folder):
     (fabric := Fabric(accelerator="cpu", **TWO)).launch()
     fabric.seed_everything(7 + fabric.global_rank, verbose=False)
     (train, val), steps = loaders(data := make()), []
+    agreement.SECOND_CHANCE = timedelta(seconds=2)
     if fabric.is_global_zero:
-        next(iter(train))
+        next(iter(make(batch_size=9).train_dataloader())), next(iter(train))
     for batch in (batch for _ in range(2) for batch in train):
         steps.append(batch["index"].tolist())
         if len(steps) == 7:
@@ -132,11 +135,13 @@ def under_fabric(databases, folder):
     evaluated = [
         torch.cat([batch["index"] for batch in each]).tolist() for each in (val, fabric.setup_dataloaders(early))
     ]
+    refusal = None
     try:
         next(iter(make(shuffle=not fabric.global_rank).train_dataloader()))
     except FeedlineError as error:
-        return steps, evaluated, str(error)
-    return steps, evaluated, None
+        refusal = str(error)
+    fabric.barrier()
+    return steps, evaluated, refusal
 
 
 def test_fabric_shards_agrees_and_resumes(databases, tmp_path):

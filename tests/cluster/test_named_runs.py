@@ -3,10 +3,12 @@
 import csv
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,8 @@ import torch
 import yaml
 
 from feedline.cli import main
+from feedline.cli.named_runs import latest_checkpoint
+from feedline.testing.probe import quiet_trainer
 from feedline.testing.ranks import free_port
 from support.wandb_runs import history
 
@@ -140,6 +144,30 @@ def test_a_checkpoint_starts_a_new_run_with_the_models_overrides(config, capsys)
 )
 def test_mistakes(config, arguments, message, capsys):
     assert main([*arguments, config()[1]]) == 1 and message in capsys.readouterr().err
+
+
+def test_a_run_that_has_stopped_early_stays_stopped(config, capsys):
+    stopper = "{class_path: EarlyStopping, init_args: {monitor: val/loss, patience: 1, min_delta: 99}}"
+    command = [*config({"every_n_train_steps": 1}, logger=False), f"--trainer.callbacks+={stopper}", "--resume=a"]
+    assert [torch.load(finish(command, capsys)["Last checkpoint"])["global_step"] for _ in range(2)] == [6, 6]
+
+
+@pytest.mark.filterwarnings("ignore:.*(was called without a model|is set, but there is no last)")
+def test_a_stops_own_checkpoint_wins_over_one_from_its_exit(config):
+    saver = "{class_path: OnExceptionCheckpoint, init_args: {dirpath: a}}"
+    stop([*config(logger=False), f"--trainer.callbacks+={saver}", "--resume=a"], 5)
+    assert Path("a/on_exception.ckpt").exists()
+    assert latest_checkpoint(quiet_trainer(), Path("a"), "a", trusted=False).path.name == "stopped.ckpt"
+
+
+def test_the_first_checkpoint_may_go_and_the_runs_own_may_be_trusted(config, capsys):
+    stop([*(fit := config(logger=False)), "--resume=a"], 2)
+    stop(command := [*fit, "--resume=b", "--ckpt_path=a/checkpoints/stopped.ckpt"], 4)
+    shutil.rmtree("a")
+    for file in Path("b/checkpoints").iterdir():
+        torch.save(torch.load(file) | {"own": Fraction(1, 2)}, file)
+    assert main(command) == 1 and "add --weights_only=false" in capsys.readouterr().err
+    assert main([*command, "--weights_only=false"]) == 0 and "goes on from step 4" in capsys.readouterr().out
 
 
 def run_job(commands, step=None, number=None, nodes=()):

@@ -253,7 +253,7 @@ def test_a_search_feeds_the_replay_buffer_and_leaves_no_trace(module, finder, ba
     assert search[-6:] == trained(module(batch_size=batch_size)) and len(set(search[:-6])) == len(search) - 6 > 6
 
 
-@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+@pytest.mark.filterwarnings("ignore:Total length of `list`")
 def test_a_search_for_the_batch_size_may_change_the_buckets(tmp_path):
     for number in range(12):
         write_clip(tmp_path / f"{number}.wav", number)

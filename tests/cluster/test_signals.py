@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import callbacks as stock
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from feedline import ConfigError
 from feedline.callbacks import GracefulStop, RandomState, ReplayBuffer, TestEvery, ValidateEvery
@@ -237,3 +239,75 @@ def test_worker_processes_outlast_a_signal_to_the_whole_job(number):
 def test_mistakes_are_refused_before_training(module, callbacks, message):
     with pytest.raises(ConfigError, match=message):
         quiet_trainer(max_steps=1, callbacks=callbacks).fit(Probe(), module())
+
+
+class Layered(LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4), torch.nn.BatchNorm1d(4))
+        self.head, self.dropout = torch.nn.Linear(4, 1), torch.nn.Dropout()
+
+    def training_step(self, batch, batch_idx):
+        images = torch.cat([each["image"] for each in batch]) if isinstance(batch, list) else batch["image"]
+        return (self.head(self.dropout(self.backbone(images))) - 1).square().mean()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("worse", float(self.global_step), batch_size=1)
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches  # which makes the loaders before the checkpoint is restored
+        return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.05, momentum=0.5)
+
+
+class Freezes(Callback):
+    def on_train_epoch_start(self, trainer, model):
+        if trainer.current_epoch == 1:
+            model.backbone.requires_grad_(False), model.dropout.eval()
+        model.head.bias.data *= 0.5
+
+
+BESIDE = {
+    "an accumulation schedule": lambda: [stock.GradientAccumulationScheduler({1: 2})],
+    "SWA": lambda: [stock.StochasticWeightAveraging(0.01, 2, 2)],
+    "fine-tuning": lambda: [stock.BackboneFinetuning(1)],
+    "epoch hooks": lambda: [Freezes()],
+    "early stopping": lambda: [stock.EarlyStopping("worse", patience=1)],
+    "loaders without their DataModule": lambda: [],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(SWA|scheduler|params to be frozen)", "ignore:You defined a `validation_step`")
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_epochs": 3, "max_steps": 99}], ids=["epochs", "steps"])
+@pytest.mark.parametrize("name", BESIDE)
+def test_a_stop_at_every_step_beside_what_acts_on_epochs(module, databases, name, limit):
+    def run(*callbacks, checkpoint=None):
+        data = (
+            module()
+            if BESIDE[name]()
+            else [module().train_dataloader(), module(train=databases[11]).train_dataloader()]
+        )
+        trainer = quiet_trainer(callbacks=[*callbacks, GracefulStop("at.ckpt"), *BESIDE[name]()], **limit)
+        trainer.fit(model := Layered(), data, ckpt_path=checkpoint)
+        return plain(model.state_dict()), trainer.global_step, trainer.current_epoch
+
+    expected = run()
+    for step in range(1, min(expected[1], 15)):
+        with pytest.raises(SystemExit):
+            run(SignalIn("on_before_backward", step))
+        assert run(checkpoint="at.ckpt") == expected, step
+
+
+def test_a_save_in_the_background_is_waited_for(module):
+    class Slow(TorchCheckpointIO):
+        def save_checkpoint(self, *arguments, **options):
+            time.sleep(0.2)
+            super().save_checkpoint(*arguments, **options)
+
+    found = []
+    earlier = signal.signal(signal.SIGTERM, lambda *_: found.append(Path("at.ckpt").exists()))
+    try:
+        stopped(module, SignalIn("on_before_backward", 2), GracefulStop("at.ckpt"), plugins=AsyncCheckpointIO(Slow()))
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert found == [True]

@@ -1,0 +1,82 @@
+"""What `feedline inspect` says of a DataModule's splits: their classes, and what leaks from training."""
+
+import hashlib
+import pickle
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline.datamodule import DataModule
+from feedline.datasets.sources import role_of
+from feedline.datasets.split import Split
+from feedline.datasets.splits import shared_values
+from feedline.errors import listed
+from feedline.layouts.vocabulary import Vocabulary
+from feedline.testing.probe import plain
+from feedline.util.indices import evenly_spaced
+from feedline.util.threads import scan
+
+MOST_COMPARED = 200_000
+"""Samples of each split."""
+
+_NOT_CONTENT = ("index", "name", "start", "source", "label")
+
+
+def describe_splits(data: DataModule, most_samples: int | None, workers: int) -> tuple[list[str], list[str]]:
+    """A line for each split, and warnings."""
+    splits = {name: data.dataset(name) for role in ("train", "val", "test") for name in data.sources.splits(role)}
+    vocabulary = data._class_vocabulary() or Vocabulary([])
+    lines = [f"{name}: {len(split):,} samples{_class_counts(split, vocabulary)}" for name, split in splits.items()]
+    if "train" not in splits or len(splits) == 1:
+        return lines, []
+    most, warnings = most_samples or MOST_COMPARED, []
+    trained = {digest: index for index, digest in _digests(splits["train"], most, workers).items()}
+    if any(len(split) > most for split in splits.values()):
+        lines.append(f"compared for copies: up to {most:,} evenly spaced samples of each split")
+    for name, split in splits.items():
+        if role_of(name) == "train":
+            continue
+        if copies := {
+            own: trained[digest] for own, digest in _digests(split, most, workers).items() if digest in trained
+        }:
+            own, other = next(iter(copies.items()))
+            warnings.append(
+                f"{len(copies):,} sample(s) of '{name}' are also in 'train', such as {_name_of(split, own)}, which "
+                f"equals {_name_of(splits['train'], other)}."
+            )
+        for field in dict.fromkeys([data._splits.selection.group_by, "speaker"]):
+            if field in splits["train"].dataset.sample_fields():
+                warnings += filter(None, [shared_values(str(field), splits["train"], name, split)])
+    return lines, warnings
+
+
+def _class_counts(split: Split, vocabulary: Vocabulary) -> str:
+    field = next((name for name in ("label", "task") if name in split.dataset.sample_fields()), None)
+    if field is None or len(split) > 50 * MOST_COMPARED or split.field(field).dtype.kind == "f":
+        return ""
+    values, _, counts = split.categories(field)
+    named = (f"{vocabulary.name_of(value)} ({count:,})" for value, count in zip(values, counts, strict=True))
+    return f" of {len(values):,} {field}(s), with {counts.min():,} to {counts.max():,} each: {listed(named)}"
+
+
+def _digests(split: Split, most: int, workers: int) -> dict[int, bytes]:
+    indices = evenly_spaced(len(split), most)
+    chunks = scan(partial(_digest_each, split), indices, workers * split.dataset.thread_safe, "Comparing samples")
+    return dict(zip(indices.tolist(), (digest for chunk in chunks for digest in chunk), strict=True))
+
+
+def _digest_each(split: Split, indices: np.ndarray) -> list[bytes]:
+    def content(sample: Any) -> Any:
+        if isinstance(sample, Mapping):
+            return [value for key, value in sample.items() if key not in (*_NOT_CONTENT, *split.dataset.drawn_keys)]
+        return sample[0] if isinstance(sample, tuple) else sample
+
+    return [hashlib.blake2b(pickle.dumps(plain(content(split[n]))), digest_size=12).digest() for n in indices.tolist()]
+
+
+def _name_of(split: Split, index: int) -> str:
+    if "name" in split.dataset.sample_fields():
+        return repr(str(split.select(np.array([index])).field("name")[0]))
+    return f"sample {index}"

@@ -1,0 +1,142 @@
+"""Dividing the training source: held-out shares, folds and subsets."""
+
+from functools import partial
+
+import numpy as np
+
+from feedline.dataset import BatchDataset
+from feedline.datasets.fields import Categories
+from feedline.datasets.selection import Selection
+from feedline.datasets.shares import deal_groups, deal_samples, joined_groups
+from feedline.datasets.split import Split
+from feedline.draws import pick_subset, seed_for_rank
+from feedline.errors import ConfigError
+
+
+def hold_out(dataset: BatchDataset, unwanted: list[int], selection: Selection, seed: int) -> dict[str, Split]:
+    """A random partition into "train" and the held-out splits, each in stored order and without the unwanted."""
+    if selection.stratify or selection.group_by:  # a damaged record may have no value in those fields
+        return _by_fields(Split(dataset).without(unwanted), selection, seed)
+    parts = _at_random(dataset, selection, seed)  # before skipping, so that damage moves no sample across
+    return {name: part.without(unwanted) for name, part in parts.items()}
+
+
+def take_subset(train: Split, selection: Selection, seed: int) -> Split:
+    subset, size = selection.subset, len(train)
+    if subset is None:
+        return train
+    if isinstance(subset, np.ndarray):
+        return train.select(_checked_indices(train, subset))
+    count = subset if isinstance(subset, int) else round(subset * size)
+    if not 1 <= count <= size:
+        raise ConfigError(
+            f"subset={subset} asks for {count:,} of the {size:,} training samples. Ask for 1 to {size:,}."
+        )
+    seed = seed_for_rank(seed, -1)  # unrelated to the order in which samples were held out
+    if selection.stratify is None:
+        return train.select(pick_subset(size, count, seed))
+    parts = deal_samples(train.categories(selection.stratify).codes, [count / size, 1 - count / size], seed)
+    return train.select(np.flatnonzero(parts == 0))
+
+
+def _checked_indices(train: Split, given: np.ndarray) -> np.ndarray:
+    try:
+        indices = train.checked(given)
+    except IndexError as error:
+        raise ConfigError(f"subset counts within the training split, without what is held out. {error}") from None
+    if (repeats := np.bincount(indices)).max() > 1:
+        raise ConfigError(f"subset holds the index {repeats.argmax()} {repeats.max()} times. For repeats, use weights.")
+    return indices
+
+
+def _at_random(dataset: BatchDataset, selection: Selection, seed: int) -> dict[str, Split]:
+    partition = partial(_partition, selection=selection, seed=seed)
+    if parts := dataset.divided(partition):
+        return {split: Split(part) for split, part in parts.items()}
+    groups = dataset.groups()
+    if groups is None:
+        return {split: Split(dataset, members) for split, members in partition(len(dataset), "samples").items()}
+    names, groups = np.unique(groups, return_inverse=True)
+    return {
+        split: Split(dataset, np.flatnonzero(np.isin(groups, chosen)))
+        for split, chosen in partition(len(names), "groups of samples").items()
+    }
+
+
+def _partition(size: int, things: str, *, selection: Selection, seed: int) -> dict[str, np.ndarray]:
+    """Each split takes a stretch of one random order. The folds share what the test set leaves of it."""
+    spans, taken = {}, 0
+    for split, fraction in selection.fractions.items():
+        spans[split] = range(taken, taken := taken + round(size * fraction))
+    if selection.fold:
+        number, count = selection.fold
+        _check_enough(size - taken, things, count, selection)
+        spans["val"] = range(*(taken + (size - taken) * each // count for each in (number, number + 1)))
+    counts = {split: len(span) for split, span in spans.items()}
+    _check_none_is_empty(counts | {"train": size - sum(counts.values())}, size, things, selection)
+    held = {split: pick_subset(size, len(span), seed, after=span.start) for split, span in spans.items()}
+    return {"train": np.delete(np.arange(size), np.concatenate(list(held.values())))} | held
+
+
+def _by_fields(sound: Split, selection: Selection, seed: int) -> dict[str, Split]:
+    if type(sound.dataset).divided is not BatchDataset.divided:
+        raise ConfigError("These samples are made anew for each split, so stratify and group_by cannot hold them out.")
+    roles, shares = _parts(selection)
+    classes = np.zeros(len(sound), np.uint8)
+    if selection.stratify:
+        stratified = sound.categories(selection.stratify)
+        _check_classes(stratified, len(shares), selection)
+        classes = stratified.codes
+    if (groups := _groups(sound, selection.group_by)) is None:
+        _check_enough(len(sound), "samples", len(shares), selection)
+        parts = deal_samples(classes, shares, seed)
+    else:
+        _check_enough(int(groups.max()) + 1, "groups of samples", len(shares), selection)
+        parts = deal_groups(groups, classes, shares, seed)
+    splits = {
+        role: sound.select(np.flatnonzero((np.array(roles) == role)[parts])) for role in ("train", *selection.held_out)
+    }
+    _check_none_is_empty({role: len(split) for role, split in splits.items()}, len(sound), "samples", selection)
+    return splits
+
+
+def _parts(selection: Selection) -> tuple[list[str], list[float]]:
+    """Each part's role and share. All the folds are dealt at once, so that each run finds the same ones."""
+    number, count = selection.fold or (None, 1)
+    if (rest := 1 - sum(selection.fractions.values())) <= 0:
+        raise ConfigError(f"{_asked(selection)} leave nothing to train on.")
+    folds = ["val" if each == number else "train" for each in range(count)]
+    return [*selection.fractions, *folds], [*selection.fractions.values(), *[rest / count] * count]
+
+
+def _groups(sound: Split, field: str | None) -> np.ndarray | None:
+    """Those of the field, joined with the source's own, such as an utterance's segments. None if all are single."""
+    groups = sound.categories(field).codes if field else None
+    if (own := sound.dataset.groups()) is not None:
+        own = np.unique(own[sound.all_stored_positions()], return_inverse=True)[1]
+        groups = own if groups is None else joined_groups(own, groups)
+    return None if groups is None or int(groups.max()) + 1 == len(groups) else groups
+
+
+def _check_classes(classes: Categories, parts: int, selection: Selection) -> None:
+    if (small := np.flatnonzero(classes.counts < parts)).size:
+        raise ConfigError(
+            f"stratify={selection.stratify!r} with {_asked(selection)} needs at least {parts} samples of each value, "
+            f"but {classes.values[small[0]]!r} has {classes.counts[small[0]]}. Of {len(classes.values):,} values, "
+            f"{len(small):,} have too few. Leave stratify unset, or merge or remove those."
+        )
+
+
+def _check_enough(size: int, things: str, parts: int, selection: Selection) -> None:
+    if size < parts:
+        raise ConfigError(f"{_asked(selection)} needs at least {parts} {things}, but there are {size}.")
+
+
+def _check_none_is_empty(counts: dict[str, int], size: int, things: str, selection: Selection) -> None:
+    if min(counts.values()) < 1:
+        raise ConfigError(f"{_asked(selection)} of {size} {things} leaves {counts}. Each needs at least one.")
+
+
+def _asked(selection: Selection) -> str:
+    fractions = [f"{split}_fraction={fraction}" for split, fraction in selection.fractions.items()]
+    return " and ".join([*fractions, *([f"fold={selection.fold}"] if selection.fold else [])])

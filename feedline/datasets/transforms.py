@@ -1,0 +1,71 @@
+"""What users give as `transform`, as one function of a batch and its draws."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from feedline.datasets import vision
+from feedline.draws import Draws
+from feedline.errors import ConfigError
+from feedline.util.keyed import DrawingFrom
+
+# The list comes first, as jsonargparse would try to save one as a callable.
+Transforms = list[Callable[..., Any]] | Callable[..., Any] | None
+
+
+class Transform:
+    """Its draws from torch's global generator are keyed, wherever it runs.
+
+    Args:
+        argument: Its name, for messages.
+    """
+
+    def __init__(self, argument: str, given: Any) -> None:
+        self.argument, self.given = argument, given
+        self._steps: list[Callable[[Any, Draws, torch.Generator], Any]] = []
+        for each in given if isinstance(given, list | tuple) else [given]:
+            if vision.is_torchvision(each):
+                self._steps += vision.steps_of(argument, each)
+            elif callable(each) and not isinstance(each, type):
+                self._steps.append(partial(_call, argument, each, _takes_generator(each)))
+            else:
+                raise ConfigError(f"{argument} takes a function, a transform object or a list of them, not {each!r}.")
+
+    def __call__(self, batch: Any, draws: Draws) -> Any:
+        generator = draws.generator()
+        for number, step in enumerate(self._steps):
+            batch = step(batch, draws.child(f"transform {number}"), generator)
+        return batch
+
+
+def _takes_generator(function: Callable[..., Any]) -> bool:
+    try:
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except ValueError:  # a built-in that does not tell
+        return True
+    try:
+        signature.bind(None, None)
+    except TypeError:
+        return False
+    return True
+
+
+def _call(
+    argument: str,
+    function: Callable[..., Any],
+    takes_generator: bool,
+    batch: Any,
+    draws: Draws,
+    generator: torch.Generator,
+) -> Any:
+    with DrawingFrom(draws.generator()):
+        changed = function(batch, generator) if takes_generator else function(batch)
+    if changed is None or (isinstance(batch, Mapping) and not isinstance(changed, Mapping)):
+        raise ConfigError(
+            f"{argument} must return the batch, but returned a {type(changed).__name__}. "
+            "To change one key, write: lambda batch: batch | {'image': change(batch['image'])}"
+        )
+    return changed

@@ -1,0 +1,3 @@
+class Halves:
+    def __call__(self, batch):
+        return batch | {"image": batch["image"] / 2}
