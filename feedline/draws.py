@@ -61,7 +61,7 @@ class Draws:
 
     def offsets(self) -> np.ndarray:
         """float64 [samples] in [0, 1), for a sampler. Augmentation never gets the same."""
-        return _integers(self.seed & _SEED_MASK, self.pass_number, _WITHIN, self.slots, 2**30) * 2.0**-30
+        return _offsets(self.seed & _SEED_MASK, self.pass_number, self.slots)
 
 
 def random_order(size: int, seed: int) -> np.ndarray:
@@ -105,6 +105,15 @@ def _uniform(seed: int, pass_number: int, slots: np.ndarray, count: int) -> np.n
         sample_key = _absorb(key, slots[row])
         for column in range(count):
             values[row, column] = np.int64(_absorb(sample_key, column) >> np.uint64(11)) * 2.0**-53
+    return values
+
+
+@jit
+def _offsets(seed: int, pass_number: int, slots: np.ndarray) -> np.ndarray:
+    """Of 22 bits, so that a float holds their sum with any position below two billion."""
+    key, values = _key(seed, pass_number, _WITHIN), np.empty(len(slots))
+    for row in range(len(slots)):
+        values[row] = np.int64(_absorb(key, slots[row]) & np.uint64(2**22 - 1)) * 2.0**-22
     return values
 
 

@@ -28,4 +28,4 @@ def test_links_lead_somewhere(page):
 def test_the_manuals_own_source_passes_the_contract(tmp_path):
     (tmp_path / "test_arrays.py").write_text("\n".join(runnable(ROOT / "docs/extending.md")))
     run = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
-    assert "14 passed" in run.stdout, run.stdout
+    assert "19 passed, 3 skipped" in run.stdout, run.stdout

@@ -18,6 +18,7 @@ from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
+from feedline.util.threads import scan
 
 _ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), torch.float32: np.dtype(np.float32)}
 
@@ -134,10 +135,21 @@ class ImageDataset(BatchDataset):
         self.records.check(index)
 
     def sample_fields(self) -> dict[str, Field]:
-        return ({"label": self.records.labels} if self.records.labelled else {}) | {"name": self.records.names}
+        return ({"label": self._labels} if self.records.labelled else {}) | {"name": self.records.names}
 
     def fingerprint(self) -> str:
         return self.records.fingerprint
+
+    def _labels(self, indices: np.ndarray) -> np.ndarray:
+        """Through the catalog where there is one, so that no batch has to parse these records again."""
+        if (catalog := self._catalog) is None or not len(indices):
+            return self.records.labels(indices)
+
+        def read(chunk: np.ndarray) -> Any:
+            self.records.storage.check_unchanged()
+            return gathered.labels if (gathered := catalog.gather(chunk)) else self.records.labels(chunk)
+
+        return np.concatenate(list(scan(read, indices, 0, "Reading labels", chunk=4096)))
 
     def _table(self, values: np.ndarray) -> np.ndarray:
         """`values` in the shape that the kernel reads."""

@@ -1,6 +1,7 @@
 """The sampler that draws each sample in proportion to a weight."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,6 +10,18 @@ import numpy as np
 from feedline.draws import Draws
 from feedline.kernels.jit import jit
 from feedline.sampling.samplers import Sampler
+
+_COUNTED = 3  # most units hold so few samples, and counting them has no branch to mispredict
+_TABLE_AFTER = 16
+
+
+@dataclass
+class _LatestPass:
+    """Once a 16th of a pass has been picked, all its units are searched in order, which spares the cache misses."""
+
+    key: tuple[int, int] | None = None
+    picks: int = 0
+    table: np.ndarray | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,6 +40,7 @@ class Weighted(Sampler):
     """Take independent points instead."""
     order: np.ndarray | None = None
     """The samples along the line, unless they are in stored order."""
+    _latest: _LatestPass = field(default_factory=_LatestPass, init=False)
     _by_length: list[tuple[Sampler, np.ndarray]] = field(default_factory=list, init=False)
 
     @classmethod
@@ -39,21 +53,32 @@ class Weighted(Sampler):
         ends *= size / ends[-1]
         ends[last:] = size
         firsts = np.full(size + 1, last, np.min_scalar_type(size))
-        for start in range(0, size, 2**18):
-            units = np.arange(start, min(start + 2**18, size))
+        for units in _chunks(size):
             firsts[units] = ends.searchsorted(units, side="right")
         return cls(size, ends=ends, firsts=firsts, replacement=replacement, order=order)
 
     def pick(self, draws: Draws) -> np.ndarray:
-        units = draws.with_replacement(self.size) if self.replacement else draws.shuffled(self.size)
-        places = _search(self.ends, self.firsts, units, draws.offsets())
+        if self.replacement:
+            return _search(self.ends, self.firsts, draws.with_replacement(self.size), draws.offsets())
+        units, latest = draws.shuffled(self.size), self._latest
+        if latest.key != (key := (draws.seed, draws.pass_number)):
+            latest.key, latest.picks, latest.table = key, 0, None
+        latest.picks += len(units)
+        if latest.table is None and latest.picks * _TABLE_AFTER > self.size:
+            latest.table = np.concatenate(
+                [self._samples_of(key, each).astype(self.firsts.dtype) for each in _chunks(self.size)]
+            )
+        return self._samples_of(key, units) if latest.table is None else latest.table.take(units).astype(np.int64)
+
+    def _samples_of(self, key: tuple[int, int], units: np.ndarray) -> np.ndarray:
+        places = _search(self.ends, self.firsts, units, Draws(*key, units).offsets())
         return places if self.order is None else self.order[places]
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple[Sampler, np.ndarray]:
         """With the samples in order of length, a unit's point is never longer than the unit's last sample."""
         if not self._by_length:
             order = np.argsort(lengths, kind="stable")
-            sampler = Weighted.of(np.diff(self.ends, prepend=0)[order], replacement=self.replacement, order=order)
+            sampler = Weighted.of(np.diff(self.ends, prepend=0)[order], replacement=False, order=order)
             self._by_length.append((sampler, lengths[order[sampler.firsts[1:]]]))
         return self._by_length[0]
 
@@ -65,18 +90,22 @@ class Weighted(Sampler):
         return hashlib.blake2b(self.ends.data, digest_size=8).hexdigest()
 
 
+def _chunks(size: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + 2**16, size)) for start in range(0, size, 2**16))
+
+
 @jit
 def _search(ends: np.ndarray, firsts: np.ndarray, units: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     lows, highs = np.empty(len(units), np.int64), np.empty(len(units), np.int64)
     for row, unit in enumerate(units):  # a sweep of its own, so that the processor overlaps the cache misses
         lows[row], highs[row] = firsts[unit], firsts[unit + 1]
-    waiting = True
-    while waiting:
-        waiting = False
-        for row in range(len(units)):
-            low, high = lows[row], highs[row]
+    for row, unit in enumerate(units):
+        low, high, point = lows[row], highs[row], unit + offsets[row]
+        while high - low > _COUNTED:
             middle = (low + high) >> 1
-            beyond = (low < high) & (ends[middle] <= units[row] + offsets[row])
-            lows[row], highs[row] = middle + 1 if beyond else low, high if beyond else middle
-            waiting |= lows[row] < highs[row]
+            low, high = (middle + 1, high) if ends[middle] <= point else (low, middle)
+        passed = 0
+        for step in range(_COUNTED):
+            passed += ends[np.uint64(min(low + step, high))] <= point
+        lows[row] = low + passed
     return lows

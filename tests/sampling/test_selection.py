@@ -79,7 +79,7 @@ def test_weighted_draws_have_the_right_frequencies_and_values_that_are_fixed_for
     counts = np.bincount(drawn(numbers(7, weights=weights, replacement=replacement), passes=3000), minlength=7)
     assert counts / counts.sum() == pytest.approx(weights / weights.sum(), abs=0.01)
     picks = Weighted.of(np.arange(100.0), replacement=replacement).pick(Draws(7, 2, np.arange(4)))
-    assert picks.tolist() == [[41, 82, 82, 48], [46, 88, 86, 58]][replacement]
+    assert picks.tolist() == [[42, 82, 82, 49], [46, 88, 86, 58]][replacement]
 
 
 @given(seed=SEEDS, size=st.integers(1, 120), budget=st.integers(50, 600), world_size=st.integers(1, 3))
@@ -339,3 +339,32 @@ def test_what_does_not_fit_the_data_is_named_in_setup(options, message):
     data = numbers(10, **{"label": ["a"] * 8 + ["b"] * 2, "speaker": np.arange(10) / 2} | options)
     with pytest.raises(ConfigError, match=message):
         data.setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("split", "options", "expected"),
+    [
+        ("val", {"fold": (1, 8)}, [2, 21, 24, 37, 39]),
+        ("val", {"fold": (1, 8), "stratify": "label"}, [2, 11, 19, 21, 37]),
+        ("val", {"val_fraction": 0.2, "stratify": "label", "group_by": "speaker"}, [5, 6, 16, 17, 27, 28, 38, 39]),
+        ("train", {"subset": 4}, [8, 13, 35, 39]),
+        ("train", {"subset": 4, "stratify": "label"}, [8, 13, 35, 39]),
+    ],
+)
+def test_the_choices_are_fixed_for_good_as_checkpoints_rely_on_them(split, options, expected):
+    assert (
+        members(numbers(label=np.arange(40) % 3, speaker=np.arange(40) ** 2 % 11, **options), split).tolist()
+        == expected
+    )
+
+
+@given(seed=SEEDS, size=st.integers(1, 300))
+def test_a_weighted_pick_does_not_depend_on_what_was_picked_before(seed, size):
+    weights = np.random.default_rng(seed).random(size) ** 9
+    whole = Weighted.of(weights.copy(), replacement=False).pick(Draws(seed, 3, np.arange(size)))
+    alone = Weighted.of(weights.copy(), replacement=False)
+    assert [alone.pick(Draws(seed, 3, np.array([slot])))[0] for slot in range(size)] == whole.tolist()
+    draws = Draws(seed, 3, Draws(seed, 3, np.arange(size)).shuffled(size))
+    assert (
+        whole == np.searchsorted(weights.cumsum() * size / weights.sum(), draws.slots + draws.offsets(), "right")
+    ).all()
