@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-EXTRAS = ["blosc", "msgpack", "simplejpeg", "sklearn", "trimesh", "pytest"]
+EXTRAS = ["blosc", "msgpack", "pyarrow", "simplejpeg", "timm", "sklearn", "trimesh", "pytest"]
 CORE = """
 import sys
 sys.modules.update(dict.fromkeys({hidden}))

@@ -12,9 +12,9 @@ from feedline.datamodule import DataModule
 from feedline.datasets.sources import role_of
 from feedline.datasets.split import Split
 from feedline.datasets.splits import shared_values
+from feedline.delivery.tensors import plain
 from feedline.errors import listed
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.testing.probe import plain
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 

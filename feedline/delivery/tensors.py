@@ -88,3 +88,15 @@ def _tensor_difference(ours: Tensor, theirs: Tensor) -> Iterator[str]:
             f"differs in {int(wrong.sum()):,} of {wrong.numel():,} values, first {ours[wrong][0].item()!r} in place "
             f"of {theirs[wrong][0].item()!r}"
         )
+
+
+def plain(batch: Any) -> Any:
+    """With every tensor as its type, shape and bytes, so that `==` compares bit for bit."""
+    if isinstance(batch, Mapping):
+        return [(key, plain(value)) for key, value in batch.items()]
+    if isinstance(batch, Ragged):
+        return plain(batch.values), plain(batch.counts)
+    if isinstance(batch, Tensor):
+        flat = torch.empty(batch.numel(), dtype=batch.dtype).copy_(batch.detach().flatten())
+        return str(batch.dtype), tuple(batch.shape), flat.view(torch.uint8).numpy().tobytes()
+    return [plain(item) for item in batch] if isinstance(batch, list | tuple) else batch

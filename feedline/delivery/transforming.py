@@ -67,7 +67,8 @@ class Watched:
     def in_caller(self, batch: Any, draws: Draws) -> Any:
         """The first batches are transformed twice, which shows a generator of the transform's own."""
         self.batches += 1
-        if self.warned or self.batches > TRIAL_BATCHES or not (twin := _copy_of(batch)):
+        on_trial = self.batches <= TRIAL_BATCHES and self.transform.may_run_twice and not self.warned
+        if not on_trial or not (twin := _copy_of(batch)):
             return self.seeded(batch, draws)
         changed = map_tensors(torch.clone, self.seeded(batch, draws))  # the second call may reuse its memory
         if difference := first_difference(_tensors(self.seeded(twin[0], draws)), _tensors(changed)):

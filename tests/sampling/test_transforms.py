@@ -183,10 +183,24 @@ def test_colour_transforms_take_floats_on_0_to_1(module):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_generator_of_the_transforms_own_gets_one_warning(module, workers):
+@pytest.mark.parametrize("kind", range(4))
+def test_a_generator_of_the_transforms_own_gets_one_warning(module, workers, kind):
+    class Holder:
+        def __init__(self):
+            self.parts = [random.Random()]
+
+        def __call__(self, batch, generator):
+            return batch | {"image": batch["image"] * self.parts[0].random()}
+
     own = np.random.default_rng()
+    transform = [
+        lambda batch: batch | {"image": batch["image"] * own.random()},
+        lambda batch, generator: batch | {"image": batch["image"] * own.random()},
+        lambda batch, generator: batch | {"image": batch["image"] * np.random.default_rng().random()},
+        Holder(),
+    ][kind]
     with pytest.warns(UserWarning, match="transform gave two results .* will not repeat") as caught:
-        epochs(module(transform=lambda batch: batch | {"image": batch["image"] * own.random()}, num_workers=workers))
+        epochs(module(transform=transform, num_workers=workers))
     assert len(caught) == 1
 
 
