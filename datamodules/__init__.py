@@ -6,6 +6,7 @@ if not __name__.startswith("feedline."):  # from the checkout, this would load s
 from feedline.datamodules.combined import CombinedDataModule
 from feedline.datamodules.episodes.datamodule import EpisodeDataModule
 from feedline.datamodules.generic import DatasetDataModule
+from feedline.datamodules.images.anywhere import ImageDataModule
 from feedline.datamodules.images.cifar10 import CIFAR10DataModule
 from feedline.datamodules.images.datamodule import LMDBDataModule
 from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
@@ -19,6 +20,7 @@ __all__ = [
     "DatasetDataModule",
     "EpisodeDataModule",
     "Feature",
+    "ImageDataModule",
     "LMDBDataModule",
     "SceneDataModule",
     "ScenePairDataModule",

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial, wraps
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -118,6 +118,8 @@ class DataModule(LightningDataModule):
     resident: bool | str = False
     """An argument of the sources whose datasets have a `device_builder`."""
     _pins = True
+    _later_defaults: ClassVar[dict[str, Any]] = {}
+    """Like `SHARED_NAMES`, a source's own arguments that users may have had first, with their defaults."""
 
     def __init__(
         self,
@@ -249,6 +251,10 @@ class DataModule(LightningDataModule):
 
     def _class_vocabulary(self) -> Vocabulary | None:
         return None
+
+    def _counts_steps(self) -> bool:
+        """Whether its draws need their `step`."""
+        return False
 
     def _worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
         return partial(Threads, workers=self.workers)
@@ -403,6 +409,7 @@ class DataModule(LightningDataModule):
             batcher=FixedBatcher(self.batch_size, self.drop_last),
             seed=self.seed,
             ranks=current_ranks(self.running_trainer),
+            numbered=self._counts_steps(),
         )
 
     def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:

@@ -24,6 +24,8 @@ class Draws:
     seed: int
     pass_number: int
     slots: np.ndarray
+    step: int | None = None
+    """The training batches before this one, where the source has asked for that."""
 
     @classmethod
     def for_evaluation(cls, seed: int, indices: np.ndarray) -> "Draws":

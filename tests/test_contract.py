@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from torchvision.transforms import v2
 
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
+from support.pictures import KINDS, picture, write_kind
+
+QUICK_KINDS = ("class folders", "zip", "shards", "Parquet")
 
 
 def everywhere(source, **options):
@@ -40,6 +44,25 @@ class TestLMDB(Contract):
 class TestResidentLMDB(TestLMDB):
     def arguments(self, folder):
         return super().arguments(folder) | {"resident": True}
+
+
+class TestImages(Contract):
+    module = datamodules.ImageDataModule
+
+    @pytest.fixture(
+        autouse=True,
+        params=[pytest.param(kind, marks=[pytest.mark.slow] * (kind not in QUICK_KINDS)) for kind in KINDS],
+    )
+    def container(self, request):
+        self.kind = request.param
+
+    kind = "class folders"
+
+    def arguments(self, folder):
+        return everywhere(write_kind(self.kind, folder), crop=16, random_resized_crop=True, mirror=True, dtype="uint8")
+
+    def expected(self, index):
+        return {"image": v2.CenterCrop(16)(torch.tensor(picture(index)).permute(2, 0, 1)), "label": index // 5}
 
 
 class TestCIFAR10(Contract):

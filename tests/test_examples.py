@@ -17,8 +17,10 @@ from feedline.cli import main
 from feedline.cli.demo import write_digits
 from feedline.datamodules import LMDBDataModule
 from feedline.examples.classifier import Classifier
+from feedline.examples.fine_tuning import fine_tune
 from feedline.testing.probe import quiet_trainer
 from support.lmdbs import random_images, write_datums
+from support.pictures import class_files, write_files
 from support.wandb_runs import history
 
 ROOT = Path(__file__).parents[1]
@@ -66,7 +68,15 @@ def episodes():
     return generated("episodes", "runs/reach", "--episodes=5", "--size=8")
 
 
+def pictures():
+    root = write_files(
+        Path("set"), {f"{split}/{name}": each for split in ("train", "val") for name, each in class_files().items()}
+    )
+    return str(root)
+
+
 CONFIGS = {
+    "imagenet": ("train", pictures),
     "chairs": ("train", grids),
     "cifar10": ("root", cifar),
     "digit_cells": ("train", digits),
@@ -103,10 +113,11 @@ def fit_briefly(config, *arguments):
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.stem)
 def test_shipped_configs(file):
     argument, write = CONFIGS[file.stem]
-    fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}")
+    smaller = ["--data.val=set", "--model.name=resnet10t", "--data.batch_size=4", "--data.crop=32", "--data.resize=36"]
+    fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}", *smaller * (write is pictures))
 
 
-@pytest.mark.parametrize("write", [digits, recordings, scenes, pairs, episodes, grids])
+@pytest.mark.parametrize("write", [digits, pictures, recordings, scenes, pairs, episodes, grids])
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
     source = write()
     capsys.readouterr()
@@ -115,7 +126,18 @@ def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
     assert {key.split("/")[1] for key in logged if key.startswith("batch/")} == {"train", "val", "augmented"}
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/[a-z]*.py")), ids=lambda file: file.stem)
+@pytest.mark.slow
+def test_fine_tuning_tells_three_photographs_apart(real_data):
+    photographs = sorted(real_data.glob("photos/*.JPEG"))[:3]
+    write_files(Path("set"), {f"{file.stem}/{n}.jpg": file.read_bytes() for file in photographs for n in range(10)})
+    assert fine_tune("set", steps=12) == 1
+
+
+@pytest.mark.parametrize(
+    "file",
+    sorted(set(ROOT.glob("examples/[a-z]*.py")) - {ROOT / "examples/fine_tuning.py"}),
+    ids=lambda file: file.stem,
+)
 def test_scripts(file, monkeypatch):
     monkeypatch.setattr(sys, "argv", [file.name, SCRIPTS[file.stem]()])
     os.environ.update(PL_TRAINER_FAST_DEV_RUN="1", PL_TRAINER_DEVICES="1")

@@ -1,8 +1,9 @@
 """The container, codec and sampler of docs/development.md, each registered by its one line."""
 
-import shutil
+import sqlite3
 import struct
-import zipfile
+import zlib
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,20 +11,30 @@ from PIL import Image
 
 from feedline import ConfigError, DataError, codecs, sampling, storage
 from feedline.cli import main
-from feedline.datamodules import Feature, LMDBDataModule, SequenceDataModule
+from feedline.datamodules import Feature, ImageDataModule, LMDBDataModule, SequenceDataModule
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support.docs import ROOT, runnable
 from support.lmdbs import datum, random_images, write_datums
+from support.pictures import write_kind
 from support.sources import KINDS, write_clip, write_source
 
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     exec("\n".join(runnable(ROOT / "docs/development.md")), written := {"__name__": __name__})
-    monkeypatch.setattr(storage, "CONTAINERS", [*storage.CONTAINERS, written["ZipArchive"]])
+    monkeypatch.setattr(storage, "CONTAINERS", [*storage.CONTAINERS, written["SQLiteArchive"]])
     monkeypatch.setitem(codecs.FRAMES, ".htk", written["decode_htk"])
     monkeypatch.setitem(sampling.SAMPLERS, "rotated", written["Rotated"])
+
+
+def archived(folder, prefix=""):
+    files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    rows = [(prefix + name, len(each), min(each, zlib.compress(each), key=len)) for name, each in files.items()]
+    with closing(sqlite3.connect("source.sqlar")) as database, database:
+        database.execute("CREATE TABLE sqlar (name TEXT PRIMARY KEY, sz INT, data BLOB)")
+        database.executemany("INSERT INTO sqlar VALUES (?, ?, ?)", rows)
+    return "source.sqlar"
 
 
 def read_all(module, source, **options):
@@ -33,12 +44,10 @@ def read_all(module, source, **options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_new_container_serves_every_source_of_files(kind, tmp_path):
     module, _ = write_source(kind, tmp_path / "source")
-    assert read_all(module, shutil.make_archive("source", "zip", tmp_path / "source")) == read_all(
-        module, tmp_path / "source"
-    )
-    (tmp_path / "cut.zip").write_bytes(b"PK")
-    with pytest.raises(DataError, match="cut.zip: a damaged archive"):
-        read_all(module, tmp_path / "cut.zip")
+    assert read_all(module, archived(tmp_path / "source")) == read_all(module, tmp_path / "source")
+    (tmp_path / "cut.sqlar").write_bytes(b"SQLite")
+    with pytest.raises(DataError, match="cut.sqlar: a damaged archive"):
+        read_all(module, tmp_path / "cut.sqlar")
 
 
 @pytest.mark.parametrize("stored_as", ["png", "raw"])
@@ -48,7 +57,7 @@ def test_a_new_container_serves_images_although_its_buffers_do_not_last(stored_a
             Image.fromarray(image.transpose(1, 2, 0)).save(tmp_path / f"{number}.png")
         else:
             (tmp_path / str(number)).write_bytes(datum(image))
-    data = LMDBDataModule(train=shutil.make_archive("images", "zip", tmp_path), dtype="uint8")
+    data = LMDBDataModule(train=archived(tmp_path), dtype="uint8")
     for _ in range(2):
         served = sorted(image.numpy().tobytes() for image in data.batch("train", range(9))["image"])
         assert served == sorted(image.tobytes() for image in images)
@@ -93,8 +102,11 @@ def test_a_new_codec_renews_the_pack_of_files_that_were_read_as_raw_floats(tmp_p
 
 
 def test_a_container_whose_keys_would_pass_for_hidden_is_refused(tmp_path):
-    with zipfile.ZipFile("odd.zip", "w") as archive:
-        for name in ("a.wav", "./b.wav"):
-            archive.writestr(name, write_clip(tmp_path / "clip.wav").read_bytes())
+    write_clip(tmp_path / "b.wav")
     with pytest.raises(DataError, match="'./b.wav' is no plain relative path"):
-        SequenceDataModule(train="odd.zip").setup()
+        SequenceDataModule(train=archived(tmp_path, "./")).setup()
+
+
+def test_a_new_container_serves_class_folders(tmp_path):
+    source = write_kind("class folders", tmp_path / "set")
+    assert read_all(ImageDataModule, archived(source), resize=8) == read_all(ImageDataModule, source, resize=8)

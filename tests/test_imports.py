@@ -41,7 +41,6 @@ MAY_IMPORT = {
     "examples": {"__init__", "errors", "media", "metrics", "callbacks", "datamodules", "a source"},
     "cli": {
         *ENGINE,
-        "testing",
         "lightning_internals",
         "inspection",
         "a source",

@@ -46,6 +46,7 @@ class CombinedDataModule(DataModule):
             names = ("transform", "bucket", "max_batch_steps", "device", "resident")
             own = [name for name in names if getattr(module, name, None) not in (None, False, "auto")]
             own += [name for name in module._splits.selection.settings() if name in ("balance", "weights")]
+            own += ["crop_schedule"] * module._counts_steps()
             if own := own + ["eval_transform"] * bool(module._watched_transform(training=False)):
                 raise ConfigError(f"CombinedDataModule makes the batches, so a module's {own[0]} would be ignored.")
         for name, role in {"val_fraction": "val", "fold": "val", "test_fraction": "test"}.items():
@@ -82,7 +83,10 @@ class CombinedDataModule(DataModule):
     def open_dataset(self, source: list[tuple[int, str]]) -> Corpora:
         parts = {number: self.modules[number].dataset(split) for number, split in source}
         if not all(part.dataset.thread_safe for part in parts.values()):
-            raise ConfigError("CombinedDataModule cannot hold a DatasetDataModule. Give that a ConcatDataset instead.")
+            raise ConfigError(
+                "CombinedDataModule cannot hold a module that needs worker processes. Give a DatasetDataModule a "
+                "ConcatDataset instead, and an ImageDataModule a list of sources."
+            )
         agreed: dict[str, Any] = {}
         for number, part in parts.items():
             if changes := describe_changes(agreed, own := self._format_of(number, part)):

@@ -31,7 +31,7 @@ class CIFAR10DataModule(LMDBDataModule):
         crop: SizeArgument = 32,
         pad: int = 4,
         mirror: bool = True,
-        center: Literal["floor", "ceil"] = "ceil",
+        center: Literal["floor", "ceil", "round"] = "ceil",
         class_names: Sequence[str] | None = CLASS_NAMES,
         **options: Any,
     ) -> None:

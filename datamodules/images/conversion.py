@@ -10,15 +10,15 @@ import numpy as np
 from PIL import Image
 
 from feedline.codecs import decode_image
-from feedline.codecs.images import JPEG_START, swapped_channels
-from feedline.datamodules.images.geometry import Size, resize_image
+from feedline.codecs.images import IMAGE_SUFFIXES, JPEG_START, swapped_channels
+from feedline.datamodules.images.geometry import Size
+from feedline.datamodules.images.resampling import resize_image
 from feedline.datamodules.images.writer import Sample
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 _PNG_START = b"\x89PNG"
 
 
@@ -77,10 +77,10 @@ def class_folders(root: Entry, vocabulary: Vocabulary | None = None) -> tuple[li
         if (label := vocabulary.number_of(folder.name)) is None:
             raise DataError(f"{folder} is none of the classes that --classes names. Rename it, or move it away.")
         files = folder.files()
-        images = [file for file in files if file.suffix in _SUFFIXES]
-        others += [file for file in files if file.suffix not in _SUFFIXES]
+        images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
+        others += [file for file in files if file.suffix not in IMAGE_SUFFIXES]
         if not images:
-            raise DataError(f"The class folder {folder} has no images ({' '.join(_SUFFIXES)}). Move it away.")
+            raise DataError(f"The class folder {folder} has no images ({' '.join(IMAGE_SUFFIXES)}). Move it away.")
         originals += [Original(file, label, file.name_below(root)) for file in images]
     if others:
         warnings.warn(f"Left out {len(others)} file(s) that are no class's images, such as {others[0]}.", stacklevel=2)

@@ -12,12 +12,14 @@ from feedline.datamodules.images.geometry import Geometry, Size
 from feedline.datamodules.images.kernel import LANES, Variant, compile_kernel
 from feedline.datamodules.images.normalization import Statistic
 from feedline.datamodules.images.on_device import ImageBuilder
-from feedline.datamodules.images.records import ImageRecords
+from feedline.datamodules.images.records import ImageRecords, Record
+from feedline.datamodules.images.resampling import Cut, resample
 from feedline.dataset import Batch, BatchDataset, Field
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
+from feedline.layouts.names import top_folders
 from feedline.util.threads import scan
 
 _ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), torch.float32: np.dtype(np.float32)}
@@ -37,12 +39,12 @@ class Output:
 
 
 class ImageDataset(BatchDataset):
-    """Builds `index`, `image` [B, C, H, W] and, if stored, `label` (int64 [B] or a list of strings)."""
+    """Builds `index`, `image` [B, C, H, W] and, if stored, `label` and `text`, and with `named`, `name`."""
 
     device_builder = ImageBuilder
 
-    def __init__(self, records: ImageRecords, geometry: Geometry, output: Output) -> None:
-        self.records, self.geometry, self.output = records, geometry, output
+    def __init__(self, records: ImageRecords, geometry: Geometry, output: Output, *, named: bool = False) -> None:
+        self.records, self.geometry, self.output, self._named = records, geometry, output, named
         self.size: Size = geometry.output_size or _commonest(list(records.probed_sizes.values()))
         self._catalog = Catalog(records) if records.in_place else None
         self._memory = MemoryPool()
@@ -86,26 +88,53 @@ class ImageDataset(BatchDataset):
         return len(self.records)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
-        gathered, output = self.gather(indices, draws), self.output
-        windows = self.windows(indices, gathered.images[:, 1:], draws)
+        gathered = self.gather(indices, draws)
+        image = self.finished(gathered, self.windows(indices, gathered.images[:, 1:], draws))
+        return {"index": torch.from_numpy(indices), "image": image, **self.other_keys(indices, gathered.labels)}
+
+    def finished(self, gathered: Gathered, windows: np.ndarray) -> torch.Tensor:
+        output, count = self.output, len(windows)
         dtype = torch.uint8 if output.dtype == torch.uint8 else torch.float32
         if output.channels_last:
-            image = self.empty((len(indices), *self.size, self.records.channels), dtype).permute(0, 3, 1, 2)
+            image = self.empty((count, *self.size, self.records.channels), dtype).permute(0, 3, 1, 2)
         else:
-            image = self.empty((len(indices), self.records.channels, *self.size), dtype)
+            image = self.empty((count, self.records.channels, *self.size), dtype)
         self._fill(image, gathered, windows, self._tables, output.pad_value)
-        image = image if dtype == output.dtype else image.to(output.dtype)
-        return {"index": torch.from_numpy(indices), "image": image, **self.label_field(gathered.labels)}
+        return image if dtype == output.dtype else image.to(output.dtype)
 
-    def gather(self, indices: np.ndarray, draws: Draws | None) -> Gathered:
-        self.records.storage.check_unchanged()
-        catalog = None if self.geometry.resamples(training=draws is not None) else self._catalog
-        if not (gathered := catalog and catalog.gather(indices)):
-            records = [self.records.read(index) for index in indices.tolist()]
-            images = self.geometry.resample([record.pixels for record in records], draws)
-            gathered = gather_arrays(images, [record.label for record in records])
+    def cuts_of(self, uniforms: list[Any], size: Size, *, whole: bool = False) -> list[Cut]:
+        """One for each view of an image."""
+        return [self.geometry.cut(size, each, whole=whole or self.per_pixel is not None) for each in uniforms]
+
+    def read(self, index: int, uniforms: list[Any], *, whole: bool = False) -> tuple[Record, list[Cut]]:
+        """Decoded only as far down as its views reach."""
+        cuts: list[Cut] = []
+
+        def rows_needed(size: Size) -> int:
+            cuts.extend(self.cuts_of(uniforms, size, whole=whole))
+            return max(cut.rows_needed(self.geometry.interpolation) for cut in cuts)
+
+        record = self.records.read(index, rows_needed)
+        return record, cuts if cuts and record.pixels.shape[1:] != record.size else self.cuts_of(
+            uniforms, record.size, whole=whole
+        )
+
+    def gather(self, indices: np.ndarray, draws: Draws | None, *, whole: bool = False) -> Gathered:
+        """With `whole`, the resized images and not only their windows."""
+        self.records.check_unchanged()
+        geometry, resamples = self.geometry, self.geometry.resamples(training=draws is not None)
+        if not (gathered := not resamples and self._catalog and self._catalog.gather(indices)):
+            images, labels = [], []
+            for index, uniform in zip(indices.tolist(), geometry.uniforms(len(indices), draws), strict=True):
+                record, [cut] = self.read(index, [uniform], whole=whole or not resamples)
+                images.append(resample(record.pixels, cut, geometry.interpolation))
+                labels.append(record.label)
+            gathered = gather_arrays(images, labels)
+        return self.checked(gathered)
+
+    def checked(self, gathered: Gathered) -> Gathered:
         if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
-            raise DataError(f"{self.records.storage.path} holds float records. Use dtype='float32'.")
+            raise DataError(f"{self.records.origin} holds float records. Use dtype='float32'.")
         return gathered
 
     def windows(self, indices: np.ndarray, sizes: np.ndarray, draws: Draws | None) -> np.ndarray:
@@ -124,18 +153,33 @@ class ImageDataset(BatchDataset):
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self._memory.empty(shape, _ARRAY_TYPES[dtype])
 
-    def label_field(self, labels: Any) -> Batch:
-        if not self.records.labelled:
-            return {}
-        return {
-            "label": list(labels) if self.records.has_text_labels else torch.from_numpy(np.asarray(labels, np.int64))
-        }
+    def other_keys(self, indices: np.ndarray, labels: Any) -> Batch:
+        """`labels` are those that the records themselves hold."""
+        records, keys = self.records, {}
+        if records.labelled:
+            labels = (
+                records.labels(indices)
+                if records.column
+                else labels
+                if records.has_text_labels
+                else np.asarray(labels, np.int64)
+            )
+            keys["label"] = list(labels) if records.has_text_labels else torch.from_numpy(labels)
+        if records.collection.has_text:
+            keys["text"] = records.texts(indices)
+        return keys | ({"name": records.names(indices)} if self._named else {})
 
     def check(self, index: int) -> None:
         self.records.check(index)
 
     def sample_fields(self) -> dict[str, Field]:
-        return ({"label": self._labels} if self.records.labelled else {}) | {"name": self.records.names}
+        records = self.records
+        fields: dict[str, Field] = {
+            "name": records.names,
+            "folder": lambda indices: top_folders(records.names(indices)),
+        }
+        has_one_label = records.labelled and (records.column is None or records.column.values.ndim == 1)
+        return ({"label": self._labels} if has_one_label else {}) | fields
 
     def fingerprint(self) -> str:
         return self.records.fingerprint
@@ -146,7 +190,7 @@ class ImageDataset(BatchDataset):
             return self.records.labels(indices)
 
         def read(chunk: np.ndarray) -> Any:
-            self.records.storage.check_unchanged()
+            self.records.check_unchanged()
             return gathered.labels if (gathered := catalog.gather(chunk)) else self.records.labels(chunk)
 
         return np.concatenate(list(scan(read, indices, 0, "Reading labels", chunk=4096)))

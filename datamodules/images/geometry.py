@@ -7,15 +7,13 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from feedline.codecs.images import MOST_PIXELS
+from feedline.datamodules.images.resampling import INTERPOLATIONS, Box, Cut, Size
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.kernels.jit import jit
 from feedline.util.arguments import one_of, whole_number
-
-Size = tuple[int, int]
 
 _MOST_PAD = 1024
 _BOX_ATTEMPTS = 10
@@ -35,11 +33,13 @@ class Geometry:
     random_resized_crop: bool
     crop_area: tuple[float, float]
     crop_aspect: tuple[float, float]
+    interpolation: str
 
     def __post_init__(self) -> None:
         if whole_number("pad", self.pad, minimum=0) > _MOST_PAD:
             raise ConfigError(f"pad={self.pad} is above the limit of {_MOST_PAD:,} pixels.")
-        one_of("center", self.center, ("floor", "ceil"))
+        one_of("center", self.center, ("floor", "ceil", "round"))
+        one_of("interpolation", self.interpolation, INTERPOLATIONS)
         if self.keep_aspect and not self.resize:
             raise ConfigError("keep_aspect=True needs resize, the size that the image must cover.")
         if self.random_resized_crop and not (self.crop or self.resize):
@@ -68,27 +68,44 @@ class Geometry:
             return least_height, width * least_height // height
         return height * least_width // width, least_width
 
-    def resample(self, images: list[np.ndarray], draws: Draws | None) -> list[np.ndarray]:
-        """[C, H, W] images at the size that windows are cut from."""
-        if draws is None or not self.random_resized_crop:
-            return [resize_image(image, self.resized_size(image.shape[1:])) for image in images]
-        size = self.output_size or images[0].shape[1:]
-        return [
-            resize_image(self._random_box(image, uniform), size)
-            for image, uniform in zip(images, draws.uniform(_BOX_DRAWS).tolist(), strict=True)
-        ]
+    def uniforms(self, count: int, draws: Draws | None) -> list[Any]:
+        """Each sample's draws for `cut`."""
+        return [None] * count if draws is None else draws.uniform(_BOX_DRAWS).tolist()
+
+    def cut(self, stored: Size, uniform: list[float] | None, *, whole: bool) -> Cut:
+        """What `windows` is then to take its window from.
+
+        Args:
+            whole: Keep all of the resized image. Otherwise only the window is kept, where it needs no padding.
+        """
+        size = self.output_size or stored
+        if uniform is not None and self.random_resized_crop:
+            return Cut(self._random_box(stored, uniform), size, Box(0, 0, *size))
+        resized = self.resized_size(stored)
+        spare = resized[0] - size[0], resized[1] - size[1]
+        if whole or min(spare) < 0 or (uniform is not None and self.pad):
+            return Cut(Box(0, 0, *stored), resized, Box(0, 0, *resized))
+        if uniform is None:
+            top, left = map(self._centred, spare)
+        else:
+            top, left = int(uniform[0] * (spare[0] + 1)), int(uniform[1] * (spare[1] + 1))
+        return Cut(Box(0, 0, *stored), resized, Box(top, left, *size))
 
     def windows(self, sizes: np.ndarray, output_size: Size, draws: Draws | None) -> np.ndarray:
         """int64 [B, 3]: each window's top and left in its image, negative in the padding, and 1 to mirror."""
         if draws is not None:
             return _random_windows(sizes, *output_size, self.pad, self.mirror, draws.uniform(_WINDOW_DRAWS))
         windows = np.zeros((len(sizes), 3), np.int64)
-        windows[:, :2] = (sizes - output_size + (self.center == "ceil")) // 2
+        windows[:, :2] = self._centred(sizes - output_size)
         return windows
 
-    def _random_box(self, image: np.ndarray, uniform: list[float]) -> np.ndarray:
+    def _centred(self, spare: Any) -> Any:
+        """Half of it. torchvision rounds as Python does, to the even number."""
+        return (spare + (spare // 2 % 2 if self.center == "round" else self.center == "ceil")) // 2
+
+    def _random_box(self, size: Size, uniform: list[float]) -> Box:
         """The Inception crop: the first drawn box that fits, else the largest central one of a legal aspect."""
-        _, height, width = image.shape
+        height, width = size
         (least_area, most_area), (narrowest, widest) = self.crop_area, self.crop_aspect
         for attempt in range(_WINDOW_DRAWS, _BOX_DRAWS, 2):
             area = height * width * (least_area + uniform[attempt] * (most_area - least_area))
@@ -101,7 +118,7 @@ class Geometry:
             rows = max(1, min(height, round(width / narrowest)))
             columns = max(1, min(width, round(height * widest)))
             top, left = (height - rows) // 2, (width - columns) // 2
-        return image[:, top : top + rows, left : left + columns]
+        return Box(top, left, rows, columns)
 
 
 def as_size(name: str, value: Any) -> Size | None:
@@ -114,19 +131,6 @@ def as_size(name: str, value: Any) -> Size | None:
     if height * width > MOST_PIXELS:
         raise ConfigError(f"{name}={value} is above the limit of {MOST_PIXELS:,} pixels an image.")
     return height, width
-
-
-def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
-    """Bilinear with antialiasing: the pixels that torchvision gives for a Pillow image."""
-    if image.shape[1:] == size:
-        return image
-
-    def resized(pixels: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR))
-
-    if len(image) == 3 and image.dtype == np.uint8:
-        return resized(image.transpose(1, 2, 0)).transpose(2, 0, 1)
-    return np.stack([resized(plane) for plane in image])
 
 
 @jit

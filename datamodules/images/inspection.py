@@ -1,4 +1,4 @@
-"""`feedline inspect` for image databases."""
+"""`feedline inspect` for images."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs.images import swapped_channels
+from feedline.datamodules.images.collection import Collection
+from feedline.datamodules.images.databases import DatabaseImages
 from feedline.datamodules.images.datamodule import LMDBDataModule
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datasets.moments import Moments
@@ -24,7 +26,7 @@ from feedline.util.threads import scan
 DESCRIPTION = "an LMDB of images (a folder with data.mdb, or a .lmdb or .mdb file)"
 
 _LMDB_MAGIC = b"\xde\xc0\xef\xbe"
-_MOST_LISTED = 10
+_MOST_LISTED, _LARGEST_SUGGESTED = 10, 224
 _MOST_CLASSES = 100_000  # larger labels are identifiers or measurements
 
 
@@ -57,9 +59,19 @@ class _Survey:
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
-    records = ImageRecords(path)
+    return report_on(DatabaseImages(path), LMDBDataModule, {"train": str(path)}, most_records, workers)
+
+
+def report_on(
+    collection: Collection,
+    module: type[LMDBDataModule],
+    arguments: dict[str, Any],
+    most_records: int | None,
+    workers: int,
+) -> Report:
+    records = ImageRecords(collection)
     bgr = records.has_raw_pixels and records.keys_suggest_bgr()
-    records = ImageRecords(path, bgr=bgr)
+    records = ImageRecords(collection, bgr=bgr)
     indices = evenly_spaced(len(records), most_records or len(records))
     survey = _Survey(Moments(records.channels))
     for part in scan(partial(_survey, records), indices, workers, "Reading records"):
@@ -71,14 +83,13 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     order = swapped_channels(records.channels) if bgr else slice(None)
     mean, std = (values[order] for values in (survey.moments.mean, survey.moments.std()))
     facts = {
-        "layout": records.layout.name,
+        "layout": collection.layout,
         "records": f"{len(records):,}" + (f", of which {len(indices):,} were read" * (len(indices) < len(records))),
         "stored as": _tally(survey.kinds),
         "shapes": _tally(Counter({"x".join(map(str, shape)): count for shape, count in survey.shapes.items()})),
         "values": f"{survey.bounds[0]:g} to {survey.bounds[1]:g}",
         "labels": _describe_labels(survey.labels, records),
     }
-    arguments: dict[str, Any] = {"train": str(path)}
     if records.has_raw_pixels and records.channels in (3, 4):
         facts["colour order"] = "probably BGR, by the keys" if bgr else "not recorded, so taken as RGB"
         facts["colour order"] += ". Check the preview."
@@ -86,19 +97,24 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     if records.channels <= 4 and np.isfinite(std).all():
         arguments |= {"mean": _rounded(mean), "std": _rounded(std)}
     if len(survey.shapes) > 1:
-        arguments["resize"] = np.median([shape[1:] for shape in survey.shapes.elements()], 0).astype(int).tolist()
-    data = LMDBDataModule(**arguments)
-    if len(sound) >= 10:
-        arguments["val_fraction"] = 0.1
+        side = int(min(np.median([min(shape[1:]) for shape in survey.shapes.elements()]), _LARGEST_SUGGESTED))
+        arguments |= {"resize": side, "keep_aspect": True}
     if survey.damaged:
         arguments["on_error"] = "skip"
+    unchecked: dict[str, Any] = {"on_error": "skip" if collection.flaws else "raise"}
+    data = module(**arguments | unchecked)
+    batch = data.dataset("train").dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)
+    if len(sound) >= 10 and "val" not in arguments:
+        arguments["val_fraction"] = 0.1
     return Report(
         facts=facts,
         damaged=list(survey.damaged.values()),
-        datamodule=LMDBDataModule,
+        datamodule=module,
         arguments=arguments,
-        preview=data.preview(data.batch("train", sound[evenly_spaced(len(sound), MOST_SHOWN)])),
-        model=_classifier(records, survey, arguments.get("resize") or next(iter(survey.shapes))[1:]),
+        preview=data.preview(batch),
+        model=_classifier(
+            records, survey, [arguments["resize"]] if "resize" in arguments else next(iter(survey.shapes))[1:]
+        ),
     )
 
 
@@ -108,11 +124,12 @@ def _survey(records: ImageRecords, indices: np.ndarray) -> _Survey:
         if isinstance(record := result_or_damage(records.read, index), DataError):
             survey.damaged[index] = str(record)
             continue
-        pixels, label, encoded = record
+        pixels, label, encoded, _ = record
+        label = records.column.values[index].tolist() if records.column else label
         survey.moments.add(pixels)
         survey.shapes[pixels.shape] += 1
         survey.kinds["image files" if encoded else f"raw {pixels.dtype}"] += 1
-        survey.labels[label] += 1
+        survey.labels[tuple(label) if isinstance(label, list) else label] += 1
         survey.bounds += [float(pixels.min()), float(pixels.max())]
     return survey
 
@@ -125,6 +142,8 @@ def _tally(counts: Counter[Any]) -> str:
 def _describe_labels(labels: Counter[Any], records: ImageRecords) -> str:
     if not records.labelled:
         return "none"
+    if records.column and records.column.values.dtype.kind == "f":
+        return f"{records.column.values[0].size:,} number(s) a sample"
     kind = "texts" if records.has_text_labels else f"numbers from {min(labels)} to {max(labels)}"
     return f"{len(labels):,} different {kind}: {_tally(Counter({repr(name): n for name, n in labels.items()}))}"
 
@@ -136,7 +155,12 @@ def _rounded(values: np.ndarray) -> list[float]:
 def _classifier(records: ImageRecords, survey: _Survey, size: Any) -> dict[str, Any]:
     if not records.labelled or records.has_text_labels or min(size) < 8:
         return {}
+    if records.column and records.column.values.dtype.kind == "f":
+        return {}
     if min(survey.labels) < 0 or max(survey.labels) >= _MOST_CLASSES:
         return {}
-    arguments = {"channels": records.channels, "classes": max(survey.labels) + 1}
+    arguments = {
+        "channels": records.channels,
+        "classes": max(max(survey.labels) + 1, len(records.vocabulary.names) if records.vocabulary else 0),
+    }
     return {"class_path": "feedline.examples.classifier.Classifier", "init_args": arguments}

@@ -15,7 +15,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feedline.kernels.intrinsics import BYTE, FLOAT, INDEX, finish_stores, prefetch_for_one_use, store_past_cache
+from feedline.kernels.intrinsics import (
+    BYTE,
+    FLOAT,
+    INDEX,
+    finish_stores,
+    load_vector,
+    pick_lanes,
+    prefetch_for_one_use,
+    repeated,
+    store_past_cache,
+)
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import CACHE_LINE
 
@@ -149,16 +159,16 @@ def _convert(_: Any, name: Any, addresses: Any, column: Any, columns: Any, mirro
     def emit(builder: Any, arguments: Any, order: range) -> None:
         _, addresses, column, columns, _, padding = arguments
         read, mean, factor, write = cgutils.unpack_tuple(builder, addresses)
-        values = _load(builder, read, _ELEMENT_OF_SIZE[variant.source_size], lanes * step)
-        pixels = _pick(builder, values, [lane * step for lane in order])
+        values = load_vector(builder, read, _ELEMENT_OF_SIZE[variant.source_size], lanes * step)
+        pixels = pick_lanes(builder, values, [lane * step for lane in order])
         if variant.target_size == 4:
             if variant.source_size == 1:
                 pixels = builder.uitofp(pixels, ir.VectorType(FLOAT, lanes))
             entries = order if variant.per_pixel else [0] * lanes
-            pixels = builder.fsub(pixels, _pick(builder, _load(builder, mean, FLOAT, lanes), entries))
-            pixels = builder.fmul(pixels, _pick(builder, _load(builder, factor, FLOAT, lanes), entries))
-        places = builder.add(_repeat(builder, column, lanes), ir.VectorType(INDEX, lanes)(list(order)))
-        on_image = builder.icmp_unsigned("<", places, _repeat(builder, columns, lanes))  # negatives wrap
+            pixels = builder.fsub(pixels, pick_lanes(builder, load_vector(builder, mean, FLOAT, lanes), entries))
+            pixels = builder.fmul(pixels, pick_lanes(builder, load_vector(builder, factor, FLOAT, lanes), entries))
+        places = builder.add(repeated(builder, column, lanes), ir.VectorType(INDEX, lanes)(list(order)))
+        on_image = builder.icmp_unsigned("<", places, repeated(builder, columns, lanes))  # negatives wrap
         pixels = builder.select(on_image, pixels, _padding(builder, variant, padding, lanes))
         _store(builder, variant, pixels, write)
 
@@ -196,22 +206,8 @@ def _copy(_: Any, source: Any, target: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
-def _load(builder: Any, address: Any, element: Any, count: int) -> Any:
-    vector = ir.VectorType(element, count)
-    return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
-
-
-def _pick(builder: Any, vector: Any, lanes: range | list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.VectorType(INDEX, len(lanes))(list(lanes)))
-
-
-def _repeat(builder: Any, value: Any, count: int) -> Any:
-    single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INDEX(0))
-    return _pick(builder, single, [0] * count)
-
-
 def _padding(builder: Any, variant: Variant, value: Any, count: int) -> Any:
-    return _repeat(builder, builder.fptoui(value, BYTE) if variant.target_size == 1 else value, count)
+    return repeated(builder, builder.fptoui(value, BYTE) if variant.target_size == 1 else value, count)
 
 
 def _store(builder: Any, variant: Variant, vector: Any, address: Any) -> None:

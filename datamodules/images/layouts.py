@@ -3,6 +3,7 @@
 Readers raise `DecodeError` with what they found. `ImageRecords` adds the file, the key and the fix.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -26,9 +27,10 @@ Stored = tuple[np.ndarray | Encoded, Label]
 
 _PAIR_METADATA = (b"__keys__", b"__len__")
 _MOST_VALUES_TRIED = 64
-_READABLE = (
+_STYLEGAN_KEY = re.compile(rb"(\d+)-\d{5,}|length")
+READABLE = (
     "Feedline reads Caffe Datums, bare image files (LSUN), pickled or msgpack (image, label) pairs "
-    "(folder2lmdb) and the text-recognition layout. Write the images in one of these, as `feedline convert` does."
+    "(folder2lmdb), and the layouts of text recognition and StyleGAN2. For any other, give read_record."
 )
 # The first bytes of values that Feedline knows and does not read.
 _REFUSED = {
@@ -56,12 +58,16 @@ def find_layout(storage: Storage) -> tuple[Layout, KeyList]:
         layout = retried(storage.path, partial(_recognise, storage))
         return layout, retried(storage.path, lambda: KeyList(layout.keys(storage)))
     except DecodeError as error:
-        raise DataError(f"{storage.path} holds {error}. {_READABLE}") from error
+        raise DataError(f"{storage.path} holds {error}. {READABLE}") from error
 
 
 def _recognise(storage: Storage) -> Layout:
     if storage.read(b"num-samples") is not None:
         return _TEXT_RECOGNITION
+    if storage.read(b"length") is not None and all(
+        map(_STYLEGAN_KEY.fullmatch, islice(storage.keys(), _MOST_VALUES_TRIED))
+    ):
+        return _STYLEGAN
     keys = list(islice(_sample_keys(storage), _MOST_VALUES_TRIED))
     if not keys:
         raise DataError(f"{storage.path} holds no records. Check that its writer committed them.")
@@ -88,10 +94,13 @@ def _layout_of(value: Encoded) -> Layout:
         if start.startswith(signature):
             raise DecodeError(name)
     if start.startswith((b"\x08", b"\x10", b"\x18", b"\x22", b"\x28", b"\x32", b"\x35", b"\x38")):
-        return _CAFFE  # the tags of a Datum's fields, which may come in any order
+        return CAFFE  # the tags of a Datum's fields, which may come in any order
     if b"\xff\xff\xff\xff" in bytes(value[:32]):  # Arrow's message marker, after pyarrow's counts
         raise DecodeError("values from pyarrow.serialize, which pyarrow has since removed")
-    raise DecodeError(f"values of an unknown kind, starting with {start!r}")
+    if start[:1] and start[0] in (*range(0x81, 0x90), *range(0x91, 0xA0)):
+        raise DecodeError("what seem to be msgpack maps or lists other than pairs")
+    seems = ", which seem to be text" if start and start.isascii() and start.decode().isprintable() else ""
+    raise DecodeError(f"values of an unknown kind, starting with {start!r}{seems}")
 
 
 def _value(storage: Storage, key: bytes) -> Encoded:
@@ -141,6 +150,8 @@ def _unpack(value: Encoded) -> Any:
 
 def _checked_pair(pair: Any) -> Stored:
     match pair:
+        case ({b"nd": True}, _):
+            raise DecodeError("NumPy arrays from msgpack-numpy, whose axes and colour order are not recorded")
         case (bytes(image) | {b"data": bytes(image)}, int(label)) if abs(label) < 2**63:
             return image, label
         case (first, second):
@@ -148,6 +159,25 @@ def _checked_pair(pair: Any) -> Stored:
         case _:
             found = f"a {type(pair).__name__}"
     raise DecodeError(f"{found} in place of a pair of an image file's bytes and an integer label")
+
+
+# StyleGAN2 in PyTorch
+
+
+def _stylegan_keys(storage: Storage) -> Iterator[bytes]:
+    """Each picture is stored at several sizes, and this takes the largest."""
+    by_size: dict[int, list[bytes]] = {}
+    for key in storage.keys():  # noqa: SIM118
+        if (found := _STYLEGAN_KEY.fullmatch(key)) is None:
+            raise DecodeError(f"StyleGAN2's keys, and also {key!r}")
+        if found[1]:
+            by_size.setdefault(int(found[1]), []).append(key)
+    keys, declared = by_size.get(max(by_size, default=0), []), bytes(_value(storage, b"length")[:32]).strip()
+    if not declared.isdigit() or int(declared) != len(keys):
+        raise DecodeError(
+            f"{len(keys)} pictures under StyleGAN2's keys, although its length is {declared.decode('latin1')!r}"
+        )
+    return iter(sorted(keys, key=len))
 
 
 # Text recognition
@@ -172,8 +202,9 @@ def _read_word_image(storage: Storage, key: bytes) -> Stored:
         raise DecodeError(f"the label {bytes(label[:64])!r}, which is not UTF-8") from None
 
 
-_CAFFE = Layout("Caffe Datum", _sample_keys, _read_datum)
+CAFFE = Layout("Caffe Datum", _sample_keys, _read_datum)
 _BARE_IMAGES = Layout("bare image files (LSUN)", _sample_keys, _read_bare_image, has_labels=False)
 _PICKLED_PAIRS = Layout("pickled pairs (folder2lmdb)", _pair_keys, _read_pickled_pair)
 _MSGPACK_PAIRS = Layout("msgpack pairs (folder2lmdb)", _pair_keys, _read_msgpack_pair)
 _TEXT_RECOGNITION = Layout("text recognition", _word_image_keys, _read_word_image)
+_STYLEGAN = Layout("StyleGAN2", _stylegan_keys, _read_bare_image, has_labels=False)

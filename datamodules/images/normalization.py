@@ -12,6 +12,8 @@ from feedline.errors import ConfigError, DataError, DecodeError
 from feedline.storage.folder import local_entry
 from feedline.util.arguments import as_path
 
+_IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
+
 
 @dataclass(frozen=True)
 class Statistic:
@@ -32,6 +34,32 @@ def is_compute(argument: Any) -> bool:
 
 def is_file(argument: Any) -> bool:
     return isinstance(argument, str | os.PathLike) and not is_compute(argument)
+
+
+def with_imagenet(name: str, argument: Any, *, bgr: bool) -> Any:
+    """The numbers in place of "imagenet", unless a file has that name."""
+    if isinstance(argument, str) and argument.lower() == "imagenet" and not local_entry(as_path(argument)).is_file:
+        return _IMAGENET[name][:: -1 if bgr else 1]
+    return argument
+
+
+def wrong_scales(mean: np.ndarray | None, std: np.ndarray | None, scale: float) -> str | None:
+    """A sentence on given values that plainly do not suit bytes, with the right ones."""
+
+    def shown(values: np.ndarray) -> str:
+        return str([float(f"{each:.6g}") for each in values.ravel()]) if values[0].size == 1 else "the file times 255"
+
+    fixes = [f"mean={shown(mean * 255)}"] if mean is not None and 0 < mean.max() < 1 else []
+    if std is not None and std.max() < min(abs(scale), 1):
+        fixes.append("scale=1 and " * (scale != 1) + f"std={shown(std * 255)}")
+    if std is not None and std.min() > 2 and std.min() > 2000 * abs(scale):
+        fixes.append("scale=1")
+    if not fixes:
+        return None
+    return (
+        "mean, std and scale do not suit pixels on 0-255, which become (pixel - mean) * scale / std. "
+        f"Multiply both by 255 if they are for 0-1, as in torchvision. Set {' and '.join(fixes)}."
+    )
 
 
 def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statistic:
@@ -67,7 +95,7 @@ def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statis
 
 
 def _load(argument: Any, origin: str) -> np.ndarray:
-    advice = "Give a number, one for each channel, 'compute', or a .binaryproto or .npy file."
+    advice = "Give a number, one for each channel, 'imagenet', 'compute', or a .binaryproto or .npy file."
     if not is_file(argument):
         try:
             return np.asarray(argument, np.float64)

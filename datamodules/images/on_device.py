@@ -59,7 +59,7 @@ class ImageBuilder(DeviceBuilder):
             parts = {"picks": torch.from_numpy(picks)}
         if self._stored is not None or self._pads or dataset.per_pixel:
             parts["lines"] = torch.from_numpy(window_lines(sizes, windows, *dataset.size))
-        return {"index": torch.from_numpy(indices), **parts, **dataset.label_field(labels)}
+        return {"index": torch.from_numpy(indices), **parts, **dataset.other_keys(indices, labels)}
 
     def finish(self, parts: dict[str, Any]) -> dict[str, Any]:
         output = self.dataset.output
@@ -77,7 +77,9 @@ class ImageBuilder(DeviceBuilder):
         if self._pads:
             padded_rows, padded_columns = (parts["lines"] < 0).split(self.dataset.size, 1)
             image.masked_fill_(padded_rows[:, None, :, None] | padded_columns[:, None, None, :], output.pad_value)
-        return {"index": parts["index"], "image": image} | ({"label": parts["label"]} if "label" in parts else {})
+        return {"index": parts["index"], "image": image} | {
+            key: parts[key] for key in ("label", "text", "name") if key in parts
+        }
 
     @property
     def _pads(self) -> bool:
@@ -102,7 +104,7 @@ class ImageBuilder(DeviceBuilder):
         return len(self.members), records.channels, *first
 
     def _whole_images(self, indices: np.ndarray) -> tuple[Tensor, Any]:
-        gathered, size = self.dataset.gather(indices, None), (self._stored_shape[2], self._stored_shape[3])
+        gathered, size = self.dataset.gather(indices, None, whole=True), (self._stored_shape[2], self._stored_shape[3])
         if (odd := (gathered.images[:, 1:] != size).any(1)).any():
             raise _mixed_sizes(size, gathered.images[odd.argmax(), 1:])
         if gathered.itemsize > self._stored_type.itemsize:

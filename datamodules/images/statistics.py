@@ -21,5 +21,5 @@ def channel_statistics(records: ImageRecords, indices: np.ndarray, workers: int)
     for part in scan(measure, indices, workers, "Computing statistics"):
         total.merge(part)
     if not np.isfinite(total.std()).all():
-        raise DataError(f"{records.storage.path} holds NaN or infinite values, so give mean and std yourself.")
+        raise DataError(f"{records.origin} holds NaN or infinite values, so give mean and std yourself.")
     return {"mean": total.mean, "std": total.std()}

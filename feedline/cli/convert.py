@@ -1,10 +1,11 @@
 """`feedline convert`: write a database that Caffe and Feedline both read."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -13,11 +14,12 @@ from feedline.datamodules.images.conversion import Conversion, Original, class_f
 from feedline.datamodules.images.geometry import as_size
 from feedline.datamodules.images.writer import write_lmdb
 from feedline.draws import Draws
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import CLASSES_FILE, read_classes_file
 from feedline.media import as_text
 from feedline.sampling.ranks import default_workers
 from feedline.storage import open_source
+from feedline.storage.failures import result_or_damage
 from feedline.storage.writing import refuse_to_overwrite
 from feedline.util.arguments import as_path
 from feedline.util.threads import map_on_threads
@@ -40,6 +42,7 @@ def run(command: str, arguments: list[str]) -> None:
     add("--encoded", action="store_true", help="store image files, not raw pixels: smaller, slower to read")
     add("--bgr", action="store_true", help="store raw pixels as BGR, as Caffe's pretrained models expect")
     add("--shuffle", action="store_true", help="store in a fixed random order, as Caffe itself never shuffles")
+    add("--skip-damaged", action="store_true", help="leave out files that cannot be decoded, and name them")
     options = parser.parse_args(arguments)
     source, output = options.source.expanduser(), options.output.expanduser()
     resize = options.resize[0] if options.resize and len(options.resize) == 1 else options.resize
@@ -49,7 +52,7 @@ def run(command: str, arguments: list[str]) -> None:
         encoded=options.encoded,
         bgr=options.bgr,
     )
-    write = partial(_write, conversion=conversion, shuffle=options.shuffle)
+    write = partial(_write, conversion=conversion, shuffle=options.shuffle, skip=options.skip_damaged)
 
     if options.dataset:
         outputs = {split: output / f"{options.dataset}_{split}_lmdb" for split in ("train", "test")}
@@ -69,14 +72,29 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def _write(
-    path: Path, originals: Sequence[Original], classes: list[str], *, conversion: Conversion, shuffle: bool
+    path: Path, originals: Sequence[Original], classes: list[str], *, conversion: Conversion, shuffle: bool, skip: bool
 ) -> None:
     if shuffle:
         originals = [originals[index] for index in Draws(0, 0, np.arange(len(originals))).shuffled(len(originals))]
+    damaged: list[DataError] = []
+
+    def sound(samples: Iterable[Any]) -> Iterator[Any]:
+        for sample in samples:
+            if not isinstance(sample, DataError):
+                yield sample
+                continue
+            damaged.append(sample)
+            if not skip or len(damaged) == len(originals):
+                raise DataError(f"{sample}{' Or add --skip-damaged.' * (not skip)}")
+
     with (
-        closing(map_on_threads(conversion.apply, originals, default_workers(None) + 1)) as samples,
+        closing(
+            map_on_threads(partial(result_or_damage, conversion.apply), originals, default_workers(None) + 1)
+        ) as samples,
         tqdm(samples, desc=as_text(path.name), total=len(originals), unit="image") as progress,
     ):
-        write_lmdb(path, progress, bgr=conversion.bgr, classes=classes)
+        write_lmdb(path, sound(progress), bgr=conversion.bgr, classes=classes)
+    for error in damaged:
+        print(f"Left out: {as_text(error)}")
     listed = ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
-    print(f"Wrote {len(originals):,} images to {as_text(path)}, in {len(classes):,} classes: {listed}")
+    print(f"Wrote {len(originals) - len(damaged):,} images to {as_text(path)}, in {len(classes):,} classes: {listed}")

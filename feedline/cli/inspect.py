@@ -13,6 +13,7 @@ from feedline.cli.configs import data_parser, datamodule_from, prepared
 from feedline.cli.split_report import describe_splits
 from feedline.datamodule import DataModule
 from feedline.datamodules.episodes import inspection as episodes
+from feedline.datamodules.images import file_inspection as image_files
 from feedline.datamodules.images import inspection as images
 from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
@@ -25,7 +26,7 @@ from feedline.storage import open_source
 from feedline.util.arguments import as_path, optional_whole_number
 
 # Each has DESCRIPTION, recognises(entry) and inspect(path, most_records, workers).
-_SOURCES = (episodes, scenes, images, sequences, voxels)
+_SOURCES = (episodes, scenes, images, sequences, voxels, image_files)
 _MOST_DAMAGED_LISTED = 20
 _SAMPLE: dict[str, Any] = {"type": int, "metavar": "N", "help": "read only N evenly spaced records"}
 
@@ -96,6 +97,8 @@ def _on_one_line(text: str) -> str:
 
 def _source_of(path: Path) -> Any:
     if not (entry := open_source(path)).exists:
+        if set(path.name) & set("*?{"):
+            return image_files
         raise DataError(f"Cannot read {path}: {os.strerror(errno.ENOENT)}. Check the path.")
     if (source := next((source for source in _SOURCES if source.recognises(entry)), None)) is None:
         known = "; or ".join(source.DESCRIPTION for source in _SOURCES)

@@ -43,3 +43,17 @@ def finish_stores(_: Any) -> Any:
 def store_past_cache(builder: Any, vector: Any, pointer: Any, alignment: int) -> None:
     store = builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=alignment)
     store.set_metadata("nontemporal", builder.module.add_metadata([INDEX(1)]))
+
+
+def load_vector(builder: Any, address: Any, element: Any, count: int) -> Any:
+    vector = ir.VectorType(element, count)
+    return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
+
+
+def pick_lanes(builder: Any, vector: Any, lanes: range | list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(INDEX, len(lanes))(list(lanes)))
+
+
+def repeated(builder: Any, value: Any, count: int) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INDEX(0))
+    return pick_lanes(builder, single, [0] * count)

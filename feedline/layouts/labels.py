@@ -38,7 +38,7 @@ class Labels:
             self._texts = _match_names(given, known)
         self._texts = {name: unicodedata.normalize("NFKC", text) for name, text in self._texts.items()}
         found = set(self._texts.values())
-        names = _classes_of(found, self.origin) if classes is None else classes
+        names = classes_of(found, self.origin) if classes is None else classes
         self.vocabulary = None if names is None else Vocabulary(names)
         """None where the labels are whole numbers."""
 
@@ -53,7 +53,12 @@ class Labels:
         return number
 
 
-def _classes_of(texts: set[str], origin: str) -> list[str] | None:
+def as_number(text: str) -> float | None:
+    """With a decimal point or a decimal comma."""
+    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+
+
+def classes_of(texts: set[str], origin: str) -> list[str] | None:
     """None for whole numbers. One odd cell would renumber every class, so that is refused."""
     if texts <= set(PROTOCOL_CLASSES):
         return list(PROTOCOL_CLASSES)

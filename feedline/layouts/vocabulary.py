@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from feedline.codecs.guard import Encoded, parsing
+from feedline.codecs.text import decode_json
 from feedline.errors import listed
 from feedline.layouts.names import composed
 from feedline.storage.folder import local_entry
@@ -43,13 +43,8 @@ def write_classes_file(folder: Path, names: Sequence[str]) -> None:
 def read_classes_file(database: Path) -> Vocabulary | None:
     """None where Feedline wrote no such file. Another program's file of that name is left alone."""
     file = local_entry(database / CLASSES_FILE)
-    match file.decode(_decode_json) if file.is_file else None:
+    match file.decode(decode_json) if file.is_file else None:
         case {"version": version, "classes": list(names)}:
             check_version(str(file), {"version": version}, _VERSION)
             return Vocabulary(names) if names else None
     return None
-
-
-def _decode_json(content: Encoded) -> Any:
-    with parsing("it is damaged JSON"):
-        return json.loads(bytes(content))

@@ -38,6 +38,8 @@ class TrainingOrder:
     batcher: Batcher
     seed: int
     ranks: Ranks
+    numbered: bool = False
+    """Whether draws carry their step, so that a batch depends on the size of the steps before it."""
 
     @property
     def size(self) -> int:
@@ -70,15 +72,21 @@ class TrainingOrder:
 
     def samples(self, step: Step) -> tuple[np.ndarray, Draws]:
         """The step's samples as indices into the split, and their draws."""
-        draws = Draws(self.seed, step.pass_number, as_array(step.slots))
+        draws = Draws(self.seed, step.pass_number, as_array(step.slots), self._number(step) if self.numbered else None)
         return self.batcher.samples(self._pass(step.pass_number), draws), self.sampler.draws_of_picks(draws)
 
     def describe(self) -> dict[str, Any]:
-        return {"seed": self.seed} | self.batcher.describe(self.ranks.world_size)
+        sizes = {"the samples in a step": next(self.steps(0)).end} if self.numbered else {}
+        return {"seed": self.seed} | self.batcher.describe(self.ranks.world_size) | sizes
 
     def describe_for_ranks(self) -> dict[str, Any]:
         """What all ranks must share, of which a resume may change the batch size."""
         return self.describe() | {"the job's first batch size": next(self.steps(0)).end}
+
+    def _number(self, step: Step) -> int:
+        current = self._pass(step.pass_number)
+        left = self.batcher.count(current, step.end - step.pass_number * self.size)
+        return (step.pass_number + 1) * self.batcher.count(current, 0) - left - 1
 
     def _pass(self, number: int) -> Pass:
         return Pass(self.sampler, self.seed, number, self.ranks.world_size)

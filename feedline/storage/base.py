@@ -3,11 +3,14 @@
 import io
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from os import fsdecode
+from itertools import accumulate, islice
+from os import PathLike, fsdecode
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
+
+import numpy as np
 
 from feedline.errors import DataError
 from feedline.storage.failures import retried
@@ -28,6 +31,9 @@ class Storage(ABC):
 
     mapped = False
     """Whether the buffers from `get` lie in a memory map, so that their addresses hold while this object lives."""
+
+    cache_dir: str | PathLike | None = None
+    """Where it may keep an index."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -117,6 +123,22 @@ class KeyList:
         for key in keys:
             self.joined += key
             self._bounds.append(len(self.joined))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], name: str) -> "KeyList":
+        keys = cls([])
+        keys.joined, keys._bounds = bytearray(arrays[name].data), array("q", arrays[f"{name}_bounds"].tobytes())
+        return keys
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        return {name: np.frombuffer(self.joined, np.uint8), f"{name}_bounds": np.frombuffer(self._bounds, np.int64)}
+
+    def extend(self, keys: Sequence[bytes]) -> None:
+        self._bounds.extend(islice(accumulate(map(len, keys), initial=len(self.joined)), 1, None))
+        self.joined += b"".join(keys)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self.__getitem__, range(len(self)))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -86,16 +86,18 @@ class Entry:
         return list(self._listing())
 
     def children(self) -> Iterator["Entry"]:
-        for name, kind in self._listing().items():
-            key = posixpath.join(self.key, name)
-            yield Entry(self.storage, key, kind) if kind else Entry.find(self.storage, key)
+        return (self._child(name, kind) for name, kind in self._listing().items())
 
     def files(self) -> list["Entry"]:
-        """The visible files at any depth: a folder's own by name, then those of each folder inside it.
+        """The visible files at any depth: a folder's own by name, then those of each folder inside it."""
+        found = ((folder.key, name) for folder, names in self.walk() for name in names)
+        return [Entry(self.storage, posixpath.join(*parts), FILE) for parts in found]
+
+    def walk(self) -> Iterator[tuple["Entry", list[str]]]:
+        """This folder and each below it, with the sorted names of its visible files.
 
         Links are followed. A folder that several lead to is read once, with a warning unless the link is a loop.
         """
-        files: list[Entry] = []
         seen: dict[Hashable, Entry] = {}
         waiting, enclosing = [self], self._ask(self.storage.enclosing)
         while waiting:
@@ -106,16 +108,17 @@ class Entry:
                     "Remove the link."
                 )
             if (first := seen.setdefault(place, folder)) is folder:
-                children = list(folder.children())
-                files += [child for child in children if not child.is_folder]
-                waiting += [child for child in reversed(children) if child.is_folder]
+                listing = folder._listing()
+                others = {name: folder._child(name, kind) for name, kind in listing.items() if kind != FILE}
+                inside = {name: child for name, child in others.items() if child.is_folder}
+                yield folder, [name for name in listing if name not in inside]
+                waiting += reversed(inside.values())
             elif not folder.key.startswith(posixpath.join(first.key, "")):
                 warnings.warn(
                     f"{folder} and {first} are one folder through a link, so its files count once, under "
                     f"{first.name!r}. Remove the link, or copy the folder to count them twice.",
                     stacklevel=1,
                 )
-        return files
 
     # Files
 
@@ -145,7 +148,11 @@ class Entry:
             found = "it is a file" if self.exists else os.strerror(errno.ENOENT)
             raise DataError(f"Cannot list {self}: {found}. Check the path.")
         named = ((os.fsdecode(name), kind) for name, kind in self._ask(self.storage.listing).items())
-        return {name: kind for name, kind in sorted(named) if _is_visible(name)}
+        return {name: kind for name, kind in sorted(named) if is_visible(name)}
+
+    def _child(self, name: str, kind: Kind | None) -> "Entry":
+        key = posixpath.join(self.key, name)
+        return Entry(self.storage, key, kind) if kind else Entry.find(self.storage, key)
 
     def _check_readable(self) -> None:
         if not self.is_file:
@@ -201,7 +208,7 @@ class _Resuming(io.RawIOBase):
             file.close()
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     """False for what operating systems and archivers leave among people's files."""
     return name[:1] not in ("", ".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
 

@@ -4,14 +4,16 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import lmdb
 import psutil
 
-from feedline.errors import DataError, DecodeError, StorageError
+from feedline.errors import DataError, DecodeError, StorageError, listed
 from feedline.storage.base import Buffer, Storage
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage, retried
@@ -23,7 +25,8 @@ from feedline.util.arguments import as_path
 # all readers share one handle, which a child can go on using because locking is off.
 _open_files: "weakref.WeakValueDictionary[tuple[int, int], LMDBFile]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
-_HEADER_BYTES = 2**16
+_HEADER_BYTES, _MOST_OPEN_DATABASES = 2**16, 128
+_RECORD_OF_A_DATABASE, _MAGIC = 48, b"\xde\xc0\xef\xbe"
 
 
 def open_lmdb(path: str | os.PathLike) -> "LMDBFile":
@@ -43,17 +46,19 @@ def _shared_handle(file: Path) -> "LMDBFile":
     return database
 
 
-def reopen_lmdb(path: Path) -> "LMDBFile":
+def reopen_lmdb(path: Path, name: str | None = None) -> "LMDBFile":
     """For a database that opened during `setup`, so that whatever is wrong now has happened since."""
     if isinstance(database := result_or_damage(open_lmdb, path), DataError):
         raise StorageError(f"{path} has vanished or changed since setup. {database}")
-    return database
+    return database if name is None else database.named(name)
 
 
 class LMDBFile(Storage):
     """An open database. Get one from `open_lmdb`."""
 
     mapped = True
+    _database: Any = None
+    _name: str | None = None
 
     def __init__(self, file: Path) -> None:
         super().__init__(file)
@@ -61,12 +66,14 @@ class LMDBFile(Storage):
         weakref.finalize(self, os.close, self._descriptor)
         self._size = os.fstat(self._descriptor).st_size
         # Read here, as the library's errors do not tell a failed read from a damaged header.
-        if not os.read(self._descriptor, _HEADER_BYTES):
+        if not (header := os.read(self._descriptor, _HEADER_BYTES)):
             raise DataError(f"{file} is empty (0 bytes). Copy or write the database again.")
+        if header[12:16] == _MAGIC:  # after a page number of four bytes
+            raise DataError(f"{file} was written on a 32-bit system. Move it with mdb_dump there and mdb_load here.")
         # Read-ahead fills a cold cache faster, but only evicts useful pages if they cannot all stay.
         options = {"readonly": True, "lock": False, "readahead": self._size < psutil.virtual_memory().total // 2}
         try:
-            self._environment = lmdb.open(os.fsencode(file), subdir=False, **options)
+            self._environment = lmdb.open(os.fsencode(file), subdir=False, max_dbs=_MOST_OPEN_DATABASES, **options)
         except lmdb.Error as error:
             raise _unopenable(file, error) from error
         self._commit = self._environment.info()["last_txnid"]
@@ -89,11 +96,38 @@ class LMDBFile(Storage):
 
     def keys(self) -> Iterator[bytes]:
         """All keys in bytewise order. The library looks at the first page of each large value, and no more."""
+        with self._walking_the_index(), self._environment.begin(self._database) as transaction:
+            yield from transaction.cursor().iternext(values=False)
+
+    @contextmanager
+    def _walking_the_index(self) -> Iterator[None]:
         try:
-            with self._environment.begin() as transaction:
-                yield from transaction.cursor().iternext(values=False)
+            yield
         except lmdb.Error as error:
             raise DataError(f"{self.path} has a damaged index ({error}). Copy or write it again.") from error
+
+    def named_databases(self) -> list[str]:
+        """Those among the first keys. Each is a record of the main database."""
+        with self._walking_the_index(), self._environment.begin(buffers=True) as transaction:
+            first = islice(transaction.cursor(), _MOST_OPEN_DATABASES // 2)
+            keys = [bytes(key) for key, value in first if len(value) == _RECORD_OF_A_DATABASE]
+        return [os.fsdecode(key) for key in keys if self._open_named(key) is not None]
+
+    def named(self, name: str) -> "LMDBFile":
+        if (database := self._open_named(os.fsencode(name))) is None:
+            raise DataError(
+                f"{self.path} has no database {name!r}. It has {listed(map(repr, self.named_databases()))}."
+            )
+        with self._environment.begin() as transaction:
+            if database.flags(transaction)["dupsort"]:
+                raise DataError(f"The database {name!r} of {self.path} has several values a key, which is not read.")
+        view = object.__new__(LMDBFile)
+        vars(view).update(vars(self), _database=database, _name=name, _whole=self)  # which keeps the file open
+        return view
+
+    def _open_named(self, key: bytes) -> Any:
+        with self._walking_the_index(), suppress(lmdb.NotFoundError, lmdb.IncompatibleError, lmdb.BadValsizeError):
+            return self._environment.open_db(key, create=False)
 
     def key_names(self) -> list[str]:
         return list(map(os.fsdecode, self.keys()))
@@ -107,7 +141,7 @@ class LMDBFile(Storage):
             DecodeError: The pages that hold the value are damaged.
         """
         try:
-            with self._environment.begin(buffers=True) as transaction:
+            with self._environment.begin(self._database, buffers=True) as transaction:
                 return transaction.get(key)
         except lmdb.Error as error:
             raise DecodeError(f"an unreadable page ({error})") from error
@@ -115,7 +149,7 @@ class LMDBFile(Storage):
     def get_many(self, keys: Sequence[bytes]) -> list[Buffer | None]:
         """Gives up the interpreter once, rather than thrice a key."""
         try:
-            with self._environment.begin(buffers=True) as transaction:
+            with self._environment.begin(self._database, buffers=True) as transaction:
                 found = {bytes(key): value for key, value in transaction.cursor().getmulti(keys)}
                 return list(map(found.get, keys))
         except lmdb.Error as error:
@@ -143,7 +177,7 @@ class LMDBFile(Storage):
             raise DataError(f"{file} {fault}. Copy or download it again.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen_lmdb, (self.path,)
+        return reopen_lmdb, (self.path, self._name)
 
 
 def _data_file(path: Path) -> Path:
@@ -162,7 +196,7 @@ def _data_file(path: Path) -> Path:
 
 
 def is_leveldb(folder: Entry) -> bool:
-    return "CURRENT" in (names := folder.names()) and any(name.startswith("MANIFEST-") for name in names)
+    return (folder / "CURRENT").is_file and any(name.startswith("MANIFEST-") for name in folder.names())
 
 
 def lmdbs_inside(folder: Entry) -> list[str]:

@@ -4,7 +4,6 @@ A pack is a folder with a manifest and, for each column, a file of rows and a fi
 disposable: whatever is wrong with it, it is built again.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import platformdirs
 from filelock import FileLock
 from tqdm.auto import tqdm
 
@@ -24,7 +22,7 @@ from feedline.errors import ConfigError, DataError, StorageError
 from feedline.storage.columns import Column, ColumnStorage
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
-from feedline.util.arguments import as_path
+from feedline.storage.indexes import cache_root, digest_of
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import map_on_threads
 
@@ -44,7 +42,7 @@ class Pack(ColumnStorage):
         self._arguments = folder, stamp
         checksum, body = (folder / _MANIFEST).read_text().split("\n", 1)
         manifest = json.loads(body)
-        if (checksum, manifest["stamp"], manifest["files"]) != (_digest(body), stamp, _own_files(folder)):
+        if (checksum, manifest["stamp"], manifest["files"]) != (digest_of(body), stamp, _own_files(folder)):
             raise ValueError(f"the pack in {folder} is stale or damaged")
         self.size = manifest["size"]
         self.damaged = {int(sample): reason for sample, reason in manifest["damaged"].items()}
@@ -75,10 +73,10 @@ def open_pack(
         options: All else that shapes the pack, as JSON values.
         parse: Yields `size` samples. If it raises, as it must for a `StorageError`, nothing is kept.
     """
-    root = as_path(cache_dir or platformdirs.user_cache_dir("feedline"))
+    root = cache_root(cache_dir)
     # Changed files keep their folder, so that a rebuild replaces the old pack.
-    folder = root / f"{kind}-{_digest([_VERSION, options, list(map(str, files))])}"
-    stamp = _digest([file.stamp() for file in files])
+    folder = root / f"{kind}-{digest_of([_VERSION, options, list(map(str, files))])}"
+    stamp = digest_of([file.stamp() for file in files])
     if pack := _load(folder, stamp):
         return pack
     draft = folder.with_name(folder.name + ".draft")
@@ -153,7 +151,7 @@ def _write(folder: Path, samples: Iterable[Parsed], stamp: str) -> None:
         steps[list(by_sample)] = list(by_sample.values())
         (folder / f"{name}.offsets").write_bytes(steps.cumsum().tobytes())
     body = json.dumps({"stamp": stamp, "size": size, "columns": types, "damaged": damaged, "files": _own_files(folder)})
-    (folder / _MANIFEST).write_text(f"{_digest(body)}\n{body}")
+    (folder / _MANIFEST).write_text(f"{digest_of(body)}\n{body}")
 
 
 def _own_files(folder: Path) -> dict[str, list[Any]]:
@@ -174,7 +172,3 @@ def _checksum(file: Path) -> int:
 def _status(file: Path) -> list[int]:
     status = file.stat()
     return [status.st_size, status.st_mtime_ns]
-
-
-def _digest(value: Any) -> str:
-    return hashlib.blake2b(json.dumps(value).encode(), digest_size=10).hexdigest()

@@ -19,12 +19,17 @@ def own_shared_names(kind: type) -> set[str]:
     """Those that a user's subclass declares as arguments."""
     constructors = [vars(each)["__init__"] for each in kind.__mro__[:-1] if "__init__" in vars(each)]
     theirs = [each for each in constructors if not getattr(each, "__module__", "").startswith("feedline.")]
-    return {name for constructor in theirs for name in inspect.signature(constructor).parameters} & set(SHARED_NAMES)
+    return {name for constructor in theirs for name in inspect.signature(constructor).parameters} & set(_defaults(kind))
 
 
 def unset_shared_names(kind: type, arguments: Mapping[str, Any]) -> list[str]:
-    """Those that are None only by our default. Saved, they would pass for values of the user's own argument."""
-    return [name for name in set(SHARED_NAMES) - own_shared_names(kind) if arguments.get(name, ...) is None]
+    """Those that have only our default. Saved, they would pass for values of the user's own argument."""
+    unset = [name for name, default in _defaults(kind).items() if repr(arguments.get(name, ...)) == repr(default)]
+    return list(set(unset) - own_shared_names(kind))
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    return dict.fromkeys(SHARED_NAMES) | getattr(kind, "_later_defaults", {})
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -121,3 +121,9 @@ def test_cifar10_through_torchvision(tmp_path, monkeypatch, capsys):
     assert convert(tmp_path, tmp_path / "out", "--dataset", "cifar10") == 0
     batch = CIFAR10DataModule(root=tmp_path / "out", dtype="uint8").batch("test", range(4))
     assert np.array_equal(batch["image"], images) and batch["label"].tolist() == [3, 1, 4, 1]
+
+
+def test_damaged_files_can_be_left_out(source, tmp_path, capsys):
+    (source / NAMES[1]).write_bytes(b"\x89PNG")
+    assert convert(source, tmp_path / "db", "--skip-damaged") == 0 and "b c.PNG" in capsys.readouterr().out
+    assert list(read_entries(tmp_path / "db").values()) == [datum(IMAGES[n], n // 3) for n in (0, 2, 3, 4)]

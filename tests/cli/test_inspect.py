@@ -6,6 +6,8 @@ import wandb
 import yaml
 
 from feedline.cli import main
+from feedline.datamodules import ImageDataModule
+from support import pictures
 from support.lmdbs import datum, image_file, pillow_pixels, random_images, write_datums, write_entries
 from support.wandb_runs import history
 
@@ -29,7 +31,7 @@ def test_the_report_is_right_and_its_config_trains(tmp_path, capsys):
     assert (pillow_pixels(re.search(r"preview: (.+)", printed)[1])[2, 4:80, 4:90] == 200).all()
 
     data = yaml.safe_load(printed)["data"]["init_args"]
-    assert data["train"] == str(tmp_path / "no: #1\nyes") and data["resize"] == [10, 12]
+    assert data["train"] == str(tmp_path / "no: #1\nyes") and (data["resize"], data["keep_aspect"]) == (10, True)
     assert data["mean"] == pytest.approx(images.mean((0, 2, 3)), abs=0.2) and data["std"][2] == 1
     Path("mine.yaml").write_text(printed)
     assert (
@@ -83,3 +85,12 @@ def test_it_counts_each_splits_classes_and_warns_of_copies(tmp_path, capsys):
     assert "WARNING: 2 value(s) of 'label' are in both 'train' and 'val': 0, 1." in capsys.readouterr().out
     assert main(["inspect", str(train)]) == 0
     assert "#   val: 2 samples of" in (printed := capsys.readouterr().out) and "WARNING" not in printed
+
+
+@pytest.mark.parametrize("kind", pictures.KINDS)
+def test_each_container_of_images_is_recognised(kind, tmp_path, capsys):
+    printed = inspect(capsys, pictures.write_kind(kind, tmp_path / "set"))
+    config = yaml.safe_load(printed)
+    assert "records: 15" in printed and config["model"]["init_args"]["classes"] == 3
+    data = ImageDataModule(**config["data"]["init_args"])
+    assert sorted([*data.field("train", "label"), *data.field("val", "label")]) == [n // 5 for n in range(15)]

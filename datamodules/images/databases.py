@@ -1,0 +1,162 @@
+"""Images in an LMDB, in a layout that Feedline knows or one that the user reads."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import filterfalse, islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from feedline.codecs.guard import parsing
+from feedline.datamodules.images.collection import Collection, Image
+from feedline.datamodules.images.layouts import READABLE, Layout, Stored, find_layout
+from feedline.errors import ConfigError, DataError, DecodeError, listed
+from feedline.storage import open_container
+from feedline.storage.archives import Archive
+from feedline.storage.base import FILE, KeyList, Storage
+from feedline.storage.entries import Entry
+from feedline.storage.lmdb_file import LMDBFile, open_lmdb
+from feedline.util.arguments import as_path
+from feedline.util.indices import evenly_spaced
+
+ReadRecord = Callable[[bytes, bytes], Any]
+
+_PROBED = 64
+_NUMBERS = re.compile(rb"[0-9a-fA-F]*\d[0-9a-fA-F]*")
+_COMPANION = re.compile(rb"mask|label|seg|depth|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
+_BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NVIDIA DIGITS
+
+
+class DatabaseImages(Collection):
+    advice = "Restore the database, or set on_error='skip' to leave damaged records out."
+
+    def __init__(
+        self, path: str | os.PathLike, database: str | None = None, read_record: ReadRecord | None = None
+    ) -> None:
+        self.storage = _open(path, database)
+        self.origin, self.flaws, self._is_users = str(self.storage.path), {}, read_record is not None
+        self._layout, self.keys = _users_layout(self.storage, read_record) if read_record else find_layout(self.storage)
+        self.layout, self.has_labels = self._layout.name, self._layout.has_labels
+
+    def image(self, index: int) -> Image:
+        return self.read(index)[0]
+
+    def read(self, index: int) -> Stored:
+        return self._layout.read(self.storage, self.keys[index])
+
+    def files(self) -> Iterable[Entry]:
+        return [Entry(self.storage, "", FILE)]
+
+    def stored_start(self, index: int) -> bytes:
+        return bytes((self.storage.read(self.keys[index]) or b"")[:4096])
+
+    def describe(self, index: int) -> str:
+        return f"{self.origin}: record {index} (key {self.keys[index].decode(errors='backslashreplace')!r})"
+
+    def keys_suggest_bgr(self) -> bool:
+        return _BGR_WRITER_KEY.fullmatch(self.keys[0]) is not None
+
+    def advice_for(self, index: int) -> str:
+        if self._is_users:
+            return "Check read_record, or set on_error='skip' to leave such records out."
+        others = {
+            _shape(self.keys[other]) for other in evenly_spaced(len(self.keys), _PROBED).tolist() if other != index
+        }
+        if len(others) == 1 and _shape(self.keys[index]) not in others:
+            return "By its key it is a note and no sample. Set on_error='skip', or give read_record."
+        return self.advice
+
+    def check_layout(self, sound: list[int], failed: dict[int, DecodeError]) -> None:
+        """Damage does not follow the keys. Where all records under one kind of key fail, they are something else."""
+        shapes = {_shape(self.keys[index]) for index in sound}
+        foreign = [index for index in failed if _shape(self.keys[index]) not in shapes]
+        by_kind = len(shapes) <= 2 and len(foreign) >= max(2, len(sound) // 4) and len(foreign) == len(failed)
+        if not self._is_users and (
+            (len(failed) > 1 and not sound) or (by_kind and len({_shape(self.keys[n]) for n in foreign}) <= 3)
+        ):
+            raise DataError(
+                f"{self.origin} seems to be in another layout than {self.layout}: under keys such as "
+                f"{self.keys[foreign[0]]!r} it holds {failed[foreign[0]]}. {READABLE}"
+            )
+        if not self.has_labels and 0 < sum(bool(_COMPANION.search(each)) for each in shapes) < len(shapes) <= 4:
+            warnings.warn(
+                f"The keys of {self.origin} ({listed(each.decode('latin1') for each in sorted(shapes))}) suggest "
+                "images with companions, but each is read as a sample. To leave some out, give read_record.",
+                stacklevel=1,
+            )
+
+
+def _open(path: str | os.PathLike, database: str | None) -> Storage:
+    storage = open_container(as_path(path)) or open_lmdb(path)  # the second says why it is no LMDB
+    if isinstance(storage, Archive):
+        raise DataError(f"{storage.path} is an archive, and no LMDB. Use ImageDataModule.")
+    if not isinstance(storage, LMDBFile):
+        return storage
+    if database is not None:
+        return storage.named(database)
+    if (names := storage.named_databases()) and len(names) == len(list(islice(storage.keys(), _PROBED))):
+        raise DataError(
+            f"{storage.path} holds the named databases {listed(map(repr, names))}. Choose one with database=NAME."
+        )
+    return storage
+
+
+def _shape(key: bytes) -> bytes:
+    return _NUMBERS.sub(b"#", key)
+
+
+def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, KeyList]:
+    """Keys of one shape are all asked about only if a few of them get different answers."""
+
+    def is_sample(key: bytes) -> bool:
+        try:
+            return _ask(read_record, storage, key) is not None
+        except DecodeError:  # it is reported at its turn
+            return True
+
+    by_shape: dict[bytes, list[bytes]] = {}
+    for key in (keys := KeyList(storage.keys())):
+        by_shape.setdefault(_shape(key), []).append(key)
+    left_out: set[bytes] = set()
+    for alike in by_shape.values():
+        answers = {is_sample(alike[place]) for place in evenly_spaced(len(alike), _PROBED)}
+        left_out.update(() if answers == {True} else alike if answers == {False} else filterfalse(is_sample, alike))
+    layout = Layout("records that read_record reads", Storage.keys, partial(_read_users_record, read_record))  # type: ignore[arg-type]
+    return layout, KeyList(key for key in keys if key not in left_out)
+
+
+def _ask(read_record: ReadRecord, storage: Storage, key: bytes) -> Any:
+    value = bytes(storage.read(key) or b"")
+    with parsing("a value for which read_record raised an error"):
+        return read_record(key, value)
+
+
+def _read_users_record(read_record: ReadRecord, storage: Storage, key: bytes) -> Stored:
+    record = _ask(read_record, storage, key)
+    if record is None:
+        raise DecodeError("a value for which read_record returned None, unlike others under such keys")
+    if not isinstance(record, Mapping) or "image" not in record or not set(record) <= {"image", "label"}:
+        raise ConfigError(
+            "read_record must return {'image': bytes or pixels, 'label': a whole number or a text}, or None."
+        )
+    image, label = record["image"], record.get("label")
+    if not isinstance(label, Integral | str | None):
+        raise ConfigError(f"read_record must give a whole number or a text as the label, but gave {label!r}.")
+    label = int(label) if isinstance(label, Integral) else label
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image), label
+    pixels = np.atleast_3d(np.asarray(image))
+    if (
+        pixels.ndim != 3
+        or pixels.shape[2] not in (1, 3, 4)
+        or pixels.dtype not in (np.uint8, np.float32)
+        or not pixels.size
+    ):
+        raise ConfigError(
+            f"read_record must give uint8 or float32 [H, W, C] or [H, W], but gave {pixels.dtype} {pixels.shape}."
+        )
+    return pixels.transpose(2, 0, 1), label

@@ -1,0 +1,128 @@
+"""From a source as the user names it to the kind of collection that it is."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from feedline import storage
+from feedline.codecs.images import IMAGE_SUFFIXES
+from feedline.datamodules.images.collection import Collection, Joined, Request
+from feedline.datamodules.images.folders import TABLE_NAMES, open_folder
+from feedline.datamodules.images.imagenet import VALIDATION_TAR, label_validation_set
+from feedline.datamodules.images.shards import Shards, is_a_folder
+from feedline.datamodules.images.tables import TableImages
+from feedline.errors import ConfigError, DataError
+from feedline.layouts import text_tables
+from feedline.layouts.shard_sets import files_of_split, hub_snapshot
+from feedline.layouts.split_names import are_splits
+from feedline.storage import open_source, tables, tar_archive
+from feedline.storage.folder import Folder, local_entry
+from feedline.storage.listing import Listing, list_files
+from feedline.storage.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
+from feedline.storage.patterns import expand
+
+_MOST_ILLUSTRATIONS = 10
+"""So many pictures beside shards or tables, as in a dataset card, are not the data."""
+
+
+def find_images(source: Any, request: Request, open_database: Callable[[Path], Collection]) -> Collection:
+    paths = expand(source)
+    if len(paths) > 1 and all(path.suffix.lower() in IMAGE_SUFFIXES for path in paths):
+        return _matched_files(paths, request)
+    if all(_ends_in(path, (*tar_archive.SUFFIXES, *tables.SUFFIXES)) for path in paths):
+        return _open_files(paths, request, paths[0].parent)
+    parts = [_open_one(path, request, open_database) for path in paths]
+    return parts[0] if len(parts) == 1 else Joined(parts)
+
+
+def _open_one(path: Path, request: Request, open_database: Callable[[Path], Collection]) -> Collection:
+    entry = local_entry(path)
+    if _ends_in(path, (*tar_archive.SUFFIXES, *tables.SUFFIXES)):
+        return _open_files([path], request, path.parent)
+    if entry.is_file and entry.suffix in text_tables.SUFFIXES:
+        request.wanted.refuse_name(path)
+        return open_folder(list_files(local_entry(path.parent), request.cache_dir), request, table=entry)
+    if entry.suffix in IMAGE_SUFFIXES and entry.is_file:
+        return _matched_files([path], request)
+    holds_files = any(kind.recognises(path) for kind in storage.CONTAINERS if kind is not LMDBFile)
+    if LMDBFile.recognises(path) or (is_leveldb(entry) if entry.is_folder else entry.is_file and not holds_files):
+        request.wanted.refuse_name(path)
+        _refuse_masks(request, path)
+        return open_database(path)
+    if not (root := open_source(path, request.cache_dir)).exists:
+        raise DataError(f"There is no file or folder at {path}. Check the path.")
+    return _open_listed(hub_snapshot(list_files(root, request.cache_dir)), request)
+
+
+def _open_listed(listing: Listing, request: Request) -> Collection:
+    in_archive, pictures = not isinstance(listing.root.storage, Folder), listing.count(IMAGE_SUFFIXES)
+    shards = [] if in_archive else sorted(listing.paths(tar_archive.SUFFIXES))
+    stored = (
+        []
+        if in_archive
+        else [each for each in sorted(listing.paths(tables.SUFFIXES)) if Path(each).name.lower() not in TABLE_NAMES]
+    )
+    if (bulk := shards or stored) and pictures <= _MOST_ILLUSTRATIONS:  # img2dataset's tables only repeat its shards
+        paths = [listing.file(each).path for each in files_of_split(listing, bulk, request.wanted)]
+        return _open_files(paths, replace(request, wanted=request.wanted._replace(name=None)), listing.root.path)
+    if not pictures:
+        inside = [] if in_archive else lmdbs_inside(listing.root)
+        advice = f"Give one of the LMDBs inside it: {', '.join(inside)}." if inside else "Give a folder that does."
+        raise DataError(f"{listing} holds no images ({' '.join(IMAGE_SUFFIXES)}), tar shards or tables. {advice}")
+    if bulk:
+        warnings.warn(f"{listing} is read as image files, so {bulk[0]} and any like it are passed over.", stacklevel=1)
+
+    while len(children := listing.children()) == 1 and not listing.names("", (*IMAGE_SUFFIXES, *TABLE_NAMES)):
+        inner = listing.inside(children[0])  # the folder that was packed, or that holds the splits
+        if are_splits(children) or not (in_archive or are_splits(inner.children())):
+            break
+        listing, in_archive = inner, False
+    if are_splits(children := listing.children()) or request.wanted.name in children:
+        chosen = request.wanted.choose({name: name for name in children}, listing)
+        return open_folder(listing.inside(chosen), request, chosen)
+    request.wanted.refuse_name(listing)
+    return open_folder(listing, request)
+
+
+def _open_files(paths: list[Path], request: Request, root: Path) -> Collection:
+    are_tables = {_ends_in(path, tables.SUFFIXES) for path in paths}
+    if len(are_tables) > 1:
+        raise ConfigError(f"The source mixes tar shards and tables, beside {paths[0]}. Name only one kind.")
+    if len(paths) == 1 and False in are_tables and not request.columns and is_a_folder(paths[0], request):
+        images = _open_listed(list_files(open_source(paths[0], request.cache_dir), request.cache_dir), request)
+        if paths[0].name == VALIDATION_TAR and images.labels is None and request.labelled is not False:
+            label_validation_set(images, paths[0].parent, request)
+        return images
+    request.wanted.refuse_name(paths[0])
+    _refuse_masks(request, paths[0])
+    if False in are_tables:
+        return Shards(paths, request)
+    if missing := next((path for path in paths if not local_entry(path).is_file), None):
+        raise DataError(f"There is no file at {missing}. Check the pattern, or fetch it again.")
+    return TableImages(paths, request, root)
+
+
+def _matched_files(paths: list[Path], request: Request) -> Collection:
+    """Their folders below the one that they share are their classes."""
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    folders: dict[str, list[bytes]] = {"": []}
+    for path in paths:
+        if not local_entry(path).is_file:
+            raise DataError(f"There is no file at {path}. Check the pattern.")
+        *above, name = path.relative_to(root).parts
+        for depth in range(len(above) + 1):
+            own = folders.setdefault("/".join(above[:depth]), [])
+        own.append(os.fsencode(name))
+    return open_folder(Listing(local_entry(root), {each: b"\0".join(own) for each, own in folders.items()}), request)
+
+
+def _refuse_masks(request: Request, path: Path) -> None:
+    if request.masks is not None:
+        raise ConfigError(f"masks pairs files with a folder's images, but {path} is none. Use columns['mask'].")
+
+
+def _ends_in(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().endswith(suffixes) and not local_entry(path).is_folder

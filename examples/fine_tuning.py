@@ -1,0 +1,98 @@
+"""A timm model on photographs: fine-tuned from its pretrained weights, or trained from the start.
+
+python -m feedline.examples.fine_tuning FOLDER   # FOLDER/cat/1.jpg, FOLDER/dog/2.jpg, ...
+"""
+
+import sys
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from feedline.callbacks import GracefulStop, SummarizeEvery, ValidateEvery, VisualizeEvery
+from feedline.datamodules import ImageDataModule
+
+
+class TimmClassifier(LightningModule):
+    """Needs `pip install timm`.
+
+    Args:
+        name: Any of timm's models.
+        classes: The size of the new head.
+        pretrained: Start from the weights on the Hugging Face Hub.
+        learning_rate: Of AdamW, at the schedule's peak.
+        weight_decay: On weights, and not on biases or norms.
+    """
+
+    def __init__(
+        self,
+        name: str = "resnet18.a1_in1k",
+        classes: int = 1000,
+        pretrained: bool = True,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.05,
+    ) -> None:
+        import timm
+
+        super().__init__()
+        self.save_hyperparameters()
+        self.network = timm.create_model(name, pretrained=pretrained, num_classes=classes)
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        loss = cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        accuracy = (self(batch["image"]).argmax(1) == batch["label"]).float().mean()
+        count: Any = float(len(batch["index"]))
+        self.log("val/accuracy", accuracy, batch_size=count, sync_dist=True, prog_bar=True)
+
+    def configure_optimizers(self) -> Any:
+        weights, others = ([each for each in self.parameters() if (each.ndim > 1) == wide] for wide in (True, False))
+        groups: Any = [{"params": weights}, {"params": others, "weight_decay": 0}]
+        optimizer = torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
+        steps = max(int(self.trainer.estimated_stepping_batches), 20)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.learning_rate, steps, pct_start=0.1)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def recipe_of(network: Any) -> dict[str, Any]:
+    """The arguments of `ImageDataModule` that prepare images as a timm model's were in training."""
+    config = network.pretrained_cfg
+    side = config["input_size"][-1]
+    return {
+        "resize": int(side / config["crop_pct"]),
+        "keep_aspect": True,
+        "crop": side,
+        "interpolation": config["interpolation"],
+        "channels": 3,
+        **{name: [255 * each for each in config[name]] for name in ("mean", "std")},
+    }
+
+
+def fine_tune(folder: str, steps: int = 200) -> float:
+    """Returns the accuracy on a held-out fifth."""
+    model = TimmClassifier(classes=len(ImageDataModule(train=folder, resize=1).classes or ()))
+    data = ImageDataModule(
+        train=folder,
+        val_fraction=0.2,
+        stratify="label",
+        random_resized_crop=True,
+        crop_area=(0.4, 1),
+        mirror=True,
+        **recipe_of(model.network),
+    )
+    callbacks = [GracefulStop(), ValidateEvery(steps // 4), VisualizeEvery(steps // 2), SummarizeEvery(steps // 4)]
+    (trainer := Trainer(max_steps=steps, devices=1, default_root_dir="runs", callbacks=callbacks)).fit(model, data)
+    return float(trainer.callback_metrics["val/accuracy"])
+
+
+if __name__ == "__main__":
+    print(f"Held-out accuracy: {fine_tune(sys.argv[1]):.1%}")

@@ -1,0 +1,129 @@
+"""Which shards or tables of a folder make each split, as timm and Hugging Face lay them out."""
+
+import os
+import posixpath
+import re
+from collections import Counter
+from fnmatch import fnmatchcase
+from typing import Any
+
+import yaml
+from braceexpand import braceexpand
+
+from feedline.codecs.guard import Encoded, parsing
+from feedline.codecs.text import decode_json, decode_text
+from feedline.errors import DataError, listed
+from feedline.layouts.split_names import Wanted, by_split_word
+from feedline.storage.listing import Listing
+
+_NUMBERED = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
+_HUB_SPLIT = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}")
+_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+
+Splits = dict[str, list[str]]
+
+
+def hub_snapshot(listing: Listing) -> Listing:
+    """The files of a Hugging Face Hub cache's main revision, or else the listing itself."""
+    if "snapshots" not in listing.folders or b"main" not in (
+        listing.names("refs") if "refs" in listing.folders else ()
+    ):
+        return listing
+    snapshot = f"snapshots/{listing.file('refs/main').decode(decode_text).strip()}"
+    if snapshot not in listing.folders:
+        raise DataError(f"{listing} lacks {snapshot}, which its refs/main names. Download it again.")
+    return listing.inside(snapshot)
+
+
+def files_of_split(listing: Listing, paths: list[str], wanted: Wanted) -> list[str]:
+    """Of the shards or tables at `paths`, in their order."""
+    paths = [path for path in paths if not posixpath.basename(path).startswith("cache-")]  # derived by `map`
+    held = _declared(listing, paths) or _by_names(paths)
+    if held:
+        chosen = wanted.choose(held, listing)
+    else:
+        wanted.refuse_name(listing)
+        chosen = paths
+    if not chosen or (missing := set(chosen) - set(paths)):
+        raise DataError(
+            f"{listing} lacks {listed(sorted(missing)) if chosen else 'the files of that split'}. Fetch them again."
+        )
+    _check_numbered(listing, chosen)
+    return chosen
+
+
+def _declared(listing: Listing, paths: list[str]) -> Splits:
+    """By `save_to_disk`, by timm's `_info.json`, or by a dataset card."""
+    own = set(map(os.fsdecode, listing.names()))
+    match "dataset_dict.json" in own and _json(listing, "dataset_dict.json"):
+        case {"splits": list(names)}:
+            return {str(name): _saved_files(listing, str(name)) for name in names}
+    for name in own & {"_info.json", "info.json"}:
+        match _json(listing, name):
+            case {"splits": dict(splits)} if all(isinstance(each, dict) for each in splits.values()):
+                return {split: _shard_names(each.get("filenames", [])) for split, each in splits.items()}
+    return _from_card(listing, paths) if "README.md" in own else {}
+
+
+def _saved_files(listing: Listing, folder: str) -> list[str]:
+    if folder in listing.folders and b"state.json" in listing.names(folder):
+        match _json(listing, f"{folder}/state.json"):
+            case {"_data_files": list(files)} if all(isinstance(each, dict) for each in files):
+                return [f"{folder}/{each.get('filename')}" for each in files]
+    return []
+
+
+def _shard_names(given: Any) -> list[str]:
+    return [str(name) for name in given] if isinstance(given, list) else list(braceexpand(str(given)))
+
+
+def _from_card(listing: Listing, paths: list[str]) -> Splits:
+    match listing.file("README.md").decode(_decode_front_matter):
+        case {"configs": list(configs)} if configs and all(isinstance(each, dict) for each in configs):
+            usual = [each for each in configs if each.get("default") or each.get("config_name") == "default"] or configs
+        case _:
+            return {}
+    if len(usual) > 1:
+        names = listed(repr(each.get("config_name")) for each in usual)
+        raise DataError(f"{listing} holds the configurations {names}. Give the folder of one.")
+
+    def matching(patterns: Any) -> list[str]:
+        patterns = patterns if isinstance(patterns, list) else [patterns]
+        return [path for each in patterns for path in paths if fnmatchcase(path, str(each).replace("**/", "*"))]
+
+    files = usual[0].get("data_files")
+    if isinstance(files, list) and all(isinstance(each, dict) for each in files):
+        return {str(each.get("split")): matching(each.get("path")) for each in files}
+    return {"train": matching(files)} if files else {}
+
+
+def _by_names(paths: list[str]) -> Splits:
+    held: Splits = {}
+    for path in paths:
+        if found := _HUB_SPLIT.match(path):
+            held.setdefault(found[1], []).append(path)
+    return held or by_split_word(paths)
+
+
+def _check_numbered(listing: Listing, chosen: list[str]) -> None:
+    """A download may be partial, and a folder may hold several configurations or versions."""
+    series = Counter((found[1], int(found[3])) for path in chosen if (found := _NUMBERED.match(path)))
+    for (stem, total), count in series.items():
+        if count != total:
+            raise DataError(
+                f"{listing} has {count:,} of the {total:,} files {stem}-*. Fetch the others, or give a glob."
+            )
+    names = Counter(posixpath.basename(path) for path in chosen if _NUMBERED.match(path) or path.endswith(".arrow"))
+    if twins := [path for path in chosen if names[posixpath.basename(path)] > 1]:
+        folders = listed(sorted({posixpath.dirname(path) for path in twins}))
+        raise DataError(f"{listing} holds that split several times, in {folders}. Give one of those folders.")
+
+
+def _json(listing: Listing, path: str) -> Any:
+    return listing.file(path).decode(decode_json)
+
+
+def _decode_front_matter(content: Encoded) -> Any:
+    found = _FRONT_MATTER.match(decode_text(content, "replace"))
+    with parsing("its front matter is damaged YAML"):
+        return found and yaml.safe_load(found[1])

@@ -1,0 +1,94 @@
+"""Indexes: what is costly to learn about a source, kept in the cache folder. Like packs, they are disposable."""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from filelock import FileLock
+
+from feedline.util.arguments import as_path
+
+CacheDir = str | os.PathLike | None
+Index = dict[str, np.ndarray]
+
+_VERSION = 1
+LEAST_KEPT = 2000
+"""Fewer files or members than this are quicker to list again."""
+
+
+def cache_root(cache_dir: CacheDir) -> Path:
+    return as_path(cache_dir or platformdirs.user_cache_dir("feedline"))
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=10).hexdigest()
+
+
+def as_bytes(value: Any) -> np.ndarray:
+    """A JSON value, for an index."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def from_bytes(stored: np.ndarray) -> Any:
+    return json.loads(stored.tobytes())
+
+
+def kept_index(
+    kind: str,
+    identity: Any,
+    build: Callable[[], tuple[Index, bool]],
+    is_current: Callable[[Index], bool],
+    cache_dir: CacheDir,
+) -> Index:
+    """The kept index if it is current, and else a new one. A cache that cannot be written only costs time.
+
+    Args:
+        identity: JSON values that tell this source from others.
+        build: Returns the index, and whether it is worth keeping.
+    """
+    file = cache_root(cache_dir) / f"{kind}-{digest_of([_VERSION, identity])}.npz"
+    if (index := _load(file)) and is_current(index):
+        return index
+    with _alone(file):
+        if (index := _load(file)) and is_current(index):  # another rank built it while this one waited
+            return index
+        index, worth_keeping = build()
+        if worth_keeping:
+            _save(file, index)
+    return index
+
+
+@contextmanager
+def _alone(file: Path) -> Iterator[None]:
+    """One lock for each kind, so that small sources leave no files behind."""
+    lock = FileLock(file.with_name(f"index-{file.name.partition('-')[0]}.lock"), is_singleton=True)
+    with ExitStack() as held:
+        with suppress(OSError):
+            held.enter_context(lock)
+        yield
+
+
+def _load(file: Path) -> Index | None:
+    try:
+        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:  # a zip, so with checksums
+            return dict(stored)
+    except (OSError, ValueError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile):
+        return None
+
+
+def _save(file: Path, index: Index) -> None:
+    draft = file.with_suffix(f".{os.getpid()}.draft")
+    with suppress(OSError):
+        try:
+            with draft.open("wb") as stream:
+                np.savez(stream, **index)  # type: ignore[arg-type]
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)

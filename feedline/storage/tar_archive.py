@@ -1,0 +1,150 @@
+"""Tar files, read in place. A compressed one cannot be read at random, so it is unpacked into the cache folder."""
+
+import bz2
+import errno
+import gzip
+import lzma
+import os
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock
+from lightning.pytorch.utilities import rank_zero_info
+
+from feedline.errors import ConfigError, DataError, DecodeError, amount
+from feedline.storage.archives import Archive, Member, key_of, within_limit
+from feedline.storage.entries import MOST_FILE_BYTES
+from feedline.storage.indexes import cache_root, digest_of
+
+SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+MOST_UNPACKED_BYTES, MOST_RATIO = 2**36, 200
+"""For a compressed tar. The second holds from 1 GiB on: media hardly compress, and a bomb does a thousandfold."""
+
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_PIECE = 2**20
+
+
+class TarArchive(Archive):
+    """A place is a size and an offset."""
+
+    @classmethod
+    def recognises(cls, path: Path) -> bool:
+        return path.name.lower().endswith(SUFFIXES) and os.path.isfile(path)
+
+    def members(self, within: tuple[int, ...] | None = None) -> list[Member]:
+        """Or those of the tar that is the member at the place `within`. A link stands for the file that it names."""
+        size, start = within or (self._plain.stat().st_size, 0)
+        found: list[tuple[bytes, Any]] = []
+        with self._plain.open("rb") as file:
+            for member in within_limit(_headers(file, start, start + size), self.path):
+                if member.issparse():
+                    raise DecodeError(f"its member {member.name} is sparse")
+                if member.isreg():
+                    found.append((key_of(member.name, self.path), (member.size, member.offset_data)))
+                elif member.islnk() or member.issym():
+                    folder = posixpath.dirname(member.name) if member.issym() else ""
+                    found.append((key_of(member.name, self.path), posixpath.join(folder, member.linkname)))
+        return self._with_links_followed(found) if any(isinstance(place, str) for _, place in found) else found
+
+    def first_keys(self) -> list[bytes]:
+        with self._plain.open("rb") as file:
+            first = islice(_headers(file, 0, self._plain.stat().st_size), 200)
+            return [key_of(member.name, self.path) for member in first if not member.isdir()]
+
+    def unpack(self, *place: int) -> bytes:
+        size, start = place
+        if size > MOST_FILE_BYTES:
+            raise DecodeError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
+        return self._read_span(self._plain, start, size)
+
+    def _with_links_followed(self, found: list[tuple[bytes, Any]]) -> list[Member]:
+        places = dict(found)
+
+        def followed(key: bytes, place: Any) -> tuple[int, ...]:
+            for _ in range(40):  # as deep as Linux follows them
+                if not isinstance(place, str):
+                    break
+                place = places.get(os.fsencode(posixpath.normpath(place)))
+            if not isinstance(place, tuple):
+                raise DataError(
+                    f"{self.describe(key)} is a link to no file in the archive. Pack it again with tar --dereference."
+                )
+            return place
+
+        return [(key, followed(key, place)) for key, place in found]
+
+    @cached_property
+    def _plain(self) -> Path:
+        start = self._read_span(self.path, 0, min(self._stamp[0], 8))
+        unpacker = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
+        return self.path if unpacker is None else self._unpacked(unpacker)
+
+    def _unpacked(self, unpacker: Callable[..., Any]) -> Path:
+        root, stem = cache_root(self.cache_dir), f"unpacked-{digest_of(str(self.path))}"
+        if (file := root / f"{stem}-{digest_of(self._stamp)}.tar").exists():
+            return file
+        with self.path.open("rb") as packed, _writing(root), FileLock(root / f"{stem}.lock"):
+            if not file.exists():
+                if self._stamp[0] > _PIECE:
+                    rank_zero_info(f"Feedline: unpacking {self.path}, of {amount(self._stamp[0])}, into {root}.")
+                for stale in root.glob(f"{stem}-*"):
+                    stale.unlink()
+                try:
+                    with (draft := file.with_suffix(".draft")).open("wb") as output:
+                        output.writelines(self._pieces(unpacker(packed)))
+                    draft.replace(file)
+                finally:
+                    draft.unlink(missing_ok=True)
+        return file
+
+    def _pieces(self, stream: BinaryIO) -> Iterator[bytes]:
+        most = min(max(MOST_RATIO * self._stamp[0], 2**30), MOST_UNPACKED_BYTES)
+        try:
+            while piece := stream.read(_PIECE):
+                if stream.tell() > most:
+                    raise DecodeError(f"it unpacks to more than {amount(most)}, the limit for a file of its size")
+                yield piece
+        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise DecodeError(f"it is cut or damaged ({error})") from error
+
+
+@contextmanager
+def _writing(root: Path) -> Iterator[None]:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST):
+            raise
+        raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
+
+
+def _headers(file: BinaryIO, start: int, end: int) -> Iterator[tarfile.TarInfo]:
+    """tarfile takes a cut or a damaged header for the end, so the end is checked here."""
+    file.seek(start)
+    try:
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            while member := archive.next():
+                if member.size < 0 or member.offset_data + member.size * member.isreg() > end:
+                    raise DecodeError(f"it is cut within its member {member.name}")
+                archive.members.clear()  # type: ignore[attr-defined]
+                yield member
+            file.seek(last := archive.offset)
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+        if isinstance(error, DecodeError | DataError):
+            raise
+        raise DecodeError(f"it is cut, damaged or no tar ({error})") from error
+    rest = file.read(max(min(end - last, _PIECE), 0))
+    if len(rest) < tarfile.BLOCKSIZE:
+        raise DecodeError(f"it is cut after {end - start:,} bytes, where a tar's end would be")
+    if rest.strip(b"\0") or end - last > 16 * _PIECE:
+        raise DecodeError(f"it has a damaged header or a second archive at byte {last - start:,}")

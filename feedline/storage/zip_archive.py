@@ -1,0 +1,73 @@
+"""Zip files, read in place: each member unpacks on its own."""
+
+import io
+import os
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from feedline.errors import DecodeError
+from feedline.storage.archives import Archive, Member, key_of, within_limit
+from feedline.storage.entries import MOST_FILE_BYTES
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED, _UTF8 = 1, 0x800
+_FAILURES = (zipfile.BadZipFile, NotImplementedError, EOFError, UnicodeError, zlib.error, struct.error)
+
+
+class ZipArchive(Archive):
+    """A place is a size, a header's offset, a packed size, a method and a checksum."""
+
+    @classmethod
+    def recognises(cls, path: Path) -> bool:
+        return path.suffix.lower() == ".zip" and os.path.isfile(path)
+
+    def members(self) -> Iterator[Member]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                listed = archive.infolist()
+        except _FAILURES as error:
+            raise DecodeError(f"it is cut, damaged or no zip ({error})") from error
+        for each in within_limit(listed, self.path):
+            if (name := _name_of(each)).endswith("/"):
+                continue
+            if each.flag_bits & _ENCRYPTED or stat.S_ISLNK(each.external_attr >> 16):
+                raise DecodeError(f"its member {name} is encrypted or a link, and neither is read")
+            if not 0 <= each.header_offset <= self._stamp[0] - each.compress_size - _LOCAL_HEADER.size:
+                raise DecodeError(f"its member {name} lies outside it")
+            size = min(each.file_size, MOST_FILE_BYTES + 1)
+            yield key_of(name, self.path), (size, each.header_offset, each.compress_size, each.compress_type, each.CRC)
+
+    def unpack(self, *place: int) -> bytes:
+        member = zipfile.ZipInfo()
+        member.file_size, start, member.compress_size, member.compress_type, member.CRC = place
+        if member.file_size > MOST_FILE_BYTES:
+            raise DecodeError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
+            raise DecodeError(f"a member packed by method {member.compress_type}, where only deflate is read")
+        # The local header's lengths may differ from those in the central directory.
+        magic, *lengths = _LOCAL_HEADER.unpack(self._read_span(self.path, start, _LOCAL_HEADER.size))
+        start += _LOCAL_HEADER.size + sum(lengths)
+        if magic != b"PK\x03\x04" or start + member.compress_size > self._stamp[0]:
+            raise DecodeError("a damaged member")
+        packed = io.BytesIO(self._read_span(self.path, start, member.compress_size))
+        try:
+            content = zipfile.ZipExtFile(packed, "r", member).read(member.file_size + 1)
+        except _FAILURES as error:
+            raise DecodeError(f"a damaged member ({error})") from error
+        if len(content) != member.file_size:
+            raise DecodeError("a damaged member")
+        return content
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """Info-ZIP and macOS write UTF-8 without saying so, and old Windows tools wrote backslashes."""
+    name = member.filename
+    if not member.flag_bits & _UTF8:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/")
