@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 SUITES = (
-    *("raw_images", "jpeg_images", "startup", "selection", "any_dataset", "idle_callbacks", "replay"),
+    *("photographs", "raw_images", "startup", "selection", "any_dataset", "idle_callbacks", "replay"),
     *("sequences", "scenes", "episodes", "voxels", "training", "gpu"),
 )
 

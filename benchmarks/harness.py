@@ -19,6 +19,7 @@ def compare(
     count: Callable[[Any], int],
     check: Callable[[str, Any], None],
     unit: str = "samples",
+    pairs: Sequence[tuple[str, str]] = (),
 ) -> None:
     """Print each contender's rate, and the first one's as a multiple of it.
 
@@ -26,6 +27,7 @@ def compare(
         contenders: Each prepares its data, untimed, and returns its pass.
         count: The samples in a batch.
         check: Raises unless a contender's batch shows that it did the work.
+        pairs: Other contenders to compare with one another.
     """
     passes, missing = {}, []
     for name, prepare in contenders.items():
@@ -43,13 +45,16 @@ def compare(
         for name, one_pass in passes.items():
             rates[name].append(_rate(one_pass, count))
 
-    ours = next(iter(rates.values()))
-    rows = []
-    for name, theirs in rates.items():
-        ratios = sorted(mine / other for mine, other in zip(ours, theirs, strict=True))
-        ratio = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        rows.append([name, f"{statistics.median(theirs):,.0f}", "" if theirs is ours else ratio])
-    print_table(title, ["Contender", f"{unit.capitalize()} a second", "Feedline is"], rows + missing)
+    def ratio(mine: str, other: str) -> str:
+        ratios = sorted(first / second for first, second in zip(rates[mine], rates[other], strict=True))
+        return f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+
+    ours = next(iter(rates))
+    rows = [[name, f"{statistics.median(own):,.0f}", ratio(ours, name) * (name != ours)] for name, own in rates.items()]
+    print_table(title, ["Contender", f"{unit.capitalize()} a second", f"{ours} is"], rows + missing)
+    for mine, other in pairs:
+        if mine in rates and other in rates:
+            print(f"\n{mine} is {ratio(mine, other)} {other}.", flush=True)
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,6 +1,5 @@
-"""Generated image databases, and what the image benchmarks share. Each label is its record's index."""
+"""A generated image database, and what the image benchmarks share. Each label is its record's index."""
 
-import io
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from benchmarks.harness import Pass
 from feedline.codecs.caffe import Datum
@@ -24,22 +22,6 @@ def raw_database(folder: Path, count: int, side: int = 32) -> Path:
     random = np.random.default_rng(0)
     pixels = (random.integers(0, 256, (3, side, side), np.uint8) for _ in range(count))
     return _database(folder / f"raw_{count}_{side}", pixels)
-
-
-def jpeg_database(folder: Path, count: int) -> Path:
-    """256x256 noise at several scales, which compresses about as well as photographs."""
-    random = np.random.default_rng(0)
-
-    def picture() -> bytes:
-        layers = [
-            np.asarray(Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8)).resize((256, 256)))
-            for side in (4, 16, 64, 256)
-        ]
-        file = io.BytesIO()
-        Image.fromarray(np.average(layers, 0, (8, 4, 2, 1)).astype(np.uint8)).save(file, "JPEG", quality=90)
-        return file.getvalue()
-
-    return _database(folder / f"jpeg_{count}", (picture() for _ in range(count)))
 
 
 def _database(path: Path, images: Iterator[Any]) -> Path:
@@ -69,7 +51,7 @@ def feedline_pass(path: Path, **options: Any) -> Pass:
     return lambda: ((batch["image"], batch["label"]) for batch in loader)
 
 
-def dataloader_pass(records: Records, batch_size: int) -> Pass:
+def dataloader_pass(records: torch.utils.data.Dataset, batch_size: int) -> Pass:
     loader = torch.utils.data.DataLoader(
         records, batch_size, shuffle=True, num_workers=WORKERS, persistent_workers=True
     )
@@ -85,7 +67,10 @@ def dali_pass(path: Path, batch_size: int, augment: Callable[[Any], Any]) -> Pas
         mirror = fn.random.coin_flip()
         return fn.crop_mirror_normalize(augment(images), mean=MEAN, std=STD, mirror=mirror), labels
 
-    pipeline = define()
+    return pipeline_pass(define(), batch_size)
+
+
+def pipeline_pass(pipeline: Any, batch_size: int) -> Pass:
     pipeline.build()
 
     def one_pass() -> Iterator[Any]:

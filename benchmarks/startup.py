@@ -1,5 +1,6 @@
 """Time to the first batch, the first pass, and private memory, each in a fresh process."""
 
+import io
 import multiprocessing
 import os
 import shutil
@@ -13,11 +14,12 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+from PIL import Image
 
 from benchmarks import image_data
 from benchmarks.harness import print_table
 from feedline import DataModule
-from feedline.datamodules import LMDBDataModule
+from feedline.datamodules import ImageDataModule, LMDBDataModule
 
 _MOST_BATCHES = 2000
 
@@ -47,6 +49,18 @@ def run(folder: Path) -> None:
         "Peak private memory added",
     ]
     print_table("Starting up, with the page cache warm", header, rows)
+    files = partial(ImageDataModule, train=_many_files(folder / "small_files"), cache_dir=folder / "packs")
+    print_startup("Indexing class folders", {"1,280,000 PNG files of 8x8 in 1,000 folders": files}, folder)
+
+
+def _many_files(root: Path) -> Path:
+    Image.new("RGB", (8, 8)).save(picture := io.BytesIO(), "PNG")
+    for label in range(1000 * (not root.exists())):
+        (root / f"n{label:08}").mkdir(parents=True)
+        for number in range(1280):
+            (root / f"n{label:08}/n{label:08}_{number}.png").write_bytes(picture.getvalue())
+    time.sleep(2)  # a listing is kept only of folders that have stopped changing
+    return root
 
 
 def print_startup(title: str, cases: dict[str, Callable[[], DataModule]], folder: Path) -> None:

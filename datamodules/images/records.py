@@ -54,9 +54,8 @@ class ImageRecords:
         self.pack: Pack | None = None
         self.column = collection.labels
         """The labels, unless each record holds its own."""
-        self.vocabulary = (
-            self.column.vocabulary if self.column else self.database and read_classes_file(Path(self.origin))
-        )
+        noted = read_classes_file(Path(self.origin)) if self.database else None
+        self.vocabulary = self.column.vocabulary if self.column else noted
         if labelled and not (self.column or collection.has_labels):
             raise DataError(f"{self.origin} holds {collection.layout}, with no labels. Leave labelled unset.")
 

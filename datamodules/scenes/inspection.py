@@ -24,7 +24,11 @@ _MOST_CLASSES = 100
 
 
 def recognises(source: Entry) -> bool:
-    start = decode_text(source.start(_START_BYTES), errors="replace") if source.is_file and source.suffix != ".jsonl" else ""
+    start = (
+        decode_text(source.start(_START_BYTES), errors="replace")
+        if source.is_file and source.suffix != ".jsonl"
+        else ""
+    )
     return _START.search("\n".join(split_lines(start))) is not None
 
 

@@ -1,5 +1,6 @@
 """The labels of all samples, from the cells of a table or the fields of a shard."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,17 +55,22 @@ def _one_column(cells: Sequence[Any], origin: object) -> tuple[LabelColumn, list
         return _from_lists(cells, origin), [row for row, cell in enumerate(cells) if cell is None]
     if odd := next((cell for cell in cells if not isinstance(cell, str | int | float | None)), None):
         raise DataError(f"{origin} has the label {odd!r}, which is neither a number nor a text. Set columns['label'].")
-    texts = ["" if cell is None or cell != cell else str(cell).strip() for cell in cells]
-    missing, numbers = (
-        [row for row, text in enumerate(texts) if not text],
-        {text: as_number(text) for text in set(texts) - {""}},
-    )
+    texts = ["" if cell is None or cell != cell else _spelled(cell) for cell in cells]
+    missing = [row for row, text in enumerate(texts) if not text]
+    numbers = {text: as_number(text) for text in set(texts) - {""}}
     if None not in numbers.values():
         values = np.array([numbers.get(text, 0) for text in texts], np.float64)
         whole = (values == values.round()).all()
         return LabelColumn(values.astype(np.int64 if whole else np.float32)), missing
+    if len(words := [text for text, number in numbers.items() if number is None]) < len(numbers):
+        raise DataError(f"{origin} has numbers as labels, but {min(words)!r} is no number. Correct it.")
     vocabulary = Vocabulary(classes_of(set(numbers), str(origin)) or [])
     return LabelColumn(np.array([vocabulary.number_of(text) or 0 for text in texts]), vocabulary, by_name=True), missing
+
+
+def _spelled(cell: Any) -> str:
+    """So that a class is not split in two by how its accents or wide letters were typed."""
+    return unicodedata.normalize("NFKC", str(cell)).strip()
 
 
 def _several_columns(columns: dict[str, Sequence[Any]], origin: object) -> tuple[LabelColumn, list[int]]:
@@ -102,6 +108,7 @@ def _from_lists(cells: Sequence[Any], origin: object) -> LabelColumn:
             f"{origin} has lists of numbers as labels, which could be classes or a vector. Store the classes' names, "
             "or one column for each."
         )
+    rows = [list(map(_spelled, row)) for row in rows]
     vocabulary = Vocabulary(sorted({name for row in rows for name in row}))
     values = np.zeros((len(rows), len(vocabulary.names)), np.float32)
     for number, row in enumerate(rows):

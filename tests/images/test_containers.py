@@ -226,6 +226,7 @@ def test_kinds_of_labels(tmp_path, name, content, columns, expected):
         ("file,text\na.png,one\nb.png,two, three\n", "may lack its quotes"),
         ('file,text\na.png,"one\nb.png,three\n', "quotes do not close"),
         ("file,label\na.png,1\nb.png,two\n", "numbers as labels, but 'two'"),
+        ("file,label\na.png,1.5\nb.png,n/a\n", "'n/a' is no number"),
         ("one,two\nthree,four\n", "none of its rows names a file"),
     ],
 )
@@ -233,6 +234,11 @@ def test_a_bad_table_is_named(tmp_path, rows, message):
     write_files(tmp_path, {"x.png": PNG})
     with pytest.raises(DataError, match=message):
         module(with_table(tmp_path / "set", rows)).setup()
+
+
+def test_a_class_is_one_however_its_letters_were_typed(tmp_path):
+    rows = "file,label\na.png,caf\u00e9\nb.png,\uff43afe\u0301\n"
+    assert module(with_table(tmp_path, rows)).classes == ["caf\u00e9"]
 
 
 def test_rows_without_files_can_be_skipped_and_files_without_rows_are_counted(tmp_path):

@@ -1,0 +1,112 @@
+"""Real photographs, copied byte for byte into each container. A label is the number of its photograph."""
+
+import io
+import os
+import sys
+import tarfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+from benchmarks.harness import Pass
+from benchmarks.image_data import MEAN, STD, WORKERS
+from feedline.datamodules import ImageDataModule
+from feedline.datamodules.images.writer import Sample, write_lmdb
+
+COUNT, BATCH_SIZE, CROP, RESIZE, SHARDS = 1920, 64, 224, 256, 6
+
+
+@cache
+def photographs() -> list[bytes]:
+    folder = Path(os.environ.get("FEEDLINE_TEST_DATA", ""), "photos")
+    if not (files := sorted(folder.glob("*.JPEG"))):
+        print("\nSkipped: set FEEDLINE_TEST_DATA to a folder whose photos/ holds some of ImageNet's JPEG files.")
+        sys.exit()
+    return [file.read_bytes() for file in files]
+
+
+def copies(count: int = COUNT) -> Iterator[tuple[bytes, int]]:
+    return ((photographs()[label], label) for label in (number % len(photographs()) for number in range(count)))
+
+
+def lmdb(folder: Path, count: int = COUNT) -> Path:
+    if not (path := folder / f"photos_{count}_lmdb").exists():
+        write_lmdb(path, (Sample(*copy) for copy in copies(count)))
+    return path
+
+
+def class_folders(folder: Path) -> Path:
+    for number, (file, label) in enumerate(copies()):
+        if not (path := folder / f"photos/{label:04}/{number}.jpg").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(file)
+    return folder / "photos"
+
+
+def shards(folder: Path, count: int = COUNT) -> list[str]:
+    """With a pax record before each member, as webdataset writes them."""
+    paths = [folder / f"photos_{count}_{number}.tar" for number in range(SHARDS)]
+    for place, path in enumerate(paths):
+        if not path.exists():
+            with tarfile.open(path, "w") as archive:
+                for number, (file, label) in list(enumerate(copies(count)))[place::SHARDS]:
+                    for field, content in (("cls", b"%d" % label), ("jpg", file)):
+                        member = tarfile.TarInfo(f"{number}.{field}")
+                        member.size, member.mtime = len(content), 1e9 + 0.5
+                        archive.addfile(member, io.BytesIO(content))
+    return list(map(str, paths))
+
+
+def parquet(folder: Path, count: int = COUNT, rows_in_a_group: int = 960) -> Path:
+    """As `datasets` 5 writes it: row groups of about 100 MB, with images neither compressed nor in a dictionary."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if not (path := folder / f"photos_{count}_{rows_in_a_group}.parquet").exists():
+        table = pa.Table.from_pylist([{"image": {"bytes": file, "path": ""}, "label": n} for file, n in copies(count)])
+        pq.write_table(table, path, rows_in_a_group, compression="none", use_dictionary=False, write_page_index=True)
+    return path
+
+
+def feedline_pass(source: Any, folder: Path, *, training: bool = True, **options: Any) -> Pass:
+    recipe = {"random_resized_crop": True, "mirror": True, "resize": RESIZE, "keep_aspect": True, "crop": CROP}
+    options = recipe | {"mean": MEAN, "std": STD, "batch_size": BATCH_SIZE, "num_workers": WORKERS} | options
+    data = ImageDataModule(**{"train" if training else "val": source}, cache_dir=folder / "cache", **options)
+    loader = data.train_dataloader() if training else data.val_dataloader()
+    return lambda: ((batch["image"], batch["label"]) for batch in loader)
+
+
+def checker(*, training: bool) -> Callable[[str, Any], None]:
+    def check(name: str, batch: Any) -> None:
+        if name.startswith("Limit"):
+            return
+        images, labels = batch[0], batch[1].flatten().tolist()
+        if images.dtype != torch.float32 or images.shape != (BATCH_SIZE, 3, CROP, CROP):
+            raise AssertionError(f"The batches of {name} are {images.dtype} {tuple(images.shape)}")
+        pixels = images.permute(0, 2, 3, 1).numpy() * STD + MEAN
+        gaps = [abs(image - _central_crop(label)).mean() for image, label in zip(pixels, labels, strict=True)]
+        foreign = [_foreign_share(image, label) for image, label in zip(pixels, labels, strict=True)]
+        # The peers' decoders and filters differ from Pillow's, and FFCV has compressed its files again.
+        if np.mean(foreign) > 0.01 or (np.median(gaps) < 20 if training else np.median(gaps) > 10):
+            raise AssertionError(f"{name} gives other crops: gap {np.median(gaps)}, foreign {np.mean(foreign)}")
+
+    return check
+
+
+def _central_crop(label: int) -> np.ndarray:
+    return np.asarray(v2.CenterCrop(CROP)(v2.Resize(RESIZE)(Image.open(io.BytesIO(photographs()[label])))))
+
+
+def _foreign_share(image: np.ndarray, label: int) -> float:
+    """Of its pixels, those whose colour the photograph lacks."""
+
+    def colours(pixels: np.ndarray) -> np.ndarray:
+        return pixels.round().clip(0, 255).astype(int) // 8 @ [1024, 32, 1]
+
+    return 1 - np.isin(colours(image), colours(np.asarray(Image.open(io.BytesIO(photographs()[label]))))).mean()
