@@ -47,7 +47,7 @@ from feedline.sampling.ranks import (
 from feedline.sampling.stream import Cursor, Stream
 from feedline.sampling.weighted import Weighted
 from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
-from feedline.util.hparams import describe_changes, plain_arguments, unset_shared_names
+from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, unset_shared_names
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -204,7 +204,9 @@ class DataModule(LightningDataModule):
         self.running = Running()
 
         # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
-        self.hparams.update(plain_arguments(constructor_arguments(DataModule)))
+        self.hparams.update(plain_arguments(given := constructor_arguments(DataModule)))
+        self._given_names = [name for name, value in given.items() if value is not None]
+        self._unsaved_names = [name for name in self._given_names if name not in self.hparams]
         self.leave_unsaved(*unset_shared_names(type(self), self.hparams))
         self.leave_unsaved("device")  # a checkpoint must load on any machine
 
@@ -374,7 +376,8 @@ class DataModule(LightningDataModule):
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self.cursor.state_dict() | {"settings": self.describe_batches()}
+        unsaved = {"unsaved": self._unsaved_names} if self._unsaved_names else {}
+        return self.cursor.state_dict() | {"settings": self.describe_batches()} | unsaved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
@@ -382,6 +385,9 @@ class DataModule(LightningDataModule):
             warnings.warn(
                 f"The checkpoint was trained on other batches than this DataModule makes: {changes}.", stacklevel=2
             )
+        evaluates = self.running_trainer and not self.fitting_trainer
+        if lost := lost_arguments(state_dict.get("unsaved", []), self._given_names, training=not evaluates):
+            warnings.warn(f"The checkpoint was made with {lost}, which it cannot hold. Pass that again.", stacklevel=2)
 
     def teardown(self, stage: str | None = None) -> None:
         self.running.close()

@@ -116,7 +116,8 @@ class CombinedDataModule(DataModule):
 
     def describe_batches(self) -> dict[str, Any]:
         described = enumerate(module.describe_batches() for module in self.modules)
-        return {f"{name} of module {number}": value for number, own in described for name, value in own.items()}
+        theirs = {f"{name} of module {number}": value for number, own in described for name, value in own.items()}
+        return super().describe_batches() | theirs
 
     def describe_stream(self) -> dict[str, Any]:
         described = super().describe_stream() | {"mode": self.mode}

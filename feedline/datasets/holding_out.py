@@ -1,5 +1,6 @@
 """Dividing the training source: held-out shares, folds and subsets."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from feedline.datasets.selection import Selection
 from feedline.datasets.shares import deal_groups, deal_samples, joined_groups
 from feedline.datasets.split import Split
 from feedline.draws import pick_subset, seed_for_rank
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, listed
 
 
 def hold_out(dataset: BatchDataset, unwanted: list[int], selection: Selection, seed: int) -> dict[str, Split]:
@@ -35,8 +36,11 @@ def take_subset(train: Split, selection: Selection, seed: int) -> Split:
     seed = seed_for_rank(seed, -1)  # unrelated to the order in which samples were held out
     if selection.stratify is None:
         return train.select(pick_subset(size, count, seed))
-    parts = deal_samples(train.categories(selection.stratify).codes, [count / size, 1 - count / size], seed)
-    return train.select(np.flatnonzero(parts == 0))
+    classes = train.categories(selection.stratify)
+    chosen = np.flatnonzero(deal_samples(classes.codes, [count / size, 1 - count / size], seed) == 0)
+    if lost := [repr(classes.values[n]) for n in np.setdiff1d(np.arange(len(classes.values)), classes.codes[chosen])]:
+        warnings.warn(f"subset={subset} is too small to hold any sample of {listed(lost)}.", stacklevel=1)
+    return train.select(chosen)
 
 
 def _checked_indices(train: Split, given: np.ndarray) -> np.ndarray:
@@ -92,12 +96,27 @@ def _by_fields(sound: Split, selection: Selection, seed: int) -> dict[str, Split
         parts = deal_samples(classes, shares, seed)
     else:
         _check_enough(int(groups.max()) + 1, "groups of samples", len(shares), selection)
-        parts = deal_groups(groups, classes, shares, seed)
+        parts = _deal_test_first(groups, classes, roles, shares, seed)
     splits = {
         role: sound.select(np.flatnonzero((np.array(roles) == role)[parts])) for role in ("train", *selection.held_out)
     }
     _check_none_is_empty({role: len(split) for role, split in splits.items()}, len(sound), "samples", selection)
     return splits
+
+
+def _deal_test_first(
+    groups: np.ndarray, classes: np.ndarray, roles: list[str], shares: list[float], seed: int
+) -> np.ndarray:
+    """So that a last run without validation is tested on the same groups."""
+    if "test" not in roles:
+        return deal_groups(groups, classes, shares, seed)
+    tested, others = roles.index("test"), np.flatnonzero(np.array(roles) != "test")
+    rest = deal_groups(groups, classes, [shares[tested], 1 - shares[tested]], seed) == 1
+    parts, left = np.full(len(groups), tested, np.uint16), np.unique(groups[rest], return_inverse=True)[1]
+    if left.max() + 1 < len(others):  # too few groups to spare that many
+        return deal_groups(groups, classes, shares, seed)
+    parts[rest] = others[deal_groups(left, classes[rest], [shares[n] / (1 - shares[tested]) for n in others], seed)]
+    return parts
 
 
 def _parts(selection: Selection) -> tuple[list[str], list[float]]:

@@ -153,5 +153,5 @@ def _check_weights(weights: np.ndarray, source: BatchDataset, train: Split) -> N
     if len(weights) != len(source):
         raise ConfigError(
             f"weights has {len(weights):,} numbers, and the train source has {len(source):,} samples. Give one for "
-            "each, also for those that are held out or skipped."
+            "each, also for those that this DataModule holds out or skips."
         )

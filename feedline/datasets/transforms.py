@@ -1,24 +1,21 @@
 """What users give as `transform`, as one function of a batch and its draws."""
 
-import gc
 import inspect
-import random
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from feedline.datasets import vision
+from feedline.datasets.own_generators import OwnGenerators
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.util.keyed import DrawingFrom
 
 # The list comes first, as jsonargparse would try to save one as a callable.
 Transforms = list[Callable[..., Any]] | Callable[..., Any] | None
-_MAKERS = {"default_rng", "RandomState", "Generator", "Random", "SystemRandom", "urandom", "secrets"}
 
 
 class Transform:
@@ -39,45 +36,29 @@ class Transform:
                 self._steps.append(partial(_call, argument, each, _takes_generator(each)))
             else:
                 raise ConfigError(f"{argument} takes a function, a transform object or a list of them, not {each!r}.")
-        self.may_run_twice = any(
-            vision.is_torchvision(each) or not _takes_generator(each) or _knows_generators(each) for each in listed
-        )
-        """A function that is given a generator may count its calls, so it gets no extra one without cause."""
+        is_keyed_function = callable(given) and not vision.is_torchvision(given) and _takes_generator(given)
+        self.own_generators = OwnGenerators(given) if is_keyed_function else None
+        """Such a function may count its calls, so it is watched. Any other transform may be tried twice."""
 
     def __call__(self, batch: Any, draws: Draws) -> Any:
         generator = draws.generator()
-        for number, step in enumerate(self._steps):
-            batch = step(batch, draws.child(f"transform {number}"), generator)
+        with self.own_generators.watching(generator) if self.own_generators else nullcontext():
+            for number, step in enumerate(self._steps):
+                batch = step(batch, draws.child(f"transform {number}"), generator)
         return batch
 
 
 def _takes_generator(function: Callable[..., Any]) -> bool:
+    """Not if its second parameter is an option, as in `flip=False`."""
     try:
         signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except ValueError:  # a built-in that does not tell
         return True
     try:
-        signature.bind(None, None)
+        *_, second = signature.bind(None, None).arguments
     except TypeError:
         return False
-    return True
-
-
-def _knows_generators(value: Any, depth: int = 4) -> bool:
-    """Whether it holds a random generator, or names a way to make one."""
-    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
-        return True
-    if not depth or isinstance(value, type | ModuleType | str | torch.Tensor | np.ndarray):
-        return False
-    if inspect.isfunction(value):
-        known = inspect.getclosurevars(value)
-        if _MAKERS.intersection(value.__code__.co_names):
-            return True
-        reached = [*known.nonlocals.values(), *known.globals.values(), *(value.__defaults__ or ())]
-    else:
-        methods = [getattr(type(value), name, None) for name in ("__call__", "forward")]
-        reached = [*methods, *getattr(value, "__dict__", {}).values(), *gc.get_referents(value)[:100]]
-    return any(_knows_generators(each, depth - 1) for each in reached)
+    return not isinstance(signature.parameters[second].default, int | float | str | tuple)
 
 
 def _call(

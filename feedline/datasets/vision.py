@@ -1,5 +1,6 @@
 """torchvision's transforms on batches. Given a whole batch, most would make one draw for all its images."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
@@ -17,7 +18,7 @@ _MIXING = {"MixUp", "CutMix"}
 # These clamp floats to between 0 and 1, or turn them into bytes on that assumption.
 _COLOUR = {
     *("ColorJitter", "RandomPhotometricDistort", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"),
-    *("RandomInvert", "RandomPosterize", "RandomSolarize", "Grayscale", "RandomGrayscale", "ToPILImage"),
+    *("RandomInvert", "RandomPosterize", "RandomSolarize", "ToPILImage"),
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "GaussianNoise"),
 }
 _OVERSHOOT = 0.25  # of bicubic resizing
@@ -26,7 +27,7 @@ _SURELY_BYTES = 16
 
 def is_torchvision(transform: Any) -> bool:
     """By the names of its classes, as importing torchvision takes seconds."""
-    return bool(_names(transform))
+    return bool(_names(transform)) or (type(transform) is torch.nn.Sequential and any(map(is_torchvision, transform)))
 
 
 def steps_of(argument: str, transform: Any) -> list[Callable[[Any, Draws, torch.Generator], Any]]:
@@ -39,16 +40,23 @@ def _names(transform: Any, package: str = "torchvision.transforms") -> set[str]:
 
 
 def _in_sequence(transform: Any) -> Iterator[Any]:
-    if "Compose" in _names(transform):
-        for member in transform.transforms:
+    runs = getattr(type(transform), "forward", type(transform).__call__)
+    if ("Compose" in _names(transform) or type(transform) is torch.nn.Sequential) and runs.__module__.startswith(
+        "torch"
+    ):
+        for member in _members(transform):
             yield from _in_sequence(member)
     else:
         yield transform
 
 
+def _members(transform: Any) -> list[Any]:
+    return list(getattr(transform, "transforms", transform if type(transform) is torch.nn.Sequential else ()))
+
+
 def _leaves(transform: Any) -> list[Any]:
-    members = getattr(transform, "transforms", None) if is_torchvision(transform) else None
-    return [transform] if members is None else [leaf for member in members for leaf in _leaves(member)]
+    members = _members(transform) if is_torchvision(transform) else []
+    return [leaf for member in members for leaf in _leaves(member)] or [transform]
 
 
 def _mixes(argument: str, transform: Any) -> bool:
@@ -85,7 +93,8 @@ def _on_each_sample(argument: str, transforms: list[Any], batch: Any, draws: Dra
     if len(columns["image"]) != len(draws.slots):  # an earlier step has added or dropped samples
         draws = Draws(int(draws.seeds()[0]), draws.pass_number, np.arange(len(columns["image"])))
     kinds = {"image": tv_tensors.Image, "label": Tensor, "mask": tv_tensors.Mask}
-    steps = [(each, _sees_all(each), _range_check(argument, each)) for each in transforms]
+    steps = [(each, _sees_all(argument, each, keys), _range_check(argument, each)) for each in transforms]
+    _warn_of_unseen(argument, batch, keys)
     samples = []
     for row, seed in enumerate(draws.seeds().tolist()):
         sample: Any = {name: column[row].as_subclass(kinds[name]) for name, column in columns.items()}
@@ -98,15 +107,35 @@ def _on_each_sample(argument: str, transforms: list[Any], batch: Any, draws: Dra
     return _with(batch, keys, {name: _stacked(argument, name, samples) for name in keys})
 
 
-def _sees_all(transform: Any) -> bool:
-    """The first transforms API and plain functions take an image alone, and a `Lambda` would change labels too."""
-    return bool(_names(transform, "torchvision.transforms.v2")) and "Lambda" not in _names(transform)
+def _sees_all(argument: str, transform: Any, keys: dict[str, Any]) -> bool:
+    """The first transforms API and plain functions take an image alone, and a `Lambda` would change masks too."""
+    kinds = [_names(leaf, "torchvision.transforms.v2") for leaf in _leaves(transform)]
+    if len(sees := {bool(names) and "Lambda" not in names for names in kinds}) > 1 and "mask" in keys:
+        raise ConfigError(
+            f"In {argument}, one {type(transform).__name__} holds both transforms that may move the mask and ones "
+            "that take the image alone, such as Lambda. Give those one of their own."
+        )
+    return all(sees) and bool(_names(transform, "torchvision.transforms.v2"))
+
+
+def _warn_of_unseen(argument: str, batch: Any, keys: dict[str, Any]) -> None:
+    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch if keys["image"] is not None else ())
+    for key, value in items:
+        is_picture = isinstance(value, Tensor) and value.ndim > 2
+        if is_picture and key not in keys.values() and value.shape[-2:] == batch[keys["image"]].shape[-2:]:
+            warnings.warn(
+                f"torchvision's transforms in {argument} do not see batch[{key!r}], which has the images' size, so a "
+                "crop or a flip would leave it behind. Call it 'mask', or give a function of the batch.",
+                stacklevel=1,
+            )
 
 
 def _range_check(argument: str, transform: Any) -> Callable[[Any], None]:
     for leaf in _leaves(transform):
         if _names(leaf) & _COLOUR and getattr(leaf, "clip", True):
             return partial(_check_range, argument, leaf, -_OVERSHOOT, 1 + _OVERSHOOT)
+        if _names(leaf) & {"Grayscale", "RandomGrayscale"}:  # which blend channels, and so need them on one scale
+            return partial(_check_range, argument, leaf, -_OVERSHOOT, float("inf"))
         if "Normalize" in _names(leaf) and min(leaf.mean) > 0 and max(*leaf.mean, *leaf.std) < 1:
             return partial(_check_range, argument, leaf, -float("inf"), _SURELY_BYTES)
     return lambda image: None
@@ -128,6 +157,8 @@ def _keys(argument: str, batch: Any) -> dict[str, Any]:
     keys: dict[str, Any] = {"image": None}
     if isinstance(batch, Mapping):
         keys = {name: name for name in ("image", "label", "mask") if isinstance(batch.get(name), Tensor)}
+        if "label" in keys and batch["label"].ndim > 2:  # one for each pixel
+            keys.setdefault("mask", keys.pop("label"))
     elif isinstance(batch, list | tuple):
         keys = {"image": 0}
         if len(batch) > 1 and isinstance(batch[1], Tensor):

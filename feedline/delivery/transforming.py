@@ -7,7 +7,7 @@ and moves to the worker threads once it has shown that it leaves them alone.
 
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -20,10 +20,12 @@ import torch
 
 from feedline.datasets.split import Split
 from feedline.datasets.transforms import Transform
-from feedline.delivery.tensors import first_difference, map_tensors
+from feedline.delivery.tensors import first_difference, is_container, map_tensors
 from feedline.delivery.workers import Workers
 from feedline.draws import Draws
+from feedline.ragged import Ragged
 from feedline.util import generators
+from feedline.util.trees import ENTER, walk
 
 Job = tuple[np.ndarray, Draws | None]
 """Indices into a split, and their draws if this is a training batch."""
@@ -67,11 +69,15 @@ class Watched:
     def in_caller(self, batch: Any, draws: Draws) -> Any:
         """The first batches are transformed twice, which shows a generator of the transform's own."""
         self.batches += 1
-        on_trial = self.batches <= TRIAL_BATCHES and self.transform.may_run_twice and not self.warned
-        if not on_trial or not (twin := _copy_of(batch)):
+        if own := self.transform.own_generators:
+            changed = self.seeded(batch, draws)
+            if own.doubt:
+                self.warn(own.doubt)
+            return changed
+        if self.batches > TRIAL_BATCHES or self.warned or not (twin := _copy_of(batch)):
             return self.seeded(batch, draws)
         changed = map_tensors(torch.clone, self.seeded(batch, draws))  # the second call may reuse its memory
-        if difference := first_difference(_tensors(self.seeded(twin[0], draws)), _tensors(changed)):
+        if difference := first_difference(_values(self.seeded(twin[0], draws)), _values(changed)):
             self.warn(f"gave two results for one batch ({difference}), so it has a state or a generator of its own")
         return changed
 
@@ -85,7 +91,7 @@ class Watched:
         if not self.warned:
             self.warned = True
             warnings.warn(
-                f"{self.transform.argument} {problem}. This run will not repeat or resume exactly. Draw from torch's "
+                f"{self.transform.argument} {problem}. This run may not repeat or resume exactly. Draw from torch's "
                 "global generator, or from the one that a function of (batch, generator) is given.",
                 stacklevel=1,
             )
@@ -145,7 +151,18 @@ def _copy_of(batch: Any) -> list[Any]:
         return []
 
 
-def _tensors(batch: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+def _values(batch: Any) -> list[Any]:
+    """Its tensors, arrays, texts and numbers. Other objects may differ in nothing but their identity."""
+    found: list[Any] = []
+
+    def visit(one: Sequence[Any], _: str) -> Any:
+        if isinstance(value := one[0], torch.Tensor | str | int | float):
+            found.append(repr(value) if isinstance(value, float) else value)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            found.append(value.tobytes())
+        elif type(value) in (Ragged, list, tuple) or is_container(value):
+            return ENTER
+        return value
+
+    walk([batch], visit, "batch")
     return found

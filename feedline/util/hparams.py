@@ -38,6 +38,12 @@ def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     return "; ".join(f"{name} was {before[name]!r} and is now {now[name]!r}" for name in changed)
 
 
+def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> str:
+    """Those that shape batches, that a checkpoint had to leave out, and that nobody has given again."""
+    shaping = ("eval_transform", "collate_fn", *(("transform", "augment", "subset", "weights") if training else ()))
+    return " and ".join(name for name in unsaved if name in shaping and name not in given)
+
+
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that a weights-only checkpoint can hold. The others are left out."""
     plain = {}

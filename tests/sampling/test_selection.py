@@ -171,6 +171,27 @@ def test_groups_never_cross_and_the_shares_are_as_close_as_scikit_learns():
     assert np.mean(ours) <= np.mean(theirs) and max(np.subtract(ours, theirs)) < 0.01
 
 
+@given(SEEDS)
+def test_the_test_groups_stay_whatever_is_validated_on(seed):
+    speakers = np.random.default_rng(seed).integers(0, 30, 300)
+    options = {"speaker": speakers, "group_by": "speaker", "test_fraction": 0.2, "split_seed": seed}
+    ways = {}, {"fold": (1, 4)}, {"val_fraction": 0.1}
+    assert len({tuple(members(numbers(**options, **each), "test")) for each in ways}) == 1
+
+
+def test_a_subset_that_loses_a_class_says_so():
+    with pytest.warns(UserWarning, match="too small to hold any sample of 'rare'"):
+        numbers(label=["common"] * 99 + ["rare"], subset=5, stratify="label").setup()
+
+
+def test_a_combined_module_notices_another_fold(speech):
+    def combined(fold):
+        return CombinedDataModule(modules=[SequenceDataModule(**speech)], fold=(fold, 4))
+
+    with pytest.warns(UserWarning, match=r"fold was \[0, 4\] and is now \[1, 4\]"):
+        combined(1).load_state_dict(combined(0).state_dict())
+
+
 def test_a_small_share_is_not_left_with_the_small_groups():
     sizes = np.arange(1, 201)
     held = [

@@ -199,9 +199,74 @@ def test_a_generator_of_the_transforms_own_gets_one_warning(module, workers, kin
         lambda batch, generator: batch | {"image": batch["image"] * np.random.default_rng().random()},
         Holder(),
     ][kind]
-    with pytest.warns(UserWarning, match="transform gave two results .* will not repeat") as caught:
+    with pytest.warns(
+        UserWarning, match="transform (gave two results|draws from a gen|makes a gen).* may not repeat"
+    ) as caught:
         epochs(module(transform=transform, num_workers=workers))
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_function_that_seeds_its_own_generator_from_ours_is_called_once_a_batch(module):
+    def seeded(batch, generator):
+        calls.append(np.random.default_rng(int(torch.randint(99, (), generator=generator))).random())
+        return batch
+
+    calls = []
+    assert len(epochs(module(transform=seeded, num_workers=0), 1)) == len(calls)
+
+
+def test_a_generator_that_changes_only_texts_is_warned_of(module):
+    own = random.Random()
+    with pytest.warns(UserWarning, match="gave two results"):
+        epochs(module(transform=lambda batch: batch | {"text": [str(own.random())]}), 1)
+
+
+class Twice(v2.Compose):
+    def forward(self, sample):
+        return super().forward(super().forward(sample))
+
+
+FLIP, HALVE = v2.RandomHorizontalFlip(1), v2.Lambda(lambda image: image / 2)
+
+
+@pytest.mark.parametrize(
+    ("transform", "target", "changed", "moved"),
+    [
+        (FLIP, "label", lambda image: image.flip(-1), True),
+        (torch.nn.Sequential(FLIP), "mask", lambda image: image.flip(-1), True),
+        (Twice([FLIP]), "mask", lambda image: image, False),
+        (v2.RandomApply([HALVE], 1), "mask", lambda image: image / 2, False),
+        (v2.RandomApply([v1.RandomInvert(1)], 1), "mask", lambda image: 1 - image, False),
+        (lambda batch, flip=False: FLIP(batch) if flip else batch, "mask", lambda image: image, False),
+    ],
+)
+def test_images_and_their_targets_stay_aligned(transform, target, changed, moved):
+    samples = [{"index": n, "image": torch.rand(3, 4, 5), target: torch.rand(4, 5)} for n in range(3)]
+    data = DatasetDataModule(train=samples, transform=transform, num_workers=0)
+    before, after = data.batch("train", range(3)), data.batch("train", range(3), augment=True)
+    assert torch.equal(after["image"], changed(before["image"])) and after["index"].tolist() == [0, 1, 2]
+    assert torch.equal(after[target], before[target].flip(-1) if moved else before[target])
+
+
+def test_a_target_that_cannot_follow_its_image_is_named():
+    def batch(key, transform):
+        samples = [{"image": torch.rand(3, 4, 5), key: torch.rand(4, 5)}]
+        return DatasetDataModule(train=samples, transform=transform).batch("train", [0], augment=True)
+
+    with pytest.warns(UserWarning, match=r"do not see batch\['depth'\]"):
+        batch("depth", FLIP)
+    with pytest.raises(ConfigError, match="one RandomApply holds both"):
+        batch("mask", v2.RandomApply([FLIP, HALVE]))
+
+
+def test_what_a_checkpoint_cannot_hold_is_asked_for(module):
+    (trained := quiet_trainer(max_steps=1)).fit(Probe(), module(transform=noisy, eval_transform=noisy))
+    trained.save_checkpoint("a.ckpt")
+    with pytest.warns(UserWarning, match="made with transform and eval_transform, which it cannot hold"):
+        LMDBDataModule.load_from_checkpoint("a.ckpt")
+    with warnings.catch_warnings(action="error"):
+        LMDBDataModule.load_from_checkpoint("a.ckpt", transform=noisy, eval_transform=noisy)
 
 
 def test_a_rare_global_draw_is_keyed_after_all_and_warned_of(module):
@@ -215,7 +280,10 @@ def test_a_rare_global_draw_is_keyed_after_all_and_warned_of(module):
     late = seeds[-30::4]
     with pytest.warns(UserWarning, match="drew from a global generator on a worker thread") as caught:
         batches = epochs(module(transform=rarely, num_workers=2), 20)
-    assert len(caught) == 1 and plain(batches) == plain(epochs(module(transform=rarely, num_workers=0), 20))
+    keyed = slice(-14, None)  # the batches that were on their way may have drawn at the same moment
+    assert len(caught) == 1 and plain(batches[keyed]) == plain(
+        epochs(module(transform=rarely, num_workers=0), 20)[keyed]
+    )
 
 
 def test_a_model_that_draws_neither_raises_a_warning_nor_keeps_the_transform_off_the_threads(module):
