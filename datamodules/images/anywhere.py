@@ -9,6 +9,7 @@ from feedline.datamodules.images.collection import Collection, Request
 from feedline.datamodules.images.datamodule import LMDBDataModule
 from feedline.datamodules.images.dataset import ImageDataset
 from feedline.datamodules.images.finding import find_images
+from feedline.datamodules.images.records import ImageRecords
 from feedline.datasets.sources import ROLES, role_of
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.columns import checked_columns
@@ -89,6 +90,8 @@ class ImageDataModule(LMDBDataModule):
         """Classes that are stored by name get the numbers of `classes`, or else those that training gives them."""
         if (labels := collection.labels) is None:
             return
+        if role != "train" and (trained := self._trained_records()) and trained.column:
+            labels = collection.labels = labels.like(trained.column, collection.origin)
         if role == "train" and labels.vocabulary and (unlabelled := int((labels.values < 0).sum())):
             warnings.warn(
                 f"{unlabelled:,} sample(s) of {collection.origin} have the label -1, which means none.", stacklevel=1
@@ -108,8 +111,11 @@ class ImageDataModule(LMDBDataModule):
             )
 
     def _trained_classes(self) -> Vocabulary | None:
+        return records.vocabulary if (records := self._trained_records()) else None
+
+    def _trained_records(self) -> ImageRecords | None:
         dataset: Any = self.whole_training_split().dataset if self.sources.splits("train") else None
-        return dataset and dataset.records.vocabulary
+        return dataset and dataset.records
 
     def _by_split(self, argument: str, given: Any) -> Mapping[str, Any]:
         known = [*ROLES, *(split for role in ROLES for split in self.sources.splits(role))]

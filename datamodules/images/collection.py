@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,10 @@ class Request:
     labelled: bool | None = None
     cache_dir: CacheDir = None
     workers: int = 0
+
+    def within_split(self) -> "Request":
+        """For the part of a source that `wanted` has chosen."""
+        return replace(self, wanted=self.wanted._replace(name=None))
 
 
 class Collection(ABC):

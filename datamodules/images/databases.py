@@ -110,7 +110,7 @@ def _shape(key: bytes) -> bytes:
 
 
 def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, KeyList]:
-    """Keys of one shape are all asked about only if a few of them get different answers."""
+    """Keys of one shape are all asked about unless a few of them all turn out to be samples."""
 
     def is_sample(key: bytes) -> bool:
         try:
@@ -124,7 +124,7 @@ def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, Ke
     left_out: set[bytes] = set()
     for alike in by_shape.values():
         answers = {is_sample(alike[place]) for place in evenly_spaced(len(alike), _PROBED)}
-        left_out.update(() if answers == {True} else alike if answers == {False} else filterfalse(is_sample, alike))
+        left_out.update(() if answers == {True} else filterfalse(is_sample, alike))
     layout = Layout("records that read_record reads", Storage.keys, partial(_read_users_record, read_record))  # type: ignore[arg-type]
     return layout, KeyList(key for key in keys if key not in left_out)
 

@@ -3,22 +3,23 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from feedline import storage
 from feedline.codecs.images import IMAGE_SUFFIXES
 from feedline.datamodules.images.collection import Collection, Joined, Request
-from feedline.datamodules.images.folders import TABLE_NAMES, open_folder
+from feedline.datamodules.images.folders import by_folders
 from feedline.datamodules.images.imagenet import VALIDATION_TAR, label_validation_set
+from feedline.datamodules.images.listed import TABLE_NAMES, as_listed, table_in
 from feedline.datamodules.images.shards import Shards, is_a_folder
 from feedline.datamodules.images.tables import TableImages
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts import text_tables
 from feedline.layouts.shard_sets import files_of_split, hub_snapshot
-from feedline.layouts.split_names import are_splits
+from feedline.layouts.split_names import are_splits, by_split_word
 from feedline.storage import open_source, tables, tar_archive
+from feedline.storage.entries import Entry
 from feedline.storage.folder import Folder, local_entry
 from feedline.storage.listing import Listing, list_files
 from feedline.storage.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
@@ -33,8 +34,15 @@ def find_images(source: Any, request: Request, open_database: Callable[[Path], C
     if len(paths) > 1 and all(path.suffix.lower() in IMAGE_SUFFIXES for path in paths):
         return _matched_files(paths, request)
     if all(_ends_in(path, (*tar_archive.SUFFIXES, *tables.SUFFIXES)) for path in paths):
+        if not isinstance(source, list | tuple) and len(held := by_split_word(path.name for path in paths)) > 1:
+            warnings.warn(
+                f"The source matches the files of several splits ({listed(held)}), and all are read.", stacklevel=1
+            )
         return _open_files(paths, request, paths[0].parent)
-    parts = [_open_one(path, request, open_database) for path in paths]
+    return _end_to_end([_open_one(path, request, open_database) for path in paths])
+
+
+def _end_to_end(parts: list[Collection]) -> Collection:
     return parts[0] if len(parts) == 1 else Joined(parts)
 
 
@@ -43,8 +51,7 @@ def _open_one(path: Path, request: Request, open_database: Callable[[Path], Coll
     if _ends_in(path, (*tar_archive.SUFFIXES, *tables.SUFFIXES)):
         return _open_files([path], request, path.parent)
     if entry.is_file and entry.suffix in text_tables.SUFFIXES:
-        request.wanted.refuse_name(path)
-        return open_folder(list_files(local_entry(path.parent), request.cache_dir), request, table=entry)
+        return _open_folder(list_files(local_entry(path.parent), request.cache_dir), request, table=entry)
     if entry.suffix in IMAGE_SUFFIXES and entry.is_file:
         return _matched_files([path], request)
     holds_files = any(kind.recognises(path) for kind in storage.CONTAINERS if kind is not LMDBFile)
@@ -67,7 +74,7 @@ def _open_listed(listing: Listing, request: Request) -> Collection:
     )
     if (bulk := shards or stored) and pictures <= _MOST_ILLUSTRATIONS:  # img2dataset's tables only repeat its shards
         paths = [listing.file(each).path for each in files_of_split(listing, bulk, request.wanted)]
-        return _open_files(paths, replace(request, wanted=request.wanted._replace(name=None)), listing.root.path)
+        return _open_files(paths, request.within_split(), listing.root.path)
     if not pictures:
         inside = [] if in_archive else lmdbs_inside(listing.root)
         advice = f"Give one of the LMDBs inside it: {', '.join(inside)}." if inside else "Give a folder that does."
@@ -82,17 +89,42 @@ def _open_listed(listing: Listing, request: Request) -> Collection:
         listing, in_archive = inner, False
     if are_splits(children := listing.children()) or request.wanted.name in children:
         chosen = request.wanted.choose({name: name for name in children}, listing)
-        return open_folder(listing.inside(chosen), request, chosen)
-    request.wanted.refuse_name(listing)
-    return open_folder(listing, request)
+        images = _open_folder(listing.inside(chosen), request.within_split(), chosen)
+    else:
+        images = _open_folder(listing, request)
+    is_bare = "listed" not in images.layout and (images.labels is None or not images.labels.values.any())
+    if is_bare and request.wanted.role == "train" and (unread := listing.names("", text_tables.SUFFIXES[:3])):
+        table = listing.file(os.fsdecode(unread[0]))
+        warnings.warn(f"{table} is not read. If it holds the labels, give it as the source.", stacklevel=1)
+    return images
+
+
+def _open_folder(
+    listing: Listing, request: Request, split_folder: str | None = None, table: Entry | None = None
+) -> Collection:
+    if table := table or table_in(listing):
+        files = as_listed(listing, table, request)
+    else:
+        request.wanted.refuse_name(listing)
+        files = by_folders(listing, request)
+        if named := [key for key, name in request.columns.items() if name and (key != "label" or not files.labels)]:
+            raise DataError(
+                f"columns names a {named[0]}, but {listing} has no table. Give one as the source, or call it "
+                "metadata.csv."
+            )
+    if request.masks is not None:
+        masks = list_files(open_source(request.masks, request.cache_dir), request.cache_dir)
+        files.give_masks(masks.inside(split_folder) if split_folder and split_folder in masks.folders else masks)
+    return files
 
 
 def _open_files(paths: list[Path], request: Request, root: Path) -> Collection:
     are_tables = {_ends_in(path, tables.SUFFIXES) for path in paths}
     if len(are_tables) > 1:
         raise ConfigError(f"The source mixes tar shards and tables, beside {paths[0]}. Name only one kind.")
-    if len(paths) == 1 and False in are_tables and not request.columns and is_a_folder(paths[0], request):
-        images = _open_listed(list_files(open_source(paths[0], request.cache_dir), request.cache_dir), request)
+    if False in are_tables and not request.columns and is_a_folder(paths[0], request, of_classes=len(paths) > 1):
+        listings = (list_files(open_source(path, request.cache_dir), request.cache_dir) for path in paths)
+        images = _end_to_end([_open_listed(listing, request) for listing in listings])
         if paths[0].name == VALIDATION_TAR and images.labels is None and request.labelled is not False:
             label_validation_set(images, paths[0].parent, request)
         return images
@@ -116,7 +148,7 @@ def _matched_files(paths: list[Path], request: Request) -> Collection:
         for depth in range(len(above) + 1):
             own = folders.setdefault("/".join(above[:depth]), [])
         own.append(os.fsencode(name))
-    return open_folder(Listing(local_entry(root), {each: b"\0".join(own) for each, own in folders.items()}), request)
+    return _open_folder(Listing(local_entry(root), {each: b"\0".join(own) for each, own in folders.items()}), request)
 
 
 def _refuse_masks(request: Request, path: Path) -> None:

@@ -1,6 +1,7 @@
 """`pack=True`: every image decoded once, at its stored size."""
 
 import shutil
+import zlib
 from collections.abc import Iterator
 from functools import partial
 
@@ -25,7 +26,8 @@ def pack_images(records: ImageRecords, cache_dir: CacheDir, workers: int) -> Pac
         rank_zero_info(f"Feedline: packing {len(records):,} images into about {amount(size)} in {root}.")
         return parse_each(partial(_rows, records), range(len(records)), workers)
 
-    options = [records.fingerprint, records.channels, records.bgr, sorted(records.collection.flaws)]
+    decoded = [zlib.crc32(records.decode(index).pixels.tobytes()) for index in records.probed_sizes]  # read_record's
+    options = [records.fingerprint, records.channels, records.bgr, sorted(records.collection.flaws), decoded]
     return open_pack(
         "images-1", list(records.collection.files()), options, parse, size=len(records), cache_dir=cache_dir
     )

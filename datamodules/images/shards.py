@@ -25,6 +25,7 @@ from feedline.storage.failures import reading, retried
 from feedline.storage.folder import local_entry
 from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
 from feedline.storage.tar_archive import TarArchive
+from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
 _IMAGE, _TEXT, _MASK = range(3)
@@ -69,6 +70,10 @@ class Shards(Collection):
         self.has_text, self.has_masks = bool(present[:, _TEXT].any()), bool(request.columns.get("mask"))
         for what, field, needed in (("mask", _MASK, self.has_masks), ("image", _IMAGE, True)):
             self.flaws |= dict.fromkeys(np.flatnonzero(needed & ~present[:, field]).tolist(), f"has no {what}")
+        if self._text_field and self._text_field.lower().startswith("json."):
+            with reading(self.origin):
+                if not any(map(self.text, evenly_spaced(len(self.keys), 64).tolist())):
+                    raise DataError(f"columns['text'] names {self._text_field!r}, which {self.origin} lacks.")
 
     def image(self, index: int) -> Encoded:
         return self._member(index, _IMAGE)
@@ -134,11 +139,11 @@ class Shards(Collection):
                 raise DataError(f"columns[{key!r}] names {name!r}, which {self.origin} lacks. {found}")
 
 
-def is_a_folder(path: Path, request: Request) -> bool:
+def is_a_folder(path: Path, request: Request, *, of_classes: bool) -> bool:
     """Whether a tar is a packed folder of images, and not a shard. The first members tell."""
     with reading(path):
         keys = [os.fsdecode(key).lower() for key in retried(path, _archive(path, request).first_keys)]
-    images = [key for key in keys if key.endswith(IMAGE_SUFFIXES)]
+    images = [key for key in keys if key.endswith(IMAGE_SUFFIXES) and ("/" in key or not of_classes)]
     stems = Counter(posixpath.join(posixpath.dirname(key), posixpath.basename(key).partition(".")[0]) for key in keys)
     has_partners = any(key.endswith((".cls", ".txt", ".json")) and stems[key.rpartition(".")[0]] > 1 for key in keys)
     return bool(images) and not has_partners and not any(key.endswith(".cls") for key in keys)

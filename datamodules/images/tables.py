@@ -92,6 +92,12 @@ class TableImages(Collection):
     def _read_labels(self, chosen: Any, features: dict[str, Any]) -> LabelColumn:
         labels, unlabelled = labels_from(chosen, self._tables.column, self.origin)
         self.flaws = dict.fromkeys(unlabelled, "has no label")
+        for path, schema in zip(self._tables.paths, self._tables.schemas, strict=True):
+            with reading(path):
+                if isinstance(chosen, str) and _features(schema).get(chosen) != features.get(chosen):
+                    raise DataError(
+                        f"{path} names other classes in {chosen!r} than {self._tables.paths[0]}. Give one set."
+                    )
         match isinstance(chosen, str) and labels.values.dtype == np.int64 and features.get(chosen):
             case {"names": list(names)}:
                 return replace(labels, vocabulary=Vocabulary(names))

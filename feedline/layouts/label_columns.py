@@ -1,6 +1,8 @@
 """The labels of all samples, from the cells of a table or the fields of a shard."""
 
+import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +13,7 @@ from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.labels import as_number, classes_of
 from feedline.layouts.vocabulary import Vocabulary
 
+_QUOTED = re.compile(r"""(["'])(.*?)\1""")
 _TRUTHS = {"true": 1, "false": 0}
 
 
@@ -37,22 +40,54 @@ class LabelColumn:
         values[:, np.array(numbers)] = self.values
         return replace(self, values=values, vocabulary=wanted)
 
+    def like(self, trained: "LabelColumn", origin: object) -> "LabelColumn":
+        """In the type and shape of the training set's, which one split's values alone may not show."""
+        ours, theirs = self.values, trained.values
+        if self.vocabulary is None and trained.by_name and trained.vocabulary and ours.dtype.kind == "i":
+            return self._by_numerals(trained.vocabulary, origin)
+        if self.vocabulary and self.by_name and ours.ndim < theirs.ndim:
+            return replace(self, values=(ours[:, None] == np.arange(len(self.vocabulary.names))).astype(np.float32))
+        if ours.ndim != theirs.ndim or (ours.dtype != theirs.dtype and (self.vocabulary or ours.dtype.kind == "f")):
+            raise DataError(
+                f"The labels of {origin} are {ours.dtype} {ours.shape[1:]}, and those of the training set "
+                f"{theirs.dtype} {theirs.shape[1:]}. Store them alike."
+            )
+        return replace(self, values=ours.astype(theirs.dtype, copy=False))
+
+    def _by_numerals(self, classes: Vocabulary, origin: object) -> "LabelColumn":
+        """Folders called 1, 2 and 10 are the classes 0, 2 and 1, and a table means them by their names."""
+        found, codes = np.unique(self.values, return_inverse=True)
+        names = {int(name): name for name in classes.names if name.isdecimal()}
+        if len(names) < len(classes.names) or not set(found.tolist()) <= set(names):
+            return self
+        if [classes.number_of(names[each]) for each in found.tolist()] == found.tolist():
+            return self
+        warnings.warn(f"The labels of {origin} are taken for names of the classes {classes}.", stacklevel=1)
+        return LabelColumn(codes, Vocabulary(names[each] for each in found.tolist()), by_name=True)
+
 
 def labels_from(
     chosen: str | list[str], cells_of: Callable[[str], Sequence[Any]], origin: object
 ) -> tuple[LabelColumn, list[int]]:
     """From one column or several. Also returns the rows that have no label."""
     if isinstance(chosen, str):
-        return _one_column(cells_of(chosen), origin)
+        column, missing = _one_column(cells_of(chosen), origin)
+        names = column.vocabulary.names if column.vocabulary and column.values.ndim == 1 else []
+        if chosen.lower() in ("labels", "tags") and (compounds := [name for name in names if set(name) & set(" ,;")]):
+            warnings.warn(
+                f"{compounds[0]!r} in {origin} counts as one class. If it is several, put | between them.", stacklevel=1
+            )
+        return column, missing
     return _several_columns({title: cells_of(title) for title in chosen}, origin)
 
 
 def _one_column(cells: Sequence[Any], origin: object) -> tuple[LabelColumn, list[int]]:
+    cells = [_listed_in(cell) if isinstance(cell, str) else cell for cell in cells]
     kinds = set(map(type, cells))
     if kinds <= {int, bool} and max(map(abs, cells), default=0) < 2**63:
         return LabelColumn(np.array(cells, np.int64)), []
     if list in kinds:
-        return _from_lists(cells, origin), [row for row, cell in enumerate(cells) if cell is None]
+        return _from_lists(cells, origin), [row for row, cell in enumerate(cells) if cell in (None, "")]
     if odd := next((cell for cell in cells if not isinstance(cell, str | int | float | None)), None):
         raise DataError(f"{origin} has the label {odd!r}, which is neither a number nor a text. Set columns['label'].")
     texts = ["" if cell is None or cell != cell else _spelled(cell) for cell in cells]
@@ -66,6 +101,13 @@ def _one_column(cells: Sequence[Any], origin: object) -> tuple[LabelColumn, list
         raise DataError(f"{origin} has numbers as labels, but {min(words)!r} is no number. Correct it.")
     vocabulary = Vocabulary(classes_of(set(numbers), str(origin)) or [])
     return LabelColumn(np.array([vocabulary.number_of(text) or 0 for text in texts]), vocabulary, by_name=True), missing
+
+
+def _listed_in(cell: str) -> Any:
+    """The names in "cat|dog", or in "['cat', 'dog']" as pandas saves a list. Any other cell as it is."""
+    if cell.startswith("[") and cell.endswith("]"):
+        return [name for _, name in _QUOTED.findall(cell)] or [as_number(each) for each in cell[1:-1].split()]
+    return cell.split("|") if "|" in cell else cell
 
 
 def _spelled(cell: Any) -> str:
@@ -102,7 +144,7 @@ def joined(columns: list[LabelColumn], origins: list[str]) -> LabelColumn:
 
 
 def _from_lists(cells: Sequence[Any], origin: object) -> LabelColumn:
-    rows = [[] if cell is None else cell if isinstance(cell, list) else [cell] for cell in cells]
+    rows = [[] if cell in (None, "") else cell if isinstance(cell, list) else [cell] for cell in cells]
     if not all(isinstance(name, str) for row in rows for name in row):
         raise DataError(
             f"{origin} has lists of numbers as labels, which could be classes or a vector. Store the classes' names, "

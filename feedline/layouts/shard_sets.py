@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import warnings
 from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Any
@@ -38,7 +39,10 @@ def hub_snapshot(listing: Listing) -> Listing:
 def files_of_split(listing: Listing, paths: list[str], wanted: Wanted) -> list[str]:
     """Of the shards or tables at `paths`, in their order."""
     paths = [path for path in paths if not posixpath.basename(path).startswith("cache-")]  # derived by `map`
-    held = _declared(listing, paths) or _by_names(paths)
+    held = (declared := _declared(listing, paths)) or _by_names(paths)
+    unnamed = sorted(path for path in set(paths).difference(*held.values()) if "devkit" not in path)
+    if held and not declared and unnamed:
+        warnings.warn(f"In {listing}, {listed(unnamed)} name no split, and are left out.", stacklevel=1)
     if held:
         chosen = wanted.choose(held, listing)
     else:

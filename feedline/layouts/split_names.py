@@ -52,15 +52,22 @@ def are_splits(folders: Collection[str]) -> bool:
 
 def by_split_word(paths: Iterable[str]) -> dict[str, list[str]]:
     """By the word in a folder's name, or else in the file's. Empty if none has one."""
-    found: dict[str, list[str]] = {}
-    for path in paths:
-        *folders, name = path.split("/")
-        for part in (*folders, name):
-            words = [word for word in re.split(r"[-._ 0-9]+", part.lower()) if word in _ALL]
-            if words:
-                found.setdefault(words[-1], []).append(path)
-                break
+    words = ((path, _word_in(path)) for path in paths)
+    return by_name((path, word) for path, word in words if word)
+
+
+def by_name(named: Iterable[tuple[Part, str]]) -> dict[str, list[Part]]:
+    """The things of each split, under the first of its spellings that comes up."""
+    first: dict[tuple[str, ...], str] = {}
+    found: dict[str, list[Part]] = {}
+    for thing, name in named:
+        found.setdefault(first.setdefault(_spellings(name.lower()), name), []).append(thing)
     return found
+
+
+def _word_in(path: str) -> str | None:
+    in_parts = ([word for word in re.split(r"[-._ 0-9]+", part) if word in _ALL] for part in path.lower().split("/"))
+    return next((words[-1] for words in in_parts if words), None)
 
 
 def _spellings(name: str) -> tuple[str, ...]:

@@ -32,9 +32,10 @@ class Tables:
         self._kept: LRUCache[Any, Any] = LRUCache(KEPT_BYTES, lambda values: min(values.nbytes, KEPT_BYTES))
         self._stamps = [retried(path, partial(_stamp, path)) for path in paths]
         self._opened = [_attempt(path, partial(_open, path)) for path in paths]
-        self.schema = _attempt(paths[0], partial(_schema, self._opened[0]))
-        for path, opened in zip(paths, self._opened, strict=True):
-            if (names := _attempt(path, partial(_schema, opened)).names) != self.schema.names:
+        self.schemas = [_attempt(path, partial(_schema, each)) for path, each in zip(paths, self._opened, strict=True)]
+        self.schema = self.schemas[0]
+        for path, schema in zip(paths, self.schemas, strict=True):
+            if (names := schema.names) != self.schema.names:
                 raise DataError(
                     f"{path} has the columns {names}, and {paths[0]} has {self.schema.names}. Give one set."
                 )
