@@ -17,7 +17,8 @@ KEY, _VERSION = "feedline_graceful_stop", 1
 def save_moment(trainer: Trainer, checkpoint: dict[str, Any], *, between_batches: bool) -> None:
     """With what `on_train_epoch_start` hooks usually set, as Lightning does not call them again in mid-epoch."""
     model = trainer.lightning_module
-    checkpoint[KEY] = {"version": _VERSION}
+    metrics = {name: value.detach().cpu() for name, value in trainer.callback_metrics.items()}
+    checkpoint[KEY] = {"version": _VERSION, "metrics": metrics}  # a scheduler may watch one from before the stop
     RandomState().on_save_checkpoint(trainer, model, checkpoint)
     if between_batches:
         internals.date_back_to_batch_end(trainer, checkpoint)
@@ -41,6 +42,7 @@ class Moment:
         if not state:
             return
         internals.restore_loaders(trainer, TrainingLoader)
+        trainer.callback_metrics.update({name: value.to(model.device) for name, value in state["metrics"].items()})
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(state.get("trainable", {}).get(name, parameter.requires_grad))
         for name, module in model.named_modules():

@@ -138,6 +138,14 @@ class SignalIn(Callback):
 
 
 @pytest.mark.filterwarnings("ignore:ReduceLROnPlateau conditioned")
+def test_a_scheduler_still_sees_the_score_from_before_the_stop(databases):
+    expected = fit(databases, 29, 1, MemoryLogger())
+    with pytest.raises(SystemExit):
+        fit(databases, 29, 1, MemoryLogger(), SignalIn("on_before_backward", 4), GracefulStop("a.ckpt"))
+    assert fit(databases, 29, 1, MemoryLogger(), GracefulStop("a.ckpt"), checkpoint="a.ckpt") == expected
+
+
+@pytest.mark.filterwarnings("ignore:ReduceLROnPlateau conditioned")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     "hook",
