@@ -9,7 +9,18 @@ from pathlib import Path
 import psutil
 
 SUITES = (
-    *("photographs", "raw_images", "startup", "selection", "any_dataset", "idle_callbacks", "replay"),
+    *(
+        "photographs",
+        "cold",
+        "remote",
+        "parquet",
+        "raw_images",
+        "startup",
+        "selection",
+        "any_dataset",
+        "idle_callbacks",
+        "replay",
+    ),
     *("sequences", "scenes", "episodes", "voxels", "training", "gpu"),
 )
 

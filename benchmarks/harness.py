@@ -20,6 +20,7 @@ def compare(
     check: Callable[[str, Any], None],
     unit: str = "samples",
     pairs: Sequence[tuple[str, str]] = (),
+    rounds: int = ROUNDS,
 ) -> None:
     """Print each contender's rate, and the first one's as a multiple of it.
 
@@ -41,7 +42,7 @@ def compare(
                 check(name, batch)
 
     rates: dict[str, list[float]] = {name: [] for name in passes}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, one_pass in passes.items():
             rates[name].append(_rate(one_pass, count))
 

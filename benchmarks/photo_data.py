@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import sys
 import tarfile
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from benchmarks.harness import Pass
+from benchmarks.harness import Pass, compare
 from benchmarks.image_data import MEAN, STD, WORKERS
 from feedline.datamodules import ImageDataModule
 from feedline.datamodules.images.writer import Sample, write_lmdb
@@ -74,15 +75,34 @@ def parquet(folder: Path, count: int = COUNT, rows_in_a_group: int = 960) -> Pat
     return path
 
 
-def feedline_pass(source: Any, folder: Path, *, training: bool = True, **options: Any) -> Pass:
+def module(source: Any, folder: Path, *, training: bool = True, **options: Any) -> ImageDataModule:
     recipe = {"random_resized_crop": True, "mirror": True, "resize": RESIZE, "keep_aspect": True, "crop": CROP}
     options = recipe | {"mean": MEAN, "std": STD, "batch_size": BATCH_SIZE, "num_workers": WORKERS} | options
-    data = ImageDataModule(**{"train" if training else "val": source}, cache_dir=folder / "cache", **options)
+    return ImageDataModule(**{"train" if training else "val": source, "cache_dir": folder / "cache"} | options)
+
+
+def feedline_pass(source: Any, folder: Path, *, training: bool = True, **options: Any) -> Pass:
+    data = module(source, folder, training=training, **options)
     loader = data.train_dataloader() if training else data.val_dataloader()
     return lambda: ((batch["image"], batch["label"]) for batch in loader)
 
 
-def checker(*, training: bool) -> Callable[[str, Any], None]:
+def first_pass(source: Any, folder: Path, **options: Any) -> Pass:
+    """Each pass is that of a copy, which has no blocks in memory from the pass before."""
+    (data := module(source, folder, **options)).setup()
+    stored = pickle.dumps(data)
+    return lambda: ((batch["image"], batch["label"]) for batch in pickle.loads(stored).train_dataloader())
+
+
+def compare_on_photographs(title: str, contenders: dict[str, Any], *, training: bool = True, **options: Any) -> None:
+    setting = (
+        f"photographs of {np.mean(list(map(len, photographs()))) / 1000:.0f} kB; batch {BATCH_SIZE}; {WORKERS} workers"
+    )
+    options |= {"count": lambda batch: len(batch[1]), "check": _checker(training=training), "unit": "images"}
+    compare(f"{title}; {setting}", contenders, **options)
+
+
+def _checker(*, training: bool) -> Callable[[str, Any], None]:
     def check(name: str, batch: Any) -> None:
         if name.startswith("Limit"):
             return

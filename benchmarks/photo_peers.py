@@ -94,3 +94,23 @@ def ffcv(folder: Path, *, training: bool, in_torch: bool) -> Pass:
     order = OrderOption.RANDOM if training else OrderOption.SEQUENTIAL
     loader = Loader(str(file), BATCH_SIZE, WORKERS, os_cache=True, order=order, pipelines=pipelines)
     return lambda: loader
+
+
+def hugging_face(files: list[Path], cache: Path) -> Pass:
+    """After its conversion to Arrow, which it reads through a memory map."""
+    import datasets as hub
+
+    rows = hub.Dataset.from_parquet(list(map(str, files)), cache_dir=str(cache))
+    return image_data.dataloader_pass(_Rows(rows, from_bytes()), BATCH_SIZE)
+
+
+class _Rows(torch.utils.data.Dataset):
+    def __init__(self, rows: Any, convert: Callable[[bytes], torch.Tensor]) -> None:
+        self.rows, self.convert = rows, convert
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        batch = self.rows[indices]
+        return [(self.convert(cell["bytes"]), n) for cell, n in zip(batch["image"], batch["label"], strict=True)]

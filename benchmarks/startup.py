@@ -81,8 +81,8 @@ def _images(path: Path) -> DataModule:
     )
 
 
-def measure(make: Callable[[], DataModule]) -> list[str]:
-    """Over one pass, or its first `_MOST_BATCHES` batches."""
+def measure(make: Callable[[], DataModule], most_batches: int | None = _MOST_BATCHES) -> list[str]:
+    """Over one pass, or its first batches."""
     sizes, finished = [_private_bytes()], threading.Event()
 
     def watch() -> None:
@@ -96,7 +96,7 @@ def measure(make: Callable[[], DataModule]) -> list[str]:
     batches = iter(data.train_dataloader())
     next(batches)
     first_batch = time.perf_counter()
-    count = sum(len(batch["index"]) for batch in islice(batches, _MOST_BATCHES))
+    count = sum(len(batch["index"]) for batch in islice(batches, most_batches))
     rate = count / (time.perf_counter() - first_batch)
     finished.set()
     peak = max(*sizes, _private_bytes()) - sizes[0]

@@ -2,7 +2,7 @@ import statistics
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -15,8 +15,14 @@ from feedline.callbacks.reporting import publish_scalars
 from feedline.callbacks.sets import datamodule_of
 from feedline.datamodule import DataModule
 from feedline.sampling.ranks import from_all_ranks
+from feedline.util.effort import Stage
 
 _BOTTLENECK_SHARE = 0.1
+_ADVICE: dict[Stage, str] = {
+    "storage": "try shuffle='blocks', cache_limit or a nearer copy",
+    "decoding": "try more workers",
+    "transforms": "try more workers or lighter transforms",
+}
 
 
 @dataclass
@@ -24,6 +30,7 @@ class _Window:
     samples: int = 0
     seconds: float = 0.0
     waited: float = 0.0
+    effort: dict[Stage, float] = field(default_factory=dict)
     places: int = 0
     real: Any = 0
     """Of those places in padded batches. A tensor while it adds up, so that no step waits for a GPU."""
@@ -34,6 +41,9 @@ class SummarizeEvery(Cadence):
 
     The keys are `summary/samples_per_second`, `summary/data_wait_share` and `summary/passes`. Time runs from
     asking for a batch to the end of its step, so validation, tests and checkpoints do not count.
+
+    With a Feedline DataModule, `summary/storage_wait_share`, `summary/decoding_wait_share` and
+    `summary/transforms_wait_share` divide the waiting as the workers' time is divided.
 
     A callback or DataModule adds figures by defining `summary_figures(trainer)`, which all ranks call together.
 
@@ -56,6 +66,7 @@ class SummarizeEvery(Cadence):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._window, self._asked_at = _Window(), time.perf_counter()
+        _take_effort(trainer)
         self._shadows.enter_context(internals.on_each_fetch(trainer, self._start_clock, self._count_wait))
 
     def on_train_batch_end(
@@ -70,20 +81,22 @@ class SummarizeEvery(Cadence):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def fire(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        self._window.real = int(self._window.real)
+        self._window.real, self._window.effort = int(self._window.real), _take_effort(trainer)
         windows, self._window = from_all_ranks(trainer, self._window), _Window()
         rate = sum(window.samples for window in windows) / max(window.seconds for window in windows)
-        share = max(window.waited / window.seconds for window in windows)  # all ranks wait for the slowest
+        slowest = max(windows, key=lambda window: window.waited / window.seconds)  # all ranks wait for it
+        share, effort = slowest.waited / slowest.seconds, slowest.effort
+        causes = {stage: effort.get(stage, 0) / sum(effort.values()) for stage in _ADVICE if effort}
         figures = {"samples_per_second": rate or None, "data_wait_share": share, "passes": _passes(trainer)}
         added: dict[str, float] = {}
         if places := sum(window.places for window in windows):
             added["padding_share"] = 1 - sum(window.real for window in windows) / places
         for reporter in (datamodule_of(trainer), *internals.callbacks(trainer)):
             added |= getattr(reporter, "summary_figures", lambda _: {})(trainer)
-        figures |= added
+        figures |= added | {f"{stage}_wait_share": share * part for stage, part in causes.items()}
         publish_scalars(trainer, {f"summary/{name}": value for name, value in figures.items() if value is not None})
         if self.verbose:
-            verdict = "loading is a bottleneck: try more workers" if share >= _BOTTLENECK_SHARE else "loading keeps up"
+            verdict = _bottleneck(causes) if share >= _BOTTLENECK_SHARE else "loading keeps up"
             parts = [f"{rate:,.0f} samples a second"] if rate else []
             parts += [] if figures["passes"] is None else [f"{figures['passes']:.2f} passes"]
             parts += [f"{name.replace('_', ' ')} {round(value, 2):,}" for name, value in added.items()]
@@ -100,6 +113,22 @@ class SummarizeEvery(Cadence):
 
     def _count_wait(self) -> None:
         self._window.waited += time.perf_counter() - self._asked_at
+
+
+def _take_effort(trainer: Trainer) -> dict[Stage, float]:
+    """Since the last call. Empty where other processes, a device or another loader build the batches."""
+    if not isinstance(data := datamodule_of(trainer), DataModule) or not data.split_names("train"):
+        return {}
+    effort = data.dataset("train").effort
+    taken = {stage: effort.pop(stage) for stage in list(effort)}
+    return taken if taken.get("decoding") else {}
+
+
+def _bottleneck(causes: dict[Stage, float]) -> str:
+    if not causes:
+        return "loading is a bottleneck: try more workers"
+    shares = ", ".join(f"{part:.0%} {stage}" for stage, part in causes.items())
+    return f"loading is a bottleneck: {_ADVICE[max(causes, key=causes.__getitem__)]}. Its time is {shares}"
 
 
 def _sample_count(batch: Any) -> int:

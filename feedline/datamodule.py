@@ -17,7 +17,7 @@ from feedline.dataset import Batch, BatchDataset, collate
 from feedline.datasets.selection import Selection
 from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
-from feedline.datasets.splits import Splits
+from feedline.datasets.splits import Splits, warn_of_costly_shuffle
 from feedline.datasets.transforms import Transform, Transforms
 from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
 from feedline.delivery.device import device_at
@@ -35,6 +35,7 @@ from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
 from feedline.sampling.agreement import check_ranks_agree, failing_together
 from feedline.sampling.batchers import FixedBatcher, evaluation_batches
+from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import (
     Ranks,
@@ -46,8 +47,9 @@ from feedline.sampling.ranks import (
 )
 from feedline.sampling.stream import Cursor, Stream
 from feedline.sampling.weighted import Weighted
+from feedline.storage.urls import Access
 from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
-from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, unset_shared_names
+from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, unset_shared_names, with_plain_urls
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -94,13 +96,15 @@ class DataModule(LightningDataModule):
         drop_last: Leave out the short last batch of each training pass.
         seed: Fixes the order and augmentation. None follows `seed_everything`, else 0, and is
             restored on resume.
-        shuffle: Take each training pass in a new order.
+        shuffle: Take each training pass in a new order. "blocks" suits storage where a random read is costly.
         replacement: Draw training samples independently, so that a pass may repeat some.
         steps_per_epoch: Batches in an epoch of the endless training stream. By default one pass.
         overfit: Indices of training samples. Training repeats only these, and they replace every
             validation and test set.
         num_workers: Builders working ahead; 0 builds in the caller. By default from this rank's cores.
         cache_dir: Where a source that keeps a cache puts it.
+        cache_limit: Keep up to this many remote bytes there, such as "50GB".
+        storage_options: For fsspec, where a source is a URL. They are never saved.
         on_error: "skip" checks every record in `setup` and leaves the damaged out, with a warning.
         transform: For training batches: a function of the batch, or of the batch and a generator, that returns
             the batch; a torchvision transform; or a list of these.
@@ -147,6 +151,8 @@ class DataModule(LightningDataModule):
         overfit: Sequence[int] | None = None,
         num_workers: int | None = None,
         cache_dir: str | os.PathLike | None = None,
+        cache_limit: int | str | None = None,
+        storage_options: dict[str, Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         transform: Transforms = None,
         eval_transform: Transforms = None,
@@ -182,6 +188,7 @@ class DataModule(LightningDataModule):
         self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()
         self.num_workers = optional_whole_number("num_workers", num_workers, minimum=0)
         self.cache_dir = cache_dir
+        self._access = Access.of(storage_options, cache_limit)
         self.on_error = one_of("on_error", on_error, ("raise", "skip"))
         self.transform = transform
         self._watched_transforms = {"transform": self._start_watching("transform", transform)}
@@ -209,6 +216,9 @@ class DataModule(LightningDataModule):
         self._unsaved_names = [name for name in self._given_names if name not in self.hparams]
         self.leave_unsaved(*unset_shared_names(type(self), self.hparams))
         self.leave_unsaved("device")  # a checkpoint must load on any machine
+        self.leave_unsaved(*["storage_options"] * (storage_options is not None))
+        if type(self).open_dataset.__module__.startswith("feedline."):  # else a URL means what the subclass says
+            self.hparams.update(with_plain_urls(dict(self.hparams)))
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -266,7 +276,8 @@ class DataModule(LightningDataModule):
     @cached_property  # not a property, which would stop a subclass from setting an attribute of this name
     def classes(self) -> list[str] | None:
         """What the labels 0, 1 and so on stand for. None where there are none, or they have no names."""
-        vocabulary = self._class_vocabulary()
+        with self._access.in_force(self.cache_dir):
+            vocabulary = self._class_vocabulary()
         return None if vocabulary is None else list(vocabulary.names)
 
     @property
@@ -352,7 +363,7 @@ class DataModule(LightningDataModule):
             for split in self.sources.splits(role):
                 self.dataset(split)
             if role == "train" and self.sources.splits(role):
-                _ = self._weighted_sampler  # so that a wrong field is named now
+                _ = self._sampler  # so that a wrong field, or an order that is too costly, is named now
 
     def train_dataloader(self) -> TrainingLoader:
         order, settings = self.training_order(), self.describe_stream()
@@ -411,7 +422,7 @@ class DataModule(LightningDataModule):
     def training_order(self) -> TrainingOrder:
         size = len(self.dataset("train"))
         return TrainingOrder(
-            sampler=self._weighted_sampler or make_sampler(size, shuffle=self.shuffle, replacement=self.replacement),
+            sampler=self._sampler or make_sampler(size, shuffle=self.shuffle, replacement=self.replacement),
             batcher=FixedBatcher(self.batch_size, self.drop_last),
             seed=self.seed,
             ranks=current_ranks(self.running_trainer),
@@ -442,7 +453,7 @@ class DataModule(LightningDataModule):
             "samples": len(train),
             "data": train.dataset.fingerprint(),
             **self._splits.describe_choice(),
-            **({"the digest of the weights": self._weighted_sampler.digest} if self._weighted_sampler else {}),
+            **(self._sampler.describe() if self._sampler else {}),
         }
 
     @property
@@ -470,8 +481,17 @@ class DataModule(LightningDataModule):
     # Handing the arguments to the engine, whose objects never call back
 
     @cached_property
-    def _weighted_sampler(self) -> Weighted | None:
-        weights = self._splits.weights(self.dataset("train"))
+    def _sampler(self) -> Weighted | BlockShuffled | None:
+        return self._sampler_of(self.dataset("train"))
+
+    def _sampler_of(self, train: Split) -> Weighted | BlockShuffled | None:
+        """One that depends on the data, if the arguments ask for that."""
+        if self.shuffle == "blocks" and not self.replacement:
+            blocks = train.dataset.read_in_blocks()
+            return blocks and BlockShuffled.of(blocks.numbers[train.all_stored_positions()], blocks.window)
+        if self.shuffle is True or self.replacement:
+            warn_of_costly_shuffle(train)
+        weights = self._splits.weights(train)
         return None if weights is None else Weighted.of(weights, replacement=self.replacement)
 
     def _start_watching(self, argument: str, given: Any) -> Watched | None:
@@ -485,7 +505,10 @@ class DataModule(LightningDataModule):
 
     def _stored_split(self, split: str) -> Split:
         if missing := self._splits.missing(split):
-            with self._splits.add(missing, dataset := self.open_split(missing), self.workers):
+            with (
+                self._access.in_force(self.cache_dir),
+                self._splits.add(missing, dataset := self.open_split(missing), self.workers),
+            ):
                 self.finish_dataset(dataset, role_of(missing))  # which may take statistics from these very samples
         return self._splits.stored(split)
 

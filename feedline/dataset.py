@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from torch.utils.data import default_collate
 
 from feedline.datasets.device_builder import DeviceBuilder
 from feedline.draws import Draws
+from feedline.storage.blocks import Blocks
+from feedline.storage.spans import Span
 
 Batch = dict[str, Any]
 Partition = Callable[[int, str], dict[str, np.ndarray]]
@@ -50,6 +52,18 @@ class BatchDataset(ABC):
             DataError: A record is damaged.
             StorageError: A record could not be read, so it must not be skipped.
         """
+
+    def spans(self, indices: np.ndarray) -> Iterable[Span]:
+        """What `build` will read for these samples. While storage is slow, the engine asks for it well before."""
+        return ()
+
+    def read_in_blocks(self) -> Blocks | None:
+        """For `shuffle="blocks"`: which samples are cheap to read together. From now on they may be read so."""
+        return None
+
+    def times_read_at_random(self) -> float:
+        """How many times over one pass in random order reads the storage."""
+        return 1
 
     def sample(self, index: int) -> Any:
         """One unaugmented sample, such that `collate` of several equals `build`."""

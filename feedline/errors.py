@@ -1,13 +1,21 @@
 """The errors that a user can fix. The command line prints these without a traceback."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice
 
 _MOST_LISTED = 30
 
+USER_IN_URL = re.compile(r"(?<=://)([^/@:\s]*:(?!\d+/)[^@\s]*|[^/@\s]*)@")
+"""A password may hold slashes, but a colon before digits and a slash starts a port."""
+_QUERY = re.compile(r"""(https?://[^\s?'"]*)\?(?:(?!::)[^\s'"])*""", re.IGNORECASE)
+
 
 class FeedlineError(Exception):
     """A problem whose message says what to do about it."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_keys(each) if isinstance(each, str) else each for each in arguments))
 
 
 class DataError(FeedlineError, ValueError):
@@ -35,6 +43,11 @@ class DecodeError(ValueError):
 
     The message is a clause that says what was found. Whoever knows the file turns it into a `DataError`.
     """
+
+
+def without_keys(text: str) -> str:
+    """Without the user names, passwords and queries of the URLs in it. A signed URL's signature is its query."""
+    return _QUERY.sub(r"\1", USER_IN_URL.sub("", text))
 
 
 def listed(names: Iterable[str]) -> str:

@@ -43,7 +43,7 @@ def isolated(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
     os.environ.update({f"WANDB_{name}_DIR": str(home) for name in ("CONFIG", "CACHE", "DATA")})
-    os.environ["XDG_CACHE_HOME"] = str(home)
+    os.environ.update(XDG_CACHE_HOME=str(home), AWS_EC2_METADATA_DISABLED="true")
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     yield
     if "wandb" in sys.modules:

@@ -82,7 +82,7 @@ def test_a_new_sampler(tmp_path):
     assert (np.diff(epochs) % 20 == 1).all() and len(set(epochs[:, 0])) > 1
     with pytest.raises(ConfigError, match="shuffle was 'rotated' and is now True"):
         quiet_trainer(max_steps=4).fit(Probe(), LMDBDataModule(**options), ckpt_path="run/1.ckpt")
-    with pytest.raises(ConfigError, match="shuffle must be one of True, False, 'rotated', but is 'rotate'"):
+    with pytest.raises(ConfigError, match="shuffle must be one of True, False, 'blocks', 'rotated', but is 'rotate'"):
         LMDBDataModule(shuffle="rotate")
     command = [
         "fit",

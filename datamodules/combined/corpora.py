@@ -1,5 +1,6 @@
 """The splits of several modules as one dataset."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,8 @@ from feedline.datasets.fields import read_field
 from feedline.datasets.split import Split
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
+from feedline.storage.blocks import Blocks
+from feedline.storage.spans import Span
 
 
 class Corpora(BatchDataset):
@@ -29,9 +32,8 @@ class Corpora(BatchDataset):
         owners, batches = self._owners(indices), []
         for place, (number, part) in enumerate(self.parts.items()):
             if len(rows := np.flatnonzero(owners == place)):
-                batch = part.build(
-                    indices[rows] - self._starts[place], draws and replace(draws, slots=draws.slots[rows])
-                )
+                own = part.stored_positions(indices[rows] - self._starts[place])
+                batch = part.dataset.build(own, draws and replace(draws, slots=draws.slots[rows]))
                 batches.append(batch | {"source": torch.full((len(rows),), number)})
         if self._pad_value is None:
             _check_same_shapes(batches)
@@ -39,6 +41,18 @@ class Corpora(BatchDataset):
         if (np.diff(owners) >= 0).all():
             return merged
         return take_samples(merged, np.argsort(np.argsort(owners, kind="stable")))
+
+    def spans(self, indices: np.ndarray) -> Iterator[Span]:
+        owners = self._owners(indices)
+        for place, part in enumerate(self.parts.values()):
+            yield from part.dataset.spans(part.stored_positions(indices[owners == place] - self._starts[place]))
+
+    def read_in_blocks(self) -> Blocks | None:
+        found = [(part, part.dataset.read_in_blocks()) for part in self.parts.values()]
+        return Blocks.joined([(len(part), own and own.of(part.all_stored_positions())) for part, own in found])
+
+    def times_read_at_random(self) -> float:
+        return max(part.dataset.times_read_at_random() for part in self.parts.values())
 
     def sample_fields(self) -> dict[str, Field]:
         first, *others = (part.dataset.sample_fields() for part in self.parts.values())

@@ -18,7 +18,6 @@ from feedline.media import Media
 from feedline.sampling import make_sampler
 from feedline.sampling.merged import Merged
 from feedline.sampling.order import TrainingOrder
-from feedline.sampling.weighted import Weighted
 from feedline.util.arguments import one_of
 from feedline.util.hparams import describe_changes
 
@@ -40,7 +39,7 @@ class CombinedDataModule(DataModule):
     ) -> None:
         if not modules or not all(isinstance(module, DataModule) for module in modules):
             raise ConfigError("modules must be a list of Feedline DataModules.")
-        if given := [name for name in ROLES if common.get(name)]:
+        if given := [name for name in (*ROLES, "storage_options", "cache_limit") if common.get(name)]:
             raise ConfigError(f"Give {given[0]} to the modules, not to CombinedDataModule.")
         for module in modules:
             names = ("transform", "bucket", "max_batch_steps", "device", "resident")
@@ -108,10 +107,8 @@ class CombinedDataModule(DataModule):
         for number in corpora.parts:
             if not len(own := np.flatnonzero(sources == number)):
                 raise ConfigError(f"mode='merge' takes samples from each module, but module {number} has none left.")
-            if (weights := self._splits.weights(train.select(own))) is None:
-                samplers.append(make_sampler(len(own), shuffle=self.shuffle, replacement=self.replacement))
-            else:
-                samplers.append(Weighted.of(weights, replacement=self.replacement))
+            plain = make_sampler(len(own), shuffle=self.shuffle, replacement=self.replacement)
+            samplers.append(self._sampler_of(train.select(own)) or plain)
         return Merged.of(samplers)
 
     def describe_batches(self) -> dict[str, Any]:

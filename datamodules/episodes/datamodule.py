@@ -17,6 +17,7 @@ from feedline.datamodules.episodes.stores import DirectStore, RowReader, pack_ep
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
 from feedline.storage.columns import ColumnStorage
+from feedline.storage.urls import locate
 from feedline.util.arguments import as_path, distinct_names, one_of, optional_whole_number, resident_mode, whole_number
 from feedline.util.hparams import describe_changes
 
@@ -121,7 +122,9 @@ class EpisodeDataModule(DataModule):
         locations = [each.location for each in found]
         store: ColumnStorage
         if self.pack:
-            store = pack_episodes(locations, self.reader, self.workers, self.cache_dir)
+            roots = ", ".join(str(locate(root)) for root in (source if isinstance(source, list | tuple) else [source]))
+            chosen = [roots, sorted(self.taskvars or ()), self.max_episodes, self.reader.cameras]
+            store = pack_episodes(locations, self.reader, self.workers, self.cache_dir, chosen)
         else:
             store = DirectStore(locations, self.reader, self.workers)
         return EpisodeDataset(found, store, instructions, self.options)

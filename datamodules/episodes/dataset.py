@@ -12,7 +12,7 @@ from feedline.datamodules.episodes.kernel import gather
 from feedline.datamodules.episodes.on_device import EpisodeBuilder
 from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
 from feedline.datamodules.episodes.selection import Found
-from feedline.datamodules.episodes.stores import Frames, frames_of
+from feedline.datamodules.episodes.stores import IMAGES, Frames, frames_of
 from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
@@ -20,6 +20,7 @@ from feedline.kernels.memory import MemoryPool
 from feedline.layouts.windows import Windows
 from feedline.ragged import Ragged
 from feedline.storage.columns import Column, ColumnStorage
+from feedline.storage.spans import Span
 from feedline.util.indices import count_within
 
 STEP_KEYS = ("rgbs", "pcds", "action", "gripper", "frame_id", "trajectory", "trajectory_length")
@@ -151,6 +152,9 @@ class EpisodeDataset(BatchDataset):
 
         keys = ("index", *STEP_KEYS, "padding_mask", "instr", "instr_mask", "task", "variation")
         return {key: by_sample(fields[key]) if key in STEP_KEYS else fields[key] for key in keys if key in fields}
+
+    def spans(self, indices: np.ndarray) -> list[Span]:
+        return self.store.spans(self.windows.owners[indices], IMAGES)
 
     def known_damage(self) -> dict[int, str]:
         return self.windows.damage(self.store.damaged)

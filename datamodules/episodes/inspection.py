@@ -13,7 +13,7 @@ from feedline.errors import DataError, listed
 from feedline.inspection import Report, spread
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "RLBench episodes (a root of <task>+<variation> folders, or one of them)"
@@ -32,7 +32,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     arguments |= {} if stored else {"gripper_map": False}
     model: dict[str, Any] = {}
     instructions = "no instructions.pkl is here or one folder up"
-    if stores := [file for folder in (path, path.parent) if local_entry(file := folder / "instructions.pkl").is_file]:
+    if stores := [file for folder in (path, path.parent) if entry_at(file := folder / "instructions.pkl").is_file]:
         if isinstance(read := result_or_damage(read_instructions, stores[0], [f.taskvar for f in found]), DataError):
             instructions = f"left out. {read}"
         else:

@@ -13,7 +13,7 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage.base import FILE
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.storage.lmdb_file import open_lmdb
 
 _USUAL_TOKENS = 53
@@ -34,7 +34,7 @@ class Instructions(NamedTuple):
 
 def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
     """From a pickle or an LMDB. `taskvars` holds each episode's."""
-    file = local_entry(path)
+    file = entry_at(path)
     is_lmdb = file.is_folder or file.suffix in (".mdb", ".lmdb")
     with reading(path):
         stored, fetch = _open_lmdb(path) if is_lmdb else _open_pickle(file)

@@ -20,7 +20,7 @@ from feedline.datamodules.episodes.episode import POSE_WIDTH, Episode, as_bytes_
 from feedline.errors import DataError, DecodeError
 from feedline.storage.base import FILE
 from feedline.storage.entries import Entry
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.storage.lmdb_file import open_lmdb, reopen_lmdb
 from feedline.util.arguments import as_path
 
@@ -45,7 +45,7 @@ class Location(NamedTuple):
 def read_episode(path: str | os.PathLike, key: str | None = None) -> Episode:
     """An episode file, or a record such as "episode0" of an LMDB. Colours are bytes where that loses nothing."""
     if key is None:
-        return Location(local_entry(as_path(path))).read()
+        return Location(entry_at(as_path(path))).read()
     if not (record := Entry.find(open_lmdb(path), str(key))).is_file:
         raise DataError(f"{record.storage.path} has no key {key!r}. Give one like 'episode0'.")
     return record.decode(decode_episode_record, math.inf)

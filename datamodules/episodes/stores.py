@@ -17,7 +17,7 @@ from feedline.storage.columns import Column, ColumnStorage
 from feedline.storage.lmdb_file import LMDBFile, reopen_lmdb
 from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
 
-_IMAGES = ("rgb_bytes", "rgb_floats", "points")
+IMAGES = ("rgb_bytes", "rgb_floats", "points")
 _OFF_IMAGE = -1
 
 
@@ -72,11 +72,11 @@ class _Mismatch(DataError):
 
 
 def pack_episodes(
-    locations: list[Location], reader: RowReader, workers: int, cache_dir: str | os.PathLike | None
+    locations: list[Location], reader: RowReader, workers: int, cache_dir: str | os.PathLike | None, source: list[Any]
 ) -> Pack:
     files, options = [location.file for location in locations], [reader.cameras, [key for _, key in locations]]
     parse = partial(_agreeing, reader.rows, locations, workers)
-    return open_pack("episodes-2", files, options, parse, size=len(locations), cache_dir=cache_dir)
+    return open_pack("episodes-2", files, options, parse, size=len(locations), cache_dir=cache_dir, source=source)
 
 
 class DirectStore(ColumnStorage):
@@ -89,7 +89,7 @@ class DirectStore(ColumnStorage):
         for number, rows in enumerate(tqdm(parsed, "Reading", len(locations), unit="episode", delay=2, leave=False)):
             if isinstance(rows, DataError):
                 self.damaged[number], rows = str(rows), {}
-            small.append({name: values for name, values in rows.items() if name not in _IMAGES})
+            small.append({name: values for name, values in rows.items() if name not in IMAGES})
         self.columns = {
             name: Column.of_counts(
                 np.concatenate([rows[name] for rows in small if rows]),
@@ -106,7 +106,7 @@ class DirectStore(ColumnStorage):
 
 
 def frames_of(store: ColumnStorage, episode: int) -> Frames:
-    rows = store.rows(episode, _IMAGES)
+    rows = store.rows(episode, IMAGES)
     return Frames(rows["rgb_bytes" if len(rows.get("rgb_bytes", ())) else "rgb_floats"], rows["points"])
 
 

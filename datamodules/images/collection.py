@@ -13,8 +13,10 @@ from feedline.errors import DataError, DecodeError
 from feedline.layouts.label_columns import LabelColumn, joined
 from feedline.layouts.split_names import Wanted
 from feedline.storage.base import KeyList
+from feedline.storage.blocks import Blocks
 from feedline.storage.entries import Entry
 from feedline.storage.indexes import CacheDir
+from feedline.storage.spans import Span
 
 LABEL_TITLES = ("label", "labels", "class", "target", "category", "cls")
 TEXT_TITLES = ("text", "caption", "txt", "prompt", "description")
@@ -44,6 +46,8 @@ class Collection(ABC):
 
     origin: str
     layout: str
+    part = ""
+    """Which of the origin's databases or splits this is, where it has several."""
     keys: KeyList
     """The samples' names."""
     labels: LabelColumn | None = None
@@ -65,6 +69,19 @@ class Collection(ABC):
     def read(self, index: int) -> tuple[Image, Any]:
         """The image, and the label that its record holds, if any."""
         return self.image(index), None
+
+    def label(self, index: int) -> Any:
+        return self.read(index)[1]
+
+    @abstractmethod
+    def spans(self, index: int) -> list[Span]:
+        """What reading the image and all that goes with it will ask storage for."""
+
+    def read_in_blocks(self) -> Blocks | None:
+        return None
+
+    def times_read_at_random(self) -> float:
+        return 1
 
     def text(self, index: int) -> str:
         raise NotImplementedError
@@ -117,6 +134,18 @@ class Joined(Collection):
 
     def read(self, index: int) -> tuple[Image, Any]:
         return self._ask("read", index)
+
+    def label(self, index: int) -> Any:
+        return self._ask("label", index)
+
+    def spans(self, index: int) -> list[Span]:
+        return self._ask("spans", index)
+
+    def read_in_blocks(self) -> Blocks | None:
+        return Blocks.joined([(len(part.keys), part.read_in_blocks()) for part in self._parts])
+
+    def times_read_at_random(self) -> float:
+        return max(part.times_read_at_random() for part in self._parts)
 
     def text(self, index: int) -> str:
         return self._ask("text", index)

@@ -1,26 +1,27 @@
 """Images in an LMDB, in a layout that Feedline knows or one that the user reads."""
 
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import filterfalse, islice
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.codecs.guard import parsing
 from feedline.datamodules.images.collection import Collection, Image
-from feedline.datamodules.images.layouts import READABLE, Layout, Stored, find_layout
+from feedline.datamodules.images.layouts import CAFFE, READABLE, Layout, Stored, find_layout
 from feedline.errors import ConfigError, DataError, DecodeError, listed
 from feedline.storage import open_container
 from feedline.storage.archives import Archive
 from feedline.storage.base import FILE, KeyList, Storage
 from feedline.storage.entries import Entry
 from feedline.storage.lmdb_file import LMDBFile, open_lmdb
-from feedline.util.arguments import as_path
+from feedline.storage.spans import Span
+from feedline.storage.urls import locate
 from feedline.util.indices import evenly_spaced
 
 ReadRecord = Callable[[bytes, bytes], Any]
@@ -34,19 +35,30 @@ _BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NV
 class DatabaseImages(Collection):
     advice = "Restore the database, or set on_error='skip' to leave damaged records out."
 
-    def __init__(
-        self, path: str | os.PathLike, database: str | None = None, read_record: ReadRecord | None = None
-    ) -> None:
+    def __init__(self, path: Any, database: str | None = None, read_record: ReadRecord | None = None) -> None:
         self.storage = _open(path, database)
         self.origin, self.flaws, self._is_users = str(self.storage.path), {}, read_record is not None
         self._layout, self.keys = _users_layout(self.storage, read_record) if read_record else find_layout(self.storage)
-        self.layout, self.has_labels = self._layout.name, self._layout.has_labels
+        self.layout, self.has_labels, self.part = self._layout.name, self._layout.has_labels, database or ""
 
     def image(self, index: int) -> Image:
         return self.read(index)[0]
 
     def read(self, index: int) -> Stored:
         return self._layout.read(self.storage, self.keys[index])
+
+    def label(self, index: int) -> Any:
+        return self._layout.read(self._glances, self.keys[index])[1]
+
+    def spans(self, index: int) -> list[Span]:
+        return [span for key in self._layout.entries(self.keys[index]) for span in self.storage.spans(key)]
+
+    @property
+    def _glances(self) -> Storage:
+        """A Datum's label is found without its pixels."""
+        return (
+            self.storage.for_glances() if isinstance(self.storage, LMDBFile) and self._layout is CAFFE else self.storage
+        )
 
     def files(self) -> Iterable[Entry]:
         return [Entry(self.storage, "", FILE)]
@@ -90,8 +102,9 @@ class DatabaseImages(Collection):
             )
 
 
-def _open(path: str | os.PathLike, database: str | None) -> Storage:
-    storage = open_container(as_path(path)) or open_lmdb(path)  # the second says why it is no LMDB
+def _open(path: Any, database: str | None) -> Storage:
+    place = locate(path)
+    storage = (isinstance(place, Path) and open_container(place)) or open_lmdb(place)  # which says why it is no LMDB
     if isinstance(storage, Archive):
         raise DataError(f"{storage.path} is an archive, and no LMDB. Use ImageDataModule.")
     if not isinstance(storage, LMDBFile):

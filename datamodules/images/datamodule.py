@@ -28,7 +28,7 @@ from feedline.delivery.workers import Workers
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import Vocabulary, read_classes_file
 from feedline.media import Media
-from feedline.util.arguments import as_path, distinct_names, one_of, resident_mode
+from feedline.util.arguments import as_path, distinct_names, is_url, one_of, resident_mode
 
 StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 SizeArgument = int | tuple[int, int] | None
@@ -201,7 +201,7 @@ class LMDBDataModule(DataModule):
         return self._trained_classes() or self.opened_datasets()[0].records.vocabulary
 
     def _trained_classes(self) -> Vocabulary | None:
-        return None if self._train is None else read_classes_file(as_path(self._train))
+        return None if self._train is None or is_url(self._train) else read_classes_file(as_path(self._train))
 
     def _check_classes(self, records: ImageRecords) -> None:
         if (trained := self._trained_classes()) and records.vocabulary and trained != records.vocabulary:

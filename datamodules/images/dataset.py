@@ -20,6 +20,8 @@ from feedline.errors import ConfigError, DataError
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
 from feedline.layouts.names import top_folders
+from feedline.storage.blocks import Blocks
+from feedline.storage.spans import Span, scanning_threads
 from feedline.util.threads import scan
 
 _ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), torch.float32: np.dtype(np.float32)}
@@ -169,6 +171,15 @@ class ImageDataset(BatchDataset):
             keys["text"] = records.texts(indices)
         return keys | ({"name": records.names(indices)} if self._named else {})
 
+    def spans(self, indices: np.ndarray) -> list[Span]:
+        return self.records.spans(indices)
+
+    def read_in_blocks(self) -> Blocks | None:
+        return self.records.collection.read_in_blocks()
+
+    def times_read_at_random(self) -> float:
+        return 1 if self.records.pack else self.records.collection.times_read_at_random()
+
     def check(self, index: int) -> None:
         self.records.check(index)
 
@@ -193,7 +204,7 @@ class ImageDataset(BatchDataset):
             self.records.check_unchanged()
             return gathered.labels if (gathered := catalog.gather(chunk)) else self.records.labels(chunk)
 
-        return np.concatenate(list(scan(read, indices, 0, "Reading labels", chunk=4096)))
+        return np.concatenate(list(scan(read, indices, scanning_threads(), "Reading labels", chunk=4096)))
 
     def _table(self, values: np.ndarray) -> np.ndarray:
         """`values` in the shape that the kernel reads."""

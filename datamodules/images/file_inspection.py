@@ -27,7 +27,7 @@ def recognises(source: Entry) -> bool:
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     def find(role: str, name: str | None = None) -> Collection:
-        return find_images(path, Request(wanted=Wanted(role, name), workers=workers), DatabaseImages)
+        return find_images(str(path), Request(wanted=Wanted(role, name), workers=workers), DatabaseImages)
 
     arguments: dict[str, Any] = {"train": str(path)}
     try:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from feedline import storage
 from feedline.codecs.images import IMAGE_SUFFIXES
 from feedline.datamodules.images.collection import Collection, Joined, Request
 from feedline.datamodules.images.folders import by_folders
@@ -18,19 +17,21 @@ from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts import text_tables
 from feedline.layouts.shard_sets import files_of_split, hub_snapshot
 from feedline.layouts.split_names import are_splits, by_split_word
-from feedline.storage import open_source, tables, tar_archive
+from feedline.storage import container_for, open_source, tables, tar_archive
 from feedline.storage.entries import Entry
-from feedline.storage.folder import Folder, local_entry
+from feedline.storage.folder import Folder, entry_at, look_up
 from feedline.storage.listing import Listing, list_files
 from feedline.storage.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
 from feedline.storage.patterns import expand
+from feedline.storage.remote_folder import RemoteFolder
+from feedline.storage.urls import Place, Url
 
 _MOST_ILLUSTRATIONS = 10
 """So many pictures beside shards or tables, as in a dataset card, are not the data."""
 
 
-def find_images(source: Any, request: Request, open_database: Callable[[Path], Collection]) -> Collection:
-    paths = expand(source)
+def find_images(source: Any, request: Request, open_database: Callable[[Place], Collection]) -> Collection:
+    look_up(paths := expand(source))
     if len(paths) > 1 and all(path.suffix.lower() in IMAGE_SUFFIXES for path in paths):
         return _matched_files(paths, request)
     if all(_ends_in(path, (*tar_archive.SUFFIXES, *tables.SUFFIXES)) for path in paths):
@@ -46,16 +47,15 @@ def _end_to_end(parts: list[Collection]) -> Collection:
     return parts[0] if len(parts) == 1 else Joined(parts)
 
 
-def _open_one(path: Path, request: Request, open_database: Callable[[Path], Collection]) -> Collection:
-    entry = local_entry(path)
+def _open_one(path: Place, request: Request, open_database: Callable[[Place], Collection]) -> Collection:
+    entry = entry_at(path)
     if _ends_in(path, (*tar_archive.SUFFIXES, *tables.SUFFIXES)):
         return _open_files([path], request, path.parent)
     if entry.is_file and entry.suffix in text_tables.SUFFIXES:
-        return _open_folder(list_files(local_entry(path.parent), request.cache_dir), request, table=entry)
+        return _open_folder(list_files(entry_at(path.parent), request.cache_dir), request, table=entry)
     if entry.suffix in IMAGE_SUFFIXES and entry.is_file:
         return _matched_files([path], request)
-    holds_files = any(kind.recognises(path) for kind in storage.CONTAINERS if kind is not LMDBFile)
-    if LMDBFile.recognises(path) or (is_leveldb(entry) if entry.is_folder else entry.is_file and not holds_files):
+    if _is_database(entry):
         request.wanted.refuse_name(path)
         _refuse_masks(request, path)
         return open_database(path)
@@ -64,8 +64,17 @@ def _open_one(path: Path, request: Request, open_database: Callable[[Path], Coll
     return _open_listed(hub_snapshot(list_files(root, request.cache_dir)), request)
 
 
+def _is_database(entry: Entry) -> bool:
+    """Or something else that only the reader of databases can put a name to."""
+    if isinstance(entry.path, Url) and entry.is_folder:  # asking for a file that is not there may be refused
+        return "data.mdb" in entry.names()
+    if entry.is_folder:
+        return LMDBFile.recognises(entry.path) or is_leveldb(entry)
+    return entry.suffix in (".mdb", ".lmdb") or (entry.is_file and container_for(entry.path) is None)
+
+
 def _open_listed(listing: Listing, request: Request) -> Collection:
-    in_archive, pictures = not isinstance(listing.root.storage, Folder), listing.count(IMAGE_SUFFIXES)
+    in_archive, pictures = not isinstance(listing.root.storage, Folder | RemoteFolder), listing.count(IMAGE_SUFFIXES)
     shards = [] if in_archive else sorted(listing.paths(tar_archive.SUFFIXES))
     stored = (
         []
@@ -118,7 +127,8 @@ def _open_folder(
     return files
 
 
-def _open_files(paths: list[Path], request: Request, root: Path) -> Collection:
+def _open_files(paths: list[Place], request: Request, root: Place) -> Collection:
+    look_up(paths)
     are_tables = {_ends_in(path, tables.SUFFIXES) for path in paths}
     if len(are_tables) > 1:
         raise ConfigError(f"The source mixes tar shards and tables, beside {paths[0]}. Name only one kind.")
@@ -132,29 +142,32 @@ def _open_files(paths: list[Path], request: Request, root: Path) -> Collection:
     _refuse_masks(request, paths[0])
     if False in are_tables:
         return Shards(paths, request)
-    if missing := next((path for path in paths if not local_entry(path).is_file), None):
+    if missing := next((path for path in paths if not entry_at(path).is_file), None):
         raise DataError(f"There is no file at {missing}. Check the pattern, or fetch it again.")
     return TableImages(paths, request, root)
 
 
-def _matched_files(paths: list[Path], request: Request) -> Collection:
+def _matched_files(paths: list[Any], request: Request) -> Collection:
     """Their folders below the one that they share are their classes."""
-    root = Path(os.path.commonpath([path.parent for path in paths]))
+    above = {path.parent for path in paths}
+    root = next((top for top in paths[0].parents if all(top in (each, *each.parents) for each in above)), None)
+    if root is None:
+        raise ConfigError(f"The files beside {paths[0]} lie on several servers. Give each server's as a folder.")
     folders: dict[str, list[bytes]] = {"": []}
     for path in paths:
-        if not local_entry(path).is_file:
+        if not entry_at(path).is_file:
             raise DataError(f"There is no file at {path}. Check the pattern.")
-        *above, name = path.relative_to(root).parts
-        for depth in range(len(above) + 1):
-            own = folders.setdefault("/".join(above[:depth]), [])
+        *inside, name = path.relative_to(root).parts
+        for depth in range(len(inside) + 1):
+            own = folders.setdefault("/".join(inside[:depth]), [])
         own.append(os.fsencode(name))
-    return _open_folder(Listing(local_entry(root), {each: b"\0".join(own) for each, own in folders.items()}), request)
+    return _open_folder(Listing(entry_at(root), {each: b"\0".join(own) for each, own in folders.items()}), request)
 
 
-def _refuse_masks(request: Request, path: Path) -> None:
+def _refuse_masks(request: Request, path: Place) -> None:
     if request.masks is not None:
         raise ConfigError(f"masks pairs files with a folder's images, but {path} is none. Use columns['mask'].")
 
 
-def _ends_in(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return path.name.lower().endswith(suffixes) and not local_entry(path).is_folder
+def _ends_in(path: Place, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().endswith(suffixes) and not entry_at(path).is_folder

@@ -15,9 +15,12 @@ from feedline.errors import DataError, listed
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import composed
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.storage.archives import Archive
 from feedline.storage.base import KeyList
+from feedline.storage.blocks import BlockCache, Blocks
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
+from feedline.storage.spans import Span
 
 _UNREAD_FORMATS = (".avif", ".heic", ".heif", ".jxl", ".jp2", ".jpe")
 
@@ -36,8 +39,18 @@ class Files(Collection):
         return self._texts[index]
 
     def mask(self, index: int) -> Encoded:
-        folder, names = self._masks
-        return folder.file(os.fsdecode(names[index])).read()
+        return self._mask_file(index).read()
+
+    def spans(self, index: int) -> list[Span]:
+        return self._file(index).spans() + (self._mask_file(index).spans() if self.has_masks else [])
+
+    def read_in_blocks(self) -> Blocks | None:
+        """An archive has blocks. In a folder, each file is a request of its own in any order."""
+        if not isinstance(self._listing.root.storage, Archive):
+            return None
+        spans = (self._file(index).spans() for index in range(len(self.keys)))
+        offsets = np.fromiter((own[0].where if own else 0 for own in spans), np.int64, len(self.keys))
+        return self._listing.root.storage.plain.read_in_blocks(offsets, BlockCache())
 
     def files(self) -> Iterable[Entry]:
         return (self._file(index) for index in range(len(self.keys)) if index not in self.flaws)
@@ -67,6 +80,10 @@ class Files(Collection):
 
     def give_mask_files(self, folder: Listing, names: Iterable[bytes]) -> None:
         self._masks, self.has_masks = (Listing(folder.root, {}), KeyList(names)), True
+
+    def _mask_file(self, index: int) -> Entry:
+        folder, names = self._masks
+        return folder.file(os.fsdecode(names[index]))
 
     def _file(self, index: int) -> Entry:
         return self._listing.file(os.fsdecode(self.keys[index]))

@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from pathlib import Path
 
 import numpy as np
 
@@ -13,12 +12,13 @@ from feedline.errors import DataError
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import open_source
+from feedline.storage.urls import Place
 from feedline.util.extras import import_extra
 
 VALIDATION_TAR, _KIT = "ILSVRC2012_img_val.tar", "ILSVRC2012_devkit_t12"
 
 
-def label_validation_set(images: Collection, folder: Path, request: Request) -> None:
+def label_validation_set(images: Collection, folder: Place, request: Request) -> None:
     kit = open_source(folder / f"{_KIT}.tar.gz", request.cache_dir)
     if not kit.exists:
         warnings.warn(f"{images.origin} has no labels, as {_KIT}.tar.gz is not beside it.", stacklevel=1)

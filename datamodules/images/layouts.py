@@ -44,6 +44,10 @@ _REFUSED = {
 }
 
 
+def _itself(key: bytes) -> tuple[bytes, ...]:
+    return (key,)
+
+
 @dataclass(frozen=True)
 class Layout:
     name: str
@@ -51,6 +55,8 @@ class Layout:
     """The samples' keys, in stored order."""
     read: Callable[[Storage, bytes], Stored]
     has_labels: bool = True
+    entries: Callable[[bytes], tuple[bytes, ...]] = _itself
+    """The keys that `read` asks for."""
 
 
 def find_layout(storage: Storage) -> tuple[Layout, KeyList]:
@@ -194,8 +200,12 @@ def _word_image_keys(storage: Storage) -> Iterator[bytes]:
         raise DecodeError(f"{count} 'image-' keys, although its num-samples is {declared.decode('latin1')!r}")
 
 
+def _word_image_entries(key: bytes) -> tuple[bytes, ...]:
+    return key, b"label-" + key.removeprefix(b"image-")
+
+
 def _read_word_image(storage: Storage, key: bytes) -> Stored:
-    label = _value(storage, b"label-" + key.removeprefix(b"image-"))
+    label = _value(storage, _word_image_entries(key)[1])
     try:
         return _value(storage, key), str(label, "utf-8-sig")
     except UnicodeDecodeError:
@@ -206,5 +216,5 @@ CAFFE = Layout("Caffe Datum", _sample_keys, _read_datum)
 _BARE_IMAGES = Layout("bare image files (LSUN)", _sample_keys, _read_bare_image, has_labels=False)
 _PICKLED_PAIRS = Layout("pickled pairs (folder2lmdb)", _pair_keys, _read_pickled_pair)
 _MSGPACK_PAIRS = Layout("msgpack pairs (folder2lmdb)", _pair_keys, _read_msgpack_pair)
-_TEXT_RECOGNITION = Layout("text recognition", _word_image_keys, _read_word_image)
+_TEXT_RECOGNITION = Layout("text recognition", _word_image_keys, _read_word_image, entries=_word_image_entries)
 _STYLEGAN = Layout("StyleGAN2", _stylegan_keys, _read_bare_image, has_labels=False)

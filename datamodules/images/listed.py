@@ -54,6 +54,7 @@ def as_listed(listing: Listing, table: Entry, request: Request) -> Files:
 
     keys = KeyList(os.fsencode(paths[row] or names[row]) for row in rows)
     files = Files(listing, keys, f"files listed in the column {title!r} of {table.name}")
+    files.part = (request.wanted.name or request.wanted.role) * (len(rows) < len(names))
     files.flaws = {n: f"is listed in {table}, but is not there" for n, row in enumerate(rows) if paths[row] is None}
     if mask:
         files.give_mask_files(listing, (os.fsencode(masks[row] or "") for row in rows))

@@ -9,7 +9,8 @@ import numpy as np
 from feedline.codecs.caffe import parse_blob
 from feedline.codecs.npy import decode_npy
 from feedline.errors import ConfigError, DataError, DecodeError
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
+from feedline.storage.urls import locate
 from feedline.util.arguments import as_path
 
 _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
@@ -38,7 +39,7 @@ def is_file(argument: Any) -> bool:
 
 def with_imagenet(name: str, argument: Any, *, bgr: bool) -> Any:
     """The numbers in place of "imagenet", unless a file has that name."""
-    if isinstance(argument, str) and argument.lower() == "imagenet" and not local_entry(as_path(argument)).is_file:
+    if isinstance(argument, str) and argument.lower() == "imagenet" and not entry_at(as_path(argument)).is_file:
         return _IMAGENET[name][:: -1 if bgr else 1]
     return argument
 
@@ -101,7 +102,7 @@ def _load(argument: Any, origin: str) -> np.ndarray:
             return np.asarray(argument, np.float64)
         except (ValueError, TypeError, OverflowError) as error:
             raise ConfigError(f"Cannot use {origin}: {error}. {advice}") from error
-    file = local_entry(as_path(argument))
+    file = entry_at(locate(argument))
     if not file.is_file:
         raise DataError(f"Cannot use {origin}: No such file. {advice}")
     try:

@@ -1,7 +1,7 @@
 """Image batches finished on a device, from bytes that are kept there or sent along."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from feedline.datamodules.images.geometry import Size, window_lines
 from feedline.datasets.device_builder import DeviceBuilder, NotFlatError, pick_pixels
 from feedline.draws import Draws
+from feedline.storage.spans import fetched
 from feedline.util.threads import scan
 
 if TYPE_CHECKING:
@@ -104,7 +105,9 @@ class ImageBuilder(DeviceBuilder):
         return len(self.members), records.channels, *first
 
     def _whole_images(self, indices: np.ndarray) -> tuple[Tensor, Any]:
-        gathered, size = self.dataset.gather(indices, None, whole=True), (self._stored_shape[2], self._stored_shape[3])
+        with fetched(partial(self.dataset.spans, indices)):
+            gathered = self.dataset.gather(indices, None, whole=True)
+        size = self._stored_shape[2], self._stored_shape[3]
         if (odd := (gathered.images[:, 1:] != size).any(1)).any():
             raise _mixed_sizes(size, gathered.images[odd.argmax(), 1:])
         if gathered.itemsize > self._stored_type.itemsize:

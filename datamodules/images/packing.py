@@ -26,11 +26,13 @@ def pack_images(records: ImageRecords, cache_dir: CacheDir, workers: int) -> Pac
         rank_zero_info(f"Feedline: packing {len(records):,} images into about {amount(size)} in {root}.")
         return parse_each(partial(_rows, records), range(len(records)), workers)
 
-    decoded = [zlib.crc32(records.decode(index).pixels.tobytes()) for index in records.probed_sizes]  # read_record's
+    probed = records.probed_sizes if records.database else ()  # for a read_record that has changed
+    decoded = [zlib.crc32(records.decode(index).pixels.tobytes()) for index in probed]
     options = [records.fingerprint, records.channels, records.bgr, sorted(records.collection.flaws), decoded]
-    return open_pack(
-        "images-1", list(records.collection.files()), options, parse, size=len(records), cache_dir=cache_dir
-    )
+    collection = records.collection
+    files = list(collection.files())
+    source = [records.origin, collection.part, collection.layout, records.channels, records.bgr]
+    return open_pack("images-1", files, options, parse, size=len(records), cache_dir=cache_dir, source=source)
 
 
 def _rows(records: ImageRecords, index: int) -> dict[str, np.ndarray]:

@@ -24,6 +24,7 @@ from feedline.errors import ConfigError
 from feedline.media import to_pillow
 from feedline.util import generators
 from feedline.util.arguments import whole_number
+from feedline.util.effort import Spending
 from feedline.util.keyed import DrawingFrom
 
 MOST_VIEWS = 64
@@ -151,7 +152,7 @@ class RecipeDataset(ImageDataset):
         # `cut` gives the output's channel order, `augment` takes RGB, and the kernel reads the stored order.
         to_true = swapped_channels(len(crops[0])) if self.output_is_bgr else slice(None)
         to_stored = swapped_channels(len(crops[0])) if self.records.bgr else slice(None)
-        with nullcontext() if self.thread_safe else generators.borrowed():
+        with Spending("transforms"), nullcontext() if self.thread_safe else generators.borrowed():
             changed = [
                 self._augmented(crop[to_true], seed)[to_stored]
                 for crop, seed in zip(crops, seeds.tolist(), strict=True)

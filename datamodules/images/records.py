@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -19,6 +20,7 @@ from feedline.errors import DataError, DecodeError
 from feedline.layouts.vocabulary import read_classes_file
 from feedline.storage.failures import out_of_memory, result_or_damage
 from feedline.storage.packs import Pack
+from feedline.storage.spans import Span, fetched, scanning_threads
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
@@ -59,7 +61,9 @@ class ImageRecords:
         if labelled and not (self.column or collection.has_labels):
             raise DataError(f"{self.origin} holds {collection.layout}, with no labels. Leave labelled unset.")
 
-        probed = self._probe()
+        with fetched(partial(self.spans, evenly_spaced(len(self), _PROBED_RECORDS))):
+            probed = self._probe()
+            self.fingerprint = self._fingerprint(probed)
         self.channels = channels or max(len(record.pixels) for record in probed.values())
         own_labels = any(record.label is not None for record in probed.values())
         self.labelled = bool(self.column or own_labels) if labelled is None else labelled
@@ -72,11 +76,19 @@ class ImageRecords:
         )
         """Whether the pixels can be read where they lie, by their addresses."""
         self.probed_sizes = {index: record.size for index, record in probed.items()}
-        self.fingerprint = self._fingerprint(probed)
         self._labels: tuple[np.ndarray, np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def spans(self, indices: np.ndarray) -> list[Span]:
+        sound = [index for index in indices.tolist() if index not in self.collection.flaws]
+        if self.pack is None:
+            return [span for index in sound for span in self.collection.spans(index)]
+        extras = self.collection.has_masks or self.collection.has_text
+        return self.pack.spans(indices, ["pixels"]) + [
+            span for n in sound * extras for span in self.collection.spans(n)
+        ]
 
     def read(self, index: int, rows_needed: Callable[[Size], int] | None = None) -> Record:
         """A record with `self.channels` channels and, in a labelled database, a label."""
@@ -119,7 +131,7 @@ class ImageRecords:
         if self._labels is None:
             self._labels = np.zeros(len(self), object if self.has_text_labels else np.int64), np.zeros(len(self), bool)
         labels, known = self._labels
-        for chunk, found in scan(self._read_labels, indices[~known[indices]], 0, "Reading labels"):
+        for chunk, found in scan(self._read_labels, indices[~known[indices]], scanning_threads(), "Reading labels"):
             labels[chunk], known[chunk] = found, True
         return labels[indices]
 
@@ -182,7 +194,7 @@ class ImageRecords:
 
     def _read_labels(self, indices: np.ndarray) -> tuple[np.ndarray, list[Label]]:
         self.check_unchanged()
-        labels = (self._naming(index, self.collection.read, index)[1] for index in indices.tolist())
+        labels = (self._naming(index, self.collection.label, index) for index in indices.tolist())
         return indices, [0 if label is None else label for label in labels]
 
     def _naming(self, index: int, read: Callable[..., Result], *arguments: Any) -> Result:

@@ -4,9 +4,8 @@ import os
 import posixpath
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,16 +19,20 @@ from feedline.layouts.label_columns import LabelColumn, labels_from
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.layouts.webdataset import Sample, refuse_scattered, samples_of
 from feedline.storage.base import KeyList
-from feedline.storage.entries import Entry, is_visible
+from feedline.storage.blocks import BlockCache, Blocks
+from feedline.storage.entries import MOST_FILE_BYTES, Entry, is_visible
 from feedline.storage.failures import reading, retried
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.spans import MOST_REQUESTS, Span
 from feedline.storage.tar_archive import TarArchive
+from feedline.storage.urls import Place, Url
 from feedline.util.indices import evenly_spaced
-from feedline.util.threads import scan
+from feedline.util.threads import map_on_threads, scan
 
 _IMAGE, _TEXT, _MASK = range(3)
 _ABSENT = (-1, -1)
+_REMOTE_SCANS, _MOST_LABEL_BYTES = 16, 2**16
 _PICKLES = ("pyd", "pkl", "pickle", "pth", "pt")
 
 
@@ -45,14 +48,15 @@ class _Scanned(NamedTuple):
 
 
 class Shards(Collection):
-    def __init__(self, paths: list[Path], request: Request) -> None:
-        self._shards = [_archive(path, request) for path in paths]
+    def __init__(self, paths: list[Place], request: Request) -> None:
+        self._is_remote = isinstance(paths[0], Url)
+        self._shards = list(map_on_threads(partial(_archive, request=request), paths, MOST_REQUESTS * self._is_remote))
         self.origin = str(paths[0]) + f" and {len(paths) - 1:,} more shard(s)" * (len(paths) > 1)
         self._text_field = request.columns.get("text", "txt")
         stamps = [shard.stamp(b"") for shard in self._shards]
         index = kept_index(
             "image-shards",
-            [list(map(str, paths)), request.columns, request.labelled is False],
+            [self.origin, list(map(str, paths)), request.columns, request.labelled is False],
             partial(self._build_index, request, stamps),
             lambda kept: from_bytes(kept["stamps"]) == stamps,
             request.cache_dir,
@@ -89,8 +93,18 @@ class Shards(Collection):
     def mask(self, index: int) -> Encoded:
         return self._member(index, _MASK)
 
+    def spans(self, index: int) -> list[Span]:
+        places = (place for place in self._places[index].tolist() if 0 < place[0] <= MOST_FILE_BYTES)
+        return [self._shard_of(index).span_at(*place) for place in places]
+
+    def read_in_blocks(self) -> Blocks | None:
+        offsets, cache = self._places[:, :, 1], BlockCache()
+        firsts = np.where(offsets < 0, offsets.max(1, keepdims=True), offsets).min(1).clip(min=0)
+        own = zip(self._shards, np.split(firsts, self._starts[1:-1]), strict=True)
+        return Blocks.joined([(len(each), shard.plain.read_in_blocks(each, cache)) for shard, each in own])
+
     def files(self) -> Iterable[Entry]:
-        return [local_entry(shard.path) for shard in self._shards]
+        return [entry_at(shard.path) for shard in self._shards]
 
     def describe(self, index: int) -> str:
         return f"{self._shard_of(index).path}: the sample {os.fsdecode(self.keys[index])!r}"
@@ -107,11 +121,11 @@ class Shards(Collection):
             with reading((shard := self._shards[numbers[0]]).path):
                 return retried(shard.path, partial(_scan, shard, request))
 
-        keys, places = KeyList([]), []
+        keys, places, workers = KeyList([]), [], _REMOTE_SCANS if self._is_remote else request.workers
         strays: list[str] = []
         fields: set[str] = set()
         cells: dict[str, list[Any]] = {}
-        for found in scan(scanned, range(len(self._shards)), request.workers, "Indexing shards", chunk=1):
+        for found in scan(scanned, range(len(self._shards)), workers, "Indexing shards", chunk=1):
             for name, own in found.labels.items():
                 cells.setdefault(name, []).extend(own)
             keys.extend(found.keys)
@@ -127,7 +141,9 @@ class Shards(Collection):
             notes |= {"classes": classes, "by_name": labels.by_name, "unlabelled": unlabelled}
         elif request.columns.get("label") and request.labelled is not False:
             raise DataError(f"No sample of {self.origin} has the label {request.columns['label']!r}. Check columns.")
-        return index | {"notes": as_bytes(notes), "stamps": as_bytes(stamps)}, len(keys) >= LEAST_KEPT
+        return index | {"notes": as_bytes(notes), "stamps": as_bytes(stamps)}, len(
+            keys
+        ) >= LEAST_KEPT or self._is_remote
 
     def _check_fields(self, request: Request, fields: set[str], *, has_images: bool) -> None:
         found = f"Its samples have {listed(map(repr, sorted(fields)))}."
@@ -139,7 +155,7 @@ class Shards(Collection):
                 raise DataError(f"columns[{key!r}] names {name!r}, which {self.origin} lacks. {found}")
 
 
-def is_a_folder(path: Path, request: Request, *, of_classes: bool) -> bool:
+def is_a_folder(path: Place, request: Request, *, of_classes: bool) -> bool:
     """Whether a tar is a packed folder of images, and not a shard. The first members tell."""
     with reading(path):
         keys = [os.fsdecode(key).lower() for key in retried(path, _archive(path, request).first_keys)]
@@ -149,21 +165,32 @@ def is_a_folder(path: Path, request: Request, *, of_classes: bool) -> bool:
     return bool(images) and not has_partners and not any(key.endswith(".cls") for key in keys)
 
 
-def _archive(path: Path, request: Request) -> TarArchive:
-    if not local_entry(path).is_file:
+def _archive(path: Place, request: Request) -> TarArchive:
+    if not entry_at(path).is_file:
         raise DataError(f"There is no shard at {path}. Check the pattern, or fetch it again.")
     shard = retried(path, partial(TarArchive, path))
     shard.cache_dir = request.cache_dir
+    if isinstance(path, Url):
+        with reading(path):
+            _ = shard.plain  # a request that the first batches would otherwise wait for, shard by shard
     return shard
 
 
 def _scan(shard: TarArchive, request: Request) -> _Scanned:
-    members, columns = shard.members(), request.columns
+    def peek(key: bytes, place: tuple[int, ...], read: Callable[[], bytes]) -> None:
+        """Labels are taken on the way, as coming back for each would be a request."""
+        if place[0] <= _MOST_LABEL_BYTES and key.lower().endswith(endings):
+            peeked[place] = read()
+
+    columns = request.columns
+    peeked: dict[tuple[int, ...], bytes] = {}
+    chosen = None if request.labelled is False else columns.get("label", "cls")
+    names = chosen if isinstance(chosen, list) else [chosen] if chosen else []
+    endings = tuple(os.fsencode(f".{_field_of(name)}") for name in names)
+    members = shard.members(peek=peek)
     if tars := [(key, place) for key, place in members if key.endswith(b".tar") and is_visible(os.fsdecode(key))]:
         return _scan_classes(shard, tars)
     refuse_scattered(samples := list(samples_of(members, shard.path)), shard.path)
-    chosen = None if request.labelled is False else columns.get("label", "cls")
-    names = chosen if isinstance(chosen, list) else [chosen] if chosen else []
     found = _Scanned([], [], {name: [] for name in names}, [], {field for _, fields in samples for field in fields})
     for sample in samples:
         key, fields = sample
@@ -177,7 +204,7 @@ def _scan(shard: TarArchive, request: Request) -> _Scanned:
         for name in names:
             with reading(f"{os.fsdecode(key)}.{name} of {shard.path}"):
                 place = fields.get(_field_of(name))
-                found.labels[name].append(place and _value(name, shard.unpack(*place)))
+                found.labels[name].append(place and _value(name, peeked.get(place) or shard.unpack(*place)))
     return found
 
 

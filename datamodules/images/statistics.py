@@ -1,10 +1,13 @@
 """The statistics of a database's stored pixels."""
 
+from functools import partial
+
 import numpy as np
 
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datasets.moments import Moments
 from feedline.errors import DataError
+from feedline.storage.spans import fetched
 from feedline.util.threads import scan
 
 
@@ -13,8 +16,9 @@ def channel_statistics(records: ImageRecords, indices: np.ndarray, workers: int)
 
     def measure(chunk: np.ndarray) -> Moments:
         moments = Moments(records.channels)
-        for index in chunk.tolist():
-            moments.add(records.read(index).pixels)
+        with fetched(partial(records.spans, chunk)):
+            for index in chunk.tolist():
+                moments.add(records.read(index).pixels)
         return moments
 
     total = Moments(records.channels)

@@ -4,7 +4,6 @@ import os
 import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,19 @@ from feedline.layouts.columns import pick_column, titled
 from feedline.layouts.label_columns import LabelColumn, labels_from
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage.base import KeyList
+from feedline.storage.blocks import Blocks
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
+from feedline.storage.spans import Span
 from feedline.storage.tables import Tables
+from feedline.storage.urls import Place
 
 
 class TableImages(Collection):
     layout = "Parquet or Arrow tables"
 
-    def __init__(self, paths: list[Path], request: Request, root: Path) -> None:
+    def __init__(self, paths: list[Place], request: Request, root: Place) -> None:
         """Cells that hold only a path name a file below `root`."""
         self._tables, self._root, self.flaws = Tables(paths), root, {}
         self.origin = str(paths[0]) + f" and {len(paths) - 1:,} more file(s)" * (len(paths) > 1)
@@ -69,15 +71,24 @@ class TableImages(Collection):
             )
         return text or ""
 
+    def spans(self, index: int) -> list[Span]:
+        return [Span(self._tables, (column, index)) for column in (self._image, self._mask, self._text) if column]
+
+    def read_in_blocks(self) -> Blocks | None:
+        return self._tables.read_in_blocks()
+
+    def times_read_at_random(self) -> float:
+        return self._tables.times_read_at_random()
+
     def files(self) -> Iterable[Entry]:
-        return map(local_entry, self._tables.paths)
+        return map(entry_at, self._tables.paths)
 
     def describe(self, index: int) -> str:
         return "{}: row {}".format(*self._tables.place_of(index))
 
     def _file_in(self, column: str, index: int) -> Encoded:
         match self._tables.cell(column, index):
-            case bytes(content) | {"bytes": bytes(content)}:
+            case bytes(content):
                 return content
             case {"path": str(path)}:
                 inside = posixpath.normpath(path).removeprefix(f"{self._root.as_posix()}/")
@@ -86,7 +97,7 @@ class TableImages(Collection):
                         f"{self.describe(index)} holds only the path {path!r}, which lies outside "
                         f"{self._root}. Give the images' own folder."
                     )
-                return local_entry(self._root / inside).read()
+                return entry_at(self._root / inside).read()
         raise DecodeError(f"nothing in its column {column!r}")
 
     def _read_labels(self, chosen: Any, features: dict[str, Any]) -> LabelColumn:

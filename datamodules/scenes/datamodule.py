@@ -20,7 +20,8 @@ from feedline.datamodules.scenes.rendering import SPANS, Renderer
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.util.arguments import as_path, distinct_names, one_of
+from feedline.storage.urls import locate
+from feedline.util.arguments import distinct_names, one_of
 
 Arrays = tuple[Any, ...]
 SceneSource = str | Arrays | os.PathLike | None
@@ -89,7 +90,7 @@ class SceneDataModule(DataModule):
 
     def open_dataset(self, source: Any) -> SceneDataset:
         if isinstance(source, str | os.PathLike):
-            origin, scenes = str(path := as_path(source)), open_scene_file(path, self.cache_dir)
+            origin, scenes = str(path := locate(source)), open_scene_file(path, self.cache_dir)
         else:
             origin, scenes = "the source", from_python(source, labels_of_objects=self.labelling.task == "object")
         if isinstance(scenes, Configurations):
@@ -148,7 +149,7 @@ class ScenePairDataModule(DataModule):
     def open_dataset(self, source: Any) -> PairDataset:
         if isinstance(source, Configurations):
             origin, content = "The source", checked_configurations(source)
-        elif isinstance(opened := open_scene_file(path := as_path(source), self.cache_dir), Configurations):
+        elif isinstance(opened := open_scene_file(path := locate(source), self.cache_dir), Configurations):
             origin, content = str(path), opened
         else:
             raise DataError(f"{path} holds labelled examples, and is no configuration list. Use SceneDataModule.")

@@ -2,21 +2,21 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from feedline.datamodules.scenes.objects import Configurations, Scenes
 from feedline.datamodules.scenes.readers import read_scene_file
 from feedline.storage.failures import reading
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.storage.packs import Parsed, open_pack
+from feedline.storage.urls import Place
 
 
-def open_scene_file(path: Path, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:
+def open_scene_file(path: Place, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:
     """Like `read_scenes`, but mapped from a pack, with float32 objects."""
 
-    file = local_entry(path)
+    file = entry_at(path)
 
     def parse() -> Iterator[Parsed]:
         with reading(file):

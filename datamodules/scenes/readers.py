@@ -14,7 +14,7 @@ from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.datamodules.scenes.rows import MOST_FLOAT32, Rows, is_title, split_lines
 from feedline.errors import DataError
 from feedline.storage.entries import Entry
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.util.arguments import as_path
 
 SECTIONS = ("targets", "refs", "labels", "t_idx", "r_idx")
@@ -23,7 +23,7 @@ _ID = re.compile(r"-?[0-9]{1,18}")
 
 def read_scenes(path: Any) -> Scenes | Configurations:
     """A scene file's arrays, at full precision."""
-    return read_scene_file(local_entry(as_path(path)))
+    return read_scene_file(entry_at(as_path(path)))
 
 
 def read_scene_file(file: Entry) -> Scenes | Configurations:

@@ -12,6 +12,7 @@ from feedline.errors import DataError
 from feedline.storage.columns import Column
 from feedline.storage.entries import Entry
 from feedline.storage.packs import open_pack, parse_each
+from feedline.storage.urls import locate
 
 INT16_SCALE = 1 / 32768
 
@@ -22,7 +23,12 @@ class Corpus:
     """Each feature has a column of int16 rows, of float32 rows, or both where files differ."""
 
     def __init__(
-        self, names: list[str], features: Sequence[Feature], cache_dir: str | os.PathLike | None, workers: int
+        self,
+        names: list[str],
+        features: Sequence[Feature],
+        cache_dir: str | os.PathLike | None,
+        workers: int,
+        origin: str | None,
     ) -> None:
         self.names, self.features = np.array(names), list(features)
         files = list(zip(*(files_of(feature, names) for feature in features), strict=True))
@@ -30,7 +36,10 @@ class Corpus:
         parse = partial(parse_each, partial(_read_utterance, features, time_last), files, workers)
         options = [(feature.ext, feature.dim, feature.is_raw) for feature in features]
         everything = [file for utterance in files for file in utterance]
-        self.pack = open_pack("sequences-1", everything, options, parse, size=len(names), cache_dir=cache_dir)
+        source = [origin, [str(locate(feature.folder)) for feature in features], options] if origin else None
+        self.pack = open_pack(
+            "sequences-1", everything, options, parse, size=len(names), cache_dir=cache_dir, source=source
+        )
         self.damaged = dict(self.pack.damaged)
 
         self.frames = np.zeros((len(features), len(names)), np.int64)

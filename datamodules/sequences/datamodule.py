@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,8 @@ from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, budgeted_b
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.storage import open_source
-from feedline.util.arguments import as_path, optional_whole_number
+from feedline.storage.urls import Url, locate
+from feedline.util.arguments import optional_whole_number
 from feedline.util.hparams import plain_arguments
 
 NameSource = list[str] | str | os.PathLike | None
@@ -125,11 +125,17 @@ class SequenceDataModule(DataModule):
             raise ConfigError(f"The '{split}' source is no folder of audio, so set inputs=[Feature(folder, ext), ...].")
         inputs, outputs = self.inputs or [audio_feature(open_source(source))], [] if predicting else self.outputs
         if in_folder:
-            inputs, outputs = (self._in_folder(side, as_path(source)) for side in (inputs, outputs))
+            inputs, outputs = (self._in_folder(side, locate(source)) for side in (inputs, outputs))
         if not names:
             raise DataError(f"The '{split}' source lists no names.")
         return SequenceDataset(
-            Corpus(names, [*inputs, *outputs], self.cache_dir, self.workers),
+            Corpus(
+                names,
+                [*inputs, *outputs],
+                self.cache_dir,
+                self.workers,
+                None if isinstance(source, list | tuple) else str(locate(source)),
+            ),
             len(inputs),
             None if predicting else self._labels,
             segment_length=self.segment_length,
@@ -197,13 +203,11 @@ class SequenceDataModule(DataModule):
         self._saved_classes = names
         return labels
 
-    def _in_folder(self, features: list[Feature], folder: Path) -> list[Feature]:
+    def _in_folder(self, features: list[Feature], folder: Any) -> list[Feature]:
         """A feature in one split's own folder means each split's own, or all would read that split's audio."""
         sources = [self.sources[split] for role in ROLES for split in self.sources.splits(role)]
-        own = {os.path.realpath(as_path(source)) for source in sources if not isinstance(source, list | tuple)}
-        return [
-            replace(each, folder=folder) if os.path.realpath(as_path(each.folder)) in own else each for each in features
-        ]
+        own = {_resolved(source) for source in sources if not isinstance(source, list | tuple)}
+        return [replace(each, folder=folder) if _resolved(each.folder) in own else each for each in features]
 
     def _statistics_of(self, feature: int) -> Statistics:
         train: Any = self.whole_training_split()
@@ -211,6 +215,10 @@ class SequenceDataModule(DataModule):
             utterances = np.unique(train.dataset.segments[train.all_stored_positions(), 0])
             self._statistics[feature] = feature_statistics(train.dataset.corpus, feature, utterances)
         return self._statistics[feature]
+
+
+def _resolved(source: Any) -> object:
+    return place if isinstance(place := locate(source), Url) else os.path.realpath(place)
 
 
 def _features(name: str, given: Any) -> list[Feature]:

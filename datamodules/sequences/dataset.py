@@ -15,6 +15,7 @@ from feedline.kernels.memory import MemoryPool
 from feedline.layouts.labels import Labels
 from feedline.layouts.names import top_folders
 from feedline.layouts.windows import Windows
+from feedline.storage.spans import Span
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 
@@ -94,6 +95,11 @@ class SequenceDataset(BatchDataset):
         batch["name"] = self.corpus.names[utterances].tolist()
         batch["start"] = torch.from_numpy(spans[:, 1] * side.resolution)
         return batch
+
+    def spans(self, indices: np.ndarray) -> list[Span]:
+        """Only of whole utterances, as a segment may be a small part of a long recording."""
+        pack, is_cut = self.corpus.pack, len(self.segments) > self.corpus.pack.size
+        return [] if is_cut else pack.spans(self.segments[indices, 0], pack.columns.keys() - {"rates"})
 
     def known_damage(self) -> dict[int, str]:
         return self._damaged

@@ -17,7 +17,7 @@ from feedline.previews.sheets import MOST_SHOWN
 from feedline.sampling.bucketing import padding_share
 from feedline.storage import open_source
 from feedline.storage.entries import Entry
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "speech (a folder of audio files, or a name list with its audio in a folder nearby)"
@@ -76,11 +76,11 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
 def _files_of_first_name(names_file: Entry) -> dict[Entry, Entry]:
     """With their folders, among those beside the list and beside its own folder."""
     inside, _, stem = canonical(read_names(names_file)[0]).rpartition("/")
-    homes = [local_entry(home) for home in names_file.path.parents[:2]]
+    homes = [entry_at(home) for home in names_file.path.parents[:2]]
     found: dict[Entry, Entry] = {}
     for path in (homes[0].path, *(home.path / name for home in homes for name in home.names())):
         with suppress(DataError):  # these are guesses, and most have nothing to do with the list
-            place = local_entry(path) / inside
+            place = entry_at(path) / inside
             names = (name for name in place.names() if composed(os.path.splitext(name)[0]) == stem)
-            found |= {place / name: local_entry(path) for name in names}
+            found |= {place / name: entry_at(path) for name in names}
     return found

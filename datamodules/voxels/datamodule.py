@@ -107,7 +107,8 @@ class VoxelDataModule(DataModule):
         else:
             shapes = find_shapes(entry, self.targets, self.obj_min_rate)
             voxel_size = self.voxel_size or DEFAULT_VOXEL_SIZE
-            pack, names = pack_shapes(shapes, voxel_size, self.cache_dir, self.workers), [s.name for s in shapes]
+            chosen, names = [str(entry), str(self.targets), self.obj_min_rate], [shape.name for shape in shapes]
+            pack = pack_shapes(shapes, voxel_size, self.cache_dir, self.workers, chosen)
         features = pack.columns.get("target_feat")
         if self.features and features and len(features.rows) != len(pack.columns["target"].rows):
             raise DataError(f"Only some target files of {entry} hold 'feat'. Set features=False.")

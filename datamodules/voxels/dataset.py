@@ -14,6 +14,7 @@ from feedline.errors import DataError
 from feedline.layouts.names import top_folders
 from feedline.ragged import Ragged
 from feedline.storage.packs import Pack
+from feedline.storage.spans import Span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,9 @@ class VoxelDataset(BatchDataset):
             batch["target_feat"] = _ragged([features[rows] for rows in targets])
         batch["name"] = self.names[indices].tolist()
         return batch
+
+    def spans(self, indices: np.ndarray) -> list[Span]:
+        return self.pack.spans(indices, self.pack.columns)
 
     def check(self, index: int) -> None:
         if index in self.pack.damaged:

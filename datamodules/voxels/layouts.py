@@ -10,7 +10,7 @@ from feedline.errors import DataError
 from feedline.layouts.names import as_typed, read_names, refuse_repeats
 from feedline.storage import open_source
 from feedline.storage.entries import Entry
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 
 LIST_SUFFIXES = (".txt", ".lst")
 _SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
@@ -60,7 +60,7 @@ def shape_files(folder: Entry) -> list[Entry]:
 
 def folder_of_list(names_file: Entry) -> Entry:
     """The folder that is named like the list, else the one that holds it."""
-    home = local_entry(names_file.path.parent)
+    home = entry_at(names_file.path.parent)
     return named if (named := home / names_file.path.stem).is_folder else home
 
 
@@ -81,7 +81,7 @@ def _in_folder(folder: Entry) -> list[ShapeFiles]:
 def _listed(names_file: Entry, obj_min_rate: float | None) -> list[ShapeFiles]:
     names, path, folder = sorted(read_names(names_file)), names_file.path, folder_of_list(names_file)
     refuse_repeats(names, names_file)
-    home = local_entry(path.parent)
+    home = entry_at(path.parent)
     stored_inputs = path.parent.parent / path.stem / path.parent.name
     is_rooms = names_file.suffix == ".lst" and any((home / name).is_folder for name in names[:100])
     files = {} if is_rooms else _files_by_name(folder)
@@ -89,7 +89,7 @@ def _listed(names_file: Entry, obj_min_rate: float | None) -> list[ShapeFiles]:
     for name in names:
         if found := files.get(name) or files.get(as_typed(name)):
             shapes.append(ShapeFiles(_stem(found.name), found))
-        elif (stored := local_entry(stored_inputs) / name).is_folder or is_rooms:
+        elif (stored := entry_at(stored_inputs) / name).is_folder or is_rooms:
             shapes.append(_room(name, home / name, stored, obj_min_rate))
         else:
             shapes.append(ShapeFiles(name, folder / f"{name}.npz"))

@@ -7,6 +7,7 @@ end, and `copy_rows` and `shift` have one row for each copy.
 import os
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +27,14 @@ Columns = dict[str, np.ndarray]
 CacheDir = str | os.PathLike | None
 
 
-def pack_shapes(shapes: list[ShapeFiles], voxel_size: float, cache_dir: CacheDir, workers: int) -> Pack:
+def pack_shapes(
+    shapes: list[ShapeFiles], voxel_size: float, cache_dir: CacheDir, workers: int, source: list[Any]
+) -> Pack:
     parse = partial(parse_each, partial(_read_shape, voxel_size), shapes, workers)
     files = [file for shape in shapes for file in shape.all]
-    return open_pack(_KIND, files, voxel_size, parse, size=len(shapes), cache_dir=cache_dir)
+    return open_pack(
+        _KIND, files, voxel_size, parse, size=len(shapes), cache_dir=cache_dir, source=[*source, voxel_size]
+    )
 
 
 def pack_grids(grids: GridFile, voxel_size: float, cache_dir: CacheDir) -> Pack:

@@ -20,6 +20,7 @@ _COMMANDS = {
     "inspect": ("inspect", "report on a source, save a preview and print a config"),
     "convert": ("convert", "write class folders, CIFAR-10 or MNIST to a Caffe LMDB"),
     "generate": ("generate", "write synthetic scenes or robot episodes"),
+    "cache": ("cache", "list or remove packs, indexes and kept remote bytes"),
     "doctor": ("doctor", "print versions and devices, and check a config's batches on them"),
     "demo": ("demo", "train on handwritten digits, with no download and no login"),
 }

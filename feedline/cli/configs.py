@@ -24,8 +24,9 @@ from feedline.cli.mistakes import flags_of, in_short
 from feedline.cli.usage import shipped_configs
 from feedline.codecs.text import decode_text
 from feedline.datamodule import DataModule
-from feedline.errors import ConfigError, FeedlineError
-from feedline.storage.folder import local_entry
+from feedline.errors import ConfigError, FeedlineError, without_keys
+from feedline.storage.folder import entry_at
+from feedline.util.hparams import with_plain_urls
 
 _CONFIG_FLAGS = ("--config", "-c")
 _NOT_DATA = ("seed_everything", "model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "resume")
@@ -52,7 +53,10 @@ class Parser(LightningArgumentParser):
         if not self.exit_on_error:
             super().error(message, ex)
         parser = getattr(ex, "subcommand_parser", None) or self
-        self.exit(2, f"{parser.prog.replace(' [options]', '')}: error: {in_short(message, flags_of(parser))}\n")
+        problem = without_keys(in_short(message, flags_of(parser)))
+        if shown := re.search(r"storage_options(?!=None|: null)", problem):  # what follows may be its value
+            problem = f"{problem[: shown.end()]} … (it takes a mapping, such as '{{anon: true}}')"
+        self.exit(2, f"{parser.prog.replace(' [options]', '')}: error: {problem}\n")
 
 
 def data_parser(command: str, description: str) -> Parser:
@@ -73,10 +77,24 @@ def datamodule_from(parser: Parser, config: Any) -> DataModule:
     return data
 
 
+def without_secrets(config: str) -> str:
+    """The YAML without its `storage_options` and the keys in its data's URLs. If it has neither, just as it is."""
+
+    def cleared(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: None if key == "storage_options" else cleared(item) for key, item in value.items()}
+        return list(map(cleared, value)) if isinstance(value, list) else with_plain_urls(value)
+
+    given = yaml.safe_load(config)
+    if (data := cleared(given.get("data"))) == given.get("data"):
+        return config
+    return yaml.safe_dump(given | {"data": data}, sort_keys=False, allow_unicode=True)
+
+
 def _read_config(path: ConfigPath) -> str:
     if path.is_url or path.is_fsspec or not os.path.isfile(path.absolute):
         return _usual_reading(path)
-    return local_entry(Path(path.absolute)).decode(decode_text)
+    return entry_at(Path(path.absolute)).decode(decode_text)
 
 
 @contextmanager

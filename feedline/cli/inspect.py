@@ -4,6 +4,7 @@ import argparse
 import errno
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from feedline.inspection import Report
 from feedline.previews.files import safe_name, save_media
 from feedline.sampling.ranks import default_workers
 from feedline.storage import open_source
-from feedline.util.arguments import as_path, optional_whole_number
+from feedline.storage.urls import Access, locate
+from feedline.util.arguments import optional_whole_number
 
 # Each has DESCRIPTION, recognises(entry) and inspect(path, most_records, workers).
 _SOURCES = (episodes, scenes, images, sequences, voxels, image_files)
@@ -43,9 +45,14 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument("--val", help="a validation source, in place of a held-out share")
     parser.add_argument("--sample", **_SAMPLE)
     parser.add_argument("--output", type=Path, help="the folder for the preview; by default runs/inspect/PARENT-NAME")
+    parser.add_argument("--storage_options", type=yaml.safe_load, metavar="YAML", help="for fsspec, if it is a URL")
     options = parser.parse_args(arguments)
-    path = as_path(options.path)
+    with replace(Access.of(options.storage_options, None), lends_keys=True).in_force(None):
+        _inspect_source(options)
 
+
+def _inspect_source(options: argparse.Namespace) -> None:
+    path: Any = locate(options.path)
     most_records = optional_whole_number("--sample", options.sample, minimum=1)
     with warnings.catch_warnings():
         warnings.filterwarnings(
@@ -54,7 +61,7 @@ def run(command: str, arguments: list[str]) -> None:
         report = _source_of(path).inspect(path, most_records, default_workers(None) + 1)
         if options.val:
             report.arguments.pop("val_fraction", None)
-            report.arguments["val"] = str(as_path(options.val))
+            report.arguments["val"] = str(locate(options.val))
         # The labels of all records are read for this, which --sample is there to avoid.
         splits = (
             []

@@ -17,9 +17,9 @@ from wandb.errors import Error as WandbError
 
 from feedline.callbacks import GracefulStop
 from feedline.cli import named_runs
-from feedline.cli.configs import Parser, constructor_errors, prepared
+from feedline.cli.configs import Parser, constructor_errors, prepared, without_secrets
 from feedline.cli.last_checkpoint import LastCheckpoint
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, without_keys
 from feedline.lightning_internals import callbacks, move_callback, requeue_signal
 from feedline.media import as_text
 from feedline.util.hparams import describe_changes, plain_arguments
@@ -30,6 +30,8 @@ _MODEL_FLAG = re.compile(r"--model\.(?:init_args\.|dict_kwargs\.)?(\w+)")
 
 def run(command: str, arguments: list[str]) -> None:
     started_by_caller = wandb.run is not None
+    if any("storage_options" in each or without_keys(each) != each for each in arguments):
+        os.environ["WANDB_X_DISABLE_META"] = "true"  # or W&B would record the command line
     run_command(command, ["--help" if argument == "--help-all" else argument for argument in arguments])
     if wandb.run is not None and not started_by_caller:
         wandb.finish()  # or a second command in this process would log into the same run
@@ -149,7 +151,7 @@ class _SaveConfigWithRun(SaveConfigCallback):
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         config = self.config.clone()
         config.pop("resume", None)
-        text, folder = self.parser.dump(config, skip_none=False), run_folder(trainer)
+        text, folder = without_secrets(self.parser.dump(config, skip_none=False)), run_folder(trainer)
         for logger in trainer.loggers:
             logger.log_hyperparams({"data": yaml.safe_load(text).get("data")})
         if not any(earlier.read_bytes() == text.encode() for earlier in folder.glob("config*.yaml")):

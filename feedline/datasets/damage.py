@@ -6,6 +6,8 @@ from functools import partial
 from feedline.dataset import BatchDataset
 from feedline.errors import DataError
 from feedline.storage.failures import raise_failed_read, retried
+from feedline.storage.spans import fetched
+from feedline.util.indices import as_array
 from feedline.util.threads import scan
 
 _MOST_LISTED = 10
@@ -33,7 +35,8 @@ def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
 
 def _check(dataset: BatchDataset, indices: range) -> dict[int, str]:
     found = ((index, retried(f"sample {index}", partial(_damage_of, dataset, index))) for index in indices)
-    return {index: damage for index, damage in found if damage is not None}
+    with fetched(partial(dataset.spans, as_array(indices))):
+        return {index: damage for index, damage in found if damage is not None}
 
 
 def _damage_of(dataset: BatchDataset, index: int) -> str | None:

@@ -1,7 +1,9 @@
 """One split: the samples of a dataset that a loader serves."""
 
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ from feedline.dataset import Batch, BatchDataset
 from feedline.datasets.fields import Categories, categories, read_field
 from feedline.draws import Draws
 from feedline.errors import ConfigError
+from feedline.storage.read_ahead import ReadAhead
+from feedline.storage.spans import Span
+from feedline.util.effort import Effort, Spending
 
 
 class Split(Dataset[Any]):
@@ -26,6 +31,8 @@ class Split(Dataset[Any]):
         self._members = members
         self._distinct = len(dataset) if members is None else len(members)
         self._length = self._distinct if length is None else length
+        self.read_ahead = ReadAhead(partial(_spans, dataset, members, self._distinct))
+        self.effort: Effort = defaultdict(float)
 
     def __len__(self) -> int:
         return self._length
@@ -34,7 +41,14 @@ class Split(Dataset[Any]):
         return self.dataset.sample(int(self.stored_positions(self.checked([operator.index(index)]))[0]))
 
     def build(self, indices: np.ndarray, draws: Draws | None = None) -> Batch:
-        return self.dataset.build(self.stored_positions(indices), draws)
+        return self.built_by(self.dataset.build, indices, draws)
+
+    def built_by(
+        self, build: Callable[[np.ndarray, Draws | None], Any], indices: np.ndarray, draws: Draws | None
+    ) -> Any:
+        """With the samples' bytes at hand, and the time counted."""
+        with Spending("decoding", self.effort), self.read_ahead.reading(indices):
+            return build(self.stored_positions(indices), draws)
 
     def stored_positions(self, indices: np.ndarray) -> np.ndarray:
         if self._length > self._distinct:
@@ -70,3 +84,8 @@ class Split(Dataset[Any]):
             return self
         members = self.all_stored_positions()
         return Split(self.dataset, members[~np.isin(members, stored_positions)])
+
+
+def _spans(dataset: BatchDataset, members: np.ndarray | None, distinct: int, indices: np.ndarray) -> Iterable[Span]:
+    """Not a method, as a cycle would keep a dropped split's files open."""
+    return dataset.spans(indices % distinct if members is None else members[indices % distinct])

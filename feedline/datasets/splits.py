@@ -147,6 +147,15 @@ def shared_values(name: str, train: Split, split: str, other: Split) -> str | No
     )
 
 
+def warn_of_costly_shuffle(train: Split) -> None:
+    if (times := train.dataset.times_read_at_random()) > 3:
+        warnings.warn(
+            f"In random order, each epoch would read the training data about {times:,.0f} times, as a sample can only "
+            "be read with its whole block. Set shuffle='blocks'.",
+            stacklevel=1,
+        )
+
+
 def _check_weights(weights: np.ndarray, source: BatchDataset, train: Split) -> None:
     if train.dataset is not source:
         raise ConfigError("These samples are made anew after holding out, so weights cannot name them. Use balance.")

@@ -28,7 +28,7 @@ from feedline.delivery.routes import (
 from feedline.delivery.self_check import Route, SelfCheck
 from feedline.delivery.tensors import map_tensors, move_as_lightning_would
 from feedline.delivery.transforming import Job, TransformingWorkers, Watched
-from feedline.delivery.workers import Workers
+from feedline.delivery.workers import ReadingAhead, Threads, Workers
 from feedline.errors import ConfigError
 
 _HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
@@ -189,7 +189,7 @@ class Delivery:
 
     def _finished_on_device(self, device: Device, jobs: Backlog) -> Generator[Any]:
         if builder := self._builder(device):
-            workers = self._options.make_workers(partial(prepare_parts, self._split, builder))
+            workers = self._reading_ahead(self._options.make_workers(partial(prepare_parts, self._split, builder)))
             route = self._device_built(_FINISHING, device, partial(finished_on_device, device, builder, workers))
             yield from self._check.follow(route, jobs)
 
@@ -221,8 +221,14 @@ class Delivery:
         """Made once, as worker processes outlast an epoch."""
         options = self._options
         if options.transform:
-            return TransformingWorkers(self._split, options.transform, options.make_workers, workers=options.workers)
-        return options.make_workers(partial(build_batch, self._split))
+            workers = TransformingWorkers(self._split, options.transform, options.make_workers, workers=options.workers)
+            return self._reading_ahead(workers)
+        return self._reading_ahead(options.make_workers(partial(build_batch, self._split)))
+
+    def _reading_ahead(self, workers: Workers) -> Workers:
+        """A worker process asks for each of its own batches at once instead."""
+        builders = workers.builders if isinstance(workers, TransformingWorkers) else workers
+        return ReadingAhead(workers, self._split.read_ahead) if isinstance(builders, Threads) else workers
 
     def _builder(self, device: Device) -> DeviceBuilder | None:
         kind = device_builder_of(self._split.dataset)

@@ -31,7 +31,7 @@ def build_batch(split: Split, job: Job) -> Any:
 
 
 def prepare_parts(split: Split, builder: DeviceBuilder, job: Job) -> Any:
-    return builder.prepare(split.stored_positions(job[0]), job[1])
+    return split.built_by(builder.prepare, *job)
 
 
 def pinned(device: Device, batches: Iterator[Any]) -> Generator[Any]:
@@ -88,7 +88,7 @@ def from_resident(device: Device, split: Split, builder: DeviceBuilder, jobs: It
         indices, draws = np.concatenate([job[0] for job in group]), group[0][1]
         if draws is not None:
             draws = replace(draws, slots=np.concatenate([job[1].slots for job in group if job[1]]))
-        whole = builder.finish(map_tensors(device.upload, prepare_parts(split, builder, (indices, draws))))
+        whole = builder.finish(map_tensors(device.upload, builder.prepare(split.stored_positions(indices), draws)))
         return deque(_cut(whole, [len(job[0]) for job in group]) if len(group) > 1 else [whole])
 
     for group in _groups(jobs, builder.samples_at_once):

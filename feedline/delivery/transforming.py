@@ -25,6 +25,7 @@ from feedline.delivery.workers import Workers
 from feedline.draws import Draws
 from feedline.ragged import Ragged
 from feedline.util import generators
+from feedline.util.effort import Spending
 from feedline.util.trees import ENTER, walk
 
 Job = tuple[np.ndarray, Draws | None]
@@ -107,7 +108,7 @@ class TransformingWorkers:
     def __init__(self, split: Split, watched: Watched, make_workers: Callable[..., Workers], *, workers: int) -> None:
         self._split, self._watched = split, watched
         self._in_caller, self._on_threads = workers == 0, split.dataset.thread_safe
-        self._workers = make_workers(partial(_build, split, watched, self._on_threads))
+        self.builders = make_workers(partial(_build, split, watched, self._on_threads))
 
     def map(self, jobs: Iterable[Job]) -> Generator[Any]:
         # `send` must not hold this object: idle worker processes keep their jobs, and would then keep themselves.
@@ -123,14 +124,15 @@ class TransformingWorkers:
         def finish(batch: Any) -> Any:
             job, number = sent.popleft()
             if number is None:
-                return watched.in_caller(batch, watched.draws_of(self._split, job))
+                with Spending("transforms", self._split.effort):
+                    return watched.in_caller(batch, watched.draws_of(self._split, job))
             if watched.suspects(number):
                 batch = watched.seeded(self._split.build(*job), watched.draws_of(self._split, job))
                 if watched.needs_seeding:
                     watched.warn("drew from a global generator on a worker thread, which its first batches had not")
             return batch
 
-        with closing(self._workers.map(map(send, jobs))) as batches:
+        with closing(self.builders.map(map(send, jobs))) as batches:
             yield from map(finish, batches)
 
 
@@ -140,7 +142,8 @@ def _build(split: Split, watched: Watched, on_thread: bool, sent: tuple[Job, int
     if number is None:
         return batch
     draws = watched.draws_of(split, job)
-    return watched.on_thread(batch, draws, number) if on_thread else watched.seeded(batch, draws)
+    with Spending("transforms", split.effort):
+        return watched.on_thread(batch, draws, number) if on_thread else watched.seeded(batch, draws)
 
 
 def _copy_of(batch: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
 
+from feedline.storage.read_ahead import ReadAhead
 from feedline.util.threads import map_on_threads
 
 Closable = TypeVar("Closable")
@@ -21,6 +22,16 @@ class Threads(NamedTuple):
 
     def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
         return map_on_threads(self.build, jobs, self.workers)
+
+
+class ReadingAhead(NamedTuple):
+    """Threads of this process, for whose jobs storage is asked long before they start."""
+
+    workers: Workers
+    reader: ReadAhead
+
+    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        return self.reader.map(self.workers.map, jobs)
 
 
 class Running:

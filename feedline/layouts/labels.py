@@ -11,8 +11,8 @@ from feedline.errors import ConfigError, DataError
 from feedline.layouts.label_files import PROTOCOL_CLASSES, read_label_file
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage.entries import Entry
-from feedline.storage.folder import local_entry
-from feedline.util.arguments import as_path
+from feedline.storage.folder import entry_at
+from feedline.storage.urls import locate
 
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
 
@@ -31,7 +31,7 @@ class Labels:
         if not isinstance(given, str | os.PathLike):
             raise ConfigError(f"labels must be a file or a regular expression, but is a {type(given).__name__}.")
         self.origin = str(given)
-        file = local_entry(as_path(given))
+        file = entry_at(locate(given))
         if isinstance(given, os.PathLike) or file.exists or not re.search(r"[(^$]|\\[dw]", given):
             self._texts = _read_file(file, known, canonical, column)
         else:

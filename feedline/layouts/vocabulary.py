@@ -8,7 +8,7 @@ from typing import Any
 from feedline.codecs.text import decode_json
 from feedline.errors import listed
 from feedline.layouts.names import composed
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.util.versions import check_version
 
 CLASSES_FILE = "classes.json"
@@ -42,7 +42,7 @@ def write_classes_file(folder: Path, names: Sequence[str]) -> None:
 
 def read_classes_file(database: Path) -> Vocabulary | None:
     """None where Feedline wrote no such file. Another program's file of that name is left alone."""
-    file = local_entry(database / CLASSES_FILE)
+    file = entry_at(database / CLASSES_FILE)
     match file.decode(decode_json) if file.is_file else None:
         case {"version": version, "classes": list(names)}:
             check_version(str(file), {"version": version}, _VERSION)

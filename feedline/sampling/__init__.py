@@ -10,6 +10,7 @@ from feedline.util.arguments import one_of
 SAMPLERS: dict[bool | str, Callable[[int], samplers.Sampler]] = {
     True: samplers.Shuffled,
     False: samplers.InOrder,
+    "blocks": samplers.Shuffled,  # where each sample is a block of its own
 }
 """By the value of a DataModule's `shuffle`. Each is made from the number of training samples."""
 

@@ -85,6 +85,9 @@ class Weighted(Sampler):
     def keys_of_picks(self, picks: np.ndarray) -> np.ndarray:
         return np.arange(len(picks))
 
+    def describe(self) -> dict[str, str]:
+        return {"the digest of the weights": self.digest}
+
     @cached_property
     def digest(self) -> str:
         return hashlib.blake2b(self.ends.data, digest_size=8).hexdigest()

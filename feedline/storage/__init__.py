@@ -1,18 +1,18 @@
 """Where bytes or columns lie. Storage does not know what they mean."""
 
 import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from feedline.storage.base import FOLDER, Storage
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, retried
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.storage.indexes import CacheDir
 from feedline.storage.lmdb_file import LMDBFile
 from feedline.storage.tar_archive import TarArchive
+from feedline.storage.urls import Place, Url, current_access, locate
 from feedline.storage.zip_archive import ZipArchive
-from feedline.util.arguments import as_path
 
 CONTAINERS: list[type[Storage]] = [
     LMDBFile,
@@ -22,22 +22,28 @@ CONTAINERS: list[type[Storage]] = [
 """The files that hold others. The first that recognises a path opens it."""
 
 
-def open_container(path: Path) -> Storage | None:
+def container_for(path: Place) -> type[Storage] | None:
+    usable = (kind for kind in CONTAINERS if kind.reads_urls or not isinstance(path, Url))
+    return retried(path, lambda: next((kind for kind in usable if kind.recognises(path)), None))
+
+
+def open_container(path: Place) -> Storage | None:
     """The storage of the container at this path, or None if there is none."""
-
-    def first_that_fits() -> Storage | None:
-        return next((container.at(path) for container in CONTAINERS if container.recognises(path)), None)
-
     with reading(path):
-        return retried(path, first_that_fits) if local_entry(path).exists else None
+        kind = container_for(path) if entry_at(path).exists else None
+        return retried(path, partial(kind.at, path)) if kind else None
 
 
 def open_source(source: Any, cache_dir: CacheDir = None) -> Entry:
     """The file or folder that a user names. A container's file counts as the folder of its members."""
-    entry = local_entry(path := as_path(source))
-    outer = path if entry.exists else next((each for each in path.parents if os.path.isfile(each)), path)
-    container = None if entry.is_folder else open_container(outer)
-    if container is None:
-        return entry
-    container.cache_dir = cache_dir
-    return Entry(container, "", FOLDER) if entry.exists else Entry.find(container, path.relative_to(outer).as_posix())
+    path: Any = locate(source)
+    outer = next(filter(_holds_others, path.parents), path)
+    entry = entry_at(outer)
+    if (container := None if entry.is_folder else open_container(outer)) is None:
+        return entry_at(path)
+    container.cache_dir = cache_dir or current_access().cache_dir
+    return Entry(container, "", FOLDER) if outer == path else Entry.find(container, path.relative_to(outer).as_posix())
+
+
+def _holds_others(path: Place) -> bool:
+    return bool(container_for(path)) if isinstance(path, Url) else os.path.isfile(path)

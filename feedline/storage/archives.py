@@ -1,6 +1,5 @@
 """What tar and zip share: members that are stretches of one file, found through an index."""
 
-import errno
 import os
 import posixpath
 import zlib
@@ -8,15 +7,19 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from feedline.errors import DataError, StorageError
+from feedline.errors import DataError
 from feedline.storage.base import Buffer, KeyList, Storage
+from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.failures import reading, retried
+from feedline.storage.files import File, file_at
+from feedline.storage.folder import entry_at
 from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.spans import Span
+from feedline.storage.urls import Place, Url
 
 MOST_MEMBERS = 50_000_000
 
@@ -25,9 +28,21 @@ Member = tuple[bytes, tuple[int, ...]]
 
 
 class Archive(Storage):
-    def __init__(self, path: Path) -> None:
+    reads_urls = True
+    suffixes: tuple[str, ...]
+
+    def __init__(self, path: Place) -> None:
         super().__init__(path)
-        self._stamp = super().stamp(b"")
+        self.file = file_at(path)
+
+    @classmethod
+    def recognises(cls, path: Place) -> bool:
+        return path.name.lower().endswith(cls.suffixes) and entry_at(path).is_file
+
+    @property
+    def plain(self) -> File:
+        """The file that the members' spans lie in."""
+        return self.file
 
     @abstractmethod
     def members(self) -> Iterable[Member]:
@@ -36,6 +51,14 @@ class Archive(Storage):
     @abstractmethod
     def unpack(self, *place: int) -> Buffer:
         """The member at this place."""
+
+    @abstractmethod
+    def span_at(self, *place: int) -> Span:
+        """What `unpack` reads."""
+
+    def spans(self, key: bytes) -> list[Span]:
+        place = self._place_of(key)
+        return [self.span_at(*place)] if place and 0 < place[0] <= MOST_FILE_BYTES else []
 
     def keys(self) -> KeyList:
         return self._index[0]
@@ -47,18 +70,7 @@ class Archive(Storage):
         return (self._place_of(key) or [0])[0]
 
     def stamp(self, key: bytes) -> list[Any]:
-        return self._stamp
-
-    def _read_span(self, file: Path, start: int, size: int) -> bytes:
-        """Opens the file each time, as a source may have more shards than a process may hold open."""
-        with open(file, "rb") as stream:
-            status = os.fstat(stream.fileno())
-            if file == self.path and [status.st_size, status.st_mtime_ns] != self._stamp:
-                raise StorageError(f"{self.path} changed while it was being read. Let its writer finish, then restart.")
-            stream.seek(start)
-            if len(content := stream.read(size)) < size:
-                raise OSError(errno.EIO, f"only {len(content):,} of {size:,} bytes arrived")
-        return content
+        return self.file.stamp
 
     def _place_of(self, key: bytes) -> list[int] | None:
         """By sorted hashes, as a dict of millions of keys would take ten times the memory."""
@@ -72,11 +84,11 @@ class Archive(Storage):
     @cached_property
     def _index(self) -> tuple[KeyList, Index]:
         def is_current(index: Index) -> bool:
-            return from_bytes(index["stamp"]) == self._stamp
+            return from_bytes(index["stamp"]) == self.file.stamp
 
         with reading(self.path):
             build = partial(retried, self.path, self._build_index)
-            index = kept_index("members", str(self.path), build, is_current, self.cache_dir)
+            index = kept_index("members", [str(self.path)], build, is_current, self.cache_dir)
         return KeyList.from_arrays(index, "keys"), {name: index[name] for name in ("hashes", "rows", "places")}
 
     def _build_index(self) -> tuple[Index, bool]:
@@ -86,11 +98,11 @@ class Archive(Storage):
             numbers.extend(place)
         hashes = np.fromiter(map(zlib.crc32, keys), np.uint32, len(keys))
         rows, places = np.argsort(hashes, kind="stable"), np.frombuffer(numbers, np.int64).reshape(len(keys) or 1, -1)
-        index: Index = {"hashes": hashes[rows], "rows": rows, "places": places, "stamp": as_bytes(self._stamp)}
-        return index | keys.arrays("keys"), len(keys) >= LEAST_KEPT
+        index: Index = {"hashes": hashes[rows], "rows": rows, "places": places, "stamp": as_bytes(self.file.stamp)}
+        return index | keys.arrays("keys"), len(keys) >= LEAST_KEPT or isinstance(self.path, Url)
 
 
-def key_of(name: str, archive: Path) -> bytes:
+def key_of(name: str, archive: Place) -> bytes:
     """Without a leading `/` or `./`, as tar and unzip extract it."""
     key = posixpath.normpath(name.lstrip("/") or ".")
     if key == "." or key.partition("/")[0] == "..":
@@ -98,7 +110,7 @@ def key_of(name: str, archive: Path) -> bytes:
     return os.fsencode(key)
 
 
-def within_limit(members: Iterable[Any], archive: Path) -> Iterator[Any]:
+def within_limit(members: Iterable[Any], archive: Place) -> Iterator[Any]:
     for count, member in enumerate(members):
         if count == MOST_MEMBERS:
             raise DataError(f"{archive} has more members than the limit of {MOST_MEMBERS:,}. Split it.")

@@ -1,5 +1,6 @@
 """What a container implements: bytes under keys."""
 
+import errno
 import io
 from abc import ABC, abstractmethod
 from array import array
@@ -7,13 +8,13 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, islice
 from os import PathLike, fsdecode
-from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline.storage.failures import retried
+from feedline.storage.spans import Span
 
 Buffer = bytes | memoryview
 Kind = Literal["file", "folder"]
@@ -32,19 +33,23 @@ class Storage(ABC):
     mapped = False
     """Whether the buffers from `get` lie in a memory map, so that their addresses hold while this object lives."""
 
+    reads_urls = False
+    merges = False
+
     cache_dir: str | PathLike | None = None
     """Where it may keep an index."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Any) -> None:
+        """`path` is a `Path`, or a `Url` for a container that `reads_urls`."""
         self.path = path
 
     @classmethod
-    def recognises(cls, path: Path) -> bool:
+    def recognises(cls, path: Any) -> bool:
         """Whether the file or folder at this path is a container of this kind."""
         return False
 
     @classmethod
-    def at(cls, path: Path) -> "Storage":
+    def at(cls, path: Any) -> "Storage":
         return cls(path)
 
     @abstractmethod
@@ -61,6 +66,23 @@ class Storage(ABC):
     def read(self, key: bytes) -> Buffer | None:
         """`get` for callers: a failure is retried, and then raised as a `StorageError`."""
         return retried(self.path, partial(self.get, key))
+
+    def whole(self, key: bytes, most_bytes: float) -> Buffer:
+        """`get`, for a value that must be there, in full and within a limit."""
+        check_size(self.describe(key), size := self.size(key), most_bytes)
+        if (content := self.get(key)) is None:
+            raise FileNotFoundError
+        if len(content) < size:
+            raise OSError(errno.EIO, f"only {len(content):,} of its {size:,} bytes arrived")
+        return content
+
+    def spans(self, key: bytes) -> list[Span]:
+        """What to ask for ahead of time, so that reading this value does not wait."""
+        return [Span(self, key)]
+
+    def fetch(self, where: bytes, size: int) -> Buffer | None:
+        """For `spans`. By default it only brings the value into the system's cache."""
+        return self.get(where)
 
     def open(self, key: bytes) -> BinaryIO:
         """The value as a seekable stream."""
@@ -112,6 +134,11 @@ class Storage(ABC):
                 key, _, name = key.rpartition(b"/")
                 listings.setdefault(key, {})[name], kind = kind, FOLDER
         return listings
+
+
+def check_size(origin: str, size: int, most_bytes: float) -> None:
+    if size > most_bytes:
+        raise DataError(f"Cannot use {origin}: it is larger than the limit of {most_bytes:,} bytes. Split it.")
 
 
 class KeyList:

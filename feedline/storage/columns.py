@@ -1,6 +1,6 @@
 """Typed arrays as storage: each field of all samples, as rows end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from feedline.kernels.jit import jit
 from feedline.ragged import Ragged
+from feedline.storage.spans import Span
 
 _VALUES_A_CACHE_LINE, _WARMED_VALUES = 16, 128
 
@@ -44,6 +45,10 @@ class ColumnStorage:
     def rows(self, sample: int, names: Sequence[str]) -> dict[str, np.ndarray]:
         """One sample's rows of those of these columns that exist, also if they are too large to be at hand."""
         return {name: self.columns[name].of(sample) for name in names if name in self.columns}
+
+    def spans(self, samples: np.ndarray, names: Iterable[str]) -> list[Span]:
+        """What to ask storage for, ahead of reading these columns."""
+        return []
 
 
 @jit

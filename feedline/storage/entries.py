@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from feedline.errors import DataError
 from feedline.storage.base import FILE, FOLDER, Buffer, Kind, Storage
 from feedline.storage.failures import reading, retried
+from feedline.storage.spans import Span
 
 Result = TypeVar("Result")
 
@@ -60,8 +60,8 @@ class Entry:
         return self.kind == FOLDER
 
     @property
-    def path(self) -> Path:
-        """For taking names apart. It leads to a file only where the storage is a local folder."""
+    def path(self) -> Any:
+        """A `Path` or a `Url`, for taking names apart. It leads to a file only where the storage is a local folder."""
         return self.storage.path / self.key
 
     @property
@@ -124,7 +124,10 @@ class Entry:
 
     def read(self, most_bytes: float = MOST_FILE_BYTES) -> Buffer:
         self._check_readable()
-        return self._ask(partial(self._read_whole, most_bytes))
+        return self._ask(partial(self.storage.whole, most_bytes=most_bytes))
+
+    def spans(self) -> list[Span]:
+        return self.storage.spans(_encoded(self.key)) if self.is_file else []
 
     def decode(self, codec: Callable[[Buffer], Result], most_bytes: float = MOST_FILE_BYTES) -> Result:
         with reading(self):
@@ -157,15 +160,6 @@ class Entry:
     def _check_readable(self) -> None:
         if not self.is_file:
             raise DataError(f"There is no file at {self}{', but a folder' * self.exists}. Check the path.")
-
-    def _read_whole(self, most_bytes: float, key: bytes) -> Buffer:
-        if (size := self.storage.size(key)) > most_bytes:
-            raise DataError(f"Cannot use {self}: it is larger than the limit of {most_bytes:,} bytes. Split it.")
-        if (content := self.storage.get(key)) is None:
-            raise FileNotFoundError
-        if len(content) < size:
-            raise OSError(errno.EIO, f"only {len(content):,} of its {size:,} bytes arrived")
-        return content
 
     def _ask(self, question: Callable[[bytes], Result]) -> Result:
         with reading(self):

@@ -3,18 +3,31 @@
 import errno
 import os
 import stat
+import time
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from feedline.storage.base import FILE, FOLDER, Kind, Storage
-from feedline.storage.entries import Entry
+from feedline.storage.base import FILE, FOLDER, Buffer, Kind, Storage
+from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import refuse_dangling_links
+from feedline.storage.pace import Latency
+from feedline.storage.remote_folder import RemoteFolder
+from feedline.storage.spans import MOST_REQUESTS, Span
+from feedline.storage.urls import Place, Url
+from feedline.util.threads import map_on_threads
 
 
-def local_entry(path: Path) -> Entry:
-    """Whatever is at this path, which may be nothing."""
-    return Entry.find(Folder(path.parent), path.name)
+def entry_at(path: Place) -> Entry:
+    """Whatever is at this path or URL, which may be nothing."""
+    return Entry.find(RemoteFolder(path.parent) if isinstance(path, Url) else Folder(path.parent), path.name)
+
+
+def look_up(paths: Iterable[Place]) -> None:
+    """Ask servers about all of these at once. They are asked only once about each."""
+    urls = [path for path in paths if isinstance(path, Url)]
+    for _ in map_on_threads(entry_at, urls, MOST_REQUESTS * bool(urls)):
+        pass
 
 
 class Folder(Storage):
@@ -22,7 +35,7 @@ class Folder(Storage):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._root = os.fsencode(path)
+        self._root, self._latency = os.fsencode(path), Latency()
 
     def keys(self) -> Iterable[bytes]:
         return [os.fsencode(file.key) for file in Entry.find(self, "").files()]
@@ -34,6 +47,15 @@ class Folder(Storage):
         except FileNotFoundError:
             refuse_dangling_links(Path(self.describe(key)))
             return None
+
+    def whole(self, key: bytes, most_bytes: float) -> Buffer:
+        return Span(self, key).read() if most_bytes == MOST_FILE_BYTES else super().whole(key, most_bytes)
+
+    def fetch(self, where: bytes, size: int) -> Buffer:
+        began = time.perf_counter()
+        content = super().whole(where, MOST_FILE_BYTES)
+        self._latency.note(time.perf_counter() - began, len(content))
+        return content
 
     def open(self, key: bytes) -> BinaryIO:
         return open(self._place(key), "rb", buffering=0)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,6 +28,11 @@ def cache_root(cache_dir: CacheDir) -> Path:
     return as_path(cache_dir or platformdirs.user_cache_dir("feedline"))
 
 
+def is_settled(changed_ns: int) -> bool:
+    """Whether a change that came now would show, as a file's time may stand still for two seconds."""
+    return changed_ns < time.time_ns() - 2e9
+
+
 def digest_of(value: Any) -> str:
     return hashlib.blake2b(json.dumps(value).encode(), digest_size=10).hexdigest()
 
@@ -42,7 +48,7 @@ def from_bytes(stored: np.ndarray) -> Any:
 
 def kept_index(
     kind: str,
-    identity: Any,
+    identity: list[Any],
     build: Callable[[], tuple[Index, bool]],
     is_current: Callable[[Index], bool],
     cache_dir: CacheDir,
@@ -50,7 +56,7 @@ def kept_index(
     """The kept index if it is current, and else a new one. A cache that cannot be written only costs time.
 
     Args:
-        identity: JSON values that tell this source from others.
+        identity: JSON values that tell this source from others. The first is what to call it.
         build: Returns the index, and whether it is worth keeping.
     """
     file = cache_root(cache_dir) / f"{kind}-{digest_of([_VERSION, identity])}.npz"
@@ -61,7 +67,7 @@ def kept_index(
             return index
         index, worth_keeping = build()
         if worth_keeping:
-            _save(file, index)
+            _save(file, index, str(identity[0]))
     return index
 
 
@@ -83,12 +89,14 @@ def _load(file: Path) -> Index | None:
         return None
 
 
-def _save(file: Path, index: Index) -> None:
+def _save(file: Path, index: Index, source: str) -> None:
     draft = file.with_suffix(f".{os.getpid()}.draft")
     with suppress(OSError):
         try:
             with draft.open("wb") as stream:
                 np.savez(stream, **index)  # type: ignore[arg-type]
+            with zipfile.ZipFile(draft, "a") as archive:
+                archive.comment = os.fsencode(source)[:1000]
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)

@@ -10,6 +10,8 @@ from feedline.errors import StorageError
 from feedline.storage.base import FILE, FOLDER, KeyList
 from feedline.storage.entries import Entry
 from feedline.storage.indexes import LEAST_KEPT, CacheDir, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.remote_folder import RemoteFolder
+from feedline.storage.urls import Url
 
 _SETTLED_NANOSECONDS = 2e9  # a folder's time may stand still for so long while files are added
 
@@ -55,7 +57,7 @@ def list_files(root: Entry, cache_dir: CacheDir) -> Listing:
 
     def stamp_of(folder: str) -> list[int] | None:
         try:
-            return Entry(root.storage, posixpath.join(root.key, folder), FOLDER).stamp()
+            return None if is_remote else Entry(root.storage, posixpath.join(root.key, folder), FOLDER).stamp()
         except StorageError:
             return None
 
@@ -66,13 +68,16 @@ def list_files(root: Entry, cache_dir: CacheDir) -> Listing:
             names.extend([os.fsencode("\0".join(own))])
             count += len(own)
         stamps = dict(zip(folders, map(stamp_of, folders), strict=True))
-        settled = all(each and each[-1] < started - _SETTLED_NANOSECONDS for each in stamps.values())
+        settled = isinstance(root.path, Url) or all(
+            each and each[-1] < started - _SETTLED_NANOSECONDS for each in stamps.values()
+        )
         return {"stamps": as_bytes(stamps), **names.arrays("names")}, count >= LEAST_KEPT and settled
 
     def is_current(index: Index) -> bool:
         return all(stamp_of(folder) == stamp for folder, stamp in from_bytes(index["stamps"]).items())
 
-    index = kept_index("listing", str(root), build, is_current, cache_dir)
+    is_remote = isinstance(root.storage, RemoteFolder)  # nothing tells whether such a listing is still current
+    index = build()[0] if is_remote else kept_index("listing", [str(root)], build, is_current, cache_dir)
     names, bounds = index["names"], index["names_bounds"]
     folders = enumerate(from_bytes(index["stamps"]))
     return Listing(root, {folder: names[bounds[n] : bounds[n + 1]].tobytes() for n, folder in folders})

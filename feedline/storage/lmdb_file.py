@@ -17,20 +17,27 @@ from feedline.errors import DataError, DecodeError, StorageError, listed
 from feedline.storage.base import Buffer, Storage
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage, retried
-from feedline.storage.folder import local_entry
-from feedline.storage.lmdb_index import index_damage
-from feedline.util.arguments import as_path
+from feedline.storage.folder import entry_at
+from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, is_settled, kept_index
+from feedline.storage.lmdb_index import Located, checked_index
+from feedline.storage.pace import PACE
+from feedline.storage.pages import will_need
+from feedline.storage.urls import Url, current_access
+from feedline.util.arguments import HOW_TO_FETCH, as_path, is_url
 
 # The lmdb package refuses to open a file twice in a process, and a forked child inherits that. So
 # all readers share one handle, which a child can go on using because locking is off.
 _open_files: "weakref.WeakValueDictionary[tuple[int, int], LMDBFile]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
-_HEADER_BYTES, _MOST_OPEN_DATABASES = 2**16, 128
+_HEADER_BYTES, _MOST_OPEN_DATABASES = 2**12, 128
+_LEAST_KEPT_BYTES = 2**28
 _RECORD_OF_A_DATABASE, _MAGIC = 48, b"\xde\xc0\xef\xbe"
 
 
-def open_lmdb(path: str | os.PathLike) -> "LMDBFile":
+def open_lmdb(path: str | os.PathLike | Url) -> "LMDBFile":
     """Open a folder that holds `data.mdb`, or a single-file database."""
+    if isinstance(path, Url) or is_url(path):
+        raise DataError(f"An LMDB is read through a memory map, so {path} cannot be read from its URL. {HOW_TO_FETCH}")
     file = _data_file(as_path(path))
     return retried(file, partial(_shared_handle, file))
 
@@ -59,6 +66,7 @@ class LMDBFile(Storage):
     mapped = True
     _database: Any = None
     _name: str | None = None
+    _glances = False
 
     def __init__(self, file: Path) -> None:
         super().__init__(file)
@@ -70,22 +78,20 @@ class LMDBFile(Storage):
             raise DataError(f"{file} is empty (0 bytes). Copy or write the database again.")
         if header[12:16] == _MAGIC:  # after a page number of four bytes
             raise DataError(f"{file} was written on a 32-bit system. Move it with mdb_dump there and mdb_load here.")
-        # Read-ahead fills a cold cache faster, but only evicts useful pages if they cannot all stay.
-        options = {"readonly": True, "lock": False, "readahead": self._size < psutil.virtual_memory().total // 2}
-        try:
-            self._environment = lmdb.open(os.fsencode(file), subdir=False, max_dbs=_MOST_OPEN_DATABASES, **options)
-        except lmdb.Error as error:
-            raise _unopenable(file, error) from error
+        self._environment = _opened(file, readahead=False)  # `get` asks for just the pages that it needs
         self._commit = self._environment.info()["last_txnid"]
         try:
-            self._check_whole(file)
+            self._located = self._checked(file)
         except BaseException:
             self._environment.close()  # or the traceback would keep it open, and a second try could not open it
             raise
+        if self._located is None and self._size < psutil.virtual_memory().total // 2:  # where all pages can stay
+            self._environment.close()
+            self._environment = _opened(file, readahead=True)
 
     @classmethod
-    def recognises(cls, path: Path) -> bool:
-        entry = local_entry(path)
+    def recognises(cls, path: Path | Url) -> bool:
+        entry = entry_at(path)
         if entry.is_folder:
             return (entry / "data.mdb").is_file
         return entry.suffix in (".mdb", ".lmdb")
@@ -95,7 +101,11 @@ class LMDBFile(Storage):
         return open_lmdb(path)
 
     def keys(self) -> Iterator[bytes]:
-        """All keys in bytewise order. The library looks at the first page of each large value, and no more."""
+        """All keys in bytewise order."""
+        return self._keys_from_the_library() if self._located is None else iter(self._located.keys)
+
+    def _keys_from_the_library(self) -> Iterator[bytes]:
+        """It looks at the first page of each large value, and no more."""
         with self._walking_the_index(), self._environment.begin(self._database) as transaction:
             yield from transaction.cursor().iternext(values=False)
 
@@ -108,6 +118,8 @@ class LMDBFile(Storage):
 
     def named_databases(self) -> list[str]:
         """Those among the first keys. Each is a record of the main database."""
+        if self._located is not None:  # a file that has any counts as unusual
+            return []
         with self._walking_the_index(), self._environment.begin(buffers=True) as transaction:
             first = islice(transaction.cursor(), _MOST_OPEN_DATABASES // 2)
             keys = [bytes(key) for key, value in first if len(value) == _RECORD_OF_A_DATABASE]
@@ -121,8 +133,15 @@ class LMDBFile(Storage):
         with self._environment.begin() as transaction:
             if database.flags(transaction)["dupsort"]:
                 raise DataError(f"The database {name!r} of {self.path} has several values a key, which is not read.")
+        return self._view(_database=database, _name=name, _located=None)
+
+    def for_glances(self) -> "LMDBFile":
+        """For a reader that touches only a value's ends, so that the rest is not fetched."""
+        return self._view(_glances=True)
+
+    def _view(self, **changed: Any) -> "LMDBFile":
         view = object.__new__(LMDBFile)
-        vars(view).update(vars(self), _database=database, _name=name, _whole=self)  # which keeps the file open
+        vars(view).update(vars(self), **changed, _whole=self)  # which keeps the file open
         return view
 
     def _open_named(self, key: bytes) -> Any:
@@ -140,11 +159,19 @@ class LMDBFile(Storage):
         Raises:
             DecodeError: The pages that hold the value are damaged.
         """
+        if self._located and (self._glances or PACE.was_slow) and (value := self._located.value(key)):
+            if self._glances:
+                return value
+            will_need(value)
         try:
             with self._environment.begin(self._database, buffers=True) as transaction:
                 return transaction.get(key)
         except lmdb.Error as error:
             raise DecodeError(f"an unreadable page ({error})") from error
+
+    def fetch(self, where: bytes, size: int) -> memoryview | None:
+        self.check_unchanged()
+        return self.get(where)  # in which the library touches each page
 
     def get_many(self, keys: Sequence[bytes]) -> list[Buffer | None]:
         """Gives up the interpreter once, rather than thrice a key."""
@@ -167,21 +194,44 @@ class LMDBFile(Storage):
                 f"{self.path} changed while this process had it open. Let its writer finish, then restart."
             )
 
-    def _check_whole(self, file: Path) -> None:
-        page_size = self._environment.stat()["psize"]
-        expected = (self._environment.info()["last_pgno"] + 1) * page_size
-        if damage := index_damage(file, page_size):
-            fault = f"has a damaged index ({damage})"
+    def _checked(self, file: Path) -> Located | None:
+        """A file that has passed is not checked again until it is written to or copied."""
+        page_size, entries = self._environment.stat()["psize"], self._environment.stat()["entries"]
+        status = os.fstat(self._descriptor)
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, self._commit]
+
+        def build() -> tuple[Index, bool]:
+            return checked_index(file, page_size) | {"stamp": as_bytes(stamp)}, is_settled(status.st_ctime_ns)
+
+        def is_current(kept: Index) -> bool:
+            return from_bytes(kept["stamp"]) == stamp
+
+        try:
+            small = entries < LEAST_KEPT and status.st_size < _LEAST_KEPT_BYTES
+            index = (
+                build()[0] if small else kept_index("lmdb", [str(file)], build, is_current, current_access().cache_dir)
+            )
+        except DecodeError as damage:
+            fault, expected = f"has a damaged index ({damage})", (self._environment.info()["last_pgno"] + 1) * page_size
             if self._size < expected:  # which a sound file may be too, if it lacks only free pages
                 fault = f"is truncated: it has {self._size:,} bytes and its header counts {expected:,}"
-            raise DataError(f"{file} {fault}. Copy or download it again.")
+            raise DataError(f"{file} {fault}. Copy or download it again.") from None
+        return Located(file, index) if "keys" in index else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reopen_lmdb, (self.path, self._name)
 
 
+def _opened(file: Path, *, readahead: bool) -> Any:
+    options = {"subdir": False, "readonly": True, "lock": False, "max_dbs": _MOST_OPEN_DATABASES}
+    try:
+        return lmdb.open(os.fsencode(file), readahead=readahead, **options)
+    except lmdb.Error as error:
+        raise _unopenable(file, error) from error
+
+
 def _data_file(path: Path) -> Path:
-    entry = local_entry(path)
+    entry = entry_at(path)
     if entry.is_file:
         return path
     if not entry.exists:
@@ -201,7 +251,7 @@ def is_leveldb(folder: Entry) -> bool:
 
 def lmdbs_inside(folder: Entry) -> list[str]:
     """For advice only, so what cannot be read is passed over."""
-    return [name for name in folder.names() if os.path.isfile(folder.path / name / "data.mdb")]
+    return [name for name in folder.names() if os.path.isfile(f"{folder.path}/{name}/data.mdb")]
 
 
 def _unopenable(file: Path, error: lmdb.Error) -> DataError:

@@ -4,12 +4,18 @@
 """
 
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from lmdb.verify import VerifyError, verify
 
+from feedline.errors import DecodeError
+from feedline.storage.base import KeyList
+from feedline.storage.indexes import Index
+from feedline.storage.pages import mapped_at_random, will_need
 from feedline.util.indices import count_within
 
 _MAGIC = 0xBEEFC0DE
@@ -17,24 +23,33 @@ _BRANCH, _LEAF, _BIG_VALUE = 1, 2, 1
 _NODE_HEADER, _MOST_DEPTH, _PAGES_AT_ONCE = 8, 32, 512
 
 
-def index_damage(file: Path, page_size: int) -> str | None:
-    """What is wrong, if anything."""
+def checked_index(file: Path, page_size: int) -> Index:
+    """The main database's keys, and each value's offset and size. Empty for a sound file of an unusual kind.
+
+    The library lists keys only by touching each value, and tells where one lies only by reading it page by page.
+
+    Raises:
+        DecodeError: With what is wrong.
+    """
+    with suppress(IndexError, struct.error):  # an offset led out of the file
+        if (screen := _Screen(file, page_size)).passes():
+            keys, key_sizes, places = map(np.concatenate, zip(*screen.leaves, strict=True))
+            return {"keys": keys, "keys_bounds": np.pad(key_sizes.cumsum(), (1, 0)), "places": places}
     try:
-        if _Screen(file, page_size).passes():
-            return None
-    except (IndexError, struct.error):  # an offset led out of the file
-        pass
-    try:
-        return next(iter(verify(str(file))), None)
+        damage = next(iter(verify(str(file))), None)
     except VerifyError as error:
-        return str(error)
+        damage = str(error)
+    if damage:
+        raise DecodeError(damage)
+    return {}
 
 
 class _Screen:
     """Passes a plain database whose tree reaches each page once and keeps each node and value within bounds."""
 
     def __init__(self, file: Path, page_size: int) -> None:
-        self._bytes, self._page_size = np.asarray(np.memmap(file, np.uint8, "r")), page_size
+        self._bytes, self._page_size = mapped_at_random(file), page_size
+        self.leaves: list[tuple[np.ndarray, ...]] = []
         self._words = self._bytes[: len(self._bytes) // 2 * 2].view(np.uint16)
         self._is_v1 = struct.unpack_from("=I", self._bytes.data, 16)[0] != _MAGIC  # LMDB 1.0, as against 0.9
         self._header = 24 if self._is_v1 else 16
@@ -63,7 +78,11 @@ class _Screen:
         return leaves == entries and self._reached[2:].sum() == reached + len(pages)
 
     def _chunks(self, pages: np.ndarray) -> Iterator[np.ndarray]:
-        return (pages[start : start + _PAGES_AT_ONCE] for start in range(0, len(pages), _PAGES_AT_ONCE))
+        for start in range(0, len(pages), _PAGES_AT_ONCE):
+            ordered = np.sort(chunk := pages[start : start + _PAGES_AT_ONCE]) * self._page_size
+            for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > self._page_size) + 1):
+                will_need(self._bytes[run[0] : run[-1] + self._page_size])
+            yield chunk
 
     def _visit(self, pages: np.ndarray, kind: int) -> tuple[int, np.ndarray] | None:
         """The number of nodes, and the pages that they point to."""
@@ -89,6 +108,8 @@ class _Screen:
         if flags[~big].any() or (values + np.where(big, 24 if self._is_v1 else 8, lengths) > owners + size).any():
             return None
         firsts = self._page_number(values[big])
+        keys, values[big] = np.repeat(nodes + _NODE_HEADER, key_size) + count_within(key_size), firsts * size + header
+        self.leaves.append((self._bytes[keys], key_size, np.stack([values, lengths], 1)))
         inside = (
             (firsts >= 0) & (firsts < len(self._reached)) & (firsts * size + header + lengths[big] <= len(self._bytes))
         )
@@ -99,3 +120,20 @@ class _Screen:
 
     def _page_number(self, places: np.ndarray) -> np.ndarray:
         return self._bytes[places[:, None] + np.arange(8)].view(np.int64)[:, 0]
+
+
+class Located:
+    """The values of a checked index, as views of a map that nothing has touched yet."""
+
+    def __init__(self, file: Path, index: Index) -> None:
+        self.keys, self._places, self._bytes = (
+            KeyList.from_arrays(index, "keys"),
+            index["places"],
+            mapped_at_random(file),
+        )
+
+    def value(self, key: bytes) -> memoryview | None:
+        if (row := bisect_left(self.keys, key)) == len(self.keys) or self.keys[row] != key:
+            return None
+        start, size = self._places[row].tolist()
+        return self._bytes[start : start + size].data

@@ -7,9 +7,10 @@ disposable: whatever is wrong with it, it is built again.
 import json
 import os
 import shutil
+import weakref
 import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,15 +20,20 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from feedline.errors import ConfigError, DataError, StorageError
+from feedline.storage.cache_items import Use, label, remove_unless_used
 from feedline.storage.columns import Column, ColumnStorage
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
+from feedline.storage.files import LocalFile
+from feedline.storage.folder import look_up
 from feedline.storage.indexes import cache_root, digest_of
+from feedline.storage.remote_folder import RemoteFolder
+from feedline.storage.spans import Span, scanning_threads
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import map_on_threads
 
 _VERSION = 3
-_MANIFEST = "manifest.json"
+_MANIFEST, _REPLACED = "manifest.json", "replaced"
 _BLOCK, _MOST_CHECKED_BLOCKS = 2**18, 64
 
 Parsed = Mapping[str, np.ndarray] | DataError
@@ -39,7 +45,7 @@ class Pack(ColumnStorage):
 
     def __init__(self, folder: Path, stamp: str) -> None:
         """Raises `OSError`, `ValueError` or `LookupError` unless the folder holds this very pack."""
-        self._arguments = folder, stamp
+        self._arguments, self._use = (folder, stamp), Use(folder)
         checksum, body = (folder / _MANIFEST).read_text().split("\n", 1)
         manifest = json.loads(body)
         if (checksum, manifest["stamp"], manifest["files"]) != (digest_of(body), stamp, _own_files(folder)):
@@ -52,6 +58,17 @@ class Pack(ColumnStorage):
             shape = (int(offsets[-1]), *shape)
             rows = np.memmap(folder / f"{name}.rows", dtype, "r", shape=shape) if all(shape) else np.empty(shape, dtype)
             self.columns[name] = Column(np.asarray(rows), offsets)
+        self._files = {name: LocalFile(folder / f"{name}.rows") for name in self.columns}
+        weakref.finalize(self, _remove_if_replaced, folder, self._use)
+
+    def spans(self, samples: np.ndarray, names: Iterable[str]) -> list[Span]:
+        """Reading them brings the map's pages into the system's cache."""
+        spans = []
+        for name in self.columns.keys() & names:
+            rows, offsets = self.columns[name]
+            starts, ends = ((offsets[samples + side] * rows[:1].nbytes).tolist() for side in (0, 1))
+            spans += [Span(self._files[name], a, b - a) for a, b in zip(starts, ends, strict=True) if a < b]
+        return spans
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_again, self._arguments
@@ -65,6 +82,7 @@ def open_pack(
     *,
     size: int,
     cache_dir: str | os.PathLike | None,
+    source: list[Any] | None = None,
 ) -> Pack:
     """The pack of these files, built first if no process has built it yet.
 
@@ -72,40 +90,64 @@ def open_pack(
         kind: Names the reader and its version. Change it whenever `parse` would give other rows.
         options: All else that shapes the pack, as JSON values.
         parse: Yields `size` samples. If it raises, as it must for a `StorageError`, nothing is kept.
+        source: JSON values that stay the same when files are added or changed, of which the first is what to call
+            it. A pack replaces the earlier ones of its source. By default, the files and the options.
     """
     root = cache_root(cache_dir)
-    # Changed files keep their folder, so that a rebuild replaces the old pack.
-    folder = root / f"{kind}-{digest_of([_VERSION, options, list(map(str, files))])}"
-    stamp = digest_of([file.stamp() for file in files])
+    names = list(map(str, files))
+    look_up(file.path for file in files if isinstance(file.storage, RemoteFolder))
+    stamp = digest_of([_VERSION, options, names, [file.stamp() for file in files]])
+    source = source or [names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1), names, options]
+    folder = root / f"{(family := f'{kind}-{digest_of(source)}')}-{stamp}"
     if pack := _load(folder, stamp):
-        return pack
+        return _as_latest(pack, folder)
     draft = folder.with_name(folder.name + ".draft")
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with FileLock(root / f"{family}.lock"):
             if pack := _load(folder, stamp):  # another rank built it while this one waited
                 return pack
-            shutil.rmtree(draft, ignore_errors=True)  # from a build that was killed
+            for earlier in root.glob(f"{family}-*"):  # first, for the room. A draft is from a build that was killed.
+                remove_unless_used(earlier)
             try:
                 draft.mkdir()
+                label(draft, str(source[0]))
+                _use = Use(draft)
                 with tqdm(parse(), "Packing", size, unit="sample", delay=2, leave=False) as samples:
                     _write(draft, samples, stamp)
                 shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-            return Pack(folder, stamp)
+            return _as_latest(Pack(folder, stamp), folder)
     except StorageError:
         raise
     except OSError as error:
         raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
 
 
+def _as_latest(pack: Pack, folder: Path) -> Pack:
+    """Remove the source's other packs, or leave that to the last process that uses each."""
+    for earlier in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*"):
+        if earlier != folder and earlier.suffix != ".draft" and not remove_unless_used(earlier):
+            with suppress(OSError):
+                (earlier / _REPLACED).touch()
+    with suppress(OSError):
+        (folder / _REPLACED).unlink()
+    return pack
+
+
+def _remove_if_replaced(folder: Path, use: Use) -> None:
+    use.end()
+    if (folder / _REPLACED).exists():
+        remove_unless_used(folder)
+
+
 def parse_each(
     read: Callable[[Any], Mapping[str, np.ndarray]], items: Iterable[Any], workers: int
 ) -> Generator[Parsed]:
     """`read` of each item, on threads, with a damaged sample's `DataError` in its place."""
-    return map_on_threads(partial(result_or_damage, read), items, workers)
+    return map_on_threads(partial(result_or_damage, read), items, max(workers, scanning_threads()))
 
 
 def _load(folder: Path, stamp: str) -> Pack | None:

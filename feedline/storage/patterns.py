@@ -5,25 +5,28 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from braceexpand import braceexpand
 
 from feedline.errors import ConfigError, DataError
-from feedline.util.arguments import as_path
+from feedline.storage.entries import Entry
+from feedline.storage.folder import entry_at
+from feedline.storage.urls import Place, Url, locate
+from feedline.util.arguments import as_path, is_url
 
 MOST_PATHS = 1_000_000
 _RANGE = re.compile(r"\{(-?\d{1,99})\.\.(-?\d{1,99})")
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
-def expand(source: Any) -> list[Path]:
+def expand(source: Any) -> list[Place]:
     """A path, a glob, a brace pattern, several joined by `::`, or a list of these. A path that exists is itself."""
     if isinstance(source, list | tuple):
         paths = [path for each in source for path in expand(each)]
-    elif os.path.lexists(path := as_path(source)):
+    elif not is_url(source) and os.path.lexists(path := as_path(source)):
         paths = [path]
     else:
         paths = [path for pattern in os.fspath(source).split("::") for path in _matches(pattern)]
@@ -35,11 +38,9 @@ def expand(source: Any) -> list[Path]:
     return paths
 
 
-def _matches(pattern: str) -> list[Path]:
+def _matches(pattern: str) -> list[Place]:
     if pattern.startswith("pipe:"):
         raise ConfigError(f"{pattern!r} would run a command, which Feedline never does. Give the shards' paths.")
-    if _URL.match(pattern):
-        raise ConfigError(f"{pattern!r} is a URL, and only paths are read. Download the files or mount their bucket.")
     too_many = ConfigError(f"{pattern!r} names more files than the limit of {MOST_PATHS:,}.")
     if math.prod(abs(int(last) - int(first)) + 1 for first, last in _RANGE.findall(pattern)) > MOST_PATHS:
         raise too_many  # braceexpand would spell each range out before its first name
@@ -49,9 +50,32 @@ def _matches(pattern: str) -> list[Path]:
         names = [pattern]
     if len(names) > MOST_PATHS:
         raise too_many
-    paths: list[Path] = []
+    paths: list[Place] = []
     for name in map(os.path.expanduser, names):
-        if not (found := sorted(glob.glob(name, recursive=True)) if glob.has_magic(name) else [name]):
+        if not (found := _globbed(name)):
             raise DataError(f"No file matches {name}. Check the pattern.")
-        paths += map(as_path, found)
+        paths += found
     return paths
+
+
+def _globbed(name: str) -> list[Place]:
+    if not isinstance(path := locate(name), Url):
+        local = name.removeprefix("file://")
+        return list(map(as_path, sorted(glob.glob(local, recursive=True)))) if glob.has_magic(local) else [path]
+    if not glob.has_magic(path.key):
+        return [path]
+    top = next(each for each in path.parents if not glob.has_magic(each.key))
+    parts = path.relative_to(top).parts
+    return sorted({entry.path for entry in _below(entry_at(top), parts)}) if entry_at(top).is_folder else []
+
+
+def _below(entry: Entry, parts: tuple[str, ...]) -> Iterator[Entry]:
+    """One folder at a time, so that only those that can match are listed."""
+    if not parts:
+        yield entry
+    elif entry.is_folder:
+        if parts[0] == "**":
+            yield from _below(entry, parts[1:] or ("*",))
+        for child in entry.children():
+            if fnmatchcase(child.name, parts[0]):
+                yield from _below(child, parts if parts[0] == "**" else parts[1:])

@@ -1,37 +1,45 @@
 """Parquet and Arrow files as one table, read in place."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from cachetools import LRUCache
 
 from feedline.errors import DataError, DecodeError, StorageError
+from feedline.storage.blocks import BlockCache, Blocks
 from feedline.storage.failures import reading, retried
+from feedline.storage.files import File, LocalFile, file_at
+from feedline.storage.indexes import Index, as_bytes, from_bytes, kept_index
+from feedline.storage.pace import PACE
+from feedline.storage.pages import mapped_at_random, will_need
+from feedline.storage.spans import Span
+from feedline.storage.urls import Place, Url, current_access
+from feedline.util.arguments import HOW_TO_FETCH
 from feedline.util.extras import import_extra
+from feedline.util.threads import map_on_threads
 
 Result = TypeVar("Result")
 
 SUFFIXES = (".parquet", ".arrow")
 KEPT_BYTES = 2**30
-"""Of Parquet's latest row groups, each of which must be read whole for any of its rows."""
+"""Of Parquet's latest row groups, each of which must be read whole for any of its rows. A window may take more."""
 MOST_GROUP_BYTES = 2**32
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_FILES_AT_ONCE = 16
 
 
 class Tables:
     """Their rows end to end. A block is a Parquet row group, or a whole Arrow file, which is memory-mapped."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths, self._lock = list(paths), threading.Lock()
-        self._kept: LRUCache[Any, Any] = LRUCache(KEPT_BYTES, lambda values: min(values.nbytes, KEPT_BYTES))
-        self._stamps = [retried(path, partial(_stamp, path)) for path in paths]
-        self._opened = [_attempt(path, partial(_open, path)) for path in paths]
+    merges = False
+
+    def __init__(self, paths: Sequence[Place]) -> None:
+        self.paths, self._is_remote = list(paths), isinstance(paths[0], Url)
+        self._files = self._for_each(lambda file: file_at(paths[file]))
+        self._opened = self._for_each(lambda file: _open(self._files[file]))
         self.schemas = [_attempt(path, partial(_schema, each)) for path, each in zip(paths, self._opened, strict=True)]
         self.schema = self.schemas[0]
         for path, schema in zip(paths, self.schemas, strict=True):
@@ -39,45 +47,79 @@ class Tables:
                 raise DataError(
                     f"{path} has the columns {names}, and {paths[0]} has {self.schema.names}. Give one set."
                 )
-        sizes = [(file, group, size) for file, each in enumerate(self._opened) for group, size in _blocks(each)]
-        self._blocks = [(file, group) for file, group, _ in sizes]
-        self._starts = np.cumsum([0, *(size for *_, size in sizes)])
+        found = [(file, *block) for file, each in enumerate(self._opened) for block in _blocks(each)]
+        self._blocks = [(file, group) for file, group, _, _ in found]
+        self._starts = np.cumsum([0, *(rows for _, _, rows, _ in found)])
+        self._sizes = np.array([size for *_, size in found], np.int64)
+        self._kept = BlockCache(KEPT_BYTES, at_once=2)
+        self._fits = self._sizes.sum() <= KEPT_BYTES
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def column(self, name: str, part: str | None = None) -> list[Any]:
         """All its values, or those of one part of a struct, which leaves the other parts unread."""
-        read = partial(self._whole, name, part)
-        return [value for file, path in enumerate(self.paths) for value in _attempt(path, partial(read, file))]
+
+        def read() -> list[Any]:
+            return [value for values in self._for_each(partial(self._whole, name, part)) for value in values]
+
+        def build() -> tuple[Index, bool]:
+            return {"values": as_bytes(read()), "stamps": as_bytes(stamps)}, True
+
+        stamps, kind = [file.stamp for file in self._files], str(self.schema.field(name).type)
+        if not self._is_remote or not (part or kind.startswith(("int", "uint", "string", "bool", "float", "double"))):
+            return read()
+        identity, cache_dir = [*map(str, self.paths), name, part], current_access().cache_dir
+        index = kept_index("column", identity, build, lambda kept: from_bytes(kept["stamps"]) == stamps, cache_dir)
+        return from_bytes(index["values"])
 
     def cell(self, name: str, row: int) -> Any:
-        """Raises `DecodeError` if its block is damaged."""
-        block = int(self._starts.searchsorted(row, "right")) - 1
-        file, group = self._blocks[block]
-        read = partial(self._cell, name, file, group, row - int(self._starts[block]))
-        return retried(self.paths[file], partial(_guarded, read))
+        """A struct gives its "bytes", if it has any. Raises `DecodeError` if the block is damaged."""
+        return retried(self.place_of(row)[0], Span(self, (name, row)).read)
 
-    def place_of(self, row: int) -> tuple[Path, int]:
+    def fetch(self, where: tuple[str, int], size: int) -> Any:
+        return _guarded(partial(self._cell, *where))
+
+    def place_of(self, row: int) -> tuple[Place, int]:
         """Its file, and its number there."""
-        file, group = self._blocks[block := int(self._starts.searchsorted(row, "right")) - 1]
+        file, group = self._blocks[block := self._block_of(row)]
         return self.paths[file], row - int(self._starts[block - (group or 0)])
 
-    def _cell(self, name: str, file: int, group: int | None, row: int) -> Any:
-        if _stamp(self.paths[file]) != self._stamps[file]:
-            raise StorageError(
-                f"{self.paths[file]} changed while it was being read. Let its writer finish, then restart."
-            )
+    def read_in_blocks(self) -> Blocks | None:
+        if not self._sizes.any():
+            return None
+        blocks = Blocks(np.repeat(np.arange(len(self._blocks)), np.diff(self._starts)), int(self._sizes.max()))
+        self._kept = BlockCache(max(KEPT_BYTES, (blocks.window + 2) * blocks.most_bytes), at_once=2)
+        return blocks
+
+    def times_read_at_random(self) -> float:
+        """How often one pass in random order would read the files."""
+        missed = 1 - KEPT_BYTES / max(self._sizes.sum(), KEPT_BYTES)
+        return max(float(missed * (np.diff(self._starts) * self._sizes).sum() / max(self._sizes.sum(), 1)), 1)
+
+    def _block_of(self, row: int) -> int:
+        return int(self._starts.searchsorted(row, "right")) - 1
+
+    def _cell(self, name: str, row: int) -> Any:
+        file, group = self._blocks[block := self._block_of(row)]
+        if isinstance(stored := self._files[file], LocalFile):
+            stored.check_unchanged()
         if group is None:
-            return self._opened[file].column(name)[row].as_py()
-        with self._lock:
-            values = self._kept.get((name, file, group))
-        if values is None:
-            with self._parquet(file) as parquet:
-                values = parquet.read_row_group(group, [name], use_threads=False).column(0)
-            with self._lock:
-                self._kept[name, file, group] = values
-        return values[row].as_py()
+            values = self._opened[file].column(name)
+        else:
+            values = self._kept.get((name, block), partial(self._row_group, name, file, group))
+            if self._is_remote or not self._fits:  # the next group is sure to come
+                PACE.note_waiting()
+        cell = values[row - int(self._starts[block])]
+        if hasattr(cell, "get") and cell.is_valid and (inside := cell.get("bytes")) is not None and inside.is_valid:
+            cell = inside
+        if group is None and hasattr(cell, "as_buffer") and cell.is_valid:
+            will_need(cell.as_buffer())
+        return cell.as_py()
+
+    def _row_group(self, name: str, file: int, group: int) -> Any:
+        with self._parquet(file) as parquet:
+            return parquet.read_row_group(group, [name], use_threads=False).column(0)
 
     def _whole(self, name: str, part: str | None, file: int) -> list[Any]:
         table = self._opened[file]
@@ -85,38 +127,53 @@ class Tables:
             with self._parquet(file) as parquet:
                 table = parquet.read([f"{name}.{part}" if part else name], use_threads=False)
         values = table.column(name)
-        if len(values) != sum(size for _, size in _blocks(self._opened[file])):
+        if len(values) != sum(rows for _, rows, _ in _blocks(self._opened[file])):
             raise DecodeError(f"its column {name!r} has other rows than its footer counts")
         return [each for chunk in values.chunks for each in (chunk.field(part) if part else chunk).to_pylist()]
 
     def _parquet(self, file: int) -> Any:
-        kind = import_extra("pyarrow.parquet", extra="tables").ParquetFile
-        return kind(_native(self.paths[file]), metadata=self._opened[file], page_checksum_verification=True)
+        kind, options = _parquet_module().ParquetFile, {"page_checksum_verification": True, "pre_buffer": False}
+        return kind(_native(self._files[file]), metadata=self._opened[file], **options)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tables, (self.paths,)
+    def _for_each(self, read: Callable[[int], Result]) -> list[Result]:
+        def attempt(file: int) -> Result:
+            return _attempt(self.paths[file], partial(read, file))
+
+        return list(map_on_threads(attempt, range(len(self.paths)), _FILES_AT_ONCE * (len(self.paths) > 1)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": [each if hasattr(each, "row_group") else None for each in self._opened]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An Arrow file is mapped again, and not copied."""
+        vars(self).update(state)
+        self._opened = self._for_each(lambda file: state["_opened"][file] or _open(self._files[file]))
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def _parquet_module() -> Any:
+    return import_extra("pyarrow.parquet", extra="tables")
 
 
-def _native(path: Path) -> Any:
-    return import_extra("pyarrow", extra="tables").OSFile(os.fsencode(path))
+def _native(file: File) -> Any:
+    if isinstance(file, LocalFile):
+        return import_extra("pyarrow", extra="tables").OSFile(os.fsencode(file.path))
+    return file.open()
 
 
-def _open(path: Path) -> Any:
+def _open(file: File) -> Any:
     """A Parquet file's footer, or an Arrow file's table."""
     arrow = import_extra("pyarrow", extra="tables")
-    if path.suffix.lower() == ".parquet":
-        with _native(path) as file:
-            footer = import_extra("pyarrow.parquet", extra="tables").read_metadata(file)
-        if any(footer.row_group(n).total_byte_size > MOST_GROUP_BYTES for n in range(footer.num_row_groups)):
+    if file.path.suffix.lower() == ".parquet":
+        with _native(file) as stream:
+            footer = _parquet_module().read_metadata(stream)
+        if any(size > MOST_GROUP_BYTES for *_, size in _blocks(footer)):
             raise DecodeError(f"it has a row group above the limit of {MOST_GROUP_BYTES:,} bytes")
         return footer
-    with arrow.memory_map(os.fsencode(path)) as file:
-        content = file.read_buffer()
+    if not isinstance(file, LocalFile):
+        raise DataError(
+            f"Arrow files are read through a memory map, so {file} cannot be read from its URL. {HOW_TO_FETCH}"
+        )
+    content = arrow.py_buffer(mapped_at_random(file.path) if file.size else b"")
     is_stream = bytes(memoryview(content)[:6]) != b"ARROW1"  # as Hugging Face writes them
     if is_stream and bytes(memoryview(content)[-8:]) != _END_OF_STREAM:
         raise DecodeError("it is cut, or no Arrow file")
@@ -129,13 +186,15 @@ def _schema(opened: Any) -> Any:
     return opened.schema.to_arrow_schema() if hasattr(opened, "row_group") else opened.schema
 
 
-def _blocks(opened: Any) -> list[tuple[int | None, int]]:
-    if hasattr(opened, "row_group"):
-        return [(group, opened.row_group(group).num_rows) for group in range(opened.num_row_groups)]
-    return [(None, opened.num_rows)]
+def _blocks(opened: Any) -> list[tuple[int | None, int, int]]:
+    """Each one's number in its file, its rows, and the bytes that reading any of them takes."""
+    if not hasattr(opened, "row_group"):
+        return [(None, opened.num_rows, 0)]
+    groups = map(opened.row_group, range(opened.num_row_groups))
+    return [(number, group.num_rows, group.total_byte_size) for number, group in enumerate(groups)]
 
 
-def _attempt(path: Path, read: Callable[[], Result]) -> Result:
+def _attempt(path: Place, read: Callable[[], Result]) -> Result:
     with reading(path):
         return retried(path, partial(_guarded, read))
 
@@ -145,6 +204,6 @@ def _guarded(read: Callable[[], Result]) -> Result:
     try:
         return read()
     except (OSError, UnicodeError, IndexError, import_extra("pyarrow", extra="tables").ArrowException) as error:
-        if isinstance(error, StorageError | MemoryError) or getattr(error, "errno", None):
+        if isinstance(error, StorageError | MemoryError | FileNotFoundError) or getattr(error, "errno", None):
             raise
         raise DecodeError(f"a damaged table ({str(error)[:200]})") from error

@@ -10,18 +10,21 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from itertools import islice
+from functools import partial
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_info
 
-from feedline.errors import ConfigError, DataError, DecodeError, amount
+from feedline.errors import ConfigError, DataError, DecodeError, StorageError, amount
 from feedline.storage.archives import Archive, Member, key_of, within_limit
+from feedline.storage.cache_items import remove_unless_used
 from feedline.storage.entries import MOST_FILE_BYTES
+from feedline.storage.files import CachedFile, File
 from feedline.storage.indexes import cache_root, digest_of
+from feedline.storage.spans import Span
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 MOST_UNPACKED_BYTES, MOST_RATIO = 2**36, 200
@@ -30,39 +33,52 @@ MOST_UNPACKED_BYTES, MOST_RATIO = 2**36, 200
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 _PIECE = 2**20
 
+Peek = Callable[[bytes, tuple[int, ...], Callable[[], bytes]], None]
+
 
 class TarArchive(Archive):
     """A place is a size and an offset."""
 
-    @classmethod
-    def recognises(cls, path: Path) -> bool:
-        return path.name.lower().endswith(SUFFIXES) and os.path.isfile(path)
+    suffixes = SUFFIXES
+    _plain: File | None = None
 
-    def members(self, within: tuple[int, ...] | None = None) -> list[Member]:
-        """Or those of the tar that is the member at the place `within`. A link stands for the file that it names."""
-        size, start = within or (self._plain.stat().st_size, 0)
+    def members(self, within: tuple[int, ...] | None = None, peek: Peek | None = None) -> list[Member]:
+        """Or those of the tar that is the member at the place `within`. A link stands for the file that it names.
+
+        Args:
+            peek: Gets each file's key and place while the scan is there, and a function that reads it.
+        """
+        size, start = within or (self.plain.size, 0)
         found: list[tuple[bytes, Any]] = []
-        with self._plain.open("rb") as file:
+        with self.plain.open(scanning=True) as file:
             for member in within_limit(_headers(file, start, start + size), self.path):
                 if member.issparse():
                     raise DecodeError(f"its member {member.name} is sparse")
                 if member.isreg():
                     found.append((key_of(member.name, self.path), (member.size, member.offset_data)))
+                    if peek:
+                        peek(*found[-1], partial(file.read, member.size))
                 elif member.islnk() or member.issym():
                     folder = posixpath.dirname(member.name) if member.issym() else ""
                     found.append((key_of(member.name, self.path), posixpath.join(folder, member.linkname)))
         return self._with_links_followed(found) if any(isinstance(place, str) for _, place in found) else found
 
     def first_keys(self) -> list[bytes]:
-        with self._plain.open("rb") as file:
-            first = islice(_headers(file, 0, self._plain.stat().st_size), 200)
-            return [key_of(member.name, self.path) for member in first if not member.isdir()]
+        """Of up to 200 members, and fewer where they are large."""
+        with self.plain.open(scanning=True) as file:
+            first = enumerate(islice(_headers(file, 0, self.plain.size), 200))
+            near = takewhile(lambda found: found[0] < 8 or found[1].offset_data < 3 * _PIECE, first)
+            return [key_of(member.name, self.path) for _, member in near if not member.isdir()]
+
+    def span_at(self, *place: int) -> Span:
+        size, start = place
+        return Span(self.plain, start, size)
 
     def unpack(self, *place: int) -> bytes:
         size, start = place
         if size > MOST_FILE_BYTES:
             raise DecodeError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
-        return self._read_span(self._plain, start, size)
+        return self.plain.read(start, size)
 
     def _with_links_followed(self, found: list[tuple[bytes, Any]]) -> list[Member]:
         places = dict(found)
@@ -80,22 +96,24 @@ class TarArchive(Archive):
 
         return [(key, followed(key, place)) for key, place in found]
 
-    @cached_property
-    def _plain(self) -> Path:
-        start = self._read_span(self.path, 0, min(self._stamp[0], 8))
-        unpacker = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
-        return self.path if unpacker is None else self._unpacked(unpacker)
+    @property
+    def plain(self) -> File:
+        if self._plain is None:  # not a cached_property, whose lock all shards would share
+            start = self.file.read(0, min(self.file.size, 8))
+            unpacker = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
+            self._plain = self.file if unpacker is None else CachedFile(self._unpacked(unpacker))
+        return self._plain
 
     def _unpacked(self, unpacker: Callable[..., Any]) -> Path:
         root, stem = cache_root(self.cache_dir), f"unpacked-{digest_of(str(self.path))}"
-        if (file := root / f"{stem}-{digest_of(self._stamp)}.tar").exists():
+        if (file := root / f"{stem}-{digest_of(self.file.stamp)}.tar").exists():
             return file
-        with self.path.open("rb") as packed, _writing(root), FileLock(root / f"{stem}.lock"):
+        with self.file.open(scanning=True) as packed, _writing(root), FileLock(root / f"{stem}.lock"):
             if not file.exists():
-                if self._stamp[0] > _PIECE:
-                    rank_zero_info(f"Feedline: unpacking {self.path}, of {amount(self._stamp[0])}, into {root}.")
+                if self.file.size > _PIECE:
+                    rank_zero_info(f"Feedline: unpacking {self.path}, of {amount(self.file.size)}, into {root}.")
                 for stale in root.glob(f"{stem}-*"):
-                    stale.unlink()
+                    remove_unless_used(stale)
                 try:
                     with (draft := file.with_suffix(".draft")).open("wb") as output:
                         output.writelines(self._pieces(unpacker(packed)))
@@ -105,14 +123,14 @@ class TarArchive(Archive):
         return file
 
     def _pieces(self, stream: BinaryIO) -> Iterator[bytes]:
-        most = min(max(MOST_RATIO * self._stamp[0], 2**30), MOST_UNPACKED_BYTES)
+        most = min(max(MOST_RATIO * self.file.size, 2**30), MOST_UNPACKED_BYTES)
         try:
             while piece := stream.read(_PIECE):
                 if stream.tell() > most:
                     raise DecodeError(f"it unpacks to more than {amount(most)}, the limit for a file of its size")
                 yield piece
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-            if getattr(error, "errno", None):
+            if getattr(error, "errno", None) or isinstance(error, StorageError):
                 raise
             raise DecodeError(f"it is cut or damaged ({error})") from error
 

@@ -1,20 +1,20 @@
 """Zip files, read in place: each member unpacks on its own."""
 
 import io
-import os
 import stat
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from feedline.errors import DecodeError
 from feedline.storage.archives import Archive, Member, key_of, within_limit
 from feedline.storage.entries import MOST_FILE_BYTES
+from feedline.storage.spans import Span
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_USUAL_HEADER_BYTES = 400
 _ENCRYPTED, _UTF8 = 1, 0x800
 _FAILURES = (zipfile.BadZipFile, NotImplementedError, EOFError, UnicodeError, zlib.error, struct.error)
 
@@ -22,13 +22,11 @@ _FAILURES = (zipfile.BadZipFile, NotImplementedError, EOFError, UnicodeError, zl
 class ZipArchive(Archive):
     """A place is a size, a header's offset, a packed size, a method and a checksum."""
 
-    @classmethod
-    def recognises(cls, path: Path) -> bool:
-        return path.suffix.lower() == ".zip" and os.path.isfile(path)
+    suffixes = (".zip",)
 
     def members(self) -> Iterator[Member]:
         try:
-            with zipfile.ZipFile(self.path) as archive:
+            with self.file.open() as stream, zipfile.ZipFile(stream) as archive:
                 listed = archive.infolist()
         except _FAILURES as error:
             raise DecodeError(f"it is cut, damaged or no zip ({error})") from error
@@ -37,10 +35,14 @@ class ZipArchive(Archive):
                 continue
             if each.flag_bits & _ENCRYPTED or stat.S_ISLNK(each.external_attr >> 16):
                 raise DecodeError(f"its member {name} is encrypted or a link, and neither is read")
-            if not 0 <= each.header_offset <= self._stamp[0] - each.compress_size - _LOCAL_HEADER.size:
+            if not 0 <= each.header_offset <= self.file.size - each.compress_size - _LOCAL_HEADER.size:
                 raise DecodeError(f"its member {name} lies outside it")
             size = min(each.file_size, MOST_FILE_BYTES + 1)
             yield key_of(name, self.path), (size, each.header_offset, each.compress_size, each.compress_type, each.CRC)
+
+    def span_at(self, *place: int) -> Span:
+        _, start, packed_size, *_ = place
+        return Span(self.file, start, min(_USUAL_HEADER_BYTES + packed_size, self.file.size - start))
 
     def unpack(self, *place: int) -> bytes:
         member = zipfile.ZipInfo()
@@ -50,11 +52,12 @@ class ZipArchive(Archive):
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
             raise DecodeError(f"a member packed by method {member.compress_type}, where only deflate is read")
         # The local header's lengths may differ from those in the central directory.
-        magic, *lengths = _LOCAL_HEADER.unpack(self._read_span(self.path, start, _LOCAL_HEADER.size))
-        start += _LOCAL_HEADER.size + sum(lengths)
-        if magic != b"PK\x03\x04" or start + member.compress_size > self._stamp[0]:
+        magic, *lengths = _LOCAL_HEADER.unpack_from(stored := self.span_at(*place).read())
+        end = (header := _LOCAL_HEADER.size + sum(lengths)) + member.compress_size
+        if magic != b"PK\x03\x04" or start + end > self.file.size:
             raise DecodeError("a damaged member")
-        packed = io.BytesIO(self._read_span(self.path, start, member.compress_size))
+        packed = io.BytesIO(stored if end <= len(stored) else self.file.read(start, end))
+        packed.seek(header)
         try:
             content = zipfile.ZipExtFile(packed, "r", member).read(member.file_size + 1)
         except _FAILURES as error:

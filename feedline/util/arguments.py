@@ -12,6 +12,8 @@ import torch
 
 from feedline.errors import ConfigError
 
+HOW_TO_FETCH = "Copy it to a disk first, with a tool such as rclone, `aws s3 cp` or curl, and give that path."
+
 
 def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -66,8 +68,23 @@ def resident_mode(value: Any) -> bool | str:
     return value if one_of("resident", value, ("auto", True, False)) == "auto" else bool(value)
 
 
+def byte_count(name: str, value: Any) -> int:
+    """From a number, or a text such as "50GB" or "1.5 GiB". None counts as 0."""
+    if not (
+        found := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) *(?:([kmgt])(i?))?b?", str(value or 0).strip().lower())
+    ):
+        raise ConfigError(f"{name} takes a number of bytes, or a text such as '50GB', but is {value!r}.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def is_url(source: Any) -> bool:
+    return isinstance(source, str) and re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", source) is not None
+
+
 def as_path(source: Any) -> Path:
     """Absolute, so that it keeps its meaning in other processes and in messages."""
+    if is_url(str(source)):
+        raise ConfigError(f"{source} is a URL, where a local path is needed. {HOW_TO_FETCH}")
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"A source must be a path, but is {source!r}.")
     return Path(os.path.expanduser(source)).absolute()

@@ -9,9 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.errors import without_keys
+
 _LONGEST_LIST = 4096  # a longer one is data, not a setting
 
-SHARED_NAMES = ("classes", "fold", "stratify", "group_by", "subset", "balance", "weights", "eval_transform", "fields")
+SHARED_NAMES = (
+    "classes",
+    "fold",
+    "stratify",
+    "group_by",
+    "subset",
+    "balance",
+    "weights",
+    "eval_transform",
+    "fields",
+    "storage_options",
+    "cache_limit",
+)
 """Arguments of ours that users' subclasses and models had as their own before, and may still have."""
 
 
@@ -42,6 +56,15 @@ def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> s
     """Those that shape batches, that a checkpoint had to leave out, and that nobody has given again."""
     shaping = ("eval_transform", "collate_fn", *(("transform", "augment", "subset", "weights") if training else ()))
     return " and ".join(name for name in unsaved if name in shaping and name not in given)
+
+
+def with_plain_urls(value: Any) -> Any:
+    """Plain values, without the keys in their URLs."""
+    if isinstance(value, dict):
+        return {key: with_plain_urls(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_plain_urls, value))
+    return without_keys(value) if isinstance(value, str) else value
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

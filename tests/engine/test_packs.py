@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from feedline import ConfigError, DataError
-from feedline.storage.folder import local_entry
+from feedline.storage.folder import entry_at
 from feedline.storage.packs import open_pack
 
 
@@ -29,7 +29,7 @@ def pack(source, options=None, pause=lambda: None, cache="cache"):
             yield DataError("negative") if count < 0 else {"ones": np.full((count, 2), count, np.int16)}
             pause()
 
-    return open_pack("test", [local_entry(source)], options, parse, size=4, cache_dir=source.parent / cache)
+    return open_pack("test", [entry_at(source)], options, parse, size=4, cache_dir=source.parent / cache)
 
 
 def contents(opened):
@@ -54,6 +54,8 @@ def test_a_changed_source_replaces_the_pack_and_spares_its_readers(source):
     old = pack(source)
     source.write_text("1 1 1 1")
     assert contents(pack(source)) == ([[1]] * 4, {}) and contents(old) == EXPECTED
+    assert contents(pickle.loads(pickle.dumps(old))) == EXPECTED  # as a worker process that starts now would
+    del old
     assert len([path for path in (source.parent / "cache").iterdir() if path.is_dir()]) == 1
 
 

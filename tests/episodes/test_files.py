@@ -30,7 +30,7 @@ def test_a_pack_is_small_and_notices_a_changed_file(tmp_path):
 def count_files_read(folder):
     torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=2)
     opened = []
-    sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+    sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0]).rstrip("'")))
     torch.distributed.barrier()
     data = EpisodeDataModule(train=folder / "root", cache_dir=folder / "cache")
     return data.batch("train", range(40))["pcds"].sum(), sum(name.endswith(".npy") for name in opened)

@@ -318,7 +318,6 @@ def test_a_bad_container_is_named(tmp_path, name, content, message):
     ("source", "message"),
     [
         ("pipe:touch ran", "would run a command"),
-        ("s3://bucket/a.tar", "is a URL"),
         ("a-{0..1}.tar", "no shard at .*a-1.tar"),
         ("b-*.tar", "No file matches"),
         ("a-{0..9999999999}.tar", "limit of 1,000,000"),

@@ -1,0 +1,158 @@
+"""One file that is read in pieces, such as an archive, on a disk or at a URL."""
+
+import errno
+import io
+import os
+import time
+from abc import ABC, abstractmethod
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from feedline.errors import StorageError
+from feedline.storage.blocks import BLOCK_BYTES, BlockCache, Blocks
+from feedline.storage.cache_items import Use
+from feedline.storage.pace import Latency
+from feedline.storage.spans import Span
+from feedline.storage.urls import Place, Url
+
+_SCANNED_BYTES = 2**22
+
+
+class File(ABC):
+    """It stays the file that it was when this object was made: a change is a `StorageError`."""
+
+    path: Place
+    stamp: list[Any]
+    """Its size, and what else changes whenever it does."""
+    merges = True
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
+
+    def read(self, start: int, size: int) -> bytes:
+        return Span(self, start, size).read() if size else b""
+
+    @abstractmethod
+    def fetch(self, where: int, size: int) -> bytes: ...
+
+    @abstractmethod
+    def open(self, *, scanning: bool = False) -> BinaryIO:
+        """A seekable stream. With `scanning`, it is read from start to end in small steps."""
+
+    def read_in_blocks(self, offsets: np.ndarray, cache: BlockCache) -> Blocks:
+        """Group the samples that start at these offsets. Each group will be wanted whole within a short time."""
+        return Blocks(offsets // BLOCK_BYTES, BLOCK_BYTES)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+def file_at(path: Place) -> File:
+    return RemoteFile(path) if isinstance(path, Url) else LocalFile(path)
+
+
+class LocalFile(File):
+    path: Path
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.stamp, self._latency = path, _stamp(path.stat()), Latency()
+
+    def fetch(self, where: int, size: int) -> bytes:
+        """Opens the file each time, as a source may have more shards than a process may hold open."""
+        began = time.perf_counter()
+        with self.open() as stream:
+            stream.seek(where)
+            if len(content := stream.read(size)) < size:
+                raise OSError(errno.EIO, f"only {len(content):,} of {size:,} bytes arrived")
+        self._latency.note(time.perf_counter() - began, size)
+        return content
+
+    def open(self, *, scanning: bool = False) -> BinaryIO:
+        self.check_unchanged()
+        return open(self.path, "rb")
+
+    def check_unchanged(self) -> None:
+        if _stamp(self.path.stat()) != self.stamp:
+            raise StorageError(f"{self.path} changed while it was being read. Let its writer finish, then restart.")
+
+
+class CachedFile(LocalFile):
+    """One of ours in the cache folder, which stays there while this object lives."""
+
+    def __init__(self, path: Path) -> None:
+        self._use = Use(path)
+        super().__init__(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedFile, (self.path,)
+
+
+class RemoteFile(File):
+    path: Url
+    _blocks: tuple[np.ndarray, BlockCache] | None = None
+
+    def __init__(self, path: Url) -> None:
+        if (stamp := path.remote.facts(path).stamp) is None:
+            raise FileNotFoundError
+        self.path, self.stamp = path, stamp
+        self.merges = path.remote.kept is None  # kept bytes are found again only under the same request
+
+    def fetch(self, where: int, size: int) -> bytes:
+        read = partial(self.path.remote.read, self.path, self.stamp)
+        if self._blocks:
+            bounds, cache = self._blocks
+            start, end = bounds[bounds.searchsorted(where, "right") - 1 :][:2].tolist()
+            if where + size <= end <= start + 4 * BLOCK_BYTES:  # a longer one holds other splits' samples too
+                block = cache.get((self, start), partial(read, start, end - start))
+                return block[where - start : where - start + size]
+        return read(where, size)
+
+    def open(self, *, scanning: bool = False) -> BinaryIO:
+        stream: Any = _Stream(self, keeps=not scanning)
+        return io.BufferedReader(stream, _SCANNED_BYTES) if scanning else stream
+
+    def read_in_blocks(self, offsets: np.ndarray, cache: BlockCache) -> Blocks:
+        ordered = np.sort(offsets)
+        starts = ordered[np.unique(ordered // BLOCK_BYTES, return_index=True)[1]]
+        self._blocks, self.merges = (np.unique([0, *starts.tolist(), self.size]), cache), False
+        return super().read_in_blocks(offsets, cache)
+
+
+class _Stream(io.RawIOBase):
+    """Each read is one request."""
+
+    def __init__(self, file: RemoteFile, *, keeps: bool) -> None:
+        self._file, self._keeps, self._position = file, keeps, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        url, left = self._file.path, max(self._file.size - self._position, 0)
+        if not (size := left if size is None or size < 0 else min(size, left)):
+            return b""
+        content = url.remote.read(url, self._file.stamp, self._position, size, keep=self._keeps)
+        self._position += size
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
+def _stamp(status: os.stat_result) -> list[Any]:
+    return [status.st_size, status.st_mtime_ns]

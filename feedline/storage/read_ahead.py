@@ -1,0 +1,86 @@
+"""Asking storage for the samples of batches that are not yet due."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from feedline.storage.pace import PACE
+from feedline.storage.spans import Requests, Span, new_pool
+
+MOST_BYTES, MOST_BATCHES = 2**28, 32
+"""Asked for beyond the batches that the workers hold."""
+
+_NOTHING = nullcontext()
+
+Job = tuple[np.ndarray, Any]
+
+
+class ReadAhead:
+    """For one split. It changes when bytes are read, and never which."""
+
+    def __init__(self, spans_of: Callable[[np.ndarray], Iterable[Span]]) -> None:
+        self._spans_of = spans_of
+        self._asked: dict[tuple[int, int], tuple[np.ndarray, Requests]] = {}
+        """By the process, as a fork leaves the threads behind, and the identity of a job's indices."""
+        self._usual_size: int | None = None
+        """Of the spans that do not tell theirs."""
+
+    def map(self, build: Callable[[Iterable[Job]], Generator[Any]], jobs: Iterable[Job]) -> Generator[Any]:
+        """What `build` makes of the jobs. It must build in this process."""
+        pool = new_pool()
+        try:
+            with closing(build(self._ahead_of(iter(jobs), pool))) as batches:
+                yield from batches
+        finally:
+            pool.shutdown(cancel_futures=True)
+            for key in [key for key, (_, requests) in list(self._asked.items()) if requests.pool is pool]:
+                del self._asked[key]
+
+    def reading(self, indices: np.ndarray) -> AbstractContextManager[None]:
+        """The block builds these samples. If nobody has asked for them yet, they are asked for together."""
+        if self._asked and (asked := self._asked.pop((os.getpid(), id(indices)), None)):
+            return self._arrived(asked[1])
+        return self._asked_now(indices) if len(indices) > 1 and PACE.is_slow() else _NOTHING
+
+    def _ahead_of(self, jobs: Iterator[Job], pool: Executor) -> Iterator[Job]:
+        """It gains one batch with each that it hands on, so that the first does not wait for the others."""
+        waiting: deque[tuple[Job, int]] = deque()
+        lead = 0
+        for job in jobs:
+            if not (PACE.was_slow or waiting):
+                yield job
+                continue
+            waiting.append((job, self._ask(job[0], pool) if (is_slow := PACE.is_slow()) else 0))
+            most = lead if is_slow and self._usual_size is not None else 0
+            while len(waiting) > most or sum(size for _, size in waiting) > MOST_BYTES:
+                lead = min(len(waiting), MOST_BATCHES)
+                yield waiting.popleft()[0]
+        yield from (job for job, _ in waiting)
+
+    def _ask(self, indices: np.ndarray, pool: Executor) -> int:
+        """Returns about how many bytes that will bring."""
+        requests = Requests(self._spans_of(indices), pool)
+        self._asked[os.getpid(), id(indices)] = indices, requests  # which keeps the identity from being used again
+        return sum(span.size or self._usual_size or 0 for span in requests.spans)
+
+    @contextmanager
+    def _asked_now(self, indices: np.ndarray) -> Iterator[None]:
+        with new_pool() as pool, self._arrived(Requests(self._spans_of(indices), pool)):
+            yield
+
+    @contextmanager
+    def _arrived(self, requests: Requests) -> Iterator[None]:
+        with requests.arrived() as found:
+            sizes = [
+                len(each) for span, each in found.items() if not span.size and isinstance(each, bytes | memoryview)
+            ]
+            self._usual_size = sum(sizes) // max(len(sizes), 1)
+            yield
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadAhead, (self._spans_of,)
