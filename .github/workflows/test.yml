@@ -15,6 +15,12 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: make test
+      - run: sudo apt-get update && sudo apt-get install -y nginx-light
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: servers
+          create-args: -c conda-forge rclone
+      - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/servers/bin" make test
         env:
+          FEEDLINE_REQUIRE_SERVERS: 1
           FEEDLINE_REQUIRE_CUDA: 1 # the cuda tests must run, on the stand-in runtime

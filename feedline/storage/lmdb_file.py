@@ -223,7 +223,7 @@ class LMDBFile(Storage):
 
 
 def _opened(file: Path, *, readahead: bool) -> Any:
-    options = {"subdir": False, "readonly": True, "lock": False, "max_dbs": _MOST_OPEN_DATABASES}
+    options: dict[str, Any] = {"subdir": False, "readonly": True, "lock": False, "max_dbs": _MOST_OPEN_DATABASES}
     try:
         return lmdb.open(os.fsencode(file), readahead=readahead, **options)
     except lmdb.Error as error:

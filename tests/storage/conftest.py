@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from feedline.storage import remote
@@ -6,7 +8,7 @@ from support import servers
 
 def _needs(name):
     if not servers.program(name):
-        pytest.skip(f"{name} is not installed")
+        (pytest.fail if os.environ.get("FEEDLINE_REQUIRE_SERVERS") else pytest.skip)(f"{name} is not installed")
 
 
 @pytest.fixture(scope="session")
