@@ -34,7 +34,7 @@ class Storage(ABC):
     """Whether the buffers from `get` lie in a memory map, so that their addresses hold while this object lives."""
 
     reads_urls = False
-    merges = False
+    merges = is_remote = False
 
     cache_dir: str | PathLike | None = None
     """Where it may keep an index."""

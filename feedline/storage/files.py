@@ -27,7 +27,7 @@ class File(ABC):
     path: Place
     stamp: list[Any]
     """Its size, and what else changes whenever it does."""
-    merges = True
+    merges, is_remote = True, False
 
     @property
     def size(self) -> int:
@@ -93,6 +93,7 @@ class CachedFile(LocalFile):
 
 class RemoteFile(File):
     path: Url
+    is_remote = True
     _blocks: tuple[np.ndarray, BlockCache] | None = None
 
     def __init__(self, path: Url) -> None:

@@ -29,6 +29,7 @@ class ReadAhead:
         """By the process, as a fork leaves the threads behind, and the identity of a job's indices."""
         self._usual_size: int | None = None
         """Of the spans that do not tell theirs."""
+        self._is_remote: bool | None = None
 
     def map(self, build: Callable[[Iterable[Job]], Generator[Any]], jobs: Iterable[Job]) -> Generator[Any]:
         """What `build` makes of the jobs. It must build in this process."""
@@ -45,22 +46,31 @@ class ReadAhead:
         """The block builds these samples. If nobody has asked for them yet, they are asked for together."""
         if self._asked and (asked := self._asked.pop((os.getpid(), id(indices)), None)):
             return self._arrived(asked[1])
-        return self._asked_now(indices) if len(indices) > 1 and PACE.is_slow() else _NOTHING
+        return self._asked_now(indices) if len(indices) > 1 and self._is_slow(indices) else _NOTHING
 
     def _ahead_of(self, jobs: Iterator[Job], pool: Executor) -> Iterator[Job]:
         """It gains one batch with each that it hands on, so that the first does not wait for the others."""
         waiting: deque[tuple[Job, int]] = deque()
         lead = 0
         for job in jobs:
-            if not (PACE.was_slow or waiting):
+            if not (PACE.was_slow or waiting or self._reads_remotely(job[0])):
                 yield job
                 continue
-            waiting.append((job, self._ask(job[0], pool) if (is_slow := PACE.is_slow()) else 0))
+            waiting.append((job, self._ask(job[0], pool) if (is_slow := self._is_slow(job[0])) else 0))
             most = lead if is_slow and self._usual_size is not None else 0
             while len(waiting) > most or sum(size for _, size in waiting) > MOST_BYTES:
                 lead = min(len(waiting), MOST_BATCHES)
                 yield waiting.popleft()[0]
         yield from (job for job, _ in waiting)
+
+    def _is_slow(self, indices: np.ndarray) -> bool:
+        return PACE.is_slow() or self._reads_remotely(indices)
+
+    def _reads_remotely(self, indices: np.ndarray) -> bool:
+        """A server is slow however quick the latest reads were, and finding that out would cost a batch of requests."""
+        if self._is_remote is None:
+            self._is_remote = any(span.fetcher.is_remote for span in self._spans_of(indices))
+        return self._is_remote
 
     def _ask(self, indices: np.ndarray, pool: Executor) -> int:
         """Returns about how many bytes that will bring."""

@@ -13,6 +13,7 @@ from feedline.storage.urls import Url
 
 class RemoteFolder(Storage):
     path: Url
+    is_remote = True
 
     def keys(self) -> Iterable[bytes]:
         return [os.fsencode(file.key) for file in Entry.find(self, "").files()]

@@ -20,6 +20,7 @@ _at_hand: ContextVar[dict["Span", Any] | None] = ContextVar("at_hand", default=N
 class Fetcher(Protocol):
     merges: bool
     """Whether its places are offsets, and one request for two neighbours is better than two."""
+    is_remote: bool
 
     def fetch(self, where: Any, size: int) -> Any:
         """Go to the storage. An `OSError` is let through."""

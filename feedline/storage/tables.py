@@ -37,7 +37,7 @@ class Tables:
     merges = False
 
     def __init__(self, paths: Sequence[Place]) -> None:
-        self.paths, self._is_remote = list(paths), isinstance(paths[0], Url)
+        self.paths, self.is_remote = list(paths), isinstance(paths[0], Url)
         self._files = self._for_each(lambda file: file_at(paths[file]))
         self._opened = self._for_each(lambda file: _open(self._files[file]))
         self.schemas = [_attempt(path, partial(_schema, each)) for path, each in zip(paths, self._opened, strict=True)]
@@ -67,7 +67,7 @@ class Tables:
             return {"values": as_bytes(read()), "stamps": as_bytes(stamps)}, True
 
         stamps, kind = [file.stamp for file in self._files], str(self.schema.field(name).type)
-        if not self._is_remote or not (part or kind.startswith(("int", "uint", "string", "bool", "float", "double"))):
+        if not self.is_remote or not (part or kind.startswith(("int", "uint", "string", "bool", "float", "double"))):
             return read()
         identity, cache_dir = [*map(str, self.paths), name, part], current_access().cache_dir
         index = kept_index("column", identity, build, lambda kept: from_bytes(kept["stamps"]) == stamps, cache_dir)
@@ -108,7 +108,7 @@ class Tables:
             values = self._opened[file].column(name)
         else:
             values = self._kept.get((name, block), partial(self._row_group, name, file, group))
-            if self._is_remote or not self._fits:  # the next group is sure to come
+            if self.is_remote or not self._fits:  # the next group is sure to come
                 PACE.note_waiting()
         cell = values[row - int(self._starts[block])]
         if hasattr(cell, "get") and cell.is_valid and (inside := cell.get("bytes")) is not None and inside.is_valid:

@@ -5,9 +5,11 @@ import os
 import pickle
 import random
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 import fsspec
 import pytest
@@ -20,6 +22,8 @@ from feedline.datamodules import ImageDataModule, LMDBDataModule
 from feedline.errors import without_keys
 from feedline.storage import clients
 from feedline.storage.cache_items import cache_items
+from feedline.storage.files import RemoteFile
+from feedline.storage.pace import PACE
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support import servers, sources
@@ -295,3 +299,16 @@ def test_bad_arguments(options, message):
     write_files(Path(), {"a.tar": tar_bytes(shard_members(range(2)))})
     with pytest.raises(ConfigError, match=message):
         ImageDataModule(**options).setup()
+
+
+@http_only
+def test_the_first_batch_is_asked_for_at_once_however_quick_the_latest_reads_were(served):
+    source, threads = write_kind("shards", served.folder), set()
+    loader = module(served.url(source), num_workers=0, **served.options).train_dataloader()
+    while PACE.is_slow():
+        pass
+    fetch = RemoteFile.fetch
+    with patch.object(RemoteFile, "fetch", lambda *given: threads.add(threading.current_thread()) or fetch(*given)):
+        next(iter(loader))
+    assert threads
+    assert threading.main_thread() not in threads
