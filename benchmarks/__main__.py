@@ -9,19 +9,8 @@ from pathlib import Path
 import psutil
 
 SUITES = (
-    *(
-        "photographs",
-        "cold",
-        "remote",
-        "parquet",
-        "raw_images",
-        "startup",
-        "selection",
-        "any_dataset",
-        "idle_callbacks",
-        "replay",
-    ),
-    *("sequences", "scenes", "episodes", "voxels", "training", "gpu"),
+    *("photographs", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
+    *("idle_callbacks", "replay", "speech", "sequences", "scenes", "episodes", "voxels", "training", "gpu"),
 )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -36,6 +36,9 @@ class BatchDataset(ABC):
 
     drawn_keys: tuple[str, ...] = ()
     """The keys whose values are drawn even in evaluation, so that two copies of a sample differ in them."""
+
+    optional_keys: tuple[str, ...] = ()
+    """The keys that are dropped when this is mixed with data that lacks them."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -108,11 +111,25 @@ def device_builder_of(dataset: BatchDataset) -> type[DeviceBuilder] | None:
     return dataset.device_builder if "device_builder" in vars(owner) else None
 
 
-def fingerprint_of(*arrays: np.ndarray) -> str:
+class FingerprintedRows(NamedTuple):
+    """Stands for an array that is not in memory."""
+
+    shape: tuple[int, ...]
+    rows: np.ndarray
+    """Those at `fingerprinted(shape[0])`."""
+
+
+def fingerprinted(size: int) -> np.ndarray:
+    return np.arange(0, size, 1 + size // _FINGERPRINTED_ROWS)
+
+
+def fingerprint_of(*arrays: np.ndarray | FingerprintedRows) -> str:
     """From the shapes, and rows spread over each array."""
     digest = hashlib.blake2b(digest_size=8)
-    for array in map(np.atleast_1d, arrays):
-        digest.update(repr(array.shape).encode() + array[:: 1 + len(array) // _FINGERPRINTED_ROWS].tobytes())
+    for array in arrays:
+        if not isinstance(array, FingerprintedRows):
+            array = FingerprintedRows((whole := np.atleast_1d(array)).shape, whole[fingerprinted(len(whole))])
+        digest.update(repr(array.shape).encode() + array.rows.tobytes())
     return digest.hexdigest()
 
 

@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
+from support import corpora
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -98,6 +99,27 @@ class TestSequences(Contract):
 class TestBucketedSequences(TestSequences):
     def arguments(self, folder):
         return super().arguments(folder) | {"bucket": True}
+
+
+class TestCorpora(Contract):
+    module = datamodules.SequenceDataModule
+
+    @pytest.fixture(
+        autouse=True,
+        params=[
+            layout if layout in ("Kaldi segments", "shards") else pytest.param(layout, marks=pytest.mark.slow)
+            for layout in corpora.LAYOUTS
+        ],
+    )
+    def layout(self, request):
+        self.chosen = request.param
+
+    def arguments(self, folder):
+        source = corpora.write_corpus(self.chosen, folder)
+        return everywhere(source, pack=False, tokenizer="characters", speeds=(0.9, 1.0, 1.1))
+
+    def expected(self, index):
+        return {"input_length": len(corpora.CLIPS[index]), "text": corpora.TEXTS[index]}
 
 
 class TestScenes(Contract):

@@ -75,6 +75,7 @@ def pictures():
     return str(root)
 
 
+RECOGNITION = ROOT / "configs/speech_recognition.yaml"  # tested beside its example, with a tiny model
 CONFIGS = {
     "imagenet": ("train", pictures),
     "chairs": ("train", grids),
@@ -110,7 +111,7 @@ def fit_briefly(config, *arguments):
     return logged
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(set(ROOT.glob("configs/*.yaml")) - {RECOGNITION}), ids=lambda file: file.stem)
 def test_shipped_configs(file):
     argument, write = CONFIGS[file.stem]
     smaller = ["--data.val=set", "--model.name=resnet10t", "--data.batch_size=4", "--data.crop=32", "--data.resize=36"]
@@ -135,7 +136,7 @@ def test_fine_tuning_tells_three_photographs_apart(real_data):
 
 @pytest.mark.parametrize(
     "file",
-    sorted(set(ROOT.glob("examples/[a-z]*.py")) - {ROOT / "examples/fine_tuning.py"}),
+    sorted(set(ROOT.glob("examples/[a-z]*.py")) - {ROOT / "examples/fine_tuning.py", ROOT / "examples/recogniser.py"}),
     ids=lambda file: file.stem,
 )
 def test_scripts(file, monkeypatch):

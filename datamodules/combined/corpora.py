@@ -20,8 +20,8 @@ from feedline.storage.spans import Span
 class Corpora(BatchDataset):
     """Splits end to end. With no `pad_value`, their batches must have equal shapes."""
 
-    def __init__(self, parts: dict[int, Split], pad_value: float | None) -> None:
-        self.parts, self._pad_value = parts, pad_value
+    def __init__(self, parts: dict[int, Split], pad_value: float | None, dropped: set[str]) -> None:
+        self.parts, self._pad_value, self._dropped = parts, pad_value, dropped
         self._starts = np.cumsum([0, *map(len, parts.values())])
         self.drawn_keys = tuple({key for part in parts.values() for key in part.dataset.drawn_keys})
 
@@ -34,6 +34,7 @@ class Corpora(BatchDataset):
             if len(rows := np.flatnonzero(owners == place)):
                 own = part.stored_positions(indices[rows] - self._starts[place])
                 batch = part.dataset.build(own, draws and replace(draws, slots=draws.slots[rows]))
+                batch = {key: value for key, value in batch.items() if key not in self._dropped}
                 batches.append(batch | {"source": torch.full((len(rows),), number)})
         if self._pad_value is None:
             _check_same_shapes(batches)

@@ -87,11 +87,15 @@ class CombinedDataModule(DataModule):
                 "ConcatDataset instead, and an ImageDataModule a list of sources."
             )
         agreed: dict[str, Any] = {}
+        keys = {number: list(part[0]) for number, part in parts.items()}
+        optional = {key for part in parts.values() for key in part.dataset.optional_keys}
+        dropped = {key for key in optional if any(key not in own for own in keys.values())}
         for number, part in parts.items():
-            if changes := describe_changes(agreed, own := self._format_of(number, part)):
+            own = {"keys": [key for key in keys[number] if key not in dropped]} | self._format_of(number, part)
+            if changes := describe_changes(agreed, own):
                 raise ConfigError(f"Module {number} does not fit the first: {changes}. Make them agree.")
             agreed = own | agreed
-        return Corpora(parts, self.pad_value if self.mask_key else None)
+        return Corpora(parts, self.pad_value if self.mask_key else None, dropped)
 
     def training_order(self) -> TrainingOrder:
         order = super().training_order()
@@ -129,7 +133,7 @@ class CombinedDataModule(DataModule):
     def _format_of(self, number: int, part: Split) -> dict[str, Any]:
         module = self.modules[number]
         padding = module.pad_value if module.mask_key else None
-        shown: dict[str, Any] = {"keys": list(part[0]), "pad_value": padding}
+        shown: dict[str, Any] = {"pad_value": padding}
         if vocabulary := module._class_vocabulary():  # labels that have no names fit any
             shown["classes"] = vocabulary
         return shown | part.dataset.conventions()

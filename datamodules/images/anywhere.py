@@ -10,7 +10,7 @@ from feedline.datamodules.images.datamodule import LMDBDataModule
 from feedline.datamodules.images.dataset import ImageDataset
 from feedline.datamodules.images.finding import find_images
 from feedline.datamodules.images.records import ImageRecords
-from feedline.datasets.sources import ROLES, role_of
+from feedline.datasets.sources import for_split, role_of
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.columns import checked_columns
 from feedline.layouts.split_names import Wanted
@@ -56,20 +56,24 @@ class ImageDataModule(LMDBDataModule):
     ) -> None:
         sources: dict[str, Any] = {"train": train, "val": val, "test": test, "predict": predict}
         super().__init__(**sources, center=center, **options)
-        self._split_names, self._masks = self._by_split("splits", splits or {}), masks
+        self._split_names, self._masks = self.sources.checked_by_split("splits", splits or {}), masks
         self._columns = checked_columns(columns, ("image", "label", "text", "mask"))
         if isinstance(masks, Mapping):
-            self._by_split("masks", masks)
+            self.sources.checked_by_split("masks", masks)
         if masks is not None and self._columns.get("mask"):
             raise ConfigError("masks and columns['mask'] both say where the masks are. Set one.")
 
     def open_split(self, split: str) -> ImageDataset:
         role, columns = role_of(split), self._columns
         masks = (
-            _for(split, self._masks) if isinstance(self._masks, Mapping) else None if role == "predict" else self._masks
+            for_split(split, self._masks)
+            if isinstance(self._masks, Mapping)
+            else None
+            if role == "predict"
+            else self._masks
         )
         request = Request(
-            wanted=Wanted(role, _for(split, self._split_names)),
+            wanted=Wanted(role, for_split(split, self._split_names)),
             columns={key: name for key, name in columns.items() if key != "mask" or role != "predict"},
             masks=masks,
             labelled=False if columns.get("label", ...) is None else self.labelled,
@@ -116,15 +120,3 @@ class ImageDataModule(LMDBDataModule):
     def _trained_records(self) -> ImageRecords | None:
         dataset: Any = self.whole_training_split().dataset if self.sources.splits("train") else None
         return dataset and dataset.records
-
-    def _by_split(self, argument: str, given: Any) -> Mapping[str, Any]:
-        known = [*ROLES, *(split for role in ROLES for split in self.sources.splits(role))]
-        if not isinstance(given, Mapping) or not set(given) <= set(known):
-            raise ConfigError(
-                f"{argument} takes a mapping from any of {listed(dict.fromkeys(known))}, but is {given!r}."
-            )
-        return given
-
-
-def _for(split: str, values: Mapping[str, Any]) -> Any:
-    return values.get(split, values.get(role_of(split)))

@@ -12,28 +12,36 @@ import numpy as np
 
 from feedline.codecs.guard import Encoded
 from feedline.codecs.images import IMAGE_SUFFIXES
-from feedline.codecs.text import decode_json, decode_text
 from feedline.datamodules.images.collection import Collection, Request
 from feedline.errors import DataError, DecodeError, listed
 from feedline.layouts.label_columns import LabelColumn, labels_from
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.layouts.webdataset import Sample, refuse_scattered, samples_of
+from feedline.layouts.webdataset import (
+    PICKLES,
+    REMOTE_SCANS,
+    Sample,
+    blocks_of,
+    field_of,
+    open_shards,
+    refuse_scattered,
+    samples_of,
+    value_in,
+)
 from feedline.storage.base import KeyList
-from feedline.storage.blocks import BlockCache, Blocks
+from feedline.storage.blocks import Blocks
 from feedline.storage.entries import MOST_FILE_BYTES, Entry, is_visible
 from feedline.storage.failures import reading, retried
 from feedline.storage.folder import entry_at
 from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
-from feedline.storage.spans import MOST_REQUESTS, Span
+from feedline.storage.spans import Span
 from feedline.storage.tar_archive import TarArchive
 from feedline.storage.urls import Place, Url
 from feedline.util.indices import evenly_spaced
-from feedline.util.threads import map_on_threads, scan
+from feedline.util.threads import scan
 
 _IMAGE, _TEXT, _MASK = range(3)
 _ABSENT = (-1, -1)
-_REMOTE_SCANS, _MOST_LABEL_BYTES = 16, 2**16
-_PICKLES = ("pyd", "pkl", "pickle", "pth", "pt")
+_MOST_LABEL_BYTES = 2**16
 
 
 class _Scanned(NamedTuple):
@@ -50,7 +58,7 @@ class _Scanned(NamedTuple):
 class Shards(Collection):
     def __init__(self, paths: list[Place], request: Request) -> None:
         self._is_remote = isinstance(paths[0], Url)
-        self._shards = list(map_on_threads(partial(_archive, request=request), paths, MOST_REQUESTS * self._is_remote))
+        self._shards = open_shards(paths, request.cache_dir)
         self.origin = str(paths[0]) + f" and {len(paths) - 1:,} more shard(s)" * (len(paths) > 1)
         self._text_field = request.columns.get("text", "txt")
         stamps = [shard.stamp(b"") for shard in self._shards]
@@ -86,7 +94,7 @@ class Shards(Collection):
         """Empty where a sample has none."""
         if self._places[index, _TEXT, 0] < 0:
             return ""
-        if not isinstance(text := _value(self._text_field, self._member(index, _TEXT)), str | None):
+        if not isinstance(text := value_in(self._text_field, self._member(index, _TEXT)), str | None):
             raise DecodeError(f"the text {text!r}, where one string is expected")
         return text or ""
 
@@ -98,10 +106,9 @@ class Shards(Collection):
         return [self._shard_of(index).span_at(*place) for place in places]
 
     def read_in_blocks(self) -> Blocks | None:
-        offsets, cache = self._places[:, :, 1], BlockCache()
-        firsts = np.where(offsets < 0, offsets.max(1, keepdims=True), offsets).min(1).clip(min=0)
-        own = zip(self._shards, np.split(firsts, self._starts[1:-1]), strict=True)
-        return Blocks.joined([(len(each), shard.plain.read_in_blocks(each, cache)) for shard, each in own])
+        offsets = self._places[:, :, 1]
+        firsts = np.where(offsets < 0, offsets.max(1, keepdims=True), offsets).min(1)
+        return blocks_of(self._shards, self._starts, firsts)
 
     def files(self) -> Iterable[Entry]:
         return [entry_at(shard.path) for shard in self._shards]
@@ -121,7 +128,7 @@ class Shards(Collection):
             with reading((shard := self._shards[numbers[0]]).path):
                 return retried(shard.path, partial(_scan, shard, request))
 
-        keys, places, workers = KeyList([]), [], _REMOTE_SCANS if self._is_remote else request.workers
+        keys, places, workers = KeyList([]), [], REMOTE_SCANS if self._is_remote else request.workers
         strays: list[str] = []
         fields: set[str] = set()
         cells: dict[str, list[Any]] = {}
@@ -148,32 +155,21 @@ class Shards(Collection):
     def _check_fields(self, request: Request, fields: set[str], *, has_images: bool) -> None:
         found = f"Its samples have {listed(map(repr, sorted(fields)))}."
         if not has_images:
-            pickles = " Pickles are never opened." * any(field.endswith(_PICKLES) for field in fields)
+            pickles = " Pickles are never opened." * any(field.endswith(PICKLES) for field in fields)
             raise DataError(f"{self.origin} holds no images. {found}{pickles} Name the image in columns['image'].")
         for key in ("text", "mask"):
-            if (name := request.columns.get(key)) and _field_of(name) not in fields:
+            if (name := request.columns.get(key)) and field_of(name) not in fields:
                 raise DataError(f"columns[{key!r}] names {name!r}, which {self.origin} lacks. {found}")
 
 
 def is_a_folder(path: Place, request: Request, *, of_classes: bool) -> bool:
     """Whether a tar is a packed folder of images, and not a shard. The first members tell."""
     with reading(path):
-        keys = [os.fsdecode(key).lower() for key in retried(path, _archive(path, request).first_keys)]
+        keys = [os.fsdecode(key).lower() for key in retried(path, open_shards([path], request.cache_dir)[0].first_keys)]
     images = [key for key in keys if key.endswith(IMAGE_SUFFIXES) and ("/" in key or not of_classes)]
     stems = Counter(posixpath.join(posixpath.dirname(key), posixpath.basename(key).partition(".")[0]) for key in keys)
     has_partners = any(key.endswith((".cls", ".txt", ".json")) and stems[key.rpartition(".")[0]] > 1 for key in keys)
     return bool(images) and not has_partners and not any(key.endswith(".cls") for key in keys)
-
-
-def _archive(path: Place, request: Request) -> TarArchive:
-    if not entry_at(path).is_file:
-        raise DataError(f"There is no shard at {path}. Check the pattern, or fetch it again.")
-    shard = retried(path, partial(TarArchive, path))
-    shard.cache_dir = request.cache_dir
-    if isinstance(path, Url):
-        with reading(path):
-            _ = shard.plain  # a request that the first batches would otherwise wait for, shard by shard
-    return shard
 
 
 def _scan(shard: TarArchive, request: Request) -> _Scanned:
@@ -186,7 +182,7 @@ def _scan(shard: TarArchive, request: Request) -> _Scanned:
     peeked: dict[tuple[int, ...], bytes] = {}
     chosen = None if request.labelled is False else columns.get("label", "cls")
     names = chosen if isinstance(chosen, list) else [chosen] if chosen else []
-    endings = tuple(os.fsencode(f".{_field_of(name)}") for name in names)
+    endings = tuple(os.fsencode(f".{field_of(name)}") for name in names)
     members = shard.members(peek=peek)
     if tars := [(key, place) for key, place in members if key.endswith(b".tar") and is_visible(os.fsdecode(key))]:
         return _scan_classes(shard, tars)
@@ -200,11 +196,11 @@ def _scan(shard: TarArchive, request: Request) -> _Scanned:
             continue
         found.keys.append(key)
         wanted = image, columns.get("text", "txt"), columns.get("mask")
-        found.places.append(tuple(fields.get(_field_of(name), _ABSENT) if name else _ABSENT for name in wanted))
+        found.places.append(tuple(fields.get(field_of(name), _ABSENT) if name else _ABSENT for name in wanted))
         for name in names:
             with reading(f"{os.fsdecode(key)}.{name} of {shard.path}"):
-                place = fields.get(_field_of(name))
-                found.labels[name].append(place and _value(name, peeked.get(place) or shard.unpack(*place)))
+                place = fields.get(field_of(name))
+                found.labels[name].append(place and value_in(name, peeked.get(place) or shard.unpack(*place)))
     return found
 
 
@@ -223,11 +219,11 @@ def _scan_classes(shard: TarArchive, tars: list[Any]) -> _Scanned:
 def _image_field(shard: TarArchive, sample: Sample, columns: dict[str, Any]) -> str | None:
     key, fields = sample
     if name := columns.get("image"):
-        return name if _field_of(name) in fields else None
+        return name if field_of(name) in fields else None
     images = [
         field
         for field in fields
-        if f".{field}".endswith(IMAGE_SUFFIXES) and field != _field_of(columns.get("mask") or "")
+        if f".{field}".endswith(IMAGE_SUFFIXES) and field != field_of(columns.get("mask") or "")
     ]
     if len(images := [field for field in images if "." not in field] or images) > 1:
         raise DataError(
@@ -235,19 +231,3 @@ def _image_field(shard: TarArchive, sample: Sample, columns: dict[str, Any]) -> 
             "columns={'image': EXTENSION}."
         )
     return next(iter(images), None)
-
-
-def _field_of(name: str) -> str:
-    """ "json.label" is the key "label" of the field "json"."""
-    return "json" if name.lower().startswith("json.") else name.lower().removeprefix(".")
-
-
-def _value(name: str, content: Encoded) -> Any:
-    if _field_of(name).endswith(_PICKLES):
-        raise DecodeError("a pickle, and those are never opened")
-    if _field_of(name) != "json":
-        return decode_text(content)
-    value = decode_json(content)
-    for key in name.split(".")[1:]:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value

@@ -1,27 +1,18 @@
 """Images in the cells of Parquet and Arrow files, as Hugging Face's `datasets` writes them."""
 
 import os
-import posixpath
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from feedline.codecs.guard import Encoded
-from feedline.codecs.text import decode_json
 from feedline.datamodules.images.collection import LABEL_TITLES, TEXT_TITLES, Collection, Request
-from feedline.errors import DataError, DecodeError, listed
+from feedline.errors import DataError, listed
 from feedline.layouts.columns import pick_column, titled
-from feedline.layouts.label_columns import LabelColumn, labels_from
-from feedline.layouts.vocabulary import Vocabulary
+from feedline.layouts.file_tables import FileTables
 from feedline.storage.base import KeyList
 from feedline.storage.blocks import Blocks
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading
 from feedline.storage.folder import entry_at
 from feedline.storage.spans import Span
-from feedline.storage.tables import Tables
 from feedline.storage.urls import Place
 
 
@@ -29,19 +20,10 @@ class TableImages(Collection):
     layout = "Parquet or Arrow tables"
 
     def __init__(self, paths: list[Place], request: Request, root: Place) -> None:
-        """Cells that hold only a path name a file below `root`."""
-        self._tables, self._root, self.flaws = Tables(paths), root, {}
-        self.origin = str(paths[0]) + f" and {len(paths) - 1:,} more file(s)" * (len(paths) > 1)
-        schema, columns = self._tables.schema, request.columns
-        with reading(paths[0]):
-            features = _features(schema)
-        kinds = {name: features.get(name, {}).get("_type") for name in schema.names}
+        self._tables, self.flaws = FileTables(paths, root), {}
+        self.origin, schema, columns = self._tables.origin, self._tables.schema, request.columns
         self._mask = pick_column("mask", columns, schema.names, [], self.origin)
-        files = [
-            name
-            for name in schema.names
-            if _holds_files(schema.field(name).type) and kinds[name] in (None, "Image", "Value")
-        ]
+        files = self._tables.columns_of_files("Image")
         self._image = pick_column(
             "image", columns, schema.names, [name for name in files if name != self._mask], self.origin
         )
@@ -53,16 +35,16 @@ class TableImages(Collection):
         others = [name for name in schema.names if name not in files]
         self._text = pick_column("text", columns, schema.names, titled(others, TEXT_TITLES), self.origin)
         self.has_text, self.has_masks = self._text is not None, self._mask is not None
-        usual = [name for name in others if kinds[name] == "ClassLabel"] or titled(others, LABEL_TITLES)
-        if request.labelled is not False and (label := pick_column("label", columns, others, usual, self.origin)):
-            self.labels = self._read_labels(label, features)
-        self.keys = KeyList(map(os.fsencode, self._names()))
+        if request.labelled is not False:
+            self.labels, unlabelled = self._tables.labels(columns, others, LABEL_TITLES)
+            self.flaws = dict.fromkeys(unlabelled, "has no label")
+        self.keys = KeyList(map(os.fsencode, self._tables.names(self._image)))
 
     def image(self, index: int) -> Encoded:
-        return self._file_in(self._image, index)
+        return self._tables.file_in(self._image, index)
 
     def mask(self, index: int) -> Encoded:
-        return self._file_in(self._mask, index)
+        return self._tables.file_in(self._mask, index)
 
     def text(self, index: int) -> str:
         if not isinstance(text := self._tables.cell(self._text, index), str | None):
@@ -84,56 +66,4 @@ class TableImages(Collection):
         return map(entry_at, self._tables.paths)
 
     def describe(self, index: int) -> str:
-        return "{}: row {}".format(*self._tables.place_of(index))
-
-    def _file_in(self, column: str, index: int) -> Encoded:
-        match self._tables.cell(column, index):
-            case bytes(content):
-                return content
-            case {"path": str(path)}:
-                inside = posixpath.normpath(path).removeprefix(f"{self._root.as_posix()}/")
-                if inside.startswith(("/", "../")) or "://" in path:
-                    raise DataError(
-                        f"{self.describe(index)} holds only the path {path!r}, which lies outside "
-                        f"{self._root}. Give the images' own folder."
-                    )
-                return entry_at(self._root / inside).read()
-        raise DecodeError(f"nothing in its column {column!r}")
-
-    def _read_labels(self, chosen: Any, features: dict[str, Any]) -> LabelColumn:
-        labels, unlabelled = labels_from(chosen, self._tables.column, self.origin)
-        self.flaws = dict.fromkeys(unlabelled, "has no label")
-        for path, schema in zip(self._tables.paths, self._tables.schemas, strict=True):
-            with reading(path):
-                if isinstance(chosen, str) and _features(schema).get(chosen) != features.get(chosen):
-                    raise DataError(
-                        f"{path} names other classes in {chosen!r} than {self._tables.paths[0]}. Give one set."
-                    )
-        match isinstance(chosen, str) and labels.values.dtype == np.int64 and features.get(chosen):
-            case {"names": list(names)}:
-                return replace(labels, vocabulary=Vocabulary(names))
-        return labels
-
-    def _names(self) -> list[str]:
-        """The stored paths, or else each row's file and number."""
-        has_paths = "path" in _parts(self._tables.schema.field(self._image).type)
-        paths = self._tables.column(self._image, "path") if has_paths else [None] * len(self._tables)
-        places = (
-            (path, *self._tables.place_of(row)) if not path else (path, None, None) for row, path in enumerate(paths)
-        )
-        return [str(path) if file is None else f"{file.stem}/{row}" for path, file, row in places]
-
-
-def _features(schema: Any) -> dict[str, dict[str, Any]]:
-    match decode_json((schema.metadata or {}).get(b"huggingface", b"{}")):
-        case {"info": {"features": dict(features)}}:
-            return {name: each for name, each in features.items() if isinstance(each, dict)}
-    return {}
-
-
-def _parts(kind: Any) -> list[str]:
-    return [kind.field(number).name for number in range(kind.num_fields)]
-
-
-def _holds_files(kind: Any) -> bool:
-    return str(kind) in ("binary", "large_binary") or "bytes" in _parts(kind)
+        return self._tables.describe(index)

@@ -1,80 +1,120 @@
-"""The utterances of one split, packed and aligned."""
+"""The utterances of one split, aligned over their features, and packed if they are few."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any, Literal
 
 import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
 
-from feedline.datamodules.sequences.features import Feature, decode_frames, is_time_last
+from feedline.datamodules.sequences.audio_track import AudioTrack
+from feedline.datamodules.sequences.features import Feature
+from feedline.datamodules.sequences.headers import decoders
 from feedline.datamodules.sequences.names import files_of
-from feedline.errors import DataError
+from feedline.datamodules.sequences.recordings import Files
+from feedline.datamodules.sequences.resampling import INT16_SCALE
+from feedline.datamodules.sequences.tracks import FrameTrack, Reading, Track
+from feedline.datamodules.sequences.utterances import Utterances
+from feedline.dataset import FingerprintedRows, fingerprinted
+from feedline.errors import DataError, StorageError, amount
 from feedline.storage.columns import Column
-from feedline.storage.entries import Entry
-from feedline.storage.packs import open_pack, parse_each
-from feedline.storage.urls import locate
+from feedline.storage.indexes import cache_root
+from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.spans import scanning_threads
+from feedline.util.threads import map_on_threads
 
-INT16_SCALE = 1 / 32768
+MOST_AUTO_PACKED_BYTES = 2**30
 
 _MOST_DISAGREEMENT, _SHORT = 0.1, 40
 
 
 class Corpus:
-    """Each feature has a column of int16 rows, of float32 rows, or both where files differ."""
+    """In a pack, each feature has a column of int16 rows, of float32 rows, or both where files differ."""
 
     def __init__(
-        self,
-        names: list[str],
-        features: Sequence[Feature],
-        cache_dir: str | os.PathLike | None,
-        workers: int,
-        origin: str | None,
+        self, utterances: Utterances, features: Sequence[Feature | None], options: Reading, pack: bool | Literal["auto"]
     ) -> None:
-        self.names, self.features = np.array(names), list(features)
-        files = list(zip(*(files_of(feature, names) for feature in features), strict=True))
-        time_last = list(map(is_time_last, features, zip(*files, strict=True)))
-        parse = partial(parse_each, partial(_read_utterance, features, time_last), files, workers)
-        options = [(feature.ext, feature.dim, feature.is_raw) for feature in features]
-        everything = [file for utterance in files for file in utterance]
-        source = [origin, [str(locate(feature.folder)) for feature in features], options] if origin else None
-        self.pack = open_pack(
-            "sequences-1", everything, options, parse, size=len(names), cache_dir=cache_dir, source=source
-        )
-        self.damaged = dict(self.pack.damaged)
+        """A feature of None stands for the utterances' own recordings."""
+        self.utterances, self.names, self._workers = utterances, utterances.names, options.workers
+        self.tracks = [_track_of(feature, utterances, options) for feature in features]
+        self.is_converted = bool(options.mono or options.sample_rate)
+        self.features = [track.feature for track in self.tracks]
+        self.sample_rates = [track.rate for track in self.tracks]
+        self.frames = np.stack([track.frames for track in self.tracks])
+        self.damaged = {n: reason for track in self.tracks[::-1] for n, reason in track.damaged.items()}
+        self.frames[:, list(self.damaged)] = 0
 
-        self.frames = np.zeros((len(features), len(names)), np.int64)
-        for number in range(len(features)):
-            for column in self.columns(number):
-                self.frames[number] += np.diff(column.offsets)
-        self.sample_rates = [self._sample_rate(number, files) for number in range(len(features))]
-        self.unit = max(feature.resolution for feature in features)
-        self.lengths = self._align(files)
+        self.pack: Pack | None = None
+        if (pack is True or (pack and self.decoded_bytes() <= MOST_AUTO_PACKED_BYTES)) and self._is_worth_packing(
+            options
+        ):
+            self.pack = self._open_pack(options)
+            self.damaged = self.pack.damaged | self.damaged
+            self.frames[:, list(self.damaged)] = 0
+        self.damaged = {n: reason for track in self.tracks for n, reason in track.misfits.items()} | self.damaged
+        self.damaged = dict(sorted((utterances.flaws | self.damaged).items()))
+        self.unit = max(feature.resolution for feature in self.features)
+        self.lengths = self._align()
+
+    def decoded_bytes(self) -> int:
+        sizes = (track.frames * track.feature.dim * np.where(track.is_int16, 2, 4) for track in self.tracks)
+        return sum(int(each.sum()) for each in sizes)
 
     def columns(self, feature: int) -> list[Column]:
-        return [
-            self.pack.columns[key] for key in (f"{feature}_int16", f"{feature}_float32") if key in self.pack.columns
-        ]
+        """Those of the pack."""
+        held = self.pack.columns if self.pack else {}
+        return [held[key] for key in (f"{feature}_int16", f"{feature}_float32") if key in held]
+
+    def rows(self, feature: int, utterance: int, first: int = 0, count: int | None = None) -> np.ndarray:
+        """As `Track.read`, from the pack if there is one."""
+        if self.pack is None:
+            return self.tracks[feature].read(utterance, first, count)
+        rows = max((column.of(utterance) for column in self.columns(feature)), key=len)
+        return rows if len(rows) == 1 or count is None else rows[first : first + count]
 
     def values(self, feature: int, utterance: int) -> np.ndarray:
         """float64 [frames, dim], with audio on -1 to 1."""
-        rows = max((column.of(utterance) for column in self.columns(feature)), key=len)
+        rows = self.rows(feature, utterance)
         return rows * INT16_SCALE if rows.dtype == np.int16 else rows.astype(np.float64)
 
-    def _sample_rate(self, feature: int, files: list[tuple[Entry, ...]]) -> int:
-        """The commonest. Files at another count as damaged."""
-        if "rates" not in self.pack.columns:
-            return 0
-        column = self.pack.columns["rates"]
-        utterances, rates = np.flatnonzero(np.diff(column.offsets)), column.rows[:, feature]
-        found, counts = np.unique(rates, return_counts=True)
-        usual = int(found[counts.argmax()])
-        for utterance, rate in zip(utterances[rates != usual].tolist(), rates[rates != usual], strict=True):
-            self.damaged[utterance] = (
-                f"{files[utterance][feature]} is at {rate} Hz, and most files at {usual} Hz. Resample it."
-            )
-        return usual
+    def fingerprinted_columns(self) -> Iterator[np.ndarray | FingerprintedRows]:
+        """The columns of the pack, whether or not there is one."""
+        for feature, track in enumerate(self.tracks):
+            if self.pack:
+                yield from (column.rows for column in self.columns(feature))
+                continue
+            for kind in (np.int16, np.float32):
+                frames = self.frames[feature] * (track.is_int16 == (kind == np.int16))
+                if size := int((ends := frames.cumsum())[-1]):
+                    owners = ends.searchsorted(places := fingerprinted(size), "right")
+                    groups = [(n, places[owners == n] - ends[n] + frames[n]) for n in np.unique(owners).tolist()]
+                    rows = map_on_threads(
+                        partial(_rows_at, track, kind), groups, max(self._workers, scanning_threads())
+                    )
+                    yield FingerprintedRows((size, track.feature.dim), np.concatenate(list(rows)))
 
-    def _align(self, files: list[tuple[Entry, ...]]) -> np.ndarray:
+    def _is_worth_packing(self, options: Reading) -> bool:
+        """Not where setup is about to fail."""
+        return bool(self.frames.any()) and (options.thorough or not self.damaged)
+
+    def _open_pack(self, options: Reading) -> Pack:
+        def parse() -> Iterator[Parsed]:
+            size, root = amount(self.decoded_bytes()), cache_root(options.cache_dir)
+            rank_zero_info(f"Feedline: keeping {size} decoded from {self.utterances} in {root}. pack=False keeps none.")
+            return parse_each(self._read_all, range(len(self.names)), options.workers)
+
+        formats = [[each.ext, each.dim] for each in self.features], options.sample_rate, options.mono
+        source = [self.tracks[0].origin(), [track.origin() for track in self.tracks[1:]], formats]
+        state = [[track.stamp() for track in self.tracks], sorted(self.damaged), decoders()]
+        return open_pack(
+            "sequences-2", [], state, parse, size=len(self.names), cache_dir=options.cache_dir, source=source
+        )
+
+    def _read_all(self, utterance: int) -> dict[str, np.ndarray]:
+        streams = [] if utterance in self.damaged else [track.read(utterance) for track in self.tracks]
+        return {f"{number}_{rows.dtype.name}": rows for number, rows in enumerate(streams)}
+
+    def _align(self) -> np.ndarray:
         """Each utterance's finest steps: those of its shortest feature, in whole frames of the coarsest."""
         steps = self.frames * np.array([[feature.resolution] for feature in self.features])
         # A single frame describes the whole utterance, unless it is the odd one out and so a cut file.
@@ -84,19 +124,35 @@ class Corpus:
         shortest = np.where(timed.any(0), np.where(timed, steps, longest).min(0), self.unit)
         disagrees = (longest > _SHORT) & (longest - shortest > _MOST_DISAGREEMENT * longest)
         for utterance in np.flatnonzero(disagrees | (shortest < self.unit)).tolist():
+            if utterance in self.damaged:
+                continue
             sizes = ", ".join(
-                f"{file} has {count:,}" for file, count in zip(files[utterance], steps[:, utterance], strict=True)
+                f"{track.recordings.describe(utterance)} has {count:,}"
+                for track, count in zip(self.tracks, steps[:, utterance], strict=True)
             )
             problem = "disagree by more than 10%" if disagrees[utterance] else f"are below one frame of {self.unit}"
-            self.damaged.setdefault(utterance, f"Lengths in finest steps {problem}: {sizes}. Check dim and resolution.")
+            self.damaged[utterance] = f"Lengths in finest steps {problem}: {sizes}. Check dim and resolution."
         return shortest // self.unit * self.unit
 
 
-def _read_utterance(
-    features: Sequence[Feature], time_last: list[bool], files: tuple[Entry, ...]
-) -> dict[str, np.ndarray]:
-    if missing := [str(file) for file in files if not file.is_file]:
-        raise DataError(f"{' and '.join(missing)} is missing. Add it, or take its name off the list.")
-    codecs = [partial(decode_frames, *described) for described in zip(features, time_last, strict=True)]
-    streams, rates = zip(*map(Entry.decode, files, codecs), strict=True)
-    return {f"{number}_{rows.dtype.name}": rows for number, rows in enumerate(streams)} | {"rates": np.array([rates])}
+def _track_of(feature: Feature | None, utterances: Utterances, options: Reading) -> Track:
+    if feature is None:
+        own: Any = utterances.recordings
+        return AudioTrack(Feature(utterances.sources[0].origin, ".wav"), own, utterances, options, is_own=True)
+    files = Files(files_of(feature, utterances.names))
+    if feature.is_audio:
+        return AudioTrack(feature, files, utterances, options, is_own=False)
+    return FrameTrack(feature, files, utterances, options)
+
+
+def _rows_at(track: Track, kind: type, wanted: tuple[int, np.ndarray]) -> np.ndarray:
+    """Zeros where the file is damaged, which is for its own batch to report."""
+    utterance, places = wanted
+    try:
+        if len(places) == 1 or places[1] - places[0] > 2**18:
+            return np.concatenate([track.read(utterance, place, 1) for place in places.tolist()]).astype(kind)
+        return track.read(utterance)[places].astype(kind)
+    except DataError as error:
+        if isinstance(error, StorageError):
+            raise
+        return np.zeros((len(places), track.feature.dim), kind)

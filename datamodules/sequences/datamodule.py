@@ -1,38 +1,51 @@
 """The DataModule for speech."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 
 from feedline.collates import pad_collate
 from feedline.datamodule import DataModule
+from feedline.datamodules.sequences.audio_track import AudioTrack
+from feedline.datamodules.sequences.corpora.finding import find_utterances
+from feedline.datamodules.sequences.corpora.request import Request
 from feedline.datamodules.sequences.corpus import Corpus
-from feedline.datamodules.sequences.dataset import SequenceDataset
+from feedline.datamodules.sequences.dataset import Lengths, SequenceDataset
 from feedline.datamodules.sequences.features import Feature
-from feedline.datamodules.sequences.names import audio_feature, canonical, files_by_name, is_folder, list_names
+from feedline.datamodules.sequences.labelling import numbered_by_name, numbered_like
+from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
-from feedline.datasets.sources import ROLES
+from feedline.datamodules.sequences.tokens import Characters, checked_tokenizer
+from feedline.datamodules.sequences.tracks import Reading
+from feedline.datamodules.sequences.utterances import Utterances
+from feedline.datamodules.sequences.variation import Variation, checked_speeds
+from feedline.datasets.sources import ROLES, for_split, role_of
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.columns import checked_columns
+from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.labels import Labels
+from feedline.layouts.split_names import Wanted
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, budgeted_batches, warn_of_oversize
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.storage import open_source
 from feedline.storage.urls import Url, locate
-from feedline.util.arguments import optional_whole_number
+from feedline.util.arguments import one_of, optional_whole_number
 from feedline.util.hparams import plain_arguments
 
 NameSource = list[str] | str | os.PathLike | None
 NameSources = dict[str, list[str] | str | os.PathLike] | NameSource
+
+MOST_SAMPLE_RATE = 768_000
 
 
 class SequenceDataModule(DataModule):
@@ -40,27 +53,46 @@ class SequenceDataModule(DataModule):
 
     A batch holds `index`; `input` (float32 [B, T, D]), `input_length` and `input_mask` (True on real frames);
     the same three for `output` if there are outputs; `label` if there are labels; `name`; and `start`, each
-    segment's offset in finest steps.
+    segment's offset in finest steps. It has `text` and `speaker` where the corpus does, and with a tokenizer,
+    `tokens` and `tokens_length`.
 
     Args:
-        train: A list file, a list of names, or a folder of audio files.
+        train: A corpus folder, a manifest, shards or tables, or a list of these. With `inputs`, also a list file or
+            a list of names.
         val: A source, or {name: source}.
         test: A source, or {name: source}.
-        predict: A source, or {name: source}. It gets no outputs or labels, and no `min_length`.
-        inputs: Features joined along D. With a folder of audio as the source, by default that audio.
+        predict: A source, or {name: source}. It gets no outputs or labels, and no limits on length.
+        inputs: Features joined along D. By default the corpus's own audio.
         outputs: Likewise.
-        labels: An ASVspoof protocol, a CSV or TSV file, or a regular expression whose group is the class.
-        label_column: The title of the table's label column, where that is not plain.
+        labels: An ASVspoof protocol, a table, a list of these, or a regular expression whose group is the class.
+        label_column: The title of the table's label column or its number from 0, where that is not plain.
         classes: The label texts in the order of their numbers. By default sorted.
         segment_length: Split utterances into segments of this many finest steps, and a remainder.
         min_length: Leave out shorter segments.
+        max_length: Leave out longer segments.
         bucket: Train on batches of similar lengths.
         max_batch_steps: Fill each batch up to this many samples times finest steps, in place of `batch_size`.
-        pad_value: After normalising.
+        pad_value: After normalising. It pads `tokens` too.
+        splits: Which of a source's named splits to take, such as {"val": "test"}.
+        columns: {"audio", "text", "speaker" or "label": a stored column or extension}, where the usual names do not
+            fit. None leaves a key out.
+        audio_root: Where a manifest's relative paths start.
+        sample_rate: Resample all audio to this many Hz. Lengths count at this rate.
+        mono: Average the channels of all audio.
+        crop: Train on a random window of this many finest steps of each sample.
+        speeds: Play each training sample at one of these speeds, such as (0.9, 1.0, 1.1).
+        tokenizer: A function from text to ids, "characters" for those of the training split, or a list of characters.
+        pack: Keep the decoded data in `cache_dir`. "auto" does so for a split of up to 1 GiB.
     """
 
     batch_settings = (*DataModule.batch_settings, "segment_length", "min_length")
     mask_key = "input_mask"
+    _later_defaults: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(
+            ["max_length", "splits", "columns", "audio_root", "sample_rate", "crop", "speeds", "tokenizer"]
+        ),
+        **{"mono": False, "pack": "auto"},
+    }
 
     def __init__(
         self,
@@ -71,14 +103,24 @@ class SequenceDataModule(DataModule):
         predict: NameSources = None,
         inputs: Sequence[Feature] | None = None,
         outputs: Sequence[Feature] | None = None,
-        labels: str | os.PathLike | None = None,
-        label_column: str | None = None,
+        labels: list[str] | str | os.PathLike | None = None,
+        label_column: int | str | None = None,
         classes: Sequence[str] | None = None,
         segment_length: int | None = None,
         min_length: int | None = None,
+        max_length: int | None = None,
         bucket: bool = False,
         max_batch_steps: int | None = None,
         pad_value: float = 0.0,
+        splits: dict[str, str] | None = None,
+        columns: dict[str, str | None] | None = None,
+        audio_root: str | os.PathLike | None = None,
+        sample_rate: int | None = None,
+        mono: bool = False,
+        crop: int | None = None,
+        speeds: Sequence[float] | None = None,
+        tokenizer: Literal["characters"] | list[str] | Callable[[str], Any] | None = None,
+        pack: bool | Literal["auto"] = "auto",
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -95,6 +137,40 @@ class SequenceDataModule(DataModule):
         if self.bucket and self.replacement:
             raise ConfigError("bucket and max_batch_steps sort each pass, so they cannot be used with replacement.")
         self._statistics: dict[int, Statistics] = {}
+
+        # These names are private, as a user's subclass may have taken the public ones.
+        self._max_length = optional_whole_number("max_length", max_length, minimum=1)
+        self._split_names = self.sources.checked_by_split("splits", splits or {})
+        self._columns, self._audio_root = checked_columns(columns, ("audio", "text", "speaker", "label")), audio_root
+        self._sample_rate, self._mono = optional_whole_number("sample_rate", sample_rate, minimum=1), bool(mono)
+        self._variation = Variation(optional_whole_number("crop", crop, minimum=1), checked_speeds(speeds))
+        self._tokenizer, self._pack = checked_tokenizer(tokenizer), one_of("pack", pack, (True, False, "auto"))
+        self._found: dict[str, Utterances] = {}
+        self._refuse_contradictions()
+
+    def _refuse_contradictions(self) -> None:
+        features = [*self.inputs, *self.outputs]
+        if (self._sample_rate or 0) > MOST_SAMPLE_RATE:
+            raise ConfigError(f"sample_rate={self._sample_rate} is above the limit of {MOST_SAMPLE_RATE:,} Hz.")
+        if self._mono and any(each.is_audio and each.dim > 1 for each in features):
+            raise ConfigError("mono=True gives one channel, so every audio Feature needs dim=1.")
+        if self._variation.speeds and not all(each.is_audio and each.resolution == 1 for each in features):
+            raise ConfigError("speeds changes the length of audio, which other features could not follow. Set one.")
+        if self._tokenizer is not None and (self.segment_length or self._variation.crop):
+            raise ConfigError(
+                "A transcript is that of a whole utterance, so tokenizer cannot go with crop or segment_length."
+            )
+        if self._tokenizer is not None and not self.pad_value.is_integer():
+            raise ConfigError("pad_value pads tokens too, so it must be a whole number.")
+        if isinstance(self._columns.get("label"), list) or (self._columns.get("label") and self._label_options[0]):
+            raise ConfigError("Give the labels in one way: as labels, or as one stored name in columns['label'].")
+
+    @cached_property  # not a property, which would stop a subclass from setting an attribute of this name
+    def characters(self) -> list[str] | None:
+        """What each id stands for, where the tokenizer is made of characters."""
+        if self._tokenizer == "characters":
+            self.whole_training_split()
+        return list(self._tokenizer.characters) if isinstance(self._tokenizer, Characters) else None
 
     def statistics(self) -> dict[str, torch.Tensor]:
         """The training split's `input_mean`, `input_std`, `output_mean` and `output_std`, each float32 [D]."""
@@ -116,30 +192,45 @@ class SequenceDataModule(DataModule):
         return preview_sequences(batch, dataset, self._class_vocabulary() or Vocabulary([]))
 
     def _class_vocabulary(self) -> Vocabulary | None:
-        return self._labels.vocabulary if self._labels else None
+        if self._labels:
+            return self._labels.vocabulary
+        labelled = [split for role in ("train", "val", "test") for split in self.sources.splits(role)]
+        stored = self._stored_labels(labelled[0]) if labelled else None
+        return stored.vocabulary if stored else None
 
     def open_split(self, split: str) -> SequenceDataset:
-        source, predicting = self.sources[split], split.startswith("predict")
-        names, in_folder = list_names(source, [*self.inputs, *self.outputs]), is_folder(source)
-        if not self.inputs and not in_folder:
+        utterances, predicting = self._utterances(split), role_of(split) == "predict"
+        if not self.inputs and utterances.recordings is None:
             raise ConfigError(f"The '{split}' source is no folder of audio, so set inputs=[Feature(folder, ext), ...].")
-        inputs, outputs = self.inputs or [audio_feature(open_source(source))], [] if predicting else self.outputs
-        if in_folder:
-            inputs, outputs = (self._in_folder(side, locate(source)) for side in (inputs, outputs))
-        if not names:
+        if not len(utterances):
             raise DataError(f"The '{split}' source lists no names.")
+        inputs, outputs = self.inputs, [] if predicting else self.outputs
+        if utterances.is_plain and utterances.recordings is not None:
+            inputs, outputs = (self._in_folder(side, locate(self.sources[split])) for side in (inputs, outputs))
+
+        labels = None if predicting else self._stored_labels(split)
+        flaws: dict[int, str] = {}
+        if self._labels and not predicting:
+            labels, flaws = numbered_by_name(self._labels, utterances)
+        if utterances.texts is not None and utterances.untranscribed:
+            lacking = {n: f"{utterances.describe(n)} has no transcript. Add one." for n in utterances.untranscribed}
+            utterances, flaws = (
+                (replace(utterances, texts=None), flaws) if predicting else (utterances, flaws | lacking)
+            )
+        options = Reading(
+            sample_rate=self._sample_rate,
+            mono=self._mono,
+            thorough=self.on_error == "skip",
+            cache_dir=self.cache_dir,
+            workers=self.workers,
+        )
         return SequenceDataset(
-            Corpus(
-                names,
-                [*inputs, *outputs],
-                self.cache_dir,
-                self.workers,
-                None if isinstance(source, list | tuple) else str(locate(source)),
-            ),
-            len(inputs),
-            None if predicting else self._labels,
-            segment_length=self.segment_length,
-            min_length=0 if predicting else self.min_length or 0,
+            Corpus(utterances, [*inputs, *outputs] if inputs else [None, *outputs], options, self._pack),
+            max(len(inputs), 1),
+            labels,
+            flaws,
+            lengths=Lengths(self.segment_length, *(() if predicting else (self.min_length, self._max_length))),
+            variation=self._variation,
             pad_value=self.pad_value,
         )
 
@@ -149,15 +240,59 @@ class SequenceDataModule(DataModule):
             raise ConfigError("normalize takes its statistics from the training split. Set train.")
         dataset.normalize({number: self._statistics_of(number) for number in normalized})
         first, corpus = self.opened_datasets()[0].corpus, dataset.corpus
-        for number, (ours, theirs) in enumerate(zip(corpus.features, first.features, strict=False)):
+        for number in range(min(len(corpus.features), len(first.features))):
             formats = [(each.sample_rates[number], each.features[number].dim) for each in (corpus, first)]
             if formats[0] != formats[1]:
                 raise DataError(
-                    f"{corpus.names[0]}{ours.ext} in {ours.folder} has (Hz, channels) {formats[0]}, and "
-                    f"{first.names[0]}{theirs.ext} in {theirs.folder} has {formats[1]}. Convert one split."
+                    f"{corpus.tracks[number].recordings.describe(0)} has (Hz, channels) {formats[0]}, and "
+                    f"{first.tracks[number].recordings.describe(0)} has {formats[1]}. Set sample_rate or mono."
                 )
+        self._give_tokenizer(dataset, role)
+        self._warn_of_lengths(dataset, role)
+
+    def _give_tokenizer(self, dataset: SequenceDataset, role: str) -> None:
+        if self._tokenizer is None or (role == "predict" and "text" not in dataset.texts):
+            return
+        if "text" not in dataset.texts:
+            raise DataError(
+                f"tokenizer needs transcripts, which {dataset.corpus.utterances} lacks. Check columns['text']."
+            )
+        if self._tokenizer == "characters":
+            if not self.split_names("train"):
+                raise ConfigError("tokenizer='characters' takes them from the training split. Set train, or list them.")
+            train: Any = self.whole_training_split()
+            utterances = train.dataset.segments[train.all_stored_positions(), 0]
+            self._tokenizer = Characters.of(train.dataset.texts["text"], utterances)
+            if self.hparams.get("tokenizer") == "characters":  # a module loaded from a checkpoint keeps these ids
+                self.hparams["tokenizer"] = self._tokenizer.characters
+        dataset.tokenizer = self._tokenizer
+
+    def _warn_of_lengths(self, dataset: SequenceDataset, role: str) -> None:
+        corpus, lengths = dataset.corpus, dataset.segments[:, 2]
         if self.max_batch_steps:
-            warn_of_oversize(dataset.segments[:, 2], self.max_batch_steps, role)
+            longest = self._variation.longest(lengths) if role == "train" else lengths
+            warn_of_oversize(longest, self.max_batch_steps, role)
+        if dataset.left_out_by_length and (role != "train" or self._splits.selection.held_out):
+            counts = " and ".join(
+                f"{limit} leaves out {count:,}" for limit, count in dataset.left_out_by_length.items()
+            )
+            where = ", before any are held out" if role == "train" else ""
+            warnings.warn(
+                f"{counts} of the {len(corpus.names):,} utterances of {corpus.utterances}{where}. Scores "
+                "are over the rest.",
+                stacklevel=1,
+            )
+        is_cut = self.segment_length or (self._variation.crop and role == "train")
+        if (
+            is_cut
+            and corpus.pack is None
+            and any(isinstance(each, AudioTrack) and each.rereads() for each in corpus.tracks)
+        ):
+            warnings.warn(
+                f"{corpus.utterances} has long recordings in a lossy format, which are decoded whole for each of their "
+                "parts. Set pack=True.",
+                stacklevel=1,
+            )
 
     def lengths(self, split: str) -> np.ndarray:
         """The finest steps of each sample of `dataset(split)`."""
@@ -168,7 +303,10 @@ class SequenceDataModule(DataModule):
         order = super().training_order()
         if not self.bucket:
             return order
-        common: dict[str, Any] = {"lengths": self.lengths("train"), "shuffle": bool(self.shuffle)}
+        common: dict[str, Any] = {
+            "lengths": self._variation.longest(self.lengths("train")),
+            "shuffle": bool(self.shuffle),
+        }
         if self.max_batch_steps:
             return replace(order, batcher=BudgetBatcher(budget=self.max_batch_steps, **common))
         return replace(order, batcher=BucketBatcher(fixed=FixedBatcher(self.batch_size, self.drop_last), **common))
@@ -179,12 +317,48 @@ class SequenceDataModule(DataModule):
         return super().evaluation_order(split, ranks)
 
     def describe_batches(self) -> dict[str, Any]:
-        features = {
+        features: dict[str, Any] = {
             side: [{name: value for name, value in vars(each).items() if name != "folder"} for each in listed]
             for side, listed in (("inputs", self.inputs), ("outputs", self.outputs))
         }
         unread = self._label_options[0] is not None and self._saved_classes is None and "_labels" not in vars(self)
-        return super().describe_batches() | ({} if unread else {"classes": self._saved_classes}) | features
+        later: dict[str, Any] = {
+            "max_length": self._max_length,
+            "sample_rate": self._sample_rate,
+            "mono": self._mono or None,
+        }
+        later |= plain_arguments(vars(self._variation))
+        if isinstance(self._tokenizer, Characters):
+            features["characters"] = self._tokenizer.characters
+        return super().describe_batches() | ({} if unread else {"classes": self._saved_classes}) | features | later
+
+    def _utterances(self, split: str) -> Utterances:
+        if split not in self._found:
+            source = self.sources[split]
+            others = [
+                each for role in ROLES[:3] for each in self.sources.splits(role) if role_of(each) != role_of(split)
+            ]
+            own = [each for each in others if each not in self._splits.selection.held_out]
+            request = Request(
+                wanted=Wanted(role_of(split), for_split(split, self._split_names)),
+                columns=self._columns | ({} if self._label_options[0] is None else {"label": None}),
+                audio_root=self._audio_root,
+                features=[*self.inputs, *self.outputs],
+                has_inputs=bool(self.inputs),
+                is_shared=role_of(split) != "predict" and any(str(self.sources[each]) == str(source) for each in own),
+                cache_dir=self.cache_dir,
+                workers=self.workers,
+            )
+            self._found[split] = find_utterances(source, request)
+        return self._found[split]
+
+    def _stored_labels(self, split: str) -> LabelColumn | None:
+        """Those that the corpus itself holds, in the numbers of `classes` or of the training split."""
+        split = "train" if split in self._splits.selection.held_out else split
+        if (labels := (utterances := self._utterances(split)).labels) is None:
+            return None
+        trained = self._stored_labels("train") if split != "train" and self.sources.splits("train") else None
+        return numbered_like(labels, self._label_options[2], trained, utterances)
 
     @cached_property
     def _labels(self) -> Labels | None:
@@ -195,7 +369,8 @@ class SequenceDataModule(DataModule):
         # From every split and the whole input folder, so that no choice of splits changes a class's number.
         known = set(files_by_name(self.inputs[0])) if self.inputs else set()
         for split in (split for role in ("train", "val", "test") for split in self.sources.splits(role)):
-            known.update(list_names(self.sources[split], features))
+            if split not in self._splits.selection.held_out:
+                known.update(self._utterances(split).names)
         labels = Labels(given, known, partial(canonical, features=features), column, classes)
         names = labels.vocabulary and labels.vocabulary.names
         if self.hparams.get("classes") == self._saved_classes:  # else it is an argument of a subclass's own

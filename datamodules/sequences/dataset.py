@@ -1,20 +1,27 @@
 """Sequence batches. A sample is a segment of an utterance, or all of it."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from feedline.datamodules.sequences.corpus import INT16_SCALE, Corpus
+from feedline.datamodules.sequences.corpus import Corpus
 from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
+from feedline.datamodules.sequences.resampling import INT16_SCALE, fitted, resampled
 from feedline.datamodules.sequences.statistics import Statistics
-from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
+from feedline.datamodules.sequences.tokens import Characters, Tokenizer, padded_tokens
+from feedline.datamodules.sequences.variation import Variation
+from feedline.dataset import Batch, BatchDataset, Field, FingerprintedRows, fingerprint_of, fingerprinted
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
-from feedline.layouts.labels import Labels
+from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import top_folders
+from feedline.layouts.texts import Texts
 from feedline.layouts.windows import Windows
+from feedline.storage.blocks import Blocks
 from feedline.storage.spans import Span
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
@@ -30,34 +37,41 @@ class Side(NamedTuple):
     """Each feature's number in the corpus, and its first dimension in the batch."""
 
 
+class Lengths(NamedTuple):
+    segment: int | None = None
+    least: int | None = None
+    most: int | None = None
+
+
 class SequenceDataset(BatchDataset):
+    optional_keys = ("text", "speaker")
+    tokenizer: Tokenizer | None = None
+
     def __init__(
         self,
         corpus: Corpus,
         input_count: int,
-        labels: Labels | None,
+        labels: LabelColumn | None,
+        flaws: dict[int, str],
         *,
-        segment_length: int | None,
-        min_length: int,
+        lengths: Lengths,
+        variation: Variation,
         pad_value: float,
     ) -> None:
-        self.corpus, self._pad_value = corpus, pad_value
+        self.corpus, self.labels, self._variation, self._pad_value = corpus, labels, variation, pad_value
         numbers = range(len(corpus.features))
         parts = {"input": numbers[:input_count], "output": numbers[input_count:]}
         self.sides = [_side(key, corpus, part) for key, part in parts.items() if part]
         self.normalize({})
         self._memory = MemoryPool(), MemoryPool()
+        own = {"text": corpus.utterances.texts, "speaker": corpus.utterances.speakers}
+        self.texts = {key: texts for key, texts in own.items() if texts is not None}
+        self._fingerprint: str | None = None
+        if variation.crop and variation.crop < corpus.unit:
+            raise ConfigError(f"crop={variation.crop} is below one frame of {corpus.unit} steps. Raise it.")
 
-        self._vocabulary = None if labels is None else labels.vocabulary
-        damaged, self._labels = dict(corpus.damaged), None
-        if labels is not None:
-            self._labels = np.zeros(len(corpus.names), np.int64)
-            for utterance, name in enumerate(corpus.names.tolist()):
-                try:
-                    self._labels[utterance] = labels.number_of(name)
-                except DataError as error:
-                    damaged.setdefault(utterance, str(error))
-        windows = _cut(corpus, list(damaged), segment_length, min_length)
+        damaged = flaws | corpus.damaged
+        windows, self.left_out_by_length = _cut(corpus, list(damaged), lengths)
         self.segments = np.stack([windows.owners, windows.starts, windows.lengths], axis=1)
         """int64 [samples, 3]: utterance, start and length. A damaged utterance has one of length 0."""
         self._damaged = windows.damage(damaged)
@@ -68,8 +82,14 @@ class SequenceDataset(BatchDataset):
         self._terms = {}
         for number, feature in enumerate(self.corpus.features):
             mean, std = statistics.get(number, (np.zeros(feature.dim), np.ones(feature.dim)))
-            scales = [INT16_SCALE if column.rows.dtype == np.int16 else 1 for column in self.corpus.columns(number)]
-            self._terms[number] = [np.array([np.full(feature.dim, scale), mean, std], np.float32) for scale in scales]
+            self._terms[number] = {
+                np.dtype(kind): np.array([np.full(feature.dim, scale), mean, std], np.float32)
+                for kind, scale in ((np.int16, INT16_SCALE), (np.float32, 1))
+            }
+        self._packed = {
+            number: [(*column, terms[column.rows.dtype]) for column in self.corpus.columns(number)]
+            for number, terms in self._terms.items()
+        }
 
     def __len__(self) -> int:
         return len(self.segments)
@@ -78,50 +98,102 @@ class SequenceDataset(BatchDataset):
         for index in self._damaged and self._damaged.keys() & indices.tolist():
             raise DataError(self._damaged[index])
         batch: Batch = {"index": torch.from_numpy(indices)}
+        segments, rows, speeds = self.segments, indices, None
+        if draws is not None and self._variation:
+            stored, speeds, lengths = self._variation.drawn(segments[indices], self.corpus.unit, draws)
+            segments, rows = np.column_stack([stored[:, :2], lengths]), np.arange(len(indices))
+            speeds = np.column_stack([speeds, stored[:, 2]]) if (speeds != 1).any() else None
         for side in self.sides:
-            spans, lengths, longest = look_up(self.segments, indices, side.resolution)
+            spans, lengths, longest = look_up(segments, rows, side.resolution)
             values = self._memory[0].array((len(indices), longest, side.dim), _FLOAT)
             mask = self._memory[1].array((len(indices), longest), _BOOL)
             for number, first_dim in side.features.items():
-                for column, terms in zip(self.corpus.columns(number), self._terms[number], strict=True):
-                    fill_feature(values, first_dim, spans, column.rows, column.offsets, terms)
+                if self.corpus.pack is None or speeds is not None:
+                    self._fill_one_by_one(values, number, first_dim, spans, speeds)
+                    continue
+                for column in self._packed[number]:
+                    fill_feature(values, first_dim, spans, *column)
             fill_padding(values, mask, lengths, self._pad_value)
             batch[side.key] = torch.from_numpy(values)
             batch[f"{side.key}_length"] = torch.from_numpy(lengths)
             batch[f"{side.key}_mask"] = torch.from_numpy(mask)
         utterances = spans[:, 0]
-        if self._labels is not None:
-            batch["label"] = torch.from_numpy(self._labels[utterances])
-        batch["name"] = self.corpus.names[utterances].tolist()
+        if self.labels is not None:
+            batch["label"] = torch.from_numpy(self.labels.values[utterances])
+        batch["name"] = self.corpus.names.take(utterances)
         batch["start"] = torch.from_numpy(spans[:, 1] * side.resolution)
+        for key, texts in self.texts.items():
+            batch[key] = texts.take(utterances)
+        if self.tokenizer is not None:
+            tokens = padded_tokens(self.tokenizer, batch["text"], int(self._pad_value))
+            batch["tokens"], batch["tokens_length"] = map(torch.from_numpy, tokens)
         return batch
 
+    def _fill_one_by_one(
+        self, values: np.ndarray, feature: int, first_dim: int, spans: np.ndarray, speeds: np.ndarray | None
+    ) -> None:
+        """`speeds` has each sample's speed, and the stored frames that it is made of."""
+        for row, (utterance, first, count) in enumerate(spans.tolist()):
+            speed, stored = (1, count) if speeds is None else speeds[row]
+            frames = self.corpus.rows(feature, utterance, first, int(stored))
+            if speed != 1:
+                frames = fitted(resampled(frames, speed, 1), count)
+            frames, terms = np.ascontiguousarray(frames), self._terms[feature][frames.dtype]
+            frames.flags.writeable = False  # as a pack's are, so that the kernel is compiled once
+            whole = np.array([[0, 0, count]]), frames, np.array([0, len(frames)])
+            fill_feature(values[row : row + 1], first_dim, *whole, terms)
+
     def spans(self, indices: np.ndarray) -> list[Span]:
-        """Only of whole utterances, as a segment may be a small part of a long recording."""
-        pack, is_cut = self.corpus.pack, len(self.segments) > self.corpus.pack.size
-        return [] if is_cut else pack.spans(self.segments[indices, 0], pack.columns.keys() - {"rates"})
+        """Of a pack, only whole utterances, as a segment may be a small part of a long recording."""
+        pack, utterances = self.corpus.pack, self.segments[indices, 0]
+        if pack is None:
+            return [span for track in self.corpus.tracks for each in utterances.tolist() for span in track.spans(each)]
+        return [] if len(self.segments) > pack.size or self._variation.crop else pack.spans(utterances, pack.columns)
+
+    def read_in_blocks(self) -> Blocks | None:
+        """Whether or not there is a pack, which must not change the order."""
+        blocks = self.corpus.tracks[0].recordings.read_in_blocks()
+        return blocks and blocks.of(self.segments[:, 0])
+
+    def times_read_at_random(self) -> float:
+        return 1 if self.corpus.pack else self.corpus.tracks[0].recordings.times_read_at_random()
 
     def known_damage(self) -> dict[int, str]:
         return self._damaged
 
     def conventions(self) -> dict[str, Any]:
         # Labels that are numbers already do not fit those that number texts.
-        return {"sample rates": self.corpus.sample_rates, "classes": self._vocabulary}
+        shared = {"sample rates": self.corpus.sample_rates, "classes": self.labels and self.labels.vocabulary}
+        return shared | {"characters": self.tokenizer.characters if isinstance(self.tokenizer, Characters) else None}
 
     def sample_fields(self) -> dict[str, Field]:
-        names, labels, utterances = self.corpus.names, self._labels, self.segments[:, 0]
-        return ({} if labels is None else {"label": lambda indices: labels[utterances[indices]]}) | {
-            "name": lambda indices: names[utterances[indices]],
-            "folder": lambda indices: top_folders(names[utterances[indices]].tolist()),
+        def of_texts(texts: Texts, indices: np.ndarray) -> list[str]:
+            return texts.take(utterances[indices])
+
+        names, labels, utterances = self.corpus.names, self.labels, self.segments[:, 0]
+        return ({} if labels is None else {"label": lambda indices: labels.values[utterances[indices]]}) | {
+            "name": partial(of_texts, names),
+            "folder": lambda indices: top_folders(of_texts(names, indices)),
             "length": lambda indices: self.segments[indices, 2],
+            **{key: partial(of_texts, texts) for key, texts in self.texts.items()},
         }
 
     def groups(self) -> np.ndarray:
         return self.segments[:, 0]
 
     def fingerprint(self) -> str:
-        stored = [column.rows for number in range(len(self.corpus.features)) for column in self.corpus.columns(number)]
-        return fingerprint_of(self.corpus.names, self.segments, *stored, np.array(self._labels, float))
+        self._fingerprint = self._fingerprint or fingerprint_of(*self._fingerprinted())
+        return self._fingerprint
+
+    def _fingerprinted(self) -> Iterator[np.ndarray | FingerprintedRows]:
+        """Resampled values may differ in the last bit between machines, so only stored ones count."""
+        corpus, labels = self.corpus, np.array(self.labels and self.labels.values, float)
+        if corpus.utterances.is_plain and not corpus.is_converted:
+            yield from (np.array(list(corpus.names)), self.segments, *corpus.fingerprinted_columns(), labels)
+        else:
+            some = fingerprinted(len(corpus.names))
+            yield from (np.array(texts.take(some)) for texts in (corpus.names, *self.texts.values()))
+            yield from (self.segments, labels)
 
 
 def _side(key: str, corpus: Corpus, numbers: range) -> Side:
@@ -129,13 +201,27 @@ def _side(key: str, corpus: Corpus, numbers: range) -> Side:
     return Side(key, corpus.features[numbers[0]].resolution, dims[-1], dict(zip(numbers, dims, strict=False)))
 
 
-def _cut(corpus: Corpus, damaged: list[int], segment_length: int | None, min_length: int) -> Windows:
+def _cut(corpus: Corpus, damaged: list[int], limits: Lengths) -> tuple[Windows, dict[str, int]]:
+    """Also returns how many utterances each limit has left nothing of."""
     lengths, unit = corpus.lengths.copy(), corpus.unit
     lengths[damaged] = 0
-    step = segment_length // unit * unit if segment_length else max(int(lengths.max()), 1)
+    step = limits.segment // unit * unit if limits.segment else max(int(lengths.max()), 1)
     if not step:
-        raise ConfigError(f"segment_length={segment_length} is below one frame of {unit} steps. Raise it.")
-    if not (windows := Windows.cut(lengths, step, least=min_length // unit * unit)):
+        raise ConfigError(f"segment_length={limits.segment} is below one frame of {unit} steps. Raise it.")
+    if not (windows := Windows.cut(lengths, step, least=(limits.least or 0) // unit * unit)):
         longest = min(lengths.max(), step)
-        raise ConfigError(f"min_length={min_length} leaves no sample: the longest has {longest} steps. Lower it.")
-    return windows
+        raise ConfigError(f"min_length={limits.least} leaves no sample: the longest has {longest} steps. Lower it.")
+    left_out = {f"min_length={limits.least}": len(lengths) - (before := _count_owners(windows))}
+    if limits.most is not None:
+        if not (kept := windows.lengths <= limits.most).any():
+            shortest = windows.lengths.min()
+            raise ConfigError(
+                f"max_length={limits.most} leaves no sample: the shortest has {shortest} steps. Raise it."
+            )
+        windows = Windows(windows.owners[kept], windows.starts[kept], windows.lengths[kept])
+        left_out[f"max_length={limits.most}"] = before - _count_owners(windows)
+    return windows, {limit: count for limit, count in left_out.items() if count}
+
+
+def _count_owners(windows: Windows) -> int:
+    return int(np.count_nonzero(np.diff(windows.owners))) + 1

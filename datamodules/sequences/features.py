@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 
@@ -10,11 +11,12 @@ from feedline.codecs import AUDIO, FRAMES
 from feedline.codecs.guard import Encoded
 from feedline.codecs.npy import MOST_HEADER_BYTES, decode_header
 from feedline.errors import ConfigError, DataError, DecodeError
-from feedline.storage.entries import Entry
+from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import reading, result_or_damage
 from feedline.util.arguments import whole_number
 
-_NOT_RAW_FLOATS = (".txt", ".csv", ".json", ".lab", ".npz", ".pt", ".pkl", ".mat", ".h5", ".htk", ".ark", ".m4a")
+_NOT_RAW_FLOATS = (".txt", ".csv", ".json", ".lab", ".npz", ".pt", ".pkl", ".mat", ".h5", ".htk", ".ark")
+_HEADERS = (b"\x93NUMPY", b"RIFF", b"fLaC")
 
 
 @dataclass
@@ -53,22 +55,29 @@ class Feature:
         return not self.is_audio and _suffix(self) not in FRAMES
 
 
-def decode_frames(feature: Feature, time_last: bool, content: Encoded) -> tuple[np.ndarray, int]:
-    """[frames, dim] as int16 or float32, and the sample rate, or 0 where there is none."""
-    rate = 0
-    if feature.is_audio:
-        frames, rate = AUDIO[_suffix(feature)](content)
-        if frames.shape[1] != feature.dim:
-            raise DecodeError(f"it has {frames.shape[1]} channel(s), where dim={feature.dim} was expected")
-    elif codec := FRAMES.get(_suffix(feature)):
-        frames = _oriented(codec(content), feature.dim, time_last)
-    else:
-        frames = _raw_floats(content, feature.dim)
+def decode_frames(feature: Feature, time_last: bool, content: Encoded) -> np.ndarray:
+    """float32 [frames, dim], of a feature that is not audio."""
+    codec = FRAMES.get(_suffix(feature))
+    return usable(_oriented(codec(content), feature.dim, time_last) if codec else _raw_floats(content, feature.dim))
+
+
+def count_frames(feature: Feature, time_last: bool, stream: BinaryIO) -> int:
+    """As many as `decode_frames` would give, from the start and the size of the file where they tell."""
+    start, size = stream.read(MOST_HEADER_BYTES if _suffix(feature) == ".npy" else 8), stream.seek(0, os.SEEK_END)
+    if _suffix(feature) == ".npy" and len(shape := decode_header(start).shape) == 2 and feature.dim in shape:
+        return shape[0] if shape[1] == feature.dim else shape[1]
+    if feature.is_raw and not (size % (4 * feature.dim) or start.startswith(_HEADERS)):
+        return size // (4 * feature.dim)
+    stream.seek(0)
+    return len(decode_frames(feature, time_last, stream.read(MOST_FILE_BYTES)))
+
+
+def usable(frames: np.ndarray) -> np.ndarray:
     if not len(frames):
         raise DecodeError("it is empty")
     if frames.dtype != np.int16 and not np.isfinite(frames).all():
         raise DecodeError("it holds NaN or infinite values")
-    return frames, rate
+    return frames
 
 
 def is_time_last(feature: Feature, files: Sequence[Entry]) -> bool:
@@ -92,7 +101,7 @@ def _suffix(feature: Feature) -> str:
 
 
 def _raw_floats(content: Encoded, dim: int) -> np.ndarray:
-    if bytes(content[:8]).startswith((b"\x93NUMPY", b"RIFF", b"fLaC")):
+    if bytes(content[:8]).startswith(_HEADERS):
         raise DecodeError("it has a header, so it is not raw float32. Give it its usual extension")
     if len(content) % (4 * dim):
         raise DecodeError(f"its {len(content):,} bytes are no whole number of frames of dim={dim} floats")

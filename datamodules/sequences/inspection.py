@@ -1,58 +1,117 @@
 """`feedline inspect` for speech."""
 
 import os
+from collections import Counter
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.codecs import AUDIO
+from feedline.datamodules.sequences.corpora import json_manifests, text_manifests
+from feedline.datamodules.sequences.corpora.finding import find_utterances
+from feedline.datamodules.sequences.corpora.kaldi import RECORDINGS
+from feedline.datamodules.sequences.corpora.request import Request
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
-from feedline.datamodules.sequences.names import audio_feature, canonical
-from feedline.errors import DataError
+from feedline.datamodules.sequences.names import canonical
+from feedline.datamodules.sequences.preview import preview_sequences
+from feedline.datamodules.sequences.statistics import feature_statistics
+from feedline.errors import DataError, listed
 from feedline.inspection import Report, spread
+from feedline.layouts.file_tables import FileTables
+from feedline.layouts.lines import lines_of
 from feedline.layouts.names import composed, read_names
+from feedline.layouts.split_names import MissingSplitError, Wanted
+from feedline.layouts.vocabulary import Vocabulary
+from feedline.layouts.webdataset import open_shards
 from feedline.previews.sheets import MOST_SHOWN
-from feedline.sampling.bucketing import padding_share
-from feedline.storage import open_source
+from feedline.sampling import make_sampler
+from feedline.sampling.batchers import FixedBatcher
+from feedline.sampling.bucketing import BucketBatcher, padding_share
+from feedline.sampling.order import TrainingOrder
+from feedline.sampling.ranks import Ranks
+from feedline.storage import open_source, tables, tar_archive
 from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
 from feedline.storage.folder import entry_at
+from feedline.storage.patterns import expand
 from feedline.util.indices import evenly_spaced
 
-DESCRIPTION = "speech (a folder of audio files, or a name list with its audio in a folder nearby)"
+DESCRIPTION = "speech (a corpus folder, a manifest, shards or tables of audio, or a name list with its audio nearby)"
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".scp")
+_MANIFEST_WORDS = (*AUDIO, "recording_id", "client_id")
+_MEASURED_UTTERANCES, _PROBED_LINES = 200, 60
 
 
 def recognises(source: Entry) -> bool:
     if source.is_folder:
-        return any(file.suffix in AUDIO for file in source.files())
+        files = source.files()
+        if any(file.suffix in AUDIO or file.key == (source / RECORDINGS).key for file in files):
+            return True
+        bulk = (file for file in files if file.name.lower().endswith((*tar_archive.SUFFIXES, *tables.SUFFIXES)))
+        return (first := next(bulk, None)) is not None and _holds_audio(first)
+    if source.name == RECORDINGS or _holds_audio(source) or is_manifest(source):
+        return True
     return source.suffix in _LIST_SUFFIXES and any(file.suffix in AUDIO for file in _files_of_first_name(source))
 
 
+def is_manifest(source: Entry) -> bool:
+    if source.is_file and source.name.lower().endswith((*json_manifests.SUFFIXES, *text_manifests.SUFFIXES)):
+        with suppress(DataError):
+            start = "".join(text for _, text in islice(lines_of(source), _PROBED_LINES)).lower()
+            return any(word in start for word in _MANIFEST_WORDS) or ("|" in start and (source.parent / "wavs").exists)
+    return False
+
+
+def recognises_pattern(pattern: Any) -> bool:
+    return recognises(open_source(expand(pattern)[0]))
+
+
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
-    """Reads every file whatever `most_records` says, since training needs the same pack."""
-    arguments: dict[str, Any] = {"train": str(path)}
-    nearby = {} if (source := open_source(path)).is_folder else _files_of_first_name(source)
+    """With `most_records`, it reads headers alone, and so finds less damage."""
+    arguments: dict[str, Any] = {"train": str(path)} | _split_for_training(path)
+    is_list = (source := open_source(path)).suffix in _LIST_SUFFIXES and source.is_file and source.name != RECORDINGS
+    nearby = _files_of_first_name(source) if is_list else {}
     if nearby:
-        feature = audio_feature(next(folder for file, folder in nearby.items() if file.suffix in AUDIO))
-        arguments["inputs"] = [{"folder": str(feature.folder), "ext": feature.ext, "dim": feature.dim}]
-    plain = SequenceDataModule(**arguments, on_error="skip", num_workers=workers, seed=0)
-    dataset: Any = plain.open_split("train")
+        file, folder = next((file, folder) for file, folder in nearby.items() if file.suffix in AUDIO)
+        dim = file.decode(AUDIO[file.suffix]).samples.shape[1]
+        arguments["inputs"] = [{"folder": str(folder.path), "ext": file.suffix, "dim": dim}]
+    options: dict[str, Any] = {"on_error": "raise" if most_records else "skip", "num_workers": workers, "pack": False}
+    dataset: Any = SequenceDataModule(**arguments, **options).open_split("train")
+    headers = (headers := dataset.corpus.tracks[0].headers)[headers["rate"] > 0]
+    rates, channels = Counter(headers["rate"].tolist()), Counter(headers["channels"].tolist())
+    if len(rates) > 1:
+        arguments["sample_rate"] = rates.most_common(1)[0][0]
+    if len(channels) > 1:
+        arguments |= {"mono": True} | ({"inputs": [arguments["inputs"][0] | {"dim": 1}]} if nearby else {})
+
+    plain = SequenceDataModule(**arguments, **options, seed=0)
+    dataset = plain.open_split("train")
     corpus, damaged = dataset.corpus, list(dataset.known_damage().values())
     if len(damaged) == len(dataset):
         raise DataError(damaged[0])
-
-    lengths, rate, moments = plain.lengths("train"), corpus.sample_rates[0], plain.statistics()
-    bucketed = SequenceDataModule(**arguments, on_error="skip", bucket=True, seed=0)
-    shares = [padding_share(data.training_order(), lengths) for data in (plain, bucketed)]
+    sound = np.flatnonzero(dataset.segments[:, 2])
+    lengths, rate = dataset.segments[sound, 2], corpus.sample_rates[0]
+    deviation = feature_statistics(corpus, 0, sound[evenly_spaced(len(sound), _MEASURED_UTTERANCES)]).std.mean()
+    seconds = lengths.sum() / rate
     facts = {
-        "utterances": f"{len(dataset):,}, {lengths.sum() / rate / 60:,.1f} minutes in all",
-        "audio": f"{rate} Hz, {corpus.features[0].dim} channel(s), deviation {moments['input_std'].mean():.3g}",
+        "layout": corpus.utterances.layout,
+        "utterances": f"{len(dataset):,}, {seconds / 60:,.1f} minutes in all, or {seconds / 3600:,.2f} hours",
+        "audio": f"{rate} Hz, {corpus.features[0].dim} channel(s), deviation {deviation:.3g}",
         "samples": spread(lengths),
-        "padding at batch size 32": f"{shares[0]:.0%} in random order, {shares[1]:.0%} with bucket=True",
     }
+    for name, counts in (("stored rates in Hz", rates), ("stored channels", channels)):
+        if len(counts) > 1:
+            facts[name] = listed(f"{value} ({count:,})" for value, count in counts.most_common())
+    if "speaker" in dataset.texts:
+        facts["speakers"] = f"{len(set(dataset.texts['speaker'])):,}"
+    if "text" in dataset.texts:
+        facts["characters in a transcript"] = spread(np.fromiter(map(len, dataset.texts["text"]), np.int64))
+    shares = [padding_share(_order(lengths, bucket=bucket), lengths) for bucket in (False, True)]
+    facts["padding at batch size 32"] = f"{shares[0]:.0%} in random order, {shares[1]:.0%} with bucket=True"
     if others := [
         f"{folder} ({file.suffix})"
         for file, folder in nearby.items()
@@ -60,17 +119,51 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     ]:
         facts["other features, to add with their dim and resolution"] = ", ".join(others)
     arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 else {})
+    shown = dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)
     return Report(
         facts=facts,
         damaged=damaged,
         datamodule=SequenceDataModule,
         arguments=arguments | ({"on_error": "skip"} if damaged else {}),
-        preview=plain.preview(plain.batch("train", np.asarray(evenly_spaced(len(lengths), MOST_SHOWN)))),
+        preview=preview_sequences(shown, dataset, (dataset.labels and dataset.labels.vocabulary) or Vocabulary([]))
+        or {},
         model={
             "class_path": "feedline.examples.predictor.FramePredictor",
             "init_args": {"dim": corpus.features[0].dim},
         },
     )
+
+
+def _order(lengths: np.ndarray, *, bucket: bool) -> TrainingOrder:
+    fixed = FixedBatcher(32, drop_last=False)
+    batcher = BucketBatcher(fixed=fixed, lengths=lengths, shuffle=True) if bucket else fixed
+    sampler = make_sampler(len(lengths), shuffle=True, replacement=False)
+    return TrainingOrder(sampler=sampler, batcher=batcher, seed=0, ranks=Ranks())
+
+
+def _holds_audio(file: Entry) -> bool:
+    """Of a shard or a table."""
+    with suppress(DataError):
+        if file.suffix in tables.SUFFIXES:
+            table = FileTables([file.path], file.path.parent)
+            files, images = table.columns_of_files("Audio"), table.columns_of_files("Image")
+            return bool(len(table)) and any(name not in images or "audio" in name.lower() for name in files)
+        if file.name.lower().endswith(tar_archive.SUFFIXES):
+            with reading(file):
+                keys = open_shards([file.path], None)[0].first_keys()
+            return any(os.fsdecode(key).lower().endswith(tuple(AUDIO)) for key in keys)
+    return False
+
+
+def _split_for_training(path: Path) -> dict[str, Any]:
+    """Of a source that holds named splits, the training split, or else its first."""
+    if (source := open_source(path)).is_folder and (source / "clips").is_folder and (source / "train.tsv").is_file:
+        return {"splits": {"train": "train"}}
+    try:
+        find_utterances(path, Request(wanted=Wanted("train"), has_inputs=source.suffix in _LIST_SUFFIXES))
+    except MissingSplitError as error:
+        return {"splits": {"train": error.held[0]}}
+    return {}
 
 
 def _files_of_first_name(names_file: Entry) -> dict[Entry, Entry]:

@@ -27,6 +27,8 @@ def preview_sequences(batch: Any, dataset: SequenceDataset, vocabulary: Vocabula
     if isinstance(labels := batch.get("label"), torch.Tensor) and not labels.is_floating_point():
         named = map(vocabulary.name_of, labels.tolist())
         captions = [f"{label}: {name}" for label, name in zip(named, captions, strict=False)]
+    said = list(batch.get("text", ()))[:count] if isinstance(batch.get("text"), list | tuple) else []
+    captions = [f"{caption}: {text}" for caption, text in zip(captions, said, strict=False)] or captions
 
     media: dict[str, Media] = {}
     for side in sides:

@@ -105,8 +105,10 @@ def _on_one_line(text: str) -> str:
 def _source_of(path: Path) -> Any:
     if not (entry := open_source(path)).exists:
         if set(path.name) & set("*?{"):
-            return image_files
+            return sequences if sequences.recognises_pattern(str(path)) else image_files
         raise DataError(f"Cannot read {path}: {os.strerror(errno.ENOENT)}. Check the path.")
+    if sequences.is_manifest(entry):  # before scenes, which take any JSON for theirs
+        return sequences
     if (source := next((source for source in _SOURCES if source.recognises(entry)), None)) is None:
         known = "; or ".join(source.DESCRIPTION for source in _SOURCES)
         raise DataError(f"{path} is no source that Feedline knows. Give {known}.")

@@ -19,6 +19,8 @@ AUDIO: dict[str, Callable[[Encoded], audio.Sound]] = {
     ".mp3": audio.decode_mp3,
     ".aiff": audio.decode_audio,
     ".sph": audio.decode_audio,
+    ".aif": audio.decode_audio,
+    ".m4a": audio.decode_audio,
 }
 
 FRAMES: dict[str, Callable[[Encoded], np.ndarray]] = {

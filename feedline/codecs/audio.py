@@ -1,23 +1,22 @@
-"""Audio files, through libsndfile."""
+"""Audio files. libsndfile decodes each file that it reads whole, and FFmpeg the rest."""
 
 import io
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
 
-from feedline.codecs.guard import MOST_DECODED_BYTES, Encoded, parsing
+from feedline.codecs.audio_lengths import least_frames, least_mp3_frames, tag_bytes
+from feedline.codecs.ffmpeg_audio import decode_with_ffmpeg
+from feedline.codecs.guard import MOST_DECODED_BYTES, Encoded
 from feedline.errors import DecodeError
 
 _WHOLE_IN_INT16 = ("PCM_16", "PCM_S8", "PCM_U8", "ULAW", "ALAW")
-_CUT_DATA_CHUNK = re.compile(r"(?m)^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)")
-_STREAMED_SIZE = 0x7FFF0000  # writers that cannot seek declare this or more
-_UNREADABLE = "it is truncated, damaged or not audio"
-
-_ID3_TAG = re.compile(rb"ID3[\x02-\x04]..(....)", re.DOTALL)
-_ID3_HEADER_BYTES = 10
+_UNKNOWN_LENGTH = 2**62
 _MP3_FRAME = re.compile(rb"\xff(?=[\xe2-\xe7\xf2-\xf7\xfa-\xff][\x00-\xef])")
 _MOST_JUNK_BYTES, _MOST_FALSE_FRAMES = 2**16, 64
 
@@ -28,40 +27,47 @@ class Sound(NamedTuple):
     rate: int
 
 
+Decode = Callable[[Encoded], Sound]
+
+
 def decode_audio(content: Encoded) -> Sound:
-    """Any format that libsndfile tells by its first bytes."""
-    with _open(_without_tags(content)) as file:
-        if file.frames * file.channels * 4 > MOST_DECODED_BYTES:
-            raise DecodeError(f"it decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes")
-        dtype = "int16" if file.subtype in _WHOLE_IN_INT16 else "float32"
-        with parsing(_UNREADABLE):
-            samples = file.read(file.frames, dtype, always_2d=True)
-        # libsndfile reads a cut WAV as a shorter one, and says so only in its log.
-        chunk = _CUT_DATA_CHUNK.search(file.extra_info)
-        lossless_and_short = len(samples) < file.frames and file.format == "FLAC"
-        if lossless_and_short or (chunk and int(chunk[2]) < int(chunk[1]) < _STREAMED_SIZE):
-            raise DecodeError("it is truncated")
-        return Sound(samples, file.samplerate)
+    """Any format that its first bytes tell."""
+    content = memoryview(content)[tag_bytes(content) :]  # behind a tag, libsndfile reads the wrong samples of a stream
+    least = least_frames(stream := _Bytes(content)) or least_mp3_frames(content)
+    if (file := open_sound_file(stream)) is not None:
+        with file, suppress(soundfile.LibsndfileError):
+            if file.frames * file.channels * 4 > MOST_DECODED_BYTES:
+                raise DecodeError(f"it decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes")
+            samples = file.read(file.frames, sample_type(file), always_2d=True)
+            if len(samples) >= max(least, file.frames * (file.format != "MP3")):
+                return Sound(samples, file.samplerate)
+            least = max(least, file.frames * (file.format != "MP3"))
+    return Sound(*decode_with_ffmpeg(content, least))
 
 
 def decode_mp3(content: Encoded) -> Sound:
     """An MP3 may have padding before its first frame, which libsndfile passes over only when it knows a file name."""
-    content = memoryview(_without_tags(content))
+    content = memoryview(content)[tag_bytes(content) :]
+    least_mp3_frames(content)  # or the rest of a cut file could pass for one with padding
     frames = (found.start() for found in _MP3_FRAME.finditer(content, 0, _MOST_JUNK_BYTES))
-    for start in (0, *islice(frames, _MOST_FALSE_FRAMES)):
-        try:
-            _open(content[start:]).close()
-        except DecodeError:
-            continue
-        return decode_audio(content[start:])
+    for start in () if content[4:8] == b"ftyp" else (0, *islice(frames, _MOST_FALSE_FRAMES)):
+        if (file := open_sound_file(_Bytes(content[start:]))) is not None:
+            file.close()
+            return decode_audio(content[start:])
     return decode_audio(content)
 
 
-def _open(content: Encoded) -> soundfile.SoundFile:
-    try:
-        return soundfile.SoundFile(_Bytes(content))
-    except soundfile.LibsndfileError as error:
-        raise DecodeError(f"{_UNREADABLE} ({error.error_string})") from error
+def open_sound_file(stream: Any) -> soundfile.SoundFile | None:
+    """None if libsndfile does not know the format or the length."""
+    with suppress(soundfile.LibsndfileError):
+        if (file := soundfile.SoundFile(stream)).frames < _UNKNOWN_LENGTH:
+            return file
+        file.close()
+    return None
+
+
+def sample_type(file: soundfile.SoundFile) -> str:
+    return "int16" if file.subtype in _WHOLE_IN_INT16 else "float32"
 
 
 class _Bytes(io.BytesIO):
@@ -72,11 +78,3 @@ class _Bytes(io.BytesIO):
             return super().seek(offset, whence)
         except (ValueError, OverflowError):  # a damaged header points outside any file
             return self.tell()
-
-
-def _without_tags(content: Encoded) -> Encoded:
-    """From a stream, libsndfile reads the wrong samples of a file that starts with an ID3 tag."""
-    while tag := _ID3_TAG.match(content):
-        size = sum((byte & 0x7F) << shift for byte, shift in zip(tag[1], (21, 14, 7, 0), strict=True))
-        content = memoryview(content)[_ID3_HEADER_BYTES + size :]
-    return content

@@ -1,12 +1,19 @@
 """Text as people save it."""
 
+import io
 import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import webencodings
 
 from feedline.codecs.guard import Encoded, parsing
 from feedline.errors import DecodeError
+
+MOST_LINE_CHARACTERS = 2**26
+
+_ZERO_BYTES = "it holds zero bytes, so it is damaged or not UTF-8 text, and must be saved as UTF-8"
 
 
 def decode_text(content: Encoded, errors: str = "strict") -> str:
@@ -16,8 +23,25 @@ def decode_text(content: Encoded, errors: str = "strict") -> str:
     except UnicodeDecodeError as error:
         raise DecodeError(f"it is not UTF-8 text (byte {error.start:,}), and must be saved as UTF-8") from error
     if errors == "strict" and "\0" in text:
-        raise DecodeError("it holds zero bytes, so it is damaged or not UTF-8 text, and must be saved as UTF-8")
+        raise DecodeError(_ZERO_BYTES)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_lines(pieces: Iterable[bytes]) -> Iterator[tuple[int, str]]:
+    """As `decode_text`, for a file that need not fit in memory: each line that is not blank, with its number."""
+    breaks, number, rest = io.IncrementalNewlineDecoder(None, translate=True), 0, ""
+    try:
+        for text in chain(webencodings.iter_decode(pieces, "utf-8", "strict")[0], "\n"):
+            if "\0" in text:
+                raise DecodeError(_ZERO_BYTES)
+            *lines, rest = (rest + breaks.decode(text)).split("\n")
+            yield from ((place, line) for place, line in enumerate(lines, number + 1) if line and not line.isspace())
+            number += len(lines)
+            if len(rest) > MOST_LINE_CHARACTERS:
+                raise DecodeError(f"its line {number + 1:,} is above the limit of {MOST_LINE_CHARACTERS:,} characters")
+    except UnicodeDecodeError as error:
+        line = number + 1 + error.object.count(b"\n", 0, error.start)
+        raise DecodeError(f"it is not UTF-8 text (line {line:,}), and must be saved as UTF-8") from error
 
 
 def decode_json(content: Encoded) -> Any:

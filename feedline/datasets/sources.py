@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, listed
 
 ROLES = ("train", "val", "test", "predict")
 
@@ -38,6 +38,15 @@ class Sources:
     def splits(self, role: str) -> list[str]:
         return [split for split in self._sources if role_of(split) == role]
 
+    def checked_by_split(self, argument: str, given: Any) -> Mapping[str, Any]:
+        """A mapping whose keys must be roles or splits."""
+        known = [*ROLES, *(split for role in ROLES for split in self.splits(role))]
+        if not isinstance(given, Mapping) or not set(given) <= set(known):
+            raise ConfigError(
+                f"{argument} takes a mapping from any of {listed(dict.fromkeys(known))}, but is {given!r}."
+            )
+        return given
+
     def resolve(self, split: str) -> str:
         """The full name of `split`. A role alone will do where it has one named set."""
         if split in self._sources:
@@ -60,3 +69,8 @@ def role_of(split: str) -> str:
 def name_of(split: str) -> str:
     """The name of "val/clean" is "clean". An unnamed set goes by its role."""
     return split.partition("/")[2] or split
+
+
+def for_split(split: str, values: Mapping[str, Any]) -> Any:
+    """The split's own value, or else its role's."""
+    return values.get(split, values.get(role_of(split)))

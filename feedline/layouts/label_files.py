@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 from feedline.codecs.text import decode_text
 from feedline.errors import DataError
@@ -18,7 +19,7 @@ Row = list[str]
 Pairs = list[tuple[str, str]]
 
 
-def read_label_file(file: Entry, is_known: Callable[[str], bool], column: str | None) -> Pairs:
+def read_label_file(file: Entry, is_known: Callable[[str], bool], column: int | str | None) -> Pairs:
     lines = [line.strip(" ") for line in file.decode(decode_text).split("\n") if line.strip(" \t,;")]
     return (column is None and _protocol_pairs(lines)) or _table_pairs(file, lines, is_known, column)
 
@@ -30,8 +31,8 @@ def _protocol_pairs(lines: list[str]) -> Pairs:
     return pairs if len(pairs) > len(lines) / 2 else []
 
 
-def _table_pairs(file: Entry, lines: list[str], is_known: Callable[[str], bool], column: str | None) -> Pairs:
-    rows, hits = _split(file, lines, is_known)
+def _table_pairs(file: Entry, lines: list[str], is_known: Callable[[str], bool], column: int | str | None) -> Pairs:
+    rows, hits = _split(lines, is_known)
     if not hits:
         raise DataError(
             f"{file} labels none of the names: it ends with {lines[-1:]}. Write one 'name,label' on each line, with "
@@ -39,7 +40,7 @@ def _table_pairs(file: Entry, lines: list[str], is_known: Callable[[str], bool],
         )
     first = next(number for number, row in enumerate(rows) if len(row) > 1 and any(map(is_known, row)))
     width = max(place + 1 for place, cell in enumerate(rows[first]) if cell)
-    label_titles = (column.casefold(),) if column else _LABEL_TITLES
+    label_titles = (column.casefold(),) if column and isinstance(column, str) else _LABEL_TITLES
     # Without a header that says so, rows above the first known name may be titles, which must not add classes.
     titles: Row = []
     for number, row in enumerate(rows[: min(first, _MOST_HEADER_LINES)]):
@@ -53,6 +54,12 @@ def _table_pairs(file: Entry, lines: list[str], is_known: Callable[[str], bool],
         raise DataError(f"More than one column of {file} could hold the names. Add a header that titles one 'name'.")
     name_at = best[0]
     labelled = [titles.index(title) for title in label_titles if title in titles and titles.index(title) != name_at]
+    if isinstance(column, int):
+        if not 0 <= column < max(width, len(titles)) or column == name_at:
+            raise DataError(
+                f"label_column={column}, but {file} has the columns 0 to {width - 1}, with the names in {name_at}."
+            )
+        labelled = [column]
     if not labelled and (width > 2 or column):
         raise DataError(
             f"{file} has {width} columns, and no header names one {column or 'label'!r}. Add a header, or set "
@@ -65,16 +72,33 @@ def _table_pairs(file: Entry, lines: list[str], is_known: Callable[[str], bool],
     return [(row[name_at], row[label_at]) for row in rows[first:] if len(row) > max(name_at, label_at)]
 
 
-def _split(file: Entry, lines: list[str], is_known: Callable[[str], bool]) -> tuple[list[Row], Counter[int]]:
+def _split(lines: list[str], is_known: Callable[[str], bool]) -> tuple[list[Row], Counter[int]]:
     """The rows under the separator that reveals the most known names, and how many each column holds."""
-    try:
-        readers = (csv.reader(lines, delimiter=each, skipinitialspace=True) for each in "\t,;|")
-        tables = [[[cell.strip() for cell in row] for row in reader] for reader in readers]
-    except csv.Error as error:
-        raise DataError(f"{file} is no readable table ({error}). Check its quotes.") from error
+    tables = [_separated(lines, separator, is_known) for separator in "\t,;|"]
     tables += [[line.rsplit(None, 1) for line in lines], [line.split() for line in lines]]
     counted = [
         (rows, Counter(place for row in rows if len(row) > 1 for place, cell in enumerate(row) if is_known(cell)))
         for rows in tables
     ]
     return max(counted, key=lambda pair: max(pair[1].values(), default=0))
+
+
+def _separated(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> list[Row]:
+    """A quoted cell may span lines, unless that swallows the row of a name."""
+    by_line = [_cells(line, separator) for line in lines]
+    with suppress(csv.Error):
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        if len(rows := [[cell.strip() for cell in row] for row in reader]) < len(by_line):
+            known = [sum(any(map(is_known, row)) for row in each) for each in (rows, by_line)]
+            return rows if known[0] >= known[1] else by_line
+    return by_line
+
+
+def _cells(line: str, separator: str) -> Row:
+    """A quotation mark that does not close where its cell does is text, as in Common Voice's sentences."""
+    with suppress(csv.Error):
+        return [
+            cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
+        ]
+    cells = (cell.strip() for cell in line.split(separator))
+    return [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells]

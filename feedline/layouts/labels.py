@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
@@ -15,6 +16,7 @@ from feedline.storage.folder import entry_at
 from feedline.storage.urls import locate
 
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
+_BONA_FIDE = re.compile(r"bona[-_ ]?fide", re.IGNORECASE)
 
 
 class Labels:
@@ -26,19 +28,26 @@ class Labels:
     """
 
     def __init__(
-        self, given: Any, known: Collection[str], canonical: Callable[[str], str], column: str | None, classes: Any
+        self,
+        given: Any,
+        known: Collection[str],
+        canonical: Callable[[str], str],
+        column: int | str | None,
+        classes: Any,
     ) -> None:
-        if not isinstance(given, str | os.PathLike):
-            raise ConfigError(f"labels must be a file or a regular expression, but is a {type(given).__name__}.")
-        self.origin = str(given)
-        file = entry_at(locate(given))
-        if isinstance(given, os.PathLike) or file.exists or not re.search(r"[(^$]|\\[dw]", given):
-            self._texts = _read_file(file, known, canonical, column)
+        listed = given if isinstance(given, list | tuple) and given else [given]
+        if not all(isinstance(each, str | os.PathLike) for each in listed):
+            raise ConfigError(f"labels must be a file, a list of files or a regular expression, but is {given!r}.")
+        self.origin = " and ".join(map(str, listed))
+        files = [entry_at(locate(each)) for each in listed]
+        if not isinstance(given, str) or files[0].exists or not re.search(r"[(^$]|\\[dw]", given):
+            self._texts = _read_files(files, known, canonical, column)
         else:
             self._texts = _match_names(given, known)
-        self._texts = {name: unicodedata.normalize("NFKC", text) for name, text in self._texts.items()}
-        found = set(self._texts.values())
-        names = classes_of(found, self.origin) if classes is None else classes
+        spellings = {text: unicodedata.normalize("NFKC", text) for text in set(self._texts.values())}
+        spellings = _with_one_bona_fide(spellings, classes, self.origin)
+        self._texts = {name: spellings[text] for name, text in self._texts.items()}
+        names = classes_of(set(spellings.values()), self.origin) if classes is None else classes
         self.vocabulary = None if names is None else Vocabulary(names)
         """None where the labels are whole numbers."""
 
@@ -87,12 +96,28 @@ def _match_names(pattern: str, names: Collection[str]) -> dict[str, str]:
     raise ConfigError(f"labels={pattern!r} is no file, and as a regular expression it matches none of the names.")
 
 
-def _read_file(
-    file: Entry, known: Collection[str], canonical: Callable[[str], str], column: str | None
+def _with_one_bona_fide(spellings: dict[str, str], classes: Any, origin: str) -> dict[str, str]:
+    """In-the-Wild writes "bona-fide", which is sorted before "spoof", whereas ASVspoof's "bonafide" is 1."""
+    own = {text for text in spellings.values() if _BONA_FIDE.fullmatch(text)}
+    listed = [name for name in map(str, classes or ()) if _BONA_FIDE.fullmatch(name)]
+    if len(listed) == 1 or (classes is None and len(own) > 1):
+        return {text: (listed or ["bonafide"])[0] if spelled in own else spelled for text, spelled in spellings.items()}
+    if classes is None and own - {"bonafide"} and {text.lower() for text in set(spellings.values()) - own} <= {"spoof"}:
+        warnings.warn(
+            f"In {origin}, {min(own)!r} gets the number 0, whereas ASVspoof's 'bonafide' is 1. Set "
+            "classes=['spoof', 'bonafide'] to number them alike.",
+            stacklevel=1,
+        )
+    return spellings
+
+
+def _read_files(
+    files: list[Entry], known: Collection[str], canonical: Callable[[str], str], column: int | str | None
 ) -> dict[str, str]:
-    pairs = read_label_file(file, lambda name: canonical(name) in known, column)
     texts: dict[str, str] = {}
-    for name, text in pairs:
-        if text and texts.setdefault(canonical(name), text) != text:
-            raise DataError(f"{file} labels {name!r} both {texts[canonical(name)]!r} and {text!r}. Keep one.")
+    for file in files:
+        for name, text in read_label_file(file, lambda name: canonical(name) in known, column):
+            first = texts.setdefault(canonical(name), text) if text else text
+            if first != text and not all(map(_BONA_FIDE.fullmatch, (first, text))):
+                raise DataError(f"{file} labels {name!r} both {texts[canonical(name)]!r} and {text!r}. Keep one.")
     return texts

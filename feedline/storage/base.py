@@ -90,6 +90,10 @@ class Storage(ABC):
             raise FileNotFoundError
         return io.BytesIO(value)
 
+    def open_at_random(self, key: bytes) -> BinaryIO:
+        """As `open`, for reading small parts of a large value."""
+        return self.open(key)
+
     def size(self, key: bytes) -> int:
         """The value's bytes. A container that compresses must tell this without unpacking, or limits come too late."""
         return len(self.get(key) or b"")

@@ -73,6 +73,10 @@ class Entry:
         """In lower case."""
         return posixpath.splitext(self.name)[1].lower()
 
+    @property
+    def parent(self) -> "Entry":
+        return Entry(self.storage, posixpath.dirname(self.key), FOLDER)
+
     def name_below(self, folder: "Entry") -> str:
         return self.key.removeprefix(posixpath.join(folder.key, ""))
 
@@ -138,10 +142,24 @@ class Entry:
         self._check_readable()
         return io.BufferedReader(_Resuming(self))
 
+    def read_in_parts(self, read: Callable[[BinaryIO], Result]) -> Result:
+        """What `read` makes of the file as a seekable stream. After a failure, it is called again."""
+
+        def attempt() -> Result:
+            with self.storage.open_at_random(_encoded(self.key)) as stream:
+                return read(stream)
+
+        self._check_readable()
+        return retried(self, attempt)
+
     def start(self, size: int) -> bytes:
         """Enough of a file to tell its format by."""
         with reading(self), self.open() as stream:
             return stream.read(size)
+
+    def size(self) -> int:
+        self._check_readable()
+        return self._ask(self.storage.size)
 
     def stamp(self) -> list[Any] | None:
         return self._ask(self.storage.stamp) if self.exists else None

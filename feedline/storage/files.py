@@ -5,6 +5,7 @@ import io
 import os
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,7 +19,7 @@ from feedline.storage.pace import Latency
 from feedline.storage.spans import Span
 from feedline.storage.urls import Place, Url
 
-_SCANNED_BYTES = 2**22
+_SCANNED_BYTES, _BYTES_AT_RANDOM = 2**22, 2**17
 
 
 class File(ABC):
@@ -42,6 +43,11 @@ class File(ABC):
     @abstractmethod
     def open(self, *, scanning: bool = False) -> BinaryIO:
         """A seekable stream. With `scanning`, it is read from start to end in small steps."""
+
+    def stretch(self, start: int, size: int) -> BinaryIO:
+        """These bytes as a seekable stream."""
+        stream: Any = _Stream(lambda where, count: self.fetch(start + where, count), size)
+        return io.BufferedReader(stream, _BYTES_AT_RANDOM)
 
     def read_in_blocks(self, offsets: np.ndarray, cache: BlockCache) -> Blocks:
         """Group the samples that start at these offsets. Each group will be wanted whole within a short time."""
@@ -113,7 +119,7 @@ class RemoteFile(File):
         return read(where, size)
 
     def open(self, *, scanning: bool = False) -> BinaryIO:
-        stream: Any = _Stream(self, keeps=not scanning)
+        stream: Any = _Stream(partial(self.path.remote.read, self.path, self.stamp, keep=not scanning), self.size)
         return io.BufferedReader(stream, _SCANNED_BYTES) if scanning else stream
 
     def read_in_blocks(self, offsets: np.ndarray, cache: BlockCache) -> Blocks:
@@ -126,8 +132,8 @@ class RemoteFile(File):
 class _Stream(io.RawIOBase):
     """Each read is one request."""
 
-    def __init__(self, file: RemoteFile, *, keeps: bool) -> None:
-        self._file, self._keeps, self._position = file, keeps, 0
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._position = fetch, size, 0
 
     def readable(self) -> bool:
         return True
@@ -136,16 +142,16 @@ class _Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         self._position = position
         return position
 
     def read(self, size: int | None = -1) -> bytes:
-        url, left = self._file.path, max(self._file.size - self._position, 0)
+        left = max(self._size - self._position, 0)
         if not (size := left if size is None or size < 0 else min(size, left)):
             return b""
-        content = url.remote.read(url, self._file.stamp, self._position, size, keep=self._keeps)
+        content = self._fetch(self._position, size)
         self._position += size
         return content
 

@@ -1,6 +1,7 @@
 """A folder of the file system as a storage."""
 
 import errno
+import io
 import os
 import stat
 import time
@@ -59,6 +60,9 @@ class Folder(Storage):
 
     def open(self, key: bytes) -> BinaryIO:
         return open(self._place(key), "rb", buffering=0)
+
+    def open_at_random(self, key: bytes) -> BinaryIO:
+        return io.BufferedReader(self.open(key))  # type: ignore[type-var]
 
     def size(self, key: bytes) -> int:
         return os.stat(self._place(key)).st_size

@@ -80,7 +80,7 @@ def open_pack(
     options: Any,
     parse: Callable[[], Iterable[Parsed]],
     *,
-    size: int,
+    size: int | None,
     cache_dir: str | os.PathLike | None,
     source: list[Any] | None = None,
 ) -> Pack:

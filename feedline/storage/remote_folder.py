@@ -28,6 +28,9 @@ class RemoteFolder(Storage):
     def open(self, key: bytes) -> BinaryIO:
         return RemoteFile(self._url(key)).open(scanning=True)
 
+    def open_at_random(self, key: bytes) -> BinaryIO:
+        return (file := RemoteFile(self._url(key))).stretch(0, file.size)
+
     def size(self, key: bytes) -> int:
         return (self.stamp(key) or [0])[0]
 

@@ -70,6 +70,11 @@ class TarArchive(Archive):
             near = takewhile(lambda found: found[0] < 8 or found[1].offset_data < 3 * _PIECE, first)
             return [key_of(member.name, self.path) for _, member in near if not member.isdir()]
 
+    def open_at_random(self, key: bytes) -> BinaryIO:
+        if (place := self._place_of(key)) is None:
+            raise FileNotFoundError
+        return self.plain.stretch(place[1], place[0])
+
     def span_at(self, *place: int) -> Span:
         size, start = place
         return Span(self.plain, start, size)

@@ -54,7 +54,12 @@ def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> str:
     """Those that shape batches, that a checkpoint had to leave out, and that nobody has given again."""
-    shaping = ("eval_transform", "collate_fn", *(("transform", "augment", "subset", "weights") if training else ()))
+    shaping = (
+        "eval_transform",
+        "collate_fn",
+        "tokenizer",
+        *(("transform", "augment", "subset", "weights") if training else ()),
+    )
     return " and ".join(name for name in unsaved if name in shaping and name not in given)
 
 

@@ -30,11 +30,27 @@ from support.specimens import SPECIMENS
 
 COUNT = int(os.environ.get("FEEDLINE_MUTATIONS", 48))
 # A cut at the end of a row leaves these a sound, shorter file.
-UNCOUNTED = ("raw features", "name list", "label table", "protocol", "obj", "xyz", "configuration list")
+UNCOUNTED = (
+    "raw features",
+    "name list",
+    "label table",
+    "protocol",
+    "obj",
+    "xyz",
+    "configuration list",
+    "NeMo",
+    "Common Voice",
+)
 # A cut within the last number, or in what follows the data, cannot be seen.
 OPEN_ENDED = ("off", "ASCII ply", "pcd", "sectioned scenes")
 READERS = re.compile(r"feedline\.(codecs|layouts|datamodules\.\w+\.(?!datamodule|dataset|kernel|geometry))")
-CALLBACKS = ("_Bytes.seek", "GridFile._open", "parsing")  # called from C, or resumed as generators
+CALLBACKS = (
+    "_Bytes.seek",
+    "_Guarded.seek",
+    "_Guarded.readinto",
+    "GridFile._open",
+    "parsing",
+)  # called from C, or resumed as generators
 
 
 def mutated(content, number):

@@ -28,6 +28,13 @@ def test_a_checkpoint_resumes_to_the_batches_that_followed_it(run):
     assert plain(batches) == plain(torch.load(RELEASE / f"{run}.batches.pt", weights_only=True))
 
 
+@pytest.mark.parametrize("run", [run for run in released.RUNS if run.startswith("sequences")])
+def test_speech_resumes_without_a_pack(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(released, "SMALL", released.SMALL | {"pack": False, "cache_dir": tmp_path})
+    test_a_checkpoint_resumes_to_the_batches_that_followed_it(run)
+    assert list(tmp_path.glob("lengths-*")) and not list(tmp_path.glob("sequences-*"))
+
+
 @pytest.mark.parametrize("run", ["lmdb_files", "cifar10", "sequences", "scenes", "scene_pairs", "episodes", "voxels"])
 def test_a_checkpoints_arguments_rebuild_its_module(run):
     data = type(released.RUNS[run]()).load_from_checkpoint(RELEASE / f"{run}.ckpt")

@@ -114,3 +114,9 @@ def test_the_command_line_gives_the_argument_to_the_subclass(name, monkeypatch):
     )
     saved = torch.load(next(Path().glob("checkpoints/*.ckpt")), weights_only=True)
     assert saved[DataModule.CHECKPOINT_HYPER_PARAMS_KEY][name] == 3
+
+
+@pytest.mark.parametrize("form", ["Argument", "SetFirst", "Property"])
+@pytest.mark.parametrize("name", ["sample_rate", "crop", "tokenizer", "max_length", "pack", "characters", "splits"])
+def test_the_later_names_of_speech_stay_the_users_too(name, form):
+    test_the_value_stays_the_users_and_changes_nothing(SequenceDataModule, name, form)

@@ -57,3 +57,39 @@ def test_bad_labels(vocoder, text, message):
     (vocoder.folder / "labels.csv").write_text(text)
     with pytest.raises(DataError, match=message):
         SequenceDataModule(**vocoder.options(), labels=vocoder.folder / "labels.csv").setup()
+
+
+def test_a_column_by_its_number_and_a_list_of_protocols(tmp_path):
+    folder = clips(tmp_path / "clips", 4)
+    (first := tmp_path / "a.txt").write_text("S1 0 - - bonafide\nS1 1 - A07 spoof\n")
+    (second := tmp_path / "b.txt").write_text("S2 2 - A01 spoof\nS3 3 - - bonafide\n")
+    for column, names in ((None, "bonafide spoof spoof bonafide"), (0, "S1 S1 S2 S3"), (3, "- A07 A01 -")):
+        data = SequenceDataModule(train=folder, labels=[first, second], label_column=column)
+        assert [data.classes[label] for label in data.field("train", "label")] == names.split()
+    for column in (1, 5, -1):
+        with pytest.raises(DataError, match="has the columns 0 to 4, with the names in 1"):
+            SequenceDataModule(train=folder, labels=[first, second], label_column=column).setup()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_bona_fide_never_silently_gets_the_other_number(tmp_path):
+    def numbers(**options):
+        return (
+            SequenceDataModule(train=clips(tmp_path / str(len(str(options))), 2), **options)
+            .field("train", "label")
+            .tolist()
+        )
+
+    (wild := tmp_path / "meta.csv").write_text("file,speaker,label\n0.wav,A,bona-fide\n1.wav,B,spoof\n")
+    (protocol := tmp_path / "protocol.txt").write_text("S1 7 - - bonafide\n")
+    with pytest.warns(UserWarning, match="'bona-fide' gets the number 0"):
+        assert numbers(labels=wild) == [0, 1]
+    assert numbers(labels=wild, classes=["spoof", "bonafide"]) == numbers(labels=[wild, protocol]) == [1, 0]
+
+
+@pytest.mark.parametrize("sentence", ['"a b c', '"雨です', '"a" b', '"two\nlines"'])
+def test_a_quotation_mark_moves_no_label(tmp_path, sentence):
+    rows = [f"{n}.wav\t{sentence if n % 2 == 0 else 'x'}\t{'abab'[n]}\tz" for n in range(4)]
+    (tmp_path / "t.tsv").write_text("\n".join(["path\tsentence\tlabel\tother", *rows]))
+    data = SequenceDataModule(train=clips(tmp_path / "clips", 4), labels=tmp_path / "t.tsv")
+    assert data.field("train", "label").tolist() == [0, 1, 0, 1]

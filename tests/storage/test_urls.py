@@ -12,13 +12,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import fsspec
+import numpy as np
 import pytest
 import wandb
 import yaml
 
 from feedline import ConfigError, DataError, StorageError
 from feedline.cli import main
-from feedline.datamodules import ImageDataModule, LMDBDataModule
+from feedline.datamodules import ImageDataModule, LMDBDataModule, SequenceDataModule
 from feedline.errors import without_keys
 from feedline.storage import clients
 from feedline.storage.cache_items import cache_items
@@ -26,7 +27,7 @@ from feedline.storage.files import RemoteFile
 from feedline.storage.pace import PACE
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
-from support import servers, sources
+from support import corpora, servers, sources
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, class_files, encoded, picture, shard_members, tar_bytes, write_files, write_kind
 
@@ -312,3 +313,20 @@ def test_the_first_batch_is_asked_for_at_once_however_quick_the_latest_reads_wer
         next(iter(loader))
     assert threads
     assert threading.main_thread() not in threads
+
+
+@pytest.mark.parametrize("layout", corpora.LAYOUTS)
+def test_speech_equals_the_local_corpus_with_a_fifth_of_the_requests_failing(served, layout):
+    source = corpora.write_corpus(layout, served.folder)
+    fail_a_fifth(served)
+    remote = SequenceDataModule(train=served.url(source), pack=False, **served.options)
+    assert epoch(remote) == epoch(SequenceDataModule(train=source))
+
+
+def test_a_segment_of_a_remote_recording_is_fetched_alone(served):
+    samples = np.random.default_rng(0).integers(-9999, 9999, (8000 * 600, 1), np.int16)
+    rows = [{"audio_filepath": served.url(served.folder / "long.wav"), "offset": 500, "duration": 1}]
+    write_files(served.folder, {"long.wav": corpora.encoded(samples), "m.json": corpora.lines(rows)})
+    data = SequenceDataModule(train=served.folder / "m.json", audio_root=served.root, pack=False, **served.options)
+    assert np.array_equal(corpora.clips_of(corpora.whole(data))[0], samples[4_000_000:4_008_000])
+    assert served.bytes_sent() < samples.nbytes / 8

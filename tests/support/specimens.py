@@ -24,6 +24,7 @@ from feedline.datamodules import (
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
+from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
 
@@ -60,6 +61,10 @@ def audio(format):
         SequenceDataModule,
         {"train": "audio"},
     )
+
+
+def corpus(layout, name):
+    return Path(name), SequenceDataModule, {"train": write_corpus(layout, Path()), "pack": False}
 
 
 def feature(name, content, dim):
@@ -141,7 +146,12 @@ SPECIMENS = {
     "msgpack pairs": partial(database, lambda image, n: msgpack.packb((image_file(image), n)), 3, extra=msgpack.packb),
     "binaryproto mean": partial(mean_file, "mean.binaryproto", BLOB + bytes_field(5, np.ones(192, "<f4").tobytes())),
     "npy mean": partial(mean_file, "mean.npy", saved(np.save, np.ones((3, 8, 8), np.float32))),
-    **{format: partial(audio, format) for format in ("wav", "flac", "ogg")},
+    **{format: partial(audio, format) for format in ("wav", "flac", "ogg", "mp3", "aiff")},
+    "Kaldi segments": partial(corpus, "Kaldi segments", "data/train/segments"),
+    "NeMo": partial(corpus, "NeMo", "train.json"),
+    "lhotse": partial(corpus, "lhotse array", "cuts.json"),
+    "Common Voice": partial(corpus, "Common Voice", "en/train.tsv"),
+    "speech shard": partial(corpus, "shards", "shard-0.tar"),
     "npy features": partial(feature, "a.npy", saved(np.save, POINTS), 3),
     "raw features": partial(feature, "a.mgc", POINTS.tobytes(), 3),
     "name list": partial(beside_audio, "names.txt", "a\nb\n", "train"),

@@ -1,0 +1,241 @@
+"""The audio of all utterances, at one rate and with one number of channels."""
+
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from feedline.codecs import AUDIO
+from feedline.codecs.audio import Decode, decode_audio
+from feedline.codecs.audio_parts import AudioFile, Header
+from feedline.codecs.guard import MOST_DECODED_BYTES
+from feedline.datamodules.sequences.features import Feature, usable
+from feedline.datamodules.sequences.headers import HEADER, Headers, read_headers
+from feedline.datamodules.sequences.recordings import Recordings
+from feedline.datamodules.sequences.resampling import LONG_SECONDS, as_floats, fitted, resampled_length, resampled_part
+from feedline.datamodules.sequences.stretches import (
+    ALL_CHANNELS,
+    MOST_OVERSHOOT_SECONDS,
+    Rule,
+    in_samples,
+    whole_recordings,
+)
+from feedline.datamodules.sequences.tracks import Reading, Track, changed
+from feedline.datamodules.sequences.utterances import Utterances
+from feedline.errors import DataError
+from feedline.storage.indexes import digest_of
+from feedline.storage.spans import Span
+from feedline.util.indices import evenly_spaced
+
+MOST_CHECKED = 20_000
+"""A manifest of more utterances is taken at its word on their lengths, and only a few of its files are opened."""
+_PROBED = 64
+
+
+class AudioTrack(Track):
+    def __init__(
+        self, feature: Feature, recordings: Recordings, utterances: Utterances, options: Reading, *, is_own: bool
+    ) -> None:
+        """`is_own` says that these are the corpus's own recordings, which decide the feature's `dim`."""
+        super().__init__(feature, recordings, utterances, options)
+        self._is_cut = is_own and utterances.stretches is not None
+        stretches = utterances.stretches if is_own else None
+        self._stretches = whole_recordings(len(recordings)) if stretches is None else stretches
+        self.headers, damaged = self._trusted_headers() or self._all_headers()
+        self.damaged = {n: self._placed(n, reason) for n, reason in damaged.items() if n not in utterances.flaws}
+        self.damaged |= utterances.flaws if is_own else {}
+
+        rates, picked = self.headers["rate"], self._stretches["channel"]
+        channels = np.where((picked == ALL_CHANNELS) & (not options.mono), self.headers["channels"], 1)
+        if is_own:
+            self.feature = replace(feature, dim=_commonest(channels[rates > 0], 1))
+        frames = self._stored_frames()
+        for number in np.flatnonzero((channels != self.feature.dim) | (picked >= self.headers["channels"])).tolist():
+            if number not in self.damaged:
+                self.damaged[number] = self._wrong_channels(number, int(self.headers["channels"][number]))
+        frames[list(self.damaged)] = 0
+
+        self.rate = options.sample_rate or _commonest(rates[frames > 0], 0)
+        odd = [] if options.sample_rate else np.flatnonzero((rates != self.rate) & (frames > 0)).tolist()
+        self.misfits = {number: self._wrong_rate(number, int(rates[number])) for number in odd}
+        self.frames = frames
+        if options.sample_rate:
+            self.frames = np.maximum(resampled_length(frames, np.maximum(rates, 1), self.rate), frames > 0)
+        for number in np.flatnonzero(self.frames * 4.0 * self.feature.dim > MOST_DECODED_BYTES).tolist():
+            limit = f"decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes. Split it."
+            self.damaged[number] = self._placed(number, f"{self.recordings.describe(number)} {limit}")
+            self.frames[number] = 0
+        self.is_int16 = self.headers["is_int16"] & ((rates == self.rate) | (not options.sample_rate))
+        self.is_long = self._long_recordings()
+
+    def spans(self, number: int) -> list[Span]:
+        return [] if self.is_long[number] else super().spans(number)
+
+    def rereads(self) -> bool:
+        """Whether a part of some long utterance costs as much as all of it."""
+        is_read = self.headers["frames"] >= 0
+        return bool((is_read & ~self.headers["seeks"] & (self.frames > LONG_SECONDS * self.rate)).any())
+
+    def stamp(self) -> str:
+        stretches = zlib.crc32(np.ascontiguousarray(self._stretches).data) if self._is_cut else None
+        return digest_of([super().stamp(), stretches, zlib.crc32(self.frames.data), self.rate, self._options.mono])
+
+    # Lengths
+
+    def _trusted_headers(self) -> Headers | None:
+        """Where a large manifest gives all durations, and a few of its files agree in the rest."""
+        size, stated = len(self._stretches), self._stretches["rate"]
+        sound = np.ones(size, bool)
+        sound[list(self._utterances.flaws)] = False
+        if size <= MOST_CHECKED or self._options.thorough or np.isnan(self._stretches["duration"][sound]).any():
+            return None
+        probed = np.flatnonzero(sound)[evenly_spaced(int(sound.sum()), _PROBED)]
+        found, damaged = read_headers(self._named_header, probed, self._options.workers)
+        if damaged or (found["channels"] != found["channels"][0]).any():
+            return None
+        if (np.where(stated[probed] > 0, stated[probed], found["rate"][0]) != found["rate"]).any():
+            return None
+        values = np.full(size, np.array((-1, found["rate"][0], found["channels"][0], False, False), HEADER))
+        values["rate"][stated > 0], values["is_int16"] = stated[stated > 0], found["is_int16"].all()
+        return Headers(values, {})
+
+    def _header(self, number: int) -> Header:
+        def read(stream: BinaryIO) -> Header:
+            with AudioFile(stream, decode) as file:
+                return file.header()
+
+        decode = self._codec(number)
+        if self._options.thorough:
+            content = self.recordings.content(number)
+            usable(decode(content).samples)
+            return read(io.BytesIO(content))
+        if (known := self.recordings.header(number)) is not None:
+            return Header(*map(int, known))  # type: ignore[arg-type]
+        return self.recordings.read_in_parts(number, read)
+
+    def _stored_frames(self) -> np.ndarray:
+        """Of each stretch. Those that do not lie within their recordings count as damaged."""
+        stored, rates = self.headers["frames"], self.headers["rate"]
+        if not self._is_cut:
+            return stored.copy()
+        first, stop = in_samples(self._stretches, rates)
+        stop = np.where((stored >= 0) & ((stop < 0) | (self._stretches["rule"] == Rule.WHOLE)), stored, stop)
+        outside = (stored >= 0) & ((first >= stored) | (stop - stored > MOST_OVERSHOOT_SECONDS * rates))
+        stated = self._stretches["rate"]
+        for number in np.flatnonzero(outside | (stop <= first) | ((stated > 0) & (stated != rates))).tolist():
+            if number not in self.damaged:
+                self.damaged[number] = self._misplaced(number, int(stored[number]), int(rates[number]))
+        return np.where(stored >= 0, np.minimum(stop, stored), stop) - first
+
+    def _long_recordings(self) -> np.ndarray:
+        """Those that are better read in parts."""
+        if (self.headers["frames"] >= 0).all():
+            return self.headers["frames"] > LONG_SECONDS * self.headers["rate"]
+        is_later = self._stretches["start"] > 0
+        return is_later | np.roll(is_later, -1) | (self._stretches["duration"] > LONG_SECONDS)
+
+    # Values
+
+    def _read(self, number: int, part: slice) -> np.ndarray:
+        if self.is_long[number]:
+            return self.recordings.read_in_parts(number, partial(self._seek, number, part))
+        content, header = self.recordings.content(number), self.headers[number]
+        is_little = part.stop - part.start < header["frames"] // 2 and header["rate"] == self.rate
+        if is_little and header["seeks"]:
+            return self._seek(number, part, io.BytesIO(content))
+        samples, rate = self._codec(number)(content)
+        return self._converted(number, part, samples[slice(*self._bounds(number, rate))], rate)
+
+    def _seek(self, number: int, part: slice, stream: BinaryIO) -> np.ndarray:
+        with AudioFile(stream, self._codec(number)) as file:
+            samples = file.part(*self._bounds(number, file.rate), roughly=self._is_cut)
+            return self._converted(number, part, samples, file.rate)
+
+    def _bounds(self, number: int, rate: int) -> tuple[int, int | None]:
+        if not self._is_cut or (stretch := self._stretches[number])["rule"] == Rule.WHOLE:
+            return 0, None
+        first, stop = map(int, in_samples(stretch, rate))
+        return first, None if stop < 0 else stop
+
+    def _converted(self, number: int, part: slice, samples: Any, rate: int) -> np.ndarray:
+        """`samples` is the utterance as it is stored, and may decode a slice only when that is taken."""
+
+        def read(stored: slice) -> np.ndarray:
+            values = samples[stored]
+            if picked != ALL_CHANNELS:
+                values = values[:, picked : picked + 1]
+            elif self._options.mono and values.shape[1] > 1:
+                values = as_floats(values).mean(1, keepdims=True)
+            if values.shape[1] != self.feature.dim:
+                raise DataError(self._wrong_channels(number, samples[:1].shape[1]))
+            return values
+
+        picked, new_rate = int(self._stretches["channel"][number]), self._options.sample_rate or rate
+        self._check_as_planned(number, len(samples), rate)
+        values = read(part) if rate == new_rate else resampled_part(read, len(samples), rate, new_rate, part)
+        return usable(fitted(values, part.stop - part.start))
+
+    def _check_as_planned(self, number: int, frames: int, rate: int) -> None:
+        header, planned = self.headers[number], int(self.frames[number])
+        found = resampled_length(frames, rate, self._options.sample_rate or rate)
+        if header["frames"] >= 0:
+            if max(found, frames > 0) != planned or rate != header["rate"]:
+                raise changed(self.recordings.describe(number))
+        elif rate != header["rate"] and not self._options.sample_rate:
+            raise DataError(self._wrong_rate(number, rate))
+        elif (
+            not frames
+            or abs(found - planned) > MOST_OVERSHOOT_SECONDS * self.rate
+            or self._stretches["rate"][number] not in (0, rate)
+        ):
+            first = self._bounds(number, rate)[0]
+            raise DataError(self._misplaced(number, first + frames if frames else -1, rate))
+
+    def _codec(self, number: int) -> Decode:
+        return AUDIO.get(self.recordings.suffix(number), decode_audio)
+
+    # Messages
+
+    @contextmanager
+    def _naming(self, number: int) -> Iterator[None]:
+        try:
+            with super()._naming(number):
+                yield
+        except DataError as error:
+            if self._is_cut and self._utterances.describe(number) not in str(error):
+                raise type(error)(self._placed(number, str(error))) from error
+            raise
+
+    def _placed(self, number: int, reason: str) -> str:
+        return f"{self._utterances.describe(number)}: {reason}" if self._is_cut else reason
+
+    def _wrong_channels(self, number: int, channels: int) -> str:
+        picked, file = int(self._stretches["channel"][number]), self.recordings.describe(number)
+        if picked != ALL_CHANNELS:
+            return self._placed(
+                number, f"{file} has {channels} channel(s), so none has the number {picked}. Correct it."
+            )
+        return f"{file} has {channels} channel(s), where dim={self.feature.dim} was expected. Set mono=True."
+
+    def _wrong_rate(self, number: int, rate: int) -> str:
+        file = self.recordings.describe(number)
+        return f"{file} is at {rate} Hz, and most files at {self.rate} Hz. Set sample_rate={self.rate} to resample it."
+
+    def _misplaced(self, number: int, frames: int, rate: int) -> str:
+        stretch, utterance = self._stretches[number], self._utterances.describe(number)
+        file, start, end = self.recordings.describe(number), stretch["start"], stretch["start"] + stretch["duration"]
+        if stretch["rate"] not in (0, rate):
+            return f"{utterance} states {stretch['rate']} Hz, but {file} is at {rate} Hz. Correct that."
+        length = f"is {frames / rate:.3f} s long" if frames >= 0 else "ends before that"
+        to = "its end" if np.isnan(end) else f"{end:.3f} s"
+        return f"{utterance} runs from {start:.3f} s to {to}, but {file} {length}. Correct the times."
+
+
+def _commonest(values: np.ndarray, default: int) -> int:
+    found, counts = np.unique(values, return_counts=True)
+    return int(found[counts.argmax()]) if len(found) else default

@@ -1,0 +1,1 @@
+"""The layouts in which speech corpora ship."""

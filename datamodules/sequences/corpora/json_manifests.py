@@ -1,0 +1,114 @@
+"""NeMo's and lhotse's manifests, and Hugging Face's `metadata.jsonl`."""
+
+import json
+import math
+import posixpath
+import re
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from feedline.datamodules.sequences.corpora import lhotse
+from feedline.datamodules.sequences.corpora.manifests import Manifest, Row, as_text, seconds
+from feedline.datamodules.sequences.corpora.request import Request
+from feedline.datamodules.sequences.stretches import ALL_CHANNELS, Rule
+from feedline.datamodules.sequences.utterances import TITLES
+from feedline.errors import DataError, listed
+from feedline.layouts.lines import lines_of
+from feedline.storage.entries import MOST_FILE_BYTES, Entry
+
+SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+
+_NEMO_PATHS, _OTHER_PATHS = ("audio_filepath", "audio_filename"), ("file_name", "audio", "path", "wav", "file")
+_SPACE = re.compile(r"[\s,]*")
+
+
+def json_manifest(file: Entry, request: Request) -> Manifest:
+    with closing(objects_in(file)) as objects:
+        first: dict[str, Any] = next(objects, (0, {}))[1]
+    if not request.columns.get("audio") and (manifest := lhotse.manifest_of(file, first, objects_in, request)):
+        return manifest
+    paths = [request.columns["audio"]] if request.columns.get("audio") else [*_NEMO_PATHS, *_OTHER_PATHS]
+    if first and not any(isinstance(first.get(key), str) for key in paths):
+        raise DataError(
+            f"{file} is no manifest of NeMo or lhotse, as its first line has only {listed(map(repr, first))}. Name the "
+            "key of the audio's path in columns['audio']."
+        )
+    if "shard_id" in first:
+        raise DataError(f"{file} belongs to a tarred NeMo set, which is not read. Give the manifest it was made from.")
+    is_nemo = any(key in first for key in _NEMO_PATHS)
+    rows = partial(_rows, file, paths, is_nemo, request.columns)
+    return Manifest("NeMo" if is_nemo else "JSON Lines", [file], rows, file.parent, has_ids=False)
+
+
+def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
+    """Each with its line, from JSON Lines or from one array."""
+    lines = lines_of(file)
+    if (first := next(lines, None)) is None:
+        return
+    is_array = first[1].lstrip().startswith("[")
+    for line, value in (_items if is_array else _values)(file, chain([first], lines)):
+        if type(value) is not dict:
+            raise DataError(f"Line {line:,} of {file} is no JSON object. Correct it.")
+        yield line, value
+
+
+def _values(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    for line, text in lines:
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"Line {line:,} of {file} is no JSON ({error}). Write one object on each line.") from error
+        yield line, value
+
+
+def _items(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    pieces, size, last = [], 0, 1
+    for line, text in lines:
+        pieces.append("\n" * (line - last) + text)
+        if (size := size + len(text)) > MOST_FILE_BYTES:
+            raise DataError(f"{file} is one array above the limit of {MOST_FILE_BYTES:,} bytes. Save it as JSON Lines.")
+        last = line
+    text, decoder, line, counted = "".join(pieces), json.JSONDecoder(), 1, 0
+    place = text.index("[") + 1
+    while not text.startswith("]", place := _SPACE.match(text, place).end()):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, place), place
+        try:
+            value, place = decoder.raw_decode(text, place)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{file} is cut or damaged JSON ({error}). Correct it.") from error
+        yield line, value
+    if text[place + 1 :].strip():
+        raise DataError(f"{file} goes on after its array. Write one array, or one object on each line.")
+
+
+def _rows(file: Entry, paths: list[str], is_nemo: bool, columns: Mapping[str, Any]) -> Iterator[Row]:
+    usual = TITLES | {"text": (*TITLES["text"], "normalized_text")}
+    texts, speakers, labels = ([columns[key]] if columns.get(key) else usual[key] for key in TITLES)
+    labels = labels if columns.get("label") or not is_nemo else ["label"]
+    for line, item in objects_in(file):
+        if not (path := _first(item, paths)):
+            yield Row(f"line {line}", flaw=f"has no audio under {paths[0]!r}. Add it", line=line)
+            continue
+        name, start, duration, flaw = posixpath.splitext(path)[0], 0.0, math.nan, None
+        if (offset := item.get("offset")) and is_nemo:
+            name, start = f"{name}@{offset}", seconds(offset)
+        if (given := item.get("duration")) and is_nemo:  # NeMo takes 0 for all the rest
+            duration = seconds(given)
+        if start < 0 or duration < 0:
+            start, duration, flaw = 0, math.nan, "has an offset or a duration that is no number of seconds. Correct it"
+        elif "text_filepath" in item and "text" not in item and "text" not in columns:
+            flaw = (
+                "keeps its transcript in a file, which is not read. Put it under 'text', or set columns={'text': None}"
+            )
+        described = _first(item, texts), _first(item, speakers), _first(item, labels)
+        yield Row(name, path, *described, flaw, start, duration, ALL_CHANNELS, Rule.NEMO, line)
+
+
+def _first(item: dict[str, Any], keys: Any) -> str | None:
+    for key in keys:
+        if key in item:
+            return as_text(item[key])
+    return None

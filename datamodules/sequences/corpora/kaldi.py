@@ -1,0 +1,132 @@
+"""Kaldi's data folders. An entry of `wav.scp` may be a shell command, and none is ever run."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from feedline.datamodules.sequences.corpora.manifests import Manifest, Row, seconds
+from feedline.datamodules.sequences.stretches import ALL_CHANNELS, Rule
+from feedline.errors import DataError
+from feedline.layouts.lines import lines_of
+from feedline.storage.entries import Entry
+
+RECORDINGS = "wav.scp"
+
+_PROGRAM, _FILE = r"(?:[\w./+-]*/)?", r"""(?P<quote>["']?)(?P<file>(?:[\w./+,=@%][\w./+,=@%:-]*))(?P=quote)"""
+_ONLY_DECODING = [
+    re.compile(rf"{_PROGRAM}{form} ?\|")
+    for form in (
+        rf"flac (?=(?:\S+ )*-(?:[cs]*d|-decode))(?:-[cds]{{1,3}} |--(?:stdout|decode|silent) )+{_FILE}",
+        rf"sph2pipe -f (?:wav|rif)(?: -p)?(?: -c (?P<from_one>[12]))? {_FILE}",
+        rf"ffmpeg -threads 1 -i {_FILE} -ar (?P<rate>\d{{1,7}}) -map_channel 0\.0\.(?P<channel>\d) "
+        "-f wav -threads 1 pipe:1",
+        rf"sox {_FILE} -t \.?wav -",
+        rf"cat {_FILE}",
+    )
+]
+_IN_ARCHIVE = re.compile(r".*:\d+(\[.*\])?")
+
+
+class _Table:
+    """Asked in the file's own order, as Kaldi sorts them all alike, it holds one line at a time."""
+
+    def __init__(self, file: Entry) -> None:
+        self.file, self._entries = file, _entries(file) if file.exists else iter(())
+        self._passed: dict[str, tuple[int, str]] = {}
+
+    def take(self, key: str) -> str | None:
+        if key in self._passed:
+            return self._passed.pop(key)[1]
+        for line, other, rest in self._entries:
+            if other == key:
+                return rest
+            self._pass(line, other, rest)
+        return None
+
+    def rest(self) -> dict[str, tuple[int, str]]:
+        for entry in self._entries:
+            self._pass(*entry)
+        return self._passed
+
+    def _pass(self, line: int, key: str, rest: str) -> None:
+        if (first := self._passed.setdefault(key, (line, rest))[0]) != line:
+            raise DataError(f"{key!r} on line {line:,} of {self.file} repeats line {first:,}. Keep one.")
+
+
+def kaldi_manifest(folder: Entry) -> Manifest:
+    files = [folder / name for name in ("segments", RECORDINGS, "text", "utt2spk", "utt2dur")]
+    return Manifest("Kaldi", [file for file in files if file.exists], lambda: _rows(*files), folder)
+
+
+def _rows(segments: Entry, recordings: Entry, *others: Entry) -> Iterator[Row]:
+    texts, speakers, durations = map(_Table, others)
+    for row in _segments(segments, recordings) if segments.exists else _whole(recordings, durations):
+        yield Row(row.name, row.path, texts.take(row.name), speakers.take(row.name), *row[4:])
+    for key, (line, text) in texts.rest().items():
+        yield Row(key, text=text, flaw=f"has no audio: it is on line {line:,} of {texts.file}. Add it, or remove that")
+    speakers.rest()
+
+
+def _whole(recordings: Entry, durations: _Table) -> Iterator[Row]:
+    for line, key, rest in _entries(recordings):
+        path, channel, rate, flaw = _recording(rest)
+        duration = seconds(durations.take(key))
+        yield Row(
+            key,
+            path,
+            None,
+            None,
+            None,
+            flaw,
+            0,
+            duration if duration > 0 else math.nan,
+            channel,
+            Rule.WHOLE,
+            line,
+            rate,
+        )
+
+
+def _segments(segments: Entry, recordings: Entry) -> Iterator[Row]:
+    listed = _Table(recordings).rest()
+    for line, key, rest in _entries(segments):
+        recording, *times = rest.split() or [""]
+        start, end, picked = (*map(seconds, times), -1, -1, -1)[:3]
+        end = math.nan if times[1:2] in (["-1"], ["-1.0"], ["-1.00"]) else end
+        if len(times) not in (2, 3) or start < 0 or end <= start or (len(times) == 3 and picked not in range(64)):
+            yield Row(
+                key, flaw="is not 'utterance recording start end', with a start before the end. Correct it", line=line
+            )
+        elif recording not in listed:
+            yield Row(key, flaw=f"has no audio, as {recordings} lacks {recording!r}. Add it", line=line)
+        else:
+            path, channel, rate, flaw = _recording(listed[recording][1])
+            flaw = flaw and f"lies in the recording on line {listed[recording][0]:,} of {recordings}, which {flaw}"
+            channel = int(picked) if channel == ALL_CHANNELS else channel
+            yield Row(key, path, None, None, None, flaw, start, end - start, channel, Rule.KALDI, line, rate)
+
+
+def _recording(entry: str) -> tuple[str | None, int, int, str | None]:
+    """Its file, its channel, the rate that it must have, and why it cannot be read."""
+    if not entry.endswith("|"):
+        if not entry or entry == "-" or _IN_ARCHIVE.fullmatch(entry):
+            return (
+                None,
+                ALL_CHANNELS,
+                0,
+                f"names {entry!r}, which is no audio file. Write its audio to a file of its own",
+            )
+        return entry, ALL_CHANNELS, 0, None
+    forms = (form.fullmatch(" ".join(entry.split())) for form in _ONLY_DECODING if len(entry) < 5000)
+    if not (found := next(filter(None, forms), None)):
+        refusal = f"is the command {entry[:200]!r}. Feedline runs none, so write its output to a file, and name that"
+        return None, ALL_CHANNELS, 0, refusal
+    parts = found.groupdict()
+    channel = int(parts["from_one"]) - 1 if parts.get("from_one") else int(parts.get("channel", ALL_CHANNELS))
+    return parts["file"], channel, int(parts.get("rate", 0)), None
+
+
+def _entries(file: Entry) -> Iterator[tuple[int, str, str]]:
+    for line, text in lines_of(file):
+        key, *rest = text.split(None, 1)
+        yield line, key, rest[0].rstrip() if rest else ""

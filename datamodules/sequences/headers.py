@@ -1,0 +1,56 @@
+"""Each recording's length, rate and channels, read once and kept in an index."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.codecs.audio_parts import Header
+from feedline.errors import DataError
+from feedline.storage.failures import result_or_damage
+from feedline.storage.indexes import CacheDir, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.spans import scanning_threads
+from feedline.util.threads import scan
+
+HEADER = np.dtype([("frames", "i8"), ("rate", "i4"), ("channels", "i4"), ("is_int16", "?"), ("seeks", "?")])
+"""A `Header`. Where `frames` is -1, nobody has read it, and the rest is that of the other recordings."""
+
+_CHUNK = 16
+
+
+class Headers(NamedTuple):
+    values: np.ndarray
+    damaged: dict[int, str]
+
+
+def decoders() -> list[str]:
+    """What counts as damaged depends on these."""
+    return ["libsndfile", *["FFmpeg"] * bool(find_spec("av"))]
+
+
+def read_headers(read: Callable[[int], Header], originals: np.ndarray, workers: int) -> Headers:
+    """Of each of `originals`, which are numbers for `read`, and may repeat."""
+
+    def of_chunk(numbers: np.ndarray) -> list[Header | DataError]:
+        return [result_or_damage(read, number) for number in numbers.tolist()]
+
+    distinct, places = np.unique(originals, return_inverse=True)
+    values, reasons = np.zeros(len(distinct), HEADER), {}
+    chunks = scan(of_chunk, distinct, max(workers, scanning_threads()), "Reading lengths", _CHUNK)
+    for place, found in enumerate(each for chunk in chunks for each in chunk):
+        if isinstance(found, DataError):
+            reasons[place] = str(found)
+        else:
+            values[place] = tuple(found)
+    return Headers(values[places], {int(n): reasons[places[n]] for n in np.flatnonzero(np.isin(places, list(reasons)))})
+
+
+def kept_headers(identity: list[Any], stamp: str, read: Callable[[], Headers], cache_dir: CacheDir) -> Headers:
+    def build() -> tuple[Index, bool]:
+        values, damaged = read()
+        return {"values": values, "damaged": as_bytes(list(damaged.items())), "stamp": as_bytes(current)}, True
+
+    current = [stamp, decoders()]
+    index = kept_index("lengths", identity, build, lambda kept: from_bytes(kept["stamp"]) == current, cache_dir)
+    return Headers(index["values"], dict(from_bytes(index["damaged"])))

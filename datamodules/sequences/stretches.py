@@ -1,0 +1,42 @@
+"""Which part of its recording an utterance is. Each toolkit turns seconds into samples in its own way."""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+
+MOST_OVERSHOOT_SECONDS = 0.5
+"""A stretch may end so far past its recording, as in Kaldi."""
+ALL_CHANNELS = -1
+
+_FLOAT_ERROR = 1e-6
+
+
+class Rule(IntEnum):
+    WHOLE = 0
+    """All of the recording. A duration only says about how long that is."""
+    NEMO = 1
+    """Start and duration are each cut off."""
+    LHOTSE = 2
+    """Start and duration are each rounded."""
+    KALDI = 3
+    """Start and end are each rounded."""
+
+
+STRETCH = np.dtype(
+    [("start", "f8"), ("duration", "f8"), ("channel", "i2"), ("rule", "i2"), ("line", "i4"), ("rate", "i4")]
+)
+"""In seconds. Where the duration is NaN, it runs to the end. `rate` is the one that its manifest states, or 0."""
+
+
+def whole_recordings(count: int) -> np.ndarray:
+    return np.broadcast_to(np.array((0, math.nan, ALL_CHANNELS, Rule.WHOLE, 0, 0), STRETCH), count)
+
+
+def in_samples(stretches: np.ndarray, rates: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+    """Each one's first sample, and the one after its last, which is -1 where no duration is known."""
+    rule, start, duration = stretches["rule"], stretches["start"] * rates, stretches["duration"] * rates
+    half = np.where(rule == Rule.NEMO, _FLOAT_ERROR, 0.5 + _FLOAT_ERROR)
+    first = np.floor(start + half)
+    stop = np.where(rule == Rule.KALDI, np.floor(start + duration + half), first + np.floor(duration + half))
+    return first.astype(np.int64), np.where(np.isnan(stop), -1, stop).astype(np.int64)

@@ -1,0 +1,60 @@
+"""From transcripts to padded ids."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ConfigError
+from feedline.layouts.texts import Texts
+
+Tokenizer = Callable[[str], Sequence[int]]
+
+PADDING, UNKNOWN = "<pad>", "<unk>"
+
+
+class Characters:
+    """Id 0 is for padding and CTC's blank, and 1 for a character that is not among these."""
+
+    def __init__(self, characters: Iterable[str]) -> None:
+        self.characters = [PADDING, UNKNOWN, *(each for each in characters if each not in (PADDING, UNKNOWN))]
+        self._ids = {character: number for number, character in enumerate(self.characters)}
+        if len(self._ids) < len(self.characters) or any(len(str(each)) != 1 for each in self.characters[2:]):
+            raise ConfigError("As a list, tokenizer takes single characters, each once.")
+
+    @classmethod
+    def of(cls, texts: Texts, chosen: np.ndarray) -> "Characters":
+        found: set[str] = set()
+        for start in range(0, len(chosen), 4096):
+            found.update("".join(texts.take(chosen[start : start + 4096])))
+        return cls(sorted(found))
+
+    def __call__(self, text: str) -> list[int]:
+        return [self._ids.get(character, 1) for character in text]
+
+
+def checked_tokenizer(given: Any) -> Any:
+    if isinstance(given, list | tuple):
+        return Characters(given)
+    if not (given is None or callable(given) or given == "characters"):
+        raise ConfigError(
+            f"tokenizer takes 'characters', a list of them, or a function from text to ids, not {given!r}."
+        )
+    return given
+
+
+def padded_tokens(tokenizer: Tokenizer, texts: list[str], pad_value: int) -> tuple[np.ndarray, np.ndarray]:
+    """int64 [B, L], and each row's length."""
+    rows = [_ids(tokenizer(text)) for text in texts]
+    lengths = np.array([len(row) for row in rows], np.int64)
+    tokens = np.full((len(rows), lengths.max()), pad_value, np.int64)
+    for target, row in zip(tokens, rows, strict=True):
+        target[: len(row)] = row
+    return tokens, lengths
+
+
+def _ids(result: Any) -> np.ndarray:
+    ids = np.asarray(result["input_ids"] if hasattr(result, "keys") and "input_ids" in result else result)
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        raise ConfigError(f"The tokenizer must return a list of whole numbers, but returned {str(result)[:200]}.")
+    return ids

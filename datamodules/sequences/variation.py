@@ -1,0 +1,52 @@
+"""What training draws for each sample: a window of it, and a playback speed."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from feedline.draws import Draws
+from feedline.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Variation:
+    crop: int | None = None
+    speeds: tuple[float, ...] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.crop or self.speeds)
+
+    def longest(self, lengths: np.ndarray) -> np.ndarray:
+        """That samples of these lengths can become."""
+        slowest = _at_speed(lengths, min(self.speeds)) if self.speeds else lengths
+        return np.minimum(slowest, self.crop) if self.crop else slowest
+
+    def drawn(self, segments: np.ndarray, unit: int, draws: Draws) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The segments to read, their speeds, and their lengths at those."""
+        uniform, choices = draws.child("sequences").uniform(2), np.array(self.speeds or [1.0])
+        speeds, stored = choices[(uniform[:, 0] * len(choices)).astype(int)], segments[:, 2]
+        if not self.crop:
+            return segments, speeds, _at_speed(stored, speeds)
+        crop = self.crop // unit * unit
+        taken = np.minimum(stored, np.ceil(crop * speeds).astype(np.int64))
+        offsets = (uniform[:, 1] * ((stored - taken) // unit + 1)).astype(np.int64) * unit
+        windows = np.stack([segments[:, 0], segments[:, 1] + offsets, taken], 1)
+        return windows, speeds, np.minimum(_at_speed(stored, speeds), crop)
+
+
+def checked_speeds(given: Any) -> tuple[float, ...] | None:
+    if given is None:
+        return None
+    if not (
+        isinstance(given, list | tuple)
+        and given
+        and all(isinstance(each, Real) and 0.25 <= float(each) <= 4 for each in given)
+    ):
+        raise ConfigError(f"speeds takes a list of factors from 0.25 to 4, such as [0.9, 1.0, 1.1], not {given!r}.")
+    return tuple(map(float, given))
+
+
+def _at_speed(lengths: np.ndarray, speeds: np.ndarray | float) -> np.ndarray:
+    return np.maximum(np.floor(lengths / speeds + 0.5), lengths > 0).astype(np.int64)

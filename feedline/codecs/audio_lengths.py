@@ -1,0 +1,138 @@
+"""What an audio file says of its own length. libsndfile reads a cut or mislabelled file as a shorter one."""
+
+import io
+import re
+from contextlib import suppress
+from typing import BinaryIO, Literal
+
+from feedline.errors import DecodeError
+
+_HEAD_BYTES = 1024
+_STREAMED_SIZE = 0x7FFF0000  # writers that cannot seek declare this or more
+_MOST_CHUNKS, _STRAY_BYTES = 1000, 256
+_CHUNK_OR_TAG = re.compile(rb"\0?(?:ID3[\2-\4]|TAG|APETAGEX)")
+_SAMPLE_COUNT = re.compile(rb"\nsample_count -i (\d{1,18})\s")
+_FLAC_NUMBER = rb"([\0-\x7f]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})"
+_FLAC_FRAME = re.compile(rb"\xff\xf8(?=(.)." + _FLAC_NUMBER + rb"(..))", re.DOTALL)
+_OGG_PAGE, _MOST_OGG_PAGE_BYTES = re.compile(rb"OggS\0"), 65_307
+_ID3_TAG = re.compile(rb"ID3[\x02-\x04]..(....)", re.DOTALL)
+_MP3_KILOBITS = (
+    (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
+    (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
+)
+_XING = re.compile(rb".{13,38}?(?:Xing|Info)\0\0\0[\1\3\5\7\x09\x0b\x0d\x0f](....)", re.DOTALL)
+_MP3_TRIMMED_FRAMES = 6  # the frame that holds the count, and the encoder's delay and padding
+
+
+def least_frames(stream: BinaryIO) -> int:
+    """How many a whole decode must give, or 0 if nothing tells. Raises `DecodeError` where the bytes show a cut."""
+    size = stream.seek(0, io.SEEK_END)
+    head, least = _at(stream, 0, _HEAD_BYTES), 0
+    if head.startswith((b"RIFF", b"RF64", b"RIFX", b"FORM")):
+        _check_chunks(stream, head, size)
+    elif head.startswith(b"OggS"):
+        _check_last_page(head, _at(stream, max(size - 2 * _MOST_OGG_PAGE_BYTES, 0), size))
+    elif head.startswith(b"fLaC"):
+        least = _flac_frames(stream, head, size)
+    elif head.startswith(b"NIST") and (count := _SAMPLE_COUNT.search(head)):
+        least = int(count[1])
+    stream.seek(0)
+    return least
+
+
+def least_mp3_frames(content: memoryview) -> int:
+    """By walking its frames, as the length that libsndfile gives is a guess from the first."""
+    place, count, samples = 0, 0, 0
+    while True:
+        place += tag_bytes(content[place:]) if content[place : place + 1] != b"\xff" else 0
+        if content[place : place + 3] == b"TAG":  # between files that were joined
+            place += 128
+        elif (frame := _mp3_frame(content[place : place + 3])) and place + frame[0] <= len(content):
+            place, count, samples = place + frame[0], count + 1, frame[1]
+        else:
+            break
+    # Encoders differ in whether they count the frame that holds the count.
+    if count and (declared := _XING.match(content)) and int.from_bytes(declared[1]) >= count + (place == len(content)):
+        raise DecodeError(f"it is truncated or damaged after {count:,} of its {int.from_bytes(declared[1]):,} frames")
+    return max(count - _MP3_TRIMMED_FRAMES, 0) * samples
+
+
+def tag_bytes(content: bytes | memoryview) -> int:
+    """Of the ID3 tags at its start."""
+    place = 0
+    while tag := _ID3_TAG.match(content, place):
+        place = tag.end() + sum((byte & 0x7F) << shift for byte, shift in zip(tag[1], (21, 14, 7, 0), strict=True))
+    return place
+
+
+def _at(stream: BinaryIO, start: int, size: int) -> bytes:
+    stream.seek(start)
+    return stream.read(size)
+
+
+def _check_chunks(stream: BinaryIO, head: bytes, size: int) -> None:
+    order: Literal["big", "little"] = "big" if head.startswith((b"RIFX", b"FORM")) else "little"
+    place = 12
+    for _ in range(_MOST_CHUNKS):
+        if len(chunk := _at(stream, place, 8)) < 8:
+            return
+        length = int.from_bytes(chunk[4:], order)
+        if chunk[:4] in (b"data", b"SSND"):
+            break
+        place += 8 + length + length % 2
+    else:
+        return
+    if head.startswith(b"RF64") and head[12:16] == b"ds64":
+        length = int.from_bytes(head[28:36], order)
+    elif length >= _STREAMED_SIZE and size - place <= length:
+        return
+    if (end := place + 8 + length) > size:
+        raise DecodeError("it is truncated")
+    after = _at(stream, end, _HEAD_BYTES)
+    follows = (_is_chunk(after[pad:], order, size - end) for pad in (0, 1))
+    if length and len(after.strip(b"\0")) > _STRAY_BYTES and not (any(follows) or _CHUNK_OR_TAG.match(after)):
+        raise DecodeError(f"its header is wrong, as {size - end:,} bytes follow the audio that it declares")
+
+
+def _is_chunk(start: bytes, order: Literal["big", "little"], room: int) -> bool:
+    return all(32 <= byte < 127 for byte in start[:4]) and int.from_bytes(start[4:8], order) <= room
+
+
+def _check_last_page(head: bytes, tail: bytes) -> None:
+    for page in reversed([found.start() for found in _OGG_PAGE.finditer(tail)]):
+        lacing = tail[page + 27 : page + 27 + sum(tail[page + 26 : page + 27])]
+        if (end := page + 27 + len(lacing) + sum(lacing)) > len(tail):
+            continue
+        if tail[page + 14 : page + 18] != head[14:18]:
+            raise DecodeError("it holds several streams, of which only the first would be read")
+        if end == len(tail) or tail[page + 5] & 4:  # the flag of the last page
+            return
+        break
+    raise DecodeError("it is truncated")
+
+
+def _flac_frames(stream: BinaryIO, head: bytes, size: int) -> int:
+    """The header's count, or more if the number of the last frame says so."""
+    if not (declared := int.from_bytes(head[21:26]) % 2**36):
+        return 0
+    block, reach = int.from_bytes(head[10:12]), min(2 * int.from_bytes(head[15:18]) + 256, 2**17)
+    before: dict[int, tuple[int, int]] = {}
+    end = 0
+    for frame in _FLAC_FRAME.finditer(_at(stream, max(size - reach, 0), reach)):
+        with suppress(UnicodeError):
+            number, (code, rate) = ord(frame[2].decode(errors="surrogatepass")), divmod(frame[1][0], 16)
+            if (earlier := before.get(number - 1)) and earlier[1] == rate:  # one match alone may be chance
+                stated = int.from_bytes(frame[3][: code - 5]) + 1 if code in (6, 7) else 1
+                end = number * block + (block if code == earlier[0] and code not in (6, 7) else stated)
+            before[number] = code, rate
+    return max(declared, end)
+
+
+def _mp3_frame(header: memoryview) -> tuple[int, int] | None:
+    """The bytes and the samples of a frame of layer III."""
+    if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
+        return None
+    version, is_first = header[1] >> 3 & 3, header[1] & 0x18 == 0x18
+    rate = (44_100, 48_000, 32_000, 0)[header[2] >> 2 & 3] // (4, 10**6, 2, 1)[version]
+    kilobits, samples = _MP3_KILOBITS[is_first][header[2] >> 4], 1152 if is_first else 576
+    return (samples * 125 * kilobits // rate + (header[2] >> 1 & 1), samples) if rate and kilobits else None
