@@ -35,7 +35,7 @@ def run(folder: Path) -> None:
         )
     sources = {f"{LINES:,} lines of {kind}": _manifest(root, kind) for kind in ("NeMo", "lhotse cuts", "Kaldi")}
     modules = {name: partial(_module, source, RATE, folder / "packs") for name, source in sources.items()}
-    print_startup("A large manifest: starting up", modules, folder)
+    print_startup("A large manifest: starting up", modules, folder, most_batches=50)
 
 
 @cache

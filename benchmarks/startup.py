@@ -63,14 +63,16 @@ def _many_files(root: Path) -> Path:
     return root
 
 
-def print_startup(title: str, cases: dict[str, Callable[[], DataModule]], folder: Path) -> None:
+def print_startup(
+    title: str, cases: dict[str, Callable[[], DataModule]], folder: Path, most_batches: int = _MOST_BATCHES
+) -> None:
     """For sources whose packs go to `folder / "packs"`: once building the pack, and once finding it."""
     rows = []
     for name, make in cases.items():
         shutil.rmtree(folder / "packs", ignore_errors=True)
         for state in ("packing", "packed"):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                first_batch, _, memory = pool.apply(measure, (make,))
+                first_batch, _, memory = pool.apply(measure, (make, most_batches))
             rows.append([f"{name}, {state}", first_batch, memory])
     print_table(title, ["Data", "Setup to first batch", "Peak private memory added"], rows)
 

@@ -1,7 +1,7 @@
 """One text for each of millions of samples, without a Python object for each."""
 
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +25,8 @@ class Texts:
             yield from self.take(np.arange(start, min(start + _CHUNK, len(self))))
 
     def first_repeat(self) -> tuple[int, int] | None:
-        """The places of two equal texts. Only those whose checksums agree are compared."""
-        sums = np.fromiter((zlib.crc32(_encoded(text)) for text in self), np.uint32, len(self))
+        """The places of two equal texts. Only those whose hashes agree are compared."""
+        sums = np.fromiter(map(hash, self), np.int64, len(self))
         ordered = np.sort(sums)
         seen: dict[str, int] = {}
         for place in np.flatnonzero(np.isin(sums, ordered[1:][np.diff(ordered) == 0])).tolist():
@@ -74,11 +74,17 @@ class JoinedTexts(Texts):
         return taken.tolist()
 
 
-def flattened(texts: Iterable[str | None]) -> tuple[np.ndarray, np.ndarray]:
+def flattened(given: Iterable[str | None]) -> tuple[np.ndarray, np.ndarray]:
     """Their bytes end to end, and the size of each, which is -1 for None."""
-    encoded = [None if text is None else _encoded(text) for text in texts]
-    sizes = np.array([-1 if each is None else len(each) for each in encoded], np.int32)
-    return np.frombuffer(b"".join(filter(None, encoded)), np.uint8), sizes
+    texts: Any = tuple(given)
+    if (absent := texts.count(None)) == len(texts):
+        return np.empty(0, np.uint8), np.full(absent, -1, np.int32)
+    joined = "".join(filter(None, texts))
+    if absent or not joined.isascii():
+        sizes = np.array([-1 if text is None else len(_encoded(text)) for text in texts], np.int32)
+    else:
+        sizes = np.fromiter(map(len, texts), np.int32, len(texts))
+    return np.frombuffer(_encoded(joined), np.uint8), sizes
 
 
 def _encoded(text: str) -> bytes:

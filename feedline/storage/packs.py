@@ -83,6 +83,7 @@ def open_pack(
     size: int | None,
     cache_dir: str | os.PathLike | None,
     source: list[Any] | None = None,
+    doing: str = "Packing",
 ) -> Pack:
     """The pack of these files, built first if no process has built it yet.
 
@@ -90,6 +91,7 @@ def open_pack(
         kind: Names the reader and its version. Change it whenever `parse` would give other rows.
         options: All else that shapes the pack, as JSON values.
         parse: Yields `size` samples. If it raises, as it must for a `StorageError`, nothing is kept.
+        size: None if only parsing tells.
         source: JSON values that stay the same when files are added or changed, of which the first is what to call
             it. A pack replaces the earlier ones of its source. By default, the files and the options.
     """
@@ -113,7 +115,7 @@ def open_pack(
                 draft.mkdir()
                 label(draft, str(source[0]))
                 _use = Use(draft)
-                with tqdm(parse(), "Packing", size, unit="sample", delay=2, leave=False) as samples:
+                with tqdm(parse(), doing, size, unit="sample" if size else "chunk", delay=2, leave=False) as samples:
                     _write(draft, samples, stamp)
                 shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)

@@ -46,7 +46,9 @@ def sha(content):
 )
 def test_corpora(real_data, source, name, pack):
     data = SequenceDataModule(train=real_data / "speech-corpora" / source, pack=pack)
-    batch, rows = whole(data), expected(real_data / "speech-corpora", name)
+    order = slice(None) if "nemo" in source else np.argsort(data.field("train", "name"))
+    rows = expected(real_data / "speech-corpora", name)
+    batch = data.batch("train", np.arange(len(data.dataset("train")))[order])
     assert [sha(clip.tobytes()) for clip in clips_of(batch)] == [row["sha_int16"] for row in rows]
     assert batch["text"] == [row["text"] for row in rows]
     if "nemo" not in source:

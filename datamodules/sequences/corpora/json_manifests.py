@@ -2,7 +2,6 @@
 
 import json
 import math
-import posixpath
 import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -22,6 +21,7 @@ from feedline.storage.entries import MOST_FILE_BYTES, Entry
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 _NEMO_PATHS, _OTHER_PATHS = ("audio_filepath", "audio_filename"), ("file_name", "audio", "path", "wav", "file")
+_DECODE = json.JSONDecoder().decode
 _SPACE = re.compile(r"[\s,]*")
 
 
@@ -58,7 +58,7 @@ def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
 def _values(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
     for line, text in lines:
         try:
-            value = json.loads(text)
+            value = _DECODE(text)
         except (ValueError, RecursionError) as error:
             raise DataError(f"Line {line:,} of {file} is no JSON ({error}). Write one object on each line.") from error
         yield line, value
@@ -92,7 +92,7 @@ def _rows(file: Entry, paths: list[str], is_nemo: bool, columns: Mapping[str, An
         if not (path := _first(item, paths)):
             yield Row(f"line {line}", flaw=f"has no audio under {paths[0]!r}. Add it", line=line)
             continue
-        name, start, duration, flaw = posixpath.splitext(path)[0], 0.0, math.nan, None
+        name, start, duration, flaw = _stem(path), 0.0, math.nan, None
         if (offset := item.get("offset")) and is_nemo:
             name, start = f"{name}@{offset}", seconds(offset)
         if (given := item.get("duration")) and is_nemo:  # NeMo takes 0 for all the rest
@@ -112,3 +112,9 @@ def _first(item: dict[str, Any], keys: Any) -> str | None:
         if key in item:
             return as_text(item[key])
     return None
+
+
+def _stem(path: str) -> str:
+    """Several times quicker than `splitext`."""
+    stem, dot, extension = path.rpartition(".")
+    return stem if dot and "/" not in extension else path

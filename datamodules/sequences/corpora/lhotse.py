@@ -12,15 +12,20 @@ from feedline.errors import DataError
 from feedline.storage.entries import Entry
 
 Item = dict[str, Any]
+Keys = tuple[Any, Any, Any]
+"""Of the text, the speaker and the label."""
 Objects = Callable[[Entry], Iterator[tuple[int, Item]]]
 
 _PLAIN_CUTS = ("MonoCut", "Cut", "MultiCut")
-_NUMBER, _SLACK_SECONDS = (int, float), 0.001
+_NUMBERS, _SLACK_SECONDS, _MOST_CHANNELS = (int, float), 0.001, 1024
 _SAVE_IT = "Save its audio with lhotse's save_audios, and give those cuts"
 
 
 class _Refusal(Exception):
     """The rest of a sentence about an utterance, and the fix."""
+
+    def row(self, line: int, item: Item) -> Row:
+        return Row(str(item.get("id")), flaw=str(self), line=line)
 
 
 def manifest_of(file: Entry, first: Item, objects_in: Objects, request: Request) -> Manifest | None:
@@ -52,88 +57,93 @@ def _sibling(file: Entry, own: str, other: str) -> Entry | None:
 
 
 def _of_cuts(objects_in: Objects, file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
+    keys = _keys(columns)
     for line, cut in objects_in(file):
-        listed = own if isinstance(own := cut.get("supervisions"), list) and own else [None]
-        for supervision in listed:
-            named = supervision if isinstance(supervision, dict) else cut
-            yield _row(line, named, partial(_of_cut, cut, supervision, len(listed) > 1, columns))
+        listed = own if isinstance(own := cut.get("supervisions"), list) and own else [cut]
+        for item in listed:
+            try:
+                yield _row(line, item, keys, *_place_in_cut(cut, item, len(listed) > 1))
+            except _Refusal as refusal:
+                yield refusal.row(line, item if isinstance(item, dict) else cut)
 
 
-def _of_cut(cut: Item, supervision: Any, is_one_of_several: bool, columns: Mapping[str, Any]) -> Row:
+def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> tuple[Item, float, float, Any]:
+    """The recording, start, duration and channels of a supervision, or of a cut that has none."""
     if (kind := cut.get("type", "MonoCut")) not in _PLAIN_CUTS:
         raise _Refusal(f"is a {kind}, which is not read. {_SAVE_IT}")
-    if "recording" not in cut:
+    if type(recording := cut.get("recording")) is not dict:
         raise _Refusal("has no audio, but only features. Give cuts that have their recordings")
-    recording, (start, duration) = _field(cut, "recording", dict), _times(cut)
-    if supervision is None:
-        return _stretch(cut, recording, start, duration, cut.get("channel"), columns)
-    later, length = _times(supervision)
+    (start, duration), channels = _times(cut), cut.get("channel")
+    if item is cut:
+        return recording, start, duration, channels
+    later, length = _times(item)
     if later < -_SLACK_SECONDS or later + length > duration + _SLACK_SECONDS:
         raise _Refusal("holds only a part of its supervision, whose text would not fit. Use trim_to_supervisions")
-    channels = supervision.get("channel", cut.get("channel")) if is_one_of_several else cut.get("channel")
-    return _stretch(supervision, recording, start + max(later, 0), length, channels, columns)
+    channels = item.get("channel", channels) if is_one_of_several else channels
+    return recording, start + later if later > 0 else start, length, channels
 
 
 def _of_supervisions(objects_in: Objects, file: Entry, listing: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
-    def of_supervision(item: Item) -> Row:
-        if (recording := recordings.get(str(item.get("recording_id")))) is None:
-            raise _Refusal(f"has no audio, as {listing} lacks {item.get('recording_id')!r}. Add it")
-        return _stretch(item, json.loads(recording), *_times(item), item.get("channel", 0), columns)
-
-    recordings: dict[str, str] = {}
+    keys, recordings = _keys(columns), dict[str, str]()
     for line, item in objects_in(listing):
         if str(item.get("id")) in recordings:
             raise DataError(f"{item.get('id')!r} on line {line:,} of {listing} repeats an earlier line. Keep one.")
-        needed = {key: item.get(key) for key in ("sources", "sampling_rate", "transforms")}
-        recordings[str(item.get("id"))] = json.dumps(needed, separators=(",", ":"))  # a tenth of the objects' memory
-    return (_row(line, item, partial(of_supervision, item)) for line, item in objects_in(file))
+        needed = {key: item[key] for key in ("sources", "sampling_rate", "transforms") if key in item}
+        recordings[str(item.get("id"))] = json.dumps(needed)  # as text, it takes a fifth of the memory
+    for line, item in objects_in(file):
+        try:
+            if (recording := recordings.get(str(item.get("recording_id")))) is None:
+                raise _Refusal(f"has no audio, as {listing} lacks {item.get('recording_id')!r}. Add it")
+            yield _row(line, item, keys, json.loads(recording), *_times(item), item.get("channel", 0))
+        except _Refusal as refusal:
+            yield refusal.row(line, item)
 
 
 def _of_recordings(objects_in: Objects, file: Entry) -> Iterator[Row]:
-    def of_recording(item: Item) -> Row:
-        channels = [each for source in _field(item, "sources", list) for each in _field(source, "channels", list)]
-        return _stretch(item, item, *_times(item | {"start": 0}), channels, {})
-
-    return (_row(line, item, partial(of_recording, item)) for line, item in objects_in(file))
-
-
-def _row(line: int, item: Item, read: Callable[[], Row]) -> Row:
-    try:
-        return read()._replace(line=line)
-    except _Refusal as refusal:
-        return Row(str(item.get("id")), flaw=str(refusal), line=line)
+    for line, item in objects_in(file):
+        try:
+            channels = [each for source in _field(item, "sources", list) for each in _field(source, "channels", list)]
+            yield _row(line, item, (None, None, None), item, *_times(item | {"start": 0}), channels)
+        except _Refusal as refusal:
+            yield refusal.row(line, item)
 
 
-def _field(item: Any, key: str, kind: Any) -> Any:
-    if not isinstance(item, dict) or not isinstance(value := item.get(key), kind):
+def _row(line: int, item: Item, keys: Keys, recording: Item, start: float, duration: float, channels: Any) -> Row:
+    if recording.get("transforms"):
+        name = _field(_field(recording, "transforms", list)[0], "name", str)
+        raise _Refusal(f"is derived by {name}, which is not applied here. {_SAVE_IT}")
+    if type(rate := recording.get("sampling_rate")) is not int or not 0 < rate < 10**7 or start < 0:
+        raise _Refusal("has a start or a rate that cannot be. Correct it")
+    path, channel = _source_of(recording, channels if type(channels) is list and channels else [channels])
+    get = (item | _field(item, "custom", dict) if item.get("custom") else item).get
+    text, speaker, label = as_text(get(keys[0])), as_text(get(keys[1])), keys[2] and as_text(get(keys[2]))
+    return Row(str(item.get("id")), path, text, speaker, label, None, start, duration, channel, Rule.LHOTSE, line, rate)
+
+
+def _source_of(recording: Item, wanted: list[Any]) -> tuple[str, int]:
+    """The file that holds these channels, and the place in it of a single one."""
+    for source in _field(recording, "sources", list):
+        held = _field(source, "channels", list)
+        if held == wanted or (len(wanted) == 1 and wanted[0] in held[:_MOST_CHANNELS]):
+            if (kind := source.get("type")) not in ("file", "url"):
+                raise _Refusal(f"has a source of the type {kind!r}. Feedline reads files and runs nothing. {_SAVE_IT}")
+            return _field(source, "source", str), ALL_CHANNELS if held == wanted else held.index(wanted[0])
+    raise _Refusal(f"has the channels {wanted}, which are neither one nor all of one file. {_SAVE_IT}")
+
+
+def _keys(columns: Mapping[str, Any]) -> Keys:
+    return columns.get("text", "text"), columns.get("speaker", "speaker"), columns.get("label")
+
+
+def _field(item: Any, key: str, kind: type) -> Any:
+    if type(item) is not dict or type(value := item.get(key)) is not kind:
         raise _Refusal(f"is not as lhotse writes it, in {key!r}. Write the manifest again")
     return value
 
 
 def _times(item: Any) -> tuple[float, float]:
-    start, duration = _field(item, "start", _NUMBER), _field(item, "duration", _NUMBER)
-    if not (abs(start) < MOST_SECONDS and 0 < duration < MOST_SECONDS):
-        raise _Refusal("has a start or a duration that cannot be. Correct it")
-    return start, duration
-
-
-def _stretch(
-    item: Item, recording: Item, start: float, duration: float, channels: Any, columns: Mapping[str, Any]
-) -> Row:
-    if recording.get("transforms"):
-        name = _field(_field(recording, "transforms", list)[0], "name", str)
-        raise _Refusal(f"is derived by {name}, which is not applied here. {_SAVE_IT}")
-    if not (start >= 0 and 0 < (rate := _field(recording, "sampling_rate", int)) < 10**7):
-        raise _Refusal("has a start or a rate that cannot be. Correct it")
-    wanted = channels if isinstance(channels, list) and channels else [channels]
-    holding = (each for each in _field(recording, "sources", list) if wanted[0] in _field(each, "channels", list)[:999])
-    if (source := next(holding, None)) is None or (len(wanted) > 1 and wanted != source["channels"]):
-        raise _Refusal(f"has the channels {wanted}, which are neither one nor all of one file. {_SAVE_IT}")
-    if (kind := source.get("type")) not in ("file", "url"):
-        raise _Refusal(f"has a source of the type {kind!r}. Feedline reads files and runs nothing. {_SAVE_IT}")
-    channel = ALL_CHANNELS if wanted == source["channels"] else source["channels"].index(wanted[0])
-    values = item | _field(item, "custom", dict) if item.get("custom") else item
-    names = (columns.get("text", "text"), columns.get("speaker", "speaker"), columns.get("label"))
-    text, speaker, label = (as_text(values.get(name)) for name in names)
-    name, path = str(_field(item, "id", str | int)), _field(source, "source", str)
-    return Row(name, path, text, speaker, label, None, start, duration, channel, Rule.LHOTSE, 0, rate)
+    times: Any = (item.get("start"), item.get("duration")) if type(item) is dict else (None, None)
+    start, duration = times
+    if type(start) in _NUMBERS and type(duration) in _NUMBERS and abs(start) < MOST_SECONDS > duration > 0:
+        return times
+    raise _Refusal("is not as lhotse writes it, in its start or its duration. Write the manifest again")

@@ -22,7 +22,7 @@ MOST_UTTERANCES, MOST_SECONDS = 100_000_000, 10**7
 LEAST_KEPT_BYTES = 2**20
 
 _TEXTS = ("name", "path", "text", "speaker", "label", "flaw")
-_CHUNK = 2**14
+_CHUNK = 512  # few rows live at once, or the garbage collector would keep walking the whole heap
 
 
 class Row(NamedTuple):
@@ -124,6 +124,7 @@ def _columns_of(manifest: Manifest, request: Request) -> dict[str, np.ndarray]:
         size=None,
         cache_dir=request.cache_dir,
         source=source,
+        doing="Reading the manifest",
     )
     return {key: column.rows for key, column in pack.columns.items()}
 
@@ -136,9 +137,13 @@ def _chunks(manifest: Manifest) -> Iterator[dict[str, np.ndarray]]:
             raise DataError(
                 f"{manifest.files[0]} lists more than the limit of {MOST_UTTERANCES:,} utterances. Split it."
             )
-        columns = {"stretches": np.array([row[len(_TEXTS) :] for row in chunk], STRETCH)[:, None].view(np.uint8)}
-        for key, texts in zip(_TEXTS, zip(*chunk, strict=True), strict=False):
-            columns[key], columns[f"{key}_sizes"] = flattened(texts)
+        values, stretches = dict(zip(Row._fields, zip(*chunk, strict=True), strict=True)), np.empty(len(chunk), STRETCH)
+        columns = {"stretches": stretches[:, None].view(np.uint8)}
+        for key, own in values.items():
+            if key in _TEXTS:
+                columns[key], columns[f"{key}_sizes"] = flattened(own)
+            else:
+                stretches[key] = own
         names.append((columns["name"], columns["name_sizes"]))
         yield columns
     if names and (repeat := FlatTexts(*map(np.concatenate, zip(*names, strict=True))).first_repeat()):
