@@ -66,6 +66,7 @@ class SequenceDataset(BatchDataset):
         self._memory = MemoryPool(), MemoryPool()
         own = {"text": corpus.utterances.texts, "speaker": corpus.utterances.speakers}
         self.texts = {key: texts for key, texts in own.items() if texts is not None}
+        self._varies = bool(variation)
         self._fingerprint: str | None = None
         if variation.crop and variation.crop < corpus.unit:
             raise ConfigError(f"crop={variation.crop} is below one frame of {corpus.unit} steps. Raise it.")
@@ -99,7 +100,7 @@ class SequenceDataset(BatchDataset):
             raise DataError(self._damaged[index])
         batch: Batch = {"index": torch.from_numpy(indices)}
         segments, rows, speeds = self.segments, indices, None
-        if draws is not None and self._variation:
+        if draws is not None and self._varies:
             stored, speeds, lengths = self._variation.drawn(segments[indices], self.corpus.unit, draws)
             segments, rows = np.column_stack([stored[:, :2], lengths]), np.arange(len(indices))
             speeds = np.column_stack([speeds, stored[:, 2]]) if (speeds != 1).any() else None

@@ -21,6 +21,7 @@ class MemoryPool:
     def __init__(self) -> None:
         # Appends and pops are atomic, so threads and finalisers need no lock.
         self._idle: deque[np.ndarray] = deque()
+        self._lent: dict[int, tuple[Any, np.ndarray]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
         return torch.from_numpy(self.array(shape, dtype))
@@ -30,7 +31,8 @@ class MemoryPool:
         block = self._take(prod(shape) * dtype.itemsize)
         # The tensor's storage keeps this array alive, and all views of the tensor share the storage.
         lease = np.ndarray(shape, dtype, buffer=block)
-        weakref.finalize(lease, self._give_back, block).atexit = False
+        watcher = weakref.ref(lease, self._give_back)  # a third of the cost of weakref.finalize
+        self._lent[id(watcher)] = watcher, block
         return lease
 
     def _take(self, size: int) -> np.ndarray:
@@ -44,7 +46,8 @@ class MemoryPool:
         start = -memory.ctypes.data % CACHE_LINE
         return memory[start : start + size]
 
-    def _give_back(self, block: np.ndarray) -> None:
+    def _give_back(self, watcher: Any) -> None:
+        _, block = self._lent.pop(id(watcher))
         if len(self._idle) < _LEAST_IDLE_BLOCKS or len(self._idle) * len(block) < _MOST_IDLE_BYTES:
             self._idle.append(block)
 

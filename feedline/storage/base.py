@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.storage.failures import retried
-from feedline.storage.spans import Span
+from feedline.storage.spans import MOST_REQUESTS, Span
 
 Buffer = bytes | memoryview
 Kind = Literal["file", "folder"]
@@ -35,6 +35,7 @@ class Storage(ABC):
 
     reads_urls = False
     merges = is_remote = False
+    at_once = MOST_REQUESTS
 
     cache_dir: str | PathLike | None = None
     """Where it may keep an index."""

@@ -16,7 +16,7 @@ from feedline.errors import StorageError
 from feedline.storage.blocks import BLOCK_BYTES, BlockCache, Blocks
 from feedline.storage.cache_items import Use
 from feedline.storage.pace import Latency
-from feedline.storage.spans import Span
+from feedline.storage.spans import MOST_REQUESTS, Span
 from feedline.storage.urls import Place, Url
 
 _SCANNED_BYTES, _BYTES_AT_RANDOM = 2**22, 2**17
@@ -28,7 +28,7 @@ class File(ABC):
     path: Place
     stamp: list[Any]
     """Its size, and what else changes whenever it does."""
-    merges, is_remote = True, False
+    merges, is_remote, at_once = True, False, MOST_REQUESTS
 
     @property
     def size(self) -> int:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from time import perf_counter
 
 with suppress(ImportError):
     import resource
@@ -14,15 +15,17 @@ class _Pace:
     """Threads share it without a lock, as a lost update only moves the decision by a batch."""
 
     def __init__(self) -> None:
-        self._blocks_read, self._calm = _blocks_read(), _CALM_BATCHES
+        self._blocks_read, self._calm, self._next_look = _blocks_read(), _CALM_BATCHES, 0.0
 
     def note_waiting(self) -> None:
         self._calm = 0
 
     def is_slow(self) -> bool:
         """Ask once a batch. The system counts what it had to fetch from a disk or a network, for any kind of read."""
-        if (blocks := _blocks_read()) != self._blocks_read:
-            self._blocks_read, self._calm = blocks, 0
+        if (now := perf_counter()) > self._next_look:  # a system call is a twentieth of the quickest batches
+            self._next_look = now + _QUICK_SECONDS
+            if (blocks := _blocks_read()) != self._blocks_read:
+                self._blocks_read, self._calm = blocks, 0
         self._calm += 1
         return self.was_slow
 

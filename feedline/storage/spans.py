@@ -21,6 +21,8 @@ class Fetcher(Protocol):
     merges: bool
     """Whether its places are offsets, and one request for two neighbours is better than two."""
     is_remote: bool
+    at_once: int
+    """How many of one batch's requests are worth a thread of their own."""
 
     def fetch(self, where: Any, size: int) -> Any:
         """Go to the storage. An `OSError` is let through."""
@@ -49,7 +51,8 @@ class Requests:
     def __init__(self, spans: Iterable[Span], pool: Executor) -> None:
         self.spans, self.pool = list(dict.fromkeys(spans)), pool
         runs = list(_runs_of_neighbours(self.spans))
-        self._futures = [pool.submit(_fetch, runs[n::MOST_REQUESTS]) for n in range(min(len(runs), MOST_REQUESTS))]
+        tasks = min(len(runs), max((run[0].fetcher.at_once for run in runs), default=0))
+        self._futures = [pool.submit(_fetch, runs[task::tasks]) for task in range(tasks)]
 
     @contextmanager
     def arrived(self) -> Iterator[dict[Span, Any]]:

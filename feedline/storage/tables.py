@@ -14,7 +14,7 @@ from feedline.storage.files import File, LocalFile, file_at
 from feedline.storage.indexes import Index, as_bytes, from_bytes, kept_index
 from feedline.storage.pace import PACE
 from feedline.storage.pages import mapped_at_random, will_need
-from feedline.storage.spans import Span
+from feedline.storage.spans import MOST_REQUESTS, Span
 from feedline.storage.urls import Place, Url, current_access
 from feedline.util.arguments import HOW_TO_FETCH
 from feedline.util.extras import import_extra
@@ -28,7 +28,7 @@ KEPT_BYTES = 2**30
 MOST_GROUP_BYTES = 2**32
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_FILES_AT_ONCE = 16
+_FILES_AT_ONCE, _GROUPS_AT_ONCE, _BUFFER_BYTES = 16, 2, 2**20
 
 
 class Tables:
@@ -51,7 +51,8 @@ class Tables:
         self._blocks = [(file, group) for file, group, _, _ in found]
         self._starts = np.cumsum([0, *(rows for _, _, rows, _ in found)])
         self._sizes = np.array([size for *_, size in found], np.int64)
-        self._kept = BlockCache(KEPT_BYTES, at_once=2)
+        self._kept = BlockCache(KEPT_BYTES, at_once=_GROUPS_AT_ONCE)
+        self.at_once = _GROUPS_AT_ONCE if self._sizes.any() else MOST_REQUESTS
         self._fits = self._sizes.sum() <= KEPT_BYTES
 
     def __len__(self) -> int:
@@ -89,7 +90,7 @@ class Tables:
         if not self._sizes.any():
             return None
         blocks = Blocks(np.repeat(np.arange(len(self._blocks)), np.diff(self._starts)), int(self._sizes.max()))
-        self._kept = BlockCache(max(KEPT_BYTES, (blocks.window + 2) * blocks.most_bytes), at_once=2)
+        self._kept = BlockCache(max(KEPT_BYTES, (blocks.window + 2) * blocks.most_bytes), at_once=_GROUPS_AT_ONCE)
         return blocks
 
     def times_read_at_random(self) -> float:
@@ -132,7 +133,10 @@ class Tables:
         return [each for chunk in values.chunks for each in (chunk.field(part) if part else chunk).to_pylist()]
 
     def _parquet(self, file: int) -> Any:
-        kind, options = _parquet_module().ParquetFile, {"page_checksum_verification": True, "pre_buffer": False}
+        kind = _parquet_module().ParquetFile
+        options: dict[str, Any] = {"page_checksum_verification": True, "pre_buffer": False}
+        # Without a buffer, a whole column chunk is copied first. From a server, that one request is the better way.
+        options |= {} if self.is_remote else {"buffer_size": _BUFFER_BYTES}
         return kind(_native(self._files[file]), metadata=self._opened[file], **options)
 
     def _for_each(self, read: Callable[[int], Result]) -> list[Result]:

@@ -18,6 +18,8 @@ class Spending:
     Without an `effort`, it counts towards that of the block around it, if there is one.
     """
 
+    __slots__ = ("_effort", "_inside", "_outer", "_stage", "_start", "_token")
+
     def __init__(self, stage: Stage, effort: Effort | None = None) -> None:
         self._stage, self._outer = stage, _innermost.get()
         self._effort: Effort | None = self._outer._effort if effort is None and self._outer else effort

@@ -119,6 +119,7 @@ def test_an_error_waits_for_its_batch(tmp_path, monkeypatch):
 @given(st.lists(st.tuples(st.integers(0, 200_000), st.integers(1, 30_000)), min_size=1, max_size=100))
 def test_merged_requests_give_each_span_its_own_bytes(stretches):
     class File:
+        at_once = 64
         merges, content, requests = True, np.random.default_rng(0).bytes(230_000), count()
 
         def fetch(self, where, size):
