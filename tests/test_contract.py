@@ -114,6 +114,8 @@ class TestCorpora(Contract):
     def layout(self, request):
         self.chosen = request.param
 
+    chosen = "Kaldi segments"
+
     def arguments(self, folder):
         source = corpora.write_corpus(self.chosen, folder)
         return everywhere(source, pack=False, tokenizer="characters", speeds=(0.9, 1.0, 1.1))

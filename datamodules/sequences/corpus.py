@@ -105,7 +105,7 @@ class Corpus:
 
         formats = [[each.ext, each.dim] for each in self.features], options.sample_rate, options.mono
         source = [self.tracks[0].origin(), [track.origin() for track in self.tracks[1:]], formats]
-        state = [[track.stamp() for track in self.tracks], sorted(self.damaged), decoders()]
+        state = [[[track.stamp(), track.feature.is_raw] for track in self.tracks], sorted(self.damaged), decoders()]
         return open_pack(
             "sequences-2", [], state, parse, size=len(self.names), cache_dir=options.cache_dir, source=source
         )

@@ -13,6 +13,7 @@ import torch
 from feedline.collates import pad_collate
 from feedline.datamodule import DataModule
 from feedline.datamodules.sequences.audio_track import AudioTrack
+from feedline.datamodules.sequences.corpora import row_times
 from feedline.datamodules.sequences.corpora.finding import find_utterances
 from feedline.datamodules.sequences.corpora.request import Request
 from feedline.datamodules.sequences.corpus import Corpus
@@ -45,7 +46,7 @@ from feedline.util.hparams import plain_arguments
 NameSource = list[str] | str | os.PathLike | None
 NameSources = dict[str, list[str] | str | os.PathLike] | NameSource
 
-MOST_SAMPLE_RATE = 768_000
+LEAST_SAMPLE_RATE, MOST_SAMPLE_RATE = 100, 768_000
 
 
 class SequenceDataModule(DataModule):
@@ -75,7 +76,7 @@ class SequenceDataModule(DataModule):
         pad_value: After normalising. It pads `tokens` too.
         splits: Which of a source's named splits to take, such as {"val": "test"}.
         columns: {"audio", "text", "speaker" or "label": a stored column or extension}, where the usual names do not
-            fit. None leaves a key out.
+            fit. None leaves a key out. "start", with "end" or "duration", names the seconds of a table's segments.
         audio_root: Where a manifest's relative paths start.
         sample_rate: Resample all audio to this many Hz. Lengths count at this rate.
         mono: Average the channels of all audio.
@@ -141,8 +142,9 @@ class SequenceDataModule(DataModule):
         # These names are private, as a user's subclass may have taken the public ones.
         self._max_length = optional_whole_number("max_length", max_length, minimum=1)
         self._split_names = self.sources.checked_by_split("splits", splits or {})
-        self._columns, self._audio_root = checked_columns(columns, ("audio", "text", "speaker", "label")), audio_root
-        self._sample_rate, self._mono = optional_whole_number("sample_rate", sample_rate, minimum=1), bool(mono)
+        self._columns = checked_columns(columns, ("audio", "text", "speaker", "label", *row_times.KEYS))
+        self._audio_root, self._mono = audio_root, one_of("mono", mono, (True, False))
+        self._sample_rate = optional_whole_number("sample_rate", sample_rate)
         self._variation = Variation(optional_whole_number("crop", crop, minimum=1), checked_speeds(speeds))
         self._tokenizer, self._pack = checked_tokenizer(tokenizer), one_of("pack", pack, (True, False, "auto"))
         self._found: dict[str, Utterances] = {}
@@ -150,8 +152,12 @@ class SequenceDataModule(DataModule):
 
     def _refuse_contradictions(self) -> None:
         features = [*self.inputs, *self.outputs]
-        if (self._sample_rate or 0) > MOST_SAMPLE_RATE:
-            raise ConfigError(f"sample_rate={self._sample_rate} is above the limit of {MOST_SAMPLE_RATE:,} Hz.")
+        row_times.check_times(self._columns)
+        if self._sample_rate is not None and not LEAST_SAMPLE_RATE <= self._sample_rate <= MOST_SAMPLE_RATE:
+            raise ConfigError(
+                f"sample_rate is in Hz, from {LEAST_SAMPLE_RATE} to the limit of {MOST_SAMPLE_RATE:,}, but is "
+                f"{self._sample_rate}."
+            )
         if self._mono and any(each.is_audio and each.dim > 1 for each in features):
             raise ConfigError("mono=True gives one channel, so every audio Feature needs dim=1.")
         if self._variation.speeds and not all(each.is_audio and each.resolution == 1 for each in features):
@@ -201,7 +207,10 @@ class SequenceDataModule(DataModule):
     def open_split(self, split: str) -> SequenceDataset:
         utterances, predicting = self._utterances(split), role_of(split) == "predict"
         if not self.inputs and utterances.recordings is None:
-            raise ConfigError(f"The '{split}' source is no folder of audio, so set inputs=[Feature(folder, ext), ...].")
+            raise ConfigError(
+                f"The '{split}' source is no folder of audio and no manifest, but a list of names. Give the corpus's "
+                "folder, or set inputs=[Feature(folder, ext), ...]."
+            )
         if not len(utterances):
             raise DataError(f"The '{split}' source lists no names.")
         inputs, outputs = self.inputs, [] if predicting else self.outputs
@@ -265,6 +274,8 @@ class SequenceDataModule(DataModule):
             self._tokenizer = Characters.of(train.dataset.texts["text"], utterances)
             if self.hparams.get("tokenizer") == "characters":  # a module loaded from a checkpoint keeps these ids
                 self.hparams["tokenizer"] = self._tokenizer.characters
+        if isinstance(self._tokenizer, Characters):
+            self._tokenizer.warn_of_unknown(dataset.texts["text"], dataset.corpus.utterances)
         dataset.tokenizer = self._tokenizer
 
     def _warn_of_lengths(self, dataset: SequenceDataset, role: str) -> None:
@@ -334,22 +345,16 @@ class SequenceDataModule(DataModule):
 
     def _utterances(self, split: str) -> Utterances:
         if split not in self._found:
-            source = self.sources[split]
-            others = [
-                each for role in ROLES[:3] for each in self.sources.splits(role) if role_of(each) != role_of(split)
-            ]
-            own = [each for each in others if each not in self._splits.selection.held_out]
             request = Request(
                 wanted=Wanted(role_of(split), for_split(split, self._split_names)),
                 columns=self._columns | ({} if self._label_options[0] is None else {"label": None}),
                 audio_root=self._audio_root,
                 features=[*self.inputs, *self.outputs],
                 has_inputs=bool(self.inputs),
-                is_shared=role_of(split) != "predict" and any(str(self.sources[each]) == str(source) for each in own),
                 cache_dir=self.cache_dir,
                 workers=self.workers,
             )
-            self._found[split] = find_utterances(source, request)
+            self._found[split] = find_utterances(self.sources[split], request)
         return self._found[split]
 
     def _stored_labels(self, split: str) -> LabelColumn | None:
@@ -365,6 +370,8 @@ class SequenceDataModule(DataModule):
         given, column, classes = self._label_options
         if given is None:
             return None
+        if given in ("speaker", "text") and not os.path.exists(given):
+            raise ConfigError(f"labels takes a file or a regular expression. Set columns={{'label': {given!r}}}.")
         features = [*self.inputs, *self.outputs]
         # From every split and the whole input folder, so that no choice of splits changes a class's number.
         known = set(files_by_name(self.inputs[0])) if self.inputs else set()

@@ -115,7 +115,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     if others := [
         f"{folder} ({file.suffix})"
         for file, folder in nearby.items()
-        if folder.path != Path(corpus.features[0].folder) and file.suffix not in _LIST_SUFFIXES
+        if str(folder.path) != str(corpus.features[0].folder) and file.suffix not in _LIST_SUFFIXES
     ]:
         facts["other features, to add with their dim and resolution"] = ", ".join(others)
     arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 else {})
@@ -160,7 +160,7 @@ def _split_for_training(path: Path) -> dict[str, Any]:
     if (source := open_source(path)).is_folder and (source / "clips").is_folder and (source / "train.tsv").is_file:
         return {"splits": {"train": "train"}}
     try:
-        find_utterances(path, Request(wanted=Wanted("train"), has_inputs=source.suffix in _LIST_SUFFIXES))
+        find_utterances(str(path), Request(wanted=Wanted("train"), has_inputs=source.suffix in _LIST_SUFFIXES))
     except MissingSplitError as error:
         return {"splits": {"train": error.held[0]}}
     return {}

@@ -1,16 +1,21 @@
 """From transcripts to padded ids."""
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, listed
 from feedline.layouts.texts import Texts
+from feedline.util.indices import evenly_spaced
 
 Tokenizer = Callable[[str], Sequence[int]]
 
 PADDING, UNKNOWN = "<pad>", "<unk>"
+
+_PROBED_TEXTS, _MOST_UNKNOWN_SHARE = 1000, 0.02
 
 
 class Characters:
@@ -28,6 +33,17 @@ class Characters:
         for start in range(0, len(chosen), 4096):
             found.update("".join(texts.take(chosen[start : start + 4096])))
         return cls(sorted(found))
+
+    def warn_of_unknown(self, texts: Texts, origin: object) -> None:
+        counts = Counter("".join(texts.take(evenly_spaced(len(texts), _PROBED_TEXTS))))
+        unknown = Counter({character: count for character, count in counts.items() if character not in self._ids})
+        if (share := unknown.total() / max(counts.total(), 1)) > _MOST_UNKNOWN_SHARE:
+            warnings.warn(
+                f"{share:.0%} of the characters of {origin} become {UNKNOWN}, such as "
+                f"{listed(repr(each) for each, _ in unknown.most_common(5))}. List them in tokenizer, or give it a "
+                "function that normalises the text.",
+                stacklevel=1,
+            )
 
     def __call__(self, text: str) -> list[int]:
         return [self._ids.get(character, 1) for character in text]

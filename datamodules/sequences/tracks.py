@@ -61,11 +61,9 @@ class Track(ABC):
     def origin(self) -> str:
         """Stays the same when files are added or changed."""
         names, origin = self._utterances.names, self._utterances.sources[0].origin
-        return (
-            f"{self.feature.folder} ({digest_of(list(names))})"
-            if origin == UNSAVED
-            else f"{self._utterances}, {self.feature.folder}"
-        )
+        if origin == UNSAVED:
+            return f"{self.feature.folder} ({digest_of(list(names))})"
+        return str(self._utterances) + f", {self.feature.folder}" * (str(self.feature.folder) != origin)
 
     @abstractmethod
     def _read(self, number: int, part: slice) -> np.ndarray: ...
@@ -76,7 +74,7 @@ class Track(ABC):
     def _all_headers(self) -> Headers:
         self.recordings, options = self.recordings.looked_up(), self._options
         self._stamp, size = self.recordings.stamp(), len(self.recordings)
-        identity = [self.origin(), self.feature.ext, self.feature.dim, options.thorough]
+        identity = [self.origin(), self.feature.ext, self.feature.is_raw, self.feature.dim, options.thorough]
         originals = self.recordings.originals()
         read = partial(read_headers, self._named_header, originals, options.workers)
         return kept_headers(

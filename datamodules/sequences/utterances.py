@@ -1,5 +1,6 @@
 """What every layout of a corpus gives: the undecoded utterances of one split."""
 
+import warnings
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -48,6 +49,8 @@ class Utterances:
     untranscribed: list[int] = field(default_factory=list)
     is_plain: bool = False
     """Whether it is one folder or list of names, whose fingerprint comes from its values."""
+    has_ids: bool = True
+    """Or its names are paths, which another source may use for other files."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -90,3 +93,7 @@ def end_to_end(parts: list[Utterances]) -> Utterances:
 def repeated_name(utterances: Utterances, places: tuple[int, int]) -> DataError:
     first, second = map(utterances.describe, places)
     return DataError(f"{second} repeats {first}. Keep one.")
+
+
+def warn_of_repeat(error: DataError) -> None:
+    warnings.warn(str(error).replace("Keep one.", "Both are used."), stacklevel=1)

@@ -45,6 +45,9 @@ class Client:
     """For any of fsspec's file systems. A reply does not tell its version, so that is asked for after it."""
 
     def __init__(self, scheme: str, options: Mapping[str, Any], user: str, query: str) -> None:
+        for name in ("headers", "client_kwargs", "config_kwargs"):
+            if not isinstance(options.get(name, {}), Mapping):
+                raise ConfigError(f"storage_options[{name!r}] takes a dict, but is a {type(options[name]).__name__}.")
         self._scheme, self._query, self._options = scheme, query, self._completed(dict(options), user)
         self._token = repr(self._options)
 
@@ -167,7 +170,15 @@ class _Web(_WithHeaders):
         return self._get(url, span, check)
 
     def _links(self, address: str) -> list[str]:
-        return self.system.ls(address, detail=False, timeout=_deadline(2**24))
+        try:
+            return self.system.ls(address, detail=False, timeout=_deadline(2**24))
+        except Exception as error:
+            if getattr(error, "status", None) != 403:
+                raise
+        raise LastingError(
+            "its listing is denied (HTTP 403). Turn on the server's index pages, name the files by a list or a brace "
+            "pattern, or check the keys"
+        )
 
     def _get(self, url: str, span: range | None, check: Any) -> bytes:
         bounds = {"start": span.start, "end": span.stop} if span else {}

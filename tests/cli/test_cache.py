@@ -39,16 +39,19 @@ def test_it_lists_and_removes_what_is_ours_and_not_in_use(tmp_path, cache):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_source_that_loses_a_file_keeps_one_pack_once_the_old_is_let_go(kind, tmp_path, cache):
+    def packs():
+        return sum(line.split()[2] == "pack" for line in cache()[:-1])
+
     module, files = write_source(kind, root := tmp_path / "set", count=3)
     old = [module(train=root, cache_dir=tmp_path / "cache")]
     old[0].setup()
     files[0].unlink()
     module(train=root, cache_dir=tmp_path / "cache").setup()
-    assert len(cache()) == 3
+    assert packs() == 2
     old.clear()
-    assert len(cache()) == 2
+    assert packs() == 1 and len(cache()) == 2 + (kind == "speech")  # which keeps its lengths too
     module(train=shutil.copytree(root, tmp_path / "other"), cache_dir=tmp_path / "cache").setup()
-    assert len(cache()) == 3
+    assert packs() == 2
 
 
 def test_two_splits_of_one_table_keep_a_pack_each(tmp_path, cache):

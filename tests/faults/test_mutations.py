@@ -120,7 +120,7 @@ def plant_bugs(name):
     """Makes each function of ours that reads this specimen fail in turn, as a bug in it would."""
     warnings.simplefilter("ignore")
     _, kind, arguments = SPECIMENS[name]()
-    called, runs = {}, itertools.count()
+    called, reached, runs = {}, set(), itertools.count()
 
     def read(watch):
         sys.settrace(watch)
@@ -136,12 +136,15 @@ def plant_bugs(name):
 
     def fail_in(code, error, frame, *_):
         if frame.f_code is code and not called_by_a_parser(frame):
+            reached.add(code)
             raise error("planted")
 
     read_all(kind, arguments)  # so that imports and compiling are done
     assert read(note)[0] == "data"
     for (code, function), error in zip(called.items(), itertools.cycle([ValueError, TypeError, RuntimeError])):
-        yield function, *read(partial(fail_in, code, error))
+        outcome = read(partial(fail_in, code, error))
+        if code in reached:  # some run only while reads are slow
+            yield function, *outcome
 
 
 def called_by_a_parser(frame):

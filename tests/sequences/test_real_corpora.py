@@ -61,7 +61,8 @@ def test_corpora(real_data, source, name, pack):
 def test_common_voice(real_data, pack):
     root = real_data / "speech-corpora/common_voice/en"
     rows = {row["path"][:-4]: row for row in expected(real_data / "speech-corpora", "common_voice")}
-    data, seen = SequenceDataModule(train=root, val=root, test=root, pack=pack), []
+    splits = {"train": "train", "val": "dev", "test": "test"}
+    data, seen = SequenceDataModule(train=root, val=root, test=root, splits=splits, pack=pack), []
     for batch in (whole(data, split) for split in ("train", "val", "test")):
         seen += batch["name"]
         for name, text, clip in zip(batch["name"], batch["text"], clips_of(batch), strict=True):

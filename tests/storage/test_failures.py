@@ -17,6 +17,7 @@ from feedline.cli import main
 from feedline.codecs import AUDIO
 from feedline.datamodules import DatasetDataModule, EpisodeDataModule, LMDBDataModule, VoxelDataModule
 from feedline.storage import failures
+from feedline.storage.files import LocalFile
 from feedline.storage.folder import Folder
 from feedline.testing import plain
 from support import children
@@ -35,7 +36,7 @@ def break_file(monkeypatch):
     """Makes the next `times` openings of a file fail in the system call. Returns the failures so far."""
 
     def install(file, code, times=10**6):
-        failed, usual = [], {"open": Folder.open, "os.open": os.open}
+        failed, usual = [], {"open": Folder.open, "os.open": os.open, "file": LocalFile.open}
 
         def attempt(path, call, *arguments, **options):
             if os.fsdecode(path) == str(file.absolute()) and len(failed) < times:
@@ -44,6 +45,7 @@ def break_file(monkeypatch):
             return usual[call](*arguments, **options)
 
         monkeypatch.setattr(Folder, "open", lambda self, key: attempt(self.describe(key), "open", self, key))
+        monkeypatch.setattr(LocalFile, "open", lambda self, **named: attempt(self.path, "file", self, **named))
         monkeypatch.setattr(os, "open", lambda path, *rest, **named: attempt(path, "os.open", path, *rest, **named))
         return failed
 

@@ -330,3 +330,20 @@ def test_a_segment_of_a_remote_recording_is_fetched_alone(served):
     data = SequenceDataModule(train=served.folder / "m.json", audio_root=served.root, pack=False, **served.options)
     assert np.array_equal(corpora.clips_of(corpora.whole(data))[0], samples[4_000_000:4_008_000])
     assert served.bytes_sent() < samples.nbytes / 8
+
+
+@pytest.mark.parametrize("layout", ["LibriSpeech", "NeMo", "Kaldi", "shards", "Parquet"])
+def test_inspect_knows_remote_speech(served, layout, capsys):
+    url = served.url(corpora.write_corpus(layout, served.folder))
+    assert main(["inspect", url, "--storage_options", yaml.safe_dump(served.options.get("storage_options", {}))]) == 0
+    assert "utterances: 16, " in capsys.readouterr().out
+
+
+@http_only
+def test_mistakes_about_a_server_are_named(served):
+    source = served.url(corpora.write_corpus("LibriSpeech", served.folder))
+    with pytest.raises(ConfigError, match="'headers'. takes a dict, but is a str"):
+        SequenceDataModule(train=source, storage_options={"headers": "Bearer made-up"}).setup()
+    served.proxy.fault = lambda path: 403 if path.endswith("/") else 404  # as without autoindex
+    with pytest.raises(StorageError, match="index pages"):
+        SequenceDataModule(train=source).setup()

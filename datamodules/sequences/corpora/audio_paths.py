@@ -13,7 +13,7 @@ import numpy as np
 from feedline.datamodules.sequences.corpora.request import Request
 from feedline.datamodules.sequences.recordings import Files
 from feedline.datamodules.sequences.utterances import Utterances
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, without_keys
 from feedline.layouts.texts import Texts
 from feedline.storage import open_source
 from feedline.storage.base import FILE, FOLDER
@@ -60,6 +60,11 @@ class _Below(Sequence[Entry]):
     def named(self, path: str) -> Entry:
         storage, path = self.base.storage, path.removeprefix("file://").replace("\\", "/")
         if "://" in path:
+            if without_keys(path) != path:
+                raise DataError(
+                    f"A manifest names {path} with a password or a query of its own, which is not sent. Leave that "
+                    "out, and give the keys in audio_root or storage_options."
+                )
             server = f"{storage.path}/" if isinstance(storage, RemoteFolder) else None
             if not server or not path.startswith(server):  # a manifest must not send the user's keys elsewhere
                 raise DataError(f"A manifest names {path}, on another server than its own. Set audio_root to that one.")

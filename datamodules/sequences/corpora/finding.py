@@ -2,20 +2,19 @@
 
 import os
 import warnings
-from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.corpora import json_manifests, text_manifests
 from feedline.datamodules.sequences.corpora.folders import open_folder
+from feedline.datamodules.sequences.corpora.joining import joined
 from feedline.datamodules.sequences.corpora.kaldi import RECORDINGS, kaldi_manifest
 from feedline.datamodules.sequences.corpora.manifests import open_manifest
 from feedline.datamodules.sequences.corpora.request import Request
 from feedline.datamodules.sequences.corpora.shards import are_shards, open_shards
 from feedline.datamodules.sequences.corpora.tables import open_tables
 from feedline.datamodules.sequences.names import canonical
-from feedline.datamodules.sequences.utterances import UNSAVED, Source, Utterances, end_to_end, repeated_name
+from feedline.datamodules.sequences.utterances import UNSAVED, Source, Utterances
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts import webdataset
 from feedline.layouts.names import read_names, refuse_repeats
@@ -40,8 +39,12 @@ def find_utterances(source: Any, request: Request) -> Utterances:
         return _named(source, UNSAVED, request)
     look_up(paths := expand(source))
     if all(path.name.lower().endswith(_BULK) and not entry_at(path).is_folder for path in paths):
-        return _open_bulk(paths, request, paths[0].parent)
-    return _joined([_open_one(open_source(path, request.cache_dir), request) for path in paths])
+        found = _open_bulk(paths, request, paths[0].parent)
+    else:
+        found = joined([_open_one(open_source(path, request.cache_dir), request) for path in paths])
+    if request.columns.get("start") and found.stretches is None:
+        raise ConfigError(f"columns['start'] is for a CSV, TSV or JSON Lines file of segments, which {found} is not.")
+    return found
 
 
 def is_name_list(source: Any, has_inputs: bool) -> bool:
@@ -76,12 +79,14 @@ def _open_one(entry: Entry, request: Request) -> Utterances:
     if name.endswith(tables.SUFFIXES):
         return _open_bulk([entry.path], request, entry.path.parent)
     request.wanted.refuse_name(entry)
+    if name.endswith(tuple(AUDIO)) and entry.is_file:
+        raise ConfigError(f"{entry} is one recording. Give its folder, or a manifest that lists it.")
     if name.endswith(json_manifests.SUFFIXES):
         manifest = json_manifests.json_manifest(entry, request)
     elif name.endswith(text_manifests.SUFFIXES):
         manifest = text_manifests.table_manifest(entry, request)
     elif name == RECORDINGS and (not request.has_inputs or len(read_names(entry)[0].split()) > 1):
-        manifest = kaldi_manifest(entry.parent)
+        manifest = kaldi_manifest(entry.parent, request.columns)
     return open_manifest(manifest, request) if manifest else _named(read_names(entry), str(entry), request)
 
 
@@ -101,7 +106,13 @@ def _open_listed(listing: Listing, request: Request) -> Utterances:
             [] if in_archive else sorted(listing.paths(tar_archive.SUFFIXES)) or sorted(listing.paths(tables.SUFFIXES))
         )
         if not bulk:
-            raise DataError(f"{listing} holds no audio ({' '.join(AUDIO)}). For features alone, give a name list.")
+            manifests = list(listing.paths((*json_manifests.SUFFIXES, *text_manifests.SUFFIXES, RECORDINGS)))
+            fix = (
+                f"Give a manifest, such as {listing.file(manifests[0])}"
+                if manifests
+                else "For features alone, give a name list"
+            )
+            raise DataError(f"{listing} holds no audio ({' '.join(AUDIO)}). {fix}.")
         paths = [listing.file(each).path for each in files_of_split(listing, bulk, request.wanted)]
         return _open_bulk(paths, request.within_split(), listing.root.path)
 
@@ -109,7 +120,7 @@ def _open_listed(listing: Listing, request: Request) -> Utterances:
     tsvs = tsvs if "clips" in listing.folders and are_splits(tsvs) else {}
     folders = {name: name for name in listing.children()}
     # A plain folder means all the audio in it, unless the user says otherwise.
-    if tsvs and (request.wanted.name or request.is_shared or in_archive):
+    if tsvs and (request.wanted.name or in_archive):
         return _open_one(listing.file(request.wanted.choose(tsvs, listing)), request.within_split())
     if request.wanted.name or (in_archive and are_splits(folders)):
         return open_folder(listing.inside(request.wanted.choose(folders, listing)), request)
@@ -133,29 +144,9 @@ def _open_bulk(paths: list[Place], request: Request, root: Place) -> Utterances:
     if missing := next((path for path in paths if not entry_at(path).is_file), None):
         raise DataError(f"There is no file at {missing}. Check the pattern, or fetch it again.")
     if len(are_tables := {path.name.lower().endswith(tables.SUFFIXES) for path in paths}) > 1:
-        return _joined([_open_bulk([path], request, path.parent) for path in paths])
+        return joined([_open_bulk([path], request, path.parent) for path in paths])
     shards = [] if True in are_tables else webdataset.open_shards(paths, request.cache_dir)
     if shards and not (request.columns.get("audio") or are_shards(shards[0])):
-        return _joined([_open_one(open_source(path, request.cache_dir), request) for path in paths])
+        return joined([_open_one(open_source(path, request.cache_dir), request) for path in paths])
     request.wanted.refuse_name(paths[0])
     return open_shards(shards, request) if shards else open_tables(paths, root, request)
-
-
-def _joined(parts: list[Utterances]) -> Utterances:
-    if len(parts) > 1 and (nameless := next((part for part in parts if part.recordings is None), None)):
-        raise ConfigError(f"{nameless} is a list of names, which cannot be joined to other sources. Join the lists.")
-    if len(parts) > 1 and len({part.texts is None for part in parts}) > 1:
-        lacking = next(part for part in parts if part.texts is None)
-        warnings.warn(f"{lacking} has no transcripts, so the batches have none.", stacklevel=1)
-    if len(parts) == 1 or not (repeat := (joined := end_to_end(parts)).names.first_repeat()):
-        return end_to_end(parts)
-    if not all(part.is_plain for part in parts):
-        if "NeMo" not in joined.layout:
-            raise repeated_name(joined, repeat)
-        return joined
-    # Folders may well use the same file names.
-    folders = [str(part).split("/") for part in parts]
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
-    prefixes = ["".join(f"{name}/" for name in folder[shared:]) for folder in folders]
-    named = (ListedTexts(prefix + name for name in part.names) for prefix, part in zip(prefixes, parts, strict=True))
-    return end_to_end([replace(part, names=names) for part, names in zip(parts, named, strict=True)])

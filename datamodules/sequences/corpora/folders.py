@@ -10,9 +10,10 @@ from feedline.codecs.text import decode_text
 from feedline.datamodules.sequences.corpora.json_manifests import json_manifest
 from feedline.datamodules.sequences.corpora.manifests import Row
 from feedline.datamodules.sequences.corpora.request import Request
-from feedline.datamodules.sequences.corpora.text_manifests import table_manifest
+from feedline.datamodules.sequences.corpora.text_manifests import COMMON_VOICE, COMMON_VOICE_TABLES, table_manifest
 from feedline.datamodules.sequences.names import USUAL_AUDIO, names_of
 from feedline.datamodules.sequences.recordings import Files
+from feedline.datamodules.sequences.stretches import Rule
 from feedline.datamodules.sequences.utterances import Source, Utterances
 from feedline.errors import DataError, StorageError
 from feedline.layouts.label_columns import labels_from
@@ -25,7 +26,6 @@ from feedline.storage.spans import scanning_threads
 from feedline.util.threads import map_on_threads
 
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-_COMMON_VOICE = ("validated.tsv", "invalidated.tsv", "other.tsv", "train.tsv", "dev.tsv", "test.tsv")
 
 Described = dict[str, Row]
 """By the file's path below the folder, without its extension."""
@@ -52,6 +52,7 @@ def open_folder(listing: Listing, request: Request) -> Utterances:
         names=ListedTexts(names),
         recordings=Files(list(map(listing.file, paths))),
         is_plain=True,
+        has_ids=False,
     )
     try:
         _describe(found, listing, paths, request)
@@ -64,7 +65,9 @@ def open_folder(listing: Listing, request: Request) -> Utterances:
 
 def _describe(found: Utterances, listing: Listing, paths: list[str], request: Request) -> None:
     stems = [as_typed(posixpath.splitext(path)[0]) for path in paths]
-    layout, described = _librispeech(listing) or _tables(listing, request) or _sidecars(listing, paths, request)
+    layout, described = (
+        _librispeech(listing, request) or _tables(listing, request) or _sidecars(listing, paths, request)
+    )
     rows = [described.get(stem) or Row("") for stem in stems]
     found.layout = layout if described else found.layout
     for key in filter(request.wants, ("text", "speaker", "label")):
@@ -73,6 +76,8 @@ def _describe(found: Utterances, listing: Listing, paths: list[str], request: Re
         if len(lacking) == len(values):
             if is_asked_for and request.wanted.role != "predict":
                 raise DataError(f"columns[{key!r}] names {request.columns[key]!r}, which no file of {listing} has.")
+            if key == "text" and layout in (COMMON_VOICE, "LJSpeech") and request.wanted.role != "predict":
+                warnings.warn(f"No file of {listing} has a transcript, so the batches have none.", stacklevel=1)
         elif key == "label":
             if is_asked_for:
                 found.labels = labels_from(key, partial(lambda own, _: own, values), listing)[0]
@@ -84,12 +89,12 @@ def _describe(found: Utterances, listing: Listing, paths: list[str], request: Re
         elif key == "text" or found.texts is not None:
             fix = " With columns={'text': 'text'} and on_error='skip', such files are left out." * (key == "text")
             warnings.warn(f"{found.describe(lacking[0])} has no {key}, so the batches have none.{fix}", stacklevel=1)
-    if orphans := described.keys() - set(stems) if layout != "Common Voice" else None:
+    if orphans := described.keys() - set(stems) if layout != COMMON_VOICE else None:
         row = described[min(orphans)]
         warnings.warn(f"{len(orphans):,} transcript(s) in {listing} have no audio, such as {row.name}.", stacklevel=1)
 
 
-def _librispeech(listing: Listing) -> tuple[str, Described] | None:
+def _librispeech(listing: Listing, request: Request) -> tuple[str, Described] | None:
     def rows(path: str) -> list[tuple[str, Row]]:
         file, placed = listing.file(path), []
         for line, text in lines_of(file):
@@ -98,17 +103,21 @@ def _librispeech(listing: Listing) -> tuple[str, Described] | None:
             placed.append(_placed(file, posixpath.dirname(path), row))
         return placed
 
-    if not (files := list(listing.paths((".trans.txt",)))):
+    names_others = any(request.columns.get(key) not in (None, key) for key in ("text", "speaker"))
+    if names_others or not (files := list(listing.paths((".trans.txt",)))):
         return None
-    return "LibriSpeech", _once_each(pair for own in map_on_threads(rows, files, scanning_threads()) for pair in own)
+    described = _once_each(pair for own in map_on_threads(rows, files, scanning_threads()) for pair in own)
+    if not described:
+        raise DataError(f"{listing.file(files[0])} is empty. Fetch it again.")
+    return "LibriSpeech", described
 
 
 def _tables(listing: Listing, request: Request) -> tuple[str, Described] | None:
     layout = ""
     described: Described = {}
-    for path in listing.paths((*_METADATA, *_COMMON_VOICE)):
+    for path in listing.paths((*_METADATA, *COMMON_VOICE_TABLES)):
         file, name = listing.file(path), posixpath.basename(path).lower()
-        is_shared = name in _COMMON_VOICE  # a clip is in several of these
+        is_shared = name in COMMON_VOICE_TABLES  # a clip is in several of these
         if name not in _METADATA and not (
             is_shared and posixpath.join(posixpath.dirname(path), "clips") in listing.folders
         ):
@@ -136,6 +145,8 @@ def _placed(file: Entry, folder: str, row: Row) -> tuple[str, Row]:
     place = f"{row.name!r} {f'on line {row.line:,} ' * bool(row.line)}of {file}"
     if row.flaw:
         raise DataError(f"{place} {row.flaw}.")
+    if row.start or (row.duration > 0 and row.rule in (Rule.KALDI, Rule.LHOTSE)):
+        raise DataError(f"{place} is a part of its recording, and a folder gives whole ones. Give that file instead.")
     stem = posixpath.splitext(as_typed(row.path or ""))[0]
     return posixpath.normpath(posixpath.join(folder, stem)), row._replace(name=place)
 

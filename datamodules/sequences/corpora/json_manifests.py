@@ -12,6 +12,7 @@ from typing import Any
 from feedline.datamodules.sequences.corpora import lhotse
 from feedline.datamodules.sequences.corpora.manifests import Manifest, Row, as_text, seconds
 from feedline.datamodules.sequences.corpora.request import Request
+from feedline.datamodules.sequences.corpora.row_times import RowTimes, row_times
 from feedline.datamodules.sequences.stretches import ALL_CHANNELS, Rule
 from feedline.datamodules.sequences.utterances import TITLES
 from feedline.errors import DataError, listed
@@ -25,7 +26,11 @@ _DECODE = json.JSONDecoder().decode
 _SPACE = re.compile(r"[\s,]*")
 
 
-def json_manifest(file: Entry, request: Request) -> Manifest:
+def json_manifest(file: Entry, request: Request) -> Manifest | None:
+    """None for a list of names."""
+    with closing(lines_of(file)) as lines:
+        if request.has_inputs and not next(lines, (0, "{"))[1].lstrip().startswith(("{", "[")):
+            return None
     with closing(objects_in(file)) as objects:
         first: dict[str, Any] = next(objects, (0, {}))[1]
     if not request.columns.get("audio") and (manifest := lhotse.manifest_of(file, first, objects_in, request)):
@@ -39,8 +44,11 @@ def json_manifest(file: Entry, request: Request) -> Manifest:
     if "shard_id" in first:
         raise DataError(f"{file} belongs to a tarred NeMo set, which is not read. Give the manifest it was made from.")
     is_nemo = any(key in first for key in _NEMO_PATHS)
-    rows = partial(_rows, file, paths, is_nemo, request.columns)
-    return Manifest("NeMo" if is_nemo else "JSON Lines", [file], rows, file.parent, has_ids=False)
+    times = None if is_nemo else row_times(first, request.columns, file)
+    rows = partial(_rows, file, paths, is_nemo, times, request.columns)
+    announced = [key for key in ("text", "speaker") if first.keys() & TITLES[key]]
+    layout = "NeMo" if is_nemo else "JSON Lines"
+    return Manifest(layout, [file], rows, file.parent, has_ids=False, may_repeat=True, announces=announced)
 
 
 def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
@@ -84,7 +92,9 @@ def _items(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int,
         raise DataError(f"{file} goes on after its array. Write one array, or one object on each line.")
 
 
-def _rows(file: Entry, paths: list[str], is_nemo: bool, columns: Mapping[str, Any]) -> Iterator[Row]:
+def _rows(
+    file: Entry, paths: list[str], is_nemo: bool, times: RowTimes | None, columns: Mapping[str, Any]
+) -> Iterator[Row]:
     usual = TITLES | {"text": (*TITLES["text"], "normalized_text")}
     texts, speakers, labels = ([columns[key]] if columns.get(key) else usual[key] for key in TITLES)
     labels = labels if columns.get("label") or not is_nemo else ["label"]
@@ -104,7 +114,8 @@ def _rows(file: Entry, paths: list[str], is_nemo: bool, columns: Mapping[str, An
                 "keeps its transcript in a file, which is not read. Put it under 'text', or set columns={'text': None}"
             )
         described = _first(item, texts), _first(item, speakers), _first(item, labels)
-        yield Row(name, path, *described, flaw, start, duration, ALL_CHANNELS, Rule.NEMO, line)
+        row = Row(name, path, *described, flaw, start, duration, ALL_CHANNELS, Rule.NEMO, line)
+        yield times.applied(row, item.get) if times else row
 
 
 def _first(item: dict[str, Any], keys: Any) -> str | None:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from feedline.datamodules.sequences.corpora.manifests import Manifest, Row, seconds
 from feedline.datamodules.sequences.stretches import ALL_CHANNELS, Rule
@@ -12,6 +13,7 @@ from feedline.storage.entries import Entry
 
 RECORDINGS = "wav.scp"
 
+_USUAL_FILES = {"audio": RECORDINGS, "text": "text", "speaker": "utt2spk", "label": "utt2label"}
 _PROGRAM, _FILE = r"(?:[\w./+-]*/)?", r"""(?P<quote>["']?)(?P<file>(?:[\w./+,=@%][\w./+,=@%:-]*))(?P=quote)"""
 _ONLY_DECODING = [
     re.compile(rf"{_PROGRAM}{form} ?\|")
@@ -31,7 +33,7 @@ class _Table:
     """Asked in the file's own order, as Kaldi sorts them all alike, it holds one line at a time."""
 
     def __init__(self, file: Entry) -> None:
-        self.file, self._entries = file, _entries(file) if file.exists else iter(())
+        self.file, self._entries = file, _entries(file) if file.is_file else iter(())
         self._passed: dict[str, tuple[int, str]] = {}
 
     def take(self, key: str) -> str | None:
@@ -48,43 +50,46 @@ class _Table:
             self._pass(*entry)
         return self._passed
 
+    def untaken(self) -> dict[str, tuple[int, str]]:
+        """One of these may repeat a line that was taken, which only a second reading shows."""
+        left, self._passed = self.rest(), {}
+        for entry in _entries(self.file) if left else ():
+            if entry[1] in left:
+                self._pass(*entry)
+        return left
+
     def _pass(self, line: int, key: str, rest: str) -> None:
         if (first := self._passed.setdefault(key, (line, rest))[0]) != line:
             raise DataError(f"{key!r} on line {line:,} of {self.file} repeats line {first:,}. Keep one.")
 
 
-def kaldi_manifest(folder: Entry) -> Manifest:
-    files = [folder / name for name in ("segments", RECORDINGS, "text", "utt2spk", "utt2dur")]
-    return Manifest("Kaldi", [file for file in files if file.exists], lambda: _rows(*files), folder)
+def kaldi_manifest(folder: Entry, columns: Mapping[str, Any]) -> Manifest:
+    """`columns` names other files of the folder, such as `utt2lang` for the label."""
+    named = {key: folder / (columns.get(key) or usual) for key, usual in _USUAL_FILES.items()}
+    if not named["audio"].is_file:
+        raise DataError(f"There is no file at {named['audio']}. Check the path, and columns['audio'].")
+    files = [folder / "segments", *named.values(), folder / "utt2dur"]
+    announced = [key for key, file in named.items() if file.is_file]
+    return Manifest(
+        "Kaldi", [file for file in files if file.is_file], lambda: _rows(*files), folder, announces=announced
+    )
 
 
 def _rows(segments: Entry, recordings: Entry, *others: Entry) -> Iterator[Row]:
-    texts, speakers, durations = map(_Table, others)
+    texts, speakers, labels, durations = tables = list(map(_Table, others))
     for row in _segments(segments, recordings) if segments.exists else _whole(recordings, durations):
-        yield Row(row.name, row.path, texts.take(row.name), speakers.take(row.name), *row[4:])
-    for key, (line, text) in texts.rest().items():
+        name = row.name
+        yield Row(name, row.path, texts.take(name), speakers.take(name), labels.take(name), *row[5:])
+    without_audio, *_ = [table.untaken() for table in tables]
+    for key, (line, text) in without_audio.items():
         yield Row(key, text=text, flaw=f"has no audio: it is on line {line:,} of {texts.file}. Add it, or remove that")
-    speakers.rest()
 
 
 def _whole(recordings: Entry, durations: _Table) -> Iterator[Row]:
     for line, key, rest in _entries(recordings):
         path, channel, rate, flaw = _recording(rest)
-        duration = seconds(durations.take(key))
-        yield Row(
-            key,
-            path,
-            None,
-            None,
-            None,
-            flaw,
-            0,
-            duration if duration > 0 else math.nan,
-            channel,
-            Rule.WHOLE,
-            line,
-            rate,
-        )
+        duration = stated if (stated := seconds(durations.take(key))) > 0 else math.nan
+        yield Row(key, path, flaw=flaw, duration=duration, channel=channel, line=line, rate=rate)
 
 
 def _segments(segments: Entry, recordings: Entry) -> Iterator[Row]:

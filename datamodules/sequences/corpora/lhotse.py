@@ -112,7 +112,8 @@ def _row(line: int, item: Item, keys: Keys, recording: Item, start: float, durat
     if recording.get("transforms"):
         name = _field(_field(recording, "transforms", list)[0], "name", str)
         raise _Refusal(f"is derived by {name}, which is not applied here. {_SAVE_IT}")
-    if type(rate := recording.get("sampling_rate")) is not int or not 0 < rate < 10**7 or start < 0:
+    rate: Any = recording.get("sampling_rate")
+    if type(rate) not in _NUMBERS or not 0 < rate < 10**7 or rate % 1 or start < 0:
         raise _Refusal("has a start or a rate that cannot be. Correct it")
     path, channel = _source_of(recording, channels if type(channels) is list and channels else [channels])
     get = (item | _field(item, "custom", dict) if item.get("custom") else item).get

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from feedline.datamodules.sequences.corpora.audio_paths import named_files
 from feedline.datamodules.sequences.corpora.request import Request
 from feedline.datamodules.sequences.stretches import ALL_CHANNELS, STRETCH, Rule
-from feedline.datamodules.sequences.utterances import Source, Utterances, repeated_name
+from feedline.datamodules.sequences.utterances import Source, Utterances, repeated_name, warn_of_repeat
 from feedline.errors import DataError
 from feedline.layouts.label_columns import labels_from
 from feedline.layouts.texts import FlatTexts, flattened
@@ -51,6 +51,10 @@ class Manifest(NamedTuple):
     has_own_base: bool = False
     """Whether its format says that paths start at `folder`."""
     has_ids: bool = True
+    """Or its names are paths, which another manifest may use for other files."""
+    may_repeat: bool = False
+    announces: Collection[str] = ()
+    """The keys for which it has a column or a file."""
 
 
 def open_manifest(manifest: Manifest, request: Request) -> Utterances:
@@ -65,15 +69,18 @@ def open_manifest(manifest: Manifest, request: Request) -> Utterances:
         layout=manifest.layout,
         names=texts["name"],
         stretches=stretches,
+        has_ids=manifest.has_ids,
     )
     if "repeat" in columns:
         error = repeated_name(found, tuple(columns["repeat"].tolist()))
-        if manifest.has_ids:
+        if not manifest.may_repeat:
             raise error
-        warnings.warn(f"{error}".replace("Keep one.", "Both are used."), stacklevel=1)
+        warn_of_repeat(error)
     for key in {"text", "speaker", "label"} - texts.keys():
         if request.columns.get(key) and request.wanted.role != "predict":
             raise DataError(f"columns[{key!r}] names {request.columns[key]!r}, which no line of {origin} has.")
+        if key in manifest.announces and request.wants(key) and request.wanted.role != "predict":
+            warnings.warn(f"Every {key} of {origin} is empty or no text, so the batches have none.", stacklevel=1)
     flawed = np.flatnonzero(columns["flaw_sizes"] >= 0)
     found.flaws = {n: f"{found.describe(n)} {texts['flaw'][n]}." for n in flawed.tolist()}
     if "text" in texts and request.wants("text"):

@@ -15,13 +15,11 @@ class Request:
     audio_root: Any = None
     features: list[Feature] = field(default_factory=list)
     has_inputs: bool = False
-    is_shared: bool = False
-    """Whether another split has the same source."""
     cache_dir: CacheDir = None
     workers: int = 0
 
     def within_split(self) -> "Request":
-        return replace(self, wanted=self.wanted._replace(name=None), is_shared=False)
+        return replace(self, wanted=self.wanted._replace(name=None))
 
     def wants(self, key: str) -> bool:
         return self.columns.get(key, ...) is not None

@@ -53,7 +53,8 @@ def open_tables(paths: list[Place], root: Place, request: Request) -> Utterances
     stored, files = tables.schema.names, tables.columns_of_files("Audio")
     if (audio := pick_column("audio", columns, stored, files, tables.origin)) not in files:
         raise DataError(
-            f"{tables.origin} holds no audio files in {audio or 'any column'}. It has {listed(map(repr, stored))}."
+            f"{tables.origin} holds no audio files in {audio or 'any column'}. It has {listed(map(repr, stored))}. "
+            "Arrays of samples are not read: cast their column to `datasets.Audio` first."
         )
     names, suffixes = zip(*map(posixpath.splitext, tables.names(audio)), strict=True) if len(tables) else ((), ())
     found = Utterances(

@@ -1,7 +1,9 @@
 """Tables of one row a file: Common Voice's, LJSpeech's, and any CSV or TSV."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -10,6 +12,7 @@ from typing import Any
 from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.corpora.manifests import Manifest, Row
 from feedline.datamodules.sequences.corpora.request import Request
+from feedline.datamodules.sequences.corpora.row_times import row_times
 from feedline.datamodules.sequences.utterances import TITLES
 from feedline.errors import DataError
 from feedline.layouts.columns import pick_column, titled
@@ -20,7 +23,11 @@ from feedline.storage.entries import Entry
 SUFFIXES = (".csv", ".tsv")
 PATH_TITLES = ("file_name", "filename", "file", "path", "filepath", "audio", "audio_filepath", "wav", "wav_filename")
 
-_LJSPEECH_COLUMNS = ("id", "text", "normalized_text")
+COMMON_VOICE = "Common Voice"
+COMMON_VOICE_TABLES = ("validated.tsv", "invalidated.tsv", "other.tsv", "train.tsv", "dev.tsv", "test.tsv")
+
+_LJSPEECH_PLACES = {"id": 0, "text": 1, "normalized_text": 2, "0": 0, "1": 1, "2": 2}
+_QUOTED_BY_A_CSV_WRITER = re.compile(r'"(?:[^"]*"")+[^"]*"')
 _PROBED_LINES = 20
 
 
@@ -28,18 +35,29 @@ def table_manifest(file: Entry, request: Request) -> Manifest | None:
     """None for a list of names."""
     with closing(lines_of(file)) as lines:
         first = [text for _, text in islice(lines, _PROBED_LINES)]
+    columns, clips = request.columns, file.parent / "clips"
     if any({"client_id", "path", "sentence"} <= set(_titles(text)) for text in first):
-        rows = partial(_common_voice, file, request.columns)
-        return Manifest("Common Voice", [file], rows, file.parent / "clips", has_own_base=True)
-    if request.has_inputs and not any(
-        titled(text.replace("\t", ",").split(",")[:50], TITLES["text"]) for text in first[:1]
-    ):
+        rows = partial(_noting_quotes, file, partial(_common_voice, file, columns))
+        return Manifest(COMMON_VOICE, [file], rows, clips, has_own_base=True, announces=["text"])
+    has_text = [bool(titled(re.split(r'"?[\t,;|]"?|"', text, maxsplit=50), TITLES["text"])) for text in first]
+    if request.has_inputs and not any(has_text[:1]):
         return None
     barred = [text for text in first if "|" in text and not _is_audio(text.partition("|")[0])]
     if 2 * len(barred) > len(first) and not any(_is_audio(text.split(",")[0]) for text in first):
+        if "text" not in columns:
+            _refuse_speakers_as_text(file, barred)
         folder = wavs if (wavs := file.parent / "wavs").is_folder else file.parent
-        return Manifest("LJSpeech", [file], partial(_ljspeech, file, request.columns), folder, has_own_base=True)
-    return Manifest("a table", [file], partial(_any_table, file, request.columns), file.parent)
+        rows = partial(_noting_quotes, file, partial(_ljspeech, file, columns))
+        return Manifest("LJSpeech", [file], rows, folder, has_own_base=True, announces=["text"])
+    is_resaved = file.name.lower() in COMMON_VOICE_TABLES and clips.is_folder and "clips/" not in "".join(first)
+    return Manifest(
+        COMMON_VOICE if is_resaved else "a table",
+        [file],
+        partial(_any_table, file, columns),
+        clips if is_resaved else file.parent,
+        has_ids=False,
+        announces=["text"] * any(has_text),
+    )
 
 
 def _titles(line: str) -> list[str]:
@@ -65,7 +83,8 @@ def _common_voice(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
         cells = text.split("\t")
         row = dict(zip(titles, cells, strict=False))
         if any(cells[len(titles) :]) or not (path := row.get("path", "").strip()):
-            yield Row(f"line {line}", flaw=f"has {len(cells)} cells for {len(titles)} columns. Correct it", line=line)
+            flaw = f"has {len(cells)} cells for {len(titles)} columns" if cells[len(titles) :] else "has no audio"
+            yield Row(f"line {line}", flaw=f"{flaw}. Correct it", line=line)
             continue
         path += "" if _is_audio(path) else ".mp3"  # the first releases list none
         sentence, speaker, label = (row.get(title) or None for title in chosen)
@@ -74,13 +93,40 @@ def _common_voice(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
 
 def _ljspeech(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
     """Its quotation marks are text."""
-    place = _LJSPEECH_COLUMNS.index(pick_column("text", columns, _LJSPEECH_COLUMNS, ["text"], file) or "text")
+    chosen = [pick_column(key, columns, _LJSPEECH_PLACES, ["text"] * (key == "text"), file) for key in TITLES]
     for line, text in lines_of(file):
-        name, *_ = cells = text.split("|")
+        name, *_ = cells = [cell.strip() for cell in text.split("|")]
         if len(cells) == 1 and line == 1:
             continue  # a title
         flaw = f"has {len(cells)} cells, where an id and up to two texts belong. Correct it" if cells[3:] else None
-        yield Row(name := name.strip(), f"{name}.wav", "".join(cells[place : place + 1]) or None, flaw=flaw, line=line)
+        sentence, speaker, label = ((title and [*cells, "", ""][_LJSPEECH_PLACES[title]]) or None for title in chosen)
+        yield Row(name, f"{name}.wav", sentence, speaker, label, flaw, line=line)
+
+
+def _refuse_speakers_as_text(file: Entry, lines: list[str]) -> None:
+    """Corpora of several speakers often borrow LJSpeech's form, as id|speaker|text."""
+    rows = [(cells[1].strip(), cells[2].strip()) for line in lines if len(cells := line.split("|")) == 3]
+    if not rows or any(" " in second for second, _ in rows):
+        return
+    # One raw text has one normalised form, which seldom has many more words.
+    if len(set(rows)) > len(dict(rows)) or 2 * sum(third.count(" ") > 1 for _, third in rows) > len(rows):
+        raise DataError(
+            f"The second column of {file} looks like a speaker, where LJSpeech has the text. If it is, set "
+            "columns={'speaker': '1', 'text': '2'}, and otherwise columns={'text': '1'}."
+        )
+
+
+def _noting_quotes(file: Entry, rows: Callable[[], Iterable[Row]]) -> Iterator[Row]:
+    has_warned = False
+    for row in rows():
+        if not has_warned and _QUOTED_BY_A_CSV_WRITER.fullmatch(row.text or ""):
+            has_warned = True
+            warnings.warn(
+                f"Line {row.line:,} of {file} has doubled quotation marks, as a spreadsheet writes them. In this "
+                "format they are text, so they stay. If they should not, save the file without quoting.",
+                stacklevel=1,
+            )
+        yield row
 
 
 def _any_table(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
@@ -89,8 +135,9 @@ def _any_table(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
     paths = cells[pick_column("audio", columns, cells, titled(likely, PATH_TITLES) or likely, file)]
     if len(cells) > 1 and all(map(str.isdecimal, cells)) and not columns:
         raise DataError(f"{file} has no header. Add one, with titles such as file_name, text and speaker.")
-    chosen = _chosen(cells, columns, file)
+    chosen, times = _chosen(cells, columns, file), row_times(cells, columns, file)
     for number, path in enumerate(paths):
         text, speaker, label = (cells[title][number] or None if title else None for title in chosen)
         name, flaw = posixpath.splitext(path)[0] or f"row {number + 1}", None if path else "has no audio. Add it"
-        yield Row(name, path, text, speaker, label, flaw)
+        row = Row(name, path, text, speaker, label, flaw)
+        yield times.applied(row, {title: cells[title][number] for title in times if title}.get) if times else row
