@@ -38,10 +38,12 @@ def decode_audio(content: Encoded) -> Sound:
         with file, suppress(soundfile.LibsndfileError):
             if file.frames * file.channels * 4 > MOST_DECODED_BYTES:
                 raise DecodeError(f"it decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes")
-            samples = file.read(file.frames, sample_type(file), always_2d=True)
-            if len(samples) >= max(least, file.frames * (file.format != "MP3")):
-                return Sound(samples, file.samplerate)
-            least = max(least, file.frames * (file.format != "MP3"))
+            samples = np.empty((file.frames, file.channels), kind := sample_type(file))
+            count = file.buffer_read_into(samples.data, kind) if samples.size else 0
+            if count < file.frames and file.format != "MP3":
+                least = max(least, file.frames)
+            if count >= least:
+                return Sound(samples[:count], file.samplerate)
     return Sound(*decode_with_ffmpeg(content, least))
 
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO, Literal
 
@@ -118,7 +119,7 @@ def _flac_frames(stream: BinaryIO, head: bytes, size: int) -> int:
     block, reach = int.from_bytes(head[10:12]), min(2 * int.from_bytes(head[15:18]) + 256, 2**17)
     before: dict[int, tuple[int, int]] = {}
     end = 0
-    for frame in _FLAC_FRAME.finditer(_at(stream, max(size - reach, 0), reach)):
+    for frame in _flac_frames_in(_at(stream, max(size - reach, 0), reach)):
         with suppress(UnicodeError):
             number, (code, rate) = ord(frame[2].decode(errors="surrogatepass")), divmod(frame[1][0], 16)
             if (earlier := before.get(number - 1)) and earlier[1] == rate:  # one match alone may be chance
@@ -126,6 +127,14 @@ def _flac_frames(stream: BinaryIO, head: bytes, size: int) -> int:
                 end = number * block + (block if code == earlier[0] and code not in (6, 7) else stated)
             before[number] = code, rate
     return max(declared, end)
+
+
+def _flac_frames_in(content: bytes) -> Iterator[re.Match[bytes]]:
+    """`find` is several times quicker than the expression's own search."""
+    place = -1
+    while (place := content.find(b"\xff\xf8", place + 1)) >= 0:
+        if frame := _FLAC_FRAME.match(content, place):
+            yield frame
 
 
 def _mp3_frame(header: memoryview) -> tuple[int, int] | None:

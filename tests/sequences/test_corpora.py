@@ -451,3 +451,9 @@ def test_slips_are_answered_with_their_fix(options, message):
     source = write_corpus("NeMo", Path(), {"lists/a.json": b"{}", "signed.json": signed})
     with pytest.raises((ConfigError, DataError), match=message):
         SequenceDataModule(**{"train": source} | options).setup()
+
+
+def test_json_as_python_writes_it(tmp_path):
+    rows = [row | {"wer": float("inf"), "score": float("nan"), "speaker": 10**30} for row in corpora.nemo()]
+    batch = whole(SequenceDataModule(train=write_corpus("NeMo", tmp_path, {"train.json": lines(rows)})))
+    assert batch["text"] == TEXTS and batch["speaker"] == [str(10**30)] * 16

@@ -9,6 +9,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import jiter
+
 from feedline.datamodules.sequences.corpora import lhotse
 from feedline.datamodules.sequences.corpora.manifests import Manifest, Row, as_text, seconds
 from feedline.datamodules.sequences.corpora.request import Request
@@ -22,7 +24,6 @@ from feedline.storage.entries import MOST_FILE_BYTES, Entry
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 _NEMO_PATHS, _OTHER_PATHS = ("audio_filepath", "audio_filename"), ("file_name", "audio", "path", "wav", "file")
-_DECODE = json.JSONDecoder().decode
 _SPACE = re.compile(r"[\s,]*")
 
 
@@ -66,8 +67,8 @@ def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
 def _values(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
     for line, text in lines:
         try:
-            value = _DECODE(text)
-        except (ValueError, RecursionError) as error:
+            value = jiter.from_json(text.encode(), cache_mode="keys")  # quicker than `json`, and takes its NaN
+        except ValueError as error:
             raise DataError(f"Line {line:,} of {file} is no JSON ({error}). Write one object on each line.") from error
         yield line, value
 
