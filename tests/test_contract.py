@@ -28,6 +28,10 @@ def everywhere(source, **options):
 class Contract(DataModuleContract):
     start_method = "forkserver"  # seconds quicker, and the last test here covers "spawn"
 
+    @pytest.mark.sampled(4)
+    def test_two_ranks_share_the_steps_of_one_process(self, make, tmp_path):
+        super().test_two_ranks_share_the_steps_of_one_process(make, tmp_path)
+
 
 class TestLMDB(Contract):
     module = datamodules.LMDBDataModule

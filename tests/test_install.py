@@ -80,9 +80,12 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
-@pytest.mark.parametrize(
-    ("package", "demos"), [(wheel_from_sdist, 1), pytest.param(git_url, 2, marks=pytest.mark.slow)]
-)
+def test_the_wheel_and_the_sdist_hold_every_file(tmp_path):
+    assert wheel_from_sdist(copy_of_the_checkout(tmp_path)).is_file()
+
+
+@pytest.mark.parametrize(("package", "demos"), [(wheel_from_sdist, 1), (git_url, 2)])
+@pytest.mark.slow
 def test_an_installed_copy_runs_the_demo_and_a_config_without_extras(package, demos, tmp_path):
     borrowing_environment(home := tmp_path / "environment")(package(copy_of_the_checkout(tmp_path / "checkout")))
     shutil.rmtree(tmp_path / "checkout")

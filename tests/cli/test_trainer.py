@@ -46,6 +46,7 @@ def test_the_cifar10_config_through_every_command(cifar, tmp_path, capsys):
     assert main(["fit", *cifar, "--trainer.max_steps=105", "--ckpt_path", checkpoint]) == 0
 
 
+@pytest.mark.slow
 def test_classes_are_found_by_name_alone():
     command = [sys.executable, "-m", "feedline", "fit", "--data.help", "LMDBDataModule"]
     assert "stored_order" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -136,6 +137,7 @@ def test_configs_are_read_as_people_save_them(encoding, capsys):
     assert yaml.safe_load(capsys.readouterr().out)["trainer"]["default_root_dir"] == "résumé"
 
 
+@pytest.mark.slow
 def test_configs_are_utf8_in_an_ascii_locale():
     Path("logger.yaml").write_text("class_path: CSVLogger\ninit_args: {save_dir: runs, prefix: 数字}\n", "utf-8")
     command = [

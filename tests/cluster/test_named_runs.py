@@ -96,6 +96,7 @@ def test_one_command_makes_one_run_and_remembers_its_best_score(config, capsys):
 @pytest.mark.parametrize(
     ("logger", "folder"), [(CSV, "runs/p/a"), ([CSV, WANDB], "runs/p/a"), (True, "lightning_logs/a"), (False, "a")]
 )
+@pytest.mark.sampled(3)
 def test_any_logger_or_none(config, logger, folder, capsys):
     stop(command := [*config(logger=logger), "--resume=a"], 5)
     last = Path(finish(command, capsys)["Last checkpoint"])

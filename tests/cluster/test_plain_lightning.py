@@ -176,6 +176,7 @@ def compare(path, feature, **more):
 
 
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.sampled(3)
 def test_on_one_device(databases, feature):
     compare(databases[20], feature)
 
@@ -188,6 +189,7 @@ def compare_on_two_ranks(path, strategy, features, folder):
 @pytest.mark.parametrize(
     ("strategy", "features"), [("ddp", ON_TWO_RANKS), ("ddp_find_unused_parameters_true", ["nothing"])]
 )
+@pytest.mark.sampled(2)
 def test_on_two_ranks(databases, strategy, features, tmp_path):
     on_two_ranks(partial(compare_on_two_ranks, databases[20], strategy, features), tmp_path)
 

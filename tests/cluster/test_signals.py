@@ -288,6 +288,7 @@ BESIDE = {
 @pytest.mark.filterwarnings("ignore:.*(SWA|scheduler|params to be frozen)", "ignore:You defined a `validation_step`")
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_epochs": 3, "max_steps": 99}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("name", BESIDE)
+@pytest.mark.sampled(5)
 def test_a_stop_at_every_step_beside_what_acts_on_epochs(module, databases, name, limit):
     def run(*callbacks, checkpoint=None):
         data = (

@@ -35,7 +35,8 @@ def commands(launcher, port):
     return [[*torchrun, *meeting, f"--node-rank={node}", "script.py", "2"] for node in range(2)]
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("trainer", marks=pytest.mark.slow), "torchrun"])
+@pytest.mark.parametrize("launcher", ["trainer", "torchrun"])
+@pytest.mark.slow
 def test_one_process_hands_over_to_two_ranks_and_back(launcher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_datums(tmp_path / "train", random_images(28))

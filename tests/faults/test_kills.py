@@ -44,7 +44,8 @@ def fit(source, folder, replayed, workers, started=None):
     yield from ()
 
 
-@pytest.mark.parametrize("replayed", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_on_the_unbroken_weights(tmp_path, replayed):
     source, random = write_datums(tmp_path / "lmdb", random_images(30)), np.random.default_rng(0)
     children.results(fit, source, tmp_path / "unbroken", replayed, 0)

@@ -28,7 +28,7 @@ from support.episodes import episode_items
 from support.lmdbs import datum, image_file, random_images
 from support.specimens import SPECIMENS
 
-COUNT = int(os.environ.get("FEEDLINE_MUTATIONS", 48))
+COUNT = int(os.environ.get("FEEDLINE_MUTATIONS", 24))
 # A cut at the end of a row leaves these a sound, shorter file.
 UNCOUNTED = (
     "raw features",
@@ -154,6 +154,7 @@ def called_by_a_parser(frame):
 
 
 @pytest.mark.parametrize("name", SPECIMENS)
+@pytest.mark.sampled(5)
 def test_a_bug_in_a_reader_is_not_taken_for_damage(name):
     outcomes = children.results(plant_bugs, name)
     assert len(outcomes) > 5

@@ -123,6 +123,7 @@ def test_entries_keep_no_graph_and_no_whole_batch():
         )
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_5000_steps():
     pool, stream = ReplayBuffer(32, max_phase=3).pool, fresh(lambda _: 50)
 

@@ -145,6 +145,7 @@ def test_blocks_and_neighbours_take_few_requests(served):
         (503, "in \\d+ tries"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_failure_after_setup_names_the_url_and_is_never_skipped(served, kind, fault, cause):
     url = served.url(write_kind(kind, served.folder))
     (data := module(url, **served.options)).setup()
@@ -241,6 +242,7 @@ def test_what_counts_as_a_key(text, expected):
 
 
 @pytest.mark.parametrize("given_in", ["the URL", "storage_options"])
+@pytest.mark.sampled(3)
 def test_keys_reach_the_server_and_nothing_else(served, given_in, capfd, monkeypatch, tmp_path):
     url, options = served.url(write_kind("shards", served.folder)), served.options.get("storage_options", {})
     if served.scheme == "http" and given_in == "the URL":
@@ -316,6 +318,7 @@ def test_the_first_batch_is_asked_for_at_once_however_quick_the_latest_reads_wer
 
 
 @pytest.mark.parametrize("layout", corpora.LAYOUTS)
+@pytest.mark.sampled(3)
 def test_speech_equals_the_local_corpus_with_a_fifth_of_the_requests_failing(served, layout):
     source = corpora.write_corpus(layout, served.folder)
     fail_a_fifth(served)
@@ -333,6 +336,7 @@ def test_a_segment_of_a_remote_recording_is_fetched_alone(served):
 
 
 @pytest.mark.parametrize("layout", ["LibriSpeech", "NeMo", "Kaldi", "shards", "Parquet"])
+@pytest.mark.sampled(3)
 def test_inspect_knows_remote_speech(served, layout, capsys):
     url = served.url(corpora.write_corpus(layout, served.folder))
     assert main(["inspect", url, "--storage_options", yaml.safe_dump(served.options.get("storage_options", {}))]) == 0

@@ -185,6 +185,7 @@ def test_the_chairs_config_logs_scores_previews_and_a_video():
     assert types == ["video-file", "object3D-file", "image-file"]
 
 
+@pytest.mark.slow
 def test_the_dense_example_learns():
     write_digits()
     assert main(["fit", "--config=digit_cells", "--trainer.max_steps=250", "--trainer.enable_progress_bar=false"]) == 0
