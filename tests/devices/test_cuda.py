@@ -1,5 +1,6 @@
 """Stream order, buffer lifetime and synchronisations, which only a GPU can show."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -66,6 +67,7 @@ def test_damage_is_raised_at_its_batchs_turn(tmp_path):
 
 def test_resident_data_comes_late_and_goes_with_the_run(tmp_path):
     data = LMDBDataModule(train=write_datums(tmp_path / "lmdb", random_images(20_000)), val_fraction=0.1)
+    gc.collect()  # or what an earlier test left could go meanwhile
     before = torch.cuda.memory_allocated()
     data.setup("fit")
     data.train_dataloader()
