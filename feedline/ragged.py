@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feedline.kernels.narrow_rows import numbered, suits_kernels
+from feedline.kernels.narrow_rows import numbered, set_numbers, suits_kernels
 
 
 @dataclass(eq=False)  # not frozen, or Lightning could not cast it
@@ -56,7 +56,7 @@ class Ragged:
     @property
     def batch(self) -> Tensor:
         """int64 [rows]: each row's sample number, as PyG wants."""
-        return torch.repeat_interleave(self.counts, output_size=self.values.shape[0])
+        return set_numbers(self.counts, self.values.shape[0])
 
     @property
     def offsets(self) -> Tensor:

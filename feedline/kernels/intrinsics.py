@@ -31,6 +31,17 @@ prefetch, prefetch_for_one_use = _prefetcher(3), _prefetcher(0)
 
 
 @intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """Between addresses that do not overlap. Assigning a slice checks for that, and is slower."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointers = (builder.inttoptr(address, BYTE.as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def finish_stores(_: Any) -> Any:
     """Stores that bypass the cache reach other threads in no fixed order without a fence."""
 

@@ -25,6 +25,15 @@ def numbered(values: Tensor, counts: Tensor) -> Tensor:
     return result
 
 
+def set_numbers(counts: Tensor, rows: int) -> Tensor:
+    """Each number from 0 on, as often as it is counted."""
+    if counts.is_cpu and counts.dtype is torch.int64 and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        result = np.empty(rows, np.int64)
+        if _repeat_numbers(counts.numpy(), result):
+            return torch.from_numpy(result)
+    return torch.repeat_interleave(counts, output_size=rows)
+
+
 def contiguous(values: Tensor) -> Tensor:
     """Quick for views such as `coordinates[:, 1:]`."""
     if not suits_kernels(values) or values.stride(1) != 1 or not values.shape[1] < values.stride(0) <= _WIDEST:
@@ -33,6 +42,18 @@ def contiguous(values: Tensor) -> Tensor:
     source, result = values.as_strided([(rows - 1) * stride + columns], [1]), values.new_empty(rows, columns)
     _copying_kernel(columns, stride)(source.numpy(), result.numpy().ravel())
     return result
+
+
+@jit
+def _repeat_numbers(counts: np.ndarray, result: np.ndarray) -> bool:
+    """Whether the counts fill `result` exactly."""
+    start = 0
+    for number, count in enumerate(counts):
+        if not 0 <= count <= len(result) - start:
+            return False
+        result[start : start + count] = number
+        start += count
+    return start == len(result)
 
 
 @cache

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from feedline.kernels.intrinsics import copy_bytes, prefetch
 from feedline.kernels.jit import jit
+from feedline.kernels.memory import CACHE_LINE
 from feedline.ragged import Ragged
 from feedline.storage.spans import Span
 
-_VALUES_A_CACHE_LINE, _WARMED_VALUES = 16, 128
+_WARMED_BYTES = 512
 
 
 class Column(NamedTuple):
@@ -27,9 +29,9 @@ class Column(NamedTuple):
         return self.rows[self.offsets[sample] : self.offsets[sample + 1]]
 
     def take(self, samples: np.ndarray) -> Ragged:
-        shape = self.rows.shape[1:]
-        values, counts = _gather(self.rows.reshape(-1), prod(shape), self.offsets, samples)
-        rows = values.reshape(-1 if len(values) else int(counts.sum()), *shape)
+        counts, shape = np.empty(len(samples), np.int64), self.rows.shape[1:]
+        rows = np.empty((_count(self.offsets, len(self.rows), samples, counts), *shape), self.rows.dtype)
+        _gather(self.rows.ravel(), prod(shape), self.offsets, samples, rows.ravel())
         return Ragged.unchecked(torch.from_numpy(rows), torch.from_numpy(counts))
 
 
@@ -52,16 +54,23 @@ class ColumnStorage:
 
 
 @jit
-def _gather(flat: np.ndarray, width: int, offsets: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    starts = offsets[samples]
-    counts = offsets[samples + 1] - starts
-    values, place = np.empty(counts.sum() * width, flat.dtype), 0
-    for sample, count in enumerate(counts):  # only to fetch the rows into the cache: these reads overlap
-        for number in range(0, min(count * width, _WARMED_VALUES), _VALUES_A_CACHE_LINE):
-            values[number] = flat[starts[sample] * width + number]
-    for sample, count in enumerate(counts):
-        source, target = flat[starts[sample] * width :], values[place:]
-        for number in range(count * width):  # quicker than assigning a slice, which checks for overlap
-            target[number] = source[number]
-        place += count * width
-    return values, counts
+def _count(offsets: np.ndarray, rows: int, samples: np.ndarray, counts: np.ndarray) -> int:
+    """These kernels fill arrays, as numba is slow to return new ones."""
+    for place, sample in enumerate(samples):
+        if not (0 <= sample < len(offsets) - 1 and 0 <= offsets[sample] <= offsets[sample + 1] <= rows):
+            raise IndexError("A sample lies outside its column.")
+        counts[place] = offsets[sample + 1] - offsets[sample]
+    return counts.sum()
+
+
+@jit
+def _gather(flat: np.ndarray, width: int, offsets: np.ndarray, samples: np.ndarray, values: np.ndarray) -> None:
+    source, target, row_bytes = np.int64(flat.ctypes.data), np.int64(values.ctypes.data), width * flat.itemsize
+    for sample in samples:  # these reads overlap
+        start, stop = offsets[sample] * row_bytes, offsets[sample + 1] * row_bytes
+        for place in range(start, min(stop, start + _WARMED_BYTES), CACHE_LINE):
+            prefetch(source + place)
+    for sample in samples:
+        start, stop = offsets[sample] * row_bytes, offsets[sample + 1] * row_bytes
+        copy_bytes(target, source + start, stop - start)
+        target += stop - start

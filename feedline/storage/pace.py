@@ -8,7 +8,7 @@ with suppress(ImportError):
     import resource
 
 _CALM_BATCHES, _SLOW_READS_IN_A_ROW = 8, 8
-_QUICK_SECONDS, _MEMORY_BYTES_A_SECOND = 3e-4, 5e8
+_QUICK_SECONDS, _SECONDS_BETWEEN_LOOKS, _MEMORY_BYTES_A_SECOND = 3e-4, 2e-3, 5e8
 
 
 class _Pace:
@@ -23,7 +23,7 @@ class _Pace:
     def is_slow(self) -> bool:
         """Ask once a batch. The system counts what it had to fetch from a disk or a network, for any kind of read."""
         if (now := perf_counter()) > self._next_look:  # a system call is a twentieth of the quickest batches
-            self._next_look = now + _QUICK_SECONDS
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
             if (blocks := _blocks_read()) != self._blocks_read:
                 self._blocks_read, self._calm = blocks, 0
         self._calm += 1

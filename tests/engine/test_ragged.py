@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from feedline import Ragged
 from feedline.kernels.narrow_rows import contiguous
+from feedline.storage.columns import Column
 
 
 @given(
@@ -61,3 +62,17 @@ def test_counts_must_fit(counts):
 def test_narrow_views_are_copied_whole(view):
     values = torch.arange(20, dtype=torch.int32).view(5, 4)[view]
     assert contiguous(values).is_contiguous() and contiguous(values).tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 5), (0,)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float64])
+def test_a_column_gives_its_samples_rows_and_no_others(shape, dtype):
+    draws = np.random.default_rng(0)
+    counts, samples = draws.integers(0, 90, 30), draws.integers(0, 30, 50)
+    column = Column.of_counts(draws.integers(0, 99, (counts.sum(), *shape)).astype(dtype), counts)
+    taken = column.take(samples)
+    assert np.array_equal(taken.values, np.concatenate([column.of(sample) for sample in samples]))
+    assert taken.batch.tolist() == np.arange(50).repeat(counts[samples]).tolist()
+    for outside in (-1, 30):
+        with pytest.raises(IndexError):
+            column.take(np.array([outside]))
