@@ -67,8 +67,6 @@ class Utterances:
 
 def end_to_end(parts: list[Utterances]) -> Utterances:
     """A key that one of them lacks is dropped."""
-    if len(parts) == 1:
-        return parts[0]
 
     def of_all(name: str, join: Any) -> Any:
         own = [getattr(part, name) for part in parts]

@@ -42,16 +42,17 @@ def test_a_source_that_loses_a_file_keeps_one_pack_once_the_old_is_let_go(kind, 
     def packs():
         return sum(line.split()[2] == "pack" for line in cache()[:-1])
 
+    indexes = int(kind == "speech")  # which keeps its lengths too
     module, files = write_source(kind, root := tmp_path / "set", count=3)
     old = [module(train=root, cache_dir=tmp_path / "cache")]
     old[0].setup()
     files[0].unlink()
     module(train=root, cache_dir=tmp_path / "cache").setup()
-    assert packs() == 2
+    assert packs() == 2 and len(cache()) == 3 + indexes
     old.clear()
-    assert packs() == 1 and len(cache()) == 2 + (kind == "speech")  # which keeps its lengths too
+    assert packs() == 1 and len(cache()) == 2 + indexes
     module(train=shutil.copytree(root, tmp_path / "other"), cache_dir=tmp_path / "cache").setup()
-    assert packs() == 2
+    assert packs() == 2 and len(cache()) == 3 + 2 * indexes
 
 
 def test_two_splits_of_one_table_keep_a_pack_each(tmp_path, cache):

@@ -177,3 +177,17 @@ def whole(data, split="train"):
 
 def are_equal(clips, others):
     return len(clips) == len(others) and all(map(np.array_equal, clips, others))
+
+
+def assert_is_the_corpus(batch, layout):
+    assert are_equal(clips_of(batch), CLIPS) and batch["text"] == TEXTS
+    assert batch.get("speaker") == (None if layout == "LJSpeech" else SPEAKERS)
+
+
+def with_line(number, new):
+    def change(content):
+        rows = content.decode().split("\n")
+        rows[number - 1] = new if isinstance(new, str) else json.dumps(new(json.loads(rows[number - 1])))
+        return "\n".join(rows).encode()
+
+    return change

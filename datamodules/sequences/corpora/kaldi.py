@@ -76,11 +76,11 @@ def kaldi_manifest(folder: Entry, columns: Mapping[str, Any]) -> Manifest:
 
 
 def _rows(segments: Entry, recordings: Entry, *others: Entry) -> Iterator[Row]:
-    texts, speakers, labels, durations = tables = list(map(_Table, others))
+    texts, speakers, labels, durations = map(_Table, others)
     for row in _segments(segments, recordings) if segments.exists else _whole(recordings, durations):
         name = row.name
         yield Row(name, row.path, texts.take(name), speakers.take(name), labels.take(name), *row[5:])
-    without_audio, *_ = [table.untaken() for table in tables]
+    without_audio, *_ = [table.untaken() for table in (texts, speakers, labels)]
     for key, (line, text) in without_audio.items():
         yield Row(key, text=text, flaw=f"has no audio: it is on line {line:,} of {texts.file}. Add it, or remove that")
 
@@ -90,6 +90,7 @@ def _whole(recordings: Entry, durations: _Table) -> Iterator[Row]:
         path, channel, rate, flaw = _recording(rest)
         duration = stated if (stated := seconds(durations.take(key))) > 0 else math.nan
         yield Row(key, path, flaw=flaw, duration=duration, channel=channel, line=line, rate=rate)
+    durations.untaken()
 
 
 def _segments(segments: Entry, recordings: Entry) -> Iterator[Row]:
