@@ -3,6 +3,7 @@
 import errno
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -61,7 +62,8 @@ class Remote:
         began, pauses = time.monotonic(), PAUSES if self._has_answered else PAUSES[: _TRIES_OF_A_NEW_SERVER - 1]
         for tries, pause in enumerate([*pauses, None], start=1):
             try:
-                result = request(str(url))
+                # The event loop's timers and sockets keep a caller's context, and with it the source and its bytes.
+                result = Context().run(request, str(url))
             except (FeedlineError, MemoryError):
                 raise
             except Exception as error:  # each back end has errors of its own, and their texts may hold keys

@@ -1,5 +1,6 @@
 """Sources at URLs, served by nginx and by an S3 server."""
 
+import contextvars
 import gc
 import os
 import pickle
@@ -11,6 +12,7 @@ import traceback
 from pathlib import Path
 from unittest.mock import patch
 
+import aiohttp
 import fsspec
 import numpy as np
 import pytest
@@ -226,6 +228,18 @@ def test_kept_bytes_stay_within_the_limit_and_idle_sources_make_room(served, tmp
     first = run("a/set")
     gc.collect()
     assert not first & run("b/set")
+
+
+@http_only
+def test_requests_leave_nothing_of_their_source_in_the_event_loop(served):
+    async def note(*_):
+        seen.append([variable.name for variable in contextvars.copy_context()])
+
+    seen, tracing = [], aiohttp.TraceConfig()
+    tracing.on_request_start.append(note)
+    options = {"client_kwargs": {"trace_configs": [tracing]}}
+    epoch(module(served.url(write_kind("shards", served.folder)), storage_options=options))
+    assert seen and not any(seen)
 
 
 @pytest.mark.parametrize(
