@@ -12,6 +12,7 @@ from feedline.datamodules.images.datamodule import LMDBDataModule
 from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
 from feedline.datamodules.sequences.features import Feature
+from feedline.datamodules.trajectories.datamodule import TrajectoryDataModule
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "SceneDataModule",
     "ScenePairDataModule",
     "SequenceDataModule",
+    "TrajectoryDataModule",
     "VoxelDataModule",
 ]

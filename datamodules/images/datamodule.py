@@ -15,7 +15,7 @@ from feedline.datamodule import DataModule
 from feedline.datamodules.images.collection import Collection
 from feedline.datamodules.images.databases import DatabaseImages
 from feedline.datamodules.images.dataset import ImageDataset, Output
-from feedline.datamodules.images.geometry import Geometry, as_size
+from feedline.datamodules.images.geometry import Geometry
 from feedline.datamodules.images.normalization import is_compute, is_file, read_statistic, with_imagenet, wrong_scales
 from feedline.datamodules.images.packing import pack_images
 from feedline.datamodules.images.preview import preview_images
@@ -28,7 +28,7 @@ from feedline.delivery.workers import Workers
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import Vocabulary, read_classes_file
 from feedline.media import Media
-from feedline.util.arguments import as_path, distinct_names, is_url, one_of, resident_mode
+from feedline.util.arguments import as_path, as_size, distinct_names, is_url, one_of, resident_mode
 
 StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 SizeArgument = int | tuple[int, int] | None

@@ -13,12 +13,12 @@ from feedline.datamodules.images.kernel import LANES, Variant, compile_kernel
 from feedline.datamodules.images.normalization import Statistic
 from feedline.datamodules.images.on_device import ImageBuilder
 from feedline.datamodules.images.records import ImageRecords, Record
-from feedline.datamodules.images.resampling import Cut, resample
 from feedline.dataset import Batch, BatchDataset, Field
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
+from feedline.kernels.resampling import Cut, resample
 from feedline.layouts.names import top_folders
 from feedline.storage.blocks import Blocks
 from feedline.storage.spans import Span, scanning_threads

@@ -1,18 +1,15 @@
 """Which pixels of a stored image reach the batch: resize, pad, crop and mirror."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from feedline.codecs.images import MOST_PIXELS
-from feedline.datamodules.images.resampling import INTERPOLATIONS, Box, Cut, Size
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.kernels.jit import jit
+from feedline.kernels.resampling import INTERPOLATIONS, Box, Cut, Size, covering
 from feedline.util.arguments import one_of, whole_number
 
 _MOST_PAD = 1024
@@ -63,10 +60,7 @@ class Geometry:
     def resized_size(self, size: Size) -> Size:
         if self.resize is None or not self.keep_aspect:
             return self.resize or size
-        (height, width), (least_height, least_width) = size, self.resize
-        if least_height * width >= least_width * height:
-            return least_height, width * least_height // height
-        return height * least_width // width, least_width
+        return covering(size, self.resize)
 
     def uniforms(self, count: int, draws: Draws | None) -> list[Any]:
         """Each sample's draws for `cut`."""
@@ -119,18 +113,6 @@ class Geometry:
             columns = max(1, min(width, round(height * widest)))
             top, left = (height - rows) // 2, (width - columns) // 2
         return Box(top, left, rows, columns)
-
-
-def as_size(name: str, value: Any) -> Size | None:
-    if value is None:
-        return None
-    sides = [value, value] if isinstance(value, Integral) else value
-    if not isinstance(sides, Sequence) or len(sides) != 2:
-        raise ConfigError(f"{name} must be a number or (height, width), but is {value!r}.")
-    height, width = (whole_number(name, side, minimum=1) for side in sides)
-    if height * width > MOST_PIXELS:
-        raise ConfigError(f"{name}={value} is above the limit of {MOST_PIXELS:,} pixels an image.")
-    return height, width
 
 
 @jit

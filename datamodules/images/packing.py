@@ -1,6 +1,5 @@
 """`pack=True`: every image decoded once, at its stored size."""
 
-import shutil
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -9,20 +8,15 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.datamodules.images.records import ImageRecords
-from feedline.errors import ConfigError, amount
+from feedline.errors import amount
 from feedline.storage.indexes import CacheDir, cache_root
-from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.packs import Pack, Parsed, check_room, open_pack, parse_each
 
 
 def pack_images(records: ImageRecords, cache_dir: CacheDir, workers: int) -> Pack:
     def parse() -> Iterator[Parsed]:
         root, pixels = cache_root(cache_dir), np.prod(list(records.probed_sizes.values()), axis=1)
-        size, free = float(pixels.mean()) * records.channels * len(records), shutil.disk_usage(root).free
-        if size > free:
-            raise ConfigError(
-                f"pack=True would write about {amount(size)} for {records.origin}, and {root} has {amount(free)} "
-                "free. Set cache_dir to a folder with room, or leave pack unset."
-            )
+        check_room(size := float(pixels.mean()) * records.channels * len(records), records.origin, cache_dir)
         rank_zero_info(f"Feedline: packing {len(records):,} images into about {amount(size)} in {root}.")
         return parse_each(partial(_rows, records), range(len(records)), workers)
 

@@ -16,14 +16,14 @@ import torch
 from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.dataset import ImageDataset
 from feedline.datamodules.images.gather import Gathered, gather_arrays
-from feedline.datamodules.images.geometry import as_size, window_lines
-from feedline.datamodules.images.resampling import Size, resample, resize_image
+from feedline.datamodules.images.geometry import window_lines
 from feedline.dataset import Batch
 from feedline.draws import Draws
 from feedline.errors import ConfigError
+from feedline.kernels.resampling import Size, resample, resize_image
 from feedline.media import to_pillow
 from feedline.util import generators
-from feedline.util.arguments import whole_number
+from feedline.util.arguments import as_size, whole_number
 from feedline.util.effort import Spending
 from feedline.util.keyed import DrawingFrom
 

@@ -15,8 +15,8 @@ from feedline.codecs.images import decode_jpeg_top, decode_mask
 from feedline.datamodules.images.collection import Collection
 from feedline.datamodules.images.databases import DatabaseImages
 from feedline.datamodules.images.layouts import CAFFE, Label
-from feedline.datamodules.images.resampling import Size
 from feedline.errors import DataError, DecodeError
+from feedline.kernels.resampling import Size
 from feedline.layouts.vocabulary import read_classes_file
 from feedline.storage.failures import out_of_memory, result_or_damage
 from feedline.storage.packs import Pack

@@ -19,11 +19,9 @@ from feedline.dataset import FingerprintedRows, fingerprinted
 from feedline.errors import DataError, StorageError, amount
 from feedline.storage.columns import Column
 from feedline.storage.indexes import cache_root
-from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, open_pack, parse_each
 from feedline.storage.spans import scanning_threads
 from feedline.util.threads import map_on_threads
-
-MOST_AUTO_PACKED_BYTES = 2**30
 
 _MOST_DISAGREEMENT, _SHORT = 0.1, 40
 

@@ -11,7 +11,6 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from feedline.datamodules.images.conversion import Conversion, Original, class_folders, torchvision_split
-from feedline.datamodules.images.geometry import as_size
 from feedline.datamodules.images.writer import write_lmdb
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
@@ -21,7 +20,7 @@ from feedline.sampling.ranks import default_workers
 from feedline.storage import open_source
 from feedline.storage.failures import result_or_damage
 from feedline.storage.writing import refuse_to_overwrite
-from feedline.util.arguments import as_path
+from feedline.util.arguments import as_path, as_size
 from feedline.util.threads import map_on_threads
 
 

@@ -10,10 +10,8 @@ from PIL import Image, UnidentifiedImageError
 
 from feedline.codecs.guard import Encoded, parsing
 from feedline.errors import DecodeError
+from feedline.util.arguments import MOST_PIXELS
 from feedline.util.extras import import_extra
-
-MOST_PIXELS = 2**27
-"""134 megapixels. A few bytes can declare far more, and decoding them would exhaust memory."""
 
 # Pillow's other formats are rare in datasets, and some hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")

@@ -23,7 +23,7 @@ def find_damaged(dataset: BatchDataset, workers: int) -> dict[int, str]:
 
 
 def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
-    reasons = list(damaged.values())
+    reasons = list(dict.fromkeys(damaged.values()))  # the frames of an episode share one
     if len(damaged) == size:
         raise DataError(f"All {size} records of '{split}' are damaged. The first: {reasons[0]}")
     if len(reasons) > _MOST_LISTED:

@@ -47,6 +47,23 @@ def reading(origin: object) -> Iterator[None]:
         raise out_of_memory(origin) from error
 
 
+@contextmanager
+def container_damage(found: str) -> Iterator[None]:
+    """Around a library that both reads and parses a container. It may report damage as an `OSError` without a number.
+
+    Args:
+        found: A clause that says what the file is if parsing fails.
+    """
+    try:
+        yield
+    except (FeedlineError, DecodeError, MemoryError, FileNotFoundError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and (_may_pass(error) or error.errno in _LASTING):
+            raise
+        raise DecodeError(f"{found} ({str(error)[:200] or type(error).__name__})") from error
+
+
 def out_of_memory(origin: object) -> StorageError:
     return StorageError(f"Memory ran out while reading {origin}. Free some, or check the sizes that the file declares.")
 

@@ -15,6 +15,7 @@ import numpy as np
 from feedline.errors import StorageError
 from feedline.storage.blocks import BLOCK_BYTES, BlockCache, Blocks
 from feedline.storage.cache_items import Use
+from feedline.storage.failures import retried
 from feedline.storage.pace import Latency
 from feedline.storage.spans import MOST_REQUESTS, Span
 from feedline.storage.urls import Place, Url
@@ -43,6 +44,13 @@ class File(ABC):
     @abstractmethod
     def open(self, *, scanning: bool = False) -> BinaryIO:
         """A seekable stream. With `scanning`, it is read from start to end in small steps."""
+
+    @abstractmethod
+    def hold(self) -> BinaryIO:
+        """A seekable stream for a library to keep. A failed read is retried, and then raised as a `StorageError`."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """For a reader that keeps the file open. A server's every reply is checked anyway."""
 
     def stretch(self, start: int, size: int) -> BinaryIO:
         """These bytes as a seekable stream."""
@@ -80,6 +88,15 @@ class LocalFile(File):
     def open(self, *, scanning: bool = False) -> BinaryIO:
         self.check_unchanged()
         return open(self.path, "rb")
+
+    def hold(self) -> BinaryIO:
+        def fetch(where: int, size: int) -> bytes:
+            file.seek(where)
+            return file.read(size)
+
+        file = self.open()
+        stream: Any = _Stream(lambda where, size: retried(self, partial(fetch, where, size)), self.size, file.close)
+        return stream
 
     def check_unchanged(self) -> None:
         if _stamp(self.path.stat()) != self.stamp:
@@ -122,6 +139,9 @@ class RemoteFile(File):
         stream: Any = _Stream(partial(self.path.remote.read, self.path, self.stamp, keep=not scanning), self.size)
         return io.BufferedReader(stream, _SCANNED_BYTES) if scanning else stream
 
+    def hold(self) -> BinaryIO:
+        return self.stretch(0, self.size)
+
     def read_in_blocks(self, offsets: np.ndarray, cache: BlockCache) -> Blocks:
         ordered = np.sort(offsets)
         starts = ordered[np.unique(ordered // BLOCK_BYTES, return_index=True)[1]]
@@ -132,8 +152,14 @@ class RemoteFile(File):
 class _Stream(io.RawIOBase):
     """Each read is one request."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._position = fetch, size, 0
+    def __init__(
+        self, fetch: Callable[[int, int], bytes], size: int, release: Callable[[], None] = lambda: None
+    ) -> None:
+        self._fetch, self._size, self._position, self._release = fetch, size, 0, release
+
+    def close(self) -> None:
+        self._release()
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -146,6 +172,9 @@ class _Stream(io.RawIOBase):
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         self._position = position
         return position
+
+    def tell(self) -> int:
+        return self._position
 
     def read(self, size: int | None = -1) -> bytes:
         left = max(self._size - self._position, 0)

@@ -19,18 +19,21 @@ import numpy as np
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from feedline.errors import ConfigError, DataError, StorageError
+from feedline.errors import ConfigError, DataError, StorageError, amount
 from feedline.storage.cache_items import Use, label, remove_unless_used
 from feedline.storage.columns import Column, ColumnStorage
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
 from feedline.storage.files import LocalFile
 from feedline.storage.folder import look_up
-from feedline.storage.indexes import cache_root, digest_of
+from feedline.storage.indexes import CacheDir, cache_root, digest_of
 from feedline.storage.remote_folder import RemoteFolder
 from feedline.storage.spans import Span, scanning_threads
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import map_on_threads
+
+MOST_AUTO_PACKED_BYTES = 2**30
+"""Of decoded data, under `pack="auto"`."""
 
 _VERSION = 3
 _MANIFEST, _REPLACED = "manifest.json", "replaced"
@@ -143,6 +146,15 @@ def _remove_if_replaced(folder: Path, use: Use) -> None:
     use.end()
     if (folder / _REPLACED).exists():
         remove_unless_used(folder)
+
+
+def check_room(size: float, origin: object, cache_dir: CacheDir) -> None:
+    """Before a pack of about this many bytes is written."""
+    if size > (free := shutil.disk_usage(root := cache_root(cache_dir)).free):
+        raise ConfigError(
+            f"pack=True would write about {amount(size)} for {origin}, and {root} has {amount(free)} free. Set "
+            "cache_dir to a folder with room, or set pack=False."
+        )
 
 
 def parse_each(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ import torch
 
 from feedline.errors import ConfigError
 
+MOST_PIXELS = 2**27
+"""134 megapixels. A few bytes can declare far more, and decoding them would exhaust memory."""
 HOW_TO_FETCH = "Copy it to a disk first, with a tool such as rclone, `aws s3 cp` or curl, and give that path."
 
 
@@ -38,6 +40,18 @@ def positive_number(name: str, value: Any) -> float:
     if not (isinstance(value, Real) and 0 < float(value) < np.inf):
         raise ConfigError(f"{name} must be a number above 0, but is {value!r}.")
     return float(value)
+
+
+def as_size(name: str, value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    sides = [value, value] if isinstance(value, Integral) else value
+    if not isinstance(sides, Sequence) or len(sides) != 2:
+        raise ConfigError(f"{name} must be a number or (height, width), but is {value!r}.")
+    height, width = (whole_number(name, side, minimum=1) for side in sides)
+    if height * width > MOST_PIXELS:
+        raise ConfigError(f"{name}={value} is above the limit of {MOST_PIXELS:,} pixels an image.")
+    return height, width
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:

@@ -58,6 +58,7 @@ def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> s
         "eval_transform",
         "collate_fn",
         "tokenizer",
+        "episodes",
         *(("transform", "augment", "subset", "weights") if training else ()),
     )
     return " and ".join(name for name in unsaved if name in shaping and name not in given)

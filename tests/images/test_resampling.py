@@ -14,8 +14,8 @@ from feedline import DataError
 from feedline.codecs import decode_image
 from feedline.codecs.images import decode_jpeg_top
 from feedline.datamodules import ImageDataModule
-from feedline.datamodules.images.resampling import INTERPOLATIONS, Box, Cut, resample
 from feedline.examples.fine_tuning import recipe_of
+from feedline.kernels.resampling import INTERPOLATIONS, Box, Cut, resample
 from support.pictures import encoded, picture, write_files
 
 SIDES = st.integers(1, 90)

@@ -57,6 +57,14 @@ class Cut(NamedTuple):
         return self.box.top + min(math.ceil(last) + 1, self.box.height)
 
 
+def covering(size: Size, least: Size) -> Size:
+    """The smallest size of the same aspect that covers `least`, rounded down as torchvision does."""
+    (height, width), (least_height, least_width) = size, least
+    if least_height * width >= least_width * height:
+        return least_height, width * least_height // height
+    return height * least_width // width, least_width
+
+
 def resize_image(image: np.ndarray, size: Size, interpolation: str = "bilinear") -> np.ndarray:
     return resample(image, Cut(Box(0, 0, *image.shape[1:]), size, Box(0, 0, *size)), interpolation)
 

@@ -1,0 +1,1 @@
+"""Robot demonstrations, served as windows of consecutive frames."""

@@ -1,0 +1,168 @@
+"""The DataModule for robot demonstrations."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+
+from feedline.datamodule import DataModule
+from feedline.datamodules.trajectories.choice import Episodes, Wanted, checked_episodes, choose_keys
+from feedline.datamodules.trajectories.dataset import Recipe, TrajectoryDataset
+from feedline.datamodules.trajectories.formats.base import Key
+from feedline.datamodules.trajectories.formats.finding import find_sets
+from feedline.datamodules.trajectories.frames import Frames, Reading
+from feedline.datamodules.trajectories.normalization import Normalization, Statistics, compute_statistics
+from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.preview import preview_windows
+from feedline.datamodules.trajectories.windows import EDGES, checked_window
+from feedline.datasets.sources import for_split
+from feedline.errors import ConfigError, DataError, listed
+from feedline.media import Media
+from feedline.util.arguments import as_size, distinct_names, one_of
+
+Place = str | os.PathLike
+Source = list[Place] | Place | None
+NamedSources = dict[str, list[Place] | Place] | Source
+Numbers = list[int] | range
+
+
+class TrajectoryDataModule(DataModule):
+    """Windows over LeRobot, robomimic, LIBERO, ALOHA, Diffusion Policy and UMI demonstrations, read in place.
+
+    Every frame is a sample. A batch holds `index`, each key under its stored name, `<key>_mask` for each key of
+    `window` (True on real steps), `episode`, `frame`, and `task`, which is a list of instructions. Numbers are float32,
+    int64 or bool, and pictures are upright RGB [..., 3, H, W]. Holding out is by episode.
+
+    Args:
+        train: A set's folder or file, a folder of sets, a pattern, a URL, or a list of these.
+        val: A source, or {name: source}.
+        test: A source, or {name: source}.
+        predict: A source, or {name: source}.
+        keys: What to read, beside the keys that `window` and `normalize` name. By default everything.
+        window: {key: steps from the sample's frame}, such as {"action": range(16)}. These keys gain a time axis.
+        edges: Past the ends of an episode, "repeat" its edge, give "zero", or "drop" the sample.
+        episodes: Episode numbers or the name of a robomimic mask, or {split: either}.
+        normalize: {key: "mean_std", "min_max" or "quantiles"}, by statistics of the training episodes.
+        resize: Of pictures: the shorter side, or (height, width).
+        crop: Drawn once for all frames of a window in training, and centred otherwise.
+        dtype: Of pictures: "float32" on 0 to 1, or "uint8".
+        pack: Keep decoded pictures in `cache_dir`. "auto" does so for a split of up to 1 GiB.
+    """
+
+    batch_settings = (*DataModule.batch_settings, "keys", "window", "edges", "normalize", "resize", "crop", "dtype")
+
+    def __init__(
+        self,
+        *,
+        train: Source = None,
+        val: NamedSources = None,
+        test: NamedSources = None,
+        predict: NamedSources = None,
+        keys: Sequence[str] | None = None,
+        window: dict[str, Numbers] | None = None,
+        edges: Literal["repeat", "zero", "drop"] = "repeat",
+        episodes: dict[str, Numbers | str] | Numbers | str | None = None,
+        normalize: dict[str, Literal["mean_std", "min_max", "quantiles"]] | None = None,
+        resize: int | tuple[int, int] | None = None,
+        crop: int | tuple[int, int] | None = None,
+        dtype: Literal["float32", "uint8"] = "float32",
+        pack: bool | Literal["auto"] = "auto",
+        **common: Any,
+    ) -> None:
+        super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        self._keys, self._episodes = distinct_names("keys", keys), self._episodes_by_split(episodes)
+        self._pack = one_of("pack", pack, (True, False, "auto"))
+        pictures = Pictures(
+            resize=as_size("resize", resize),
+            keeps_aspect=isinstance(resize, Integral),
+            crop=as_size("crop", crop),
+            dtype=one_of("dtype", dtype, ("float32", "uint8")),
+        )
+        self._normalization = Normalization(normalize)
+        self._recipe = Recipe(checked_window(window), one_of("edges", edges, EDGES), pictures, self._normalization)
+
+    def statistics(self, keys: Sequence[str] | None = None) -> dict[str, Statistics]:
+        """{key: {"mean", "std", "min", "max", "q01", "q99"}} of the training episodes, or those of a loaded checkpoint.
+
+        Args:
+            keys: By default those of `normalize`, or without it, every low-dimensional key.
+        """
+        names = distinct_names("keys", keys) or list(self._normalization.modes)
+        if not names or not self._normalization.statistics.keys() >= set(names):
+            train = self.whole_training_split()
+            dataset: Any = train.dataset
+            names = names or [name for name, key in dataset.frames.keys.items() if key.is_indexed]
+            if unknown := [name for name in names if name not in dataset.frames.keys]:
+                raise ConfigError(f"The key {unknown[0]!r} is not read. These are: {listed(dataset.frames.keys)}.")
+            if missing := [name for name in names if name not in self._normalization.statistics]:
+                episodes = np.unique(dataset.groups()[train.all_stored_positions()])
+                self._normalization.update(compute_statistics(dataset.frames, episodes, missing))
+        return {name: dict(self._normalization.statistics[name]) for name in names}
+
+    def normalize(self, key: str, values: Any) -> Any:
+        """Scale a tensor or an array as batches are scaled, as a deployed policy must its observations."""
+        shift, scale = self._scaling(key, values)
+        return (values - shift) / scale
+
+    def denormalize(self, key: str, values: Any) -> Any:
+        """Bring a batch's or a policy's values, on any device, back to the stored units."""
+        shift, scale = self._scaling(key, values)
+        return values * scale + shift
+
+    def open_split(self, split: str) -> TrajectoryDataset:
+        episodes = Episodes(find_sets(self.sources[split]), for_split(split, self._episodes))
+        named = [*self._recipe.window, *self._normalization.modes]
+        self._check_keys(keys := choose_keys(episodes, self._keys, named, self._recipe.pictures))
+        frames = Frames(episodes, keys, Reading(self._pack, self.on_error == "skip", self.cache_dir, self.workers))
+        if frames.damaged and self.on_error == "raise":
+            raise DataError(
+                f"{frames.damaged[min(frames.damaged)]} Set on_error='skip' to leave out the {len(frames.damaged):,} "
+                f"damaged episode(s) of the {len(episodes):,} in '{split}'."
+            )
+        return TrajectoryDataset(frames, self._recipe)
+
+    def finish_dataset(self, dataset: TrajectoryDataset, role: str) -> None:
+        self._complete_statistics()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"normalization": self._normalization.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._normalization.load_state_dict(state_dict["normalization"])
+
+    def _own_preview(self, batch: Any) -> dict[str, Media] | None:
+        dataset = self.opened_datasets()[0]
+        return preview_windows(batch, dataset.frames.keys, self._recipe, dataset.episodes.sets[0].fps)
+
+    def _scaling(self, key: str, values: Any) -> tuple[Any, Any]:
+        self._complete_statistics()
+        return self._normalization.scaling_for(key, values)
+
+    def _complete_statistics(self) -> None:
+        """Without training data they must come from a checkpoint, which Lightning loads only after `setup`."""
+        if self._normalization.missing() and self.sources.splits("train"):
+            self.statistics()
+
+    def _check_keys(self, keys: Mapping[str, Key]) -> None:
+        pictures = self._recipe.pictures
+        for name, key in keys.items():
+            if name.endswith("_mask") and name.removesuffix("_mask") in self._recipe.window:
+                raise ConfigError(f"The stored key {name!r} has the name of a window's mask. Leave it out of keys.")
+            if key.is_picture:
+                pictures.check_crop(name, key)
+            if key.is_picture and name in self._normalization.modes and pictures.dtype == "uint8":
+                raise ConfigError(f"normalize names the pictures {name!r}, which dtype='uint8' cannot hold then.")
+
+    def _episodes_by_split(self, given: Any) -> dict[str, Wanted]:
+        if not isinstance(given, Mapping):
+            return dict.fromkeys(("train", "val", "test", "predict"), checked_episodes(given))
+        for split in self.sources.checked_by_split("episodes", given):
+            if split in self._splits.selection.held_out or not ("/" in split or self.sources.splits(split)):
+                raise ConfigError(
+                    f"episodes names {split!r}, which has no source of its own. Give {split}=... too, which may be "
+                    "the same path as train, and hold out no share for it."
+                )
+        return {split: checked_episodes(wanted) for split, wanted in given.items()}

@@ -1,0 +1,154 @@
+"""Batches of windows."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from feedline.datamodules.trajectories.frames import Frames
+from feedline.datamodules.trajectories.normalization import Normalization
+from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.windows import Samples, Steps
+from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
+from feedline.draws import Draws
+from feedline.errors import ConfigError, DataError
+from feedline.kernels.memory import MemoryPool
+from feedline.storage.blocks import BlockCache, Blocks
+from feedline.storage.spans import Span
+
+
+class Recipe(NamedTuple):
+    window: Mapping[str, Steps]
+    edges: str
+    pictures: Pictures
+    normalization: Normalization
+
+
+class TrajectoryDataset(BatchDataset):
+    def __init__(self, frames: Frames, recipe: Recipe) -> None:
+        self.frames, self.episodes, self.recipe = frames, frames.episodes, recipe
+        self.samples = Samples(self.episodes.lengths, recipe.window, recipe.edges, list(frames.damaged))
+        self._steps = {steps: np.array(steps) for steps in [(0,), *recipe.window.values()]}
+        self._memory: dict[str, MemoryPool] = defaultdict(MemoryPool)
+        self._report_short_episodes()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        episodes, frames = self.samples.locate(indices)
+        if self.frames.damaged and (damaged := self.frames.damaged.keys() & episodes.tolist()):
+            raise DataError(self.frames.damaged[min(damaged)])
+        own_rows, windows = self.frames.starts.take(episodes) + frames, {}
+        batch: Batch = {"index": torch.from_numpy(indices)}
+        for name, key in self.frames.keys.items():
+            rows, real = own_rows, None
+            if steps := self.recipe.window.get(name):
+                if steps not in windows:
+                    windows[steps] = self.samples.rows(episodes, frames, self._steps[steps], self.frames.starts)
+                rows, real = windows[steps]
+            batch[name] = (
+                self._gather(name, rows) if key.is_indexed else self._gather_large(name, episodes, rows, draws)
+            )
+            if name in self.recipe.normalization.modes:
+                batch[name] = self._normalized(name, batch[name])
+            if real is not None:
+                if self.recipe.edges == "zero":
+                    batch[name].numpy()[~real] = 0
+                batch[f"{name}_mask"] = torch.from_numpy(real.copy())
+        batch["episode"] = torch.from_numpy(self.episodes.numbers.take(episodes))
+        batch["frame"], batch["task"] = torch.from_numpy(frames), self.frames.tasks_at(own_rows).tolist()
+        return batch
+
+    def _gather(self, name: str, rows: np.ndarray) -> torch.Tensor:
+        stored: Any = self.frames.held(name)
+        return torch.from_numpy(stored.take(rows, 0))
+
+    def _gather_large(self, name: str, episodes: np.ndarray, rows: np.ndarray, draws: Draws | None) -> torch.Tensor:
+        if (stored := self.frames.held(name)) is None:
+            distinct, places = np.unique(rows, return_inverse=True)
+            stored, rows = self.frames.decode(name, distinct), places.reshape(rows.shape)
+        else:
+            rows = (rows.T + self.frames.pack_starts[episodes] - self.frames.starts[episodes]).T
+        if not self.frames.keys[name].is_picture:
+            return torch.from_numpy(stored.take(rows, 0))
+        return self.recipe.pictures.gather(stored, rows, draws and draws.child(name), self._memory[name])
+
+    def _normalized(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        shift, scale = self.recipe.normalization.scaling(name)
+        scaled = (values := values.float()).numpy()
+        scaled -= shift
+        scaled /= scale
+        return values
+
+    def spans(self, indices: np.ndarray) -> Iterable[Span]:
+        episodes, frames = self.samples.locate(indices)
+        for name in self._decoded_keys():
+            steps = self._steps[self.recipe.window.get(name, (0,))]
+            yield from self.frames.spans(
+                name, np.unique(self.samples.rows(episodes, frames, steps, self.frames.starts)[0])
+            )
+
+    def read_in_blocks(self) -> Blocks | None:
+        """A block is an episode. Packed or not, as that must not change the order."""
+        frame_bytes = sum(key.nbytes for key in self.frames.keys.values())
+        blocks = Blocks(self.groups(), int(self.episodes.lengths.max()) * frame_bytes)
+        shared = self.episodes.sets[0].shared
+        shared.blocks = BlockCache(max(shared.blocks.most_bytes, (blocks.window + 2) * blocks.most_bytes))
+        return blocks
+
+    def times_read_at_random(self) -> float:
+        sets = self.episodes.sets
+        together = [each.frames_read_together(n) for n in self._decoded_keys() for each in sets if n in each.keys]
+        kept_share = sets[0].shared.blocks.most_bytes / max(self.frames.decoded_bytes, 1)
+        return max(max(together, default=1) * (1 - kept_share), 1)
+
+    def known_damage(self) -> dict[int, str]:
+        starts = self.samples.starts.tolist()
+        damaged = sorted(self.frames.damaged.items())
+        return {index: reason for episode, reason in damaged for index in range(*starts[episode : episode + 2])}
+
+    def conventions(self) -> dict[str, Any]:
+        return {"window": dict(self.recipe.window), "normalize": self.recipe.normalization.modes}
+
+    def sample_fields(self) -> dict[str, Field]:
+        def tasks(indices: np.ndarray) -> np.ndarray:
+            episodes, frames = self.samples.locate(indices)
+            return self.frames.tasks_at(self.frames.starts[episodes] + frames)
+
+        return {
+            "episode": lambda indices: self.episodes.numbers[self.samples.locate(indices)[0]],
+            "frame": lambda indices: self.samples.locate(indices)[1],
+            "task": tasks,
+            "source": lambda indices: self.episodes.owners[self.samples.locate(indices)[0]],
+        }
+
+    def groups(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.episodes), dtype=np.int32), self.samples.counts)
+
+    def fingerprint(self) -> str:
+        """The episodes, and values of one key. An action comes first, as most choices of keys have one."""
+        indexed = [name for name, key in self.frames.keys.items() if key.is_indexed]
+        names = sorted(indexed, key=lambda name: ("action" not in name, len(name), name))
+        values = [rows for name in names[:1] if (rows := self.frames.held(name)) is not None]
+        return fingerprint_of(self.episodes.numbers, self.episodes.lengths, self.samples.starts, *values)
+
+    def _decoded_keys(self) -> list[str]:
+        return [name for name in self.frames.keys if self.frames.held(name) is None]
+
+    def _report_short_episodes(self) -> None:
+        short, needs = np.flatnonzero(self.samples.counts == 0), f"A window needs {self.samples.span:,} frame(s)"
+        if len(short) == len(self.episodes):
+            raise ConfigError(
+                f"{needs}, and the longest of the {len(short):,} episodes of {self.episodes.origin} has "
+                f"{self.episodes.lengths.max():,}. Shorten window, or set edges='repeat'."
+            )
+        if len(short):
+            warnings.warn(
+                f"{needs}, so {len(short):,} of the {len(self.episodes):,} episodes are too short to give one, such as "
+                f"{self.episodes.describe(short[0])}.",
+                stacklevel=1,
+            )

@@ -1,0 +1,159 @@
+"""What a format implements: a set of episodes that share their keys."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from feedline.errors import DecodeError
+from feedline.storage.arrays import StoredArray
+from feedline.storage.blocks import BlockCache
+from feedline.storage.entries import Entry
+from feedline.storage.open_files import OpenFiles
+from feedline.storage.spans import Span
+
+MOST_FRAMES, MOST_EPISODES, MOST_FRAME_VALUES = 2**22, 2**24, 2**27
+"""Of an episode, which is 38 hours at 30 frames a second; of a set; and of one key in one frame."""
+MOST_INDEXED_VALUES = 1024
+"""In one frame of a low-dimensional key. Larger arrays, such as depth maps, are read when a batch needs them."""
+
+_LEAST_PICTURE_SIDE = 8
+
+
+class Key(NamedTuple):
+    """What one frame holds under a name."""
+
+    shape: tuple[int, ...]
+    """(H, W, 3) for a picture."""
+    dtype: Literal["float32", "int64", "bool", "uint8"]
+    """Only pictures stay uint8."""
+    is_indexed: bool = False
+    """Whether it is read once, into the index."""
+
+    @property
+    def is_picture(self) -> bool:
+        return self.dtype == "uint8"
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def __str__(self) -> str:
+        return "{}x{} pictures".format(*self.shape) if self.is_picture else f"{self.dtype} {list(self.shape)}"
+
+
+@dataclass
+class Shared:
+    """What bounds the open files and the memory of all sets of one split together."""
+
+    files: OpenFiles = field(default_factory=OpenFiles)
+    blocks: BlockCache = field(default_factory=BlockCache)
+
+
+class Scanned(NamedTuple):
+    values: dict[str, np.ndarray]
+    """Of the indexed keys, as they are stored."""
+    tasks: np.ndarray | int = 0
+    """Each frame's place in the set's `tasks`."""
+    note: str = ""
+    """A warning."""
+
+
+class EpisodeSet(ABC):
+    """An `episode` is a place in `numbers`. A method raises `DecodeError` or `DataError` for damage."""
+
+    format: str
+    keys: dict[str, Key]
+    numbers: np.ndarray
+    """As the files call the episodes, ascending."""
+    lengths: np.ndarray
+    fps: float | None = None
+
+    def __init__(self, origin: Entry, shared: Shared) -> None:
+        self.origin, self.shared = origin, shared
+        self.tasks = [""]
+        self.unserved: dict[str, str] = {}
+        """Keys that hold something else than numbers or pictures, with a clause that says what."""
+        self.refused: dict[str, str] = {}
+        """Keys that it would be unsafe or wrong to read, with a clause that says why."""
+        self.damaged: dict[int, str] = {}
+        """Episodes whose length is not even known, with a message."""
+
+    def describe(self, episode: int) -> str:
+        return f"episode {self.numbers[episode]} of {self.origin}"
+
+    def masks(self) -> dict[str, list[int]]:
+        """Named lists of episode numbers."""
+        return {}
+
+    @abstractmethod
+    def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
+        """All whose change would change these keys."""
+
+    def scanned_files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
+        """All whose change would change what `scan` finds."""
+        return self.files(episodes, names)
+
+    @abstractmethod
+    def scan(self, episode: int, keys: Mapping[str, Key], blocks: BlockCache) -> Scanned:
+        """Read the indexed keys, and check the others without reading them. `blocks` lasts as long as the scan."""
+
+    @abstractmethod
+    def read(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> Iterator[np.ndarray]:
+        """Each of these distinct frames, which ascend, of a key that is not indexed. It raises only `DataError`."""
+
+    def spans(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> list[Span]:
+        """What `read` will ask storage for, where that is known."""
+        return []
+
+    def frames_read_together(self, name: str) -> int:
+        """How many `read` must keep in `shared.blocks` in order to give one."""
+        return 1
+
+    def _add_key(self, name: str, array: StoredArray) -> None:
+        """For a typed array whose first axis is time."""
+        if array.dtype.kind not in "biuf" or not array.shape or not all(array.shape):
+            self.unserved[name] = f"it holds {array.dtype} {list(array.shape)}, and not numbers for each frame"
+        elif prod(array.shape[1:]) > MOST_FRAME_VALUES:
+            self.refused[name] = f"its frames of {list(array.shape[1:])} pass the limit of {MOST_FRAME_VALUES:,} values"
+        elif array.dtype == np.uint8 and (shape := picture_shape(array.shape[1:])):
+            self.keys[name] = Key(shape, "uint8")
+        else:
+            self.keys[name] = numbers_key(array.shape[1:], array.dtype, prod(array.shape[1:]) <= MOST_INDEXED_VALUES)
+
+
+def numbers_key(shape: tuple[int, ...], dtype: np.dtype, is_indexed: bool = True) -> Key:
+    return Key(shape, "bool" if dtype.kind == "b" else "float32" if dtype.kind == "f" else "int64", is_indexed)
+
+
+def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """(H, W, 3), if this is the shape of a colour picture with its channels last or first."""
+    if len(shape) != 3:
+        return None
+    shape = shape if shape[2] == 3 else (*shape[1:], shape[0])
+    return shape if shape[2] == 3 and min(shape[:2]) >= _LEAST_PICTURE_SIDE else None
+
+
+def channels_last(frames: np.ndarray) -> np.ndarray:
+    return frames if frames.shape[-1] == 3 else np.moveaxis(frames, -3, -1)
+
+
+def check_length(length: object) -> int:
+    if type(length) is not int or not 0 <= length <= MOST_FRAMES:
+        raise DecodeError(f"it declares {length!r} frames, and the limit of an episode is {MOST_FRAMES:,}")
+    return length
+
+
+def check_rows(name: str, rows: int, length: int) -> None:
+    if rows != length:
+        raise DecodeError(f"its {name!r} has {rows:,} rows, and the episode has {length:,} frames")
+
+
+def runs_of(values: np.ndarray) -> Iterator[tuple[int, slice]]:
+    """Each run of equal values, with where it lies."""
+    bounds = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return ((int(values[start]), slice(start, stop)) for start, stop in pairwise(bounds))

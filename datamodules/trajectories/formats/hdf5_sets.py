@@ -1,0 +1,239 @@
+"""Demonstrations in HDF5: robomimic and LIBERO hold many in one file, and ALOHA one in each."""
+
+import posixpath
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from feedline.codecs import decode_image
+from feedline.codecs.text import decode_json
+from feedline.datamodules.trajectories.formats.base import (
+    EpisodeSet,
+    Key,
+    Scanned,
+    Shared,
+    channels_last,
+    check_length,
+    check_rows,
+    runs_of,
+)
+from feedline.errors import DataError, DecodeError, listed
+from feedline.storage.arrays import StoredArray
+from feedline.storage.blocks import BlockCache
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading, result_or_damage, retried
+from feedline.storage.files import File, file_at
+from feedline.storage.hdf5 import HDF5File
+
+Result = TypeVar("Result")
+
+ALOHA_FILE = re.compile(r"episode_?([0-9]{1,9})\.\w+", re.IGNORECASE)
+_DEMO = re.compile(r"demo_([0-9]{1,9})")
+_CAMERAS = "observations/images/"
+
+
+def ask(shared: Shared, file: File, origin: object, question: Callable[[HDF5File], Result]) -> Result:
+    def attempt() -> Result:
+        with shared.files.reader(file, HDF5File) as opened:
+            return question(opened)
+
+    with reading(origin):
+        return retried(file, attempt)
+
+
+class _InHDF5(EpisodeSet):
+    @abstractmethod
+    def _place_of(self, episode: int) -> tuple[File, str]:
+        """Its file, and its group there."""
+
+    @abstractmethod
+    def _length_of(self, episode: int, file: HDF5File) -> int: ...
+
+    def _as_served(self, name: str, rows: np.ndarray) -> Iterable[np.ndarray]:
+        return channels_last(rows) if self.keys[name].is_picture else rows
+
+    def _survey(self) -> None:
+        """Each episode's length, and the keys of the first sound one."""
+        self.keys, self.lengths = {}, np.zeros(len(self.numbers), np.int64)
+        for episode in range(len(self.numbers)):
+            if isinstance(error := result_or_damage(self._ask, episode, self._survey_episode), DataError):
+                self.damaged[episode] = str(error)
+        if len(self.damaged) == len(self.numbers):
+            raise DataError(self.damaged[0])
+
+    def _survey_episode(self, episode: int, file: HDF5File) -> None:
+        length = check_length(self._length_of(episode, file))
+        if length and not self.keys:
+            for name, array in file.arrays(self._place_of(episode)[1]).items():
+                if isinstance(array, DecodeError):
+                    self.refused[name] = str(array)
+                elif array.shape:
+                    self._add_stored(name, array, file)
+        self.lengths[episode] = length
+
+    def _add_stored(self, name: str, array: StoredArray, file: HDF5File) -> None:
+        self._add_key(name, array)
+
+    def scan(self, episode: int, keys: Mapping[str, Key], blocks: BlockCache) -> Scanned:
+        return self._ask(episode, partial(self._scan, keys))
+
+    def _scan(self, keys: Mapping[str, Key], episode: int, file: HDF5File) -> Scanned:
+        values = {}
+        for name, key in keys.items():
+            if (array := file.array(path := posixpath.join(self._place_of(episode)[1], name))) is None:
+                raise DecodeError(f"it has no {name!r}, which other episodes have")
+            check_rows(name, (*array.shape, 0)[0], self.lengths[episode])
+            if key.is_indexed:
+                values[name] = self._read_whole(name, path, file)
+            else:
+                file.check_written(path)
+        return Scanned(values, self._task_of(episode))
+
+    def _read_whole(self, name: str, path: str, file: HDF5File) -> np.ndarray:
+        return file.read(path)
+
+    def _task_of(self, episode: int) -> int:
+        return 0
+
+    def read(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> Iterator[np.ndarray]:
+        for episode, run in runs_of(episodes):
+            file, group = self._place_of(episode)
+            read = partial(HDF5File.read, path=posixpath.join(group, name), rows=frames[run])
+            rows = ask(self.shared, file, origin := self.describe(episode), read)
+            with reading(f"{name!r} of {origin}"):  # outside h5py's lock, which serves one thread at a time
+                yield from self._as_served(name, rows)
+
+    def _ask(self, episode: int, question: Callable[[int, HDF5File], Result]) -> Result:
+        return ask(self.shared, self._place_of(episode)[0], self.describe(episode), partial(question, episode))
+
+
+class Robomimic(_InHDF5):
+    format = "robomimic"
+
+    def __init__(self, origin: Entry, shared: Shared) -> None:
+        super().__init__(origin, shared)
+        self._file = retried(origin, partial(file_at, origin.path))
+        self._task_numbers: dict[int, int] = {}
+        ask(shared, self._file, origin, self._read_header)
+        self._survey()
+
+    def _read_header(self, file: HDF5File) -> None:
+        names = file.names("data")
+        if strays := [name for name in names if not _DEMO.fullmatch(name)]:
+            raise DecodeError(f"its group 'data' holds {listed(strays)}, where each episode is named like demo_0")
+        self._demos = sorted(names, key=_number_of)
+        self.numbers = np.array([_number_of(name) for name in self._demos])
+        if not names or len(set(self.numbers.tolist())) < len(names):
+            raise DecodeError("it has no demos, or two of one number")
+        self._is_upside_down = file.attribute("data", "macros_image_convention") == "opengl"
+        self.fps = _in_json(file.attribute("data", "env_args"), "env_kwargs", "control_freq", kind=int | float)
+        if instruction := _in_json(file.attribute("data", "problem_info"), "language_instruction", kind=str | list):
+            self.format, self.tasks = "LIBERO", ["".join(map(str, instruction)).strip('"')]
+
+    def describe(self, episode: int) -> str:
+        return f"{self._demos[episode]} of {self.origin}"
+
+    def masks(self) -> dict[str, list[int]]:
+        def read(file: HDF5File) -> dict[str, list[int]]:
+            stored = {name: file.read(f"mask/{name}").ravel().tolist() for name in file.names("mask")}
+            return {name: [_number_of(demo) for demo in demos] for name, demos in stored.items()}
+
+        return ask(self.shared, self._file, f"the masks of {self.origin}", read)
+
+    def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
+        return [self.origin]
+
+    def _place_of(self, episode: int) -> tuple[File, str]:
+        return self._file, f"data/{self._demos[episode]}"
+
+    def _length_of(self, episode: int, file: HDF5File) -> int:
+        group = self._place_of(episode)[1]
+        if instruction := _in_json(file.attribute(group, "ep_meta"), "lang", kind=str):
+            if instruction not in self.tasks:
+                self.tasks.append(instruction)
+            self._task_numbers[episode] = self.tasks.index(instruction)
+        declared = file.attribute(group, "num_samples")
+        return _rows_of(f"{group}/actions", file) if declared is None else declared
+
+    def _task_of(self, episode: int) -> int:
+        return self._task_numbers.get(episode, 0)
+
+    def _read_whole(self, name: str, path: str, file: HDF5File) -> np.ndarray:
+        return self._upright(name, file.read(path))
+
+    def _as_served(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return self._upright(name, channels_last(rows) if self.keys[name].is_picture else rows)
+
+    def _upright(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """OpenGL counts rows from the bottom, in depth maps and segmentations too."""
+        is_image = rows.ndim == 4 and name.startswith(("obs/", "next_obs/"))
+        return rows[:, ::-1] if self._is_upside_down and is_image else rows
+
+
+class Aloha(_InHDF5):
+    format = "ALOHA"
+
+    def __init__(self, folder: Entry, files: list[Entry], shared: Shared) -> None:
+        super().__init__(folder, shared)
+        matches = [ALOHA_FILE.fullmatch(file.name) for file in files]
+        numbers = [int(match[1]) for match in matches if match]
+        if len(set(numbers)) < len(files):
+            numbers = list(range(len(files)))
+        self.numbers, self._entries = np.sort(numbers), [files[place] for place in np.argsort(numbers)]
+        self._files = [retried(file, partial(file_at, file.path)) for file in self._entries]
+        self._survey()
+
+    def describe(self, episode: int) -> str:
+        return str(self._entries[episode])
+
+    def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
+        return [self._entries[episode] for episode in episodes]
+
+    def _place_of(self, episode: int) -> tuple[File, str]:
+        return self._files[episode], ""
+
+    def _length_of(self, episode: int, file: HDF5File) -> int:
+        return _rows_of("action", file)
+
+    def _add_stored(self, name: str, array: StoredArray, file: HDF5File) -> None:
+        if name.startswith(_CAMERAS) and array.shape[0] and _are_encoded(array):
+            self.keys[name] = Key(_decoded(file.read(name, np.array([0]))[0]).shape, "uint8")
+        elif name != "compress_len":  # it does not say which camera is which, and a JPEG marks its own end
+            self._add_key(name, array)
+
+    def _as_served(self, name: str, rows: np.ndarray) -> Iterable[np.ndarray]:
+        is_encoded = self.keys[name].is_picture and _are_encoded(rows)
+        return map(_decoded, rows) if is_encoded else super()._as_served(name, rows)
+
+
+def _are_encoded(array: StoredArray | np.ndarray) -> bool:
+    return len(array.shape) == 1 if array.dtype.kind in "OS" else len(array.shape) == 2 and array.dtype == np.uint8
+
+
+def _decoded(row: np.ndarray | bytes) -> np.ndarray:
+    """The recorder gives RGB to OpenCV, which takes it for BGR."""
+    return decode_image(bytes(row).rstrip(b"\0"), 3, bgr=True)
+
+
+def _rows_of(path: str, file: HDF5File) -> int:
+    if (array := file.array(path)) is None or not array.shape:
+        raise DecodeError(f"it has no {path!r}")
+    return array.shape[0]
+
+
+def _number_of(demo: object) -> int:
+    if not (match := _DEMO.fullmatch(demo.decode(errors="replace") if isinstance(demo, bytes) else str(demo))):
+        raise DecodeError(f"{demo!r} is no name of a demo")
+    return int(match[1])
+
+
+def _in_json(text: object, *path: str, kind: Any) -> Any:
+    """The value at this path of an attribute's JSON, if it is there and of this type."""
+    value = decode_json(text.encode(errors="replace")) if isinstance(text, str) and text.startswith("{") else None
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value if isinstance(value, kind) else None

@@ -1,0 +1,130 @@
+"""HDF5 files, through h5py. Nothing in one can make it read another file."""
+
+import posixpath
+from collections import deque
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import DecodeError
+from feedline.storage.arrays import MOST_DEPTH, StoredArray, check_search
+from feedline.storage.failures import container_damage
+from feedline.storage.files import File
+from feedline.util.extras import import_extra
+
+SUFFIXES = (".hdf5", ".h5", ".hdf")
+
+_DAMAGED = "it is cut, damaged or no HDF5 file"
+
+
+class ElsewhereError(DecodeError):
+    """The values lie in another file."""
+
+
+class HDF5File:
+    """Each method takes a path inside the file, and raises `DecodeError` for damage."""
+
+    def __init__(self, file: File) -> None:
+        self._h5py = import_extra("h5py", extra="hdf5")
+        self._stream = file.hold() if file.is_remote else None
+        with container_damage(_DAMAGED):  # a read takes all that it wants of a chunk, so none is worth keeping
+            self._root = self._h5py.File(self._stream or file.path, "r", rdcc_nbytes=0)
+
+    def close(self) -> None:
+        self._root.close()
+        if self._stream:
+            self._stream.close()
+
+    def names(self, group: str = "") -> list[str]:
+        """Empty if there is no such group."""
+        with container_damage(_DAMAGED):
+            found = self._find(group)
+            return [name for name in found if isinstance(name, str)] if isinstance(found, self._h5py.Group) else []
+
+    def attribute(self, path: str, name: str) -> Any:
+        """A Python value, or None."""
+        with container_damage(_DAMAGED):
+            found = self._find(path)
+            value = None if found is None else np.asarray(found.attrs.get(name)).tolist()
+            return value.decode() if isinstance(value, bytes) else value
+
+    def arrays(self, group: str = "") -> dict[str, StoredArray | ElsewhereError]:
+        """Those at any depth, by their paths below the group."""
+        found: dict[str, StoredArray | ElsewhereError] = {}
+        waiting, visited = deque(self.names(group)), 0
+        while waiting:
+            name, visited = waiting.popleft(), visited + 1
+            check_search(name.count("/"), visited + len(waiting))
+            try:
+                if array := self.array(path := posixpath.join(group, name)):
+                    found[name] = array
+                else:
+                    waiting += (f"{name}/{inner}" for inner in self.names(path))
+            except ElsewhereError as error:
+                found[name] = ElsewhereError(str(error))  # without a traceback, which would keep the file open
+        return found
+
+    def array(self, path: str) -> StoredArray | None:
+        with container_damage(_DAMAGED):
+            found = self._find(path)
+            return _described(found) if isinstance(found, self._h5py.Dataset) else None
+
+    def check_written(self, path: str) -> None:
+        """HDF5 gives zeros for what a recorder declared and never wrote."""
+        with container_damage(_DAMAGED):
+            self._check_written(path, self._dataset(path))
+
+    def read(self, path: str, rows: np.ndarray | None = None) -> np.ndarray:
+        """These rows, which ascend, or else all. Each chunk is decoded once."""
+        with container_damage(f"its {path!r} is damaged, or needs a filter that h5py lacks"):
+            array = _described(dataset := self._dataset(path))
+            array.check_read(path, prod(array.shape[:1]) if rows is None else len(rows))
+            if rows is None:
+                self._check_written(path, dataset)
+                return np.asarray(dataset[()])
+            if rows[-1] >= len(dataset):
+                raise DecodeError(f"its {path!r} has only {len(dataset):,} rows")
+            return dataset[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else dataset[rows]
+
+    def _check_written(self, path: str, dataset: Any) -> None:
+        if dataset.chunks:
+            chunks = prod(-(-size // side) for size, side in zip(dataset.shape, dataset.chunks, strict=True))
+            is_whole = dataset.id.get_num_chunks() >= chunks
+        else:
+            is_whole = dataset.id.get_storage_size() or not dataset.size
+        if not is_whole:
+            raise DecodeError(f"its {path!r} was declared, and never written whole")
+
+    def _dataset(self, path: str) -> Any:
+        if not isinstance(found := self._find(path), self._h5py.Dataset):
+            raise DecodeError(f"it has no {path!r}")
+        return found
+
+    def _find(self, path: str) -> Any:
+        """One name at a time, as h5py would follow any link on the way."""
+        h5py, found, hops = self._h5py, self._root, 0
+        names = deque(path.split("/"))
+        while names:
+            if (name := names.popleft()) in ("", "."):
+                continue
+            link = found.get(name, getlink=True) if isinstance(found, h5py.Group) else None
+            if link is None:
+                return None
+            if isinstance(link, h5py.HardLink):
+                found = found[name]
+            elif not isinstance(link, h5py.SoftLink):
+                raise ElsewhereError(f"its {path!r} is a link to another file, and such links are not followed")
+            elif (hops := hops + 1) > MOST_DEPTH:
+                raise DecodeError(f"the links of its {path!r} lead in a circle")
+            else:
+                found = self._root if link.path.startswith("/") else found
+                names.extendleft(reversed(link.path.split("/")))
+        if isinstance(found, h5py.Dataset) and (found.external or found.is_virtual):
+            raise ElsewhereError(f"its {path!r} is kept in other files, and such links are not followed")
+        return found
+
+
+def _described(dataset: Any) -> StoredArray:
+    is_filtered = dataset.id.get_create_plist().get_nfilters()
+    return StoredArray(dataset.shape or (), dataset.dtype, dataset.chunks[0] if is_filtered else 1)

@@ -1,0 +1,141 @@
+"""Zarr arrays in any storage. Feedline fetches the chunks, and the zarr package decodes them."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import DecodeError, StorageError
+from feedline.storage.arrays import MOST_READ_BYTES, StoredArray, check_search
+from feedline.storage.base import FILE, Buffer
+from feedline.storage.entries import Entry
+from feedline.storage.failures import container_damage
+from feedline.storage.spans import Span
+from feedline.util.extras import import_extra
+
+_HEADERS = (".zarray", "zarr.json")  # of formats 2 and 3
+_MOST_HEADER_BYTES, _MOST_CHUNKS_A_ROW = 2**24, 4096
+_PICTURE_CODECS = tuple(f"imagecodecs_{name}" for name in ("jpegxl", "jpeg2k", "jpeg", "png", "webp"))
+# Named one by one, as numcodecs also has a codec that unpickles, and other packages can add more.
+_CODECS = {
+    *("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "quantize", "bitround"),
+    *("fixedscaleoffset", "crc32", "crc32c", "adler32", "fletcher32", "bytes", "transpose", "sharding_indexed"),
+    *_PICTURE_CODECS,
+}
+
+
+def find_arrays(group: Entry) -> dict[str, Entry]:
+    """The folder of each array at any depth, by its path below the group."""
+    found, waiting, visited = {}, [group], 0
+    while waiting:
+        for child in (each for each in waiting.pop().children() if each.is_folder):
+            check_search((name := child.name_below(group)).count("/"), visited := visited + 1)
+            if is_array(child):
+                found[name] = child
+            elif (child / ".zgroup").is_file or (child / "zarr.json").is_file or not _holds_chunks(child):
+                waiting.append(child)
+            else:
+                raise DecodeError(f"its array {name!r} has lost its hidden file .zarray, as happens in a copy by *")
+    return dict(sorted(found.items()))
+
+
+def is_array(folder: Entry) -> bool:
+    return (folder / ".zarray").is_file or (
+        (header := folder / "zarr.json").is_file
+        and _parsed(header.read(_MOST_HEADER_BYTES)).get("node_type") == "array"
+    )
+
+
+class ZarrArray:
+    """Its methods raise `DecodeError` for damage."""
+
+    def __init__(self, folder: Entry) -> None:
+        self.folder, self._name = folder, folder.name
+        self.header = next(file for name in _HEADERS if (file := folder / name).is_file)
+        self._header_bytes = bytes(self.header.read(_MOST_HEADER_BYTES))
+        self._codecs = set(_codec_names(_parsed(self._header_bytes)))
+        if unknown := self._codecs - _CODECS:
+            raise DecodeError(
+                f"its {self._name!r} needs the codec {min(unknown)!r}, and only codecs for plain numbers and pictures "
+                "are run"
+            )
+        with container_damage(f"the header of its {self._name!r} is damaged"):
+            array = self._opened({})
+            self._chunk, self._metadata = array.shards or array.chunks, array.metadata
+            self._grid = [-(-size // side) for size, side in zip(array.shape, self._chunk, strict=True)]
+            self.stored = StoredArray(array.shape, np.dtype(array.dtype), (*self._chunk, 1)[0])
+        if prod(self._grid[1:]) > _MOST_CHUNKS_A_ROW or prod(self._chunk) * array.dtype.itemsize > MOST_READ_BYTES:
+            raise DecodeError(
+                f"its {self._name!r} has chunks of {self._chunk}, beyond the limit of {MOST_READ_BYTES:,} bytes each "
+                f"or of {_MOST_CHUNKS_A_ROW:,} to a row"
+            )
+
+    def read(self, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        """These rows, which ascend, and the names of their absent chunks, for which Zarr gives its fill value."""
+        self.stored.check_read(self._name, len(rows))
+        chunks = {name: self._fetch(name) for name in self._chunks_of(rows)}
+        present = {name: content for name, content in chunks.items() if content is not None}
+        with container_damage(f"a chunk of its {self._name!r} is damaged"):
+            array = self._opened(present)
+            values = array[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else array.oindex[rows]
+        return values, [name for name in chunks if name not in present]
+
+    def spans(self, rows: np.ndarray) -> list[Span]:
+        return [span for name in self._chunks_of(rows) for span in self._file(name).spans()]
+
+    def _chunks_of(self, rows: np.ndarray) -> Iterator[str]:
+        places = product(np.unique(rows // self._chunk[0]).tolist(), *map(range, self._grid[1:]))
+        return map(self._metadata.encode_chunk_key, places)
+
+    def _file(self, name: str) -> Entry:
+        return Entry(self.folder.storage, posixpath.join(self.folder.key, name), FILE)
+
+    def _fetch(self, name: str) -> Buffer | None:
+        """It looks for the chunk only after a failure, which saves a server one request for each."""
+        try:
+            return self._file(name).read()
+        except StorageError:
+            if (self.folder / name).exists or not (self.folder / self.header.name).exists:
+                raise
+        return None
+
+    def _opened(self, chunks: dict[str, Buffer]) -> Any:
+        zarr = import_extra("zarr", extra="trajectories")
+        if not self._codecs.isdisjoint(_PICTURE_CODECS):
+            _register_picture_codecs()
+        as_buffer = import_extra("zarr.buffer.cpu", extra="trajectories").Buffer.from_bytes
+        store = {name: as_buffer(each) for name, each in (chunks | {self.header.name: self._header_bytes}).items()}
+        return zarr.open_array(store, mode="r", zarr_format=2 + _HEADERS.index(self.header.name))
+
+
+@cache
+def _register_picture_codecs() -> None:
+    import_extra("imagecodecs.numcodecs", extra="trajectories").register_codecs(_PICTURE_CODECS, verbose=False)
+
+
+def _parsed(header: Buffer) -> dict[str, Any]:
+    with container_damage("it has a damaged Zarr header"):
+        return dict(json.loads(bytes(header)))
+
+
+def _codec_names(header: dict[str, Any]) -> Iterator[str]:
+    """Format 3 nests the codecs of shards, and may take numcodecs' under a prefix."""
+    waiting = [header.get(part) for part in ("compressor", "filters", "codecs", "index_codecs")]
+    while waiting:
+        if isinstance(codec := waiting.pop(), list):
+            waiting += codec
+        elif isinstance(codec, dict):
+            yield from (str(codec[field]).removeprefix("numcodecs.") for field in ("id", "name") if field in codec)
+            if isinstance(options := codec.get("configuration"), dict):
+                waiting += [options.get("codecs"), options.get("index_codecs"), options.get("id")]
+        elif codec is not None:
+            yield str(codec)
+
+
+def _holds_chunks(folder: Entry) -> bool:
+    return any(name.replace(".", "").isdecimal() for name in folder.names())
