@@ -10,7 +10,8 @@ import psutil
 
 SUITES = (
     *("photographs", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
-    *("idle_callbacks", "replay", "speech", "sequences", "scenes", "episodes", "voxels", "training", "gpu"),
+    *("idle_callbacks", "replay", "speech", "sequences", "scenes", "episodes", "trajectories", "voxels"),
+    *("training", "gpu"),
 )
 
 

@@ -22,6 +22,8 @@ class Report:
     """The config of an example model that suits the data, if there is one."""
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Those of `feedline.callbacks` that the model needs, with their arguments."""
+    for_comparing: dict[str, Any] = field(default_factory=dict)
+    """Changes to the arguments that make the splits quicker to search for copies."""
 
 
 def spread(counts: np.ndarray) -> str:

@@ -1,5 +1,6 @@
 """The contract, over every DataModule."""
 
+import itertools
 import pickle
 import subprocess
 import sys
@@ -13,12 +14,13 @@ from torchvision.transforms import v2
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
-from support import corpora
+from support import corpora, trajectories
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
 
 QUICK_KINDS = ("class folders", "zip", "shards", "Parquet")
+QUICK_TRAJECTORIES = ("LeRobot v3.0 video", False)
 
 
 def everywhere(source, **options):
@@ -174,6 +176,36 @@ class TestUnpackedRaggedEpisodes(TestEpisodes):
 
     def expected(self, index):
         return {"frame_id": [frame for frame in super().expected(index)["frame_id"] if frame >= 0]}
+
+
+class TestTrajectories(Contract):
+    module = datamodules.TrajectoryDataModule
+
+    @pytest.fixture(
+        autouse=True,
+        params=[
+            pytest.param(case, id=f"{case[0]}, pack={case[1]}", marks=[pytest.mark.slow] * (case != QUICK_TRAJECTORIES))
+            for case in itertools.product(trajectories.FORMATS, (False, True))
+        ],
+    )
+    def stored_as(self, request):
+        self.format, self.pack = request.param
+
+    format, pack = QUICK_TRAJECTORIES
+
+    def arguments(self, folder):
+        source, self.names = trajectories.FORMATS[self.format](folder)
+        window = {self.names.action: range(3), self.names.camera: [-1, 0]}
+        return everywhere(source, window=window, crop=12, normalize={self.names.state: "mean_std"}, pack=self.pack)
+
+    def expected(self, index):
+        rows = next(rows for rows in trajectories.rows_by_episode() if index in rows)
+        pictures = trajectories.pictures(np.clip([index - 1, index], *rows[[0, -1]]))[:, 2:14, 6:18]
+        return {
+            self.names.action: np.float32(trajectories.actions(np.minimum(index + np.arange(3), rows[-1]))),
+            self.names.camera: np.float32(pictures.transpose(0, 3, 1, 2) / 255),
+            "frame": index - rows[0],
+        }
 
 
 class TestVoxels(Contract):

@@ -11,6 +11,7 @@ import soundfile
 import torch
 import wandb
 import yaml
+import zarr
 
 from feedline import ConfigError
 from feedline.cli import main
@@ -19,6 +20,7 @@ from feedline.datamodules import LMDBDataModule
 from feedline.examples.classifier import Classifier
 from feedline.examples.fine_tuning import fine_tune
 from feedline.testing.probe import quiet_trainer
+from support import trajectories
 from support.lmdbs import random_images, write_datums
 from support.pictures import class_files, write_files
 from support.wandb_runs import history
@@ -75,6 +77,13 @@ def pictures():
     return str(root)
 
 
+def demonstrations():
+    rows, group = np.arange(40), zarr.open_group("push.zarr", mode="w", zarr_format=2)
+    group["meta/episode_ends"], group["data/img"] = np.arange(10, 41, 10), trajectories.pictures(rows)
+    group["data/state"], group["data/action"] = np.sin(rows[:, None] + np.arange(5)), trajectories.states(rows)
+    return "push.zarr"
+
+
 RECOGNITION = ROOT / "configs/speech_recognition.yaml"  # tested beside its example, with a tiny model
 CONFIGS = {
     "imagenet": ("train", pictures),
@@ -83,10 +92,12 @@ CONFIGS = {
     "digit_cells": ("train", digits),
     "digits": ("train", digits),
     "episodes": ("train", episodes),
+    "pusht": ("train", demonstrations),
     "scenes": ("train", scenes),
     "spoken_digits": ("root", recordings),
 }
 SCRIPTS = {
+    "action_chunking": demonstrations,
     "automaton": grids,
     "classifier": digits,
     "policy": episodes,
@@ -118,7 +129,7 @@ def test_shipped_configs(file):
     fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}", *smaller * (write is pictures))
 
 
-@pytest.mark.parametrize("write", [digits, pictures, recordings, scenes, pairs, episodes, grids])
+@pytest.mark.parametrize("write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids])
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
     source = write()
     capsys.readouterr()
@@ -159,6 +170,7 @@ def test_the_classifier_names_wrong_channels_in_prediction_too():
         ("digits", "16-mixed"),
         ("digit_cells", "bf16-mixed"),
         ("episodes", "32-true"),
+        ("pusht", "32-true"),
         ("scenes", "bf16-true"),
         ("spoken_digits", "32-true"),
     ],

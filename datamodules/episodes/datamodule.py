@@ -1,22 +1,23 @@
 """The DataModule for robot episodes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from feedline.collates import join_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.episodes.containers import MOST_ITEMS
 from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, Options
-from feedline.datamodules.episodes.instructions import read_instructions
-from feedline.datamodules.episodes.preview import preview_episodes
+from feedline.datamodules.episodes.instructions import by_taskvar, read_instructions
+from feedline.datamodules.episodes.preview import caption_of, preview_episodes
 from feedline.datamodules.episodes.selection import find_episodes
 from feedline.datamodules.episodes.stores import DirectStore, RowReader, pack_episodes
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
 from feedline.storage.columns import ColumnStorage
+from feedline.storage.failures import reading
 from feedline.storage.urls import locate
 from feedline.util.arguments import as_path, distinct_names, one_of, optional_whole_number, resident_mode, whole_number
 from feedline.util.hparams import describe_changes
@@ -41,8 +42,9 @@ class EpisodeDataModule(DataModule):
         val: A source, or {name: source}.
         test: A source, or {name: source}.
         predict: A source, or {name: source}.
-        taskvars: Such as ["pick_up_cup+0"]. By default every folder.
-        instructions: A pickle or an LMDB of embedded instructions.
+        taskvars: Such as ["pick_up_cup+0"] or [("pick_up_cup", 0)]. By default every folder.
+        instructions: Embedded phrasings as {task: {variation: [phrasings, tokens, width]}}, or a pickle or an LMDB.
+        instruction_texts: Their words for previews, as {task: {variation: [text of each phrasing]}}.
         cameras: In the order wanted. None gives all, in their stored order.
         max_episode_length: L. By default the longest episode of the source.
         max_episodes_per_taskvar: Keep this many of the lowest numbers, in each root.
@@ -62,6 +64,7 @@ class EpisodeDataModule(DataModule):
         *("instructions", "cameras", "max_episode_length", "unit_rgb", "gripper_map", "ragged"),
     )
     mask_key = "padding_mask"
+    _later_defaults: ClassVar[dict[str, Any]] = {"instruction_texts": None}
 
     def __init__(
         self,
@@ -70,8 +73,9 @@ class EpisodeDataModule(DataModule):
         val: NamedRoots = None,
         test: NamedRoots = None,
         predict: NamedRoots = None,
-        taskvars: Sequence[str] | None = None,
-        instructions: str | os.PathLike | None = None,
+        taskvars: Sequence[tuple[str, int] | str] | None = None,
+        instructions: dict[str, dict[int, Any]] | str | os.PathLike | None = None,
+        instruction_texts: dict[str, dict[int, list[str]]] | None = None,
         cameras: Sequence[str] | None = CAMERAS,
         max_episode_length: int | None = None,
         max_episodes_per_taskvar: int | None = None,
@@ -87,8 +91,10 @@ class EpisodeDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        self.taskvars = distinct_names("taskvars", taskvars)
-        self.instructions = None if instructions is None else as_path(instructions)
+        self.taskvars = distinct_names("taskvars", _as_names(taskvars))
+        self.instructions = instructions if isinstance(instructions, Mapping | None) else as_path(instructions)
+        with reading("instruction_texts"):
+            self._instruction_texts = by_taskvar(instruction_texts or {})
         self.max_episodes = optional_whole_number("max_episodes_per_taskvar", max_episodes_per_taskvar, minimum=1)
         if (optional_whole_number("max_episode_length", max_episode_length, minimum=1) or 0) > MOST_ITEMS:
             raise ConfigError(f"max_episode_length={max_episode_length} is above the limit of {MOST_ITEMS:,} steps.")
@@ -110,7 +116,9 @@ class EpisodeDataModule(DataModule):
         return partial(join_samples, ragged=STEP_KEYS if self.options.ragged else ())
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
-        return preview_episodes(batch, unit_rgb=self.options.unit_rgb)
+        datasets = [split.dataset for split in self._splits.opened.values()]
+        caption = partial(caption_of, datasets, self._instruction_texts)
+        return preview_episodes(batch, caption, unit_rgb=self.options.unit_rgb)
 
     def open_dataset(self, source: Any) -> EpisodeDataset:
         found = find_episodes(source, self.taskvars, self.max_episodes)
@@ -118,7 +126,7 @@ class EpisodeDataModule(DataModule):
             raise ConfigError("A source is an empty list. Give a root, or a list of roots.")
         # Before the episodes, so that a missing instruction does not wait for the packing.
         taskvars = [each.taskvar for each in found]
-        instructions = read_instructions(self.instructions, taskvars) if self.instructions else None
+        instructions = read_instructions(self.instructions, taskvars) if self.instructions is not None else None
         locations = [each.location for each in found]
         store: ColumnStorage
         if self.pack:
@@ -136,6 +144,12 @@ class EpisodeDataModule(DataModule):
                 f"{dataset.found[0].location} does not fit {first.found[0].location}: {changes}. Give splits of one "
                 "image size, and set cameras."
             )
+
+
+def _as_names(taskvars: Any) -> Any:
+    if not isinstance(taskvars, list | tuple):
+        return taskvars
+    return ["{}+{}".format(*each) if isinstance(each, list | tuple) and len(each) == 2 else each for each in taskvars]
 
 
 def _checked_scales(rescale: Any) -> tuple[float, float]:

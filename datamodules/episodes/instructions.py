@@ -1,11 +1,12 @@
 """Embedded instructions: several phrasings for each task variation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from feedline.datamodules.episodes.containers import MOST_FILE_BYTES, arrays_of, items_of, load_msgpack, load_pickled
 from feedline.errors import DataError, DecodeError, listed
@@ -31,13 +32,25 @@ class Instructions(NamedTuple):
         first, count = self.bounds[episodes].T
         return first + (uniform * count).astype(np.int64)
 
+    def phrasing_of(self, episode: int, embedding: np.ndarray) -> int | None:
+        """Which of the episode's own this is, if any."""
+        first, count = self.bounds[episode]
+        own = enumerate(self.embeddings[first : first + count])
+        return next((number for number, each in own if np.array_equal(each, embedding)), None)
 
-def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
-    """From a pickle or an LMDB. `taskvars` holds each episode's."""
-    file = entry_at(path)
-    is_lmdb = file.is_folder or file.suffix in (".mdb", ".lmdb")
-    with reading(path):
-        stored, fetch = _open_lmdb(path) if is_lmdb else _open_pickle(file)
+
+def read_instructions(source: Path | Mapping[str, Any], taskvars: Sequence[str]) -> Instructions:
+    """From a pickle, an LMDB, or the dict that such a pickle holds. `taskvars` holds each episode's."""
+    origin, is_lmdb = source if isinstance(source, Path) else "the dict of instructions", False
+    with reading(origin):
+        if not isinstance(source, Path):
+            given = by_taskvar(source)
+            stored, fetch = list(given), lambda taskvar: _as_arrays(given[taskvar])
+        elif is_lmdb := (file := entry_at(source)).is_folder or file.suffix in (".mdb", ".lmdb"):
+            stored, fetch = _open_lmdb(source)
+        else:
+            given = by_taskvar(load_pickled(file.read(MOST_FILE_BYTES)))
+            stored, fetch = list(given), given.__getitem__
         names = Vocabulary(stored)
         phrasings: list[np.ndarray] = []
         bounds = {}
@@ -46,7 +59,7 @@ def read_instructions(path: Path, taskvars: Sequence[str]) -> Instructions:
             own = [] if number is None else items_of(fetch(stored[number]), f"the phrasings of {taskvar}")
             if not own:
                 raise DataError(
-                    f"{path} has no instructions for {taskvar!r}. It has {listed(stored)}. Set taskvars to some of "
+                    f"{origin} has no instructions for {taskvar!r}. It has {listed(stored)}. Set taskvars to some of "
                     "these, or give other instructions."
                 )
             bounds[taskvar] = len(phrasings), len(own)
@@ -70,9 +83,13 @@ def _open_lmdb(path: Path) -> tuple[list[str], Callable[[str], Any]]:
     return database.key_names(), lambda taskvar: load_msgpack(Entry(database, taskvar, FILE).read(math.inf))
 
 
-def _open_pickle(file: Entry) -> tuple[list[str], Callable[[str], Any]]:
-    tasks = load_pickled(file.read(MOST_FILE_BYTES))
-    if not isinstance(tasks, dict) or not all(isinstance(variations, dict) for variations in tasks.values()):
-        raise DecodeError("it should hold {task: {variation: embeddings}}")
-    stored = {f"{task}+{number}": value for task, variations in tasks.items() for number, value in variations.items()}
-    return list(stored), stored.__getitem__
+def by_taskvar(tasks: Any) -> dict[str, Any]:
+    if not isinstance(tasks, Mapping) or not all(isinstance(variations, Mapping) for variations in tasks.values()):
+        raise DecodeError("it should hold {task: {variation: phrasings}}")
+    return {f"{task}+{number}": value for task, variations in tasks.items() for number, value in variations.items()}
+
+
+def _as_arrays(phrasings: Any) -> Any:
+    if isinstance(phrasings, list | tuple):
+        return list(map(_as_arrays, phrasings))
+    return phrasings.float().numpy(force=True) if isinstance(phrasings, torch.Tensor) else phrasings

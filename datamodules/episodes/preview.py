@@ -1,5 +1,6 @@
 """Episodes as a video across cameras, and as a point cloud."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ _MOST_EPISODES, _MOST_POINTS, _LEAST_SIDE = 4, 30_000, 128
 _GREEN, _MAGENTA = (0, 255, 0), (255, 0, 255)
 
 
-def preview_episodes(batch: Any, *, unit_rgb: bool) -> dict[str, Media] | None:
+def preview_episodes(batch: Any, caption: Callable[[Any, int], str], *, unit_rgb: bool) -> dict[str, Media] | None:
     """A row of cameras for each episode, with a ring on the gripper. The cloud has it green, and its goal magenta."""
     if not isinstance(batch, dict) or not all(key in batch for key in ("rgbs", "pcds", "gripper", "action", "task")):
         return None
@@ -26,16 +27,31 @@ def preview_episodes(batch: Any, *, unit_rgb: bool) -> dict[str, Media] | None:
     ]
     moments = np.arange(max(map(len, strips)))
     held = [strip[moments.clip(max=len(strip) - 1)] for strip in strips]
-    caption = ", ".join(batch["task"][: len(episodes)])
-    video = Video(rearrange(held, "episode t camera h w c -> t c (episode h) (camera w)"), 2, caption)
+    captions = [caption(batch, number) for number in range(len(episodes))]
+    video = Video(rearrange(held, "episode t camera h w c -> t c (episode h) (camera w)"), 2, "; ".join(captions))
 
     points, shades = (rearrange(each, "n c h w -> (n h w) c") for each in (_steps(batch, "pcds", 0)[0], colours[0][0]))
     kept = slice(None, None, 1 + len(points) // _MOST_POINTS)
     cross = torch.linspace(-0.03, 0.03, 20)[:, None, None] * torch.eye(3)
     markers = [_steps(batch, key, 0)[0, :3] + cross.reshape(-1, 3) for key in ("gripper", "action")]
     tints = [torch.tensor(tint).expand(len(markers[0]), 3) / 255 for tint in (_GREEN, _MAGENTA)]
-    cloud = PointCloud(torch.cat([points[kept], *markers]), torch.cat([shades[kept], *tints]), batch["task"][0])
+    cloud = PointCloud(torch.cat([points[kept], *markers]), torch.cat([shades[kept], *tints]), captions[0])
     return {"video": video, "cloud": cloud}
+
+
+def caption_of(datasets: list[Any], texts: Mapping[str, Sequence[str]], batch: Any, sample: int) -> str:
+    """The task, and the instruction that was drawn for this sample: its words if they are known, else its number."""
+    if "instr" not in batch or "variation" not in batch:
+        return batch["task"][sample]
+    taskvar = f"{batch['task'][sample]}+{int(batch['variation'][sample])}"
+    embedding = batch["instr"][sample].float().numpy(force=True)
+    for dataset in datasets:
+        episode = next((number for number, each in enumerate(dataset.found) if each.taskvar == taskvar), None)
+        known = episode is not None and dataset.instructions
+        if known and (number := dataset.instructions.phrasing_of(episode, embedding)) is not None:
+            own = texts.get(taskvar, ())
+            return f"{taskvar}: {own[number] if number < len(own) else f'phrasing {number}'}"
+    return taskvar
 
 
 def _steps(batch: dict[str, Any], key: str, number: int) -> torch.Tensor:

@@ -116,6 +116,10 @@ class TrajectoryDataModule(DataModule):
         named = [*self._recipe.window, *self._normalization.modes]
         self._check_keys(keys := choose_keys(episodes, self._keys, named, self._recipe.pictures))
         frames = Frames(episodes, keys, Reading(self._pack, self.on_error == "skip", self.cache_dir, self.workers))
+        if len(frames.damaged) == len(episodes):
+            raise DataError(
+                frames.damaged[0] + f" None of the {len(episodes):,} episodes is sound." * (len(episodes) > 1)
+            )
         if frames.damaged and self.on_error == "raise":
             raise DataError(
                 f"{frames.damaged[min(frames.damaged)]} Set on_error='skip' to leave out the {len(frames.damaged):,} "

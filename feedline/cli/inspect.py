@@ -18,6 +18,7 @@ from feedline.datamodules.images import file_inspection as image_files
 from feedline.datamodules.images import inspection as images
 from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
+from feedline.datamodules.trajectories import inspection as trajectories
 from feedline.datamodules.voxels import inspection as voxels
 from feedline.errors import DataError
 from feedline.inspection import Report
@@ -28,7 +29,7 @@ from feedline.storage.urls import Access, locate
 from feedline.util.arguments import optional_whole_number
 
 # Each has DESCRIPTION, recognises(entry) and inspect(path, most_records, workers).
-_SOURCES = (episodes, scenes, images, sequences, voxels, image_files)
+_SOURCES = (trajectories, episodes, scenes, images, sequences, voxels, image_files)
 _MOST_DAMAGED_LISTED = 20
 _SAMPLE: dict[str, Any] = {"type": int, "metavar": "N", "help": "read only N evenly spaced records"}
 
@@ -61,12 +62,13 @@ def _inspect_source(options: argparse.Namespace) -> None:
         report = _source_of(path).inspect(path, most_records, default_workers(None) + 1)
         if options.val:
             report.arguments.pop("val_fraction", None)
+            report.arguments.pop("episodes", None)
             report.arguments["val"] = str(locate(options.val))
         # The labels of all records are read for this, which --sample is there to avoid.
         splits = (
             []
             if most_records and not options.val
-            else _split_lines(report.datamodule(**report.arguments), most_records)
+            else _split_lines(report.datamodule(**report.arguments | report.for_comparing), most_records)
         )
     previews = _save_preview(
         report, options.output or Path("runs", "inspect", safe_name(f"{path.parent.name}-{path.name}"))
@@ -105,7 +107,7 @@ def _on_one_line(text: str) -> str:
 def _source_of(path: Path) -> Any:
     if not (entry := open_source(path)).exists:
         if set(path.name) & set("*?{"):
-            return sequences if sequences.recognises_pattern(str(path)) else image_files
+            return next((each for each in (trajectories, sequences) if each.recognises_pattern(str(path))), image_files)
         raise DataError(f"Cannot read {path}: {os.strerror(errno.ENOENT)}. Check the path.")
     if sequences.is_manifest(entry):  # before scenes, which take any JSON for theirs
         return sequences

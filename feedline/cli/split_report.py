@@ -57,6 +57,8 @@ def _class_counts(split: Split, vocabulary: Vocabulary) -> str:
     if field is None or len(split) > 50 * MOST_COMPARED or split.field(field).dtype.kind == "f":
         return ""
     values, _, counts = split.categories(field)
+    if values == [""]:
+        return ""
     named = (f"{vocabulary.name_of(value)} ({count:,})" for value, count in zip(values, counts, strict=True))
     return f" of {len(values):,} {field}(s), with {counts.min():,} to {counts.max():,} each: {listed(named)}"
 

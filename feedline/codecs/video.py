@@ -29,7 +29,7 @@ class VideoDecoder:
             self._video = video = self._container.streams.video[0]
             self._codec = video.codec_context
             self._codec.thread_count = 1  # the workers decode side by side, and a codec's threads survive no fork
-            self._codec.options = {"err_detect": "explode", "max_pixels": str(MOST_PIXELS)}
+            self._codec.options = {"max_pixels": str(MOST_PIXELS)}
             self._ticks, self._start = float(1 / video.time_base / fps), video.start_time or 0
         rates = [float(rate) for rate in (video.average_rate, video.base_rate) if rate]
         if rates and all(abs(rate / fps - 1) > _MOST_RATE_ERROR for rate in rates):
@@ -88,8 +88,8 @@ class VideoDecoder:
 
     def _from_keyframe(self, first: int) -> Iterator[tuple[int, Any]]:
         """A seek goes by the order of storing, and may land on a keyframe that is shown after the wanted frame."""
-        for aim in (first, first - _MOST_REORDERED):
-            packets = self._numbered_from(self._start + int((max(aim, 0) + 0.5) * self._ticks))
+        for aim in range(first, max(first - _MOST_REORDERED, -1), -1):
+            packets = self._numbered_from(self._start + int((aim + 0.5) * self._ticks))
             if (found := next(packets, None)) and found[0] <= first:
                 yield found
                 yield from packets

@@ -27,14 +27,13 @@ class HDF5File:
 
     def __init__(self, file: File) -> None:
         self._h5py = import_extra("h5py", extra="hdf5")
-        self._stream = file.hold() if file.is_remote else None
+        self._stream = file.hold()  # by its path, it would clash with another library that has it open
         with container_damage(_DAMAGED):  # a read takes all that it wants of a chunk, so none is worth keeping
-            self._root = self._h5py.File(self._stream or file.path, "r", rdcc_nbytes=0)
+            self._root = self._h5py.File(self._stream, "r", rdcc_nbytes=0)
 
     def close(self) -> None:
         self._root.close()
-        if self._stream:
-            self._stream.close()
+        self._stream.close()
 
     def names(self, group: str = "") -> list[str]:
         """Empty if there is no such group."""

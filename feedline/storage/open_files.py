@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
+from feedline.storage.failures import retried
 from feedline.storage.files import File
 
 MOST_IDLE = 64
@@ -30,7 +31,7 @@ class OpenFiles:
         """A reader that raises is closed, so that a second try starts afresh."""
         if self._process != os.getpid():  # a fork shares each file's position with its parent
             self._reset()
-        file.check_unchanged()
+        retried(file, file.check_unchanged)
         with self._lock:
             reader = self._readers.pop(self._forget(file)) if file in self._files else None
         reader = reader or open_reader(file)

@@ -21,10 +21,12 @@ from feedline.util.extras import import_extra
 _HEADERS = (".zarray", "zarr.json")  # of formats 2 and 3
 _MOST_HEADER_BYTES, _MOST_CHUNKS_A_ROW = 2**24, 4096
 _PICTURE_CODECS = tuple(f"imagecodecs_{name}" for name in ("jpegxl", "jpeg2k", "jpeg", "png", "webp"))
+_CHECKSUMS = ("crc32", "crc32c", "adler32", "fletcher32", "sharding_indexed")  # a shard ends in its index
 # Named one by one, as numcodecs also has a codec that unpickles, and other packages can add more.
 _CODECS = {
     *("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "quantize", "bitround"),
-    *("fixedscaleoffset", "crc32", "crc32c", "adler32", "fletcher32", "bytes", "transpose", "sharding_indexed"),
+    *("fixedscaleoffset", "bytes", "transpose"),
+    *_CHECKSUMS,
     *_PICTURE_CODECS,
 }
 
@@ -80,6 +82,8 @@ class ZarrArray:
         self.stored.check_read(self._name, len(rows))
         chunks = {name: self._fetch(name) for name in self._chunks_of(rows)}
         present = {name: content for name, content in chunks.items() if content is not None}
+        if cut := next(filter(lambda name: self._is_cut(present[name]), present), None):
+            raise DecodeError(f"the chunk {cut} of its {self._name!r} is cut or damaged")
         with container_damage(f"a chunk of its {self._name!r} is damaged"):
             array = self._opened(present)
             values = array[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else array.oindex[rows]
@@ -87,6 +91,14 @@ class ZarrArray:
 
     def spans(self, rows: np.ndarray) -> list[Span]:
         return [span for name in self._chunks_of(rows) for span in self._file(name).spans()]
+
+    def _is_cut(self, chunk: Buffer) -> bool:
+        """For the two codecs that do not notice: Blosc reads on past the end, and JPEG fills in grey."""
+        if not self._codecs.isdisjoint(_CHECKSUMS):
+            return False
+        if "blosc" in self._codecs:
+            return len(chunk) < 16 or int.from_bytes(chunk[12:16], "little") != len(chunk)
+        return self._codecs == {"imagecodecs_jpeg"} and chunk[-2:] != b"\xff\xd9"
 
     def _chunks_of(self, rows: np.ndarray) -> Iterator[str]:
         places = product(np.unique(rows // self._chunk[0]).tolist(), *map(range, self._grid[1:]))

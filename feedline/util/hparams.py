@@ -59,6 +59,7 @@ def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> s
         "collate_fn",
         "tokenizer",
         "episodes",
+        "instructions",
         *(("transform", "augment", "subset", "weights") if training else ()),
     )
     return " and ".join(name for name in unsaved if name in shaping and name not in given)

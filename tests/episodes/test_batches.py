@@ -88,6 +88,26 @@ def test_scales_and_phrasings_vary_in_training_only(tmp_path):
     assert len(evaluation["instr"].unique()) == 1 and len(evaluation["pcds"].unique(dim=0)) == 1
 
 
+def test_hiveformers_own_arguments_and_the_instruction_in_previews(tmp_path):
+    write_root(tmp_path, [1]), write_root(tmp_path, [1], "task+1")
+    words = {"task": {1: torch.arange(3.0)[:, None, None].expand(3, 2, 4)}}
+    (tmp_path / "words.pkl").write_bytes(pickle.dumps(words))
+    texts = ["grasp it", "take it"]
+    own = EpisodeDataModule(
+        train=tmp_path, taskvars=[("task", 1)], instructions=words, instruction_texts={"task": {1: texts}}
+    )
+    stored = EpisodeDataModule(train=tmp_path, taskvars=["task+1"], instructions=tmp_path / "words.pkl")
+    seen = set()
+    for number in range(12):
+        batch, expected = (data.batch("train", [0], augment=True, pass_number=number) for data in (own, stored))
+        assert torch.equal(batch["instr"], expected["instr"]) and batch["variation"] == 1
+        seen.add(drawn := int(batch["instr"].max()))
+        assert own.preview(batch)["video"].caption == f"task+1: {[*texts, 'phrasing 2'][drawn]}"
+    assert seen == {0, 1, 2}
+    with pytest.raises(ValueError, match="the dict of instructions has no instructions for 'task\\+0'"):
+        EpisodeDataModule(train=tmp_path, instructions=words).setup()
+
+
 @pytest.mark.parametrize("lossless", [True, False])
 def test_chunks_and_the_descendants_options(tmp_path, lossless):
     episodes = write_root(tmp_path, [5, 1])

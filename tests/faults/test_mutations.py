@@ -50,7 +50,8 @@ CALLBACKS = (
     "_Guarded.readinto",
     "GridFile._open",
     "parsing",
-)  # called from C, or resumed as generators
+    "VideoDecoder.close",
+)  # called from C or by a finaliser, or resumed as generators
 
 
 def mutated(content, number):

@@ -21,9 +21,11 @@ from feedline.datamodules import (
     SceneDataModule,
     ScenePairDataModule,
     SequenceDataModule,
+    TrajectoryDataModule,
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
+from support import trajectories
 from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
@@ -130,6 +132,11 @@ def instructions(stored_as):
     return file, EpisodeDataModule, {"train": "root", "instructions": source}
 
 
+def demonstrations(format, name):
+    source, _ = trajectories.FORMATS[format](Path("set"), [5] if name.startswith("data") else [3, 2])
+    return next(Path("set").glob(name)), TrajectoryDataModule, {"train": source, "pack": False}
+
+
 XYZ = "".join(f"{x} {y} {z}\n" for x, y, z in POINTS.tolist())
 BLOB = number_field(1, 1) + number_field(2, 3) + number_field(3, 8) + number_field(4, 8)
 SPECIMENS = {
@@ -173,5 +180,16 @@ SPECIMENS = {
     "configuration list": lambda: scenes("list", generate_configurations(1, 2, 2), ScenePairDataModule),
     **{f"{suffix} episode": partial(episode, suffix) for suffix in ("npy", "pkl", "dat")},
     "LMDB episode": episode_database,
+    "LeRobot info": partial(demonstrations, "LeRobot v2.1 pictures", "meta/info.json"),
+    "LeRobot episode list": partial(demonstrations, "LeRobot v2.1 pictures", "meta/episodes.jsonl"),
+    "LeRobot tasks": partial(demonstrations, "LeRobot v2.1 pictures", "meta/tasks.jsonl"),
+    "LeRobot episode table": partial(demonstrations, "LeRobot v3.0 video", "meta/episodes/*/*"),
+    "LeRobot rows": partial(demonstrations, "LeRobot v3.0 pictures", "data/*/*"),
+    "LeRobot video": partial(demonstrations, "LeRobot v3.0 video", "videos/*/*/*"),
+    **{name: partial(demonstrations, name, "*.hdf5") for name in ("robomimic", "LIBERO", "compressed ALOHA")},
+    "Zarr header": partial(demonstrations, "Zarr", "*/data/img/.zarray"),
+    "Zarr chunk": partial(demonstrations, "Zarr", "*/data/action/0.0"),
+    "Zarr episode ends": partial(demonstrations, "Zarr", "*/meta/episode_ends/0"),
+    "zipped Zarr": partial(demonstrations, "zipped Zarr", "*.zip"),
     **{f"{kind} instructions": partial(instructions, kind) for kind in ("pickle", "LMDB")},
 }

@@ -5,9 +5,15 @@ import json
 import numpy as np
 import pytest
 import torch
+import wandb
+import yaml
 
 from feedline import DataError
+from feedline.cli import main
 from feedline.datamodules import TrajectoryDataModule
+from feedline.examples.action_chunking import ChunkPolicy
+from feedline.testing.probe import quiet_trainer
+from support.wandb_runs import history
 
 both_ways = pytest.mark.parametrize("pack", [False, True])
 
@@ -158,3 +164,27 @@ def test_the_real_arm_serves_states_and_actions_without_its_videos(sets):
     for key, statistics in data.statistics().items():
         for part in ("mean", "std", "min", "max"):
             torch.testing.assert_close(statistics[part], torch.tensor(upstream[key][part]), rtol=1e-3, atol=1e-3)
+
+
+def test_the_real_arm_trains(sets, capsys):
+    assert main(["inspect", str(sets / "lerobot_v30_so101_no_videos")]) == 0
+    printed = capsys.readouterr().out
+    for fact in ("4, with 1,492 frames at 30", "'Pick the orange cube", "key action: float32 [6]", "top: left out"):
+        assert fact in printed
+    config = yaml.safe_load(printed)
+    data, policy = TrajectoryDataModule(**config["data"]["init_args"]), ChunkPolicy(**config["model"]["init_args"])
+    [before] = quiet_trainer().validate(policy, data, verbose=False)
+    quiet_trainer(max_steps=80, limit_val_batches=0).fit(policy, data)
+    [after] = quiet_trainer().validate(policy, data, verbose=False)
+    assert after["val/error"] < before["val/error"] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("held_out", range(4))
+def test_the_example_beats_staying_in_place_on_each_held_out_episode(sets, held_out):
+    options = [f"--data.train={sets / 'pusht.zarr'}", "--data.val_fraction=null", f"--data.fold=[{held_out},4]"]
+    assert main(["fit", "--config=pusht", "--trainer.enable_progress_bar=false", *options]) == 0
+    wandb.finish()
+    last = [row for row in history("runs") if "val/error" in row][-1]
+    print(last)
+    assert last["val/error"] < last["val/error_of_staying"]

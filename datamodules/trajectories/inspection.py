@@ -1,0 +1,127 @@
+"""`feedline inspect` for robot demonstrations."""
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.datamodules.trajectories.datamodule import TrajectoryDataModule
+from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, Shared
+from feedline.datamodules.trajectories.formats.finding import KNOWN, find_sets, kind_of, sets_below
+from feedline.errors import DataError, listed
+from feedline.inspection import Report, spread
+from feedline.storage import open_source
+from feedline.storage.entries import Entry
+from feedline.storage.failures import result_or_damage
+from feedline.storage.patterns import expand
+from feedline.util.indices import evenly_spaced
+
+DESCRIPTION = f"robot demonstrations ({KNOWN})"
+
+_STATES = ("observation.state", "observations/qpos", "state", "obs/robot0_eef_pos", "obs/ee_states", "robot0_eef_pos")
+_ACTIONS = ("action", "actions")
+_PREVIEWED_STEPS, _SEARCHED_CHILDREN, _MOST_SIDE = 32, 8, 224
+
+
+def recognises(source: Entry) -> bool:
+    """It looks into a few folders only, as the source may be a million photographs."""
+    if not (first := next(sets_below(source, 0), None)) and source.is_folder:
+        children = [source / name for name in source.names()[:_SEARCHED_CHILDREN]]
+        first = next((found for child in children for found in sets_below(child, 0)), None)
+    return first is not None and (
+        first is source or not isinstance(result_or_damage(kind_of, first, Shared()), DataError)
+    )
+
+
+def recognises_pattern(pattern: Any) -> bool:
+    return recognises(open_source(expand(pattern)[0]))
+
+
+def inspect(path: Path, most_records: int | None, workers: int) -> Report:
+    """It reads every number. Of the pictures, it decodes those of `most_records` episodes."""
+    sets, source = find_sets(str(path)), {"train": str(path), "num_workers": workers}
+    shared = {name: key for name, key in sets[0].keys.items() if all(each.keys.get(name) == key for each in sets)}
+    indexed = [name for name, key in shared.items() if key.is_indexed]
+    frames = _opened(source, keys=indexed or None).frames
+    sound = np.delete(frames.episodes.numbers, [*frames.damaged, *np.flatnonzero(frames.episodes.lengths == 0)])
+    checked = sound[evenly_spaced(len(sound), most_records or len(sound))].tolist()
+    damaged, usable, unusable = list(frames.damaged.values()), list(indexed), {}
+    for name in (name for name in shared if name not in indexed):
+        if isinstance(own := result_or_damage(lambda n: _opened(source, keys=[n], episodes=checked), name), DataError):
+            unusable[name] = str(own)
+        else:
+            usable.append(name)
+            damaged += own.frames.damaged.values()
+    left_out = {name: why for each in sets for name, why in (each.unserved | each.refused).items()} | unusable
+    left_out |= {name: "it differs between the sets" for each in sets for name in each.keys if name not in shared}
+
+    tasks = Counter(frames.tasks_at(frames.starts[:-1][np.diff(frames.starts) > 0]).tolist())
+    facts = {
+        "format": listed(
+            name + f" ({count:,} sets)" * (count > 1) for name, count in Counter(each.format for each in sets).items()
+        ),
+        "episodes": f"{len(frames.episodes):,}, with {frames.episodes.lengths.sum():,} frames"
+        + (f" at {sets[0].fps:g} a second" if sets[0].fps else ""),
+        "frames an episode": spread(frames.episodes.lengths),
+        "tasks": listed(f"{task!r} ({count:,})" for task, count in tasks.items()) if any(tasks) else "none are stored",
+        **{f"key {name}": str(shared[name]) for name in shared if name in usable},
+        **{f"key {name}": f"left out: {why}" for name, why in left_out.items()},
+    }
+    if masks := sets[0].masks():
+        facts["masks"] = listed(f"{name} ({len(numbers):,})" for name, numbers in masks.items())
+    keys = {name: shared[name] for name in usable}
+    arguments, model = _config(str(path), sets, keys, len(sound))
+    arguments |= {"on_error": "skip"} if damaged else {}
+    return Report(
+        facts=facts,
+        damaged=damaged,
+        datamodule=TrajectoryDataModule,
+        arguments=arguments,
+        preview=_preview(source, keys, checked[0]),
+        model=model,
+        for_comparing={"keys": indexed or None, "window": None, "pack": False},
+    )
+
+
+def _opened(source: dict[str, Any], **options: Any) -> Any:
+    return TrajectoryDataModule(**source, **options, on_error="skip", pack=False).dataset("train").dataset
+
+
+def _preview(source: dict[str, Any], keys: dict[str, Key], episode: int) -> dict[str, Any]:
+    shown = [name for name, key in keys.items() if key.is_picture or name in (*_ACTIONS, "robot0_eef_pos")] or [*keys]
+    options: dict[str, Any] = {"keys": shown, "episodes": [episode], "pack": False, "on_error": "skip"}
+    length = len(TrajectoryDataModule(**source, **options).dataset("train"))
+    window = dict.fromkeys(shown, evenly_spaced(length, _PREVIEWED_STEPS).tolist())
+    data = TrajectoryDataModule(**source, **options, window=window, dtype="uint8")
+    return data.preview(data.batch("train", [0]))
+
+
+def _config(
+    path: str, sets: list[EpisodeSet], keys: dict[str, Key], episodes: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Two steps of the state and of each camera, and sixteen actions, or else sixteen states."""
+    arguments: dict[str, Any] = {"train": path, "batch_size": 64}
+    masks = [{name: np.isin(own, each.numbers).all() for name, own in each.masks().items()} for each in sets]
+    if all(each.get("train") and each.get("valid") for each in masks):
+        arguments |= {"val": path, "episodes": {"train": "train", "val": "valid"}}
+    elif episodes > 1:
+        arguments["val_fraction"] = max(0.1, round(1 / episodes, 2))
+    state, action = (next((name for name in names if name in keys), None) for names in (_STATES, _ACTIONS))
+    cameras = [name for name, key in keys.items() if key.is_picture and not name.startswith("next_obs/")]
+    arguments |= {"dtype": "uint8"} if cameras else {}
+    arguments |= {"resize": _MOST_SIDE} if any(min(keys[name].shape[:2]) > _MOST_SIDE for name in cameras) else {}
+    if not state:
+        return arguments | {"keys": list(keys)}, {}
+    window = {name: [-1, 0] for name in (*cameras, state)} | {action or state: list(range(0 if action else -1, 16))}
+    arguments |= {
+        "keys": list(window),
+        "window": window,
+        "normalize": dict.fromkeys([state, action or state], "min_max"),
+    }
+    if not action:
+        return arguments, {}
+    sizes = {"state_size": prod(keys[state].shape), "action_size": prod(keys[action].shape)}
+    model = {"class_path": "feedline.examples.action_chunking.ChunkPolicy"}
+    return arguments, model | {"init_args": {"state_key": state, "action_key": action, **sizes}}

@@ -1,0 +1,320 @@
+"""Each fault is named with its file and its episode."""
+
+import codecs
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import h5py
+import imagecodecs.numcodecs
+import numcodecs
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import zarr
+
+from feedline import DataError, StorageError
+from feedline.datamodules import TrajectoryDataModule
+from feedline.testing import plain
+from support import trajectories as made
+from support.trajectories import CAMERA, FORMATS, pictures, write_video
+
+VIDEO, ROWS = f"videos/chunk-000/{CAMERA}/episode_000001.mp4", "data/chunk-000/episode_000001.parquet"
+
+
+def edit_table(path, name, change):
+    columns = pq.read_table(path).to_pydict()
+    columns[name] = change(columns[name])
+    pq.write_table(pa.table(columns), path)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def replace(path, name, value=None, **declared):
+    with h5py.File(path, "r+") as file:
+        file.pop(name, None)
+        if declared:
+            file.create_dataset(name, **declared)
+        elif value is not None:
+            file[name] = value
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: -path.stat().st_size // 4])
+
+
+def set_ends(root, ends):
+    zarr.open_array(root / "meta/episode_ends")[:] = ends
+
+
+def with_nan(values):
+    values = np.array(values)
+    values[4, 1] = np.nan
+    return values.tolist()
+
+
+V2, V3 = "LeRobot v2.0 video", "LeRobot v3.0 video"
+IN_EPISODE_1 = {
+    "no video": (V2, lambda root: (root / VIDEO).unlink(), f"{VIDEO}, of episode 1, is missing.*keys="),
+    "short video": (
+        V2,
+        lambda root: write_video(root / VIDEO, pictures(range(7))),
+        f"episode 1 in .*{VIDEO}: it ends after 7 frames",
+    ),
+    "cut video": (V2, lambda root: cut(root / VIDEO), f"episode 1 in .*{VIDEO}"),
+    "other rate": (V2, lambda root: write_video(root / VIDEO, pictures(range(18)), 20), "20 frames a second, where 10"),
+    "other size": (
+        V2,
+        lambda root: write_video(root / VIDEO, pictures(range(9))[:, :8]),
+        "8x24 pictures, and meta/info.json",
+    ),
+    "no rows": (V2, lambda root: (root / ROWS).unlink(), f"no file at .*{ROWS}"),
+    "few rows": (
+        V2,
+        lambda root: pq.write_table(pq.read_table(root / ROWS)[:8], root / ROWS),
+        f"{ROWS}: it has fewer rows than the 9",
+    ),
+    "NaN": (V2, lambda root: edit_table(root / ROWS, "action", with_nan), "episode 1 of .*'action' is nan at frame 4"),
+    "null": (V2, lambda root: edit_table(root / ROWS, "action", lambda rows: [None, *rows[1:]]), "empty cells"),
+    "ragged": (
+        V2,
+        lambda root: edit_table(root / ROWS, "action", lambda rows: [[1.0], *rows[1:]]),
+        "rows of 1 and of 3",
+    ),
+    "order": (V2, lambda root: edit_table(root / ROWS, "frame_index", lambda rows: rows[::-1]), "out of order"),
+    "trimmed": (
+        V2,
+        lambda root: edit_table(root / ROWS, "timestamp", lambda rows: np.add(rows, 1)),
+        "do not run from 0",
+    ),
+    "task": (
+        V2,
+        lambda root: edit_table(root / ROWS, "task_index", lambda rows: [7] * 9),
+        "task_index 7, which .*tasks.jsonl",
+    ),
+    "short stretch": (
+        V3,
+        lambda root: edit_table(
+            next(root.glob("meta/*/*/*")), f"videos/{CAMERA}/to_timestamp", lambda times: [times[0], 1.2, *times[2:]]
+        ),
+        "episode 1 in .*file-000.mp4: it has 7 frames there, and 9 rows",
+    ),
+    "unequal": (
+        "robomimic",
+        lambda path: replace(path, "data/demo_1/obs/state", np.ones((8, 2))),
+        "demo_1 of .*demos.hdf5: its 'obs/state' has 8 rows, and the episode has 9",
+    ),
+    "absent key": ("robomimic", lambda path: replace(path, "data/demo_1/obs/state"), "demo_1 .*no 'obs/state'"),
+    "other shape": (
+        "robomimic",
+        lambda path: replace(path, "data/demo_1/actions", np.ones((9, 4))),
+        r"demo_1 .*\[4\] a frame",
+    ),
+    "too large": (
+        "robomimic",
+        lambda path: replace(path, "data/demo_1/actions", np.full((9, 3), 1e300)),
+        "'actions' is 1e\\+300",
+    ),
+    "other pictures": (
+        "robomimic",
+        lambda path: replace(path, "data/demo_1/obs/camera", pictures(range(9))[:, :9]),
+        "demo_1 .*in place of 16x24",
+    ),
+    "unwritten": (
+        "ALOHA",
+        lambda root: replace(
+            root / "episode_1.hdf5", "observations/images/top", shape=(9, 16, 24, 3), dtype="u1", chunks=True
+        ),
+        "episode_1.hdf5.*never written",
+    ),
+    "huge": (
+        "ALOHA",
+        lambda root: replace(root / "episode_1.hdf5", "action", shape=(2**40, 3), dtype="f4", chunks=True),
+        "episode_1.hdf5: it declares 1099511627776 frames",
+    ),
+    "cut HDF5": ("ALOHA", lambda root: cut(root / "episode_1.hdf5"), "episode_1.hdf5: it is cut"),
+    "no JPEG": (
+        "compressed ALOHA",
+        lambda root: replace(root / "episode_1.hdf5", "observations/images/top", np.ones((9, 50), "u1")),
+        "top' of .*episode_1.hdf5: 50 bytes",
+    ),
+    "lost chunk": (
+        "Zarr",
+        lambda root: (root / "data/img/2.0.0.0").unlink(),
+        "episode 1 of .*chunk 2.0.0.0 of its 'img' is missing",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IN_EPISODE_1)
+def test_a_damaged_episode_is_named_or_skipped(name, tmp_path):
+    format, damage, message = IN_EPISODE_1[name]
+    source, names = FORMATS[format](tmp_path / "set")
+    damage(source)
+    with pytest.raises(DataError, match=f"{message}.*Set on_error='skip' to leave out the 1 damaged episode") as raised:
+        TrajectoryDataModule(train=source).setup()
+    assert not isinstance(raised.value, StorageError)
+    with pytest.raises(DataError, match=message):
+        list(TrajectoryDataModule(train=source, pack=False).train_dataloader())
+    for pack in (False, True):
+        with pytest.warns(UserWarning, match=message):
+            batch = TrajectoryDataModule(train=source, on_error="skip", pack=pack, dtype="uint8").batch(
+                "train", range(15)
+            )
+        assert batch[names.action][:, 0].tolist() == (rows := [*range(5), *range(14, 24)])
+        assert np.array_equal(batch[names.camera].permute(0, 2, 3, 1), pictures(rows))
+
+
+IN_THE_SET = {
+    "version": (V2, lambda root: edit_json(root / "meta/info.json", codebase_version="v1.6"), "of LeRobot v1.6"),
+    "count": (
+        V3,
+        lambda root: edit_json(root / "meta/info.json", total_episodes=5),
+        "lists 4 episodes, and .* counts 5",
+    ),
+    "escape": (
+        V2,
+        lambda root: edit_json(root / "meta/info.json", data_path="../{episode_index}"),
+        "leads out of the set",
+    ),
+    "template": (
+        V2,
+        lambda root: edit_json(root / "meta/info.json", data_path="{episode_index.real}"),
+        "unknown fields",
+    ),
+    "ends fall": (
+        "Zarr",
+        lambda root: set_ends(root, [5, 4, 17, 24]),
+        "set.zarr: its episode 1 runs from row 5 to row 4",
+    ),
+    "ends early": (
+        "Zarr",
+        lambda root: set_ends(root, [5, 14, 17, 22]),
+        "'action' of .*24 rows.*episode, 3, end at row 22",
+    ),
+    "hidden file": ("Zarr", lambda root: (root / "data/state/.zarray").unlink(), "'state' has lost its hidden file"),
+    "frame size": ("Zarr", lambda root: edit_json(root / "data/img/.zarray", shape=[24, 10**5, 10**5, 3]), "limit"),
+    "chunk size": ("Zarr", lambda root: edit_json(root / "data/action/.zarray", chunks=[10**10, 3]), "limit"),
+    "stray": ("robomimic", lambda path: replace(path, "data/notes", 1), "holds notes, where each episode"),
+    "circle": ("robomimic", lambda path: replace(path, "data/demo_0/obs/loop", h5py.SoftLink("loop")), "in a circle"),
+    "splits": ("ALOHA", lambda root: [made.write_aloha(root / name) for name in ("train", "val")], "holds the splits"),
+}
+
+
+@pytest.mark.parametrize("name", IN_THE_SET)
+def test_a_damaged_set_is_refused(name, tmp_path):
+    format, damage, message = IN_THE_SET[name]
+    source, _ = FORMATS[format](tmp_path / "set")
+    damage(source)
+    with pytest.raises(ValueError, match=message):
+        TrajectoryDataModule(train=source).setup()
+
+
+@pytest.mark.parametrize("way", ["link", "soft link", "group", "external storage", "virtual"])
+def test_hdf5_never_reaches_into_another_file(way, tmp_path):
+    source, other = (made.write_robomimic(tmp_path / name, [5])[0] for name in "ab")
+    state = "data/demo_0/obs/state"
+    if way == "external storage":
+        replace(source, state, shape=(5, 2), dtype="f4", external=[(str(other), 0, 40)])
+    elif way == "virtual":
+        replace(source, state)
+        (layout := h5py.VirtualLayout((5, 2), "f8"))[:] = h5py.VirtualSource(other, state, (5, 2))
+        with h5py.File(source, "r+") as file:
+            file.create_virtual_dataset(state, layout)
+    elif way == "soft link":
+        replace(source, "door", h5py.ExternalLink(other, "/"))
+        replace(source, state, h5py.SoftLink(f"/door/{state}"))
+    else:
+        replace(source, place := state if way == "link" else "data/demo_0/obs", h5py.ExternalLink(other, place))
+    with pytest.raises(DataError, match="a/demos.hdf5: its 'data/demo_0/obs.*such links are not followed"):
+        TrajectoryDataModule(train=source).setup()
+    replace(source, "data/demo_0/again", h5py.SoftLink("actions"))
+    assert TrajectoryDataModule(train=source, keys=["again"]).batch("train", [3])["again"][0, 0] == 3
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("sprung", "w")
+
+
+@pytest.mark.parametrize(
+    ("format", "header", "changes"),
+    [
+        ("Zarr", ".zarray", {"compressor": {"id": "pickle"}}),
+        ("Zarr", ".zarray", {"compressor": None, "dtype": "|O", "filters": [{"id": "pickle"}]}),
+        (
+            "Zarr 3",
+            "zarr.json",
+            {"codecs": [{"name": "sharding_indexed", "configuration": {"codecs": [{"name": "numcodecs.pickle"}]}}]},
+        ),
+        (
+            "Zarr 3",
+            "zarr.json",
+            {"codecs": [{"name": "bytes"}, {"name": "numcodecs.zlib", "configuration": {"id": "pickle"}}]},
+        ),
+    ],
+)
+def test_no_zarr_codec_unpickles(format, header, changes, tmp_path):
+    source, _ = FORMATS[format](tmp_path)
+    for chunk in filter(lambda file: file.is_file() and file.name[0].isdigit(), (source / "data/state").rglob("*")):
+        chunk.write_bytes(pickle.dumps(Trap()))
+    edit_json(source / "data/state" / header, **changes)
+    with pytest.raises(DataError, match="'state' of .*needs the codec 'pickle'"):
+        TrajectoryDataModule(train=source).setup()
+    TrajectoryDataModule(train=source, keys=["action"]).setup()
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("codec", ["blosc", "zstd", "lz4", "zlib", None, "jpegxl", "jpeg2k", "png", "jpeg", "webp"])
+def test_a_cut_chunk_is_refused_under_every_codec(codec, tmp_path):
+    source, _ = made.write_zarr(tmp_path, [2])
+    imagecodecs.numcodecs.register_codecs(verbose=False)
+    name = codec if codec in numcodecs.registry.codec_registry else f"imagecodecs_{codec}"
+    options = {"chunks": (1, *made.SIZE, 3), "compressors": codec and numcodecs.get_codec({"id": name})}
+    zarr.open_group(source).create_array("data/img", data=pictures([0, 1]), overwrite=True, **options)
+    TrajectoryDataModule(train=source).setup()
+    content = (chunk := source / "data/img/1.0.0.0").read_bytes()
+    for size in (0, 10, len(content) // 2, len(content) - 20):
+        chunk.write_bytes(content[:size])
+        with pytest.raises(DataError, match="episode 0 of .*chunk.* of its 'img' is"):
+            TrajectoryDataModule(train=source, pack=False).batch("train", [1])
+
+
+def test_an_absent_chunk_of_numbers_is_the_fill_value_with_a_warning_at_every_start(tmp_path):
+    source, _ = made.write_zarr(tmp_path)
+    (source / "data/action/1.0").unlink()
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="data/action has no chunk 1.0"):
+            assert not TrajectoryDataModule(train=source).batch("train", [12])["action"].any()
+
+
+def test_an_observation_may_be_nan_until_it_is_normalised(tmp_path):
+    source, _ = made.write_robomimic(tmp_path)
+    replace(source, "data/demo_1/obs/state", with_nan(np.ones((9, 2))))
+    assert torch.isnan(TrajectoryDataModule(train=source).batch("train", [9])["obs/state"][0, 1])
+    with pytest.raises(DataError, match="'obs/state' of demo_1 of .* is NaN or infinite at frame 4"):
+        TrajectoryDataModule(train=source, normalize={"obs/state": "min_max"}).setup()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_meta_files_as_editors_save_them(encoding, tmp_path):
+    source, _ = FORMATS["LeRobot v2.1 pictures"](tmp_path)
+    expected = plain(list(TrajectoryDataModule(train=source).train_dataloader()))
+    for file in (source / "meta").iterdir():
+        lines = file.read_text().splitlines()[:: -1 if file.suffix == ".jsonl" else 1]
+        file.write_bytes(codecs.encode("\r\n\r\n".join(lines), encoding))
+    assert plain(list(TrajectoryDataModule(train=source).train_dataloader())) == expected
+
+
+@pytest.mark.parametrize("format", [V3, "robomimic", "Zarr"])
+def test_files_that_vanish_in_a_run_are_a_storage_error(format, tmp_path):
+    source, _ = FORMATS[format](tmp_path / "set")
+    (data := TrajectoryDataModule(train=source, pack=False)).batch("train", [0])
+    shutil.rmtree(tmp_path / "set")
+    with pytest.raises(StorageError, match="vanished"):
+        data.batch("train", [10])
