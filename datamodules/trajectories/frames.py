@@ -100,7 +100,10 @@ class Frames:
             size = int(self.episodes.lengths.sum()) * sum(key.nbytes for key in indexed.values())
             if size >= _LEAST_ANNOUNCED_BYTES:
                 self._announce(f"{amount(size)} of low-dimensional keys", "keys chooses which.")
-            return parse_each(partial(self._scan, BlockCache()), range(len(self.episodes)), self._options.workers)
+            scan_one, episodes = partial(self._scan, BlockCache()), range(len(self.episodes))
+            if any(each.gains_from_threads for each in self.episodes.sets):
+                return parse_each(scan_one, episodes, self._options.workers)
+            return (result_or_damage(scan_one, episode) for episode in episodes)
 
         indexed = {name: key for name, key in self.keys.items() if key.is_indexed}
         stored = {name: self.episodes[0][0].keys[name] for name in self._large} | indexed  # whatever their new size

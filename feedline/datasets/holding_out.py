@@ -96,6 +96,8 @@ def _by_fields(sound: Split, selection: Selection, seed: int) -> dict[str, Split
         parts = deal_samples(classes, shares, seed)
     else:
         _check_enough(int(groups.max()) + 1, "groups of samples", len(shares), selection)
+        if selection.stratify:
+            _check_classes_span_groups(classes, groups, selection.stratify)
         parts = _deal_test_first(groups, classes, roles, shares, seed)
     splits = {
         role: sound.select(np.flatnonzero((np.array(roles) == role)[parts])) for role in ("train", *selection.held_out)
@@ -143,6 +145,16 @@ def _check_classes(classes: Categories, parts: int, selection: Selection) -> Non
             f"stratify={selection.stratify!r} with {_asked(selection)} needs at least {parts} samples of each value, "
             f"but {classes.values[small[0]]!r} has {classes.counts[small[0]]}. Of {len(classes.values):,} values, "
             f"{len(small):,} have too few. Leave stratify unset, or merge or remove those."
+        )
+
+
+def _check_classes_span_groups(classes: np.ndarray, groups: np.ndarray, field: str) -> None:
+    group_of_class = np.empty(int(classes.max()) + 1, groups.dtype)
+    group_of_class[classes] = groups
+    if (group_of_class[classes] == groups).all():
+        raise ConfigError(
+            f"stratify={field!r} cannot put any value on both sides, as each lies within one group, such as an "
+            "episode, that is held out whole. Leave stratify unset, or name another field."
         )
 
 

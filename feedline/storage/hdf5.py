@@ -5,6 +5,7 @@ from collections import deque
 from math import prod
 from typing import Any
 
+import cachetools
 import numpy as np
 
 from feedline.errors import DecodeError
@@ -15,6 +16,7 @@ from feedline.util.extras import import_extra
 
 SUFFIXES = (".hdf5", ".h5", ".hdf")
 
+_KEPT_OBJECTS = 32
 _DAMAGED = "it is cut, damaged or no HDF5 file"
 
 
@@ -27,6 +29,7 @@ class HDF5File:
 
     def __init__(self, file: File) -> None:
         self._h5py = import_extra("h5py", extra="hdf5")
+        self._found: Any = cachetools.LRUCache(_KEPT_OBJECTS)
         self._stream = file.hold()  # by its path, it would clash with another library that has it open
         with container_damage(_DAMAGED):  # a read takes all that it wants of a chunk, so none is worth keeping
             self._root = self._h5py.File(self._stream, "r", rdcc_nbytes=0)
@@ -101,29 +104,35 @@ class HDF5File:
         return found
 
     def _find(self, path: str) -> Any:
+        """An episode's keys share most of their paths, and each step costs h5py 100 microseconds."""
+        if path not in self._found:
+            above, _, name = path.rpartition("/")
+            self._found[path] = self._follow(self._find(above), name, path) if path else self._root
+        return self._found[path]
+
+    def _follow(self, found: Any, name: str, path: str) -> Any:
         """One name at a time, as h5py would follow any link on the way."""
-        h5py, found, hops = self._h5py, self._root, 0
-        names = deque(path.split("/"))
+        h5py, names, hops = self._h5py, deque([name]), 0
         while names:
             if (name := names.popleft()) in ("", "."):
                 continue
-            link = found.get(name, getlink=True) if isinstance(found, h5py.Group) else None
-            if link is None:
+            if not isinstance(found, h5py.Group) or not found.id.links.exists(encoded := name.encode()):
                 return None
-            if isinstance(link, h5py.HardLink):
+            if (kind := found.id.links.get_info(encoded).type) == h5py.h5l.TYPE_HARD:
                 found = found[name]
-            elif not isinstance(link, h5py.SoftLink):
+            elif kind != h5py.h5l.TYPE_SOFT:
                 raise ElsewhereError(f"its {path!r} is a link to another file, and such links are not followed")
             elif (hops := hops + 1) > MOST_DEPTH:
                 raise DecodeError(f"the links of its {path!r} lead in a circle")
             else:
-                found = self._root if link.path.startswith("/") else found
-                names.extendleft(reversed(link.path.split("/")))
+                target = found.id.links.get_val(encoded).decode()
+                found = self._root if target.startswith("/") else found
+                names.extendleft(reversed(target.split("/")))
         if isinstance(found, h5py.Dataset) and (found.external or found.is_virtual):
             raise ElsewhereError(f"its {path!r} is kept in other files, and such links are not followed")
         return found
 
 
 def _described(dataset: Any) -> StoredArray:
-    is_filtered = dataset.id.get_create_plist().get_nfilters()
+    is_filtered = dataset.chunks and dataset.id.get_create_plist().get_nfilters()
     return StoredArray(dataset.shape or (), dataset.dtype, dataset.chunks[0] if is_filtered else 1)

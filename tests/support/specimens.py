@@ -133,7 +133,7 @@ def instructions(stored_as):
 
 
 def demonstrations(format, name):
-    source, _ = trajectories.FORMATS[format](Path("set"), [5] if name.startswith("data") else [3, 2])
+    source, _ = trajectories.FORMATS[format](Path("set"), [5] if name.startswith(("data", "videos")) else [3, 2])
     return next(Path("set").glob(name)), TrajectoryDataModule, {"train": source, "pack": False}
 
 

@@ -72,6 +72,8 @@ class EpisodeSet(ABC):
     """As the files call the episodes, ascending."""
     lengths: np.ndarray
     fps: float | None = None
+    gains_from_threads = True
+    """Whether `scan` does."""
 
     def __init__(self, origin: Entry, shared: Shared) -> None:
         self.origin, self.shared = origin, shared

@@ -46,6 +46,8 @@ def ask(shared: Shared, file: File, origin: object, question: Callable[[HDF5File
 
 
 class _InHDF5(EpisodeSet):
+    gains_from_threads = False  # h5py has one lock
+
     @abstractmethod
     def _place_of(self, episode: int) -> tuple[File, str]:
         """Its file, and its group there."""
