@@ -98,21 +98,18 @@ def concatenate(parts: Sequence[Tensor], name: str, pad_value: float = 0) -> Ten
     if all(part.shape[1:] == shape for part in parts):
         return torch.cat(list(parts))
     parts = _as_tensors(parts, name, free_axis=1)
-    fill = (
-        False
-        if parts[0].dtype == torch.bool
-        else -1
-        if name == "frame_id" or name.endswith("['frame_id']")
-        else pad_value
-    )
+    fill = padding_of(name, parts[0].dtype, pad_value)
     size = (sum(len(part) for part in parts), max(part.shape[1] for part in parts), *shape[1:])
-    if not parts[0].is_cpu and all(len(part) == 1 for part in parts):  # one kernel, and not one for each sample
-        padding = parts[0].new_full((1, *size[1:]), fill)
-        return torch.cat([piece for part in parts for piece in (part, padding[:, part.shape[1] :])], 1).view(size)
     joined = parts[0].new_full(size, fill)
     for part, place in zip(parts, joined.split_with_sizes([len(part) for part in parts]), strict=True):
         place[:, : part.shape[1]] = part
     return joined
+
+
+def padding_of(name: str, dtype: torch.dtype, pad_value: float) -> float:
+    if dtype == torch.bool:
+        return False
+    return -1 if name == "frame_id" or name.endswith("['frame_id']") else pad_value
 
 
 def _stack_padded(tensors: list[Tensor], name: str, pad_value: float) -> Tensor:

@@ -1,5 +1,6 @@
+"""Training on a model's own unfinished outputs, or on samples that it has seen before."""
+
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,24 +9,26 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from feedline.callbacks.per_rank import load_per_rank, save_per_rank
 from feedline.callbacks.replay.fields import kinds_of
 from feedline.callbacks.replay.pool import Pool, Rules
+from feedline.callbacks.replay.streams import Streams
 from feedline.callbacks.sets import datamodule_of
 from feedline.datamodule import DataModule
 from feedline.dataset import Batch
+from feedline.delivery.tensors import map_tensors
 from feedline.draws import seed_for_rank
 from feedline.errors import ConfigError
 from feedline.lightning_internals import callbacks, move_callback, overfits_batches
 from feedline.sampling.ranks import from_all_ranks
-from feedline.util.arguments import optional_whole_number, positive_number, whole_number
+from feedline.util.arguments import number_from_zero, optional_whole_number, positive_number, whole_number
 
 _KEY, _VERSION = "feedline_replay_buffer", 1
 _LEAST_PATIENCE, _MOST_PATIENCE = 1_000, 100_000
 
 
 class ReplayBuffer(Callback):
-    """Feeds training from a buffer of the model's own unfinished states.
+    """Feeds training from a buffer of samples, which the model may change from step to step.
 
     Batches gain `phase`, the steps that each sample has had. `training_step` returns
-    `{"loss": loss, "replay": {field: new value, "complete": flags, "done": flags}}`.
+    `{"loss": loss, "replay": {field: new value, "complete": flags, "done": flags, "restart": flags}}`.
 
     Args:
         capacity: Entries on each rank.
@@ -36,6 +39,12 @@ class ReplayBuffer(Callback):
         settle_steps: Retire an entry this many steps after the one that first marked it `complete`.
         on_host: Keep entries in host memory, not on the training device.
         save_contents: Put the entries in checkpoints. Without them, a resumed run starts with fresh samples.
+        fresh: Each batch also holds the next batch of the data, under the keys `fresh_<key>`.
+        prioritized: Draw with replacement, in proportion to `replay["priority"]` to the power `alpha`.
+        alpha: 0 draws uniformly.
+        beta: The exponent of the `weight` that prioritised batches gain. It may be changed during a run.
+        keep: Carry the entries over into the next `fit`.
+        reservoir: Offer a batch of the data to the full buffer at each step, by reservoir sampling.
     """
 
     def __init__(
@@ -49,7 +58,15 @@ class ReplayBuffer(Callback):
         settle_steps: int | None = None,
         on_host: bool = False,
         save_contents: bool = True,
+        fresh: bool = False,
+        prioritized: bool = False,
+        alpha: float = 1,
+        beta: float = 1,
+        keep: bool = False,
+        reservoir: bool = False,
     ) -> None:
+        if not prioritized and (alpha, beta) != (1, 1):
+            raise ConfigError("alpha and beta apply to priorities. Set prioritized=True, or leave them out.")
         self.rules = Rules(
             capacity=whole_number("capacity", capacity, minimum=1),
             key=key,
@@ -57,11 +74,16 @@ class ReplayBuffer(Callback):
             max_size=optional_whole_number("max_size", max_size, minimum=1),
             max_phase=optional_whole_number("max_phase", max_phase, minimum=0),
             settle_steps=optional_whole_number("settle_steps", settle_steps, minimum=0),
+            alpha=number_from_zero("alpha", alpha) if prioritized else None,
+            reservoir=reservoir,
         )
-        self.on_host, self.save_contents = on_host, save_contents
+        self.on_host, self.save_contents, self.beta = on_host, save_contents, number_from_zero("beta", beta)
         self.pool = Pool(self.rules, torch.device("cpu"))
+        self._shows, self._keeps = fresh, keep
         self._data: Any = None
-        self._fresh: Iterator[Batch] | None = None
+        self._streams: Streams | None = None
+        self._refill_position: int | None = None
+        self._carried_over = False
         self._rank = 0
 
     # What the DataModule asks of its feeder
@@ -70,20 +92,29 @@ class ReplayBuffer(Callback):
         data = self._data
         if self not in (listed := callbacks(data.trainer)):  # a Tuner runs its trials without the user's callbacks
             listed.append(self)
-        self._fresh = self._fresh or data.fresh_batches()
+        self._streams = self._streams or Streams(data, shows=self._shows, refill_position=self._refill_position)
+        if self._carried_over:
+            self._begin_next_task(next(self._streams.refills))
         # Three passes hold every sample at least twice, unless they would take too long.
-        self.pool.top_up(self._fresh, min(max(3 * len(data.dataset("train")), _LEAST_PATIENCE), _MOST_PATIENCE))
-        return self.pool.draw(data.batch_size, seed_for_rank(data.seed, self._rank))
+        patience = min(max(3 * len(data.dataset("train")), _LEAST_PATIENCE), _MOST_PATIENCE)
+        self.pool.top_up(self._streams.refills, patience)
+        batch = self.pool.draw(data.batch_size, seed_for_rank(data.seed, self._rank), self.beta)
+        if not self._shows:
+            return batch
+        shown = self._streams.shown()  # the model may change its copy, and the reservoir gets the original
+        return _with_fresh(batch, map_tensors(torch.clone, shown) if self.rules.reservoir else shown)
 
     def for_evaluation(self, batch: Batch) -> Batch:
         count = len(batch[next(iter(kinds_of(batch)))])
-        return {**batch, "phase": torch.zeros(count, dtype=torch.int64)}
+        added = {"phase": torch.zeros(count, dtype=torch.int64)}
+        if self.rules.alpha is not None:
+            added["weight"] = torch.ones(count)
+        return _with_fresh({**batch, **added}, batch) if self._shows else {**batch, **added}
 
     # What SummarizeEvery asks
 
     def summary_figures(self, trainer: Trainer) -> dict[str, float]:
-        pool = self.pool
-        own = len(pool.entries), sum(e.size for e in pool.entries), sum(e.phase for e in pool.entries), pool.dropped
+        own = len(self.pool), *self.pool.totals(), self.pool.dropped
         entries, size, phases, dropped = map(sum, zip(*from_all_ranks(trainer, own), strict=True))
         figures = {"entries": entries, "size": size, "mean_phase": phases / max(entries, 1), "dropped": dropped}
         return {f"replay_{name}": value for name, value in figures.items()}
@@ -102,8 +133,8 @@ class ReplayBuffer(Callback):
             raise ConfigError("A ReplayBuffer cannot repeat batches for overfit_batches. Use the DataModule's overfit.")
         if stage == "fit" and trainer.global_step == 0:
             device = torch.device("cpu") if self.on_host else trainer.strategy.root_device
-            self.pool = Pool(self.rules, device, data.pad_value if data.mask_key else 0)
-        self._data, self._fresh, self._rank, data.feeder = data, None, trainer.global_rank, self
+            self._start_pool(device, data.pad_value if data.mask_key else 0)
+        self._data, self._streams, self._rank, data.feeder = data, None, trainer.global_rank, self
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.rules.capacity < (batch_size := self._data.batch_size):  # only now, as a BatchSizeFinder may raise it
@@ -116,9 +147,13 @@ class ReplayBuffer(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
         self.pool.push(outputs)
-        rules, flags = self.rules, outputs["replay"]
+        rules, flags, streams = self.rules, outputs["replay"], self._streams
+        shown = streams and streams.end_step()
+        if streams and rules.reservoir and (offered := shown if self._shows else next(streams.refills)):
+            self.pool.offer(offered, seed_for_rank(self._data.seed, self._rank))
+        retires = rules.max_phase is not None or "done" in flags
         settles = rules.settle_steps is not None and "complete" in flags
-        if self.pool.steps == 1 and rules.max_phase is None and not settles and "done" not in flags:
+        if self.pool.steps == 1 and not (retires or settles or self._shows or rules.reservoir):
             warnings.warn(
                 "Nothing can retire a ReplayBuffer entry, so fresh samples replace only dropped ones. Set max_phase, "
                 "set settle_steps and return 'complete', or return 'done'.",
@@ -128,7 +163,7 @@ class ReplayBuffer(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data = datamodule_of(trainer)
         if isinstance(data, DataModule):  # ranks use fresh samples up at their own rates
-            state = self.pool.state_dict(contents=self.save_contents) | {"position": data.cursor.position}
+            state = self.pool.state_dict(contents=self.save_contents) | self._positions(data)
             checkpoint[_KEY] = save_per_rank(trainer, state, _VERSION, large=True)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -136,12 +171,40 @@ class ReplayBuffer(Callback):
             state = load_per_rank(trainer, checkpoint[_KEY], _VERSION, "replay buffer")
             if state is not None:
                 self.pool.load_state_dict(state)
-                self._data.cursor.position, self._fresh = state["position"], None
+                self._data.cursor.position, self._refill_position = state["position"], state.get("refill_position")
+                self._streams, self._carried_over = None, False
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._data is not None:
-            self._data.feeder = None
-        self._data = self._fresh = None
+            self._data.feeder, self._refill_position = None, self._positions(self._data).get("refill_position")
+        self._data = self._streams = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+
+    def _positions(self, data: DataModule) -> dict[str, int]:
+        refills = {} if self._refill_position is None else {"refill_position": self._refill_position}
+        return self._streams.positions() if self._streams else {"position": data.cursor.position} | refills
+
+    def _start_pool(self, device: torch.device, pad_value: float) -> None:
+        self._refill_position, self._carried_over = None, self._keeps and len(self.pool) > 0
+        if not self._carried_over:
+            self.pool = Pool(self.rules, device, pad_value)
+        elif (device, pad_value) != (self.pool.device, self.pool.pad_value):
+            state, self.pool = self.pool.state_dict(contents=True), Pool(self.rules, device, pad_value)
+            self.pool.load_state_dict(state)
+
+    def _begin_next_task(self, first: Batch) -> None:
+        """A full buffer might not take in a sample for a long time, so the new data is compared at once."""
+        advice = " With keep=True, every fit must serve the same fields. Make them agree, or use a new ReplayBuffer."
+        self.pool.store.check_fit(first, exactly=True, padded=self._data.mask_key is not None, advice=advice)
+        self.pool.forget_waiting()
+        self.pool.take_in(first)
+        self._carried_over = False
+
+
+def _with_fresh(batch: Batch, fresh: Batch) -> Batch:
+    added = {f"fresh_{name}": value for name, value in fresh.items()}
+    if taken := sorted(added.keys() & batch.keys()):
+        raise ConfigError(f"With fresh=True, ReplayBuffer uses the names {taken} itself. Rename them in the batch.")
+    return batch | added

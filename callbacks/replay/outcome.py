@@ -3,48 +3,52 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.callbacks.replay.fields import kind_of, take_apart
+from feedline.callbacks.replay.fields import described, kind_of, rows_of
+from feedline.dataset import Batch
 from feedline.errors import ConfigError
 from feedline.ragged import Ragged
 
-_FLAGS = ("complete", "done")
+_FLAGS = ("complete", "done", "restart")
 
 
 class Outcome(NamedTuple):
-    pieces: dict[str, list[Any]]
-    counts: dict[str, list[int]]
+    fields: Batch
+    counts: dict[str, np.ndarray]
     """Of each `Ragged` field."""
-    complete: list[int]
-    done: list[int]
+    flags: dict[str, np.ndarray]
+    """Those that the step gave."""
+    priorities: np.ndarray | None
 
 
-def read_outcome(outputs: Any, drawn: Mapping[str, Any], device: torch.device) -> Outcome:
+def read_outcome(outputs: Any, drawn: Batch, count: int, *, prioritized: bool) -> Outcome:
+    """`drawn` holds the entries' own fields, which may be called "restart" or "priority" too."""
     replay = outputs.get("replay") if isinstance(outputs, Mapping) else None
     if not isinstance(replay, Mapping):
         raise ConfigError(
             "With a ReplayBuffer, training_step must return {'loss': loss, 'replay': {field: new value}}."
         )
-    count = len(drawn["phase"])
-    fields = {name: _like_drawn(name, value, drawn, count) for name, value in replay.items() if name not in _FLAGS}
-    numbers = {name: value.counts for name, value in fields.items() if isinstance(value, Ragged)}
-    numbers |= {name: _flag(name, replay[name], count) for name in _FLAGS if name in replay}
-    listed = _to_host(numbers)
-    pieces = {name: take_apart(value, device, listed.get(name)) for name, value in fields.items()}
-    complete, done = (listed.pop(name, [0] * count) for name in _FLAGS)
-    return Outcome(pieces, listed, complete, done)
+    numbers = {name: _flag(name, replay[name], count) for name in _FLAGS if name in replay and name not in drawn}
+    if prioritized:
+        numbers["priority"] = _priorities(replay.get("priority"), count)
+    fields = {name: _like_drawn(name, value, drawn, count) for name, value in replay.items() if name not in numbers}
+    sets = {name: value for name, value in fields.items() if isinstance(value, Ragged)}
+    listed = _to_host(numbers | {name: value.counts for name, value in sets.items()})
+    counts = {name: listed.pop(name) for name in sets}
+    for name, each in counts.items():  # a Ragged on a GPU has not been checked yet
+        if each.sum() != len(sets[name].values) or each.min() < 0:
+            raise ConfigError(f"The counts of replay[{name!r}] do not add up to its {len(sets[name].values):,} rows.")
+    return Outcome(fields, counts, listed, listed.pop("priority", None))
 
 
-def _like_drawn(name: str, value: Any, drawn: Mapping[str, Any], count: int) -> Any:
+def _like_drawn(name: str, value: Any, drawn: Batch, count: int) -> Any:
     """In the drawn field's dtype, so that replayed and fresh samples can share a batch."""
-    if name not in drawn or name == "phase":
-        fresh = [field for field in drawn if field != "phase"]
-        raise ConfigError(
-            f"replay has the field {name!r}, but fresh batches have only {fresh}. "
-            "Add it with the DataModule's transform."
-        )
+    if name not in drawn:
+        fix = "Set prioritized=True" if name == "priority" else "Add it with the DataModule's transform"
+        raise ConfigError(f"replay has the field {name!r}, but fresh batches have only {list(drawn)}. {fix}.")
     given = drawn[name]
     if kind_of(value) != kind_of(given):
         raise ConfigError(f"replay[{name!r}] is a {kind_of(value)}, but in the batch it is a {kind_of(given)}.")
@@ -54,12 +58,9 @@ def _like_drawn(name: str, value: Any, drawn: Mapping[str, Any], count: int) -> 
         )
     if not isinstance(value, Tensor | Ragged):
         return value
-    new, old = (each.values if isinstance(each, Ragged) else each for each in (value, given))
-    if new.shape[1:] != old.shape[1:] or not torch.can_cast(new.dtype, old.dtype):
-        raise ConfigError(
-            f"replay[{name!r}] has rows of {new.dtype} {tuple(new.shape[1:])}, but in the batch they are {old.dtype} "
-            f"{tuple(old.shape[1:])}."
-        )
+    new, old = rows_of(value), rows_of(given)
+    if new.shape[1:] != old.shape[1:] or (new.dtype != old.dtype and not torch.can_cast(new.dtype, old.dtype)):
+        raise ConfigError(f"replay[{name!r}] has rows of {described(new)}, but in the batch they are {described(old)}.")
     return value if new.dtype == old.dtype else value.to(old.dtype)
 
 
@@ -72,8 +73,22 @@ def _flag(name: str, value: Any, count: int) -> Tensor:
     return flags.expand(count)
 
 
-def _to_host(numbers: dict[str, Tensor]) -> dict[str, list[int]]:
-    """With one wait for the device, however many fields there are."""
-    remote = {name: values.long() for name, values in numbers.items() if not values.is_cpu}
-    fetched = dict(zip(remote, torch.stack(list(remote.values())).tolist(), strict=True)) if remote else {}
-    return {name: fetched[name] if name in remote else values.tolist() for name, values in numbers.items()}
+def _priorities(value: Any, count: int) -> Tensor:
+    if value is None:
+        raise ConfigError("With prioritized=True, training_step must return replay['priority'], one number a sample.")
+    if (priorities := torch.as_tensor(value)).shape != (count,):
+        raise ConfigError(
+            f"replay['priority'] has the shape {tuple(priorities.shape)}, but the batch has {count} samples. Give one "
+            "number for each, such as its loss with reduction='none'."
+        )
+    return priorities.detach().float()
+
+
+def _to_host(numbers: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    """With one wait for the device, however many there are. Floats travel as their bits."""
+    remote = {name: values for name, values in numbers.items() if not values.is_cpu}
+    if remote:
+        bits = [(each.view(torch.int32) if each.is_floating_point() else each).long() for each in remote.values()]
+        for (name, like), row in zip(remote.items(), torch.stack(bits).cpu(), strict=True):
+            numbers[name] = row.int().view(like.dtype) if like.is_floating_point() else row.to(like.dtype)
+    return {name: values.numpy() for name, values in numbers.items()}

@@ -7,7 +7,7 @@ They yield through `map`, as a loop variable would keep an epoch's last batch in
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any, Protocol
@@ -32,7 +32,7 @@ from feedline.lightning_internals import (
 from feedline.sampling.batchers import dealt_out
 from feedline.sampling.order import Step, TrainingOrder
 from feedline.sampling.ranks import current_ranks
-from feedline.sampling.stream import Stream
+from feedline.sampling.stream import Cursor, Stream
 from feedline.util.indices import as_array
 
 Batches = Generator[Any, None, None]
@@ -151,8 +151,10 @@ class TrainingLoader(Loader):
         self.stream.cursor.epoch_start, self._left = state_dict["epoch_start"], state_dict["left"]
         self._epoch, self._restored = state_dict["epoch"], True
 
-    def endless(self) -> Batches:
-        """The stream from the cursor on, as dicts."""
+    def endless(self, cursor: Cursor | None = None) -> Batches:
+        """The stream from the DataModule's cursor on, or from another, as dicts."""
+        if cursor is not None:
+            return replace(self, stream=replace(self.stream, cursor=cursor)).endless()
         self.stream.enter(order := self._order())  # now, as a full buffer may not ask for a while
         return self.running.add(self._hand_out(order, order.steps(self.stream.cursor.position)))
 

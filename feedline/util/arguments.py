@@ -42,6 +42,12 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def number_from_zero(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+        raise ConfigError(f"{name} must be a number from 0 on, but is {value!r}.")
+    return float(value)
+
+
 def as_size(name: str, value: Any) -> tuple[int, int] | None:
     if value is None:
         return None

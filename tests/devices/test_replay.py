@@ -1,17 +1,19 @@
 """The replay buffer on a GPU: whole-batch copies, and checkpoints that take none of its memory."""
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 import standin
+from feedline import Ragged
 from feedline.callbacks import ReplayBuffer
 from feedline.callbacks.replay.pool import Pool, Rules
 from feedline.datamodules import DatasetDataModule
 from feedline.testing import plain
-from feedline.testing.probe import Probe
-from support.chains import SetDataModule
-from support.gpus import gpu_trainer
+from feedline.testing.probe import Probe, quiet_trainer
+from support.chains import Rehearser, SetDataModule
+from support.gpus import gpu_trainer, synchronisations
 from support.ranks import on_two_ranks
 
 pytestmark = pytest.mark.cuda
@@ -47,6 +49,31 @@ def test_draws_and_checkpoints_equal_the_hosts():
     assert plain(state) == plain(on_host.state_dict(contents=True))
     (restored := Pool(on_gpu.rules, GPU, pad_value=7)).load_state_dict(state)
     assert plain(restored.draw(16, 0)) == plain(on_host.draw(16, 0))
+
+
+def test_every_option_gives_the_hosts_batches_across_tasks_and_a_resume():
+    def run(*makers):
+        buffer, model = (
+            ReplayBuffer(6, max_size=40, fresh=True, prioritized=True, keep=True, reservoir=True),
+            Rehearser(),
+        )
+        for make, steps, checkpoint in zip(makers, (4, 3, 7), (None, None, "saved.ckpt"), strict=True):
+            data = SetDataModule(train=[1, 2, 3] * 3, batch_size=3, num_workers=0)
+            (trainer := make(max_steps=steps, callbacks=[buffer])).fit(model, data, ckpt_path=checkpoint)
+            trainer.save_checkpoint("saved.ckpt")
+        return model.seen, buffer.pool.entries[0].fields["state"].is_cuda
+
+    expected, _ = run(quiet_trainer, quiet_trainer, quiet_trainer)
+    assert run(quiet_trainer, gpu_trainer, gpu_trainer) == (expected, True)
+
+
+def test_priorities_flags_and_sizes_take_one_wait():
+    pool = Pool(Rules(capacity=4, key="state", alpha=1), GPU)
+    pool.top_up(iter([{"state": Ragged(torch.rand(8, 2), [2] * 4)}]), 1)
+    with synchronisations() as waits:
+        batch = pool.draw(4, 0)
+        pool.push({"replay": {"state": batch["state"], "priority": batch["weight"] / 3, "restart": batch["phase"] > 0}})
+    assert len(waits) == 1 and pool.state_dict(contents=True)["priorities"].min() == np.float32(1 / 3)
 
 
 class Boxes(Probe):

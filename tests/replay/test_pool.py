@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from feedline import ConfigError, Ragged
 from feedline.callbacks import ReplayBuffer
+from feedline.testing import plain
 
 
 def fresh(size_of, batch_size=3):
@@ -144,6 +145,70 @@ def test_memory_is_flat_over_5000_steps():
     assert late[0] - early[0] < 100_000 and late[1] - early[1] < 5_000
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.bfloat16, torch.float64, torch.complex128], ids=str)
+def test_states_that_grow_and_shrink_keep_their_rows_in_bounded_memory(dtype):
+    random, pool = np.random.default_rng(0), ReplayBuffer(20).pool
+
+    def rows(count):
+        return torch.from_numpy(random.integers(0, 2, (count, 2, 3))).to(dtype)
+
+    states = [rows(random.integers(1, 300)) for _ in range(20)]
+    pool.top_up(iter([{"index": torch.arange(20), "state": Ragged.from_sets(states)}]), 1)
+    peak = sum(map(len, states))
+    for step in range(300):
+        batch = pool.draw(5, 0)
+        chains = batch["index"].tolist()
+        assert plain(list(batch["state"])) == plain([states[chain] for chain in chains])
+        for chain in chains:
+            states[chain] = rows(max(len(states[chain]) + random.integers(-40, 60 if step < 150 else 20), 1))
+        pool.push({"replay": {"state": Ragged.from_sets([states[chain] for chain in chains])}})
+        peak = max(sum(map(len, states)), peak)
+        assert len(pool.store.stores["state"].rows) < 1.5 * peak
+
+
+def test_a_wider_type_and_a_longer_batch_leave_earlier_entries_as_they_were():
+    batches = [{"state": torch.full((size, size), size / 2).to(kind)} for size, kind in ((2, int), (3, torch.float32))]
+    (pool := ReplayBuffer(5).pool).top_up(iter(batches), 1)
+    (restored := ReplayBuffer(5).pool).load_state_dict(pool.state_dict(contents=True))
+    for each in (pool, restored):
+        assert sorted(each.draw(5, 0)["state"].tolist()) == [[1, 1, 0]] * 2 + [[1.5] * 3] * 3
+
+
+def test_rows_may_change_their_shape_only_once_the_buffer_is_empty():
+    stream = ({"state": torch.ones(2, 1, side)} for side in itertools.count(1))
+    pool = ReplayBuffer(2, max_phase=0).pool
+    for side in (1, 2):
+        pool.top_up(stream, 1)
+        assert pool.draw(2, 0)["state"].shape == (2, 1, side)
+        pool.push({"replay": {}})
+    with pytest.raises(ConfigError, match=r"rows of torch.float32 \(1, 4\), but .* \(1, 3\)"):
+        ReplayBuffer(3).pool.top_up(stream, 1)
+
+
+def test_a_capacity_beyond_the_memory_is_refused_at_once():
+    with pytest.raises(ConfigError, match="capacity=1,000,000,000 needs"):
+        ReplayBuffer(10**9).pool.top_up(iter([{"state": torch.ones(2, 10_000)}]), 1)
+
+
+def test_a_restart_sets_the_phase_back_and_forgets_completion():
+    pool, phases = ReplayBuffer(1, max_phase=2, settle_steps=2).pool, []
+    stream = fresh(lambda _: 1)
+    for step in range(7):
+        pool.top_up(stream, 1)
+        batch = pool.draw(1, 0)
+        phases.append((int(batch["index"]), int(batch["phase"])))
+        pool.push({"replay": {"restart": step == 2, "complete": step == 0}})
+    assert phases == [(0, 0), (0, 1), (0, 2), (0, 0), (0, 1), (0, 2), (1, 0)]
+
+
+def test_restart_and_priority_stay_ordinary_fields_where_batches_have_them():
+    pool = ReplayBuffer(1).pool
+    pool.top_up(iter([{"state": torch.ones(1), "restart": torch.tensor([False]), "priority": torch.zeros(1)}]), 1)
+    pool.draw(1, 0)
+    pool.push({"replay": {"restart": torch.tensor([True]), "priority": -torch.ones(1)}})
+    assert [pool.draw(1, 0)[key].item() for key in ("restart", "priority", "phase")] == [True, -1, 1]
+
+
 def test_batches_padded_to_other_lengths_share_a_draw():
     pool = ReplayBuffer(2, "input").pool
     batches = [{"input": torch.ones(1, size), "input_mask": torch.ones(1, size, dtype=torch.bool)} for size in (1, 3)]
@@ -169,6 +234,8 @@ ROWS = Ragged(torch.zeros(4, 1, dtype=torch.int64), torch.tensor([2, 2]))
         ({"replay": {"state": Ragged(ROWS.with_batch_column(), ROWS.counts)}}, r"\(2,\), but"),
         ({"replay": {"state": Ragged(ROWS.values, torch.tensor([1, 3]))}}, "kept 'state_feat'"),
         ({"replay": {"state_feat": Ragged(ROWS.values, torch.tensor([1, 3]))}}, "new 'state_feat'"),
+        ({"replay": {"state": Ragged.unchecked(ROWS.values, torch.tensor([2, 3]))}}, "do not add up to its 4 rows"),
+        ({"replay": {"priority": torch.ones(2)}}, "Set prioritized=True"),
         ({"replay": {"done": torch.ones(2, 1) > 0}}, "'done'.*shape"),
         ({"replay": {"done": torch.full((2,), 0.01)}}, "must be bool"),
     ],

@@ -2,6 +2,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from feedline import BatchDataset, DataModule, Ragged
+from feedline.testing import plain
 
 
 class Sets(BatchDataset):
@@ -45,3 +46,29 @@ class Grower(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.05, momentum=0.5)
+
+
+class Rehearser(LightningModule):
+    """Answers with whatever the buffer's options ask for, and notes all that it is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.tensor(0.5))
+        self.seen, self.shown, self.learning_rate = [], [], 0.05
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append(plain(batch))
+        self.shown.append(plain({key[6:]: value for key, value in batch.items() if key.startswith("fresh_")}))
+        state, phase = batch["state"], batch["phase"]
+        if isinstance(state, Ragged):
+            state = Ragged(state.values.repeat_interleave(2, 0) + 1, 2 * state.counts)
+        replay = {"state": state, "restart": (batch["index"] + phase) % 5 == 4} if "name" in batch else {}
+        if "weight" in batch:
+            replay["priority"] = (batch["index"] + 1) / (phase + 1)
+        return {"loss": (self.weight - phase.sum()) ** 2, "replay": replay}
+
+    def validation_step(self, batch, batch_idx):
+        self.evaluated = batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.learning_rate)

@@ -1,0 +1,76 @@
+"""Drawing in proportion to priorities, as in Schaul et al., "Prioritized Experience Replay" (2016)."""
+
+import numpy as np
+
+from feedline.errors import ConfigError
+from feedline.kernels.jit import jit
+
+
+class Priorities:
+    """One for each place in the buffer, under a tree of sums.
+
+    A sum is always worked out from the two below it and never adjusted, so no rounding error builds up, and a
+    resumed run has the very same tree.
+    """
+
+    def __init__(self, capacity: int, alpha: float) -> None:
+        self.alpha = alpha
+        self.largest = 1.0
+        """So far, which a new entry gets."""
+        self.values = np.zeros(capacity, np.float32)
+        self._leaves = 1 << (capacity - 1).bit_length()
+        self._sums = np.zeros(2 * self._leaves)
+
+    def check(self, priorities: np.ndarray) -> None:
+        most = min(np.finfo(np.float32).max, 10 ** (290 / max(self.alpha, 1)))  # so that their sum stays finite
+        if not (priorities.min() >= 0 and priorities.max() <= most):
+            sample = int(np.argmin((priorities >= 0) & (priorities <= most)))
+            raise ConfigError(
+                f"replay['priority'] is {priorities[sample]} for sample {sample} of the batch. A priority is a finite "
+                "number from 0 on, such as the absolute error."
+            )
+
+    def set(self, places: np.ndarray, priorities: np.ndarray) -> None:
+        self.values[places] = priorities
+        self.largest = max(self.largest, float(priorities.max(initial=0)))
+        _set(self._sums, places + self._leaves, priorities.astype(np.float64), self.alpha)
+
+    def renew(self, places: np.ndarray) -> None:
+        self.set(places, np.full(len(places), self.largest, np.float32))
+
+    def move(self, source: int, target: int) -> None:
+        """Leaves `source` empty."""
+        self.set(np.array([target]), self.values[[source]])
+        _set(self._sums, np.array([source + self._leaves]), np.zeros(1), 1.0)
+
+    def draw(self, uniform: np.ndarray, size: int) -> np.ndarray:
+        """A place for each number from 0 to 1. If all priorities are 0, all `size` places are equally likely."""
+        return _find(self._sums, uniform) if self._sums[1] else (uniform * size).astype(np.int64)
+
+    def weights(self, places: np.ndarray, beta: float) -> np.ndarray:
+        """(N P)^-beta over its largest value, in which N and the sum of the priorities cancel."""
+        shares = self._sums[places + self._leaves] if self._sums[1] else np.ones(len(places))
+        return ((shares.min() / shares) ** beta).astype(np.float32)
+
+
+@jit
+def _set(sums: np.ndarray, leaves: np.ndarray, priorities: np.ndarray, alpha: float) -> None:
+    for place, leaf in enumerate(leaves):
+        sums[leaf] = priorities[place] ** alpha
+    nodes = leaves // 2
+    while len(nodes) and nodes[0]:  # level by level, so that the processor overlaps the cache misses
+        for node in nodes:
+            sums[node] = sums[2 * node] + sums[2 * node + 1]
+        nodes //= 2
+
+
+@jit
+def _find(sums: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    nodes, targets, leaves = np.ones(len(uniform), np.int64), uniform * sums[1], len(sums) // 2
+    while nodes[0] < leaves:
+        for row in range(len(nodes)):
+            left = 2 * nodes[row]
+            goes_right = (targets[row] >= sums[left]) & (sums[left + 1] > 0)  # rounding must not lead to an empty leaf
+            targets[row] -= goes_right * sums[left]
+            nodes[row] = left + goes_right
+    return nodes - leaves
