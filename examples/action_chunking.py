@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from feedline import ConfigError
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import TrajectoryDataModule
 
@@ -42,7 +43,7 @@ class ChunkPolicy(LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.state_key, self.action_key, self.position = state_key, action_key, position
-        self.learning_rate, self.horizon = learning_rate, horizon
+        self.learning_rate, self.history, self.horizon = learning_rate, history, horizon
         inputs, outputs = history * state_size, horizon * action_size
         self.linear = nn.Linear(inputs, outputs)
         self.correction = nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Dropout(0.5), nn.Linear(width, outputs))
@@ -54,9 +55,14 @@ class ChunkPolicy(LightningModule):
         inputs = torch.cat([states[:, -1:], motion.tanh()], 1).flatten(1)
         return (self.linear(inputs) + self.correction(inputs)).unflatten(1, (self.horizon, -1))
 
+    def guess(self, batch: dict[str, Any]) -> Tensor:
+        states, actions = batch[self.state_key], batch[self.action_key]
+        if (steps := (states.shape[1], actions.shape[1])) != (self.history, self.horizon):
+            raise ConfigError("For these windows, set the model's history={} and horizon={}.".format(*steps))
+        return self(states).view_as(actions)
+
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        actions = batch[self.action_key]
-        loss = self.distance(self(batch[self.state_key]).view_as(actions), actions, batch).mean()
+        loss = self.distance(self.guess(batch), batch[self.action_key], batch).mean()
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
@@ -70,7 +76,7 @@ class ChunkPolicy(LightningModule):
         """In the stored units, which for PushT are pixels of a 512x512 table."""
         data: TrajectoryDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
         actions = data.denormalize(self.action_key, batch[self.action_key])
-        guesses = {"error": data.denormalize(self.action_key, self(batch[self.state_key]).view_as(actions))}
+        guesses = {"error": data.denormalize(self.action_key, self.guess(batch))}
         if self.position:
             guesses["error_of_staying"] = data.denormalize(self.state_key, batch[self.state_key])[:, -1:, self.position]
         errors = {f"{stage}/{name}": self.distance(guess, actions, batch).mean() for name, guess in guesses.items()}

@@ -1,13 +1,13 @@
 """Which episodes and keys of its sets a split serves."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, runs_of
+from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, runs_of, widest
 from feedline.datamodules.trajectories.pictures import Pictures
 from feedline.errors import ConfigError, DataError, listed
 
@@ -94,7 +94,21 @@ def choose_keys(episodes: Episodes, asked: list[str] | None, needed: list[str], 
         raise DataError(f"{episodes.origin} has no key that can be served: {listed(left_out)}. Give sets that fit.")
     if left_out:
         warnings.warn(f"These keys are left out: {'; '.join(left_out)}. Name the others in keys.", stacklevel=1)
+    _warn_of_other_meanings(sets, keys)
     return keys
+
+
+def _warn_of_other_meanings(sets: list[EpisodeSet], names: Iterable[str]) -> None:
+    """Equal shapes may still stand for other times or other joints."""
+    told = {"frames a second": [each.fps for each in sets]}
+    told |= {f"as the numbers of {name!r}": [each.parts.get(name) for each in sets] for name in names}
+    for what, values in told.items():
+        known = [(value, each.origin) for value, each in zip(values, sets, strict=True) if value]
+        if other := next((each for each in known if each[0] != known[0][0]), None):
+            warnings.warn(
+                f"{known[0][1]} has {known[0][0]} {what}, and {other[1]} has {other[0]}. They are mixed as they are.",
+                stacklevel=1,
+            )
 
 
 def _shared_key(name: str, sets: list[EpisodeSet], pictures: Pictures) -> Key | str:
@@ -108,7 +122,7 @@ def _shared_key(name: str, sets: list[EpisodeSet], pictures: Pictures) -> Key | 
         if (key.shape, key.is_picture, key.is_indexed) != (first.shape, first.is_picture, first.is_indexed):
             advice = ", and resize=(height, width) is not set" * (key.is_picture and first.is_picture)
             return f"it has {first} in {sets[0].origin} and {key} in {owner.origin}{advice}"
-    return max(keys, key=lambda key: ["uint8", "bool", "int64", "float32"].index(key.dtype))
+    return widest(keys)
 
 
 def _distinct_numbers(sets: list[EpisodeSet]) -> np.ndarray:

@@ -1,11 +1,13 @@
 """The DataModule for robot demonstrations."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from feedline.datamodule import DataModule
 from feedline.datamodules.trajectories.choice import Episodes, Wanted, checked_episodes, choose_keys
@@ -17,7 +19,7 @@ from feedline.datamodules.trajectories.normalization import Normalization, Stati
 from feedline.datamodules.trajectories.pictures import Pictures
 from feedline.datamodules.trajectories.preview import preview_windows
 from feedline.datamodules.trajectories.windows import EDGES, checked_window
-from feedline.datasets.sources import for_split
+from feedline.datasets.sources import for_split, role_of
 from feedline.errors import ConfigError, DataError, listed
 from feedline.media import Media
 from feedline.util.arguments import as_size, distinct_names, one_of
@@ -104,6 +106,8 @@ class TrajectoryDataModule(DataModule):
     def normalize(self, key: str, values: Any) -> Any:
         """Scale a tensor or an array as batches are scaled, as a deployed policy must its observations."""
         shift, scale = self._scaling(key, values)
+        if shift.shape == (3, 1, 1) and values.dtype in (np.uint8, torch.uint8):  # a picture's statistics are on 0 to 1
+            values = values / np.float32(255)
         return (values - shift) / scale
 
     def denormalize(self, key: str, values: Any) -> Any:
@@ -168,5 +172,13 @@ class TrajectoryDataModule(DataModule):
                 raise ConfigError(
                     f"episodes names {split!r}, which has no source of its own. Give {split}=... too, which may be "
                     "the same path as train, and hold out no share for it."
+                )
+        for split in (*self.sources.splits("val"), *self.sources.splits("test")):
+            is_chosen = split in self._splits.selection.held_out or {split, role_of(split)} & given.keys()
+            if "train" in given and not is_chosen and self.sources[split] == self.sources["train"]:
+                warnings.warn(
+                    f"{split!r} has the source of 'train' and no entry in episodes, so it holds the training episodes "
+                    "too.",
+                    stacklevel=1,
                 )
         return {split: checked_episodes(wanted) for split, wanted in given.items()}

@@ -22,7 +22,7 @@ DESCRIPTION = f"robot demonstrations ({KNOWN})"
 
 _STATES = ("observation.state", "observations/qpos", "state", "obs/robot0_eef_pos", "obs/ee_states", "robot0_eef_pos")
 _ACTIONS = ("action", "actions")
-_PREVIEWED_STEPS, _SEARCHED_CHILDREN, _MOST_SIDE = 32, 8, 224
+_PREVIEWED_STEPS, _SEARCHED_CHILDREN, _MOST_SIDE, _MOST_LISTED = 32, 8, 224, 50
 
 
 def recognises(source: Entry) -> bool:
@@ -54,6 +54,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         else:
             usable.append(name)
             damaged += own.frames.damaged.values()
+            sound = np.setdiff1d(sound, own.frames.episodes.numbers[list(own.frames.damaged)])
     left_out = {name: why for each in sets for name, why in (each.unserved | each.refused).items()} | unusable
     left_out |= {name: "it differs between the sets" for each in sets for name in each.keys if name not in shared}
 
@@ -73,13 +74,15 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         facts["masks"] = listed(f"{name} ({len(numbers):,})" for name, numbers in masks.items())
     keys = {name: shared[name] for name in usable}
     arguments, model = _config(str(path), sets, keys, len(sound))
-    arguments |= {"on_error": "skip"} if damaged else {}
+    if damaged:  # of a few episodes, only damaged ones might be held out
+        lists_them = 0 < len(sound) <= _MOST_LISTED and "episodes" not in arguments
+        arguments |= {"on_error": "skip"} | ({"episodes": sound.tolist()} if lists_them else {})
     return Report(
         facts=facts,
         damaged=damaged,
         datamodule=TrajectoryDataModule,
         arguments=arguments,
-        preview=_preview(source, keys, checked[0]),
+        preview=_preview(source, keys, next((number for number in checked if number in sound), checked[0])),
         model=model,
         for_comparing={"keys": indexed or None, "window": None, "pack": False},
     )
@@ -123,5 +126,6 @@ def _config(
     if not action:
         return arguments, {}
     sizes = {"state_size": prod(keys[state].shape), "action_size": prod(keys[action].shape)}
+    sizes |= {"history": len(window[state]), "horizon": len(window[action])}
     model = {"class_path": "feedline.examples.action_chunking.ChunkPolicy"}
     return arguments, model | {"init_args": {"state_key": state, "action_key": action, **sizes}}

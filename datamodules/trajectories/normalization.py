@@ -112,11 +112,12 @@ def _summary(frames: Frames, name: str, rows: np.ndarray, values: np.ndarray) ->
 
 
 def _scaling(mode: str, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
-    """A value that never changes is only shifted."""
+    """A value that never changes is only shifted. One that rarely does is scaled by its extremes."""
     own = {part: values.double().numpy() for part, values in statistics.items()}
     if mode == "mean_std":
         shift, scale = own["mean"], own["std"]
     else:
         low, high = (own["min"], own["max"]) if mode == "min_max" else (own["q01"], own["q99"])
         shift, scale = (high + low) / 2, (high - low) / 2
+        scale = np.where(scale < _LEAST_SCALE, np.maximum(own["max"] - shift, shift - own["min"]), scale)
     return np.array(shift, np.float32), np.where(scale < _LEAST_SCALE, 1, scale).astype(np.float32)

@@ -100,7 +100,10 @@ class Splits:
             _check_weights(self.selection.weights, dataset, parts["train"])
         for name, part in parts.items():
             if not len(part):
-                raise DataError(f"Only records that are left out fell to '{name}'. Change its fraction or split_seed.")
+                first = "".join(f" {reason}" for reason in list(self.skipped.get(split, {}).values())[:1])
+                raise DataError(
+                    f"Only records that are left out fell to '{name}'. Change its fraction or split_seed.{first}"
+                )
 
         self.opened.update(parts)
         try:

@@ -141,7 +141,7 @@ IN_EPISODE_1 = {
     "no JPEG": (
         "compressed ALOHA",
         lambda root: replace(root / "episode_1.hdf5", "observations/images/top", np.ones((9, 50), "u1")),
-        "top' of .*episode_1.hdf5: 50 bytes",
+        "episode_1.hdf5: the first frame of .*top' is damaged: 50 bytes",
     ),
     "lost chunk": (
         "Zarr",

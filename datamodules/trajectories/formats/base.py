@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -82,6 +82,8 @@ class EpisodeSet(ABC):
         """Keys that hold something else than numbers or pictures, with a clause that says what."""
         self.refused: dict[str, str] = {}
         """Keys that it would be unsafe or wrong to read, with a clause that says why."""
+        self.parts: dict[str, Any] = {}
+        """What the set calls the numbers of a key, such as its joints."""
         self.damaged: dict[int, str] = {}
         """Episodes whose length is not even known, with a message."""
 
@@ -116,16 +118,27 @@ class EpisodeSet(ABC):
         """How many `read` must keep in `shared.blocks` in order to give one."""
         return 1
 
-    def _add_key(self, name: str, array: StoredArray) -> None:
-        """For a typed array whose first axis is time."""
-        if array.dtype.kind not in "biuf" or not array.shape or not all(array.shape):
-            self.unserved[name] = f"it holds {array.dtype} {list(array.shape)}, and not numbers for each frame"
-        elif prod(array.shape[1:]) > MOST_FRAME_VALUES:
-            self.refused[name] = f"its frames of {list(array.shape[1:])} pass the limit of {MOST_FRAME_VALUES:,} values"
-        elif array.dtype == np.uint8 and (shape := picture_shape(array.shape[1:])):
-            self.keys[name] = Key(shape, "uint8")
+    def _add_key(self, name: str, found: Key | str | DecodeError) -> None:
+        if isinstance(found, Key):
+            self.keys[name] = found
         else:
-            self.keys[name] = numbers_key(array.shape[1:], array.dtype, prod(array.shape[1:]) <= MOST_INDEXED_VALUES)
+            (self.refused if isinstance(found, DecodeError) else self.unserved)[name] = str(found)
+
+
+def key_of(array: StoredArray) -> Key | str | DecodeError:
+    """For a typed array whose first axis is time. Or else why it is not served, or why it is refused."""
+    if array.dtype.kind not in "biuf" or not array.shape or not all(array.shape):
+        return f"it holds {array.dtype} {list(array.shape)}, and not numbers for each frame"
+    if prod(array.shape[1:]) > MOST_FRAME_VALUES:
+        return DecodeError(f"its frames of {list(array.shape[1:])} pass the limit of {MOST_FRAME_VALUES:,} values")
+    if array.dtype == np.uint8 and (shape := picture_shape(array.shape[1:])):
+        return Key(shape, "uint8")
+    return numbers_key(array.shape[1:], array.dtype, prod(array.shape[1:]) <= MOST_INDEXED_VALUES)
+
+
+def widest(keys: Iterable[Key]) -> Key:
+    """The one whose type holds the values of all."""
+    return max(keys, key=lambda key: ["uint8", "bool", "int64", "float32"].index(key.dtype))
 
 
 def numbers_key(shape: tuple[int, ...], dtype: np.dtype, is_indexed: bool = True) -> Key:

@@ -72,7 +72,10 @@ def _sets_at(entry: Entry) -> list[Entry]:
         raise DataError(f"There is nothing at {entry}. Check the path.")
     if not (found := list(sets_below(entry))):
         holds = f"It holds {listed(entry.names())}. " if entry.is_folder else ""
-        raise DataError(f"{entry} is no set of demonstrations. {holds}Give {KNOWN}.")
+        paths = [entry.path.parent, entry.path.parent.parent]
+        above = map(open_source, paths if {"meta", "data"} & {entry.name, paths[0].name} else ())
+        whole = next((each for each in above if holds_lerobot(each) or holds_buffer(each)), None)
+        raise DataError(f"{entry} is no set of demonstrations. {holds}Give {whole or KNOWN}.")
     folders = {each.path.relative_to(entry.path).parts[0] for each in found if each.path != entry.path}
     if len(folders) > 1 and are_splits(folders):
         raise ConfigError(f"{entry} holds the splits {listed(sorted(folders))}. Give each to its own argument.")

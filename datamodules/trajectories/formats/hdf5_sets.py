@@ -3,8 +3,10 @@
 import posixpath
 import re
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +21,9 @@ from feedline.datamodules.trajectories.formats.base import (
     channels_last,
     check_length,
     check_rows,
+    key_of,
     runs_of,
+    widest,
 )
 from feedline.errors import DataError, DecodeError, listed
 from feedline.storage.arrays import StoredArray
@@ -28,12 +32,14 @@ from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
 from feedline.storage.files import File, file_at
 from feedline.storage.hdf5 import HDF5File
+from feedline.util.indices import evenly_spaced
 
 Result = TypeVar("Result")
 
 ALOHA_FILE = re.compile(r"episode_?([0-9]{1,9})\.\w+", re.IGNORECASE)
 _DEMO = re.compile(r"demo_([0-9]{1,9})")
 _CAMERAS = "observations/images/"
+_SURVEYED = 5
 
 
 def ask(shared: Shared, file: File, origin: object, question: Callable[[HDF5File], Result]) -> Result:
@@ -47,6 +53,7 @@ def ask(shared: Shared, file: File, origin: object, question: Callable[[HDF5File
 
 class _InHDF5(EpisodeSet):
     gains_from_threads = False  # h5py has one lock
+    _not_keys: tuple[str, ...] = ()
 
     @abstractmethod
     def _place_of(self, episode: int) -> tuple[File, str]:
@@ -59,26 +66,39 @@ class _InHDF5(EpisodeSet):
         return channels_last(rows) if self.keys[name].is_picture else rows
 
     def _survey(self) -> None:
-        """Each episode's length, and the keys of the first sound one."""
+        """Each episode's length, and the keys of a few, so that no single odd episode decides them."""
         self.keys, self.lengths = {}, np.zeros(len(self.numbers), np.int64)
         for episode in range(len(self.numbers)):
-            if isinstance(error := result_or_damage(self._ask, episode, self._survey_episode), DataError):
-                self.damaged[episode] = str(error)
+            self.lengths[episode] = self._unless_damaged(episode, self._checked_length) or 0
+        filled = np.flatnonzero(self.lengths)
+        in_turn = dict.fromkeys([*filled[evenly_spaced(len(filled), _SURVEYED)].tolist(), *filled.tolist()])
+        answers = (self._unless_damaged(episode, self._keys_of) for episode in in_turn)
+        surveyed = list(islice(filter(None, answers), _SURVEYED))
         if len(self.damaged) == len(self.numbers):
             raise DataError(self.damaged[0])
+        for name in dict.fromkeys(name for keys in surveyed for name in keys):
+            found = [keys[name] for keys in surveyed if name in keys]
+            is_rare = 2 * len(found) < len(surveyed)
+            self._add_key(name, "few episodes have it" if is_rare else _commonest(found))
 
-    def _survey_episode(self, episode: int, file: HDF5File) -> None:
-        length = check_length(self._length_of(episode, file))
-        if length and not self.keys:
-            for name, array in file.arrays(self._place_of(episode)[1]).items():
-                if isinstance(array, DecodeError):
-                    self.refused[name] = str(array)
-                elif array.shape:
-                    self._add_stored(name, array, file)
-        self.lengths[episode] = length
+    def _unless_damaged(self, episode: int, question: Callable[[int, HDF5File], Result]) -> Result | None:
+        if isinstance(answer := result_or_damage(self._ask, episode, question), DataError):
+            self.damaged[episode] = str(answer)
+            return None
+        return answer
 
-    def _add_stored(self, name: str, array: StoredArray, file: HDF5File) -> None:
-        self._add_key(name, array)
+    def _checked_length(self, episode: int, file: HDF5File) -> int:
+        return check_length(self._length_of(episode, file))
+
+    def _keys_of(self, episode: int, file: HDF5File) -> dict[str, Key | str | DecodeError]:
+        return {
+            name: array if isinstance(array, DecodeError) else self._key_of(name, array, file)
+            for name, array in file.arrays(self._place_of(episode)[1]).items()
+            if name not in self._not_keys and (isinstance(array, DecodeError) or array.shape)
+        }
+
+    def _key_of(self, name: str, array: StoredArray, file: HDF5File) -> Key | str | DecodeError:
+        return key_of(array)
 
     def scan(self, episode: int, keys: Mapping[str, Key], blocks: BlockCache) -> Scanned:
         return self._ask(episode, partial(self._scan, keys))
@@ -172,19 +192,30 @@ class Robomimic(_InHDF5):
 
     def _upright(self, name: str, rows: np.ndarray) -> np.ndarray:
         """OpenGL counts rows from the bottom, in depth maps and segmentations too."""
-        is_image = rows.ndim == 4 and name.startswith(("obs/", "next_obs/"))
-        return rows[:, ::-1] if self._is_upside_down and is_image else rows
+        is_image = rows.ndim == 4 or (rows.ndim == 3 and re.search("depth|segmentation", name))
+        if not (self._is_upside_down and is_image and name.startswith(("obs/", "next_obs/"))):
+            return rows
+        return np.flip(rows, 2 if rows.ndim == 4 and rows.shape[1] == 1 else 1)
 
 
 class Aloha(_InHDF5):
     format = "ALOHA"
+    _not_keys = ("compress_len",)  # it does not say which camera is which, and a JPEG marks its own end
 
     def __init__(self, folder: Entry, files: list[Entry], shared: Shared) -> None:
         super().__init__(folder, shared)
         matches = [ALOHA_FILE.fullmatch(file.name) for file in files]
         numbers = [int(match[1]) for match in matches if match]
-        if len(set(numbers)) < len(files):
-            numbers = list(range(len(files)))
+        if numbers and len(set(numbers)) < len(files):
+            repeated = {number for number, count in Counter(numbers).items() if count > 1}
+            odd = [
+                file.name for file, match in zip(files, matches, strict=True) if not match or int(match[1]) in repeated
+            ]
+            raise DataError(
+                f"{folder} holds {listed(odd)} among numbered episodes, so their numbers are unclear. Give each file "
+                "a number of its own, or choose files by a pattern such as 'episode_*[0-9].hdf5'."
+            )
+        numbers = numbers or list(range(len(files)))
         self.numbers, self._entries = np.sort(numbers), [files[place] for place in np.argsort(numbers)]
         self._files = [retried(file, partial(file_at, file.path)) for file in self._entries]
         self._survey()
@@ -201,15 +232,24 @@ class Aloha(_InHDF5):
     def _length_of(self, episode: int, file: HDF5File) -> int:
         return _rows_of("action", file)
 
-    def _add_stored(self, name: str, array: StoredArray, file: HDF5File) -> None:
+    def _key_of(self, name: str, array: StoredArray, file: HDF5File) -> Key | str | DecodeError:
         if name.startswith(_CAMERAS) and array.shape[0] and _are_encoded(array):
-            self.keys[name] = Key(_decoded(file.read(name, np.array([0]))[0]).shape, "uint8")
-        elif name != "compress_len":  # it does not say which camera is which, and a JPEG marks its own end
-            self._add_key(name, array)
+            try:
+                return Key(_decoded(file.read(name, np.array([0]))[0]).shape, "uint8")
+            except DecodeError as error:
+                raise DecodeError(f"the first frame of {name!r} is damaged: {error}") from error
+        return key_of(array)
 
     def _as_served(self, name: str, rows: np.ndarray) -> Iterable[np.ndarray]:
         is_encoded = self.keys[name].is_picture and _are_encoded(rows)
         return map(_decoded, rows) if is_encoded else super()._as_served(name, rows)
+
+
+def _commonest(found: list[Key | str | DecodeError]) -> Key | str | DecodeError:
+    """By their shapes, and in the widest type, as a recorder may store rewards that are all whole as integers."""
+    forms = [(each.shape, each.is_picture) if isinstance(each, Key) else type(each) for each in found]
+    alike = [each for each, form in zip(found, forms, strict=True) if form == max(forms, key=forms.count)]
+    return widest(keys) if (keys := [each for each in alike if isinstance(each, Key)]) else alike[0]
 
 
 def _are_encoded(array: StoredArray | np.ndarray) -> bool:

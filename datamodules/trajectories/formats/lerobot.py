@@ -62,6 +62,7 @@ class LeRobot(EpisodeSet):
             self.refused[name] = f"its frames of {list(shape)} pass the limit of {MOST_FRAME_VALUES:,} values"
         elif kind in _NUMBERS:
             self.keys[name] = numbers_key(() if shape == (1,) else shape, np.dtype(kind))
+            self.parts[name] = feature.get("names")
         elif kind not in ("image", "video"):
             self.unserved[name] = f"it holds {kind}, and not numbers or pictures"
         elif is_depth or not (picture := picture_shape(shape)):

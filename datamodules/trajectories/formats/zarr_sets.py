@@ -14,6 +14,7 @@ from feedline.datamodules.trajectories.formats.base import (
     Scanned,
     Shared,
     channels_last,
+    key_of,
     picture_shape,
     runs_of,
 )
@@ -70,7 +71,7 @@ class ZarrBuffer(EpisodeSet):
         return starts
 
     def _add_array(self, name: str, array: ZarrArray) -> None:
-        self._add_key(name, stored := array.stored)
+        self._add_key(name, key_of(stored := array.stored))
         if name not in self.keys:
             return
         if stored.shape[0] != self._starts[-1]:
