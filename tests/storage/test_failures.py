@@ -35,8 +35,10 @@ def no_pauses(monkeypatch):
 def break_file(monkeypatch):
     """Makes the next `times` openings of a file fail in the system call. Returns the failures so far."""
 
+    usual = {"open": Folder.open, "os.open": os.open, "file": LocalFile.open}
+
     def install(file, code, times=10**6):
-        failed, usual = [], {"open": Folder.open, "os.open": os.open, "file": LocalFile.open}
+        failed = []
 
         def attempt(path, call, *arguments, **options):
             if os.fsdecode(path) == str(file.absolute()) and len(failed) < times:
@@ -65,12 +67,13 @@ def test_existing_handlers_catch_it_and_it_crosses_processes():
 @pytest.mark.parametrize("name", SPECIMENS)
 def test_every_kind_of_file(name, break_file):
     file, module, arguments = SPECIMENS[name]()
-    failed = break_file(file, errno.EIO, times=4 + 3)
+    failed = break_file(file, errno.EIO)
     with pytest.raises(StorageError, match=f"{file.name}: Input/output error, in 4 tries") as raised:
         read_all(module, **arguments, on_error="skip")
-    assert raised.value.errno == errno.EIO and len(failed) == 4
+    assert raised.value.errno == errno.EIO and len(failed) >= 4  # several threads may want one file
+    failed = break_file(file, errno.EIO, times=3)
     recovered = read_all(module, **arguments)
-    assert len(failed) == 7 and recovered == read_all(module, **arguments, cache_dir="fresh")
+    assert len(failed) == 3 and recovered == read_all(module, **arguments, cache_dir="fresh")
 
 
 @pytest.mark.parametrize("kind", KINDS)
