@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from feedline.callbacks.replay.rows import copy_runs, end_to_end, gathered
+from feedline.callbacks.replay.rows import copy_runs, empty_rows, end_to_end, gathered
 from feedline.kernels.jit import jit
 
 _SPARE = 1.25
@@ -32,11 +32,11 @@ class Arena:
         return gathered(self.rows, self.starts[slots], self.counts[slots])
 
     def put(self, slots: np.ndarray, source: Tensor, starts: np.ndarray, counts: np.ndarray) -> None:
-        rooms = _rooms(counts)
-        if len(moving := np.flatnonzero(rooms != _rooms(self.counts[slots]))):
-            self.release(slots[moving])
-            found = self._allocate(rooms[moving])  # which may replace `self.starts`
-            self.starts[slots[moving]] = found
+        moving, rooms = _outgrown(self.counts, slots, counts)
+        if len(moving):
+            self.release(moving)
+            found = self._allocate(rooms)  # which may replace `self.starts`
+            self.starts[moving] = found
         self.counts[slots] = counts
         copy_runs(source, starts, self.rows, self.starts[slots], counts)
 
@@ -63,7 +63,7 @@ class Arena:
     def _repack(self, incoming: int, spare: float) -> None:
         rooms = _rooms(self.counts)
         starts, end = end_to_end(rooms), int(rooms.sum())
-        rows = self.rows.new_empty((int((end + incoming) * spare), *self.rows.shape[1:]))
+        rows = empty_rows((int((end + incoming) * spare), *self.rows.shape[1:]), self.rows.dtype, self.rows.device)
         filled = np.flatnonzero(rooms)
         for part in in_parts(self.counts[filled] * self.rows[:1].numel()):
             slots = filled[part]
@@ -76,6 +76,14 @@ def in_parts(sizes: np.ndarray) -> Iterator[slice]:
     """Stretches of a few megabytes, as moving a whole field on a GPU takes as much memory again."""
     cuts = np.flatnonzero(np.diff(end_to_end(sizes) // _VALUES_AT_ONCE, prepend=-1)).tolist()
     return map(slice, cuts, [*cuts[1:], len(sizes)])
+
+
+@jit
+def _outgrown(held: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The slots whose new counts need rooms of other sizes, and those sizes."""
+    rooms = _rooms(counts)
+    changes = rooms != _rooms(held[slots])
+    return slots[changes], rooms[changes]
 
 
 @jit

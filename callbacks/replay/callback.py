@@ -8,7 +8,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from feedline.callbacks.per_rank import load_per_rank, save_per_rank
 from feedline.callbacks.replay.fields import kinds_of
-from feedline.callbacks.replay.pool import Pool, Rules
+from feedline.callbacks.replay.pool import Pool
+from feedline.callbacks.replay.rules import Rules
 from feedline.callbacks.replay.streams import Streams
 from feedline.callbacks.sets import datamodule_of
 from feedline.datamodule import DataModule
@@ -22,6 +23,7 @@ from feedline.util.arguments import number_from_zero, optional_whole_number, pos
 
 _KEY, _VERSION = "feedline_replay_buffer", 1
 _LEAST_PATIENCE, _MOST_PATIENCE = 1_000, 100_000
+_MOST_ENTRIES = 2**28
 
 
 class ReplayBuffer(Callback):
@@ -67,8 +69,10 @@ class ReplayBuffer(Callback):
     ) -> None:
         if not prioritized and (alpha, beta) != (1, 1):
             raise ConfigError("alpha and beta apply to priorities. Set prioritized=True, or leave them out.")
+        if whole_number("capacity", capacity, minimum=1) > _MOST_ENTRIES:
+            raise ConfigError(f"ReplayBuffer's capacity={capacity:,} is above the limit of {_MOST_ENTRIES:,}.")
         self.rules = Rules(
-            capacity=whole_number("capacity", capacity, minimum=1),
+            capacity=int(capacity),
             key=key,
             mean_size=None if mean_size is None else positive_number("mean_size", mean_size),
             max_size=optional_whole_number("max_size", max_size, minimum=1),

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feedline.callbacks.replay.ageing import NEVER
 from feedline.callbacks.replay.arena import Arena
 from feedline.callbacks.replay.fields import Kinds, described, kinds_of, rows_of
+from feedline.callbacks.replay.rows import empty_rows
 from feedline.callbacks.replay.stores import Dense, Items, Padded, Sets, Store
 from feedline.collates import padding_of
 from feedline.dataset import Batch
@@ -16,7 +18,6 @@ from feedline.delivery.device import device_at
 from feedline.errors import ConfigError, amount
 from feedline.ragged import Ragged
 
-NEVER = -1
 _MOST_SPARE, _LEDGER_BYTES = 256, 64
 
 
@@ -70,7 +71,7 @@ class Entries:
     def sizes(self, name: str, slots: np.ndarray) -> np.ndarray:
         """A dense tensor counts one row a sample."""
         store = self.stores[name]
-        return store.counts[slots] if isinstance(store, Sets) else np.ones_like(slots)
+        return store.counts[slots] if isinstance(store, Sets) else np.ones(len(slots), np.int64)
 
     def check_fit(self, batch: Batch, *, exactly: bool = False, padded: bool = False, advice: str = "") -> None:
         """Refuse a batch that cannot share a draw with the entries.
@@ -113,7 +114,7 @@ class Entries:
         if not isinstance(field, Tensor | Ragged):
             return Items(len(self.phases), self.device)
         rows, is_dense = rows_of(field), isinstance(field, Tensor)
-        empty = torch.empty((len(self.phases) * is_dense, *rows.shape[1:]), dtype=rows.dtype, device=self.device)
+        empty = empty_rows((len(self.phases) * is_dense, *rows.shape[1:]), rows.dtype, self.device)
         return Dense(empty) if is_dense else Sets(empty, len(self.phases))
 
     def _check_memory(self, batch: Batch) -> None:

@@ -7,20 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feedline.callbacks.replay.ageing import FLAGS
 from feedline.callbacks.replay.fields import described, kind_of, rows_of
 from feedline.dataset import Batch
 from feedline.errors import ConfigError
 from feedline.ragged import Ragged
-
-_FLAGS = ("complete", "done", "restart")
 
 
 class Outcome(NamedTuple):
     fields: Batch
     counts: dict[str, np.ndarray]
     """Of each `Ragged` field."""
-    flags: dict[str, np.ndarray]
-    """Those that the step gave."""
+    flags: np.ndarray
+    """bool [len(FLAGS), samples]"""
     priorities: np.ndarray | None
 
 
@@ -31,7 +30,7 @@ def read_outcome(outputs: Any, drawn: Batch, count: int, *, prioritized: bool) -
         raise ConfigError(
             "With a ReplayBuffer, training_step must return {'loss': loss, 'replay': {field: new value}}."
         )
-    numbers = {name: _flag(name, replay[name], count) for name in _FLAGS if name in replay and name not in drawn}
+    numbers = {name: _flag(name, replay[name], count) for name in FLAGS if name in replay and name not in drawn}
     if prioritized:
         numbers["priority"] = _priorities(replay.get("priority"), count)
     fields = {name: _like_drawn(name, value, drawn, count) for name, value in replay.items() if name not in numbers}
@@ -39,9 +38,12 @@ def read_outcome(outputs: Any, drawn: Batch, count: int, *, prioritized: bool) -
     listed = _to_host(numbers | {name: value.counts for name, value in sets.items()})
     counts = {name: listed.pop(name) for name in sets}
     for name, each in counts.items():  # a Ragged on a GPU has not been checked yet
-        if each.sum() != len(sets[name].values) or each.min() < 0:
-            raise ConfigError(f"The counts of replay[{name!r}] do not add up to its {len(sets[name].values):,} rows.")
-    return Outcome(fields, counts, listed, listed.pop("priority", None))
+        if sum(sizes := each.tolist()) != (rows := sets[name].values.shape[0]) or min(sizes) < 0:
+            raise ConfigError(f"The counts of replay[{name!r}] do not add up to its {rows:,} rows.")
+    flags = np.zeros((len(FLAGS), count), bool)
+    for name in listed.keys() & FLAGS:
+        flags[FLAGS.index(name)] = listed[name]
+    return Outcome(fields, counts, flags, listed.get("priority"))
 
 
 def _like_drawn(name: str, value: Any, drawn: Batch, count: int) -> Any:

@@ -1,43 +1,26 @@
-"""The buffer's rules: refill, draw, age, retire and drop. It knows nothing of Lightning."""
+"""What is in the buffer: refill, draw, age, retire and drop. It knows nothing of Lightning."""
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from feedline.callbacks.replay.entries import NEVER, Entries
-from feedline.callbacks.replay.fields import Kinds, kinds_of
+from feedline.callbacks.replay.ageing import age
+from feedline.callbacks.replay.entries import Entries
+from feedline.callbacks.replay.fields import kinds_of
 from feedline.callbacks.replay.outcome import Outcome, read_outcome
 from feedline.callbacks.replay.priorities import Priorities
 from feedline.callbacks.replay.rows import on_device
+from feedline.callbacks.replay.rules import Rules
 from feedline.callbacks.replay.stored import restore, stored_form
 from feedline.dataset import Batch
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.ragged import Ragged
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    capacity: int
-    key: str
-    mean_size: float | None = None
-    max_size: int | None = None
-    max_phase: int | None = None
-    settle_steps: int | None = None
-    alpha: float | None = None
-    """Set where draws follow priorities."""
-    reservoir: bool = False
-
-    def check_names(self, kinds: Kinds) -> None:
-        if kinds.get(self.key) not in ("Ragged", "tensor"):
-            raise ConfigError(f"ReplayBuffer's key={self.key!r} must name a tensor or Ragged among {kinds}.")
-        own = {"phase", "complete", "done"} | (set() if self.alpha is None else {"priority", "weight"})
-        if reserved := own & set(kinds):
-            raise ConfigError(f"ReplayBuffer uses the names {sorted(reserved)} itself. Rename them in the batch.")
 
 
 class Entry(NamedTuple):
@@ -62,7 +45,7 @@ class Pool:
     def _empty(self) -> None:
         rules = self.rules
         self.store = Entries(rules.capacity, self.device, self.pad_value)
-        self._held: list[int] = []
+        self._slots, self._count = np.empty(rules.capacity, np.int64), 0
         self._waiting: deque[tuple[int, int]] = deque()
         """The slot and size of each that is left of the last fresh batch."""
         self._seen = 0
@@ -70,7 +53,7 @@ class Pool:
         self._drawn: tuple[np.ndarray, np.ndarray, Batch] = _array([]), _array([]), {}
 
     def __len__(self) -> int:
-        return len(self._held)
+        return self._count
 
     @property
     def entries(self) -> list[Entry]:
@@ -81,11 +64,11 @@ class Pool:
             fields = {name: each[0] if isinstance(each, Ragged | list) else each for name, each in batch.items()}
             return Entry(fields, len(fields[self.rules.key]), int(self.store.phases[slot[0]]))
 
-        return list(map(entry, _array(self._held)[:, None]))
+        return list(map(entry, self._slots[: len(self), None]))
 
     def totals(self) -> tuple[int, int]:
         """Of the entries' sizes, and of their phases."""
-        slots = _array(self._held)
+        slots = self._slots[: len(self)]
         return (int(self._sizes(slots).sum()), int(self.store.phases[slots].sum())) if len(slots) else (0, 0)
 
     def take_in(self, batch: Batch) -> None:
@@ -99,13 +82,13 @@ class Pool:
         """Fill to capacity, and give up once `patience` samples in a row were dropped."""
         misses, first = 0, len(self)
         try:
-            while len(self._held) < self.rules.capacity:
+            while self._count < self.rules.capacity:
                 if not self._waiting:
                     self.take_in(next(fresh))
                 slot, size = self._waiting.popleft()
                 if self._admits(slot, size):
-                    self._held.append(slot)
-                    misses = 0
+                    self._slots[self._count] = slot
+                    self._count, misses = self._count + 1, 0
                 elif (misses := misses + 1) >= patience:
                     raise ConfigError(
                         f"ReplayBuffer dropped {misses:,} fresh samples in a row, as their {self.rules.key!r} was "
@@ -124,14 +107,12 @@ class Pool:
             slot, size = self._waiting.popleft()
             if not self._admits(slot, size):
                 continue
-            if (place := len(self._held)) < self.rules.capacity:
-                self._held.append(slot)
-            elif (place := int(uniform * self._seen)) < self.rules.capacity:
-                leaving.append(self._held[place])
-                self._held[place] = slot
-            else:
+            is_full = self._count == self.rules.capacity
+            if (place := int(uniform * self._seen) if is_full else self._count) >= self.rules.capacity:
                 leaving.append(slot)
                 continue
+            leaving += [self._slots[place]] * is_full
+            self._slots[place], self._count = slot, self._count + (not is_full)
             places.append(place)
         self.store.remove(_array(leaving))
         if self._priorities:
@@ -144,9 +125,9 @@ class Pool:
             places = self._priorities.draw(uniform, len(self))
         else:
             places = Draws(seed, self.steps, np.arange(min(batch_size, len(self)))).shuffled(len(self))
-        slots = _array([self._held[place] for place in places.tolist()])
+        slots = self._slots[places]
         if self.rules.mean_size is not None:
-            count = max(np.count_nonzero(self._sizes(slots).cumsum() <= self.rules.mean_size * batch_size), 1)
+            count = max(bisect(list(accumulate(self._sizes(slots).tolist())), self.rules.mean_size * batch_size), 1)
             places, slots = places[:count], slots[:count]
         self._drawn = places, slots, (fields := self.store.read(slots))
         batch = fields | {"phase": on_device(self.store.phases[slots], self.device)}
@@ -160,21 +141,14 @@ class Pool:
         outcome = read_outcome(outputs, fields, len(slots), prioritized=self._priorities is not None)
         sizes = outcome.counts[rules.key] if rules.key in outcome.counts else self._sizes(slots)
         self._check_companions(outcome, slots, sizes)
-        counting = np.ones(len(slots), bool)
         if self._priorities and outcome.priorities is not None:
             self._priorities.check(outcome.priorities)
-            counting = _last_of_each(places)
-            self._priorities.set(places[counting], outcome.priorities[counting])
-
-        phases, completed_at = self._aged(slots, outcome.flags)
-        retiring = self._retiring(phases, completed_at) | outcome.flags.get("done", False)
-        dropping = ~retiring & ((sizes == 0) | (sizes > (rules.max_size or np.inf)))
-        staying = np.flatnonzero(counting & ~(retiring | dropping))
-        store.write(kept := slots[staying], outcome.fields, staying, outcome.counts)
-        store.phases[kept], store.completed_at[kept] = phases[staying], completed_at[staying]
-        if len(staying) < len(slots):
-            self.dropped += int(np.count_nonzero(counting & dropping))
-            self._remove(places[counting & (retiring | dropping)])
+            self._priorities.set(places, outcome.priorities)
+        staying, leaving, dropped = age(store.phases, store.completed_at, slots, sizes, outcome.flags, rules.limits)
+        store.write(slots[staying], outcome.fields, staying, outcome.counts)
+        if len(leaving):
+            self._remove(places[leaving])
+        self.dropped += dropped
         self.steps += 1
         self._drawn = places[:0], slots[:0], {}
 
@@ -183,7 +157,9 @@ class Pool:
         self._waiting.clear()
 
     def state_dict(self, *, contents: bool) -> dict[str, Any]:
-        held, waiting = (self._held, [slot for slot, _ in self._waiting]) if contents else ([], [])
+        held, waiting = (
+            (self._slots[: len(self)].tolist(), [slot for slot, _ in self._waiting]) if contents else ([], [])
+        )
         state: dict[str, Any] = {"steps": self.steps, "dropped": self.dropped, "waiting": len(waiting)}
         state |= stored_form(self.store, _array(held + waiting))
         if self.rules.reservoir and contents:
@@ -200,7 +176,7 @@ class Pool:
             self.rules.check_names(state["kinds"])
             slots = restore(self.store, state)
             held = min(len(slots) - state["waiting"], self.rules.capacity)  # under a lower capacity, the rest wait
-            self._held = slots[:held].tolist()
+            self._slots[:held], self._count = slots[:held], held
             self._waiting.extend(zip(slots[held:].tolist(), self._sizes(slots[held:]).tolist(), strict=True))
         self._seen = max(state.get("seen", 0), len(self))
         if self._priorities:
@@ -221,29 +197,14 @@ class Pool:
             self.store.remove(_array([slot]))
         return admits
 
-    def _aged(self, slots: np.ndarray, flags: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        phases, completed_at = self.store.phases[slots] + 1, self.store.completed_at[slots]
-        if "complete" in flags:
-            completed_at = np.where(flags["complete"] & (completed_at == NEVER), phases, completed_at)
-        if "restart" in flags:
-            phases[flags["restart"]], completed_at[flags["restart"]] = 0, NEVER
-        return phases, completed_at
-
-    def _retiring(self, phases: np.ndarray, completed_at: np.ndarray) -> np.ndarray:
-        rules = self.rules
-        retiring = phases > (np.inf if rules.max_phase is None else rules.max_phase)
-        if rules.settle_steps is not None:
-            retiring |= (completed_at != NEVER) & (phases - completed_at >= rules.settle_steps)
-        return retiring
-
     def _remove(self, places: np.ndarray) -> None:
         """The last entry takes over each place. Later draws, and so stored runs, depend on that order."""
-        self.store.remove(_array([self._held[place] for place in places.tolist()]))
+        self.store.remove(self._slots[places])
         for place in sorted(places.tolist(), reverse=True):
-            self._held[place] = self._held[-1]
-            self._held.pop()
+            self._count -= 1
+            self._slots[place] = self._slots[self._count]
             if self._priorities:
-                self._priorities.move(len(self._held), place)
+                self._priorities.move(self._count, place)
 
     def _check_companions(self, outcome: Outcome, slots: np.ndarray, sizes: np.ndarray) -> None:
         key, kinds = self.rules.key, self.store.kinds
@@ -259,10 +220,3 @@ class Pool:
 
 def _array(numbers: list[int]) -> np.ndarray:
     return np.array(numbers, np.int64)
-
-
-def _last_of_each(places: np.ndarray) -> np.ndarray:
-    """An entry that was drawn more than once takes the outcome of its last copy."""
-    is_last = np.zeros(len(places), bool)
-    is_last[list({place: row for row, place in enumerate(places.tolist())}.values())] = True
-    return is_last

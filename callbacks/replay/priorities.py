@@ -20,20 +20,18 @@ class Priorities:
         self.values = np.zeros(capacity, np.float32)
         self._leaves = 1 << (capacity - 1).bit_length()
         self._sums = np.zeros(2 * self._leaves)
+        self._most = 10 ** (290 / max(alpha, 1))  # so that their sum stays finite
 
     def check(self, priorities: np.ndarray) -> None:
-        most = min(np.finfo(np.float32).max, 10 ** (290 / max(self.alpha, 1)))  # so that their sum stays finite
-        if not (priorities.min() >= 0 and priorities.max() <= most):
-            sample = int(np.argmin((priorities >= 0) & (priorities <= most)))
+        if (sample := _first_outside(priorities, self._most)) >= 0:
             raise ConfigError(
                 f"replay['priority'] is {priorities[sample]} for sample {sample} of the batch. A priority is a finite "
                 "number from 0 on, such as the absolute error."
             )
 
     def set(self, places: np.ndarray, priorities: np.ndarray) -> None:
-        self.values[places] = priorities
-        self.largest = max(self.largest, float(priorities.max(initial=0)))
-        _set(self._sums, places + self._leaves, priorities.astype(np.float64), self.alpha)
+        """Of a place that is named twice, the later counts."""
+        self.largest = max(self.largest, _set(self._sums, self.values, places, priorities, self.alpha))
 
     def renew(self, places: np.ndarray) -> None:
         self.set(places, np.full(len(places), self.largest, np.float32))
@@ -41,7 +39,7 @@ class Priorities:
     def move(self, source: int, target: int) -> None:
         """Leaves `source` empty."""
         self.set(np.array([target]), self.values[[source]])
-        _set(self._sums, np.array([source + self._leaves]), np.zeros(1), 1.0)
+        _set(self._sums, self.values, np.array([source]), np.zeros(1, np.float32), 1.0)
 
     def draw(self, uniform: np.ndarray, size: int) -> np.ndarray:
         """A place for each number from 0 to 1. If all priorities are 0, all `size` places are equally likely."""
@@ -49,19 +47,35 @@ class Priorities:
 
     def weights(self, places: np.ndarray, beta: float) -> np.ndarray:
         """(N P)^-beta over its largest value, in which N and the sum of the priorities cancel."""
-        shares = self._sums[places + self._leaves] if self._sums[1] else np.ones(len(places))
-        return ((shares.min() / shares) ** beta).astype(np.float32)
+        return _weights(self._sums, places, float(beta))
 
 
 @jit
-def _set(sums: np.ndarray, leaves: np.ndarray, priorities: np.ndarray, alpha: float) -> None:
-    for place, leaf in enumerate(leaves):
-        sums[leaf] = priorities[place] ** alpha
+def _first_outside(priorities: np.ndarray, most: float) -> int:
+    for sample, priority in enumerate(priorities):
+        if not 0 <= priority <= most:
+            return sample
+    return -1
+
+
+@jit
+def _weights(sums: np.ndarray, places: np.ndarray, beta: float) -> np.ndarray:
+    shares = sums[len(sums) // 2 + places] if sums[1] else np.ones(len(places))
+    return ((shares.min() / shares) ** beta).astype(np.float32)
+
+
+@jit
+def _set(sums: np.ndarray, values: np.ndarray, places: np.ndarray, priorities: np.ndarray, alpha: float) -> float:
+    """Returns the largest."""
+    largest, leaves = 0.0, len(sums) // 2 + places
+    for row, priority in enumerate(priorities):
+        values[places[row]], sums[leaves[row]] = priority, np.float64(priority) ** alpha
+        largest = max(largest, priority)
     nodes = leaves // 2
     while len(nodes) and nodes[0]:  # level by level, so that the processor overlaps the cache misses
-        for node in nodes:
-            sums[node] = sums[2 * node] + sums[2 * node + 1]
-        nodes //= 2
+        for row, node in enumerate(nodes):
+            sums[node], nodes[row] = sums[2 * node] + sums[2 * node + 1], node >> 1
+    return largest
 
 
 @jit

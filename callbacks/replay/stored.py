@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.callbacks.replay.ageing import NEVER
 from feedline.callbacks.replay.arena import Arena, in_parts
-from feedline.callbacks.replay.entries import NEVER, Entries
+from feedline.callbacks.replay.entries import Entries
 from feedline.callbacks.replay.rows import end_to_end
 from feedline.callbacks.replay.stores import Dense, Padded, Store, copied_items
 from feedline.ragged import Ragged

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feedline.callbacks.replay.arena import Arena
-from feedline.callbacks.replay.rows import copy_runs, end_to_end, gathered, on_device
+from feedline.callbacks.replay.rows import copy_runs, empty_rows, end_to_end, gathered, on_device
 from feedline.delivery.tensors import map_tensors
 from feedline.ragged import Ragged
 
@@ -60,15 +60,15 @@ class Dense(Store):
         self.rows = rows
 
     def add_slots(self, count: int) -> None:
-        rows = self.rows.new_empty((len(self.rows) + count, *self.rows.shape[1:]))
+        rows = empty_rows((len(self.rows) + count, *self.rows.shape[1:]), self.rows.dtype, self.rows.device)
         rows[: len(self.rows)] = self.rows
         self.rows = rows
 
     def read(self, slots: np.ndarray) -> Tensor:
-        return gathered(self.rows, slots, np.ones_like(slots))
+        return gathered(self.rows, slots, None)
 
     def write(self, slots: np.ndarray, field: Tensor, samples: np.ndarray, counts: np.ndarray | None) -> None:
-        copy_runs(field, samples, self.rows, slots, np.ones_like(slots))
+        copy_runs(field, samples, self.rows, slots, None)
 
 
 class Sets(Arena, Store):

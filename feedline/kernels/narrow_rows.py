@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feedline.kernels.intrinsics import PREFETCH_DISTANCE, copy_bytes, prefetch
 from feedline.kernels.jit import jit
 
 _KERNEL_TYPES = (torch.int32, torch.int64, torch.float32)
@@ -14,14 +15,16 @@ _WIDEST = 8
 
 
 def suits_kernels(values: Tensor) -> bool:
-    narrow = values.ndim == 2 and values.shape[0] > 0 and 0 < values.shape[1] <= _WIDEST
+    shape = values.shape
+    narrow = len(shape) == 2 and shape[0] > 0 and 0 < shape[1] <= _WIDEST
     return narrow and values.is_cpu and values.dtype in _KERNEL_TYPES and not values.requires_grad
 
 
 def numbered(values: Tensor, counts: Tensor) -> Tensor:
     """Each row with its set's number in front."""
-    result = values.new_empty(values.shape[0], 1 + values.shape[1])
-    _numbering_kernel(values.shape[1])(values.contiguous().numpy(), counts.numpy(), result.numpy())
+    rows, columns = values.shape
+    result, kernel = values.new_empty(rows, 1 + columns), _numbering_kernel(columns, values.element_size())
+    kernel(values.contiguous().numpy(), counts.numpy(), result.numpy())
     return result
 
 
@@ -32,16 +35,6 @@ def set_numbers(counts: Tensor, rows: int) -> Tensor:
         if _repeat_numbers(counts.numpy(), result):
             return torch.from_numpy(result)
     return torch.repeat_interleave(counts, output_size=rows)
-
-
-def contiguous(values: Tensor) -> Tensor:
-    """Quick for views such as `coordinates[:, 1:]`."""
-    if not suits_kernels(values) or values.stride(1) != 1 or not values.shape[1] < values.stride(0) <= _WIDEST:
-        return values.contiguous()
-    (rows, columns), stride = values.shape, values.stride(0)
-    source, result = values.as_strided([(rows - 1) * stride + columns], [1]), values.new_empty(rows, columns)
-    _copying_kernel(columns, stride)(source.numpy(), result.numpy().ravel())
-    return result
 
 
 @jit
@@ -57,25 +50,21 @@ def _repeat_numbers(counts: np.ndarray, result: np.ndarray) -> bool:
 
 
 @cache
-def _copying_kernel(columns: int, stride: int) -> Callable[..., None]:
-    def copy(source: np.ndarray, target: np.ndarray) -> None:
-        for row in range(len(target) // columns):
-            for column in range(columns):
-                target[row * columns + column] = source[row * stride + column]
-
-    return jit(copy, variant=f"_{columns}_{stride}")
-
-
-@cache
-def _numbering_kernel(columns: int) -> Callable[..., None]:
+def _numbering_kernel(columns: int, size: int) -> Callable[..., None]:
     def fill(values: np.ndarray, counts: np.ndarray, result: np.ndarray) -> None:
-        start = 0
+        sources, targets, flat, start = np.int64(values.ctypes.data), np.int64(result.ctypes.data), result.ravel(), 0
         for sample, count in enumerate(counts):
-            source, target = values[start : start + count].ravel(), result[start : start + count].ravel()
-            for row in range(len(source) // columns):  # flat, so that the strides are constants
-                target[row * (columns + 1)] = sample
-                for column in range(columns):
-                    target[row * (columns + 1) + 1 + column] = source[row * columns + column]
-            start += count
+            end = min(start + max(count, 0), len(values))
+            for row in range(start, end):
+                source, target = sources + row * columns * size, targets + row * (columns + 1) * size
+                if row % 4 == 0:
+                    prefetch(source + PREFETCH_DISTANCE)
+                    prefetch(target + PREFETCH_DISTANCE)
+                if row:  # with the value before it, which makes three coordinates one vector
+                    copy_bytes(target, source - size, (columns + 1) * size)
+                else:
+                    copy_bytes(target + size, source, columns * size)
+                flat[np.uint64(row * (columns + 1))] = sample
+            start = end
 
-    return jit(fill, variant=f"_{columns}")
+    return jit(fill, variant=f"_{columns}_{size}")

@@ -8,7 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy
 import standin
 from feedline import Ragged
 from feedline.callbacks import ReplayBuffer
-from feedline.callbacks.replay.pool import Pool, Rules
+from feedline.callbacks.replay.pool import Pool
+from feedline.callbacks.replay.rules import Rules
 from feedline.datamodules import DatasetDataModule
 from feedline.testing import plain
 from feedline.testing.probe import Probe, quiet_trainer

@@ -9,7 +9,6 @@ from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.utilities import move_data_to_device
 
 from feedline import Ragged
-from feedline.kernels.narrow_rows import contiguous
 from feedline.storage.columns import Column
 
 
@@ -54,14 +53,6 @@ def test_lightning_casts_and_moves_it():
 def test_counts_must_fit(counts):
     with pytest.raises(ValueError, match="do not add up"):
         Ragged(torch.ones(3), torch.tensor(counts))
-
-
-@pytest.mark.parametrize(
-    "view", [np.s_[:, 1:], np.s_[2:, :2], np.s_[::2, 1:3], np.s_[:, ::2], np.s_[:0, 1:], np.s_[4:, 3:]]
-)
-def test_narrow_views_are_copied_whole(view):
-    values = torch.arange(20, dtype=torch.int32).view(5, 4)[view]
-    assert contiguous(values).is_contiguous() and contiguous(values).tolist() == values.tolist()
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 5), (0,)])

@@ -166,6 +166,16 @@ def test_states_that_grow_and_shrink_keep_their_rows_in_bounded_memory(dtype):
         assert len(pool.store.stores["state"].rows) < 1.5 * peak
 
 
+@given(st.integers(1, 9), st.integers(0, 3), st.sampled_from([torch.uint8, torch.int16, torch.int32, torch.float64]))
+def test_columns_of_a_wider_tensor_are_stored_as_they_are(columns, others, dtype):
+    counts, pool = torch.tensor([1, 40, 2, 17]), ReplayBuffer(4).pool
+    wide = torch.arange(60 * (columns + others)).view(60, -1).to(dtype)
+    for rows in (wide[:, others:], wide[:, :columns], wide.T.contiguous().T[:, :columns]):
+        pool.top_up(iter([{"state": (state := Ragged(rows, counts))}]), 1)
+        assert sorted(map(plain, pool.draw(4, 0)["state"])) == sorted(map(plain, state))
+        pool.push({"replay": {"done": True}})
+
+
 def test_a_wider_type_and_a_longer_batch_leave_earlier_entries_as_they_were():
     batches = [{"state": torch.full((size, size), size / 2).to(kind)} for size, kind in ((2, int), (3, torch.float32))]
     (pool := ReplayBuffer(5).pool).top_up(iter(batches), 1)
@@ -186,8 +196,8 @@ def test_rows_may_change_their_shape_only_once_the_buffer_is_empty():
 
 
 def test_a_capacity_beyond_the_memory_is_refused_at_once():
-    with pytest.raises(ConfigError, match="capacity=1,000,000,000 needs"):
-        ReplayBuffer(10**9).pool.top_up(iter([{"state": torch.ones(2, 10_000)}]), 1)
+    with pytest.raises(ConfigError, match="capacity=100,000,000 needs"):
+        ReplayBuffer(10**8).pool.top_up(iter([{"state": torch.ones(2, 10_000)}]), 1)
 
 
 def test_a_restart_sets_the_phase_back_and_forgets_completion():

@@ -66,11 +66,9 @@ def test_each_entry_keeps_its_own_priority_and_state_while_others_come_and_go(ca
         priorities, done = random.integers(1, 40, batch_size) / 4, random.random(batch_size) < 0.2
         sets = [torch.full((int(4 * priority),), priority) for priority in priorities]
         pool.push({"replay": {"priority": priorities, "done": done, "state": Ragged.from_sets(sets)}})
+        largest = max(largest, *priorities)
         for chain, row in {chain: row for row, chain in enumerate(chains)}.items():  # the last copy counts
-            alive[chain], largest = (
-                (priorities[row], phases[row] + 1, sets[row].tolist()),
-                max(largest, priorities[row]),
-            )
+            alive[chain] = priorities[row], phases[row] + 1, sets[row].tolist()
             if done[row] or phases[row] == 3:
                 del alive[chain]
 
