@@ -11,7 +11,7 @@ import psutil
 SUITES = (
     *("photographs", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
     *("idle_callbacks", "replay", "speech", "sequences", "scenes", "episodes", "trajectories", "voxels"),
-    *("training", "gpu"),
+    *("point_clouds", "training", "gpu"),
 )
 
 

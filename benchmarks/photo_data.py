@@ -1,9 +1,7 @@
 """Real photographs, copied byte for byte into each container. A label is the number of its photograph."""
 
 import io
-import os
 import pickle
-import sys
 import tarfile
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -17,6 +15,7 @@ from torchvision.transforms import v2
 
 from benchmarks.harness import Pass, compare
 from benchmarks.image_data import MEAN, STD, WORKERS
+from benchmarks.real_data import real_files
 from feedline.datamodules import ImageDataModule
 from feedline.datamodules.images.writer import Sample, write_lmdb
 
@@ -25,11 +24,7 @@ COUNT, BATCH_SIZE, CROP, RESIZE, SHARDS = 1920, 64, 224, 256, 6
 
 @cache
 def photographs() -> list[bytes]:
-    folder = Path(os.environ.get("FEEDLINE_TEST_DATA", ""), "photos")
-    if not (files := sorted(folder.glob("*.JPEG"))):
-        print("\nSkipped: set FEEDLINE_TEST_DATA to a folder whose photos/ holds some of ImageNet's JPEG files.")
-        sys.exit()
-    return [file.read_bytes() for file in files]
+    return [file.read_bytes() for file in real_files("photos/*.JPEG", "some of ImageNet's photographs")]
 
 
 def copies(count: int = COUNT) -> Iterator[tuple[bytes, int]]:

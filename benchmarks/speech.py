@@ -1,8 +1,6 @@
 """LibriSpeech's FLAC files decoded for each batch, and starting on a manifest of a million lines."""
 
 import json
-import os
-import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -13,6 +11,7 @@ import soundfile
 import torch
 
 from benchmarks.harness import Pass, compare
+from benchmarks.real_data import real_files
 from benchmarks.startup import print_startup
 from feedline.datamodules import SequenceDataModule
 
@@ -40,11 +39,9 @@ def run(folder: Path) -> None:
 
 @cache
 def _utterances() -> list[tuple[Path, str, int]]:
-    folder = Path(os.environ.get("FEEDLINE_TEST_DATA", ""), "speech-corpora/LibriSpeech")
-    if not (files := sorted(folder.rglob("*.flac"))):
-        print("\nSkipped: set FEEDLINE_TEST_DATA to a folder with some of LibriSpeech in speech-corpora/LibriSpeech.")
-        sys.exit()
-    texts = dict(line.split(" ", 1) for each in folder.rglob("*.trans.txt") for line in each.read_text().splitlines())
+    files = real_files("speech-corpora/LibriSpeech/**/*.flac", "some of LibriSpeech")
+    transcripts = real_files("speech-corpora/LibriSpeech/**/*.trans.txt", "its transcripts")
+    texts = dict(line.split(" ", 1) for each in transcripts for line in each.read_text().splitlines())
     return [(file, texts[file.stem], soundfile.info(file).frames) for file in files]
 
 

@@ -1,9 +1,7 @@
 """Larger sets of demonstrations, made from small ones that the upstream programs wrote."""
 
 import json
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import av
@@ -14,6 +12,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from benchmarks.photo_data import photographs
+from benchmarks.real_data import real_files
 from feedline.codecs import decode_image
 
 _DATA, _EPISODES = "data/chunk-000/file-{:03}.parquet", "meta/episodes/chunk-000/file-000.parquet"
@@ -21,10 +20,7 @@ _VIDEO, _CAMERA = "videos/{}/chunk-000/file-{:03}.mp4", "observation.image"
 
 
 def original(name: str) -> Path:
-    if not (path := Path(os.environ.get("FEEDLINE_TEST_DATA", ""), "trajectories", name)).exists():
-        print(f"\nSkipped: set FEEDLINE_TEST_DATA to a folder that holds trajectories/{name}.")
-        sys.exit()
-    return path
+    return real_files(f"trajectories/{name}", "a set of demonstrations")[0]
 
 
 def pusht(folder: Path, copies: int, *, one_video: bool) -> Path:

@@ -9,6 +9,7 @@ from feedline.datamodules.generic import DatasetDataModule
 from feedline.datamodules.images.anywhere import ImageDataModule
 from feedline.datamodules.images.cifar10 import CIFAR10DataModule
 from feedline.datamodules.images.datamodule import LMDBDataModule
+from feedline.datamodules.point_clouds.datamodule import PointCloudDataModule
 from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
 from feedline.datamodules.sequences.features import Feature
@@ -23,6 +24,7 @@ __all__ = [
     "Feature",
     "ImageDataModule",
     "LMDBDataModule",
+    "PointCloudDataModule",
     "SceneDataModule",
     "ScenePairDataModule",
     "SequenceDataModule",

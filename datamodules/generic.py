@@ -19,7 +19,8 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.util import generators
 from feedline.util.arguments import one_of
 
-Datasets = dict[str, Dataset] | Dataset | None
+# The Dataset comes first, or jsonargparse would take its class_path and init_args for the names of two sets.
+Datasets = Dataset | dict[str, Dataset] | None
 
 
 class DatasetDataModule(DataModule):

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
-from support import corpora, trajectories
+from support import corpora, shapes, trajectories
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -218,6 +218,25 @@ class TestVoxels(Contract):
     def expected(self, index):
         grid = (np.random.default_rng(0).random((15, 6, 6, 6)) < 0.3)[index]
         return {"name": f"grids_{index}", "target": np.argwhere(grid) - 3}
+
+
+class TestPointClouds(Contract):
+    module = datamodules.PointCloudDataModule
+    write = staticmethod(shapes.write_modelnet)
+
+    def arguments(self, folder):
+        options = {"points": 16, "normals": True, "rotate": True, "up": "z", "jitter": 0.01, "rescale": (0.8, 1.2)}
+        return everywhere(self.write(folder / "set"), splits={"val": "train", "predict": "train"}, **options)
+
+    def expected(self, index):
+        return {"label": index // 5, "name": "{0}/train/{0}_{1:04}".format(shapes.CLASSES[index // 5], index % 5)}
+
+
+class TestHDF5Clouds(TestPointClouds):
+    write = staticmethod(shapes.write_hdf5_set)
+
+    def expected(self, index):
+        return {"label": index % 3}
 
 
 class Noise(torch.utils.data.Dataset):

@@ -19,8 +19,9 @@ from feedline.cli.demo import write_digits
 from feedline.datamodules import LMDBDataModule
 from feedline.examples.classifier import Classifier
 from feedline.examples.fine_tuning import fine_tune
+from feedline.examples.rehearsal import learn_in_turn
 from feedline.testing.probe import quiet_trainer
-from support import trajectories
+from support import shapes, trajectories
 from support.lmdbs import random_images, write_datums
 from support.pictures import class_files, write_files
 from support.wandb_runs import history
@@ -51,6 +52,14 @@ def recordings():
 def grids():
     np.save("grids.npy", np.random.default_rng(0).random((26, 16, 16, 16)) < 0.02)
     return "grids.npy"
+
+
+def meshes():
+    return str(shapes.write_modelnet(Path("ModelNet"), train=10))
+
+
+def clouds():
+    return str(shapes.write_hdf5_set(Path("clouds")))
 
 
 def generated(*arguments):
@@ -90,7 +99,10 @@ CONFIGS = {
     "chairs": ("train", grids),
     "cifar10": ("root", cifar),
     "digit_cells": ("train", digits),
+    "digit_energy": ("train", digits),
+    "digit_rehearsal": ("batch_size", lambda: 8),
     "digits": ("train", digits),
+    "modelnet": ("train", meshes),
     "episodes": ("train", episodes),
     "pusht": ("train", demonstrations),
     "scenes": ("train", scenes),
@@ -100,6 +112,8 @@ SCRIPTS = {
     "action_chunking": demonstrations,
     "automaton": grids,
     "classifier": digits,
+    "energy": digits,
+    "pointnet": meshes,
     "policy": episodes,
     "predictor": recordings,
     "relations": scenes,
@@ -129,7 +143,9 @@ def test_shipped_configs(file):
     fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}", *smaller * (write is pictures))
 
 
-@pytest.mark.parametrize("write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids])
+@pytest.mark.parametrize(
+    "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds]
+)
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
     source = write()
     capsys.readouterr()
@@ -145,9 +161,18 @@ def test_fine_tuning_tells_three_photographs_apart(real_data):
     assert fine_tune("set", steps=12) == 1
 
 
+def test_rehearsal_keeps_the_first_task_that_plain_training_forgets():
+    kept, forgotten = learn_in_turn(rehearse=True), learn_in_turn(rehearse=False)
+    assert kept["val/task_0"] >= 0.8 > 0.3 > forgotten["val/task_0"]
+    assert min(kept["val/task_1"], forgotten["val/task_1"]) >= 0.8
+
+
+TESTED_APART = ("fine_tuning", "recogniser", "rehearsal")
+
+
 @pytest.mark.parametrize(
     "file",
-    sorted(set(ROOT.glob("examples/[a-z]*.py")) - {ROOT / "examples/fine_tuning.py", ROOT / "examples/recogniser.py"}),
+    sorted(file for file in ROOT.glob("examples/[a-z]*.py") if file.stem not in TESTED_APART),
     ids=lambda file: file.stem,
 )
 def test_scripts(file, monkeypatch):

@@ -101,7 +101,7 @@ class ReplayBuffer(Callback):
             self._begin_next_task(next(self._streams.refills))
         # Three passes hold every sample at least twice, unless they would take too long.
         patience = min(max(3 * len(data.dataset("train")), _LEAST_PATIENCE), _MOST_PATIENCE)
-        self.pool.top_up(self._streams.refills, patience)
+        self.pool.top_up(map(self._like_entries, self._streams.refills), patience)
         batch = self.pool.draw(data.batch_size, seed_for_rank(data.seed, self._rank), self.beta)
         if not self._shows:
             return batch
@@ -185,6 +185,11 @@ class ReplayBuffer(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+
+    def _like_entries(self, fresh: Batch) -> Batch:
+        """Entries from a checkpoint may be older than a key that the source has gained."""
+        kinds, optional = self.pool.store.kinds, self._data.dataset("train").dataset.optional_keys
+        return {name: each for name, each in fresh.items() if not kinds or name in kinds or name not in optional}
 
     def _positions(self, data: DataModule) -> dict[str, int]:
         refills = {} if self._refill_position is None else {"refill_position": self._refill_position}

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from numbers import Real
 from typing import Any, ClassVar, Literal
 
 from feedline.collates import join_samples
@@ -19,7 +18,15 @@ from feedline.media import Media
 from feedline.storage.columns import ColumnStorage
 from feedline.storage.failures import reading
 from feedline.storage.urls import locate
-from feedline.util.arguments import as_path, distinct_names, one_of, optional_whole_number, resident_mode, whole_number
+from feedline.util.arguments import (
+    as_path,
+    distinct_names,
+    one_of,
+    optional_whole_number,
+    resident_mode,
+    scale_range,
+    whole_number,
+)
 from feedline.util.hparams import describe_changes
 
 Root = str | os.PathLike
@@ -101,7 +108,7 @@ class EpisodeDataModule(DataModule):
         self.options = Options(
             max_episode_length=max_episode_length,
             too_long=one_of("too_long", too_long, ("chunk", "error")),
-            rescale=_checked_scales((1, 1) if rescale is None else rescale),
+            rescale=scale_range("rescale", rescale, _MOST_SCALE),
             unit_rgb=bool(unit_rgb),
             gripper_map=bool(gripper_map),
             ragged=bool(ragged),
@@ -150,10 +157,3 @@ def _as_names(taskvars: Any) -> Any:
     if not isinstance(taskvars, list | tuple):
         return taskvars
     return ["{}+{}".format(*each) if isinstance(each, list | tuple) and len(each) == 2 else each for each in taskvars]
-
-
-def _checked_scales(rescale: Any) -> tuple[float, float]:
-    is_pair = isinstance(rescale, Sequence) and len(rescale) == 2 and all(isinstance(each, Real) for each in rescale)
-    if not is_pair or not 0 < rescale[0] <= rescale[1] <= _MOST_SCALE:
-        raise ConfigError(f"rescale must be (least, most), above 0 and up to {_MOST_SCALE}, but is {rescale!r}.")
-    return float(rescale[0]), float(rescale[1])

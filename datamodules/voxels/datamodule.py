@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -12,13 +13,19 @@ from feedline.datamodule import DataModule
 from feedline.datamodules.voxels.dataset import Views, VoxelDataset
 from feedline.datamodules.voxels.grids import GridFile, is_array_file
 from feedline.datamodules.voxels.layouts import find_shapes
-from feedline.datamodules.voxels.packing import pack_grids, pack_shapes
+from feedline.datamodules.voxels.packing import pack_clouds, pack_grids, pack_shapes
 from feedline.datamodules.voxels.preview import preview_shapes
-from feedline.datasets.sources import PathSource, PathSources
+from feedline.datasets.sources import PathSource, PathSources, for_split, role_of
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.shapes.classes import Labelling
+from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, hdf5_files
+from feedline.layouts.split_names import Wanted
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.storage import open_source
-from feedline.util.arguments import as_path, one_of, positive_number, whole_number
+from feedline.storage.entries import Entry
+from feedline.storage.packs import Pack
+from feedline.util.arguments import as_path, distinct_names, one_of, positive_number, whole_number
 from feedline.util.indices import evenly_spaced
 
 DEFAULT_VOXEL_SIZE = 1 / 32
@@ -29,9 +36,10 @@ class VoxelDataModule(DataModule):
 
     A batch holds `index`, `state` and `target` (`Ragged` int32 [n, 3]) and `name` (a list). Where target
     files store features, it also holds `target_feat`, and zeros as `state_feat` (`Ragged` float32 [n, F]).
+    Shapes in class folders, and HDF5 clouds, have a `label`.
 
     Args:
-        train: A folder of meshes or point clouds, a name list beside one, or a file of occupancy grids.
+        train: A folder of meshes or point clouds, a name list beside one, HDF5 clouds, or a file of occupancy grids.
         val: A source, or {name: source}.
         test: A source, or {name: source}.
         predict: A source, or {name: source}.
@@ -44,7 +52,12 @@ class VoxelDataModule(DataModule):
         obj_min_rate: Which stored input of a room to evaluate on, where there are several.
         unique: Leave out shapes whose target equals an earlier one's, so that none is also held out.
         up: The axis that points up in previews.
+        splits: Which of a source's named splits to take, such as {"val": "test"}. By default the argument's own.
+        classes: The class names in the order of their numbers. By default the training source's.
+        labelled: False leaves the labels out.
     """
+
+    _later_defaults: ClassVar[dict[str, Any]] = {"splits": None, "labelled": True}
 
     batch_settings = (
         *DataModule.batch_settings,
@@ -74,6 +87,9 @@ class VoxelDataModule(DataModule):
         obj_min_rate: float | None = None,
         unique: bool = False,
         up: Literal["x", "y", "z"] = "y",
+        splits: dict[str, str] | None = None,
+        classes: Sequence[str] | None = None,
+        labelled: bool = True,
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -87,6 +103,9 @@ class VoxelDataModule(DataModule):
         self.targets = None if targets is None else as_path(targets)
         self.features, self.obj_min_rate, self.unique = features, obj_min_rate, unique
         self.up = one_of("up", up, ("x", "y", "z"))
+        self._split_names = self.sources.checked_by_split("splits", splits or {})
+        self._given_classes, self._labelled = distinct_names("classes", classes), labelled
+        self._opening = "train"
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -95,20 +114,22 @@ class VoxelDataModule(DataModule):
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         return preview_shapes(batch, self.up)
 
+    def open_split(self, split: str) -> VoxelDataset:
+        self._opening = split  # subclasses override open_dataset, which is given the source alone
+        dataset = self.open_dataset(self.sources[split])
+        if labelling := getattr(dataset, "labelling", None):
+            classes = self._given_classes or (None if split == "train" else self._trained_classes())
+            is_asked = self._given_classes is not None and role_of(split) != "predict"
+            dataset.labelling = (
+                labelling.checked_against(classes, dataset.names.tolist(), self.sources[split])
+                if is_asked
+                else labelling.in_numbers_of(classes)
+            )
+        return dataset
+
     def open_dataset(self, source: Any) -> VoxelDataset:
         entry = open_source(source)
-        if is_array_file(entry):
-            if self.targets is not None:
-                raise ConfigError(f"targets belongs to folders and name lists, but {entry} is a file of grids.")
-            grids = GridFile(entry)
-            voxel_size = self.voxel_size or grids.cell_size
-            pack = pack_grids(grids, voxel_size, self.cache_dir)
-            names = [f"{entry.name[: entry.name.lower().rindex('.npy')]}_{number}" for number in range(pack.size)]
-        else:
-            shapes = find_shapes(entry, self.targets, self.obj_min_rate)
-            voxel_size = self.voxel_size or DEFAULT_VOXEL_SIZE
-            chosen, names = [str(entry), str(self.targets), self.obj_min_rate], [shape.name for shape in shapes]
-            pack = pack_shapes(shapes, voxel_size, self.cache_dir, self.workers, chosen)
+        pack, voxel_size, names, labelling = self._pack(entry, self._wanted(self._opening))
         features = pack.columns.get("target_feat")
         if self.features and features and len(features.rows) != len(pack.columns["target"].rows):
             raise DataError(f"Only some target files of {entry} hold 'feat'. Set features=False.")
@@ -119,6 +140,7 @@ class VoxelDataModule(DataModule):
             views=self.views,
             features=self.features,
             unique=self.unique,
+            labelling=labelling if self._labelled else None,
         )
 
     def finish_dataset(self, dataset: VoxelDataset, role: str) -> None:
@@ -133,3 +155,41 @@ class VoxelDataModule(DataModule):
                 f"{self.views.radius:g} are lengths in the units of the points: check them against the data.",
                 stacklevel=2,
             )
+
+    def _pack(self, source: Entry, wanted: Wanted) -> tuple[Pack, float, list[str], Labelling | None]:
+        """With its voxel size, and its shapes' names and labels."""
+        voxel_size, files = self.voxel_size or DEFAULT_VOXEL_SIZE, hdf5_files(source, wanted)
+        if self.targets is not None and (files or is_array_file(source)):
+            holds = "holds HDF5 clouds" if files else "is a file of grids"
+            raise ConfigError(f"targets belongs to folders and name lists, but {source} {holds}.")
+        if files:
+            clouds = HDF5Clouds(files, labelled=self._labelled)
+            return pack_clouds(clouds, voxel_size, self.cache_dir), voxel_size, clouds.names, clouds.labelling
+        if is_array_file(source):
+            wanted.refuse_name(source)
+            grids, stem = GridFile(source), source.name[: source.name.lower().rindex(".npy")]
+            pack = pack_grids(grids, voxel_size := self.voxel_size or grids.cell_size, self.cache_dir)
+            return pack, voxel_size, [f"{stem}_{number}" for number in range(pack.size)], None
+        shapes, labelling, split = find_shapes(source, wanted, self.targets, self.obj_min_rate)
+        chosen = [str(source), str(self.targets), self.obj_min_rate, split]
+        pack = pack_shapes(shapes, voxel_size, self.cache_dir, self.workers, chosen)
+        return pack, voxel_size, [shape.name for shape in shapes], labelling
+
+    def _trained_classes(self) -> list[str] | None:
+        """From the names alone, and only if they are there: evaluation does not need the training data."""
+        labelling = None
+        with suppress(DataError, ConfigError):
+            source, wanted = open_source(self.sources[self.sources.resolve("train")]), self._wanted("train")
+            files = hdf5_files(source, wanted)
+            labelling = (
+                HDF5Clouds(files, labelled=True).labelling if files else find_shapes(source, wanted, None, None)[1]
+            )
+        return labelling.classes if labelling else None
+
+    def _wanted(self, split: str) -> Wanted:
+        return Wanted(role_of(split), for_split(split, self._split_names))
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        labelling = getattr(self.opened_datasets()[0], "labelling", None)
+        names = self._given_classes or (labelling and labelling.classes)
+        return Vocabulary(names) if names else None

@@ -11,7 +11,7 @@ from feedline.datamodules.voxels.cells import partial_view, voxelize
 from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
-from feedline.layouts.names import top_folders
+from feedline.layouts.shapes.classes import Labelling
 from feedline.ragged import Ragged
 from feedline.storage.packs import Pack
 from feedline.storage.spans import Span
@@ -33,7 +33,9 @@ class VoxelDataset(BatchDataset):
     views: Views
     features: bool
     unique: bool
+    labelling: Labelling | None = None
     drawn_keys = ("state", "state_feat")
+    optional_keys = ("label",)
 
     def __len__(self) -> int:
         return self.pack.size
@@ -64,6 +66,8 @@ class VoxelDataset(BatchDataset):
             features = columns["target_feat"].rows
             batch["state_feat"] = _ragged([np.zeros((len(state), features.shape[1]), np.float32) for state in states])
             batch["target_feat"] = _ragged([features[rows] for rows in targets])
+        if self.labelling:
+            batch["label"] = torch.from_numpy(self.labelling.labels[indices])
         batch["name"] = self.names[indices].tolist()
         return batch
 
@@ -78,7 +82,7 @@ class VoxelDataset(BatchDataset):
         return self.pack.damaged
 
     def sample_fields(self) -> dict[str, Field]:
-        return {"name": self.names.take, "folder": lambda indices: top_folders(self.names[indices].tolist())}
+        return {"name": self.names.take} | ({"label": self.labelling.labels.take} if self.labelling else {})
 
     def left_out(self) -> list[int]:
         """Under `unique`, each shape whose target cells equal those of an earlier one."""

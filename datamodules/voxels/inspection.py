@@ -8,10 +8,9 @@ import numpy as np
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
 from feedline.datamodules.voxels.dataset import VoxelDataset
 from feedline.datamodules.voxels.grids import is_array_file
-from feedline.datamodules.voxels.layouts import LIST_SUFFIXES, folder_of_list
-from feedline.datamodules.voxels.shape_files import shape_suffixes
 from feedline.errors import DataError
 from feedline.inspection import Report, spread
+from feedline.layouts.shapes.files import LIST_SUFFIXES, folder_of_list, shape_suffixes
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.storage.entries import Entry
 from feedline.util.indices import evenly_spaced
@@ -47,6 +46,7 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         "coordinates": f"{columns['surface'].rows.min():g} to {columns['surface'].rows.max():g}",
         f"cells at voxel_size {dataset.voxel_size:g}": spread(np.diff(columns["target"].offsets)[sound]),
         "stored inputs": f"{np.count_nonzero(np.diff(columns['partial'].offsets)) if 'partial' in columns else 0:,}",
+        "up": f"not stored, and taken to be {data.up}. If the preview's shapes lie down, change each `up` below",
     }
     arguments: dict[str, Any] = {
         "train": str(path),

@@ -1,19 +1,27 @@
 """Which files make up each shape of a folder or a name list."""
 
-import os
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from feedline.datamodules.voxels.shape_files import shape_suffixes
 from feedline.errors import DataError
 from feedline.layouts.names import as_typed, read_names, refuse_repeats
+from feedline.layouts.shapes.classes import Labelling
+from feedline.layouts.shapes.files import (
+    LIST_SUFFIXES,
+    FolderShapes,
+    files_by_name,
+    folder_of_list,
+    shape_files,
+    shape_suffixes,
+    shapes_in,
+    stem,
+)
+from feedline.layouts.split_names import Wanted
 from feedline.storage import open_source
 from feedline.storage.entries import Entry
 from feedline.storage.folder import entry_at
 
-LIST_SUFFIXES = (".txt", ".lst")
-_SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 _MOST_COPIES = 100
 
 
@@ -31,51 +39,43 @@ class ShapeFiles(NamedTuple):
         return [self.surface, *filter(None, [self.partial]), *self.targets]
 
 
-def find_shapes(source: Entry, targets: Path | None, obj_min_rate: float | None) -> list[ShapeFiles]:
-    path = source.path
+def find_shapes(
+    source: Entry, wanted: Wanted, targets: Path | None, obj_min_rate: float | None
+) -> tuple[list[ShapeFiles], Labelling | None, str | None]:
+    """With their labels, and the split that they were chosen by."""
+    path, labelling, split, groups = source.path, None, None, []
     if source.is_folder:
-        shapes, group = _in_folder(source), Path(path.parent.name, path.name)
+        found, group = _in_folder(source, wanted), Path(path.parent.name, path.name)
+        shapes, labelling = [ShapeFiles(stem(file.name), file) for file in found.files], found.labelling
+        if split := found.split:
+            groups = [Path(*file.path.parent.parts[-2:]) for file in found.files]
     elif source.suffix in LIST_SUFFIXES:
         shapes, group = _listed(source, obj_min_rate), Path(path.parent.name, path.stem)
     elif source.is_file and source.suffix in shape_suffixes():
         shapes, group = [ShapeFiles(path.stem, source)], Path(*path.parent.parts[-2:])
     else:
-        found = "is no source of shapes" if source.exists else "does not exist"
+        found_instead = "is no source of shapes" if source.exists else "does not exist"
         raise DataError(
-            f"{source} {found}. Give a folder of shapes, a .txt or .lst name list, or a .npy file of grids."
+            f"{source} {found_instead}. Give a folder of shapes, a .txt or .lst name list, an HDF5 file of clouds or "
+            "a .npy file of grids."
         )
-    if targets is None:
-        return shapes
-    # Objects have <class>/<split>/<name>, and rooms <room>/<id without leading zeros>.
-    candidates = (open_source(targets) / part.as_posix() for part in (group, group.parent))
-    if (folder := next((each for each in candidates if each.is_folder), None)) is None:
-        raise DataError(f"targets={targets} has no folder {group} or {group.parent}. Give the folder that holds it.")
-    return [shape._replace(targets=_target_files(folder, shape.name)) for shape in shapes]
+    if not source.is_folder:
+        wanted.refuse_name(source)
+    if targets is not None:
+        groups = groups or [group] * len(shapes)
+        folders = {group: _target_folder(targets, group) for group in dict.fromkeys(groups)}
+        pairs = zip(shapes, groups, strict=True)
+        shapes = [shape._replace(targets=_target_files(folders[group], shape.name)) for shape, group in pairs]
+    return shapes, labelling, split
 
 
-def shape_files(folder: Entry) -> list[Entry]:
-    suffixes = shape_suffixes()
-    return [file for file in folder.files() if file.suffix in suffixes]
-
-
-def folder_of_list(names_file: Entry) -> Entry:
-    """The folder that is named like the list, else the one that holds it."""
-    home = entry_at(names_file.path.parent)
-    return named if (named := home / names_file.path.stem).is_folder else home
-
-
-def _in_folder(folder: Entry) -> list[ShapeFiles]:
+def _in_folder(folder: Entry, wanted: Wanted) -> FolderShapes:
     if lists := [name for name in folder.names() if name.endswith(".lst")]:
         raise DataError(f"{folder} is a folder of rooms. Give one of its lists: {', '.join(lists)}.")
     if not (files := shape_files(folder)):
         known = " ".join(shape_suffixes())
         raise DataError(f"{folder} holds no shapes ({known}). For grids, give their file itself.")
-    splits = {
-        part for file in files for part in file.name_below(folder).split("/")[:-1] if part.lower() in _SPLIT_FOLDERS
-    }
-    if len(splits) > 1:
-        raise DataError(f"{folder} holds the splits {sorted(splits)}, which would be mixed. Give one of those folders.")
-    return [ShapeFiles(_stem(file.name), file) for file in files]
+    return shapes_in(folder, files, wanted)
 
 
 def _listed(names_file: Entry, obj_min_rate: float | None) -> list[ShapeFiles]:
@@ -84,24 +84,16 @@ def _listed(names_file: Entry, obj_min_rate: float | None) -> list[ShapeFiles]:
     home = entry_at(path.parent)
     stored_inputs = path.parent.parent / path.stem / path.parent.name
     is_rooms = names_file.suffix == ".lst" and any((home / name).is_folder for name in names[:100])
-    files = {} if is_rooms else _files_by_name(folder)
+    files = {} if is_rooms else files_by_name(folder)
     shapes = []
     for name in names:
         if found := files.get(name) or files.get(as_typed(name)):
-            shapes.append(ShapeFiles(_stem(found.name), found))
+            shapes.append(ShapeFiles(stem(found.name), found))
         elif (stored := entry_at(stored_inputs) / name).is_folder or is_rooms:
             shapes.append(_room(name, home / name, stored, obj_min_rate))
         else:
             shapes.append(ShapeFiles(name, folder / f"{name}.npz"))
     return shapes
-
-
-def _files_by_name(folder: Entry) -> dict[str, Entry]:
-    """With and without the extension, and both as stored and as people type it."""
-    suffixes = shape_suffixes()
-    files = sorted(shape_files(folder), key=lambda file: suffixes.index(file.suffix), reverse=True)
-    named = [(name, file) for file in files for name in (file.name_below(folder), _stem(file.name_below(folder)))]
-    return {as_typed(name): file for name, file in named} | dict(named)
 
 
 def _room(name: str, scene: Entry, stored: Entry, obj_min_rate: float | None) -> ShapeFiles:
@@ -116,15 +108,19 @@ def _room(name: str, scene: Entry, stored: Entry, obj_min_rate: float | None) ->
     return ShapeFiles(name, surface, stored / inputs[0] if inputs else None)
 
 
+def _target_folder(targets: Path, group: Path) -> Entry:
+    """Objects have <class>/<split>/<name>, and rooms <room>/<id without leading zeros>."""
+    candidates = (open_source(targets) / part.as_posix() for part in (group, group.parent))
+    if (folder := next((each for each in candidates if each.is_folder), None)) is None:
+        raise DataError(f"targets={targets} has no folder {group} or {group.parent}. Give the folder that holds it.")
+    return folder
+
+
 def _target_files(folder: Entry, name: str) -> tuple[Entry, ...]:
-    for stem in (name, name.lstrip("0") or "0"):
+    for spelling in (name, name.lstrip("0") or "0"):
         copies: list[Entry] = []
-        while len(copies) < _MOST_COPIES and (copy := folder / f"{stem}_{len(copies)}.npz").is_file:
+        while len(copies) < _MOST_COPIES and (copy := folder / f"{spelling}_{len(copies)}.npz").is_file:
             copies.append(copy)
-        if copies or (folder / f"{stem}.npz").is_file:
-            return tuple(copies) or (folder / f"{stem}.npz",)
+        if copies or (folder / f"{spelling}.npz").is_file:
+            return tuple(copies) or (folder / f"{spelling}.npz",)
     return (folder / f"{name}.npz",)
-
-
-def _stem(name: str) -> str:
-    return os.path.splitext(name)[0]

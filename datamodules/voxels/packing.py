@@ -12,16 +12,19 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs.npy import decode_npz
+from feedline.codecs.surfaces import Mesh, checked_points
 from feedline.datamodules.voxels.cells import FARTHEST_CELL, voxelize
 from feedline.datamodules.voxels.grids import GridFile
 from feedline.datamodules.voxels.layouts import ShapeFiles
-from feedline.datamodules.voxels.shape_files import MESH_POINTS, checked_points, read_points
+from feedline.datamodules.voxels.surfaces import MESH_POINTS, surface_points
 from feedline.errors import DataError, DecodeError
+from feedline.layouts.shapes.files import read_shape
+from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
 
-_KIND = "voxels-1"
+_KIND = "voxels-2"
 
 Columns = dict[str, np.ndarray]
 CacheDir = str | os.PathLike | None
@@ -47,16 +50,27 @@ def pack_grids(grids: GridFile, voxel_size: float, cache_dir: CacheDir) -> Pack:
     return open_pack(_KIND, [grids.file], voxel_size, parse, size=grids.count, cache_dir=cache_dir)
 
 
+def pack_clouds(clouds: HDF5Clouds, voxel_size: float, cache_dir: CacheDir) -> Pack:
+    def columns(cloud: np.ndarray) -> Columns:
+        _check_reach(surface := checked_points(cloud), voxel_size)
+        return {"surface": surface, **_own_target(surface, voxel_size)}
+
+    parse = partial(clouds.parse, columns)
+    return open_pack(_KIND, clouds.files, voxel_size, parse, size=len(clouds.names), cache_dir=cache_dir)
+
+
 def _read_shape(voxel_size: float, shape: ShapeFiles) -> Columns:
     if not shape.surface.exists:
         raise DataError(
             f"{shape.surface.path.parent} has no file for {shape.name!r}. Add it, or take the name off the list."
         )
-    surface, sampled = read_points(shape.surface, voxel_size)
-    columns = {"surface": surface[:MESH_POINTS] if sampled else surface}
+    stored, columns = read_shape(shape.surface), {}
     if shape.partial is not None:
-        columns["partial"], _ = read_points(shape.partial, voxel_size, ("points",))
+        with reading(shape.partial):
+            columns["partial"] = surface_points(read_shape(shape.partial, ("points",)), voxel_size)
     with reading(shape.surface):
+        surface = surface_points(stored, voxel_size)
+        columns["surface"] = surface[:MESH_POINTS] if isinstance(stored, Mesh) else surface
         if shape.partial is None and shape.surface.suffix == ".npz":
             columns |= {
                 key: checked_points(points) for key, points in decode_npz(shape.surface.read(), ("partial",)).items()

@@ -10,16 +10,13 @@ from PIL import ImageDraw
 
 from feedline.media import Media, PointCloud
 from feedline.previews.sheets import MOST_SHOWN, contact_sheet
+from feedline.previews.views import AXES_WITH_UP_LAST, MOST_CLOUDS, VIEW, project
 from feedline.ragged import Ragged
 
 GREY, ORANGE, BLUE = (190, 195, 205), (245, 140, 40), (70, 140, 230)
 
-_MOST_CLOUDS = 4
-_AXES_WITH_UP_LAST = {"x": [1, 2, 0], "y": [2, 0, 1], "z": [0, 1, 2]}  # rotations, so nothing is mirrored
-# Seen from above and a little to one side: rows are the picture's right, its down, and towards the eye.
-_VIEW = np.array([[-0.57, 0.82, 0.0], [0.35, 0.24, -0.91], [0.74, 0.52, 0.42]])
 _SQUARE = np.array([[0.5, -0.5, -0.5], [0.5, 0.5, -0.5], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5]])
-_FACES = [(np.roll(_SQUARE, axis, axis=1) @ _VIEW[:2].T, shade) for axis, shade in enumerate((0.8, 0.62, 1.0))]
+_FACES = [(np.roll(_SQUARE, axis, axis=1) @ VIEW[:2].T, shade) for axis, shade in enumerate((0.8, 0.62, 1.0))]
 
 
 def render_cells(
@@ -33,11 +30,11 @@ def render_cells(
         frame: The cells to fit in the picture, so that several pictures share a scale. By default those drawn.
     """
     picture = PIL.Image.new("RGB", (size, size), "white")
-    seen = [_project(cells, up) for cells, _ in layers]
+    seen = [project(cells, up) for cells, _ in layers]
     colours = [colour for places, (_, colour) in zip(seen, layers, strict=True) for _ in places]
     places = np.concatenate(seen)
     if len(places):
-        framed = (places if frame is None else _project(frame, up))[:, :2]
+        framed = (places if frame is None else project(frame, up))[:, :2]
         zoom = size / (np.ptp(framed, axis=0).max() + 2.5)
         centres = (places[:, :2] - (framed.min(0) + framed.max(0)) / 2) * zoom + size / 2
         pen = ImageDraw.Draw(picture)
@@ -56,12 +53,8 @@ def preview_shapes(batch: Any, up: str) -> dict[str, Media] | None:
     names = batch.get("name", range(len(pairs)))[: len(pairs)]
     pictures = [render_cells([(target, GREY), (state, ORANGE)], up=up) for state, target in pairs]
     media: dict[str, Media] = {"image": contact_sheet(pictures, names)}
-    for number, (state, target) in enumerate(pairs[:_MOST_CLOUDS]):
+    for number, (state, target) in enumerate(pairs[:MOST_CLOUDS]):
         cells, firsts = np.unique(torch.cat([state, target]).detach().numpy(), axis=0, return_index=True)
         colours = np.where((firsts < len(state))[:, None], ORANGE, GREY).astype(np.uint8)
-        media[f"cloud_{number}"] = PointCloud(cells[:, _AXES_WITH_UP_LAST[up]], colours, caption=names[number])
+        media[f"cloud_{number}"] = PointCloud(cells[:, AXES_WITH_UP_LAST[up]], colours, caption=names[number])
     return media
-
-
-def _project(cells: Any, up: str) -> np.ndarray:
-    return torch.as_tensor(cells).detach().cpu().double().numpy()[:, _AXES_WITH_UP_LAST[up]] @ _VIEW.T

@@ -16,6 +16,7 @@ from feedline.datamodule import DataModule
 from feedline.datamodules.episodes import inspection as episodes
 from feedline.datamodules.images import file_inspection as image_files
 from feedline.datamodules.images import inspection as images
+from feedline.datamodules.point_clouds import inspection as point_clouds
 from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
 from feedline.datamodules.trajectories import inspection as trajectories
@@ -29,7 +30,7 @@ from feedline.storage.urls import Access, locate
 from feedline.util.arguments import optional_whole_number
 
 # Each has DESCRIPTION, recognises(entry) and inspect(path, most_records, workers).
-_SOURCES = (trajectories, episodes, scenes, images, sequences, voxels, image_files)
+_SOURCES = (trajectories, episodes, scenes, images, sequences, point_clouds, voxels, image_files)
 _MOST_DAMAGED_LISTED = 20
 _SAMPLE: dict[str, Any] = {"type": int, "metavar": "N", "help": "read only N evenly spaced records"}
 
@@ -105,6 +106,8 @@ def _on_one_line(text: str) -> str:
 
 
 def _source_of(path: Path) -> Any:
+    if point_clouds.recognises_hdf5(str(path)):
+        return point_clouds
     if not (entry := open_source(path)).exists:
         if set(path.name) & set("*?{"):
             return next((each for each in (trajectories, sequences) if each.recognises_pattern(str(path))), image_files)

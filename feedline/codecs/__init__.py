@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.codecs import audio, images, meshes, npy, point_text
+from feedline.codecs import audio, images, meshes, npy, ply, point_text, surfaces
 from feedline.codecs.guard import Encoded
 
 AUDIO: dict[str, Callable[[Encoded], audio.Sound]] = {
@@ -28,16 +28,16 @@ FRAMES: dict[str, Callable[[Encoded], np.ndarray]] = {
 }
 """Features over time, as [frames, dim]."""
 
-SHAPES: dict[str, Callable[[Encoded], meshes.Mesh | np.ndarray]] = {
+SHAPES: dict[str, Callable[[Encoded], surfaces.Shape]] = {
     ".off": partial(meshes.decode_mesh, kind="off"),
     ".obj": partial(meshes.decode_mesh, kind="obj"),
-    ".ply": partial(meshes.decode_mesh, kind="ply"),
+    ".ply": ply.decode_ply,
     ".stl": partial(meshes.decode_mesh, kind="stl"),
     ".xyz": point_text.decode_xyz,
     ".pcd": point_text.decode_pcd,
     ".npy": npy.decode_npy,
 }
-"""A mesh, or [N, 3] points. Where a name has files of several kinds, the first here is read."""
+"""A mesh, or points that normals may follow. Where a name has files of several kinds, the first here is read."""
 
 IMAGES: dict[bytes, Callable[[Encoded, int | None, bool], np.ndarray]] = {
     images.JPEG_START: images.decode_jpeg,

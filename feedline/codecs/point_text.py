@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from feedline.codecs.guard import Encoded, parsing
+from feedline.codecs.surfaces import NORMAL_NAMES, with_normals
 from feedline.codecs.text import decode_text
 from feedline.errors import DecodeError
 
@@ -29,15 +30,20 @@ def decode_xyz(content: Encoded) -> np.ndarray:
         start += 1
     rows = _split_rows(lines[start:], declared)
     header = text.split("\n", lines[start][0])[: lines[start][0] - 1] if rows else []
-    columns = [0, 1, 2]
+    columns, named = [0, 1, 2], None
     for line in header:
         names = _FIELD.findall(line.lower().lstrip("/# "))
         names = names[1:] if names and names[0] in ("fields", "columns", "columns:") else names
-        if {"x", "y", "z"} <= set(names) and names[:3] != ["x", "y", "z"]:
+        named = names if {"x", "y", "z"} <= set(names) else named
+        if named is names and names[:3] != ["x", "y", "z"]:
             if len(names) != len(rows[0][2]):
                 raise DecodeError(f"its header {line[:80]!r} does not name each of its {len(rows[0][2])} columns")
             columns = [names.index(axis) for axis in "xyz"]
-    return _pick_columns(rows, columns)
+    points = _pick_columns(rows, columns)
+    if named is not None:
+        return with_normals(points, _normals(rows, {name: column for column, name in enumerate(named)}))
+    following = _optional_columns(rows, [3, 4, 5])
+    return points if following is None else np.hstack([points, following])
 
 
 def decode_pcd(content: Encoded) -> np.ndarray:
@@ -53,9 +59,22 @@ def decode_pcd(content: Encoded) -> np.ndarray:
     if not {"x", "y", "z"} <= set(fields):
         raise DecodeError(f"its FIELDS {fields} lack x, y or z")
     widths = [_count(width) for width in header.get("count", [1] * len(fields))]
-    columns = [sum(widths[: fields.index(axis)]) for axis in "xyz"]
+    columns = {name: sum(widths[: fields.index(name)]) for name in fields}
     declared = _count(header["points"][0]) if header.get("points") else None
-    return _pick_columns(_split_rows(lines[len(header) :], declared), columns)
+    rows = _split_rows(lines[len(header) :], declared)
+    return with_normals(_pick_columns(rows, [columns[axis] for axis in "xyz"]), _normals(rows, columns))
+
+
+def _normals(rows: list[Row], columns: dict[str, int]) -> np.ndarray | None:
+    names = next((names for names in NORMAL_NAMES if set(names) <= set(columns)), None)
+    return None if names is None else _optional_columns(rows, [columns[name] for name in names])
+
+
+def _optional_columns(rows: list[Row], columns: list[int]) -> np.ndarray | None:
+    try:
+        return _pick_columns(rows, columns)
+    except DecodeError:
+        return None
 
 
 def _count(field: str | int) -> int:

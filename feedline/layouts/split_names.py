@@ -44,9 +44,13 @@ class Wanted(NamedTuple):
             raise ConfigError(f"splits asks for {self.name!r} of {origin}, which holds no named splits.")
 
 
+def is_split_word(name: str) -> bool:
+    return name.lower() in _ALL
+
+
 def are_splits(folders: Collection[str]) -> bool:
     """One folder called "train" among others may be a class of vehicles."""
-    known = [name for name in folders if name.lower() in _ALL]
+    known = [name for name in folders if is_split_word(name)]
     return len(known) >= min(len(folders), 2) > 0
 
 

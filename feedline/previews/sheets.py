@@ -14,11 +14,11 @@ from feedline.media import Image, as_text, to_pillow
 MOST_SHOWN = 16
 """Samples in a preview."""
 
-_COLUMNS, _GAP, _LABEL_HEIGHT = 8, 4, 18
+_GAP, _LABEL_HEIGHT = 4, 18
 _LEAST_SIDE, _MOST_SIDE = 96, 512
 
 
-def contact_sheet(pictures: Any, labels: Sequence[Any] = ()) -> Image:
+def contact_sheet(pictures: Any, labels: Sequence[Any] = (), *, columns: int = 8) -> Image:
     """Pictures of one size, each as `Image` takes it, in a grid with a label under each."""
     tiles = [to_pillow(Image(picture).pixels).convert("RGB") for picture in pictures]
     texts = [" ".join(as_text(label).split()) for label in labels]
@@ -26,7 +26,7 @@ def contact_sheet(pictures: Any, labels: Sequence[Any] = ()) -> Image:
     zoom = _MOST_SIDE / longest if longest > _MOST_SIDE else math.ceil(_LEAST_SIDE / longest)
     size = (math.ceil(tiles[0].width * zoom), math.ceil(tiles[0].height * zoom))
     width, height = size[0], size[1] + (_LABEL_HEIGHT if texts else 0)
-    columns = min(len(tiles), _COLUMNS)
+    columns = min(len(tiles), columns)
     rows = math.ceil(len(tiles) / columns)
 
     sheet = PIL.Image.new("RGB", (columns * (width + _GAP) + _GAP, rows * (height + _GAP) + _GAP), "white")

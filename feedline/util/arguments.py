@@ -48,6 +48,15 @@ def number_from_zero(name: str, value: Any) -> float:
     return float(value)
 
 
+def scale_range(name: str, value: Any, most: float) -> tuple[float, float]:
+    """None stands for no change of size."""
+    pair = (1, 1) if value is None else value
+    is_pair = isinstance(pair, Sequence) and len(pair) == 2 and all(isinstance(each, Real) for each in pair)
+    if not is_pair or not 0 < pair[0] <= pair[1] <= most:
+        raise ConfigError(f"{name} must be (least, most), above 0 and up to {most}, but is {value!r}.")
+    return float(pair[0]), float(pair[1])
+
+
 def as_size(name: str, value: Any) -> tuple[int, int] | None:
     if value is None:
         return None

@@ -42,7 +42,7 @@ UNCOUNTED = (
     "Common Voice",
 )
 # A cut within the last number, or in what follows the data, cannot be seen.
-OPEN_ENDED = ("off", "ASCII ply", "pcd", "sectioned scenes")
+OPEN_ENDED = ("off", "concave off", "ASCII ply", "pcd", "sectioned scenes")
 READERS = re.compile(r"feedline\.(codecs|layouts|datamodules\.\w+\.(?!datamodule|dataset|kernel|geometry))")
 CALLBACKS = (
     "_Bytes.seek",

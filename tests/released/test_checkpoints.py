@@ -46,6 +46,7 @@ def test_every_datamodule_of_the_release_has_a_checkpoint():
     recorded = {type(make()).__name__ for make in released.RUNS.values()}
     assert recorded == {name for name in datamodules.__all__ if name.endswith("DataModule")} - {
         "ImageDataModule",
+        "PointCloudDataModule",
         "TrajectoryDataModule",
     }
 

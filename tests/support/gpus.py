@@ -14,6 +14,7 @@ from feedline.datamodules import (
     DatasetDataModule,
     EpisodeDataModule,
     LMDBDataModule,
+    PointCloudDataModule,
     SceneDataModule,
     ScenePairDataModule,
     SequenceDataModule,
@@ -24,6 +25,7 @@ from feedline.testing.probe import quiet_trainer
 from support.chains import SetDataModule
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
+from support.shapes import write_hdf5_set
 
 
 @contextmanager
@@ -63,7 +65,17 @@ def gpu_trainer(**options):
     return quiet_trainer(**{"accelerator": "cuda", "devices": 1} | options)
 
 
-NAMES = ["images", "resident images", "episodes", "resident episodes", "sequences", "voxels", "scenes", "pairs"]
+NAMES = [
+    "images",
+    "resident images",
+    "episodes",
+    "resident episodes",
+    "sequences",
+    "voxels",
+    "clouds",
+    "scenes",
+    "pairs",
+]
 
 
 def source(name, folder):
@@ -81,6 +93,7 @@ def source(name, folder):
     np.save(folder / "grids.npy", random.random((20, 8, 8, 8)) < 0.3)
     return {
         "voxels": (VoxelDataModule, {"train": folder / "grids.npy"}),
+        "clouds": (PointCloudDataModule, {"train": write_hdf5_set(folder / "clouds"), "points": 8, "jitter": 0.1}),
         "scenes": (SceneDataModule, {"train": generate_scenes("select", 30), "task": "object", "render": 8}),
         "pairs": (ScenePairDataModule, {"train": generate_configurations(1, 3, 3)}),
         "own dataset": (DatasetDataModule, {"train": torch.utils.data.TensorDataset(torch.randn(20, 3))}),

@@ -18,6 +18,7 @@ from feedline.datamodules import (
     EpisodeDataModule,
     Feature,
     LMDBDataModule,
+    PointCloudDataModule,
     SceneDataModule,
     ScenePairDataModule,
     SequenceDataModule,
@@ -25,7 +26,7 @@ from feedline.datamodules import (
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
-from support import trajectories
+from support import shapes, trajectories
 from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
@@ -89,6 +90,16 @@ def shape(name, content):
 
 def mesh(suffix, file_type=None, **options):
     return shape(f"a.{suffix}", trimesh.creation.box().export(file_type=file_type or suffix, **options))
+
+
+def sampled(make):
+    return make()[0], PointCloudDataModule, {"train": "shapes", "points": 8, "normals": True}
+
+
+def hdf5_clouds():
+    points, normals = shapes.clouds(3, 8)
+    file = shapes.write_hdf5(Path("a.h5"), data=points, normal=normals, label=[0, 1, 0])
+    return file, PointCloudDataModule, {"train": "a.h5", "points": 8, "normals": True}
 
 
 def grids(name, wrap=bytes):
@@ -173,6 +184,9 @@ SPECIMENS = {
     ),
     "npy points": partial(shape, "a.npy", saved(np.save, POINTS)),
     "npz points": partial(shape, "a.npz", saved(np.savez_compressed, surface=POINTS, partial=POINTS[:5])),
+    "sampled ply": partial(sampled, partial(mesh, "ply")),
+    "concave off": partial(sampled, partial(shape, "a.off", "OFF\n4 1 0\n0 0 1\n1 .5 1\n2 0 1\n1 1 1\n4 0 1 2 3\n")),
+    "HDF5 clouds": hdf5_clouds,
     "grids": partial(grids, "grids.npy"),
     "gzipped grids": partial(grids, "grids.npy.gz", partial(gzip.compress, mtime=0)),
     "sectioned scenes": lambda: scenes("scenes", generate_scenes("parts", 2)),

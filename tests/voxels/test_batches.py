@@ -130,6 +130,7 @@ def test_the_room_layout(tmp_path):
 def test_sources_that_would_mislead(chair):
     (chair / "test.txt").write_text("a\nabsent\n")
     (chair / "twice.txt").write_text("a\na\n")
+    (chair / "stray.xyz").write_text("1 2 3")
     for source, message in [
         (chair, "would be mixed"),
         (chair / "test.txt", "no file for 'absent'"),

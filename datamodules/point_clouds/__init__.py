@@ -1,0 +1,1 @@
+"""3D shapes as a fixed number of points."""

@@ -1,0 +1,77 @@
+"""Point-cloud batches: the same number of points from each mesh or cloud."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from feedline.datamodules.point_clouds.augmentation import Augmentation
+from feedline.datamodules.point_clouds.kernels import sample_shapes
+from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
+from feedline.draws import Draws
+from feedline.errors import DataError
+from feedline.layouts.shapes.classes import Labelling
+from feedline.storage.packs import Pack
+from feedline.storage.spans import Span
+
+_ABSENT = {
+    "points": np.empty((0, 3), np.float32),
+    "normals": np.empty((0, 3), np.float32),
+    "faces": np.empty((0, 5), np.uint32),
+}
+
+
+@dataclass(kw_only=True, eq=False)
+class PointCloudDataset(BatchDataset):
+    names: np.ndarray
+    labelling: Labelling | None
+    pack: Pack
+    points: int
+    normals: bool
+    augmentation: Augmentation
+    evaluation_seed: int
+    drawn_keys = ("points", "normals")
+
+    def __len__(self) -> int:
+        return self.pack.size
+
+    def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        for index in self.pack.damaged.keys() & indices.tolist():
+            self.check(index)
+        points = np.empty((len(indices), self.points, 3), np.float32)
+        normals = np.empty((len(indices), self.points * self.normals, 3), np.float32)
+        self._sample(indices, draws or Draws.for_evaluation(self.evaluation_seed, indices), points, normals)
+        if draws:
+            self.augmentation.apply(points, normals, draws)
+        batch: Batch = {"index": torch.from_numpy(indices), "points": torch.from_numpy(points)}
+        if self.normals:
+            batch["normals"] = torch.from_numpy(normals)
+        if self.labelling:
+            batch["label"] = torch.from_numpy(self.labelling.labels[indices])
+        return batch | {"name": self.names[indices].tolist()}
+
+    def _sample(self, indices: np.ndarray, draws: Draws, points: np.ndarray, normals: np.ndarray) -> None:
+        rows, spans = dict(_ABSENT), np.zeros((len(indices), 3, 2), np.int64)
+        for place, name in enumerate(rows):
+            if column := self.pack.columns.get(name):
+                rows[name], spans[:, place] = column.rows, column.offsets[indices[:, None] + [0, 1]]
+        counts = spans[..., 1] - spans[..., 0]
+        swaps = np.zeros(counts[counts[:, 2] == 0, 0].max(initial=0), np.uint32)
+        sample_shapes(*rows.values(), spans, draws.uniform(3 * self.points), swaps, points, normals)
+
+    def spans(self, indices: np.ndarray) -> list[Span]:
+        return self.pack.spans(indices, self.pack.columns)
+
+    def check(self, index: int) -> None:
+        if index in self.pack.damaged:
+            raise DataError(self.pack.damaged[index])
+
+    def known_damage(self) -> dict[int, str]:
+        return self.pack.damaged
+
+    def sample_fields(self) -> dict[str, Field]:
+        return {"name": self.names.take} | ({"label": self.labelling.labels.take} if self.labelling else {})
+
+    def fingerprint(self) -> str:
+        labels = [self.labelling.labels] if self.labelling else []
+        return fingerprint_of(self.names, *self.pack.columns.get("points", ()), *labels)

@@ -1,0 +1,87 @@
+"""From a source as people give it to its shapes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from feedline.codecs.surfaces import Shape
+from feedline.errors import ConfigError, DataError
+from feedline.layouts.names import as_typed, read_names, refuse_repeats
+from feedline.layouts.shapes.classes import Labelling
+from feedline.layouts.shapes.files import (
+    LIST_SUFFIXES,
+    files_by_name,
+    folder_of_list,
+    read_shape,
+    shape_files,
+    shape_suffixes,
+    shapes_in,
+)
+from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, hdf5_files
+from feedline.layouts.split_names import Wanted
+from feedline.storage import open_source
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
+from feedline.storage.packs import parse_each
+from feedline.storage.patterns import expand
+
+Result = TypeVar("Result")
+
+KNOWN = "a folder of meshes or point clouds, a list of their names, or HDF5 files with 'data'"
+
+
+@dataclass(frozen=True)
+class FileShapes:
+    files: list[Entry]
+    names: list[str]
+    labelling: Labelling | None
+    split: str | None
+    workers: int
+
+    def parse(self, convert: Callable[[Shape], Any]) -> Iterator[Any]:
+        """What `convert` makes of each shape, or what is wrong with it."""
+        return parse_each(partial(_converted, convert), self.files, self.workers)
+
+
+def find_shapes(source: Any, wanted: Wanted, *, labelled: bool, workers: int) -> FileShapes | HDF5Clouds:
+    entries = list(map(open_source, expand(source)))
+    if absent := [entry for entry in entries if not entry.exists]:
+        raise DataError(f"There is nothing at {absent[0]}. Check the path.")
+    if all(files := [hdf5_files(entry, wanted) for entry in entries]):
+        return HDF5Clouds([file for group in files for file in group], labelled=labelled)
+    if len(entries) > 1:
+        raise ConfigError(f"Only HDF5 files can be given several at once. Give the folder that holds {entries[0]}.")
+    folder, shapes = _files_of(entries[0])
+    if not entries[0].is_folder:
+        wanted.refuse_name(entries[0])
+    found = shapes_in(folder, shapes, wanted)
+    return FileShapes(found.files, found.names, found.labelling if labelled else None, found.split, workers)
+
+
+def _files_of(source: Entry) -> tuple[Entry, list[Entry]]:
+    """With the folder that their names start from."""
+    if source.is_folder:
+        if files := _without_volume_samples(shape_files(source)):
+            return source, files
+        raise DataError(f"{source} holds no shapes ({' '.join(shape_suffixes())}). Give {KNOWN}.")
+    if source.suffix in shape_suffixes():
+        return source.parent, [source]
+    if source.suffix not in LIST_SUFFIXES:
+        raise DataError(f"{source} is no source of shapes. Give {KNOWN}.")
+    refuse_repeats(names := sorted(map(as_typed, read_names(source))), source)
+    known = files_by_name(folder := folder_of_list(source))
+    if lacking := [name for name in names if name not in known]:
+        raise DataError(f"{folder} has no file for {lacking[0]!r}. Add it, or take the name off {source}.")
+    return folder, [known[name] for name in names]
+
+
+def _without_volume_samples(files: list[Entry]) -> list[Entry]:
+    """Occupancy Networks' copy of ShapeNet keeps points from all over the box beside each surface."""
+    surfaces = {file.parent.key for file in files if file.name == "pointcloud.npz"}
+    return [file for file in files if file.name != "points.npz" or file.parent.key not in surfaces]
+
+
+def _converted(convert: Callable[[Shape], Result], file: Entry) -> Result:
+    with reading(file):
+        return convert(read_shape(file))

@@ -1,0 +1,65 @@
+"""Shapes as the columns of a pack.
+
+`points` holds a cloud's points or a mesh's vertices. A cloud may have `normals`. A mesh has `faces`, whose rows are
+three vertices and a face's entry in Walker's alias table: another face, and the share of 2**32 that stays with this.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from feedline.codecs.surfaces import Mesh, Shape, checked_points, in_unit_ball, normals_of, used_vertices
+from feedline.datamodules.point_clouds.finding import FileShapes
+from feedline.errors import DecodeError
+from feedline.kernels.jit import jit
+from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
+from feedline.storage.indexes import CacheDir
+from feedline.storage.packs import Pack, open_pack
+
+_KIND = "point-clouds-1"
+_LEAST_AREA = 1e-12  # in the unit ball
+
+
+def pack_shapes(
+    shapes: FileShapes | HDF5Clouds, origin: object, cache_dir: CacheDir, *, normals: bool, unit_ball: bool | None
+) -> Pack:
+    options, parse = [normals, unit_ball], partial(shapes.parse, partial(_columns, normals, unit_ball))
+    source = [str(origin), shapes.split, *options] if isinstance(shapes, FileShapes) else None
+    return open_pack(_KIND, shapes.files, options, parse, size=len(shapes.names), cache_dir=cache_dir, source=source)
+
+
+def _columns(normals: bool, unit_ball: bool | None, shape: Shape) -> dict[str, np.ndarray]:
+    if not isinstance(shape, Mesh):
+        points = checked_points(shape)
+        columns = {"points": checked_points(in_unit_ball(shape)) if unit_ball else points}
+        return columns | ({"normals": normals_of(shape)} if normals else {})
+    used = used_vertices(shape)
+    faces, fitted = np.searchsorted(used, shape.faces), in_unit_ball(shape.vertices[used])
+    points = checked_points(shape.vertices[used] if unit_ball is False else fitted)
+    areas = _areas(fitted, faces)
+    if not areas.sum() > _LEAST_AREA or not (real := _areas(points, faces) > 0).any():
+        raise DecodeError("the mesh has no area")
+    table = np.empty((real.sum(), 5), np.uint32)
+    table[:, :3] = faces[real]
+    _fill_alias_table(areas[real] / areas[real].mean(), table)
+    return {"points": points, "faces": table}
+
+
+def _areas(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    first, second, third = (vertices[faces[:, corner]].astype(np.float64) for corner in range(3))
+    return np.linalg.norm(np.cross(second - first, third - first), axis=1) / 2
+
+
+@jit
+def _fill_alias_table(shares: np.ndarray, table: np.ndarray) -> None:
+    """Vose's method, for shares whose mean is 1: each small face is topped up from a large one."""
+    small = [face for face in range(len(shares)) if shares[face] < 1]
+    large = [face for face in range(len(shares)) if shares[face] >= 1]
+    for face in range(len(shares)):
+        table[face, 3], table[face, 4] = face, 0
+    while small and large:
+        face, giver = small.pop(), large[-1]
+        table[face, 3], table[face, 4] = giver, np.uint32(shares[face] * 2.0**32)
+        shares[giver] = (shares[giver] + shares[face]) - 1
+        if shares[giver] < 1:
+            small.append(large.pop())

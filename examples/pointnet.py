@@ -1,0 +1,70 @@
+"""A small PointNet (Qi et al., 2017), without its alignment networks: `feedline fit --config modelnet`."""
+
+import sys
+from typing import Any
+
+import torch
+from einops import rearrange
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from feedline.callbacks import ValidateEvery
+from feedline.datamodules import PointCloudDataModule
+
+
+class PointNet(LightningModule):
+    """The same network looks at each point, and the largest of each feature describes the shape.
+
+    Args:
+        class_count: At least the number of classes.
+        normals: Whether batches hold normals, which it then sees too.
+        width: The features that describe a shape.
+        learning_rate: At the start. It falls to zero.
+    """
+
+    def __init__(
+        self, class_count: int = 40, normals: bool = False, width: int = 128, learning_rate: float = 0.003
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.keys, self.learning_rate = ["points", "normals"][: 1 + normals], learning_rate
+        self.each_point = nn.Sequential(*_layer(3 * len(self.keys), 32), *_layer(32, 64), nn.Linear(64, width))
+        self.head = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 128), nn.ReLU(), nn.Dropout(0.3), nn.Linear(128, class_count)
+        )
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        points = torch.cat([batch[key] for key in self.keys], 2)
+        features = self.each_point(rearrange(points, "b n c -> (b n) c"))
+        return self.head(rearrange(features, "(b n) c -> b n c", b=len(points)).max(1).values)
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        loss = functional.cross_entropy(self(batch), batch["label"])
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
+        correct = self(batch).argmax(1) == batch["label"]
+        count: Any = float(len(correct))  # Lightning would truncate an integer when it averages over ranks
+        self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=count, sync_dist=True, prog_bar=True)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate)
+        rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(self.trainer.estimated_stepping_batches))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+
+
+def _layer(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+
+
+if __name__ == "__main__":  # with ModelNet's root, or any folder of classes
+    data = PointCloudDataModule(train=sys.argv[1], val_fraction=0.1, stratify="label", jitter=0.01, rescale=(0.8, 1.25))
+    Trainer(max_steps=1000, callbacks=[ValidateEvery(250)]).fit(PointNet(len(data.classes or ())), data)

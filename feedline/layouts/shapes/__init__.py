@@ -1,0 +1,1 @@
+"""Where the 3D shapes of a source lie, and their classes."""
