@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-slow test-floors test-gpu benchmark
+.PHONY: demo docs test test-cuda test-slow test-floors test-gpu benchmark
 
 demo: .venv/installed
 	$(BIN)/feedline demo
 
-test: .venv/installed
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
+
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,4 +1,5 @@
 import argparse
+import os
 import platform
 import subprocess
 import sys
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.harness import RECORDS
+
 SUITES = (
     *("photographs", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
-    *("idle_callbacks", "replay", "speech", "sequences", "scenes", "episodes", "trajectories", "voxels"),
+    *("idle_callbacks", "replay", "speech", "scenes", "episodes", "trajectories", "voxels"),
     *("point_clouds", "training", "gpu"),
 )
 
@@ -19,7 +22,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time Feedline beside its peers.")
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--data", type=Path, help="keep the generated data here, to reuse it")
+    parser.add_argument("--records", type=Path, help="add every round's rates to this file, for benchmarks.chart")
     arguments = parser.parse_args()
+    if arguments.records:
+        os.environ[RECORDS] = str(arguments.records.absolute())
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
 

@@ -1,11 +1,15 @@
 """Timing contenders in turn, so that a change in the machine's load reaches them all."""
 
+import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-ROUNDS = 7
+ROUNDS, FIRST_EPOCH_ROUNDS = 7, 3
+RECORDS = "FEEDLINE_BENCHMARK_RECORDS"
+"""Names a file that gets each comparison as a line of JSON."""
 LEAST_SECONDS = 0.5
 
 Pass = Callable[[], Iterable[Any]]
@@ -21,6 +25,7 @@ def compare(
     unit: str = "samples",
     pairs: Sequence[tuple[str, str]] = (),
     rounds: int = ROUNDS,
+    forget: Callable[[], None] | None = None,
 ) -> None:
     """Print each contender's rate, and the first one's as a multiple of it.
 
@@ -29,6 +34,7 @@ def compare(
         count: The samples in a batch.
         check: Raises unless a contender's batch shows that it did the work.
         pairs: Other contenders to compare with one another.
+        forget: Removes what preparing has stored. With it, preparing and a first epoch are timed together too.
     """
     passes, missing = {}, []
     for name, prepare in contenders.items():
@@ -46,22 +52,40 @@ def compare(
         for name, one_pass in passes.items():
             rates[name].append(_rate(one_pass, count))
 
-    def ratio(mine: str, other: str) -> str:
-        ratios = sorted(first / second for first, second in zip(rates[mine], rates[other], strict=True))
-        return f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    firsts: dict[str, list[float]] = {name: [] for name in passes if forget}
+    passes.clear()
+    for _ in range(FIRST_EPOCH_ROUNDS):
+        for name in firsts:
+            assert forget is not None
+            forget()
+            start = time.perf_counter()
+            firsts[name].append(sum(map(count, contenders[name]()())) / (time.perf_counter() - start))
 
-    ours = next(iter(rates))
-    rows = [[name, f"{statistics.median(own):,.0f}", ratio(ours, name) * (name != ours)] for name, own in rates.items()]
-    print_table(title, ["Contender", f"{unit.capitalize()} a second", f"{ours} is"], rows + missing)
+    ours, measures = next(iter(rates)), [rates, firsts] if forget else [rates]
+    header = ["Contender", f"{unit.capitalize()} a second", f"{ours} is", "In the first epoch", f"{ours} is"]
+    rows = [[name, *(cell for each in measures for cell in _cells(each, ours, name))] for name in rates]
+    print_table(title, header[: 1 + 2 * len(measures)], rows + missing)
     for mine, other in pairs:
         if mine in rates and other in rates:
-            print(f"\n{mine} is {ratio(mine, other)} {other}.", flush=True)
+            print(f"\n{mine} is {_ratio(rates, mine, other)} {other}.", flush=True)
+    if path := os.environ.get(RECORDS):
+        with open(path, "a") as records:
+            print(json.dumps({"title": title, "unit": unit, "rates": rates, "first_epoch": firsts}), file=records)
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(row) + " |", flush=True)
+
+
+def _cells(rates: dict[str, list[float]], ours: str, name: str) -> list[str]:
+    return [f"{statistics.median(rates[name]):,.0f}", _ratio(rates, ours, name) * (name != ours)]
+
+
+def _ratio(rates: dict[str, list[float]], mine: str, other: str) -> str:
+    ratios = sorted(first / second for first, second in zip(rates[mine], rates[other], strict=True))
+    return f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
 def _rate(one_pass: Pass, count: Callable[[Any], int]) -> float:

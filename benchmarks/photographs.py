@@ -1,5 +1,6 @@
 """Real photographs under the standard ImageNet recipes, from each container."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,10 @@ def run(folder: Path) -> None:
         for index in indices:
             simplejpeg.decode_jpeg(files[index])
 
+    def forget() -> None:
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        (folder / "photos.beton").unlink(missing_ok=True)
+
     for training, title in ((True, f"Random-resized crop {CROP}, mirror"), (False, f"Resize {RESIZE}, crop {CROP}")):
         contenders = {
             "Feedline": partial(ours, database, training=training),
@@ -30,9 +35,8 @@ def run(folder: Path) -> None:
             "`DataLoader`, torchvision's decoder": partial(photo_peers.dataloader, database, training=training),
             "`DataLoader`, Pillow": partial(photo_peers.dataloader, database, training=training, pillow=True),
         }
-        compare_on_photographs(
-            title, contenders, training=training, pairs=[("Feedline, `pack=True`", "DALI on the CPU")]
-        )
+        pairs = [("Feedline, `pack=True`", "DALI on the CPU")]
+        compare_on_photographs(title, contenders, training=training, pairs=pairs, forget=forget if training else None)
 
     contenders = {
         "Feedline, LMDB": partial(ours, database),

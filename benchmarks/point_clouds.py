@@ -1,5 +1,6 @@
 """Sampling points from real meshes, beside PyG's transforms on meshes that it holds in memory."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,17 @@ BATCH, POINTS = 32, 1024
 def run(folder: Path) -> None:
     torch.set_num_threads(1)
     root = real_files("shapes/psb/*/*.off", "meshes of the Princeton Shape Benchmark")[0].parents[1]
+    forget = partial(shutil.rmtree, folder / "packs", ignore_errors=True)
     for title, augmented in (("points alone", False), ("with normals, turned, rescaled and jittered", True)):
         contenders = {"Feedline": partial(feedline, root, folder, augmented), "PyG": partial(pyg, root, augmented)}
-        compare(f"Point clouds: {title}", contenders, count=lambda batch: len(batch[1]), check=check, unit="shapes")
+        compare(
+            f"Point clouds: {title}",
+            contenders,
+            count=lambda batch: len(batch[1]),
+            check=check,
+            unit="shapes",
+            forget=forget,
+        )
 
 
 def check(name: str, batch: Any) -> None:

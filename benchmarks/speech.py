@@ -1,6 +1,7 @@
 """LibriSpeech's FLAC files decoded for each batch, and starting on a manifest of a million lines."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -24,6 +25,7 @@ def run(folder: Path) -> None:
     for rate in (RATE, 8000):
         contenders = {"Feedline": partial(_feedline, root, rate), "lhotse": partial(_lhotse, root, rate)}
         if rate == RATE:
+            contenders["Feedline, `pack=True`"] = partial(_feedline, root, rate, pack=True)
             contenders["Limit: `soundfile.read` alone"] = partial(_decoding, root)
         compare(
             f"{COUNT} utterances at {rate:,} Hz, in random order; batch {BATCH_SIZE}; one thread",
@@ -31,6 +33,7 @@ def run(folder: Path) -> None:
             count=lambda batch, rate=rate: int(sum(batch[1])) / rate,
             check=partial(_check, rate),
             unit="seconds",
+            forget=partial(shutil.rmtree, folder / "cache", ignore_errors=True),
         )
     sources = {f"{LINES:,} lines of {kind}": _manifest(root, kind) for kind in ("NeMo", "lhotse cuts", "Kaldi")}
     modules = {name: partial(_module, source, RATE, folder / "packs") for name, source in sources.items()}
@@ -56,13 +59,13 @@ def _corpus(folder: Path) -> Path:
     return root
 
 
-def _module(source: Path, rate: int, cache_dir: Path) -> SequenceDataModule:
-    options = {"pack": False, "batch_size": BATCH_SIZE, "num_workers": 0, "cache_dir": cache_dir}
+def _module(source: Path, rate: int, cache_dir: Path, pack: bool = False) -> SequenceDataModule:
+    options = {"pack": pack, "batch_size": BATCH_SIZE, "num_workers": 0, "cache_dir": cache_dir}
     return SequenceDataModule(train=source, sample_rate=rate, **options)
 
 
-def _feedline(root: Path, rate: int) -> Pass:
-    loader = _module(root, rate, root.parents[2] / "cache").train_dataloader()
+def _feedline(root: Path, rate: int, pack: bool = False) -> Pass:
+    loader = _module(root, rate, root.parents[2] / "cache", pack).train_dataloader()
     return lambda: ((batch["input"][..., 0], batch["input_length"], batch["text"]) for batch in loader)
 
 

@@ -9,10 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import soundfile
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from benchmarks import episodes, image_data, sequences, voxels
+from benchmarks import episodes, image_data, voxels
 from benchmarks.harness import print_table
 from feedline import DataModule
 from feedline.callbacks import ReplayBuffer, SummarizeEvery
@@ -51,7 +53,7 @@ def examples(folder: Path) -> dict[str, tuple[Callable[[], LightningModule], Cal
     """The models and batch sizes of the shipped configs, on generated data."""
     images = {"train": image_data.raw_database(folder, 50_000), "mean": 128, "std": 64, "pad": 4, "crop": 32}
     images |= {"mirror": True, "batch_size": 128}
-    clips, reach = sequences.corpus(folder, 9000), folder / "reach"
+    clips, reach = _clips(folder, 9000), folder / "reach"
     if not reach.exists():
         generate_episodes(reach, 500)
     scenes, cache = generate_scenes("identification"), folder / "packs"
@@ -105,3 +107,13 @@ def _fit(model: LightningModule, data: Any, replayed: bool = False) -> tuple[flo
         model, data if isinstance(data, DataModule) else torch.utils.data.DataLoader(data, None, collate_fn=dict)
     )
     return (times[1] - times[0]) / STEPS, float(trainer.callback_metrics["summary/data_wait_share"])
+
+
+def _clips(folder: Path, count: int) -> Path:
+    """Noise, as long as spoken digits."""
+    corpus, random = folder / f"clips_{count}", np.random.default_rng(0)
+    if not corpus.exists():
+        corpus.mkdir()
+        for number, length in enumerate(random.lognormal(np.log(3370), 0.32, count).clip(1148, 10_504).astype(int)):
+            soundfile.write(corpus / f"{number}.wav", random.integers(-9999, 9999, length, np.int16), 8000)
+    return corpus

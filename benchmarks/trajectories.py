@@ -62,7 +62,8 @@ def _compare_videos(title: str, root: Path, window: dict[str, list[int]], folder
         "PyAV alone, left as YUV": partial(_pyav, root, cameras, len(window[cameras[0]]), size, most, to_rgb=False),
     }
     pairs = [("Feedline, packed", "`LeRobotDataset`, torchcodec")]
-    compare(title, contenders, count=lambda _: size, check=check, unit="windows", pairs=pairs)
+    forget = partial(shutil.rmtree, folder / "packs", ignore_errors=True) if window is _PUSHT else None
+    compare(title, contenders, count=lambda _: size, check=check, unit="windows", pairs=pairs, forget=forget)
 
 
 def _module(source: Path, window: Any, folder: Path, size: int, **options: Any) -> TrajectoryDataModule:

@@ -75,7 +75,10 @@ def _on_all_ranks(setup: Callable[..., None]) -> Callable[..., None]:
 
 
 class DataModule(LightningDataModule):
-    """Serves any `BatchDataset` to a Trainer. A source subclasses it and writes `open_dataset`.
+    """The base of every Feedline DataModule, which serves a `BatchDataset` to a Trainer.
+
+    All its arguments are keyword-only, and every subclass takes them too. Its methods work with or without a Trainer.
+    A split is "train", "val", "test", "predict" or a named one such as "val/clean", and is opened on first use.
 
     Args:
         train: The training source.
@@ -88,29 +91,33 @@ class DataModule(LightningDataModule):
         stratify: A field, such as "label", whose proportions held-out shares, folds and subsets keep.
         group_by: A field, such as "speaker". Samples that share a value are held out together.
         subset: Train on part of the training split: a share (float), a count (int) or indices into it.
-        balance: A field. Training draws each of its values equally often.
-        weights: One number for each sample of `train`. Training draws in proportion to them.
-        split_seed: Fixes which samples are held out, and any draws in evaluation.
-        batch_size: Training samples a step, per rank.
-        eval_batch_size: Samples a batch outside training. By default `batch_size`.
-        drop_last: Leave out the short last batch of each training pass.
-        seed: Fixes the order and augmentation. None follows `seed_everything`, else 0, and is
+        balance: A field. Training samples each of its values equally often.
+        weights: One number for each sample of `train`. Training samples in proportion to them.
+        split_seed: The random seed for which samples are held out, and for anything random in evaluation.
+        batch_size: The training samples of one step, on each rank.
+        eval_batch_size: The samples of one batch outside training. By default `batch_size`.
+        drop_last: Leave out the short last batch of each training epoch.
+        seed: The random seed for order and augmentation. None follows `seed_everything`, else 0, and is
             restored on resume.
-        shuffle: Take each training pass in a new order. "blocks" suits storage where a random read is costly.
-        replacement: Draw training samples independently, so that a pass may repeat some.
-        steps_per_epoch: Batches in an epoch of the endless training stream. By default one pass.
-        overfit: Indices of training samples. Training repeats only these, and they replace every
-            validation and test set.
-        num_workers: Builders working ahead; 0 builds in the caller. By default from this rank's cores.
-        cache_dir: Where a source that keeps a cache puts it.
+        shuffle: Take each training epoch in a new order. "blocks" suits storage where a random read is costly.
+        replacement: Pick each training sample independently, whatever `shuffle` says, so that an epoch may repeat some.
+        steps_per_epoch: End an epoch after this many batches, and let the next go on from there. By default an epoch
+            holds each sample once.
+        overfit: Indices into `dataset("train")`. Training repeats only these, to its usual length, and they replace
+            every validation and test set, on every rank.
+        num_workers: The workers that build batches ahead, or 0 to build them in the caller. By default this rank's
+            cores less one, from 1 to 8. It never changes a batch.
+        cache_dir: Where packs and indexes go. By default the user's cache folder.
         cache_limit: Keep up to this many remote bytes there, such as "50GB".
         storage_options: For fsspec, where a source is a URL. They are never saved.
-        on_error: "skip" checks every record in `setup` and leaves the damaged out, with a warning.
+        on_error: "skip" checks every record in `setup`, leaves the damaged out with a warning, and lists them in
+            `skipped`. Later damage, and any failed read, still raises.
         transform: For training batches: a function of the batch, or of the batch and a generator, that returns
             the batch; a torchvision transform; or a list of these.
         eval_transform: Likewise, outside training.
-        as_tuple: Keys to yield as a tuple, for models written as `x, y = batch`.
-        device: Where loaders deliver batches. By default the Trainer's GPU if it has one, else the CPU.
+        as_tuple: Keys to yield as a tuple: ["image", "label"] suits a model written as `x, y = batch`.
+        device: Where loaders deliver batches. By default the Trainer's GPU if it has one, else the CPU. It is not saved
+            in checkpoints.
     """
 
     batch_settings: tuple[str, ...] = ("val_fraction", "test_fraction", "split_seed")
@@ -275,7 +282,7 @@ class DataModule(LightningDataModule):
 
     @cached_property  # not a property, which would stop a subclass from setting an attribute of this name
     def classes(self) -> list[str] | None:
-        """What the labels 0, 1 and so on stand for. None where there are none, or they have no names."""
+        """The names of the labels 0, 1 and so on, or None if they have none. A subclass may use this name otherwise."""
         with self._access.in_force(self.cache_dir):
             vocabulary = self._class_vocabulary()
         return None if vocabulary is None else list(vocabulary.names)
@@ -287,12 +294,12 @@ class DataModule(LightningDataModule):
 
     @property
     def seed(self) -> int:
-        """The seed in force."""
+        """The random seed in force."""
         return self.cursor.seed(self._given_seed)
 
     @property
     def workers(self) -> int:
-        """The number of builders in force."""
+        """The number of workers in force."""
         return default_workers(self.running_trainer) if self.num_workers is None else self.num_workers
 
     @property
@@ -301,11 +308,11 @@ class DataModule(LightningDataModule):
         return device_at(target_device(self.device, self.running_trainer)).place
 
     def split_names(self, role: str) -> list[str]:
-        """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order."""
+        """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order. An unnamed one is its role."""
         return [name_of(split) for split in self.sources.splits(one_of("role", role, ROLES))]
 
     def dataset(self, split: str) -> Split:
-        """The unaugmented samples of "train", "val", "test", "predict" or, say, "val/<name>"."""
+        """A split's unaugmented samples, as a map-style `Dataset` that pickles."""
         stored, splits = self._stored_split(split), self._splits
         if split != "train" and not splits.is_overfitted(split):
             return stored
@@ -329,10 +336,12 @@ class DataModule(LightningDataModule):
     def batch(
         self, split: str, indices: Sequence[int] | np.ndarray, augment: bool = False, *, pass_number: int = 0
     ) -> Batch:
-        """The batch of these samples of `dataset(split)`.
+        """The batch of these samples of `dataset(split)`, on the host.
 
-        With `augment`, it is augmented and transformed like a training batch. The draws follow from
-        the seed and `pass_number`, so vary that to get new ones. Without it, `eval_transform` applies.
+        Indices count within the split, so after holding out or skipping they differ from the batch's `index`.
+
+        With `augment`, it is augmented and transformed like a training batch, and each `pass_number` gives another
+        random outcome. Without it, `eval_transform` applies.
         """
         samples = self.dataset(split)
         checked = samples.checked(indices)

@@ -19,7 +19,13 @@ _SEED_MASK = 2**63 - 1
 
 @dataclass(frozen=True, slots=True)
 class Draws:
-    """The random values of one batch. `slots` holds each sample's place in its pass."""
+    """The random numbers of one batch, which depend only on the random seed, the epoch and each sample's place in it.
+
+    Attributes:
+        seed: The run's random seed.
+        pass_number: The epoch, counted in whole rounds through the data.
+        slots: Each sample's place in that epoch.
+    """
 
     seed: int
     pass_number: int
@@ -33,7 +39,7 @@ class Draws:
         return cls(seed, -1, indices)
 
     def child(self, name: str) -> "Draws":
-        """Draws for the same samples that are independent of these, and of those under any other name.
+        """Random numbers for the same samples that are independent of these, and of those under any other name.
 
         Calling a method twice gives the same values, so give each augmentation a child of its own.
         """
@@ -50,7 +56,7 @@ class Draws:
         return _integers(self.seed & _SEED_MASK, self.pass_number, _SEEDS, self.slots, _SEED_MASK)
 
     def generator(self) -> torch.Generator:
-        """A generator for the whole batch, keyed by its first slot."""
+        """A generator for the whole batch. Its values change with the batch size and the number of ranks."""
         return torch.Generator().manual_seed(int(self.seeds()[0]))
 
     def shuffled(self, size: int) -> np.ndarray:

@@ -21,6 +21,8 @@ from feedline.errors import ConfigError
 
 
 class Media(ABC):
+    """Something to look at, which a logger shows or a file holds."""
+
     suffix: ClassVar[str]
     caption: str = ""
 
@@ -30,7 +32,7 @@ class Media(ABC):
 
 
 class Image(Media):
-    """`pixels` is [C, H, W] with 1, 3 or 4 channels in RGB order, or [H, W]."""
+    """A picture. `pixels` is [C, H, W] with 1, 3 or 4 channels in RGB order, or [H, W]."""
 
     suffix = ".png"
 
@@ -43,7 +45,7 @@ class Image(Media):
 
 
 class Video(Media):
-    """`frames` is [T, C, H, W] or [T, H, W]."""
+    """A moving picture. `frames` is [T, C, H, W] or [T, H, W]."""
 
     suffix = ".gif"
 
@@ -59,7 +61,7 @@ class Video(Media):
 
 
 class Audio(Media):
-    """`samples` is [T] or [T, channels]: floats on -1 to 1, or int16."""
+    """A sound. `samples` is [T] or [T, channels]: floats on -1 to 1, or int16."""
 
     suffix = ".wav"
 
@@ -83,7 +85,10 @@ class Audio(Media):
 
 
 class PointCloud(Media):
-    """`points` is [N, 3] or [N, 2]. `colors` is RGB, [N, 3] or one for all. Points that are not finite are dropped."""
+    """Points in space, of which those that are not finite are dropped.
+
+    `points` is [N, 3] or [N, 2]. `colors` is RGB, [N, 3] or one for all.
+    """
 
     suffix = ".ply"
 
@@ -107,7 +112,7 @@ class PointCloud(Media):
 
 
 class Table(Media):
-    """Cells are numbers or text."""
+    """A table whose cells are numbers or text."""
 
     suffix = ".csv"
 

@@ -33,9 +33,9 @@ class ReplayBuffer(Callback):
     `{"loss": loss, "replay": {field: new value, "complete": flags, "done": flags, "restart": flags}}`.
 
     Args:
-        capacity: Entries on each rank.
+        capacity: The entries on each rank, which must be at least the batch size.
         key: The field whose rows are an entry's size. A dense tensor counts one row a sample.
-        mean_size: A draw holds at most this many rows times the batch size, and always one entry.
+        mean_size: A batch holds at most this many rows times the batch size, and always one entry.
         max_size: Drop entries with more rows. Empty ones are always dropped.
         max_phase: Retire an entry once its phase passes this.
         settle_steps: Retire an entry this many steps after the one that first marked it `complete`.
@@ -43,7 +43,7 @@ class ReplayBuffer(Callback):
         save_contents: Put the entries in checkpoints. Without them, a resumed run starts with fresh samples.
         fresh: Each batch also holds the next batch of the data, under the keys `fresh_<key>`.
         prioritized: Draw with replacement, in proportion to `replay["priority"]` to the power `alpha`.
-        alpha: 0 draws uniformly.
+        alpha: How much priorities count. 0 makes every entry equally likely.
         beta: The exponent of the `weight` that prioritised batches gain. It may be changed during a run.
         keep: Carry the entries over into the next `fit`.
         reservoir: Offer a batch of the data to the full buffer at each step, by reservoir sampling.

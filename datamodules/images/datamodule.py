@@ -17,7 +17,7 @@ from feedline.datamodules.images.databases import DatabaseImages
 from feedline.datamodules.images.dataset import ImageDataset, Output
 from feedline.datamodules.images.geometry import Geometry
 from feedline.datamodules.images.normalization import is_compute, is_file, read_statistic, with_imagenet, wrong_scales
-from feedline.datamodules.images.packing import pack_images
+from feedline.datamodules.images.packing import is_small, pack_images
 from feedline.datamodules.images.preview import preview_images
 from feedline.datamodules.images.recipe import Recipe, RecipeDataset
 from feedline.datamodules.images.records import ImageRecords
@@ -50,15 +50,17 @@ class LMDBDataModule(DataModule):
             .binaryproto or .npy file in stored order.
         std: Like `mean`.
         scale: Multiplies the result, as in Caffe.
-        resize: Resize every image to this: a side, or (height, width).
-        keep_aspect: Scale images to just cover `resize` instead, and crop the rest.
+        resize: Resize every image to this: the side of a square, or (height, width).
+        keep_aspect: Scale images to just cover `resize` instead, like torchvision's `Resize(256)`. `crop` then
+            defaults to `resize`.
         crop: A side, or (height, width). Random in training and central in evaluation.
-        pad: Pixels added on every side before a training crop.
+        pad: Pixels added on every side before a training crop. With no `crop`, images keep their size and shift.
         pad_value: The padding's value in the batch, so 0 is the mean colour.
         mirror: Flip half of the training images left to right.
         center: Which way a central crop's offset is rounded. Caffe's is "floor", and torchvision's "round".
-        interpolation: How images are resized, with Pillow's values.
-        random_resized_crop: Train on a random box of each stored image, resized to `crop`.
+        interpolation: How images are resized, with Pillow's values. All but "nearest" antialias.
+        random_resized_crop: Train on a random box of each stored image, resized to `crop`. Evaluation still uses
+            `resize` and `crop`.
         crop_area: That box's least and most share of the image.
         crop_aspect: That box's least and most width over height.
         crop_schedule: {step: crop}, the training crop from each batch on.
@@ -69,15 +71,18 @@ class LMDBDataModule(DataModule):
         output_order: The colour order of batches.
         channels: Decode image files to grey (1), colour (3) or colour with alpha (4). By default 1 if
             all of 64 evenly spaced records are grey, else 3.
-        labelled: Whether batches have `label`. By default, if any of those records has one.
-        dtype: "uint8" gives the pixels unnormalised. The half types round the float32 result.
-        channels_last: Lay batches out in `torch.channels_last` memory format.
+        labelled: Whether batches have `label`. By default, if any of those records has one. With True, a missing
+            label reads as 0, as in Caffe.
+        dtype: "uint8" gives the pixels unnormalised, and ignores `mean`, `std` and `scale`. The half types round the
+            float32 result, which on the host is an extra step.
+        channels_last: Lay batches out in `torch.channels_last` memory format. The shape stays [B, C, H, W].
         resident: Keep the data in device memory and build batches there. "auto" does so on a GPU where it fits.
-        classes: What the labels 0, 1 and so on stand for. By default, what `feedline convert` noted.
+        classes: What the labels 0, 1 and so on stand for. By default, what the source says. Labels that are stored
+            as names get these numbers, and stored numbers never change.
         database: The name of an LMDB's sub-database.
         read_record: For an LMDB of another layout: turns a key and a value into {"image": an image file's bytes or
             [H, W, C] pixels, "label": ...}, or into None for a record that is no sample.
-        pack: Keep the decoded pixels in `cache_dir`.
+        pack: Keep the decoded pixels in `cache_dir`. "auto" does so for a split of up to 1 GiB.
         class_names: Another name for `classes`.
     """
 
@@ -128,13 +133,13 @@ class LMDBDataModule(DataModule):
         class_names: Sequence[str] | None = None,
         database: str | None = None,
         read_record: Callable[..., Any] | None = None,
-        pack: bool = False,
+        pack: bool | Literal["auto"] = False,
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self._recipe = Recipe.of(augment, erase, views, crop_schedule)
         self._open_database = partial(DatabaseImages, database=database, read_record=read_record)
-        self._packs = bool(pack)
+        self._packs = one_of("pack", pack, (True, False, "auto"))
         self.geometry = Geometry(
             resize=as_size("resize", resize),
             keep_aspect=keep_aspect,
@@ -229,7 +234,7 @@ class LMDBDataModule(DataModule):
     def _dataset_of(self, collection: Collection) -> ImageDataset:
         bgr = self.stored_order == "bgr"
         records = ImageRecords(collection, bgr=bgr, channels=self.channels, labelled=self.labelled)
-        if self._packs and not records.has_raw_pixels:
+        if self._packs and not records.has_raw_pixels and (self._packs != "auto" or is_small(records)):
             records.pack = pack_images(records, self.cache_dir, self.workers + 1)
         order_matters = records.has_raw_pixels or any(map(is_file, self._statistics.values()))
         if self.stored_order is None and order_matters and records.keys_suggest_bgr():

@@ -10,13 +10,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from feedline.datamodules.images.records import ImageRecords
 from feedline.errors import amount
 from feedline.storage.indexes import CacheDir, cache_root
-from feedline.storage.packs import Pack, Parsed, check_room, open_pack, parse_each
+from feedline.storage.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, parse_each
 
 
 def pack_images(records: ImageRecords, cache_dir: CacheDir, workers: int) -> Pack:
     def parse() -> Iterator[Parsed]:
-        root, pixels = cache_root(cache_dir), np.prod(list(records.probed_sizes.values()), axis=1)
-        check_room(size := float(pixels.mean()) * records.channels * len(records), records.origin, cache_dir)
+        root = cache_root(cache_dir)
+        check_room(size := _decoded_bytes(records), records.origin, cache_dir)
         rank_zero_info(f"Feedline: packing {len(records):,} images into about {amount(size)} in {root}.")
         return parse_each(partial(_rows, records), range(len(records)), workers)
 
@@ -27,6 +27,15 @@ def pack_images(records: ImageRecords, cache_dir: CacheDir, workers: int) -> Pac
     files = list(collection.files())
     source = [records.origin, collection.part, collection.layout, records.channels, records.bgr]
     return open_pack("images-1", files, options, parse, size=len(records), cache_dir=cache_dir, source=source)
+
+
+def is_small(records: ImageRecords) -> bool:
+    return _decoded_bytes(records) <= MOST_AUTO_PACKED_BYTES
+
+
+def _decoded_bytes(records: ImageRecords) -> float:
+    """An estimate, from the images that were probed."""
+    return float(np.prod(list(records.probed_sizes.values()), axis=1).mean()) * records.channels * len(records)
 
 
 def _rows(records: ImageRecords, index: int) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ from feedline.datamodules.point_clouds.packing import pack_shapes
 from feedline.datamodules.point_clouds.preview import preview_clouds
 from feedline.datasets.sources import for_split, role_of
 from feedline.errors import ConfigError
+from feedline.layouts.shapes.classes import check_labelled
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
 from feedline.layouts.split_names import Wanted
 from feedline.layouts.vocabulary import Vocabulary
@@ -29,7 +30,7 @@ _MOST_SCALE = 1000
 
 
 class PointCloudDataModule(DataModule):
-    """A fixed number of points from each mesh or point cloud, drawn anew in every pass of training.
+    """A fixed number of points from each mesh or point cloud, drawn anew in every training epoch.
 
     A batch holds `index`, `points` (float32 [B, N, 3]) and `name`, with `normals` on request and `label` where the
     shapes have classes.
@@ -48,7 +49,7 @@ class PointCloudDataModule(DataModule):
         unit_ball: Centre each shape and put its farthest point at distance 1. By default meshes only.
         splits: Which of a source's named splits to take, such as {"val": "test"}. By default the argument's own.
         classes: The class names in the order of their numbers. By default the training source's.
-        labelled: False leaves the labels out.
+        labelled: Whether batches have `label`. By default, if the shapes have classes.
     """
 
     batch_settings = (*DataModule.batch_settings, "points", "normals", "unit_ball")
@@ -69,7 +70,7 @@ class PointCloudDataModule(DataModule):
         unit_ball: bool | None = None,
         splits: dict[str, str] | None = None,
         classes: Sequence[str] | None = None,
-        labelled: bool = True,
+        labelled: bool | None = None,
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -98,6 +99,7 @@ class PointCloudDataModule(DataModule):
 
     def open_split(self, split: str) -> PointCloudDataset:
         source, shapes = self.sources[split], self._find(split)
+        check_labelled(shapes.labelling, self.labelled, source)
         if labelling := shapes.labelling:
             classes = self._given_classes or (None if split == "train" else self._trained_classes())
             labelling = (
@@ -131,4 +133,4 @@ class PointCloudDataModule(DataModule):
 
     def _find(self, split: str) -> FileShapes | HDF5Clouds:
         wanted = Wanted(role_of(split), for_split(split, self._split_names))
-        return find_shapes(self.sources[split], wanted, labelled=self.labelled, workers=self.workers)
+        return find_shapes(self.sources[split], wanted, labelled=self.labelled is not False, workers=self.workers)

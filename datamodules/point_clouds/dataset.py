@@ -7,12 +7,11 @@ import torch
 
 from feedline.datamodules.point_clouds.augmentation import Augmentation
 from feedline.datamodules.point_clouds.kernels import sample_shapes
-from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
+from feedline.dataset import Batch, Field, fingerprint_of
+from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
-from feedline.errors import DataError
 from feedline.layouts.shapes.classes import Labelling
 from feedline.storage.packs import Pack
-from feedline.storage.spans import Span
 
 _ABSENT = {
     "points": np.empty((0, 3), np.float32),
@@ -22,7 +21,7 @@ _ABSENT = {
 
 
 @dataclass(kw_only=True, eq=False)
-class PointCloudDataset(BatchDataset):
+class PointCloudDataset(PackedDataset):
     names: np.ndarray
     labelling: Labelling | None
     pack: Pack
@@ -31,9 +30,6 @@ class PointCloudDataset(BatchDataset):
     augmentation: Augmentation
     evaluation_seed: int
     drawn_keys = ("points", "normals")
-
-    def __len__(self) -> int:
-        return self.pack.size
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         for index in self.pack.damaged.keys() & indices.tolist():
@@ -58,16 +54,6 @@ class PointCloudDataset(BatchDataset):
         counts = spans[..., 1] - spans[..., 0]
         swaps = np.zeros(counts[counts[:, 2] == 0, 0].max(initial=0), np.uint32)
         sample_shapes(*rows.values(), spans, draws.uniform(3 * self.points), swaps, points, normals)
-
-    def spans(self, indices: np.ndarray) -> list[Span]:
-        return self.pack.spans(indices, self.pack.columns)
-
-    def check(self, index: int) -> None:
-        if index in self.pack.damaged:
-            raise DataError(self.pack.damaged[index])
-
-    def known_damage(self) -> dict[int, str]:
-        return self.pack.damaged
 
     def sample_fields(self) -> dict[str, Field]:
         return {"name": self.names.take} | ({"label": self.labelling.labels.take} if self.labelling else {})

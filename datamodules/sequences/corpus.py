@@ -113,7 +113,7 @@ class Corpus:
         return {f"{number}_{rows.dtype.name}": rows for number, rows in enumerate(streams)}
 
     def _align(self) -> np.ndarray:
-        """Each utterance's finest steps: those of its shortest feature, in whole frames of the coarsest."""
+        """Each utterance's time steps: those of its shortest feature, in whole frames of the coarsest."""
         steps = self.frames * np.array([[feature.resolution] for feature in self.features])
         # A single frame describes the whole utterance, unless it is the odd one out and so a cut file.
         single = self.frames == 1
@@ -129,7 +129,7 @@ class Corpus:
                 for track, count in zip(self.tracks, steps[:, utterance], strict=True)
             )
             problem = "disagree by more than 10%" if disagrees[utterance] else f"are below one frame of {self.unit}"
-            self.damaged[utterance] = f"Lengths in finest steps {problem}: {sizes}. Check dim and resolution."
+            self.damaged[utterance] = f"Lengths in time steps {problem}: {sizes}. Check dim and resolution."
         return shortest // self.unit * self.unit
 
 

@@ -54,8 +54,8 @@ class SequenceDataModule(DataModule):
 
     A batch holds `index`; `input` (float32 [B, T, D]), `input_length` and `input_mask` (True on real frames);
     the same three for `output` if there are outputs; `label` if there are labels; `name`; and `start`, each
-    segment's offset in finest steps. It has `text` and `speaker` where the corpus does, and with a tokenizer,
-    `tokens` and `tokens_length`.
+    segment's offset in time steps. It has `text` and `speaker` where the corpus does, and with a tokenizer,
+    `tokens` and `tokens_length`. Lengths count time steps, which are audio samples unless all features are slower.
 
     Args:
         train: A corpus folder, a manifest, shards or tables, or a list of these. With `inputs`, also a list file or
@@ -68,11 +68,11 @@ class SequenceDataModule(DataModule):
         labels: An ASVspoof protocol, a table, a list of these, or a regular expression whose group is the class.
         label_column: The title of the table's label column or its number from 0, where that is not plain.
         classes: The label texts in the order of their numbers. By default sorted.
-        segment_length: Split utterances into segments of this many finest steps, and a remainder.
+        segment_length: Split utterances into segments of this many time steps, and a remainder.
         min_length: Leave out shorter segments.
         max_length: Leave out longer segments.
         bucket: Train on batches of similar lengths.
-        max_batch_steps: Fill each batch up to this many samples times finest steps, in place of `batch_size`.
+        max_batch_steps: Fill each batch up to this many samples times time steps, in place of `batch_size`.
         pad_value: After normalising. It pads `tokens` too.
         splits: Which of a source's named splits to take, such as {"val": "test"}.
         columns: {"audio", "text", "speaker" or "label": a stored column or extension}, where the usual names do not
@@ -80,7 +80,7 @@ class SequenceDataModule(DataModule):
         audio_root: Where a manifest's relative paths start.
         sample_rate: Resample all audio to this many Hz. Lengths count at this rate.
         mono: Average the channels of all audio.
-        crop: Train on a random window of this many finest steps of each sample.
+        crop: Train on a random window of this many time steps of each sample.
         speeds: Play each training sample at one of these speeds, such as (0.9, 1.0, 1.1).
         tokenizer: A function from text to ids, "characters" for those of the training split, or a list of characters.
         pack: Keep the decoded data in `cache_dir`. "auto" does so for a split of up to 1 GiB.
@@ -136,7 +136,7 @@ class SequenceDataModule(DataModule):
         self.max_batch_steps = optional_whole_number("max_batch_steps", max_batch_steps, minimum=1)
         self.bucket, self.pad_value = bool(bucket or max_batch_steps), float(pad_value)
         if self.bucket and self.replacement:
-            raise ConfigError("bucket and max_batch_steps sort each pass, so they cannot be used with replacement.")
+            raise ConfigError("bucket and max_batch_steps sort each epoch, so they cannot be used with replacement.")
         self._statistics: dict[int, Statistics] = {}
 
         # These names are private, as a user's subclass may have taken the public ones.
@@ -306,7 +306,7 @@ class SequenceDataModule(DataModule):
             )
 
     def lengths(self, split: str) -> np.ndarray:
-        """The finest steps of each sample of `dataset(split)`."""
+        """The time steps of each sample of `dataset(split)`."""
         samples: Any = self.dataset(split)
         return samples.dataset.segments[samples.all_stored_positions(), 2]
 

@@ -27,7 +27,7 @@ class Feature:
         folder: Where the files are.
         ext: With its dot. Audio, `.npy`, or anything else for headerless little-endian float32.
         dim: Values in a frame, or audio channels.
-        resolution: The finest steps in one frame: 80 for 5 ms frames beside 16 kHz audio.
+        resolution: The hop length, in time steps: 80 for 5 ms frames beside 16 kHz audio.
         normalize: Subtract the training split's mean and divide by its deviation.
     """
 

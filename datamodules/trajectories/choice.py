@@ -120,7 +120,7 @@ def _shared_key(name: str, sets: list[EpisodeSet], pictures: Pictures) -> Key | 
     first, *others = keys = [pictures.resized(each.keys[name]) for each in sets]
     for key, owner in zip(others, sets[1:], strict=True):
         if (key.shape, key.is_picture, key.is_indexed) != (first.shape, first.is_picture, first.is_indexed):
-            advice = ", and resize=(height, width) is not set" * (key.is_picture and first.is_picture)
+            advice = ", and resize does not give them one size" * (key.is_picture and first.is_picture)
             return f"it has {first} in {sets[0].origin} and {key} in {owner.origin}{advice}"
     return widest(keys)
 

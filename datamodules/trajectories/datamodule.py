@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -47,13 +46,24 @@ class TrajectoryDataModule(DataModule):
         edges: Past the ends of an episode, "repeat" its edge, give "zero", or "drop" the sample.
         episodes: Episode numbers or the name of a robomimic mask, or {split: either}.
         normalize: {key: "mean_std", "min_max" or "quantiles"}, by statistics of the training episodes.
-        resize: Of pictures: the shorter side, or (height, width).
+        resize: Resize every picture to this: the side of a square, or (height, width).
+        keep_aspect: Scale pictures to just cover `resize` instead, and crop the rest.
         crop: Drawn once for all frames of a window in training, and centred otherwise.
         dtype: Of pictures: "float32" on 0 to 1, or "uint8".
         pack: Keep decoded pictures in `cache_dir`. "auto" does so for a split of up to 1 GiB.
     """
 
-    batch_settings = (*DataModule.batch_settings, "keys", "window", "edges", "normalize", "resize", "crop", "dtype")
+    batch_settings = (
+        *DataModule.batch_settings,
+        "keys",
+        "window",
+        "edges",
+        "normalize",
+        "resize",
+        "keep_aspect",
+        "crop",
+        "dtype",
+    )
 
     def __init__(
         self,
@@ -68,6 +78,7 @@ class TrajectoryDataModule(DataModule):
         episodes: dict[str, Numbers | str] | Numbers | str | None = None,
         normalize: dict[str, Literal["mean_std", "min_max", "quantiles"]] | None = None,
         resize: int | tuple[int, int] | None = None,
+        keep_aspect: bool = False,
         crop: int | tuple[int, int] | None = None,
         dtype: Literal["float32", "uint8"] = "float32",
         pack: bool | Literal["auto"] = "auto",
@@ -78,8 +89,8 @@ class TrajectoryDataModule(DataModule):
         self._pack = one_of("pack", pack, (True, False, "auto"))
         pictures = Pictures(
             resize=as_size("resize", resize),
-            keeps_aspect=isinstance(resize, Integral),
-            crop=as_size("crop", crop),
+            keeps_aspect=keep_aspect,
+            crop=as_size("crop", crop) or (as_size("resize", resize) if keep_aspect else None),
             dtype=one_of("dtype", dtype, ("float32", "uint8")),
         )
         self._normalization = Normalization(normalize)

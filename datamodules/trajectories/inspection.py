@@ -114,7 +114,8 @@ def _config(
     state, action = (next((name for name in names if name in keys), None) for names in (_STATES, _ACTIONS))
     cameras = [name for name, key in keys.items() if key.is_picture and not name.startswith("next_obs/")]
     arguments |= {"dtype": "uint8"} if cameras else {}
-    arguments |= {"resize": _MOST_SIDE} if any(min(keys[name].shape[:2]) > _MOST_SIDE for name in cameras) else {}
+    if large := [size for name in cameras if min(size := keys[name].shape[:2]) > _MOST_SIDE]:
+        arguments["resize"] = [side * _MOST_SIDE // min(large[0]) for side in large[0]]
     if not state:
         return arguments | {"keys": list(keys)}, {}
     window = {name: [-1, 0] for name in (*cameras, state)} | {action or state: list(range(0 if action else -1, 16))}

@@ -17,7 +17,7 @@ from feedline.datamodules.voxels.packing import pack_clouds, pack_grids, pack_sh
 from feedline.datamodules.voxels.preview import preview_shapes
 from feedline.datasets.sources import PathSource, PathSources, for_split, role_of
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.shapes.classes import Labelling
+from feedline.layouts.shapes.classes import Labelling, check_labelled
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, hdf5_files
 from feedline.layouts.split_names import Wanted
 from feedline.layouts.vocabulary import Vocabulary
@@ -45,19 +45,19 @@ class VoxelDataModule(DataModule):
         predict: A source, or {name: source}.
         voxel_size: A cell's side. Meshes and grids span -1 to 1. By default a grid's own cells, else 1/32.
         sphere_radius: A view holds the points closer than this to one of its centres.
-        max_sphere_centers: A view has from one to this many centres.
+        max_sphere_centers: A view has from one to this many centres, picked from the surface.
         surface_count: A view holds at most this many points before it is voxelised.
         targets: The root of stored target files. By default the target is the voxelised surface.
         features: Serve the target files' features.
         obj_min_rate: Which stored input of a room to evaluate on, where there are several.
         unique: Leave out shapes whose target equals an earlier one's, so that none is also held out.
-        up: The axis that points up in previews.
+        up: The axis that points up in previews. ModelNet's is "z".
         splits: Which of a source's named splits to take, such as {"val": "test"}. By default the argument's own.
         classes: The class names in the order of their numbers. By default the training source's.
-        labelled: False leaves the labels out.
+        labelled: Whether batches have `label`. By default, if the shapes have classes.
     """
 
-    _later_defaults: ClassVar[dict[str, Any]] = {"splits": None, "labelled": True}
+    _later_defaults: ClassVar[dict[str, Any]] = {"splits": None, "labelled": None}
 
     batch_settings = (
         *DataModule.batch_settings,
@@ -89,7 +89,7 @@ class VoxelDataModule(DataModule):
         up: Literal["x", "y", "z"] = "y",
         splits: dict[str, str] | None = None,
         classes: Sequence[str] | None = None,
-        labelled: bool = True,
+        labelled: bool | None = None,
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -130,6 +130,7 @@ class VoxelDataModule(DataModule):
     def open_dataset(self, source: Any) -> VoxelDataset:
         entry = open_source(source)
         pack, voxel_size, names, labelling = self._pack(entry, self._wanted(self._opening))
+        check_labelled(labelling, self._labelled, entry)
         features = pack.columns.get("target_feat")
         if self.features and features and len(features.rows) != len(pack.columns["target"].rows):
             raise DataError(f"Only some target files of {entry} hold 'feat'. Set features=False.")
@@ -140,7 +141,7 @@ class VoxelDataModule(DataModule):
             views=self.views,
             features=self.features,
             unique=self.unique,
-            labelling=labelling if self._labelled else None,
+            labelling=None if self._labelled is False else labelling,
         )
 
     def finish_dataset(self, dataset: VoxelDataset, role: str) -> None:
@@ -163,7 +164,7 @@ class VoxelDataModule(DataModule):
             holds = "holds HDF5 clouds" if files else "is a file of grids"
             raise ConfigError(f"targets belongs to folders and name lists, but {source} {holds}.")
         if files:
-            clouds = HDF5Clouds(files, labelled=self._labelled)
+            clouds = HDF5Clouds(files, labelled=self._labelled is not False)
             return pack_clouds(clouds, voxel_size, self.cache_dir), voxel_size, clouds.names, clouds.labelling
         if is_array_file(source):
             wanted.refuse_name(source)

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from feedline.datamodules.voxels.cells import partial_view, voxelize
-from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
+from feedline.dataset import Batch, Field, fingerprint_of
+from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
-from feedline.errors import DataError
 from feedline.layouts.shapes.classes import Labelling
 from feedline.ragged import Ragged
 from feedline.storage.packs import Pack
-from feedline.storage.spans import Span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +25,7 @@ class Views:
 
 
 @dataclass(kw_only=True, eq=False)
-class VoxelDataset(BatchDataset):
+class VoxelDataset(PackedDataset):
     names: np.ndarray
     pack: Pack
     voxel_size: float
@@ -36,9 +35,6 @@ class VoxelDataset(BatchDataset):
     labelling: Labelling | None = None
     drawn_keys = ("state", "state_feat")
     optional_keys = ("label",)
-
-    def __len__(self) -> int:
-        return self.pack.size
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         views, columns = self.views, self.pack.columns
@@ -70,16 +66,6 @@ class VoxelDataset(BatchDataset):
             batch["label"] = torch.from_numpy(self.labelling.labels[indices])
         batch["name"] = self.names[indices].tolist()
         return batch
-
-    def spans(self, indices: np.ndarray) -> list[Span]:
-        return self.pack.spans(indices, self.pack.columns)
-
-    def check(self, index: int) -> None:
-        if index in self.pack.damaged:
-            raise DataError(self.pack.damaged[index])
-
-    def known_damage(self) -> dict[int, str]:
-        return self.pack.damaged
 
     def sample_fields(self) -> dict[str, Field]:
         return {"name": self.names.take} | ({"label": self.labelling.labels.take} if self.labelling else {})

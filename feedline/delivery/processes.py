@@ -1,4 +1,4 @@
-"""Builders in worker processes, for code that holds the interpreter or uses global generators."""
+"""Worker processes, for code that holds the interpreter or uses global generators."""
 
 import gc
 from collections.abc import Callable, Generator, Iterable, Iterator

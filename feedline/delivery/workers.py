@@ -1,4 +1,4 @@
-"""Builders that work ahead of the training loop and deliver in order."""
+"""Workers that work ahead of the training loop and deliver in order."""
 
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar

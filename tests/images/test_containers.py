@@ -436,6 +436,13 @@ def test_a_pack_states_its_size_first_and_follows_its_files(tmp_path, caplog, mo
         whole(source, pack=True, channels=1)
 
 
+@pytest.mark.parametrize(("limit", "packs"), [(10**6, 1), (10, 0)])
+def test_auto_packs_only_small_sets(tmp_path, monkeypatch, limit, packs):
+    monkeypatch.setattr("feedline.datamodules.images.packing.MOST_AUTO_PACKED_BYTES", limit)
+    whole(write_files(tmp_path / "set", class_files()), pack="auto", cache_dir=tmp_path / "cache")
+    assert len(list(tmp_path.glob("cache/images-1-*/manifest.json"))) == packs
+
+
 def test_archives_serve_other_sources_too(tmp_path):
     clips = {f"corpus/{n}.wav": write_clip(tmp_path / f"corpus/{n}.wav", n).read_bytes() for n in range(3)}
     write_files(

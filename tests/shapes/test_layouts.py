@@ -69,6 +69,8 @@ def test_other_splits_take_the_numbers_of_training_or_of_classes(tmp_path, modul
     assert labels(module(train=tmp_path / "a", val=tmp_path / "b"), "val") == [1, 2]
     assert labels(module(val=tmp_path / "b", classes=["train", "sofa", "chair"]), "val") == [2, 0]
     assert "label" not in module(val=tmp_path / "b", labelled=False).batch("val", [0])
+    with pytest.raises(DataError, match="neither class folders"):
+        module(train=tmp_path / "a/bed", labelled=True).setup()
     with pytest.raises(DataError, match="class 'bed', which is not among"):
         module(train=tmp_path / "a", classes=["chair", "train"]).setup()
 

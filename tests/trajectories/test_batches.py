@@ -80,9 +80,10 @@ def test_episodes_that_give_no_window_are_counted(demos):
         TrajectoryDataModule(train=demos, window={"actions": range(10)}, edges="drop").setup()
 
 
-@pytest.mark.parametrize(("resize", "pack"), [(10, False), ((20, 13), True)])
+@pytest.mark.parametrize(("resize", "pack"), [(10, False), ((20, 13), True), (12, True)])
 def test_resizing_and_the_centre_crop_equal_torchvisions(demos, resize, pack):
-    batch = whole(TrajectoryDataModule(train=demos, resize=resize, crop=(7, 10), dtype="uint8", pack=pack))
+    options = {"resize": resize, "keep_aspect": resize == 10, "crop": (7, 10), "dtype": "uint8", "pack": pack}
+    batch, resize = whole(TrajectoryDataModule(train=demos, **options)), (12, 12) if resize == 12 else resize
     reference = v2.Compose([v2.Resize(resize), v2.CenterCrop((7, 10)), v2.PILToTensor()])
     assert torch.equal(
         batch["obs/camera"], torch.stack([reference(PIL.Image.fromarray(each)) for each in made.pictures(ROWS)])

@@ -37,3 +37,8 @@ class Labelling(NamedTuple):
             f"{name!r} of {origin} has the class {Vocabulary(self.classes or ()).name_of(label)!r}, which is not among "
             f"{Vocabulary(classes or ())}. List every class in classes=[...], or set labelled=False."
         )
+
+
+def check_labelled(labelling: Labelling | None, labelled: bool | None, origin: object) -> None:
+    if labelled and labelling is None:
+        raise DataError(f"labelled=True, but {origin} has neither class folders nor a 'label' array. Give their root.")

@@ -1,0 +1,79 @@
+site_name: Feedline
+site_description: Lightning DataModules that read research data in place, fast, and resume exactly.
+use_directory_urls: false  # so that site/index.html works without a server
+exclude_docs: "*.py"
+
+nav:
+  - index.md
+  - Getting started:
+      - tutorial.md
+      - recipes.md
+      - coming-from.md
+      - concepts.md
+      - upgrading.md
+  - Data:
+      - datamodules.md
+      - images.md
+      - image-sources.md
+      - sequences.md
+      - speech-corpora.md
+      - trajectories.md
+      - episodes.md
+      - point-clouds.md
+      - voxels.md
+      - scenes.md
+  - Training:
+      - sampling.md
+      - combining.md
+      - callbacks.md
+      - replay.md
+      - resume.md
+      - clusters.md
+      - storage.md
+      - gpu.md
+      - cli.md
+  - Trust:
+      - trust.md
+      - differences.md
+      - benchmarks.md
+  - Reference:
+      - reference/datamodules.md
+      - reference/callbacks.md
+      - reference/batches.md
+      - reference/extending.md
+  - Extending:
+      - extending.md
+      - development.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette: {primary: blue grey}
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: {warn_unknown_params: false}
+            docstring_section_style: list
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
