@@ -36,9 +36,10 @@ class DatasetDataModule(DataModule):
         predict: A dataset, or {name: dataset}.
         fields: {name: values}, with one value for each sample of `train`, for `balance` and the like.
         collate_fn: Joins a list of samples. By default torch's `default_collate`.
-        multiprocessing_context: How workers start. By default as on this platform.
+        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". By default as on this platform.
         persistent_workers: Keep workers between epochs. They then miss later changes to a dataset.
-        pin_memory: As in `DataLoader`. By default, Feedline pins the tensors of batches that go to a GPU.
+        pin_memory: By default, Feedline pins the tensors of batches that go to a GPU. True has the workers'
+            `DataLoader` pin them, and False pins nothing.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ from feedline.datamodule import DataModule
 from feedline.dataset import Batch
 from feedline.delivery.tensors import map_tensors
 from feedline.draws import seed_for_rank
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, listed
 from feedline.lightning_internals import callbacks, move_callback, overfits_batches
 from feedline.sampling.ranks import from_all_ranks
 from feedline.util.arguments import number_from_zero, optional_whole_number, positive_number, whole_number
@@ -88,19 +88,21 @@ class ReplayBuffer(Callback):
         self._streams: Streams | None = None
         self._refill_position: int | None = None
         self._carried_over = False
+        self._classes: list[str] | None = None
         self._rank = 0
 
     # What the DataModule asks of its feeder
 
     def next_batch(self) -> Batch:
         data = self._data
-        if self not in (listed := callbacks(data.trainer)):  # a Tuner runs its trials without the user's callbacks
-            listed.append(self)
+        if self not in (active := callbacks(data.trainer)):  # a Tuner runs its trials without the user's callbacks
+            active.append(self)
         self._streams = self._streams or Streams(data, shows=self._shows, refill_position=self._refill_position)
         if self._carried_over:
             self._begin_next_task(next(self._streams.refills))
         # Three passes hold every sample at least twice, unless they would take too long.
         patience = min(max(3 * len(data.dataset("train")), _LEAST_PATIENCE), _MOST_PATIENCE)
+        self._classes = self._class_names() if self._keeps else None
         self.pool.top_up(map(self._like_entries, self._streams.refills), patience)
         batch = self.pool.draw(data.batch_size, seed_for_rank(data.seed, self._rank), self.beta)
         if not self._shows:
@@ -157,10 +159,10 @@ class ReplayBuffer(Callback):
             self.pool.offer(offered, seed_for_rank(self._data.seed, self._rank))
         retires = rules.max_phase is not None or "done" in flags
         settles = rules.settle_steps is not None and "complete" in flags
-        if self.pool.steps == 1 and not (retires or settles or self._shows or rules.reservoir):
+        if self.pool.steps == 1 and not (retires or settles or rules.reservoir or (self._shows and not self._keeps)):
             warnings.warn(
-                "Nothing can retire a ReplayBuffer entry, so fresh samples replace only dropped ones. Set max_phase, "
-                "set settle_steps and return 'complete', or return 'done'.",
+                "Nothing can retire a ReplayBuffer entry, so fresh samples replace only dropped ones. Set max_phase "
+                "or reservoir, set settle_steps and return 'complete', or return 'done'.",
                 stacklevel=1,
             )
 
@@ -186,6 +188,9 @@ class ReplayBuffer(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
+    def _class_names(self) -> list[str] | None:
+        return names if isinstance(names := self._data.classes, list) else None  # a subclass may keep a count there
+
     def _like_entries(self, fresh: Batch) -> Batch:
         """Entries from a checkpoint may be older than a key that the source has gained."""
         kinds, optional = self.pool.store.kinds, self._data.dataset("train").dataset.optional_keys
@@ -207,6 +212,12 @@ class ReplayBuffer(Callback):
         """A full buffer might not take in a sample for a long time, so the new data is compared at once."""
         advice = " With keep=True, every fit must serve the same fields. Make them agree, or use a new ReplayBuffer."
         self.pool.store.check_fit(first, exactly=True, padded=self._data.mask_key is not None, advice=advice)
+        before, now = self._classes or [], self._class_names() or []
+        if any(old != new for old, new in zip(before, now, strict=False)):
+            raise ConfigError(
+                f"The kept entries' labels stand for {listed(before)}, and this fit's for {listed(now)}. With "
+                "keep=True, give every DataModule the same classes=[...]."
+            )
         self.pool.forget_waiting()
         self.pool.take_in(first)
         self._carried_over = False

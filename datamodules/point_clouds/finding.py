@@ -52,17 +52,16 @@ def find_shapes(source: Any, wanted: Wanted, *, labelled: bool, workers: int) ->
         return HDF5Clouds([file for group in files for file in group], labelled=labelled)
     if len(entries) > 1:
         raise ConfigError(f"Only HDF5 files can be given several at once. Give the folder that holds {entries[0]}.")
-    folder, shapes = _files_of(entries[0])
     if not entries[0].is_folder:
         wanted.refuse_name(entries[0])
-    found = shapes_in(folder, shapes, wanted)
+    found = shapes_in(*_files_of(entries[0]), wanted if entries[0].is_folder else None)
     return FileShapes(found.files, found.names, found.labelling if labelled else None, found.split, workers)
 
 
 def _files_of(source: Entry) -> tuple[Entry, list[Entry]]:
     """With the folder that their names start from."""
     if source.is_folder:
-        if files := _without_volume_samples(shape_files(source)):
+        if files := shape_files(source):
             return source, files
         raise DataError(f"{source} holds no shapes ({' '.join(shape_suffixes())}). Give {KNOWN}.")
     if source.suffix in shape_suffixes():
@@ -72,14 +71,11 @@ def _files_of(source: Entry) -> tuple[Entry, list[Entry]]:
     refuse_repeats(names := sorted(map(as_typed, read_names(source))), source)
     known = files_by_name(folder := folder_of_list(source))
     if lacking := [name for name in names if name not in known]:
-        raise DataError(f"{folder} has no file for {lacking[0]!r}. Add it, or take the name off {source}.")
+        raise DataError(
+            f"{folder} has no file for {lacking[0]!r} that ends in one of {' '.join(shape_suffixes())}. Add it, or "
+            f"take the name off {source}."
+        )
     return folder, [known[name] for name in names]
-
-
-def _without_volume_samples(files: list[Entry]) -> list[Entry]:
-    """Occupancy Networks' copy of ShapeNet keeps points from all over the box beside each surface."""
-    surfaces = {file.parent.key for file in files if file.name == "pointcloud.npz"}
-    return [file for file in files if file.name != "points.npz" or file.parent.key not in surfaces]
 
 
 def _converted(convert: Callable[[Shape], Result], file: Entry) -> Result:

@@ -17,6 +17,7 @@ from feedline.storage.indexes import CacheDir
 from feedline.storage.packs import Pack, open_pack
 
 _KIND = "point-clouds-1"
+_MOST_ROUNDING = 1e-3  # of a cloud's extent
 _LEAST_AREA = 1e-12  # in the unit ball
 
 
@@ -32,6 +33,8 @@ def _columns(normals: bool, unit_ball: bool | None, shape: Shape) -> dict[str, n
     if not isinstance(shape, Mesh):
         points = checked_points(shape)
         columns = {"points": checked_points(in_unit_ball(shape)) if unit_ball else points}
+        if not unit_ball:
+            _check_precision(points, shape)
         return columns | ({"normals": normals_of(shape)} if normals else {})
     used = used_vertices(shape)
     faces, fitted = np.searchsorted(used, shape.faces), in_unit_ball(shape.vertices[used])
@@ -43,6 +46,14 @@ def _columns(normals: bool, unit_ball: bool | None, shape: Shape) -> dict[str, n
     table[:, :3] = faces[real]
     _fill_alias_table(areas[real] / areas[real].mean(), table)
     return {"points": points, "faces": table}
+
+
+def _check_precision(points: np.ndarray, stored: np.ndarray) -> None:
+    error, extent = abs(points - stored[:, :3]).max(), np.ptp(stored[:, :3].astype(np.float64), axis=0).max()
+    if error > _MOST_ROUNDING * extent > 0:
+        raise DecodeError(
+            f"it lies so far out that float32 moves its points by {error:.2g}. unit_ball=True centres it first"
+        )
 
 
 def _areas(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:

@@ -51,6 +51,8 @@ def find_shapes(
             groups = [Path(*file.path.parent.parts[-2:]) for file in found.files]
     elif source.suffix in LIST_SUFFIXES:
         shapes, group = _listed(source, obj_min_rate), Path(path.parent.name, path.stem)
+        if source.suffix == ".txt" and all(shape.surface.is_file and not shape.partial for shape in shapes):
+            labelling = shapes_in(folder_of_list(source), [shape.surface for shape in shapes], None).labelling
     elif source.is_file and source.suffix in shape_suffixes():
         shapes, group = [ShapeFiles(path.stem, source)], Path(*path.parent.parts[-2:])
     else:
@@ -99,6 +101,7 @@ def _listed(names_file: Entry, obj_min_rate: float | None) -> list[ShapeFiles]:
 def _room(name: str, scene: Entry, stored: Entry, obj_min_rate: float | None) -> ShapeFiles:
     """A scene's ten clouds sample the same surface, so the first will do."""
     places = [(stored, "surface.npz"), (scene, "pointcloud/pointcloud_00.npz"), (scene, "pointcloud.npz")]
+    places += [(scene, "models/model_normalized.obj"), (scene, "model.obj")]  # ShapeNet has such lists too
     surface = next((file for folder, key in places if (file := folder / key).is_file), None) or scene / places[1][1]
     inputs = [each for each in stored.names() if fnmatchcase(each, "pointcloud_*.npz")] if stored.is_folder else []
     if inputs and obj_min_rate is not None:

@@ -4,11 +4,11 @@ import hashlib
 import pickle
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from feedline.datamodule import DataModule
+from feedline.datasets.packed import PackedDataset
 from feedline.datasets.sources import role_of
 from feedline.datasets.split import Split
 from feedline.datasets.splits import shared_values
@@ -66,16 +66,25 @@ def _class_counts(split: Split, vocabulary: Vocabulary) -> str:
 def _digests(split: Split, most: int, workers: int) -> dict[int, bytes]:
     indices = evenly_spaced(len(split), most)
     chunks = scan(partial(_digest_each, split), indices, workers * split.dataset.thread_safe, "Comparing samples")
-    return dict(zip(indices.tolist(), (digest for chunk in chunks for digest in chunk), strict=True))
+    digests = zip(indices.tolist(), (digest for chunk in chunks for digest in chunk), strict=True)
+    return {index: digest for index, digest in digests if digest}
 
 
-def _digest_each(split: Split, indices: np.ndarray) -> list[bytes]:
-    def content(sample: Any) -> Any:
+def _digest_each(split: Split, indices: np.ndarray) -> list[bytes | None]:
+    """None for a sample that shows nothing to compare."""
+
+    def digest(index: int) -> bytes | None:
+        sample, dataset = split[index], split.dataset
+        content = sample[0] if isinstance(sample, tuple) else sample
         if isinstance(sample, Mapping):
-            return [value for key, value in sample.items() if key not in (*_NOT_CONTENT, *split.dataset.drawn_keys)]
-        return sample[0] if isinstance(sample, tuple) else sample
+            content = [value for key, value in sample.items() if key not in (*_NOT_CONTENT, *dataset.drawn_keys)]
+            if not content and isinstance(dataset, PackedDataset):
+                content = [column.of(int(sample["index"])).tobytes() for column in dataset.pack.columns.values()]
+            if not content:
+                return None
+        return hashlib.blake2b(pickle.dumps(plain(content)), digest_size=12).digest()
 
-    return [hashlib.blake2b(pickle.dumps(plain(content(split[n]))), digest_size=12).digest() for n in indices.tolist()]
+    return list(map(digest, indices.tolist()))
 
 
 def _name_of(split: Split, index: int) -> str:

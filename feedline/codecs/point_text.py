@@ -33,6 +33,8 @@ def decode_xyz(content: Encoded) -> np.ndarray:
     columns, named = [0, 1, 2], None
     for line in header:
         names = _FIELD.findall(line.lower().lstrip("/# "))
+        if line.startswith((",", ";", "\t", '"",')) and len(names) < len(rows[0][2]):  # pandas leaves its index unnamed
+            names = ["", *names]
         names = names[1:] if names and names[0] in ("fields", "columns", "columns:") else names
         named = names if {"x", "y", "z"} <= set(names) else named
         if named is names and names[:3] != ["x", "y", "z"]:
@@ -54,7 +56,8 @@ def decode_pcd(content: Encoded) -> np.ndarray:
         if keyword == "data":
             break
     if header.get("data") != ["ascii"]:
-        raise DecodeError(f"its DATA is {(header.get('data') or ['missing'])[0]}, and only ASCII PCD is read")
+        stored = (header.get("data") or ["missing"])[0]
+        raise DecodeError(f"its DATA is {stored}, and only ASCII PCD is read, so export it as that or as PLY")
     fields = header.get("fields", [])
     if not {"x", "y", "z"} <= set(fields):
         raise DecodeError(f"its FIELDS {fields} lack x, y or z")

@@ -18,6 +18,19 @@ from support.shapes import CLASSES, box, clouds, write, write_hdf5, write_hdf5_s
 both = pytest.mark.parametrize("module", [PointCloudDataModule, VoxelDataModule])
 
 
+class Model(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append(batch["name"])
+        return {"loss": self.weight.sum(), "replay": {}}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
 def labels(data, split):
     served = data.batch(split, range(len(data.dataset(split))))["label"]
     assert served.dtype == torch.int64 and served.tolist() == data.field(split, "label").tolist()
@@ -145,18 +158,6 @@ def test_bad_hdf5_is_named(tmp_path, module, arrays, message):
 
 
 def test_replay_entries_from_before_voxels_had_labels_go_on(tmp_path):
-    class Model(LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
-
-        def training_step(self, batch, batch_idx):
-            self.seen.append(batch["name"])
-            return {"loss": self.weight.sum(), "replay": {}}
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
     def fit(steps, checkpoint=None, **options):
         trainer, model = quiet_trainer(max_steps=steps, callbacks=[ReplayBuffer(4, max_phase=0)]), Model()
         data = VoxelDataModule(train=tmp_path / "root", batch_size=2, voxel_size=0.25, num_workers=0, **options)
@@ -194,3 +195,55 @@ def test_previews_stand_upright_and_name_the_class(tmp_path, up):
     rows, columns = (media["image"].pixels[0, :160] < 255).nonzero()
     assert np.ptp(rows) > 100 and np.ptp(columns) < 3 and media["image"].caption == "post"
     assert np.ptp(media["cloud_0"].points, axis=0).tolist() == [0, 0, 199]
+
+
+def test_inspect_finds_copies_and_only_those(tmp_path, capsys):
+    for number, name in enumerate(["a/train/1", "b/train/2", "a/test/3"]):
+        write(tmp_path / f"root/{name}.off", box(number))
+    write(tmp_path / "root/b/test/copy.off", box(1))
+    assert main(["inspect", str(tmp_path / "root")]) == 0
+    assert (
+        "1 sample(s) of 'test' are also in 'train', such as 'b/test/copy', which equals 'b/train/2'"
+        in capsys.readouterr().out
+    )
+
+
+@both
+def test_occupancy_networks_shapenet(tmp_path, module):
+    for synset in "ab":
+        for split, ids in {"train": "12", "test": "3"}.items():
+            write(tmp_path / synset / f"{split}.lst", "\n".join(ids))
+            for name in ids:
+                (tmp_path / synset / name).mkdir()
+                np.savez(tmp_path / synset / name / "pointcloud.npz", points=clouds(1)[0][0])
+                np.savez(tmp_path / synset / name / "points.npz", points=clouds(1)[0][0])
+    data = module(train=tmp_path, test=tmp_path)
+    assert labels(data, "train") == [0, 0, 1, 1] and labels(data, "test") == [0, 1]
+
+
+@both
+def test_a_list_over_class_folders_has_labels(tmp_path, module):
+    write_modelnet(tmp_path, 1, 1)
+    data = module(train=write(tmp_path / "some.txt", "chair/test/chair_0001\nbed/train/bed_0000"))
+    assert data.classes == ["bed", "chair"] and labels(data, "train") == [0, 1]
+
+
+def test_variants_of_one_hdf5_set_are_not_merged(tmp_path):
+    for name in ("training_objects.h5", "training_objects_rotated.h5"):
+        write_hdf5(tmp_path / name, data=clouds(2)[0])
+    with pytest.raises(DataError, match="not numbered parts of one set"):
+        PointCloudDataModule(train=tmp_path).setup()
+
+
+def test_kept_entries_refuse_a_task_that_numbers_its_classes_otherwise(tmp_path):
+    def fit(task, **options):
+        data = PointCloudDataModule(train=tmp_path / task, points=4, batch_size=2, num_workers=0, **options)
+        quiet_trainer(max_steps=1, callbacks=[buffer]).fit(Model(), data)
+
+    for name in ("first/bed", "first/chair", "second/chair", "second/desk"):
+        write(tmp_path / name / "a.off", box(0))
+    buffer = ReplayBuffer(2, key="points", keep=True, reservoir=True)
+    fit("first")
+    with pytest.raises(ConfigError, match="stand for bed, chair, and this fit's for chair, desk"):
+        fit("second")
+    fit("second", classes=["bed", "chair", "desk"])

@@ -46,6 +46,7 @@ def surface(split):
         ("a.xyz", "Scan 12 of the hall\n//X,Y,Z,R\n" + "".join(row.replace(" ", ", ") + ",9\n" for row in ROWS)),
         ("a.xyz", "id;z;y;x\n" + "".join("7;" + ";".join(row.split()[::-1]).replace(".", ",") + "\n" for row in ROWS)),
         ("a.xyz", "# id x y z\n" + "".join(f"7 {row}\n" for row in ROWS)),
+        ("a.xyz", ",x,y,z\n" + "".join(f"7 {row}\n" for row in ROWS).replace(" ", ",")),
         ("a.xyz", "3\n" + "\n".join(ROWS).replace(".", ",")),
         ("a.pcd", PCD.format("x y z", "1 1 1") + "\n".join(ROWS)),
         ("a.pcd", PCD.format("normal x y z", "2 1 1 1") + "".join(f"8 8 {row}\r\n" for row in ROWS)),

@@ -11,7 +11,7 @@ from feedline.codecs import SHAPES
 from feedline.codecs.npy import decode_npz
 from feedline.codecs.surfaces import Shape, with_normals
 from feedline.errors import DataError, DecodeError
-from feedline.layouts.names import as_typed
+from feedline.layouts.names import as_typed, read_names, top_folders
 from feedline.layouts.shapes.classes import Labelling
 from feedline.layouts.split_names import Wanted, by_name, is_split_word
 from feedline.storage.entries import Entry
@@ -35,13 +35,16 @@ class FolderShapes(NamedTuple):
 
 
 def shape_suffixes() -> list[str]:
-    """Where a name has files of several kinds, the first here is read."""
+    """Where a listed name has files of several kinds, the first here is read."""
     return [".npz", *SHAPES]
 
 
 def shape_files(folder: Entry) -> list[Entry]:
+    """Occupancy Networks' ShapeNet keeps points from all over the box beside each surface, and those are left out."""
     suffixes = shape_suffixes()
-    return [file for file in folder.files() if file.suffix in suffixes]
+    files = [file for file in folder.files() if file.suffix in suffixes]
+    surfaces = {file.parent.key for file in files if file.name == "pointcloud.npz"}
+    return [file for file in files if file.name != "points.npz" or file.parent.key not in surfaces]
 
 
 def read_shape(file: Entry, keys: tuple[str, ...] = ("surface", "points")) -> Shape:
@@ -57,15 +60,18 @@ def read_shape(file: Entry, keys: tuple[str, ...] = ("surface", "points")) -> Sh
         return with_normals(points, normals) if points.shape[1:] == (3,) else points
 
 
-def shapes_in(folder: Entry, files: list[Entry], wanted: Wanted) -> FolderShapes:
-    """Of these files below the folder, those of the wanted split, with the classes that their folders name."""
+def shapes_in(folder: Entry, files: list[Entry], wanted: Wanted | None) -> FolderShapes:
+    """Of these files below the folder, those of the wanted split or else all, with the classes that folders name."""
     names = [_SHAPENET_FILE.sub("", stem(file.name_below(folder))) for file in files]
     folders = [name.split("/")[:-1] for name in names]
     chosen: Sequence[int] = range(len(files))
     split = None
-    if (depth := _split_depth(folder, folders, wanted)) is not None:
-        held = by_name((number, parts.pop(depth)) for number, parts in enumerate(folders))
+    held = _by_split_folder(folders, wanted) or (wanted and _by_split_list(folder, names))
+    if wanted and held:
         split, chosen = wanted.choose({name: (name, members) for name, members in held.items()}, folder)
+    elif wanted:
+        _refuse_mixing(folder, folders)
+        wanted.refuse_name(folder)
     while _is_wrapped(folders):
         folders = [parts[1:] for parts in folders]
     labelling = None
@@ -96,19 +102,34 @@ def stem(name: str) -> str:
     return os.path.splitext(name)[0]
 
 
-def _split_depth(folder: Entry, folders: list[list[str]], wanted: Wanted) -> int | None:
-    """Where in each path the split is named. A lone folder called "train" may be a class of vehicles."""
+def _by_split_folder(folders: list[list[str]], wanted: Wanted | None) -> dict[str, list[int]]:
+    """Also takes the split out of each path. A lone folder called "train" may be a class of vehicles."""
     for depth in range(min(map(len, folders))):
         names = {parts[depth] for parts in folders}
-        if all(map(is_split_word, names)) and (wanted.name or len(names) > 1):
-            return depth
+        if all(map(is_split_word, names)) and ((wanted and wanted.name) or len(names) > 1):
+            return by_name((number, parts.pop(depth)) for number, parts in enumerate(folders))
+    return {}
+
+
+def _by_split_list(folder: Entry, names: list[str]) -> dict[str, list[int]]:
+    """Where each class has lists such as `train.lst` beside its shapes."""
+    if any(name.count("/") != 1 for name in names):
+        return {}
+    split_of: dict[str, str] = {}
+    for top in dict.fromkeys(top_folders(names)):
+        lists = [each for each in (folder / top).children() if each.suffix == ".lst" and is_split_word(stem(each.name))]
+        if not lists:
+            return {}
+        split_of |= {f"{top}/{as_typed(name)}": stem(each.name) for each in lists for name in read_names(each)}
+    return by_name((number, split_of[name]) for number, name in enumerate(names) if name in split_of)
+
+
+def _refuse_mixing(folder: Entry, folders: list[list[str]]) -> None:
     if len(splits := {part for parts in folders for part in parts if part.lower() in _NEVER_MIXED}) > 1:
         raise DataError(
             f"{folder} holds the splits {sorted(splits)}, which would be mixed, as not every shape lies in a "
             "<class>/<split> or <split>/<class> folder. Give one of those folders, or move the other shapes."
         )
-    wanted.refuse_name(folder)
-    return None
 
 
 def _is_wrapped(folders: list[list[str]]) -> bool:

@@ -1,5 +1,6 @@
 """Point clouds in PointNet's HDF5 form: `data` [N, P, 3], `label` [N] and sometimes `normal`, in one file or more."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -41,7 +42,12 @@ def hdf5_files(source: Entry, wanted: Wanted) -> list[Entry]:
         if splits := by_split_word(files):
             if stray := sorted(set(files).difference(*splits.values())):
                 raise DataError(f"{source} holds splits, and {stray[0]} names none. Give the files by a pattern.")
-            return [files[name] for name in wanted.choose(splits, source)]
+            names = wanted.choose(splits, source)
+            if len({re.sub(r"\d+", "", name) for name in names}) > 1:  # as ScanObjectNN's variants of one set
+                raise DataError(
+                    f"{source} holds {listed(names)}, which are not numbered parts of one set. Name the files."
+                )
+            return [files[name] for name in names]
         found = list(files.values())
     elif source.is_file and source.suffix in LIST_SUFFIXES:
         # The published lists give paths from their authors' working folder.
