@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset
 
 from feedline.callbacks import ReplayBuffer
 from feedline.datamodules import DatasetDataModule
+from feedline.util.extras import import_extra
 
 
 class Digits(Dataset):
@@ -28,7 +28,7 @@ class Digits(Dataset):
     """
 
     def __init__(self, tasks: list[int], passes: int = 1, held_out: bool = False) -> None:
-        digits, random = load_digits(), np.random.default_rng(0)
+        digits, random = import_extra("sklearn.datasets", extra="demo").load_digits(), np.random.default_rng(0)
         self.images, self.labels = torch.tensor(digits.images[:, None] / 16).float(), digits.target
         own = (random.permutation(len(self.labels)) % 5 == 0) == held_out
         members = [np.flatnonzero(own & (self.labels // 5 == task)) for task in tasks]

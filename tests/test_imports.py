@@ -46,7 +46,7 @@ MAY_IMPORT = {
     "callbacks": {*ENGINE, "lightning_internals"} - READING,
     "testing": ENGINE,
     "__init__": ENGINE,
-    "examples": {"__init__", "errors", "media", "metrics", "callbacks", "datamodules", "a source"},
+    "examples": {"__init__", "errors", "util", "media", "metrics", "callbacks", "datamodules", "a source"},
     "cli": {
         *ENGINE,
         "lightning_internals",
