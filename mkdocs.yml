@@ -22,6 +22,7 @@ nav:
       - point-clouds.md
       - voxels.md
       - scenes.md
+      - storage.md
   - Training:
       - sampling.md
       - combining.md
@@ -29,7 +30,6 @@ nav:
       - replay.md
       - resume.md
       - clusters.md
-      - storage.md
       - gpu.md
       - cli.md
   - Trust:

@@ -73,9 +73,9 @@ def test_the_tutorials_commands_end_on_the_weights_of_an_unbroken_run():
         run.send_signal(signal.SIGINT)
         assert "stopped.ckpt" in run.stdout.read()
     assert run.returncode == 128 + signal.SIGINT
-    for line in (resume, resume.replace("first", "unbroken")):
-        subprocess.run(command(line), shell=True, check=True, capture_output=True)
+    subprocess.run(command(resume), shell=True, check=True, capture_output=True)
     logged = {key: value for row in history("runs") for key, value in row.items()}
+    subprocess.run(command(resume.replace("first", "unbroken")), shell=True, check=True, capture_output=True)
     assert weights("first") == weights("unbroken") and logged["val/accuracy"] > 0.95
     assert {"batch/augmented/image", "summary/data_wait_share"} <= set(logged)
 

@@ -35,4 +35,6 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def _matches(item: Item, words: list[str]) -> bool:
-    return any(word in text for word in words for text in (item.kind, item.path.name, item.source))
+    return any(
+        word.casefold() in text.casefold() for word in words for text in (item.kind, item.path.name, item.source)
+    )

@@ -102,10 +102,12 @@ def constructor_errors() -> Iterator[None]:
     """jsonargparse buries a constructor's error in one of its own."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, ModuleNotFoundError) as error:
         cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, FeedlineError):
+        while cause is not None and not isinstance(cause, FeedlineError | ModuleNotFoundError):
             cause = cause.__cause__
+        if isinstance(cause, ModuleNotFoundError) and not isinstance(cause, FeedlineError):
+            raise ConfigError(f"A class in the config needs the module {cause.name!r}. Install it.") from cause
         raise cause or error from None
 
 

@@ -79,7 +79,10 @@ def _inspect_source(options: argparse.Namespace) -> None:
     lines += [f"  damaged: {len(report.damaged):,}", *(f"    {text}" for text in report.damaged[:_MOST_DAMAGED_LISTED])]
     lines += [f"  {line}" for line in splits]
     lines += [f"  preview: {', '.join(map(str, previews))}", ""]
-    lines += ["Save this as FILE and run: feedline fit --config FILE" + ("" if report.model else " --model YOUR.Class")]
+    lines += [
+        "Save this as FILE and run: feedline fit --config FILE --resume NAME"
+        + ("" if report.model else " --model YOUR.Class")
+    ]
     for line in lines:
         print("#", _on_one_line(line))
     print(yaml.safe_dump(_config(report), sort_keys=False, default_flow_style=None, width=120), end="")

@@ -6,7 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from feedline.lightning_internals import saved_at_this_step
+from feedline.callbacks import ValidateEvery
+from feedline.lightning_internals import callbacks, saved_at_this_step
 from feedline.media import as_text
 from feedline.util.run_folder import checkpoint_folder
 
@@ -36,6 +37,9 @@ class LastCheckpoint(Callback):
             trainer.save_checkpoint(last, weights_only=False)
         best = next((each for each in savers if each.monitor and each.best_model_score is not None), None)
         if trainer.is_global_zero:
+            for each in callbacks(trainer):
+                if isinstance(each, ValidateEvery) and each.step < max(each.steps, each.start):
+                    print(f"No validation ran, as training ended at step {each.step}, before ValidateEvery was due.")
             if best is not None:
                 print(as_text(f"Best {best.monitor}: {best.best_model_score:.5g}"))
             print(as_text(f"Checkpoint: {best.best_model_path if best else last}\nLast checkpoint: {last}"))

@@ -13,6 +13,7 @@ import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from feedline.callbacks import GracefulStop, moment
 from feedline.errors import ConfigError, DataError
@@ -109,6 +110,19 @@ def read_checkpoint(path: Path, trusted: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict) or "state_dict" not in content:
         raise DataError(f"{path} is not a Lightning checkpoint.")
     return content
+
+
+def refuse_another_model(model: LightningModule, checkpoint: Path, name: str, *, trusted: bool) -> None:
+    """Only where no weight has the same name, as a model may add or rename some when it loads them."""
+    saved, own = read_checkpoint(checkpoint, trusted)["state_dict"].keys(), model.state_dict().keys()
+    if (
+        saved
+        and own
+        and saved.isdisjoint(own)
+        and model.strict_loading
+        and not is_overridden("on_load_checkpoint", model)
+    ):
+        raise ConfigError(f"The run {name!r} trained another model, as {checkpoint} shows. Give --resume a new name.")
 
 
 def keep_earlier_metrics(trainer: Trainer) -> None:

@@ -60,7 +60,8 @@ def _class_counts(split: Split, vocabulary: Vocabulary) -> str:
     if values == [""]:
         return ""
     named = (f"{vocabulary.name_of(value)} ({count:,})" for value, count in zip(values, counts, strict=True))
-    return f" of {len(values):,} {field}(s), with {counts.min():,} to {counts.max():,} each: {listed(named)}"
+    sizes = " to ".join(f"{count:,}" for count in sorted({counts.min(), counts.max()}))
+    return f" of {len(values):,} {field}(s), with {sizes} each: {listed(named)}"
 
 
 def _digests(split: Split, most: int, workers: int) -> dict[int, bytes]:

@@ -139,6 +139,8 @@ class _CommandLine(LightningCLI):
         move_callback(self.trainer, named_runs.RunName(name, goes_on=latest is not None), 0)
         if latest is None:
             _check_checkpoint(self._first_checkpoint, trusted)
+        else:
+            named_runs.refuse_another_model(self.model, latest.path, name, trusted=trusted)
         if self.trainer.is_global_zero:
             named_runs.keep_earlier_metrics(self.trainer)
             print(f"Run {name} goes on from step {latest.step}." if latest else f"Run {name} starts.", flush=True)

@@ -10,6 +10,7 @@ import wandb
 import yaml
 
 from feedline.cli import main
+from feedline.cli.demo import write_digits
 from feedline.datamodules import CIFAR10DataModule
 from support.lmdbs import random_images, write_datums
 from support.wandb_runs import history
@@ -153,3 +154,15 @@ def test_configs_are_utf8_in_an_ascii_locale():
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     printed = subprocess.run(command, env=ascii_locale, capture_output=True, check=True).stdout
     assert yaml.safe_load(printed)["trainer"]["logger"]["init_args"]["prefix"] == "数字"
+
+
+def test_mistakes_of_a_first_day_get_one_line(capsys, monkeypatch):
+    write_digits()
+    short = ["--trainer.max_steps=2", "--trainer.logger=false", "--trainer.devices=1", "--resume=first"]
+    assert main(["fit", "--config=digits", *short]) == 0
+    assert "No validation ran, as training ended at step 2" in capsys.readouterr().out
+    assert main(["fit", "--config=digit_cells", *short]) == 1
+    assert "'first' trained another model" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["fit", "--config=speech_recognition", "--data.train=x", "--trainer.logger=false"]) == 1
+    assert "needs the module 'transformers'" in capsys.readouterr().err
