@@ -194,7 +194,9 @@ class ReplayBuffer(Callback):
     def _like_entries(self, fresh: Batch) -> Batch:
         """Entries from a checkpoint may be older than a key that the source has gained."""
         kinds, optional = self.pool.store.kinds, self._data.dataset("train").dataset.optional_keys
-        return {name: each for name, each in fresh.items() if not kinds or name in kinds or name not in optional}
+        if not kinds or not (gained := set(optional) - kinds.keys()):
+            return fresh
+        return {name: each for name, each in fresh.items() if name not in gained}
 
     def _positions(self, data: DataModule) -> dict[str, int]:
         refills = {} if self._refill_position is None else {"refill_position": self._refill_position}

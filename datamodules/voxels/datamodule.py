@@ -178,9 +178,11 @@ class VoxelDataModule(DataModule):
 
     def _trained_classes(self) -> list[str] | None:
         """From the names alone, and only if they are there: evaluation does not need the training data."""
+        if not self.sources.splits("train"):
+            return None
         labelling = None
         with suppress(DataError, ConfigError):
-            source, wanted = open_source(self.sources[self.sources.resolve("train")]), self._wanted("train")
+            source, wanted = open_source(self.sources["train"]), self._wanted("train")
             files = hdf5_files(source, wanted)
             labelling = (
                 HDF5Clouds(files, labelled=True).labelling if files else find_shapes(source, wanted, None, None)[1]

@@ -219,6 +219,7 @@ def with_a_sharded_model(databases, folder):
         trainer.fit(Sharded(), LMDBDataModule(train=databases[20], test=databases[5], batch_size=2))
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard a model on a CPU")
 def test_with_a_sharded_model(databases, tmp_path):
     on_two_ranks(partial(with_a_sharded_model, databases), tmp_path)
 
