@@ -72,8 +72,9 @@ def file_at(path: Place) -> File:
 class LocalFile(File):
     path: Path
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.stamp, self._latency = path, _stamp(path.stat()), Latency()
+    def __init__(self, path: Path, *, mapped: bool = False) -> None:
+        """Batches read a `mapped` file from memory, so the time that asking ahead takes says nothing about them."""
+        self.path, self.stamp, self._latency = path, _stamp(path.stat()), None if mapped else Latency()
 
     def fetch(self, where: int, size: int) -> bytes:
         """Opens the file each time, as a source may have more shards than a process may hold open."""
@@ -82,7 +83,8 @@ class LocalFile(File):
             stream.seek(where)
             if len(content := stream.read(size)) < size:
                 raise OSError(errno.EIO, f"only {len(content):,} of {size:,} bytes arrived")
-        self._latency.note(time.perf_counter() - began, size)
+        if self._latency:
+            self._latency.note(time.perf_counter() - began, size)
         return content
 
     def open(self, *, scanning: bool = False) -> BinaryIO:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from feedline import DataError
 from feedline.callbacks import SummarizeEvery
-from feedline.datamodules import ImageDataModule, LMDBDataModule
+from feedline.datamodules import ImageDataModule, LMDBDataModule, PointCloudDataModule
 from feedline.storage import lmdb_file, pace, read_ahead, spans
 from feedline.storage.folder import Folder
 from feedline.testing import plain
@@ -23,6 +23,7 @@ from support import children, sources
 from support.lmdbs import random_images, read_entries, write_datums, write_entries
 from support.models import MemoryLogger
 from support.pictures import KINDS, encoded, picture, write_files, write_kind
+from support.shapes import write_modelnet
 
 PNG = encoded(picture(0))
 
@@ -187,3 +188,16 @@ def test_an_lmdbs_keys_are_kept_until_it_is_written_to(tmp_path, monkeypatch, va
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(DataError, match="has a damaged index"):
         lmdb_file.open_lmdb(path)
+
+
+def test_slow_reads_ahead_of_a_pack_do_not_keep_reading_ahead_on(tmp_path, monkeypatch):
+    """They are slow whenever their threads wait for one another."""
+    data = PointCloudDataModule(train=write_modelnet(tmp_path), points=8, batch_size=15, num_workers=0)
+    data.setup()
+    monkeypatch.setattr("feedline.storage.pace._QUICK_SECONDS", -1)
+    monkeypatch.setattr("feedline.storage.pace._SLOW_READS_IN_A_ROW", 1)
+    monkeypatch.setattr("feedline.storage.pace._blocks_read", lambda: 0)
+    pace.PACE.note_waiting()
+    for _ in range(30):
+        list(data.train_dataloader())
+    assert not pace.PACE.was_slow
