@@ -33,13 +33,17 @@ def main() -> None:
     print(
         f"{psutil.cpu_count()} cores, {platform.machine()}; Python {platform.python_version()}, {versions}", flush=True
     )
+    failed = []
     with tempfile.TemporaryDirectory(prefix="feedline-benchmark-") as scratch:
         folder = arguments.data or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for suite in arguments.suites or SUITES:
             # In a process of its own, as peers change thread counts and the way that workers start.
             script = f"import pathlib, sys, benchmarks.{suite} as suite; suite.run(pathlib.Path(sys.argv[1]))"
-            subprocess.run([sys.executable, "-W", "ignore", "-c", script, folder], check=True)
+            if subprocess.run([sys.executable, "-W", "ignore", "-c", script, folder]).returncode:
+                failed.append(suite)
+    if failed:
+        sys.exit(f"These suites failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":
