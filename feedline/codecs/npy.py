@@ -14,6 +14,8 @@ from feedline.errors import DecodeError
 MOST_HEADER_BYTES = 2**14
 """NumPy refuses a header of more than 10,000."""
 
+_MOST_TRIES = 100
+
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
@@ -24,13 +26,24 @@ class Header(NamedTuple):
 
 
 def decode_header(content: Encoded) -> Header:
-    stream = io.BytesIO(content[:MOST_HEADER_BYTES])
     with parsing("it is no NumPy array, or its header is damaged"):
-        first_version = np.lib.format.read_magic(stream) == (1, 0)
-        fields = (np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0)(stream)
-    if min(fields[0], default=0) < 0:
-        raise DecodeError(f"its header gives the shape {fields[0]}")
-    return Header(*fields, stream.tell())
+        header = _read_header(content[:MOST_HEADER_BYTES])
+    if min(header.shape, default=0) < 0:
+        raise DecodeError(f"its header gives the shape {header.shape}")
+    return header
+
+
+def _read_header(start: Encoded, tries: int = _MOST_TRIES) -> Header:
+    """NumPy parses it with `ast`, which some Pythons let fail at random while another thread uses that too."""
+    stream = io.BytesIO(start)
+    first_version = np.lib.format.read_magic(stream) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+    try:
+        return Header(*read(stream), stream.tell())
+    except SystemError:
+        if tries == 1:
+            raise
+    return _read_header(start, tries - 1)
 
 
 def decode_npy(content: Encoded) -> np.ndarray:

@@ -85,7 +85,15 @@ def _load(file: Path) -> Index | None:
     try:
         with file.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:  # a zip, so with checksums
             return dict(stored)
-    except (OSError, ValueError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile):
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        NotImplementedError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        SystemError,
+    ):  # some Pythons' `ast` fails beside other threads
         return None
 
 
