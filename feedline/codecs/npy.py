@@ -4,6 +4,7 @@ import io
 import math
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -26,24 +27,17 @@ class Header(NamedTuple):
 
 
 def decode_header(content: Encoded) -> Header:
-    with parsing("it is no NumPy array, or its header is damaged"):
-        header = _read_header(content[:MOST_HEADER_BYTES])
-    if min(header.shape, default=0) < 0:
-        raise DecodeError(f"its header gives the shape {header.shape}")
-    return header
-
-
-def _read_header(start: Encoded, tries: int = _MOST_TRIES) -> Header:
     """NumPy parses it with `ast`, which some Pythons let fail at random while another thread uses that too."""
-    stream = io.BytesIO(start)
-    first_version = np.lib.format.read_magic(stream) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-    try:
-        return Header(*read(stream), stream.tell())
-    except SystemError:
-        if tries == 1:
-            raise
-    return _read_header(start, tries - 1)
+    for tries_left in reversed(range(_MOST_TRIES)):
+        stream = io.BytesIO(content[:MOST_HEADER_BYTES])
+        with parsing("it is no NumPy array, or its header is damaged"), suppress(*[SystemError] * bool(tries_left)):
+            first_version = np.lib.format.read_magic(stream) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+            fields = read(stream)
+            break
+    if min(fields[0], default=0) < 0:
+        raise DecodeError(f"its header gives the shape {fields[0]}")
+    return Header(*fields, stream.tell())
 
 
 def decode_npy(content: Encoded) -> np.ndarray:
