@@ -10,7 +10,7 @@ from feedline.callbacks.replay.rows import copy_runs, empty_rows, end_to_end, ga
 from feedline.kernels.jit import jit
 
 _SPARE = 1.25
-_VALUES_AT_ONCE = 2**20
+_VALUES_AT_ONCE = 2**17  # on a GPU, each row also needs several int64 indices
 
 
 class Arena:

@@ -71,7 +71,7 @@ def _row_numbers(starts: np.ndarray, counts: np.ndarray | None, device: torch.de
         return on_device(starts, device)
     shifts, repeats = on_device(np.stack([starts - end_to_end(counts), counts]), device)
     total = int(counts.sum())
-    return shifts.repeat_interleave(repeats, output_size=total) + torch.arange(total, device=device)
+    return shifts.repeat_interleave(repeats, output_size=total).add_(torch.arange(total, device=device))
 
 
 def _copy_on_host(

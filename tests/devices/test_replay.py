@@ -129,4 +129,4 @@ def test_checkpoints_do_not_gather_on_the_gpu(tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("this needs two GPUs")
     first, second = on_two_ranks(save_and_resume_a_buffer_of_64_megabytes, tmp_path)
-    assert first[2] != second[2] and all(held > 64e6 and added < 16e6 for held, added, _ in (first, second))
+    assert first[2] != second[2] and min(first[0], second[0]) > 64e6 and max(first[1], second[1]) < 16e6
