@@ -48,22 +48,22 @@ class Arena:
 
     def reserve(self, counts: np.ndarray) -> None:
         """Make room at once for runs that will arrive in parts."""
-        self._repack(int(_rooms(counts).sum()), spare=1)
+        self._repack(int(_rooms(counts).sum()))
 
     def _allocate(self, rooms: np.ndarray) -> np.ndarray:
         starts = np.array([vacant.pop() if (vacant := self._vacant.get(room)) else -1 for room in rooms.tolist()])
         if self._end + rooms[starts < 0].sum() > len(self.rows):
-            self._repack(int(rooms.sum()), _SPARE)
+            self._repack(int(rooms.sum()))
             starts[:] = -1
         added = rooms[starts < 0]
         starts[starts < 0] = self._end + end_to_end(added)
         self._end += int(added.sum())
         return starts
 
-    def _repack(self, incoming: int, spare: float) -> None:
+    def _repack(self, incoming: int) -> None:
         rooms = _rooms(self.counts)
         starts, end = end_to_end(rooms), int(rooms.sum())
-        rows = empty_rows((int((end + incoming) * spare), *self.rows.shape[1:]), self.rows.dtype, self.rows.device)
+        rows = empty_rows((int((end + incoming) * _SPARE), *self.rows.shape[1:]), self.rows.dtype, self.rows.device)
         filled = np.flatnonzero(rooms)
         for part in in_parts(self.counts[filled] * self.rows[:1].numel()):
             slots = filled[part]
