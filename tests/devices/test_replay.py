@@ -114,7 +114,7 @@ def save_and_resume_a_buffer_of_64_megabytes(folder):
         strategy = DDPStrategy(process_group_backend="cuda:gloo" if standin.is_loaded() else "nccl")
         trainer = gpu_trainer(devices=2, strategy=strategy, max_steps=steps, callbacks=[buffer])
         trainer.fit(Still(), SetDataModule(train=[125_000] * 200, batch_size=2, num_workers=0), ckpt_path=checkpoint)
-        return trainer, [entry.fields["name"] for entry in buffer.pool.entries]
+        return trainer, buffer.pool.state_dict(contents=True)["fields"]["name"]  # `entries` would copy them on the GPU
 
     buffer = ReplayBuffer(64, max_phase=9)
     trainer, names = fit(1)
