@@ -6,7 +6,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -72,9 +72,8 @@ def file_at(path: Place) -> File:
 class LocalFile(File):
     path: Path
 
-    def __init__(self, path: Path, *, mapped: bool = False) -> None:
-        """Batches read a `mapped` file from memory, so the time that asking ahead takes says nothing about them."""
-        self.path, self.stamp, self._latency = path, _stamp(path.stat()), None if mapped else Latency()
+    def __init__(self, path: Path) -> None:
+        self.path, self.stamp, self._latency = path, _stamp(path.stat()), _latency_in(path.parent)
 
     def fetch(self, where: int, size: int) -> bytes:
         """Opens the file each time, as a source may have more shards than a process may hold open."""
@@ -83,8 +82,7 @@ class LocalFile(File):
             stream.seek(where)
             if len(content := stream.read(size)) < size:
                 raise OSError(errno.EIO, f"only {len(content):,} of {size:,} bytes arrived")
-        if self._latency:
-            self._latency.note(time.perf_counter() - began, size)
+        self._latency.note(time.perf_counter() - began, size)
         return content
 
     def open(self, *, scanning: bool = False) -> BinaryIO:
@@ -190,6 +188,12 @@ class _Stream(io.RawIOBase):
         content = self.read(len(buffer))
         buffer[: len(content)] = content
         return len(content)
+
+
+@lru_cache(1024)
+def _latency_in(folder: Path) -> Latency:
+    """One for all files of a folder, as a single one of many shards is seldom read."""
+    return Latency()
 
 
 def _stamp(status: os.stat_result) -> list[Any]:

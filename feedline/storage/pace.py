@@ -1,11 +1,15 @@
 """Whether this process's reads have had to wait of late. While none has, nothing is read ahead."""
 
 import sys
+import threading
 from contextlib import suppress
 from time import perf_counter
 
 with suppress(ImportError):
     import resource
+
+READING_AHEAD = "feedline-read"
+"""How the names of the threads that read ahead begin."""
 
 _CALM_BATCHES, _SLOW_READS_IN_A_ROW = 8, 8
 _QUICK_SECONDS, _SECONDS_BETWEEN_LOOKS, _MEMORY_BYTES_A_SECOND = 3e-4, 2e-3, 5e8
@@ -35,12 +39,19 @@ class _Pace:
 
 
 class Latency:
-    """Notices storage that answers slowly although its bytes are cached, as NFS does when a file is opened."""
+    """Notices storage that answers slowly although its bytes are cached, as NFS does when a file is opened.
+
+    The threads that read ahead also wait for one another. So their slow reads can confirm that storage is slow, but
+    never show it, or reading ahead would keep itself on.
+    """
 
     _slow_reads = 0
 
     def note(self, seconds: float, size: int) -> None:
-        self._slow_reads = (self._slow_reads + 1) * (seconds > _QUICK_SECONDS + size / _MEMORY_BYTES_A_SECOND)
+        if seconds <= _QUICK_SECONDS + size / _MEMORY_BYTES_A_SECOND:
+            self._slow_reads = 0
+        elif not threading.current_thread().name.startswith(READING_AHEAD):
+            self._slow_reads += 1
         if self._slow_reads >= _SLOW_READS_IN_A_ROW:
             PACE.note_waiting()
 

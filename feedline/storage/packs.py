@@ -61,7 +61,7 @@ class Pack(ColumnStorage):
             shape = (int(offsets[-1]), *shape)
             rows = np.memmap(folder / f"{name}.rows", dtype, "r", shape=shape) if all(shape) else np.empty(shape, dtype)
             self.columns[name] = Column(np.asarray(rows), offsets)
-        self._files = {name: LocalFile(folder / f"{name}.rows", mapped=True) for name in self.columns}
+        self._files = {name: LocalFile(folder / f"{name}.rows") for name in self.columns}
         weakref.finalize(self, _remove_if_replaced, folder, self._use)
 
     def spans(self, samples: np.ndarray, names: Iterable[str]) -> list[Span]:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from feedline.storage.pace import PACE
+from feedline.storage.pace import PACE, READING_AHEAD
 from feedline.util.effort import Spending
 
 MOST_REQUESTS = 64
@@ -82,7 +82,7 @@ def scanning_threads() -> int:
 
 
 def new_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix="feedline-read")
+    return ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix=READING_AHEAD)
 
 
 def _runs_of_neighbours(spans: list[Span]) -> Iterator[list[Span]]:

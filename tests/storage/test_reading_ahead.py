@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from itertools import count, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from feedline import DataError
 from feedline.callbacks import SummarizeEvery
 from feedline.datamodules import ImageDataModule, LMDBDataModule, PointCloudDataModule
 from feedline.storage import lmdb_file, pace, read_ahead, spans
+from feedline.storage.files import LocalFile
 from feedline.storage.folder import Folder
 from feedline.testing import plain
 from feedline.testing.probe import Probe, quiet_trainer
@@ -201,3 +203,31 @@ def test_slow_reads_ahead_of_a_pack_do_not_keep_reading_ahead_on(tmp_path, monke
     for _ in range(30):
         list(data.train_dataloader())
     assert not pace.PACE.was_slow
+
+
+@pytest.mark.parametrize("kind", ["class folders", "shards"])
+def test_threads_that_wait_for_one_another_do_not_keep_reading_ahead_on(kind, tmp_path, monkeypatch):
+    def clock():
+        return next(ticks) * threading.current_thread().name.startswith("feedline-read")
+
+    ticks, source = count(), write_kind(kind, tmp_path)
+    (data := ImageDataModule(train=source, resize=9, batch_size=5, num_workers=0, pack=False)).setup()
+    for module in ("files", "folder"):
+        monkeypatch.setattr(f"feedline.storage.{module}.time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(pace, "_SLOW_READS_IN_A_ROW", 1)
+    act_slow(monkeypatch, False)
+    data.batch("train", [0])
+    pace.PACE.note_waiting()
+    for _ in range(10):
+        list(data.train_dataloader())
+    assert not pace.PACE.was_slow
+
+
+def test_slow_reads_of_different_shards_add_up(tmp_path, monkeypatch):
+    write_files(tmp_path, {f"{n}.tar": b"shard" for n in range(8)})
+    monkeypatch.setattr(pace, "_QUICK_SECONDS", -1)
+    act_slow(monkeypatch, False)
+    for path in tmp_path.iterdir():
+        assert not pace.PACE.was_slow
+        LocalFile(path).read(0, 5)
+    assert pace.PACE.was_slow
