@@ -1,5 +1,6 @@
 """One stream of an utterance, and how its files are read."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,8 +65,11 @@ def decode_frames(feature: Feature, time_last: bool, content: Encoded) -> np.nda
 def count_frames(feature: Feature, time_last: bool, stream: BinaryIO) -> int:
     """As many as `decode_frames` would give, from the start and the size of the file where they tell."""
     start, size = stream.read(MOST_HEADER_BYTES if _suffix(feature) == ".npy" else 8), stream.seek(0, os.SEEK_END)
-    if _suffix(feature) == ".npy" and len(shape := decode_header(start).shape) == 2 and feature.dim in shape:
-        return shape[0] if shape[1] == feature.dim else shape[1]
+    if _suffix(feature) == ".npy":
+        shape, _, dtype, offset = decode_header(start)
+        is_whole = dtype.kind in "biuf" and offset + math.prod(shape) * dtype.itemsize <= size
+        if is_whole and len(shape) == 2 and feature.dim in shape:
+            return shape[0] if shape[1] == feature.dim else shape[1]
     if feature.is_raw and not (size % (4 * feature.dim) or start.startswith(_HEADERS)):
         return size // (4 * feature.dim)
     stream.seek(0)

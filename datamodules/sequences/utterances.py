@@ -15,7 +15,7 @@ from feedline.layouts import label_columns
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.texts import JoinedTexts, Texts
 
-UNSAVED = "The list of names"
+UNSAVED = "the list of names"
 """The origin of names that are given in Python."""
 TITLES = {
     "text": ("text", "transcription", "transcript", "sentence"),

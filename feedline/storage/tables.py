@@ -94,7 +94,7 @@ class Tables:
         return blocks
 
     def times_read_at_random(self) -> float:
-        """How often one pass in random order would read the files."""
+        """How often one epoch in random order would read the files."""
         missed = 1 - KEPT_BYTES / max(self._sizes.sum(), KEPT_BYTES)
         return max(float(missed * (np.diff(self._starts) * self._sizes).sum() / max(self._sizes.sum(), 1)), 1)
 
@@ -187,7 +187,12 @@ def _open(file: File) -> Any:
 
 
 def _schema(opened: Any) -> Any:
-    return opened.schema.to_arrow_schema() if hasattr(opened, "row_group") else opened.schema
+    schema = opened.schema.to_arrow_schema() if hasattr(opened, "row_group") else opened.schema
+    fields = list(schema)
+    for field in fields:  # pyarrow decodes a name only when asked, so a damaged one would fail later
+        _ = field.name
+        fields += map(field.type.field, range(field.type.num_fields))
+    return schema
 
 
 def _blocks(opened: Any) -> list[tuple[int | None, int, int]]:

@@ -34,6 +34,8 @@ UNCOUNTED = (
     "raw features",
     "name list",
     "label table",
+    "CSV",
+    "JSONL",
     "protocol",
     "obj",
     "xyz",
@@ -42,7 +44,7 @@ UNCOUNTED = (
     "Common Voice",
 )
 # A cut within the last number, or in what follows the data, cannot be seen.
-OPEN_ENDED = ("off", "concave off", "ASCII ply", "pcd", "sectioned scenes")
+OPEN_ENDED = ("off", "concave off", "ASCII ply", "pcd", "sectioned scenes", "Kaldi segments")
 READERS = re.compile(r"feedline\.(codecs|layouts|datamodules\.\w+\.(?!datamodule|dataset|kernel|geometry))")
 CALLBACKS = (
     "_Bytes.seek",
@@ -115,6 +117,20 @@ def test_damaged_files(name):
     outcomes = children.results(try_mutations, name)
     assert [each for each in outcomes if each[1] not in ("data", "refused", "out of memory")] == []
     assert len(outcomes) == COUNT and any(outcome == "refused" for _, outcome, _ in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("name", "sound", "damaged", "message"),
+    [
+        ("npy features", b"(20, 3), }        ", b"(1000000000, 3), }", "a.npy: it is cut short"),
+        ("Arrow", b"bytes", b"b\xff\xffes", "part-0.arrow: a damaged table"),
+    ],
+)
+def test_a_damaged_header_is_refused_in_setup(name, sound, damaged, message):
+    file, kind, arguments = SPECIMENS[name]()
+    file.write_bytes(file.read_bytes().replace(sound, damaged))
+    with pytest.raises(DataError, match=message):
+        kind(**arguments | {"pack": False}).setup()
 
 
 def plant_bugs(name):

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -16,7 +17,7 @@ from feedline import BatchDataset, DataError, DataModule, FeedlineError, Storage
 from feedline.cli import main
 from feedline.codecs import AUDIO
 from feedline.datamodules import DatasetDataModule, EpisodeDataModule, LMDBDataModule, VoxelDataModule
-from feedline.storage import failures
+from feedline.storage import failures, tables
 from feedline.storage.files import LocalFile
 from feedline.storage.folder import Folder
 from feedline.testing import plain
@@ -36,6 +37,7 @@ def break_file(monkeypatch):
     """Makes the next `times` openings of a file fail in the system call. Returns the failures so far."""
 
     usual = {"open": Folder.open, "os.open": os.open, "file": LocalFile.open}
+    usual |= {"OSFile": pa.OSFile, "mapped": tables.mapped_at_random}
 
     def install(file, code, times=10**6):
         failed = []
@@ -49,6 +51,8 @@ def break_file(monkeypatch):
         monkeypatch.setattr(Folder, "open", lambda self, key: attempt(self.describe(key), "open", self, key))
         monkeypatch.setattr(LocalFile, "open", lambda self, **named: attempt(self.path, "file", self, **named))
         monkeypatch.setattr(os, "open", lambda path, *rest, **named: attempt(path, "os.open", path, *rest, **named))
+        monkeypatch.setattr(pa, "OSFile", lambda path: attempt(path, "OSFile", path))
+        monkeypatch.setattr(tables, "mapped_at_random", lambda path: attempt(path, "mapped", path))
         return failed
 
     return install

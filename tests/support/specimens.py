@@ -17,6 +17,7 @@ import trimesh
 from feedline.datamodules import (
     EpisodeDataModule,
     Feature,
+    ImageDataModule,
     LMDBDataModule,
     PointCloudDataModule,
     SceneDataModule,
@@ -26,7 +27,7 @@ from feedline.datamodules import (
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
-from support import shapes, trajectories
+from support import pictures, shapes, trajectories
 from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
@@ -52,6 +53,11 @@ def database(encode, count=6, side=8, extra=None, **options):
     if extra:
         entries |= {b"__keys__": extra(list(entries)), b"__len__": extra(count)}
     return write_entries(Path("lmdb"), entries, **options) / "data.mdb", LMDBDataModule, {"train": "lmdb"}
+
+
+def container(kind, pattern):
+    source = pictures.write_kind(kind, Path("set"))
+    return min(Path("set").glob(pattern)), ImageDataModule, {"train": source, "resize": 9, "pack": False}
 
 
 def mean_file(name, content):
@@ -150,6 +156,11 @@ def demonstrations(format, name):
 
 XYZ = "".join(f"{x} {y} {z}\n" for x, y, z in POINTS.tolist())
 BLOB = number_field(1, 1) + number_field(2, 3) + number_field(3, 8) + number_field(4, 8)
+DAMAGED_IN = dict.fromkeys(pictures.KINDS, "*.*") | {
+    "class folders": "*/*.png",
+    "Parquet": "**/*.parquet",
+    "Arrow": "*.arrow",
+}
 SPECIMENS = {
     "raw Datums": partial(database, datum, 150, 4),
     "large Datums": partial(database, datum, 5, 32),
@@ -162,6 +173,7 @@ SPECIMENS = {
     "bare WEBP": partial(database, lambda image, n: image_file(image, "WEBP"), 3),
     "pickled pairs": partial(database, lambda image, n: pickle.dumps((image_file(image), n)), 3, extra=pickle.dumps),
     "msgpack pairs": partial(database, lambda image, n: msgpack.packb((image_file(image), n)), 3, extra=msgpack.packb),
+    **{kind: partial(container, kind, pattern) for kind, pattern in DAMAGED_IN.items()},
     "binaryproto mean": partial(mean_file, "mean.binaryproto", BLOB + bytes_field(5, np.ones(192, "<f4").tobytes())),
     "npy mean": partial(mean_file, "mean.npy", saved(np.save, np.ones((3, 8, 8), np.float32))),
     **{format: partial(audio, format) for format in ("wav", "flac", "ogg", "mp3", "aiff")},
@@ -170,6 +182,7 @@ SPECIMENS = {
     "lhotse": partial(corpus, "lhotse array", "cuts.json"),
     "Common Voice": partial(corpus, "Common Voice", "en/train.tsv"),
     "speech shard": partial(corpus, "shards", "shard-0.tar"),
+    "speech table": partial(corpus, "Parquet", "set.parquet"),
     "npy features": partial(feature, "a.npy", saved(np.save, POINTS), 3),
     "raw features": partial(feature, "a.mgc", POINTS.tobytes(), 3),
     "name list": partial(beside_audio, "names.txt", "a\nb\n", "train"),
