@@ -1,6 +1,5 @@
 """The DataModule for images wherever they lie."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -10,15 +9,11 @@ from feedline.datamodules.images.datamodule import LMDBDataModule
 from feedline.datamodules.images.dataset import ImageDataset
 from feedline.datamodules.images.finding import find_images
 from feedline.datamodules.images.records import ImageRecords
-from feedline.datasets.sources import for_split, role_of
+from feedline.datasets.sources import PathListSource, PathListSources, PathSources, for_split, role_of
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.columns import checked_columns
 from feedline.layouts.split_names import Wanted
 from feedline.layouts.vocabulary import Vocabulary
-
-Place = str | os.PathLike
-Source = list[Place] | Place | None
-Sources = dict[str, list[Place] | Place] | Source
 
 
 class ImageDataModule(LMDBDataModule):
@@ -44,13 +39,13 @@ class ImageDataModule(LMDBDataModule):
     def __init__(
         self,
         *,
-        train: Source = None,
-        val: Sources = None,
-        test: Sources = None,
-        predict: Sources = None,
+        train: PathListSource = None,
+        val: PathListSources = None,
+        test: PathListSources = None,
+        predict: PathListSources = None,
         splits: dict[str, str] | None = None,
         columns: dict[str, list[str] | str | None] | None = None,
-        masks: dict[str, Place] | Place | None = None,
+        masks: PathSources = None,
         center: Literal["floor", "ceil", "round"] = "round",
         **options: Any,
     ) -> None:

@@ -1,6 +1,5 @@
 """The DataModule for point clouds."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,21 +8,18 @@ import numpy as np
 from feedline.datamodule import DataModule
 from feedline.datamodules.point_clouds.augmentation import Augmentation
 from feedline.datamodules.point_clouds.dataset import PointCloudDataset
-from feedline.datamodules.point_clouds.finding import FileShapes, find_shapes
+from feedline.datamodules.point_clouds.finding import find_shapes
 from feedline.datamodules.point_clouds.packing import pack_shapes
 from feedline.datamodules.point_clouds.preview import preview_clouds
-from feedline.datasets.sources import for_split, role_of
+from feedline.datasets.sources import PathListSource, PathListSources, for_split, role_of
 from feedline.errors import ConfigError
 from feedline.layouts.shapes.classes import check_labelled
+from feedline.layouts.shapes.files import FolderShapes
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
 from feedline.layouts.split_names import Wanted
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.util.arguments import distinct_names, number_from_zero, one_of, scale_range, whole_number
-
-Place = str | os.PathLike
-Source = list[Place] | Place | None
-Sources = dict[str, list[Place] | Place] | Source
 
 MOST_POINTS = 2**22
 _MOST_SCALE = 1000
@@ -57,10 +53,10 @@ class PointCloudDataModule(DataModule):
     def __init__(
         self,
         *,
-        train: Source = None,
-        val: Sources = None,
-        test: Sources = None,
-        predict: Sources = None,
+        train: PathListSource = None,
+        val: PathListSources = None,
+        test: PathListSources = None,
+        predict: PathListSources = None,
         points: int = 1024,
         normals: bool = False,
         rotate: bool | float = False,
@@ -110,7 +106,9 @@ class PointCloudDataModule(DataModule):
         return PointCloudDataset(
             names=np.array(shapes.names),
             labelling=labelling,
-            pack=pack_shapes(shapes, source, self.cache_dir, normals=self.normals, unit_ball=self.unit_ball),
+            pack=pack_shapes(
+                shapes, source, self.cache_dir, self.workers, normals=self.normals, unit_ball=self.unit_ball
+            ),
             points=self.points,
             normals=self.normals,
             augmentation=self.augmentation,
@@ -131,6 +129,6 @@ class PointCloudDataModule(DataModule):
         labelling = self._find("train").labelling if self.sources.splits("train") else None
         return labelling.classes if labelling else None
 
-    def _find(self, split: str) -> FileShapes | HDF5Clouds:
+    def _find(self, split: str) -> FolderShapes | HDF5Clouds:
         wanted = Wanted(role_of(split), for_split(split, self._split_names))
-        return find_shapes(self.sources[split], wanted, labelled=self.labelled is not False, workers=self.workers)
+        return find_shapes(self.sources[split], wanted, labelled=self.labelled is not False)

@@ -1,19 +1,14 @@
 """From a source as people give it to its shapes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from feedline.codecs.surfaces import Shape
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.names import as_typed, read_names, refuse_repeats
-from feedline.layouts.shapes.classes import Labelling
 from feedline.layouts.shapes.files import (
     LIST_SUFFIXES,
+    FolderShapes,
     files_by_name,
     folder_of_list,
-    read_shape,
     shape_files,
     shape_suffixes,
     shapes_in,
@@ -22,29 +17,12 @@ from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, hdf5_files
 from feedline.layouts.split_names import Wanted
 from feedline.storage import open_source
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading
-from feedline.storage.packs import parse_each
 from feedline.storage.patterns import expand
-
-Result = TypeVar("Result")
 
 KNOWN = "a folder of meshes or point clouds, a list of their names, or HDF5 files with 'data'"
 
 
-@dataclass(frozen=True)
-class FileShapes:
-    files: list[Entry]
-    names: list[str]
-    labelling: Labelling | None
-    split: str | None
-    workers: int
-
-    def parse(self, convert: Callable[[Shape], Any]) -> Iterator[Any]:
-        """What `convert` makes of each shape, or what is wrong with it."""
-        return parse_each(partial(_converted, convert), self.files, self.workers)
-
-
-def find_shapes(source: Any, wanted: Wanted, *, labelled: bool, workers: int) -> FileShapes | HDF5Clouds:
+def find_shapes(source: Any, wanted: Wanted, *, labelled: bool) -> FolderShapes | HDF5Clouds:
     entries = list(map(open_source, expand(source)))
     if absent := [entry for entry in entries if not entry.exists]:
         raise DataError(f"There is nothing at {absent[0]}. Check the path.")
@@ -55,7 +33,7 @@ def find_shapes(source: Any, wanted: Wanted, *, labelled: bool, workers: int) ->
     if not entries[0].is_folder:
         wanted.refuse_name(entries[0])
     found = shapes_in(*_files_of(entries[0]), wanted if entries[0].is_folder else None)
-    return FileShapes(found.files, found.names, found.labelling if labelled else None, found.split, workers)
+    return found if labelled else found._replace(labelling=None)
 
 
 def _files_of(source: Entry) -> tuple[Entry, list[Entry]]:
@@ -76,8 +54,3 @@ def _files_of(source: Entry) -> tuple[Entry, list[Entry]]:
             f"take the name off {source}."
         )
     return folder, [known[name] for name in names]
-
-
-def _converted(convert: Callable[[Shape], Result], file: Entry) -> Result:
-    with reading(file):
-        return convert(read_shape(file))

@@ -92,6 +92,6 @@ def _validation(path: Path, count: int) -> dict[str, Any]:
     held = {}
     for role in ("val", "test"):
         with suppress(MissingSplitError, ConfigError):
-            find_shapes(str(path), Wanted(role, role), labelled=False, workers=0)
+            find_shapes(str(path), Wanted(role, role), labelled=False)
             held[role] = str(path)
     return held if "val" in held or count < 10 else {"val_fraction": 0.1} | held

@@ -4,17 +4,21 @@
 three vertices and a face's entry in Walker's alias table: another face, and the share of 2**32 that stays with this.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from feedline.codecs.surfaces import Mesh, Shape, checked_points, in_unit_ball, normals_of, used_vertices
-from feedline.datamodules.point_clouds.finding import FileShapes
 from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
+from feedline.layouts.shapes.files import FolderShapes, read_shape
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
 from feedline.storage.indexes import CacheDir
-from feedline.storage.packs import Pack, open_pack
+from feedline.storage.packs import Pack, open_pack, parse_each
 
 _KIND = "point-clouds-1"
 _MOST_ROUNDING = 1e-3  # of a cloud's extent
@@ -22,11 +26,27 @@ _LEAST_AREA = 1e-12  # in the unit ball
 
 
 def pack_shapes(
-    shapes: FileShapes | HDF5Clouds, origin: object, cache_dir: CacheDir, *, normals: bool, unit_ball: bool | None
+    shapes: FolderShapes | HDF5Clouds,
+    origin: object,
+    cache_dir: CacheDir,
+    workers: int,
+    *,
+    normals: bool,
+    unit_ball: bool | None,
 ) -> Pack:
-    options, parse = [normals, unit_ball], partial(shapes.parse, partial(_columns, normals, unit_ball))
-    source = [str(origin), shapes.split, *options] if isinstance(shapes, FileShapes) else None
+    options, convert = [normals, unit_ball], partial(_columns, normals, unit_ball)
+    parse: Callable[[], Iterator[Any]]
+    if isinstance(shapes, HDF5Clouds):
+        parse, source = partial(shapes.parse, convert), None
+    else:
+        parse = partial(parse_each, partial(_converted, convert), shapes.files, workers)
+        source = [str(origin), shapes.split, *options]
     return open_pack(_KIND, shapes.files, options, parse, size=len(shapes.names), cache_dir=cache_dir, source=source)
+
+
+def _converted(convert: Callable[[Shape], dict[str, np.ndarray]], file: Entry) -> dict[str, np.ndarray]:
+    with reading(file):
+        return convert(read_shape(file))
 
 
 def _columns(normals: bool, unit_ball: bool | None, shape: Shape) -> dict[str, np.ndarray]:

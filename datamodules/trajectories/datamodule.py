@@ -1,6 +1,5 @@
 """The DataModule for robot demonstrations."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -18,14 +17,11 @@ from feedline.datamodules.trajectories.normalization import Normalization, Stati
 from feedline.datamodules.trajectories.pictures import Pictures
 from feedline.datamodules.trajectories.preview import preview_windows
 from feedline.datamodules.trajectories.windows import EDGES, checked_window
-from feedline.datasets.sources import for_split, role_of
+from feedline.datasets.sources import PathListSource, PathListSources, for_split, role_of
 from feedline.errors import ConfigError, DataError, listed
 from feedline.media import Media
 from feedline.util.arguments import as_size, distinct_names, one_of
 
-Place = str | os.PathLike
-Source = list[Place] | Place | None
-NamedSources = dict[str, list[Place] | Place] | Source
 Numbers = list[int] | range
 
 
@@ -68,10 +64,10 @@ class TrajectoryDataModule(DataModule):
     def __init__(
         self,
         *,
-        train: Source = None,
-        val: NamedSources = None,
-        test: NamedSources = None,
-        predict: NamedSources = None,
+        train: PathListSource = None,
+        val: PathListSources = None,
+        test: PathListSources = None,
+        predict: PathListSources = None,
         keys: Sequence[str] | None = None,
         window: dict[str, Numbers] | None = None,
         edges: Literal["repeat", "zero", "drop"] = "repeat",

@@ -20,6 +20,8 @@ CacheDir = str | os.PathLike | None
 Index = dict[str, np.ndarray]
 
 _VERSION = 1
+# SystemError, as some Pythons' `ast` fails beside other threads.
+_UNREADABLE = (OSError, ValueError, EOFError, NotImplementedError, RuntimeError, SystemError, zipfile.BadZipFile)
 LEAST_KEPT = 2000
 """Fewer files or members than this are quicker to list again."""
 
@@ -85,15 +87,7 @@ def _load(file: Path) -> Index | None:
     try:
         with file.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:  # a zip, so with checksums
             return dict(stored)
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        NotImplementedError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        SystemError,
-    ):  # some Pythons' `ast` fails beside other threads
+    except _UNREADABLE:
         return None
 
 
