@@ -24,7 +24,7 @@ def run(folder: Path) -> None:
     for name, cold in (("Cold, the first time", True), ("Cold, indexed", True), ("Warm", False)):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             rows.append([name, *pool.apply(_measure, (database, folder, cold))])
-    header = ["Cache", "`setup` reads", "A pass reads", "Blocking faults an image", "Images a second"]
+    header = ["Cache", "`setup` reads", "An epoch reads", "Blocking faults an image", "Images a second"]
     print_table(f"An LMDB of {_RECORDS:,} photographs", header, rows)
 
     def late(storage: Folder, key: bytes) -> Any:

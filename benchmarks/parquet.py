@@ -24,7 +24,7 @@ def run(folder: Path) -> None:
     for count in (2 * _FILES, 20 * _FILES):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             rows.append(pool.apply(_measure, (_names_for_one_file(folder, count), folder)))
-    print_table("A whole pass in blocks", ["Files", "Read", "Images a second", "Peak private memory added"], rows)
+    print_table("A whole epoch in blocks", ["Files", "Read", "Images a second", "Peak private memory added"], rows)
 
 
 def _names_for_one_file(folder: Path, count: int) -> list[Path]:

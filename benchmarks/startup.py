@@ -45,7 +45,7 @@ def run(folder: Path) -> None:
         "Raw records",
         "On disk",
         "Setup to first batch",
-        "First pass, a second",
+        "First epoch, a second",
         "Peak private memory added",
     ]
     print_table("Starting up, with the page cache warm", header, rows)

@@ -65,7 +65,7 @@ class BatchDataset(ABC):
         return None
 
     def times_read_at_random(self) -> float:
-        """How many times over one pass in random order reads the storage."""
+        """How many times over one epoch in random order reads the storage."""
         return 1
 
     def sample(self, index: int) -> Any:

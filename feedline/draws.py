@@ -1,4 +1,4 @@
-"""Counter-based randomness: every value is a hash of the seed, the pass and a slot in that pass.
+"""Counter-based randomness: every value is a hash of the seed, the epoch and a slot in that epoch.
 
 Checkpoints store only a position, so changing any value here breaks the exact resume of stored
 runs. Tests pin them.
@@ -35,7 +35,7 @@ class Draws:
 
     @classmethod
     def for_evaluation(cls, seed: int, indices: np.ndarray) -> "Draws":
-        """Values that depend on the sample alone, and that no training pass shares."""
+        """Values that depend on the sample alone, and that no training epoch shares."""
         return cls(seed, -1, indices)
 
     def child(self, name: str) -> "Draws":
@@ -60,7 +60,7 @@ class Draws:
         return torch.Generator().manual_seed(int(self.seeds()[0]))
 
     def shuffled(self, size: int) -> np.ndarray:
-        """What this pass's permutation of `range(size)` holds at the slots."""
+        """What this epoch's permutation of `range(size)` holds at the slots."""
         return _permute(self.seed & _SEED_MASK, self.pass_number, _SHUFFLE, self.slots, size)
 
     def with_replacement(self, size: int) -> np.ndarray:

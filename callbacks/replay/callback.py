@@ -100,7 +100,7 @@ class ReplayBuffer(Callback):
         self._streams = self._streams or Streams(data, shows=self._shows, refill_position=self._refill_position)
         if self._carried_over:
             self._begin_next_task(next(self._streams.refills))
-        # Three passes hold every sample at least twice, unless they would take too long.
+        # Three epochs hold every sample at least twice, unless they would take too long.
         patience = min(max(3 * len(data.dataset("train")), _LEAST_PATIENCE), _MOST_PATIENCE)
         self._classes = self._class_names() if self._keeps else None
         self.pool.top_up(map(self._like_entries, self._streams.refills), patience)

@@ -31,7 +31,7 @@ class CombinedDataModule(DataModule):
     Args:
         modules: Feedline DataModules whose batches have the same keys.
         mode: "concatenate" trains on the corpora end to end. "merge" takes `batch_size` samples from each
-            in every step, and an epoch is a pass over the smallest.
+            in every step, and an epoch is that of the smallest.
     """
 
     def __init__(

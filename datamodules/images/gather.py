@@ -31,7 +31,7 @@ def gather_arrays(images: list[np.ndarray], labels: list[Any]) -> Gathered:
 class Catalog:
     """Where each raw record's pixels lie in the memory map, and its label: 32 bytes a record.
 
-    A record is parsed and checked on its first visit. So setup reads no pixels, and later passes run no
+    A record is parsed and checked on its first visit. So setup reads no pixels, and later epochs run no
     Python for a sample.
     """
 

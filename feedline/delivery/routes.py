@@ -118,7 +118,7 @@ def _copy_all(copies: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def _groups(jobs: Iterable[Job], most_samples: int) -> Iterator[list[Job]]:
-    """Consecutive jobs of one pass, to build as one: launching an operation takes longer than a small batch."""
+    """Consecutive jobs of one epoch, to build as one: launching an operation takes longer than a small batch."""
     group: list[Job] = []
     samples, pass_number = 0, None
     for job in jobs:

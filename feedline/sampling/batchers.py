@@ -1,4 +1,4 @@
-"""Batchers: how the places of a pass make steps."""
+"""Batchers: how the places of an epoch make steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from feedline.sampling.samplers import Sampler
 
 
 class Pass(NamedTuple):
-    """All that one pass depends on, beside its batcher."""
+    """All that one epoch depends on, beside its batcher."""
 
     sampler: Sampler
     seed: int
@@ -27,7 +27,7 @@ class Batcher(ABC):
     def stops(self, current: Pass, first: int) -> Sequence[int]:
         """The place at which each of the job's steps ends, from the step that starts at `first` on.
 
-        The last may lie beyond the pass, which shortens that step, or before its end, which drops the rest.
+        The last may lie beyond the epoch, which shortens that step, or before its end, which drops the rest.
         """
 
     def count(self, current: Pass, first: int) -> int:

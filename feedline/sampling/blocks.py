@@ -11,7 +11,7 @@ from feedline.sampling.samplers import Sampler
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BlockShuffled(Sampler):
-    """A pass takes the blocks in random order, a window of them at a time, and each block's samples in random order.
+    """An epoch takes the blocks in random order, a window of them at a time, and each block's samples in random order.
 
     A window's blocks lie end to end and are cut into as many lanes, which take turns to fill the places. So every
     batch draws on all of them, and where the number of ranks divides that of the lanes, each rank keeps to its own.
@@ -48,7 +48,7 @@ class BlockShuffled(Sampler):
         return picks
 
     def _plan(self, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-        """The blocks in this pass's order, and the place at which each would start."""
+        """The blocks in this epoch's order, and the place at which each would start."""
         if (plan := self._plans.get(key := (draws.seed, draws.pass_number))) is None:
             count = len(self.bounds) - 1
             order = Draws(*key, np.arange(count)).child("blocks").shuffled(count)

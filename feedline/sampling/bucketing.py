@@ -14,14 +14,14 @@ from feedline.sampling.ranks import Ranks
 from feedline.util.indices import as_array
 
 JITTER = 1.12
-"""Each pass sorts by lengths stretched at random by up to this, so that batches get new members."""
+"""Each epoch sorts by lengths stretched at random by up to this, so that batches get new members."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SortingBatcher(Batcher):
     """Sorts the sampler's pass by jittered length, cuts it into steps, and shuffles those.
 
-    The sizes of the steps do not depend on the pass, so every pass and every rank has equally many.
+    The sizes of the steps do not depend on the epoch, so every epoch and every rank has equally many.
     """
 
     lengths: np.ndarray
@@ -49,7 +49,7 @@ class SortingBatcher(Batcher):
         return self._sizes[current.world_size]
 
     def _plan(self, current: Pass) -> tuple[np.ndarray, np.ndarray]:
-        """The sample at each slot of the pass, and the slots at which steps end."""
+        """The sample at each slot of the epoch, and the slots at which steps end."""
         if (plan := self._plans.get(current)) is None:
             sizes = self._sizes_of(current)
             # From a seed of its own, so that the order says nothing about a sample's augmentation.
@@ -126,7 +126,7 @@ def warn_of_oversize(lengths: np.ndarray, budget: int, split: str) -> None:
 
 
 def padding_share(order: TrainingOrder, lengths: np.ndarray) -> float:
-    """Of the steps in the first pass's batches."""
+    """Of the steps in the first epoch's batches."""
     steps = order.steps(0)
     batches = [lengths[order.samples(next(steps))[0]] for _ in range(order.steps_left_in_pass(0))]
     return 1 - sum(int(batch.sum()) for batch in batches) / sum(len(batch) * int(batch.max()) for batch in batches)

@@ -11,7 +11,7 @@ from feedline.sampling.samplers import Sampler
 
 @dataclass(frozen=True)
 class Merged(Sampler):
-    """Counts in the smallest corpus. The others run on through their own passes, so all their samples come up."""
+    """Counts in the smallest corpus. The others run on through their own epochs, so all their samples come up."""
 
     corpora: tuple[Sampler, ...]
     """Their samples are numbered end to end."""

@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOrder:
-    """The sampler fills the slots of each pass, the batcher cuts them into steps, and the ranks share each step."""
+    """The sampler fills the slots of each epoch, the batcher cuts them into steps, and the ranks share each step."""
 
     sampler: Sampler
     batcher: Batcher
@@ -46,7 +46,7 @@ class TrainingOrder:
         return self.sampler.size
 
     def steps_left_in_pass(self, position: int) -> int:
-        """Those of the next pass, where this one has no step left."""
+        """Those of the next epoch, where this one has no step left."""
         number, first = divmod(position, self.size)
         return self.batcher.count(self._pass(number), first) or self.batcher.count(self._pass(number + 1), 0)
 

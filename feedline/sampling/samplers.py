@@ -1,4 +1,4 @@
-"""Samplers: which sample fills each place of a pass."""
+"""Samplers: which sample fills each place of an epoch."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from feedline.draws import Draws
 @dataclass(frozen=True)
 class Sampler(ABC):
     size: int
-    """The places in a pass."""
+    """The places in an epoch."""
 
     @abstractmethod
     def pick(self, draws: Draws) -> np.ndarray:
         """A new int64 array: the sample for each of `draws.slots`.
 
-        A pick may depend on the seed, the pass and its own place, and on nothing else. That makes it the
+        A pick may depend on the seed, the epoch and its own place, and on nothing else. That makes it the
         same for any batch size, on any number of ranks, and after a resume.
         """
 
@@ -26,11 +26,11 @@ class Sampler(ABC):
         return draws
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple["Sampler", np.ndarray]:
-        """One that draws alike, and for each n the most that the nth shortest sample of any of its passes can be."""
+        """One that draws alike, and for each n the most that the nth shortest sample of any of its epochs can be."""
         return self, np.sort(lengths)
 
     def keys_of_picks(self, picks: np.ndarray) -> np.ndarray:
-        """A number for each pick of a pass, which tells apart those of one sample."""
+        """A number for each pick of an epoch, which tells apart those of one sample."""
         return picks
 
 

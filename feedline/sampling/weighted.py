@@ -17,7 +17,7 @@ _TABLE_AFTER = 16
 
 @dataclass
 class _LatestPass:
-    """Once a 16th of a pass has been picked, all its units are searched in order, which spares the cache misses."""
+    """Once a 16th of an epoch has been picked, all its units are searched in order, which spares the cache misses."""
 
     key: tuple[int, int] | None = None
     picks: int = 0
@@ -28,7 +28,7 @@ class _LatestPass:
 class Weighted(Sampler):
     """The samples lie end to end on a line of length `size`, each as long as it is heavy.
 
-    A pass takes one random point from each unit of that line, in random order. So a sample comes up as often as
+    An epoch takes one random point from each unit of that line, in random order. So a sample comes up as often as
     its weight says, give or take two, and a pick is a search within one unit.
     """
 
