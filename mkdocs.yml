@@ -32,6 +32,7 @@ nav:
       - clusters.md
       - gpu.md
       - cli.md
+      - examples.md
   - Trust:
       - trust.md
       - differences.md
