@@ -65,6 +65,7 @@ def run(folder: Path) -> None:
             "logger": False,
             "enable_checkpointing": False,
             "enable_progress_bar": False,
+            "enable_model_summary": False,
             "num_sanity_val_steps": 0,
         }
         trainer = Trainer(accelerator="cpu", max_steps=steps, callbacks=[watch, *added] if idle else [watch], **quiet)
