@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule
 
 from benchmarks import image_data
 from benchmarks.harness import ROUNDS, print_table
 from feedline import callbacks
 from feedline.datamodules import LMDBDataModule
 from feedline.examples.classifier import Classifier
+from feedline.testing.probe import quiet_trainer
 
 NEVER, WARM_UP = 10**9, 5
 
@@ -61,14 +62,7 @@ def run(folder: Path) -> None:
             transform=_ten_classes,
         )
         watch = Stopwatch()
-        quiet = {
-            "logger": False,
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-            "num_sanity_val_steps": 0,
-        }
-        trainer = Trainer(accelerator="cpu", max_steps=steps, callbacks=[watch, *added] if idle else [watch], **quiet)
+        trainer = quiet_trainer(max_steps=steps, callbacks=[watch, *added] if idle else [watch], num_sanity_val_steps=0)
         trainer.fit(model, data)
         return (watch.times[-1] - watch.times[WARM_UP]) / (steps - 1 - WARM_UP)
 
