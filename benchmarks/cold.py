@@ -12,7 +12,7 @@ from unittest import mock
 
 from benchmarks import photo_data
 from benchmarks.harness import print_table
-from feedline.storage.folder import Folder
+from feedline.storage.containers.folder import Folder
 
 _RECORDS, _DELAY = 10_000, 0.001
 

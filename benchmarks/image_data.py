@@ -11,8 +11,8 @@ import torch
 from benchmarks.harness import Pass
 from feedline.codecs.caffe import Datum
 from feedline.datamodules import LMDBDataModule
-from feedline.datamodules.images.writer import Sample, write_lmdb
-from feedline.storage.lmdb_file import open_lmdb
+from feedline.datamodules.images.convert.writer import Sample, write_lmdb
+from feedline.storage.containers.lmdb_file import open_lmdb
 
 WORKERS = 2
 MEAN, STD = (125.3, 123.0, 113.9), (63.0, 62.1, 66.7)

@@ -17,7 +17,7 @@ from benchmarks.harness import Pass, compare
 from benchmarks.image_data import MEAN, STD, WORKERS
 from benchmarks.real_data import real_files
 from feedline.datamodules import ImageDataModule
-from feedline.datamodules.images.writer import Sample, write_lmdb
+from feedline.datamodules.images.convert.writer import Sample, write_lmdb
 
 COUNT, BATCH_SIZE, CROP, RESIZE, SHARDS = 1920, 64, 224, 256, 6
 

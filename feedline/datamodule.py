@@ -47,7 +47,7 @@ from feedline.sampling.ranks import (
 )
 from feedline.sampling.stream import Cursor, Stream
 from feedline.sampling.weighted import Weighted
-from feedline.storage.urls import Access
+from feedline.storage.network.urls import Access
 from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
 from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, unset_shared_names, with_plain_urls
 

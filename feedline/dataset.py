@@ -10,8 +10,8 @@ from torch.utils.data import default_collate
 
 from feedline.datasets.device_builder import DeviceBuilder
 from feedline.draws import Draws
-from feedline.storage.blocks import Blocks
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
 
 Batch = dict[str, Any]
 Partition = Callable[[int, str], dict[str, np.ndarray]]

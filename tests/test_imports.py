@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
-BASICS = {"errors", "util", "kernels", "ragged", "collates", "draws"}
+BASICS = {"errors", "util", "kernels", "ragged", "collates", "draws", "geometry"}
 READING = {"storage", "codecs", "layouts"}
 ENGINE = {*BASICS, *READING, "dataset", "datasets", "sampling", "delivery", "media", "previews", "datamodule"}
 MAY_IMPORT = {
@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "metrics": set(),
     "ragged": {"kernels"},
     "draws": {"kernels"},
+    "geometry": {"errors", "util", "kernels", "draws"},
     "collates": {"errors", "util", "ragged"},
     "media": {"errors"},
     "previews": {*BASICS, "media"},
@@ -104,8 +105,8 @@ def test_the_table_has_no_circle_and_knows_every_part():
 @pytest.mark.parametrize(
     ("importer", "imported"),
     [
-        ("storage.packs", "cli.trainer"),
-        ("storage.folder", "codecs.text"),
+        ("storage.cache.packs", "cli.trainer"),
+        ("storage.containers.folder", "codecs.text"),
         ("codecs.audio", "storage.entries"),
         ("sampling.order", "datasets.split"),
         ("delivery.loaders", "datamodule.DataModule"),

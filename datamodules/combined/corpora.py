@@ -13,8 +13,8 @@ from feedline.datasets.fields import read_field
 from feedline.datasets.split import Split
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
-from feedline.storage.blocks import Blocks
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
 
 
 class Corpora(BatchDataset):

@@ -17,7 +17,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.media import Media
 from feedline.storage.columns import ColumnStorage
 from feedline.storage.failures import reading
-from feedline.storage.urls import locate
+from feedline.storage.network.urls import locate
 from feedline.util.arguments import (
     as_path,
     distinct_names,

@@ -20,7 +20,7 @@ from feedline.kernels.memory import MemoryPool
 from feedline.layouts.windows import Windows
 from feedline.ragged import Ragged
 from feedline.storage.columns import Column, ColumnStorage
-from feedline.storage.spans import Span
+from feedline.storage.fetching.spans import Span
 from feedline.util.indices import count_within
 
 STEP_KEYS = ("rgbs", "pcds", "action", "gripper", "frame_id", "trajectory", "trajectory_length")

@@ -12,10 +12,10 @@ from feedline.datamodules.episodes.containers import MOST_FILE_BYTES, arrays_of,
 from feedline.errors import DataError, DecodeError, listed
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage.base import FILE
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.lmdb_file import open_lmdb
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.folder import entry_at
-from feedline.storage.lmdb_file import open_lmdb
 
 _USUAL_TOKENS = 53
 

@@ -19,9 +19,9 @@ from feedline.datamodules.episodes.containers import (
 from feedline.datamodules.episodes.episode import POSE_WIDTH, Episode, as_bytes_if_lossless
 from feedline.errors import DataError, DecodeError
 from feedline.storage.base import FILE
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.lmdb_file import open_lmdb, reopen_lmdb
 from feedline.storage.entries import Entry
-from feedline.storage.folder import entry_at
-from feedline.storage.lmdb_file import open_lmdb, reopen_lmdb
 from feedline.util.arguments import as_path
 
 _LMDB_FIELDS = ("rgb", "pc", "action", "gripper_pose")

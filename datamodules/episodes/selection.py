@@ -11,8 +11,8 @@ from feedline.datamodules.episodes.readers import Location
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.names import composed
 from feedline.storage import open_source
+from feedline.storage.containers.lmdb_file import open_lmdb
 from feedline.storage.entries import Entry
-from feedline.storage.lmdb_file import open_lmdb
 
 TASKVAR = re.compile(r"(.+)\+([0-9]{1,9})", re.DOTALL)
 _FILE = re.compile(rf"ep([0-9]+)\.(?:{'|'.join(FORMATS)})", re.IGNORECASE)

@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 
 from feedline.datamodules.episodes.readers import Location
 from feedline.errors import DataError, StorageError
+from feedline.storage.cache.packs import Pack, Parsed, open_pack, parse_each
 from feedline.storage.columns import Column, ColumnStorage
-from feedline.storage.lmdb_file import LMDBFile, reopen_lmdb
-from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.containers.lmdb_file import LMDBFile, reopen_lmdb
 
 IMAGES = ("rgb_bytes", "rgb_floats", "points")
 _OFF_IMAGE = -1

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.datamodules.images.collection import Collection, Request
 from feedline.datamodules.images.datamodule import LMDBDataModule
-from feedline.datamodules.images.dataset import ImageDataset
 from feedline.datamodules.images.finding import find_images
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datasets.sources import PathListSource, PathListSources, PathSources, for_split, role_of

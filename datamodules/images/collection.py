@@ -13,10 +13,10 @@ from feedline.errors import DataError, DecodeError
 from feedline.layouts.label_columns import LabelColumn, joined
 from feedline.layouts.split_names import Wanted
 from feedline.storage.base import KeyList
-from feedline.storage.blocks import Blocks
+from feedline.storage.cache.indexes import CacheDir
 from feedline.storage.entries import Entry
-from feedline.storage.indexes import CacheDir
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
 
 LABEL_TITLES = ("label", "labels", "class", "target", "category", "cls")
 TEXT_TITLES = ("text", "caption", "txt", "prompt", "description")

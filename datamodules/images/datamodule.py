@@ -12,20 +12,26 @@ import torch
 
 from feedline.codecs.images import swapped_channels
 from feedline.datamodule import DataModule
+from feedline.datamodules.images.batches.dataset import ImageDataset, Output
+from feedline.datamodules.images.batches.normalization import (
+    is_compute,
+    is_file,
+    read_statistic,
+    with_imagenet,
+    wrong_scales,
+)
+from feedline.datamodules.images.batches.recipe import Recipe, RecipeDataset
 from feedline.datamodules.images.collection import Collection
-from feedline.datamodules.images.databases import DatabaseImages
-from feedline.datamodules.images.dataset import ImageDataset, Output
-from feedline.datamodules.images.geometry import Geometry
-from feedline.datamodules.images.normalization import is_compute, is_file, read_statistic, with_imagenet, wrong_scales
+from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.packing import is_small, pack_images
 from feedline.datamodules.images.preview import preview_images
-from feedline.datamodules.images.recipe import Recipe, RecipeDataset
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datamodules.images.statistics import channel_statistics
 from feedline.datasets.sources import PathSource, PathSources
 from feedline.delivery.processes import start_processes
 from feedline.delivery.workers import Workers
 from feedline.errors import ConfigError, DataError
+from feedline.geometry import Geometry
 from feedline.layouts.vocabulary import Vocabulary, read_classes_file
 from feedline.media import Media
 from feedline.util.arguments import as_path, as_size, distinct_names, is_url, one_of, resident_mode

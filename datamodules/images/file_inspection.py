@@ -6,13 +6,13 @@ from typing import Any
 from feedline.codecs.images import IMAGE_SUFFIXES
 from feedline.datamodules.images.anywhere import ImageDataModule
 from feedline.datamodules.images.collection import Collection, Request
-from feedline.datamodules.images.databases import DatabaseImages
 from feedline.datamodules.images.finding import find_images
+from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.inspection import report_on
 from feedline.inspection import Report
 from feedline.layouts import text_tables
 from feedline.layouts.split_names import MissingSplitError, Wanted
-from feedline.storage import tables, tar_archive
+from feedline.storage.containers import tables, tar_archive
 from feedline.storage.entries import Entry
 from feedline.storage.listing import list_files
 

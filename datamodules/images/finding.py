@@ -9,7 +9,7 @@ from typing import Any
 from feedline.codecs.images import IMAGE_SUFFIXES
 from feedline.datamodules.images.collection import Collection, Joined, Request
 from feedline.datamodules.images.folders import by_folders
-from feedline.datamodules.images.imagenet import VALIDATION_TAR, label_validation_set
+from feedline.datamodules.images.formats.imagenet import VALIDATION_TAR, label_validation_set
 from feedline.datamodules.images.listed import TABLE_NAMES, as_listed, table_in
 from feedline.datamodules.images.shards import Shards, is_a_folder
 from feedline.datamodules.images.tables import TableImages
@@ -17,14 +17,15 @@ from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts import text_tables
 from feedline.layouts.shard_sets import files_of_split, hub_snapshot
 from feedline.layouts.split_names import are_splits, by_split_word
-from feedline.storage import container_for, open_source, tables, tar_archive
+from feedline.storage import container_for, open_source
+from feedline.storage.containers import tables, tar_archive
+from feedline.storage.containers.folder import Folder, entry_at, look_up
+from feedline.storage.containers.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
+from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
-from feedline.storage.folder import Folder, entry_at, look_up
 from feedline.storage.listing import Listing, list_files
-from feedline.storage.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
+from feedline.storage.network.urls import Place, Url
 from feedline.storage.patterns import expand
-from feedline.storage.remote_folder import RemoteFolder
-from feedline.storage.urls import Place, Url
 
 _MOST_ILLUSTRATIONS = 10
 """So many pictures beside shards or tables, as in a dataset card, are not the data."""

@@ -15,12 +15,12 @@ from feedline.errors import DataError, listed
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import composed
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.storage.archives import Archive
 from feedline.storage.base import KeyList
-from feedline.storage.blocks import BlockCache, Blocks
+from feedline.storage.containers.archives import Archive
 from feedline.storage.entries import Entry
+from feedline.storage.fetching.blocks import BlockCache, Blocks
+from feedline.storage.fetching.spans import Span
 from feedline.storage.listing import Listing
-from feedline.storage.spans import Span
 
 _UNREAD_FORMATS = (".avif", ".heic", ".heif", ".jxl", ".jp2", ".jpe")
 

@@ -10,16 +10,16 @@ import numpy as np
 
 from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.collection import Collection
-from feedline.datamodules.images.databases import DatabaseImages
 from feedline.datamodules.images.datamodule import LMDBDataModule
+from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datasets.moments import Moments
 from feedline.errors import DataError
 from feedline.inspection import Report
 from feedline.previews.sheets import MOST_SHOWN
+from feedline.storage.containers.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
-from feedline.storage.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 

@@ -15,10 +15,10 @@ from feedline.layouts.names import as_typed, composed
 from feedline.layouts.split_names import are_splits, by_name
 from feedline.layouts.text_tables import Columns, read_table
 from feedline.storage.base import KeyList
+from feedline.storage.containers.tables import Tables
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 from feedline.storage.listing import Listing
-from feedline.storage.tables import Tables
 
 TABLE_NAMES = tuple(
     stem + suffix

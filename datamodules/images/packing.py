@@ -9,8 +9,8 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.datamodules.images.records import ImageRecords
 from feedline.errors import amount
-from feedline.storage.indexes import CacheDir, cache_root
-from feedline.storage.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, parse_each
+from feedline.storage.cache.indexes import CacheDir, cache_root
+from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, parse_each
 
 
 def pack_images(records: ImageRecords, cache_dir: CacheDir, workers: int) -> Pack:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from feedline.codecs.images import swapped_channels
-from feedline.datamodules.images.dataset import ImageDataset
+from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.previews.sheets import MOST_SHOWN, contact_sheet, stretched

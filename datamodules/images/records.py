@@ -13,14 +13,14 @@ from feedline.codecs import decode_image
 from feedline.codecs.caffe import parse_datum
 from feedline.codecs.images import decode_jpeg_top, decode_mask
 from feedline.datamodules.images.collection import Collection
-from feedline.datamodules.images.databases import DatabaseImages
-from feedline.datamodules.images.layouts import CAFFE, Label
+from feedline.datamodules.images.formats.database_layouts import CAFFE, Label
+from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.errors import DataError, DecodeError
 from feedline.kernels.resampling import Size
 from feedline.layouts.vocabulary import read_classes_file
+from feedline.storage.cache.packs import Pack
 from feedline.storage.failures import out_of_memory, result_or_damage
-from feedline.storage.packs import Pack
-from feedline.storage.spans import Span, fetched, scanning_threads
+from feedline.storage.fetching.spans import Span, fetched, scanning_threads
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 

@@ -28,14 +28,14 @@ from feedline.layouts.webdataset import (
     value_in,
 )
 from feedline.storage.base import KeyList
-from feedline.storage.blocks import Blocks
+from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.tar_archive import TarArchive
 from feedline.storage.entries import MOST_FILE_BYTES, Entry, is_visible
 from feedline.storage.failures import reading, retried
-from feedline.storage.folder import entry_at
-from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
-from feedline.storage.spans import Span
-from feedline.storage.tar_archive import TarArchive
-from feedline.storage.urls import Place, Url
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
+from feedline.storage.network.urls import Place, Url
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 

@@ -7,7 +7,7 @@ import numpy as np
 from feedline.datamodules.images.records import ImageRecords
 from feedline.datasets.moments import Moments
 from feedline.errors import DataError
-from feedline.storage.spans import fetched
+from feedline.storage.fetching.spans import fetched
 from feedline.util.threads import scan
 
 

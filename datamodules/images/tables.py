@@ -9,11 +9,11 @@ from feedline.errors import DataError, listed
 from feedline.layouts.columns import pick_column, titled
 from feedline.layouts.file_tables import FileTables
 from feedline.storage.base import KeyList
-from feedline.storage.blocks import Blocks
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
-from feedline.storage.folder import entry_at
-from feedline.storage.spans import Span
-from feedline.storage.urls import Place
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
+from feedline.storage.network.urls import Place
 
 
 class TableImages(Collection):

@@ -11,7 +11,7 @@ from feedline.dataset import Batch, Field, fingerprint_of
 from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
 from feedline.layouts.shapes.classes import Labelling
-from feedline.storage.packs import Pack
+from feedline.storage.cache.packs import Pack
 
 _ABSENT = {
     "points": np.empty((0, 3), np.float32),

@@ -15,10 +15,10 @@ from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
 from feedline.layouts.shapes.files import FolderShapes, read_shape
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
+from feedline.storage.cache.indexes import CacheDir
+from feedline.storage.cache.packs import Pack, open_pack, parse_each
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.indexes import CacheDir
-from feedline.storage.packs import Pack, open_pack, parse_each
 
 _KIND = "point-clouds-1"
 _MOST_ROUNDING = 1e-3  # of a cloud's extent

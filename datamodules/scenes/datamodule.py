@@ -20,7 +20,7 @@ from feedline.datamodules.scenes.rendering import SPANS, Renderer
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.storage.urls import locate
+from feedline.storage.network.urls import locate
 from feedline.util.arguments import distinct_names, one_of
 
 Arrays = tuple[Any, ...]

@@ -7,10 +7,10 @@ import numpy as np
 
 from feedline.datamodules.scenes.objects import Configurations, Scenes
 from feedline.datamodules.scenes.readers import read_scene_file
+from feedline.storage.cache.packs import Parsed, open_pack
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.failures import reading
-from feedline.storage.folder import entry_at
-from feedline.storage.packs import Parsed, open_pack
-from feedline.storage.urls import Place
+from feedline.storage.network.urls import Place
 
 
 def open_scene_file(path: Place, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:

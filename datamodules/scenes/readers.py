@@ -13,8 +13,8 @@ from feedline.datamodules.scenes.examples import checked, examples_seen
 from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.datamodules.scenes.rows import MOST_FLOAT32, Rows, is_title, split_lines
 from feedline.errors import DataError
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
-from feedline.storage.folder import entry_at
 from feedline.util.arguments import as_path
 
 SECTIONS = ("targets", "refs", "labels", "t_idx", "r_idx")

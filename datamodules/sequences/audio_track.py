@@ -28,8 +28,8 @@ from feedline.datamodules.sequences.stretches import (
 from feedline.datamodules.sequences.tracks import Reading, Track, changed
 from feedline.datamodules.sequences.utterances import Utterances
 from feedline.errors import DataError
-from feedline.storage.indexes import digest_of
-from feedline.storage.spans import Span
+from feedline.storage.cache.indexes import digest_of
+from feedline.storage.fetching.spans import Span
 from feedline.util.indices import evenly_spaced
 
 MOST_CHECKED = 20_000

@@ -17,10 +17,10 @@ from feedline.datamodules.sequences.tracks import FrameTrack, Reading, Track
 from feedline.datamodules.sequences.utterances import Utterances
 from feedline.dataset import FingerprintedRows, fingerprinted
 from feedline.errors import DataError, StorageError, amount
+from feedline.storage.cache.indexes import cache_root
+from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, open_pack, parse_each
 from feedline.storage.columns import Column
-from feedline.storage.indexes import cache_root
-from feedline.storage.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, open_pack, parse_each
-from feedline.storage.spans import scanning_threads
+from feedline.storage.fetching.spans import scanning_threads
 from feedline.util.threads import map_on_threads
 
 _MOST_DISAGREEMENT, _SHORT = 0.1, 40

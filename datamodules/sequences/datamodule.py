@@ -39,7 +39,7 @@ from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, budgeted_batches, warn_of_oversize
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.storage.urls import Url, locate
+from feedline.storage.network.urls import Url, locate
 from feedline.util.arguments import one_of, optional_whole_number
 from feedline.util.hparams import plain_arguments
 

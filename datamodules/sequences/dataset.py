@@ -21,8 +21,8 @@ from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import top_folders
 from feedline.layouts.texts import Texts
 from feedline.layouts.windows import Windows
-from feedline.storage.blocks import Blocks
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 

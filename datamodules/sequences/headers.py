@@ -8,9 +8,9 @@ import numpy as np
 
 from feedline.codecs.audio_parts import Header
 from feedline.errors import DataError
+from feedline.storage.cache.indexes import CacheDir, Index, as_bytes, from_bytes, kept_index
 from feedline.storage.failures import result_or_damage
-from feedline.storage.indexes import CacheDir, Index, as_bytes, from_bytes, kept_index
-from feedline.storage.spans import scanning_threads
+from feedline.storage.fetching.spans import scanning_threads
 from feedline.util.threads import scan
 
 HEADER = np.dtype([("frames", "i8"), ("rate", "i4"), ("channels", "i4"), ("is_int16", "?"), ("seeks", "?")])

@@ -32,10 +32,11 @@ from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.bucketing import BucketBatcher, padding_share
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.storage import open_source, tables, tar_archive
+from feedline.storage import open_source
+from feedline.storage.containers import tables, tar_archive
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.folder import entry_at
 from feedline.storage.patterns import expand
 from feedline.util.indices import evenly_spaced
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from feedline.codecs.guard import Encoded
 from feedline.errors import DataError
-from feedline.storage.blocks import Blocks
+from feedline.storage.cache.indexes import digest_of
+from feedline.storage.containers.folder import look_up
+from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
-from feedline.storage.folder import look_up
-from feedline.storage.indexes import digest_of
-from feedline.storage.remote_folder import RemoteFolder
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
 
 Result = TypeVar("Result")
 

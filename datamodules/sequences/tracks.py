@@ -15,9 +15,9 @@ from feedline.datamodules.sequences.headers import Headers, kept_headers, read_h
 from feedline.datamodules.sequences.recordings import Files, Recordings
 from feedline.datamodules.sequences.utterances import UNSAVED, Utterances
 from feedline.errors import DecodeError, StorageError
+from feedline.storage.cache.indexes import CacheDir, digest_of
 from feedline.storage.failures import reading
-from feedline.storage.indexes import CacheDir, digest_of
-from feedline.storage.spans import Span
+from feedline.storage.fetching.spans import Span
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,8 +16,8 @@ from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
-from feedline.storage.blocks import BlockCache, Blocks
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import BlockCache, Blocks
+from feedline.storage.fetching.spans import Span
 
 
 class Recipe(NamedTuple):

@@ -13,12 +13,12 @@ from feedline.datamodules.trajectories.choice import Episodes
 from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, check_rows
 from feedline.datamodules.trajectories.pictures import resize_picture
 from feedline.errors import DataError, DecodeError, amount
-from feedline.storage.blocks import BlockCache
+from feedline.storage.cache.indexes import CacheDir, cache_root
+from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, parse_each
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage
-from feedline.storage.indexes import CacheDir, cache_root
-from feedline.storage.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, parse_each
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import BlockCache
+from feedline.storage.fetching.spans import Span
 from feedline.util.threads import scan
 
 _PIECE_BYTES = 2**26

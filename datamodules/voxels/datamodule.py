@@ -23,8 +23,8 @@ from feedline.layouts.split_names import Wanted
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.storage import open_source
+from feedline.storage.cache.packs import Pack
 from feedline.storage.entries import Entry
-from feedline.storage.packs import Pack
 from feedline.util.arguments import as_path, distinct_names, one_of, positive_number, whole_number
 from feedline.util.indices import evenly_spaced
 

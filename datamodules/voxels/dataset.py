@@ -13,7 +13,7 @@ from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
 from feedline.layouts.shapes.classes import Labelling
 from feedline.ragged import Ragged
-from feedline.storage.packs import Pack
+from feedline.storage.cache.packs import Pack
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,8 +19,8 @@ from feedline.layouts.shapes.files import (
 )
 from feedline.layouts.split_names import Wanted
 from feedline.storage import open_source
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
-from feedline.storage.folder import entry_at
 
 _MOST_COPIES = 100
 

@@ -20,9 +20,9 @@ from feedline.datamodules.voxels.surfaces import MESH_POINTS, surface_points
 from feedline.errors import DataError, DecodeError
 from feedline.layouts.shapes.files import read_shape
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
+from feedline.storage.cache.packs import Pack, Parsed, open_pack, parse_each
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.packs import Pack, Parsed, open_pack, parse_each
 
 _KIND = "voxels-2"
 

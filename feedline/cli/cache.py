@@ -5,8 +5,8 @@ from pathlib import Path
 
 from feedline.errors import ConfigError, amount
 from feedline.media import as_text
-from feedline.storage.cache_items import Item, cache_items, remove_unless_used
-from feedline.storage.indexes import cache_root
+from feedline.storage.cache.indexes import cache_root
+from feedline.storage.cache.items import Item, cache_items, remove_unless_used
 
 
 def run(command: str, arguments: list[str]) -> None:

@@ -25,7 +25,7 @@ from feedline.cli.usage import shipped_configs
 from feedline.codecs.text import decode_text
 from feedline.datamodule import DataModule
 from feedline.errors import ConfigError, FeedlineError, without_keys
-from feedline.storage.folder import entry_at
+from feedline.storage.containers.folder import entry_at
 from feedline.util.hparams import with_plain_urls
 
 _CONFIG_FLAGS = ("--config", "-c")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from feedline.datamodules.images.conversion import Conversion, Original, class_folders, torchvision_split
-from feedline.datamodules.images.writer import write_lmdb
+from feedline.datamodules.images.convert.conversion import Conversion, Original, class_folders, torchvision_split
+from feedline.datamodules.images.convert.writer import write_lmdb
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import CLASSES_FILE, read_classes_file

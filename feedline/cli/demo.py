@@ -10,7 +10,7 @@ import wandb
 from lightning.pytorch.loggers import WandbLogger
 
 from feedline.cli import trainer
-from feedline.datamodules.images.writer import Sample, write_lmdb
+from feedline.datamodules.images.convert.writer import Sample, write_lmdb
 from feedline.util.extras import import_extra
 from feedline.util.run_folder import run_folder
 

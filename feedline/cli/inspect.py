@@ -26,7 +26,7 @@ from feedline.inspection import Report
 from feedline.previews.files import safe_name, save_media
 from feedline.sampling.ranks import default_workers
 from feedline.storage import open_source
-from feedline.storage.urls import Access, locate
+from feedline.storage.network.urls import Access, locate
 from feedline.util.arguments import optional_whole_number
 
 # Each has DESCRIPTION, recognises(entry) and inspect(path, most_records, workers).

@@ -6,7 +6,7 @@ from functools import partial
 from feedline.dataset import BatchDataset
 from feedline.errors import DataError
 from feedline.storage.failures import raise_failed_read, retried
-from feedline.storage.spans import fetched
+from feedline.storage.fetching.spans import fetched
 from feedline.util.indices import as_array
 from feedline.util.threads import scan
 

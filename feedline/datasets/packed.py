@@ -6,8 +6,8 @@ import numpy as np
 
 from feedline.dataset import BatchDataset
 from feedline.errors import DataError
-from feedline.storage.packs import Pack
-from feedline.storage.spans import Span
+from feedline.storage.cache.packs import Pack
+from feedline.storage.fetching.spans import Span
 
 
 class PackedDataset(BatchDataset, ABC):

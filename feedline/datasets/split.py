@@ -13,8 +13,8 @@ from feedline.dataset import Batch, BatchDataset
 from feedline.datasets.fields import Categories, categories, read_field
 from feedline.draws import Draws
 from feedline.errors import ConfigError
-from feedline.storage.read_ahead import ReadAhead
-from feedline.storage.spans import Span
+from feedline.storage.fetching.read_ahead import ReadAhead
+from feedline.storage.fetching.spans import Span
 from feedline.util.effort import Effort, Spending
 
 

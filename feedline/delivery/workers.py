@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
 
-from feedline.storage.read_ahead import ReadAhead
+from feedline.storage.fetching.read_ahead import ReadAhead
 from feedline.util.threads import map_on_threads
 
 Closable = TypeVar("Closable")

@@ -13,10 +13,10 @@ from feedline.errors import DataError, DecodeError
 from feedline.layouts.columns import pick_column, titled
 from feedline.layouts.label_columns import LabelColumn, labels_from
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.tables import Tables
 from feedline.storage.failures import reading
-from feedline.storage.folder import entry_at
-from feedline.storage.tables import Tables
-from feedline.storage.urls import Place
+from feedline.storage.network.urls import Place
 
 
 class FileTables(Tables):

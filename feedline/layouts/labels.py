@@ -11,9 +11,9 @@ from typing import Any
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.label_files import PROTOCOL_CLASSES, read_label_file
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
-from feedline.storage.folder import entry_at
-from feedline.storage.urls import locate
+from feedline.storage.network.urls import locate
 
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
 _BONA_FIDE = re.compile(r"bona[-_ ]?fide", re.IGNORECASE)

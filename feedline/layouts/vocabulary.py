@@ -8,7 +8,7 @@ from typing import Any
 from feedline.codecs.text import decode_json
 from feedline.errors import listed
 from feedline.layouts.names import composed
-from feedline.storage.folder import entry_at
+from feedline.storage.containers.folder import entry_at
 from feedline.util.versions import check_version
 
 CLASSES_FILE = "classes.json"

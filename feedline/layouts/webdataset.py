@@ -11,15 +11,15 @@ import numpy as np
 from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_json, decode_text
 from feedline.errors import DataError, DecodeError
-from feedline.storage.archives import Member
-from feedline.storage.blocks import BlockCache, Blocks
+from feedline.storage.cache.indexes import CacheDir
+from feedline.storage.containers.archives import Member
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.tar_archive import TarArchive
 from feedline.storage.entries import is_visible
 from feedline.storage.failures import reading, retried
-from feedline.storage.folder import entry_at
-from feedline.storage.indexes import CacheDir
-from feedline.storage.spans import MOST_REQUESTS
-from feedline.storage.tar_archive import TarArchive
-from feedline.storage.urls import Place, Url
+from feedline.storage.fetching.blocks import BlockCache, Blocks
+from feedline.storage.fetching.spans import MOST_REQUESTS
+from feedline.storage.network.urls import Place, Url
 from feedline.util.threads import map_on_threads
 
 PICKLES = ("pyd", "pkl", "pickle", "pth", "pt")

@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.storage.failures import retried
-from feedline.storage.spans import MOST_REQUESTS, Span
+from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 
 Buffer = bytes | memoryview
 Kind = Literal["file", "folder"]

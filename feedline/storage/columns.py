@@ -11,7 +11,7 @@ from feedline.kernels.intrinsics import copy_bytes, prefetch
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import CACHE_LINE
 from feedline.ragged import Ragged
-from feedline.storage.spans import Span
+from feedline.storage.fetching.spans import Span
 
 _WARMED_BYTES = 512
 

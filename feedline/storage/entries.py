@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 from feedline.errors import DataError
 from feedline.storage.base import FILE, FOLDER, Buffer, Kind, Storage
 from feedline.storage.failures import reading, retried
-from feedline.storage.spans import Span
+from feedline.storage.fetching.spans import Span
 
 Result = TypeVar("Result")
 

@@ -13,12 +13,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline.errors import StorageError
-from feedline.storage.blocks import BLOCK_BYTES, BlockCache, Blocks
-from feedline.storage.cache_items import Use
+from feedline.storage.cache.items import Use
 from feedline.storage.failures import retried
-from feedline.storage.pace import Latency
-from feedline.storage.spans import MOST_REQUESTS, Span
-from feedline.storage.urls import Place, Url
+from feedline.storage.fetching.blocks import BLOCK_BYTES, BlockCache, Blocks
+from feedline.storage.fetching.pace import Latency
+from feedline.storage.fetching.spans import MOST_REQUESTS, Span
+from feedline.storage.network.urls import Place, Url
 
 _SCANNED_BYTES, _BYTES_AT_RANDOM = 2**22, 2**17
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from feedline.errors import StorageError
 from feedline.storage.base import FILE, FOLDER, KeyList
+from feedline.storage.cache.indexes import LEAST_KEPT, CacheDir, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
-from feedline.storage.indexes import LEAST_KEPT, CacheDir, Index, as_bytes, from_bytes, kept_index
-from feedline.storage.remote_folder import RemoteFolder
-from feedline.storage.urls import Url
+from feedline.storage.network.urls import Url
 
 _SETTLED_NANOSECONDS = 2e9  # a folder's time may stand still for so long while files are added
 

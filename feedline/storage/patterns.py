@@ -13,9 +13,9 @@ from typing import Any
 from braceexpand import braceexpand
 
 from feedline.errors import ConfigError, DataError
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
-from feedline.storage.folder import entry_at
-from feedline.storage.urls import Place, Url, locate
+from feedline.storage.network.urls import Place, Url, locate
 from feedline.util.arguments import as_path, is_url
 
 MOST_PATHS = 1_000_000

@@ -8,7 +8,7 @@ import torch
 
 from feedline import Draws
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule
-from feedline.datamodules.images.on_device import ImageBuilder
+from feedline.datamodules.images.batches.on_device import ImageBuilder
 from feedline.delivery.tensors import map_tensors
 from feedline.testing import plain
 from feedline.testing.probe import Probe

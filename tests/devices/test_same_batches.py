@@ -9,7 +9,7 @@ import torch
 
 from feedline import ConfigError, Ragged
 from feedline.datamodules import EpisodeDataModule, LMDBDataModule
-from feedline.datamodules.images.dataset import ImageDataset
+from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.delivery.device import Memory, device_at
 from feedline.delivery.tensors import map_tensors
 from feedline.sampling.ranks import Ranks

@@ -7,7 +7,7 @@ import torch
 from feedline import DataError
 from feedline.cli import main
 from feedline.datamodules import DatasetDataModule, LMDBDataModule
-from feedline.datamodules.images.on_device import ImageBuilder
+from feedline.datamodules.images.batches.on_device import ImageBuilder
 from feedline.delivery.device import Gpu
 from feedline.errors import DeviceWarning
 from feedline.testing import plain

@@ -21,8 +21,8 @@ import standin
 from feedline import Ragged
 from feedline.callbacks import SummarizeEvery, VisualizeEvery
 from feedline.datamodules import DatasetDataModule, LMDBDataModule
-from feedline.datamodules.images.dataset import ImageDataset
-from feedline.datamodules.images.on_device import ImageBuilder
+from feedline.datamodules.images.batches.dataset import ImageDataset
+from feedline.datamodules.images.batches.on_device import ImageBuilder
 from feedline.testing import plain
 from feedline.testing.probe import Probe
 from support import children

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from feedline import ConfigError, DataError
-from feedline.storage.folder import entry_at
-from feedline.storage.packs import open_pack
+from feedline.storage.cache.packs import open_pack
+from feedline.storage.containers.folder import entry_at
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from torchvision.datasets import ImageFolder
 
 from feedline import ConfigError, DataError, StorageError
 from feedline.datamodules import ImageDataModule, LMDBDataModule, SequenceDataModule
-from feedline.storage import archives, tar_archive
-from feedline.storage.folder import Folder
+from feedline.storage.containers import archives, tar_archive
+from feedline.storage.containers.folder import Folder
 from feedline.testing import plain
 from support.lmdbs import random_images, write_datums
 from support.pictures import (

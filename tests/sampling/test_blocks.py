@@ -14,7 +14,8 @@ from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.storage import blocks, tables
+from feedline.storage.containers import tables
+from feedline.storage.fetching import blocks
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support.pictures import encoded, picture, table_bytes, write_files, write_kind

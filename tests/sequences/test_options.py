@@ -11,7 +11,7 @@ from feedline import ConfigError, DataError, StorageError
 from feedline.codecs import AUDIO
 from feedline.datamodules import Feature, SequenceDataModule
 from feedline.datamodules.sequences import corpus
-from feedline.storage.folder import Folder
+from feedline.storage.containers.folder import Folder
 from feedline.testing import plain
 from feedline.testing.probe import Probe, quiet_trainer
 from support.corpora import CLIPS, TEXTS, are_equal, clips_of, encoded, lines, whole, write_corpus

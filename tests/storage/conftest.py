@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from feedline.storage import remote
+from feedline.storage.network import remote
 from support import servers
 
 

@@ -17,9 +17,10 @@ from feedline import BatchDataset, DataError, DataModule, FeedlineError, Storage
 from feedline.cli import main
 from feedline.codecs import AUDIO
 from feedline.datamodules import DatasetDataModule, EpisodeDataModule, LMDBDataModule, VoxelDataModule
-from feedline.storage import failures, tables
+from feedline.storage import failures
+from feedline.storage.containers import tables
+from feedline.storage.containers.folder import Folder
 from feedline.storage.files import LocalFile
-from feedline.storage.folder import Folder
 from feedline.testing import plain
 from support import children
 from support.lmdbs import random_images, write_datums

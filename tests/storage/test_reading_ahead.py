@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 from feedline import DataError
 from feedline.callbacks import SummarizeEvery
 from feedline.datamodules import ImageDataModule, LMDBDataModule, PointCloudDataModule
-from feedline.storage import lmdb_file, pace, read_ahead, spans
+from feedline.storage.containers import lmdb_file
+from feedline.storage.containers.folder import Folder
+from feedline.storage.fetching import pace, read_ahead, spans
 from feedline.storage.files import LocalFile
-from feedline.storage.folder import Folder
 from feedline.testing import plain
 from feedline.testing.probe import Probe, quiet_trainer
 from support import children, sources
@@ -196,9 +197,9 @@ def test_slow_reads_ahead_of_a_pack_do_not_keep_reading_ahead_on(tmp_path, monke
     """They are slow whenever their threads wait for one another."""
     data = PointCloudDataModule(train=write_modelnet(tmp_path), points=8, batch_size=15, num_workers=0)
     data.setup()
-    monkeypatch.setattr("feedline.storage.pace._QUICK_SECONDS", -1)
-    monkeypatch.setattr("feedline.storage.pace._SLOW_READS_IN_A_ROW", 1)
-    monkeypatch.setattr("feedline.storage.pace._blocks_read", lambda: 0)
+    monkeypatch.setattr("feedline.storage.fetching.pace._QUICK_SECONDS", -1)
+    monkeypatch.setattr("feedline.storage.fetching.pace._SLOW_READS_IN_A_ROW", 1)
+    monkeypatch.setattr("feedline.storage.fetching.pace._blocks_read", lambda: 0)
     pace.PACE.note_waiting()
     for _ in range(30):
         list(data.train_dataloader())

@@ -23,10 +23,10 @@ from feedline import ConfigError, DataError, StorageError
 from feedline.cli import main
 from feedline.datamodules import ImageDataModule, LMDBDataModule, SequenceDataModule
 from feedline.errors import without_keys
-from feedline.storage import clients
-from feedline.storage.cache_items import cache_items
+from feedline.storage.cache.items import cache_items
+from feedline.storage.fetching.pace import PACE
 from feedline.storage.files import RemoteFile
-from feedline.storage.pace import PACE
+from feedline.storage.network import clients
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support import corpora, servers, sources
@@ -163,7 +163,7 @@ def test_a_failure_after_setup_names_the_url_and_is_never_skipped(served, kind, 
 
 def test_a_stalled_reply_ends(served, monkeypatch):
     monkeypatch.setattr(clients, "SILENT_SECONDS", 0.1)
-    monkeypatch.setattr("feedline.storage.remote.MOST_SECONDS", 0.5)
+    monkeypatch.setattr("feedline.storage.network.remote.MOST_SECONDS", 0.5)
     (data := module(served.url(write_kind("shards", served.folder)), **served.options)).setup()
     served.proxy.fault = lambda _: "stall"
     with pytest.raises(StorageError, match=r"s-0\d.tar: its reply stalled"):

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from feedline.codecs.video import VideoDecoder
 from feedline.datamodules import TrajectoryDataModule
 from feedline.errors import DecodeError
-from feedline.storage import open_files
-from feedline.storage.zarr_arrays import ZarrArray
+from feedline.storage.containers.zarr_arrays import ZarrArray
+from feedline.storage.fetching import open_files
 from support import trajectories as made
 from support.trajectories import FORMATS, pictures, write_video
 

@@ -17,10 +17,10 @@ from feedline.errors import ConfigError, DataError, without_keys
 from feedline.layouts.texts import Texts
 from feedline.storage import open_source
 from feedline.storage.base import FILE, FOLDER
+from feedline.storage.containers.folder import Folder, entry_at
+from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
-from feedline.storage.folder import Folder, entry_at
-from feedline.storage.remote_folder import RemoteFolder
-from feedline.storage.spans import scanning_threads
+from feedline.storage.fetching.spans import scanning_threads
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import map_on_threads
 

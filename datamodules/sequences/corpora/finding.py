@@ -21,13 +21,14 @@ from feedline.layouts.names import read_names, refuse_repeats
 from feedline.layouts.shard_sets import files_of_split, hub_snapshot
 from feedline.layouts.split_names import are_splits
 from feedline.layouts.texts import ListedTexts
-from feedline.storage import open_source, tables, tar_archive
+from feedline.storage import open_source
+from feedline.storage.containers import tables, tar_archive
+from feedline.storage.containers.folder import Folder, entry_at, look_up
+from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
-from feedline.storage.folder import Folder, entry_at, look_up
 from feedline.storage.listing import Listing, list_files
+from feedline.storage.network.urls import Place
 from feedline.storage.patterns import expand
-from feedline.storage.remote_folder import RemoteFolder
-from feedline.storage.urls import Place
 
 _BULK = (*tar_archive.SUFFIXES, *tables.SUFFIXES)
 _SOURCE_FILES = (*_BULK, *json_manifests.SUFFIXES, *text_manifests.SUFFIXES, ".zip", RECORDINGS)

@@ -21,8 +21,8 @@ from feedline.layouts.lines import lines_of
 from feedline.layouts.names import as_typed, refuse_repeats
 from feedline.layouts.texts import ListedTexts
 from feedline.storage.entries import Entry
+from feedline.storage.fetching.spans import scanning_threads
 from feedline.storage.listing import Listing
-from feedline.storage.spans import scanning_threads
 from feedline.util.threads import map_on_threads
 
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")

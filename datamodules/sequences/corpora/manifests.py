@@ -15,8 +15,8 @@ from feedline.datamodules.sequences.utterances import Source, Utterances, repeat
 from feedline.errors import DataError
 from feedline.layouts.label_columns import labels_from
 from feedline.layouts.texts import FlatTexts, flattened
+from feedline.storage.cache.packs import open_pack
 from feedline.storage.entries import Entry
-from feedline.storage.packs import open_pack
 
 MOST_UTTERANCES, MOST_SECONDS = 100_000_000, 10**7
 LEAST_KEPT_BYTES = 2**20

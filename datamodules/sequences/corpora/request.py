@@ -5,7 +5,7 @@ from typing import Any
 
 from feedline.datamodules.sequences.features import Feature
 from feedline.layouts.split_names import Wanted
-from feedline.storage.indexes import CacheDir
+from feedline.storage.cache.indexes import CacheDir
 
 
 @dataclass(frozen=True, kw_only=True)

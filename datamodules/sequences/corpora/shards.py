@@ -23,13 +23,13 @@ from feedline.layouts import webdataset
 from feedline.layouts.label_columns import labels_from
 from feedline.layouts.texts import FlatTexts, flattened
 from feedline.layouts.webdataset import field_of, value_in
-from feedline.storage.blocks import Blocks
+from feedline.storage.cache.indexes import Index, as_bytes, digest_of, from_bytes, kept_index
+from feedline.storage.containers.tar_archive import TarArchive
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.failures import reading, retried
-from feedline.storage.indexes import Index, as_bytes, digest_of, from_bytes, kept_index
-from feedline.storage.spans import Span
-from feedline.storage.tar_archive import TarArchive
-from feedline.storage.urls import Url
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
+from feedline.storage.network.urls import Url
 from feedline.util.threads import scan
 
 _USUAL = {key: [f"json.{title}" for title in titles] for key, titles in TITLES.items()}

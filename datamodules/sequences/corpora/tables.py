@@ -12,11 +12,11 @@ from feedline.errors import DataError, listed
 from feedline.layouts.columns import pick_column, titled
 from feedline.layouts.file_tables import FileTables
 from feedline.layouts.texts import FlatTexts, flattened
-from feedline.storage.blocks import Blocks
-from feedline.storage.folder import entry_at
-from feedline.storage.indexes import digest_of
-from feedline.storage.spans import Span
-from feedline.storage.urls import Place
+from feedline.storage.cache.indexes import digest_of
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
+from feedline.storage.network.urls import Place
 
 
 class Cells(Recordings):

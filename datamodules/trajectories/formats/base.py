@@ -11,10 +11,10 @@ import numpy as np
 
 from feedline.errors import DecodeError
 from feedline.storage.arrays import StoredArray
-from feedline.storage.blocks import BlockCache
 from feedline.storage.entries import Entry
-from feedline.storage.open_files import OpenFiles
-from feedline.storage.spans import Span
+from feedline.storage.fetching.blocks import BlockCache
+from feedline.storage.fetching.open_files import OpenFiles
+from feedline.storage.fetching.spans import Span
 
 MOST_FRAMES, MOST_EPISODES, MOST_FRAME_VALUES = 2**22, 2**24, 2**27
 """Of an episode, which is 38 hours at 30 frames a second; of a set; and of one key in one frame."""

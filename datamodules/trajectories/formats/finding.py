@@ -12,8 +12,9 @@ from feedline.datamodules.trajectories.formats.lerobot import LeRobot, holds_ler
 from feedline.datamodules.trajectories.formats.zarr_sets import ZarrBuffer, holds_buffer
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.split_names import are_splits
-from feedline.storage import hdf5, open_source
-from feedline.storage.archives import Archive
+from feedline.storage import open_source
+from feedline.storage.containers import hdf5
+from feedline.storage.containers.archives import Archive
 from feedline.storage.entries import Entry
 from feedline.storage.failures import retried
 from feedline.storage.files import file_at

@@ -27,11 +27,11 @@ from feedline.datamodules.trajectories.formats.base import (
 )
 from feedline.errors import DataError, DecodeError, listed
 from feedline.storage.arrays import StoredArray
-from feedline.storage.blocks import BlockCache
+from feedline.storage.containers.hdf5 import HDF5File
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
+from feedline.storage.fetching.blocks import BlockCache
 from feedline.storage.files import File, file_at
-from feedline.storage.hdf5 import HDF5File
 from feedline.util.indices import evenly_spaced
 
 Result = TypeVar("Result")

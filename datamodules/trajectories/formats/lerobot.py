@@ -22,12 +22,12 @@ from feedline.datamodules.trajectories.formats.base import (
 )
 from feedline.datamodules.trajectories.formats.lerobot_meta import Meta, Placing, read_info
 from feedline.errors import DataError, DecodeError
-from feedline.storage.blocks import BlockCache
+from feedline.storage.containers.folder import look_up
+from feedline.storage.containers.parquet_file import ParquetFile, as_numbers
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
+from feedline.storage.fetching.blocks import BlockCache
 from feedline.storage.files import File, file_at
-from feedline.storage.folder import look_up
-from feedline.storage.parquet_file import ParquetFile, as_numbers
 from feedline.util.threads import map_on_threads
 
 _BOOKKEEPING = ("episode_index", "frame_index", "task_index", "timestamp")

@@ -11,10 +11,10 @@ from feedline.codecs.text import decode_json
 from feedline.datamodules.trajectories.formats.base import MOST_EPISODES, check_length
 from feedline.errors import DataError, DecodeError
 from feedline.layouts.lines import lines_of
+from feedline.storage.containers.parquet_file import ParquetFile, as_numbers
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, retried
 from feedline.storage.files import file_at
-from feedline.storage.parquet_file import ParquetFile, as_numbers
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 

@@ -19,12 +19,12 @@ from feedline.datamodules.trajectories.formats.base import (
     runs_of,
 )
 from feedline.errors import DecodeError
-from feedline.storage.archives import Archive
-from feedline.storage.blocks import BlockCache
+from feedline.storage.containers.archives import Archive
+from feedline.storage.containers.zarr_arrays import ZarrArray, find_arrays, is_array
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.spans import Span
-from feedline.storage.zarr_arrays import ZarrArray, find_arrays, is_array
+from feedline.storage.fetching.blocks import BlockCache
+from feedline.storage.fetching.spans import Span
 
 _PICTURE_NAME = re.compile(r"img|image|rgb|camera", re.IGNORECASE)
 _LEAST_SCANNED_ROWS = 64

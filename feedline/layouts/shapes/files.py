@@ -14,9 +14,9 @@ from feedline.errors import DataError, DecodeError
 from feedline.layouts.names import as_typed, read_names, top_folders
 from feedline.layouts.shapes.classes import Labelling
 from feedline.layouts.split_names import Wanted, by_name, is_split_word
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-from feedline.storage.folder import entry_at
 
 LIST_SUFFIXES = (".txt", ".lst")
 

@@ -15,13 +15,13 @@ from feedline.layouts.names import as_typed, read_names, refuse_repeats
 from feedline.layouts.shapes.classes import Labelling
 from feedline.layouts.shapes.files import LIST_SUFFIXES, shape_files, stem
 from feedline.layouts.split_names import Wanted, by_split_word
-from feedline.storage import hdf5
-from feedline.storage.archives import Archive
+from feedline.storage.containers import hdf5
+from feedline.storage.containers.archives import Archive
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.hdf5 import HDF5File
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
 from feedline.storage.files import file_at
-from feedline.storage.folder import entry_at
-from feedline.storage.hdf5 import HDF5File
 
 Result = TypeVar("Result")
 

@@ -14,8 +14,8 @@ from lmdb.verify import VerifyError, verify
 
 from feedline.errors import DecodeError
 from feedline.storage.base import KeyList
-from feedline.storage.indexes import Index
-from feedline.storage.pages import mapped_at_random, will_need
+from feedline.storage.cache.indexes import Index
+from feedline.storage.fetching.pages import mapped_at_random, will_need
 from feedline.util.indices import count_within
 
 _MAGIC = 0xBEEFC0DE

@@ -10,9 +10,9 @@ from urllib.parse import unquote
 
 from feedline.errors import FeedlineError, StorageError
 from feedline.storage.base import Kind
-from feedline.storage.clients import Facts, LastingError, Stamp, client_for
-from feedline.storage.kept_bytes import KeptBytes
-from feedline.storage.pace import PACE
+from feedline.storage.cache.kept_bytes import KeptBytes
+from feedline.storage.fetching.pace import PACE
+from feedline.storage.network.clients import Facts, LastingError, Stamp, client_for
 
 Result = TypeVar("Result")
 

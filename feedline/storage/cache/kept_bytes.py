@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from feedline.storage.cache_items import Use, label, remove_unless_used
-from feedline.storage.indexes import digest_of
+from feedline.storage.cache.indexes import digest_of
+from feedline.storage.cache.items import Use, label, remove_unless_used
 
 _DISK_BLOCK = 4096
 

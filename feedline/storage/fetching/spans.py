@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from feedline.storage.pace import PACE, READING_AHEAD
+from feedline.storage.fetching.pace import PACE, READING_AHEAD
 from feedline.util.effort import Spending
 
 MOST_REQUESTS = 64

@@ -13,15 +13,15 @@ import numpy as np
 
 from feedline.codecs.guard import parsing
 from feedline.datamodules.images.collection import Collection, Image
-from feedline.datamodules.images.layouts import CAFFE, READABLE, Layout, Stored, find_layout
+from feedline.datamodules.images.formats.database_layouts import CAFFE, READABLE, Layout, Stored, find_layout
 from feedline.errors import ConfigError, DataError, DecodeError, listed
 from feedline.storage import open_container
-from feedline.storage.archives import Archive
 from feedline.storage.base import FILE, KeyList, Storage
+from feedline.storage.containers.archives import Archive
+from feedline.storage.containers.lmdb_file import LMDBFile, open_lmdb
 from feedline.storage.entries import Entry
-from feedline.storage.lmdb_file import LMDBFile, open_lmdb
-from feedline.storage.spans import Span
-from feedline.storage.urls import locate
+from feedline.storage.fetching.spans import Span
+from feedline.storage.network.urls import locate
 from feedline.util.indices import evenly_spaced
 
 ReadRecord = Callable[[bytes, bytes], Any]

@@ -19,12 +19,12 @@ from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.errors import ConfigError, DataError, DecodeError, StorageError, amount
-from feedline.storage.archives import Archive, Member, key_of, within_limit
-from feedline.storage.cache_items import remove_unless_used
+from feedline.storage.cache.indexes import cache_root, digest_of
+from feedline.storage.cache.items import remove_unless_used
+from feedline.storage.containers.archives import Archive, Member, key_of, within_limit
 from feedline.storage.entries import MOST_FILE_BYTES
+from feedline.storage.fetching.spans import Span
 from feedline.storage.files import CachedFile, File
-from feedline.storage.indexes import cache_root, digest_of
-from feedline.storage.spans import Span
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 MOST_UNPACKED_BYTES, MOST_RATIO = 2**36, 200

@@ -15,14 +15,14 @@ import psutil
 
 from feedline.errors import DataError, DecodeError, StorageError, listed
 from feedline.storage.base import Buffer, Storage
+from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, is_settled, kept_index
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.lmdb_index import Located, checked_index
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage, retried
-from feedline.storage.folder import entry_at
-from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, is_settled, kept_index
-from feedline.storage.lmdb_index import Located, checked_index
-from feedline.storage.pace import PACE
-from feedline.storage.pages import will_need
-from feedline.storage.urls import Url, current_access
+from feedline.storage.fetching.pace import PACE
+from feedline.storage.fetching.pages import will_need
+from feedline.storage.network.urls import Url, current_access
 from feedline.util.arguments import HOW_TO_FETCH, as_path, is_url
 
 # The lmdb package refuses to open a file twice in a process, and a forked child inherits that. So

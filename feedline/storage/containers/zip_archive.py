@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from feedline.errors import DecodeError
-from feedline.storage.archives import Archive, Member, key_of, within_limit
+from feedline.storage.containers.archives import Archive, Member, key_of, within_limit
 from feedline.storage.entries import MOST_FILE_BYTES
-from feedline.storage.spans import Span
+from feedline.storage.fetching.spans import Span
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _USUAL_HEADER_BYTES = 400

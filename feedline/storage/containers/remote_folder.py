@@ -6,9 +6,9 @@ from typing import Any, BinaryIO
 
 from feedline.storage.base import Kind, Storage, check_size
 from feedline.storage.entries import Entry
+from feedline.storage.fetching.spans import Span
 from feedline.storage.files import RemoteFile
-from feedline.storage.spans import Span
-from feedline.storage.urls import Url
+from feedline.storage.network.urls import Url
 
 
 class RemoteFolder(Storage):

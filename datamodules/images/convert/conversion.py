@@ -11,9 +11,9 @@ from PIL import Image
 
 from feedline.codecs import decode_image
 from feedline.codecs.images import IMAGE_SUFFIXES, JPEG_START, swapped_channels
-from feedline.datamodules.images.geometry import Size
-from feedline.datamodules.images.writer import Sample
+from feedline.datamodules.images.convert.writer import Sample
 from feedline.errors import ConfigError, DataError
+from feedline.geometry import Size
 from feedline.kernels.resampling import resize_image
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage.entries import Entry

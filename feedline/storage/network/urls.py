@@ -10,9 +10,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from feedline.errors import USER_IN_URL, ConfigError
-from feedline.storage.indexes import CacheDir, cache_root
-from feedline.storage.kept_bytes import KeptBytes
-from feedline.storage.remote import Remote
+from feedline.storage.cache.indexes import CacheDir, cache_root
+from feedline.storage.cache.kept_bytes import KeptBytes
+from feedline.storage.network.remote import Remote
 from feedline.util.arguments import as_path, byte_count, is_url
 
 

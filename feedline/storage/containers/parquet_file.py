@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DecodeError
+from feedline.storage.containers.tables import MOST_GROUP_BYTES
 from feedline.storage.failures import container_damage
 from feedline.storage.files import File
-from feedline.storage.tables import MOST_GROUP_BYTES
 from feedline.util.extras import import_extra
 
 _DAMAGED = "it is cut, damaged or no Parquet file"

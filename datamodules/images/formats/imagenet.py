@@ -12,7 +12,7 @@ from feedline.errors import DataError
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import open_source
-from feedline.storage.urls import Place
+from feedline.storage.network.urls import Place
 from feedline.util.extras import import_extra
 
 VALIDATION_TAR, _KIT = "ILSVRC2012_img_val.tar", "ILSVRC2012_devkit_t12"

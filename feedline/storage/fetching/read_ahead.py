@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.storage.pace import PACE
-from feedline.storage.spans import Requests, Span, new_pool
+from feedline.storage.fetching.pace import PACE
+from feedline.storage.fetching.spans import Requests, Span, new_pool
 
 MOST_BYTES, MOST_BATCHES = 2**28, 32
 """Asked for beyond the batches that the workers hold."""

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from feedline.storage.base import FILE, FOLDER, Buffer, Kind, Storage
+from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import refuse_dangling_links
-from feedline.storage.pace import Latency
-from feedline.storage.remote_folder import RemoteFolder
-from feedline.storage.spans import MOST_REQUESTS, Span
-from feedline.storage.urls import Place, Url
+from feedline.storage.fetching.pace import Latency
+from feedline.storage.fetching.spans import MOST_REQUESTS, Span
+from feedline.storage.network.urls import Place, Url
 from feedline.util.threads import map_on_threads
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from feedline.codecs.caffe import parse_blob
 from feedline.codecs.npy import decode_npy
 from feedline.errors import ConfigError, DataError, DecodeError
-from feedline.storage.folder import entry_at
-from feedline.storage.urls import locate
+from feedline.storage.containers.folder import entry_at
+from feedline.storage.network.urls import locate
 from feedline.util.arguments import as_path
 
 _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from feedline.codecs.images import swapped_channels
-from feedline.datamodules.images.dataset import ImageDataset
-from feedline.datamodules.images.gather import Gathered, gather_arrays
-from feedline.datamodules.images.geometry import window_lines
+from feedline.datamodules.images.batches.dataset import ImageDataset
+from feedline.datamodules.images.batches.gather import Gathered, gather_arrays
 from feedline.dataset import Batch
 from feedline.draws import Draws
 from feedline.errors import ConfigError
+from feedline.geometry import window_lines
 from feedline.kernels.resampling import Size, resample, resize_image
 from feedline.media import to_pillow
 from feedline.util import generators

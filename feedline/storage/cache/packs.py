@@ -20,15 +20,15 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from feedline.errors import ConfigError, DataError, StorageError, amount
-from feedline.storage.cache_items import Use, label, remove_unless_used
+from feedline.storage.cache.indexes import CacheDir, cache_root, digest_of
+from feedline.storage.cache.items import Use, label, remove_unless_used
 from feedline.storage.columns import Column, ColumnStorage
+from feedline.storage.containers.folder import look_up
+from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
+from feedline.storage.fetching.spans import Span, scanning_threads
 from feedline.storage.files import LocalFile
-from feedline.storage.folder import look_up
-from feedline.storage.indexes import CacheDir, cache_root, digest_of
-from feedline.storage.remote_folder import RemoteFolder
-from feedline.storage.spans import Span, scanning_threads
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import map_on_threads
 

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feedline.errors import DataError, DecodeError, StorageError
-from feedline.storage.blocks import BlockCache, Blocks
+from feedline.storage.cache.indexes import Index, as_bytes, from_bytes, kept_index
 from feedline.storage.failures import reading, retried
+from feedline.storage.fetching.blocks import BlockCache, Blocks
+from feedline.storage.fetching.pace import PACE
+from feedline.storage.fetching.pages import mapped_at_random, will_need
+from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.files import File, LocalFile, file_at
-from feedline.storage.indexes import Index, as_bytes, from_bytes, kept_index
-from feedline.storage.pace import PACE
-from feedline.storage.pages import mapped_at_random, will_need
-from feedline.storage.spans import MOST_REQUESTS, Span
-from feedline.storage.urls import Place, Url, current_access
+from feedline.storage.network.urls import Place, Url, current_access
 from feedline.util.arguments import HOW_TO_FETCH
 from feedline.util.extras import import_extra
 from feedline.util.threads import map_on_threads

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.datamodules.images.geometry import Size, window_lines
 from feedline.datasets.device_builder import DeviceBuilder, NotFlatError, pick_pixels
 from feedline.draws import Draws
-from feedline.storage.spans import fetched
+from feedline.geometry import Size, window_lines
+from feedline.storage.fetching.spans import fetched
 from feedline.util.threads import scan
 
 if TYPE_CHECKING:
-    from feedline.datamodules.images.dataset import ImageDataset
+    from feedline.datamodules.images.batches.dataset import ImageDataset
 
 _VALUES_AT_ONCE = 2**24
 

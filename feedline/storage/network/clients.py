@@ -17,7 +17,7 @@ from fsspec.asyn import sync
 from feedline.errors import ConfigError, MissingExtraError
 from feedline.storage.base import FILE, FOLDER, Kind
 from feedline.storage.entries import MOST_FILE_BYTES
-from feedline.storage.spans import MOST_REQUESTS
+from feedline.storage.fetching.spans import MOST_REQUESTS
 from feedline.util.extras import import_extra
 
 SILENT_SECONDS, _LEAST_BYTES_A_SECOND = 15.0, 50_000

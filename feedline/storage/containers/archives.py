@@ -13,13 +13,13 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.storage.base import Buffer, KeyList, Storage
+from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.failures import reading, retried
+from feedline.storage.fetching.spans import Span
 from feedline.storage.files import File, file_at
-from feedline.storage.folder import entry_at
-from feedline.storage.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
-from feedline.storage.spans import Span
-from feedline.storage.urls import Place, Url
+from feedline.storage.network.urls import Place, Url
 
 MOST_MEMBERS = 50_000_000
 

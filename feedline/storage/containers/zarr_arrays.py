@@ -15,7 +15,7 @@ from feedline.storage.arrays import MOST_READ_BYTES, StoredArray, check_search
 from feedline.storage.base import FILE, Buffer
 from feedline.storage.entries import Entry
 from feedline.storage.failures import container_damage
-from feedline.storage.spans import Span
+from feedline.storage.fetching.spans import Span
 from feedline.util.extras import import_extra
 
 _HEADERS = (".zarray", "zarr.json")  # of formats 2 and 3

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.datamodules.images.gather import Catalog, Gathered, gather_arrays
-from feedline.datamodules.images.geometry import Geometry, Size
-from feedline.datamodules.images.kernel import LANES, Variant, compile_kernel
-from feedline.datamodules.images.normalization import Statistic
-from feedline.datamodules.images.on_device import ImageBuilder
+from feedline.datamodules.images.batches.gather import Catalog, Gathered, gather_arrays
+from feedline.datamodules.images.batches.kernel import LANES, Variant, compile_kernel
+from feedline.datamodules.images.batches.normalization import Statistic
+from feedline.datamodules.images.batches.on_device import ImageBuilder
 from feedline.datamodules.images.records import ImageRecords, Record
 from feedline.dataset import Batch, BatchDataset, Field
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
+from feedline.geometry import Geometry, Size
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
 from feedline.kernels.resampling import Cut, resample
 from feedline.layouts.names import top_folders
-from feedline.storage.blocks import Blocks
-from feedline.storage.spans import Span, scanning_threads
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span, scanning_threads
 from feedline.util.threads import scan
 
 _ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), torch.float32: np.dtype(np.float32)}

@@ -1,0 +1,1 @@
+"""`feedline convert`: images into an LMDB."""

@@ -1,0 +1,1 @@
+"""The ways of storing images that no other data shares."""

@@ -1,0 +1,1 @@
+"""URLs, and the requests that reach them."""
