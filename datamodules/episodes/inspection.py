@@ -11,7 +11,7 @@ from feedline.datamodules.episodes.instructions import read_instructions
 from feedline.datamodules.episodes.selection import Found, find_episodes, taskvar_folders
 from feedline.errors import DataError, listed
 from feedline.inspection import Report, spread
-from feedline.storage.containers.folder import entry_at
+from feedline.storage import entry_at
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
 from feedline.util.indices import evenly_spaced

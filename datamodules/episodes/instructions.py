@@ -11,9 +11,9 @@ import torch
 from feedline.datamodules.episodes.containers import MOST_FILE_BYTES, arrays_of, items_of, load_msgpack, load_pickled
 from feedline.errors import DataError, DecodeError, listed
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.storage import entry_at
 from feedline.storage.base import FILE
-from feedline.storage.containers.folder import entry_at
-from feedline.storage.containers.lmdb_file import open_lmdb
+from feedline.storage.databases import key_names, open_database
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 
@@ -79,8 +79,8 @@ def read_instructions(source: Path | Mapping[str, Any], taskvars: Sequence[str])
 
 
 def _open_lmdb(path: Path) -> tuple[list[str], Callable[[str], Any]]:
-    database = open_lmdb(path)
-    return database.key_names(), lambda taskvar: load_msgpack(Entry(database, taskvar, FILE).read(math.inf))
+    database = open_database(path)
+    return key_names(database), lambda taskvar: load_msgpack(Entry(database, taskvar, FILE).read(math.inf))
 
 
 def by_taskvar(tasks: Any) -> dict[str, Any]:

@@ -18,9 +18,9 @@ from feedline.datamodules.episodes.containers import (
 )
 from feedline.datamodules.episodes.episode import POSE_WIDTH, Episode, as_bytes_if_lossless
 from feedline.errors import DataError, DecodeError
+from feedline.storage import entry_at
 from feedline.storage.base import FILE
-from feedline.storage.containers.folder import entry_at
-from feedline.storage.containers.lmdb_file import open_lmdb, reopen_lmdb
+from feedline.storage.databases import open_database, reopen_database
 from feedline.storage.entries import Entry
 from feedline.util.arguments import as_path
 
@@ -39,14 +39,14 @@ class Location(NamedTuple):
     def read(self) -> Episode:
         if self.key is None:
             return self.file.decode(decode_episode_file, MOST_FILE_BYTES)
-        return Entry(reopen_lmdb(self.file.path), self.key, FILE).decode(decode_episode_record, math.inf)
+        return Entry(reopen_database(self.file.path), self.key, FILE).decode(decode_episode_record, math.inf)
 
 
 def read_episode(path: str | os.PathLike, key: str | None = None) -> Episode:
     """An episode file, or a record such as "episode0" of an LMDB. Colours are bytes where that loses nothing."""
     if key is None:
         return Location(entry_at(as_path(path))).read()
-    if not (record := Entry.find(open_lmdb(path), str(key))).is_file:
+    if not (record := Entry.find(open_database(path), str(key))).is_file:
         raise DataError(f"{record.storage.path} has no key {key!r}. Give one like 'episode0'.")
     return record.decode(decode_episode_record, math.inf)
 

@@ -11,7 +11,7 @@ from feedline.datamodules.episodes.readers import Location
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.names import composed
 from feedline.storage import open_source
-from feedline.storage.containers.lmdb_file import open_lmdb
+from feedline.storage.databases import key_names, open_database
 from feedline.storage.entries import Entry
 
 TASKVAR = re.compile(r"(.+)\+([0-9]{1,9})", re.DOTALL)
@@ -71,7 +71,7 @@ def _episodes_in(folder: Entry) -> list[Location]:
     numbered = [(int(match[1]), Location(folder / name)) for name in files if (match := _FILE.fullmatch(name))]
     if "data.mdb" in files:
         database = folder / "data.mdb"
-        names = open_lmdb(database.path).key_names()
+        names = key_names(open_database(database.path))
         numbered += [(int(match[1]), Location(database, key)) for key in names if (match := _KEY.fullmatch(key))]
     if not numbered:
         raise DataError(

@@ -13,9 +13,10 @@ from tqdm.auto import tqdm
 
 from feedline.datamodules.episodes.readers import Location
 from feedline.errors import DataError, StorageError
+from feedline.storage.base import Storage
 from feedline.storage.cache.packs import Pack, Parsed, open_pack, parse_each
 from feedline.storage.columns import Column, ColumnStorage
-from feedline.storage.containers.lmdb_file import LMDBFile, reopen_lmdb
+from feedline.storage.databases import reopen_database
 
 IMAGES = ("rgb_bytes", "rgb_floats", "points")
 _OFF_IMAGE = -1
@@ -110,10 +111,10 @@ def frames_of(store: ColumnStorage, episode: int) -> Frames:
     return Frames(rows["rgb_bytes" if len(rows.get("rgb_bytes", ())) else "rgb_floats"], rows["points"])
 
 
-def _with_databases(locations: list[Location]) -> Iterator[tuple[Location, LMDBFile | None]]:
+def _with_databases(locations: list[Location]) -> Iterator[tuple[Location, Storage | None]]:
     """Holding its handle keeps an LMDB open, which would otherwise be opened and checked for each episode."""
     for location in locations:
-        database = None if location.key is None else reopen_lmdb(location.file.path)
+        database = None if location.key is None else reopen_database(location.file.path)
         yield location, database
 
 

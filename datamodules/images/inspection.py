@@ -17,7 +17,7 @@ from feedline.datasets.moments import Moments
 from feedline.errors import DataError
 from feedline.inspection import Report
 from feedline.previews.sheets import MOST_SHOWN
-from feedline.storage.containers.lmdb_file import LMDBFile, is_leveldb, lmdbs_inside
+from feedline.storage.databases import databases_inside, is_database
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
 from feedline.util.indices import evenly_spaced
@@ -25,18 +25,13 @@ from feedline.util.threads import scan
 
 DESCRIPTION = "an LMDB of images (a folder with data.mdb, or a .lmdb or .mdb file)"
 
-_LMDB_MAGIC = b"\xde\xc0\xef\xbe"
 _MOST_LISTED, _LARGEST_SUGGESTED = 10, 224
 _MOST_CLASSES = 100_000  # larger labels are identifiers or measurements
 
 
 def recognises(source: Entry) -> bool:
     """Also near misses, for which opening gives better advice than a list of formats."""
-    if source.is_file:
-        return _LMDB_MAGIC in source.start(32)
-    if isinstance(source.storage, LMDBFile):
-        return True
-    return "data.mdb" in source.names() or is_leveldb(source) or bool(lmdbs_inside(source))
+    return is_database(source) or (source.is_folder and bool(databases_inside(source)))
 
 
 @dataclass

@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline.datamodules.scenes.objects import Configurations, Scenes
 from feedline.datamodules.scenes.readers import read_scene_file
+from feedline.storage import entry_at
 from feedline.storage.cache.packs import Parsed, open_pack
-from feedline.storage.containers.folder import entry_at
 from feedline.storage.failures import reading
 from feedline.storage.network.urls import Place
 

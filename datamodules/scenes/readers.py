@@ -13,7 +13,7 @@ from feedline.datamodules.scenes.examples import checked, examples_seen
 from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
 from feedline.datamodules.scenes.rows import MOST_FLOAT32, Rows, is_title, split_lines
 from feedline.errors import DataError
-from feedline.storage.containers.folder import entry_at
+from feedline.storage import entry_at
 from feedline.storage.entries import Entry
 from feedline.util.arguments import as_path
 

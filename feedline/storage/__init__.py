@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline.storage.base import FOLDER, Storage
 from feedline.storage.cache.indexes import CacheDir
-from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.folder import entry_at, look_up
 from feedline.storage.containers.lmdb_file import LMDBFile
 from feedline.storage.containers.tar_archive import TarArchive
 from feedline.storage.containers.zip_archive import ZipArchive
@@ -14,7 +14,7 @@ from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, retried
 from feedline.storage.network.urls import Place, Url, current_access, locate
 
-__all__ = ["CONTAINERS", "container_for", "entry_at", "open_container", "open_source"]
+__all__ = ["CONTAINERS", "container_for", "entry_at", "look_up", "open_container", "open_source"]
 
 CONTAINERS: list[type[Storage]] = [
     LMDBFile,

@@ -33,6 +33,9 @@ class Storage(ABC):
     mapped = False
     """Whether the buffers from `get` lie in a memory map, so that their addresses hold while this object lives."""
 
+    holds_members = True
+    """Whether its values lie inside one file or database, so that they have no paths of their own."""
+
     reads_urls = False
     merges = is_remote = False
     at_once = MOST_REQUESTS
@@ -94,6 +97,10 @@ class Storage(ABC):
     def open_at_random(self, key: bytes) -> BinaryIO:
         """As `open`, for reading small parts of a large value."""
         return self.open(key)
+
+    def for_glances(self) -> "Storage":
+        """This storage for a reader that touches only a value's ends, so that the rest need not be fetched."""
+        return self
 
     def size(self, key: bytes) -> int:
         """The value's bytes. A container that compresses must tell this without unpacking, or limits come too late."""

@@ -60,6 +60,11 @@ class Entry:
         return self.kind == FOLDER
 
     @property
+    def in_container(self) -> bool:
+        """Whether it is an archive or a database, or lies inside one."""
+        return self.storage.holds_members
+
+    @property
     def path(self) -> Any:
         """A `Path` or a `Url`, for taking names apart. It leads to a file only where the storage is a local folder."""
         return self.storage.path / self.key

@@ -4,9 +4,8 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,10 @@ from feedline.codecs.guard import parsing
 from feedline.datamodules.images.collection import Collection, Image
 from feedline.datamodules.images.formats.database_layouts import CAFFE, READABLE, Layout, Stored, find_layout
 from feedline.errors import ConfigError, DataError, DecodeError, listed
-from feedline.storage import open_container
 from feedline.storage.base import FILE, KeyList, Storage
-from feedline.storage.containers.archives import Archive
-from feedline.storage.containers.lmdb_file import LMDBFile, open_lmdb
+from feedline.storage.databases import open_database
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import Span
-from feedline.storage.network.urls import locate
 from feedline.util.indices import evenly_spaced
 
 ReadRecord = Callable[[bytes, bytes], Any]
@@ -36,7 +32,7 @@ class DatabaseImages(Collection):
     advice = "Restore the database, or set on_error='skip' to leave damaged records out."
 
     def __init__(self, path: Any, database: str | None = None, read_record: ReadRecord | None = None) -> None:
-        self.storage = _open(path, database)
+        self.storage = open_database(path, database)
         self.origin, self.flaws, self._is_users = str(self.storage.path), {}, read_record is not None
         self._layout, self.keys = _users_layout(self.storage, read_record) if read_record else find_layout(self.storage)
         self.layout, self.has_labels, self.part = self._layout.name, self._layout.has_labels, database or ""
@@ -56,9 +52,7 @@ class DatabaseImages(Collection):
     @property
     def _glances(self) -> Storage:
         """A Datum's label is found without its pixels."""
-        return (
-            self.storage.for_glances() if isinstance(self.storage, LMDBFile) and self._layout is CAFFE else self.storage
-        )
+        return self.storage.for_glances() if self._layout is CAFFE else self.storage
 
     def files(self) -> Iterable[Entry]:
         return [Entry(self.storage, "", FILE)]
@@ -100,22 +94,6 @@ class DatabaseImages(Collection):
                 "images with companions, but each is read as a sample. To leave some out, give read_record.",
                 stacklevel=1,
             )
-
-
-def _open(path: Any, database: str | None) -> Storage:
-    place = locate(path)
-    storage = (isinstance(place, Path) and open_container(place)) or open_lmdb(place)  # which says why it is no LMDB
-    if isinstance(storage, Archive):
-        raise DataError(f"{storage.path} is an archive, and no LMDB. Use ImageDataModule.")
-    if not isinstance(storage, LMDBFile):
-        return storage
-    if database is not None:
-        return storage.named(database)
-    if (names := storage.named_databases()) and len(names) == len(list(islice(storage.keys(), _PROBED))):
-        raise DataError(
-            f"{storage.path} holds the named databases {listed(map(repr, names))}. Choose one with database=NAME."
-        )
-    return storage
 
 
 def _shape(key: bytes) -> bytes:

@@ -2,22 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 from itertools import groupby
 from typing import Any
 
 from feedline.datamodules.trajectories.formats.base import EpisodeSet, Shared
-from feedline.datamodules.trajectories.formats.hdf5_sets import ALOHA_FILE, Aloha, Robomimic, ask
+from feedline.datamodules.trajectories.formats.hdf5_sets import ALOHA_FILE, Aloha, Robomimic
 from feedline.datamodules.trajectories.formats.lerobot import LeRobot, holds_lerobot
 from feedline.datamodules.trajectories.formats.zarr_sets import ZarrBuffer, holds_buffer
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.split_names import are_splits
 from feedline.storage import open_source
-from feedline.storage.containers import hdf5
-from feedline.storage.containers.archives import Archive
+from feedline.storage.array_files import HDF5_SUFFIXES, hdf5_file
 from feedline.storage.entries import Entry
-from feedline.storage.failures import retried
-from feedline.storage.files import file_at
 from feedline.storage.patterns import expand
 
 KNOWN = "a LeRobot folder, a robomimic or LIBERO file, a folder of ALOHA episodes, or a Zarr replay buffer"
@@ -31,7 +27,7 @@ def find_sets(source: Any) -> list[EpisodeSet]:
     for entry in entries:
         if (twin := seen.setdefault(entry.identity(), entry)) is not entry:
             raise ConfigError(f"{entry} is in the source twice, also as {twin}. Give it once.")
-        if isinstance(entry.storage, Archive) and not holds_buffer(entry):
+        if entry.in_container and not holds_buffer(entry):
             raise DataError(f"{entry} lies in an archive, where only Zarr is read in place. Unpack the archive.")
     shared, sets = Shared(), list[EpisodeSet]()
     for (kind, _), group in groupby(entries, lambda entry: (kind_of(entry, shared), entry.path.parent)):
@@ -49,8 +45,7 @@ def kind_of(entry: Entry, shared: Shared) -> Any:
         return LeRobot if holds_lerobot(entry) else ZarrBuffer
     if ALOHA_FILE.fullmatch(entry.name):  # unopened, so that a damaged one can be skipped
         return Aloha
-    file = retried(entry, partial(file_at, entry.path))
-    names, demos = ask(shared, file, entry, lambda opened: (opened.names(), opened.names("data")))
+    names, demos = hdf5_file(entry, shared.files).ask(lambda opened: (opened.names(), opened.names("data")))
     if demos or "action" in names:
         return Robomimic if demos else Aloha
     raise DataError(f"{entry} holds {listed(names)}, and neither robomimic's demos nor ALOHA's action. Give {KNOWN}.")
@@ -59,12 +54,12 @@ def kind_of(entry: Entry, shared: Shared) -> Any:
 def sets_below(entry: Entry, depth: int = _MOST_DEPTH) -> Iterator[Entry]:
     """The folder of each set, and each HDF5 file."""
     if entry.is_file:
-        yield from [entry] * (entry.suffix in hdf5.SUFFIXES)
+        yield from [entry] * (entry.suffix in HDF5_SUFFIXES)
     elif holds_lerobot(entry) or holds_buffer(entry):
         yield entry
     elif depth:
         for child in sorted(entry.children(), key=_by_name_and_number):
-            is_zipped = child.name.lower().endswith(".zarr.zip") and not isinstance(child.storage, Archive)
+            is_zipped = child.name.lower().endswith(".zarr.zip") and not child.in_container
             yield from sets_below(open_source(child.path) if is_zipped else child, depth - 1)
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,12 +27,11 @@ from feedline.datamodules.trajectories.formats.base import (
     widest,
 )
 from feedline.errors import DataError, DecodeError, listed
-from feedline.storage.arrays import StoredArray
-from feedline.storage.containers.hdf5 import HDF5File
+from feedline.storage.array_files import ArrayFile, hdf5_file
+from feedline.storage.arrays import ArrayGroups, StoredArray
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading, result_or_damage, retried
+from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.fetching.blocks import BlockCache
-from feedline.storage.files import File, file_at
 from feedline.util.indices import evenly_spaced
 
 Result = TypeVar("Result")
@@ -42,25 +42,16 @@ _CAMERAS = "observations/images/"
 _SURVEYED = 5
 
 
-def ask(shared: Shared, file: File, origin: object, question: Callable[[HDF5File], Result]) -> Result:
-    def attempt() -> Result:
-        with shared.files.reader(file, HDF5File) as opened:
-            return question(opened)
-
-    with reading(origin):
-        return retried(file, attempt)
-
-
 class _InHDF5(EpisodeSet):
     gains_from_threads = False  # h5py has one lock
     _not_keys: tuple[str, ...] = ()
 
     @abstractmethod
-    def _place_of(self, episode: int) -> tuple[File, str]:
+    def _place_of(self, episode: int) -> tuple[ArrayFile[ArrayGroups], str]:
         """Its file, and its group there."""
 
     @abstractmethod
-    def _length_of(self, episode: int, file: HDF5File) -> int: ...
+    def _length_of(self, episode: int, file: ArrayGroups) -> int: ...
 
     def _as_served(self, name: str, rows: np.ndarray) -> Iterable[np.ndarray]:
         return channels_last(rows) if self.keys[name].is_picture else rows
@@ -81,29 +72,29 @@ class _InHDF5(EpisodeSet):
             is_rare = 2 * len(found) < len(surveyed)
             self._add_key(name, "few episodes have it" if is_rare else _commonest(found))
 
-    def _unless_damaged(self, episode: int, question: Callable[[int, HDF5File], Result]) -> Result | None:
+    def _unless_damaged(self, episode: int, question: Callable[[int, ArrayGroups], Result]) -> Result | None:
         if isinstance(answer := result_or_damage(self._ask, episode, question), DataError):
             self.damaged[episode] = str(answer)
             return None
         return answer
 
-    def _checked_length(self, episode: int, file: HDF5File) -> int:
+    def _checked_length(self, episode: int, file: ArrayGroups) -> int:
         return check_length(self._length_of(episode, file))
 
-    def _keys_of(self, episode: int, file: HDF5File) -> dict[str, Key | str | DecodeError]:
+    def _keys_of(self, episode: int, file: ArrayGroups) -> dict[str, Key | str | DecodeError]:
         return {
             name: array if isinstance(array, DecodeError) else self._key_of(name, array, file)
             for name, array in file.arrays(self._place_of(episode)[1]).items()
             if name not in self._not_keys and (isinstance(array, DecodeError) or array.shape)
         }
 
-    def _key_of(self, name: str, array: StoredArray, file: HDF5File) -> Key | str | DecodeError:
+    def _key_of(self, name: str, array: StoredArray, file: ArrayGroups) -> Key | str | DecodeError:
         return key_of(array)
 
     def scan(self, episode: int, keys: Mapping[str, Key], blocks: BlockCache) -> Scanned:
         return self._ask(episode, partial(self._scan, keys))
 
-    def _scan(self, keys: Mapping[str, Key], episode: int, file: HDF5File) -> Scanned:
+    def _scan(self, keys: Mapping[str, Key], episode: int, file: ArrayGroups) -> Scanned:
         values = {}
         for name, key in keys.items():
             if (array := file.array(path := posixpath.join(self._place_of(episode)[1], name))) is None:
@@ -115,7 +106,7 @@ class _InHDF5(EpisodeSet):
                 file.check_written(path)
         return Scanned(values, self._task_of(episode))
 
-    def _read_whole(self, name: str, path: str, file: HDF5File) -> np.ndarray:
+    def _read_whole(self, name: str, path: str, file: ArrayGroups) -> np.ndarray:
         return file.read(path)
 
     def _task_of(self, episode: int) -> int:
@@ -124,13 +115,13 @@ class _InHDF5(EpisodeSet):
     def read(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> Iterator[np.ndarray]:
         for episode, run in runs_of(episodes):
             file, group = self._place_of(episode)
-            read = partial(HDF5File.read, path=posixpath.join(group, name), rows=frames[run])
-            rows = ask(self.shared, file, origin := self.describe(episode), read)
+            origin = self.describe(episode)
+            rows = file.ask(methodcaller("read", posixpath.join(group, name), frames[run]), origin)
             with reading(f"{name!r} of {origin}"):  # outside h5py's lock, which serves one thread at a time
                 yield from self._as_served(name, rows)
 
-    def _ask(self, episode: int, question: Callable[[int, HDF5File], Result]) -> Result:
-        return ask(self.shared, self._place_of(episode)[0], self.describe(episode), partial(question, episode))
+    def _ask(self, episode: int, question: Callable[[int, ArrayGroups], Result]) -> Result:
+        return self._place_of(episode)[0].ask(partial(question, episode), self.describe(episode))
 
 
 class Robomimic(_InHDF5):
@@ -138,12 +129,12 @@ class Robomimic(_InHDF5):
 
     def __init__(self, origin: Entry, shared: Shared) -> None:
         super().__init__(origin, shared)
-        self._file = retried(origin, partial(file_at, origin.path))
+        self._file = hdf5_file(origin, shared.files)
         self._task_numbers: dict[int, int] = {}
-        ask(shared, self._file, origin, self._read_header)
+        self._file.ask(self._read_header)
         self._survey()
 
-    def _read_header(self, file: HDF5File) -> None:
+    def _read_header(self, file: ArrayGroups) -> None:
         names = file.names("data")
         if strays := [name for name in names if not _DEMO.fullmatch(name)]:
             raise DecodeError(f"its group 'data' holds {listed(strays)}, where each episode is named like demo_0")
@@ -160,19 +151,19 @@ class Robomimic(_InHDF5):
         return f"{self._demos[episode]} of {self.origin}"
 
     def masks(self) -> dict[str, list[int]]:
-        def read(file: HDF5File) -> dict[str, list[int]]:
+        def read(file: ArrayGroups) -> dict[str, list[int]]:
             stored = {name: file.read(f"mask/{name}").ravel().tolist() for name in file.names("mask")}
             return {name: [_number_of(demo) for demo in demos] for name, demos in stored.items()}
 
-        return ask(self.shared, self._file, f"the masks of {self.origin}", read)
+        return self._file.ask(read, f"the masks of {self.origin}")
 
     def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
         return [self.origin]
 
-    def _place_of(self, episode: int) -> tuple[File, str]:
+    def _place_of(self, episode: int) -> tuple[ArrayFile[ArrayGroups], str]:
         return self._file, f"data/{self._demos[episode]}"
 
-    def _length_of(self, episode: int, file: HDF5File) -> int:
+    def _length_of(self, episode: int, file: ArrayGroups) -> int:
         group = self._place_of(episode)[1]
         if instruction := _in_json(file.attribute(group, "ep_meta"), "lang", kind=str):
             if instruction not in self.tasks:
@@ -184,7 +175,7 @@ class Robomimic(_InHDF5):
     def _task_of(self, episode: int) -> int:
         return self._task_numbers.get(episode, 0)
 
-    def _read_whole(self, name: str, path: str, file: HDF5File) -> np.ndarray:
+    def _read_whole(self, name: str, path: str, file: ArrayGroups) -> np.ndarray:
         return self._upright(name, file.read(path))
 
     def _as_served(self, name: str, rows: np.ndarray) -> np.ndarray:
@@ -217,7 +208,7 @@ class Aloha(_InHDF5):
             )
         numbers = numbers or list(range(len(files)))
         self.numbers, self._entries = np.sort(numbers), [files[place] for place in np.argsort(numbers)]
-        self._files = [retried(file, partial(file_at, file.path)) for file in self._entries]
+        self._files = [hdf5_file(file, shared.files) for file in self._entries]
         self._survey()
 
     def describe(self, episode: int) -> str:
@@ -226,13 +217,13 @@ class Aloha(_InHDF5):
     def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
         return [self._entries[episode] for episode in episodes]
 
-    def _place_of(self, episode: int) -> tuple[File, str]:
+    def _place_of(self, episode: int) -> tuple[ArrayFile[ArrayGroups], str]:
         return self._files[episode], ""
 
-    def _length_of(self, episode: int, file: HDF5File) -> int:
+    def _length_of(self, episode: int, file: ArrayGroups) -> int:
         return _rows_of("action", file)
 
-    def _key_of(self, name: str, array: StoredArray, file: HDF5File) -> Key | str | DecodeError:
+    def _key_of(self, name: str, array: StoredArray, file: ArrayGroups) -> Key | str | DecodeError:
         if name.startswith(_CAMERAS) and array.shape[0] and _are_encoded(array):
             try:
                 return Key(_decoded(file.read(name, np.array([0]))[0]).shape, "uint8")
@@ -261,7 +252,7 @@ def _decoded(row: np.ndarray | bytes) -> np.ndarray:
     return decode_image(bytes(row).rstrip(b"\0"), 3, bgr=True)
 
 
-def _rows_of(path: str, file: HDF5File) -> int:
+def _rows_of(path: str, file: ArrayGroups) -> int:
     if (array := file.array(path)) is None or not array.shape:
         raise DecodeError(f"it has no {path!r}")
     return array.shape[0]

@@ -1,9 +1,10 @@
 """LeRobot sets: frames are rows of Parquet files, and pictures lie in those rows or in videos."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from math import prod
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ from feedline.datamodules.trajectories.formats.base import (
 )
 from feedline.datamodules.trajectories.formats.lerobot_meta import Meta, Placing, read_info
 from feedline.errors import DataError, DecodeError
-from feedline.storage.containers.folder import look_up
-from feedline.storage.containers.parquet_file import ParquetFile, as_numbers
+from feedline.storage import look_up
+from feedline.storage.array_files import ArrayFile, parquet_file
+from feedline.storage.arrays import RowGroups, as_numbers
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
 from feedline.storage.fetching.blocks import BlockCache
@@ -53,7 +55,8 @@ class LeRobot(EpisodeSet):
         self._meta = meta = Meta(origin / "meta", info, cameras)
         self.numbers, self.lengths, self.tasks = meta.numbers, meta.lengths, list(meta.tasks.values())
         self._task_numbers = np.array(list(meta.tasks), np.int64)
-        self._files: dict[str, File] = {}
+        self._videos: dict[str, File] = {}
+        self._parquets: dict[str, ArrayFile[RowGroups]] = {}
 
     def _add_feature(self, name: str, feature: dict[str, Any]) -> None:
         kind, shape, details = feature["dtype"], tuple(feature["shape"]), feature.get("info")
@@ -94,7 +97,8 @@ class LeRobot(EpisodeSet):
         path, start = data.paths[data.files[episode]], int(data.starts[episode])
         if data.counts[episode] != length or start < 0:
             raise DecodeError(f"meta gives it {length:,} frames, and {data.counts[episode]:,} rows from row {start:,}")
-        table = blocks.get((self, path), partial(self._ask_parquet, path, partial(ParquetFile.columns, names=names)))
+        read = partial(self._parquet(path).ask, methodcaller("columns", names), self._describe_in(data, episode))
+        table = blocks.get((self, path), read)
         after = table["episode_index"][start + length : start + length + 1].to_pylist()
         if len(rows := table.slice(start, length)) != length or after == [self.numbers[episode]]:
             raise DecodeError(
@@ -175,14 +179,16 @@ class LeRobot(EpisodeSet):
         def open_decoder(file: File) -> VideoDecoder:
             return VideoDecoder(retried(file, file.hold), self.fps)
 
-        return self.shared.files.reader(self._file(path), open_decoder)
+        return self.shared.files.reader(self._video(path), open_decoder)
 
     def _from_rows(self, name: str, episodes: np.ndarray, places: np.ndarray) -> Iterator[np.ndarray]:
         path = self._meta.data.paths[self._meta.data.files[episodes[0]]]
-        with reading(f"{name!r} of {self._describe_in(self._meta.data, episodes[0], episodes[-1])}"):
-            starts = self._ask_parquet(path, lambda file: file.group_starts)
+        origin = f"{name!r} of {self._describe_in(self._meta.data, episodes[0], episodes[-1])}"
+        file = self._parquet(path)
+        starts = file.ask(attrgetter("group_starts"), origin)
+        with reading(origin):
             for group, run in runs_of(starts.searchsorted(places, "right") - 1):
-                read = partial(self._ask_parquet, path, partial(ParquetFile.columns, names=[name], group=group))
+                read = partial(file.ask, methodcaller("columns", [name], group), origin)
                 cells = self.shared.blocks.get((self, path, name, group), read)[name]
                 for row in (places[run] - starts[group]).tolist():
                     content = cell.get("bytes") if isinstance(cell := cells[row].as_py(), dict) else cell
@@ -190,18 +196,16 @@ class LeRobot(EpisodeSet):
                         raise DecodeError(f"its row {starts[group] + row:,} holds no picture")
                     yield decode_image(content, 3)
 
-    def _ask_parquet(self, path: str, question: Callable[[ParquetFile], Any]) -> Any:
-        def attempt() -> Any:
-            with self.shared.files.reader(file, ParquetFile) as opened:
-                return question(opened)
+    def _parquet(self, path: str) -> ArrayFile[RowGroups]:
+        if path not in self._parquets:
+            self._parquets.setdefault(path, parquet_file(self.origin / path, self.shared.files))
+        return self._parquets[path]
 
-        return retried(file := self._file(path), attempt)
-
-    def _file(self, path: str) -> File:
-        if path not in self._files:
+    def _video(self, path: str) -> File:
+        if path not in self._videos:
             (entry := self.origin / path).size()  # which names a file that is absent
-            self._files.setdefault(path, retried(entry, partial(file_at, entry.path)))
-        return self._files[path]
+            self._videos.setdefault(path, retried(entry, partial(file_at, entry.path)))
+        return self._videos[path]
 
     def _describe_in(self, placing: Placing, first: int, last: int | None = None) -> str:
         which = f"episode {self.numbers[first]}"

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +10,10 @@ from feedline.codecs.text import decode_json
 from feedline.datamodules.trajectories.formats.base import MOST_EPISODES, check_length
 from feedline.errors import DataError, DecodeError
 from feedline.layouts.lines import lines_of
-from feedline.storage.containers.parquet_file import ParquetFile, as_numbers
+from feedline.storage.array_files import parquet_file
+from feedline.storage.arrays import RowGroups, as_numbers
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading, retried
-from feedline.storage.files import file_at
+from feedline.storage.failures import reading
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 
@@ -174,12 +173,9 @@ def _records(file: Entry, **fields: type) -> Iterator[tuple[Any, ...]]:
 
 
 def _read_table(file: Entry, names: list[str], *, optional: bool = False) -> Any:
-    def read() -> Any:
-        with closing(ParquetFile(file_at(file.path))) as opened:
-            if opened.group_starts[-1] > MOST_EPISODES:
-                raise DecodeError(f"it has more rows than the limit of {MOST_EPISODES:,}")
-            return opened.columns([name for name in names if name in opened.names or not optional])
+    def read(opened: RowGroups) -> Any:
+        if opened.group_starts[-1] > MOST_EPISODES:
+            raise DecodeError(f"it has more rows than the limit of {MOST_EPISODES:,}")
+        return opened.columns([name for name in names if name in opened.names or not optional])
 
-    file.size()  # which names a file that is absent
-    with reading(file):
-        return retried(file, read)
+    return parquet_file(file).ask(read)

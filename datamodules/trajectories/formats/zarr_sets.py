@@ -19,8 +19,8 @@ from feedline.datamodules.trajectories.formats.base import (
     runs_of,
 )
 from feedline.errors import DecodeError
-from feedline.storage.containers.archives import Archive
-from feedline.storage.containers.zarr_arrays import ZarrArray, find_arrays, is_array
+from feedline.storage.array_files import zarr_array, zarr_arrays_below
+from feedline.storage.arrays import ChunkedArray
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 from feedline.storage.fetching.blocks import BlockCache
@@ -39,22 +39,23 @@ class ZarrBuffer(EpisodeSet):
 
     def __init__(self, origin: Entry, shared: Shared) -> None:
         super().__init__(origin, shared)
-        self.keys, self._arrays = {}, dict[str, ZarrArray]()
+        self.keys, self._arrays = {}, dict[str, ChunkedArray]()
         with reading(origin):
             self._starts = self._read_starts()
             self.lengths, self.numbers = np.diff(self._starts), np.arange(len(self._starts) - 1)
-            folders = find_arrays(origin / "data")
-        for name, folder in folders.items():
+            arrays = zarr_arrays_below(origin / "data")
+        for name, array in arrays.items():
             try:
-                self._add_array(name, ZarrArray(folder))
+                if isinstance(array, DecodeError):
+                    raise array
+                self._add_array(name, array)
             except DecodeError as error:
                 self.keys.pop(name, None)
                 self.refused[name] = str(error)
 
     def _read_starts(self) -> np.ndarray:
-        if not is_array(folder := self.origin / "meta/episode_ends"):
-            raise DecodeError("its meta/episode_ends has lost its hidden file .zarray, as happens in a copy by *")
-        shape, dtype, _ = (array := ZarrArray(folder)).stored
+        array = zarr_array(self.origin / "meta/episode_ends")
+        shape, dtype, _ = array.stored
         if len(shape) != 1 or dtype.kind not in "iu" or not 0 < shape[0] <= MOST_EPISODES:
             raise DecodeError(
                 f"its episode_ends is {dtype} {list(shape)}, and not 1 to {MOST_EPISODES:,} whole numbers"
@@ -70,7 +71,7 @@ class ZarrBuffer(EpisodeSet):
             )
         return starts
 
-    def _add_array(self, name: str, array: ZarrArray) -> None:
+    def _add_array(self, name: str, array: ChunkedArray) -> None:
         self._add_key(name, key_of(stored := array.stored))
         if name not in self.keys:
             return
@@ -86,7 +87,7 @@ class ZarrBuffer(EpisodeSet):
                 self.keys[name] = Key(shape, "uint8")
 
     def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
-        if isinstance(self.origin.storage, Archive):  # all of whose members have its stamp
+        if self.origin.in_container:  # all of whose members have its stamp
             return [self.origin / "meta/episode_ends"]
         arrays = [self._arrays[name] for name in names]
         folders = [self.origin / "meta/episode_ends", *(array.folder for array in arrays)]
@@ -147,7 +148,7 @@ class ZarrBuffer(EpisodeSet):
 
 
 class _Block:
-    def __init__(self, array: ZarrArray, number: int, size: int) -> None:
+    def __init__(self, array: ChunkedArray, number: int, size: int) -> None:
         self.values, self.absent = array.read(np.arange(number * size, min((number + 1) * size, array.stored.shape[0])))
 
     def __len__(self) -> int:

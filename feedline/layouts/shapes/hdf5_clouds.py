@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
 from math import prod
 from typing import TypeVar
@@ -15,13 +14,11 @@ from feedline.layouts.names import as_typed, read_names, refuse_repeats
 from feedline.layouts.shapes.classes import Labelling
 from feedline.layouts.shapes.files import LIST_SUFFIXES, shape_files, stem
 from feedline.layouts.split_names import Wanted, by_split_word
-from feedline.storage.containers import hdf5
-from feedline.storage.containers.archives import Archive
-from feedline.storage.containers.folder import entry_at
-from feedline.storage.containers.hdf5 import HDF5File
+from feedline.storage import entry_at
+from feedline.storage.array_files import HDF5_SUFFIXES, hdf5_file
+from feedline.storage.arrays import ArrayGroups
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading, result_or_damage, retried
-from feedline.storage.files import file_at
+from feedline.storage.failures import reading, result_or_damage
 
 Result = TypeVar("Result")
 
@@ -36,7 +33,7 @@ _BLOCK_BYTES = 2**25
 def hdf5_files(source: Entry, wanted: Wanted) -> list[Entry]:
     """The file itself, those that a list names, or a folder's files of the wanted split. Empty for other sources."""
     if source.is_folder:
-        files = {file.name_below(source): file for file in source.files() if file.suffix in hdf5.SUFFIXES}
+        files = {file.name_below(source): file for file in source.files() if file.suffix in HDF5_SUFFIXES}
         if not files or shape_files(source):
             return []
         if splits := by_split_word(files):
@@ -52,25 +49,25 @@ def hdf5_files(source: Entry, wanted: Wanted) -> list[Entry]:
     elif source.is_file and source.suffix in LIST_SUFFIXES:
         # The published lists give paths from their authors' working folder.
         names = [as_typed(name).rpartition("/")[2] for name in read_names(source)]
-        if not all(name.lower().endswith(hdf5.SUFFIXES) for name in names):
+        if not all(name.lower().endswith(HDF5_SUFFIXES) for name in names):
             return []
         refuse_repeats(names, source)
         found = [entry_at(source.path.parent) / name for name in names]
     else:
-        found = [source] * (source.suffix in hdf5.SUFFIXES)
+        found = [source] * (source.suffix in HDF5_SUFFIXES)
     if found:
         wanted.refuse_name(source)
     return found
 
 
 def holds_clouds(file: Entry) -> bool:
-    return _ask(file, lambda opened: opened.array("data")) is not None
+    return hdf5_file(file).ask(lambda opened: opened.array("data")) is not None
 
 
 class HDF5Clouds:
     def __init__(self, files: list[Entry], *, labelled: bool) -> None:
         self.files = files
-        self._counts = [_ask(file, _count) for file in files]
+        self._counts = [hdf5_file(file).ask(_count) for file in files]
         self.names = [
             f"{stem(file.name)}_{row}" for file, n in zip(files, self._counts, strict=True) for row in range(n)
         ]
@@ -86,12 +83,12 @@ class HDF5Clouds:
         for file, count in zip(self.files, self._counts, strict=True):
             row = 0
             while row < count:
-                for cloud in _ask(file, partial(_read_block, row)):
+                for cloud in hdf5_file(file).ask(partial(_read_block, row)):
                     yield result_or_damage(converted, f"cloud {row:,} of {file}", cloud)
                     row += 1
 
     def _read_labels(self) -> Labelling | None:
-        parts = [_ask(file, _labels) for file in self.files]
+        parts = [hdf5_file(file).ask(_labels) for file in self.files]
         if not (stored := [part for part in parts if part is not None]):
             return None
         if lacking := [file for file, part in zip(self.files, parts, strict=True) if part is None]:
@@ -105,19 +102,7 @@ class HDF5Clouds:
         return Labelling(labels, classes)
 
 
-def _ask(file: Entry, question: Callable[[HDF5File], Result]) -> Result:
-    def attempt() -> Result:
-        with closing(HDF5File(file_at(file.path))) as opened:
-            return question(opened)
-
-    if isinstance(file.storage, Archive):
-        raise DataError(f"{file} lies in an archive, where HDF5 is not read in place. Unpack the archive.")
-    file.size()  # which names a file that is absent
-    with reading(file):
-        return retried(file, attempt)
-
-
-def _count(file: HDF5File) -> int:
+def _count(file: ArrayGroups) -> int:
     if (data := file.array("data")) is None:
         raise DecodeError(f"it holds {listed(map(repr, file.names()))}, and no array 'data' of point clouds")
     if len(data.shape) != 3 or data.dtype.kind not in "iuf" or not 3 <= data.shape[2] <= 16 or not data.shape[0]:
@@ -128,7 +113,7 @@ def _count(file: HDF5File) -> int:
     return data.shape[0]
 
 
-def _labels(file: HDF5File) -> np.ndarray | None:
+def _labels(file: ArrayGroups) -> np.ndarray | None:
     if (stored := file.array("label")) is None:
         return None
     if stored.shape not in ((count := _count(file),), (count, 1)) or stored.dtype.kind not in "iuf":
@@ -142,7 +127,7 @@ def _labels(file: HDF5File) -> np.ndarray | None:
     return labels.astype(np.int64)
 
 
-def _read_block(start: int, file: HDF5File) -> list[np.ndarray]:
+def _read_block(start: int, file: ArrayGroups) -> list[np.ndarray]:
     """Whole chunks from this row on, so that each is decoded once."""
     data = file.array("data")
     assert data is not None

@@ -34,6 +34,8 @@ def look_up(paths: Iterable[Place]) -> None:
 class Folder(Storage):
     """A file's key is its path below the folder."""
 
+    holds_members = False
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._root, self._latency = os.fsencode(path), Latency()

@@ -9,12 +9,10 @@ import cachetools
 import numpy as np
 
 from feedline.errors import DecodeError
-from feedline.storage.arrays import MOST_DEPTH, StoredArray, check_search
+from feedline.storage.arrays import MOST_DEPTH, ArrayGroups, StoredArray, check_search
 from feedline.storage.failures import container_damage
 from feedline.storage.files import File
 from feedline.util.extras import import_extra
-
-SUFFIXES = (".hdf5", ".h5", ".hdf")
 
 _KEPT_OBJECTS = 32
 _DAMAGED = "it is cut, damaged or no HDF5 file"
@@ -24,9 +22,7 @@ class ElsewhereError(DecodeError):
     """The values lie in another file."""
 
 
-class HDF5File:
-    """Each method takes a path inside the file, and raises `DecodeError` for damage."""
-
+class HDF5File(ArrayGroups):
     def __init__(self, file: File) -> None:
         self._h5py = import_extra("h5py", extra="hdf5")
         self._found: Any = cachetools.LRUCache(_KEPT_OBJECTS)
@@ -39,21 +35,18 @@ class HDF5File:
         self._stream.close()
 
     def names(self, group: str = "") -> list[str]:
-        """Empty if there is no such group."""
         with container_damage(_DAMAGED):
             found = self._find(group)
             return [name for name in found if isinstance(name, str)] if isinstance(found, self._h5py.Group) else []
 
     def attribute(self, path: str, name: str) -> Any:
-        """A Python value, or None."""
         with container_damage(_DAMAGED):
             found = self._find(path)
             value = None if found is None else np.asarray(found.attrs.get(name)).tolist()
             return value.decode() if isinstance(value, bytes) else value
 
-    def arrays(self, group: str = "") -> dict[str, StoredArray | ElsewhereError]:
-        """Those at any depth, by their paths below the group."""
-        found: dict[str, StoredArray | ElsewhereError] = {}
+    def arrays(self, group: str = "") -> dict[str, StoredArray | DecodeError]:
+        found: dict[str, StoredArray | DecodeError] = {}
         waiting, visited = deque(self.names(group)), 0
         while waiting:
             name, visited = waiting.popleft(), visited + 1
@@ -73,12 +66,10 @@ class HDF5File:
             return _described(found) if isinstance(found, self._h5py.Dataset) else None
 
     def check_written(self, path: str) -> None:
-        """HDF5 gives zeros for what a recorder declared and never wrote."""
         with container_damage(_DAMAGED):
             self._check_written(path, self._dataset(path))
 
     def read(self, path: str, rows: np.ndarray | None = None) -> np.ndarray:
-        """These rows, which ascend, or else all. Each chunk is decoded once."""
         with container_damage(f"its {path!r} is damaged, or needs a filter that h5py lacks"):
             array = _described(dataset := self._dataset(path))
             array.check_read(path, prod(array.shape[:1]) if rows is None else len(rows))

@@ -136,7 +136,6 @@ class LMDBFile(Storage):
         return self._view(_database=database, _name=name, _located=None)
 
     def for_glances(self) -> "LMDBFile":
-        """For a reader that touches only a value's ends, so that the rest is not fetched."""
         return self._view(_glances=True)
 
     def _view(self, **changed: Any) -> "LMDBFile":
@@ -147,9 +146,6 @@ class LMDBFile(Storage):
     def _open_named(self, key: bytes) -> Any:
         with self._walking_the_index(), suppress(lmdb.NotFoundError, lmdb.IncompatibleError, lmdb.BadValsizeError):
             return self._environment.open_db(key, create=False)
-
-    def key_names(self) -> list[str]:
-        return list(map(os.fsdecode, self.keys()))
 
     def get(self, key: bytes) -> memoryview | None:
         """A view of the value in the memory map, valid only while this object lives.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DecodeError
+from feedline.storage.arrays import RowGroups
 from feedline.storage.containers.tables import MOST_GROUP_BYTES
 from feedline.storage.failures import container_damage
 from feedline.storage.files import File
@@ -14,16 +15,14 @@ from feedline.util.extras import import_extra
 _DAMAGED = "it is cut, damaged or no Parquet file"
 
 
-class ParquetFile:
-    """Its methods raise `DecodeError` for damage."""
-
+class ParquetFile(RowGroups):
     def __init__(self, file: File) -> None:
         parquet = import_extra("pyarrow.parquet", extra="tables")
         self._stream = file.hold()
         with container_damage(_DAMAGED):
             self._file = parquet.ParquetFile(self._stream, page_checksum_verification=True, pre_buffer=False)
             groups = list(map(self._file.metadata.row_group, range(self._file.num_row_groups)))
-            self.names: list[str] = self._file.schema_arrow.names
+            self.names = self._file.schema_arrow.names
             self.group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
         if any(group.total_byte_size > MOST_GROUP_BYTES for group in groups):
             raise DecodeError(f"it has a row group above the limit of {MOST_GROUP_BYTES:,} bytes")
@@ -32,7 +31,6 @@ class ParquetFile:
         self._stream.close()
 
     def columns(self, names: Sequence[str], group: int | None = None) -> Any:
-        """A pyarrow table, of one row group or of all."""
         if absent := [name for name in names if name not in self.names]:
             raise DecodeError(f"it has no column {absent[0]!r}")
         groups = range(len(self.group_starts) - 1) if group is None else range(group, group + 1)
@@ -42,22 +40,3 @@ class ParquetFile:
         if len(table) != self.group_starts[groups.stop] - self.group_starts[groups.start]:
             raise DecodeError("it has other rows than its footer counts")
         return table
-
-
-def as_numbers(name: str, column: Any) -> np.ndarray:
-    """A column of numbers, or of lists of them at any depth, as [rows, ...]."""
-    arrow, compute = (import_extra(module, extra="tables") for module in ("pyarrow", "pyarrow.compute"))
-    values, shape = column.combine_chunks(), [len(column)]
-    while True:
-        values = getattr(values, "storage", values)  # the extension types of `datasets`, where that is imported
-        if values.null_count:
-            raise DecodeError(f"its {name!r} has empty cells")
-        if not hasattr(values.type, "value_field"):
-            break
-        lengths = np.asarray(compute.list_value_length(values))
-        if (lengths != lengths[:1]).any():
-            raise DecodeError(f"its {name!r} has rows of {lengths.min()} and of {lengths.max()} values")
-        values, shape = values.flatten(), [*shape, int(lengths.max(initial=0))]
-    if not any(test(values.type) for test in (arrow.types.is_integer, arrow.types.is_floating, arrow.types.is_boolean)):
-        raise DecodeError(f"its {name!r} holds {values.type}, and not numbers")
-    return values.to_numpy(zero_copy_only=False).reshape(shape)

@@ -14,6 +14,7 @@ from feedline.storage.network.urls import Url
 class RemoteFolder(Storage):
     path: Url
     is_remote = True
+    holds_members = False
 
     def keys(self) -> Iterable[bytes]:
         return [os.fsencode(file.key) for file in Entry.find(self, "").files()]

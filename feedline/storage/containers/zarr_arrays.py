@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DecodeError, StorageError
-from feedline.storage.arrays import MOST_READ_BYTES, StoredArray, check_search
+from feedline.storage.arrays import MOST_READ_BYTES, ChunkedArray, StoredArray, check_search
 from feedline.storage.base import FILE, Buffer
 from feedline.storage.entries import Entry
 from feedline.storage.failures import container_damage
@@ -42,7 +42,7 @@ def find_arrays(group: Entry) -> dict[str, Entry]:
             elif (child / ".zgroup").is_file or (child / "zarr.json").is_file or not _holds_chunks(child):
                 waiting.append(child)
             else:
-                raise DecodeError(f"its array {name!r} has lost its hidden file .zarray, as happens in a copy by *")
+                raise _lost_header(name)
     return dict(sorted(found.items()))
 
 
@@ -53,10 +53,10 @@ def is_array(folder: Entry) -> bool:
     )
 
 
-class ZarrArray:
-    """Its methods raise `DecodeError` for damage."""
-
+class ZarrArray(ChunkedArray):
     def __init__(self, folder: Entry) -> None:
+        if not is_array(folder):
+            raise _lost_header(folder.name)
         self.folder, self._name = folder, folder.name
         self.header = next(file for name in _HEADERS if (file := folder / name).is_file)
         self._header_bytes = bytes(self.header.read(_MOST_HEADER_BYTES))
@@ -78,7 +78,6 @@ class ZarrArray:
             )
 
     def read(self, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        """These rows, which ascend, and the names of their absent chunks, for which Zarr gives its fill value."""
         self.stored.check_read(self._name, len(rows))
         chunks = {name: self._fetch(name) for name in self._chunks_of(rows)}
         present = {name: content for name, content in chunks.items() if content is not None}
@@ -147,6 +146,10 @@ def _codec_names(header: dict[str, Any]) -> Iterator[str]:
                 waiting += [options.get("codecs"), options.get("index_codecs"), options.get("id")]
         elif codec is not None:
             yield str(codec)
+
+
+def _lost_header(name: str) -> DecodeError:
+    return DecodeError(f"its array {name!r} has lost its hidden file .zarray, as happens in a copy by *")
 
 
 def _holds_chunks(folder: Entry) -> bool:
