@@ -226,7 +226,7 @@ def test_kinds_of_labels(tmp_path, name, content, columns, expected):
         ("file,text\na.png,one\nb.png,two, three\n", "may lack its quotes"),
         ('file,text\na.png,"one\nb.png,three\n', "quotes do not close"),
         ("file,label\na.png,1\nb.png,two\n", "numbers as labels, but 'two'"),
-        ("file,label\na.png,1.5\nb.png,n/a\n", "'n/a' is no number"),
+        ("file,label\na.png,1.5\nb.png,n/a\n", "b.png has no label in"),
         ("one,two\nthree,four\n", "none of its rows names a file"),
     ],
 )

@@ -32,6 +32,7 @@ def read(root, files, split="train", **options):
         (pictures("0.png", "1.png") | {"t.csv": "id,img,label\n0,1.png,7\n1,0.png,8"}, {"name": ["1.png", "0.png"]}),
         (ABC | {"t.csv": "file,split,label\na,train,1\nb,val,2\nc,Training,3"}, {"label": [1, 3]}),
         (ABC | {"t.csv": "file,label\na,x|y\nb,y\nc,\"['y', 'x']\""}, {"label": [[1, 1], [0, 1], [1, 1]]}),
+        (ABC | {"t.csv": "file,tags\na,wet hot\nb,wet\nc,wet"}, {"label": [[1, 1], [0, 1], [0, 1]]}),
         (ABC | {"t.csv": 'file\ttext\na\t"open\nb\t12"\nc\tx'}, {"text": ['"open', '12"', "x"]}),
         (ABC | {"t.csv": 'file\ttext\na\t"Stop" sign\n'}, {"text": ['"Stop" sign']}),
     ],
@@ -60,7 +61,6 @@ SHARD = tar_bytes({"a.png": PNG, "a.cls": "1", "a.json": '{"caption": "x"}'})
     [
         ({"train-0.tar": SHARD, "val-0.tar": SHARD}, "*.tar", "several splits", 2),
         ({"train-0.tar": SHARD, "training-1.tar": SHARD, "more.tar": SHARD}, "", "more.tar name no split", 2),
-        (ABC | {"t.csv": "file,tags\na,wet hot\nb,wet\nc,wet"}, "t.csv", "'wet hot' .* counts as one class", 3),
         (ABC | {"t.csv": "a.png,A dog\nb.png,A cat\nc.png,Birds"}, "t.csv", "no two rows share a value", 3),
         (pictures("train/a.png", "test/b.png") | {"labels.csv": "a,x"}, "", "labels.csv is not read", 1),
         (pictures("images/a.png") | {"train.csv": "a,x"}, "", "train.csv is not read", 1),
