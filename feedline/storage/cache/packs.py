@@ -4,6 +4,7 @@ A pack is a folder with a manifest and, for each column, a file of rows and a fi
 disposable: whatever is wrong with it, it is built again.
 """
 
+import io
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -131,6 +132,20 @@ def open_pack(
         raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
 
 
+def pack_in_memory(samples: Iterable[Parsed]) -> ColumnStorage:
+    """The columns that a pack of these samples would have, with nothing written to disk."""
+    written = _write_rows(samples, lambda _: io.BytesIO())
+    storage = ColumnStorage()
+    storage.size = written.size
+    storage.damaged = written.damaged
+    storage.columns = {}
+    for name, column in written.columns.items():
+        offsets = column.offsets(written.size)
+        rows = np.ndarray((offsets[-1], *column.row_shape), column.dtype, column.output.getvalue())
+        storage.columns[name] = Column(rows, offsets)
+    return storage
+
+
 def _as_latest(pack: Pack, folder: Path) -> Pack:
     """Remove the source's other packs, or leave that to the last process that uses each."""
     for earlier in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*"):
@@ -178,36 +193,59 @@ def _open_again(folder: Path, stamp: str) -> Pack:
 
 
 def _write(folder: Path, samples: Iterable[Parsed], stamp: str) -> None:
-    """Each column must keep one dtype and row shape. A sample may leave columns out."""
-    types: dict[str, tuple[str, tuple[int, ...]]] = {}
-    counts: dict[str, dict[int, int]] = {}
-    outputs: dict[str, BinaryIO] = {}
-    damaged, size = {}, 0
     with ExitStack() as stack:
-        for size, sample in enumerate(samples, start=1):
-            if isinstance(sample, DataError):
-                damaged[size - 1] = str(sample)
-                continue
-            for name, rows in sample.items():
-                if name not in types:
-                    types[name], counts[name] = (rows.dtype.str, rows.shape[1:]), {}
-                    outputs[name] = stack.enter_context((folder / f"{name}.rows").open("wb"))
-                if types[name] != (rows.dtype.str, rows.shape[1:]):
-                    raise DataError(
-                        f"Sample {size - 1} has '{name}' rows of {rows.dtype} {rows.shape[1:]}, and earlier samples "
-                        f"have {np.dtype(types[name][0])} {types[name][1]}. All must agree."
-                    )
-                outputs[name].write(np.ascontiguousarray(rows).reshape(-1).data)
-                counts[name][size] = len(rows)
-        for output in outputs.values():
-            output.flush()
-            os.fsync(output.fileno())
-    for name, by_sample in counts.items():
-        steps = np.zeros(size + 1, np.int64)
-        steps[list(by_sample)] = list(by_sample.values())
-        (folder / f"{name}.offsets").write_bytes(steps.cumsum().tobytes())
-    body = json.dumps({"stamp": stamp, "size": size, "columns": types, "damaged": damaged, "files": _own_files(folder)})
+        written = _write_rows(samples, lambda name: stack.enter_context((folder / f"{name}.rows").open("wb")))
+        for column in written.columns.values():
+            column.output.flush()
+            os.fsync(column.output.fileno())
+    for name, column in written.columns.items():
+        (folder / f"{name}.offsets").write_bytes(column.offsets(written.size).tobytes())
+    types = {name: (column.dtype.str, column.row_shape) for name, column in written.columns.items()}
+    manifest = {"stamp": stamp, "size": written.size, "columns": types, "damaged": written.damaged}
+    body = json.dumps({**manifest, "files": _own_files(folder)})
     (folder / _MANIFEST).write_text(f"{digest_of(body)}\n{body}")
+
+
+class _WrittenColumn(NamedTuple):
+    output: Any
+    dtype: np.dtype
+    row_shape: tuple[int, ...]
+    counts: dict[int, int]
+    """The number of rows of each sample that has any."""
+
+    def offsets(self, size: int) -> np.ndarray:
+        steps = np.zeros(size + 1, np.int64)
+        steps[1:][list(self.counts)] = list(self.counts.values())
+        return steps.cumsum()
+
+
+class _Written(NamedTuple):
+    size: int
+    columns: dict[str, _WrittenColumn]
+    damaged: dict[int, str]
+
+
+def _write_rows(samples: Iterable[Parsed], open_column: Callable[[str], BinaryIO]) -> _Written:
+    """Each column must keep one dtype and row shape. A sample may leave columns out."""
+    columns: dict[str, _WrittenColumn] = {}
+    damaged = {}
+    number = -1
+    for number, sample in enumerate(samples):
+        if isinstance(sample, DataError):
+            damaged[number] = str(sample)
+            continue
+        for name, rows in sample.items():
+            if name not in columns:
+                columns[name] = _WrittenColumn(open_column(name), rows.dtype, rows.shape[1:], {})
+            column = columns[name]
+            if (column.dtype, column.row_shape) != (rows.dtype, rows.shape[1:]):
+                raise DataError(
+                    f"Sample {number} has '{name}' rows of {rows.dtype} {rows.shape[1:]}, and earlier samples "
+                    f"have {column.dtype} {column.row_shape}. All must agree."
+                )
+            column.output.write(np.ascontiguousarray(rows).reshape(-1).data)
+            column.counts[number] = len(rows)
+    return _Written(number + 1, columns, damaged)
 
 
 def _own_files(folder: Path) -> dict[str, list[Any]]:
