@@ -45,6 +45,10 @@ class DecodeError(ValueError):
     """
 
 
+class UnsupportedError(DecodeError):
+    """Bytes are valid for all that is known, but of a kind that is not read here. They need no repair."""
+
+
 def without_keys(text: str) -> str:
     """Without the user names, passwords and queries of the URLs in it. A signed URL's signature is its query."""
     return _QUERY.sub(r"\1", USER_IN_URL.sub("", text))

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.codecs import audio, images, meshes, npy, ply, point_text, surfaces
+from feedline.codecs import audio, image_formats, images, meshes, npy, ply, point_text, surfaces
 from feedline.codecs.guard import Encoded
 
 AUDIO: dict[str, Callable[[Encoded], audio.Sound]] = {
@@ -54,4 +54,4 @@ def decode_image(content: Encoded, channels: int | None = None, bgr: bool = Fals
 
 
 def is_image_file(content: Encoded) -> bool:
-    return any(content[: len(start)] == start for start in IMAGES) or images.pillow_opens(content)
+    return any(content[: len(start)] == start for start in IMAGES) or image_formats.is_picture(content)

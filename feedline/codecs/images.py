@@ -1,23 +1,22 @@
 """Image files to pixels, with the interpreter released."""
 
-import io
 import re
 import struct
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 
 from feedline.codecs.guard import Encoded, parsing
-from feedline.errors import DecodeError
+from feedline.codecs.image_formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from feedline.codecs.image_formats import RARER_IMAGE_SUFFIXES as RARER_IMAGE_SUFFIXES
+from feedline.codecs.image_formats import open_image
+from feedline.codecs.image_formats import unreadable_images as unreadable_images
+from feedline.errors import DecodeError, UnsupportedError
 from feedline.util.arguments import MOST_PIXELS
 from feedline.util.extras import import_extra
 
-# Pillow's other formats are rare in datasets, and some hand the file to an outside program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 JPEG_START = b"\xff\xd8\xff"
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 _JPEG_END, _BASELINE, _SCAN, _FRAME = b"\xff\xd9", 0xC0, 0xDA, struct.Struct(">HHB")
 _PLAIN_SEGMENTS = {0xC4, 0xDB, 0xFE, *range(0xE0, 0xF0)}  # tables, comments and application data
@@ -25,14 +24,6 @@ _STOPPED_EARLY = "extraneous bytes before marker 0xd9"
 _CHROMA_ROWS, _ROWS_WORTH_SKIPPING = 4, 16  # upsampling colour looks at the rows below
 # libjpeg's warnings that mean lost pixels. Others, such as "extraneous bytes", come from sound cameras too.
 _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
-
-
-def pillow_opens(content: Encoded) -> bool:
-    try:
-        _open(content)
-    except DecodeError:
-        return False
-    return True
 
 
 def decode_jpeg(content: Encoded, channels: int | None, bgr: bool) -> np.ndarray:
@@ -85,14 +76,14 @@ def _baseline_frame(content: Encoded) -> int | None:
 
 def decode_mask(content: Encoded) -> np.ndarray:
     """int32 [H, W]: the stored numbers, which for a palette are its indices."""
-    image = _open(content)
+    image = open_image(content)
     _check_size(image.height, image.width)
     with parsing(f"a damaged {image.format}"):
         values = np.asarray(image)
     if values.ndim == 3 and (values[..., :3] == values[..., :1]).all():
         values = values[..., 0]
     if values.ndim == 3 or values.dtype.kind == "f":
-        raise DecodeError(f"a mask of mode {image.mode}, where one class number a pixel is expected")
+        raise UnsupportedError(f"a mask of mode {image.mode}, where one class number a pixel is expected")
     return values.astype(np.int32)
 
 
@@ -121,10 +112,10 @@ def _decode_with_turbo(content: Encoded, channels: int | None, bgr: bool) -> np.
 
 
 def decode_with_pillow(content: Encoded, channels: int | None, bgr: bool) -> np.ndarray:
-    image = _open(content)
+    image = open_image(content)
     _check_size(image.height, image.width)
     if image.mode[0] in "IF":
-        raise DecodeError(f"a {image.format} with more than 8 bits a pixel, which would be clipped")
+        raise UnsupportedError(f"a {image.format} with more than 8 bits a pixel, which would be clipped")
     channels = channels or (1 if image.mode in ("1", "L", "LA") else 3)
     mode = _MODE_OF_CHANNELS[channels]
     with parsing(f"a damaged {image.format}"):
@@ -133,14 +124,6 @@ def decode_with_pillow(content: Encoded, channels: int | None, bgr: bool) -> np.
     return np.ascontiguousarray(pixels[..., swapped_channels(channels)]) if bgr else pixels
 
 
-def _open(content: Encoded) -> Image.Image:
-    with parsing("an image file with a damaged header"):
-        try:
-            return Image.open(io.BytesIO(content), formats=_FORMATS)
-        except UnidentifiedImageError:
-            raise DecodeError(f"{len(content):,} bytes that are no image file ({', '.join(_FORMATS)})") from None
-
-
 def _check_size(height: int, width: int) -> None:
     if height * width > MOST_PIXELS:
-        raise DecodeError(f"an image of {height}x{width} pixels, above the limit of {MOST_PIXELS:,}")
+        raise UnsupportedError(f"an image of {height}x{width} pixels, above the limit of {MOST_PIXELS:,}")

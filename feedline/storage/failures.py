@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from feedline.errors import DataError, DecodeError, FeedlineError, StorageError
+from feedline.errors import DataError, DecodeError, FeedlineError, StorageError, UnsupportedError
 
 Result = TypeVar("Result")
 
@@ -41,6 +41,8 @@ def reading(origin: object) -> Iterator[None]:
     """Name the file in what a codec finds. Any other exception is a bug, and keeps its traceback."""
     try:
         yield
+    except UnsupportedError as error:
+        raise DataError(f"Cannot use {origin}: {error}.") from error
     except DecodeError as error:
         raise DataError(f"Cannot use {origin}: {error}. Repair or remove it.") from error
     except MemoryError as error:
