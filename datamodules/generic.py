@@ -68,7 +68,7 @@ class DatasetDataModule(DataModule):
             "persistent_workers": persistent_workers,
             "pin_memory": bool(pin_memory),
         }
-        self._pins = pin_memory is not False
+        self.pins_memory = pin_memory is not False
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -99,9 +99,9 @@ class DatasetDataModule(DataModule):
         names = getattr(self.opened_datasets()[0].samples, "classes", None)
         return Vocabulary(names) if isinstance(names, list | tuple) else None
 
-    def _worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
+    def worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
         if self.workers == 0:
-            return super()._worker_factory()
+            return super().worker_factory()
         return partial(start_processes, self.running, self.workers, self._process_options)
 
 

@@ -84,6 +84,10 @@ class BatchDataset(ABC):
         """Sound records that no split should hold."""
         return []
 
+    def record_rows(self) -> np.ndarray | None:
+        """Each sample's row in what `DataModule.find_samples` gave. None where the samples are those rows."""
+        return None
+
     def conventions(self) -> dict[str, Any]:
         """What a batch does not show, and other data must share to be mixed with this."""
         return {}

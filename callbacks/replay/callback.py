@@ -102,7 +102,7 @@ class ReplayBuffer(Callback):
             self._begin_next_task(next(self._streams.refills))
         # Three epochs hold every sample at least twice, unless they would take too long.
         patience = min(max(3 * len(data.dataset("train")), _LEAST_PATIENCE), _MOST_PATIENCE)
-        self._classes = self._class_names() if self._keeps else None
+        self._classes = self._data.classes if self._keeps else None
         self.pool.top_up(map(self._like_entries, self._streams.refills), patience)
         batch = self.pool.draw(data.batch_size, seed_for_rank(data.seed, self._rank), self.beta)
         if not self._shows:
@@ -188,9 +188,6 @@ class ReplayBuffer(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
-    def _class_names(self) -> list[str] | None:
-        return names if isinstance(names := self._data.classes, list) else None  # a subclass may keep a count there
-
     def _like_entries(self, fresh: Batch) -> Batch:
         """Entries from a checkpoint may be older than a key that the source has gained."""
         kinds, optional = self.pool.store.kinds, self._data.dataset("train").dataset.optional_keys
@@ -214,7 +211,7 @@ class ReplayBuffer(Callback):
         """A full buffer might not take in a sample for a long time, so the new data is compared at once."""
         advice = " With keep=True, every fit must serve the same fields. Make them agree, or use a new ReplayBuffer."
         self.pool.store.check_fit(first, exactly=True, padded=self._data.mask_key is not None, advice=advice)
-        before, now = self._classes or [], self._class_names() or []
+        before, now = self._classes or [], self._data.classes or []
         if any(old != new for old, new in zip(before, now, strict=False)):
             raise ConfigError(
                 f"The kept entries' labels stand for {listed(before)}, and this fit's for {listed(now)}. With "

@@ -42,11 +42,14 @@ class CombinedDataModule(DataModule):
         if given := [name for name in (*ROLES, "storage_options", "cache_limit") if common.get(name)]:
             raise ConfigError(f"Give {given[0]} to the modules, not to CombinedDataModule.")
         for module in modules:
-            names = ("transform", "bucket", "max_batch_steps", "device", "resident")
+            names = ("bucket", "max_batch_steps", "device", "resident")
             own = [name for name in names if getattr(module, name, None) not in (None, False, "auto")]
-            own += [name for name in module._splits.selection.settings() if name in ("balance", "weights")]
-            own += ["crop_schedule"] * module._counts_steps()
-            if own := own + ["eval_transform"] * bool(module._watched_transform(training=False)):
+            own += [name for name in module.selection.settings() if name in ("balance", "weights")]
+            transforms = (module.training_transform, module.evaluation_transform)
+            own += [each.transform.argument for each in transforms if each]
+            if module._counts_steps():
+                own.append("crop_schedule")
+            if own:
                 raise ConfigError(f"CombinedDataModule makes the batches, so a module's {own[0]} would be ignored.")
         for name, role in {"val_fraction": "val", "fold": "val", "test_fraction": "test"}.items():
             if common.get(name) and _sets_of(modules, role):
@@ -126,7 +129,7 @@ class CombinedDataModule(DataModule):
         choices = {
             f"{name} of module {number}": value
             for number, module in trained
-            for name, value in module._splits.describe_choice().items()
+            for name, value in module.open_splits.describe_choice().items()
         }
         return described | choices
 

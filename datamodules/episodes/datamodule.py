@@ -123,7 +123,7 @@ class EpisodeDataModule(DataModule):
         return partial(join_samples, ragged=STEP_KEYS if self.options.ragged else ())
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
-        datasets = [split.dataset for split in self._splits.opened.values()]
+        datasets = [split.dataset for split in self.open_splits.opened.values()]
         caption = partial(caption_of, datasets, self._instruction_texts)
         return preview_episodes(batch, caption, unit_rgb=self.options.unit_rgb)
 

@@ -52,7 +52,7 @@ class ImageDataModule(LMDBDataModule):
         sources: dict[str, Any] = {"train": train, "val": val, "test": test, "predict": predict}
         super().__init__(**sources, center=center, **options)
         self._split_names, self._masks = self.sources.checked_by_split("splits", splits or {}), masks
-        self._columns = checked_columns(columns, ("image", "label", "text", "mask"))
+        self._columns = checked_columns(columns)
         if isinstance(masks, Mapping):
             self.sources.checked_by_split("masks", masks)
         if masks is not None and self._columns.get("mask"):

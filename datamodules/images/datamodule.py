@@ -229,9 +229,9 @@ class LMDBDataModule(DataModule):
     def _counts_steps(self) -> bool:
         return bool(self._recipe.schedule)
 
-    def _worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
+    def worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
         if self.workers == 0 or all(dataset.thread_safe for dataset in self.opened_datasets()):
-            return super()._worker_factory()
+            return super().worker_factory()
         return partial(start_processes, self.running, self.workers, {"persistent_workers": True})
 
     def open_dataset(self, source: Any) -> ImageDataset:
@@ -283,7 +283,7 @@ class LMDBDataModule(DataModule):
         if role == "train" and isinstance(dataset, RecipeDataset) and self._recipe.augment is not None:
             dataset.try_augment(next(iter(dataset.records.probed_sizes)))
         dataset.check_probed_sizes(training=role == "train")
-        if role == "train" and self._splits.selection.held_out:
+        if role == "train" and self.selection.held_out:
             dataset.check_probed_sizes(training=False)
 
 

@@ -116,7 +116,7 @@ class PointCloudDataModule(DataModule):
         )
 
     def describe_batches(self) -> dict[str, Any]:
-        return super().describe_batches() | ({"classes": self.classes} if self._splits.opened else {})
+        return super().describe_batches() | ({"classes": self.classes} if self.open_splits.opened else {})
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         return preview_clouds(batch, self.up, self._class_vocabulary() or Vocabulary([]))

@@ -142,12 +142,12 @@ class SequenceDataModule(DataModule):
         # These names are private, as a user's subclass may have taken the public ones.
         self._max_length = optional_whole_number("max_length", max_length, minimum=1)
         self._split_names = self.sources.checked_by_split("splits", splits or {})
-        self._columns = checked_columns(columns, ("audio", "text", "speaker", "label", *row_times.KEYS))
+        self._columns = checked_columns(columns)
         self._audio_root, self._mono = audio_root, one_of("mono", mono, (True, False))
         self._sample_rate = optional_whole_number("sample_rate", sample_rate)
         self._variation = Variation(optional_whole_number("crop", crop, minimum=1), checked_speeds(speeds))
         self._tokenizer, self._pack = checked_tokenizer(tokenizer), one_of("pack", pack, (True, False, "auto"))
-        self._found: dict[str, Utterances] = {}
+        self._utterances_found: dict[str, Utterances] = {}
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:
@@ -283,7 +283,7 @@ class SequenceDataModule(DataModule):
         if self.max_batch_steps:
             longest = self._variation.longest(lengths) if role == "train" else lengths
             warn_of_oversize(longest, self.max_batch_steps, role)
-        if dataset.left_out_by_length and (role != "train" or self._splits.selection.held_out):
+        if dataset.left_out_by_length and (role != "train" or self.selection.held_out):
             counts = " and ".join(
                 f"{limit} leaves out {count:,}" for limit, count in dataset.left_out_by_length.items()
             )
@@ -344,7 +344,7 @@ class SequenceDataModule(DataModule):
         return super().describe_batches() | ({} if unread else {"classes": self._saved_classes}) | features | later
 
     def _utterances(self, split: str) -> Utterances:
-        if split not in self._found:
+        if split not in self._utterances_found:
             request = Request(
                 wanted=Wanted(role_of(split), for_split(split, self._split_names)),
                 columns=self._columns | ({} if self._label_options[0] is None else {"label": None}),
@@ -354,12 +354,12 @@ class SequenceDataModule(DataModule):
                 cache_dir=self.cache_dir,
                 workers=self.workers,
             )
-            self._found[split] = find_utterances(self.sources[split], request)
-        return self._found[split]
+            self._utterances_found[split] = find_utterances(self.sources[split], request)
+        return self._utterances_found[split]
 
     def _stored_labels(self, split: str) -> LabelColumn | None:
         """Those that the corpus itself holds, in the numbers of `classes` or of the training split."""
-        split = "train" if split in self._splits.selection.held_out else split
+        split = "train" if split in self.selection.held_out else split
         if (labels := (utterances := self._utterances(split)).labels) is None:
             return None
         trained = self._stored_labels("train") if split != "train" and self.sources.splits("train") else None
@@ -376,7 +376,7 @@ class SequenceDataModule(DataModule):
         # From every split and the whole input folder, so that no choice of splits changes a class's number.
         known = set(files_by_name(self.inputs[0])) if self.inputs else set()
         for split in (split for role in ("train", "val", "test") for split in self.sources.splits(role)):
-            if split not in self._splits.selection.held_out:
+            if split not in self.selection.held_out:
                 known.update(self._utterances(split).names)
         labels = Labels(given, known, partial(canonical, features=features), column, classes)
         names = labels.vocabulary and labels.vocabulary.names

@@ -175,13 +175,13 @@ class TrajectoryDataModule(DataModule):
         if not isinstance(given, Mapping):
             return dict.fromkeys(("train", "val", "test", "predict"), checked_episodes(given))
         for split in self.sources.checked_by_split("episodes", given):
-            if split in self._splits.selection.held_out or not ("/" in split or self.sources.splits(split)):
+            if split in self.selection.held_out or not ("/" in split or self.sources.splits(split)):
                 raise ConfigError(
                     f"episodes names {split!r}, which has no source of its own. Give {split}=... too, which may be "
                     "the same path as train, and hold out no share for it."
                 )
         for split in (*self.sources.splits("val"), *self.sources.splits("test")):
-            is_chosen = split in self._splits.selection.held_out or {split, role_of(split)} & given.keys()
+            is_chosen = split in self.selection.held_out or {split, role_of(split)} & given.keys()
             if "train" in given and not is_chosen and self.sources[split] == self.sources["train"]:
                 warnings.warn(
                     f"{split!r} has the source of 'train' and no entry in episodes, so it holds the training episodes "

@@ -95,11 +95,11 @@ def _compared(data: DataModule) -> Iterator[tuple[str, tuple[str, bool]]]:
 
 
 def _first_batch(data: DataModule, split: str, place: torch.device, resident: bool) -> dict[Any, str]:
-    data.device, data.resident, data._self_check = place, resident, SelfCheck(warned=True)
+    data.device, data.resident, data.self_check = place, resident, SelfCheck(warned=True)
     role = role_of(split)
     loaders = getattr(data, f"{role}_dataloader")()
     try:
         next(iter(loaders[data.sources.splits(role).index(split)] if isinstance(loaders, list) else loaders))
     finally:
         DataModule.teardown(data)
-    return data._self_check.results
+    return data.self_check.results

@@ -46,7 +46,7 @@ def describe_splits(data: DataModule, most_samples: int | None, workers: int) ->
                 f"{len(copies):,} sample(s) of '{name}' are also in 'train', such as {_name_of(split, own)}, which "
                 f"equals {_name_of(splits['train'], other)}."
             )
-        for field in dict.fromkeys([data._splits.selection.group_by, "speaker"]):
+        for field in dict.fromkeys([data.selection.group_by, "speaker"]):
             if field in splits["train"].dataset.sample_fields():
                 warnings += filter(None, [shared_values(str(field), splits["train"], name, split)])
     return lines, warnings

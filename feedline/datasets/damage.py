@@ -33,6 +33,16 @@ def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
         warnings.warn("\n  ".join([heading, *reasons]), stacklevel=2)
 
 
+def report_unread(split: str, unread: dict[str, str], *, skip: bool) -> None:
+    """A file of the source's kind that is not read is an error, unless the user has chosen to skip."""
+    if not unread:
+        return
+    first, count = next(iter(unread.values())), f"{len(unread):,} file(s) of '{split}'"
+    if not skip:
+        raise DataError(f"{first} Or set on_error='skip' to leave out the {count} that are not read.")
+    warnings.warn(f"Skipping {count} that are not read, all listed in datamodule.skipped. {first}", stacklevel=1)
+
+
 def _check(dataset: BatchDataset, indices: range) -> dict[int, str]:
     found = ((index, retried(f"sample {index}", partial(_damage_of, dataset, index))) for index in indices)
     with fetched(partial(dataset.spans, as_array(indices))):

@@ -27,6 +27,7 @@ class Sources:
                 raise ConfigError(f"{role} and {argument} are both set. Set one of them to None.")
             if given["train"] is None:
                 raise ConfigError(f"{argument} holds out a share of train, but train is not set.")
+        self._held_out = held_out
         self._sources: dict[str, Any] = dict.fromkeys(held_out, given["train"])
         for role, source in given.items():
             if isinstance(source, Mapping):
@@ -39,6 +40,13 @@ class Sources:
 
     def splits(self, role: str) -> list[str]:
         return [split for split in self._sources if role_of(split) == role]
+
+    def evaluated(self) -> list[str]:
+        """The validation and test sets that have a source of their own."""
+        return [split for split in (*self.splits("val"), *self.splits("test")) if split not in self._held_out]
+
+    def is_training_source(self, split: str) -> bool:
+        return _spelled_alike(self[split]) == _spelled_alike(self["train"])
 
     def checked_by_split(self, argument: str, given: Any) -> Mapping[str, Any]:
         """A mapping whose keys must be roles or splits."""
@@ -62,6 +70,11 @@ class Sources:
             held_out = f" or {split}_fraction" if split in ("val", "test") else ""
             raise ConfigError(f"There is no '{split}' data. Give the DataModule {split}=...{held_out}.")
         raise ConfigError(f"There is no split {split!r}. The splits are {list(self._sources)}.")
+
+
+def _spelled_alike(source: Any) -> list[str]:
+    paths = source if isinstance(source, list | tuple) else [source]
+    return [os.path.realpath(os.path.expanduser(str(path))) for path in paths]
 
 
 def role_of(split: str) -> str:

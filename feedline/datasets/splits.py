@@ -28,7 +28,9 @@ class Splits:
     overfit: list[int] | None
     skip_damaged: bool
     opened: dict[str, Split] = field(default_factory=dict)
-    skipped: dict[str, dict[int, str]] = field(default_factory=dict)
+    skipped: dict[str, dict[Any, str]] = field(default_factory=dict)
+    rules: set[str] = field(default_factory=set)
+    """Those that chose other training samples than version 0.2.0 did."""
     _subset: Split | None = None
 
     def missing(self, split: str) -> str | None:
@@ -63,17 +65,22 @@ class Splits:
         for name, split in self.opened.items():
             described[f"the number of '{name}' samples"] = len(split)
             described[f"the fingerprint of '{name}'"] = split.dataset.fingerprint()
-            described[f"what is skipped of '{name}'"] = sorted(self.skipped.get(name, ()))
+            described[f"what is skipped of '{name}'"] = sorted(map(str, self.skipped.get(name, ())))
         return described
 
     def describe_choice(self) -> dict[str, Any]:
         """For the resume check. Fields and `split_seed` may change the samples under the same settings."""
-        if not (settings := self.selection.settings()):
+        settings = self.selection.settings()
+        if not settings and "copies" not in self.rules:
             return {}
         positions = self.subset().all_stored_positions().astype(np.int64, copy=False)
         return settings | {
             "the digest of the chosen samples": hashlib.blake2b(positions.data, digest_size=8).hexdigest()
         }
+
+    def close(self) -> None:
+        self.opened.clear()
+        self._subset = None
 
     def is_overfitted(self, split: str) -> bool:
         return self.overfit is not None and role_of(split) != "predict"
@@ -87,11 +94,19 @@ class Splits:
         return train.select(chosen, max(len(train), len(chosen)) if split == "train" else None)
 
     @contextmanager
-    def add(self, split: str, dataset: BatchDataset, workers: int) -> Iterator[None]:
-        """Make the dataset's splits. The block can use them, and they are taken back if it raises."""
+    def add(self, split: str, dataset: BatchDataset, workers: int, evaluated: np.ndarray) -> Iterator[None]:
+        """Make the dataset's splits. The block can use them, and they are taken back if it raises.
+
+        Args:
+            evaluated: The rows of its source that other splits have taken.
+        """
         if not len(dataset):
             raise DataError(f"The '{split}' source {self.sources[split]} holds no samples.")
         unwanted = [*self._damaged(split, dataset, workers), *dataset.left_out()]
+        if len(evaluated):
+            rows = dataset.record_rows()
+            unwanted += (evaluated if rows is None else np.flatnonzero(np.isin(rows, evaluated))).tolist()
+            self.rules.add("overlap")
         if split == "train" and self.selection.held_out:
             parts = hold_out(dataset, unwanted, self.selection, self.split_seed)
         else:
@@ -127,7 +142,8 @@ class Splits:
     def _damaged(self, split: str, dataset: BatchDataset, workers: int) -> dict[int, str]:
         damaged = dataset.known_damage()
         if self.skip_damaged:
-            damaged = self.skipped[split] = find_damaged(dataset, workers) if damaged is None else damaged
+            damaged = find_damaged(dataset, workers) if damaged is None else damaged
+            self.skipped[split] = dict(damaged)
             report_skipped(split, damaged, len(dataset))
         elif damaged:
             raise DataError(

@@ -6,11 +6,9 @@ from typing import Any
 from feedline.errors import ConfigError, DataError, listed
 
 
-def checked_columns(given: Any, keys: Collection[str]) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None) or not set(given or ()) <= set(keys):
-        raise ConfigError(
-            f"columns takes {{key: stored name}} for the keys {listed(map(repr, keys))}, but is {given!r}."
-        )
+def checked_columns(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None) or not all(isinstance(key, str) and key for key in given or ()):
+        raise ConfigError(f"columns takes {{batch key: stored name}}, but is {given!r}.")
     for key, name in (given or {}).items():
         names = name if key == "label" and isinstance(name, list | tuple) and name else [name]
         if not all(isinstance(each, str | None) for each in names):

@@ -21,27 +21,53 @@ class MissingSplitError(DataError):
     held: list[str]
 
 
-class Wanted(NamedTuple):
+class SplitChoice(NamedTuple):
+    """Which of a source's named splits an argument asks for."""
+
     role: str
     name: str | None = None
     """From `splits`."""
+    whole: bool = False
+    """Whether `splits` asks for all of the source."""
+    alone: bool = False
+    """Whether this is a training source that is not given for evaluation too."""
+    narrowed: bool = False
+    """Whether a split has been chosen already, so that what lies inside it need not hold one of this role."""
 
-    def choose(self, held: Mapping[str, Part], origin: object) -> Part:
+    def choose(self, held: Mapping[str, Part], origin: object) -> Part | None:
+        """None where the source is to be read whole."""
+        if self.whole:
+            return None
         spellings = [self.name] if self.name in held else _spellings(self.name or self.role)
         for spelling in spellings:
-            if found := [name for name in held if name == spelling or name.lower() == spelling]:
-                return held[found[0]]
-        error = MissingSplitError(
+            for name, part in held.items():
+                if spelling in (name, name.lower()):
+                    return part
+        trains = any(split_word_in(name) in _WORDS["train"] for name in held)
+        if self.name is None and (self.narrowed or (self.alone and not trains)):
+            return None
+        raise MissingSplitError(
             f"{origin} has no {self.name or self.role!r} split. It has {listed(map(repr, held))}: choose one with "
             f"splits={{{self.role!r}: NAME}}."
         )
-        error.held = list(held)
-        raise error
+
+    def inside(self) -> "SplitChoice":
+        """For the part of the source that has been chosen."""
+        return self._replace(name=None, narrowed=True)
 
     def refuse_name(self, origin: object) -> None:
         """For a source that holds no splits."""
         if self.name is not None:
             raise ConfigError(f"splits asks for {self.name!r} of {origin}, which holds no named splits.")
+
+
+class Wanted(SplitChoice):
+    def choose(self, held: Mapping[str, Part], origin: object) -> Part:
+        try:
+            return super().choose(held, origin)  # type: ignore[return-value]
+        except MissingSplitError as error:
+            error.held = list(held)
+            raise
 
 
 def is_split_word(name: str) -> bool:
@@ -56,7 +82,7 @@ def are_splits(folders: Collection[str]) -> bool:
 
 def by_split_word(paths: Iterable[str]) -> dict[str, list[str]]:
     """By the word in a folder's name, or else in the file's. Empty if none has one."""
-    words = ((path, _word_in(path)) for path in paths)
+    words = ((path, split_word_in(path)) for path in paths)
     return by_name((path, word) for path, word in words if word)
 
 
@@ -69,7 +95,7 @@ def by_name(named: Iterable[tuple[Part, str]]) -> dict[str, list[Part]]:
     return found
 
 
-def _word_in(path: str) -> str | None:
+def split_word_in(path: str) -> str | None:
     in_parts = ([word for word in re.split(r"[-._ 0-9]+", part) if word in _ALL] for part in path.lower().split("/"))
     return next((words[-1] for words in in_parts if words), None)
 

@@ -49,10 +49,13 @@ class Cursor:
         """Refuse to continue in another stream, where the position would mean other samples."""
         if self.position and self.stream:
             defaults = {name: STREAM_DEFAULTS.get(name) for name in (*stream, *self.stream)}
-            if changes := describe_changes(defaults | self.stream, defaults | stream):
+            no_rules = {"rules": None}  # they explain a change, and are none themselves
+            changes = describe_changes(defaults | self.stream | no_rules, defaults | stream | no_rules)
+            if changes:
                 raise ConfigError(
-                    f"Training cannot continue where it stopped: {changes}. Use the earlier data and settings, "
-                    "or start a new run from the weights alone, with the model's load_from_checkpoint."
+                    f"Training cannot continue where it stopped: {changes}. {_new_rules(self.stream, stream)}Use the "
+                    "earlier data and settings, or start a new run from the weights alone, with the model's "
+                    "load_from_checkpoint."
                 )
         self.stream = stream
 
@@ -63,6 +66,17 @@ class Cursor:
         check_version("The checkpoint's data state", state, STATE_VERSION)
         self.position = self.epoch_start = state["position"]
         self.stream = dict(state["stream"]) or None
+
+
+def _new_rules(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """A sentence on the rules that apply to this data, if the checkpoint is older than they are."""
+    if "rules" in before or not now.get("rules"):
+        return ""
+    rules = " and ".join(map(repr, now["rules"]))
+    return (
+        f"The checkpoint is older than the rule for {rules}, which chooses other samples here. "
+        "Under that name, CHANGELOG.md gives the arguments that choose the old ones. "
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

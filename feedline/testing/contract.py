@@ -13,7 +13,6 @@ from feedline.datamodule import DataModule
 from feedline.errors import ConfigError
 from feedline.testing.probe import Probe, digest, every_step, fit_and_validate_as_rank, plain, quiet_trainer, sample_ids
 from feedline.testing.ranks import on_two_ranks
-from feedline.util.hparams import own_shared_names
 
 Make = Callable[..., DataModule]
 
@@ -132,8 +131,6 @@ class DataModuleContract:
         """Like `make`, for the arguments that choose samples. A subclass may use those names for its own."""
 
         def chosen(**options: Any) -> DataModule:
-            if taken := options.keys() & own_shared_names(self.module):
-                pytest.skip(f"{self.module.__name__} has its own {sorted(taken)}")
             try:
                 return make(**options)
             except TypeError as error:  # it has no such argument

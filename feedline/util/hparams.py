@@ -1,6 +1,5 @@
 """Constructor arguments in checkpoints: their plain form, and what has changed since."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -12,38 +11,6 @@ import torch
 from feedline.errors import without_keys
 
 _LONGEST_LIST = 4096  # a longer one is data, not a setting
-
-SHARED_NAMES = (
-    "classes",
-    "fold",
-    "stratify",
-    "group_by",
-    "subset",
-    "balance",
-    "weights",
-    "eval_transform",
-    "fields",
-    "storage_options",
-    "cache_limit",
-)
-"""Arguments of ours that users' subclasses and models had as their own before, and may still have."""
-
-
-def own_shared_names(kind: type) -> set[str]:
-    """Those that a user's subclass declares as arguments."""
-    constructors = [vars(each)["__init__"] for each in kind.__mro__[:-1] if "__init__" in vars(each)]
-    theirs = [each for each in constructors if not getattr(each, "__module__", "").startswith("feedline.")]
-    return {name for constructor in theirs for name in inspect.signature(constructor).parameters} & set(_defaults(kind))
-
-
-def unset_shared_names(kind: type, arguments: Mapping[str, Any]) -> list[str]:
-    """Those that have only our default. Saved, they would pass for values of the user's own argument."""
-    unset = [name for name, default in _defaults(kind).items() if repr(arguments.get(name, ...)) == repr(default)]
-    return list(set(unset) - own_shared_names(kind))
-
-
-def _defaults(kind: type) -> dict[str, Any]:
-    return dict.fromkeys(SHARED_NAMES) | getattr(kind, "_later_defaults", {})
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

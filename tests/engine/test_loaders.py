@@ -13,7 +13,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
 
 from feedline import ConfigError
-from feedline.datamodules import LMDBDataModule
 from feedline.kernels.memory import MemoryPool
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
@@ -194,18 +193,6 @@ def test_a_loader_does_not_reach_back_into_its_module(module, role):
     del data
     assert watched() is None
     assert plain(list(loader)) == plain(list(getattr(twin, f"{role}_dataloader")()))
-
-
-def test_a_subclass_still_decides_the_workers_and_the_batches_form(database):
-    class Own(LMDBDataModule):
-        def make_workers(self, build):
-            return super().make_workers(lambda job: build(job) | {"built": True})
-
-        def deliver(self, batch, *, training=False):
-            return super().deliver(batch, training=training) | {"training": training}
-
-    batch = next(iter(Own(train=database).train_dataloader()))
-    assert batch["built"] and batch["training"]
 
 
 @pytest.mark.parametrize("has_step", [True, False])

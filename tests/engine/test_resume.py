@@ -148,7 +148,7 @@ def test_version_1_state_keeps_its_meaning(module, stopped):
     assert state == {
         "version": 1,
         "position": 8,
-        "stream": stream | {"overfit": None, "samples": 22, "data": "211c2d9fef16a264"},
+        "stream": stream | {"overfit": None, "samples": 22, "data": "211c2d9fef16a264", "rules": []},
     }
     with pytest.raises(ConfigError, match="version 99"):
         module().load_state_dict(state | {"version": 99})

@@ -1,77 +1,56 @@
-"""The base of every Feedline DataModule: order, sharding, resume and the common arguments."""
+"""The common arguments, what a source writes, and Lightning's hooks."""
 
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import cached_property, partial, wraps
-from typing import Any, ClassVar, Literal
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from feedline.datamodule.loaders import evaluation_loaders, training_loader
+from feedline.datamodule.on_ranks import on_all_ranks
 from feedline.dataset import Batch, BatchDataset, collate
+from feedline.datasets.damage import report_unread
+from feedline.datasets.overlap import StoredSamples, evaluated_rows
 from feedline.datasets.selection import Selection
-from feedline.datasets.sources import ROLES, Sources, name_of, role_of
+from feedline.datasets.sources import ROLES, Sources, for_split, name_of, role_of
 from feedline.datasets.split import Split
 from feedline.datasets.splits import Splits, warn_of_costly_shuffle
 from feedline.datasets.transforms import Transform, Transforms
-from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
-from feedline.delivery.device import device_at
-from feedline.delivery.loaders import BatchFormat, EvaluationLoader, Feeder, FitLoader, TrainingLoader
+from feedline.delivery.loaders import BatchFormat, EvaluationLoader, Feeder, TrainingLoader
 from feedline.delivery.residency import Residency
 from feedline.delivery.self_check import SelfCheck
 from feedline.delivery.transforming import Watched, build_now
 from feedline.delivery.workers import Running, Threads, Workers
 from feedline.draws import Draws
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, DataError, StorageError
+from feedline.layouts.columns import checked_columns
+from feedline.layouts.split_names import SplitChoice
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.lightning_internals import OptionalLoaders, before_fit_loop, constructor_arguments, restore_loaders
+from feedline.lightning_internals import OptionalLoaders, constructor_arguments
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
-from feedline.sampling.agreement import check_ranks_agree, failing_together
 from feedline.sampling.batchers import FixedBatcher, evaluation_batches
 from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import (
     Ranks,
-    check_each_rank_gets_one,
     current_ranks,
     default_workers,
-    from_all_ranks,
-    has_peers,
 )
-from feedline.sampling.stream import Cursor, Stream
+from feedline.sampling.stream import Cursor
 from feedline.sampling.weighted import Weighted
+from feedline.storage.cache.policy import Packing, PackMode
 from feedline.storage.network.urls import Access
 from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
-from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, unset_shared_names, with_plain_urls
+from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, with_plain_urls
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-
-
-def _on_all_ranks(setup: Callable[..., None]) -> Callable[..., None]:
-    """Around the outermost `setup`, where Lightning calls it. A user's own call may be on one rank alone."""
-
-    @wraps(setup)
-    def together(data: "DataModule", *arguments: Any, **keywords: Any) -> None:
-        stage, trainer = keywords.get("stage"), data.running_trainer
-        if type(data).setup is not together or not isinstance(stage, TrainerFn) or trainer is None:
-            return setup(data, *arguments, **keywords)
-        with failing_together(trainer) if has_peers(trainer) else nullcontext():
-            setup(data, *arguments, **keywords)
-            opened = data._splits.describe() if has_peers(trainer) else {}
-        if has_peers(trainer):
-            check_ranks_agree(trainer, opened)
-        if stage == TrainerFn.FITTING:
-            before_fit_loop(trainer, partial(data._begin_training, trainer, {}))
-
-    together.on_all_ranks = True  # type: ignore[attr-defined]
-    return together
 
 
 class DataModule(LightningDataModule):
@@ -85,6 +64,11 @@ class DataModule(LightningDataModule):
         val: The validation source, or {name: source} for several.
         test: The test source, or {name: source}.
         predict: The prediction source, or {name: source}.
+        splits: Which of a source's named splits to take, such as {"val": "test"}. By default the argument's own. None
+            reads the source whole.
+        columns: {batch key: stored column, member or sidecar extension}, where the usual names do not fit. None leaves
+            a key out, and a list under "label" gives float32 [B, K]. A key of your own, such as "lang", becomes a
+            batch key and a field.
         val_fraction: Hold this share of `train` out for validation, in place of `val`.
         test_fraction: Hold a further share out, in place of `test`.
         fold: (k, n) validates on fold k of n, counted from 0, in place of `val_fraction`.
@@ -107,6 +91,8 @@ class DataModule(LightningDataModule):
             every validation and test set, on every rank.
         num_workers: The workers that build batches ahead, or 0 to build them in the caller. By default this rank's
             cores less one, from 1 to 8. It never changes a batch.
+        pack: Keep the decoded data in `cache_dir`. "auto" does so for a split of up to 1 GiB. It never changes a batch,
+            and each source has its own default.
         cache_dir: Where packs and indexes go. By default the user's cache folder.
         cache_limit: Keep up to this many remote bytes there, such as "50GB".
         storage_options: For fsspec, where a source is a URL. They are never saved.
@@ -128,9 +114,10 @@ class DataModule(LightningDataModule):
     pad_value: float = 0
     resident: bool | str = False
     """An argument of the sources whose datasets have a `device_builder`."""
-    _pins = True
-    _later_defaults: ClassVar[dict[str, Any]] = {}
-    """Like `SHARED_NAMES`, a source's own arguments that users may have had first, with their defaults."""
+    pins_memory = True
+    default_pack: PackMode = False
+    reading_arguments: tuple[str, ...] = ()
+    """Which of "splits", "columns" and "pack" this source takes."""
 
     def __init__(
         self,
@@ -139,6 +126,8 @@ class DataModule(LightningDataModule):
         val: Any = None,
         test: Any = None,
         predict: Any = None,
+        splits: dict[str, str | None] | None = None,
+        columns: dict[str, list[str] | str | None] | None = None,
         val_fraction: float | None = None,
         test_fraction: float | None = None,
         fold: tuple[int, int] | None = None,
@@ -157,6 +146,7 @@ class DataModule(LightningDataModule):
         steps_per_epoch: int | None = None,
         overfit: Sequence[int] | None = None,
         num_workers: int | None = None,
+        pack: bool | Literal["auto"] | None = None,
         cache_dir: str | os.PathLike | None = None,
         cache_limit: int | str | None = None,
         storage_options: dict[str, Any] | None = None,
@@ -170,7 +160,7 @@ class DataModule(LightningDataModule):
         self.val_fraction = optional_fraction("val_fraction", val_fraction)
         self.test_fraction = optional_fraction("test_fraction", test_fraction)
         fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        selection = Selection.of(
+        self.selection = selection = Selection.of(
             {role: fraction for role, fraction in fractions.items() if fraction},
             fold=fold,
             stratify=stratify,
@@ -183,11 +173,18 @@ class DataModule(LightningDataModule):
             raise ConfigError(f"as_tuple takes a list of keys, such as ['image', 'label'], not {as_tuple!r}.")
         sources = {"train": train, "val": val, "test": test, "predict": predict}
         self.sources = Sources(sources, held_out=selection.held_out)
+        for name, value in {"splits": splits, "columns": columns, "pack": pack}.items():
+            if value is not None and name not in self.reading_arguments:
+                raise ConfigError(f"{name} means nothing to {type(self).__name__}. Leave it unset.")
+        self._split_names = self.sources.checked_by_split("splits", splits or {})
+        self.columns = checked_columns(columns)
+        pack = self.default_pack if pack is None else one_of("pack", pack, (True, False, "auto"))
+        self.packing = Packing(pack, cache_dir)
         self.split_seed = whole_number("split_seed", split_seed)
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.eval_batch_size = optional_whole_number("eval_batch_size", eval_batch_size, minimum=1)
         self.drop_last = bool(drop_last)
-        self._given_seed = optional_whole_number("seed", seed)
+        self.given_seed = optional_whole_number("seed", seed)
         self.shuffle = shuffle_mode(shuffle)
         selection.refuse_contradictions(self.sources, shuffle=self.shuffle)
         self.replacement = bool(replacement)
@@ -197,40 +194,37 @@ class DataModule(LightningDataModule):
         self.cache_dir = cache_dir
         self._access = Access.of(storage_options, cache_limit)
         self.on_error = one_of("on_error", on_error, ("raise", "skip"))
-        self.transform = transform
-        self._watched_transforms = {"transform": self._start_watching("transform", transform)}
-        self._watched_transforms["eval_transform"] = self._start_watching("eval_transform", eval_transform)
+        self.training_transform = self._watched("transform", transform)
+        self.evaluation_transform = self._watched("eval_transform", eval_transform)
         self.as_tuple = None if as_tuple is None else tuple(as_tuple)
         self.device = optional_device(device)
-        self.residency, self._self_check = Residency(), SelfCheck()
+        self.residency, self.self_check = Residency(), SelfCheck()
 
-        self._splits = Splits(
+        self.open_splits = Splits(
             sources=self.sources,
             selection=selection,
             split_seed=self.split_seed,
             overfit=self.overfit,
             skip_damaged=on_error == "skip",
         )
-        self.skipped = self._splits.skipped
-        """Under `on_error="skip"`, each source's damaged records: {split: {stored position: reason}}."""
+        self.skipped = self.open_splits.skipped
+        """Under `on_error="skip"`, what each source leaves out: {split: {stored position or unread file: reason}}."""
+        self._found: dict[str, Any] = {}
         self.cursor = Cursor()
         self.feeder: Feeder | None = None
         self.running = Running()
 
         # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
-        self.hparams.update(plain_arguments(given := constructor_arguments(DataModule)))
+        given = constructor_arguments(DataModule)
+        self.hparams.update(with_plain_urls(plain_arguments(given)))
         self._given_names = [name for name, value in given.items() if value is not None]
         self._unsaved_names = [name for name in self._given_names if name not in self.hparams]
-        self.leave_unsaved(*unset_shared_names(type(self), self.hparams))
-        self.leave_unsaved("device")  # a checkpoint must load on any machine
-        self.leave_unsaved(*["storage_options"] * (storage_options is not None))
-        if type(self).open_dataset.__module__.startswith("feedline."):  # else a URL means what the subclass says
-            self.hparams.update(with_plain_urls(dict(self.hparams)))
+        self.leave_unsaved("device", "storage_options")  # a checkpoint must load on any machine, and hold no key
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "setup" in vars(cls) or not hasattr(cls.setup, "on_all_ranks"):
-            cls.setup = _on_all_ranks(cls.setup)  # type: ignore[method-assign]
+            cls.setup = on_all_ranks(cls.setup)  # type: ignore[method-assign]
 
     # What a source writes
 
@@ -241,6 +235,10 @@ class DataModule(LightningDataModule):
     def open_split(self, split: str) -> BatchDataset:
         """Write this instead where opening depends on the split."""
         return self.open_dataset(self.sources[split])
+
+    def find_samples(self, split: str) -> StoredSamples | None:
+        """List a split's source without decoding it. None where nothing tells which samples two sources share."""
+        return None
 
     def finish_dataset(self, dataset: Any, role: str) -> None:
         """Complete an opened dataset with what depends on `whole_training_split()`, such as statistics."""
@@ -259,11 +257,6 @@ class DataModule(LightningDataModule):
         for name in arguments:
             self.hparams.pop(name, None)
 
-    def make_workers(self, build: Callable[[Any], Any]) -> Workers:
-        return self._worker_factory()(build)
-
-    # What Feedline's own sources write. The names are private, as a user's subclass may have taken any other.
-
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         """None where a transform has made something else of the batch."""
         return None
@@ -275,14 +268,14 @@ class DataModule(LightningDataModule):
         """Whether its draws need their `step`."""
         return False
 
-    def _worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
+    def worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
         return partial(Threads, workers=self.workers)
 
     # Looking at the data
 
-    @cached_property  # not a property, which would stop a subclass from setting an attribute of this name
+    @cached_property
     def classes(self) -> list[str] | None:
-        """The names of the labels 0, 1 and so on, or None if they have none. A subclass may use this name otherwise."""
+        """The names of the labels 0, 1 and so on, or None if they have none."""
         with self._access.in_force(self.cache_dir):
             vocabulary = self._class_vocabulary()
         return None if vocabulary is None else list(vocabulary.names)
@@ -295,17 +288,12 @@ class DataModule(LightningDataModule):
     @property
     def seed(self) -> int:
         """The random seed in force."""
-        return self.cursor.seed(self._given_seed)
+        return self.cursor.seed(self.given_seed)
 
     @property
     def workers(self) -> int:
         """The number of workers in force."""
         return default_workers(self.running_trainer) if self.num_workers is None else self.num_workers
-
-    @property
-    def delivery_device(self) -> torch.device:
-        """The GPU that batches are for, or else the CPU."""
-        return device_at(target_device(self.device, self.running_trainer)).place
 
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order. An unnamed one is its role."""
@@ -313,7 +301,7 @@ class DataModule(LightningDataModule):
 
     def dataset(self, split: str) -> Split:
         """A split's unaugmented samples, as a map-style `Dataset` that pickles."""
-        stored, splits = self._stored_split(split), self._splits
+        stored, splits = self._stored_split(split), self.open_splits
         if split != "train" and not splits.is_overfitted(split):
             return stored
         self._stored_split("train")
@@ -323,15 +311,29 @@ class DataModule(LightningDataModule):
         """One value for each sample of `dataset(split)`, such as its "label", without decoding any."""
         return self.dataset(split).field(name)
 
+    def split_choice(self, split: str) -> SplitChoice:
+        """Which of its source's named splits this split takes."""
+        role, name = role_of(split), for_split(split, self._split_names)
+        whole = name is None and (split in self._split_names or role in self._split_names)
+        alone = role == "train" and not any(map(self.sources.is_training_source, self.sources.evaluated()))
+        return SplitChoice(role, name, whole, alone)
+
+    def found(self, split: str) -> Any:
+        """What `find_samples` gives, which is asked only once for each split."""
+        if split not in self._found:
+            with self._access.in_force(self.cache_dir):
+                self._found[split] = self.find_samples(split)
+        return self._found[split]
+
     def whole_training_split(self) -> Split:
         """The training samples to take statistics from: none held out, and whatever `subset` and `overfit` say."""
         return self._stored_split("train")
 
     def opened_datasets(self) -> list[Any]:
         """At least one, for what they all share or must agree on."""
-        if not self._splits.opened:
+        if not self.open_splits.opened:
             self.setup()
-        return [split.dataset for split in self._splits.opened.values()]
+        return [split.dataset for split in self.open_splits.opened.values()]
 
     def batch(
         self, split: str, indices: Sequence[int] | np.ndarray, augment: bool = False, *, pass_number: int = 0
@@ -346,9 +348,9 @@ class DataModule(LightningDataModule):
         samples = self.dataset(split)
         checked = samples.checked(indices)
         if not augment:
-            return build_now(samples, self._watched_transform(training=False), checked)
+            return build_now(samples, self.evaluation_transform, checked)
         draws = Draws(self.seed, whole_number("pass_number", pass_number, minimum=0), np.arange(len(checked)))
-        return build_now(samples, self._watched_transform(training=True), checked, draws)
+        return build_now(samples, self.training_transform, checked, draws)
 
     # For callbacks
 
@@ -362,7 +364,7 @@ class DataModule(LightningDataModule):
 
     # Lightning's hooks
 
-    @_on_all_ranks
+    @on_all_ranks
     def setup(self, stage: str | None = None) -> None:
         """Open the sources of a stage ("fit", "validate", "test" or "predict"), or all of them."""
         trainer = self.fitting_trainer
@@ -375,25 +377,19 @@ class DataModule(LightningDataModule):
                 _ = self._sampler  # so that a wrong field, or an order that is too costly, is named now
 
     def train_dataloader(self) -> TrainingLoader:
-        order, settings = self.training_order(), self.describe_stream()
-        stream = Stream(order=order, settings=settings, cursor=self.cursor, given_seed=self._given_seed)
-        parts = self._loader_parts("train")
-        parts.update(stream=stream, steps_per_epoch=self.steps_per_epoch)
-        if trainer := self.fitting_trainer:
-            return FitLoader(trainer=trainer, feeder=self.feeder, **parts)
-        return TrainingLoader(trainer=self.running_trainer, **parts)
+        return training_loader(self)
 
     @OptionalLoaders
     def val_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
         if self.fitting_trainer and not self.sources.splits("val"):
             return []
-        return self._evaluation_loaders("val")
+        return evaluation_loaders(self, "val")
 
     def test_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        return self._evaluation_loaders("test")
+        return evaluation_loaders(self, "test")
 
     def predict_dataloader(self) -> EvaluationLoader | list[EvaluationLoader]:
-        return self._evaluation_loaders("predict")
+        return evaluation_loaders(self, "predict")
 
     def state_dict(self) -> dict[str, Any]:
         unsaved = {"unsaved": self._unsaved_names} if self._unsaved_names else {}
@@ -421,10 +417,7 @@ class DataModule(LightningDataModule):
     @property
     def hparams_initial(self) -> Any:
         """What Lightning logs beside the model's hyperparameters, where it refuses two values for one name."""
-        logged = super().hparams_initial
-        for name in unset_shared_names(type(self), logged):
-            del logged[name]
-        return logged
+        return {name: value for name, value in super().hparams_initial.items() if value is not None}
 
     # Order
 
@@ -444,7 +437,7 @@ class DataModule(LightningDataModule):
     def describe_batches(self) -> dict[str, Any]:
         """What trained weights depend on, as plain values. Loading a checkpoint warns of a change in any."""
         settings = {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
-        selection = self._splits.selection
+        selection = self.selection
         chosen = {name: selection.settings().get(name) for name in ("fold", "stratify", "group_by")}
         return (chosen if selection.held_out else {}) | settings
 
@@ -456,12 +449,13 @@ class DataModule(LightningDataModule):
             "shuffle": self.shuffle,
             "replacement": self.replacement,
             "val_fraction": self.val_fraction,
-            "split_seed": self.split_seed if self._splits.selection.held_out else None,
+            "split_seed": self.split_seed if self.selection.held_out else None,
             "test_fraction": self.test_fraction,
             "overfit": self.overfit,
             "samples": len(train),
             "data": train.dataset.fingerprint(),
-            **self._splits.describe_choice(),
+            "rules": sorted(self.open_splits.rules),
+            **self.open_splits.describe_choice(),
             **(self._sampler.describe() if self._sampler else {}),
         }
 
@@ -476,17 +470,6 @@ class DataModule(LightningDataModule):
         trainer = self.running_trainer
         return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
 
-    def _begin_training(self, trainer: Trainer, first: dict[str, int]) -> None:
-        if self.fitting_trainer is not trainer or not self.sources.splits("train"):
-            return
-        self.cursor.position = first.setdefault("position", self.cursor.position)  # each of a Tuner's trials
-        restore_loaders(trainer, TrainingLoader)
-        if has_peers(trainer):
-            self.cursor.follow(from_all_ranks(trainer, self.seed)[0])
-            own = self.describe_batches() | self.describe_stream() | self.training_order().describe_for_ranks()
-            own |= {"steps_per_epoch": self.steps_per_epoch, "the step to resume from": trainer.global_step}
-            check_ranks_agree(trainer, own)
-
     # Handing the arguments to the engine, whose objects never call back
 
     @cached_property
@@ -500,59 +483,41 @@ class DataModule(LightningDataModule):
             return blocks and BlockShuffled.of(blocks.numbers[train.all_stored_positions()], blocks.window)
         if self.shuffle is True or self.replacement:
             warn_of_costly_shuffle(train)
-        weights = self._splits.weights(train)
+        weights = self.open_splits.weights(train)
         return None if weights is None else Weighted.of(weights, replacement=self.replacement)
 
-    def _start_watching(self, argument: str, given: Any) -> Watched | None:
+    def _watched(self, argument: str, given: Any) -> Watched | None:
         return None if given is None else Watched(Transform(argument, given), self.split_seed)
 
-    def _watched_transform(self, *, training: bool) -> Watched | None:
-        watched = self._watched_transforms["transform" if training else "eval_transform"]
-        if training and self.transform is not (watched and watched.transform.given):  # a subclass has set another
-            watched = self._watched_transforms["transform"] = self._start_watching("transform", self.transform)
-        return watched
-
     def _stored_split(self, split: str) -> Split:
-        if missing := self._splits.missing(split):
-            with (
-                self._access.in_force(self.cache_dir),
-                self._splits.add(missing, dataset := self.open_split(missing), self.workers),
-            ):
-                self.finish_dataset(dataset, role_of(missing))  # which may take statistics from these very samples
-        return self._splits.stored(split)
+        missing = self.open_splits.missing(split)
+        if missing:
+            with self._access.in_force(self.cache_dir):
+                self._open(missing)
+        return self.open_splits.stored(split)
 
-    def _evaluation_loaders(self, role: str) -> EvaluationLoader | list[EvaluationLoader]:
-        loaders = []
-        for split in self.sources.splits(role) or [role]:  # with no such split, the role's name brings the error
-            parts = self._loader_parts(split)
-            ranks = Ranks() if self._splits.is_overfitted(split) else current_ranks(self.running_trainer)
-            check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
-            early = ranks == Ranks() and not (self.running_trainer or self._splits.is_overfitted(split))
-            loaders.append(EvaluationLoader(batches=self.evaluation_order(split, ranks), awaits_ranks=early, **parts))
-        return loaders[0] if len(loaders) == 1 else loaders
+    def _open(self, split: str) -> None:
+        found = self.found(split)
+        unread = {} if found is None else found.unread
+        report_unread(split, unread, skip=self.on_error == "skip")
+        evaluated = np.empty(0, np.int64)
+        if found is not None and split == "train":
+            evaluated = evaluated_rows(found, self._found_of(self.sources.evaluated()))
+            self.open_splits.rules |= found.rules
+        dataset = self.open_split(split)
+        with self.open_splits.add(split, dataset, self.workers, evaluated):
+            self.finish_dataset(dataset, role_of(split))  # which may take statistics from these very samples
+        if unread:
+            self.skipped[split] |= unread
 
-    def _loader_parts(self, split: str) -> dict[str, Any]:
-        samples, trainer, training = self.dataset(split), self.running_trainer, split == "train"
-        options = DeliveryOptions(
-            device=target_device(self.device, trainer),
-            resident=self.resident,
-            workers=self.workers,
-            make_workers=self._if_overridden("make_workers") or self._worker_factory(),
-            transform=self._watched_transform(training=training),
-            host_hook=host_hook_of(trainer.lightning_module, self) if trainer else None,
-            feeds_buffer=training and self.feeder is not None,
-            pins=self._pins,
-            trainer=trainer,
-            awaits_training=bool(self.fitting_trainer if trainer else self.sources.splits("train")),
-        )
-        return {
-            "dataset": samples,
-            "delivery": Delivery(split, samples, options, self.residency, self._self_check),
-            "format_batch": self._if_overridden("deliver") or BatchFormat(self.as_tuple, self.feeder),
-            "unaugmented": partial(build_now, samples, self._watched_transform(training=False)),
-            "running": self.running,
-        }
-
-    def _if_overridden(self, method: str) -> Any:
-        """A subclass's own version is the one exception: the engine must call that."""
-        return getattr(self, method) if is_overridden(method, self, DataModule) else None
+    def _found_of(self, splits: list[str]) -> dict[str, Any]:
+        """Those that can be listed. Training needs no test set, and what is wrong with one is raised at its turn."""
+        found = {}
+        for split in splits:
+            try:
+                found[split] = self.found(split)
+            except StorageError:
+                raise
+            except (DataError, ConfigError):
+                continue
+        return found

@@ -1,0 +1,59 @@
+"""A DataModule's loaders. None refers back to the DataModule, so each keeps the arguments that it was made with."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
+from feedline.delivery.loaders import BatchFormat, EvaluationLoader, FitLoader, TrainingLoader
+from feedline.delivery.transforming import build_now
+from feedline.sampling.ranks import Ranks, check_each_rank_gets_one, current_ranks
+from feedline.sampling.stream import Stream
+
+if TYPE_CHECKING:
+    from feedline.datamodule.base import DataModule
+
+
+def training_loader(data: "DataModule") -> TrainingLoader:
+    order, settings = data.training_order(), data.describe_stream()
+    stream = Stream(order=order, settings=settings, cursor=data.cursor, given_seed=data.given_seed)
+    parts = _parts(data, "train")
+    parts.update(stream=stream, steps_per_epoch=data.steps_per_epoch)
+    if data.fitting_trainer:
+        return FitLoader(trainer=data.fitting_trainer, feeder=data.feeder, **parts)
+    return TrainingLoader(trainer=data.running_trainer, **parts)
+
+
+def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list[EvaluationLoader]:
+    loaders = []
+    for split in data.sources.splits(role) or [role]:  # with no such split, the role's name brings the error
+        parts = _parts(data, split)
+        is_overfitted = data.open_splits.is_overfitted(split)
+        ranks = Ranks() if is_overfitted else current_ranks(data.running_trainer)
+        check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
+        early = ranks == Ranks() and not (data.running_trainer or is_overfitted)
+        loaders.append(EvaluationLoader(batches=data.evaluation_order(split, ranks), awaits_ranks=early, **parts))
+    return loaders[0] if len(loaders) == 1 else loaders
+
+
+def _parts(data: "DataModule", split: str) -> dict[str, Any]:
+    """The arguments that all kinds of loader share."""
+    samples, trainer, training = data.dataset(split), data.running_trainer, split == "train"
+    options = DeliveryOptions(
+        device=target_device(data.device, trainer),
+        resident=data.resident,
+        workers=data.workers,
+        make_workers=data.worker_factory(),
+        transform=data.training_transform if training else data.evaluation_transform,
+        host_hook=host_hook_of(trainer.lightning_module, data) if trainer else None,
+        feeds_buffer=training and data.feeder is not None,
+        pins=data.pins_memory,
+        trainer=trainer,
+        awaits_training=bool(data.fitting_trainer if trainer else data.sources.splits("train")),
+    )
+    return {
+        "dataset": samples,
+        "delivery": Delivery(split, samples, options, data.residency, data.self_check),
+        "format_batch": BatchFormat(data.as_tuple, data.feeder),
+        "unaugmented": partial(build_now, samples, data.evaluation_transform),
+        "running": data.running,
+    }

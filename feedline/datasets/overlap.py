@@ -1,0 +1,47 @@
+"""Keeping the samples that evaluation names out of training."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from feedline.errors import ConfigError
+
+
+class StoredSamples(Protocol):
+    """What a source holds for one split, known without decoding. A row is a file, an utterance or an episode."""
+
+    unread: dict[str, str]
+    """A whole message for each file of the source's kind that is not read, by its name."""
+    rules: set[str]
+    """The rules that made these other samples than version 0.2.0 had. A refusal to resume names them."""
+
+    def __len__(self) -> int: ...
+
+    def shared_with(self, other: Any) -> np.ndarray:
+        """Whether each row is stored in `other` too, which is of the same type."""
+
+
+def evaluated_rows(train: StoredSamples, evaluated: Mapping[str, StoredSamples]) -> np.ndarray:
+    """The rows of the training source that the validation and test sets name."""
+    left_out = np.zeros(len(train), bool)
+    for split, other in evaluated.items():
+        shared = train.shared_with(other)
+        if not shared.any():
+            continue
+        if shared.all() and other.shared_with(train).all():
+            warnings.warn(f"'train' and '{split}' are the same samples, so scores are on trained data.", stacklevel=1)
+            continue
+        left_out |= shared
+        if left_out.all():
+            raise ConfigError(
+                f"Every sample of 'train' is evaluated on too, in '{split}' or another set, which leaves none to train "
+                f"on. Give '{split}' only its own samples."
+            )
+        warnings.warn(
+            f"{shared.sum():,} of the {len(train):,} stored samples of 'train' are also in '{split}', and are left out "
+            "of training.",
+            stacklevel=1,
+        )
+    return np.flatnonzero(left_out)
