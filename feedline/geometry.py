@@ -21,16 +21,18 @@ _BOX_DRAWS = _WINDOW_DRAWS + 2 * _BOX_ATTEMPTS
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
-    resize: Size | None
-    keep_aspect: bool
-    crop: Size | None
-    pad: int
-    mirror: bool
-    center: str
-    random_resized_crop: bool
-    crop_area: tuple[float, float]
-    crop_aspect: tuple[float, float]
-    interpolation: str
+    """By default it keeps every pixel where it is."""
+
+    resize: Size | None = None
+    keep_aspect: bool = False
+    crop: Size | None = None
+    pad: int = 0
+    mirror: bool = False
+    center: str = "round"
+    random_resized_crop: bool = False
+    crop_area: tuple[float, float] = (0.08, 1.0)
+    crop_aspect: tuple[float, float] = (3 / 4, 4 / 3)
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         if whole_number("pad", self.pad, minimum=0) > _MOST_PAD:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from feedline.collates import join_samples
 from feedline.datamodule import DataModule
@@ -71,7 +71,6 @@ class EpisodeDataModule(DataModule):
         *("instructions", "cameras", "max_episode_length", "unit_rgb", "gripper_map", "ragged"),
     )
     mask_key = "padding_mask"
-    _later_defaults: ClassVar[dict[str, Any]] = {"instruction_texts": None}
 
     def __init__(
         self,

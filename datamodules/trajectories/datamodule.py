@@ -19,6 +19,7 @@ from feedline.datamodules.trajectories.preview import preview_windows
 from feedline.datamodules.trajectories.windows import EDGES, checked_window
 from feedline.datasets.sources import PathListSource, PathListSources, for_split, role_of
 from feedline.errors import ConfigError, DataError, listed
+from feedline.geometry import Geometry
 from feedline.media import Media
 from feedline.util.arguments import as_size, distinct_names, one_of
 
@@ -83,10 +84,12 @@ class TrajectoryDataModule(DataModule):
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self._keys, self._episodes = distinct_names("keys", keys), self._episodes_by_split(episodes)
         self._pack = one_of("pack", pack, (True, False, "auto"))
+        resizing = Geometry(resize=as_size("resize", resize), keep_aspect=keep_aspect)
+        if crop is None and keep_aspect:
+            crop = resize
         pictures = Pictures(
-            resize=as_size("resize", resize),
-            keeps_aspect=keep_aspect,
-            crop=as_size("crop", crop) or (as_size("resize", resize) if keep_aspect else None),
+            resizing=resizing,
+            cropping=Geometry(crop=as_size("crop", crop)),
             dtype=one_of("dtype", dtype, ("float32", "uint8")),
         )
         self._normalization = Normalization(normalize)

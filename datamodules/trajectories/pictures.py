@@ -9,41 +9,39 @@ import torch
 from feedline.datamodules.trajectories.formats.base import Key
 from feedline.draws import Draws
 from feedline.errors import ConfigError
+from feedline.geometry import Geometry
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
-from feedline.kernels.resampling import Size, covering, resize_image
+from feedline.kernels.resampling import resize_image
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pictures:
-    resize: Size | None
-    keeps_aspect: bool
-    crop: Size | None
+    """A picture is resized as it is decoded, which a pack can keep, and cropped for each batch."""
+
+    resizing: Geometry
+    cropping: Geometry
     dtype: str
 
     def resized(self, key: Key) -> Key:
-        if not (key.is_picture and self.resize):
+        if not key.is_picture:
             return key
-        size = covering((key.shape[0], key.shape[1]), self.resize) if self.keeps_aspect else self.resize
-        return key._replace(shape=(*size, 3))
+        return key._replace(shape=(*self.resizing.resized_size((key.shape[0], key.shape[1])), 3))
 
     def check_crop(self, name: str, key: Key) -> None:
-        if self.crop and (self.crop[0] > key.shape[0] or self.crop[1] > key.shape[1]):
-            raise ConfigError(f"crop={self.crop} does not fit in the {key} of {name!r}. Lower it, or set resize.")
+        crop = self.cropping.crop
+        if crop and (crop[0] > key.shape[0] or crop[1] > key.shape[1]):
+            raise ConfigError(f"crop={crop} does not fit in the {key} of {name!r}. Lower it, or set resize.")
 
     def gather(self, stored: np.ndarray, rows: np.ndarray, draws: Draws | None, memory: MemoryPool) -> torch.Tensor:
         """[B, ..., 3, H, W] from these [B, ...] rows of uint8 [N, H, W, 3]."""
-        size = self.crop or stored.shape[1:3]
-        spare = np.subtract(stored.shape[1:3], size)
-        # Python's rounding is torchvision's, to the even number.
-        corners = (
-            draws.uniform(2) * (spare + 1) if draws and self.crop else np.tile((spare / 2).round(), (len(rows), 1))
-        )
+        size = self.cropping.output_size or stored.shape[1:3]
+        windows = self.cropping.windows(np.full((len(rows), 2), stored.shape[1:3]), size, draws)
         batch = memory.array((*rows.shape, 3, *size), np.dtype(self.dtype))
         stored = stored.view()
         stored.flags.writeable = False  # as a pack's are, so that the kernel is compiled once
         planes = batch.reshape(len(rows), -1, 3, *size)
-        _cut(stored.reshape(*stored.shape[:2], -1), rows.reshape(len(rows), -1), corners.astype(np.int64), planes)
+        _cut(stored.reshape(*stored.shape[:2], -1), rows.reshape(len(rows), -1), windows, planes)
         return torch.from_numpy(batch)
 
 
@@ -54,11 +52,11 @@ def resize_picture(pixels: np.ndarray, key: Key) -> np.ndarray:
 
 
 @partial(jit, nogil=True)
-def _cut(stored: np.ndarray, rows: np.ndarray, corners: np.ndarray, batch: np.ndarray) -> None:
+def _cut(stored: np.ndarray, rows: np.ndarray, windows: np.ndarray, batch: np.ndarray) -> None:
     samples, steps, _, height, width = batch.shape
     top_level = np.float32(255)
     for sample in range(samples):
-        top, left = corners[sample]
+        top, left, _ = windows[sample]
         for step in range(steps):
             picture, planes = stored[rows[sample, step]], batch[sample, step]
             for y in range(height):
