@@ -19,7 +19,8 @@ from feedline.datamodules.sequences.corpora.request import Request
 from feedline.datamodules.sequences.corpus import Corpus
 from feedline.datamodules.sequences.dataset import Lengths, SequenceDataset
 from feedline.datamodules.sequences.features import Feature
-from feedline.datamodules.sequences.labelling import numbered_by_name, numbered_like
+from feedline.datamodules.sequences.label_files import NamedLabels
+from feedline.datamodules.sequences.labelling import numbered_like
 from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
@@ -31,7 +32,6 @@ from feedline.datasets.sources import ROLES, for_split, role_of
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.columns import checked_columns
 from feedline.layouts.label_columns import LabelColumn
-from feedline.layouts.labels import Labels
 from feedline.layouts.split_names import Wanted
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
@@ -220,7 +220,7 @@ class SequenceDataModule(DataModule):
         labels = None if predicting else self._stored_labels(split)
         flaws: dict[int, str] = {}
         if self._labels and not predicting:
-            labels, flaws = numbered_by_name(self._labels, utterances)
+            labels, flaws = self._labels.column_for(utterances.names)
         if utterances.texts is not None and utterances.untranscribed:
             lacking = {n: f"{utterances.describe(n)} has no transcript. Add one." for n in utterances.untranscribed}
             utterances, flaws = (
@@ -366,7 +366,7 @@ class SequenceDataModule(DataModule):
         return numbered_like(labels, self._label_options[2], trained, utterances)
 
     @cached_property
-    def _labels(self) -> Labels | None:
+    def _labels(self) -> NamedLabels | None:
         given, column, classes = self._label_options
         if given is None:
             return None
@@ -378,7 +378,7 @@ class SequenceDataModule(DataModule):
         for split in (split for role in ("train", "val", "test") for split in self.sources.splits(role)):
             if split not in self.selection.held_out:
                 known.update(self._utterances(split).names)
-        labels = Labels(given, known, partial(canonical, features=features), column, classes)
+        labels = NamedLabels(given, known, partial(canonical, features=features), column, classes)
         names = labels.vocabulary and labels.vocabulary.names
         if self.hparams.get("classes") == self._saved_classes:  # else it is an argument of a subclass's own
             self.hparams["classes"] = names  # a module loaded from a checkpoint keeps these numbers

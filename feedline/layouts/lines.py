@@ -1,23 +1,64 @@
-"""The lines of a text that may be larger than memory."""
+"""The lines of a text that may be larger than memory, and the JSON objects on them."""
 
 import gzip
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import partial
+from itertools import chain
+from typing import Any
+
+import jiter
 
 from feedline.codecs.text import decode_lines
-from feedline.errors import DecodeError
-from feedline.storage.entries import Entry
+from feedline.errors import DataError, DecodeError
+from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import reading
 
 _PIECE_BYTES = 2**20
 
 
 def lines_of(file: Entry) -> Generator[tuple[int, str]]:
-    """Those that are not blank, with their numbers. A file whose name ends in .gz is unpacked."""
+    """The lines that are not blank, with their numbers. A file whose name ends in .gz is unpacked."""
     with reading(file), file.open() as stored:
         stream = gzip.GzipFile(fileobj=stored) if file.suffix == ".gz" else stored
         try:
             yield from decode_lines(iter(partial(stream.read, _PIECE_BYTES), b""))
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise DecodeError(f"it is cut or damaged ({error})") from error
+
+
+def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
+    """The objects of JSON Lines with their lines' numbers, or those of one array, counted from 1."""
+    lines = lines_of(file)
+    first = next(lines, None)
+    if first is None:
+        return
+    lines_again = chain([first], lines)
+    if first[1].lstrip().startswith("["):
+        yield from _items(file, lines_again)
+        return
+    for number, line in lines_again:
+        try:
+            value = jiter.from_json(line.encode(), cache_mode="keys")  # quicker than `json`, and takes its NaN
+        except ValueError as error:
+            problem = f"Line {number:,} of {file} is no JSON ({error})"
+            raise DataError(f"{problem}. Write one object on each line.") from error
+        if type(value) is not dict:
+            raise DataError(f"Line {number:,} of {file} is no JSON object. Correct it.")
+        yield number, value
+
+
+def _items(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
+    content = bytearray()
+    for _, line in lines:
+        content += f"{line}\n".encode()
+        if len(content) > MOST_FILE_BYTES:
+            raise DataError(f"{file} is one array above the limit of {MOST_FILE_BYTES:,} bytes. Save it as JSON Lines.")
+    try:
+        items = jiter.from_json(bytes(content), cache_mode="keys")
+    except ValueError as error:
+        raise DataError(f"{file} is cut or damaged JSON ({error}). Write one array, or one object a line.") from error
+    for number, item in enumerate(items, 1):
+        if type(item) is not dict:
+            raise DataError(f"Item {number:,} of {file} is no JSON object. Correct it.")
+        yield number, item

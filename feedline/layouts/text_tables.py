@@ -1,88 +1,181 @@
-"""A table with one row a file, as CSV, TSV or JSON Lines."""
+"""A table with one row a file, as CSV, TSV, JSON Lines or words between spaces."""
 
 import csv
 import io
-import json
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from functools import partial
-from itertools import islice
 from typing import Any
 
-from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.text import decode_text
 from feedline.errors import DecodeError
 from feedline.layouts.columns import titled
+from feedline.layouts.lines import objects_in
 from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json")
 
 _PROBED_ROWS = 200
+_LAST_SPACE = "the last space"  # for two columns, of which the first may hold spaces
+_SEPARATORS = ("\t", ",", ";", "|", " ", _LAST_SPACE)
+_FLICKR_START = re.compile(r"\s*(\S+\.jpg#\d\t|image_name\| comment_number\| comment\s)")
+_FLICKR_ROW = re.compile(r"(\S+?)(?:#|\| )(\d+)[|\s]\s*(.*)")  # one row of Flickr30k lacks its second bar
 
 Columns = dict[str, list[Any]]
+Row = list[str]
+IsName = Callable[[str], bool]
 
 
-def read_table(file: Entry, is_file_name: Callable[[str], bool], usual_titles: Collection[str]) -> Columns:
+def read_table(file: Entry, is_file_name: IsName, usual_titles: Collection[str]) -> Columns:
     """Each column's cells by its title. Without a header, the titles are "0", "1" and so on.
 
     Args:
         is_file_name: Tells the rows of data from a header and the titles above it, and so the separator.
     """
-    separated = partial(_decode_separated, is_file_name, usual_titles)
-    return file.decode(_decode_lines if file.suffix == ".jsonl" else separated)
+    columns = read_columns(file, is_file_name, usual_titles)
+    twins = [title for title, count in Counter(title for title, _ in columns).items() if title and count > 1]
+    with reading(file):
+        if not columns:
+            raise DecodeError("none of its rows names a file beside or below it")
+        if twins:
+            raise DecodeError(f"it has two columns called {twins[0]!r}")
+    return {title: cells for title, cells in columns if title}
 
 
-def _decode_lines(content: Encoded) -> Columns:
-    rows = []
-    for number, line in enumerate(decode_text(content).split("\n"), start=1):
-        if line.strip():
-            with parsing(f"its line {number:,} is no JSON"):
-                rows.append(json.loads(line))
-            if not isinstance(rows[-1], dict):
-                raise DecodeError(f"its line {number:,} is no JSON object")
+def read_columns(
+    file: Entry, is_name: IsName, usual_titles: Collection[str], *, has_stray_quotes: bool = False
+) -> list[tuple[str, list[Any]]]:
+    """As `read_table`, but in order and with the untitled columns. There are none if no row has a name.
+
+    Args:
+        has_stray_quotes: Whether to take a quotation mark that does not close for text, rather than refuse it.
+    """
+    with reading(file):
+        if file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl")):
+            return _json_columns(file)
+        text = file.decode(decode_text)
+        captions = _flickr_columns(text)
+        if captions:
+            return captions
+        separator = _separator_of(text, is_name)
+        if separator is None:
+            return []
+        rows = _rows(text, separator, is_name, has_stray_quotes)
+        return _columns(rows, is_name, usual_titles)
+
+
+def _json_columns(file: Entry) -> list[tuple[str, list[Any]]]:
+    rows = [row for _, row in objects_in(file)]
     titles = dict.fromkeys(title for row in rows for title in row)
     if len(titles) > 10_000:
         raise DecodeError("it has more columns than the limit of 10,000")
-    return {title: [row.get(title) for row in rows] for title in titles}
+    return [(title, [row.get(title) for row in rows]) for title in titles]
 
 
-def _decode_separated(is_file_name: Callable[[str], bool], usual_titles: Collection[str], content: Encoded) -> Columns:
-    text = decode_text(content)
+def _flickr_columns(text: str) -> list[tuple[str, list[Any]]]:
+    """The captions of Flickr8k and Flickr30k, which number each picture's and quote nothing."""
+    if not _FLICKR_START.match(text):
+        return []
+    lines = [line.strip() for line in text.split("\n") if line.strip() and not line.startswith("image_name|")]
+    rows = [row.groups() for row in map(_FLICKR_ROW.fullmatch, lines) if row]
+    if not rows or len(rows) < len(lines):
+        return []
+    names, numbers, captions = map(list, zip(*rows, strict=True))
+    # "comment" is the file's own title, and "caption" the one that is found unasked.
+    return [("image_name", names), ("comment_number", numbers), ("comment", captions), ("caption", captions)]
 
-    def hits(separator: str) -> tuple[int, bool]:
-        with suppress(DecodeError):
-            rows = list(islice(_rows(text[: 2**20], separator, strict=False), _PROBED_ROWS))
-            found = [row for row in rows if any(map(is_file_name, row))]
-            widths = Counter(map(len, found)).most_common(1)
-            return (widths[0][1], widths[0][0] > 1) if widths else (0, False)
-        return 0, False
 
-    separator = max("\t,;| ", key=lambda each: hits(each)[::-1])
-    rows = _tab_separated(text, is_file_name) if separator == "\t" else list(_rows(text, separator, strict=True))
-    first = next((number for number, row in enumerate(rows) if any(map(is_file_name, row))), None)
+def _separator_of(text: str, is_name: IsName) -> str | None:
+    """The one that puts the most names into one column of several. Only the start is read, if it has any."""
+
+    def score(start: str, separator: str) -> tuple[bool, int]:
+        named = [row for row in _rows(start, separator, is_name, True) if any(map(is_name, row))]
+        places = Counter(place for row in named for place, cell in enumerate(row) if is_name(cell))
+        has_columns = 2 * sum(len(row) > 1 for row in named) > len(named)
+        return has_columns, max(places.values(), default=0)
+
+    for start in (text[: 2**16], text[: 2**20], text):
+        scores = {separator: score(start, separator) for separator in _SEPARATORS}
+        best = max(scores, key=scores.__getitem__)
+        if best == " " and scores[_LAST_SPACE] == scores[best] and _has_two_columns(start, is_name):
+            return _LAST_SPACE
+        if scores[best][1]:
+            return best
+    return None
+
+
+def _has_two_columns(start: str, is_name: IsName) -> bool:
+    rows = map(str.split, start.split("\n"))
+    return '"' not in start and all(len(row) <= 2 for row in rows if any(map(is_name, row)))
+
+
+def _rows(text: str, separator: str, is_name: IsName, has_stray_quotes: bool) -> list[Row]:
+    """Spreadsheets quote cells, and most scripts that write tabs do not. Quotes must not swallow a name's row."""
+    if separator == _LAST_SPACE:
+        return _filled(line.rsplit(None, 1) for line in text.split("\n"))
+    if separator == " ":
+        text = text.replace("\t", " ")
+    is_strict = separator != "\t" and not has_stray_quotes
+    try:
+        quoted = _filled(_quoted(io.StringIO(text), separator))
+    except csv.Error as error:
+        if is_strict:
+            raise DecodeError(f"its quotes do not close where its cells do ({error})") from error
+        quoted = []
+    if is_strict or (quoted and '"' not in text):
+        return quoted
+    split = _cells_of_line if has_stray_quotes else str.split
+    by_line = _filled(split(line, separator) for line in text.split("\n"))
+    if len(quoted) == len(by_line):
+        return quoted
+    return max(quoted, by_line, key=lambda rows: sum(any(map(is_name, row)) for row in rows))
+
+
+def _quoted(lines: Iterable[str], separator: str) -> Iterable[Row]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+
+def _cells_of_line(line: str, separator: str) -> Row:
+    with suppress(csv.Error):
+        return next(iter(_quoted([line], separator)))
+    cells = map(str.strip, line.split(None if separator == " " else separator))
+    return [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells]
+
+
+def _filled(rows: Iterable[Row]) -> list[Row]:
+    """The rows that are not blank, without the spaces around their cells."""
+    return list(filter(any, (list(map(str.strip, row)) for row in rows)))
+
+
+def _columns(rows: list[Row], is_name: IsName, usual_titles: Collection[str]) -> list[tuple[str, list[Any]]]:
+    first = next((number for number, row in enumerate(rows) if any(map(is_name, row))), None)
     if first is None:
-        raise DecodeError("none of its rows names a file beside or below it")
-    narrowest = min(_width(row) for row in rows[first : first + _PROBED_ROWS] if any(map(is_file_name, row)))
-    above = {number: row for number, row in enumerate(rows[:first]) if not _recurs(row, rows[first:])}
+        return []
+    probed = rows[first : first + _PROBED_ROWS]
+    narrowest = min(_width(row) for row in probed if any(map(is_name, row)))
+    above = {number: row for number, row in enumerate(rows[: min(first, _PROBED_ROWS)]) if not _recurs(row, probed)}
     header = _header_among(above, _width(rows[first]), usual_titles)
-    header = _header_among(above, max(narrowest, 2), usual_titles) if header is None else header
-    first = min({*range(first + 1)} - set(above))
-    titles = [str(place) for place in range(_width(rows[first]))] if header is None else rows[header]
-    rows = [row for row in rows[first if header is None else header + 1 :] if row != titles]
-    if wide := next((row for row in rows if _width(row) > len(titles)), None):
-        raise DecodeError(
-            f"its row {wide} has more cells than the {len(titles)} columns, so a cell may lack its quotes"
-        )
-    if twins := [title for title, count in Counter(titles).items() if title and count > 1]:
-        raise DecodeError(f"it has two columns called {twins[0]!r}")
-    return {
-        title: [row[place] if place < len(row) else "" for row in rows] for place, title in enumerate(titles) if title
-    }
+    if header is None:
+        header = _header_among(above, max(narrowest, 2), usual_titles)
+    if header is None:
+        titles = list(map(str, range(min(len(rows[first]), max(map(_width, probed))))))
+        rows = rows[min(set(range(len(above) + 1)) - set(above)) :]
+    else:
+        titles = rows[header]
+        rows = [row for row in rows[header + 1 :] if row != titles]
+    size = len(titles)
+    for row in rows:
+        if len(row) < size:
+            row.extend([""] * (size - len(row)))
+        elif len(row) > size and any(row[size:]):
+            raise DecodeError(f"its row {row} has more cells than the {size} columns, so a cell may lack its quotes")
+    return [(title, [row[place] for row in rows]) for place, title in enumerate(titles)]
 
 
-def _header_among(rows: dict[int, list[str]], width: int, usual_titles: Collection[str]) -> int | None:
-    """Titles may stand above it, and below it rows of missing files, which have digits in most cells."""
+def _header_among(rows: dict[int, Row], width: int, usual_titles: Collection[str]) -> int | None:
+    """The header's number. Titles may stand above it, and below it rows of missing files, which mostly have digits."""
 
     def unlike_a_header(number: int) -> tuple[int, int]:
         return -len(titled(rows[number], usual_titles)), sum(any(map(str.isdigit, cell)) for cell in rows[number])
@@ -91,30 +184,11 @@ def _header_among(rows: dict[int, list[str]], width: int, usual_titles: Collecti
     return min(reversed(full), key=unlike_a_header, default=None)
 
 
-def _recurs(row: list[str], below: list[list[str]]) -> bool:
-    """Whether it shares a value with a row of data, as that of a missing file may and a header does not."""
-    others = (other for other in below[:_PROBED_ROWS] if other != row and len(other) == len(row))
+def _recurs(row: Row, below: list[Row]) -> bool:
+    """Whether a row shares values with a row of data, as that of a missing file may and a header does not."""
+    others = (other for other in below if other != row and len(other) == len(row))
     return any(sum(bool(a) and a == b for a, b in zip(row, other, strict=True)) * 2 >= len(row) for other in others)
 
 
-def _tab_separated(text: str, is_file_name: Callable[[str], bool]) -> list[list[str]]:
-    """Spreadsheets quote cells, and most scripts do not. Quotes are plain text unless they keep every file's row."""
-    plain = [[cell.strip() for cell in line.split("\t")] for line in text.split("\n") if line.strip()]
-    with suppress(DecodeError):
-        quoted = list(_rows(text, "\t", strict=True))
-        if sum(any(map(is_file_name, row)) for row in quoted) >= sum(any(map(is_file_name, row)) for row in plain):
-            return quoted
-    return plain
-
-
-def _rows(text: str, separator: str, *, strict: bool) -> Iterator[list[str]]:
-    try:
-        for row in csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict):
-            if any(cells := [cell.strip() for cell in row]):
-                yield cells
-    except csv.Error as error:
-        raise DecodeError(f"its quotes do not close where its cells do ({error})") from error
-
-
-def _width(row: list[str]) -> int:
+def _width(row: Row) -> int:
     return max(place + 1 for place, cell in enumerate(row) if cell)

@@ -46,10 +46,11 @@ def test_labels_from_names_and_protocols(vocoder):
         ("z,cat\ndog_1,dog\n", "'a, b' has no label"),
         ("z,cat\nz,dog\n", "both 'cat' and 'dog'"),
         ("z,cat\ndog_1,Cat\n", "letter cases"),
-        ("z,1\ndog_1,n/a\n", "'n/a' is no whole number"),
+        ("z,1\ndog_1,two\n", "'two' is no number"),
+        ('z,1\n"a, b",n/a\n', "'a, b' has no label .* list 'n/a' in classes"),
         ("z,1\ndog_1,0.5\n", "'0.5' is no whole number"),
         ("z,cat,3\n", "set label_column"),
-        ("z,cat\na, b,dog\n", "Quote names"),
+        ("z,cat\na, b,dog\n", "may lack its quotes"),
         ("y,cat\n", "labels none of the names"),
     ],
 )

@@ -8,7 +8,8 @@ import yaml
 
 from feedline.cli import main
 from feedline.datamodules import Feature, SequenceDataModule
-from feedline.layouts.labels import Labels
+from feedline.datamodules.sequences.label_files import NamedLabels
+from feedline.layouts.texts import ListedTexts
 
 
 def test_arctic(real_data):
@@ -38,8 +39,8 @@ def test_arctic(real_data):
 def test_the_asvspoof_protocol(real_data):
     folder = real_data / "speech/asvspoof2019_LA"
     names = (folder / "scp/train.lst").read_text().split()
-    labels = Labels(folder / "protocol.txt", set(names), str, None, None)
-    assert Counter(map(labels.number_of, names)) == {1: 2_580, 0: 22_800}
+    labels = NamedLabels(folder / "protocol.txt", set(names), str, None, None)
+    assert Counter(labels.column_for(ListedTexts(names))[0].values.tolist()) == {1: 2_580, 0: 22_800}
 
 
 def test_bucketing_the_spoken_digits(real_data, capsys):

@@ -1,15 +1,10 @@
 """NeMo's and lhotse's manifests, and Hugging Face's `metadata.jsonl`."""
 
-import json
 import math
-import re
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from itertools import chain
 from typing import Any
-
-import jiter
 
 from feedline.datamodules.sequences.corpora import lhotse
 from feedline.datamodules.sequences.corpora.manifests import Manifest, Row, as_text, seconds
@@ -18,13 +13,12 @@ from feedline.datamodules.sequences.corpora.row_times import RowTimes, row_times
 from feedline.datamodules.sequences.stretches import ALL_CHANNELS, Rule
 from feedline.datamodules.sequences.utterances import TITLES
 from feedline.errors import DataError, listed
-from feedline.layouts.lines import lines_of
-from feedline.storage.entries import MOST_FILE_BYTES, Entry
+from feedline.layouts.lines import lines_of, objects_in
+from feedline.storage.entries import Entry
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 _NEMO_PATHS, _OTHER_PATHS = ("audio_filepath", "audio_filename"), ("file_name", "audio", "path", "wav", "file")
-_SPACE = re.compile(r"[\s,]*")
 
 
 def json_manifest(file: Entry, request: Request) -> Manifest | None:
@@ -50,47 +44,6 @@ def json_manifest(file: Entry, request: Request) -> Manifest | None:
     announced = [key for key in ("text", "speaker") if first.keys() & TITLES[key]]
     layout = "NeMo" if is_nemo else "JSON Lines"
     return Manifest(layout, [file], rows, file.parent, has_ids=False, may_repeat=True, announces=announced)
-
-
-def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
-    """Each with its line, from JSON Lines or from one array."""
-    lines = lines_of(file)
-    if (first := next(lines, None)) is None:
-        return
-    is_array = first[1].lstrip().startswith("[")
-    for line, value in (_items if is_array else _values)(file, chain([first], lines)):
-        if type(value) is not dict:
-            raise DataError(f"Line {line:,} of {file} is no JSON object. Correct it.")
-        yield line, value
-
-
-def _values(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    for line, text in lines:
-        try:
-            value = jiter.from_json(text.encode(), cache_mode="keys")  # quicker than `json`, and takes its NaN
-        except ValueError as error:
-            raise DataError(f"Line {line:,} of {file} is no JSON ({error}). Write one object on each line.") from error
-        yield line, value
-
-
-def _items(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    pieces, size, last = [], 0, 1
-    for line, text in lines:
-        pieces.append("\n" * (line - last) + text)
-        if (size := size + len(text)) > MOST_FILE_BYTES:
-            raise DataError(f"{file} is one array above the limit of {MOST_FILE_BYTES:,} bytes. Save it as JSON Lines.")
-        last = line
-    text, decoder, line, counted = "".join(pieces), json.JSONDecoder(), 1, 0
-    place = text.index("[") + 1
-    while not text.startswith("]", place := _SPACE.match(text, place).end()):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, place), place
-        try:
-            value, place = decoder.raw_decode(text, place)
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{file} is cut or damaged JSON ({error}). Correct it.") from error
-        yield line, value
-    if text[place + 1 :].strip():
-        raise DataError(f"{file} goes on after its array. Write one array, or one object on each line.")
 
 
 def _rows(
