@@ -1,4 +1,4 @@
-"""What commit 4ce4a2e stored, through `record.py`, still opens and goes on as it did."""
+"""What release 0.1 (commit 4ce4a2e) stored still opens and goes on as it did."""
 
 import pickle
 import warnings

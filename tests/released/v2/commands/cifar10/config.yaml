@@ -1,0 +1,150 @@
+# lightning.pytorch==2.6.6
+seed_everything: 3
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks:
+  - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+    init_args:
+      dirpath: checkpoints
+      filename: '{step}'
+      monitor: null
+      verbose: false
+      save_last: null
+      save_top_k: -1
+      save_on_exception: false
+      save_weights_only: false
+      mode: min
+      auto_insert_metric_name: true
+      every_n_train_steps: 1
+      train_time_interval: null
+      every_n_epochs: null
+      save_on_train_epoch_end: null
+      enable_version_counter: true
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 9
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: feedline.testing.probe.Probe
+data:
+  class_path: feedline.datamodules.CIFAR10DataModule
+  init_args:
+    root: cifar
+    test: null
+    mean:
+    - 125.3
+    - 123.0
+    - 113.9
+    std:
+    - 63.0
+    - 62.1
+    - 66.7
+    crop: 4
+    pad: 4
+    mirror: true
+    center: ceil
+    class_names:
+    - airplane
+    - automobile
+    - bird
+    - cat
+    - deer
+    - dog
+    - frog
+    - horse
+    - ship
+    - truck
+    val: null
+    predict: null
+    scale: 1.0
+    resize: null
+    keep_aspect: false
+    pad_value: 0.0
+    interpolation: bilinear
+    random_resized_crop: false
+    crop_area:
+    - 0.08
+    - 1.0
+    crop_aspect:
+    - 0.75
+    - 1.3333333333333333
+    crop_schedule: null
+    augment: null
+    erase: 0.0
+    views: 1
+    stored_order: null
+    output_order: rgb
+    channels: null
+    labelled: null
+    dtype: float32
+    channels_last: false
+    resident: auto
+    classes: null
+    database: null
+    read_record: null
+    pack: false
+    val_fraction: 0.2
+    test_fraction: null
+    fold: null
+    stratify: null
+    group_by: null
+    subset: null
+    balance: null
+    weights: null
+    split_seed: 0
+    batch_size: 3
+    eval_batch_size: null
+    drop_last: false
+    seed: null
+    shuffle: true
+    replacement: false
+    steps_per_epoch: null
+    overfit: null
+    num_workers: 0
+    cache_dir: null
+    cache_limit: null
+    storage_options: null
+    on_error: raise
+    transform: null
+    eval_transform: null
+    as_tuple: null
+    device: null
+optimizer: null
+lr_scheduler: null
+ckpt_path: null
+weights_only: null
