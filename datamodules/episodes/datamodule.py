@@ -11,13 +11,11 @@ from feedline.datamodules.episodes.containers import MOST_ITEMS
 from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, Options
 from feedline.datamodules.episodes.instructions import by_taskvar, read_instructions
 from feedline.datamodules.episodes.preview import caption_of, preview_episodes
-from feedline.datamodules.episodes.selection import find_episodes
-from feedline.datamodules.episodes.stores import DirectStore, RowReader, pack_episodes
+from feedline.datamodules.episodes.selection import FoundEpisodes
+from feedline.datamodules.episodes.stores import RowReader, open_store
 from feedline.errors import ConfigError, DataError
 from feedline.media import Media
-from feedline.storage.columns import ColumnStorage
 from feedline.storage.failures import reading
-from feedline.storage.network.urls import locate
 from feedline.util.arguments import (
     as_path,
     distinct_names,
@@ -43,9 +41,10 @@ class EpisodeDataModule(DataModule):
     With L steps and N cameras, a batch holds `index`, `rgbs` [B, L, N, 4, H, W] (RGB on -1 to 1, then the gripper
     map), `pcds` [B, L, N, 3, H, W], `action` and `gripper` [B, L, 8], `frame_id` [B, L] (-1 in the padding),
     `padding_mask` [B, L] (True on real steps), `instr` [B, tokens, width], `task` (a list) and `variation` [B].
+    `pack` is True by default.
 
     Args:
-        train: A root that holds <task>+<variation> folders, or a list of roots.
+        train: A root that holds <task>+<variation> folders, a folder of such roots by split, or a list of these.
         val: A source, or {name: source}.
         test: A source, or {name: source}.
         predict: A source, or {name: source}.
@@ -61,7 +60,6 @@ class EpisodeDataModule(DataModule):
         gripper_map: `rgbs` has the fourth channel.
         ragged: Join the steps as `Ragged`, with no padding and no `padding_mask`.
         trajectories: Add `trajectory` [B, L, longest, 8] and `trajectory_length` [B, L].
-        pack: Read the files once into a pack. Otherwise they are read as needed.
         cache_bytes: With `pack=False`, how much of the latest episodes each process keeps.
         resident: Keep the data in device memory and build batches there. "auto" does so on a GPU where it fits.
     """
@@ -71,6 +69,8 @@ class EpisodeDataModule(DataModule):
         *("instructions", "cameras", "max_episode_length", "unit_rgb", "gripper_map", "ragged"),
     )
     mask_key = "padding_mask"
+    reading_arguments = ("splits", "pack")
+    default_pack = True
 
     def __init__(
         self,
@@ -91,7 +91,6 @@ class EpisodeDataModule(DataModule):
         gripper_map: bool = True,
         ragged: bool = False,
         trajectories: bool = False,
-        pack: bool = True,
         cache_bytes: int = 2**30,
         resident: bool | Literal["auto"] = "auto",
         **common: Any,
@@ -114,7 +113,7 @@ class EpisodeDataModule(DataModule):
             trajectories=bool(trajectories),
             evaluation_seed=self.split_seed,
         )
-        self.pack, self.resident = pack, resident_mode(resident)
+        self.resident = resident_mode(resident)
         self.reader = RowReader(distinct_names("cameras", cameras), whole_number("cache_bytes", cache_bytes, minimum=0))
 
     @property
@@ -126,21 +125,17 @@ class EpisodeDataModule(DataModule):
         caption = partial(caption_of, datasets, self._instruction_texts)
         return preview_episodes(batch, caption, unit_rgb=self.options.unit_rgb)
 
-    def open_dataset(self, source: Any) -> EpisodeDataset:
-        found = find_episodes(source, self.taskvars, self.max_episodes)
-        if not found:
-            raise ConfigError("A source is an empty list. Give a root, or a list of roots.")
+    def find_samples(self, split: str) -> FoundEpisodes:
+        return FoundEpisodes(self.sources[split], self.split_choice(split), self.taskvars, self.max_episodes)
+
+    def open_split(self, split: str) -> EpisodeDataset:
+        found = self.found(split).episodes
         # Before the episodes, so that a missing instruction does not wait for the packing.
         taskvars = [each.taskvar for each in found]
         instructions = read_instructions(self.instructions, taskvars) if self.instructions is not None else None
-        locations = [each.location for each in found]
-        store: ColumnStorage
-        if self.pack:
-            roots = ", ".join(str(locate(root)) for root in (source if isinstance(source, list | tuple) else [source]))
-            chosen = [roots, sorted(self.taskvars or ()), self.max_episodes, self.reader.cameras]
-            store = pack_episodes(locations, self.reader, self.workers, self.cache_dir, chosen)
-        else:
-            store = DirectStore(locations, self.reader, self.workers)
+        roots = ", ".join(str(root) for root in self.found(split).roots)
+        chosen = [roots, sorted(self.taskvars or ()), self.max_episodes, self.reader.cameras]
+        store = open_store([each.location for each in found], self.reader, self.packing, self.workers, chosen)
         return EpisodeDataset(found, store, instructions, self.options)
 
     def finish_dataset(self, dataset: EpisodeDataset, role: str) -> None:

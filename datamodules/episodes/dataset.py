@@ -169,6 +169,9 @@ class EpisodeDataset(BatchDataset):
     def groups(self) -> np.ndarray:
         return self.windows.owners
 
+    def record_rows(self) -> np.ndarray:
+        return self.windows.owners
+
     def conventions(self) -> dict[str, Any]:
         longest = self.longest_trajectory if self.options.trajectories else None
         return self.views | {"unit_rgb": self.options.unit_rgb, "the longest trajectory": longest}

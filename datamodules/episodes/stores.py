@@ -1,6 +1,5 @@
 """Where a source's episodes are kept: in a pack, or in their files behind a cache."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -14,12 +13,16 @@ from tqdm.auto import tqdm
 from feedline.datamodules.episodes.readers import Location
 from feedline.errors import DataError, StorageError
 from feedline.storage.base import Storage
-from feedline.storage.cache.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.cache.packs import Parsed, parse_each
+from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import Column, ColumnStorage
 from feedline.storage.databases import reopen_database
+from feedline.storage.failures import result_or_damage
+from feedline.util.indices import evenly_spaced
 
 IMAGES = ("rgb_bytes", "rgb_floats", "points")
 _OFF_IMAGE = -1
+_MEASURED = 4
 
 
 class Frames(NamedTuple):
@@ -35,7 +38,7 @@ class RowReader:
 
     def __init__(self, cameras: Sequence[str] | None, cache_bytes: int) -> None:
         self.cameras, self._cache_bytes = cameras, cache_bytes
-        self.cache: Any = cachetools.LRUCache(cache_bytes, lambda rows: sum(each.nbytes for each in rows.values()))
+        self.cache: Any = cachetools.LRUCache(cache_bytes, _bytes_of)
         self.cached_rows = cachetools.cached(self.cache, condition=threading.Condition())(self.rows)
 
     def rows(self, location: Location) -> dict[str, np.ndarray]:
@@ -72,12 +75,30 @@ class _Mismatch(DataError):
     """A sound episode that does not fit the arguments. It is never skipped."""
 
 
-def pack_episodes(
-    locations: list[Location], reader: RowReader, workers: int, cache_dir: str | os.PathLike | None, source: list[Any]
-) -> Pack:
-    files, options = [location.file for location in locations], [reader.cameras, [key for _, key in locations]]
+def open_store(
+    locations: list[Location], reader: RowReader, packing: Packing, workers: int, source: list[Any]
+) -> ColumnStorage:
+    """A pack of the episodes if the policy wants one, and else their files."""
+    decoded_bytes = _estimated_bytes(locations, reader) if packing.mode == "auto" else 0
+    if not packing.wants(decoded_bytes):
+        return DirectStore(locations, reader, workers)
+    files = [location.file for location in locations]
+    options = [reader.cameras, [location.key for location in locations]]
     parse = partial(_agreeing, reader.rows, locations, workers)
-    return open_pack("episodes-2", files, options, parse, size=len(locations), cache_dir=cache_dir, source=source)
+    return packing.open(
+        "episodes-2", files, options, parse, size=len(locations), source=source, decoded_bytes=decoded_bytes
+    )
+
+
+def _estimated_bytes(locations: list[Location], reader: RowReader) -> float:
+    """From a few episodes, as the files' own sizes say little: some repeat their images, and some are compressed."""
+    read = [result_or_damage(reader.rows, locations[place]) for place in evenly_spaced(len(locations), _MEASURED)]
+    sizes = [_bytes_of(rows) for rows in read if not isinstance(rows, DataError)]
+    return len(locations) * sum(sizes) / max(len(sizes), 1)
+
+
+def _bytes_of(rows: dict[str, np.ndarray]) -> int:
+    return sum(values.nbytes for values in rows.values())
 
 
 class DirectStore(ColumnStorage):

@@ -1,20 +1,20 @@
-"""Which episodes and keys of its sets a split serves."""
+"""Which episodes of its sets a split serves."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, runs_of, widest
-from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.formats.base import EpisodeSet, runs_of
+from feedline.datamodules.trajectories.formats.finding import FoundSets
 from feedline.errors import ConfigError, DataError, listed
+from feedline.layouts.split_names import SplitChoice, is_split_word
 
 Wanted = list[int] | str | None
 """Episode numbers, or the name of a mask."""
-
-OWN_KEYS = ("index", "episode", "frame", "task")
 
 
 def checked_episodes(given: Any) -> Wanted:
@@ -30,16 +30,14 @@ def checked_episodes(given: Any) -> Wanted:
 
 
 class Episodes:
-    """The chosen episodes of all sets, in order."""
+    """The chosen episodes of all sets, in order. They are the split's `StoredSamples`."""
 
-    def __init__(self, sets: list[EpisodeSet], wanted: Wanted) -> None:
-        self.sets, self.origin = sets, f"{sets[0].origin}" + f" and {len(sets) - 1:,} more" * (len(sets) > 1)
-        numbers = _distinct_numbers(sets)
-        if isinstance(wanted, str):
-            chosen = np.concatenate([_in_mask(each, wanted) for each in sets])
-        else:
-            chosen = np.ones(len(numbers), bool) if wanted is None else self._among(numbers, wanted)
-        self.numbers = numbers[chosen]
+    def __init__(self, found: FoundSets, chosen: np.ndarray | slice = slice(None)) -> None:
+        self.sets = sets = found.sets
+        self.origin = f"{sets[0].origin} and {len(sets) - 1:,} more" if len(sets) > 1 else str(sets[0].origin)
+        self.unread = found.unread
+        self.rules = {"splits"} if found.leaves_out_splits else set()
+        self.numbers = _distinct_numbers(sets)[chosen]
         self.owners = np.repeat(np.arange(len(sets)), [len(each.numbers) for each in sets])[chosen]
         self.places = np.concatenate([np.arange(len(each.numbers)) for each in sets])[chosen]
         """Within their sets."""
@@ -51,6 +49,14 @@ class Episodes:
     def __getitem__(self, episode: int) -> tuple[EpisodeSet, int]:
         return self.sets[self.owners[episode]], int(self.places[episode])
 
+    def shared_with(self, other: "Episodes") -> np.ndarray:
+        others = set(other.identities)
+        return np.array([identity in others for identity in self.identities], bool)
+
+    @cached_property
+    def identities(self) -> list[Hashable]:
+        return [self.sets[owner].identity(place) for owner, place in zip(self.owners, self.places, strict=True)]
+
     def describe(self, episode: int) -> str:
         return self.sets[self.owners[episode]].describe(self.places[episode])
 
@@ -58,71 +64,65 @@ class Episodes:
         """For episodes that ascend: each set, its own places of them, and where they lie among those given."""
         return ((self.sets[owner], self.places[episodes[run]], run) for owner, run in runs_of(self.owners[episodes]))
 
-    def _among(self, numbers: np.ndarray, wanted: list[int]) -> np.ndarray:
-        if absent := sorted(set(wanted) - set(numbers.tolist())):
-            raise ConfigError(
-                f"episodes asks for {listed(map(str, absent))}, which {self.origin} lacks. It has {len(numbers):,} "
-                f"episodes, numbered from {numbers.min()} to {numbers.max()}."
-            )
-        return np.isin(numbers, wanted)
 
-
-def choose_keys(episodes: Episodes, asked: list[str] | None, needed: list[str], pictures: Pictures) -> dict[str, Key]:
-    """Those asked for, or else all that every set can serve, with the shapes that they have after resizing.
+def choose_episodes(found: FoundSets, wanted: Wanted, *, is_trained_on: bool) -> Episodes:
+    """Those that are wanted, or else those of each set's own split.
 
     Args:
-        needed: Keys that other arguments name.
+        is_trained_on: Whether this source is also the training source.
     """
-    sets = [episodes.sets[owner] for owner in np.unique(episodes.owners)]
-    named = [*(asked or ()), *needed]
-    stored = [name for each in sets for name in (*each.keys, *each.refused, *each.unserved)]
-    keys, left_out = {}, []
-    for name in dict.fromkeys(named if asked else [*stored, *needed]):
-        if refusing := next((each for each in sets if name in each.refused), None):
-            raise DataError(
-                f"Cannot use {name!r} of {refusing.origin}: {refusing.refused[name]}. Repair it, or name the other "
-                "keys in keys."
-            )
-        if isinstance(found := _shared_key(name, sets, pictures), Key):
-            keys[name] = found
-        elif name in named:
-            has = listed(map(repr, dict.fromkeys(each for one in sets for each in one.keys)))
-            raise ConfigError(f"The key {name!r} cannot be served, as {found}. The keys are {has}.")
-        else:
-            left_out.append(f"{name!r}, as {found}")
-    if not keys:
-        raise DataError(f"{episodes.origin} has no key that can be served: {listed(left_out)}. Give sets that fit.")
-    if left_out:
-        warnings.warn(f"These keys are left out: {'; '.join(left_out)}. Name the others in keys.", stacklevel=1)
-    _warn_of_other_meanings(sets, keys)
-    return keys
+    if isinstance(wanted, str):
+        return Episodes(found, np.concatenate([_in_mask(each, wanted) for each in found.sets]))
+    if wanted is not None:
+        return _with_numbers(found, wanted)
+    masks = [_mask_of_split(*pair, is_trained_on) for pair in zip(found.sets, found.choices, strict=True)]
+    # Beside sets that hold splits, one that holds none is all training data.
+    takes_undivided = not (any(masks) and is_trained_on and found.choices[0].role in ("val", "test"))
+    chosen = [
+        _in_mask(each, mask) if mask else np.full(len(each.numbers), takes_undivided)
+        for each, mask in zip(found.sets, masks, strict=True)
+    ]
+    episodes = Episodes(found, np.concatenate(chosen))
+    if any(masks):
+        episodes.rules.add("splits")
+    return episodes
 
 
-def _warn_of_other_meanings(sets: list[EpisodeSet], names: Iterable[str]) -> None:
-    """Equal shapes may still stand for other times or other joints."""
-    told = {"frames a second": [each.fps for each in sets]}
-    told |= {f"as the numbers of {name!r}": [each.parts.get(name) for each in sets] for name in names}
-    for what, values in told.items():
-        known = [(value, each.origin) for value, each in zip(values, sets, strict=True) if value]
-        if other := next((each for each in known if each[0] != known[0][0]), None):
-            warnings.warn(
-                f"{known[0][1]} has {known[0][0]} {what}, and {other[1]} has {other[0]}. They are mixed as they are.",
-                stacklevel=1,
-            )
+def remaining_episodes(found: FoundSets, taken: Iterable[Episodes]) -> Episodes:
+    """All that no other split has taken."""
+    every = Episodes(found)
+    is_taken = np.any([every.shared_with(other) for other in taken], axis=0)
+    if is_taken.all():
+        raise ConfigError(
+            f"episodes gives all {len(every):,} episodes of {every.origin} to other splits, and leaves none for "
+            f"{found.choices[0].role!r}. Give it an entry."
+        )
+    return Episodes(found, ~is_taken)
 
 
-def _shared_key(name: str, sets: list[EpisodeSet], pictures: Pictures) -> Key | str:
-    """Or a clause that says why there is none."""
-    if lacking := next((each for each in sets if name not in each.keys), None):
-        return lacking.unserved.get(name, f"{lacking.origin} has no such key")
-    if name in OWN_KEYS:
-        return "batches have a key of their own by that name"
-    first, *others = keys = [pictures.resized(each.keys[name]) for each in sets]
-    for key, owner in zip(others, sets[1:], strict=True):
-        if (key.shape, key.is_picture, key.is_indexed) != (first.shape, first.is_picture, first.is_indexed):
-            advice = ", and resize does not give them one size" * (key.is_picture and first.is_picture)
-            return f"it has {first} in {sets[0].origin} and {key} in {owner.origin}{advice}"
-    return widest(keys)
+def _with_numbers(found: FoundSets, wanted: list[int]) -> Episodes:
+    every = Episodes(found)
+    if absent := sorted(set(wanted) - set(every.numbers.tolist())):
+        raise ConfigError(
+            f"episodes asks for {listed(map(str, absent))}, which {every.origin} lacks. It has {len(every):,} "
+            f"episodes, numbered from {every.numbers.min()} to {every.numbers.max()}."
+        )
+    return Episodes(found, np.isin(every.numbers, wanted))
+
+
+def _mask_of_split(episodes: EpisodeSet, choice: SplitChoice, is_trained_on: bool) -> str | None:
+    """The name of the mask that holds the chosen split, or None where the set is read whole."""
+    is_optional = episodes.masks_are_filters and choice.name is None
+    if choice.whole or choice.narrowed or (is_optional and choice.alone):
+        return None
+    names = {name: name for name in episodes.masks()}
+    if not names:
+        choice.refuse_name(episodes.origin)
+        return None
+    would_leak = is_trained_on and choice.role in ("val", "test") and any(map(is_split_word, names))
+    if is_optional and not would_leak:
+        choice = choice.inside()  # which takes the whole file if it has no such mask
+    return choice.choose(names, episodes.origin)
 
 
 def _distinct_numbers(sets: list[EpisodeSet]) -> np.ndarray:
@@ -141,7 +141,7 @@ def _in_mask(episodes: EpisodeSet, name: str) -> np.ndarray:
     absent = [f"demo_{number}" for number in np.setdiff1d(masks[name], episodes.numbers)]
     if not (chosen := np.isin(episodes.numbers, masks[name])).any():
         raise DataError(
-            f"The mask {name!r} of {episodes.origin} names {listed(absent)}, and none of the demos that it holds. "
+            f"The mask {name!r} of {episodes.origin} names {listed(absent)}, and none of the episodes that it holds. "
             "Give episodes a list of numbers, or use val_fraction."
         )
     if absent:

@@ -1,6 +1,5 @@
 """The DataModule for robot demonstrations."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,16 +7,22 @@ import numpy as np
 import torch
 
 from feedline.datamodule import DataModule
-from feedline.datamodules.trajectories.choice import Episodes, Wanted, checked_episodes, choose_keys
+from feedline.datamodules.trajectories.choice import (
+    Episodes,
+    Wanted,
+    checked_episodes,
+    choose_episodes,
+    remaining_episodes,
+)
 from feedline.datamodules.trajectories.dataset import Recipe, TrajectoryDataset
-from feedline.datamodules.trajectories.formats.base import Key
-from feedline.datamodules.trajectories.formats.finding import find_sets
-from feedline.datamodules.trajectories.frames import Frames, Reading
+from feedline.datamodules.trajectories.formats.finding import FoundSets
+from feedline.datamodules.trajectories.frames import Frames, ReadOptions
+from feedline.datamodules.trajectories.keys import ServedKey, check_columns, choose_keys
 from feedline.datamodules.trajectories.normalization import Normalization, Statistics, compute_statistics
 from feedline.datamodules.trajectories.pictures import Pictures
 from feedline.datamodules.trajectories.preview import preview_windows
 from feedline.datamodules.trajectories.windows import EDGES, checked_window
-from feedline.datasets.sources import PathListSource, PathListSources, for_split, role_of
+from feedline.datasets.sources import PathListSource, PathListSources, for_split
 from feedline.errors import ConfigError, DataError, listed
 from feedline.geometry import Geometry
 from feedline.media import Media
@@ -31,23 +36,24 @@ class TrajectoryDataModule(DataModule):
 
     Every frame is a sample. A batch holds `index`, each key under its stored name, `<key>_mask` for each key of
     `window` (True on real steps), `episode`, `frame`, and `task`, which is a list of instructions. Numbers are float32,
-    int64 or bool, and pictures are upright RGB [..., 3, H, W]. Holding out is by episode.
+    int64 or bool, and pictures are upright RGB [..., 3, H, W]. Holding out is by episode. `pack`, which is "auto"
+    by default, keeps decoded pictures.
 
     Args:
         train: A set's folder or file, a folder of sets, a pattern, a URL, or a list of these.
         val: A source, or {name: source}.
         test: A source, or {name: source}.
         predict: A source, or {name: source}.
-        keys: What to read, beside the keys that `window` and `normalize` name. By default everything.
+        keys: What to read, beside the keys that `window`, `normalize` and `columns` name. By default all numbers
+            and pictures.
         window: {key: steps from the sample's frame}, such as {"action": range(16)}. These keys gain a time axis.
         edges: Past the ends of an episode, "repeat" its edge, give "zero", or "drop" the sample.
-        episodes: Episode numbers or the name of a robomimic mask, or {split: either}.
+        episodes: Episode numbers or the name of a robomimic mask, or {split: either}. It wins over a set's own splits.
         normalize: {key: "mean_std", "min_max" or "quantiles"}, by statistics of the training episodes.
         resize: Resize every picture to this: the side of a square, or (height, width).
         keep_aspect: Scale pictures to just cover `resize` instead, and crop the rest.
         crop: Drawn once for all frames of a window in training, and centred otherwise.
         dtype: Of pictures: "float32" on 0 to 1, or "uint8".
-        pack: Keep decoded pictures in `cache_dir`. "auto" does so for a split of up to 1 GiB.
     """
 
     batch_settings = (
@@ -60,7 +66,10 @@ class TrajectoryDataModule(DataModule):
         "keep_aspect",
         "crop",
         "dtype",
+        "columns",
     )
+    reading_arguments = ("splits", "columns", "pack")
+    default_pack = "auto"
 
     def __init__(
         self,
@@ -78,12 +87,11 @@ class TrajectoryDataModule(DataModule):
         keep_aspect: bool = False,
         crop: int | tuple[int, int] | None = None,
         dtype: Literal["float32", "uint8"] = "float32",
-        pack: bool | Literal["auto"] = "auto",
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self._keys, self._episodes = distinct_names("keys", keys), self._episodes_by_split(episodes)
-        self._pack = one_of("pack", pack, (True, False, "auto"))
+        check_columns(self.columns)
         resizing = Geometry(resize=as_size("resize", resize), keep_aspect=keep_aspect)
         if crop is None and keep_aspect:
             crop = resize
@@ -93,7 +101,13 @@ class TrajectoryDataModule(DataModule):
             dtype=one_of("dtype", dtype, ("float32", "uint8")),
         )
         self._normalization = Normalization(normalize)
-        self._recipe = Recipe(checked_window(window), one_of("edges", edges, EDGES), pictures, self._normalization)
+        self._recipe = Recipe(
+            window=checked_window(window),
+            edges=one_of("edges", edges, EDGES),
+            pictures=pictures,
+            normalization=self._normalization,
+            columns=[name for name, stored_name in self.columns.items() if stored_name is not None],
+        )
 
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, Statistics]:
         """{key: {"mean", "std", "min", "max", "q01", "q99"}} of the training episodes, or those of a loaded checkpoint.
@@ -125,15 +139,27 @@ class TrajectoryDataModule(DataModule):
         shift, scale = self._scaling(key, values)
         return values * scale + shift
 
+    def find_samples(self, split: str) -> Episodes:
+        choice = self.split_choice(split)
+        sharing = self._sharing_the_training_source()
+        numbered = [each for each in sharing if for_split(each, self._episodes) is not None]
+        if split == "train":  # masks apply only if evaluation takes one of them
+            choice = choice._replace(alone=set(sharing) <= {"train", *numbered})
+        found = FoundSets(self.sources[split], choice)
+        is_unchosen = split not in numbered and choice.name is None and not choice.whole
+        if split in sharing and is_unchosen and "train" in numbered:
+            return remaining_episodes(found, map(self.found, numbered))
+        return choose_episodes(found, for_split(split, self._episodes), is_trained_on=split in sharing)
+
     def open_split(self, split: str) -> TrajectoryDataset:
-        episodes = Episodes(find_sets(self.sources[split]), for_split(split, self._episodes))
+        episodes: Episodes = self.found(split)
         named = [*self._recipe.window, *self._normalization.modes]
-        self._check_keys(keys := choose_keys(episodes, self._keys, named, self._recipe.pictures))
-        frames = Frames(episodes, keys, Reading(self._pack, self.on_error == "skip", self.cache_dir, self.workers))
+        keys = choose_keys(episodes, self._keys, named, self.columns, self._recipe.pictures)
+        self._check_keys(keys, named)
+        frames = Frames(episodes, keys, ReadOptions(self.packing, self.on_error == "skip", self.workers))
         if len(frames.damaged) == len(episodes):
-            raise DataError(
-                frames.damaged[0] + f" None of the {len(episodes):,} episodes is sound." * (len(episodes) > 1)
-            )
+            others = f" None of the {len(episodes):,} episodes is sound." if len(episodes) > 1 else ""
+            raise DataError(frames.damaged[0] + others)
         if frames.damaged and self.on_error == "raise":
             raise DataError(
                 f"{frames.damaged[min(frames.damaged)]} Set on_error='skip' to leave out the {len(frames.damaged):,} "
@@ -164,9 +190,17 @@ class TrajectoryDataModule(DataModule):
         if self._normalization.missing() and self.sources.splits("train"):
             self.statistics()
 
-    def _check_keys(self, keys: Mapping[str, Key]) -> None:
+    def _sharing_the_training_source(self) -> list[str]:
+        """The training split, if there is one, and the validation and test sets that are given its source."""
+        if not self.sources.splits("train"):
+            return []
+        return ["train", *filter(self.sources.is_training_source, self.sources.evaluated())]
+
+    def _check_keys(self, keys: Mapping[str, ServedKey], numeric: list[str]) -> None:
         pictures = self._recipe.pictures
-        for name, key in keys.items():
+        for name, (_, key) in keys.items():
+            if key.is_text and name in numeric:
+                raise ConfigError(f"{name!r} holds text, so window and normalize cannot name it.")
             if name.endswith("_mask") and name.removesuffix("_mask") in self._recipe.window:
                 raise ConfigError(f"The stored key {name!r} has the name of a window's mask. Leave it out of keys.")
             if key.is_picture:
@@ -182,13 +216,5 @@ class TrajectoryDataModule(DataModule):
                 raise ConfigError(
                     f"episodes names {split!r}, which has no source of its own. Give {split}=... too, which may be "
                     "the same path as train, and hold out no share for it."
-                )
-        for split in (*self.sources.splits("val"), *self.sources.splits("test")):
-            is_chosen = split in self.selection.held_out or {split, role_of(split)} & given.keys()
-            if "train" in given and not is_chosen and self.sources[split] == self.sources["train"]:
-                warnings.warn(
-                    f"{split!r} has the source of 'train' and no entry in episodes, so it holds the training episodes "
-                    "too.",
-                    stacklevel=1,
                 )
         return {split: checked_episodes(wanted) for split, wanted in given.items()}

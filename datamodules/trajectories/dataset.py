@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ class Recipe(NamedTuple):
     edges: str
     pictures: Pictures
     normalization: Normalization
+    columns: list[str]
+    """The batch keys that `columns` names, which are fields too."""
 
 
 class TrajectoryDataset(BatchDataset):
@@ -61,11 +64,12 @@ class TrajectoryDataset(BatchDataset):
                 batch[f"{name}_mask"] = torch.from_numpy(real.copy())
         batch["episode"] = torch.from_numpy(self.episodes.numbers.take(episodes))
         batch["frame"], batch["task"] = torch.from_numpy(frames), self.frames.tasks_at(own_rows).tolist()
+        for name in self.frames.text_keys:
+            batch[name] = self.frames.texts_at(name, own_rows).tolist()
         return batch
 
     def _gather(self, name: str, rows: np.ndarray) -> torch.Tensor:
-        stored: Any = self.frames.held(name)
-        return torch.from_numpy(stored.take(rows, 0))
+        return torch.from_numpy(self.frames.indexed(name).take(rows, 0))
 
     def _gather_large(self, name: str, episodes: np.ndarray, rows: np.ndarray, draws: Draws | None) -> torch.Tensor:
         if (stored := self.frames.held(name)) is None:
@@ -102,7 +106,8 @@ class TrajectoryDataset(BatchDataset):
 
     def times_read_at_random(self) -> float:
         sets = self.episodes.sets
-        together = [each.frames_read_together(n) for n in self._decoded_keys() for each in sets if n in each.keys]
+        names = [self.frames.stored_names[name] for name in self._decoded_keys()]
+        together = [each.frames_read_together(name) for name in names for each in sets if name in each.keys]
         kept_share = sets[0].shared.blocks.most_bytes / max(self.frames.decoded_bytes, 1)
         return max(max(together, default=1) * (1 - kept_share), 1)
 
@@ -115,25 +120,38 @@ class TrajectoryDataset(BatchDataset):
         return {"window": dict(self.recipe.window), "normalize": self.recipe.normalization.modes}
 
     def sample_fields(self) -> dict[str, Field]:
-        def tasks(indices: np.ndarray) -> np.ndarray:
-            episodes, frames = self.samples.locate(indices)
-            return self.frames.tasks_at(self.frames.starts[episodes] + frames)
-
-        return {
+        fields: dict[str, Field] = {
             "episode": lambda indices: self.episodes.numbers[self.samples.locate(indices)[0]],
             "frame": lambda indices: self.samples.locate(indices)[1],
-            "task": tasks,
+            "task": lambda indices: self.frames.tasks_at(self._rows_of(indices)),
             "source": lambda indices: self.episodes.owners[self.samples.locate(indices)[0]],
         }
+        for name in self.recipe.columns:
+            if name in self.frames.text_keys or self.frames.keys[name].is_one_number:
+                fields[name] = partial(self._stored_field, name)
+        return fields
+
+    def _stored_field(self, name: str, indices: np.ndarray) -> np.ndarray:
+        rows = self._rows_of(indices)
+        if name in self.frames.text_keys:
+            return self.frames.texts_at(name, rows)
+        return self.frames.indexed(name).take(rows)
+
+    def _rows_of(self, indices: np.ndarray) -> np.ndarray:
+        episodes, frames = self.samples.locate(indices)
+        return self.frames.starts[episodes] + frames
 
     def groups(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.episodes), dtype=np.int32), self.samples.counts)
 
+    def record_rows(self) -> np.ndarray:
+        return self.groups()
+
     def fingerprint(self) -> str:
         """The episodes, and values of one key. An action comes first, as most choices of keys have one."""
-        indexed = [name for name, key in self.frames.keys.items() if key.is_indexed]
+        indexed = {self.frames.stored_names[name]: name for name, key in self.frames.keys.items() if key.is_indexed}
         names = sorted(indexed, key=lambda name: ("action" not in name, len(name), name))
-        values = [rows for name in names[:1] if (rows := self.frames.held(name)) is not None]
+        values = [self.frames.indexed(indexed[name]) for name in names[:1]]
         return fingerprint_of(self.episodes.numbers, self.episodes.lengths, self.samples.starts, *values)
 
     def _decoded_keys(self) -> list[str]:

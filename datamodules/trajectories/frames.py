@@ -2,20 +2,21 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.datamodules.trajectories.choice import Episodes
-from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, check_rows
+from feedline.datamodules.trajectories.formats.base import TEXT, EpisodeSet, Key, check_rows
+from feedline.datamodules.trajectories.keys import ServedKey
 from feedline.datamodules.trajectories.pictures import resize_picture
 from feedline.errors import DataError, DecodeError, amount
-from feedline.storage.cache.indexes import CacheDir, cache_root
-from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, parse_each
-from feedline.storage.entries import Entry
+from feedline.storage.cache.indexes import cache_root
+from feedline.storage.cache.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.cache.policy import Packing
 from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.fetching.blocks import BlockCache
 from feedline.storage.fetching.spans import Span
@@ -26,20 +27,23 @@ _PIECE_BYTES = 2**26
 _LEAST_ANNOUNCED_BYTES = 2**26
 
 
-class Reading(NamedTuple):
-    pack: bool | Literal["auto"]
+class ReadOptions(NamedTuple):
+    packing: Packing
     thorough: bool
     """Whether every frame must be checked now."""
-    cache_dir: CacheDir
     workers: int
 
 
 class Frames:
     """A row is a frame's place among those of all sound episodes."""
 
-    def __init__(self, episodes: Episodes, keys: dict[str, Key], options: Reading) -> None:
-        self.episodes, self.keys, self._options = episodes, keys, options
-        self._columns = {name: str(number) for number, name in enumerate(keys)}  # as a pack names its files by them
+    def __init__(self, episodes: Episodes, served: dict[str, ServedKey], options: ReadOptions) -> None:
+        self.episodes, self._options = episodes, options
+        self.stored_names = {name: each.stored_name for name, each in served.items()}
+        self.keys = keys = {name: each.key for name, each in served.items() if not each.key.is_text}
+        """Those of numbers and pictures, by their names in a batch."""
+        self.text_keys = [name for name in served if name not in keys]
+        self._columns = {name: str(number) for number, name in enumerate(served)}  # as a pack names its files by them
         self._large = [name for name, key in keys.items() if not key.is_indexed]
         self.tasks = np.array([task for each in episodes.sets for task in each.tasks], object)
         self._first_tasks = np.cumsum([0, *(len(each.tasks) for each in episodes.sets)])
@@ -50,6 +54,7 @@ class Frames:
         self.damaged |= self._index.damaged
         self.starts = self._index.columns["tasks"].offsets if self._index.columns else np.zeros(len(episodes) + 1, int)
         """Each episode's first row."""
+        self._texts = {name: self._read_texts(name) for name in self.text_keys if self._index.columns}
         self.decoded_bytes = int(self.starts[-1]) * sum(keys[name].nbytes for name in self._large)
         self.pack: Pack | None = None
         self.pack_starts = self.starts
@@ -57,7 +62,7 @@ class Frames:
             warnings.warn(json.loads(notes[0]), stacklevel=1)
         if not self.decoded_bytes or (self.damaged and not options.thorough):  # which makes setup fail
             return
-        if options.pack is True or (options.pack and self.decoded_bytes <= MOST_AUTO_PACKED_BYTES):
+        if options.packing.wants(self.decoded_bytes):
             self._open_pack()
         elif options.thorough:
             pieces = self._pieces()
@@ -69,13 +74,23 @@ class Frames:
         holder = self._index if self.keys[name].is_indexed else self.pack
         return holder.columns[self._columns[name]].rows if holder and holder.columns else None
 
+    def indexed(self, name: str) -> np.ndarray:
+        """All rows of a key that is indexed."""
+        return self._index.columns[self._columns[name]].rows
+
     def tasks_at(self, rows: np.ndarray) -> np.ndarray:
         return self.tasks.take(self._index.columns["tasks"].rows.take(rows))
+
+    def texts_at(self, name: str, rows: np.ndarray) -> np.ndarray:
+        texts, firsts = self._texts[name]
+        places = self.indexed(name).take(rows)
+        return texts.take(firsts[self._locate(rows)[0]] + places)
 
     def decode(self, name: str, rows: np.ndarray) -> np.ndarray:
         """These distinct rows, which ascend, of a key that is not indexed."""
         key, (episodes, frames) = self.keys[name], self._locate(rows)
         values = np.empty((len(rows), *key.shape), key.dtype)
+        name = self.stored_names[name]
         for owner, places, run in self.episodes.by_set(episodes):
             for row, stored in enumerate(owner.read(name, places, frames[run]), run.start):
                 if stored.shape != owner.keys[name].shape or stored.dtype != key.dtype:
@@ -87,7 +102,9 @@ class Frames:
     def spans(self, name: str, rows: np.ndarray) -> list[Span]:
         episodes, frames = self._locate(rows)
         owners = self.episodes.by_set(episodes)
-        return [span for owner, places, run in owners for span in owner.spans(name, places, frames[run])]
+        return [
+            span for owner, places, run in owners for span in owner.spans(self.stored_names[name], places, frames[run])
+        ]
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         episodes = self.starts.searchsorted(rows, "right") - 1
@@ -99,46 +116,69 @@ class Frames:
         def parse() -> Iterator[Parsed]:
             size = int(self.episodes.lengths.sum()) * sum(key.nbytes for key in indexed.values())
             if size >= _LEAST_ANNOUNCED_BYTES:
-                self._announce(f"{amount(size)} of low-dimensional keys", "keys chooses which.")
-            scan_one, episodes = partial(self._scan, BlockCache()), range(len(self.episodes))
+                kept = f"{amount(size)} of low-dimensional keys from {self.episodes.origin} in {cache_root(cache_dir)}"
+                rank_zero_info(f"Feedline: keeping {kept}. keys chooses which.")
+            scan_one, episodes = partial(self._scan, scanned, BlockCache()), range(len(self.episodes))
             if any(each.gains_from_threads for each in self.episodes.sets):
                 return parse_each(scan_one, episodes, self._options.workers)
             return (result_or_damage(scan_one, episode) for episode in episodes)
 
-        indexed = {name: key for name, key in self.keys.items() if key.is_indexed}
-        stored = {name: self.episodes[0][0].keys[name] for name in self._large} | indexed  # whatever their new size
-        files = [file for owner, places in self._sets() for file in owner.scanned_files(places, list(self.keys))]
-        return self._open("trajectory-index-1", stored, files, parse, len(self.episodes))
+        cache_dir = self._options.packing.cache_dir
+        indexed = {name: key for name, key in self.keys.items() if key.is_indexed} | dict.fromkeys(self.text_keys, TEXT)
+        scanned = {self.stored_names[name]: key for name, key in (self.keys | indexed).items()}
+        unresized = {name: self.episodes[0][0].keys[self.stored_names[name]] for name in self._large}
+        files = [file for owner, places in self._sets() for file in owner.scanned_files(places, list(scanned))]
+        source, size = self._source(unresized | indexed), len(self.episodes)
+        return open_pack(
+            "trajectory-index-1",
+            files,
+            self._state(),
+            parse,
+            size=size,
+            cache_dir=cache_dir,
+            source=source,
+            doing="Reading",
+        )
 
-    def _scan(self, blocks: BlockCache, episode: int) -> dict[str, np.ndarray]:
+    def _scan(self, keys: dict[str, Key], blocks: BlockCache, episode: int) -> dict[str, np.ndarray]:
         (owner, place), length = self.episodes[episode], int(self.episodes.lengths[episode])
         if place in owner.damaged:
             raise DataError(owner.damaged[place])
         if not length:
             return {}
+        rows: dict[str, np.ndarray] = {}
         with reading(owner.describe(place)):
-            values, tasks, note = owner.scan(place, self.keys, blocks)
-            for name, stored in values.items():
-                check_rows(name, len(stored), length)
-                values[name] = _converted(name, stored, self.keys[name])
-                if "action" in name.lower() and len(odd := np.argwhere(~np.isfinite(values[name]))):
-                    raise DecodeError(f"its {name!r} is {stored[tuple(odd[0])]} at frame {odd[0][0]:,}")
-        return {self._columns[name]: rows for name, rows in values.items()} | {
-            "tasks": (np.zeros(length) + tasks + self._first_tasks[self.episodes.owners[episode]]).astype(np.int32),
-            "notes": np.frombuffer(f"{json.dumps(note)}\n".encode() * bool(note), np.uint8),
-        }
+            values, tasks, note = owner.scan(place, keys, blocks)
+            for name, column in self._columns.items():
+                stored_name = self.stored_names[name]
+                if stored_name in values:
+                    check_rows(stored_name, len(values[stored_name]), length)
+                    rows |= _index_rows(column, stored_name, values[stored_name], keys[stored_name])
+        rows["tasks"] = (np.zeros(length) + tasks + self._first_tasks[self.episodes.owners[episode]]).astype(np.int32)
+        rows["notes"] = _json_lines([note] if note else [])
+        return rows
+
+    def _read_texts(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The different texts of each episode, end to end, and where each episode's begin."""
+        column = self._index.columns[f"{self._columns[name]}-texts"]
+        texts = [json.loads(line) for line in column.rows.tobytes().splitlines()]
+        line_ends = np.flatnonzero(column.rows == ord("\n"))
+        return np.array(texts, object), line_ends.searchsorted(column.offsets)
 
     # The pack
 
     def _open_pack(self) -> None:
-        def parse() -> Iterator[Parsed]:
-            check_room(self.decoded_bytes, self.episodes.origin, self._options.cache_dir)
-            self._announce(f"{amount(self.decoded_bytes)} decoded", "pack=False keeps none.")
-            return parse_each(self._decode_piece, pieces, self._options.workers)
-
-        pieces, large = self._pieces(), {name: self.keys[name] for name in self._large}
-        files = [file for owner, places in self._sets() for file in owner.files(places, self._large)]
-        self.pack = self._open("trajectories-1", large, files, parse, len(pieces))
+        pieces = self._pieces()
+        names = [self.stored_names[name] for name in self._large]
+        self.pack = self._options.packing.open(
+            "trajectories-1",
+            [file for owner, places in self._sets() for file in owner.files(places, names)],
+            self._state(),
+            partial(parse_each, self._decode_piece, pieces, self._options.workers),
+            size=len(pieces),
+            source=self._source({name: self.keys[name] for name in self._large}),
+            decoded_bytes=self.decoded_bytes,
+        )
         owners = self._locate(np.array([piece.start for piece in pieces]))[0]
         self.damaged |= {int(owners[piece]): reason for piece, reason in reversed(self.pack.damaged.items())}
         if column := next(iter(self.pack.columns.values()), None):
@@ -156,22 +196,44 @@ class Frames:
         found = result_or_damage(self._decode_piece, rows := pieces[chosen[0]])
         return {int(self._locate(np.array(rows[:1]))[0][0]): str(found)} if isinstance(found, DataError) else {}
 
-    def _open(
-        self, kind: str, keys: dict[str, Key], files: list[Entry], parse: Callable[[], Iterable[Parsed]], size: int
-    ) -> Pack:
-        episodes, cache_dir = self.episodes, self._options.cache_dir
-        formats = [[name, self._columns[name], key] for name, key in keys.items()]
-        source = [episodes.origin, [str(each.origin) for each in episodes.sets], episodes.numbers.tolist(), formats]
-        state = [episodes.lengths.tolist(), sorted(self.damaged)]
-        return open_pack(kind, files, state, parse, size=size, cache_dir=cache_dir, source=source, doing="Reading")
+    def _source(self, keys: dict[str, Key]) -> list[Any]:
+        """What an index or a pack of these keys is of. It replaces an earlier one of the same."""
+        episodes = self.episodes
+        formats = [[self.stored_names[name], self._columns[name], key] for name, key in keys.items()]
+        return [episodes.origin, [str(each.origin) for each in episodes.sets], episodes.numbers.tolist(), formats]
+
+    def _state(self) -> list[Any]:
+        return [self.episodes.lengths.tolist(), sorted(self.damaged)]
 
     def _sets(self) -> list[tuple[EpisodeSet, list[int]]]:
         """Each with its own places of the chosen episodes."""
         return [(owner, places.tolist()) for owner, places, _ in self.episodes.by_set(np.arange(len(self.episodes)))]
 
-    def _announce(self, what: str, advice: str) -> None:
-        root = cache_root(self._options.cache_dir)
-        rank_zero_info(f"Feedline: keeping {what} from {self.episodes.origin} in {root}. {advice}")
+
+def _index_rows(column: str, name: str, stored: np.ndarray, key: Key) -> dict[str, np.ndarray]:
+    """One episode's values of a key. A text becomes its place among the episode's different ones."""
+    if key.is_text:
+        texts, places = np.unique(
+            np.array([_as_text(name, each) for each in stored.tolist()], object), return_inverse=True
+        )
+        return {column: places.astype(np.int32), f"{column}-texts": _json_lines(texts)}
+    values = _converted(name, stored, key)
+    if "action" in name.lower() and not np.isfinite(values).all():
+        odd = np.argwhere(~np.isfinite(values))[0]
+        raise DecodeError(f"its {name!r} is {stored[tuple(odd)]} at frame {odd[0]:,}")
+    return {column: values}
+
+
+def _as_text(name: str, value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if not isinstance(value, str):
+        raise DecodeError(f"its {name!r} holds {value!r:.80}, and not one text for each frame")
+    return value
+
+
+def _json_lines(texts: Iterable[str]) -> np.ndarray:
+    return np.frombuffer("".join(f"{json.dumps(text)}\n" for text in texts).encode(), np.uint8)
 
 
 def _converted(name: str, stored: np.ndarray, key: Key) -> np.ndarray:

@@ -1,17 +1,19 @@
 """`feedline inspect` for robot demonstrations."""
 
 from collections import Counter
+from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from feedline.datamodules.trajectories.choice import Episodes
 from feedline.datamodules.trajectories.datamodule import TrajectoryDataModule
-from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, Shared
-from feedline.datamodules.trajectories.formats.finding import KNOWN, find_sets, kind_of, sets_below
+from feedline.datamodules.trajectories.formats.base import Key, Shared
+from feedline.datamodules.trajectories.formats.finding import KNOWN, is_set, kind_of
 from feedline.errors import DataError, listed
-from feedline.inspection import Report, spread
+from feedline.inspection import Report, own_splits, spread
 from feedline.storage import open_source
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
@@ -22,17 +24,24 @@ DESCRIPTION = f"robot demonstrations ({KNOWN})"
 
 _STATES = ("observation.state", "observations/qpos", "state", "obs/robot0_eef_pos", "obs/ee_states", "robot0_eef_pos")
 _ACTIONS = ("action", "actions")
-_PREVIEWED_STEPS, _SEARCHED_CHILDREN, _MOST_SIDE, _MOST_LISTED = 32, 8, 224, 50
+_PREVIEWED_STEPS, _MOST_SIDE, _MOST_LISTED = 32, 224, 50
+_SEARCHED_CHILDREN = (8, 2, 2)  # of a folder at each level
 
 
 def recognises(source: Entry) -> bool:
     """It looks into a few folders only, as the source may be a million photographs."""
-    if not (first := next(sets_below(source, 0), None)) and source.is_folder:
-        children = [source / name for name in source.names()[:_SEARCHED_CHILDREN]]
-        first = next((found for child in children for found in sets_below(child, 0)), None)
-    return first is not None and (
-        first is source or not isinstance(result_or_damage(kind_of, first, Shared()), DataError)
-    )
+    first = next(_first_sets(source, _SEARCHED_CHILDREN), None)
+    if first is None:
+        return False
+    return first is source or not isinstance(result_or_damage(kind_of, first, Shared()), DataError)
+
+
+def _first_sets(entry: Entry, widths: tuple[int, ...]) -> Iterator[Entry]:
+    if is_set(entry):
+        yield entry
+    elif widths and entry.is_folder:
+        for name in entry.names()[: widths[0]]:
+            yield from _first_sets(entry / name, widths[1:])
 
 
 def recognises_pattern(pattern: Any) -> bool:
@@ -41,14 +50,16 @@ def recognises_pattern(pattern: Any) -> bool:
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     """It reads every number. Of the pictures, it decodes those of `most_records` episodes."""
-    sets, source = find_sets(str(path)), {"train": str(path), "num_workers": workers}
+    source: dict[str, Any] = {"train": str(path), "splits": {"train": None}, "num_workers": workers}
+    every: Episodes = TrajectoryDataModule(**source).found("train")
+    sets = every.sets
     shared = {name: key for name, key in sets[0].keys.items() if all(each.keys.get(name) == key for each in sets)}
-    indexed = [name for name, key in shared.items() if key.is_indexed]
+    indexed = [name for name, key in shared.items() if key.is_indexed and not key.is_text]
     frames = _opened(source, keys=indexed or None).frames
     sound = np.delete(frames.episodes.numbers, [*frames.damaged, *np.flatnonzero(frames.episodes.lengths == 0)])
     checked = sound[evenly_spaced(len(sound), most_records or len(sound))].tolist()
     damaged, usable, unusable = list(frames.damaged.values()), list(indexed), {}
-    for name in (name for name in shared if name not in indexed):
+    for name in (name for name, key in shared.items() if not key.is_indexed):
         if isinstance(own := result_or_damage(lambda n: _opened(source, keys=[n], episodes=checked), name), DataError):
             unusable[name] = str(own)
         else:
@@ -59,24 +70,25 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     left_out |= {name: "it differs between the sets" for each in sets for name in each.keys if name not in shared}
 
     tasks = Counter(frames.tasks_at(frames.starts[:-1][np.diff(frames.starts) > 0]).tolist())
+    formats = Counter(each.format for each in sets)
+    rate = f" at {sets[0].fps:g} a second" if sets[0].fps else ""
     facts = {
-        "format": listed(
-            name + f" ({count:,} sets)" * (count > 1) for name, count in Counter(each.format for each in sets).items()
-        ),
-        "episodes": f"{len(frames.episodes):,}, with {frames.episodes.lengths.sum():,} frames"
-        + (f" at {sets[0].fps:g} a second" if sets[0].fps else ""),
+        "format": listed(name if count == 1 else f"{name} ({count:,} sets)" for name, count in formats.items()),
+        "episodes": f"{len(every):,}, with {every.lengths.sum():,} frames{rate}",
         "frames an episode": spread(frames.episodes.lengths),
         "tasks": listed(f"{task!r} ({count:,})" for task, count in tasks.items()) if any(tasks) else "none are stored",
         **{f"key {name}": str(shared[name]) for name in shared if name in usable},
+        **{f"key {name}": "text, which columns can serve" for name, key in shared.items() if key.is_text},
         **{f"key {name}": f"left out: {why}" for name, why in left_out.items()},
     }
     if masks := sets[0].masks():
         facts["masks"] = listed(f"{name} ({len(numbers):,})" for name, numbers in masks.items())
     keys = {name: shared[name] for name in usable}
-    arguments, model = _config(str(path), sets, keys, len(sound))
-    if damaged:  # of a few episodes, only damaged ones might be held out
-        lists_them = 0 < len(sound) <= _MOST_LISTED and "episodes" not in arguments
-        arguments |= {"on_error": "skip"} | ({"episodes": sound.tolist()} if lists_them else {})
+    arguments, model = _config(keys)
+    arguments = _splitting(str(path), every, sound) | arguments
+    damaged += every.unread.values()
+    if damaged:
+        arguments["on_error"] = "skip"
     return Report(
         facts=facts,
         damaged=damaged,
@@ -101,16 +113,21 @@ def _preview(source: dict[str, Any], keys: dict[str, Key], episode: int) -> dict
     return data.preview(data.batch("train", [0]))
 
 
-def _config(
-    path: str, sets: list[EpisodeSet], keys: dict[str, Key], episodes: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Two steps of the state and of each camera, and sixteen actions, or else sixteen states."""
-    arguments: dict[str, Any] = {"train": path, "batch_size": 64}
-    masks = [{name: np.isin(own, each.numbers).all() for name, own in each.masks().items()} for each in sets]
-    if all(each.get("train") and each.get("valid") for each in masks):
-        arguments |= {"val": path, "episodes": {"train": "train", "val": "valid"}}
-    elif episodes > 1:
+def _splitting(path: str, every: Episodes, sound: np.ndarray) -> dict[str, Any]:
+    """The source's own splits, and a held-out share where it has none for validation."""
+    arguments: dict[str, Any] = {"train": path, **own_splits(TrajectoryDataModule, path)}
+    trained = every.shared_with(TrajectoryDataModule(**arguments).found("train"))
+    episodes = np.isin(every.numbers[trained], sound).sum().item()
+    if "val" not in arguments and episodes > 1:
         arguments["val_fraction"] = max(0.1, round(1 / episodes, 2))
+    if trained.all() and 0 < episodes < len(every) and episodes <= _MOST_LISTED:
+        arguments["episodes"] = sound.tolist()  # of a few episodes, only damaged ones might be held out
+    return arguments
+
+
+def _config(keys: dict[str, Key]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Two steps of the state and of each camera, and sixteen actions, or else sixteen states."""
+    arguments: dict[str, Any] = {"batch_size": 64}
     state, action = (next((name for name in names if name in keys), None) for names in (_STATES, _ACTIONS))
     cameras = [name for name, key in keys.items() if key.is_picture and not name.startswith("next_obs/")]
     arguments |= {"dtype": "uint8"} if cameras else {}

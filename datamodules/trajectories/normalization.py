@@ -81,7 +81,7 @@ def compute_statistics(frames: Frames, episodes: np.ndarray, names: Iterable[str
 
 
 def _of_each_value(frames: Frames, name: str, rows: np.ndarray) -> Statistics:
-    stored: Any = frames.held(name)
+    stored = frames.indexed(name)
     flat, step = stored.reshape(len(stored), -1), max(_MOST_VALUES_AT_ONCE // len(rows), 1)
     parts = [_summary(frames, name, rows, flat[rows, at : at + step]) for at in range(0, flat.shape[1], step)]
     return {part: torch.cat([each[part] for each in parts]).reshape(stored.shape[1:]) for part in parts[0]}

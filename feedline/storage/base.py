@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, islice
 from os import PathLike, fsdecode
+from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -122,7 +123,7 @@ class Storage(ABC):
 
     def identity(self, key: bytes) -> Hashable:
         """Equal for two keys that lead to the same place."""
-        return self.path, key
+        return self._real_path, key
 
     def enclosing(self, folder: bytes) -> set[Hashable]:
         """The identities of the folders above this one that a link could lead to."""
@@ -134,6 +135,10 @@ class Storage(ABC):
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise `StorageError` if buffers that were handed out may no longer be read."""
+
+    @cached_property
+    def _real_path(self) -> Any:
+        return self.path.resolve() if isinstance(self.path, Path) else self.path
 
     @cached_property
     def _listings(self) -> dict[bytes, dict[bytes, Kind | None]]:

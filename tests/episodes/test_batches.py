@@ -135,11 +135,11 @@ def test_chunks_of_an_episode_are_held_out_together(tmp_path):
 
 
 def test_roots_taskvars_and_the_first_episodes_by_number(tmp_path):
-    for root, taskvar, number in itertools.product("ab", ("x+2", "x+10", "y+0"), (2, 9, 10)):
+    for root, taskvar, number in itertools.product("abc", ("x+2", "x+10", "y+0"), (2, 9, 10)):
         save_npy(tmp_path / root / taskvar / f"ep{number}.npy", episode_items(number, (1, 1)))
     data = EpisodeDataModule(
         train=[tmp_path / "a", tmp_path / "b"],
-        val={"one": tmp_path / "b"},
+        val={"one": tmp_path / "c"},
         taskvars=["y+0", "x+10"],
         max_episodes_per_taskvar=2,
     )

@@ -148,9 +148,9 @@ def test_a_checkpoint_carries_the_statistics_to_a_machine_without_the_data(tmp_p
 
 
 def test_masks_and_numbers_choose_episodes_for_each_split(demos):
-    data = TrajectoryDataModule(train=demos, val=demos, test=demos, episodes={"train": "train", "val": range(1, 3)})
+    data = TrajectoryDataModule(train=demos, val=demos, test=demos, episodes={"train": "train", "val": range(2, 3)})
     chosen = [np.unique(data.field(split, "episode")).tolist() for split in ("train", "val", "test")]
-    assert chosen == [[0, 3], [1, 2], [0, 1, 2, 3]]
+    assert chosen == [[0, 3], [2], [1]]
 
 
 def test_several_sets_make_one_split(tmp_path):

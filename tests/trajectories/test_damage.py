@@ -202,7 +202,11 @@ IN_THE_SET = {
     "chunk size": ("Zarr", lambda root: edit_json(root / "data/action/.zarray", chunks=[10**10, 3]), "limit"),
     "stray": ("robomimic", lambda path: replace(path, "data/notes", 1), "holds notes, where each episode"),
     "circle": ("robomimic", lambda path: replace(path, "data/demo_0/obs/loop", h5py.SoftLink("loop")), "in a circle"),
-    "splits": ("ALOHA", lambda root: [made.write_aloha(root / name) for name in ("train", "val")], "holds the splits"),
+    "splits": (
+        "ALOHA",
+        lambda root: [made.write_aloha(root / name) for name in ("train", "val")],
+        "episode_0.hdf5 belongs to none of the splits",
+    ),
 }
 
 

@@ -87,12 +87,6 @@ def test_sets_with_other_rates_or_joints_are_mixed_with_a_warning(tmp_path):
         TrajectoryDataModule(train=roots[0] / "meta/info.json").setup()
 
 
-def test_validating_on_the_training_episodes_by_a_forgotten_entry_warns(tmp_path):
-    path, _ = write_robomimic(tmp_path)
-    with pytest.warns(UserWarning, match="'val' has the source of 'train' and no entry"):
-        TrajectoryDataModule(train=path, val=path, episodes={"train": "train"})
-
-
 def test_rare_motion_is_scaled_and_a_cameras_bytes_normalise_as_batches_do(tmp_path):
     path, names = write_robomimic(tmp_path, [200])
     replace(path, "data/demo_0/gripper", 300.0 * (np.arange(200) == 7))

@@ -1,8 +1,9 @@
 """What a format implements: a set of episodes that share their keys."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import Any, Literal, NamedTuple
@@ -29,7 +30,7 @@ class Key(NamedTuple):
 
     shape: tuple[int, ...]
     """(H, W, 3) for a picture."""
-    dtype: Literal["float32", "int64", "bool", "uint8"]
+    dtype: Literal["float32", "int64", "bool", "uint8", "str"]
     """Only pictures stay uint8."""
     is_indexed: bool = False
     """Whether it is read once, into the index."""
@@ -39,11 +40,29 @@ class Key(NamedTuple):
         return self.dtype == "uint8"
 
     @property
+    def is_text(self) -> bool:
+        return self.dtype == "str"
+
+    @property
+    def is_one_number(self) -> bool:
+        return prod(self.shape) == 1 and not self.is_text
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """Equal for keys that can be served as one, in the `widest` of their types."""
+        return self.shape, self.is_picture, self.is_text, self.is_indexed
+
+    @property
     def nbytes(self) -> int:
         return prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def __str__(self) -> str:
+        if self.is_text:
+            return "text"
         return "{}x{} pictures".format(*self.shape) if self.is_picture else f"{self.dtype} {list(self.shape)}"
+
+
+TEXT = Key((), "str", is_indexed=True)
 
 
 @dataclass
@@ -74,12 +93,14 @@ class EpisodeSet(ABC):
     fps: float | None = None
     gains_from_threads = True
     """Whether `scan` does."""
+    masks_are_filters = False
+    """Whether `masks` are optional choices, as robomimic's are, and not the splits that make up the set."""
 
     def __init__(self, origin: Entry, shared: Shared) -> None:
         self.origin, self.shared = origin, shared
         self.tasks = [""]
         self.unserved: dict[str, str] = {}
-        """Keys that hold something else than numbers or pictures, with a clause that says what."""
+        """Keys that hold something else than numbers, pictures or text, with a clause that says what."""
         self.refused: dict[str, str] = {}
         """Keys that it would be unsafe or wrong to read, with a clause that says why."""
         self.parts: dict[str, Any] = {}
@@ -89,6 +110,14 @@ class EpisodeSet(ABC):
 
     def describe(self, episode: int) -> str:
         return f"episode {self.numbers[episode]} of {self.origin}"
+
+    def identity(self, episode: int) -> Hashable:
+        """Equal for one stored episode, by whatever path it is reached."""
+        return self._place, int(self.numbers[episode])
+
+    @cached_property
+    def _place(self) -> Hashable:
+        return self.origin.identity()
 
     def masks(self) -> dict[str, list[int]]:
         """Named lists of episode numbers."""
@@ -127,6 +156,10 @@ class EpisodeSet(ABC):
 
 def key_of(array: StoredArray) -> Key | str | DecodeError:
     """For a typed array whose first axis is time. Or else why it is not served, or why it is refused."""
+    details: Mapping[str, Any] = array.dtype.metadata or {}  # where h5py marks its strings of any length
+    is_text = array.dtype.kind in "SU" or details.get("vlen") in (str, bytes)
+    if is_text and len(array.shape) == 1:
+        return TEXT
     if array.dtype.kind not in "biuf" or not array.shape or not all(array.shape):
         return f"it holds {array.dtype} {list(array.shape)}, and not numbers for each frame"
     if prod(array.shape[1:]) > MOST_FRAME_VALUES:
@@ -138,7 +171,7 @@ def key_of(array: StoredArray) -> Key | str | DecodeError:
 
 def widest(keys: Iterable[Key]) -> Key:
     """The one whose type holds the values of all."""
-    return max(keys, key=lambda key: ["uint8", "bool", "int64", "float32"].index(key.dtype))
+    return max(keys, key=lambda key: ["uint8", "bool", "int64", "float32", "str"].index(key.dtype))
 
 
 def numbers_key(shape: tuple[int, ...], dtype: np.dtype, is_indexed: bool = True) -> Key:

@@ -4,7 +4,7 @@ import posixpath
 import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from operator import methodcaller
@@ -126,6 +126,7 @@ class _InHDF5(EpisodeSet):
 
 class Robomimic(_InHDF5):
     format = "robomimic"
+    masks_are_filters = True
 
     def __init__(self, origin: Entry, shared: Shared) -> None:
         super().__init__(origin, shared)
@@ -214,6 +215,9 @@ class Aloha(_InHDF5):
     def describe(self, episode: int) -> str:
         return str(self._entries[episode])
 
+    def identity(self, episode: int) -> Hashable:
+        return self._entries[episode].identity()
+
     def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
         return [self._entries[episode] for episode in episodes]
 
@@ -238,7 +242,7 @@ class Aloha(_InHDF5):
 
 def _commonest(found: list[Key | str | DecodeError]) -> Key | str | DecodeError:
     """By their shapes, and in the widest type, as a recorder may store rewards that are all whole as integers."""
-    forms = [(each.shape, each.is_picture) if isinstance(each, Key) else type(each) for each in found]
+    forms = [each.form if isinstance(each, Key) else type(each) for each in found]
     alike = [each for each, form in zip(found, forms, strict=True) if form == max(forms, key=forms.count)]
     return widest(keys) if (keys := [each for each in alike if isinstance(each, Key)]) else alike[0]
 

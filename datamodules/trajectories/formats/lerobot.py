@@ -1,6 +1,7 @@
 """LeRobot sets: frames are rows of Parquet files, and pictures lie in those rows or in videos."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import posixpath
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from math import prod
@@ -13,6 +14,7 @@ from feedline.codecs import decode_image
 from feedline.codecs.video import VideoDecoder
 from feedline.datamodules.trajectories.formats.base import (
     MOST_FRAME_VALUES,
+    TEXT,
     EpisodeSet,
     Key,
     Scanned,
@@ -26,6 +28,7 @@ from feedline.errors import DataError, DecodeError
 from feedline.storage import look_up
 from feedline.storage.array_files import ArrayFile, parquet_file
 from feedline.storage.arrays import RowGroups, as_numbers
+from feedline.storage.base import FILE
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
 from feedline.storage.fetching.blocks import BlockCache
@@ -66,12 +69,23 @@ class LeRobot(EpisodeSet):
         elif kind in _NUMBERS:
             self.keys[name] = numbers_key(() if shape == (1,) else shape, np.dtype(kind))
             self.parts[name] = feature.get("names")
+        elif kind == "string" and prod(shape) == 1:
+            self.keys[name] = TEXT
         elif kind not in ("image", "video"):
             self.unserved[name] = f"it holds {kind}, and not numbers or pictures"
         elif is_depth or not (picture := picture_shape(shape)):
             self.unserved[name] = f"it holds {kind}s of {list(shape)} that are not in colour, such as depth maps"
         else:
             self.keys[name] = Key(picture, "uint8")
+
+    def identity(self, episode: int) -> Hashable:
+        """By its rows' file, as a set may be only a `meta` of its own beside links to another's data."""
+        data = self._meta.data
+        key = posixpath.join(self.origin.key, data.paths[data.files[episode]])
+        return Entry(self.origin.storage, key, FILE).identity(), int(self.numbers[episode])
+
+    def masks(self) -> dict[str, list[int]]:
+        return self._meta.splits()
 
     def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
         placings = [self._meta.data, *(self._meta.videos[name] for name in names if name in self._meta.videos)]
@@ -86,7 +100,8 @@ class LeRobot(EpisodeSet):
         indexed = [name for name, key in keys.items() if key.is_indexed]
         with reading(self._describe_in(self._meta.data, episode)):
             rows = self._rows_of(episode, list(dict.fromkeys([*_BOOKKEEPING, *indexed])), blocks)
-            values = {name: as_numbers(name, rows[name]) for name in rows.column_names}
+            texts = {name: np.array(rows[name].to_pylist(), object) for name in indexed if keys[name].is_text}
+            values = texts | {name: as_numbers(name, rows[name]) for name in rows.column_names if name not in texts}
             tasks = self._checked_tasks(episode, *(values[name].ravel() for name in _BOOKKEEPING), timed=bool(videos))
         for name in videos:
             self._check_video(name, episode, blocks)

@@ -18,6 +18,7 @@ from feedline.storage.failures import reading
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 
 _MOST_INFO_BYTES, _MOST_SECONDS = 2**26, 2**30
+_RANGE = re.compile(r" *([0-9]{0,15}) *: *([0-9]{0,15}) *")
 _FIELD = re.compile(r"\{(\w+)(?::0?([0-9])?d)?\}")
 
 
@@ -73,6 +74,23 @@ class Meta:
         with reading(info.file):
             place = self._place_v3 if is_v3 else self._place_v2
             self.data, self.videos = place(None), {camera: place(camera) for camera in cameras}
+
+    def splits(self) -> dict[str, list[int]]:
+        """The episodes of each split. LeRobot writes "train" into every set, so that one alone divides nothing."""
+        stored = self._info.stored.get("splits")
+        if not isinstance(stored, dict) or len(stored) < 2:
+            return {}
+        splits = {}
+        for name, episodes in stored.items():
+            bounds = _RANGE.fullmatch(str(episodes))
+            if not bounds:
+                raise DataError(
+                    f"{self._info.file} has {episodes!r:.80} for the split {name!r}, and no range of episodes such as "
+                    "'0:50'. Correct it, or choose by episodes."
+                )
+            start, stop = int(bounds[1] or 0), int(bounds[2] or self.numbers[-1] + 1)
+            splits[name] = self.numbers[(self.numbers >= start) & (self.numbers < stop)].tolist()
+        return splits
 
     def _check_count(self, origin: Entry) -> None:
         if (twice := self.numbers[1:][np.diff(self.numbers) == 0]).size:

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.datamodules.trajectories.formats.base import (
     MOST_EPISODES,
     MOST_FRAMES,
+    TEXT,
     EpisodeSet,
     Key,
     Scanned,
@@ -72,7 +73,11 @@ class ZarrBuffer(EpisodeSet):
         return starts
 
     def _add_array(self, name: str, array: ChunkedArray) -> None:
-        self._add_key(name, key_of(stored := array.stored))
+        stored = array.stored
+        key = key_of(stored)
+        if key == TEXT and stored.shape[0] != self._starts[-1]:
+            key = "it holds text, and not for each frame"
+        self._add_key(name, key)
         if name not in self.keys:
             return
         if stored.shape[0] != self._starts[-1]:
