@@ -45,8 +45,8 @@ class DataModuleContract:
         return {name: None for name in ("val", "val_fraction") if name in given}
 
     @pytest.fixture
-    def undivided(self, choose: Make, given: dict[str, Any]) -> Make:
-        return partial(choose, **self.without_validation(given))
+    def undivided(self, make: Make, given: dict[str, Any]) -> Make:
+        return partial(make, **self.without_validation(given))
 
     @pytest.fixture
     def given(self, tmp_path: Path) -> dict[str, Any]:
@@ -127,18 +127,6 @@ class DataModuleContract:
                 quiet_trainer(max_steps=2).fit(Probe(), make(**{name: value}), ckpt_path=tmp_path / "run/1.ckpt")
 
     @pytest.fixture
-    def choose(self, make: Make) -> Make:
-        """Like `make`, for the arguments that choose samples. A subclass may use those names for its own."""
-
-        def chosen(**options: Any) -> DataModule:
-            try:
-                return make(**options)
-            except TypeError as error:  # it has no such argument
-                pytest.skip(str(error))
-
-        return chosen
-
-    @pytest.fixture
     def field(self, make: Make) -> str:
         """The one with the fewest values, but at least two."""
         train = make().dataset("train")
@@ -151,18 +139,18 @@ class DataModuleContract:
         train = (data := make()).dataset("train")
         batch = data.batch("train", range(len(train)))
         for name in train.dataset.sample_fields():
-            values = DataModule.field(data, "train", name).tolist()
+            values = data.field("train", name).tolist()
             assert len(values) == len(train)
             if isinstance(batch.get(name), list) or getattr(batch.get(name), "ndim", 0) == 1:
                 assert values == np.asarray(batch[name]).tolist()
         with pytest.raises(ConfigError, match="no field 'absent'"):
-            DataModule.field(data, "train", "absent")
+            data.field("train", "absent")
 
-    def test_a_subset_narrows_training_alone(self, make: Make, choose: Make) -> None:
-        whole, part = make(), choose(subset=6)
+    def test_a_subset_narrows_training_alone(self, make: Make) -> None:
+        whole, part = make(), make(subset=6)
         assert len(set(ids := _ids(part.train_dataloader()))) == 6 and set(ids) < set(_stored_ids(whole, "train"))
         assert _digests(part.val_dataloader()) == _digests(whole.val_dataloader())
-        assert _stored_ids(choose(subset=[1, 12]), "train") == _stored_ids(whole, "train")[1:13:11]
+        assert _stored_ids(make(subset=[1, 12]), "train") == _stored_ids(whole, "train")[1:13:11]
 
     def test_folds_share_no_sample_with_their_training_splits(self, undivided: Make) -> None:
         folds = [undivided(fold=(number, 2)) for number in range(2)]
@@ -179,19 +167,19 @@ class DataModuleContract:
             pytest.skip(str(error))
         assert train == val if argument == "stratify" else not train & val
 
-    def test_balance_draws_each_value_equally_often_and_resumes(self, choose: Make, field: str, tmp_path: Path) -> None:
-        data = choose(balance=field)
+    def test_balance_draws_each_value_equally_often_and_resumes(self, make: Make, field: str, tmp_path: Path) -> None:
+        data = make(balance=field)
         values = dict(zip(_stored_ids(data, "train"), data.dataset("train").field(field).tolist(), strict=True))
         drawn = Counter(values[each] for each in _ids(chain(*[data.train_dataloader()] * 60)))
         assert drawn.total() == 60 * len(values) and len(drawn) == len(set(values.values()))
         assert list(drawn.values()) == pytest.approx([drawn.total() / len(drawn)] * len(drawn), rel=0.25)
         quiet_trainer(max_steps=6, callbacks=[every_step(tmp_path / "run")]).fit(
-            unbroken := Probe(), choose(balance=field)
+            unbroken := Probe(), make(balance=field)
         )
-        quiet_trainer(max_steps=6).fit(probe := Probe(), choose(balance=field), ckpt_path=tmp_path / "run/2.ckpt")
+        quiet_trainer(max_steps=6).fit(probe := Probe(), make(balance=field), ckpt_path=tmp_path / "run/2.ckpt")
         assert probe.trained == unbroken.trained[2:]
         with pytest.raises(ConfigError, match="balance"):
-            quiet_trainer(max_steps=6).fit(Probe(), choose(), ckpt_path=tmp_path / "run/2.ckpt")
+            quiet_trainer(max_steps=6).fit(Probe(), make(), ckpt_path=tmp_path / "run/2.ckpt")
 
     def test_a_sample_of_weight_zero_is_never_drawn(self, undivided: Make) -> None:
         ids = _stored_ids(whole := undivided(), "train")
@@ -199,9 +187,9 @@ class DataModuleContract:
         weights[whole.dataset("train").stored_positions(np.array([0, len(ids) - 1]))] = 1
         assert set(_ids(undivided(weights=weights).train_dataloader())) == {ids[0], ids[-1]}
 
-    def test_transforms_repeat_for_any_worker_count(self, choose: Make) -> None:
+    def test_transforms_repeat_for_any_worker_count(self, make: Make) -> None:
         def served(workers: int) -> list[str]:
-            data = choose(transform=_add_noise, eval_transform=_add_noise, num_workers=workers)
+            data = make(transform=_add_noise, eval_transform=_add_noise, num_workers=workers)
             batches = [*chain(*[data.train_dataloader()] * 5), *data.val_dataloader()]
             assert all("noise" in batch for batch in batches)
             return _digests(batches)

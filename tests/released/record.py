@@ -1,4 +1,4 @@
-"""Records what a release promises: `python tests/released/record.py NEW_FOLDER`, with that release installed."""
+"""Records a release: `python tests/released/record.py NEW_FOLDER`, with that release's checkout installed."""
 
 import gzip
 import json
@@ -14,8 +14,10 @@ from lightning.pytorch import Callback
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import feedline
 from feedline.cli import main
 from feedline.testing.probe import quiet_trainer
+from support.manual import read_manual
 from support.released import LAST_STEP, SAVED_STEP, Keeper
 from support.released_data import write_data
 from support.released_v2 import COMMANDS, RUNS, as_json, evaluation_of
@@ -60,6 +62,8 @@ def record_command(name, folder):
 if __name__ == "__main__":
     release = Path(sys.argv[1]).absolute()
     release.mkdir()
+    manual = read_manual(Path(feedline.__file__).parents[1])
+    (release / "manual.json").write_text(json.dumps(manual, indent=1) + "\n")
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = cache
         os.chdir(folder)

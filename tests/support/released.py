@@ -1,6 +1,5 @@
-"""The runs whose checkpoints each release must go on from. Paths are relative to a release's `data` folder."""
+"""The runs that release 0.1 recorded. Paths are relative to `v1/data`."""
 
-import inspect
 import random
 
 import numpy as np
@@ -100,9 +99,3 @@ def fit(run, *callbacks, checkpoint=None):
     trainer = quiet_trainer(max_steps=LAST_STEP, callbacks=[*own, *callbacks])
     trainer.fit(model := Keeper(), RUNS[run](), ckpt_path=checkpoint)
     return model.batches
-
-
-def parameters_of(function):
-    """[name, kind, default] for each, with no default where there is none."""
-    listed = inspect.signature(function).parameters.values()
-    return [[each.name, each.kind.name, *[repr(each.default)] * (each.default is not each.empty)] for each in listed]
