@@ -10,7 +10,7 @@ nav:
       - recipes.md
       - coming-from.md
       - concepts.md
-      - upgrading.md
+      - Changelog: changelog.md
   - Data:
       - datamodules.md
       - images.md
@@ -54,6 +54,7 @@ theme:
 
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.snippets: {base_path: !relative $config_dir, check_paths: true}
   - pymdownx.superfences
   - toc: {permalink: true}
 
