@@ -23,6 +23,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     seen = Counter()
     for item in items:
+        if item.originalname in getattr(item.cls, "slow_tests", ()):  # inherited tests, which cannot be marked
+            item.add_marker(pytest.mark.slow)
         if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
             if seen[item.function] % sampled.args[0]:
                 item.add_marker(pytest.mark.slow)

@@ -21,6 +21,18 @@ from support.pictures import KINDS, picture, write_kind
 
 QUICK_KINDS = ("class folders", "zip", "shards", "Parquet")
 QUICK_TRAJECTORIES = ("LeRobot v3.0 video", False)
+ENGINE_ONLY = (
+    "test_a_partial_pass_leaves_a_clean_start",
+    "test_a_resume_in_another_order_is_refused",
+    "test_a_subset_narrows_training_alone",
+    "test_balance_draws_each_value_equally_often_and_resumes",
+    "test_a_sample_of_weight_zero_is_never_drawn",
+    "test_transforms_repeat_for_any_worker_count",
+    "test_the_trainers_debugging_flags",
+    "test_predict_keeps_the_stored_order",
+    "test_two_ranks_share_the_steps_of_one_process",
+)
+"""The tests of code that all sources share. `make test` runs them on two sources, and `make test-slow` on the rest."""
 
 
 def everywhere(source, **options):
@@ -29,14 +41,12 @@ def everywhere(source, **options):
 
 class Contract(DataModuleContract):
     start_method = "forkserver"  # seconds quicker, and the last test here covers "spawn"
-
-    @pytest.mark.sampled(4)
-    def test_two_ranks_share_the_steps_of_one_process(self, make, tmp_path):
-        super().test_two_ranks_share_the_steps_of_one_process(make, tmp_path)
+    slow_tests = ENGINE_ONLY
 
 
 class TestLMDB(Contract):
     module = datamodules.LMDBDataModule
+    slow_tests = ()
 
     def arguments(self, folder):
         return everywhere(
@@ -49,6 +59,8 @@ class TestLMDB(Contract):
 
 
 class TestResidentLMDB(TestLMDB):
+    slow_tests = ENGINE_ONLY
+
     def arguments(self, folder):
         return super().arguments(folder) | {"resident": True}
 
@@ -103,6 +115,8 @@ class TestSequences(Contract):
 
 
 class TestBucketedSequences(TestSequences):
+    slow_tests = ()
+
     def arguments(self, folder):
         return super().arguments(folder) | {"bucket": True}
 
