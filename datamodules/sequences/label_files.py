@@ -210,7 +210,7 @@ def _one_label_each(tables: list[_Table]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for table in tables:
         for name, stored in zip(table.names, table.labels, strict=True):
-            if stored in (None, ""):
+            if not name or stored in (None, ""):
                 continue
             cell = stored if isinstance(stored, list | dict) else str(stored)
             first = cells.setdefault(name, cell)

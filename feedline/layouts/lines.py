@@ -1,6 +1,7 @@
 """The lines of a text that may be larger than memory, and the JSON objects on them."""
 
 import gzip
+import json
 import zlib
 from collections.abc import Generator, Iterator
 from functools import partial
@@ -39,8 +40,8 @@ def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
         return
     for number, line in lines_again:
         try:
-            value = jiter.from_json(line.encode(), cache_mode="keys")  # quicker than `json`, and takes its NaN
-        except ValueError as error:
+            value = _parsed(line.encode())
+        except (ValueError, RecursionError) as error:
             problem = f"Line {number:,} of {file} is no JSON ({error})"
             raise DataError(f"{problem}. Write one object on each line.") from error
         if type(value) is not dict:
@@ -55,10 +56,17 @@ def _items(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int,
         if len(content) > MOST_FILE_BYTES:
             raise DataError(f"{file} is one array above the limit of {MOST_FILE_BYTES:,} bytes. Save it as JSON Lines.")
     try:
-        items = jiter.from_json(bytes(content), cache_mode="keys")
-    except ValueError as error:
+        items = _parsed(bytes(content))
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{file} is cut or damaged JSON ({error}). Write one array, or one object a line.") from error
     for number, item in enumerate(items, 1):
         if type(item) is not dict:
             raise DataError(f"Item {number:,} of {file} is no JSON object. Correct it.")
         yield number, item
+
+
+def _parsed(content: bytes) -> Any:
+    try:
+        return jiter.from_json(content, cache_mode="keys")
+    except ValueError:
+        return json.loads(content)  # slower, but it takes the half emoji with which a scraped caption may end

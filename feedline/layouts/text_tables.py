@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +24,7 @@ _FLICKR_START = re.compile(r"\s*(\S+\.jpg#\d\t|image_name\| comment_number\| com
 _FLICKR_ROW = re.compile(r"(\S+?)(?:#|\| )(\d+)[|\s]\s*(.*)")  # one row of Flickr30k lacks its second bar
 
 Columns = dict[str, list[Any]]
-Row = list[str]
+Row = Sequence[str]
 IsName = Callable[[str], bool]
 
 
@@ -145,8 +145,8 @@ def _cells_of_line(line: str, separator: str) -> Row:
 
 
 def _filled(rows: Iterable[Row]) -> list[Row]:
-    """The rows that are not blank, without the spaces around their cells."""
-    return list(filter(any, (list(map(str.strip, row)) for row in rows)))
+    """The rows that are not blank, without the spaces around their cells. Tuples spare the garbage collector."""
+    return list(filter(any, (tuple(map(str.strip, row)) for row in rows)))
 
 
 def _columns(rows: list[Row], is_name: IsName, usual_titles: Collection[str]) -> list[tuple[str, list[Any]]]:
@@ -160,18 +160,16 @@ def _columns(rows: list[Row], is_name: IsName, usual_titles: Collection[str]) ->
     if header is None:
         header = _header_among(above, max(narrowest, 2), usual_titles)
     if header is None:
-        titles = list(map(str, range(min(len(rows[first]), max(map(_width, probed))))))
+        titles: Row = list(map(str, range(min(len(rows[first]), max(map(_width, probed))))))
         rows = rows[min(set(range(len(above) + 1)) - set(above)) :]
     else:
         titles = rows[header]
         rows = [row for row in rows[header + 1 :] if row != titles]
     size = len(titles)
     for row in rows:
-        if len(row) < size:
-            row.extend([""] * (size - len(row)))
-        elif len(row) > size and any(row[size:]):
+        if len(row) > size and any(row[size:]):
             raise DecodeError(f"its row {row} has more cells than the {size} columns, so a cell may lack its quotes")
-    return [(title, [row[place] for row in rows]) for place, title in enumerate(titles)]
+    return [(title, [row[place] if place < len(row) else "" for row in rows]) for place, title in enumerate(titles)]
 
 
 def _header_among(rows: dict[int, Row], width: int, usual_titles: Collection[str]) -> int | None:

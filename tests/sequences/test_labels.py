@@ -2,6 +2,8 @@ import pytest
 
 from feedline import DataError
 from feedline.datamodules import SequenceDataModule
+from feedline.datamodules.sequences.label_files import NamedLabels
+from feedline.layouts.texts import ListedTexts
 from support.speech import clips
 
 
@@ -94,3 +96,63 @@ def test_a_quotation_mark_moves_no_label(tmp_path, sentence):
     (tmp_path / "t.tsv").write_text("\n".join(["path\tsentence\tlabel\tother", *rows]))
     data = SequenceDataModule(train=clips(tmp_path / "clips", 4), labels=tmp_path / "t.tsv")
     assert data.field("train", "label").tolist() == [0, 1, 0, 1]
+
+
+def named(tmp_path, text, names="abc", file="t.csv", column=None, classes=None):
+    (tmp_path / file).write_text(text)
+    return NamedLabels(tmp_path / file, set(names), str, column, classes)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("fsd50k.csv", 'fname,labels,mids,split\na,"Dog,Bark",x,val\nb,"Bark,Dog",y,val\nc,Dog,z,train\n'),
+        (
+            "audioset.csv",
+            "# Segments csv created Sun Mar  5 10:54:31 2017\n"
+            "# num_ytids=3, num_segs=3, num_unique_labels=2, num_positive_labels=5\n"
+            "# YTID, start_seconds, end_seconds, positive_labels\n"
+            'a, 30.000, 40.000, "Dog,Bark"\nb, 0.000, 10.000, "Bark,Dog"\nc, 30.000, 40.000, "Dog"\n',
+        ),
+        ("bare.txt", "a Dog|Bark\nb Bark|Dog\nc Dog"),
+        ("t.jsonl", '{"id":"a","tags":["Dog","Bark"]}\n{"id":"b","tags":["Bark","Dog"]}\n{"id":"c","tags":["Dog"]}'),
+    ],
+)
+def test_several_labels(tmp_path, file, text):
+    column, flaws = named(tmp_path, text, file=file).column_for(ListedTexts("abc"))
+    assert (column.values.tolist(), column.vocabulary.names, flaws) == ([[1, 1], [1, 1], [0, 1]], ["Bark", "Dog"], {})
+    assert column.by_name and column.rules == {"several labels"}
+    column, flaws = named(tmp_path, text, file=file, classes=["Dog", "Owl", "Bark"]).column_for(ListedTexts("ca"))
+    assert column.values.tolist() == [[1, 0, 0], [1, 0, 1]] and not flaws
+
+
+def test_each_row_without_a_usable_label_says_why(tmp_path):
+    labels = named(tmp_path, "a,7\nb,NA\nc,owl\nd,3\n", "abcde", classes=[3, 7])
+    column, flaws = labels.column_for(ListedTexts("abcde"))
+    assert column.values[[0, 3]].tolist() == [1, 0] and list(flaws) == [1, 2, 4]
+    assert "list 'NA' in classes" in flaws[1] and "'owl'" in flaws[2] and "'e' has no label" in flaws[4]
+
+
+def test_another_column_of_the_label_tables(tmp_path):
+    labels = named(tmp_path, "filename,Fold,target,category\na,1,14,owl\nb,,0,dog\nc,5,0,dog\n")
+    assert labels.vocabulary is None and labels.column_for(ListedTexts("ca"))[0].values.tolist() == [0, 14]
+    assert labels.cells_for("fold", ListedTexts("cbax")) == ["5", None, "1", None]
+    assert labels.cells_for("take", ListedTexts("a")) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        ('file,said,label\na,"open,cat\nb,"x, y",dog\nc,"a" b,"cat"\n', None),
+        (",file,x,x\n7,a,1,cat\n8,b,1,dog\n9,c,2,cat\n", 3),
+        (",label\na,cat\nb,dog\nc,cat\n", None),
+        ("cat,a\ndog,b\ncat,c\nexported today\n", None),
+        ("x,ant\ny,bee\na,cat\nb,dog\nc,cat\n", None),
+        ("file label\n" + "".join(f"x{n} dog\n" for n in range(9000)) + "a cat\nb\tdog\nc cat\nx y  dog", None),
+    ],
+    ids=["stray quotes", "twin titles", "names as index", "a footer", "unknown rows first", "names far down"],
+)
+def test_untidy_label_tables(tmp_path, text, column):
+    labels = named(tmp_path, text, column=column)
+    assert labels.vocabulary.names == ["cat", "dog"]
+    assert labels.column_for(ListedTexts("abc"))[0].values.tolist() == [0, 1, 0]
