@@ -5,23 +5,33 @@ Sources find their codecs in these tables, by a file's suffix in lower case or b
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 
-from feedline.codecs import audio, image_formats, images, meshes, npy, ply, point_text, surfaces
+from feedline.codecs import audio, ffmpeg_audio, image_formats, images, meshes, npy, ply, point_text, surfaces
 from feedline.codecs.guard import Encoded
 
-AUDIO: dict[str, Callable[[Encoded], audio.Sound]] = {
-    ".wav": audio.decode_audio,
-    ".flac": audio.decode_audio,
-    ".ogg": audio.decode_audio,
-    ".opus": audio.decode_audio,
-    ".mp3": audio.decode_mp3,
-    ".aiff": audio.decode_audio,
-    ".sph": audio.decode_audio,
-    ".aif": audio.decode_audio,
-    ".m4a": audio.decode_audio,
+_SOUND_SUFFIXES = (
+    *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".sph", ".aif", ".m4a"),
+    *(".oga", ".w64", ".rf64", ".aifc", ".caf", ".au", ".snd", ".mp2"),
+    *(".aac", ".m4b", ".mka", ".weba", ".wma", ".amr", ".awb", ".3ga", ".spx", ".ac3", ".eac3", ".dts", ".ra"),
+    *(".wv", ".ape", ".tta", ".tak", ".shn", ".mpc"),
+)
+_VIDEO_SUFFIXES = (
+    *(".mp4", ".webm", ".mkv", ".mov", ".m4v", ".3gp", ".3g2", ".avi", ".wmv", ".asf", ".flv", ".ogv"),
+    *(".mpg", ".mpeg", ".mts", ".m2ts"),
+)
+_READ_WITHOUT_FFMPEG = {
+    *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".sph", ".aif"),
+    *(".oga", ".w64", ".rf64", ".aifc", ".caf", ".au", ".snd", ".mp2"),
 }
+
+AUDIO: dict[str, Callable[[Encoded], audio.Sound]] = {
+    **dict.fromkeys(_SOUND_SUFFIXES + _VIDEO_SUFFIXES, audio.decode_audio),
+    ".mp3": audio.decode_mp3,
+}
+"""Of a video, the first sound track. No suffix here may be one that people give to files of raw features."""
 
 FRAMES: dict[str, Callable[[Encoded], np.ndarray]] = {
     ".npy": npy.decode_npy,
@@ -43,6 +53,13 @@ IMAGES: dict[bytes, Callable[[Encoded, int | None, bool], np.ndarray]] = {
     images.JPEG_START: images.decode_jpeg,
 }
 """These take the arguments of `decode_image`. Pillow gets every other file."""
+
+
+def unreadable_audio() -> dict[str, str]:
+    """For each suffix that cannot be read here, the reason, as in "a.webm is not read, as {reason}."."""
+    if find_spec("av") is not None:
+        return {}
+    return {suffix: ffmpeg_audio.NEEDS_FFMPEG for suffix in AUDIO if suffix not in _READ_WITHOUT_FFMPEG}
 
 
 def decode_image(content: Encoded, channels: int | None = None, bgr: bool = False) -> np.ndarray:

@@ -12,8 +12,7 @@ import soundfile
 
 from feedline.codecs.audio_lengths import least_frames, least_mp3_frames, tag_bytes
 from feedline.codecs.ffmpeg_audio import decode_with_ffmpeg
-from feedline.codecs.guard import MOST_DECODED_BYTES, Encoded
-from feedline.errors import DecodeError
+from feedline.codecs.guard import Encoded, check_decoded_size
 
 _WHOLE_IN_INT16 = ("PCM_16", "PCM_S8", "PCM_U8", "ULAW", "ALAW")
 _UNKNOWN_LENGTH = 2**62
@@ -36,8 +35,7 @@ def decode_audio(content: Encoded) -> Sound:
     least = least_frames(stream := _Bytes(content)) or least_mp3_frames(content)
     if (file := open_sound_file(stream)) is not None:
         with file, suppress(soundfile.LibsndfileError):
-            if file.frames * file.channels * 4 > MOST_DECODED_BYTES:
-                raise DecodeError(f"it decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes")
+            check_decoded_size(file.frames * file.channels * 4)
             samples = np.empty((file.frames, file.channels), kind := sample_type(file))
             count = file.buffer_read_into(samples.data, kind) if samples.size else 0
             if count < file.frames and file.format != "MP3":

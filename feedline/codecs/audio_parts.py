@@ -9,8 +9,8 @@ import soundfile
 
 from feedline.codecs.audio import Decode, Sound, open_sound_file, sample_type
 from feedline.codecs.audio_lengths import least_frames
-from feedline.codecs.guard import MOST_DECODED_BYTES
-from feedline.errors import DecodeError
+from feedline.codecs.guard import MOST_DECODED_BYTES, check_decoded_size
+from feedline.errors import UnsupportedError
 
 _SEEKS_EXACTLY = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _RUN_UP_SECONDS = 1  # for a lossy decoder to settle after a seek
@@ -72,8 +72,7 @@ class AudioFile:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         file: Any = self._file
-        if (stop - start) * file.channels * 4 > MOST_DECODED_BYTES:
-            raise DecodeError(f"it decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes")
+        check_decoded_size((stop - start) * file.channels * 4)
         if self._decoded is None:
             with suppress(soundfile.LibsndfileError):
                 file.seek(start)
@@ -87,7 +86,9 @@ class AudioFile:
         if self._decoded is None:  # not a cached_property, whose lock all files would share
             self._guarded.raise_failure()
             if self._stream.seek(0, io.SEEK_END) > MOST_DECODED_BYTES:
-                raise DecodeError(f"it cannot be read in parts, and is above the limit of {MOST_DECODED_BYTES:,} bytes")
+                raise UnsupportedError(
+                    f"it cannot be read in parts, and is above the limit of {MOST_DECODED_BYTES:,} bytes"
+                )
             self._stream.seek(0)
             self._decoded = self._decode(self._stream.read())
         return self._decoded

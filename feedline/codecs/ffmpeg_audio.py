@@ -6,13 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from feedline.codecs.guard import MOST_DECODED_BYTES, Encoded, parsing
-from feedline.errors import DecodeError, MissingExtraError
+from feedline.codecs.guard import Encoded, check_decoded_size, parsing
+from feedline.errors import DecodeError, MissingExtraError, UnsupportedError
 from feedline.util.extras import import_extra
 
 UNREADABLE = "it is truncated, damaged or not audio"
+NEEDS_FFMPEG = "it needs FFmpeg, which comes with the 'speech' extra: pip install '.[speech]'"
 
-_FORMATS = "wav,aiff,flac,ogg,mp3,nistsphere,mov"  # no playlists, which would open other files
+# FFmpeg's names. There are no playlists among them, which would open other files.
+_FORMATS_WITH_A_LENGTH = ("mov", "wv", "ape", "tta", "tak", "mpc", "mpc8")
+_FORMATS = (
+    *("wav", "w64", "aiff", "flac", "ogg", "mp3", "nistsphere", "caf", "au", "aac", "loas", "amr", "ac3", "eac3"),
+    *("dts", "shn", "rm", "matroska", "asf", "avi", "flv", "mpeg", "mpegts"),
+    *_FORMATS_WITH_A_LENGTH,
+)
 _MOST_MISSING_SECONDS = 0.1
 
 
@@ -21,13 +28,17 @@ def decode_with_ffmpeg(content: Encoded, least: int) -> tuple[np.ndarray, int]:
     try:
         av = import_extra("av", extra="speech")
     except MissingExtraError:
-        raise DecodeError(f"{UNREADABLE}, or only FFmpeg reads it, which comes with the 'speech' extra") from None
-    options = {"format_whitelist": _FORMATS}
+        raise UnsupportedError(f"libsndfile cannot read it whole, so {NEEDS_FFMPEG}") from None
+    options = {"format_whitelist": ",".join(_FORMATS)}
     with parsing(UNREADABLE), av.open(io.BytesIO(content), options=options, metadata_errors="ignore") as container:
-        stream = container.streams.audio[0]
+        stream = _sound_track(container)
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        pieces, rate = _pieces(container.decode(stream))
-        if "mov" in container.format.name and stream.duration:
+        stream.codec_context.thread_count = 1  # a forked worker that frees a decoder with threads waits forever
+        try:
+            pieces, rate = _pieces(container.decode(stream))
+        except av.error.PatchWelcomeError:
+            raise UnsupportedError(f"it uses a part of {stream.codec_context.name} that FFmpeg cannot decode") from None
+        if container.format.name.partition(",")[0] in _FORMATS_WITH_A_LENGTH and stream.duration:
             least = int((stream.duration * stream.time_base - _MOST_MISSING_SECONDS) * rate)
     samples = np.concatenate(pieces)
     if not _has_its_checksum(content, samples) and len(samples) < least:
@@ -39,15 +50,28 @@ def decode_with_ffmpeg(content: Encoded, least: int) -> tuple[np.ndarray, int]:
     return samples if samples.dtype == np.int16 else samples.astype(np.float32, copy=False), rate
 
 
+def _sound_track(container: Any) -> Any:
+    if not container.streams.audio:
+        if container.streams.video:
+            raise UnsupportedError("it is a video with no sound track")
+        raise DecodeError(UNREADABLE)
+    if container.streams.audio[0].codec_context is None:
+        raise UnsupportedError("FFmpeg has no decoder for its sound track")
+    return container.streams.audio[0]
+
+
 def _pieces(frames: Any) -> tuple[list[np.ndarray], int]:
     pieces, formats, size = [], set(), 0
     for frame in frames:
-        formats.add((frame.sample_rate, channels := len(frame.layout.channels)))
+        channels = len(frame.layout.channels)
+        formats.add((frame.sample_rate, channels))
         pieces.append(frame.to_ndarray().T if frame.format.is_planar else frame.to_ndarray().reshape(-1, channels))
-        if (size := size + 4 * pieces[-1].size) > MOST_DECODED_BYTES:
-            raise DecodeError(f"it decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes")
-    if len(formats) != 1:
-        raise DecodeError("its rate or its channels change on the way" if formats else f"it is empty, or {UNREADABLE}")
+        size += 4 * pieces[-1].size
+        check_decoded_size(size)
+    if not formats:
+        raise DecodeError(f"it is empty, or {UNREADABLE}")
+    if len(formats) > 1:
+        raise UnsupportedError("its rate or its channels change on the way, so it must be converted first")
     return pieces, formats.pop()[0]
 
 

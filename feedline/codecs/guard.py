@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from feedline.errors import DecodeError, FeedlineError
+from feedline.errors import DecodeError, FeedlineError, UnsupportedError
 
 Encoded = bytes | memoryview
 
 MOST_DECODED_BYTES = 2**31
+
+
+def check_decoded_size(size: int) -> None:
+    if size > MOST_DECODED_BYTES:
+        raise UnsupportedError(f"it decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes")
 
 
 @contextmanager
