@@ -12,7 +12,7 @@ from feedline.datamodules.episodes.kernel import gather
 from feedline.datamodules.episodes.on_device import EpisodeBuilder
 from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
 from feedline.datamodules.episodes.selection import Found
-from feedline.datamodules.episodes.stores import IMAGES, Frames, frames_of
+from feedline.datamodules.episodes.stores import IMAGES, EpisodeImages, frames_of
 from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
@@ -103,9 +103,9 @@ class EpisodeDataset(BatchDataset):
     def instruction_field(self, plan: Plan) -> Batch:
         return {"instr": torch.from_numpy(self.instructions.embeddings[plan.phrasings])} if self.instructions else {}
 
-    def frames(self, index: int) -> Frames:
+    def frames(self, index: int) -> EpisodeImages:
         steps = slice(self.windows.starts[index], self.windows.starts[index] + self.windows.lengths[index])
-        return Frames(*(images[steps] for images in frames_of(self.store, self.windows.owners[index])))
+        return EpisodeImages(*(images[steps] for images in frames_of(self.store, self.windows.owners[index])))
 
     def plan(self, indices: np.ndarray, draws: Draws | None) -> tuple[Plan, dict[str, Any]]:
         """And the small fields, with those of `STEP_KEYS` as [slots, ...]."""

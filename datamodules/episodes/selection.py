@@ -3,15 +3,13 @@
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from feedline.datamodules.episodes.containers import FORMATS
 from feedline.datamodules.episodes.readers import Location
+from feedline.datasets.overlap import IdentifiedSamples
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.names import composed
 from feedline.layouts.split_names import SplitChoice, are_splits, by_name, is_split_word
@@ -36,7 +34,7 @@ class Found(NamedTuple):
         return f"{self.task}+{self.variation}"
 
 
-class FoundEpisodes:
+class FoundEpisodes(IdentifiedSamples):
     """A split's `StoredSamples`: by root, then task variation, then episode number."""
 
     def __init__(self, source: Any, choice: SplitChoice, taskvars: Sequence[str] | None, most: int | None) -> None:
@@ -61,11 +59,6 @@ class FoundEpisodes:
     def __len__(self) -> int:
         return len(self.episodes)
 
-    def shared_with(self, other: "FoundEpisodes") -> np.ndarray:
-        others = set(other.identities)
-        return np.array([identity in others for identity in self.identities], bool)
-
-    @cached_property
     def identities(self) -> list[Hashable]:
         return [(each.location.file.identity(), each.location.key) for each in self.episodes]
 

@@ -25,7 +25,7 @@ _OFF_IMAGE = -1
 _MEASURED = 4
 
 
-class Frames(NamedTuple):
+class EpisodeImages(NamedTuple):
     """An episode's images, each contiguous [T, N, 3, H, W]."""
 
     rgb: np.ndarray
@@ -127,9 +127,9 @@ class DirectStore(ColumnStorage):
         return {name: rows[name] for name in names if name in rows}
 
 
-def frames_of(store: ColumnStorage, episode: int) -> Frames:
+def frames_of(store: ColumnStorage, episode: int) -> EpisodeImages:
     rows = store.rows(episode, IMAGES)
-    return Frames(rows["rgb_bytes" if len(rows.get("rgb_bytes", ())) else "rgb_floats"], rows["points"])
+    return EpisodeImages(rows["rgb_bytes" if len(rows.get("rgb_bytes", ())) else "rgb_floats"], rows["points"])
 
 
 def _with_databases(locations: list[Location]) -> Iterator[tuple[Location, Storage | None]]:

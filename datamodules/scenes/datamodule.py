@@ -80,7 +80,8 @@ class SceneDataModule(DataModule):
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
-        return partial(join_samples, ragged=("targets", "refs", *["label"] * (self.labelling.task == "object")))
+        ragged = ("targets", "refs", "label") if self.labelling.task == "object" else ("targets", "refs")
+        return partial(join_samples, ragged=ragged)
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         return preview_scenes(batch, self._class_vocabulary())

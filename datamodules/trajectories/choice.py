@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -10,14 +9,15 @@ import numpy as np
 
 from feedline.datamodules.trajectories.formats.base import EpisodeSet, runs_of
 from feedline.datamodules.trajectories.formats.finding import FoundSets
+from feedline.datasets.overlap import IdentifiedSamples
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.split_names import SplitChoice, is_split_word
 
-Wanted = list[int] | str | None
+EpisodeChoice = list[int] | str | None
 """Episode numbers, or the name of a mask."""
 
 
-def checked_episodes(given: Any) -> Wanted:
+def checked_episodes(given: Any) -> EpisodeChoice:
     if given is None or isinstance(given, str):
         return given
     numbers = given.tolist() if hasattr(given, "tolist") else given
@@ -29,7 +29,7 @@ def checked_episodes(given: Any) -> Wanted:
     return sorted(set(map(int, numbers)))
 
 
-class Episodes:
+class Episodes(IdentifiedSamples):
     """The chosen episodes of all sets, in order. They are the split's `StoredSamples`."""
 
     def __init__(self, found: FoundSets, chosen: np.ndarray | slice = slice(None)) -> None:
@@ -49,11 +49,6 @@ class Episodes:
     def __getitem__(self, episode: int) -> tuple[EpisodeSet, int]:
         return self.sets[self.owners[episode]], int(self.places[episode])
 
-    def shared_with(self, other: "Episodes") -> np.ndarray:
-        others = set(other.identities)
-        return np.array([identity in others for identity in self.identities], bool)
-
-    @cached_property
     def identities(self) -> list[Hashable]:
         return [self.sets[owner].identity(place) for owner, place in zip(self.owners, self.places, strict=True)]
 
@@ -65,7 +60,7 @@ class Episodes:
         return ((self.sets[owner], self.places[episodes[run]], run) for owner, run in runs_of(self.owners[episodes]))
 
 
-def choose_episodes(found: FoundSets, wanted: Wanted, *, is_trained_on: bool) -> Episodes:
+def choose_episodes(found: FoundSets, wanted: EpisodeChoice, *, is_trained_on: bool) -> Episodes:
     """Those that are wanted, or else those of each set's own split.
 
     Args:

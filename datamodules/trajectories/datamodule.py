@@ -8,13 +8,13 @@ import torch
 
 from feedline.datamodule import DataModule
 from feedline.datamodules.trajectories.choice import (
+    EpisodeChoice,
     Episodes,
-    Wanted,
     checked_episodes,
     choose_episodes,
     remaining_episodes,
 )
-from feedline.datamodules.trajectories.dataset import Recipe, TrajectoryDataset
+from feedline.datamodules.trajectories.dataset import BatchOptions, TrajectoryDataset
 from feedline.datamodules.trajectories.formats.finding import FoundSets
 from feedline.datamodules.trajectories.frames import Frames, ReadOptions
 from feedline.datamodules.trajectories.keys import ServedKey, check_columns, choose_keys
@@ -101,7 +101,7 @@ class TrajectoryDataModule(DataModule):
             dtype=one_of("dtype", dtype, ("float32", "uint8")),
         )
         self._normalization = Normalization(normalize)
-        self._recipe = Recipe(
+        self._options = BatchOptions(
             window=checked_window(window),
             edges=one_of("edges", edges, EDGES),
             pictures=pictures,
@@ -153,8 +153,8 @@ class TrajectoryDataModule(DataModule):
 
     def open_split(self, split: str) -> TrajectoryDataset:
         episodes: Episodes = self.found(split)
-        named = [*self._recipe.window, *self._normalization.modes]
-        keys = choose_keys(episodes, self._keys, named, self.columns, self._recipe.pictures)
+        named = [*self._options.window, *self._normalization.modes]
+        keys = choose_keys(episodes, self._keys, named, self.columns, self._options.pictures)
         self._check_keys(keys, named)
         frames = Frames(episodes, keys, ReadOptions(self.packing, self.on_error == "skip", self.workers))
         if len(frames.damaged) == len(episodes):
@@ -165,7 +165,7 @@ class TrajectoryDataModule(DataModule):
                 f"{frames.damaged[min(frames.damaged)]} Set on_error='skip' to leave out the {len(frames.damaged):,} "
                 f"damaged episode(s) of the {len(episodes):,} in '{split}'."
             )
-        return TrajectoryDataset(frames, self._recipe)
+        return TrajectoryDataset(frames, self._options)
 
     def finish_dataset(self, dataset: TrajectoryDataset, role: str) -> None:
         self._complete_statistics()
@@ -179,7 +179,7 @@ class TrajectoryDataModule(DataModule):
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         dataset = self.opened_datasets()[0]
-        return preview_windows(batch, dataset.frames.keys, self._recipe, dataset.episodes.sets[0].fps)
+        return preview_windows(batch, dataset.frames.keys, self._options, dataset.episodes.sets[0].fps)
 
     def _scaling(self, key: str, values: Any) -> tuple[Any, Any]:
         self._complete_statistics()
@@ -197,18 +197,18 @@ class TrajectoryDataModule(DataModule):
         return ["train", *filter(self.sources.is_training_source, self.sources.evaluated())]
 
     def _check_keys(self, keys: Mapping[str, ServedKey], numeric: list[str]) -> None:
-        pictures = self._recipe.pictures
+        pictures = self._options.pictures
         for name, (_, key) in keys.items():
             if key.is_text and name in numeric:
                 raise ConfigError(f"{name!r} holds text, so window and normalize cannot name it.")
-            if name.endswith("_mask") and name.removesuffix("_mask") in self._recipe.window:
+            if name.endswith("_mask") and name.removesuffix("_mask") in self._options.window:
                 raise ConfigError(f"The stored key {name!r} has the name of a window's mask. Leave it out of keys.")
             if key.is_picture:
                 pictures.check_crop(name, key)
             if key.is_picture and name in self._normalization.modes and pictures.dtype == "uint8":
                 raise ConfigError(f"normalize names the pictures {name!r}, which dtype='uint8' cannot hold then.")
 
-    def _episodes_by_split(self, given: Any) -> dict[str, Wanted]:
+    def _episodes_by_split(self, given: Any) -> dict[str, EpisodeChoice]:
         if not isinstance(given, Mapping):
             return dict.fromkeys(("train", "val", "test", "predict"), checked_episodes(given))
         for split in self.sources.checked_by_split("episodes", given):

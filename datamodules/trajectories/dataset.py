@@ -21,7 +21,7 @@ from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.spans import Span
 
 
-class Recipe(NamedTuple):
+class BatchOptions(NamedTuple):
     window: Mapping[str, Steps]
     edges: str
     pictures: Pictures
@@ -31,10 +31,10 @@ class Recipe(NamedTuple):
 
 
 class TrajectoryDataset(BatchDataset):
-    def __init__(self, frames: Frames, recipe: Recipe) -> None:
-        self.frames, self.episodes, self.recipe = frames, frames.episodes, recipe
-        self.samples = Samples(self.episodes.lengths, recipe.window, recipe.edges, list(frames.damaged))
-        self._steps = {steps: np.array(steps) for steps in [(0,), *recipe.window.values()]}
+    def __init__(self, frames: Frames, options: BatchOptions) -> None:
+        self.frames, self.episodes, self.options = frames, frames.episodes, options
+        self.samples = Samples(self.episodes.lengths, options.window, options.edges, list(frames.damaged))
+        self._steps = {steps: np.array(steps) for steps in [(0,), *options.window.values()]}
         self._memory: dict[str, MemoryPool] = defaultdict(MemoryPool)
         self._report_short_episodes()
 
@@ -49,17 +49,18 @@ class TrajectoryDataset(BatchDataset):
         batch: Batch = {"index": torch.from_numpy(indices)}
         for name, key in self.frames.keys.items():
             rows, real = own_rows, None
-            if steps := self.recipe.window.get(name):
+            if steps := self.options.window.get(name):
                 if steps not in windows:
                     windows[steps] = self.samples.rows(episodes, frames, self._steps[steps], self.frames.starts)
                 rows, real = windows[steps]
-            batch[name] = (
-                self._gather(name, rows) if key.is_indexed else self._gather_large(name, episodes, rows, draws)
-            )
-            if name in self.recipe.normalization.modes:
+            if key.is_indexed:
+                batch[name] = torch.from_numpy(self.frames.indexed(name).take(rows, 0))
+            else:
+                batch[name] = self._gather_large(name, episodes, rows, draws)
+            if name in self.options.normalization.modes:
                 batch[name] = self._normalized(name, batch[name])
             if real is not None:
-                if self.recipe.edges == "zero":
+                if self.options.edges == "zero":
                     batch[name].numpy()[~real] = 0
                 batch[f"{name}_mask"] = torch.from_numpy(real.copy())
         batch["episode"] = torch.from_numpy(self.episodes.numbers.take(episodes))
@@ -67,9 +68,6 @@ class TrajectoryDataset(BatchDataset):
         for name in self.frames.text_keys:
             batch[name] = self.frames.texts_at(name, own_rows).tolist()
         return batch
-
-    def _gather(self, name: str, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self.frames.indexed(name).take(rows, 0))
 
     def _gather_large(self, name: str, episodes: np.ndarray, rows: np.ndarray, draws: Draws | None) -> torch.Tensor:
         if (stored := self.frames.held(name)) is None:
@@ -79,10 +77,10 @@ class TrajectoryDataset(BatchDataset):
             rows = (rows.T + self.frames.pack_starts[episodes] - self.frames.starts[episodes]).T
         if not self.frames.keys[name].is_picture:
             return torch.from_numpy(stored.take(rows, 0))
-        return self.recipe.pictures.gather(stored, rows, draws and draws.child(name), self._memory[name])
+        return self.options.pictures.gather(stored, rows, draws and draws.child(name), self._memory[name])
 
     def _normalized(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        shift, scale = self.recipe.normalization.scaling(name)
+        shift, scale = self.options.normalization.scaling(name)
         scaled = (values := values.float()).numpy()
         scaled -= shift
         scaled /= scale
@@ -91,7 +89,7 @@ class TrajectoryDataset(BatchDataset):
     def spans(self, indices: np.ndarray) -> Iterable[Span]:
         episodes, frames = self.samples.locate(indices)
         for name in self._decoded_keys():
-            steps = self._steps[self.recipe.window.get(name, (0,))]
+            steps = self._steps[self.options.window.get(name, (0,))]
             yield from self.frames.spans(
                 name, np.unique(self.samples.rows(episodes, frames, steps, self.frames.starts)[0])
             )
@@ -117,7 +115,7 @@ class TrajectoryDataset(BatchDataset):
         return {index: reason for episode, reason in damaged for index in range(*starts[episode : episode + 2])}
 
     def conventions(self) -> dict[str, Any]:
-        return {"window": dict(self.recipe.window), "normalize": self.recipe.normalization.modes}
+        return {"window": dict(self.options.window), "normalize": self.options.normalization.modes}
 
     def sample_fields(self) -> dict[str, Field]:
         fields: dict[str, Field] = {
@@ -126,7 +124,7 @@ class TrajectoryDataset(BatchDataset):
             "task": lambda indices: self.frames.tasks_at(self._rows_of(indices)),
             "source": lambda indices: self.episodes.owners[self.samples.locate(indices)[0]],
         }
-        for name in self.recipe.columns:
+        for name in self.options.columns:
             if name in self.frames.text_keys or self.frames.keys[name].is_one_number:
                 fields[name] = partial(self._stored_field, name)
         return fields

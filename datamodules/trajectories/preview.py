@@ -10,7 +10,7 @@ import PIL.Image
 import torch
 from PIL import ImageDraw, ImageFont
 
-from feedline.datamodules.trajectories.dataset import Recipe
+from feedline.datamodules.trajectories.dataset import BatchOptions
 from feedline.datamodules.trajectories.formats.base import Key
 from feedline.media import Image, Media, Video, as_text, to_pillow
 from feedline.util.indices import evenly_spaced
@@ -19,16 +19,18 @@ _MOST_SAMPLES, _MOST_CAMERAS, _MOST_MOMENTS, _MOST_CURVES, _MOST_FPS = 4, 4, 48,
 _CAMERA_HEIGHT, _PLOT_HEIGHT, _LEAST_WIDTH, _LINE, _MARGIN = 144, 110, 300, 15, 6
 
 
-def preview_windows(batch: Any, keys: Mapping[str, Key], recipe: Recipe, fps: float | None) -> dict[str, Media] | None:
+def preview_windows(
+    batch: Any, keys: Mapping[str, Key], options: BatchOptions, fps: float | None
+) -> dict[str, Media] | None:
     """One video for each of the first samples. It plays through the steps of their windows."""
     if not isinstance(batch, dict) or not {"episode", "frame", "task"} <= batch.keys():
         return None
     present = [name for name in keys if isinstance(batch.get(name), torch.Tensor)]
     cameras = [name for name in present if keys[name].is_picture][:_MOST_CAMERAS]
     numbers = [name for name in present if keys[name].is_indexed]
-    plotted = sorted(numbers, key=lambda name: ("action" not in name, name not in recipe.window, len(name)))[:1]
-    steps = {name: np.array(recipe.window.get(name, (0,))) for name in [*cameras, *plotted]}
-    if not steps or not all(_is_as_built(batch[name], keys[name], recipe.window.get(name)) for name in steps):
+    plotted = sorted(numbers, key=lambda name: ("action" not in name, name not in options.window, len(name)))[:1]
+    steps = {name: np.array(options.window.get(name, (0,))) for name in [*cameras, *plotted]}
+    if not steps or not all(_is_as_built(batch[name], keys[name], options.window.get(name)) for name in steps):
         return None
     moments = np.unique(np.concatenate(list(steps.values())))
     moments = moments[evenly_spaced(len(moments), _MOST_MOMENTS)]
@@ -36,7 +38,7 @@ def preview_windows(batch: Any, keys: Mapping[str, Key], recipe: Recipe, fps: fl
     for sample in range(min(len(batch["task"]), _MOST_SAMPLES)):
         place = f"episode {int(batch['episode'][sample])}, frame {int(batch['frame'][sample])}"
         caption = " ".join(as_text(f"{place}: {batch['task'][sample]}").split()).removesuffix(":")
-        own = {name: _stored_values(batch[name][sample], name, recipe) for name in steps}
+        own = {name: _stored_values(batch[name][sample], name, options) for name in steps}
         pages = []
         for moment in moments.tolist():
             views = [_camera(own[name][abs(steps[name] - moment).argmin()]) for name in cameras]
@@ -55,12 +57,12 @@ def _is_as_built(values: torch.Tensor, key: Key, steps: tuple[int, ...] | None) 
     )
 
 
-def _stored_values(values: torch.Tensor, name: str, recipe: Recipe) -> torch.Tensor:
+def _stored_values(values: torch.Tensor, name: str, options: BatchOptions) -> torch.Tensor:
     """[T, ...] in the stored units."""
-    values = values.detach().cpu() if name in recipe.window else values.detach().cpu()[None]
-    if name not in recipe.normalization.modes:
+    values = values.detach().cpu() if name in options.window else values.detach().cpu()[None]
+    if name not in options.normalization.modes:
         return values
-    shift, scale = map(torch.from_numpy, recipe.normalization.scaling(name))
+    shift, scale = map(torch.from_numpy, options.normalization.scaling(name))
     return values * scale + shift
 
 
@@ -90,7 +92,7 @@ def _plot(name: str, values: Any, steps: np.ndarray, moments: np.ndarray, moment
 def _page(caption: str, views: list[PIL.Image.Image], plots: list[PIL.Image.Image], width: int) -> PIL.Image.Image:
     lines = textwrap.wrap(caption, width // 7, max_lines=3)
     top = len(lines) * _LINE + _MARGIN
-    bottom = top + _CAMERA_HEIGHT * bool(views)
+    bottom = top + _CAMERA_HEIGHT if views else top
     page = PIL.Image.new("RGB", (width, bottom + _PLOT_HEIGHT * len(plots)), "white")
     ImageDraw.Draw(page).text((_MARGIN, 2), "\n".join(lines), "black", ImageFont.load_default(13), spacing=2)
     for view, left in zip(views, np.cumsum([0, *(view.width for view in views)]).tolist(), strict=False):

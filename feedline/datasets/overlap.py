@@ -1,7 +1,8 @@
 """Keeping the samples that evaluation names out of training."""
 
 import warnings
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +22,18 @@ class StoredSamples(Protocol):
 
     def shared_with(self, other: Any) -> np.ndarray:
         """Whether each row is stored in `other` too, which is of the same type."""
+
+
+class IdentifiedSamples(ABC):
+    """`StoredSamples` that are few enough to compare one by one, such as episodes."""
+
+    @abstractmethod
+    def identities(self) -> Iterable[Hashable]:
+        """For each row, a value that is equal for one stored sample, by whatever path it is reached."""
+
+    def shared_with(self, other: "IdentifiedSamples") -> np.ndarray:
+        others = set(other.identities())
+        return np.array([identity in others for identity in self.identities()], bool)
 
 
 def evaluated_rows(train: StoredSamples, evaluated: Mapping[str, StoredSamples]) -> np.ndarray:
