@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -29,6 +30,10 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % sampled.args[0]:
                 item.add_marker(pytest.mark.slow)
             seen[item.function] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that the test modules have imported
 
 
 def pytest_runtest_setup(item):

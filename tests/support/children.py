@@ -2,9 +2,13 @@
 
 import multiprocessing
 import os
+from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["feedline.callbacks", "feedline.datamodules", "feedline.testing", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["warm_fork_server"])
+# The server does not inherit sys.path.
+_PATHS = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("preload"))]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 
 def start(function, *arguments):
