@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test test-cuda test-slow test-floors test-gpu benchmark
+.PHONY: demo docs lint test test-cuda test-slow test-floors test-gpu benchmark
 
 demo: .venv/installed
 	$(BIN)/feedline demo
@@ -9,19 +9,23 @@ demo: .venv/installed
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict
 
-test: docs
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test: .venv/installed
+	$(MAKE) -j 2 docs lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 	$(MAKE) test-cuda
 
 test-cuda: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python tests/standin -m pytest -n 2 --dist worksteal -m cuda
+	OMP_NUM_THREADS=1 $(BIN)/python tests/standin -m pytest -n 2 --dist worksteal -m "cuda and not slow"
 
 test-slow: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
-	OMP_NUM_THREADS=1 FEEDLINE_MUTATIONS=1000 $(BIN)/pytest -n 2 tests/faults/test_mutations.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "slow and not cuda"
+	OMP_NUM_THREADS=1 $(BIN)/python tests/standin -m pytest -n 2 -m "slow and cuda"
+	OMP_NUM_THREADS=1 FEEDLINE_MUTATIONS=1000 $(BIN)/pytest -n 2 -m "" tests/faults/test_mutations.py::test_damaged_files
 	$(MAKE) test-floors
 
 test-floors: .venv-floors/installed

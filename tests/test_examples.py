@@ -137,6 +137,7 @@ def fit_briefly(config, *arguments):
 
 
 @pytest.mark.parametrize("file", sorted(set(ROOT.glob("configs/*.yaml")) - {RECOGNITION}), ids=lambda file: file.stem)
+@pytest.mark.sampled(4)
 def test_shipped_configs(file):
     argument, write = CONFIGS[file.stem]
     smaller = ["--data.val=set", "--model.name=resnet10t", "--data.batch_size=4", "--data.crop=32", "--data.resize=36"]
@@ -146,6 +147,7 @@ def test_shipped_configs(file):
 @pytest.mark.parametrize(
     "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds]
 )
+@pytest.mark.sampled(2)
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
     source = write()
     capsys.readouterr()
@@ -161,6 +163,7 @@ def test_fine_tuning_tells_three_photographs_apart(real_data):
     assert fine_tune("set", steps=12) == 1
 
 
+@pytest.mark.slow
 def test_rehearsal_keeps_the_first_task_that_plain_training_forgets():
     kept, forgotten = learn_in_turn(rehearse=True), learn_in_turn(rehearse=False)
     assert kept["val/task_0"] >= 0.8 > 0.3 > forgotten["val/task_0"]
@@ -200,6 +203,7 @@ def test_the_classifier_names_wrong_channels_in_prediction_too():
         ("spoken_digits", "32-true"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_shipped_configs_on_a_gpu(name, precision):
     config = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
     config["trainer"] |= {"logger": False, "max_steps": 6, "accelerator": "cuda", "precision": precision}

@@ -91,6 +91,7 @@ def test_a_model_in_the_working_folder_with_named_sets(cifar, tmp_path, capsys):
         ("--trainer.accelerator=abacus", "abacus"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_mistake_prints_a_message_and_no_traceback(cifar, capsys, mistake, message):
     try:
         status = main(["fit", *cifar, "--trainer.logger=false", mistake])
@@ -114,6 +115,7 @@ def test_a_mistake_prints_a_message_and_no_traceback(cifar, capsys, mistake, mes
         ("--data.batch_size=many", "data.batch_size: Expected int. Got value: many"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_misspelling_gets_one_line_with_the_nearest_name(cifar, capsys, mistake, line):
     with pytest.raises(SystemExit, match="2"):
         main(["fit", *cifar, mistake])

@@ -106,6 +106,7 @@ def test_any_logger_or_none(config, logger, folder, capsys):
         assert sorted(int(row["step"]) for row in rows if row["train/loss"]) == list(range(14))
 
 
+@pytest.mark.slow
 def test_runs_that_share_a_checkpoint_folder_find_their_own(config, capsys):
     fit = config({"dirpath": "all", "every_n_train_steps": 2, "save_top_k": -1}, logger=False)
     stop([*fit, "--resume=a"], 3), stop([*fit, "--resume=b"], 9)
@@ -124,6 +125,7 @@ def test_a_damaged_checkpoint_is_passed_over_unless_it_is_the_only_one(config, c
     assert main(command) == 1 and "To start over, remove" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_under_slurm_each_run_has_its_own_requeue_checkpoints(config, capsys):
     os.environ.update(SLURM_JOB_ID="1", SLURM_NTASKS="1", SLURM_JOB_NAME="j")
     stop([*(fit := config(logger=CSV)), "--resume=a"], 8), stop([*fit, "--resume=b"], 2)
@@ -161,6 +163,7 @@ def test_a_stops_own_checkpoint_wins_over_one_from_its_exit(config):
     assert latest_checkpoint(quiet_trainer(), Path("a"), "a", trusted=False).path.name == "stopped.ckpt"
 
 
+@pytest.mark.slow
 def test_the_first_checkpoint_may_go_and_the_runs_own_may_be_trusted(config, capsys):
     stop([*(fit := config(logger=False)), "--resume=a"], 2)
     stop(command := [*fit, "--resume=b", "--ckpt_path=a/checkpoints/stopped.ckpt"], 4)

@@ -176,7 +176,7 @@ def compare(path, feature, **more):
 
 
 @pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(8)
 def test_on_one_device(databases, feature):
     compare(databases[20], feature)
 
@@ -201,6 +201,7 @@ def compare_in_children(path, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["ddp_fork", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_on_ranks_that_the_trainer_starts(databases, strategy):
     assert children.results(compare_in_children, databases[20], strategy, seconds=240) == [None]
 
@@ -220,6 +221,7 @@ def with_a_sharded_model(databases, folder):
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard a model on a CPU")
+@pytest.mark.slow
 def test_with_a_sharded_model(databases, tmp_path):
     on_two_ranks(partial(with_a_sharded_model, databases), tmp_path)
 
@@ -275,6 +277,7 @@ class Pairs(Probe):
 
 @pytest.mark.parametrize("mode", ["min_size", "max_size", "max_size_cycle"])
 @pytest.mark.parametrize("sizes", [(20, 11), (11, 20)])
+@pytest.mark.sampled(5)
 def test_a_combined_loader_resumes_from_every_step(databases, mode, sizes):
     class Both(LMDBDataModule):
         def train_dataloader(self):
@@ -292,6 +295,7 @@ def test_a_combined_loader_resumes_from_every_step(databases, mode, sizes):
 
 
 @pytest.mark.parametrize("steps_per_epoch", [None, 3, 7])
+@pytest.mark.sampled(2)
 def test_a_loader_that_is_passed_alone_resumes(module, steps_per_epoch):
     def trained(checkpoint=None, **options):
         loader = module(steps_per_epoch=steps_per_epoch).train_dataloader()

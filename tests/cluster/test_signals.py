@@ -119,6 +119,7 @@ def all_of(function, *arguments):
 @pytest.mark.parametrize(
     "seeds", [range(4), *(pytest.param(range(n, n + 14), marks=pytest.mark.slow) for n in range(4, 60, 14))], ids=str
 )
+@pytest.mark.sampled(2)
 def test_signals_at_random_moments_change_neither_weights_nor_logs(databases, seeds, ranks, tmp_path):
     run = partial(stop_and_resume, databases, [2 * seed + ranks for seed in seeds], ranks)
     done = children.results(run, tmp_path) if ranks == 1 else on_two_ranks(partial(all_of, run), tmp_path)[0]
@@ -151,6 +152,7 @@ def test_a_scheduler_still_sees_the_score_from_before_the_stop(databases):
     "hook",
     ["on_before_backward", "on_validation_batch_end", "on_train_epoch_end", "on_train_epoch_start", "on_train_end"],
 )
+@pytest.mark.sampled(4)
 def test_a_signal_in_any_hook(databases, hook, seed):
     expected, logger = fit(databases, seed, 1, unbroken := MemoryLogger()), MemoryLogger()
     with pytest.raises(SystemExit, match="143"):
@@ -236,6 +238,7 @@ def signal_the_whole_job(number):
 
 
 @pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.sampled(3)
 def test_worker_processes_outlast_a_signal_to_the_whole_job(number):
     assert children.results(signal_the_whole_job, number) == [(128 + number, 24)]
 
@@ -288,7 +291,7 @@ BESIDE = {
 @pytest.mark.filterwarnings("ignore:.*(SWA|scheduler|params to be frozen)", "ignore:You defined a `validation_step`")
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_epochs": 3, "max_steps": 99}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("name", BESIDE)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 def test_a_stop_at_every_step_beside_what_acts_on_epochs(module, databases, name, limit):
     def run(*callbacks, checkpoint=None):
         data = (

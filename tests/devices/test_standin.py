@@ -62,6 +62,7 @@ def test_waits_and_misplaced_operands():
 
 
 @pytest.mark.parametrize(("required", "code", "verb"), [("", 0, "are skipped"), ("1", 1, "cannot run")])
+@pytest.mark.slow
 def test_without_a_compiler_the_reason_is_given(required, code, verb):
     environment = os.environ | {"PATH": "", "CUDA_VISIBLE_DEVICES": "", "FEEDLINE_REQUIRE_CUDA": required}
     run = subprocess.run([sys.executable, Path(standin.__file__).parent, "-V"], env=environment, capture_output=True)

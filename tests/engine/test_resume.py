@@ -32,7 +32,7 @@ def checkpoints(folder, **when):
     ],
     ids=str,
 )
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 def test_every_checkpoint_resumes_to_the_unbroken_run(module, database, tmp_path, length, one_cycle, validation, when):
     def run(workers, callbacks, checkpoint=None):
         model = Recorder(one_cycle)
@@ -59,6 +59,7 @@ def test_every_checkpoint_resumes_to_the_unbroken_run(module, database, tmp_path
     ],
     ids=["plain", "replacement", "accumulation"],
 )
+@pytest.mark.sampled(5)
 def test_a_stopped_run_resumes_to_the_unbroken_run(module, tmp_path, stops, data_options, trainer_options):
     unbroken = Recorder()
     quiet_trainer(max_steps=15, **trainer_options).fit(unbroken, module(**data_options))

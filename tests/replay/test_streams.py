@@ -67,6 +67,7 @@ def test_evaluation_batches_have_the_keys_of_training_batches():
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(2)
 def test_every_checkpoint_resumes_to_the_unbroken_run(name, tmp_path):
     class InMidStep(Callback):
         def on_train_batch_start(self, trainer, *_):

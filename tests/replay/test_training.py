@@ -30,6 +30,7 @@ def saver(folder, **when):
 
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}, {"save_on_train_epoch_end": True}], ids=str)
 @pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.sampled(2)
 def test_every_checkpoint_resumes_to_the_unbroken_run(tmp_path, when, accumulate):
     unbroken = run([saver(tmp_path, **when)], accumulate_grad_batches=accumulate)
     files = [file for file in tmp_path.iterdir() if file.stem != "14"]

@@ -48,6 +48,7 @@ def score(folder):
     return quiet_trainer(devices=2, strategy="ddp").test(Recogniser(str(folder / "model")), data)[0]["test/wer"]
 
 
+@pytest.mark.slow
 def test_the_word_error_rate_is_exact_over_uneven_ranks(tiny):
     data = SequenceDataModule(predict=tiny / "set", batch_size=1)
     heard = [text for texts in quiet_trainer().predict(Recogniser(str(tiny / "model")), data) for text in texts]

@@ -48,6 +48,7 @@ def test_the_density_on_faces_of_very_different_sizes_is_trimeshs(tmp_path):
     assert_density_is_trimeshs(data, 0, tmp_path / "a.off/a.off")
 
 
+@pytest.mark.slow
 def test_the_density_on_real_meshes_is_trimeshs(real_data):
     data = PointCloudDataModule(train=real_data / "shapes/psb", unit_ball=False)
     assert data.classes == ["chair", "sofa", "table"] and np.bincount(data.field("train", "label")).tolist() == [

@@ -70,6 +70,7 @@ def test_existing_handlers_catch_it_and_it_crosses_processes():
 
 
 @pytest.mark.parametrize("name", SPECIMENS)
+@pytest.mark.sampled(3)
 def test_every_kind_of_file(name, break_file):
     file, module, arguments = SPECIMENS[name]()
     failed = break_file(file, errno.EIO)
@@ -109,6 +110,7 @@ def as_another_user(kind, locked):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("locked", ["file", "folder"])
+@pytest.mark.sampled(4)
 def test_access_that_is_really_denied(kind, locked):
     assert children.results(as_another_user, kind, locked) == [4]
 

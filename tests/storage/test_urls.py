@@ -51,6 +51,7 @@ def fail_a_fifth(served):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "Arrow"])
+@pytest.mark.sampled(3)
 def test_batches_equal_the_local_ones_with_a_fifth_of_the_requests_failing(served, kind):
     source = write_kind(kind, served.folder)
     fail_a_fifth(served)
@@ -98,6 +99,7 @@ def uses_pythons_generator(image):
     return image.rotate(random.randrange(90))
 
 
+@pytest.mark.sampled(2)
 def test_worker_processes_and_pickles(served):
     source = write_kind("shards", served.folder)
     options = {"augment": uses_pythons_generator, "num_workers": 2}
@@ -126,6 +128,7 @@ def test_shards_are_scanned_once_and_never_copied(served, tmp_path):
     ]
 
 
+@pytest.mark.sampled(2)
 def test_blocks_and_neighbours_take_few_requests(served):
     url, requests = served.url(large_shard(served)), {}
     for shuffle in (True, False, "blocks"):
@@ -147,7 +150,7 @@ def test_blocks_and_neighbours_take_few_requests(served):
         (503, "in \\d+ tries"),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_a_failure_after_setup_names_the_url_and_is_never_skipped(served, kind, fault, cause):
     url = served.url(write_kind(kind, served.folder))
     (data := module(url, **served.options)).setup()
@@ -199,6 +202,7 @@ def test_what_must_be_mapped_says_how_to_fetch_it(served):
 
 
 @pytest.mark.parametrize("kind", ["class folders", "shards", "Parquet"])
+@pytest.mark.sampled(5)
 def test_kept_bytes_are_not_fetched_again_unless_they_are_damaged(served, kind, tmp_path):
     expected = epoch(module(source := write_kind(kind, served.folder)))
 
@@ -256,7 +260,7 @@ def test_what_counts_as_a_key(text, expected):
 
 
 @pytest.mark.parametrize("given_in", ["the URL", "storage_options"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_keys_reach_the_server_and_nothing_else(served, given_in, capfd, monkeypatch, tmp_path):
     url, options = served.url(write_kind("shards", served.folder)), served.options.get("storage_options", {})
     if served.scheme == "http" and given_in == "the URL":
@@ -332,7 +336,7 @@ def test_the_first_batch_is_asked_for_at_once_however_quick_the_latest_reads_wer
 
 
 @pytest.mark.parametrize("layout", corpora.LAYOUTS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_speech_equals_the_local_corpus_with_a_fifth_of_the_requests_failing(served, layout):
     source = corpora.write_corpus(layout, served.folder)
     fail_a_fifth(served)

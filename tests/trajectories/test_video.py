@@ -88,6 +88,7 @@ def test_a_playlist_is_not_followed(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["LeRobot v2.0 video", "ALOHA"])
+@pytest.mark.sampled(2)
 def test_open_files_are_bounded_and_go_with_their_module(format, tmp_path, monkeypatch):
     def held():
         return [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
