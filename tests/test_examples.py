@@ -147,7 +147,7 @@ def test_shipped_configs(file):
 @pytest.mark.parametrize(
     "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
     source = write()
     capsys.readouterr()

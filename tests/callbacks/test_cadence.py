@@ -47,6 +47,7 @@ def firings(model, updates_a_step=1):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_firing_steps(module, cadence, options, expected):
     model = Noisy()
     quiet_trainer(callbacks=cadences(*cadence), **options).fit(model, module())

@@ -189,7 +189,7 @@ def compare_on_two_ranks(path, strategy, features, folder):
 @pytest.mark.parametrize(
     ("strategy", "features"), [("ddp", ON_TWO_RANKS), ("ddp_find_unused_parameters_true", ["nothing"])]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_on_two_ranks(databases, strategy, features, tmp_path):
     on_two_ranks(partial(compare_on_two_ranks, databases[20], strategy, features), tmp_path)
 

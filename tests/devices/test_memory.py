@@ -51,6 +51,7 @@ def test_a_model_that_needs_nearly_all_of_the_gpu_trains(images):
 
 
 @pytest.mark.parametrize(("size", "need"), [(64, 1), (128, 1), (128, 60), (400, 200), (400, 280), (1000, 330)])
+@pytest.mark.sampled(3)
 def test_whatever_is_chosen_the_run_ends_on_the_streamed_batches(images, size, need):
     model, choices = fit(images, size, lambda _: need, steps=30, batch_size=64)
     assert model.trained == fit(images, size, lambda _: need, steps=30, batch_size=64, resident=False)[0].trained

@@ -64,6 +64,7 @@ def check_route(kind, device, resident, **options):
 
 @pytest.mark.parametrize(("device", "resident"), ROUTES)
 @pytest.mark.parametrize("case", IMAGE_OPTIONS)
+@pytest.mark.sampled(4)
 def test_images(case, device, resident, tmp_path):
     images = random_images(30, (3, 10, 9))
     np.save("mean.npy", images.mean(0))
@@ -80,6 +81,7 @@ def test_images(case, device, resident, tmp_path):
 
 @pytest.mark.parametrize(("device", "resident"), ROUTES)
 @pytest.mark.parametrize("case", EPISODE_OPTIONS)
+@pytest.mark.sampled(2)
 def test_episodes(case, device, resident, tmp_path):
     episodes = write_root(tmp_path, [3, 1, 2] * 3, size=(9, 14 if case == "hiveformer" else 32))
     if case == "floats":

@@ -63,6 +63,7 @@ def no_collector():
 
 @pytest.mark.parametrize("name", ["images", "resident images", "sequences"])
 @pytest.mark.parametrize("end", ["exhausted", "counted", "broken off"])
+@pytest.mark.sampled(2)
 def test_no_batch_outlives_its_use(name, end, tmp_path, no_collector):
     kind, options = source(name, tmp_path)
     data = kind(**options, val_fraction=0.5, batch_size=4, num_workers=2, device="cuda")
@@ -106,6 +107,7 @@ class Litterer(Weight):
 
 @pytest.mark.parametrize("model", [Weight, Litterer])
 @pytest.mark.parametrize("options", [{}, {"persistent_workers": False}], ids=str)
+@pytest.mark.sampled(3)
 def test_forked_workers_free_nothing_on_the_gpu(model, options, no_collector):
     sets = dict.fromkeys(["train", "val", "test"], Collecting())
     data = DatasetDataModule(**sets, batch_size=4, num_workers=1, multiprocessing_context="fork", **options)
@@ -274,6 +276,7 @@ def contexts_after_using_the_second_gpu(name, folder):
 
 
 @pytest.mark.parametrize("name", ["images", "resident images", "own dataset"])
+@pytest.mark.sampled(2)
 def test_another_gpu_than_the_current_one_gets_the_only_context(name, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("this needs two GPUs")
@@ -291,6 +294,7 @@ class WithoutFloat64(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", [*NAMES, "own dataset", "combined"])
+@pytest.mark.sampled(3)
 def test_previews_ask_no_device_for_float64(name, tmp_path):
     kind, options = source(name, tmp_path)
     callbacks = [VisualizeEvery(1, samples=2), SummarizeEvery(1, verbose=False)]

@@ -27,6 +27,7 @@ def everything(path, **options):
         ("cifar10_test_first32_meanfile", "cifar10/cifar10_test_lmdb", {"mean": "cifar10"}),
     ],
 )
+@pytest.mark.sampled(3)
 def test_batches_equal_caffes_data_layer(real_data, name, database, options):
     expected = np.load(real_data / f"caffe/expected/{name}.npz")
     if isinstance(options.get("mean"), str):

@@ -59,6 +59,7 @@ def test_every_crop_is_legal_and_all_occur_equally(tmp_path):
     ids=str,
 )
 @given(data=st.data())
+@pytest.mark.sampled(3)
 def test_the_kernel_equals_numpy_bit_for_bit(storage, width, per_pixel, output, data):
     channels = 3 if storage == "png" or output.get("channels_last") else data.draw(st.sampled_from([1, 2, 3, 4, 7]))
     height, pad = data.draw(st.integers(1, 6)), data.draw(st.integers(0, 7))

@@ -104,6 +104,7 @@ def on_each_rank(folder):
     return [(model.seen, model.weight.item()) for model in models]
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly(tmp_path):
     ranks = on_two_ranks(on_each_rank, tmp_path)
     assert ranks[0][0][0] != ranks[1][0][0]

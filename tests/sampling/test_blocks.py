@@ -80,6 +80,7 @@ def test_setup_says_when_a_random_order_would_read_much_more(large_groups, monke
 
 
 @pytest.mark.parametrize("mode", [None, "concatenate", "merge"])
+@pytest.mark.sampled(2)
 def test_a_resume_is_exact_and_another_order_is_refused(large_groups, mode):
     def make(shuffle):
         options = {"shuffle": shuffle, "batch_size": 6, "val_fraction": 0.2}

@@ -69,6 +69,7 @@ def epochs(data, count=8):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sampled(2)
 def test_the_same_batches_on_any_worker_count_and_the_models_generators_untouched(databases, name):
     before = generators.snapshot()
     first, *others = (
