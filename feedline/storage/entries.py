@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from feedline.errors import DataError
@@ -105,27 +106,32 @@ class Entry:
     def walk(self) -> Iterator[tuple["Entry", list[str]]]:
         """This folder and each below it, with the sorted names of its visible files.
 
-        Links are followed. A folder that several lead to is read once, with a warning unless the link is a loop.
+        Links are followed. A folder that several paths lead to is read once, under its real one if that is here too.
+        The other paths get a warning, unless they are loops.
         """
         seen: dict[Hashable, Entry] = {}
-        waiting, enclosing = [self], self._ask(self.storage.enclosing)
+        enclosing = self._ask(self.storage.enclosing)
+        waiting = [(self, False)]
         while waiting:
-            folder = waiting.pop()
-            if (place := folder.identity()) in enclosing:
+            folder, is_link = waiting.pop()
+            place = folder.identity()
+            if place in enclosing:
                 raise DataError(
                     f"{folder} is a link to a folder above {self}, and would bring in all that lies beside it. "
                     "Remove the link."
                 )
-            if (first := seen.setdefault(place, folder)) is folder:
+            chosen = _real_folder(place, seen) if is_link else None
+            chosen = chosen or seen.setdefault(place, folder)
+            if chosen is folder:
                 listing = folder._listing()
                 others = {name: folder._child(name, kind) for name, kind in listing.items() if kind != FILE}
                 inside = {name: child for name, child in others.items() if child.is_folder}
                 yield folder, [name for name in listing if name not in inside]
-                waiting += reversed(inside.values())
-            elif not folder.key.startswith(posixpath.join(first.key, "")):
+                waiting += [(inside[name], listing[name] is None) for name in reversed(inside)]
+            elif not folder.key.startswith(posixpath.join(chosen.key, "")):
                 warnings.warn(
-                    f"{folder} and {first} are one folder through a link, so its files count once, under "
-                    f"{first.name!r}. Remove the link, or copy the folder to count them twice.",
+                    f"{folder} and {chosen} are one folder through a link, so its files count once, under "
+                    f"{chosen.name!r}. Remove the link, or copy the folder to count them twice.",
                     stacklevel=1,
                 )
 
@@ -223,6 +229,17 @@ class _Resuming(io.RawIOBase):
         file, self._file = self._file, None
         if file is not None:
             file.close()
+
+
+def _real_folder(place: Hashable, seen: dict[Hashable, Entry]) -> Entry | None:
+    """The folder at this place, if a walk that has seen these is yet to reach it without a link."""
+    if place in seen or not isinstance(place, Path):
+        return None
+    for above in place.parents:
+        below = place.relative_to(above).parts
+        if above in seen and all(map(is_visible, below)):
+            return Entry(seen[above].storage, posixpath.join(seen[above].key, *below), FOLDER)
+    return None
 
 
 def is_visible(name: str) -> bool:
