@@ -46,7 +46,7 @@ class File(ABC):
         """A seekable stream. With `scanning`, it is read from start to end in small steps."""
 
     @abstractmethod
-    def hold(self) -> BinaryIO:
+    def hold(self, *, scanning: bool = False) -> BinaryIO:
         """A seekable stream for a library to keep. A failed read is retried, and then raised as a `StorageError`."""
 
     def check_unchanged(self) -> None:  # noqa: B027
@@ -89,7 +89,7 @@ class LocalFile(File):
         self.check_unchanged()
         return open(self.path, "rb")
 
-    def hold(self) -> BinaryIO:
+    def hold(self, *, scanning: bool = False) -> BinaryIO:
         def fetch(where: int, size: int) -> bytes:
             file.seek(where)
             return file.read(size)
@@ -139,8 +139,8 @@ class RemoteFile(File):
         stream: Any = _Stream(partial(self.path.remote.read, self.path, self.stamp, keep=not scanning), self.size)
         return io.BufferedReader(stream, _SCANNED_BYTES) if scanning else stream
 
-    def hold(self) -> BinaryIO:
-        return self.stretch(0, self.size)
+    def hold(self, *, scanning: bool = False) -> BinaryIO:
+        return self.open(scanning=True) if scanning else self.stretch(0, self.size)
 
     def read_in_blocks(self, offsets: np.ndarray, cache: BlockCache) -> Blocks:
         ordered = np.sort(offsets)

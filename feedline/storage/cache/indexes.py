@@ -14,12 +14,13 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
+from feedline.storage.cache.building import draft_of
 from feedline.util.arguments import as_path
 
 CacheDir = str | os.PathLike | None
 Index = dict[str, np.ndarray]
 
-_VERSION = 1
+_VERSION = 2
 # SystemError, as some Pythons' `ast` fails beside other threads.
 _UNREADABLE = (OSError, ValueError, EOFError, NotImplementedError, RuntimeError, SystemError, zipfile.BadZipFile)
 LEAST_KEPT = 2000
@@ -92,13 +93,8 @@ def _load(file: Path) -> Index | None:
 
 
 def _save(file: Path, index: Index, source: str) -> None:
-    draft = file.with_suffix(f".{os.getpid()}.draft")
-    with suppress(OSError):
-        try:
-            with draft.open("wb") as stream:
-                np.savez(stream, **index)  # type: ignore[arg-type]
-            with zipfile.ZipFile(draft, "a") as archive:
-                archive.comment = os.fsencode(source)[:1000]
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
+    with suppress(OSError), draft_of(file) as draft:
+        with draft.open("wb") as stream:
+            np.savez(stream, **index)  # type: ignore[arg-type]
+        with zipfile.ZipFile(draft, "a") as archive:
+            archive.comment = os.fsencode(source)[:1000]

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from tqdm.auto import tqdm
 
 from feedline.errors import ConfigError, DataError, StorageError, amount
+from feedline.storage.cache.building import build_once
 from feedline.storage.cache.indexes import CacheDir, cache_root, digest_of
 from feedline.storage.cache.items import Use, label, remove_unless_used
 from feedline.storage.columns import Column, ColumnStorage
@@ -99,37 +99,21 @@ def open_pack(
         source: JSON values that stay the same when files are added or changed, of which the first is what to call
             it. A pack replaces the earlier ones of its source. By default, the files and the options.
     """
-    root = cache_root(cache_dir)
     names = list(map(str, files))
     look_up(file.path for file in files if isinstance(file.storage, RemoteFolder))
     stamp = digest_of([_VERSION, options, names, [file.stamp() for file in files]])
     source = source or [names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1), names, options]
-    folder = root / f"{(family := f'{kind}-{digest_of(source)}')}-{stamp}"
-    if pack := _load(folder, stamp):
-        return _as_latest(pack, folder)
-    draft = folder.with_name(folder.name + ".draft")
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f"{family}.lock"):
-            if pack := _load(folder, stamp):  # another rank built it while this one waited
-                return pack
-            for earlier in root.glob(f"{family}-*"):  # first, for the room. A draft is from a build that was killed.
-                remove_unless_used(earlier)
-            try:
-                draft.mkdir()
-                label(draft, str(source[0]))
-                _use = Use(draft)
-                with tqdm(parse(), doing, size, unit="sample" if size else "chunk", delay=2, leave=False) as samples:
-                    _write(draft, samples, stamp)
-                shutil.rmtree(folder, ignore_errors=True)
-                draft.rename(folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-            return _as_latest(Pack(folder, stamp), folder)
-    except StorageError:
-        raise
-    except OSError as error:
-        raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
+    folder = cache_root(cache_dir) / f"{kind}-{digest_of(source)}-{stamp}"
+
+    def write(draft: Path) -> Use:
+        draft.mkdir()
+        label(draft, str(source[0]))
+        use = Use(draft)
+        with tqdm(parse(), doing, size, unit="sample" if size else "chunk", delay=2, leave=False) as samples:
+            _write(draft, samples, stamp)
+        return use
+
+    return _as_latest(build_once(folder, partial(_load, folder, stamp), write), folder)
 
 
 def pack_in_memory(samples: Iterable[Parsed]) -> ColumnStorage:

@@ -1,7 +1,6 @@
 """Tar files, read in place. A compressed one cannot be read at random, so it is unpacked into the cache folder."""
 
 import bz2
-import errno
 import gzip
 import lzma
 import os
@@ -9,20 +8,19 @@ import posixpath
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_info
 
-from feedline.errors import ConfigError, DataError, DecodeError, StorageError, amount
+from feedline.errors import DataError, DecodeError, StorageError, UnsupportedError, amount
+from feedline.storage.cache.building import build_once
 from feedline.storage.cache.indexes import cache_root, digest_of
-from feedline.storage.cache.items import remove_unless_used
 from feedline.storage.containers.archives import Archive, Member, key_of, within_limit
 from feedline.storage.entries import MOST_FILE_BYTES
+from feedline.storage.failures import retried
 from feedline.storage.fetching.spans import Span
 from feedline.storage.files import CachedFile, File
 
@@ -53,7 +51,7 @@ class TarArchive(Archive):
         with self.plain.open(scanning=True) as file:
             for member in within_limit(_headers(file, start, start + size), self.path):
                 if member.issparse():
-                    raise DecodeError(f"its member {member.name} is sparse")
+                    raise UnsupportedError(f"its member {member.name} is sparse, so pack it again without --sparse")
                 if member.isreg():
                     found.append((key_of(member.name, self.path), (member.size, member.offset_data)))
                     if peek:
@@ -82,7 +80,7 @@ class TarArchive(Archive):
     def unpack(self, *place: int) -> bytes:
         size, start = place
         if size > MOST_FILE_BYTES:
-            raise DecodeError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
+            raise UnsupportedError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
         return self.plain.read(start, size)
 
     def _with_links_followed(self, found: list[tuple[bytes, Any]]) -> list[Member]:
@@ -106,49 +104,32 @@ class TarArchive(Archive):
         if self._plain is None:  # not a cached_property, whose lock all shards would share
             start = self.file.read(0, min(self.file.size, 8))
             unpacker = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
-            self._plain = self.file if unpacker is None else CachedFile(self._unpacked(unpacker))
+            self._plain = self.file if unpacker is None else self._unpacked(unpacker)
         return self._plain
 
-    def _unpacked(self, unpacker: Callable[..., Any]) -> Path:
-        root, stem = cache_root(self.cache_dir), f"unpacked-{digest_of(str(self.path))}"
-        if (file := root / f"{stem}-{digest_of(self.file.stamp)}.tar").exists():
-            return file
-        with self.file.open(scanning=True) as packed, _writing(root), FileLock(root / f"{stem}.lock"):
-            if not file.exists():
-                if self.file.size > _PIECE:
-                    rank_zero_info(f"Feedline: unpacking {self.path}, of {amount(self.file.size)}, into {root}.")
-                for stale in root.glob(f"{stem}-*"):
-                    remove_unless_used(stale)
-                try:
-                    with (draft := file.with_suffix(".draft")).open("wb") as output:
-                        output.writelines(self._pieces(unpacker(packed)))
-                    draft.replace(file)
-                finally:
-                    draft.unlink(missing_ok=True)
-        return file
+    def _unpacked(self, unpacker: Callable[..., Any]) -> File:
+        root = cache_root(self.cache_dir)
+        file = root / f"unpacked-{digest_of(str(self.path))}-{digest_of(self.file.stamp)}.tar"
+
+        def write(draft: Path) -> None:
+            if self.file.size > _PIECE:
+                rank_zero_info(f"Feedline: unpacking {self.path}, of {amount(self.file.size)}, into {root}.")
+            with retried(self.path, partial(self.file.hold, scanning=True)) as packed, draft.open("wb") as output:
+                output.writelines(self._pieces(unpacker(packed)))
+
+        return build_once(file, lambda: CachedFile(file) if file.exists() else None, write)
 
     def _pieces(self, stream: BinaryIO) -> Iterator[bytes]:
         most = min(max(MOST_RATIO * self.file.size, 2**30), MOST_UNPACKED_BYTES)
         try:
             while piece := stream.read(_PIECE):
                 if stream.tell() > most:
-                    raise DecodeError(f"it unpacks to more than {amount(most)}, the limit for a file of its size")
+                    raise UnsupportedError(f"it unpacks to more than {amount(most)}, the limit for a file of its size")
                 yield piece
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
             if getattr(error, "errno", None) or isinstance(error, StorageError):
                 raise
             raise DecodeError(f"it is cut or damaged ({error})") from error
-
-
-@contextmanager
-def _writing(root: Path) -> Iterator[None]:
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST):
-            raise
-        raise ConfigError(f"Cannot write a cache in {root}: {error}. Set cache_dir to a folder with room.") from error
 
 
 def _headers(file: BinaryIO, start: int, end: int) -> Iterator[tarfile.TarInfo]:

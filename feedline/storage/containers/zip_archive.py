@@ -6,16 +6,16 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 from feedline.storage.containers.archives import Archive, Member, key_of, within_limit
+from feedline.storage.containers.zip_names import names_of
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.fetching.spans import Span
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _USUAL_HEADER_BYTES = 400
-_ENCRYPTED, _UTF8 = 1, 0x800
+_ENCRYPTED = 1
 _FAILURES = (zipfile.BadZipFile, NotImplementedError, EOFError, UnicodeError, zlib.error, struct.error)
 
 
@@ -30,11 +30,11 @@ class ZipArchive(Archive):
                 listed = archive.infolist()
         except _FAILURES as error:
             raise DecodeError(f"it is cut, damaged or no zip ({error})") from error
-        for each in within_limit(listed, self.path):
-            if (name := _name_of(each)).endswith("/"):
+        for each, name in zip(within_limit(listed, self.path), names_of(listed), strict=True):
+            if name.endswith("/"):
                 continue
             if each.flag_bits & _ENCRYPTED or stat.S_ISLNK(each.external_attr >> 16):
-                raise DecodeError(f"its member {name} is encrypted or a link, and neither is read")
+                raise UnsupportedError(f"its member {name} is encrypted or a link, and neither is read")
             if not 0 <= each.header_offset <= self.file.size - each.compress_size - _LOCAL_HEADER.size:
                 raise DecodeError(f"its member {name} lies outside it")
             size = min(each.file_size, MOST_FILE_BYTES + 1)
@@ -48,9 +48,9 @@ class ZipArchive(Archive):
         member = zipfile.ZipInfo()
         member.file_size, start, member.compress_size, member.compress_type, member.CRC = place
         if member.file_size > MOST_FILE_BYTES:
-            raise DecodeError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
+            raise UnsupportedError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
-            raise DecodeError(f"a member packed by method {member.compress_type}, where only deflate is read")
+            raise UnsupportedError(f"a member packed by method {member.compress_type}, where only deflate is read")
         # The local header's lengths may differ from those in the central directory.
         magic, *lengths = _LOCAL_HEADER.unpack_from(stored := self.span_at(*place).read())
         end = (header := _LOCAL_HEADER.size + sum(lengths)) + member.compress_size
@@ -65,12 +65,3 @@ class ZipArchive(Archive):
         if len(content) != member.file_size:
             raise DecodeError("a damaged member")
         return content
-
-
-def _name_of(member: zipfile.ZipInfo) -> str:
-    """Info-ZIP and macOS write UTF-8 without saying so, and old Windows tools wrote backslashes."""
-    name = member.filename
-    if not member.flag_bits & _UTF8:
-        with suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    return name.replace("\\", "/")
