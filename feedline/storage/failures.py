@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,18 +22,28 @@ _MAY_PASS = {
 _LASTING = {errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENODEV, errno.ENXIO}
 
 
+def keep_trying(
+    attempt: Callable[[], Result], pauses: Iterable[float], may_pass: Callable[[Exception], bool]
+) -> Result:
+    """The result of `attempt`, which is called again after each pause, for as long as its errors may pass."""
+    for pause in pauses:
+        try:
+            return attempt()
+        except Exception as error:
+            if isinstance(error, FeedlineError | MemoryError) or not may_pass(error):
+                raise
+        time.sleep(pause)
+    return attempt()
+
+
 def retried(origin: object, read: Callable[[], Result]) -> Result:
     """The result of `read`, which is tried again after a failure that may pass. Any `OSError` ends as ours."""
-    pauses = iter(PAUSES)
-    while True:
-        try:
-            return read()
-        except FeedlineError:
-            raise
-        except OSError as error:
-            if not _may_pass(error) or (pause := next(pauses, None)) is None:
-                raise _failure(origin, error) from error
-        time.sleep(pause)
+    try:
+        return keep_trying(read, PAUSES, _may_pass)
+    except FeedlineError:
+        raise
+    except OSError as error:
+        raise _failure(origin, error) from error
 
 
 @contextmanager
@@ -104,8 +114,8 @@ def refuse_dangling_links(absent: Path) -> None:
             )
 
 
-def _may_pass(error: OSError) -> bool:
-    return error.errno in _MAY_PASS or isinstance(error, TimeoutError | ConnectionError)
+def _may_pass(error: Exception) -> bool:
+    return isinstance(error, TimeoutError | ConnectionError) or getattr(error, "errno", None) in _MAY_PASS
 
 
 def _failure(origin: object, error: OSError) -> StorageError:
@@ -116,8 +126,10 @@ def _failure(origin: object, error: OSError) -> StorageError:
         problem = f"{reason}. Check the permissions of it and of the folders above it"
     elif error.errno == errno.ELOOP:
         problem = "its links lead in a circle. Repair or remove them"
+    elif _may_pass(error):
+        problem = f"{reason}, in {len(PAUSES) + 1} tries. Check the disk or the network"
     else:
-        problem = f"{reason}{f', in {len(PAUSES) + 1} tries' * _may_pass(error)}. Check the disk or the network"
+        problem = f"{reason}. Check the disk or the network"
     failure = StorageError(f"Cannot read {origin}: {problem}.")
     failure.errno = error.errno
     return failure

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from feedline.errors import FeedlineError, StorageError
 from feedline.storage.base import Kind
 from feedline.storage.cache.kept_bytes import KeptBytes
+from feedline.storage.failures import keep_trying
 from feedline.storage.fetching.pace import PACE
 from feedline.storage.network.clients import Facts, LastingError, Stamp, client_for
 
@@ -58,26 +59,32 @@ class Remote:
         return self.kept.get([str(url), stamp], fetch) if self.kept and stamp else fetch()
 
     def _ask(self, url: Any, request: Callable[[str], Result]) -> Result:
+        tries = 0
+
+        def attempt() -> Result:
+            nonlocal tries
+            tries += 1
+            # The event loop's timers and sockets keep a caller's context, and with it the source and its bytes.
+            result = Context().run(request, str(url))
+            self._has_answered = True
+            return result
+
+        def is_worth_waiting(error: Exception) -> bool:
+            """Once one request has given up, those behind it do not each wait as long."""
+            return self._explained(error)[1] and self._gave_up + _SECONDS_GIVEN_UP <= time.monotonic() <= deadline
+
         PACE.note_waiting()
-        began, pauses = time.monotonic(), PAUSES if self._has_answered else PAUSES[: _TRIES_OF_A_NEW_SERVER - 1]
-        for tries, pause in enumerate([*pauses, None], start=1):
-            try:
-                # The event loop's timers and sockets keep a caller's context, and with it the source and its bytes.
-                result = Context().run(request, str(url))
-            except (FeedlineError, MemoryError):
-                raise
-            except Exception as error:  # each back end has errors of its own, and their texts may hold keys
-                problem, may_pass = self._explained(error)
-            else:
-                self._has_answered = True
-                return result
-            now = time.monotonic()  # once one request has given up, those behind it do not each wait as long
-            if may_pass and (pause is None or now > began + MOST_SECONDS or now < self._gave_up + _SECONDS_GIVEN_UP):
-                self._gave_up, problem = now, f"{problem}, in {tries} tries. Check the address and the network"
-            elif may_pass:
-                time.sleep(pause or 0)
-                continue
-            break
+        deadline = time.monotonic() + MOST_SECONDS
+        pauses = PAUSES if self._has_answered else PAUSES[: _TRIES_OF_A_NEW_SERVER - 1]
+        try:
+            return keep_trying(attempt, pauses, is_worth_waiting)
+        except (FeedlineError, MemoryError):
+            raise
+        except Exception as error:  # each back end has errors of its own, and their texts may hold keys
+            problem, may_pass = self._explained(error)
+        if may_pass:
+            self._gave_up = time.monotonic()
+            problem = f"{problem}, in {tries} tries. Check the address and the network"
         raise StorageError(f"Cannot read {url}: {problem}.")
 
     def _explained(self, error: Exception) -> tuple[str, bool]:
