@@ -23,6 +23,7 @@ _SCHEMA = {
         ("float_data", 6, _Field.TYPE_FLOAT, _MANY),
         ("encoded", 7, _Field.TYPE_BOOL, _ONE),
     ],
+    "AnnotatedDatum": [("datum", 1, _Field.TYPE_BYTES, _ONE)],
     "BlobShape": [("dim", 1, _Field.TYPE_INT64, _MANY)],
     "BlobProto": [
         ("num", 1, _Field.TYPE_INT32, _ONE),
@@ -49,7 +50,7 @@ def _message_classes(*names: str) -> list[Any]:
     return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-Datum, _BlobProto = _message_classes("Datum", "BlobProto")
+Datum, _AnnotatedDatum, _BlobProto = _message_classes("Datum", "AnnotatedDatum", "BlobProto")
 
 
 def parse_datum(value: Encoded) -> tuple[np.ndarray | bytes, int | None]:
@@ -77,6 +78,15 @@ def parse_datum(value: Encoded) -> tuple[np.ndarray | bytes, int | None]:
     if not message.startswith(data, offset):
         offset = message.index(data)
     return np.ndarray(shape, np.uint8, buffer=value, offset=offset), label
+
+
+def is_annotated_datum(value: Encoded) -> bool:
+    """Whether this is a record of Caffe SSD: a Datum, with boxes beside it."""
+    try:
+        parse_datum(_AnnotatedDatum.FromString(bytes(value)).datum)
+    except (ProtobufError, DecodeError):
+        return False
+    return True
 
 
 def parse_blob(content: Encoded) -> np.ndarray:

@@ -105,7 +105,7 @@ def _is_raw_preview(image: TiffImagePlugin.TiffImageFile, content: Encoded) -> b
     """Most RAW files are TIFFs, of which Pillow would read the thumbnail as if it were the photograph."""
     tags = image.tag_v2
     is_thumbnail = tags.get(_REDUCED_COPY) == 1 and _SUB_IMAGES in tags
-    return is_thumbnail or _DNG_VERSION in tags or content[8:11] == b"CR\x02"
+    return is_thumbnail or _DNG_VERSION in tags or content[4:11] == b"\x10\0\0\0CR\x02"
 
 
 def _why_unknown(content: Encoded) -> DecodeError:

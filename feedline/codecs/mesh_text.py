@@ -13,7 +13,7 @@ import numpy as np
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.polygons import cut_concave
 from feedline.codecs.text import decode_text
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 
 _OBJ_REFUSED = {
     "surf": "a free-form surface (surf)",
@@ -36,7 +36,7 @@ def plain_off(text: str) -> str:
         return text
     if header[2] or header[1] not in ("", "N"):  # N stands for normals, and n for any number of dimensions
         stored = "in binary" if header[2] else f"with other than three coordinates ({header[1]}OFF)"
-        raise DecodeError(f"it is an OFF file {stored}, which is not read. Export it as plain OFF or as PLY")
+        raise UnsupportedError(f"it is an OFF file {stored}, which is not read. Export it as plain OFF or as PLY")
     if not header[3]:
         return text
     vertex_count, face_count, rows = int(header[3]), int(header[4]), text[header.end() :].split("\n")[1:-1]
@@ -63,9 +63,9 @@ def plain_obj(text: str) -> str:
         elif keyword in ("f", "fo"):
             faces[number] = len(vertices), re.sub(r"/\S*", "", rest).split()
     if stored := [what for keyword, what in _OBJ_REFUSED.items() if keyword in keywords]:
-        raise DecodeError(f"it stores {stored[0]}, which is not read. Export it as polygons")
+        raise UnsupportedError(f"it stores {stored[0]}, which is not read. Export it as polygons")
     if not faces and (stored := [what for keyword, what in _OBJ_NO_CLOUD.items() if keyword in keywords]):
-        raise DecodeError(f"it has {stored[0]} and no faces, so it is neither a surface nor a point cloud")
+        raise UnsupportedError(f"it has {stored[0]} and no faces, so it is neither a surface nor a point cloud")
 
     if any("0" in corners for _, corners in faces.values()):
         raise DecodeError("a face names the vertex 0, and OBJ counts from 1")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.codecs.guard import MOST_DECODED_BYTES, Encoded, parsing
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 
 MOST_HEADER_BYTES = 2**14
 """NumPy refuses a header of more than 10,000."""
@@ -27,24 +27,31 @@ class Header(NamedTuple):
 
 
 def decode_header(content: Encoded) -> Header:
-    """NumPy parses it with `ast`, which some Pythons let fail at random while another thread uses that too."""
-    for tries_left in reversed(range(_MOST_TRIES)):
+    def read() -> Header:
         stream = io.BytesIO(content[:MOST_HEADER_BYTES])
-        with parsing("it is no NumPy array, or its header is damaged"), suppress(*[SystemError] * bool(tries_left)):
-            first_version = np.lib.format.read_magic(stream) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-            fields = read(stream)
-            break
-    if min(fields[0], default=0) < 0:
-        raise DecodeError(f"its header gives the shape {fields[0]}")
-    return Header(*fields, stream.tell())
+        if np.lib.format.read_magic(stream) == (1, 0):
+            return Header(*np.lib.format.read_array_header_1_0(stream), stream.tell())
+        return Header(*np.lib.format.read_array_header_2_0(stream), stream.tell())
+
+    def read_patiently() -> Header:
+        """NumPy parses it with `ast`, which some Pythons let fail at random while another thread uses that too."""
+        for _ in range(_MOST_TRIES - 1):
+            with suppress(SystemError):
+                return read()
+        return read()
+
+    with parsing("it is no NumPy array, or its header is damaged"):
+        header = read_patiently()
+    if min(header.shape, default=0) < 0:
+        raise DecodeError(f"its header gives the shape {header.shape}")
+    return header
 
 
 def decode_npy(content: Encoded) -> np.ndarray:
     """A read-only view of `content`."""
     shape, fortran, dtype, offset = decode_header(content)
     if dtype.hasobject:
-        raise DecodeError("it holds Python objects, where numbers are expected")
+        raise UnsupportedError("it holds Python objects, where numbers are expected")
     if (size := offset + math.prod(shape) * dtype.itemsize) > len(content):
         raise DecodeError(f"it is cut short: {dtype} {shape} takes {size:,} bytes, and it has {len(content):,}")
     with parsing(f"its header gives the shape {shape}"):
@@ -57,7 +64,7 @@ def decode_npz(content: Encoded, keys: Iterable[str]) -> dict[str, np.ndarray]:
         archive = zipfile.ZipFile(io.BytesIO(content))
     members = {key: archive.getinfo(f"{key}.npy") for key in keys if f"{key}.npy" in archive.namelist()}
     if sum(member.file_size for member in members.values()) > MOST_DECODED_BYTES:
-        raise DecodeError(f"it unpacks to more than the limit of {MOST_DECODED_BYTES:,} bytes")
+        raise UnsupportedError(f"it unpacks to more than the limit of {MOST_DECODED_BYTES:,} bytes")
     with parsing("it is a damaged .npz archive"):
         unpacked = {key: archive.open(member).read(member.file_size) for key, member in members.items()}
     return {key: decode_npy(member) for key, member in unpacked.items()}

@@ -10,7 +10,7 @@ from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.mesh_text import tidy
 from feedline.codecs.polygons import cut_concave, strip_triangles
 from feedline.codecs.surfaces import NORMAL_NAMES, Mesh, Shape, with_normals
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 from feedline.util.extras import import_extra
 
 _CORNERS = ("vertex_indices", "vertex_index")
@@ -32,7 +32,9 @@ def decode_ply(content: Encoded) -> Shape:
         return Mesh(points, np.concatenate([np.reshape(each, (-1, 3)) for each in triangles]).astype(np.int64))
     for name, rows in elements.items():
         if name not in _BESIDE_POINTS and (name == "edge" or rows.dtype.hasobject or len(rows) > 1):
-            raise DecodeError(f"it has the element {name!r} and no faces, so it is neither a surface nor a point cloud")
+            raise UnsupportedError(
+                f"it has the element {name!r} and no faces, so it is neither a surface nor a point cloud"
+            )
     normals = (_columns(elements["vertex"], names) for names in NORMAL_NAMES)
     return with_normals(points, next((each for each in normals if each is not None), None))
 

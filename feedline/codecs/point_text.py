@@ -7,7 +7,7 @@ import numpy as np
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.surfaces import NORMAL_NAMES, with_normals
 from feedline.codecs.text import decode_text
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 
 _MOST_HEADER_LINES = 20
 _NUMBER = re.compile(r"[-+]?([.,]?\d|nan\b|inf\b)", re.IGNORECASE)
@@ -55,9 +55,11 @@ def decode_pcd(content: Encoded) -> np.ndarray:
         header[keyword] = values
         if keyword == "data":
             break
-    if header.get("data") != ["ascii"]:
-        stored = (header.get("data") or ["missing"])[0]
-        raise DecodeError(f"its DATA is {stored}, and only ASCII PCD is read, so export it as that or as PLY")
+    if not header.get("data"):
+        raise DecodeError("its DATA is missing")
+    if header["data"] != ["ascii"]:
+        stored = header["data"][0]
+        raise UnsupportedError(f"its DATA is {stored}, and only ASCII PCD is read, so export it as that or as PLY")
     fields = header.get("fields", [])
     if not {"x", "y", "z"} <= set(fields):
         raise DecodeError(f"its FIELDS {fields} lack x, y or z")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 from feedline.util.extras import import_extra
 
 MOST_CONCAVE_CORNERS = 2**16
@@ -51,7 +51,9 @@ def check_corners(corners: np.ndarray, vertex_count: int) -> None:
 
 def _ears(points: np.ndarray, normal: np.ndarray) -> np.ndarray:
     if len(points) > MOST_CONCAVE_CORNERS:
-        raise DecodeError(f"a concave face has {len(points):,} corners, above the limit of {MOST_CONCAVE_CORNERS:,}")
+        raise UnsupportedError(
+            f"a concave face has {len(points):,} corners, above the limit of {MOST_CONCAVE_CORNERS:,}"
+        )
     outline = np.ascontiguousarray(np.delete(points - points[0], abs(normal).argmax(), axis=1))
     earcut = import_extra("mapbox_earcut", extra="voxels")
     ears = earcut.triangulate_float64(outline, np.array([len(points)], np.uint32)).reshape(-1, 3)

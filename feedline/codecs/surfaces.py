@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.codecs.polygons import check_corners
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 
 NORMAL_NAMES = [("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z")]
 
@@ -33,14 +33,16 @@ def with_normals(points: np.ndarray, normals: np.ndarray | None) -> np.ndarray:
 def normals_of(points: np.ndarray) -> np.ndarray:
     """float32 [N, 3]. Colours are often stored in the same three columns, and are not unit vectors."""
     if points.shape[1] < 6:
-        raise DecodeError("it stores no normals, which normals=True asks for")
+        raise UnsupportedError("it stores no normals, which normals=True asks for")
     with np.errstate(all="ignore"):
         normals = np.array(points[:, 3:6], np.float32, order="C")
         lengths = np.linalg.norm(normals, axis=1)
     if not (finite := np.isfinite(lengths)).all():
         raise DecodeError(f"the normal of point {finite.argmin()} is NaN or infinite")
     if not (lengths.any() and (abs(lengths[lengths > 0] - 1) < 0.02).mean() > 0.9):
-        raise DecodeError("it stores no normals, which normals=True asks for: its columns 4 to 6 are no unit vectors")
+        raise UnsupportedError(
+            "it stores no normals, which normals=True asks for: its columns 4 to 6 are no unit vectors"
+        )
     return normals
 
 

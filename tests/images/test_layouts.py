@@ -166,6 +166,7 @@ def huge_jpeg():
     ("entries", "message"),
     [
         ({b"0": bytes_field(1, number_field(1, 3))}, "Caffe2 TensorProtos"),
+        ({b"0": bytes_field(1, datum(FILES[0])) + number_field(2, 0)}, "AnnotatedDatums, whose boxes"),
         ({b"0": zlib.compress(pickle.dumps(1))}, "zlib-compressed"),
         ({b"0": b'{"a": 1}'}, "JSON"),
         ({b"0": b"hello"}, "unknown kind, starting with b'hello'"),

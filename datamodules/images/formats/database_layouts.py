@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs import is_image_file
-from feedline.codecs.caffe import parse_datum
+from feedline.codecs.caffe import is_annotated_datum, parse_datum
 from feedline.codecs.guard import Encoded
 from feedline.codecs.msgpack_values import decode_msgpack
 from feedline.codecs.pickles import load_plain
@@ -96,6 +96,8 @@ def _layout_of(value: Encoded) -> Layout:
         return _MSGPACK_PAIRS
     if is_image_file(value):
         return _BARE_IMAGES
+    if is_annotated_datum(value):
+        raise DecodeError("Caffe SSD's AnnotatedDatums, whose boxes would be lost")
     for signature, name in _REFUSED.items():
         if start.startswith(signature):
             raise DecodeError(name)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline.errors import DataError, DecodeError, StorageError
+from feedline.errors import DataError, DecodeError, StorageError, UnsupportedError
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes, kept_index
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import BlockCache, Blocks
@@ -171,7 +171,7 @@ def _open(file: File) -> Any:
         with _native(file) as stream:
             footer = _parquet_module().read_metadata(stream)
         if any(size > MOST_GROUP_BYTES for *_, size in _blocks(footer)):
-            raise DecodeError(f"it has a row group above the limit of {MOST_GROUP_BYTES:,} bytes")
+            raise UnsupportedError(f"it has a row group above the limit of {MOST_GROUP_BYTES:,} bytes")
         return footer
     if not isinstance(file, LocalFile):
         raise DataError(
