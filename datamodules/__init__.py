@@ -6,9 +6,8 @@ if not __name__.startswith("feedline."):  # from the checkout, this would load s
 from feedline.datamodules.combined import CombinedDataModule
 from feedline.datamodules.episodes.datamodule import EpisodeDataModule
 from feedline.datamodules.generic import DatasetDataModule
-from feedline.datamodules.images.anywhere import ImageDataModule
-from feedline.datamodules.images.cifar10 import CIFAR10DataModule
-from feedline.datamodules.images.datamodule import LMDBDataModule
+from feedline.datamodules.images.datamodule import ImageDataModule
+from feedline.datamodules.images.presets import CIFAR10DataModule, LMDBDataModule
 from feedline.datamodules.point_clouds.datamodule import PointCloudDataModule
 from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.sequences.datamodule import SequenceDataModule

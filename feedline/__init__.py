@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from feedline.collates import merge_batches, pad_collate, ragged_collate
     from feedline.datamodule import DataModule
     from feedline.dataset import BatchDataset
+    from feedline.datasets.records import RecordsDataset
     from feedline.draws import Draws
+    from feedline.layouts.records import Records
+    from feedline.layouts.schema import Schema
     from feedline.ragged import Ragged
 
 __all__ = [
@@ -20,6 +23,9 @@ __all__ = [
     "Draws",
     "FeedlineError",
     "Ragged",
+    "Records",
+    "RecordsDataset",
+    "Schema",
     "StorageError",
     "merge_batches",
     "pad_collate",
@@ -32,6 +38,9 @@ _MODULE_OF = {
     "DataModule": "datamodule",
     "Draws": "draws",
     "Ragged": "ragged",
+    "Records": "layouts.records",
+    "RecordsDataset": "datasets.records",
+    "Schema": "layouts.schema",
     "merge_batches": "collates",
     "pad_collate": "collates",
     "ragged_collate": "collates",

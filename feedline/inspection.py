@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.datamodule import DataModule
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.split_names import MissingSplitError
 from feedline.media import Media
 
 
@@ -28,16 +29,24 @@ class Report:
     """Changes to the arguments that make the splits quicker to search for copies."""
 
 
-def own_splits(module: type[DataModule], source: str) -> dict[str, str]:
-    """The arguments "val" and "test" for a training source, as far as it holds such splits beside its training one."""
-    held = {}
+def own_splits(module: type[DataModule], source: str) -> dict[str, Any]:
+    """The arguments that train on a source, and evaluate on the splits that it holds for that."""
+    arguments: dict[str, Any] = {"train": source}
+    try:
+        module(**arguments).found("train")
+    except MissingSplitError as error:
+        arguments["splits"] = {"train": next(name for name in error.held if "train" in name.lower())}
     for role in ("val", "test"):
-        sources: dict[str, Any] = {"train": source, role: source}
-        data = module(**sources)
+        both: dict[str, Any] = arguments | {role: source}
+        data = module(**both)
         with suppress(DataError, ConfigError):
-            if not data.found("train").shared_with(data.found(role)).all():
-                held[role] = source
-    return held
+            is_apart = not data.found("train").shared_with(data.found(role)).any()
+            has_targets = not data.schema or (data.records(role).labels is None) == (
+                data.records("train").labels is None
+            )
+            if is_apart and has_targets:
+                arguments[role] = source
+    return arguments
 
 
 def spread(counts: np.ndarray) -> str:

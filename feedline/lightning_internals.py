@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.core import saving
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.states import RunningStage
@@ -274,6 +276,12 @@ def constructor_arguments(base: type) -> dict[str, Any]:
     """What was given to the `__init__` of `base` that calls this, and to those of its subclasses, which win."""
     given = collect_init_args(sys._getframe(1), [], classes=(base,))
     return {name: value for arguments in given for name, value in arguments.items()}
+
+
+def upgrading_arguments(upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> AbstractContextManager[Any]:
+    """In this block, `load_from_checkpoint` passes a checkpoint's arguments through `upgrade`."""
+    convert = saving._convert_loaded_hparams
+    return patch.object(saving, "_convert_loaded_hparams", lambda *stored: upgrade(convert(*stored)))
 
 
 class OptionalLoaders:

@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "layouts": {*BASICS, "storage", "codecs"},
     "dataset": {*BASICS, "storage", "datasets.device_builder"},
     "datasets.device_builder": BASICS,
-    "datasets": {*BASICS, "storage", "dataset"},
+    "datasets": {*BASICS, *READING, "dataset"},
     "sampling": {*BASICS, "lightning_internals"},
     "delivery": {
         *BASICS,
@@ -41,7 +41,7 @@ MAY_IMPORT = {
         "lightning_internals",
     },
     "datamodule": {*ENGINE, "lightning_internals"} - {"datamodule"},
-    "inspection": {"datamodule", "errors", "media"},
+    "inspection": {"layouts", "datamodule", "errors", "media"},
     "a source": {*ENGINE, "datasets.device_builder", "inspection"},
     "datamodules": {"a source"},
     "callbacks": {*ENGINE, "lightning_internals"} - READING,
@@ -117,6 +117,12 @@ def test_the_table_has_no_circle_and_knows_every_part():
 )
 def test_the_rule_refuses_what_it_should(importer, imported):
     assert not allowed(f"feedline.{importer}", f"feedline.{imported}")
+
+
+def test_no_source_imports_a_container():
+    found = [(module, name) for module, name in imports() if name.startswith("feedline.storage.containers")]
+    assert any(module.startswith("feedline.layouts") for module, _ in found)
+    assert [pair for pair in found if pair[0].startswith("feedline.datamodules")] == []
 
 
 def test_codecs_know_no_path():

@@ -1,11 +1,12 @@
-"""The DataModule for image databases."""
+"""The DataModule for images."""
 
 import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -21,37 +22,48 @@ from feedline.datamodules.images.batches.normalization import (
     wrong_scales,
 )
 from feedline.datamodules.images.batches.recipe import Recipe, RecipeDataset
-from feedline.datamodules.images.collection import Collection
+from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
-from feedline.datamodules.images.packing import is_small, pack_images
+from feedline.datamodules.images.formats.schema import ImageSchema, pair_masks
+from feedline.datamodules.images.packing import pack_images
 from feedline.datamodules.images.preview import preview_images
-from feedline.datamodules.images.records import ImageRecords
 from feedline.datamodules.images.statistics import channel_statistics
-from feedline.datasets.sources import PathSource, PathSources
+from feedline.datasets.sources import (
+    ROLES,
+    PathListSource,
+    PathListSources,
+    PathSources,
+    for_split,
+    role_of,
+)
 from feedline.delivery.processes import start_processes
 from feedline.delivery.workers import Workers
 from feedline.errors import ConfigError, DataError
 from feedline.geometry import Geometry
-from feedline.layouts.vocabulary import Vocabulary, read_classes_file
+from feedline.layouts.classes import misplaced_error, misplaced_name
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.util.arguments import as_path, as_size, distinct_names, is_url, one_of, resident_mode
+from feedline.util.arguments import as_size, one_of, resident_mode
 
 StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 SizeArgument = int | tuple[int, int] | None
 
 
-class LMDBDataModule(DataModule):
-    """Images from LMDB databases, read in place.
+class ImageDataModule(DataModule):
+    """Images from folders, tables, zip, tar shards, Parquet, Arrow and LMDB, read in place.
 
-    A batch holds `index` (int64 [B]), `image` ([B, C, H, W]) and, if stored, `label` (int64 [B], or a
-    list of strings for text recognition). An image is resized, normalised to
-    `(pixel - mean) * scale / std` with pixels on 0-255, then padded, cropped and mirrored.
+    A batch holds `index` (int64 [B]), `image` ([B, C, H, W]) and `name`, and where they are stored, `label`, `text`
+    and `mask`. An image is resized, normalised to `(pixel - mean) * scale / std` with pixels on 0-255, then padded,
+    cropped and mirrored. `columns` takes the keys "image", "label", "text" and "mask". `pack` is False by default.
 
     Args:
-        train: An LMDB: a folder that holds data.mdb, or a single file.
-        val: An LMDB, or {name: LMDB}.
-        test: An LMDB, or {name: LMDB}.
-        predict: An LMDB, or {name: LMDB}.
+        train: A path, a glob or a brace pattern, or a list of them.
+        val: A source, or {name: source}.
+        test: A source, or {name: source}.
+        predict: A source, or {name: source}.
+        masks: A folder of masks with the images' relative names, or {split: folder}.
         mean: A number, one for each output channel, "imagenet", "compute" (from the training split), or a
             .binaryproto or .npy file in stored order.
         std: Like `mean`.
@@ -83,13 +95,9 @@ class LMDBDataModule(DataModule):
             float32 result, which on the host is an extra step.
         channels_last: Lay batches out in `torch.channels_last` memory format. The shape stays [B, C, H, W].
         resident: Keep the data in device memory and build batches there. "auto" does so on a GPU where it fits.
-        classes: What the labels 0, 1 and so on stand for. By default, what the source says. Labels that are stored
-            as names get these numbers, and stored numbers never change.
         database: The name of an LMDB's sub-database.
         read_record: For an LMDB of another layout: turns a key and a value into {"image": an image file's bytes or
             [H, W, C] pixels, "label": ...}, or into None for a record that is no sample.
-        pack: Keep the decoded pixels in `cache_dir`. "auto" does so for a split of up to 1 GiB.
-        class_names: Another name for `classes`.
     """
 
     batch_settings = (
@@ -97,19 +105,18 @@ class LMDBDataModule(DataModule):
         *("mean", "std", "scale", "keep_aspect", "center"),
         *("stored_order", "output_order", "channels", "dtype"),
     )
-    _later_defaults: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(["crop_schedule", "augment", "database", "read_record"]),
-        **{"interpolation": "bilinear", "erase": 0.0, "views": 1, "pack": False},
-    }
-    _names_samples = False
+    schema = ImageSchema()
+    reading_arguments = ("pack",)
+    _names_samples = True
 
     def __init__(
         self,
         *,
-        train: PathSource = None,
-        val: PathSources = None,
-        test: PathSources = None,
-        predict: PathSources = None,
+        train: PathListSource = None,
+        val: PathListSources = None,
+        test: PathListSources = None,
+        predict: PathListSources = None,
+        masks: PathSources = None,
         mean: StatisticArgument = None,
         std: StatisticArgument = None,
         scale: float = 1.0,
@@ -119,7 +126,7 @@ class LMDBDataModule(DataModule):
         pad: int = 0,
         pad_value: float = 0.0,
         mirror: bool = False,
-        center: Literal["floor", "ceil", "round"] = "floor",
+        center: Literal["floor", "ceil", "round"] = "round",
         interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
         random_resized_crop: bool = False,
         crop_area: tuple[float, float] = (0.08, 1.0),
@@ -135,17 +142,13 @@ class LMDBDataModule(DataModule):
         dtype: Literal["float32", "float16", "bfloat16", "uint8"] = "float32",
         channels_last: bool = False,
         resident: bool | Literal["auto"] = "auto",
-        classes: Sequence[str] | None = None,
-        class_names: Sequence[str] | None = None,
         database: str | None = None,
         read_record: Callable[..., Any] | None = None,
-        pack: bool | Literal["auto"] = False,
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self._recipe = Recipe.of(augment, erase, views, crop_schedule)
-        self._open_database = partial(DatabaseImages, database=database, read_record=read_record)
-        self._packs = one_of("pack", pack, (True, False, "auto"))
+        self._masks, self._database_options = masks, {"database": database, "read_record": read_record}
         self.geometry = Geometry(
             resize=as_size("resize", resize),
             keep_aspect=keep_aspect,
@@ -161,20 +164,19 @@ class LMDBDataModule(DataModule):
         self.stored_order = one_of("stored_order", stored_order, ("rgb", "bgr", None))
         self.output_order = one_of("output_order", output_order, ("rgb", "bgr"))
         self.channels = one_of("channels", channels, (1, 3, 4, None))
-        self.labelled = labelled
+        self.labelled = False if self.columns.get("label", "") is None else labelled
         self.dtype = one_of("dtype", dtype, ("float32", "float16", "bfloat16", "uint8"))
         self.resident = resident_mode(resident)
         self.channels_last = channels_last
-        self._given_classes = distinct_names("classes", classes)
-        self.class_names = list(self._given_classes or class_names or ())
         self.scale, self.pad_value = float(scale), float(pad_value)
         given = {"mean": 0.0 if mean is None else mean, "std": 1.0 if std is None else std}
         self._statistics = {name: with_imagenet(name, each, bgr=output_order == "bgr") for name, each in given.items()}
-        self._train = train
         self._computed: dict[str, list[float]] | None = None
 
-        if class_names and list(class_names) != self.class_names:
-            raise ConfigError("classes and class_names are two names for one list, and differ. Give only classes.")
+        if isinstance(masks, Mapping):
+            self.sources.checked_by_split("masks", masks)
+        if masks is not None and self.columns.get("mask"):
+            raise ConfigError("masks and columns['mask'] both say where the masks are. Set one.")
         if not math.isfinite(self.scale) or self.scale == 0:
             raise ConfigError(f"scale must be finite and not 0, but is {scale}.")
         if dtype == "uint8" and self.pad_value not in range(256):
@@ -187,7 +189,7 @@ class LMDBDataModule(DataModule):
         split = self.whole_training_split()
         if self._computed is None:
             dataset = cast(ImageDataset, split.dataset)
-            stored = channel_statistics(dataset.records, split.all_stored_positions(), self.workers)
+            stored = channel_statistics(dataset.images, split.all_stored_positions(), self.workers)
             self._computed = {name: values[dataset.output.channel_order].tolist() for name, values in stored.items()}
         return self._computed
 
@@ -207,24 +209,32 @@ class LMDBDataModule(DataModule):
         return preview_images(batch, self.opened_datasets()[0], vocabulary, bgr=self.output_order == "bgr")
 
     def _class_vocabulary(self) -> Vocabulary | None:
-        if self.class_names:
-            return Vocabulary(self.class_names)
-        return self._trained_classes() or self.opened_datasets()[0].records.vocabulary
+        return super()._class_vocabulary() or self._noted_classes()
 
-    def _trained_classes(self) -> Vocabulary | None:
-        return None if self._train is None or is_url(self._train) else read_classes_file(as_path(self._train))
+    def _noted_classes(self) -> Vocabulary | None:
+        """Those of the first source, where that is a database from `feedline convert`."""
+        first = next(filter(None, map(self.sources.splits, ROLES)), [])[:1]
+        files = [records.main for records in self._found_of(first).values()]
+        return files[0].classes if files and isinstance(files[0], DatabaseImages) else None
 
-    def _check_classes(self, records: ImageRecords) -> None:
-        if (trained := self._trained_classes()) and records.vocabulary and trained != records.vocabulary:
+    def _check_noted_classes(self, database: DatabaseImages, role: str) -> None:
+        """A database's labels lie in its records, and cannot be numbered anew."""
+        if database.classes is None:
+            return
+        trained = self._noted_classes() if self.sources.splits("train") else None
+        trained_names = self._trained_names()
+        if role != "train" and (Vocabulary(trained_names) if trained_names else trained) not in (
+            None,
+            database.classes,
+        ):
             raise DataError(
-                f"The labels of {records.origin} number other classes than those of {self._train}: "
-                + (
-                    f"see their classes.json. Convert it again with --classes {self._train}."
-                    if records.database
-                    else f"{records.vocabulary} and {trained}."
-                )
+                f"The labels of {database.origin} number other classes than those of {self.sources['train']}: see "
+                f"their classes.json. Convert it again with --classes {self.sources['train']}."
             )
-        _check_given_classes(self._given_classes or [], records)
+        given = Vocabulary(self.numbering.given or [])
+        moved = misplaced_name(given, database.classes)
+        if moved is not None:
+            raise misplaced_error(moved, given, database.classes, database.origin)
 
     def _counts_steps(self) -> bool:
         return bool(self._recipe.schedule)
@@ -234,18 +244,37 @@ class LMDBDataModule(DataModule):
             return super().worker_factory()
         return partial(start_processes, self.running, self.workers, {"persistent_workers": True})
 
-    def open_dataset(self, source: Any) -> ImageDataset:
-        return self._dataset_of(self._open_database(source))
+    def request_for(self, split: str) -> Request:
+        request = super().request_for(split)
+        columns = {key: name for key, name in self.columns.items() if key != "mask" or role_of(split) != "predict"}
+        return replace(
+            request,
+            schema=replace(self.schema, **self._database_options),  # type: ignore[arg-type]
+            columns=columns,
+            labelled=self.labelled,
+            folders_are_classes=self._masks_of(split) is None,
+        )
 
-    def _dataset_of(self, collection: Collection) -> ImageDataset:
+    def find_samples(self, split: str) -> Records:
+        records = cast(Records, super().find_samples(split))
+        if self._masks_of(split) is not None:
+            pair_masks(records, self._masks_of(split), self.request_for(split))
+        return records
+
+    def _masks_of(self, split: str) -> Any:
+        if isinstance(self._masks, Mapping):
+            return for_split(split, self._masks)
+        return None if role_of(split) == "predict" else self._masks
+
+    def open_records(self, records: Records, split: str) -> ImageDataset:
         bgr = self.stored_order == "bgr"
-        records = ImageRecords(collection, bgr=bgr, channels=self.channels, labelled=self.labelled)
-        if self._packs and not records.has_raw_pixels and (self._packs != "auto" or is_small(records)):
-            records.pack = pack_images(records, self.cache_dir, self.workers + 1)
-        order_matters = records.has_raw_pixels or any(map(is_file, self._statistics.values()))
-        if self.stored_order is None and order_matters and records.keys_suggest_bgr():
+        labelled = None if self.labelled and role_of(split) == "predict" and records.is_plain else self.labelled
+        images = DecodedImages(records, bgr=bgr, channels=self.channels, labelled=labelled)
+        images.pack = pack_images(images, self.packing, self.workers + 1)
+        order_matters = images.has_raw_pixels or any(map(is_file, self._statistics.values()))
+        if self.stored_order is None and order_matters and images.keys_suggest_bgr():
             warnings.warn(
-                f"The keys of {records.origin} look like those of convert_imageset or DIGITS, which store "
+                f"The keys of {images.origin} look like those of convert_imageset or DIGITS, which store "
                 "BGR, and it is being read as RGB. Set stored_order='bgr', or 'rgb' to silence this.",
                 stacklevel=2,
             )
@@ -253,20 +282,21 @@ class LMDBDataModule(DataModule):
         output = Output(
             dtype=getattr(torch, self.dtype),
             channels_last=self.channels_last,
-            channel_order=np.array(swapped_channels(records.channels) if swap else range(records.channels)),
+            channel_order=np.array(swapped_channels(images.channels) if swap else range(images.channels)),
             pad_value=torch.tensor(self.pad_value, dtype=torch.float32).to(getattr(torch, self.dtype)).float().item(),
         )
-        if not (self._recipe or collection.has_masks):
-            return ImageDataset(records, self.geometry, output, named=self._names_samples)
-        dataset = RecipeDataset(records, self.geometry, output, named=self._names_samples)
+        if not (self._recipe or images.has_masks):
+            return ImageDataset(images, self.geometry, output, named=self._names_samples)
+        dataset = RecipeDataset(images, self.geometry, output, named=self._names_samples)
         dataset.follow(self._recipe)
         return dataset
 
     def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
-        self._check_classes(dataset.records)
+        if dataset.images.database:
+            self._check_noted_classes(dataset.images.database, role)
         if self.dtype != "uint8" and any(map(is_compute, self._statistics.values())):
             self.whole_training_split()
-        _check_same_channels(self.opened_datasets()[0].records, dataset.records)
+        _check_same_channels(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
             order = dataset.output.channel_order.tolist()
             mean, std = (
@@ -278,28 +308,18 @@ class LMDBDataModule(DataModule):
                 None if is_compute(self._statistics[name]) else each.values
                 for name, each in (("mean", mean), ("std", std))
             ]
-            if not dataset.records.has_float_pixels and (problem := wrong_scales(given[0], given[1], self.scale)):
+            if not dataset.images.has_float_pixels and (problem := wrong_scales(given[0], given[1], self.scale)):
                 warnings.warn(problem, stacklevel=2)
         if role == "train" and isinstance(dataset, RecipeDataset) and self._recipe.augment is not None:
-            dataset.try_augment(next(iter(dataset.records.probed_sizes)))
+            dataset.try_augment(next(iter(dataset.images.probed_sizes)))
         dataset.check_probed_sizes(training=role == "train")
         if role == "train" and self.selection.held_out:
             dataset.check_probed_sizes(training=False)
 
 
-def _check_given_classes(classes: list[str], records: ImageRecords) -> None:
-    """Other names for the labels are fine. The noted names in another order would mislabel every sample."""
-    for number, name in enumerate(classes):
-        if records.vocabulary and (stored := records.vocabulary.number_of(name)) not in (None, number):
-            raise ConfigError(
-                f"classes makes {name!r} the label {number}, but {records.origin} stores it as {stored}. "
-                f"classes names the stored labels and never renumbers them: give {records.vocabulary}."
-            )
-
-
-def _check_same_channels(first: ImageRecords, records: ImageRecords) -> None:
-    if first.channels != records.channels:
+def _check_same_channels(first: DecodedImages, images: DecodedImages) -> None:
+    if first.channels != images.channels:
         raise DataError(
-            f"{records.origin} has {records.channels} channel(s), and {first.origin} has "
+            f"{images.origin} has {images.channels} channel(s), and {first.origin} has "
             f"{first.channels}. For image files, set channels=3 or channels=1."
         )

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs.images import swapped_channels
-from feedline.datamodules.images.collection import Collection
-from feedline.datamodules.images.datamodule import LMDBDataModule
-from feedline.datamodules.images.formats.databases import DatabaseImages
-from feedline.datamodules.images.records import ImageRecords
+from feedline.datamodules.images.datamodule import ImageDataModule
+from feedline.datamodules.images.decoding import DecodedImages
+from feedline.datamodules.images.presets import LMDBDataModule
 from feedline.datasets.moments import Moments
 from feedline.errors import DataError
 from feedline.inspection import Report
@@ -54,19 +53,19 @@ class _Survey:
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
-    return report_on(DatabaseImages(path), LMDBDataModule, {"train": str(path)}, most_records, workers)
+    return report_on(LMDBDataModule, {"train": str(path)}, most_records, workers)
 
 
 def report_on(
-    collection: Collection,
-    module: type[LMDBDataModule],
+    module: type[ImageDataModule],
     arguments: dict[str, Any],
     most_records: int | None,
     workers: int,
 ) -> Report:
-    records = ImageRecords(collection)
+    collection = module(**arguments).records("train")
+    records = DecodedImages(collection)
     bgr = records.has_raw_pixels and records.keys_suggest_bgr()
-    records = ImageRecords(collection, bgr=bgr)
+    records = DecodedImages(collection, bgr=bgr)
     indices = evenly_spaced(len(records), most_records or len(records))
     survey = _Survey(Moments(records.channels))
     for part in scan(partial(_survey, records), indices, workers, "Reading records"):
@@ -94,16 +93,16 @@ def report_on(
     if len(survey.shapes) > 1:
         side = int(min(np.median([min(shape[1:]) for shape in survey.shapes.elements()]), _LARGEST_SUGGESTED))
         arguments |= {"resize": side, "keep_aspect": True}
-    if survey.damaged:
+    if survey.damaged or collection.unread:
         arguments["on_error"] = "skip"
-    unchecked: dict[str, Any] = {"on_error": "skip" if collection.flaws else "raise"}
+    unchecked: dict[str, Any] = {"on_error": "skip" if collection.flaws or collection.unread else "raise"}
     data = module(**arguments | unchecked)
     batch = data.dataset("train").dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)
     if len(sound) >= 10 and "val" not in arguments:
         arguments["val_fraction"] = 0.1
     return Report(
         facts=facts,
-        damaged=list(survey.damaged.values()),
+        damaged=[*survey.damaged.values(), *collection.unread.values()],
         datamodule=module,
         arguments=arguments,
         preview=data.preview(batch),
@@ -113,7 +112,7 @@ def report_on(
     )
 
 
-def _survey(records: ImageRecords, indices: np.ndarray) -> _Survey:
+def _survey(records: DecodedImages, indices: np.ndarray) -> _Survey:
     survey = _Survey(Moments(records.channels))
     for index in indices.tolist():
         if isinstance(record := result_or_damage(records.read, index), DataError):
@@ -134,7 +133,7 @@ def _tally(counts: Counter[Any]) -> str:
     return listed + (f" and {len(counts) - _MOST_LISTED:,} more" if len(counts) > _MOST_LISTED else "")
 
 
-def _describe_labels(labels: Counter[Any], records: ImageRecords) -> str:
+def _describe_labels(labels: Counter[Any], records: DecodedImages) -> str:
     if not records.labelled:
         return "none"
     if records.column and records.column.values.dtype.kind == "f":
@@ -147,15 +146,16 @@ def _rounded(values: np.ndarray) -> list[float]:
     return [float(f"{value:.6g}") for value in values]
 
 
-def _classifier(records: ImageRecords, survey: _Survey, size: Any) -> dict[str, Any]:
+def _classifier(records: DecodedImages, survey: _Survey, size: Any) -> dict[str, Any]:
     if not records.labelled or records.has_text_labels or min(size) < 8:
         return {}
     if records.column and records.column.values.dtype.kind == "f":
         return {}
     if min(survey.labels) < 0 or max(survey.labels) >= _MOST_CLASSES:
         return {}
+    classes = records.database.classes if records.database else records.column and records.column.vocabulary
     arguments = {
         "channels": records.channels,
-        "classes": max(max(survey.labels) + 1, len(records.vocabulary.names) if records.vocabulary else 0),
+        "classes": max(max(survey.labels) + 1, len(classes.names) if classes else 0),
     }
     return {"class_path": "feedline.examples.classifier.Classifier", "init_args": arguments}

@@ -1,43 +1,30 @@
-"""`pack=True`: every image decoded once, at its stored size."""
+"""A pack of images: each decoded once, at its stored size."""
 
 import zlib
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 
-from feedline.datamodules.images.records import ImageRecords
-from feedline.errors import amount
-from feedline.storage.cache.indexes import CacheDir, cache_root
-from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, parse_each
+from feedline.datamodules.images.decoding import DecodedImages
+from feedline.storage.cache.packs import Pack, parse_each
+from feedline.storage.cache.policy import Packing
 
 
-def pack_images(records: ImageRecords, cache_dir: CacheDir, workers: int) -> Pack:
-    def parse() -> Iterator[Parsed]:
-        root = cache_root(cache_dir)
-        check_room(size := _decoded_bytes(records), records.origin, cache_dir)
-        rank_zero_info(f"Feedline: packing {len(records):,} images into about {amount(size)} in {root}.")
-        return parse_each(partial(_rows, records), range(len(records)), workers)
-
-    probed = records.probed_sizes if records.database else ()  # for a read_record that has changed
-    decoded = [zlib.crc32(records.decode(index).pixels.tobytes()) for index in probed]
-    options = [records.fingerprint, records.channels, records.bgr, sorted(records.collection.flaws), decoded]
-    collection = records.collection
-    files = list(collection.files())
-    source = [records.origin, collection.part, collection.layout, records.channels, records.bgr]
-    return open_pack("images-1", files, options, parse, size=len(records), cache_dir=cache_dir, source=source)
-
-
-def is_small(records: ImageRecords) -> bool:
-    return _decoded_bytes(records) <= MOST_AUTO_PACKED_BYTES
+def pack_images(images: DecodedImages, packing: Packing, workers: int) -> Pack | None:
+    """None where the policy wants none, or the pixels are stored raw."""
+    pixels = np.prod(list(images.probed_sizes.values()), axis=1).mean()
+    decoded_bytes = float(pixels) * images.channels * len(images)  # an estimate, from the images that were probed
+    if images.has_raw_pixels or not packing.wants(decoded_bytes):
+        return None
+    records, parse = images.records, partial(parse_each, partial(_rows, images), range(len(images)), workers)
+    probed = images.probed_sizes if images.database else ()  # for a read_record that has changed
+    decoded = [zlib.crc32(images.decode(index).pixels.tobytes()) for index in probed]
+    names = zlib.crc32(records.names.concatenated().encode(errors="surrogatepass"))
+    state = [records.main.stamp(), names, sorted(records.flaws), decoded]
+    source = [records.origin, records.split_name, records.layout, images.channels, images.bgr]
+    return packing.open("images-1", [], state, parse, size=len(images), source=source, decoded_bytes=decoded_bytes)
 
 
-def _decoded_bytes(records: ImageRecords) -> float:
-    """An estimate, from the images that were probed."""
-    return float(np.prod(list(records.probed_sizes.values()), axis=1).mean()) * records.channels * len(records)
-
-
-def _rows(records: ImageRecords, index: int) -> dict[str, np.ndarray]:
-    pixels = records.decode(index).pixels.transpose(1, 2, 0)
+def _rows(images: DecodedImages, index: int) -> dict[str, np.ndarray]:
+    pixels = images.decode(index).pixels.transpose(1, 2, 0)
     return {"pixels": pixels.reshape(-1), "shape": np.array(pixels.shape)}

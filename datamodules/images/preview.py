@@ -14,7 +14,7 @@ from feedline.previews.sheets import MOST_SHOWN, contact_sheet, stretched
 
 def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *, bgr: bool) -> dict[str, Media] | None:
     image = batch.get("image") if isinstance(batch, dict) else None
-    channels = dataset.records.channels
+    channels = dataset.images.channels
     views = image.shape[1] if isinstance(image, torch.Tensor) and image.ndim == 5 else 1
     image = image.flatten(0, -4) if isinstance(image, torch.Tensor) and image.ndim == 5 else image
     if not isinstance(image, torch.Tensor) or image.ndim != 4 or image.shape[1] != channels:
@@ -23,7 +23,7 @@ def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *,
     pixels = dataset.denormalize(image[:MOST_SHOWN].detach().float().cpu())
     pixels = pixels[:, swapped_channels(channels)] if bgr else pixels
     pixels = pixels if channels in (1, 3, 4) else pixels[:, :1]
-    pictures = stretched(pixels) if dataset.records.has_float_pixels else pixels / 255
+    pictures = stretched(pixels) if dataset.images.has_float_pixels else pixels / 255
     captions = _label_texts(batch.get("label"), len(image) // views, vocabulary) or batch.get("text", [])
     media: dict[str, Media] = {
         "image": contact_sheet(pictures, [each for each in captions for _ in range(views)][:MOST_SHOWN])

@@ -7,11 +7,11 @@ import torch
 
 from feedline.datamodules.point_clouds.augmentation import Augmentation
 from feedline.datamodules.point_clouds.kernels import sample_shapes
-from feedline.dataset import Batch, Field, fingerprint_of
+from feedline.dataset import Batch, fingerprint_of
 from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
-from feedline.layouts.shapes.classes import Labelling
-from feedline.storage.cache.packs import Pack
+from feedline.layouts.records import Records
+from feedline.storage.columns import ColumnStorage
 
 _ABSENT = {
     "points": np.empty((0, 3), np.float32),
@@ -22,9 +22,8 @@ _ABSENT = {
 
 @dataclass(kw_only=True, eq=False)
 class PointCloudDataset(PackedDataset):
-    names: np.ndarray
-    labelling: Labelling | None
-    pack: Pack
+    records: Records
+    pack: ColumnStorage
     points: int
     normals: bool
     augmentation: Augmentation
@@ -42,9 +41,7 @@ class PointCloudDataset(PackedDataset):
         batch: Batch = {"index": torch.from_numpy(indices), "points": torch.from_numpy(points)}
         if self.normals:
             batch["normals"] = torch.from_numpy(normals)
-        if self.labelling:
-            batch["label"] = torch.from_numpy(self.labelling.labels[indices])
-        return batch | {"name": self.names[indices].tolist()}
+        return batch | self.records.batch(indices)
 
     def _sample(self, indices: np.ndarray, draws: Draws, points: np.ndarray, normals: np.ndarray) -> None:
         rows, spans = dict(_ABSENT), np.zeros((len(indices), 3, 2), np.int64)
@@ -55,9 +52,6 @@ class PointCloudDataset(PackedDataset):
         swaps = np.zeros(counts[counts[:, 2] == 0, 0].max(initial=0), np.uint32)
         sample_shapes(*rows.values(), spans, draws.uniform(3 * self.points), swaps, points, normals)
 
-    def sample_fields(self) -> dict[str, Field]:
-        return {"name": self.names.take} | ({"label": self.labelling.labels.take} if self.labelling else {})
-
     def fingerprint(self) -> str:
-        labels = [self.labelling.labels] if self.labelling else []
-        return fingerprint_of(self.names, *self.pack.columns.get("points", ()), *labels)
+        labels = [self.records.labels.values] if self.records.labels else []
+        return fingerprint_of(np.array(list(self.records.names)), *self.pack.columns.get("points", ()), *labels)

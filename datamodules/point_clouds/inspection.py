@@ -1,6 +1,5 @@
 """`feedline inspect` for shapes that have classes."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,48 +7,47 @@ import numpy as np
 
 from feedline.datamodules.point_clouds.datamodule import PointCloudDataModule
 from feedline.datamodules.point_clouds.dataset import PointCloudDataset
-from feedline.datamodules.point_clouds.finding import find_shapes
 from feedline.datamodules.point_clouds.preview import preview_clouds
 from feedline.errors import ConfigError, DataError, listed
-from feedline.inspection import Report, spread
-from feedline.layouts.shapes.files import shape_files, shapes_in
-from feedline.layouts.shapes.hdf5_clouds import hdf5_files, holds_clouds
-from feedline.layouts.split_names import MissingSplitError, Wanted
+from feedline.inspection import Report, own_splits, spread
+from feedline.layouts.shapes.files import SHAPE_SUFFIXES
+from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.storage import open_source
+from feedline.storage.array_files import HDF5_SUFFIXES
 from feedline.storage.entries import Entry
+from feedline.storage.listing import list_files
 from feedline.storage.patterns import expand
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "3D shapes in class folders, or HDF5 files of point clouds"
 
-_TRAIN = Wanted("train")
-
 
 def recognises(source: Entry) -> bool:
     """Shapes without classes are left to the voxels, whose example needs none."""
-    if not source.is_folder or not (files := shape_files(source)):
+    if not source.is_folder or not list_files(source, None).count(SHAPE_SUFFIXES):
         return False
-    found = shapes_in(source, files, _TRAIN)
-    labelling = found.labelling
-    return labelling is not None and len(labelling.classes or ()) > 1 and labelling.labels.min() >= 0
+    records = PointCloudDataModule(train=str(source.path)).found("train")
+    return bool(records.labels and len(records.labels.vocabulary.names) > 1 and not records.unlabelled)
 
 
 def recognises_hdf5(source: Any) -> bool:
     """Of a path or a pattern. Robot demonstrations come in the same container."""
     try:
-        files = hdf5_files(open_source(expand(source)[0]), _TRAIN)
-        return bool(files) and holds_clouds(files[0])
-    except DataError:  # the source whose file it is says what is wrong
+        first = open_source(expand(source)[0])
+        if first.is_folder and not list_files(first, None).count(HDF5_SUFFIXES):
+            return False
+        return isinstance(PointCloudDataModule(train=source).found("train").main, HDF5Clouds)
+    except (DataError, ConfigError):  # the source whose file it is says what is wrong
         return False
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     """Reads every training shape whatever `most_records` says, since training needs the same pack."""
     data = PointCloudDataModule(train=str(path), num_workers=workers)
-    dataset = data.open_split("train")
-    damaged, columns, labelling = dataset.known_damage(), dataset.pack.columns, dataset.labelling
+    dataset: Any = data.open_split("train")
+    damaged, columns, labelling = dataset.known_damage(), dataset.pack.columns, dataset.records.labels
     if not len(sound := np.setdiff1d(np.arange(len(dataset)), list(damaged))):
         raise DataError(next(iter(damaged.values())))
     faces = np.diff(columns["faces"].offsets)[sound] if "faces" in columns else np.zeros(len(sound))
@@ -67,11 +65,11 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     arguments |= {"jitter": 0.01, "rescale": [0.8, 1.25]} | ({"on_error": "skip"} if damaged else {})
     model = {}
     if labelling:
-        count = len(labelling.classes or ()) or int(labelling.labels.max()) + 1
-        facts["classes"] = f"{count:,}" + (f": {listed(labelling.classes)}" if labelling.classes else "")
+        count = len(data.classes or ()) or int(labelling.values.max()) + 1
+        facts["classes"] = f"{count:,}" + (f": {listed(data.classes)}" if data.classes else "")
         model = {"class_path": "feedline.examples.pointnet.PointNet", "init_args": {"class_count": count}}
     shown = dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN // 2)], None)
-    preview = preview_clouds(shown, None, Vocabulary((labelling and labelling.classes) or [])) or {}
+    preview = preview_clouds(shown, None, Vocabulary(data.classes or [])) or {}
     return Report(
         facts=facts,
         damaged=list(damaged.values()),
@@ -89,9 +87,5 @@ def _reach(dataset: PointCloudDataset, sound: np.ndarray) -> float:
 
 def _validation(path: Path, count: int) -> dict[str, Any]:
     """The source's own validation split, or else a held-out share. Its test split is kept for testing."""
-    held = {}
-    for role in ("val", "test"):
-        with suppress(MissingSplitError, ConfigError):
-            find_shapes(str(path), Wanted(role, role), labelled=False)
-            held[role] = str(path)
+    held = own_splits(PointCloudDataModule, str(path))
     return held if "val" in held or count < 10 else {"val_fraction": 0.1} | held

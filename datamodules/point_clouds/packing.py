@@ -4,21 +4,17 @@
 three vertices and a face's entry in Walker's alias table: another face, and the share of 2**32 that stays with this.
 """
 
-from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from feedline.codecs.surfaces import Mesh, Shape, checked_points, in_unit_ball, normals_of, used_vertices
 from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
-from feedline.layouts.shapes.files import FolderShapes, read_shape
-from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
-from feedline.storage.cache.indexes import CacheDir
-from feedline.storage.cache.packs import Pack, open_pack, parse_each
-from feedline.storage.entries import Entry
-from feedline.storage.failures import reading
+from feedline.layouts.records import Records
+from feedline.layouts.shapes.schema import parse_shapes
+from feedline.storage.cache.policy import Packing
+from feedline.storage.columns import ColumnStorage
 
 _KIND = "point-clouds-1"
 _MOST_ROUNDING = 1e-3  # of a cloud's extent
@@ -26,27 +22,11 @@ _LEAST_AREA = 1e-12  # in the unit ball
 
 
 def pack_shapes(
-    shapes: FolderShapes | HDF5Clouds,
-    origin: object,
-    cache_dir: CacheDir,
-    workers: int,
-    *,
-    normals: bool,
-    unit_ball: bool | None,
-) -> Pack:
-    options, convert = [normals, unit_ball], partial(_columns, normals, unit_ball)
-    parse: Callable[[], Iterator[Any]]
-    if isinstance(shapes, HDF5Clouds):
-        parse, source = partial(shapes.parse, convert), None
-    else:
-        parse = partial(parse_each, partial(_converted, convert), shapes.files, workers)
-        source = [str(origin), shapes.split, *options]
-    return open_pack(_KIND, shapes.files, options, parse, size=len(shapes.names), cache_dir=cache_dir, source=source)
-
-
-def _converted(convert: Callable[[Shape], dict[str, np.ndarray]], file: Entry) -> dict[str, np.ndarray]:
-    with reading(file):
-        return convert(read_shape(file))
+    records: Records, packing: Packing, workers: int, *, normals: bool, unit_ball: bool | None
+) -> ColumnStorage:
+    parse = partial(parse_shapes, records, partial(_columns, normals, unit_ball), workers)
+    source = [records.origin, records.split_name, normals, unit_ball]
+    return packing.columns(_KIND, records.main.stamp(), parse, size=len(records), source=source)
 
 
 def _columns(normals: bool, unit_ball: bool | None, shape: Shape) -> dict[str, np.ndarray]:

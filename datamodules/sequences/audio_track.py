@@ -16,18 +16,18 @@ from feedline.codecs.audio_parts import AudioFile, Header
 from feedline.codecs.guard import MOST_DECODED_BYTES
 from feedline.datamodules.sequences.features import Feature, usable
 from feedline.datamodules.sequences.headers import HEADER, Headers, read_headers
-from feedline.datamodules.sequences.recordings import Recordings
 from feedline.datamodules.sequences.resampling import LONG_SECONDS, as_floats, fitted, resampled_length, resampled_part
-from feedline.datamodules.sequences.stretches import (
+from feedline.datamodules.sequences.tracks import Reading, Track, changed
+from feedline.errors import DataError
+from feedline.layouts.files import Files
+from feedline.layouts.records import Records
+from feedline.layouts.stretches import (
     ALL_CHANNELS,
     MOST_OVERSHOOT_SECONDS,
     Rule,
     in_samples,
     whole_recordings,
 )
-from feedline.datamodules.sequences.tracks import Reading, Track, changed
-from feedline.datamodules.sequences.utterances import Utterances
-from feedline.errors import DataError
 from feedline.storage.cache.indexes import digest_of
 from feedline.storage.fetching.spans import Span
 from feedline.util.indices import evenly_spaced
@@ -39,7 +39,7 @@ _PROBED = 64
 
 class AudioTrack(Track):
     def __init__(
-        self, feature: Feature, recordings: Recordings, utterances: Utterances, options: Reading, *, is_own: bool
+        self, feature: Feature, recordings: Files, utterances: Records, options: Reading, *, is_own: bool
     ) -> None:
         """`is_own` says that these are the corpus's own recordings, which decide the feature's `dim`."""
         super().__init__(feature, recordings, utterances, options)
@@ -50,7 +50,9 @@ class AudioTrack(Track):
         self.damaged = {n: self._placed(n, reason) for n, reason in damaged.items() if n not in utterances.flaws}
         self.damaged |= utterances.flaws if is_own else {}
 
-        rates, picked = self.headers["rate"], self._stretches["channel"]
+        rates = self.headers["rate"]
+        is_cut_out = self._stretches["takes_mono"] & (self.headers["channels"] == 1)
+        picked = self._channels = np.where(is_cut_out, ALL_CHANNELS, self._stretches["channel"])
         channels = np.where((picked == ALL_CHANNELS) & (not options.mono), self.headers["channels"], 1)
         if is_own:
             self.feature = replace(feature, dim=_commonest(channels[rates > 0], 1))
@@ -111,7 +113,7 @@ class AudioTrack(Track):
 
         decode = self._codec(number)
         if self._options.thorough:
-            content = self.recordings.content(number)
+            content = self.recordings.read(number)
             usable(decode(content).samples)
             return read(io.BytesIO(content))
         if (known := self.recordings.header(number)) is not None:
@@ -144,7 +146,7 @@ class AudioTrack(Track):
     def _read(self, number: int, part: slice) -> np.ndarray:
         if self.is_long[number]:
             return self.recordings.read_in_parts(number, partial(self._seek, number, part))
-        content, header = self.recordings.content(number), self.headers[number]
+        content, header = self.recordings.read(number), self.headers[number]
         is_little = part.stop - part.start < header["frames"] // 2 and header["rate"] == self.rate
         if is_little and header["seeks"]:
             return self._seek(number, part, io.BytesIO(content))
@@ -175,7 +177,7 @@ class AudioTrack(Track):
                 raise DataError(self._wrong_channels(number, samples[:1].shape[1]))
             return values
 
-        picked, new_rate = int(self._stretches["channel"][number]), self._options.sample_rate or rate
+        picked, new_rate = int(self._channels[number]), self._options.sample_rate or rate
         self._check_as_planned(number, len(samples), rate)
         values = read(part) if rate == new_rate else resampled_part(read, len(samples), rate, new_rate, part)
         return usable(fitted(values, part.stop - part.start))
@@ -215,10 +217,10 @@ class AudioTrack(Track):
         return f"{self._utterances.describe(number)}: {reason}" if self._is_cut else reason
 
     def _wrong_channels(self, number: int, channels: int) -> str:
-        picked, file = int(self._stretches["channel"][number]), self.recordings.describe(number)
+        picked, file = int(self._channels[number]), self.recordings.describe(number)
         if picked != ALL_CHANNELS:
             return self._placed(
-                number, f"{file} has {channels} channel(s), so none has the number {picked}. Correct it."
+                number, f"{file} has {channels} channel(s), so none has the number {picked}. Count them from 0."
             )
         return f"{file} has {channels} channel(s), where dim={self.feature.dim} was expected. Set mono=True."
 

@@ -2,23 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Literal
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.datamodules.sequences.audio_track import AudioTrack
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.headers import decoders
 from feedline.datamodules.sequences.names import files_of
-from feedline.datamodules.sequences.recordings import Files
 from feedline.datamodules.sequences.resampling import INT16_SCALE
 from feedline.datamodules.sequences.tracks import FrameTrack, Reading, Track
-from feedline.datamodules.sequences.utterances import Utterances
 from feedline.dataset import FingerprintedRows, fingerprinted
-from feedline.errors import DataError, StorageError, amount
-from feedline.storage.cache.indexes import cache_root
-from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, open_pack, parse_each
+from feedline.errors import DataError, StorageError
+from feedline.layouts.files import GivenFiles
+from feedline.layouts.records import Records
+from feedline.storage.cache.packs import Pack, parse_each
+from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import Column
 from feedline.storage.fetching.spans import scanning_threads
 from feedline.util.threads import map_on_threads
@@ -30,7 +28,7 @@ class Corpus:
     """In a pack, each feature has a column of int16 rows, of float32 rows, or both where files differ."""
 
     def __init__(
-        self, utterances: Utterances, features: Sequence[Feature | None], options: Reading, pack: bool | Literal["auto"]
+        self, utterances: Records, features: Sequence[Feature | None], options: Reading, packing: Packing
     ) -> None:
         """A feature of None stands for the utterances' own recordings."""
         self.utterances, self.names, self._workers = utterances, utterances.names, options.workers
@@ -43,10 +41,8 @@ class Corpus:
         self.frames[:, list(self.damaged)] = 0
 
         self.pack: Pack | None = None
-        if (pack is True or (pack and self.decoded_bytes() <= MOST_AUTO_PACKED_BYTES)) and self._is_worth_packing(
-            options
-        ):
-            self.pack = self._open_pack(options)
+        if packing.wants(self.decoded_bytes()) and self._is_worth_packing(options):
+            self.pack = self._open_pack(options, packing)
             self.damaged = self.pack.damaged | self.damaged
             self.frames[:, list(self.damaged)] = 0
         self.damaged = {n: reason for track in self.tracks for n, reason in track.misfits.items()} | self.damaged
@@ -95,18 +91,13 @@ class Corpus:
         """Not where setup is about to fail."""
         return bool(self.frames.any()) and (options.thorough or not self.damaged)
 
-    def _open_pack(self, options: Reading) -> Pack:
-        def parse() -> Iterator[Parsed]:
-            size, root = amount(self.decoded_bytes()), cache_root(options.cache_dir)
-            rank_zero_info(f"Feedline: keeping {size} decoded from {self.utterances} in {root}. pack=False keeps none.")
-            return parse_each(self._read_all, range(len(self.names)), options.workers)
-
+    def _open_pack(self, options: Reading, packing: Packing) -> Pack:
+        parse = partial(parse_each, self._read_all, range(len(self.names)), options.workers)
         formats = [[each.ext, each.dim] for each in self.features], options.sample_rate, options.mono
         source = [self.tracks[0].origin(), [track.origin() for track in self.tracks[1:]], formats]
         state = [[[track.stamp(), track.feature.is_raw] for track in self.tracks], sorted(self.damaged), decoders()]
-        return open_pack(
-            "sequences-2", [], state, parse, size=len(self.names), cache_dir=options.cache_dir, source=source
-        )
+        size, decoded_bytes = len(self.names), self.decoded_bytes()
+        return packing.open("sequences-2", [], state, parse, size=size, source=source, decoded_bytes=decoded_bytes)
 
     def _read_all(self, utterance: int) -> dict[str, np.ndarray]:
         streams = [] if utterance in self.damaged else [track.read(utterance) for track in self.tracks]
@@ -133,13 +124,14 @@ class Corpus:
         return shortest // self.unit * self.unit
 
 
-def _track_of(feature: Feature | None, utterances: Utterances, options: Reading) -> Track:
+def _track_of(feature: Feature | None, utterances: Records, options: Reading) -> Track:
     if feature is None:
-        own: Any = utterances.recordings
-        return AudioTrack(Feature(utterances.sources[0].origin, ".wav"), own, utterances, options, is_own=True)
-    files = Files(files_of(feature, utterances.names))
+        return AudioTrack(
+            Feature(utterances.parts[0].origin, ".wav"), utterances.main, utterances, options, is_own=True
+        )
+    files = files_of(feature, utterances.names)
     if feature.is_audio:
-        return AudioTrack(feature, files, utterances, options, is_own=False)
+        return AudioTrack(feature, GivenFiles(files), utterances, options, is_own=False)
     return FrameTrack(feature, files, utterances, options)
 
 

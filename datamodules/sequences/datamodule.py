@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,26 +13,24 @@ import torch
 from feedline.collates import pad_collate
 from feedline.datamodule import DataModule
 from feedline.datamodules.sequences.audio_track import AudioTrack
-from feedline.datamodules.sequences.corpora import row_times
-from feedline.datamodules.sequences.corpora.finding import find_utterances
-from feedline.datamodules.sequences.corpora.request import Request
+from feedline.datamodules.sequences.corpora.schema import SpeechSchema
 from feedline.datamodules.sequences.corpus import Corpus
 from feedline.datamodules.sequences.dataset import Lengths, SequenceDataset
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.label_files import NamedLabels
-from feedline.datamodules.sequences.labelling import numbered_like
 from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
 from feedline.datamodules.sequences.tokens import Characters, checked_tokenizer
 from feedline.datamodules.sequences.tracks import Reading
-from feedline.datamodules.sequences.utterances import Utterances
 from feedline.datamodules.sequences.variation import Variation, checked_speeds
-from feedline.datasets.sources import ROLES, for_split, role_of
+from feedline.datasets.sources import ROLES, role_of
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.columns import checked_columns
-from feedline.layouts.label_columns import LabelColumn
-from feedline.layouts.split_names import Wanted
+from feedline.layouts.cells import as_field
+from feedline.layouts.readers.row_times import check_times
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
+from feedline.layouts.texts import FlatTexts
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.sampling.batchers import FixedBatcher
@@ -57,6 +55,9 @@ class SequenceDataModule(DataModule):
     segment's offset in time steps. It has `text` and `speaker` where the corpus does, and with a tokenizer,
     `tokens` and `tokens_length`. Lengths count time steps, which are audio samples unless all features are slower.
 
+    `columns` takes the keys "audio", "text", "speaker" and "label", and for a table's segments "channel", and "start"
+    with "end" or "duration" in seconds. `pack` is "auto" by default.
+
     Args:
         train: A corpus folder, a manifest, shards or tables, or a list of these. With `inputs`, also a list file or
             a list of names.
@@ -67,33 +68,26 @@ class SequenceDataModule(DataModule):
         outputs: Likewise.
         labels: An ASVspoof protocol, a table, a list of these, or a regular expression whose group is the class.
         label_column: The title of the table's label column or its number from 0, where that is not plain.
-        classes: The label texts in the order of their numbers. By default sorted.
         segment_length: Split utterances into segments of this many time steps, and a remainder.
         min_length: Leave out shorter segments.
         max_length: Leave out longer segments.
         bucket: Train on batches of similar lengths.
         max_batch_steps: Fill each batch up to this many samples times time steps, in place of `batch_size`.
         pad_value: After normalising. It pads `tokens` too.
-        splits: Which of a source's named splits to take, such as {"val": "test"}.
-        columns: {"audio", "text", "speaker" or "label": a stored column or extension}, where the usual names do not
-            fit. None leaves a key out. "start", with "end" or "duration", names the seconds of a table's segments.
         audio_root: Where a manifest's relative paths start.
         sample_rate: Resample all audio to this many Hz. Lengths count at this rate.
         mono: Average the channels of all audio.
         crop: Train on a random window of this many time steps of each sample.
         speeds: Play each training sample at one of these speeds, such as (0.9, 1.0, 1.1).
         tokenizer: A function from text to ids, "characters" for those of the training split, or a list of characters.
-        pack: Keep the decoded data in `cache_dir`. "auto" does so for a split of up to 1 GiB.
     """
 
     batch_settings = (*DataModule.batch_settings, "segment_length", "min_length")
     mask_key = "input_mask"
-    _later_defaults: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(
-            ["max_length", "splits", "columns", "audio_root", "sample_rate", "crop", "speeds", "tokenizer"]
-        ),
-        **{"mono": False, "pack": "auto"},
-    }
+    schema = SpeechSchema()
+    default_pack = "auto"
+    reading_arguments = ("pack",)
+    _depend_on_classes = (*DataModule._depend_on_classes, "_labels")
 
     def __init__(
         self,
@@ -106,22 +100,18 @@ class SequenceDataModule(DataModule):
         outputs: Sequence[Feature] | None = None,
         labels: list[str] | str | os.PathLike | None = None,
         label_column: int | str | None = None,
-        classes: Sequence[str] | None = None,
         segment_length: int | None = None,
         min_length: int | None = None,
         max_length: int | None = None,
         bucket: bool = False,
         max_batch_steps: int | None = None,
         pad_value: float = 0.0,
-        splits: dict[str, str] | None = None,
-        columns: dict[str, str | None] | None = None,
         audio_root: str | os.PathLike | None = None,
         sample_rate: int | None = None,
         mono: bool = False,
         crop: int | None = None,
         speeds: Sequence[float] | None = None,
         tokenizer: Literal["characters"] | list[str] | Callable[[str], Any] | None = None,
-        pack: bool | Literal["auto"] = "auto",
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -129,8 +119,7 @@ class SequenceDataModule(DataModule):
         resolutions = sorted(side[0].resolution if side else 1 for side in (self.inputs, self.outputs))
         if resolutions[1] % resolutions[0]:
             raise ConfigError(f"Of the resolutions of inputs and outputs, {resolutions}, one must divide the other.")
-        self._label_options = labels, label_column, classes
-        self._saved_classes = plain_arguments({"classes": classes}).get("classes")
+        self._given_labels, self._label_column = labels, label_column
         self.segment_length = optional_whole_number("segment_length", segment_length, minimum=1)
         self.min_length = optional_whole_number("min_length", min_length, minimum=0)
         self.max_batch_steps = optional_whole_number("max_batch_steps", max_batch_steps, minimum=1)
@@ -138,21 +127,16 @@ class SequenceDataModule(DataModule):
         if self.bucket and self.replacement:
             raise ConfigError("bucket and max_batch_steps sort each epoch, so they cannot be used with replacement.")
         self._statistics: dict[int, Statistics] = {}
-
-        # These names are private, as a user's subclass may have taken the public ones.
         self._max_length = optional_whole_number("max_length", max_length, minimum=1)
-        self._split_names = self.sources.checked_by_split("splits", splits or {})
-        self._columns = checked_columns(columns)
         self._audio_root, self._mono = audio_root, one_of("mono", mono, (True, False))
         self._sample_rate = optional_whole_number("sample_rate", sample_rate)
         self._variation = Variation(optional_whole_number("crop", crop, minimum=1), checked_speeds(speeds))
-        self._tokenizer, self._pack = checked_tokenizer(tokenizer), one_of("pack", pack, (True, False, "auto"))
-        self._utterances_found: dict[str, Utterances] = {}
+        self._tokenizer = checked_tokenizer(tokenizer)
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:
         features = [*self.inputs, *self.outputs]
-        row_times.check_times(self._columns)
+        check_times(self.columns)
         if self._sample_rate is not None and not LEAST_SAMPLE_RATE <= self._sample_rate <= MOST_SAMPLE_RATE:
             raise ConfigError(
                 f"sample_rate is in Hz, from {LEAST_SAMPLE_RATE} to the limit of {MOST_SAMPLE_RATE:,}, but is "
@@ -168,10 +152,10 @@ class SequenceDataModule(DataModule):
             )
         if self._tokenizer is not None and not self.pad_value.is_integer():
             raise ConfigError("pad_value pads tokens too, so it must be a whole number.")
-        if isinstance(self._columns.get("label"), list) or (self._columns.get("label") and self._label_options[0]):
-            raise ConfigError("Give the labels in one way: as labels, or as one stored name in columns['label'].")
+        if self.columns.get("label") and self._given_labels:
+            raise ConfigError("Give the labels in one way: as labels, or in columns['label'].")
 
-    @cached_property  # not a property, which would stop a subclass from setting an attribute of this name
+    @cached_property
     def characters(self) -> list[str] | None:
         """What each id stands for, where the tokenizer is made of characters."""
         if self._tokenizer == "characters":
@@ -198,34 +182,57 @@ class SequenceDataModule(DataModule):
         return preview_sequences(batch, dataset, self._class_vocabulary() or Vocabulary([]))
 
     def _class_vocabulary(self) -> Vocabulary | None:
-        if self._labels:
-            return self._labels.vocabulary
-        labelled = [split for role in ("train", "val", "test") for split in self.sources.splits(role)]
-        stored = self._stored_labels(labelled[0]) if labelled else None
-        return stored.vocabulary if stored else None
+        return self._labels.vocabulary if self._labels else super()._class_vocabulary()
 
-    def open_split(self, split: str) -> SequenceDataset:
-        utterances, predicting = self._utterances(split), role_of(split) == "predict"
-        if not self.inputs and utterances.recordings is None:
+    def request_for(self, split: str) -> Request:
+        request, features = super().request_for(split), [*self.inputs, *self.outputs]
+        looks_up_labels = self._given_labels is not None
+        return replace(
+            request,
+            schema=SpeechSchema(root=self._audio_root, features=features, has_inputs=bool(self.inputs)),
+            labelled=False if looks_up_labels or role_of(split) == "predict" else None,
+            may_lack_columns=request.may_lack_columns or looks_up_labels,  # the label files may have them
+        )
+
+    def _numbered(self, split: str) -> Records:
+        """`labels` numbers all splits together, as unseen speakers and attacks are usual there."""
+        records = super()._numbered(split)
+        if role_of(split) == "predict" or self._labels is None:
+            return records
+        labels, flaws = self._labels.column_for(records.names)
+        self.numbering.used = labels.vocabulary.names if labels.vocabulary else None
+        fields = dict(records.fields)
+        for key in self.request_for(split).keys:
+            if self.columns.get(key) and key not in fields:
+                cells = self._labels.cells_for(self.columns[key], records.names)
+                if cells is None:
+                    raise DataError(f"columns[{key!r}] names {self.columns[key]!r}, which {records} and labels lack.")
+                fields[key] = FlatTexts.of(cells) if key in SequenceDataset.optional_keys else as_field(cells)
+        return replace(
+            records, labels=labels, fields=fields, flaws=flaws | records.flaws, rules=records.rules | labels.rules
+        )
+
+    def open_records(self, records: Records, split: str) -> SequenceDataset:
+        predicting = role_of(split) == "predict"
+        if not self.inputs and not records.files:
             raise ConfigError(
                 f"The '{split}' source is no folder of audio and no manifest, but a list of names. Give the corpus's "
                 "folder, or set inputs=[Feature(folder, ext), ...]."
             )
-        if not len(utterances):
+        if self.columns.get("start") and records.stretches is None:
+            raise ConfigError(f"columns['start'] is for a CSV or JSON Lines file of segments, which {records} is not.")
+        if not len(records):
             raise DataError(f"The '{split}' source lists no names.")
         inputs, outputs = self.inputs, [] if predicting else self.outputs
-        if utterances.is_plain and utterances.recordings is not None:
-            inputs, outputs = (self._in_folder(side, locate(self.sources[split])) for side in (inputs, outputs))
-
-        labels = None if predicting else self._stored_labels(split)
-        flaws: dict[int, str] = {}
-        if self._labels and not predicting:
-            labels, flaws = self._labels.column_for(utterances.names)
-        if utterances.texts is not None and utterances.untranscribed:
-            lacking = {n: f"{utterances.describe(n)} has no transcript. Add one." for n in utterances.untranscribed}
-            utterances, flaws = (
-                (replace(utterances, texts=None), flaws) if predicting else (utterances, flaws | lacking)
+        stored = records
+        if records.is_plain:
+            # A file that only lacks its transcript or its label still counts in the fingerprint.
+            stored = replace(
+                records, flaws={row: records.flaws[row] for row in records.unlabelled if row in records.flaws}
             )
+        if records.is_plain and records.files and not isinstance(self.sources[split], list | tuple):
+            folder = locate(self.sources[split]) / records.prefix
+            inputs, outputs = self._in_folder(inputs, folder), self._in_folder(outputs, folder)
         options = Reading(
             sample_rate=self._sample_rate,
             mono=self._mono,
@@ -234,10 +241,9 @@ class SequenceDataModule(DataModule):
             workers=self.workers,
         )
         return SequenceDataset(
-            Corpus(utterances, [*inputs, *outputs] if inputs else [None, *outputs], options, self._pack),
+            records,
+            Corpus(stored, [*inputs, *outputs] if inputs else [None, *outputs], options, self.packing),
             max(len(inputs), 1),
-            labels,
-            flaws,
             lengths=Lengths(self.segment_length, *(() if predicting else (self.min_length, self._max_length))),
             variation=self._variation,
             pad_value=self.pad_value,
@@ -332,7 +338,6 @@ class SequenceDataModule(DataModule):
             side: [{name: value for name, value in vars(each).items() if name != "folder"} for each in listed]
             for side, listed in (("inputs", self.inputs), ("outputs", self.outputs))
         }
-        unread = self._label_options[0] is not None and self._saved_classes is None and "_labels" not in vars(self)
         later: dict[str, Any] = {
             "max_length": self._max_length,
             "sample_rate": self._sample_rate,
@@ -341,33 +346,11 @@ class SequenceDataModule(DataModule):
         later |= plain_arguments(vars(self._variation))
         if isinstance(self._tokenizer, Characters):
             features["characters"] = self._tokenizer.characters
-        return super().describe_batches() | ({} if unread else {"classes": self._saved_classes}) | features | later
-
-    def _utterances(self, split: str) -> Utterances:
-        if split not in self._utterances_found:
-            request = Request(
-                wanted=Wanted(role_of(split), for_split(split, self._split_names)),
-                columns=self._columns | ({} if self._label_options[0] is None else {"label": None}),
-                audio_root=self._audio_root,
-                features=[*self.inputs, *self.outputs],
-                has_inputs=bool(self.inputs),
-                cache_dir=self.cache_dir,
-                workers=self.workers,
-            )
-            self._utterances_found[split] = find_utterances(self.sources[split], request)
-        return self._utterances_found[split]
-
-    def _stored_labels(self, split: str) -> LabelColumn | None:
-        """Those that the corpus itself holds, in the numbers of `classes` or of the training split."""
-        split = "train" if split in self.selection.held_out else split
-        if (labels := (utterances := self._utterances(split)).labels) is None:
-            return None
-        trained = self._stored_labels("train") if split != "train" and self.sources.splits("train") else None
-        return numbered_like(labels, self._label_options[2], trained, utterances)
+        return super().describe_batches() | features | later
 
     @cached_property
     def _labels(self) -> NamedLabels | None:
-        given, column, classes = self._label_options
+        given = self._given_labels
         if given is None:
             return None
         if given in ("speaker", "text") and not os.path.exists(given):
@@ -375,15 +358,11 @@ class SequenceDataModule(DataModule):
         features = [*self.inputs, *self.outputs]
         # From every split and the whole input folder, so that no choice of splits changes a class's number.
         known = set(files_by_name(self.inputs[0])) if self.inputs else set()
-        for split in (split for role in ("train", "val", "test") for split in self.sources.splits(role)):
-            if split not in self.selection.held_out:
-                known.update(self._utterances(split).names)
-        labels = NamedLabels(given, known, partial(canonical, features=features), column, classes)
-        names = labels.vocabulary and labels.vocabulary.names
-        if self.hparams.get("classes") == self._saved_classes:  # else it is an argument of a subclass's own
-            self.hparams["classes"] = names  # a module loaded from a checkpoint keeps these numbers
-        self._saved_classes = names
-        return labels
+        for split in (*self.sources.splits("train"), *self.sources.evaluated()):
+            known.update(self.found(split).names)
+        return NamedLabels(
+            given, known, partial(canonical, features=features), self._label_column, self.numbering.fixed
+        )
 
     def _in_folder(self, features: list[Feature], folder: Any) -> list[Feature]:
         """A feature in one split's own folder means each split's own, or all would read that split's audio."""

@@ -17,9 +17,8 @@ from feedline.dataset import Batch, BatchDataset, Field, FingerprintedRows, fing
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
-from feedline.layouts.label_columns import LabelColumn
-from feedline.layouts.names import top_folders
-from feedline.layouts.texts import Texts
+from feedline.layouts.files import LooseFiles
+from feedline.layouts.records import Records
 from feedline.layouts.windows import Windows
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
@@ -49,29 +48,28 @@ class SequenceDataset(BatchDataset):
 
     def __init__(
         self,
+        records: Records,
         corpus: Corpus,
         input_count: int,
-        labels: LabelColumn | None,
-        flaws: dict[int, str],
         *,
         lengths: Lengths,
         variation: Variation,
         pad_value: float,
     ) -> None:
-        self.corpus, self.labels, self._variation, self._pad_value = corpus, labels, variation, pad_value
+        self.records, self.corpus = records, corpus
+        self._variation, self._pad_value = variation, pad_value
         numbers = range(len(corpus.features))
         parts = {"input": numbers[:input_count], "output": numbers[input_count:]}
         self.sides = [_side(key, corpus, part) for key, part in parts.items() if part]
         self.normalize({})
         self._memory = MemoryPool(), MemoryPool()
-        own = {"text": corpus.utterances.texts, "speaker": corpus.utterances.speakers}
-        self.texts = {key: texts for key, texts in own.items() if texts is not None}
+        self.texts: dict[str, Any] = {key: records.fields[key] for key in self.optional_keys if key in records.fields}
         self._varies = bool(variation)
         self._fingerprint: str | None = None
         if variation.crop and variation.crop < corpus.unit:
             raise ConfigError(f"crop={variation.crop} is below one frame of {corpus.unit} steps. Raise it.")
 
-        damaged = flaws | corpus.damaged
+        damaged = records.flaws | corpus.damaged
         windows, self.left_out_by_length = _cut(corpus, list(damaged), lengths)
         self.segments = np.stack([windows.owners, windows.starts, windows.lengths], axis=1)
         """int64 [samples, 3]: utterance, start and length. A damaged utterance has one of length 0."""
@@ -119,12 +117,12 @@ class SequenceDataset(BatchDataset):
             batch[f"{side.key}_length"] = torch.from_numpy(lengths)
             batch[f"{side.key}_mask"] = torch.from_numpy(mask)
         utterances = spans[:, 0]
-        if self.labels is not None:
-            batch["label"] = torch.from_numpy(self.labels.values[utterances])
-        batch["name"] = self.corpus.names.take(utterances)
+        values_of_records = self.records.values(utterances)
+        if "label" in values_of_records:
+            batch["label"] = values_of_records.pop("label")
+        batch["name"] = self.records.names.take(utterances)
         batch["start"] = torch.from_numpy(spans[:, 1] * side.resolution)
-        for key, texts in self.texts.items():
-            batch[key] = texts.take(utterances)
+        batch |= values_of_records
         if self.tokenizer is not None:
             tokens = padded_tokens(self.tokenizer, batch["text"], int(self._pad_value))
             batch["tokens"], batch["tokens_length"] = map(torch.from_numpy, tokens)
@@ -153,7 +151,10 @@ class SequenceDataset(BatchDataset):
 
     def read_in_blocks(self) -> Blocks | None:
         """Whether or not there is a pack, which must not change the order."""
-        blocks = self.corpus.tracks[0].recordings.read_in_blocks()
+        recordings = self.corpus.tracks[0].recordings
+        if isinstance(recordings.locate(0)[0], LooseFiles):  # sorted by name, so not as an archive holds them
+            return None
+        blocks = recordings.blocks()
         return blocks and blocks.of(self.segments[:, 0])
 
     def times_read_at_random(self) -> float:
@@ -164,23 +165,25 @@ class SequenceDataset(BatchDataset):
 
     def conventions(self) -> dict[str, Any]:
         # Labels that are numbers already do not fit those that number texts.
-        shared = {"sample rates": self.corpus.sample_rates, "classes": self.labels and self.labels.vocabulary}
+        labels = self.records.labels
+        shared = {"sample rates": self.corpus.sample_rates, "classes": labels and labels.vocabulary}
         return shared | {"characters": self.tokenizer.characters if isinstance(self.tokenizer, Characters) else None}
 
     def sample_fields(self) -> dict[str, Field]:
-        def of_texts(texts: Texts, indices: np.ndarray) -> list[str]:
-            return texts.take(utterances[indices])
+        def of_utterances(field: Field, indices: np.ndarray) -> Any:
+            return field(self.segments[indices, 0])
 
-        names, labels, utterances = self.corpus.names, self.labels, self.segments[:, 0]
-        return ({} if labels is None else {"label": lambda indices: labels.values[utterances[indices]]}) | {
-            "name": partial(of_texts, names),
-            "folder": lambda indices: top_folders(of_texts(names, indices)),
-            "length": lambda indices: self.segments[indices, 2],
-            **{key: partial(of_texts, texts) for key, texts in self.texts.items()},
+        fields: dict[str, Field] = {
+            key: partial(of_utterances, each) for key, each in self.records.sample_fields().items()
         }
+        return fields | {"length": lambda indices: self.segments[indices, 2]}
+
+    def record_rows(self) -> np.ndarray:
+        return self.segments[:, 0]
 
     def groups(self) -> np.ndarray:
-        return self.segments[:, 0]
+        copies = self.records.copies
+        return self.record_rows() if copies is None else copies[self.record_rows()]
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or fingerprint_of(*self._fingerprinted())
@@ -188,7 +191,7 @@ class SequenceDataset(BatchDataset):
 
     def _fingerprinted(self) -> Iterator[np.ndarray | FingerprintedRows]:
         """Resampled values may differ in the last bit between machines, so only stored ones count."""
-        corpus, labels = self.corpus, np.array(self.labels and self.labels.values, float)
+        corpus, labels = self.corpus, np.array(self.records.labels and self.records.labels.values, float)
         if corpus.utterances.is_plain and not corpus.is_converted:
             yield from (np.array(list(corpus.names)), self.segments, *corpus.fingerprinted_columns(), labels)
         else:

@@ -11,32 +11,28 @@ import numpy as np
 
 from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.corpora import json_manifests, text_manifests
-from feedline.datamodules.sequences.corpora.finding import find_utterances
 from feedline.datamodules.sequences.corpora.kaldi import RECORDINGS
-from feedline.datamodules.sequences.corpora.request import Request
+from feedline.datamodules.sequences.corpora.schema import SpeechSchema
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
 from feedline.datamodules.sequences.names import canonical
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import feature_statistics
 from feedline.errors import DataError, listed
-from feedline.inspection import Report, spread
-from feedline.layouts.file_tables import FileTables
+from feedline.inspection import Report, own_splits, spread
+from feedline.layouts.finding import BULK_SUFFIXES, holds_samples
 from feedline.layouts.lines import lines_of
 from feedline.layouts.names import composed, read_names
-from feedline.layouts.split_names import MissingSplitError, Wanted
+from feedline.layouts.schema import Request
+from feedline.layouts.split_names import SplitChoice
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.layouts.webdataset import open_shards
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.sampling import make_sampler
 from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.bucketing import BucketBatcher, padding_share
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.storage import open_source
-from feedline.storage.containers import tables, tar_archive
-from feedline.storage.containers.folder import entry_at
+from feedline.storage import entry_at, open_source
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading
 from feedline.storage.patterns import expand
 from feedline.util.indices import evenly_spaced
 
@@ -52,7 +48,7 @@ def recognises(source: Entry) -> bool:
         files = source.files()
         if any(file.suffix in AUDIO or file.key == (source / RECORDINGS).key for file in files):
             return True
-        bulk = (file for file in files if file.name.lower().endswith((*tar_archive.SUFFIXES, *tables.SUFFIXES)))
+        bulk = (file for file in files if file.name.lower().endswith(BULK_SUFFIXES))
         return (first := next(bulk, None)) is not None and _holds_audio(first)
     if source.name == RECORDINGS or _holds_audio(source) or is_manifest(source):
         return True
@@ -73,7 +69,7 @@ def recognises_pattern(pattern: Any) -> bool:
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     """With `most_records`, it reads headers alone, and so finds less damage."""
-    arguments: dict[str, Any] = {"train": str(path)} | _split_for_training(path)
+    arguments: dict[str, Any] = own_splits(SequenceDataModule, str(path))
     is_list = (source := open_source(path)).suffix in _LIST_SUFFIXES and source.is_file and source.name != RECORDINGS
     nearby = _files_of_first_name(source) if is_list else {}
     if nearby:
@@ -119,15 +115,14 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
         if str(folder.path) != str(corpus.features[0].folder) and file.suffix not in _LIST_SUFFIXES
     ]:
         facts["other features, to add with their dim and resolution"] = ", ".join(others)
-    arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 else {})
+    arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 and "val" not in arguments else {})
     shown = dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)
     return Report(
         facts=facts,
         damaged=damaged,
         datamodule=SequenceDataModule,
         arguments=arguments | ({"on_error": "skip"} if damaged else {}),
-        preview=preview_sequences(shown, dataset, (dataset.labels and dataset.labels.vocabulary) or Vocabulary([]))
-        or {},
+        preview=preview_sequences(shown, dataset, Vocabulary(plain.classes or [])) or {},
         model={
             "class_path": "feedline.examples.predictor.FramePredictor",
             "init_args": {"dim": corpus.features[0].dim},
@@ -145,26 +140,9 @@ def _order(lengths: np.ndarray, *, bucket: bool) -> TrainingOrder:
 def _holds_audio(file: Entry) -> bool:
     """Of a shard or a table."""
     with suppress(DataError):
-        if file.suffix in tables.SUFFIXES:
-            table = FileTables([file.path], file.path.parent)
-            files, images = table.columns_of_files("Audio"), table.columns_of_files("Image")
-            return bool(len(table)) and any(name not in images or "audio" in name.lower() for name in files)
-        if file.name.lower().endswith(tar_archive.SUFFIXES):
-            with reading(file):
-                keys = open_shards([file.path], None)[0].first_keys()
-            return any(os.fsdecode(key).lower().endswith(tuple(AUDIO)) for key in keys)
+        request = Request(schema=SpeechSchema(), split=SplitChoice("train"))
+        return file.name.lower().endswith(BULK_SUFFIXES) and holds_samples(file.path, request)
     return False
-
-
-def _split_for_training(path: Path) -> dict[str, Any]:
-    """Of a source that holds named splits, the training split, or else its first."""
-    if (source := open_source(path)).is_folder and (source / "clips").is_folder and (source / "train.tsv").is_file:
-        return {"splits": {"train": "train"}}
-    try:
-        find_utterances(str(path), Request(wanted=Wanted("train"), has_inputs=source.suffix in _LIST_SUFFIXES))
-    except MissingSplitError as error:
-        return {"splits": {"train": error.held[0]}}
-    return {}
 
 
 def _files_of_first_name(names_file: Entry) -> dict[Entry, Entry]:

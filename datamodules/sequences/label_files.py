@@ -15,7 +15,7 @@ from feedline.layouts.lines import lines_of
 from feedline.layouts.text_tables import read_columns
 from feedline.layouts.texts import Texts
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.storage.containers.folder import entry_at
+from feedline.storage import entry_at
 from feedline.storage.entries import Entry
 from feedline.storage.network.urls import locate
 

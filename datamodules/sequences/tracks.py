@@ -10,12 +10,14 @@ from functools import partial
 import numpy as np
 
 from feedline.codecs.audio_parts import Header
+from feedline.datamodules.sequences.corpora.schema import UNSAVED
 from feedline.datamodules.sequences.features import Feature, count_frames, decode_frames, is_time_last
 from feedline.datamodules.sequences.headers import Headers, kept_headers, read_headers
-from feedline.datamodules.sequences.recordings import Files, Recordings
-from feedline.datamodules.sequences.utterances import UNSAVED, Utterances
 from feedline.errors import DecodeError, StorageError
+from feedline.layouts.files import Files, GivenFiles
+from feedline.layouts.records import Records
 from feedline.storage.cache.indexes import CacheDir, digest_of
+from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 from feedline.storage.fetching.spans import Span
 
@@ -40,7 +42,7 @@ class Track(ABC):
     """Those that can, but not into one batch with the others."""
     rate = 0
 
-    def __init__(self, feature: Feature, recordings: Recordings, utterances: Utterances, options: Reading) -> None:
+    def __init__(self, feature: Feature, recordings: Files, utterances: Records, options: Reading) -> None:
         self.feature, self.recordings, self._utterances, self._options = feature, recordings, utterances, options
         self._stamp: str | None = None
 
@@ -60,10 +62,11 @@ class Track(ABC):
 
     def origin(self) -> str:
         """Stays the same when files are added or changed."""
-        names, origin = self._utterances.names, self._utterances.sources[0].origin
+        names, origin = self._utterances.names, self._utterances.parts[0].origin
         if origin == UNSAVED:
             return f"{self.feature.folder} ({digest_of(list(names))})"
-        return str(self._utterances) + f", {self.feature.folder}" * (str(self.feature.folder) != origin)
+        folder = "" if str(self.feature.folder) == origin else str(self.feature.folder)
+        return ", ".join(filter(None, (str(self._utterances), self._utterances.split_name, folder)))
 
     @abstractmethod
     def _read(self, number: int, part: slice) -> np.ndarray: ...
@@ -75,7 +78,8 @@ class Track(ABC):
         self.recordings, options = self.recordings.looked_up(), self._options
         self._stamp, size = self.recordings.stamp(), len(self.recordings)
         identity = [self.origin(), self.feature.ext, self.feature.is_raw, self.feature.dim, options.thorough]
-        originals = self.recordings.originals()
+        _, firsts, codes = np.unique(self.recordings.places(np.arange(size)), return_index=True, return_inverse=True)
+        originals = firsts[codes]
         read = partial(read_headers, self._named_header, originals, options.workers)
         return kept_headers(
             identity, digest_of([self._stamp, size, zlib.crc32(originals.data)]), read, options.cache_dir
@@ -99,9 +103,9 @@ class Track(ABC):
 class FrameTrack(Track):
     """Features over time, such as a spectrogram."""
 
-    def __init__(self, feature: Feature, files: Files, utterances: Utterances, options: Reading) -> None:
-        super().__init__(feature, files, utterances, options)
-        self._time_last = is_time_last(feature, files.entries)
+    def __init__(self, feature: Feature, files: list[Entry], utterances: Records, options: Reading) -> None:
+        super().__init__(feature, GivenFiles(files), utterances, options)
+        self._time_last = is_time_last(feature, files)
         headers, self.damaged = self._all_headers()
         self.frames, self.is_int16, self.misfits = headers["frames"], headers["is_int16"], {}
 
@@ -116,7 +120,7 @@ class FrameTrack(Track):
         return Header(frames, 0, self.feature.dim, is_int16=False)
 
     def _decoded(self, number: int) -> np.ndarray:
-        return decode_frames(self.feature, self._time_last, self.recordings.content(number))
+        return decode_frames(self.feature, self._time_last, self.recordings.read(number))
 
 
 def changed(file: str) -> StorageError:

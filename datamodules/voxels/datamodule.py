@@ -2,30 +2,26 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
 from feedline.collates import ragged_collate
 from feedline.datamodule import DataModule
 from feedline.datamodules.voxels.dataset import Views, VoxelDataset
-from feedline.datamodules.voxels.grids import GridFile, is_array_file
-from feedline.datamodules.voxels.layouts import find_shapes
-from feedline.datamodules.voxels.packing import pack_clouds, pack_grids, pack_shapes
+from feedline.datamodules.voxels.grids import GridFile
+from feedline.datamodules.voxels.packing import pack_shapes
 from feedline.datamodules.voxels.preview import preview_shapes
-from feedline.datasets.sources import PathSource, PathSources, for_split, role_of
+from feedline.datamodules.voxels.schema import VoxelSchema, check_targets
+from feedline.datasets.sources import PathListSource, PathListSources, role_of
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.shapes.classes import Labelling, check_labelled
-from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, hdf5_files
-from feedline.layouts.split_names import Wanted
-from feedline.layouts.vocabulary import Vocabulary
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
+from feedline.layouts.shapes.schema import check_labelled
 from feedline.media import Media
-from feedline.storage import open_source
-from feedline.storage.cache.packs import Pack
-from feedline.storage.entries import Entry
-from feedline.util.arguments import as_path, distinct_names, one_of, positive_number, whole_number
+from feedline.util.arguments import as_path, one_of, positive_number, whole_number
 from feedline.util.indices import evenly_spaced
 
 DEFAULT_VOXEL_SIZE = 1 / 32
@@ -36,7 +32,8 @@ class VoxelDataModule(DataModule):
 
     A batch holds `index`, `state` and `target` (`Ragged` int32 [n, 3]) and `name` (a list). Where target
     files store features, it also holds `target_feat`, and zeros as `state_feat` (`Ragged` float32 [n, F]).
-    Shapes in class folders, and HDF5 clouds, have a `label`.
+    Shapes in class folders, and HDF5 clouds, have a `label`. `pack` is True by default, and with False the parsed
+    shapes stay in memory.
 
     Args:
         train: A folder of meshes or point clouds, a name list beside one, HDF5 clouds, or a file of occupancy grids.
@@ -52,13 +49,12 @@ class VoxelDataModule(DataModule):
         obj_min_rate: Which stored input of a room to evaluate on, where there are several.
         unique: Leave out shapes whose target equals an earlier one's, so that none is also held out.
         up: The axis that points up in previews. ModelNet's is "z".
-        splits: Which of a source's named splits to take, such as {"val": "test"}. By default the argument's own.
-        classes: The class names in the order of their numbers. By default the training source's.
         labelled: Whether batches have `label`. By default, if the shapes have classes.
     """
 
-    _later_defaults: ClassVar[dict[str, Any]] = {"splits": None, "labelled": None}
-
+    schema = VoxelSchema()
+    default_pack = True
+    reading_arguments = ("pack",)
     batch_settings = (
         *DataModule.batch_settings,
         "voxel_size",
@@ -74,10 +70,10 @@ class VoxelDataModule(DataModule):
     def __init__(
         self,
         *,
-        train: PathSource = None,
-        val: PathSources = None,
-        test: PathSources = None,
-        predict: PathSources = None,
+        train: PathListSource = None,
+        val: PathListSources = None,
+        test: PathListSources = None,
+        predict: PathListSources = None,
         voxel_size: float | None = None,
         sphere_radius: float = 0.5,
         max_sphere_centers: int = 1,
@@ -87,8 +83,6 @@ class VoxelDataModule(DataModule):
         obj_min_rate: float | None = None,
         unique: bool = False,
         up: Literal["x", "y", "z"] = "y",
-        splits: dict[str, str] | None = None,
-        classes: Sequence[str] | None = None,
         labelled: bool | None = None,
         **common: Any,
     ) -> None:
@@ -103,9 +97,7 @@ class VoxelDataModule(DataModule):
         self.targets = None if targets is None else as_path(targets)
         self.features, self.obj_min_rate, self.unique = features, obj_min_rate, unique
         self.up = one_of("up", up, ("x", "y", "z"))
-        self._split_names = self.sources.checked_by_split("splits", splits or {})
-        self._given_classes, self._labelled = distinct_names("classes", classes), labelled
-        self._opening = "train"
+        self.labelled = labelled
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -114,34 +106,28 @@ class VoxelDataModule(DataModule):
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         return preview_shapes(batch, self.up)
 
-    def open_split(self, split: str) -> VoxelDataset:
-        self._opening = split  # subclasses override open_dataset, which is given the source alone
-        dataset = self.open_dataset(self.sources[split])
-        if labelling := getattr(dataset, "labelling", None):
-            classes = self._given_classes or (None if split == "train" else self._trained_classes())
-            is_asked = self._given_classes is not None and role_of(split) != "predict"
-            dataset.labelling = (
-                labelling.checked_against(classes, dataset.names.tolist(), self.sources[split])
-                if is_asked
-                else labelling.in_numbers_of(classes)
-            )
-        return dataset
+    def request_for(self, split: str) -> Request:
+        schema = VoxelSchema(targets=self.targets, obj_min_rate=self.obj_min_rate)
+        return replace(super().request_for(split), schema=schema, labelled=self.labelled)
 
-    def open_dataset(self, source: Any) -> VoxelDataset:
-        entry = open_source(source)
-        pack, voxel_size, names, labelling = self._pack(entry, self._wanted(self._opening))
-        check_labelled(labelling, self._labelled, entry)
+    def open_records(self, records: Records, split: str) -> VoxelDataset:
+        check_labelled(records, self.labelled, role_of(split))
+        if self.targets is not None:
+            check_targets(records)
+        voxel_size = self.voxel_size or (
+            records.main.cell_size if isinstance(records.main, GridFile) else DEFAULT_VOXEL_SIZE
+        )
+        pack = pack_shapes(records, voxel_size, self.packing, self.workers, [str(self.targets), self.obj_min_rate])
         features = pack.columns.get("target_feat")
         if self.features and features and len(features.rows) != len(pack.columns["target"].rows):
-            raise DataError(f"Only some target files of {entry} hold 'feat'. Set features=False.")
+            raise DataError(f"Only some target files of {records} hold 'feat'. Set features=False.")
         return VoxelDataset(
-            names=np.array(names),
+            records=records,
             pack=pack,
             voxel_size=voxel_size,
             views=self.views,
             features=self.features,
             unique=self.unique,
-            labelling=None if self._labelled is False else labelling,
         )
 
     def finish_dataset(self, dataset: VoxelDataset, role: str) -> None:
@@ -156,43 +142,3 @@ class VoxelDataModule(DataModule):
                 f"{self.views.radius:g} are lengths in the units of the points: check them against the data.",
                 stacklevel=2,
             )
-
-    def _pack(self, source: Entry, wanted: Wanted) -> tuple[Pack, float, list[str], Labelling | None]:
-        """With its voxel size, and its shapes' names and labels."""
-        voxel_size, files = self.voxel_size or DEFAULT_VOXEL_SIZE, hdf5_files(source, wanted)
-        if self.targets is not None and (files or is_array_file(source)):
-            holds = "holds HDF5 clouds" if files else "is a file of grids"
-            raise ConfigError(f"targets belongs to folders and name lists, but {source} {holds}.")
-        if files:
-            clouds = HDF5Clouds(files, labelled=self._labelled is not False)
-            return pack_clouds(clouds, voxel_size, self.cache_dir), voxel_size, clouds.names, clouds.labelling
-        if is_array_file(source):
-            wanted.refuse_name(source)
-            grids, stem = GridFile(source), source.name[: source.name.lower().rindex(".npy")]
-            pack = pack_grids(grids, voxel_size := self.voxel_size or grids.cell_size, self.cache_dir)
-            return pack, voxel_size, [f"{stem}_{number}" for number in range(pack.size)], None
-        shapes, labelling, split = find_shapes(source, wanted, self.targets, self.obj_min_rate)
-        chosen = [str(source), str(self.targets), self.obj_min_rate, split]
-        pack = pack_shapes(shapes, voxel_size, self.cache_dir, self.workers, chosen)
-        return pack, voxel_size, [shape.name for shape in shapes], labelling
-
-    def _trained_classes(self) -> list[str] | None:
-        """From the names alone, and only if they are there: evaluation does not need the training data."""
-        if not self.sources.splits("train"):
-            return None
-        labelling = None
-        with suppress(DataError, ConfigError):
-            source, wanted = open_source(self.sources["train"]), self._wanted("train")
-            files = hdf5_files(source, wanted)
-            labelling = (
-                HDF5Clouds(files, labelled=True).labelling if files else find_shapes(source, wanted, None, None)[1]
-            )
-        return labelling.classes if labelling else None
-
-    def _wanted(self, split: str) -> Wanted:
-        return Wanted(role_of(split), for_split(split, self._split_names))
-
-    def _class_vocabulary(self) -> Vocabulary | None:
-        labelling = getattr(self.opened_datasets()[0], "labelling", None)
-        names = self._given_classes or (labelling and labelling.classes)
-        return Vocabulary(names) if names else None

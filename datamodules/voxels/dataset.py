@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from feedline.datamodules.voxels.cells import partial_view, voxelize
-from feedline.dataset import Batch, Field, fingerprint_of
+from feedline.dataset import Batch, fingerprint_of
 from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
-from feedline.layouts.shapes.classes import Labelling
+from feedline.layouts.records import Records
 from feedline.ragged import Ragged
-from feedline.storage.cache.packs import Pack
+from feedline.storage.columns import ColumnStorage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +26,12 @@ class Views:
 
 @dataclass(kw_only=True, eq=False)
 class VoxelDataset(PackedDataset):
-    names: np.ndarray
-    pack: Pack
+    records: Records
+    pack: ColumnStorage
     voxel_size: float
     views: Views
     features: bool
     unique: bool
-    labelling: Labelling | None = None
     drawn_keys = ("state", "state_feat")
     optional_keys = ("label",)
 
@@ -62,13 +61,7 @@ class VoxelDataset(PackedDataset):
             features = columns["target_feat"].rows
             batch["state_feat"] = _ragged([np.zeros((len(state), features.shape[1]), np.float32) for state in states])
             batch["target_feat"] = _ragged([features[rows] for rows in targets])
-        if self.labelling:
-            batch["label"] = torch.from_numpy(self.labelling.labels[indices])
-        batch["name"] = self.names[indices].tolist()
-        return batch
-
-    def sample_fields(self) -> dict[str, Field]:
-        return {"name": self.names.take} | ({"label": self.labelling.labels.take} if self.labelling else {})
+        return batch | self.records.batch(indices)
 
     def left_out(self) -> list[int]:
         """Under `unique`, each shape whose target cells equal those of an earlier one."""
@@ -80,7 +73,7 @@ class VoxelDataset(PackedDataset):
         return [index for index, digest in enumerate(digests) if firsts.setdefault(digest, index) != index]
 
     def fingerprint(self) -> str:
-        return fingerprint_of(self.names, *self.pack.columns["surface"])
+        return fingerprint_of(np.array(list(self.records.names)), *self.pack.columns["surface"])
 
 
 def _ragged(sets: list[Any]) -> Ragged:

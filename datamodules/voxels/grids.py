@@ -11,6 +11,7 @@ import numpy as np
 from feedline.codecs.guard import parsing
 from feedline.codecs.npy import MOST_HEADER_BYTES, decode_header
 from feedline.errors import ConfigError, DataError, DecodeError
+from feedline.layouts.shapes.hdf5_clouds import ArrayRows
 from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import reading
 
@@ -21,7 +22,7 @@ def is_array_file(file: Entry) -> bool:
     return not file.is_folder and file.name.lower().endswith((".npy", ".npy.gz"))
 
 
-class GridFile:
+class GridFile(ArrayRows):
     """[N, D, H, W], the same with one channel first or last, or a single [D, H, W]."""
 
     def __init__(self, file: Entry) -> None:
@@ -43,6 +44,7 @@ class GridFile:
                 )
             if self._fortran and math.prod(shape) * self._dtype.itemsize > MOST_FILE_BYTES:
                 raise DecodeError("it is large and in Fortran order. Save np.ascontiguousarray of it")
+        super().__init__([file], [shape[0]])
         self.count, self.sides = shape[0], shape[1:]
         self.cell_size = 2 / max(self.sides)
         """The longest side spans -1 to 1."""

@@ -10,7 +10,7 @@ from feedline.datamodules.voxels.dataset import VoxelDataset
 from feedline.datamodules.voxels.grids import is_array_file
 from feedline.errors import DataError
 from feedline.inspection import Report, spread
-from feedline.layouts.shapes.files import LIST_SUFFIXES, folder_of_list, shape_suffixes
+from feedline.layouts.shapes.files import LIST_SUFFIXES, SHAPE_SUFFIXES, folder_of_list
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.storage.entries import Entry
 from feedline.util.indices import evenly_spaced
@@ -24,17 +24,19 @@ def recognises(source: Entry) -> bool:
     files = [source]
     if source.is_folder or source.suffix in LIST_SUFFIXES:
         files = (source if source.is_folder else folder_of_list(source)).files()
-    return any(file.suffix in shape_suffixes() or is_array_file(file) for file in files)
+    return any(file.suffix in SHAPE_SUFFIXES or is_array_file(file) for file in files)
 
 
 def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     """Reads every shape whatever `most_records` says, since training needs the same pack."""
-    data = VoxelDataModule(num_workers=workers, unique=True)
-    dataset = data.open_dataset(path)
+    data = VoxelDataModule(train=str(path), num_workers=workers, unique=True)
+    dataset: Any = data.open_split("train")
     if "surface" in dataset.pack.columns and (width := _typical_width(dataset)) > 4:
         # The defaults suit shapes that span -1 to 1.
-        data = VoxelDataModule(num_workers=workers, unique=True, voxel_size=width / 64, sphere_radius=width / 4)
-        dataset = data.open_dataset(path)
+        data = VoxelDataModule(
+            train=str(path), num_workers=workers, unique=True, voxel_size=width / 64, sphere_radius=width / 4
+        )
+        dataset = data.open_split("train")
     damaged, columns = dataset.known_damage(), dataset.pack.columns
     sound = np.setdiff1d(np.arange(len(dataset)), list(damaged))
     if not len(sound):

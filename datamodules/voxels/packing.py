@@ -4,7 +4,6 @@
 end, and `copy_rows` and `shift` have one row for each copy.
 """
 
-import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,66 +14,62 @@ from feedline.codecs.npy import decode_npz
 from feedline.codecs.surfaces import Mesh, checked_points
 from feedline.datamodules.voxels.cells import FARTHEST_CELL, voxelize
 from feedline.datamodules.voxels.grids import GridFile
-from feedline.datamodules.voxels.layouts import ShapeFiles
+from feedline.datamodules.voxels.schema import Companions, Surfaces
 from feedline.datamodules.voxels.surfaces import MESH_POINTS, surface_points
 from feedline.errors import DataError, DecodeError
-from feedline.layouts.shapes.files import read_shape
+from feedline.layouts.records import Records
+from feedline.layouts.shapes.files import decode_shape
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
-from feedline.storage.cache.packs import Pack, Parsed, open_pack, parse_each
+from feedline.storage.cache.packs import Parsed, parse_each
+from feedline.storage.cache.policy import Packing
+from feedline.storage.columns import ColumnStorage
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 
 _KIND = "voxels-2"
 
 Columns = dict[str, np.ndarray]
-CacheDir = str | os.PathLike | None
 
 
 def pack_shapes(
-    shapes: list[ShapeFiles], voxel_size: float, cache_dir: CacheDir, workers: int, source: list[Any]
-) -> Pack:
-    parse = partial(parse_each, partial(_read_shape, voxel_size), shapes, workers)
-    files = [file for shape in shapes for file in shape.all]
-    return open_pack(
-        _KIND, files, voxel_size, parse, size=len(shapes), cache_dir=cache_dir, source=[*source, voxel_size]
-    )
+    records: Records, voxel_size: float, packing: Packing, workers: int, options: list[Any]
+) -> ColumnStorage:
+    """`options` chose the files that go with each shape."""
 
-
-def pack_grids(grids: GridFile, voxel_size: float, cache_dir: CacheDir) -> Pack:
     def parse() -> Iterator[Parsed]:
-        for surface in grids.surfaces(voxel_size):
-            yield (
-                surface if isinstance(surface, DataError) else {"surface": surface, **_own_target(surface, voxel_size)}
+        files = records.main
+        if isinstance(files, GridFile):
+            return (
+                each if isinstance(each, DataError) else _of_points(voxel_size, each)
+                for each in files.surfaces(voxel_size)
             )
+        if isinstance(files, HDF5Clouds):
+            return files.parse(lambda cloud: _of_points(voxel_size, checked_points(cloud)))
+        return parse_each(partial(_read_shape, voxel_size, records), range(len(records)), workers)
 
-    return open_pack(_KIND, [grids.file], voxel_size, parse, size=grids.count, cache_dir=cache_dir)
-
-
-def pack_clouds(clouds: HDF5Clouds, voxel_size: float, cache_dir: CacheDir) -> Pack:
-    def columns(cloud: np.ndarray) -> Columns:
-        _check_reach(surface := checked_points(cloud), voxel_size)
-        return {"surface": surface, **_own_target(surface, voxel_size)}
-
-    parse = partial(clouds.parse, columns)
-    return open_pack(_KIND, clouds.files, voxel_size, parse, size=len(clouds.names), cache_dir=cache_dir)
+    source = [records.origin, records.split_name, voxel_size, *options]
+    return packing.columns(_KIND, records.main.stamp(), parse, size=len(records), source=source)
 
 
-def _read_shape(voxel_size: float, shape: ShapeFiles) -> Columns:
-    if not shape.surface.exists:
-        raise DataError(
-            f"{shape.surface.path.parent} has no file for {shape.name!r}. Add it, or take the name off the list."
-        )
-    stored, columns = read_shape(shape.surface), {}
+def _of_points(voxel_size: float, surface: np.ndarray) -> Columns:
+    _check_reach(surface, voxel_size)
+    return {"surface": surface, **_own_target(surface, voxel_size)}
+
+
+def _read_shape(voxel_size: float, records: Records, number: int) -> Columns:
+    files, row = records.main.locate(number)
+    shape = files.companions[row] if isinstance(files, Surfaces) else Companions()
+    columns = {}
     if shape.partial is not None:
         with reading(shape.partial):
-            columns["partial"] = surface_points(read_shape(shape.partial, ("points",)), voxel_size)
-    with reading(shape.surface):
+            columns["partial"] = surface_points(decode_shape(".npz", shape.partial.read(), ("points",)), voxel_size)
+    with reading(files.describe(row)):
+        content = files.read(row)
+        stored = decode_shape(files.suffix(row), content)
         surface = surface_points(stored, voxel_size)
         columns["surface"] = surface[:MESH_POINTS] if isinstance(stored, Mesh) else surface
-        if shape.partial is None and shape.surface.suffix == ".npz":
-            columns |= {
-                key: checked_points(points) for key, points in decode_npz(shape.surface.read(), ("partial",)).items()
-            }
+        if shape.partial is None and files.suffix(row) == ".npz":
+            columns |= {key: checked_points(points) for key, points in decode_npz(content, ("partial",)).items()}
         for points in (surface, *columns.values()):
             _check_reach(points, voxel_size)
     if not shape.targets:

@@ -26,7 +26,7 @@ from feedline.codecs.text import decode_text
 from feedline.datamodule import DataModule
 from feedline.errors import ConfigError, FeedlineError, without_keys
 from feedline.storage.containers.folder import entry_at
-from feedline.util.hparams import with_plain_urls
+from feedline.util.hparams import upgraded_arguments, with_plain_urls
 
 _CONFIG_FLAGS = ("--config", "-c")
 _NOT_DATA = ("seed_everything", "model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "resume")
@@ -113,7 +113,19 @@ def constructor_errors() -> Iterator[None]:
 
 def _load_yaml(text: str) -> Any:
     """libyaml refuses such names, and PyYAML's own parser reads them."""
-    return yaml.safe_load(text) if _STRAY_BYTE.search(text) else _usual_yaml(text)
+    loaded = yaml.safe_load(text) if _STRAY_BYTE.search(text) else _usual_yaml(text)
+    _upgrade(loaded)
+    return loaded
+
+
+def _upgrade(config: Any) -> None:
+    """Rename the arguments of Feedline's DataModules in a config that an earlier release saved."""
+    match config:
+        case {"class_path": str(path), "init_args": {"class_names": _}} if path.startswith("feedline."):
+            config["init_args"] = upgraded_arguments(config["init_args"])
+        case {"data": inner} | {"init_args": {"modules": inner}}:
+            for each in inner if isinstance(inner, list) else [inner]:
+                _upgrade(each)
 
 
 def _with_shipped_configs(arguments: list[str]) -> Iterator[str]:

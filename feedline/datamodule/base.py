@@ -1,10 +1,11 @@
 """The common arguments, what a source writes, and Lightning's hooks."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
 from feedline.datamodule.on_ranks import on_all_ranks
 from feedline.dataset import Batch, BatchDataset, collate
-from feedline.datasets.damage import report_unread
+from feedline.datasets.damage import refuse_flaws, report_unread
 from feedline.datasets.overlap import StoredSamples, evaluated_rows
 from feedline.datasets.selection import Selection
 from feedline.datasets.sources import ROLES, Sources, for_split, name_of, role_of
@@ -28,10 +29,15 @@ from feedline.delivery.transforming import Watched, build_now
 from feedline.delivery.workers import Running, Threads, Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError, StorageError
+from feedline.layouts.classes import UNKNOWN_CLASSES, Classes
 from feedline.layouts.columns import checked_columns
+from feedline.layouts.finding import find_records
+from feedline.layouts.label_columns import LabelColumn
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request, Schema
 from feedline.layouts.split_names import SplitChoice
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.lightning_internals import OptionalLoaders, constructor_arguments
+from feedline.lightning_internals import OptionalLoaders, constructor_arguments, upgrading_arguments
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
@@ -47,8 +53,15 @@ from feedline.sampling.stream import Cursor
 from feedline.sampling.weighted import Weighted
 from feedline.storage.cache.policy import Packing, PackMode
 from feedline.storage.network.urls import Access
-from feedline.util.arguments import one_of, optional_device, optional_fraction, optional_whole_number, whole_number
-from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, with_plain_urls
+from feedline.util.arguments import (
+    distinct_names,
+    one_of,
+    optional_device,
+    optional_fraction,
+    optional_whole_number,
+    whole_number,
+)
+from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, upgraded_arguments, with_plain_urls
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -69,6 +82,10 @@ class DataModule(LightningDataModule):
         columns: {batch key: stored column, member or sidecar extension}, where the usual names do not fit. None leaves
             a key out, and a list under "label" gives float32 [B, K]. A key of your own, such as "lang", becomes a
             batch key and a field.
+        classes: The class names in the order of their numbers. By default the training source's, sorted. Those of a
+            checkpoint win. Labels that are stored as numbers are only named by it.
+        unknown_classes: What becomes of a class that only evaluation has: an "error", or "append" numbers such classes
+            after training's. "unlabelled" serves their samples, and those whose label is missing, with the label -1.
         val_fraction: Hold this share of `train` out for validation, in place of `val`.
         test_fraction: Hold a further share out, in place of `test`.
         fold: (k, n) validates on fold k of n, counted from 0, in place of `val_fraction`.
@@ -115,9 +132,13 @@ class DataModule(LightningDataModule):
     resident: bool | str = False
     """An argument of the sources whose datasets have a `device_builder`."""
     pins_memory = True
+    _needs_training_classes = False
+    _depend_on_classes: tuple[str, ...] = ("classes", "_sampler")
     default_pack: PackMode = False
+    schema: ClassVar[Schema | None] = None
+    """The kind of data, for a source that is opened with `open_records`."""
     reading_arguments: tuple[str, ...] = ()
-    """Which of "splits", "columns" and "pack" this source takes."""
+    """Which of "splits", "columns" and "pack" this source takes. A schema brings the first two, and the classes."""
 
     def __init__(
         self,
@@ -128,6 +149,8 @@ class DataModule(LightningDataModule):
         predict: Any = None,
         splits: dict[str, str | None] | None = None,
         columns: dict[str, list[str] | str | None] | None = None,
+        classes: Sequence[str] | None = None,
+        unknown_classes: Literal["error", "append", "unlabelled"] | None = None,
         val_fraction: float | None = None,
         test_fraction: float | None = None,
         fold: tuple[int, int] | None = None,
@@ -173,9 +196,9 @@ class DataModule(LightningDataModule):
             raise ConfigError(f"as_tuple takes a list of keys, such as ['image', 'label'], not {as_tuple!r}.")
         sources = {"train": train, "val": val, "test": test, "predict": predict}
         self.sources = Sources(sources, held_out=selection.held_out)
-        for name, value in {"splits": splits, "columns": columns, "pack": pack}.items():
-            if value is not None and name not in self.reading_arguments:
-                raise ConfigError(f"{name} means nothing to {type(self).__name__}. Leave it unset.")
+        self._refuse_unused(splits=splits, columns=columns, classes=classes, unknown_classes=unknown_classes, pack=pack)
+        unknown = one_of("unknown_classes", unknown_classes or "error", UNKNOWN_CLASSES)
+        self.numbering = Classes(given=distinct_names("classes", classes), unknown=unknown)
         self._split_names = self.sources.checked_by_split("splits", splits or {})
         self.columns = checked_columns(columns)
         pack = self.default_pack if pack is None else one_of("pack", pack, (True, False, "auto"))
@@ -210,6 +233,7 @@ class DataModule(LightningDataModule):
         self.skipped = self.open_splits.skipped
         """Under `on_error="skip"`, what each source leaves out: {split: {stored position or unread file: reason}}."""
         self._found: dict[str, Any] = {}
+        self._records: dict[str, Records] = {}
         self.cursor = Cursor()
         self.feeder: Feeder | None = None
         self.running = Running()
@@ -223,6 +247,8 @@ class DataModule(LightningDataModule):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if cls.schema is not None and "open_dataset" in vars(cls):
+            raise TypeError(f"{cls.__name__} has a schema, so its open_dataset would never run. Write open_records.")
         if "setup" in vars(cls) or not hasattr(cls.setup, "on_all_ranks"):
             cls.setup = on_all_ranks(cls.setup)  # type: ignore[method-assign]
 
@@ -234,11 +260,33 @@ class DataModule(LightningDataModule):
 
     def open_split(self, split: str) -> BatchDataset:
         """Write this instead where opening depends on the split."""
-        return self.open_dataset(self.sources[split])
+        if self.schema is None:
+            return self.open_dataset(self.sources[split])
+        return self.open_records(self.records(split), split)
+
+    def open_records(self, records: Records, split: str) -> BatchDataset:
+        """With a `schema`, write this instead: the dataset that decodes a split's records."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has a schema, so it must define open_records(records, split)."
+        )
+
+    def request_for(self, split: str) -> Request:
+        """How a split's records are to be found."""
+        assert self.schema is not None
+        role = role_of(split)
+        return Request(
+            schema=self.schema,
+            split=self.split_choice(split),
+            columns=self.columns,
+            classes=lambda: self.numbering.fixed or (None if role == "train" else self._trained_names()),
+            may_lack_columns=role == "predict",
+            cache_dir=self.cache_dir,
+            workers=self.workers,
+        )
 
     def find_samples(self, split: str) -> StoredSamples | None:
         """List a split's source without decoding it. None where nothing tells which samples two sources share."""
-        return None
+        return None if self.schema is None else find_records(self.sources[split], self.request_for(split))
 
     def finish_dataset(self, dataset: Any, role: str) -> None:
         """Complete an opened dataset with what depends on `whole_training_split()`, such as statistics."""
@@ -262,7 +310,12 @@ class DataModule(LightningDataModule):
         return None
 
     def _class_vocabulary(self) -> Vocabulary | None:
-        return None
+        if self.schema is None:
+            return None
+        trained = None if self.numbering.fixed else self._stored_labels("train")
+        needs_others = self.numbering.unknown == "append" or not (self.sources.splits("train") or self.numbering.fixed)
+        others = map(self._stored_labels, self.sources.evaluated() if needs_others else [])
+        return self.numbering.vocabulary(trained, [labels for labels in others if labels])
 
     def _counts_steps(self) -> bool:
         """Whether its draws need their `step`."""
@@ -324,6 +377,12 @@ class DataModule(LightningDataModule):
             with self._access.in_force(self.cache_dir):
                 self._found[split] = self.find_samples(split)
         return self._found[split]
+
+    def records(self, split: str) -> Records:
+        """The records of a split's source, with their classes numbered as in every other split."""
+        if split not in self._records:
+            self._records[split] = self._numbered(split)
+        return self._records[split]
 
     def whole_training_split(self) -> Split:
         """The training samples to take statistics from: none held out, and whatever `subset` and `overfit` say."""
@@ -397,13 +456,21 @@ class DataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
-        if changes := describe_changes(state_dict["settings"], self.describe_batches()):
+        self._take_classes(state_dict["settings"].get("classes"))
+        changes = describe_changes(state_dict["settings"], self.describe_batches())
+        if changes:
             warnings.warn(
                 f"The checkpoint was trained on other batches than this DataModule makes: {changes}.", stacklevel=2
             )
         evaluates = self.running_trainer and not self.fitting_trainer
         if lost := lost_arguments(state_dict.get("unsaved", []), self._given_names, training=not evaluates):
             warnings.warn(f"The checkpoint was made with {lost}, which it cannot hold. Pass that again.", stacklevel=2)
+
+    @classmethod
+    def load_from_checkpoint(cls, *arguments: Any, **keywords: Any) -> Any:
+        takes_old_name = "class_names" in inspect.signature(cls.__init__).parameters  # as an argument of its own
+        with upgrading_arguments(dict if takes_old_name else upgraded_arguments):
+            return super().load_from_checkpoint(*arguments, **keywords)
 
     def teardown(self, stage: str | None = None) -> None:
         self.running.close()
@@ -439,6 +506,9 @@ class DataModule(LightningDataModule):
         settings = {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
         selection = self.selection
         chosen = {name: selection.settings().get(name) for name in ("fold", "stratify", "group_by")}
+        classes = self.numbering.used or self.numbering.saved
+        if classes:
+            settings["classes"] = list(classes)
         return (chosen if selection.held_out else {}) | settings
 
     def describe_stream(self) -> dict[str, Any]:
@@ -504,11 +574,64 @@ class DataModule(LightningDataModule):
         if found is not None and split == "train":
             evaluated = evaluated_rows(found, self._found_of(self.sources.evaluated()))
             self.open_splits.rules |= found.rules
+        if self.schema is not None:
+            records = self.records(split)
+            refuse_flaws(split, records.flaws, skip=self.on_error == "skip")
+            if split == "train":
+                self.open_splits.rules |= records.rules
+            if split == "train" and self.selection.held_out and records.copies is not None:
+                self.open_splits.rules.add("copies")
         dataset = self.open_split(split)
         with self.open_splits.add(split, dataset, self.workers, evaluated):
             self.finish_dataset(dataset, role_of(split))  # which may take statistics from these very samples
         if unread:
             self.skipped[split] |= unread
+
+    def _refuse_unused(self, **arguments: Any) -> None:
+        with_schema = ("splits", "columns", "classes", "unknown_classes") if self.schema else ()
+        for name, value in arguments.items():
+            if value is not None and name not in (*self.reading_arguments, *with_schema):
+                raise ConfigError(f"{name} means nothing to {type(self).__name__}. Leave it unset.")
+
+    def _take_classes(self, saved: list[str] | None) -> None:
+        """Lightning loads a checkpoint only after `setup`, so splits that have other numbers are opened again."""
+        if self.schema is None or not saved:
+            return
+        now = self.numbering.used or self.numbering.given
+        self.numbering.saved = saved
+        if now == saved:
+            return
+        if self.numbering.given:
+            warnings.warn(f"The checkpoint's classes {Vocabulary(saved)} are used, and not those given.", stacklevel=1)
+        self.open_splits.close()
+        self._records.clear()
+        self.numbering.used = None
+        for cached in self._depend_on_classes:
+            vars(self).pop(cached, None)
+
+    def _numbered(self, split: str) -> Records:
+        found, role = self.found(split), role_of(split)
+        if found.labels is None:
+            return found
+        if found.labels.by_name and role != "predict" and self.sources.splits("train") and not self.numbering.fixed:
+            self._needs_training_classes = True
+            if self.running_trainer is None:  # else a checkpoint may still bring them
+                self.check_classes_are_known()
+        trained = None if role == "train" else self._stored_labels("train")
+        return self.numbering.numbered(found, role, self._class_vocabulary(), trained)
+
+    def check_classes_are_known(self) -> None:
+        """Raise if evaluation's classes must be numbered as in training, whose source cannot be listed."""
+        if self._needs_training_classes and not self.numbering.saved:
+            self.found("train")
+
+    def _trained_names(self) -> list[str] | None:
+        trained = self._stored_labels("train")
+        return trained.vocabulary.names if trained and trained.vocabulary else None
+
+    def _stored_labels(self, split: str) -> LabelColumn | None:
+        found = self._found_of(self.sources.splits("train") if split == "train" else [split])
+        return found[split].labels if found else None
 
     def _found_of(self, splits: list[str]) -> dict[str, Any]:
         """Those that can be listed. Training needs no test set, and what is wrong with one is raised at its turn."""

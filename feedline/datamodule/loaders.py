@@ -32,6 +32,7 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
         check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
         early = ranks == Ranks() and not (data.running_trainer or is_overfitted)
         loaders.append(EvaluationLoader(batches=data.evaluation_order(split, ranks), awaits_ranks=early, **parts))
+    data.check_classes_are_known()
     return loaders[0] if len(loaders) == 1 else loaders
 
 

@@ -33,6 +33,14 @@ def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
         warnings.warn("\n  ".join([heading, *reasons]), stacklevel=2)
 
 
+def refuse_flaws(split: str, flaws: dict[int, str], *, skip: bool) -> None:
+    """Damage that is known in `setup` is an error there, unless the user has chosen to skip."""
+    if flaws and not skip:
+        raise DataError(
+            f"{flaws[min(flaws)]} Set on_error='skip' to leave out the {len(flaws):,} damaged sample(s) of '{split}'."
+        )
+
+
 def report_unread(split: str, unread: dict[str, str], *, skip: bool) -> None:
     """A file of the source's kind that is not read is an error, unless the user has chosen to skip."""
     if not unread:

@@ -4,14 +4,16 @@ from abc import ABC
 
 import numpy as np
 
-from feedline.dataset import BatchDataset
+from feedline.dataset import BatchDataset, Field
 from feedline.errors import DataError
-from feedline.storage.cache.packs import Pack
+from feedline.layouts.records import Records
+from feedline.storage.columns import ColumnStorage
 from feedline.storage.fetching.spans import Span
 
 
 class PackedDataset(BatchDataset, ABC):
-    pack: Pack
+    pack: ColumnStorage
+    records: Records
 
     def __len__(self) -> int:
         return self.pack.size
@@ -24,4 +26,10 @@ class PackedDataset(BatchDataset, ABC):
             raise DataError(self.pack.damaged[index])
 
     def known_damage(self) -> dict[int, str]:
-        return self.pack.damaged
+        return self.pack.damaged | self.records.flaws
+
+    def sample_fields(self) -> dict[str, Field]:
+        return self.records.sample_fields()
+
+    def groups(self) -> np.ndarray | None:
+        return self.records.copies

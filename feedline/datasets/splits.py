@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset import BatchDataset
-from feedline.datasets.damage import find_damaged, report_skipped
+from feedline.datasets.damage import find_damaged, refuse_flaws, report_skipped
 from feedline.datasets.holding_out import hold_out, take_subset
 from feedline.datasets.selection import Selection
 from feedline.datasets.sources import Sources, role_of
@@ -145,11 +145,7 @@ class Splits:
             damaged = find_damaged(dataset, workers) if damaged is None else damaged
             self.skipped[split] = dict(damaged)
             report_skipped(split, damaged, len(dataset))
-        elif damaged:
-            raise DataError(
-                f"{next(iter(damaged.values()))} Set on_error='skip' to leave out the {len(damaged)} damaged "
-                f"sample(s) of '{split}'."
-            )
+        refuse_flaws(split, damaged or {}, skip=self.skip_damaged)
         return damaged or {}
 
 

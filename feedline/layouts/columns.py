@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from feedline.errors import ConfigError, DataError, listed
+from feedline.errors import ConfigError
 
 
 def checked_columns(given: Any) -> dict[str, Any]:
@@ -16,26 +16,5 @@ def checked_columns(given: Any) -> dict[str, Any]:
     return {key: list(name) if isinstance(name, tuple) else name for key, name in (given or {}).items()}
 
 
-def pick_column(key: str, columns: Mapping[str, Any], stored: Collection[str], usual: list[str], origin: object) -> Any:
-    """The one that `columns` names, which may be a list or None, or else the only one of the `usual` ones."""
-    if key in columns:
-        given = columns[key]
-        found = [
-            _spelled(name, stored, key, origin) for name in (given if isinstance(given, list) else [given]) if name
-        ]
-        return found if isinstance(given, list) else next(iter(found), None)
-    if len(usual := [name for name in usual if name.lower() == key] or usual) > 1:
-        raise DataError(
-            f"In {origin}, {listed(map(repr, usual))} could each be the {key}. Set columns={{{key!r}: NAME}}."
-        )
-    return next(iter(usual), None)
-
-
 def titled(stored: Collection[str], titles: Collection[str]) -> list[str]:
     return [name for name in stored if name.lower().replace(" ", "_") in titles]
-
-
-def _spelled(name: str, stored: Collection[str], key: str, origin: object) -> str:
-    if not (found := [name] if name in stored else titled(stored, [name.lower().replace(" ", "_")])):
-        raise DataError(f"columns[{key!r}] names {name!r}, but {origin} has {listed(map(repr, stored))}.")
-    return found[0]

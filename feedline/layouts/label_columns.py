@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import ConfigError, DataError, listed
+from feedline.errors import ConfigError, DataError
 from feedline.layouts.label_lists import kind_of_title, marked_lists, separated_lists
 from feedline.layouts.vocabulary import Vocabulary
 
@@ -37,61 +36,6 @@ class LabelColumn:
     """Whether the source stores names, so that the numbers are ours to choose."""
     rules: frozenset[str] = frozenset()
     """Those of "several labels" and "missing labels" by which earlier releases read these cells otherwise."""
-
-    def renumbered(self, wanted: Vocabulary, origin: object, owner: str) -> "LabelColumn":
-        names = self.vocabulary.names if self.vocabulary else []
-        numbers = [wanted.number_of(name) for name in names]
-        if unknown := [name for name, number in zip(names, numbers, strict=True) if number is None]:
-            raise DataError(
-                f"{origin} has the classes {listed(map(repr, unknown))}, which {owner} lacks. Rename or remove them."
-            )
-        if numbers == list(range(len(wanted.names))):
-            return self
-        if self.values.ndim == 1:
-            return replace(self, values=np.array(numbers, np.int64)[self.values], vocabulary=wanted)
-        values = np.zeros((len(self.values), len(wanted.names)), np.float32)
-        values[:, np.array(numbers)] = self.values
-        return replace(self, values=values, vocabulary=wanted)
-
-    def like(self, trained: "LabelColumn", origin: object) -> "LabelColumn":
-        """In the type and shape of the training set's, which one split's values alone may not show."""
-        ours, theirs = self.values, trained.values
-        if self.vocabulary is None and trained.by_name and trained.vocabulary and ours.dtype.kind == "i":
-            return self._by_numerals(trained.vocabulary, origin)
-        if self.vocabulary and self.by_name and ours.ndim < theirs.ndim:
-            return replace(self, values=(ours[:, None] == np.arange(len(self.vocabulary.names))).astype(np.float32))
-        if ours.ndim != theirs.ndim or (ours.dtype != theirs.dtype and (self.vocabulary or ours.dtype.kind == "f")):
-            raise DataError(
-                f"The labels of {origin} are {ours.dtype} {ours.shape[1:]}, and those of the training set "
-                f"{theirs.dtype} {theirs.shape[1:]}. Store them alike."
-            )
-        return replace(self, values=ours.astype(theirs.dtype, copy=False))
-
-    def _by_numerals(self, classes: Vocabulary, origin: object) -> "LabelColumn":
-        """Folders called 1, 2 and 10 are the classes 0, 2 and 1, and a table means them by their names."""
-        found, codes = np.unique(self.values, return_inverse=True)
-        names = {int(name): name for name in classes.names if name.isdecimal()}
-        if len(names) < len(classes.names) or not set(found.tolist()) <= set(names):
-            return self
-        if [classes.number_of(names[each]) for each in found.tolist()] == found.tolist():
-            return self
-        warnings.warn(f"The labels of {origin} are taken for names of the classes {classes}.", stacklevel=1)
-        return LabelColumn(codes, Vocabulary(names[each] for each in found.tolist()), by_name=True)
-
-
-def joined(columns: list[LabelColumn], origins: list[str]) -> LabelColumn:
-    """Classes that are stored by name are numbered anew over all."""
-    if all(each.by_name for each in columns):
-        names = Vocabulary(sorted({name for each in columns if each.vocabulary for name in each.vocabulary.names}))
-        columns = [each.renumbered(names, origin, "") for each, origin in zip(columns, origins, strict=True)]
-    first = columns[0]
-    for each, origin in zip(columns, origins, strict=True):
-        if (each.vocabulary, each.values.shape[1:]) != (first.vocabulary, first.values.shape[1:]):
-            raise DataError(
-                f"The labels of {origin} stand for {each.vocabulary}, and those of {origins[0]} for {first.vocabulary}."
-            )
-    values = np.concatenate([each.values for each in columns])
-    return replace(first, values=values.astype(np.float32) if values.dtype.kind == "f" else values)
 
 
 def labels_from(

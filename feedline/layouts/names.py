@@ -1,5 +1,6 @@
 """Names as people list them, and as file systems spell them."""
 
+import posixpath
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -17,6 +18,10 @@ def composed(name: str) -> str:
 def as_typed(name: str) -> str:
     """One form for the ways in which people write a relative path."""
     return composed(name.strip()).replace("\\", "/").removeprefix("./")
+
+
+def stem_of(path: str) -> str:
+    return composed(posixpath.splitext(path)[0])
 
 
 def read_names(file: Entry) -> list[str]:

@@ -13,11 +13,13 @@ _WORDS = {
     "val": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-_WORDS["predict"] = ("predict", *_WORDS["test"])
+_WORDS["predict"] = ("predict", "pred", *_WORDS["test"])
 _ALL = {word for words in _WORDS.values() for word in words}
 
 
 class MissingSplitError(DataError):
+    """A source holds named splits, and none for the argument that it was given to."""
+
     held: list[str]
 
 
@@ -46,10 +48,12 @@ class SplitChoice(NamedTuple):
         trains = any(split_word_in(name) in _WORDS["train"] for name in held)
         if self.name is None and (self.narrowed or (self.alone and not trains)):
             return None
-        raise MissingSplitError(
+        error = MissingSplitError(
             f"{origin} has no {self.name or self.role!r} split. It has {listed(map(repr, held))}: choose one with "
             f"splits={{{self.role!r}: NAME}}."
         )
+        error.held = list(held)
+        raise error
 
     def inside(self) -> "SplitChoice":
         """For the part of the source that has been chosen."""
@@ -59,15 +63,6 @@ class SplitChoice(NamedTuple):
         """For a source that holds no splits."""
         if self.name is not None:
             raise ConfigError(f"splits asks for {self.name!r} of {origin}, which holds no named splits.")
-
-
-class Wanted(SplitChoice):
-    def choose(self, held: Mapping[str, Part], origin: object) -> Part:
-        try:
-            return super().choose(held, origin)  # type: ignore[return-value]
-        except MissingSplitError as error:
-            error.held = list(held)
-            raise
 
 
 def is_split_word(name: str) -> bool:

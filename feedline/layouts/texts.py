@@ -1,7 +1,7 @@
 """One text for each of millions of samples, without a Python object for each."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -14,50 +14,75 @@ class Texts:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def take(self, indices: np.ndarray) -> list[str]:
+    def take(self, rows: np.ndarray) -> list[str]:
         raise NotImplementedError
 
-    def __getitem__(self, index: int) -> str:
-        return self.take(np.array([index]))[0]
+    def __getitem__(self, row: int) -> str:
+        return self.take(np.array([row]))[0]
 
     def __iter__(self) -> Iterator[str]:
         for start in range(0, len(self), _CHUNK):
             yield from self.take(np.arange(start, min(start + _CHUNK, len(self))))
 
+    def flat(self) -> "FlatTexts":
+        return FlatTexts.of(self)
+
+    def concatenated(self) -> str:
+        return "".join(self)
+
     def first_repeat(self) -> tuple[int, int] | None:
-        """The places of two equal texts. Only those whose hashes agree are compared."""
-        sums = np.fromiter(map(hash, self), np.int64, len(self))
-        ordered = np.sort(sums)
+        """The rows of two equal texts. Only those whose hashes agree are compared."""
         seen: dict[str, int] = {}
-        for place in np.flatnonzero(np.isin(sums, ordered[1:][np.diff(ordered) == 0])).tolist():
-            if (first := seen.setdefault(self[place], place)) != place:
-                return first, place
+        for row in repeated_rows(np.fromiter(map(hash, self), np.int64, len(self))).tolist():
+            first = seen.setdefault(self[row], row)
+            if first != row:
+                return first, row
         return None
 
 
-class ListedTexts(Texts):
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._texts = np.fromiter(texts, object)
-
-    def __len__(self) -> int:
-        return len(self._texts)
-
-    def take(self, indices: np.ndarray) -> list[str]:
-        return self._texts[indices].tolist()
-
-
 class FlatTexts(Texts):
-    """In the arrays that `flattened` gives, which may be memory-mapped. A text that is absent reads as empty."""
+    """Texts end to end in one array, which may be memory-mapped. An absent one has the size -1, and reads as ""."""
 
-    def __init__(self, joined: np.ndarray, sizes: np.ndarray) -> None:
-        self._joined, self._bounds = joined, np.pad(sizes.clip(min=0).cumsum(dtype=np.int64), (1, 0))
+    def __init__(self, joined: np.ndarray, sizes: np.ndarray, starts: np.ndarray | None = None) -> None:
+        self.joined, self.sizes = joined, sizes
+        self.starts = np.pad(sizes.clip(min=0), (1, 0)).cumsum(dtype=np.int64)[:-1] if starts is None else starts
+
+    @classmethod
+    def of(cls, texts: Iterable[str | None]) -> "FlatTexts":
+        waiting, chunks = iter(texts), [_flattened([])]
+        while chunk := list(islice(waiting, _CHUNK)):
+            chunks.append(_flattened(chunk))
+        return cls(*map(np.concatenate, zip(*chunks, strict=True)))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], name: str) -> "FlatTexts":
+        return cls(arrays[name], arrays[f"{name}_sizes"])
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return len(self.sizes)
 
-    def take(self, indices: np.ndarray) -> list[str]:
-        joined, bounds = self._joined.data, zip(*(self._bounds[indices + n].tolist() for n in (0, 1)), strict=True)
+    def __getitem__(self, row: int) -> str:
+        start = self.starts[row]
+        return str(self.joined.data[start : start + max(self.sizes[row], 0)], "utf-8", "surrogatepass")
+
+    def take(self, rows: np.ndarray) -> list[str]:
+        joined, starts = self.joined.data, self.starts[rows]
+        bounds = zip(starts.tolist(), (starts + self.sizes[rows].clip(min=0)).tolist(), strict=True)
         return [str(joined[start:end], "utf-8", "surrogatepass") for start, end in bounds]
+
+    def flat(self) -> "FlatTexts":
+        return self
+
+    def absent(self) -> np.ndarray:
+        return np.flatnonzero(self.sizes < 0)
+
+    def select(self, rows: np.ndarray) -> "FlatTexts":
+        return FlatTexts(self.joined, self.sizes[rows], self.starts[rows])
+
+    def concatenated(self) -> str:
+        if self.sizes.clip(min=0).sum() == len(self.joined):
+            return str(self.joined.data, "utf-8", "surrogatepass")
+        return super().concatenated()
 
 
 class JoinedTexts(Texts):
@@ -67,23 +92,30 @@ class JoinedTexts(Texts):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def take(self, indices: np.ndarray) -> list[str]:
-        owners, taken = self._starts.searchsorted(indices, "right") - 1, np.empty(len(indices), object)
+    def take(self, rows: np.ndarray) -> list[str]:
+        owners, taken = self._starts.searchsorted(rows, "right") - 1, np.empty(len(rows), object)
         for owner in np.unique(owners).tolist():
-            taken[owners == owner] = self._parts[owner].take(indices[owners == owner] - self._starts[owner])
+            taken[owners == owner] = self._parts[owner].take(rows[owners == owner] - self._starts[owner])
         return taken.tolist()
 
 
-def flattened(given: Iterable[str | None]) -> tuple[np.ndarray, np.ndarray]:
-    """Their bytes end to end, and the size of each, which is -1 for None."""
-    texts: Any = tuple(given)
-    if (absent := texts.count(None)) == len(texts):
-        return np.empty(0, np.uint8), np.full(absent, -1, np.int32)
+def repeated_rows(values: np.ndarray) -> np.ndarray:
+    """The rows whose value another row has too."""
+    ordered = np.sort(values)
+    return np.flatnonzero(np.isin(values, ordered[1:][ordered[1:] == ordered[:-1]]))
+
+
+def text_arrays(name: str, texts: Sequence[str | None]) -> dict[str, np.ndarray]:
+    """What `FlatTexts.from_arrays` reads. Those of consecutive texts may be concatenated."""
+    return dict(zip((name, f"{name}_sizes"), _flattened(texts), strict=True))
+
+
+def _flattened(texts: Sequence[str | None]) -> tuple[np.ndarray, np.ndarray]:
     joined = "".join(filter(None, texts))
-    if absent or not joined.isascii():
+    if None in texts or not joined.isascii():
         sizes = np.array([-1 if text is None else len(_encoded(text)) for text in texts], np.int32)
     else:
-        sizes = np.fromiter(map(len, texts), np.int32, len(texts))
+        sizes = np.fromiter(map(len, texts), np.int32, len(texts))  # type: ignore[arg-type]
     return np.frombuffer(_encoded(joined), np.uint8), sizes
 
 

@@ -3,42 +3,85 @@
 import os
 import posixpath
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from feedline.errors import StorageError
-from feedline.storage.base import FILE, FOLDER, KeyList
+from feedline.storage.base import FILE, FOLDER
 from feedline.storage.cache.indexes import LEAST_KEPT, CacheDir, Index, as_bytes, from_bytes, kept_index
-from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
 from feedline.storage.network.urls import Url
 
 _SETTLED_NANOSECONDS = 2e9  # a folder's time may stand still for so long while files are added
 
+Suffixes = tuple[str, ...]
+
+
+class FileNames(NamedTuple):
+    """The files directly in one folder."""
+
+    joined: str
+    """Their names, with a zero character between them."""
+    counts: dict[str, int]
+    """How many there are of each suffix, in lower case."""
+
+    @classmethod
+    def of(cls, names: Collection[str]) -> "FileNames":
+        return cls("\0".join(names), Counter(map(suffix_of, names)))
+
 
 @dataclass(frozen=True)
 class Listing:
     root: Entry
-    folders: dict[str, bytes]
-    """By each one's path below the root, which is "": its files' names, with a zero byte between them."""
+    folders: dict[str, FileNames]
+    """By each one's path below the root, which is ""."""
+    prefix: str = ""
+    """The path from the folder that was listed to this root, with its last slash."""
+    archives: dict[str, Entry] = field(default_factory=dict)
+    """The archives in the root that count as folders, by their names."""
+
+    @classmethod
+    def of_paths(cls, root: Entry, paths: Iterable[str]) -> "Listing":
+        """A listing that holds only these files."""
+        folders: dict[str, list[str]] = {"": []}
+        for path in paths:
+            folder, name = posixpath.split(path)
+            folders.setdefault(folder, []).append(name)
+            while folder:
+                folder = posixpath.dirname(folder)
+                folders.setdefault(folder, [])
+        return cls(root, {folder: FileNames.of(names) for folder, names in folders.items()})
 
     def __str__(self) -> str:
         return str(self.root)
 
-    def names(self, folder: str = "", suffixes: tuple[str, ...] = ("",)) -> list[bytes]:
+    def names(self, folder: str = "", endings: Suffixes | None = None) -> list[str]:
         """Those directly in a folder that end in one of these, in any letter case."""
-        endings, joined = tuple(map(os.fsencode, suffixes)), self.folders[folder]
-        return [name for name in joined.split(b"\0") if name.lower().endswith(endings)] if joined else []
+        joined, counts = self.folders[folder]
+        if endings is None or all(suffix in endings for suffix in counts):
+            return joined.split("\0") if joined else []
+        if not any(ending.endswith(tuple(counts)) for ending in endings):
+            return []
+        return [name for name in joined.split("\0") if name.lower().endswith(endings)]
 
-    def paths(self, suffixes: tuple[str, ...]) -> Iterator[str]:
-        for folder, joined in self.folders.items():
-            lowered = joined.lower() + b"\0"
-            if any(os.fsencode(suffix) + b"\0" in lowered for suffix in suffixes):
-                yield from (posixpath.join(folder, os.fsdecode(name)) for name in self.names(folder, suffixes))
+    def paths(self, endings: Suffixes) -> Iterator[str]:
+        for folder in self.folders:
+            yield from (posixpath.join(folder, name) for name in self.names(folder, endings))
 
-    def count(self, suffixes: tuple[str, ...]) -> int:
-        lowered = (joined.lower() + b"\0" for joined in self.folders.values())
-        return sum(each.count(os.fsencode(suffix) + b"\0") for each in lowered for suffix in suffixes)
+    def counts(self, suffixes: Collection[str]) -> dict[str, int]:
+        """For each folder that holds files of these suffixes, how many."""
+        wanted = set(suffixes)
+        counts = {
+            folder: sum(own.counts[each] for each in wanted & own.counts.keys()) for folder, own in self.folders.items()
+        }
+        return {folder: count for folder, count in counts.items() if count}
+
+    def count(self, suffixes: Collection[str]) -> int:
+        return sum(self.counts(suffixes).values())
 
     def children(self) -> list[str]:
         return sorted(folder for folder in self.folders if folder and "/" not in folder)
@@ -46,10 +89,31 @@ class Listing:
     def inside(self, child: str) -> "Listing":
         below = (each for each in self.folders if each == child or each.startswith(child + "/"))
         folders = {each[len(child) + 1 :]: self.folders[each] for each in below}
-        return Listing(Entry(self.root.storage, posixpath.join(self.root.key, child), FOLDER), folders)
+        root = Entry(self.root.storage, posixpath.join(self.root.key, child), FOLDER)
+        return Listing(root, folders, f"{self.prefix}{child}/")
+
+    def without(self, folders: Collection[str]) -> "Listing":
+        return replace(self, folders={name: own for name, own in self.folders.items() if name not in folders})
+
+    def with_archives(self, archives: dict[str, "Listing"]) -> "Listing":
+        """This listing, with each of those as a folder of the archive's name."""
+        folders = dict(self.folders)
+        for name, inner in archives.items():
+            folders |= {f"{name}/{folder}".rstrip("/"): own for folder, own in inner.folders.items()}
+        return replace(self, folders=folders, archives={name: inner.root for name, inner in archives.items()})
 
     def file(self, path: str) -> Entry:
-        return Entry(self.root.storage, posixpath.join(self.root.key, path), FILE)
+        root = self.root
+        if self.archives and path.partition("/")[0] in self.archives:
+            archive, _, path = path.partition("/")
+            root = self.archives[archive]
+        return Entry(root.storage, posixpath.join(root.key, path), FILE)
+
+
+def suffix_of(path: str) -> str:
+    """In lower case. Several times quicker than `splitext`."""
+    _, dot, extension = path.rpartition(".")
+    return f".{extension.lower()}" if dot and "/" not in extension else ""
 
 
 def list_files(root: Entry, cache_dir: CacheDir) -> Listing:
@@ -62,22 +126,24 @@ def list_files(root: Entry, cache_dir: CacheDir) -> Listing:
             return None
 
     def build() -> tuple[Index, bool]:
-        started, folders, names, count = time.time_ns(), [], KeyList([]), 0
-        for folder, own in root.walk():
-            folders.append(folder.name_below(root) if folder is not root else "")
-            names.extend([os.fsencode("\0".join(own))])
-            count += len(own)
-        stamps = dict(zip(folders, map(stamp_of, folders), strict=True))
+        started, stamps, joined, counts = time.time_ns(), {}, [], []
+        for folder, names in root.walk():
+            path = folder.name_below(root) if folder is not root else ""
+            stamps[path] = stamp_of(path)
+            own = FileNames.of(names)
+            joined.append(own.joined)
+            counts.append(own.counts)
         settled = isinstance(root.path, Url) or all(
             each and each[-1] < started - _SETTLED_NANOSECONDS for each in stamps.values()
         )
-        return {"stamps": as_bytes(stamps), **names.arrays("names")}, count >= LEAST_KEPT and settled
+        names_as_bytes = np.frombuffer(os.fsencode("/".join(joined)), np.uint8)
+        index = {"stamps": as_bytes(stamps), "counts": as_bytes(counts), "names": names_as_bytes}
+        return index, settled and sum(sum(each.values()) for each in counts) >= LEAST_KEPT
 
     def is_current(index: Index) -> bool:
         return all(stamp_of(folder) == stamp for folder, stamp in from_bytes(index["stamps"]).items())
 
-    is_remote = isinstance(root.storage, RemoteFolder)  # nothing tells whether such a listing is still current
-    index = build()[0] if is_remote else kept_index("listing", [str(root)], build, is_current, cache_dir)
-    names, bounds = index["names"], index["names_bounds"]
-    folders = enumerate(from_bytes(index["stamps"]))
-    return Listing(root, {folder: names[bounds[n] : bounds[n + 1]].tobytes() for n, folder in folders})
+    is_remote = isinstance(root.path, Url) and not root.in_container  # nothing tells whether it has changed
+    index = build()[0] if is_remote else kept_index("listing", [str(root), 2], build, is_current, cache_dir)
+    names = map(FileNames, os.fsdecode(index["names"].tobytes()).split("/"), from_bytes(index["counts"]))
+    return Listing(root, dict(zip(from_bytes(index["stamps"]), names, strict=True)))

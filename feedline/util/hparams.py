@@ -13,6 +13,13 @@ from feedline.errors import without_keys
 _LONGEST_LIST = 4096  # a longer one is data, not a setting
 
 
+def upgraded_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an earlier release's checkpoint or saved config, under today's names."""
+    arguments = dict(stored)
+    names = arguments.pop("class_names", None)
+    return arguments | {"classes": names} if names and not arguments.get("classes") else arguments
+
+
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Empty if the settings that both have are equal."""
     changed = [name for name in now if name in before and before[name] != now[name]]

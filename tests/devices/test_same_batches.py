@@ -176,9 +176,9 @@ def test_a_dataset_with_its_own_build_is_never_bypassed(tmp_path, device):
             return (batch := super().build(indices, draws)) | {"image": -batch["image"]}
 
     class Module(LMDBDataModule):
-        def open_dataset(self, source):
-            opened = super().open_dataset(source)
-            return Negated(opened.records, opened.geometry, opened.output)
+        def open_records(self, records, split):
+            opened = super().open_records(records, split)
+            return Negated(opened.images, opened.geometry, opened.output)
 
     options = {"train": write_datums(tmp_path / "lmdb", random_images(4)), "device": device}
     assert next(iter(Module(**options).train_dataloader()))["image"].max() <= 0

@@ -210,9 +210,9 @@ def test_a_builder_may_read_what_the_callers_stream_has_just_queued(resident, tm
             return (batch := super().build(indices, draws)) | {"image": batch["image"] + 1}
 
     class Module(LMDBDataModule):
-        def open_dataset(self, source):
-            opened = super().open_dataset(source)
-            return Shifted(opened.records, opened.geometry, opened.output)
+        def open_records(self, records, split):
+            opened = super().open_records(records, split)
+            return Shifted(opened.images, opened.geometry, opened.output)
 
     options = {"train": write_datums(tmp_path / "lmdb", random_images(8)), "batch_size": 4}
     loader, host = (

@@ -55,13 +55,12 @@ def test_labels_without_names_have_no_classes(database):
         assert data.classes is None
 
 
-@pytest.mark.parametrize("argument", ["classes", "class_names"])
-def test_images_take_the_names_under_either_argument_and_checkpoints_keep_them(argument, tmp_path):
+def test_images_take_the_names_and_checkpoints_keep_them(tmp_path):
     write_datums(tmp_path / "cifar10_train_lmdb", random_images(2, (3, 32, 32)))
-    data = CIFAR10DataModule(root=tmp_path, **{argument: ["zero", "one"]})
+    data = CIFAR10DataModule(root=tmp_path, classes=["zero", "one"])
     quiet_trainer(max_steps=1, callbacks=[every_step("run")]).fit(Probe(), data)
     for each in (data, CIFAR10DataModule.load_from_checkpoint("run/1.ckpt")):
-        assert each.classes == each.class_names == ["zero", "one"] and caption(each) == "zero, one"
+        assert each.classes == ["zero", "one"] and caption(each) == "zero, one"
 
 
 def test_scenes_take_the_names():
@@ -77,8 +76,6 @@ def test_names_that_contradict_are_refused(tmp_path):
     assert caption(LMDBDataModule(train=pets, classes=["Katze", "Hund"])) == "Katze, Hund"
     with pytest.raises(ConfigError, match="makes 'dog' the label 0, but .* stores it as 1"):
         LMDBDataModule(train=pets, classes=["dog", "cat"]).setup()
-    with pytest.raises(ConfigError, match="Give only classes"):
-        LMDBDataModule(train=pets, classes=["a", "b"], class_names=["b", "a"])
 
 
 def test_databases_combine_only_if_their_named_classes_agree(tmp_path, database):

@@ -216,9 +216,9 @@ def test_kinds_of_labels(tmp_path, name, content, columns, expected):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("file,label\ngone.png,1\na.png,1\nb.png,2\n", "gone.png is listed in .*metadata.csv, but is not there"),
-        ("id,label\n17,1\na,1\nb,2\n", "17 is listed in .* but is not there"),
-        ("file,label\na.png,\nb.png,2\n", "a.png has no label in"),
+        ("file,label\ngone.png,1\na.png,1\nb.png,2\n", "'gone.png' of .*metadata.csv is listed, but is not there"),
+        ("id,label\n17,1\na,1\nb,2\n", "'17' of .* is listed, but is not there"),
+        ("file,label\na.png,\nb.png,2\n", "'a.png' of .* has no label"),
         ("file,label\n../x.png,1\na.png,2\n", "'../x.png' .* lies outside its folder"),
         ("file,label\n/etc/x.png,1\na.png,2\n", "lies outside its folder"),
         ("file,kind,size\na.png,1,2\nb.png,2,3\n", "'kind', 'size' could each be the label"),
@@ -226,7 +226,7 @@ def test_kinds_of_labels(tmp_path, name, content, columns, expected):
         ("file,text\na.png,one\nb.png,two, three\n", "may lack its quotes"),
         ('file,text\na.png,"one\nb.png,three\n', "quotes do not close"),
         ("file,label\na.png,1\nb.png,two\n", "numbers as labels, but 'two'"),
-        ("file,label\na.png,1.5\nb.png,n/a\n", "b.png has no label in"),
+        ("file,label\na.png,1.5\nb.png,n/a\n", "'b.png' of .* has no label"),
         ("one,two\nthree,four\n", "none of its rows names a file"),
     ],
 )
@@ -244,7 +244,7 @@ def test_a_class_is_one_however_its_letters_were_typed(tmp_path):
 def test_rows_without_files_can_be_skipped_and_files_without_rows_are_counted(tmp_path):
     with pytest.warns(UserWarning) as caught:
         assert named_labels(with_table(tmp_path, "file,label\nc.png,1\na.png,2\n"), on_error="skip") == [("a.png", 2)]
-    assert "1 image(s) have no row" in str(caught[0].message) and "c.png" in str(caught[1].message)
+    assert "b.png has no row" in str(caught[0].message) and "c.png" in str(caught[1].message)
 
 
 def test_a_shards_columns(tmp_path):
@@ -265,7 +265,7 @@ def test_a_shards_columns(tmp_path):
     for columns, message in [
         ({"label": "pyd"}, "a pickle"),
         ({"text": "caption"}, "names 'caption'"),
-        ({"label": "json.x"}, "No sample"),
+        ({"label": "json.x"}, "no sample"),
     ]:
         with pytest.raises(DataError, match=message):
             whole(source, columns=columns)
@@ -318,7 +318,7 @@ def test_a_bad_container_is_named(tmp_path, name, content, message):
     ("source", "message"),
     [
         ("pipe:touch ran", "would run a command"),
-        ("a-{0..1}.tar", "no shard at .*a-1.tar"),
+        ("a-{0..1}.tar", "no file at .*a-1.tar"),
         ("b-*.tar", "No file matches"),
         ("a-{0..9999999999}.tar", "limit of 1,000,000"),
         (["a-0.tar"] * 2, "more than once"),
@@ -428,7 +428,7 @@ def test_a_pack_states_its_size_first_and_follows_its_files(tmp_path, caplog, mo
         logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
         whole(source, pack=True)
     logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
-    assert f"packing 15 images into about {sum(picture(n).size for n in range(15)):,} bytes" in caplog.text
+    assert f"keeping {sum(picture(n).size for n in range(15)):,} bytes decoded" in caplog.text
     write_files(tmp_path, {"cat/00.png": encoded(picture(99))})
     assert plain(whole(source, pack=True)) == plain(whole(source))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 0, 9))
@@ -438,7 +438,7 @@ def test_a_pack_states_its_size_first_and_follows_its_files(tmp_path, caplog, mo
 
 @pytest.mark.parametrize(("limit", "packs"), [(10**6, 1), (10, 0)])
 def test_auto_packs_only_small_sets(tmp_path, monkeypatch, limit, packs):
-    monkeypatch.setattr("feedline.datamodules.images.packing.MOST_AUTO_PACKED_BYTES", limit)
+    monkeypatch.setattr("feedline.storage.cache.policy.MOST_AUTO_PACKED_BYTES", limit)
     whole(write_files(tmp_path / "set", class_files()), pack="auto", cache_dir=tmp_path / "cache")
     assert len(list(tmp_path.glob("cache/images-1-*/manifest.json"))) == packs
 

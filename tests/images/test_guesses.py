@@ -44,12 +44,12 @@ def test_tables_are_read_as_meant(tmp_path, files, expected):
 
 @pytest.mark.parametrize("table", ["id,label\ngone,cat\na,dog\n", "gone,cat\na,dog\nb,cat\n", "x,y\ngone,cat\na,cat\n"])
 def test_the_row_of_a_missing_file_is_no_header(tmp_path, table):
-    with pytest.raises(DataError, match="gone is listed in"):
+    with pytest.raises(DataError, match="'gone' of .* is listed, but"):
         read(tmp_path, ABC | {"t.csv": table}, train="t.csv")
 
 
 def test_a_missing_file_is_not_taken_from_another_split(tmp_path):
-    with pytest.raises(DataError, match="2 is listed in"):
+    with pytest.raises(DataError, match="'2' of .* is listed, but"):
         read(tmp_path, pictures("train/2.png", "test/1.png") | {"test.csv": "id,label\n1,a\n2,b"}, train="test.csv")
 
 
@@ -59,17 +59,28 @@ SHARD = tar_bytes({"a.png": PNG, "a.cls": "1", "a.json": '{"caption": "x"}'})
 @pytest.mark.parametrize(
     ("files", "source", "message", "count"),
     [
-        ({"train-0.tar": SHARD, "val-0.tar": SHARD}, "*.tar", "several splits", 2),
-        ({"train-0.tar": SHARD, "training-1.tar": SHARD, "more.tar": SHARD}, "", "more.tar name no split", 2),
         (ABC | {"t.csv": "a.png,A dog\nb.png,A cat\nc.png,Birds"}, "t.csv", "no two rows share a value", 3),
         (pictures("train/a.png", "test/b.png") | {"labels.csv": "a,x"}, "", "labels.csv is not read", 1),
         (pictures("images/a.png") | {"train.csv": "a,x"}, "", "train.csv is not read", 1),
-        (pictures("a.png", "b.avif"), "", "such as b.avif", 1),
     ],
 )
 def test_a_guess_is_named(tmp_path, files, source, message, count):
     with pytest.warns(UserWarning, match=message):
         assert len(read(tmp_path, files, train=source)["name"]) == count
+
+
+def test_a_pattern_that_matches_several_splits_gives_the_arguments_own(tmp_path):
+    files = {"train-0.tar": SHARD, "val-0.tar": tar_bytes({"b.png": PNG, "b.cls": "1"})}
+    assert read(tmp_path, files, train="*.tar")["name"] == ["a"]
+    assert ImageDataModule(train=f"{tmp_path}/*.tar", splits={"train": None}).field("train", "name").tolist() == [
+        "a",
+        "b",
+    ]
+
+
+def test_a_shard_that_names_no_split_beside_ones_that_do_is_not_dropped(tmp_path):
+    with pytest.raises(DataError, match="more.tar names no split"):
+        read(tmp_path, {"train-0.tar": SHARD, "training-1.tar": SHARD, "more.tar": SHARD}, train="")
 
 
 def test_a_tables_numbers_name_the_class_folders(tmp_path):

@@ -26,7 +26,7 @@ def tile(sheet, number, side):
 def test_previews_show_the_true_pixels_and_their_labels(tmp_path, options):
     np.save("mean.npy", random_images(1, seed=1)[0])
     path = write_datums(tmp_path / "db", IMAGES[:, ::-1])
-    data = LMDBDataModule(train=path, stored_order="bgr", crop=6, class_names=["cat", "=dog"], **options)
+    data = LMDBDataModule(train=path, stored_order="bgr", crop=6, classes=["cat", "=dog"], **options)
     sheet = data.preview(data.batch("train", range(10)))["image"]
     assert all(np.array_equal(tile(sheet, number, 6), IMAGES[number, :, 1:7, 1:7]) for number in range(10))
     assert sheet.caption.startswith("cat, =dog, 2, 3")

@@ -28,7 +28,7 @@ def samples(source, split="train", **options):
     data = ImageDataModule(**{split: source}, dtype="uint8", resize=24, **options)
     batch = data.batch(split, range(len(data.dataset(split))))
     for index in range(len(batch["index"])):
-        content = bytes(data.dataset(split).dataset.records.collection.image(index))
+        content = bytes(data.dataset(split).dataset.records.read("image", index))
         expected = Image.open(io.BytesIO(content)).convert("RGB").resize((24, 24), Image.Resampling.BILINEAR)
         assert np.array_equal(batch["image"][index].expand(3, -1, -1).permute(1, 2, 0), expected)
         yield {key: values[index] for key, values in batch.items()} | {"sha": digest(content)}
@@ -49,7 +49,8 @@ def test_folders_zips_and_tables_equal_what_datasets_reads(root, source, expecte
     for split in splits:
         batch = data.batch(ROLES[split], range(len(data.dataset(ROLES[split]))))
         assert np.array_equal(batch["image"].permute(0, 2, 3, 1), stored[f"{split}.image"])
-        assert np.array_equal(batch["label"], stored[f"{split}.label"])
+        are_hidden = (stored[f"{split}.label"] == -1).all()
+        assert "label" not in batch if are_hidden else np.array_equal(batch["label"], stored[f"{split}.label"])
     if source == "imagefolder_metadata":
         assert batch["text"][0] == 'a small, "blurry" truck' and batch["name"][0] == "images/007.png"
     else:
@@ -107,4 +108,4 @@ def test_imagenets_tar_of_tars(root):
 )
 def test_sets_of_other_things_are_refused(root, source):
     with pytest.raises(DataError, match="holds no image"):
-        ImageDataModule(test=root / source).setup()
+        ImageDataModule(train=root / source).setup()

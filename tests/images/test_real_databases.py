@@ -79,7 +79,7 @@ def test_word_images(real_data):
     assert data.collate_fn(list(data.dataset("test")))["label"] == batch["label"]
     for index in range(10):
         expected = pillow_pixels(entries[b"image-%09d" % (index + 1)])
-        np.testing.assert_array_equal(data.dataset("test").dataset.records.read(index).pixels, expected)
+        np.testing.assert_array_equal(data.dataset("test").dataset.images.read(index).pixels, expected)
 
 
 def test_both_styles_of_mean_file(real_data):

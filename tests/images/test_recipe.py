@@ -105,8 +105,8 @@ def test_erasing_makes_one_box_in_that_share_of_the_images(make):
 @pytest.mark.parametrize("options", [{"random_resized_crop": True}, {"pad": 2}, {"channels_last": True}])
 def test_views_are_separate_crops_of_one_decode(make, options, monkeypatch):
     (data := make(views=3, num_workers=0, **options)).setup()
-    collection, reads = data.dataset("train").dataset.records.collection, []
-    monkeypatch.setattr(collection, "image", lambda index, read=collection.image: reads.append(index) or read(index))
+    collection, reads = data.dataset("train").dataset.records.main, []
+    monkeypatch.setattr(collection, "read", lambda index, read=collection.read: reads.append(index) or read(index))
     images = torch.cat([each["image"] for each in epochs(data, 1)])
     assert images.shape == (15, 3, 3, 16, 16) and sorted(reads) == list(range(15))
     assert torch.equal(images[:, 0], torch.cat([each["image"] for each in epochs(make(**options), 1)]))
@@ -227,7 +227,7 @@ def test_statistics_on_the_wrong_scale_get_the_right_numbers(make, options, fix)
         ({"crop_schedule": {5: 8}}, "from step 0 on"),
         ({"crop_schedule": {0: 40}, "resize": 20}, "larger than resize"),
         ({"interpolation": "lanczos"}, "one of 'bilinear'"),
-        ({"columns": {"picture": "a"}}, "for the keys 'image'"),
+        ({"columns": {"name": "a"}}, "which batches have already"),
         ({"splits": {"validation": "test"}}, "from any of train"),
     ],
 )

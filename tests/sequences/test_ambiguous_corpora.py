@@ -112,7 +112,7 @@ def test_columns_name_kaldis_other_files_and_those_beside_librispeech(tmp_path):
     [
         ("Kaldi", {"data/train/text": b""}, "text"),
         ("Kaldi", {"data/train/utt2spk": b""}, "speaker"),
-        ("NeMo", {"train.json": lines([row | {"text": ["a"]} for row in corpora.nemo()])}, "text"),
+        ("NeMo", {"train.json": lines([row | {"text": None} for row in corpora.nemo()])}, "text"),
         ("LJSpeech", {"lj/metadata.csv": "".join(f"{name}||\n" for name in IDS)}, "text"),
         ("LibriSpeech", {name: b"" for name in LAYOUTS["LibriSpeech"]()[0] if name.endswith(".txt")}, "text"),
     ],
@@ -153,7 +153,7 @@ def test_transcripts_that_the_characters_do_not_fit_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"train": "audio/long.flac"}, "is one recording"),
+        ({"train": "texts.json"}, r"the text \['a'\], where one string"),
         ({"train": "lists"}, "Give a manifest, such as .*lists/a.json"),
         ({"train": "signed.json"}, "a query of its own"),
         ({"labels": "speaker"}, "Set columns={'label': 'speaker'}"),
@@ -163,6 +163,7 @@ def test_transcripts_that_the_characters_do_not_fit_are_named(tmp_path):
 )
 def test_slips_are_answered_with_their_fix(options, message):
     signed = lines([{"audio_filepath": "http://127.0.0.1:9/a.wav?sig=made-up"}])
-    source = write_corpus("NeMo", Path(), {"lists/a.json": b"{}", "signed.json": signed})
+    texts = lines([row | {"text": ["a"]} for row in corpora.nemo()])
+    source = write_corpus("NeMo", Path(), {"lists/a.json": b"{}", "signed.json": signed, "texts.json": texts})
     with pytest.raises((ConfigError, DataError), match=message):
         SequenceDataModule(**{"train": source} | options).setup()

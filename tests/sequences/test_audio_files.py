@@ -160,5 +160,5 @@ def test_without_ffmpeg_the_message_names_the_extra(monkeypatch):
 
 def test_originals_beside_their_conversions_stay_out():
     write_files(Path("audio"), {"a.m4a": aac()})
-    with pytest.warns(UserWarning, match=r"The 1 .*\.m4a.* file"):
-        assert np.array_equal(served("a.m4a.wav", encoded(SIGNAL)) * 32768, SIGNAL)
+    assert np.array_equal(served("a.m4a.wav", encoded(SIGNAL)) * 32768, SIGNAL)
+    assert SequenceDataModule(train="audio").field("train", "name").tolist() == ["a.m4a"]

@@ -12,7 +12,7 @@ from feedline import ConfigError, DataError
 from feedline.cli import main
 from feedline.datamodules import CombinedDataModule, Feature, SequenceDataModule
 from feedline.datamodules.sequences import audio_track
-from feedline.datamodules.sequences.corpora import manifests
+from feedline.layouts.readers import manifests
 from support import corpora
 from support.corpora import (
     CLIPS,
@@ -139,7 +139,7 @@ def test_a_bad_utterance_is_named_with_its_line_or_skipped(layout, changed, mess
         ("lhotse cuts", {"m/cuts.jsonl.gz": lambda content: content[:-9]}, "it is cut or damaged"),
         ("NeMo", {"train.json": with_line(3, "{")}, "Line 3 of .* is no JSON"),
         ("NeMo", {"train.json": lambda content: content + b"\xe9"}, r"not UTF-8 text \(line 17\)"),
-        ("NeMo", {"train.json": b"\n"}, "lists no utterances"),
+        ("NeMo", {"train.json": b"\n"}, "lists no samples"),
         ("NeMo", {"train.json": b'{"question": 1}'}, "no manifest of NeMo or lhotse"),
         ("NeMo", {"audio/long.flac": None}, "line 1 .* not found .* Set audio_root"),
         ("lhotse cuts", source(type="url", source="http://127.0.0.1:9/a.wav"), "on another server"),
@@ -219,7 +219,7 @@ def test_paths_that_lead_to_two_places_need_audio_root(tmp_path):
 
 def test_a_folder_gains_text_only_where_all_have_it(tmp_path):
     folder = write_corpus("LibriSpeech", tmp_path, {"set/extra.wav": encoded(CLIPS[0])})
-    with pytest.warns(UserWarning, match="'extra' of .* has no text"):
+    with pytest.warns(UserWarning, match="extra.wav has no text"):
         batch = whole(SequenceDataModule(train=folder))
     assert not {"text", "speaker"} & batch.keys() and batch["name"][0] == f"10/5/{IDS[0]}" and len(batch["name"]) == 17
     with pytest.warns(UserWarning, match="Skipping 1 of|has no speaker"):
@@ -234,7 +234,7 @@ def test_columns(tmp_path):
     assert whole(SequenceDataModule(train=folder, columns={"text": "normalized_text"}))["text"] == ["other"] * 16
     assert "text" not in whole(SequenceDataModule(train=folder, columns={"text": None}))
     assert whole(SequenceDataModule(train=f"{folder}/wavs", columns={"text": "lab"}))["text"] == IDS
-    with pytest.raises(DataError, match="names 'words', which no line"):
+    with pytest.raises(DataError, match="names 'words', which no sample"):
         SequenceDataModule(train=write_corpus("NeMo", tmp_path), columns={"text": "words"}).setup()
     for layout, label in (("NeMo", "text"), ("shards", "txt"), ("Parquet", "text"), ("Common Voice", "sentence")):
         data = SequenceDataModule(train=write_corpus(layout, tmp_path), columns={"label": label})
@@ -245,9 +245,9 @@ def test_a_list_of_sources_is_one_split(tmp_path):
     first, second = (write_corpus("LibriSpeech", tmp_path / name) for name in "ab")
     batch = whole(SequenceDataModule(train=[first, Path(second)]))
     assert batch["name"][::16] == [f"{name}/set/10/5/{IDS[0]}" for name in "ab"] and batch["text"] == TEXTS * 2
-    batch = whole(
-        SequenceDataModule(train=[write_corpus(layout, tmp_path) for layout in ("NeMo", "LJSpeech", "Parquet")])
-    )
+    sources = [write_corpus(layout, tmp_path) for layout in ("NeMo", "LJSpeech", "Parquet")]
+    with pytest.warns(UserWarning, match="lj has no speaker"):
+        batch = whole(SequenceDataModule(train=sources))
     assert are_equal(clips_of(batch), CLIPS * 3) and batch["text"] == TEXTS * 3 and "speaker" not in batch
     with pytest.raises(DataError, match="repeats"):
         SequenceDataModule(train=[write_corpus(layout, tmp_path) for layout in ("Kaldi", "lhotse cuts")]).setup()

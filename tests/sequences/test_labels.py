@@ -3,7 +3,7 @@ import pytest
 from feedline import DataError
 from feedline.datamodules import SequenceDataModule
 from feedline.datamodules.sequences.label_files import NamedLabels
-from feedline.layouts.texts import ListedTexts
+from feedline.layouts.texts import FlatTexts
 from support.speech import clips
 
 
@@ -119,25 +119,25 @@ def named(tmp_path, text, names="abc", file="t.csv", column=None, classes=None):
     ],
 )
 def test_several_labels(tmp_path, file, text):
-    column, flaws = named(tmp_path, text, file=file).column_for(ListedTexts("abc"))
+    column, flaws = named(tmp_path, text, file=file).column_for(FlatTexts.of("abc"))
     assert (column.values.tolist(), column.vocabulary.names, flaws) == ([[1, 1], [1, 1], [0, 1]], ["Bark", "Dog"], {})
     assert column.by_name and column.rules == {"several labels"}
-    column, flaws = named(tmp_path, text, file=file, classes=["Dog", "Owl", "Bark"]).column_for(ListedTexts("ca"))
+    column, flaws = named(tmp_path, text, file=file, classes=["Dog", "Owl", "Bark"]).column_for(FlatTexts.of("ca"))
     assert column.values.tolist() == [[1, 0, 0], [1, 0, 1]] and not flaws
 
 
 def test_each_row_without_a_usable_label_says_why(tmp_path):
     labels = named(tmp_path, "a,7\nb,NA\nc,owl\nd,3\n", "abcde", classes=[3, 7])
-    column, flaws = labels.column_for(ListedTexts("abcde"))
+    column, flaws = labels.column_for(FlatTexts.of("abcde"))
     assert column.values[[0, 3]].tolist() == [1, 0] and list(flaws) == [1, 2, 4]
     assert "list 'NA' in classes" in flaws[1] and "'owl'" in flaws[2] and "'e' has no label" in flaws[4]
 
 
 def test_another_column_of_the_label_tables(tmp_path):
     labels = named(tmp_path, "filename,Fold,target,category\na,1,14,owl\nb,,0,dog\nc,5,0,dog\n")
-    assert labels.vocabulary is None and labels.column_for(ListedTexts("ca"))[0].values.tolist() == [0, 14]
-    assert labels.cells_for("fold", ListedTexts("cbax")) == ["5", None, "1", None]
-    assert labels.cells_for("take", ListedTexts("a")) is None
+    assert labels.vocabulary is None and labels.column_for(FlatTexts.of("ca"))[0].values.tolist() == [0, 14]
+    assert labels.cells_for("fold", FlatTexts.of("cbax")) == ["5", None, "1", None]
+    assert labels.cells_for("take", FlatTexts.of("a")) is None
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_another_column_of_the_label_tables(tmp_path):
 def test_untidy_label_tables(tmp_path, text, column):
     labels = named(tmp_path, text, column=column)
     assert labels.vocabulary.names == ["cat", "dog"]
-    assert labels.column_for(ListedTexts("abc"))[0].values.tolist() == [0, 1, 0]
+    assert labels.column_for(FlatTexts.of("abc"))[0].values.tolist() == [0, 1, 0]

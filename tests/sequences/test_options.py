@@ -10,14 +10,16 @@ import torch
 from feedline import ConfigError, DataError, StorageError
 from feedline.codecs import AUDIO
 from feedline.datamodules import Feature, SequenceDataModule
-from feedline.datamodules.sequences import corpus
+from feedline.storage.cache import policy
 from feedline.storage.containers.folder import Folder
 from feedline.testing import plain
 from feedline.testing.probe import Probe, quiet_trainer
 from support.corpora import CLIPS, TEXTS, are_equal, clips_of, encoded, lines, whole, write_corpus
 from support.pictures import write_files
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Skipping")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Skipping", "ignore:.*of 'train' are also in", "ignore:.*the same samples"
+)
 LONG = np.random.default_rng(0).integers(-9999, 9999, (8000 * 100, 1), np.int16)
 
 
@@ -59,9 +61,9 @@ def test_a_pack_changes_nothing_of_aligned_features(vocoder):
 
 def test_auto_packs_only_what_is_small_and_says_so(tmp_path, monkeypatch):
     source, size = write_corpus("Kaldi", tmp_path), 2 * sum(map(len, CLIPS))
-    monkeypatch.setattr(corpus, "rank_zero_info", (said := []).append)
+    monkeypatch.setattr(policy, "rank_zero_info", (said := []).append)
     for limit, packs in ((size - 1, 0), (size, 1), (size, 1)):
-        monkeypatch.setattr(corpus, "MOST_AUTO_PACKED_BYTES", limit)
+        monkeypatch.setattr(policy, "MOST_AUTO_PACKED_BYTES", limit)
         SequenceDataModule(train=source, cache_dir="cache").setup()
         assert len(list(Path("cache").glob("sequences-*/"))) == len(said) == packs
     assert f"keeping {size:,} bytes decoded from {source}" in said[0]
@@ -119,7 +121,7 @@ def test_sample_rate_and_mono():
 
 
 def test_crop_takes_one_window_of_all_features_in_training_only(vocoder):
-    data, starts = SequenceDataModule(**vocoder.options(), val=["z"], crop=62), set()
+    data, starts = SequenceDataModule(**vocoder.options(), val=vocoder.options()["train"], crop=62), set()
     for number in range(80):
         batch = data.batch("train", range(4), augment=True, pass_number=number)
         assert batch["output_length"].tolist() == [60, 48, 60, 60]
@@ -130,7 +132,7 @@ def test_crop_takes_one_window_of_all_features_in_training_only(vocoder):
             inputs, outputs = vocoder.expected(name)
             assert np.array_equal(batch["input"][row, : length // 4], inputs[start // 4 :][: length // 4])
             assert np.array_equal(batch["output"][row, :length], outputs[start:][:length])
-    assert starts == {0, 4, 8, 12} and whole(data, "val")["output_length"] == 72
+    assert starts == {0, 4, 8, 12} and data.batch("val", [3])["output_length"] == 72
 
 
 def test_speeds_change_length_and_pitch_within_the_budget():

@@ -69,8 +69,8 @@ def test_common_voice(real_data, pack):
             assert (text, len(clip)) == (rows[name]["sentence"], rows[name]["samples"])
             assert np.sqrt(np.mean((clip / 32768) ** 2)) == pytest.approx(rows[name]["rms"], abs=1e-4)
     assert sorted(seen) == sorted(rows)
-    with pytest.warns(UserWarning, match="All of .* is read, although it holds the splits"):
-        batch = whole(SequenceDataModule(train=root, pack=pack))
+    assert whole(SequenceDataModule(train=root, pack=pack))["name"] == whole(data)["name"]
+    batch = whole(SequenceDataModule(train=root, splits={"train": None}, pack=pack))
     assert batch["name"] == [f"clips/{name}" for name in rows]
     assert batch["text"] == [row["sentence"] for row in rows.values()]
 

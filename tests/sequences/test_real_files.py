@@ -9,7 +9,7 @@ import yaml
 from feedline.cli import main
 from feedline.datamodules import Feature, SequenceDataModule
 from feedline.datamodules.sequences.label_files import NamedLabels
-from feedline.layouts.texts import ListedTexts
+from feedline.layouts.texts import FlatTexts
 
 
 def test_arctic(real_data):
@@ -40,7 +40,7 @@ def test_the_asvspoof_protocol(real_data):
     folder = real_data / "speech/asvspoof2019_LA"
     names = (folder / "scp/train.lst").read_text().split()
     labels = NamedLabels(folder / "protocol.txt", set(names), str, None, None)
-    assert Counter(labels.column_for(ListedTexts(names))[0].values.tolist()) == {1: 2_580, 0: 22_800}
+    assert Counter(labels.column_for(FlatTexts.of(names))[0].values.tolist()) == {1: 2_580, 0: 22_800}
 
 
 def test_bucketing_the_spoken_digits(real_data, capsys):

@@ -84,21 +84,25 @@ def test_other_splits_take_the_numbers_of_training_or_of_classes(tmp_path, modul
     assert "label" not in module(val=tmp_path / "b", labelled=False).batch("val", [0])
     with pytest.raises(DataError, match="neither class folders"):
         module(train=tmp_path / "a/bed", labelled=True).setup()
-    with pytest.raises(DataError, match="class 'bed', which is not among"):
+    with pytest.raises(DataError, match="classes 'bed', which classes lacks"):
         module(train=tmp_path / "a", classes=["chair", "train"]).setup()
 
 
-def test_shapes_without_a_known_class_stop_point_clouds_and_are_minus_one_among_voxels(tmp_path):
+@both
+def test_shapes_without_a_known_class_are_refused_unless_they_are_to_be_minus_one(tmp_path, module):
     for name in ("a/bed/0", "a/chair/0", "b/chair/0", "b/sofa/0", "c/bed/0", "c/stray"):
         write(tmp_path / f"{name}.off", box(0))
     for source, message, expected in (
-        ("b", "'sofa', which is not among", [1, -1]),
-        ("c", "'stray'.* no class", [-1, 0]),
+        ("b", "'sofa', which the training set lacks", [1, -1]),
+        ("c", "stray.off has no label", [-1, 0]),
     ):
+        sources = {"train": tmp_path / "a", "val": tmp_path / source}
         with pytest.raises(DataError, match=message):
-            PointCloudDataModule(train=tmp_path / "a", val=tmp_path / source).setup()
-        assert labels(VoxelDataModule(train=tmp_path / "a", val=tmp_path / source), "val") == expected
-    assert labels(VoxelDataModule(train=tmp_path / "absent", test=tmp_path / "a"), "test") == [0, 1]
+            module(**sources).setup()
+        assert labels(module(**sources, unknown_classes="unlabelled"), "val") == expected
+    with pytest.raises(DataError, match="absent"):
+        module(train=tmp_path / "absent", test=tmp_path / "a").setup("test")
+    assert labels(module(train=tmp_path / "absent", test=tmp_path / "a", classes=["chair", "bed"]), "test") == [1, 0]
 
 
 @both

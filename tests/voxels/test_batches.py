@@ -132,10 +132,10 @@ def test_sources_that_would_mislead(chair):
     (chair / "twice.txt").write_text("a\na\n")
     (chair / "stray.xyz").write_text("1 2 3")
     for source, message in [
-        (chair, "would be mixed"),
+        (chair, "stray.xyz lies beside the split folders"),
         (chair / "test.txt", "no file for 'absent'"),
         (chair / "twice.txt", "more than once"),
-        (chair / "nothing", "does not exist"),
+        (chair / "nothing", "no file or folder at"),
     ]:
         with pytest.raises(DataError, match=message):
             VoxelDataModule(train=source).setup()

@@ -11,16 +11,15 @@ from feedline.datamodules.images.batches.gather import Catalog, Gathered, gather
 from feedline.datamodules.images.batches.kernel import LANES, Variant, compile_kernel
 from feedline.datamodules.images.batches.normalization import Statistic
 from feedline.datamodules.images.batches.on_device import ImageBuilder
-from feedline.datamodules.images.records import ImageRecords, Record
-from feedline.dataset import Batch, BatchDataset, Field
+from feedline.datamodules.images.decoding import DecodedImages, Record
+from feedline.dataset import Batch, Field
+from feedline.datasets.records import RecordsDataset
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.geometry import Geometry, Size
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
 from feedline.kernels.resampling import Cut, resample
-from feedline.layouts.names import top_folders
-from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span, scanning_threads
 from feedline.util.threads import scan
 
@@ -40,17 +39,20 @@ class Output:
         return torch.channels_last if self.channels_last else torch.contiguous_format
 
 
-class ImageDataset(BatchDataset):
+class ImageDataset(RecordsDataset):
     """Builds `index`, `image` [B, C, H, W] and, if stored, `label` and `text`, and with `named`, `name`."""
 
     device_builder = ImageBuilder
+    optional_keys = ("text",)
 
-    def __init__(self, records: ImageRecords, geometry: Geometry, output: Output, *, named: bool = False) -> None:
-        self.records, self.geometry, self.output, self._named = records, geometry, output, named
-        self.size: Size = geometry.output_size or _commonest(list(records.probed_sizes.values()))
-        self._catalog = Catalog(records) if records.in_place else None
+    def __init__(self, images: DecodedImages, geometry: Geometry, output: Output, *, named: bool = False) -> None:
+        super().__init__(images.records)
+        self.images, self.geometry, self.output, self._named = images, geometry, output, named
+        self.size: Size = geometry.output_size or _commonest(list(images.probed_sizes.values()))
+        self._catalog = Catalog(images) if images.in_place else None
+        self._fingerprint = self._fingerprint_with(images.probed_starts)
         self._memory = MemoryPool()
-        channels = records.channels
+        channels = images.channels
         self.normalize(Statistic(np.zeros((channels, 1, 1)), ""), Statistic(np.ones((channels, 1, 1)), ""), 1)
         self._unchanging_tables = self._tables
 
@@ -81,13 +83,10 @@ class ImageDataset(BatchDataset):
 
     def check_probed_sizes(self, *, training: bool) -> None:
         """Raise now what would otherwise stop an epoch midway."""
-        probed = self.records.probed_sizes
+        probed = self.images.probed_sizes
         if not (training and self.geometry.random_resized_crop):
             sizes = np.array([self.geometry.resized_size(size) for size in probed.values()])
             self._check_sizes(np.array(list(probed)), sizes, self.geometry.pad if training else 0)
-
-    def __len__(self) -> int:
-        return len(self.records)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         gathered = self.gather(indices, draws)
@@ -98,9 +97,9 @@ class ImageDataset(BatchDataset):
         output, count = self.output, len(windows)
         dtype = torch.uint8 if output.dtype == torch.uint8 else torch.float32
         if output.channels_last:
-            image = self.empty((count, *self.size, self.records.channels), dtype).permute(0, 3, 1, 2)
+            image = self.empty((count, *self.size, self.images.channels), dtype).permute(0, 3, 1, 2)
         else:
-            image = self.empty((count, self.records.channels, *self.size), dtype)
+            image = self.empty((count, self.images.channels, *self.size), dtype)
         self._fill(image, gathered, windows, self._tables, output.pad_value)
         return image if dtype == output.dtype else image.to(output.dtype)
 
@@ -116,16 +115,17 @@ class ImageDataset(BatchDataset):
             cuts.extend(self.cuts_of(uniforms, size, whole=whole))
             return max(cut.rows_needed(self.geometry.interpolation) for cut in cuts)
 
-        record = self.records.read(index, rows_needed)
+        record = self.images.read(index, rows_needed)
         return record, cuts if cuts and record.pixels.shape[1:] != record.size else self.cuts_of(
             uniforms, record.size, whole=whole
         )
 
     def gather(self, indices: np.ndarray, draws: Draws | None, *, whole: bool = False) -> Gathered:
         """With `whole`, the resized images and not only their windows."""
-        self.records.check_unchanged()
+        self.images.check_unchanged()
         geometry, resamples = self.geometry, self.geometry.resamples(training=draws is not None)
-        if not (gathered := not resamples and self._catalog and self._catalog.gather(indices)):
+        gathered = self._catalog.gather(indices) if self._catalog and not resamples else None
+        if gathered is None:
             images, labels = [], []
             for index, uniform in zip(indices.tolist(), geometry.uniforms(len(indices), draws), strict=True):
                 record, [cut] = self.read(index, [uniform], whole=whole or not resamples)
@@ -136,7 +136,7 @@ class ImageDataset(BatchDataset):
 
     def checked(self, gathered: Gathered) -> Gathered:
         if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
-            raise DataError(f"{self.records.origin} holds float records. Use dtype='float32'.")
+            raise DataError(f"{self.images.origin} holds float records. Use dtype='float32'.")
         return gathered
 
     def windows(self, indices: np.ndarray, sizes: np.ndarray, draws: Draws | None) -> np.ndarray:
@@ -148,7 +148,7 @@ class ImageDataset(BatchDataset):
     ) -> torch.Tensor:
         """The windows' pixels in their stored type, unnormalised."""
         dtype = torch.uint8 if gathered.itemsize == 1 else torch.float32
-        pixels = empty((len(windows), self.records.channels, *size), dtype)
+        pixels = empty((len(windows), self.images.channels, *size), dtype)
         self._fill(pixels, gathered, windows, self._unchanging_tables, 0.0)
         return pixels
 
@@ -157,52 +157,38 @@ class ImageDataset(BatchDataset):
 
     def other_keys(self, indices: np.ndarray, labels: Any) -> Batch:
         """`labels` are those that the records themselves hold."""
-        records, keys = self.records, {}
-        if records.labelled:
-            labels = (
-                records.labels(indices)
-                if records.column
-                else labels
-                if records.has_text_labels
-                else np.asarray(labels, np.int64)
-            )
-            keys["label"] = list(labels) if records.has_text_labels else torch.from_numpy(labels)
-        if records.collection.has_text:
-            keys["text"] = records.texts(indices)
-        return keys | ({"name": records.names(indices)} if self._named else {})
+        images, keys = self.images, self.records.values(indices)
+        if images.labelled and not images.column:
+            own = list(labels) if images.has_text_labels else torch.from_numpy(np.asarray(labels, np.int64))
+            keys = {"label": own} | keys
+        if self._named:
+            keys["name"] = self.records.names.take(indices)
+        return keys
 
     def spans(self, indices: np.ndarray) -> list[Span]:
-        return self.records.spans(indices)
-
-    def read_in_blocks(self) -> Blocks | None:
-        return self.records.collection.read_in_blocks()
+        return self.images.spans(indices)
 
     def times_read_at_random(self) -> float:
-        return 1 if self.records.pack else self.records.collection.times_read_at_random()
+        return 1 if self.images.pack else super().times_read_at_random()
 
     def check(self, index: int) -> None:
-        self.records.check(index)
+        self.images.check(index)
 
     def sample_fields(self) -> dict[str, Field]:
-        records = self.records
-        fields: dict[str, Field] = {
-            "name": records.names,
-            "folder": lambda indices: top_folders(records.names(indices)),
-        }
-        has_one_label = records.labelled and (records.column is None or records.column.values.ndim == 1)
-        return ({"label": self._labels} if has_one_label else {}) | fields
+        holds_labels = self.images.labelled and not self.images.column
+        return ({"label": self._labels} if holds_labels else {}) | super().sample_fields()
 
     def fingerprint(self) -> str:
-        return self.records.fingerprint
+        return self._fingerprint
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         """Through the catalog where there is one, so that no batch has to parse these records again."""
         if (catalog := self._catalog) is None or not len(indices):
-            return self.records.labels(indices)
+            return self.images.labels(indices)
 
         def read(chunk: np.ndarray) -> Any:
-            self.records.check_unchanged()
-            return gathered.labels if (gathered := catalog.gather(chunk)) else self.records.labels(chunk)
+            self.images.check_unchanged()
+            return gathered.labels if (gathered := catalog.gather(chunk)) else self.images.labels(chunk)
 
         return np.concatenate(list(scan(read, indices, scanning_threads(), "Reading labels", chunk=4096)))
 
@@ -247,7 +233,7 @@ class ImageDataset(BatchDataset):
         else:
             return
         row = wrong.argmax()
-        raise DataError(f"{self.records.describe(indices[row])} is {_pixels(sizes[row])}, but {problem}.")
+        raise DataError(f"{self.images.describe(indices[row])} is {_pixels(sizes[row])}, but {problem}.")
 
 
 def _commonest(sizes: list[Size]) -> Size:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.datamodules.images.records import ImageRecords
+from feedline.datamodules.images.decoding import DecodedImages
 from feedline.kernels.jit import jit
 
 
@@ -35,16 +35,16 @@ class Catalog:
     Python for a sample.
     """
 
-    def __init__(self, records: ImageRecords) -> None:
-        self._records = records
-        self._entries = np.zeros((len(records), 4), np.int64)  # address, rows, columns, label
+    def __init__(self, images: DecodedImages) -> None:
+        self._images = images
+        self._entries = np.zeros((len(images), 4), np.int64)  # address, rows, columns, label
 
     def gather(self, indices: np.ndarray) -> Gathered | None:
         """None if some record is not plain raw pixels after all."""
         images, labels, complete = _look_up(self._entries, indices)
         if not complete:
             unvisited = indices[images[:, 0] == 0]
-            located = self._records.locate(unvisited.tolist())
+            located = self._images.locate(unvisited.tolist())
             if located is None:
                 return None
             _enter(self._entries, unvisited, np.array(located, np.int64))
@@ -52,7 +52,7 @@ class Catalog:
         return Gathered(images, labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Catalog, (self._records,)  # addresses mean nothing in another process
+        return Catalog, (self._images,)  # addresses mean nothing in another process
 
 
 # Both keep the interpreter lock, so no thread sees half an entry.

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.codecs.caffe import parse_blob
 from feedline.codecs.npy import decode_npy
 from feedline.errors import ConfigError, DataError, DecodeError
-from feedline.storage.containers.folder import entry_at
+from feedline.storage import entry_at
 from feedline.storage.network.urls import locate
 from feedline.util.arguments import as_path
 

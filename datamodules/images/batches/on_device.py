@@ -43,7 +43,7 @@ class ImageBuilder(DeviceBuilder):
         for images, chunk_labels in scan(self._whole_images, self.members, workers, "Loading images"):
             stored[len(labels) : len(labels) + len(images)] = images
             labels += list(chunk_labels)
-        self._stored, self._labels = stored, np.array(labels, object if self.dataset.records.has_text_labels else int)
+        self._stored, self._labels = stored, np.array(labels, object if self.dataset.images.has_text_labels else int)
         self.samples_at_once = _VALUES_AT_ONCE // max(stored[0].numel(), stored.shape[1] * math.prod(self.dataset.size))
 
     def prepare(self, indices: np.ndarray, draws: Draws | None) -> dict[str, Any]:
@@ -92,17 +92,17 @@ class ImageBuilder(DeviceBuilder):
 
     @property
     def _stored_type(self) -> torch.dtype:
-        return torch.float32 if self.dataset.records.has_float_pixels else torch.uint8
+        return torch.float32 if self.dataset.images.has_float_pixels else torch.uint8
 
     @cached_property
     def _stored_shape(self) -> tuple[int, ...]:
-        geometry, records = self.dataset.geometry, self.dataset.records
+        geometry, images = self.dataset.geometry, self.dataset.images
         if self.training and geometry.random_resized_crop:
             raise NotFlatError("random_resized_crop resamples each image on the host")
-        first, *others = {geometry.resized_size(size) for size in records.probed_sizes.values()}
+        first, *others = {geometry.resized_size(size) for size in images.probed_sizes.values()}
         if others:
             raise _mixed_sizes(first, others[0])
-        return len(self.members), records.channels, *first
+        return len(self.members), images.channels, *first
 
     def _whole_images(self, indices: np.ndarray) -> tuple[Tensor, Any]:
         with fetched(partial(self.dataset.spans, indices)):

@@ -71,11 +71,11 @@ class RecipeDataset(ImageDataset):
         for size in recipe.schedule.values():
             replace(self.geometry, crop=size)  # which refuses one that cannot be
         if recipe.augment is not None:
-            if self.records.has_float_pixels or self.records.channels not in (1, 3, 4):
+            if self.images.has_float_pixels or self.images.channels not in (1, 3, 4):
                 raise ConfigError(
-                    f"augment takes pictures of bytes, which {self.records.origin} does not hold. Use transform."
+                    f"augment takes pictures of bytes, which {self.images.origin} does not hold. Use transform."
                 )
-            if self.records.collection.has_masks:
+            if self.images.has_masks:
                 warnings.warn("augment does not move masks, so it must not move pixels either.", stacklevel=1)
 
     def try_augment(self, index: int) -> None:
@@ -84,7 +84,7 @@ class RecipeDataset(ImageDataset):
             raise ConfigError(
                 f"augment moves pixels, so {self.per_pixel.origin} cannot apply. Give one value for each channel."
             )
-        pixels = resize_image(self.records.read(index).pixels, self.size)
+        pixels = resize_image(self.images.read(index).pixels, self.size)
 
         def results() -> list[bytes]:
             return [self._augmented(pixels, seed).tobytes() for seed in range(_TRIALS)]
@@ -112,7 +112,7 @@ class RecipeDataset(ImageDataset):
 
     def _build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         """Row `sample * views + view` of everything here is one view of one sample."""
-        self.records.check_unchanged()
+        self.images.check_unchanged()
         views = [draws, *(draws.child(f"view {n}") for n in range(1, self.recipe.views))] if draws else [None]
         gathered, masks = self._gather_views(indices, views)
         sizes = gathered.images[:, 1:]
@@ -137,8 +137,8 @@ class RecipeDataset(ImageDataset):
             record, cuts = self.read(index, uniforms, whole=geometry.output_size is None)
             images += [resample(record.pixels, cut, geometry.interpolation) for cut in cuts]
             labels.append(record.label)
-            if self.records.collection.has_masks:
-                mask = self.records.mask(index, record.size)[None]
+            if self.images.has_masks:
+                mask = self.images.mask(index, record.size)[None]
                 masks += [resample(mask, cut, "nearest")[0] for cut in cuts]
         return self.checked(gather_arrays(images, labels)), masks
 
@@ -151,7 +151,7 @@ class RecipeDataset(ImageDataset):
             crops = np.where(rows[:, None, :, None] | columns[:, None, None, :], colour, crops)
         # `cut` gives the output's channel order, `augment` takes RGB, and the kernel reads the stored order.
         to_true = swapped_channels(len(crops[0])) if self.output_is_bgr else slice(None)
-        to_stored = swapped_channels(len(crops[0])) if self.records.bgr else slice(None)
+        to_stored = swapped_channels(len(crops[0])) if self.images.bgr else slice(None)
         with Spending("transforms"), nullcontext() if self.thread_safe else generators.borrowed():
             changed = [
                 self._augmented(crop[to_true], seed)[to_stored]
@@ -161,7 +161,7 @@ class RecipeDataset(ImageDataset):
 
     @property
     def output_is_bgr(self) -> bool:
-        return self.records.bgr != (self.output.channel_order[0] != 0)
+        return self.images.bgr != (self.output.channel_order[0] != 0)
 
     def _augmented(self, pixels: np.ndarray, seed: int) -> np.ndarray:
         if not self.thread_safe:

@@ -1,6 +1,6 @@
 """The ways that programs lay images out in a database, and how to tell them apart.
 
-Readers raise `DecodeError` with what they found. `ImageRecords` adds the file, the key and the fix.
+Readers raise `DecodeError` with what they found. `DecodedImages` adds the file, the key and the fix.
 """
 
 import re

@@ -1,8 +1,9 @@
 """Images in an LMDB, in a layout that Feedline knows or one that the user reads."""
 
+import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import filterfalse
 from numbers import Integral
@@ -10,11 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline.codecs.guard import parsing
-from feedline.datamodules.images.collection import Collection, Image
+from feedline.codecs.guard import Encoded, parsing
 from feedline.datamodules.images.formats.database_layouts import CAFFE, READABLE, Layout, Stored, find_layout
 from feedline.errors import ConfigError, DataError, DecodeError, listed
+from feedline.layouts.files import Files
+from feedline.layouts.records import Records
+from feedline.layouts.texts import Texts
+from feedline.layouts.vocabulary import read_classes_file
 from feedline.storage.base import FILE, KeyList, Storage
+from feedline.storage.cache.indexes import digest_of
 from feedline.storage.databases import open_database
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import Span
@@ -28,40 +33,65 @@ _COMPANION = re.compile(rb"mask|label|seg|depth|(?<![a-z])gt(?![a-z])", re.IGNOR
 _BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NVIDIA DIGITS
 
 
-class DatabaseImages(Collection):
-    advice = "Restore the database, or set on_error='skip' to leave damaged records out."
+class _KeyTexts(Texts):
+    def __init__(self, keys: KeyList) -> None:
+        self._keys = keys
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def take(self, rows: np.ndarray) -> list[str]:
+        return [os.fsdecode(self._keys[row]) for row in rows.tolist()]
+
+    def concatenated(self) -> str:
+        return os.fsdecode(bytes(self._keys.joined))
+
+
+class DatabaseImages(Files):
+    """A record is an image file or raw pixels, and may hold its own label."""
 
     def __init__(self, path: Any, database: str | None = None, read_record: ReadRecord | None = None) -> None:
-        self.storage = open_database(path, database)
-        self.origin, self.flaws, self._is_users = str(self.storage.path), {}, read_record is not None
+        self.storage, self._name = open_database(path, database), database or ""
+        self.origin, self._is_users = str(self.storage.path), read_record is not None
         self._layout, self.keys = _users_layout(self.storage, read_record) if read_record else find_layout(self.storage)
-        self.layout, self.has_labels, self.part = self._layout.name, self._layout.has_labels, database or ""
+        self.layout, self.has_labels = self._layout.name, self._layout.has_labels
+        self.classes = read_classes_file(self.storage.path)
+        """Those that `feedline convert` has noted."""
 
-    def image(self, index: int) -> Image:
-        return self.read(index)[0]
+    def records(self) -> Records:
+        if not len(self.keys):
+            raise DataError(f"{self.origin} lists no samples. Write it again.")
+        names = _KeyTexts(self.keys)
+        return Records(
+            origin=self.origin, layout=self.layout, names=names, files={"image": self}, split_name=self._name
+        )
 
-    def read(self, index: int) -> Stored:
-        return self._layout.read(self.storage, self.keys[index])
+    def __len__(self) -> int:
+        return len(self.keys)
 
-    def label(self, index: int) -> Any:
-        return self._layout.read(self._glances, self.keys[index])[1]
+    def read(self, row: int) -> Encoded:
+        """The value as it is stored."""
+        return self.storage.read(self.keys[row]) or b""
 
-    def spans(self, index: int) -> list[Span]:
-        return [span for key in self._layout.entries(self.keys[index]) for span in self.storage.spans(key)]
+    def record(self, row: int) -> Stored:
+        return self._layout.read(self.storage, self.keys[row])
 
-    @property
-    def _glances(self) -> Storage:
+    def label(self, row: int) -> Any:
         """A Datum's label is found without its pixels."""
-        return self.storage.for_glances() if self._layout is CAFFE else self.storage
+        storage = self.storage.for_glances() if self._layout is CAFFE else self.storage
+        return self._layout.read(storage, self.keys[row])[1]
 
-    def files(self) -> Iterable[Entry]:
-        return [Entry(self.storage, "", FILE)]
+    def spans(self, row: int) -> list[Span]:
+        return [span for key in self._layout.entries(self.keys[row]) for span in self.storage.spans(key)]
 
-    def stored_start(self, index: int) -> bytes:
-        return bytes((self.storage.read(self.keys[index]) or b"")[:4096])
+    def stamp(self) -> str:
+        return digest_of([self.origin, Entry(self.storage, "", FILE).stamp()])
 
-    def describe(self, index: int) -> str:
-        return f"{self.origin}: record {index} (key {self.keys[index].decode(errors='backslashreplace')!r})"
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        return rows ^ hash((self.storage.identity(b""), self._name))
+
+    def describe(self, row: int) -> str:
+        return f"{self.origin}: record {row} (key {self.keys[row].decode(errors='backslashreplace')!r})"
 
     def keys_suggest_bgr(self) -> bool:
         return _BGR_WRITER_KEY.fullmatch(self.keys[0]) is not None
@@ -74,7 +104,7 @@ class DatabaseImages(Collection):
         }
         if len(others) == 1 and _shape(self.keys[index]) not in others:
             return "By its key it is a note and no sample. Set on_error='skip', or give read_record."
-        return self.advice
+        return "Restore the database, or set on_error='skip' to leave damaged records out."
 
     def check_layout(self, sound: list[int], failed: dict[int, DecodeError]) -> None:
         """Damage does not follow the keys. Where all records under one kind of key fail, they are something else."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.text import decode_text
-from feedline.datamodules.images.collection import Collection, Request
 from feedline.errors import DataError
 from feedline.layouts.label_columns import LabelColumn
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import open_source
 from feedline.storage.network.urls import Place
@@ -18,7 +19,7 @@ from feedline.util.extras import import_extra
 VALIDATION_TAR, _KIT = "ILSVRC2012_img_val.tar", "ILSVRC2012_devkit_t12"
 
 
-def label_validation_set(images: Collection, folder: Place, request: Request) -> None:
+def label_validation_set(images: Records, folder: Place, request: Request) -> None:
     kit = open_source(folder / f"{_KIT}.tar.gz", request.cache_dir)
     if not kit.exists:
         warnings.warn(f"{images.origin} has no labels, as {_KIT}.tar.gz is not beside it.", stacklevel=1)
@@ -26,10 +27,8 @@ def label_validation_set(images: Collection, folder: Place, request: Request) ->
     data = kit / _KIT / "data"
     synsets = (data / "meta.mat").decode(_decode_synsets)
     truth = (data / "ILSVRC2012_validation_ground_truth.txt").decode(decode_text).split()
-    if len(truth) != len(images.keys) or not set(truth) <= set(synsets):
-        raise DataError(
-            f"The {len(truth):,} labels in {kit} do not fit the {len(images.keys):,} images of {images.origin}."
-        )
+    if len(truth) != len(images) or not set(truth) <= set(synsets):
+        raise DataError(f"The {len(truth):,} labels in {kit} do not fit the {len(images):,} images of {images.origin}.")
     classes = Vocabulary(sorted(synsets.values()))
     images.labels = LabelColumn(np.array([classes.number_of(synsets[each]) for each in truth]), classes, by_name=True)
 

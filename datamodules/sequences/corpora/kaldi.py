@@ -2,18 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from feedline.datamodules.sequences.corpora.manifests import Manifest, Row, seconds
-from feedline.datamodules.sequences.stretches import ALL_CHANNELS, Rule
 from feedline.errors import DataError
 from feedline.layouts.lines import lines_of
+from feedline.layouts.readers.manifests import Manifest, Notes, Row
+from feedline.layouts.readers.paths import named_files
+from feedline.layouts.schema import Request
+from feedline.layouts.stretches import ALL_CHANNELS, Rule, seconds
 from feedline.storage.entries import Entry
 
 RECORDINGS = "wav.scp"
 
-_USUAL_FILES = {"audio": RECORDINGS, "text": "text", "speaker": "utt2spk", "label": "utt2label"}
+_USUAL_FILES = {"text": ["text"], "speaker": ["utt2spk"], "label": ["utt2label"]}
 _PROGRAM, _FILE = r"(?:[\w./+-]*/)?", r"""(?P<quote>["']?)(?P<file>(?:[\w./+,=@%][\w./+,=@%:-]*))(?P=quote)"""
 _ONLY_DECODING = [
     re.compile(rf"{_PROGRAM}{form} ?\|")
@@ -32,8 +35,9 @@ _IN_ARCHIVE = re.compile(r".*:\d+(\[.*\])?")
 class _Table:
     """Asked in the file's own order, as Kaldi sorts them all alike, it holds one line at a time."""
 
-    def __init__(self, file: Entry) -> None:
-        self.file, self._entries = file, _entries(file) if file.is_file else iter(())
+    def __init__(self, file: Entry | None) -> None:
+        self.file: Any = file
+        self._entries = _entries(file) if file else iter(())
         self._passed: dict[str, tuple[int, str]] = {}
 
     def take(self, key: str) -> str | None:
@@ -63,26 +67,33 @@ class _Table:
             raise DataError(f"{key!r} on line {line:,} of {self.file} repeats line {first:,}. Keep one.")
 
 
-def kaldi_manifest(folder: Entry, columns: Mapping[str, Any]) -> Manifest:
+def kaldi_manifest(folder: Entry, request: Request, *, search: bool) -> Manifest:
     """`columns` names other files of the folder, such as `utt2lang` for the label."""
-    named = {key: folder / (columns.get(key) or usual) for key, usual in _USUAL_FILES.items()}
-    if not named["audio"].is_file:
-        raise DataError(f"There is no file at {named['audio']}. Check the path, and columns['audio'].")
-    files = [folder / "segments", *named.values(), folder / "utt2dur"]
-    announced = [key for key, file in named.items() if file.is_file]
-    return Manifest(
-        "Kaldi", [file for file in files if file.is_file], lambda: _rows(*files), folder, announces=announced
-    )
+
+    def first_file(names: list[str]) -> Entry | None:
+        return next((file for file in map(folder.__truediv__, names) if file.is_file), None)
+
+    recordings = folder / (request.columns.get("audio") or RECORDINGS)
+    if not recordings.is_file:
+        raise DataError(f"There is no file at {recordings}. Check the path, and columns['audio'].")
+    segments, durations = first_file(["segments"]), first_file(["utt2dur"])
+    of_keys = {key: first_file(request.names_for(key, _USUAL_FILES)) for key in request.keys}
+    notes = Notes("Kaldi", announced=[key for key, file in of_keys.items() if file])
+    files = list(filter(None, (segments, recordings, *of_keys.values(), durations)))
+    rows = partial(_rows, segments, recordings, durations, of_keys)
+    return Manifest(notes, files, rows, partial(named_files, folder, request, search=search))
 
 
-def _rows(segments: Entry, recordings: Entry, *others: Entry) -> Iterator[Row]:
-    texts, speakers, labels, durations = map(_Table, others)
-    for row in _segments(segments, recordings) if segments.exists else _whole(recordings, durations):
-        name = row.name
-        yield Row(name, row.path, texts.take(name), speakers.take(name), labels.take(name), *row[5:])
-    without_audio, *_ = [table.untaken() for table in (texts, speakers, labels)]
-    for key, (line, text) in without_audio.items():
-        yield Row(key, text=text, flaw=f"has no audio: it is on line {line:,} of {texts.file}. Add it, or remove that")
+def _rows(
+    segments: Entry | None, recordings: Entry, durations: Entry | None, of_keys: dict[str, Entry | None]
+) -> Iterator[Row]:
+    tables = {key: _Table(file) for key, file in of_keys.items()}
+    for row in _segments(segments, recordings) if segments else _whole(recordings, _Table(durations)):
+        yield Row(row.name, row.path, [table.take(row.name) for table in tables.values()], *row[3:])
+    untaken = {key: table.untaken() for key, table in tables.items()}
+    for name, (line, text) in untaken.get("text", {}).items():
+        flaw = f"has no audio: it is on line {line:,} of {of_keys['text']}. Add it, or remove that"
+        yield Row(name, cells=[text if key == "text" else None for key in tables], flaw=flaw)
 
 
 def _whole(recordings: Entry, durations: _Table) -> Iterator[Row]:
@@ -109,7 +120,7 @@ def _segments(segments: Entry, recordings: Entry) -> Iterator[Row]:
             path, channel, rate, flaw = _recording(listed[recording][1])
             flaw = flaw and f"lies in the recording on line {listed[recording][0]:,} of {recordings}, which {flaw}"
             channel = int(picked) if channel == ALL_CHANNELS else channel
-            yield Row(key, path, None, None, None, flaw, start, end - start, channel, Rule.KALDI, line, rate)
+            yield Row(key, path, (), flaw, start, end - start, channel, Rule.KALDI, line, rate)
 
 
 def _recording(entry: str) -> tuple[str | None, int, int, str | None]:

@@ -1,21 +1,23 @@
 """lhotse's cuts, or its recordings with their supervisions. Each supervision is one utterance."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from feedline.datamodules.sequences.corpora.manifests import MOST_SECONDS, Manifest, Row, as_text
-from feedline.datamodules.sequences.corpora.request import Request
-from feedline.datamodules.sequences.stretches import ALL_CHANNELS, Rule
 from feedline.errors import DataError
+from feedline.layouts.cells import first_value
+from feedline.layouts.lines import objects_in
+from feedline.layouts.readers.manifests import Row
+from feedline.layouts.schema import Request
+from feedline.layouts.stretches import ALL_CHANNELS, MOST_SECONDS, Rule
 from feedline.storage.entries import Entry
 
 Item = dict[str, Any]
-Keys = tuple[Any, Any, Any]
-"""Of the text, the speaker and the label."""
-Objects = Callable[[Entry], Iterator[tuple[int, Item]]]
+Keys = list[list[str]]
+"""For each of the request's keys, the stored names to try."""
 
+_USUAL = {"text": ["text"], "speaker": ["speaker"]}
 _PLAIN_CUTS = ("MonoCut", "Cut", "MultiCut")
 _NUMBERS, _SLACK_SECONDS, _MOST_CHANNELS = (int, float), 0.001, 1024
 _SAVE_IT = "Save its audio with lhotse's save_audios, and give those cuts"
@@ -28,12 +30,19 @@ class _Refusal(Exception):
         return Row(str(item.get("id")), flaw=str(self), line=line)
 
 
-def manifest_of(file: Entry, first: Item, objects_in: Objects, request: Request) -> Manifest | None:
+class Listed(NamedTuple):
+    layout: str
+    files: list[Entry]
+    rows: Callable[[], Iterator[Row]]
+
+
+def listed_in(file: Entry, first: Item, request: Request) -> Listed | None:
     """None if the first line is nothing of lhotse's."""
     supervisions: Entry | None
     recordings: Entry | None
+    keys = [request.names_for(key, _USUAL) for key in request.keys]
     if "id" in first and ("supervisions" in first or "tracks" in first or str(first.get("type")).endswith("Cut")):
-        return Manifest("lhotse cuts", [file], partial(_of_cuts, objects_in, file, request.columns), file.parent)
+        return Listed("lhotse cuts", [file], partial(_of_cuts, file, keys))
     if {"id", "sources"} <= first.keys():
         supervisions, recordings = _sibling(file, "recordings", "supervisions"), file
     elif {"id", "recording_id", "start"} <= first.keys():
@@ -46,9 +55,9 @@ def manifest_of(file: Entry, first: Item, objects_in: Objects, request: Request)
             "that, or give the cuts."
         )
     if supervisions is None:
-        return Manifest("lhotse recordings", [file], partial(_of_recordings, objects_in, file), file.parent)
-    rows = partial(_of_supervisions, objects_in, supervisions, recordings, request.columns)
-    return Manifest("lhotse supervisions", [supervisions, recordings], rows, file.parent)
+        return Listed("lhotse recordings", [file], partial(_of_recordings, file))
+    rows = partial(_of_supervisions, supervisions, recordings, keys)
+    return Listed("lhotse supervisions", [supervisions, recordings], rows)
 
 
 def _sibling(file: Entry, own: str, other: str) -> Entry | None:
@@ -56,8 +65,7 @@ def _sibling(file: Entry, own: str, other: str) -> Entry | None:
     return found if own in file.name and found.is_file else None
 
 
-def _of_cuts(objects_in: Objects, file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
-    keys = _keys(columns)
+def _of_cuts(file: Entry, keys: Keys) -> Iterator[Row]:
     for line, cut in objects_in(file):
         listed = own if isinstance(own := cut.get("supervisions"), list) and own else [cut]
         for item in listed:
@@ -83,8 +91,8 @@ def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> tuple[Item, 
     return recording, start + later if later > 0 else start, length, channels
 
 
-def _of_supervisions(objects_in: Objects, file: Entry, listing: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
-    keys, recordings = _keys(columns), dict[str, str]()
+def _of_supervisions(file: Entry, listing: Entry, keys: Keys) -> Iterator[Row]:
+    recordings: dict[str, str] = {}
     for line, item in objects_in(listing):
         if str(item.get("id")) in recordings:
             raise DataError(f"{item.get('id')!r} on line {line:,} of {listing} repeats an earlier line. Keep one.")
@@ -99,11 +107,11 @@ def _of_supervisions(objects_in: Objects, file: Entry, listing: Entry, columns: 
             yield refusal.row(line, item)
 
 
-def _of_recordings(objects_in: Objects, file: Entry) -> Iterator[Row]:
+def _of_recordings(file: Entry) -> Iterator[Row]:
     for line, item in objects_in(file):
         try:
             channels = [each for source in _field(item, "sources", list) for each in _field(source, "channels", list)]
-            yield _row(line, item, (None, None, None), item, *_times(item | {"start": 0}), channels)
+            yield _row(line, item, [], item, *_times(item | {"start": 0}), channels)
         except _Refusal as refusal:
             yield refusal.row(line, item)
 
@@ -116,9 +124,9 @@ def _row(line: int, item: Item, keys: Keys, recording: Item, start: float, durat
     if type(rate) not in _NUMBERS or not 0 < rate < 10**7 or rate % 1 or start < 0:
         raise _Refusal("has a start or a rate that cannot be. Correct it")
     path, channel = _source_of(recording, channels if type(channels) is list and channels else [channels])
-    get = (item | _field(item, "custom", dict) if item.get("custom") else item).get
-    text, speaker, label = as_text(get(keys[0])), as_text(get(keys[1])), keys[2] and as_text(get(keys[2]))
-    return Row(str(item.get("id")), path, text, speaker, label, None, start, duration, channel, Rule.LHOTSE, line, rate)
+    stored = item | _field(item, "custom", dict) if item.get("custom") else item
+    cells = [first_value(stored, names) for names in keys]
+    return Row(str(item.get("id")), path, cells, None, start, duration, channel, Rule.LHOTSE, line, rate)
 
 
 def _source_of(recording: Item, wanted: list[Any]) -> tuple[str, int]:
@@ -130,10 +138,6 @@ def _source_of(recording: Item, wanted: list[Any]) -> tuple[str, int]:
                 raise _Refusal(f"has a source of the type {kind!r}. Feedline reads files and runs nothing. {_SAVE_IT}")
             return _field(source, "source", str), ALL_CHANNELS if held == wanted else held.index(wanted[0])
     raise _Refusal(f"has the channels {wanted}, which are neither one nor all of one file. {_SAVE_IT}")
-
-
-def _keys(columns: Mapping[str, Any]) -> Keys:
-    return columns.get("text", "text"), columns.get("speaker", "speaker"), columns.get("label")
 
 
 def _field(item: Any, key: str, kind: type) -> Any:

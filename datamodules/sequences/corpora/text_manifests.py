@@ -1,27 +1,24 @@
-"""Tables of one row a file: Common Voice's, LJSpeech's, and any CSV or TSV."""
+"""Tables of one row a file: Common Voice's and LJSpeech's, told from any other CSV or TSV."""
 
 import posixpath
 import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import Any
 
 from feedline.codecs import AUDIO
-from feedline.datamodules.sequences.corpora.manifests import Manifest, Row
-from feedline.datamodules.sequences.corpora.request import Request
-from feedline.datamodules.sequences.corpora.row_times import row_times
-from feedline.datamodules.sequences.utterances import TITLES
 from feedline.errors import DataError
-from feedline.layouts.columns import pick_column, titled
+from feedline.layouts.columns import titled
 from feedline.layouts.lines import lines_of
-from feedline.layouts.text_tables import read_table
+from feedline.layouts.readers.listed import manifest_of_paths, open_table
+from feedline.layouts.readers.manifests import Manifest, Notes, Row, open_manifest
+from feedline.layouts.readers.paths import named_files
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
 from feedline.storage.entries import Entry
 
 SUFFIXES = (".csv", ".tsv")
-PATH_TITLES = ("file_name", "filename", "file", "path", "filepath", "audio", "audio_filepath", "wav", "wav_filename")
 
 COMMON_VOICE = "Common Voice"
 COMMON_VOICE_TABLES = ("validated.tsv", "invalidated.tsv", "other.tsv", "train.tsv", "dev.tsv", "test.tsv")
@@ -31,33 +28,51 @@ _QUOTED_BY_A_CSV_WRITER = re.compile(r'"(?:[^"]*"")+[^"]*"')
 _PROBED_LINES = 20
 
 
-def table_manifest(file: Entry, request: Request) -> Manifest | None:
+def open_text_manifest(file: Entry, request: Request, *, has_inputs: bool) -> Records | None:
+    """None for a list of names."""
+    manifest = table_manifest(file, request, has_inputs=has_inputs)
+    if manifest and manifest.notes.layout == "a table" and not has_inputs:
+        return open_table(file, request)  # which also finds files that are named by less than their paths
+    return manifest and open_manifest(manifest, request)
+
+
+def table_manifest(file: Entry, request: Request, *, has_inputs: bool = False) -> Manifest | None:
     """None for a list of names."""
     with closing(lines_of(file)) as lines:
         first = [text for _, text in islice(lines, _PROBED_LINES)]
-    columns, clips = request.columns, file.parent / "clips"
+    clips = file.parent / "clips"
     if any({"client_id", "path", "sentence"} <= set(_titles(text)) for text in first):
-        rows = partial(_noting_quotes, file, partial(_common_voice, file, columns))
-        return Manifest(COMMON_VOICE, [file], rows, clips, has_own_base=True, announces=["text"])
-    has_text = [bool(titled(re.split(r'"?[\t,;|]"?|"', text, maxsplit=50), TITLES["text"])) for text in first]
-    if request.has_inputs and not any(has_text[:1]):
+        return _with_literal_quotes(COMMON_VOICE, file, clips, _common_voice, request)
+    header = re.split(r'"?[\t,;|]"?|"', first[0], maxsplit=50) if first else []
+    if has_inputs and not titled(header, request.schema.titles["text"]):
         return None
     barred = [text for text in first if "|" in text and not _is_audio(text.partition("|")[0])]
     if 2 * len(barred) > len(first) and not any(_is_audio(text.split(",")[0]) for text in first):
-        if "text" not in columns:
+        if "text" not in request.columns:
             _refuse_speakers_as_text(file, barred)
-        folder = wavs if (wavs := file.parent / "wavs").is_folder else file.parent
-        rows = partial(_noting_quotes, file, partial(_ljspeech, file, columns))
-        return Manifest("LJSpeech", [file], rows, folder, has_own_base=True, announces=["text"])
-    is_resaved = file.name.lower() in COMMON_VOICE_TABLES and clips.is_folder and "clips/" not in "".join(first)
-    return Manifest(
-        COMMON_VOICE if is_resaved else "a table",
-        [file],
-        partial(_any_table, file, columns),
-        clips if is_resaved else file.parent,
-        has_ids=False,
-        announces=["text"] * any(has_text),
-    )
+        wavs = file.parent / "wavs"
+        return _with_literal_quotes("LJSpeech", file, wavs if wavs.is_folder else file.parent, _ljspeech, request)
+    manifest, folder = manifest_of_paths(file, request), file.parent
+    if file.name.lower() in COMMON_VOICE_TABLES and clips.is_folder and "clips/" not in "".join(first):
+        manifest.notes.layout, folder = COMMON_VOICE, clips  # as a spreadsheet has saved it again
+    return manifest._replace(locate=partial(named_files, folder, request, search=not has_inputs))
+
+
+def _with_literal_quotes(
+    layout: str, file: Entry, folder: Entry, rows: Callable[[Entry, Request], Iterable[Row]], request: Request
+) -> Manifest:
+    def checked_rows() -> Iterator[Row]:
+        for row in rows(file, request):
+            is_doubled = any(_QUOTED_BY_A_CSV_WRITER.fullmatch(cell) for cell in row.cells if cell)
+            if is_doubled and not notes.warnings:
+                notes.warnings.append(
+                    f"Line {row.line:,} of {file} has doubled quotation marks, as a spreadsheet writes them. In this "
+                    "format they are text, so they stay. If they should not, save the file without quoting."
+                )
+            yield row
+
+    notes = Notes(layout, announced=["text"])
+    return Manifest(notes, [file], checked_rows, partial(named_files, folder, request, search=False))
 
 
 def _titles(line: str) -> list[str]:
@@ -68,17 +83,11 @@ def _is_audio(cell: str) -> bool:
     return cell.strip().lower().endswith(tuple(AUDIO))
 
 
-def _chosen(titles: Iterable[str], columns: Mapping[str, Any], file: Entry) -> list[Any]:
-    """The titles of the text, the speaker and the label."""
-    stored = list(titles)
-    return [pick_column(key, columns, stored, titled(stored, usual), file) for key, usual in TITLES.items()]
-
-
-def _common_voice(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
+def _common_voice(file: Entry, request: Request) -> Iterator[Row]:
     """Its quotation marks are text, and need not close."""
     lines = lines_of(file)
     titles = next(titles for _, text in lines if {"client_id", "path"} <= set(titles := _titles(text)))
-    chosen = _chosen(titles, columns, file)
+    chosen = [request.column(key, titles, file) or "" for key in request.keys]
     for line, text in lines:
         cells = text.split("\t")
         row = dict(zip(titles, cells, strict=False))
@@ -87,20 +96,19 @@ def _common_voice(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
             yield Row(f"line {line}", flaw=f"{flaw}. Correct it", line=line)
             continue
         path += "" if _is_audio(path) else ".mp3"  # the first releases list none
-        sentence, speaker, label = (row.get(title) or None for title in chosen)
-        yield Row(posixpath.splitext(path)[0], path, sentence, speaker, label, line=line)
+        yield Row(posixpath.splitext(path)[0], path, [row.get(title) or None for title in chosen], line=line)
 
 
-def _ljspeech(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
+def _ljspeech(file: Entry, request: Request) -> Iterator[Row]:
     """Its quotation marks are text."""
-    chosen = [pick_column(key, columns, _LJSPEECH_PLACES, ["text"] * (key == "text"), file) for key in TITLES]
+    chosen = [request.column(key, _LJSPEECH_PLACES, file) for key in request.keys]
     for line, text in lines_of(file):
         name, *_ = cells = [cell.strip() for cell in text.split("|")]
         if len(cells) == 1 and line == 1:
             continue  # a title
         flaw = f"has {len(cells)} cells, where an id and up to two texts belong. Correct it" if cells[3:] else None
-        sentence, speaker, label = ((title and [*cells, "", ""][_LJSPEECH_PLACES[title]]) or None for title in chosen)
-        yield Row(name, f"{name}.wav", sentence, speaker, label, flaw, line=line)
+        values = [[*cells, "", ""][_LJSPEECH_PLACES[title]] or None if title else None for title in chosen]
+        yield Row(name, f"{name}.wav", values, flaw, line=line)
 
 
 def _refuse_speakers_as_text(file: Entry, lines: list[str]) -> None:
@@ -114,30 +122,3 @@ def _refuse_speakers_as_text(file: Entry, lines: list[str]) -> None:
             f"The second column of {file} looks like a speaker, where LJSpeech has the text. If it is, set "
             "columns={'speaker': '1', 'text': '2'}, and otherwise columns={'text': '1'}."
         )
-
-
-def _noting_quotes(file: Entry, rows: Callable[[], Iterable[Row]]) -> Iterator[Row]:
-    has_warned = False
-    for row in rows():
-        if not has_warned and _QUOTED_BY_A_CSV_WRITER.fullmatch(row.text or ""):
-            has_warned = True
-            warnings.warn(
-                f"Line {row.line:,} of {file} has doubled quotation marks, as a spreadsheet writes them. In this "
-                "format they are text, so they stay. If they should not, save the file without quoting.",
-                stacklevel=1,
-            )
-        yield row
-
-
-def _any_table(file: Entry, columns: Mapping[str, Any]) -> Iterator[Row]:
-    cells = read_table(file, _is_audio, (*PATH_TITLES, *(title for usual in TITLES.values() for title in usual)))
-    likely = [title for title, own in cells.items() if any(map(_is_audio, own[:200]))]
-    paths = cells[pick_column("audio", columns, cells, titled(likely, PATH_TITLES) or likely, file)]
-    if len(cells) > 1 and all(map(str.isdecimal, cells)) and not columns:
-        raise DataError(f"{file} has no header. Add one, with titles such as file_name, text and speaker.")
-    chosen, times = _chosen(cells, columns, file), row_times(cells, columns, file)
-    for number, path in enumerate(paths):
-        text, speaker, label = (cells[title][number] or None if title else None for title in chosen)
-        name, flaw = posixpath.splitext(path)[0] or f"row {number + 1}", None if path else "has no audio. Add it"
-        row = Row(name, path, text, speaker, label, flaw)
-        yield times.applied(row, {title: cells[title][number] for title in times if title}.get) if times else row

@@ -8,17 +8,26 @@ from typing import TypeVar
 
 import numpy as np
 
+from feedline.codecs.guard import Encoded
 from feedline.codecs.surfaces import with_normals
-from feedline.errors import DataError, DecodeError, listed
+from feedline.errors import ConfigError, DataError, DecodeError, listed
+from feedline.layouts.files import Files
+from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import as_typed, read_names, refuse_repeats
-from feedline.layouts.shapes.classes import Labelling
-from feedline.layouts.shapes.files import LIST_SUFFIXES, shape_files, stem
-from feedline.layouts.split_names import Wanted, by_split_word
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
+from feedline.layouts.shapes.files import LIST_SUFFIXES, stem
+from feedline.layouts.split_names import by_split_word
+from feedline.layouts.texts import FlatTexts
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import entry_at
 from feedline.storage.array_files import HDF5_SUFFIXES, hdf5_file
 from feedline.storage.arrays import ArrayGroups
+from feedline.storage.cache.indexes import digest_of
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage
+from feedline.storage.fetching.spans import Span
+from feedline.storage.listing import Listing
 
 Result = TypeVar("Result")
 
@@ -30,48 +39,86 @@ _NORMALS = ("normal", "normals")
 _BLOCK_BYTES = 2**25
 
 
-def hdf5_files(source: Entry, wanted: Wanted) -> list[Entry]:
-    """The file itself, those that a list names, or a folder's files of the wanted split. Empty for other sources."""
-    if source.is_folder:
-        files = {file.name_below(source): file for file in source.files() if file.suffix in HDF5_SUFFIXES}
-        if not files or shape_files(source):
-            return []
-        if splits := by_split_word(files):
-            if stray := sorted(set(files).difference(*splits.values())):
-                raise DataError(f"{source} holds splits, and {stray[0]} names none. Give the files by a pattern.")
-            names = wanted.choose(splits, source)
-            if len({re.sub(r"\d+", "", name) for name in names}) > 1:  # as ScanObjectNN's variants of one set
-                raise DataError(
-                    f"{source} holds {listed(names)}, which are not numbered parts of one set. Name the files."
-                )
-            return [files[name] for name in names]
-        found = list(files.values())
-    elif source.is_file and source.suffix in LIST_SUFFIXES:
-        # The published lists give paths from their authors' working folder.
-        names = [as_typed(name).rpartition("/")[2] for name in read_names(source)]
-        if not all(name.lower().endswith(HDF5_SUFFIXES) for name in names):
-            return []
-        refuse_repeats(names, source)
-        found = [entry_at(source.path.parent) / name for name in names]
-    else:
-        found = [source] * (source.suffix in HDF5_SUFFIXES)
-    if found:
-        wanted.refuse_name(source)
-    return found
+class ArrayRows(Files):
+    """Shapes that are the rows of arrays in these files, and are only ever read from end to end."""
+
+    def __init__(self, files: list[Entry], counts: list[int]) -> None:
+        self.files, self.counts = files, counts
+        self._starts = np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, row: int) -> Encoded:
+        raise ConfigError(f"{self.files[0]} holds arrays of shapes, and cannot be listed with other kinds of source.")
+
+    def describe(self, row: int) -> str:
+        owner = int(self._starts.searchsorted(row, "right")) - 1
+        return f"shape {row - self._starts[owner]:,} of {self.files[owner]}"
+
+    def spans(self, row: int) -> list[Span]:
+        return []
+
+    def stamp(self) -> str:
+        return digest_of([[str(file), file.stamp()] for file in self.files])
+
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        owners = self._starts.searchsorted(rows, "right") - 1
+        return np.array([hash(file.identity()) for file in self.files], np.int64)[owners] ^ (
+            rows - self._starts[owners]
+        )
 
 
-def holds_clouds(file: Entry) -> bool:
-    return hdf5_file(file).ask(lambda opened: opened.array("data")) is not None
+def clouds_in(listing: Listing, request: Request) -> list[Entry]:
+    """A folder's HDF5 files of the requested split."""
+    paths = list(listing.paths(HDF5_SUFFIXES))
+    splits = by_split_word(paths)
+    chosen = request.split.choose(splits, listing) if splits else None
+    if chosen is None:
+        if paths:
+            request.split.refuse_name(listing)
+        return list(map(listing.file, paths))
+    strays = sorted(set(paths).difference(*splits.values()))
+    if strays:
+        raise DataError(f"{listing} holds splits, and {strays[0]} names none. Give the files by a pattern.")
+    if len({re.sub(r"\d+", "", name) for name in chosen}) > 1:  # as ScanObjectNN's variants of one set
+        raise DataError(f"{listing} holds {listed(chosen)}, which are not numbered parts of one set. Name the files.")
+    return list(map(listing.file, chosen))
 
 
-class HDF5Clouds:
-    def __init__(self, files: list[Entry], *, labelled: bool) -> None:
-        self.files = files
-        self._counts = [hdf5_file(file).ask(_count) for file in files]
-        self.names = [
-            f"{stem(file.name)}_{row}" for file, n in zip(files, self._counts, strict=True) for row in range(n)
-        ]
-        self.labelling = self._read_labels() if labelled else None
+def listed_clouds(names_file: Entry) -> list[Entry]:
+    """The HDF5 files that a list names, if it is such a list. Published ones give paths from their authors' folder."""
+    names = (
+        [as_typed(name).rpartition("/")[2] for name in read_names(names_file)]
+        if names_file.suffix in LIST_SUFFIXES
+        else []
+    )
+    if not all(name.lower().endswith(HDF5_SUFFIXES) for name in names):
+        return []
+    refuse_repeats(names, names_file)
+    return [entry_at(names_file.path.parent) / name for name in names]
+
+
+class HDF5Clouds(ArrayRows):
+    def __init__(self, files: list[Entry]) -> None:
+        super().__init__(files, [hdf5_file(file).ask(_count) for file in files])
+
+    def records(self, request: Request) -> Records:
+        """`columns` names arrays that have a value for each cloud, such as ScanObjectNN's."""
+        names = (
+            f"{stem(file.name)}_{row}" for file, n in zip(self.files, self.counts, strict=True) for row in range(n)
+        )
+        origin = f"{self.files[0]} and {len(self.files) - 1:,} more" if len(self.files) > 1 else str(self.files[0])
+        records = Records(origin=origin, layout="HDF5", names=FlatTexts.of(names), files={"shape": self})
+        for key in request.keys:
+            name = request.named.get(key, "label" if key == "label" else None)
+            values = self._values(name) if name else None
+            if values is not None and key == "label":
+                records.labels = self._labels(values)
+                records.unlabelled = np.flatnonzero(values < 0).tolist()
+            elif values is not None:
+                records.cells[key] = values.tolist()
+        return records
 
     def parse(self, convert: Callable[[np.ndarray], Result]) -> Iterator[Result | DataError]:
         """What `convert` makes of each cloud, or what is wrong with it."""
@@ -80,26 +127,33 @@ class HDF5Clouds:
             with reading(origin):
                 return convert(cloud)
 
-        for file, count in zip(self.files, self._counts, strict=True):
+        for file, count in zip(self.files, self.counts, strict=True):
             row = 0
             while row < count:
                 for cloud in hdf5_file(file).ask(partial(_read_block, row)):
                     yield result_or_damage(converted, f"cloud {row:,} of {file}", cloud)
                     row += 1
 
-    def _read_labels(self) -> Labelling | None:
-        parts = [hdf5_file(file).ask(_labels) for file in self.files]
-        if not (stored := [part for part in parts if part is not None]):
-            return None
-        if lacking := [file for file, part in zip(self.files, parts, strict=True) if part is None]:
-            raise DataError(f"{lacking[0]} has no 'label', and other files have. Leave it out, or set labelled=False.")
-        labels, names_file = np.concatenate(stored), self.files[0].parent / _CLASSES_FILE
+    def _values(self, name: str) -> np.ndarray | None:
+        parts = [hdf5_file(file).ask(partial(_one_for_each, name)) for file in self.files]
+        stored = [part for part in parts if part is not None]
+        if stored and len(stored) < len(parts):
+            lacking = next(file for file, part in zip(self.files, parts, strict=True) if part is None)
+            raise DataError(f"{lacking} has no {name!r}, and other files have. Leave it out, or set labelled=False.")
+        return np.concatenate(stored) if stored else None
+
+    def _labels(self, values: np.ndarray) -> LabelColumn:
+        odd = values[~((values >= -1) & (values < 2**31) & (values == values.round()))]
+        if len(odd):
+            raise DataError(f"Cannot use {self.files[0]}: its 'label' holds {odd[0]}, which is no class number.")
+        labels, names_file = values.astype(np.int64), self.files[0].parent / _CLASSES_FILE
         if not names_file.is_file:
-            return Labelling(labels, None)
-        refuse_repeats(classes := read_names(names_file), names_file)
+            return LabelColumn(labels)
+        classes = read_names(names_file)
+        refuse_repeats(classes, names_file)
         if labels.max() >= len(classes):
             raise DataError(f"{names_file} has {len(classes)} names, and a label is {labels.max()}. Complete it.")
-        return Labelling(labels, classes)
+        return LabelColumn(labels, Vocabulary(classes), by_name=True)
 
 
 def _count(file: ArrayGroups) -> int:
@@ -113,18 +167,16 @@ def _count(file: ArrayGroups) -> int:
     return data.shape[0]
 
 
-def _labels(file: ArrayGroups) -> np.ndarray | None:
-    if (stored := file.array("label")) is None:
+def _one_for_each(name: str, file: ArrayGroups) -> np.ndarray | None:
+    stored, count = file.array(name), _count(file)
+    if stored is None:
         return None
-    if stored.shape not in ((count := _count(file),), (count, 1)) or stored.dtype.kind not in "iuf":
+    if stored.shape not in ((count,), (count, 1)) or stored.dtype.kind not in "iuf":
         raise DecodeError(
-            f"its 'label' is {stored.dtype} {stored.shape}, and not one number for each of its {count:,} clouds. "
+            f"its {name!r} is {stored.dtype} {stored.shape}, and not one number for each of its {count:,} clouds. "
             "labelled=False reads the points alone"
         )
-    labels = file.read("label").ravel()
-    if len(odd := labels[~((labels >= -1) & (labels < 2**31) & (labels == labels.round()))]):
-        raise DecodeError(f"its 'label' holds {odd[0]}, which is no class number")
-    return labels.astype(np.int64)
+    return file.read(name).ravel()
 
 
 def _read_block(start: int, file: ArrayGroups) -> list[np.ndarray]:

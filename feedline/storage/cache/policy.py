@@ -7,7 +7,8 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.errors import amount
 from feedline.storage.cache.indexes import CacheDir, cache_root
-from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack
+from feedline.storage.cache.packs import MOST_AUTO_PACKED_BYTES, Pack, Parsed, check_room, open_pack, pack_in_memory
+from feedline.storage.columns import ColumnStorage
 from feedline.storage.entries import Entry
 
 PackMode = bool | Literal["auto"]
@@ -21,6 +22,12 @@ class Packing(NamedTuple):
 
     def wants(self, decoded_bytes: float) -> bool:
         return decoded_bytes <= MOST_AUTO_PACKED_BYTES if self.mode == "auto" else bool(self.mode)
+
+    def columns(
+        self, kind: str, options: Any, parse: Callable[[], Iterable[Parsed]], *, size: int, source: list[Any]
+    ) -> ColumnStorage:
+        """For data that is always parsed whole. Without a pack it stays in memory."""
+        return self.open(kind, [], options, parse, size=size, source=source) if self.mode else pack_in_memory(parse())
 
     def open(
         self,

@@ -1,11 +1,10 @@
 """Which shards or tables of a folder make each split, as timm and Hugging Face lay them out."""
 
-import os
 import posixpath
 import re
-import warnings
 from collections import Counter
 from fnmatch import fnmatchcase
+from itertools import dropwhile
 from typing import Any
 
 import yaml
@@ -14,7 +13,7 @@ from braceexpand import braceexpand
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.text import decode_json, decode_text
 from feedline.errors import DataError, listed
-from feedline.layouts.split_names import Wanted, by_split_word
+from feedline.layouts.split_names import SplitChoice, by_split_word
 from feedline.storage.listing import Listing
 
 _NUMBERED = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
@@ -26,9 +25,7 @@ Splits = dict[str, list[str]]
 
 def hub_snapshot(listing: Listing) -> Listing:
     """The files of a Hugging Face Hub cache's main revision, or else the listing itself."""
-    if "snapshots" not in listing.folders or b"main" not in (
-        listing.names("refs") if "refs" in listing.folders else ()
-    ):
+    if "snapshots" not in listing.folders or "main" not in (listing.names("refs") if "refs" in listing.folders else ()):
         return listing
     snapshot = f"snapshots/{listing.file('refs/main').decode(decode_text).strip()}"
     if snapshot not in listing.folders:
@@ -36,29 +33,27 @@ def hub_snapshot(listing: Listing) -> Listing:
     return listing.inside(snapshot)
 
 
-def files_of_split(listing: Listing, paths: list[str], wanted: Wanted) -> list[str]:
-    """Of the shards or tables at `paths`, in their order."""
-    paths = [path for path in paths if not posixpath.basename(path).startswith("cache-")]  # derived by `map`
-    held = (declared := _declared(listing, paths)) or _by_names(paths)
-    unnamed = sorted(path for path in set(paths).difference(*held.values()) if "devkit" not in path)
-    if held and not declared and unnamed:
-        warnings.warn(f"In {listing}, {listed(unnamed)} name no split, and are left out.", stacklevel=1)
-    if held:
-        chosen = wanted.choose(held, listing)
-    else:
-        wanted.refuse_name(listing)
-        chosen = paths
-    if not chosen or (missing := set(chosen) - set(paths)):
+def files_of_split(listing: Listing, paths: list[str], split: SplitChoice) -> tuple[list[str] | None, dict[str, str]]:
+    """Of these shards or tables, the split's or None for all, and a message for each that is in no split."""
+    declared = _declared(listing, paths)
+    held = declared or _by_names(paths)
+    chosen = split.choose(held, listing) if held else None
+    if chosen is None:
+        _check_numbered(listing, paths)
+        return None, {}
+    missing = sorted(set(chosen) - set(paths))
+    if missing or not chosen:
         raise DataError(
-            f"{listing} lacks {listed(sorted(missing)) if chosen else 'the files of that split'}. Fetch them again."
+            f"{listing} lacks {listed(missing) if chosen else 'the files of that split'}. Fetch them again."
         )
     _check_numbered(listing, chosen)
-    return chosen
+    unnamed = [] if declared else sorted(path for path in set(paths).difference(*held.values()) if "devkit" not in path)
+    return chosen, {path: f"{listing.file(path)} names no split. Put one in its name, or move it." for path in unnamed}
 
 
 def _declared(listing: Listing, paths: list[str]) -> Splits:
     """By `save_to_disk`, by timm's `_info.json`, or by a dataset card."""
-    own = set(map(os.fsdecode, listing.names()))
+    own = set(listing.names())
     match "dataset_dict.json" in own and _json(listing, "dataset_dict.json"):
         case {"splits": list(names)}:
             return {str(name): _saved_files(listing, str(name)) for name in names}
@@ -70,7 +65,7 @@ def _declared(listing: Listing, paths: list[str]) -> Splits:
 
 
 def _saved_files(listing: Listing, folder: str) -> list[str]:
-    if folder in listing.folders and b"state.json" in listing.names(folder):
+    if folder in listing.folders and "state.json" in listing.names(folder):
         match _json(listing, f"{folder}/state.json"):
             case {"_data_files": list(files)} if all(isinstance(each, dict) for each in files):
                 return [f"{folder}/{each.get('filename')}" for each in files]
@@ -93,12 +88,27 @@ def _from_card(listing: Listing, paths: list[str]) -> Splits:
 
     def matching(patterns: Any) -> list[str]:
         patterns = patterns if isinstance(patterns, list) else [patterns]
-        return [path for each in patterns for path in paths if fnmatchcase(path, str(each).replace("**/", "*"))]
+        return [
+            path
+            for each in patterns
+            for path in paths
+            if _matches(path.split("/"), str(each).removeprefix("./").split("/"))
+        ]
 
     files = usual[0].get("data_files")
     if isinstance(files, list) and all(isinstance(each, dict) for each in files):
         return {str(each.get("split")): matching(each.get("path")) for each in files}
     return {"train": matching(files)} if files else {}
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """As a glob does: `*` stops at a slash, and `**` stands for any number of folders."""
+    if not parts or not pattern:
+        return not parts and not pattern
+    if pattern[0] == "**":
+        rest = list(dropwhile("**".__eq__, pattern)) or ["*"]
+        return any(_matches(parts[skipped:], rest) for skipped in range(len(parts)))
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
 def _by_names(paths: list[str]) -> Splits:

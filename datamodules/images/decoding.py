@@ -1,10 +1,7 @@
-"""The decoded samples of one collection, however it stores them."""
+"""The decoded images of a split's records."""
 
-import hashlib
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -12,12 +9,12 @@ import numpy as np
 from feedline.codecs import decode_image
 from feedline.codecs.caffe import parse_datum
 from feedline.codecs.images import decode_jpeg_top, decode_mask
-from feedline.datamodules.images.collection import Collection
 from feedline.datamodules.images.formats.database_layouts import CAFFE, Label
 from feedline.datamodules.images.formats.databases import DatabaseImages
-from feedline.errors import DataError, DecodeError
+from feedline.datamodules.images.formats.schema import holds_labels
+from feedline.errors import DataError, DecodeError, UnsupportedError
 from feedline.kernels.resampling import Size
-from feedline.layouts.vocabulary import read_classes_file
+from feedline.layouts.records import Records
 from feedline.storage.cache.packs import Pack
 from feedline.storage.failures import out_of_memory, result_or_damage
 from feedline.storage.fetching.spans import Span, fetched, scanning_threads
@@ -27,6 +24,7 @@ from feedline.util.threads import scan
 Result = TypeVar("Result")
 
 _PROBED_RECORDS = 64
+_ADVICE = "Repair or remove it, or set on_error='skip' to leave damaged samples out."
 
 
 class Record(NamedTuple):
@@ -38,7 +36,7 @@ class Record(NamedTuple):
     """The image's own, of which `pixels` may hold only the top."""
 
 
-class ImageRecords:
+class DecodedImages:
     """Opening decodes a few evenly spaced samples, so it is quick at any size.
 
     Args:
@@ -48,22 +46,22 @@ class ImageRecords:
     """
 
     def __init__(
-        self, collection: Collection, *, bgr: bool = False, channels: int | None = None, labelled: bool | None = None
+        self, records: Records, *, bgr: bool = False, channels: int | None = None, labelled: bool | None = None
     ) -> None:
-        self.collection, self.origin, self.keys = collection, collection.origin, collection.keys
-        self.database = collection if isinstance(collection, DatabaseImages) else None
+        self.records, self.origin, self._files = records, records.origin, records.main
+        self.database = self._files if isinstance(self._files, DatabaseImages) else None
         self.bgr, self._given_channels, self._given_labelled = bgr, channels, labelled
+        self.has_masks = "mask" in records.files
         self.pack: Pack | None = None
-        self.column = collection.labels
+        self.column = records.labels
         """The labels, unless each record holds its own."""
-        noted = read_classes_file(Path(self.origin)) if self.database else None
-        self.vocabulary = self.column.vocabulary if self.column else noted
-        if labelled and not (self.column or collection.has_labels):
-            raise DataError(f"{self.origin} holds {collection.layout}, with no labels. Leave labelled unset.")
+        if labelled and not (self.column or holds_labels(records)):
+            raise DataError(f"{self.origin} holds {records.layout}, with no labels. Leave labelled unset.")
 
         with fetched(partial(self.spans, evenly_spaced(len(self), _PROBED_RECORDS))):
             probed = self._probe()
-            self.fingerprint = self._fingerprint(probed)
+            self.probed_starts = [bytes(self._files.read(index)[:4096]) for index in probed]
+            """Stored bytes for the fingerprint, which so depends on no argument and no decoder."""
         self.channels = channels or max(len(record.pixels) for record in probed.values())
         own_labels = any(record.label is not None for record in probed.values())
         self.labelled = bool(self.column or own_labels) if labelled is None else labelled
@@ -72,23 +70,19 @@ class ImageRecords:
         self.has_float_pixels = any(record.pixels.dtype != np.uint8 for record in probed.values())
         plain_bytes = not self.has_float_pixels and not any(record.encoded for record in probed.values())
         self.in_place = bool(
-            plain_bytes and self.database and self.database.storage.mapped and collection.layout == CAFFE.name
+            plain_bytes and self.database and self.database.storage.mapped and records.layout == CAFFE.name
         )
         """Whether the pixels can be read where they lie, by their addresses."""
         self.probed_sizes = {index: record.size for index, record in probed.items()}
         self._labels: tuple[np.ndarray, np.ndarray] | None = None
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.records)
 
     def spans(self, indices: np.ndarray) -> list[Span]:
-        sound = [index for index in indices.tolist() if index not in self.collection.flaws]
         if self.pack is None:
-            return [span for index in sound for span in self.collection.spans(index)]
-        extras = self.collection.has_masks or self.collection.has_text
-        return self.pack.spans(indices, ["pixels"]) + [
-            span for n in sound * extras for span in self.collection.spans(n)
-        ]
+            return self.records.spans(self.records.files, indices)
+        return self.pack.spans(indices, ["pixels"]) + self.records.spans(list(self.records.files)[1:], indices)
 
     def read(self, index: int, rows_needed: Callable[[Size], int] | None = None) -> Record:
         """A record with `self.channels` channels and, in a labelled database, a label."""
@@ -113,16 +107,13 @@ class ImageRecords:
         return self._naming(index, self._decode, index, channels, rows_needed)
 
     def mask(self, index: int, size: Size) -> np.ndarray:
-        mask = self._naming(index, lambda: decode_mask(self.collection.mask(index)))
+        mask = self._naming(index, lambda: decode_mask(self.records.read("mask", index)))
         if mask.shape != size:
             raise DataError(
                 f"{self.describe(index)} is {size[0]}x{size[1]} pixels, and its mask {len(mask)}x{mask.shape[1]}. "
                 "Resize the mask, or set on_error='skip'."
             )
         return mask
-
-    def texts(self, indices: np.ndarray) -> list[str]:
-        return [self._naming(index, self.collection.text, index) for index in indices.tolist()]
 
     def labels(self, indices: np.ndarray) -> np.ndarray:
         """Each is read once, and no image is decoded."""
@@ -135,14 +126,12 @@ class ImageRecords:
             labels[chunk], known[chunk] = found, True
         return labels[indices]
 
-    def names(self, indices: np.ndarray) -> list[str]:
-        return [os.fsdecode(self.keys[index]) for index in indices.tolist()]
-
     def locate(self, indices: list[int]) -> list[tuple[int, ...]] | None:
         """Each raw Datum's (address, rows, columns, label). None if any needs `read` to convert or refuse it."""
-        storage = cast(DatabaseImages, self.database).storage
+        database = cast(DatabaseImages, self.database)
         try:
-            datums = [parse_datum(value or b"") for value in storage.get_many([self.keys[n] for n in indices])]
+            values = database.storage.get_many([database.keys[index] for index in indices])
+            datums = [parse_datum(value or b"") for value in values]
         except DecodeError:
             return None
         located = []
@@ -156,11 +145,11 @@ class ImageRecords:
 
     def check(self, index: int) -> None:
         """Raise for damage only. A record that merely disagrees with the arguments must not be skipped."""
+        self.records.check(index)
         size = self.decode(index).size
-        if self.collection.has_masks:
+        if self.has_masks:
             self.mask(index, size)
-        if self.collection.has_text:
-            self.texts(np.array([index]))
+        self.records.values(np.array([index]))  # a caption may lie in a file of its own
 
     def keys_suggest_bgr(self) -> bool:
         return self.channels in (3, 4) and self.database is not None and self.database.keys_suggest_bgr()
@@ -170,13 +159,14 @@ class ImageRecords:
             self.database.storage.check_unchanged()
 
     def describe(self, index: int) -> str:
-        return self.collection.describe(index)
+        return self._files.describe(index)
 
     def _is_stray(self, label: Label) -> bool:
         return label is not None and not self.labelled and self._given_labelled is None
 
     def _decode(self, index: int, channels: int | None, rows_needed: Callable[[Size], int] | None = None) -> Record:
-        image, label = self.collection.read(index)
+        files, row = self._files.locate(index)
+        image, label = files.record(row) if isinstance(files, DatabaseImages) else (files.read(row), None)
         if isinstance(image, np.ndarray):
             return Record(image, label, False, image.shape[1:])
         if channels and rows_needed and (top := decode_jpeg_top(image, channels, self.bgr, rows_needed)):
@@ -194,19 +184,23 @@ class ImageRecords:
 
     def _read_labels(self, indices: np.ndarray) -> tuple[np.ndarray, list[Label]]:
         self.check_unchanged()
-        labels = (self._naming(index, self.collection.label, index) for index in indices.tolist())
+        located: Any = map(self._files.locate, indices.tolist())
+        labels = (self._naming(index, files.label, row) for index, (files, row) in zip(indices, located, strict=True))
         return indices, [0 if label is None else label for label in labels]
 
     def _naming(self, index: int, read: Callable[..., Result], *arguments: Any) -> Result:
         """Add the sample and the fix to whatever `read` finds."""
-        if index in self.collection.flaws:
-            raise DataError(f"{self.describe(index)} {self.collection.flaws[index]}. {self.collection.advice}")
+        self.records.check(index)
         try:
             return read(*arguments)
         except MemoryError as error:
             raise out_of_memory(self.describe(index)) from error
+        except UnsupportedError as error:
+            raise DataError(f"{self.describe(index)} holds {error}.") from error
         except DecodeError as error:
-            raise DataError(f"{self.describe(index)} holds {error}. {self.collection.advice_for(index)}") from error
+            files, row = self._files.locate(index)
+            advice = files.advice_for(row) if isinstance(files, DatabaseImages) else _ADVICE
+            raise DataError(f"{self.describe(index)} holds {error}. {advice}") from error
 
     def _probe(self) -> dict[int, Record]:
         """Damaged records are passed over here. They raise when a batch needs them."""
@@ -220,16 +214,8 @@ class ImageRecords:
             else:  # without its pixels, which for 64 photographs would be much
                 probed[index] = record._replace(pixels=record.pixels[:, :0, :0].copy())
         found = {index: error.__cause__ for index, error in errors.items() if isinstance(error.__cause__, DecodeError)}
-        self.collection.check_layout(list(probed), found)
+        if self.database:
+            self.database.check_layout(list(probed), found)
         if not probed:
             raise next(iter(errors.values()))
         return probed
-
-    def _fingerprint(self, probed: dict[int, Record]) -> str:
-        """Of stored bytes, so that it does not depend on arguments or on a decoder's version."""
-        digest = hashlib.blake2b(self.keys.joined, digest_size=8)
-        for index in probed:
-            digest.update(self.collection.stored_start(index))
-        if self.column:
-            digest.update(self.column.values.tobytes())
-        return digest.hexdigest()

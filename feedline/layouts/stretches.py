@@ -1,13 +1,15 @@
-"""Which part of its recording an utterance is. Each toolkit turns seconds into samples in its own way."""
+"""Which part of its recording a sample is. Each toolkit turns seconds into samples in its own way."""
 
 import math
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
 MOST_OVERSHOOT_SECONDS = 0.5
 """A stretch may end so far past its recording, as in Kaldi."""
 ALL_CHANNELS = -1
+MOST_SECONDS = 10**7
 
 _FLOAT_ERROR = 1e-6
 
@@ -24,13 +26,31 @@ class Rule(IntEnum):
 
 
 STRETCH = np.dtype(
-    [("start", "f8"), ("duration", "f8"), ("channel", "i2"), ("rule", "i2"), ("line", "i4"), ("rate", "i4")]
+    [
+        ("start", "f8"),
+        ("duration", "f8"),
+        ("channel", "i2"),
+        ("rule", "i1"),
+        ("takes_mono", "?"),
+        ("line", "i4"),
+        ("rate", "i4"),
+    ]
 )
-"""In seconds. Where the duration is NaN, it runs to the end. `rate` is the one that its manifest states, or 0."""
+"""In seconds. Where the duration is NaN, it runs to the end. `rate` is the one that its manifest states, or 0.
+`takes_mono` says that a file of one channel is read whatever `channel` is, as it may have been cut out already."""
+
+
+def seconds(value: Any) -> float:
+    """-1 for anything that is no time."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return -1
+    return number if 0 <= number <= MOST_SECONDS else -1
 
 
 def whole_recordings(count: int) -> np.ndarray:
-    return np.broadcast_to(np.array((0, math.nan, ALL_CHANNELS, Rule.WHOLE, 0, 0), STRETCH), count)
+    return np.broadcast_to(np.array((0, math.nan, ALL_CHANNELS, Rule.WHOLE, False, 0, 0), STRETCH), count)
 
 
 def in_samples(stretches: np.ndarray, rates: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:

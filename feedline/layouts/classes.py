@@ -1,0 +1,190 @@
+"""Classes are numbered once, and every split takes those numbers."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from feedline.errors import ConfigError, DataError, listed
+from feedline.layouts.label_columns import LabelColumn
+from feedline.layouts.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from feedline.layouts.records import Records
+
+UNKNOWN_CLASSES = ("error", "append", "unlabelled")
+NO_LABEL = -1
+
+
+@dataclass(kw_only=True)
+class Classes:
+    """A DataModule's classes: the checkpoint's, else the argument's, else those of training."""
+
+    given: list[str] | None
+    unknown: Literal["error", "append", "unlabelled"]
+    saved: list[str] | None = None
+    """From a checkpoint."""
+    used: list[str] | None = None
+    """Those that the open splits are numbered by."""
+
+    @property
+    def fixed(self) -> list[str] | None:
+        """The names that do not depend on the data."""
+        return self.saved or self.given
+
+    def vocabulary(self, trained: LabelColumn | None, evaluated: Sequence[LabelColumn]) -> Vocabulary | None:
+        """The names of the labels 0, 1 and so on. Without training labels, the evaluation sets decide together."""
+        first = trained or next(iter(evaluated), None)
+        names = self.fixed or (first.vocabulary.names if first and first.vocabulary else None)
+        if names is None:
+            return None
+        known = Vocabulary(names)
+        others = {name for each in evaluated if each.by_name and each.vocabulary for name in each.vocabulary.names}
+        unknown = sorted(name for name in others if known.number_of(name) is None)
+        if unknown and trained is None and not self.fixed:
+            return Vocabulary(sorted([*names, *unknown]))
+        return Vocabulary([*names, *unknown]) if self.unknown == "append" else known
+
+    def numbered(
+        self, records: "Records", role: str, wanted: Vocabulary | None, trained: LabelColumn | None
+    ) -> "Records":
+        """The records with their labels in the wanted numbers. One without a label is flawed, or gets -1."""
+        if records.labels is None:
+            return records
+        labels = records.labels if trained is None else _like(records.labels, trained, records)
+        is_missing = np.zeros(len(records), bool)
+        is_missing[records.unlabelled] = True
+        if labels.vocabulary and labels.values.ndim == 1:
+            is_missing |= labels.values < 0
+        tolerant = role == "predict" or self.unknown == "unlabelled"
+        if is_missing.all() and role != "train" and self.unknown != "unlabelled":
+            if role != "predict":
+                warnings.warn(f"The labels of {records} are hidden, so the batches have none.", stacklevel=1)
+            return replace(records, labels=None)
+        if wanted and labels.values.dtype.kind == "i" and labels.vocabulary is None:
+            self._check_range(labels, wanted, records, tolerant)
+        elif wanted and self._names_stored_numbers(labels, wanted, trained, records):
+            labels = replace(labels, vocabulary=wanted)
+        elif wanted and labels.vocabulary:
+            if not tolerant:
+                self._check_known(labels, is_missing, wanted, records)
+            self._warn_of_lacking(labels, wanted, records, role)
+            labels = renumbered(labels, wanted)
+        self.used = wanted.names if wanted else None
+        numbered = replace(records, labels=labels)
+        if role == "train" and labels.vocabulary and (labels.values[is_missing] < 0).any():
+            numbered.rules = records.rules | {"missing labels"}
+        if not tolerant:
+            fix = "Give it one, list a name such as 'NA' in classes, or set unknown_classes='unlabelled' for -1"
+            numbered.add_flaws(np.flatnonzero(is_missing).tolist(), f"has no label. {fix}")
+        elif is_missing.any():
+            numbered.labels = replace(labels, values=labels.values.copy())
+            numbered.labels.values[is_missing] = NO_LABEL
+        return numbered
+
+    def _names_stored_numbers(
+        self, labels: LabelColumn, wanted: Vocabulary, trained: LabelColumn | None, origin: object
+    ) -> bool:
+        """Whether `wanted` only gives other names to labels that are stored as numbers, with names of their own."""
+        if labels.by_name or labels.vocabulary is None or (trained and trained.vocabulary != labels.vocabulary):
+            return False
+        moved = misplaced_name(wanted, labels.vocabulary)
+        if moved is not None and not self.saved:
+            raise misplaced_error(moved, wanted, labels.vocabulary, origin)
+        return moved is None
+
+    def _check_known(self, labels: LabelColumn, is_missing: np.ndarray, wanted: Vocabulary, origin: object) -> None:
+        values = labels.values[~is_missing]
+        used = np.unique(values) if values.ndim == 1 else np.flatnonzero(values.any(0))
+        names = [str(labels.vocabulary and labels.vocabulary.name_of(number)) for number in used.tolist()]
+        unknown = [name for name in names if wanted.number_of(name) is None]
+        if unknown:
+            owner = "the checkpoint" if self.saved else "classes" if self.given else "the training set"
+            raise DataError(
+                f"{origin} has the classes {listed(map(repr, unknown))}, which {owner} lacks. Rename or remove them, "
+                "or set unknown_classes='append' to number evaluation's after the others."
+            )
+
+    def _warn_of_lacking(self, labels: LabelColumn, wanted: Vocabulary, origin: object, role: str) -> None:
+        lacking = [name for name in wanted.names if labels.vocabulary and labels.vocabulary.number_of(name) is None]
+        if lacking and role != "predict" and self.unknown != "append":
+            names = listed(map(repr, lacking))
+            warnings.warn(f"{origin} lacks the classes {names}. The others keep their numbers.", stacklevel=1)
+
+    def _check_range(self, labels: LabelColumn, wanted: Vocabulary, records: "Records", tolerant: bool) -> None:
+        row = int(labels.values.argmax())
+        if labels.values[row] >= len(wanted.names) and not tolerant:
+            raise DataError(
+                f"{records.describe(row)} has the label {labels.values[row]}, which is not among {wanted}. List every "
+                "class in classes=[...]."
+            )
+
+
+def misplaced_name(wanted: Vocabulary, stored: Vocabulary) -> str | None:
+    """A class that both have, under different numbers."""
+    return next((name for n, name in enumerate(wanted.names) if stored.number_of(name) not in (None, n)), None)
+
+
+def misplaced_error(name: str, wanted: Vocabulary, stored: Vocabulary, origin: object) -> ConfigError:
+    return ConfigError(
+        f"classes makes {name!r} the label {wanted.number_of(name)}, but {origin} stores it as "
+        f"{stored.number_of(name)}. classes names the stored labels and never renumbers them: give {stored}."
+    )
+
+
+def renumbered(labels: LabelColumn, wanted: Vocabulary) -> LabelColumn:
+    """A class that `wanted` lacks becomes -1, or among several labels is dropped."""
+    found = map(wanted.number_of, labels.vocabulary.names if labels.vocabulary else [])
+    numbers = np.array([NO_LABEL if number is None else number for number in found], np.int64)
+    if labels.values.ndim == 1:
+        stored = np.where(labels.values < len(numbers), labels.values.clip(min=-1), -1)
+        return replace(labels, values=np.append(numbers, NO_LABEL)[stored], vocabulary=wanted)
+    values = np.zeros((len(labels.values), len(wanted.names)), np.float32)
+    values[:, numbers[numbers >= 0]] = labels.values[:, numbers >= 0]
+    return replace(labels, values=values, vocabulary=wanted)
+
+
+def joined_labels(parts: list[tuple[LabelColumn, object]]) -> LabelColumn:
+    """From each source's labels and its name. Classes that are stored by name are numbered anew over all."""
+    if all(labels.by_name for labels, _ in parts):
+        names = {name for labels, _ in parts if labels.vocabulary for name in labels.vocabulary.names}
+        widest = max((labels for labels, _ in parts), key=lambda labels: labels.values.ndim)
+        parts = [(renumbered(_like(labels, widest, own), Vocabulary(sorted(names))), own) for labels, own in parts]
+    first, first_origin = parts[0]
+    for labels, origin in parts:
+        if (labels.vocabulary, labels.values.shape[1:]) != (first.vocabulary, first.values.shape[1:]):
+            raise DataError(
+                f"The labels of {origin} stand for {labels.vocabulary}, and those of {first_origin} for "
+                f"{first.vocabulary}."
+            )
+    values = np.concatenate([labels.values for labels, _ in parts])
+    return replace(first, values=values.astype(np.float32) if values.dtype.kind == "f" else values)
+
+
+def _like(labels: LabelColumn, trained: LabelColumn, origin: object) -> LabelColumn:
+    """In the type and shape of the training set's, which one split's values alone may not show."""
+    ours, theirs = labels.values, trained.values
+    if labels.vocabulary is None and trained.by_name and trained.vocabulary and ours.dtype.kind == "i":
+        return _by_numerals(labels, trained.vocabulary, origin)
+    if labels.vocabulary and labels.by_name and ours.ndim < theirs.ndim:
+        return replace(labels, values=(ours[:, None] == np.arange(len(labels.vocabulary.names))).astype(np.float32))
+    if ours.ndim != theirs.ndim or (ours.dtype != theirs.dtype and (labels.vocabulary or ours.dtype.kind == "f")):
+        raise DataError(
+            f"The labels of {origin} are {ours.dtype} {ours.shape[1:]}, and those of the training set "
+            f"{theirs.dtype} {theirs.shape[1:]}. Store them alike."
+        )
+    return replace(labels, values=ours.astype(theirs.dtype, copy=False))
+
+
+def _by_numerals(labels: LabelColumn, classes: Vocabulary, origin: object) -> LabelColumn:
+    """Folders called 1, 2 and 10 are the classes 0, 2 and 1, and a table means them by their names."""
+    found, codes = np.unique(labels.values, return_inverse=True)
+    names = {int(name): name for name in classes.names if name.isdecimal()}
+    if len(names) < len(classes.names) or not set(found.tolist()) <= set(names):
+        return labels
+    if [classes.number_of(names[each]) for each in found.tolist()] == found.tolist():
+        return labels
+    warnings.warn(f"The labels of {origin} are taken for names of the classes {classes}.", stacklevel=1)
+    return LabelColumn(codes, Vocabulary(names[each] for each in found.tolist()), by_name=True)

@@ -1,0 +1,190 @@
+"""From a source as the user names it to its records."""
+
+import posixpath
+import warnings
+from typing import Any
+
+from feedline.errors import DataError
+from feedline.layouts import text_tables
+from feedline.layouts.cells import completed
+from feedline.layouts.readers import folders, listed, shards, tables
+from feedline.layouts.readers.shard_sets import files_of_split, hub_snapshot
+from feedline.layouts.readers.split_folders import folders_of_split, table_of_split, unwrapped
+from feedline.layouts.records import Records, end_to_end
+from feedline.layouts.schema import Request
+from feedline.layouts.split_names import by_split_word
+from feedline.storage import entry_at, open_source
+from feedline.storage.containers.folder import look_up
+from feedline.storage.containers.tables import SUFFIXES as TABLE_SUFFIXES
+from feedline.storage.containers.tar_archive import SUFFIXES as TAR_SUFFIXES
+from feedline.storage.databases import databases_inside
+from feedline.storage.listing import Listing, list_files
+from feedline.storage.network.urls import Place
+from feedline.storage.patterns import expand
+
+BULK_SUFFIXES = (*TAR_SUFFIXES, *TABLE_SUFFIXES)
+"""Of the files that hold many samples each."""
+
+
+def find_records(source: Any, request: Request) -> Records:
+    """The samples of one split. `source` is a path, a URL, a pattern, or a list of these."""
+    own = request.schema.open_source(source, request)
+    parts = [completed(own, request)] if own is not None else _open_paths(source, request)
+    return end_to_end(request.schema.joined(parts) if len(parts) > 1 else parts)
+
+
+def _open_paths(source: Any, request: Request) -> list[Records]:
+    paths = expand(source)
+    look_up(paths)
+    if len(paths) > 1 and all(_is_file_of(path, request.schema.endings) for path in paths):
+        return _open_listing(folders.listing_of(paths, request), request)
+    if len(paths) > 1 and not isinstance(source, list | tuple):
+        root = folders.common_folder(paths)
+        named = {path.relative_to(root).as_posix(): path for path in paths}
+        held = by_split_word(named)
+        if len(held) > 1 and sum(map(len, held.values())) == len(paths):
+            chosen = request.split.choose(held, "The pattern")
+            if chosen is not None:
+                return _by_rule("splits", _open_each([named[name] for name in chosen], request.inside()))
+    return _open_each(paths, request)
+
+
+def _open_each(paths: list[Place], request: Request) -> list[Records]:
+    for suffixes in (TAR_SUFFIXES, TABLE_SUFFIXES):
+        if all(_is_file_of(path, suffixes) for path in paths):
+            return _open_bulk(paths, request, paths[0].parent)
+    return [part for path in paths for part in _open_one(path, request)]
+
+
+def _open_one(path: Place, request: Request) -> list[Records]:
+    if _is_file_of(path, BULK_SUFFIXES):
+        return _open_bulk([path], request, path.parent)
+    entry = open_source(path, request.cache_dir)
+    own = request.schema.open_path(entry, request)
+    if own is not None:
+        return [completed(own, request)]
+    if entry.is_folder:
+        return _open_listing(hub_snapshot(list_files(entry, request.cache_dir)), request)
+    if not entry.exists:
+        raise DataError(f"There is no file or folder at {path}. Check the path.")
+    if entry.suffix in request.schema.suffixes:
+        return _open_listing(folders.listing_of([path], request), request)
+    if entry.suffix in text_tables.SUFFIXES:
+        return [completed(listed.open_table(entry, request), request)]
+    raise DataError(f"{entry} is no {request.schema.key} file, folder, table, archive or shard. Give one of those.")
+
+
+def _open_listing(listing: Listing, request: Request) -> list[Records]:
+    """A folder: the shards or tables in it, or else the files of the requested split."""
+    bulk = _bulk_of(listing, request)
+    if bulk:
+        chosen, unread = files_of_split(listing, bulk, request.split)
+        paths = [listing.file(each).path for each in chosen or bulk]
+        parts = _open_bulk(paths, request.inside() if chosen else request, listing.root.path)
+        parts[0].unread |= unread
+        return parts
+    listing = unwrapped(listing, request)
+    chosen_folders = folders_of_split(listing, request)
+    if chosen_folders:
+        parts = [_open_folder(each, request.inside()) for each in chosen_folders.listings]
+        parts[0].unread |= chosen_folders.unread
+        parts[0].split_name += chosen_folders.name
+        _by_rule("splits", parts)
+    elif table := table_of_split(listing, request):
+        return _by_rule("splits", _open_one(table.path, request.inside()))
+    else:
+        parts = [_open_folder(listing, request)]
+    _warn_of_unread_table(listing, parts[0], request)
+    return parts
+
+
+def _open_folder(listing: Listing, request: Request) -> Records:
+    schema = request.schema
+    records = schema.open_folder(listing, request)
+    if records is None and (table := listed.table_in(listing)) and listed.may_find_files(listing, request):
+        records = listed.open_table(table, request, listing)
+    if records is None and listing.count(schema.suffixes):
+        records = folders.by_folders(listing, request)
+    if records is None:
+        raise DataError(
+            f"{listing} holds no {schema.key} files ({' '.join(schema.endings[:12])}), tar shards or tables. "
+            f"{_what_it_holds(listing, request)}"
+        )
+    return completed(records, request)
+
+
+def _open_bulk(paths: list[Place], request: Request, root: Place) -> list[Records]:
+    """Tar files or tables. A file of the set that is absent counts as unread."""
+    look_up(paths)
+    absent = {str(path): path for path in paths if not entry_at(path).is_file}
+    unread = {name: f"There is no file at {name}. Check the pattern, or fetch it again." for name in absent}
+    paths = [path for path in paths if str(path) not in absent]
+    if not paths:
+        raise DataError(next(iter(unread.values())))
+    if _is_file_of(paths[0], TABLE_SUFFIXES):
+        parts = [completed(tables.open_tables(paths, request, root), request)]
+    elif shards.are_shards(paths, request):
+        parts = [completed(shards.open_shards(paths, request), request)]
+    else:
+        packed = (list_files(open_source(path, request.cache_dir), request.cache_dir) for path in paths)
+        parts = [part for listing in packed for part in _open_listing(listing, request)]
+    parts[0].unread |= unread
+    return parts
+
+
+def _bulk_of(listing: Listing, request: Request) -> list[str]:
+    """The shards or tables of a folder, if those are its data. img2dataset's tables only repeat its shards."""
+    if listing.root.in_container:
+        return []
+    tars = sorted(listing.paths(TAR_SUFFIXES))
+    names = {path: posixpath.basename(path) for path in listing.paths(TABLE_SUFFIXES)}
+    # Hugging Face's `map` derives the cache files from the others.
+    stored = [path for path, name in names.items() if not (listed.is_table_name(name) or name.startswith("cache-"))]
+    bulk, loose = tars or sorted(stored), listing.count(request.schema.suffixes)
+    if not bulk:
+        return []
+    first = listing.file(bulk[0]).path
+    if not loose:
+        is_listed = tars and listed.table_in(listing) and not shards.are_shards([first], request)
+        return [] if is_listed else bulk
+    if not tars and tables.names_files(first, request):
+        return bulk
+    if loose <= folders.MOST_ILLUSTRATIONS and holds_samples(first, request, besides=listing):
+        return bulk
+    if request.schema.class_folders:
+        warnings.warn(f"{listing} is read as loose files, so {bulk[0]} and any like it are passed over.", stacklevel=1)
+    return []
+
+
+def holds_samples(path: Place, request: Request, besides: Listing | None = None) -> bool:
+    """Whether a tar or a table holds files of the requested kind, other than those that were unpacked from it."""
+    if _is_file_of(path, TABLE_SUFFIXES):
+        return bool(tables.file_columns(path, request))
+    endings = request.schema.endings
+    members = {posixpath.basename(key) for key in shards.first_members(path, request) if key.lower().endswith(endings)}
+    return bool(members) and members.isdisjoint(map(posixpath.basename, besides.paths(endings) if besides else ()))
+
+
+def _what_it_holds(listing: Listing, request: Request) -> str:
+    databases = [] if listing.root.in_container else databases_inside(listing.root)
+    if databases:
+        return f"Give one of the LMDBs inside it: {', '.join(databases)}."
+    manifest = next(listing.paths(request.schema.manifest_suffixes), None)
+    return f"Give a manifest, such as {listing.file(manifest)}." if manifest else "Give a folder that does."
+
+
+def _warn_of_unread_table(listing: Listing, records: Records, request: Request) -> None:
+    is_bare = records.is_plain and (records.labels is None or not records.labels.values.any())
+    unread = listing.names("", (".csv", ".tsv", ".jsonl"))
+    if is_bare and unread and request.schema.class_folders and request.split.role == "train":
+        table = listing.file(unread[0])
+        warnings.warn(f"{table} is not read. If it holds the labels, give it as the source.", stacklevel=1)
+
+
+def _by_rule(rule: str, parts: list[Records]) -> list[Records]:
+    parts[0].rules.add(rule)
+    return parts
+
+
+def _is_file_of(path: Place, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().endswith(suffixes) and not entry_at(path).is_folder

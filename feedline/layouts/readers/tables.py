@@ -1,0 +1,185 @@
+"""Parquet and Arrow tables whose cells hold files, as Hugging Face's `datasets` writes them."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.codecs.guard import Encoded
+from feedline.codecs.text import decode_json
+from feedline.errors import DataError, DecodeError, listed
+from feedline.layouts.files import Files, content_hashes, path_hashes
+from feedline.layouts.readers.listed import open_table
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
+from feedline.layouts.texts import FlatTexts
+from feedline.storage import entry_at
+from feedline.storage.cache.indexes import Index, as_bytes, digest_of, from_bytes, kept_index
+from feedline.storage.containers.tables import Tables
+from feedline.storage.failures import reading
+from feedline.storage.fetching.blocks import Blocks
+from feedline.storage.fetching.spans import Span
+from feedline.storage.listing import suffix_of
+from feedline.storage.network.urls import Place, current_access
+
+_KINDS_OF_FILE = ("Image", "Audio", "Video", "Pdf")
+"""Hugging Face's feature types whose cells are files."""
+
+
+class CellFiles(Files):
+    """The files of one column. A cell that holds only a path names a file below `root`."""
+
+    def __init__(self, tables: Tables, column: str, root: Place) -> None:
+        self._tables, self._column, self._root = tables, column, root
+        self.paths = FlatTexts.of(_paths(tables, column))
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def read(self, row: int) -> Encoded:
+        match self._tables.cell(self._column, row):
+            case bytes(content):
+                return content
+            case {"path": str(path)}:
+                inside = posixpath.normpath(path).removeprefix(f"{self._root.as_posix()}/")
+                if inside.startswith(("/", "../")) or "://" in path:
+                    raise DataError(
+                        f"{self.describe(row)} holds only the path {path!r}, which lies outside {self._root}. Give "
+                        "the files' own folder."
+                    )
+                return entry_at(self._root / inside).read()
+        raise DecodeError(f"nothing in its column {self._column!r}")
+
+    def describe(self, row: int) -> str:
+        return "{}: row {}".format(*self._tables.place_of(row))
+
+    def spans(self, row: int) -> list[Span]:
+        return [Span(self._tables, (self._column, row))]
+
+    def stamp(self) -> str:
+        return digest_of([self._column, [[str(path), entry_at(path).stamp()] for path in self._tables.paths]])
+
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        tables = {path: hash(entry_at(path).identity()) for path in self._tables.paths}
+        return np.array([tables[path] ^ number for path, number in map(self._tables.place_of, rows.tolist())], np.int64)
+
+    def hints(self) -> np.ndarray:
+        return path_hashes(self.paths)[1]
+
+    def contents(self, rows: np.ndarray) -> np.ndarray:
+        """Kept, as a set whose folders repeat their file names is read whole for this."""
+
+        def build() -> tuple[Index, bool]:
+            return {"hashes": content_hashes(self, rows), "state": as_bytes(state)}, True
+
+        state = [self.stamp(), digest_of(rows.tolist())]
+        identity, cache_dir = [str(self._tables.paths[0]), len(self)], current_access().cache_dir
+        return kept_index("contents", identity, build, lambda kept: from_bytes(kept["state"]) == state, cache_dir)[
+            "hashes"
+        ]
+
+    def suffix(self, row: int) -> str:
+        return suffix_of(self.paths[row])
+
+    def blocks(self) -> Blocks | None:
+        return self._tables.read_in_blocks()
+
+    def times_read_at_random(self) -> float:
+        return self._tables.times_read_at_random()
+
+
+def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
+    tables, schema = Tables(paths), request.schema
+    origin = f"{paths[0]} and {len(paths) - 1:,} more file(s)" if len(paths) > 1 else str(paths[0])
+    stored, holding = tables.schema.names, _file_columns(tables, request)
+    if not holding and len(paths) == 1 and _lists_paths(tables, request):
+        return open_table(entry_at(paths[0]), request)
+    others = {key: request.column(key, stored, origin, []) for key in schema.other_files}
+    main = request.column(schema.key, stored, origin, [name for name in holding if name not in others.values()])
+    titles = {schema.key: main} | {key: title for key, title in others.items() if title}
+    for title in titles.values():
+        if title not in holding:
+            raise DataError(
+                f"{origin} holds no {schema.key} files in {title or 'any column'}. It has {listed(map(repr, stored))}. "
+                f"Arrays of values are not read: cast their column to `datasets.{schema.key.title()}` first."
+            )
+    files = {key: CellFiles(tables, str(title), root) for key, title in titles.items()}
+    names = FlatTexts.of(map(schema.name_of, files[schema.key].paths))
+    records = Records(origin=origin, layout="Parquet or Arrow tables", names=names, files=dict(files))
+    _read_cells(records, tables, request)
+    return records
+
+
+def file_columns(path: Place, request: Request) -> list[str]:
+    """The columns of a table that may hold the requested kind of file."""
+    return _file_columns(Tables([path]), request)
+
+
+def names_files(path: Place, request: Request) -> bool:
+    """Whether the cells of a table hold only the paths of files that lie elsewhere."""
+    tables = Tables([path])
+    with reading(path):
+        return bool(len(tables)) and any(
+            isinstance(tables.cell(name, 0), dict) for name in _file_columns(tables, request)
+        )
+
+
+def _read_cells(records: Records, tables: Tables, request: Request) -> None:
+    features = _features(tables, 0)
+    stored = [name for name in tables.schema.names if not _holds_files(tables.schema.field(name).type)]
+    class_labels = [name for name in stored if _class_names(features.get(name)) is not None]
+    for key in request.keys:
+        title = request.column(key, stored, records, class_labels if key == "label" and class_labels else None)
+        if title:
+            records.cells[key] = tables.column(title)
+        if title and key == "label":
+            records.label_title, records.label_names = title, _class_names(features.get(title))
+            for number, path in enumerate(tables.paths):
+                if _class_names(_features(tables, number).get(title)) != records.label_names:
+                    raise DataError(f"{path} names other classes in {title!r} than {tables.paths[0]}. Give one set.")
+
+
+def _paths(tables: Tables, column: str) -> Iterator[str]:
+    """The stored paths, or else each row's file and number."""
+    has_paths = "path" in _parts(tables.schema.field(column).type)
+    for row, path in enumerate(tables.column(column, "path") if has_paths else [None] * len(tables)):
+        yield str(path) if path else "{.stem}/{}".format(*tables.place_of(row))
+
+
+def _lists_paths(tables: Tables, request: Request) -> bool:
+    with reading(tables.paths[0]):
+        first = [tables.cell(name, 0) for name in tables.schema.names] if len(tables) else []
+    return any(isinstance(cell, str) and suffix_of(cell) in request.schema.suffixes for cell in first)
+
+
+def _file_columns(tables: Tables, request: Request) -> list[str]:
+    features = _features(tables, 0)
+    other_kinds = set(_KINDS_OF_FILE) - {request.schema.key.title()}
+    holding = (name for name in tables.schema.names if _holds_files(tables.schema.field(name).type))
+    return [name for name in holding if features.get(name, {}).get("_type") not in other_kinds]
+
+
+def _features(tables: Tables, number: int) -> dict[str, dict[str, Any]]:
+    """What Hugging Face has noted of each column of one file."""
+    with reading(tables.paths[number]):
+        match decode_json((tables.schemas[number].metadata or {}).get(b"huggingface", b"{}")):
+            case {"info": {"features": dict(features)}}:
+                return {name: each for name, each in features.items() if isinstance(each, dict)}
+    return {}
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    """Of a `ClassLabel`, or a list of them."""
+    match feature:
+        case {"names": list(names)} | {"feature": {"names": list(names)}}:
+            return names
+    return None
+
+
+def _parts(kind: Any) -> list[str]:
+    return [kind.field(number).name for number in range(kind.num_fields)]
+
+
+def _holds_files(kind: Any) -> bool:
+    return str(kind) in ("binary", "large_binary") or "bytes" in _parts(kind)
