@@ -125,6 +125,7 @@ def save_and_resume_a_buffer_of_64_megabytes(folder):
     return held, torch.cuda.max_memory_allocated() - held, names
 
 
+@pytest.mark.slow
 def test_checkpoints_do_not_gather_on_the_gpu(tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("this needs two GPUs")
