@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from feedline.codecs.image_formats import unreadable_images
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.storage.cache.packs import Pack, parse_each
 from feedline.storage.cache.policy import Packing
@@ -20,7 +21,7 @@ def pack_images(images: DecodedImages, packing: Packing, workers: int) -> Pack |
     probed = images.probed_sizes if images.database else ()  # for a read_record that has changed
     decoded = [zlib.crc32(images.decode(index).pixels.tobytes()) for index in probed]
     names = zlib.crc32(records.names.concatenated().encode(errors="surrogatepass"))
-    state = [records.main.stamp(), names, sorted(records.flaws), decoded]
+    state = [records.main.stamp(), names, sorted(records.flaws), decoded, sorted(unreadable_images())]
     source = [records.origin, records.split_name, records.layout, images.channels, images.bgr]
     return packing.open("images-1", [], state, parse, size=len(images), source=source, decoded_bytes=decoded_bytes)
 

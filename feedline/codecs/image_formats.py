@@ -72,8 +72,9 @@ def is_picture(content: Encoded) -> bool:
 
 def open_image(content: Encoded) -> Image.Image:
     """The picture with its header read, and its pixels still to decode."""
+    is_heic = _is_heic(content)
     with parsing("an image file with a damaged header"):
-        if _is_heic(content):
+        if is_heic:
             return _open_heic(content)
         try:
             image = Image.open(io.BytesIO(content), formats=_FORMATS)

@@ -100,14 +100,14 @@ class Entry:
 
     def files(self) -> list["Entry"]:
         """The visible files at any depth: a folder's own by name, then those of each folder inside it."""
-        found = ((folder.key, name) for folder, names in self.walk() for name in names)
+        found = ((folder.key, name) for folder, names in self.walk() for name in names or ())
         return [Entry(self.storage, posixpath.join(*parts), FILE) for parts in found]
 
-    def walk(self) -> Iterator[tuple["Entry", list[str]]]:
+    def walk(self) -> Iterator[tuple["Entry", list[str] | None]]:
         """This folder and each below it, with the sorted names of its visible files.
 
         Links are followed. A folder that several paths lead to is read once, under its real one if that is here too.
-        The other paths get a warning, unless they are loops.
+        The other paths get a warning and None for their names, unless they are loops.
         """
         seen: dict[Hashable, Entry] = {}
         enclosing = self._ask(self.storage.enclosing)
@@ -134,6 +134,7 @@ class Entry:
                     f"{chosen.name!r}. Remove the link, or copy the folder to count them twice.",
                     stacklevel=1,
                 )
+                yield folder, None
 
     # Files
 

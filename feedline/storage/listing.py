@@ -43,6 +43,9 @@ class Listing:
     """The path from the folder that was listed to this root, with its last slash."""
     archives: dict[str, Entry] = field(default_factory=dict)
     """The archives in the root that count as folders, by their names."""
+    links: frozenset[str] = frozenset()
+    """The folders that are listed as empty, as their files count under another path."""
+    cache_dir: CacheDir = None
 
     @classmethod
     def of_paths(cls, root: Entry, paths: Iterable[str]) -> "Listing":
@@ -87,10 +90,15 @@ class Listing:
         return sorted(folder for folder in self.folders if folder and "/" not in folder)
 
     def inside(self, child: str) -> "Listing":
-        below = (each for each in self.folders if each == child or each.startswith(child + "/"))
-        folders = {each[len(child) + 1 :]: self.folders[each] for each in below}
-        root = Entry(self.root.storage, posixpath.join(self.root.key, child), FOLDER)
-        return Listing(root, folders, f"{self.prefix}{child}/")
+        def is_below(folder: str) -> bool:
+            return folder == child or folder.startswith(child + "/")
+
+        root, prefix = Entry(self.root.storage, posixpath.join(self.root.key, child), FOLDER), f"{self.prefix}{child}/"
+        if any(map(is_below, self.links)):  # the other path may lie outside the child
+            return replace(list_files(root, self.cache_dir), prefix=prefix)
+        return Listing(
+            root, {each[len(child) + 1 :]: own for each, own in self.folders.items() if is_below(each)}, prefix
+        )
 
     def without(self, folders: Collection[str]) -> "Listing":
         return replace(self, folders={name: own for name, own in self.folders.items() if name not in folders})
@@ -126,24 +134,33 @@ def list_files(root: Entry, cache_dir: CacheDir) -> Listing:
             return None
 
     def build() -> tuple[Index, bool]:
-        started, stamps, joined, counts = time.time_ns(), {}, [], []
+        started = time.time_ns()
+        stamps, joined, counts, links = {}, [], [], []
         for folder, names in root.walk():
             path = folder.name_below(root) if folder is not root else ""
             stamps[path] = stamp_of(path)
-            own = FileNames.of(names)
+            if names is None:
+                links.append(path)
+            own = FileNames.of(names or [])
             joined.append(own.joined)
             counts.append(own.counts)
         settled = isinstance(root.path, Url) or all(
             each and each[-1] < started - _SETTLED_NANOSECONDS for each in stamps.values()
         )
         names_as_bytes = np.frombuffer(os.fsencode("/".join(joined)), np.uint8)
-        index = {"stamps": as_bytes(stamps), "counts": as_bytes(counts), "names": names_as_bytes}
+        index = {
+            "stamps": as_bytes(stamps),
+            "counts": as_bytes(counts),
+            "links": as_bytes(links),
+            "names": names_as_bytes,
+        }
         return index, settled and sum(sum(each.values()) for each in counts) >= LEAST_KEPT
 
     def is_current(index: Index) -> bool:
         return all(stamp_of(folder) == stamp for folder, stamp in from_bytes(index["stamps"]).items())
 
     is_remote = isinstance(root.path, Url) and not root.in_container  # nothing tells whether it has changed
-    index = build()[0] if is_remote else kept_index("listing", [str(root), 2], build, is_current, cache_dir)
+    index = build()[0] if is_remote else kept_index("listing", [str(root), 3], build, is_current, cache_dir)
     names = map(FileNames, os.fsdecode(index["names"].tobytes()).split("/"), from_bytes(index["counts"]))
-    return Listing(root, dict(zip(from_bytes(index["stamps"]), names, strict=True)))
+    folders = dict(zip(from_bytes(index["stamps"]), names, strict=True))
+    return Listing(root, folders, links=frozenset(from_bytes(index["links"])), cache_dir=cache_dir)

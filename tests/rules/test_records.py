@@ -81,6 +81,14 @@ def test_a_source_without_a_training_split_is_read_whole_only_as_train_alone(cas
         case.module(train=root, val=root).setup()
 
 
+@cases("folder")
+@pytest.mark.filterwarnings("ignore:.*one folder through a link")
+def test_a_split_may_be_made_of_links_into_the_same_root(case, tmp_path):
+    root = case.write([each._replace(split="all") for each in PETS] + [Sample(4, "test")])
+    (root / "train").symlink_to("all")
+    assert case.served(case.module(train=root), "train") == [1, 2, 3]
+
+
 # Overlap
 
 
@@ -134,11 +142,11 @@ def test_classes_are_numbered_by_the_argument_or_else_by_training(case):
 @pytest.mark.filterwarnings("ignore:.*lacks the classes")
 def test_a_class_that_only_evaluation_has(case):
     sources = {"train": case.write(PETS), "val": case.write([Sample(7, label="owl"), Sample(8, label="dog")])}
-    sources["test"] = case.write([Sample(9, label="ant")])
+    sources["test"] = case.write([Sample(9, label="ant"), Sample(10, label="cat")])
     with pytest.raises(DataError, match="'owl'.*unknown_classes='append'"):
         case.module(**sources).setup()
     data = case.module(**sources, unknown_classes="append")
-    assert case.served(data, "val", "label") == {7: 4, 8: 1} and case.served(data, "test", "label") == {9: 3}
+    assert case.served(data, "val", "label") == {7: 4, 8: 1} and case.served(data, "test", "label") == {9: 3, 10: 0}
     assert data.classes == ["cat", "dog", "hen", "ant", "owl"]
     assert case.served(case.module(**sources, unknown_classes="unlabelled"), "val", "label") == {7: -1, 8: 1}
 

@@ -162,7 +162,7 @@ def _class_labels(listing: Listing, paths: FlatTexts) -> LabelColumn:
         top = paths[start].partition("/")[0]
         end = bisect_right(range(len(paths)), top, lo=start, key=lambda row: paths[row].partition("/")[0])
         counts[top], start = end - start, end
-    empty = [name for name in listing.children() if name not in counts]
+    empty = [name for name in listing.children() if name not in counts and name not in listing.links]
     if empty:
         warnings.warn(f"In {listing}, {listed(map(repr, empty))} hold no samples, and are no classes.", stacklevel=1)
     return LabelColumn(np.repeat(np.arange(len(counts)), list(counts.values())), Vocabulary(counts), by_name=True)

@@ -33,7 +33,8 @@ def unwrapped(listing: Listing, request: Request) -> Listing:
         inner, own = listing.inside(listing.children()[0]), listing.names()
         if schema.class_folders:
             own = [name for name in own if name.lower().endswith(schema.endings) or is_table_name(name)]
-        if own or not (is_packed or are_splits(inner.children())):
+        is_class = schema.class_folders and listing.children()[0] in (request.classes() or ())
+        if own or is_class or not (is_packed or are_splits(inner.children())):
             break
         listing = inner
         is_packed = is_packed and not schema.class_folders  # a second lone folder is a class
