@@ -13,6 +13,7 @@ nav:
       - Changelog: changelog.md
   - Data:
       - datamodules.md
+      - records.md
       - images.md
       - image-sources.md
       - sequences.md

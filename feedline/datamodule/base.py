@@ -90,7 +90,8 @@ class DataModule(LightningDataModule):
         test_fraction: Hold a further share out, in place of `test`.
         fold: (k, n) validates on fold k of n, counted from 0, in place of `val_fraction`.
         stratify: A field, such as "label", whose proportions held-out shares, folds and subsets keep.
-        group_by: A field, such as "speaker". Samples that share a value are held out together.
+        group_by: A field, such as "speaker". Samples that share a value are held out together, as the rows of one
+            file always are. False holds out each row alone.
         subset: Train on part of the training split: a share (float), a count (int) or indices into it.
         balance: A field. Training samples each of its values equally often.
         weights: One number for each sample of `train`. Training samples in proportion to them.
@@ -155,7 +156,7 @@ class DataModule(LightningDataModule):
         test_fraction: float | None = None,
         fold: tuple[int, int] | None = None,
         stratify: str | None = None,
-        group_by: str | None = None,
+        group_by: str | Literal[False] | None = None,
         subset: int | float | Sequence[int] | None = None,
         balance: str | None = None,
         weights: Sequence[float] | None = None,
@@ -187,7 +188,7 @@ class DataModule(LightningDataModule):
             {role: fraction for role, fraction in fractions.items() if fraction},
             fold=fold,
             stratify=stratify,
-            group_by=group_by,
+            group_by=None if group_by is False else group_by,
             subset=subset,
             balance=balance,
             weights=weights,
@@ -203,6 +204,7 @@ class DataModule(LightningDataModule):
         self.columns = checked_columns(columns)
         pack_mode = self.default_pack if pack is None else one_of("pack", pack, (True, False, "auto"))
         self.packing = Packing(pack_mode, cache_dir)
+        self._groups_copies = group_by is not False
         self.split_seed = whole_number("split_seed", split_seed)
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.eval_batch_size = optional_whole_number("eval_batch_size", eval_batch_size, minimum=1)
@@ -579,6 +581,8 @@ class DataModule(LightningDataModule):
             refuse_flaws(split, records.flaws, skip=self.on_error == "skip")
             if split == "train":
                 self.open_splits.rules |= records.rules
+            if not self._groups_copies:
+                records.copies = None
             if split == "train" and self.selection.held_out and records.copies is not None:
                 self.open_splits.rules.add("copies")
         dataset = self.open_split(split)

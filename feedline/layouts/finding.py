@@ -82,7 +82,9 @@ def _open_listing(listing: Listing, request: Request) -> list[Records]:
         paths = [listing.file(each).path for each in chosen or bulk]
         parts = _open_bulk(paths, request.inside() if chosen else request, listing.root.path)
         parts[0].unread |= unread
-        return parts
+        if listing.count(request.schema.suffixes):
+            _by_rule("tables", parts)
+        return _by_rule("splits", parts) if chosen else parts
     listing = unwrapped(listing, request)
     chosen_folders = folders_of_split(listing, request)
     if chosen_folders:

@@ -16,6 +16,7 @@ STATE_VERSION = 1
 
 STREAM_DEFAULTS: dict[str, Any] = {"shuffle": True, "replacement": False, "mode": "concatenate"}
 """What a setting counts as in a checkpoint that lacks it. Any that is not listed counts as None."""
+_OF_SAMPLES = ("samples", "data", "the digest of the chosen samples")
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Cursor:
 
 def _new_rules(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """A sentence on the rules that apply to this data, if the checkpoint is older than they are."""
-    if "rules" in before or not now.get("rules"):
+    if "rules" in before or not now.get("rules") or all(before.get(name) == now.get(name) for name in _OF_SAMPLES):
         return ""
     rules = " and ".join(map(repr, now["rules"]))
     return (

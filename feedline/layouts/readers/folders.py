@@ -90,7 +90,7 @@ def folder_records(
     files: dict[str, Files] = {request.schema.key: LooseFiles(paths, bare.file)}
     records = Records(origin=str(listing), layout="a folder", names=names, files=files, is_plain=True, has_ids=False)
     records.unread, records.prefix = unread, listing.prefix
-    if listing.count(request.schema.rarer_suffixes):
+    if listing.links or listing.count(request.schema.rarer_suffixes):
         records.rules.add("unread data")
     for key in (*request.keys, *request.schema.other_files):
         name = request.named.get(key, request.schema.sidecars.get(key))

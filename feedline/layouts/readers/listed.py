@@ -102,7 +102,10 @@ def _open_within(listing: Listing, table: Entry, request: Request) -> Records:
         repeats="error" if schema.is_timed else "usual",  # a picture has a row for each of its captions
         state=[str(listing), files, sorted(schema.unreadable())],
     )
-    return replace(open_manifest(manifest, request), prefix=listing.prefix)
+    records = replace(open_manifest(manifest, request), prefix=listing.prefix)
+    if listing.archives or table.name.lower() == "captions.txt":
+        records.rules.add("tables")
+    return records
 
 
 def _folder_of(table: Entry) -> Entry:

@@ -150,15 +150,13 @@ def are_shards(paths: list[Place], request: Request) -> bool:
         return True
     if any(is_table_name(posixpath.basename(key)) for key in keys):
         return False
-    stems = Counter(posixpath.splitext(key)[0] for key in keys)
-    first_dots = Counter(
-        posixpath.join(posixpath.dirname(key), posixpath.basename(key).partition(".")[0]) for key in keys
-    )
-    partners = (posixpath.splitext(key)[0] for key in keys if key.endswith((".cls", ".txt", ".json")))
-    if any(stems[stem] > 1 or first_dots[stem] > 1 for stem in partners):
-        return True
+    partners = [posixpath.splitext(key)[0] for key in keys if key.endswith((".cls", ".txt", ".json"))]
     if not schema.class_folders:
-        return False
+        return not {posixpath.splitext(key)[0] for key in keys if key.endswith(schema.endings)}.isdisjoint(partners)
+    names = Counter(posixpath.join(posixpath.dirname(key), posixpath.basename(key).partition(".")[0]) for key in keys)
+    if any(names[name] > 1 for name in partners):
+        return True
+    # Several tars of bare files are shards, as they would hold no classes.
     samples = [key for key in keys if key.endswith(schema.endings) and ("/" in key or len(paths) == 1)]
     return not samples or any(request.columns.values()) or any(key.endswith(".cls") for key in keys)
 
@@ -190,7 +188,7 @@ def _build_index(shards: list[TarArchive], request: Request) -> Index:
             for start, each in zip(starts, scans, strict=False)
             for row, problem in each.damaged.items()
         },
-        "rules": ["columns"] if any(each.has_dotted_names for each in scans) else [],
+        "rules": ["dotted names"] if any(each.has_dotted_names for each in scans) else [],
     }
     index = {key: np.concatenate([each.arrays[key] for each in scans]) for key in scans[0].arrays}
     if not index["headers"].any():
