@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from feedline import ConfigError, Ragged
-from feedline.datamodules import EpisodeDataModule, LMDBDataModule
+from feedline.datamodules import EpisodeDataModule, ImageDataModule, LMDBDataModule
 from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.delivery.device import Memory, device_at
 from feedline.delivery.tensors import map_tensors
@@ -77,6 +77,19 @@ def test_images(case, device, resident, tmp_path):
         write_datums(tmp_path / "lmdb", records.get(case, images))
     expected, batches = check_route(LMDBDataModule, device, resident, train=tmp_path / "lmdb", **IMAGE_OPTIONS[case])
     assert batches[0]["image"].stride() == expected[0]["image"].stride()
+
+
+@pytest.mark.parametrize(("device", "resident"), ROUTES)
+def test_images_keep_their_stored_columns(device, resident, tmp_path):
+    for number, image in enumerate(random_images(20, (3, 10, 9))):
+        (tmp_path / f"{number}.png").write_bytes(image_file(image))
+    rows = [f"{number}.png,class {number % 2},{number * 3},camera {number}\n" for number in range(20)]
+    (tmp_path / "table.csv").write_text("image,label,lines,camera\n" + "".join(rows))
+    columns = {"lines": "lines", "camera": "camera"}
+    _, batches = check_route(ImageDataModule, device, resident, train=tmp_path / "table.csv", columns=columns)
+    for batch in batches:
+        assert batch["lines"].tolist() == (3 * batch["index"]).tolist()
+        assert batch["camera"] == [f"camera {number}" for number in batch["index"].tolist()]
 
 
 @pytest.mark.parametrize(("device", "resident"), ROUTES)

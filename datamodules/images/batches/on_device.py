@@ -60,7 +60,7 @@ class ImageBuilder(DeviceBuilder):
             parts = {"picks": torch.from_numpy(picks)}
         if self._stored is not None or self._pads or dataset.per_pixel:
             parts["lines"] = torch.from_numpy(window_lines(sizes, windows, *dataset.size))
-        return {"index": torch.from_numpy(indices), **parts, **dataset.other_keys(indices, labels)}
+        return {"index": torch.from_numpy(indices), **parts, "others": dataset.other_keys(indices, labels)}
 
     def finish(self, parts: dict[str, Any]) -> dict[str, Any]:
         output = self.dataset.output
@@ -78,9 +78,7 @@ class ImageBuilder(DeviceBuilder):
         if self._pads:
             padded_rows, padded_columns = (parts["lines"] < 0).split(self.dataset.size, 1)
             image.masked_fill_(padded_rows[:, None, :, None] | padded_columns[:, None, None, :], output.pad_value)
-        return {"index": parts["index"], "image": image} | {
-            key: parts[key] for key in ("label", "text", "name") if key in parts
-        }
+        return {"index": parts["index"], "image": image, **parts["others"]}
 
     @property
     def _pads(self) -> bool:
