@@ -103,41 +103,40 @@ class ImageDataset(RecordsDataset):
         self._fill(image, gathered, windows, self._tables, output.pad_value)
         return image if dtype == output.dtype else image.to(output.dtype)
 
-    def cuts_of(self, uniforms: list[Any], size: Size, *, whole: bool = False) -> list[Cut]:
-        """One for each view of an image."""
-        return [self.geometry.cut(size, each, whole=whole or self.per_pixel is not None) for each in uniforms]
-
-    def read(self, index: int, uniforms: list[Any], *, whole: bool = False) -> tuple[Record, list[Cut]]:
-        """Decoded only as far down as its views reach."""
-        cuts: list[Cut] = []
-
-        def rows_needed(size: Size) -> int:
-            cuts.extend(self.cuts_of(uniforms, size, whole=whole))
-            return max(cut.rows_needed(self.geometry.interpolation) for cut in cuts)
-
-        record = self.images.read(index, rows_needed)
-        return record, cuts if cuts and record.pixels.shape[1:] != record.size else self.cuts_of(
-            uniforms, record.size, whole=whole
-        )
-
     def gather(self, indices: np.ndarray, draws: Draws | None, *, whole: bool = False) -> Gathered:
         """With `whole`, the resized images and not only their windows."""
         self.images.check_unchanged()
-        geometry, resamples = self.geometry, self.geometry.resamples(training=draws is not None)
-        gathered = self._catalog.gather(indices) if self._catalog and not resamples else None
-        if gathered is None:
-            images, labels = [], []
-            for index, uniform in zip(indices.tolist(), geometry.uniforms(len(indices), draws), strict=True):
-                record, [cut] = self.read(index, [uniform], whole=whole or not resamples)
-                images.append(resample(record.pixels, cut, geometry.interpolation))
-                labels.append(record.label)
-            gathered = gather_arrays(images, labels)
-        return self.checked(gathered)
+        resamples = self.geometry.resamples(training=draws is not None)
+        raw = self._catalog.gather(indices) if self._catalog and not resamples else None
+        return raw or self.decode_views(indices, [draws], whole=whole or not resamples)[0]
 
-    def checked(self, gathered: Gathered) -> Gathered:
+    def decode_views(self, indices: np.ndarray, views: list[Any], *, whole: bool) -> tuple[Gathered, list[np.ndarray]]:
+        """Each view of each image, and of its mask if it has one. `views` holds the draws of each view."""
+        geometry, images, masks, labels = self.geometry, [], [], []
+        of_views = [geometry.uniforms(len(indices), view) for view in views]
+        for index, *uniforms in zip(indices.tolist(), *of_views, strict=True):
+            record, cuts = self._read(index, uniforms, whole=whole or self.per_pixel is not None)
+            images += [resample(record.pixels, cut, geometry.interpolation) for cut in cuts]
+            labels.append(record.label)
+            if self.images.has_masks:
+                mask = self.images.mask(index, record.size)[None]
+                masks += [resample(mask, cut, "nearest")[0] for cut in cuts]
+        gathered = gather_arrays(images, labels)
         if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
             raise DataError(f"{self.images.origin} holds float records. Use dtype='float32'.")
-        return gathered
+        return gathered, masks
+
+    def _read(self, index: int, uniforms: list[Any], *, whole: bool) -> tuple[Record, list[Cut]]:
+        """The record, decoded only as far down as its views reach, and a cut for each view."""
+
+        def cuts(size: Size) -> list[Cut]:
+            return [self.geometry.cut(size, each, whole=whole) for each in uniforms]
+
+        def rows_needed(size: Size) -> int:
+            return max(cut.rows_needed(self.geometry.interpolation) for cut in cuts(size))
+
+        record = self.images.read(index, rows_needed)
+        return record, cuts(record.size)
 
     def windows(self, indices: np.ndarray, sizes: np.ndarray, draws: Draws | None) -> np.ndarray:
         self._check_sizes(indices, sizes, 0 if draws is None else self.geometry.pad)

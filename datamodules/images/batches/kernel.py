@@ -19,6 +19,7 @@ from feedline.kernels.intrinsics import (
     BYTE,
     FLOAT,
     INDEX,
+    copy_bytes,
     finish_stores,
     load_vector,
     pick_lanes,
@@ -116,7 +117,7 @@ def compile_kernel(variant: Variant) -> Callable[..., None]:
                 size = channels * rows * columns * source_size
                 if len(spare) < size + 2 * slack:
                     spare = np.zeros(size + 2 * slack, np.uint8)
-                _copy(image, np.int64(spare.ctypes.data) + slack, size)
+                copy_bytes(np.int64(spare.ctypes.data) + slack, image, size)
                 image = np.int64(spare.ctypes.data) + slack
 
             for channel in range(channels):
@@ -195,15 +196,6 @@ def _pad_row(_: Any, name: Any, write: Any, padding: Any) -> Any:
             _store(builder, variant, run, builder.add(write, offset))
 
     return types.void(name, types.int64, types.float32), generate
-
-
-@intrinsic
-def _copy(_: Any, source: Any, target: Any, size: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        source, target = (builder.inttoptr(address, BYTE.as_pointer()) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
 
 
 def _padding(builder: Any, variant: Variant, value: Any, count: int) -> Any:

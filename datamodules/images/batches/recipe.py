@@ -20,7 +20,7 @@ from feedline.dataset import Batch
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.geometry import window_lines
-from feedline.kernels.resampling import Size, resample, resize_image
+from feedline.kernels.resampling import Size, resize_image
 from feedline.media import to_pillow
 from feedline.util import generators
 from feedline.util.arguments import as_size, whole_number
@@ -114,7 +114,7 @@ class RecipeDataset(ImageDataset):
         """Row `sample * views + view` of everything here is one view of one sample."""
         self.images.check_unchanged()
         views = [draws, *(draws.child(f"view {n}") for n in range(1, self.recipe.views))] if draws else [None]
-        gathered, masks = self._gather_views(indices, views)
+        gathered, masks = self.decode_views(indices, views, whole=self.geometry.output_size is None)
         sizes = gathered.images[:, 1:]
         own = [self.windows(indices, sizes[number :: len(views)], view) for number, view in enumerate(views)]
         windows = np.stack(own, axis=1).reshape(-1, 3)
@@ -128,19 +128,6 @@ class RecipeDataset(ImageDataset):
         if len(views) > 1:
             pictures = {key: values.unflatten(0, (-1, len(views))) for key, values in pictures.items()}
         return {"index": torch.from_numpy(indices), **pictures, **self.other_keys(indices, gathered.labels)}
-
-    def _gather_views(self, indices: np.ndarray, views: list[Any]) -> tuple[Gathered, list[np.ndarray]]:
-        geometry, images, masks, labels = self.geometry, [], [], []
-        for index, *uniforms in zip(
-            indices.tolist(), *(geometry.uniforms(len(indices), view) for view in views), strict=True
-        ):
-            record, cuts = self.read(index, uniforms, whole=geometry.output_size is None)
-            images += [resample(record.pixels, cut, geometry.interpolation) for cut in cuts]
-            labels.append(record.label)
-            if self.images.has_masks:
-                mask = self.images.mask(index, record.size)[None]
-                masks += [resample(mask, cut, "nearest")[0] for cut in cuts]
-        return self.checked(gather_arrays(images, labels)), masks
 
     def _augment(self, gathered: Gathered, windows: np.ndarray, seeds: np.ndarray) -> Gathered:
         """The padding gets the colour that is nearest to `pad_value` once normalised."""

@@ -16,6 +16,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.geometry import Size
 from feedline.kernels.resampling import resize_image
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.media import to_pillow
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 
@@ -48,8 +49,7 @@ class Conversion:
             return Sample(pixels[swapped_channels(len(pixels))] if self.bgr else pixels, *original[1:])
         if self.resize or self.channels == 1 or not content.startswith((JPEG_START, _PNG_START)):
             file = io.BytesIO()
-            image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-            image.save(file, "JPEG" if content.startswith(JPEG_START) else "PNG", quality=95)
+            to_pillow(pixels).save(file, "JPEG" if content.startswith(JPEG_START) else "PNG", quality=95)
             content = file.getvalue()
         return Sample(content, *original[1:])
 
