@@ -139,18 +139,9 @@ def to_model(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
-@contextmanager
-def shadowed(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+def shadowed(owner: Any, name: str, replacement: Any) -> AbstractContextManager[Any]:
     """Replace a method on one of Lightning's objects for a while. Lightning looks hooks up at each call."""
-    earlier = vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if earlier is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, earlier)
+    return patch.object(owner, name, replacement)
 
 
 def set_stage(trainer: Trainer, stage: RunningStage | None) -> None:

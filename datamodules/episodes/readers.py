@@ -52,14 +52,7 @@ def read_episode(path: str | os.PathLike, key: str | None = None) -> Episode:
 
 
 def decode_episode_file(content: Encoded) -> Episode:
-    return _from_items(items_of(load_pickled(content), "its content"))
-
-
-def decode_episode_record(content: Encoded) -> Episode:
-    return _from_record(load_msgpack(content))
-
-
-def _from_items(items: list[Any]) -> Episode:
+    items = items_of(load_pickled(content), "its content")
     if len(items) not in (5, 6):
         raise DecodeError(f"it holds {len(items)} items, where an RLBench episode has 5 or 6")
     frames = items_of(items[0], "the frame ids")
@@ -89,7 +82,8 @@ def _from_items(items: list[Any]) -> Episode:
     )
 
 
-def _from_record(record: Any) -> Episode:
+def decode_episode_record(content: Encoded) -> Episode:
+    record = load_msgpack(content)
     if not isinstance(record, dict) or not all(name in record for name in _LMDB_FIELDS):
         raise DecodeError(f"it should be a map with the keys {', '.join(_LMDB_FIELDS)}")
     rgb, points, poses, pixels = (items_of(record[name], f"the keyframes of '{name}'") for name in _LMDB_FIELDS)

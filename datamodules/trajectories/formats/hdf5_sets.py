@@ -54,7 +54,10 @@ class _InHDF5(EpisodeSet):
     def _length_of(self, episode: int, file: ArrayGroups) -> int: ...
 
     def _as_served(self, name: str, rows: np.ndarray) -> Iterable[np.ndarray]:
-        return channels_last(rows) if self.keys[name].is_picture else rows
+        return self._upright(name, channels_last(rows) if self.keys[name].is_picture else rows)
+
+    def _upright(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return rows
 
     def _survey(self) -> None:
         """Each episode's length, and the keys of a few, so that no single odd episode decides them."""
@@ -101,13 +104,10 @@ class _InHDF5(EpisodeSet):
                 raise DecodeError(f"it has no {name!r}, which other episodes have")
             check_rows(name, (*array.shape, 0)[0], self.lengths[episode])
             if key.is_indexed:
-                values[name] = self._read_whole(name, path, file)
+                values[name] = self._upright(name, file.read(path))
             else:
                 file.check_written(path)
         return Scanned(values, self._task_of(episode))
-
-    def _read_whole(self, name: str, path: str, file: ArrayGroups) -> np.ndarray:
-        return file.read(path)
 
     def _task_of(self, episode: int) -> int:
         return 0
@@ -175,12 +175,6 @@ class Robomimic(_InHDF5):
 
     def _task_of(self, episode: int) -> int:
         return self._task_numbers.get(episode, 0)
-
-    def _read_whole(self, name: str, path: str, file: ArrayGroups) -> np.ndarray:
-        return self._upright(name, file.read(path))
-
-    def _as_served(self, name: str, rows: np.ndarray) -> np.ndarray:
-        return self._upright(name, channels_last(rows) if self.keys[name].is_picture else rows)
 
     def _upright(self, name: str, rows: np.ndarray) -> np.ndarray:
         """OpenGL counts rows from the bottom, in depth maps and segmentations too."""
