@@ -88,9 +88,11 @@ class Classifier(LightningModule):
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         self.check_labels(batch)
         logits = self(batch["image"])
+        label, best = batch["label"], logits.argmax(1)
+        correct = best == label if label.ndim == 1 else label.gather(1, best[:, None])  # any of several labels
         metrics = {
             f"{stage}/loss": functional.cross_entropy(logits, batch["label"]),
-            f"{stage}/accuracy": (logits.argmax(1) == batch["label"]).float().mean(),
+            f"{stage}/accuracy": correct.float().mean(),
         }
         # Lightning averages the count over ranks and would truncate an integer, skewing the mean.
         count: Any = float(len(batch["index"]))

@@ -51,7 +51,8 @@ class PointNet(LightningModule):
         self.evaluate("test", batch)
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
-        correct = self(batch).argmax(1) == batch["label"]
+        label, best = batch["label"], self(batch).argmax(1)
+        correct = best == label if label.ndim == 1 else label.gather(1, best[:, None])  # any of several labels
         count: Any = float(len(correct))  # Lightning would truncate an integer when it averages over ranks
         self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=count, sync_dist=True, prog_bar=True)
 

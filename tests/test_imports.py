@@ -41,7 +41,7 @@ MAY_IMPORT = {
         "lightning_internals",
     },
     "datamodule": {*ENGINE, "lightning_internals"} - {"datamodule"},
-    "inspection": {"layouts", "datamodule", "errors", "media"},
+    "inspection": {*BASICS, *READING, "datamodule", "media"},
     "a source": {*ENGINE, "datasets.device_builder", "inspection"},
     "datamodules": {"a source"},
     "callbacks": {*ENGINE, "lightning_internals"} - READING,

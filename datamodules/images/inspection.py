@@ -3,18 +3,21 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.datamodule import ImageDataModule
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.presets import LMDBDataModule
+from feedline.datamodules.images.preview import preview_images
 from feedline.datasets.moments import Moments
 from feedline.errors import DataError
-from feedline.inspection import Report
+from feedline.inspection import Report, Source, tally
+from feedline.layouts.finding import BULK_SUFFIXES
+from feedline.layouts.vocabulary import Vocabulary
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.storage.databases import databases_inside, is_database
 from feedline.storage.entries import Entry
@@ -22,140 +25,129 @@ from feedline.storage.failures import result_or_damage
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
-DESCRIPTION = "an LMDB of images (a folder with data.mdb, or a .lmdb or .mdb file)"
+DESCRIPTION = "images in folders, a table, zip, tar shards, Parquet, Arrow or an LMDB"
 
-_MOST_LISTED, _LARGEST_SUGGESTED = 10, 224
-_MOST_CLASSES = 100_000  # larger labels are identifiers or measurements
+_LEAST_SIDE, _LARGEST_SUGGESTED = 8, 224
 
 
-def recognises(source: Entry) -> bool:
+def is_lmdb(entry: Entry) -> bool:
     """Also near misses, for which opening gives better advice than a list of formats."""
-    return is_database(source) or (source.is_folder and bool(databases_inside(source)))
+    return is_database(entry) or (entry.is_folder and bool(databases_inside(entry)))
+
+
+def recognises(source: Source) -> bool:
+    is_table = source.entry.suffix in (".csv", ".tsv", ".jsonl")
+    return is_table or any(source.listing.paths((*IMAGE_SUFFIXES, *BULK_SUFFIXES)))
 
 
 @dataclass
 class _Survey:
+    """What the decoded records of one split are like."""
+
     moments: Moments
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
     kinds: Counter[str] = field(default_factory=Counter)
     labels: Counter[Any] = field(default_factory=Counter)
-    bounds: list[float] = field(default_factory=list)
+    bounds: set[float] = field(default_factory=set)
     damaged: dict[int, str] = field(default_factory=dict)
 
     def merge(self, other: "_Survey") -> None:
         self.moments.merge(other.moments)
-        self.shapes.update(other.shapes)
-        self.kinds.update(other.kinds)
-        self.labels.update(other.labels)
-        self.damaged.update(other.damaged)
-        bounds = self.bounds + other.bounds
-        self.bounds = [np.min(bounds), np.max(bounds)] if bounds else []
+        for name in ("shapes", "kinds", "labels", "bounds", "damaged"):
+            getattr(self, name).update(getattr(other, name))
 
 
-def inspect(path: Path, most_records: int | None, workers: int) -> Report:
-    return report_on(LMDBDataModule, {"train": str(path)}, most_records, workers)
+def inspect(source: Source) -> Report:
+    module = LMDBDataModule if is_lmdb(source.entry) else ImageDataModule
+    return _report(module, source.splits(module), source)
 
 
-def report_on(
-    module: type[ImageDataModule],
-    arguments: dict[str, Any],
-    most_records: int | None,
-    workers: int,
-) -> Report:
-    collection = module(**arguments).records("train")
-    records = DecodedImages(collection)
-    bgr = records.has_raw_pixels and records.keys_suggest_bgr()
-    records = DecodedImages(collection, bgr=bgr)
-    indices = evenly_spaced(len(records), most_records or len(records))
-    survey = _Survey(Moments(records.channels))
-    for part in scan(partial(_survey, records), indices, workers, "Reading records"):
-        survey.merge(part)
-    sound = np.setdiff1d(indices, list(survey.damaged))
-    if not len(sound):
-        raise DataError(next(iter(survey.damaged.values())))
+def _report(module: type[ImageDataModule], arguments: dict[str, Any], source: Source) -> Report:
+    data = module(**arguments)
+    probed = DecodedImages(data.records("train"))
+    bgr = probed.has_raw_pixels and probed.keys_suggest_bgr()
+    roles = [role for role in ("train", "val", "test") if role in arguments]
+    splits = [DecodedImages(data.records(role), bgr=bgr, channels=data.channels) for role in roles]
+    surveys = [_survey(images, source) for images in splits]
+    shapes: Counter[tuple[int, ...]] = sum((each.shapes for each in surveys), Counter())
+    images, survey = splits[0], surveys[0]
+    if len({shape[0] for shape in shapes}) > 1 and not data.channels and not images.has_raw_pixels:
+        return _report(module, arguments | {"channels": 3}, source)
 
-    order = swapped_channels(records.channels) if bgr else slice(None)
-    mean, std = (values[order] for values in (survey.moments.mean, survey.moments.std()))
+    read = evenly_spaced(len(images), source.most_records or len(images))
     facts = {
-        "layout": collection.layout,
-        "records": f"{len(records):,}" + (f", of which {len(indices):,} were read" * (len(indices) < len(records))),
-        "stored as": _tally(survey.kinds),
-        "shapes": _tally(Counter({"x".join(map(str, shape)): count for shape, count in survey.shapes.items()})),
-        "values": f"{survey.bounds[0]:g} to {survey.bounds[1]:g}",
-        "labels": _describe_labels(survey.labels, records),
+        "layout": images.records.layout,
+        "records": f"{len(images):,}" + (f", of which {len(read):,} were read" if len(read) < len(images) else ""),
+        "stored as": tally(survey.kinds),
+        "shapes": tally(Counter({"x".join(map(str, shape)): count for shape, count in shapes.items()})),
+        "values": f"{np.min([*survey.bounds]):g} to {np.max([*survey.bounds]):g}",
+        "labels": _describe_labels(survey.labels, images),
     }
-    if records.has_raw_pixels and records.channels in (3, 4):
-        facts["colour order"] = "probably BGR, by the keys" if bgr else "not recorded, so taken as RGB"
-        facts["colour order"] += ". Check the preview."
+    if images.has_raw_pixels and images.channels in (3, 4):
+        guess = "probably BGR, by the keys" if bgr else "not recorded, so taken as RGB"
+        facts["colour order"] = f"{guess}. Check the preview."
         arguments["stored_order"] = "bgr" if bgr else "rgb"
-    if records.channels <= 4 and np.isfinite(std).all():
-        arguments |= {"mean": _rounded(mean), "std": _rounded(std)}
-    if len(survey.shapes) > 1:
-        side = int(min(np.median([min(shape[1:]) for shape in survey.shapes.elements()]), _LARGEST_SUGGESTED))
-        arguments |= {"resize": side, "keep_aspect": True}
-    if survey.damaged or collection.unread:
-        arguments["on_error"] = "skip"
-    unchecked: dict[str, Any] = {"on_error": "skip" if collection.flaws or collection.unread else "raise"}
-    data = module(**arguments | unchecked)
-    batch = data.dataset("train").dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)
-    if len(sound) >= 10 and "val" not in arguments:
-        arguments["val_fraction"] = 0.1
+    order = swapped_channels(images.channels) if bgr else slice(None)
+    if images.channels <= 4 and np.isfinite(survey.moments.std()).all():
+        arguments |= {"mean": _rounded(survey.moments.mean[order]), "std": _rounded(survey.moments.std()[order])}
+    side = int(np.median([min(shape[1:]) for shape in shapes.elements()]))
+    if len(shapes) > 1:
+        arguments |= {"resize": min(side, _LARGEST_SUGGESTED), "keep_aspect": True}
+
+    # Not through `data.batch`, which would first check every record where some are to be skipped.
+    dataset: Any = module(**arguments).open_split("train")
+    sound = np.setdiff1d(read, list(survey.damaged))
+    batch = dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)
     return Report(
         facts=facts,
-        damaged=[*survey.damaged.values(), *collection.unread.values()],
+        damaged=[reason for each in surveys for reason in each.damaged.values()],
         datamodule=module,
         arguments=arguments,
-        preview=data.preview(batch),
-        model=_classifier(
-            records, survey, [arguments["resize"]] if "resize" in arguments else next(iter(survey.shapes))[1:]
-        ),
+        preview=preview_images(batch, dataset, Vocabulary(data.classes or []), bgr=False) or {},
+        model="classifier.Classifier" if side >= _LEAST_SIDE else None,
+        model_arguments={"channels": images.channels},
+        class_count_argument="classes",
     )
 
 
-def _survey(records: DecodedImages, indices: np.ndarray) -> _Survey:
-    survey = _Survey(Moments(records.channels))
-    for index in indices.tolist():
-        if isinstance(record := result_or_damage(records.read, index), DataError):
-            survey.damaged[index] = str(record)
-            continue
-        pixels, label, encoded, _ = record
-        label = records.column.values[index].tolist() if records.column else label
-        survey.moments.add(pixels)
-        survey.shapes[pixels.shape] += 1
-        survey.kinds["image files" if encoded else f"raw {pixels.dtype}"] += 1
-        survey.labels[tuple(label) if isinstance(label, list) else label] += 1
-        survey.bounds += [float(pixels.min()), float(pixels.max())]
+def _survey(images: DecodedImages, source: Source) -> _Survey:
+    survey = _Survey(Moments(images.channels))
+    indices = evenly_spaced(len(images), source.most_records or len(images))
+    for part in scan(partial(_survey_part, images), indices, source.workers, "Reading records"):
+        survey.merge(part)
+    if not survey.shapes:
+        raise DataError(next(iter(survey.damaged.values())))
     return survey
 
 
-def _tally(counts: Counter[Any]) -> str:
-    listed = ", ".join(f"{name} ({count:,})" for name, count in counts.most_common(_MOST_LISTED))
-    return listed + (f" and {len(counts) - _MOST_LISTED:,} more" if len(counts) > _MOST_LISTED else "")
+def _survey_part(images: DecodedImages, indices: np.ndarray) -> _Survey:
+    survey = _Survey(Moments(images.channels))
+    for index in indices.tolist():
+        record = result_or_damage(images.decode, index)
+        if isinstance(record, DataError):
+            survey.damaged[index] = str(record)
+            continue
+        pixels, label, encoded, _ = record
+        if len(pixels) == images.channels:
+            survey.moments.add(pixels)
+        survey.shapes[pixels.shape] += 1
+        survey.kinds["image files" if encoded else f"raw {pixels.dtype}"] += 1
+        survey.bounds |= {float(pixels.min()), float(pixels.max())}
+        if images.column is None:
+            survey.labels[0 if label is None else label] += 1
+    return survey
 
 
-def _describe_labels(labels: Counter[Any], records: DecodedImages) -> str:
-    if not records.labelled:
+def _describe_labels(stored: Counter[Any], images: DecodedImages) -> str:
+    """`stored` counts the labels that lie in a database's records."""
+    if not images.labelled:
         return "none"
-    if records.column and records.column.values.dtype.kind == "f":
-        return f"{records.column.values[0].size:,} number(s) a sample"
-    kind = "texts" if records.has_text_labels else f"numbers from {min(labels)} to {max(labels)}"
-    return f"{len(labels):,} different {kind}: {_tally(Counter({repr(name): n for name, n in labels.items()}))}"
+    if images.column and images.column.values.dtype.kind == "f":
+        return f"{images.column.values[0].size:,} number(s) a sample"
+    labels = Counter(images.column.values.tolist()) if images.column else stored
+    kind = "texts" if images.has_text_labels else f"numbers from {min(labels)} to {max(labels)}"
+    return f"{len(labels):,} different {kind}: {tally(Counter({repr(name): n for name, n in labels.items()}))}"
 
 
 def _rounded(values: np.ndarray) -> list[float]:
     return [float(f"{value:.6g}") for value in values]
-
-
-def _classifier(records: DecodedImages, survey: _Survey, size: Any) -> dict[str, Any]:
-    if not records.labelled or records.has_text_labels or min(size) < 8:
-        return {}
-    if records.column and records.column.values.dtype.kind == "f":
-        return {}
-    if min(survey.labels) < 0 or max(survey.labels) >= _MOST_CLASSES:
-        return {}
-    classes = records.database.classes if records.database else records.column and records.column.vocabulary
-    arguments = {
-        "channels": records.channels,
-        "classes": max(max(survey.labels) + 1, len(classes.names) if classes else 0),
-    }
-    return {"class_path": "feedline.examples.classifier.Classifier", "init_args": arguments}

@@ -1,10 +1,10 @@
 """`feedline inspect` for speech."""
 
 import os
+import re
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,14 @@ import numpy as np
 from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.corpora import json_manifests, text_manifests
 from feedline.datamodules.sequences.corpora.kaldi import RECORDINGS
-from feedline.datamodules.sequences.corpora.schema import SpeechSchema
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
 from feedline.datamodules.sequences.names import canonical
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import feature_statistics
-from feedline.errors import DataError, listed
-from feedline.inspection import Report, own_splits, spread
-from feedline.layouts.finding import BULK_SUFFIXES, holds_samples
+from feedline.errors import DataError
+from feedline.inspection import Report, Source, spread, tally
 from feedline.layouts.lines import lines_of
 from feedline.layouts.names import composed, read_names
-from feedline.layouts.schema import Request
-from feedline.layouts.split_names import SplitChoice
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.sampling import make_sampler
@@ -31,66 +27,58 @@ from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.bucketing import BucketBatcher, padding_share
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.storage import entry_at, open_source
+from feedline.storage import entry_at
 from feedline.storage.entries import Entry
-from feedline.storage.patterns import expand
 from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = "speech (a corpus folder, a manifest, shards or tables of audio, or a name list with its audio nearby)"
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".scp")
-_MANIFEST_WORDS = (*AUDIO, "recording_id", "client_id")
+_MANIFEST_WORDS = {*AUDIO, "recording_id", "client_id"}
 _MEASURED_UTTERANCES, _PROBED_LINES = 200, 60
 
 
-def recognises(source: Entry) -> bool:
-    if source.is_folder:
-        files = source.files()
-        if any(file.suffix in AUDIO or file.key == (source / RECORDINGS).key for file in files):
-            return True
-        bulk = (file for file in files if file.name.lower().endswith(BULK_SUFFIXES))
-        return (first := next(bulk, None)) is not None and _holds_audio(first)
-    if source.name == RECORDINGS or _holds_audio(source) or is_manifest(source):
+def recognises(source: Source) -> bool:
+    if source.entry.name == RECORDINGS or (source.entry.is_folder and any(source.listing.paths((RECORDINGS,)))):
         return True
-    return source.suffix in _LIST_SUFFIXES and any(file.suffix in AUDIO for file in _files_of_first_name(source))
+    is_name_list = any(file.suffix in AUDIO for file in _files_of_first_name(source.entry))
+    return is_name_list or source.holds(SequenceDataModule.schema)
 
 
-def is_manifest(source: Entry) -> bool:
-    if source.is_file and source.name.lower().endswith((*json_manifests.SUFFIXES, *text_manifests.SUFFIXES)):
+def is_manifest(source: Source) -> bool:
+    file = source.entry
+    if file.is_file and file.name.lower().endswith((*json_manifests.SUFFIXES, *text_manifests.SUFFIXES)):
         with suppress(DataError):
-            start = "".join(text for _, text in islice(lines_of(source), _PROBED_LINES)).lower()
-            return any(word in start for word in _MANIFEST_WORDS) or ("|" in start and (source.parent / "wavs").exists)
+            start = " ".join(text for _, text in islice(lines_of(file), _PROBED_LINES)).lower()
+            names_audio = not _MANIFEST_WORDS.isdisjoint(re.findall(r"\.?\w+", start))
+            return names_audio or ("|" in start and (file.parent / "wavs").exists)
     return False
 
 
-def recognises_pattern(pattern: Any) -> bool:
-    return recognises(open_source(expand(pattern)[0]))
-
-
-def inspect(path: Path, most_records: int | None, workers: int) -> Report:
-    """With `most_records`, it reads headers alone, and so finds less damage."""
-    arguments: dict[str, Any] = own_splits(SequenceDataModule, str(path))
-    is_list = (source := open_source(path)).suffix in _LIST_SUFFIXES and source.is_file and source.name != RECORDINGS
-    nearby = _files_of_first_name(source) if is_list else {}
-    if nearby:
-        file, folder = next((file, folder) for file, folder in nearby.items() if file.suffix in AUDIO)
-        dim = file.decode(AUDIO[file.suffix]).samples.shape[1]
-        arguments["inputs"] = [{"folder": str(folder.path), "ext": file.suffix, "dim": dim}]
-    options: dict[str, Any] = {"on_error": "raise" if most_records else "skip", "num_workers": workers, "pack": False}
-    dataset: Any = SequenceDataModule(**arguments, **options).open_split("train")
-    headers = (headers := dataset.corpus.tracks[0].headers)[headers["rate"] > 0]
-    rates, channels = Counter(headers["rate"].tolist()), Counter(headers["channels"].tolist())
+def inspect(source: Source) -> Report:
+    """With `--sample`, it reads headers alone, and so finds less damage."""
+    arguments = source.splits(SequenceDataModule, bucket=True)
+    nearby = _files_of_first_name(source.entry)
+    audio = next((file for file in nearby if file.suffix in AUDIO), None)
+    if audio:
+        dim = audio.decode(AUDIO[audio.suffix]).samples.shape[1]
+        arguments["inputs"] = [{"folder": str(nearby[audio].path), "ext": audio.suffix, "dim": dim}]
+    datasets = _datasets(arguments, source)
+    headers = np.concatenate([each.corpus.tracks[0].headers for each in datasets])
+    rates, channels = (Counter(headers[name][headers["rate"] > 0].tolist()) for name in ("rate", "channels"))
     if len(rates) > 1:
         arguments["sample_rate"] = rates.most_common(1)[0][0]
     if len(channels) > 1:
-        arguments |= {"mono": True} | ({"inputs": [arguments["inputs"][0] | {"dim": 1}]} if nearby else {})
+        arguments["mono"] = True
+        for feature in arguments.get("inputs", []):
+            feature["dim"] = 1
+    if len(rates) > 1 or len(channels) > 1:
+        datasets = _datasets(arguments, source)
 
-    plain = SequenceDataModule(**arguments, **options, seed=0)
-    dataset = plain.open_split("train")
-    corpus, damaged = dataset.corpus, list(dataset.known_damage().values())
-    if len(damaged) == len(dataset):
+    dataset, damaged = datasets[0], [reason for each in datasets for reason in each.known_damage().values()]
+    corpus, sound = dataset.corpus, np.flatnonzero(dataset.segments[:, 2])
+    if not len(sound):
         raise DataError(damaged[0])
-    sound = np.flatnonzero(dataset.segments[:, 2])
     lengths, rate = dataset.segments[sound, 2], corpus.sample_rates[0]
     deviation = feature_statistics(corpus, 0, sound[evenly_spaced(len(sound), _MEASURED_UTTERANCES)]).std.mean()
     seconds = lengths.sum() / rate
@@ -102,32 +90,37 @@ def inspect(path: Path, most_records: int | None, workers: int) -> Report:
     }
     for name, counts in (("stored rates in Hz", rates), ("stored channels", channels)):
         if len(counts) > 1:
-            facts[name] = listed(f"{value} ({count:,})" for value, count in counts.most_common())
+            facts[name] = tally(counts)
     if "speaker" in dataset.texts:
         facts["speakers"] = f"{len(set(dataset.texts['speaker'])):,}"
     if "text" in dataset.texts:
         facts["characters in a transcript"] = spread(np.fromiter(map(len, dataset.texts["text"]), np.int64))
     shares = [padding_share(_order(lengths, bucket=bucket), lengths) for bucket in (False, True)]
     facts["padding at batch size 32"] = f"{shares[0]:.0%} in random order, {shares[1]:.0%} with bucket=True"
-    if others := [
+    others = [
         f"{folder} ({file.suffix})"
         for file, folder in nearby.items()
         if str(folder.path) != str(corpus.features[0].folder) and file.suffix not in _LIST_SUFFIXES
-    ]:
+    ]
+    if others:
         facts["other features, to add with their dim and resolution"] = ", ".join(others)
-    arguments |= {"bucket": True} | ({"val_fraction": 0.1} if len(lengths) >= 10 and "val" not in arguments else {})
     shown = dataset.build(sound[evenly_spaced(len(sound), MOST_SHOWN)], None)
     return Report(
         facts=facts,
         damaged=damaged,
         datamodule=SequenceDataModule,
-        arguments=arguments | ({"on_error": "skip"} if damaged else {}),
-        preview=preview_sequences(shown, dataset, Vocabulary(plain.classes or [])) or {},
-        model={
-            "class_path": "feedline.examples.predictor.FramePredictor",
-            "init_args": {"dim": corpus.features[0].dim},
-        },
+        arguments=arguments,
+        preview=preview_sequences(shown, dataset, Vocabulary(SequenceDataModule(**arguments).classes or [])) or {},
+        model="predictor.FramePredictor",
+        model_arguments={"dim": corpus.features[0].dim},
     )
+
+
+def _datasets(arguments: dict[str, Any], source: Source) -> list[Any]:
+    """Those of training and evaluation, which are not yet required to agree in their rates and channels."""
+    on_error = "raise" if source.most_records else "skip"
+    data = SequenceDataModule(**arguments, on_error=on_error, num_workers=source.workers, pack=False)
+    return [data.open_split(role) for role in ("train", "val", "test") if role in arguments]
 
 
 def _order(lengths: np.ndarray, *, bucket: bool) -> TrainingOrder:
@@ -137,16 +130,10 @@ def _order(lengths: np.ndarray, *, bucket: bool) -> TrainingOrder:
     return TrainingOrder(sampler=sampler, batcher=batcher, seed=0, ranks=Ranks())
 
 
-def _holds_audio(file: Entry) -> bool:
-    """Of a shard or a table."""
-    with suppress(DataError):
-        request = Request(schema=SpeechSchema(), split=SplitChoice("train"))
-        return file.name.lower().endswith(BULK_SUFFIXES) and holds_samples(file.path, request)
-    return False
-
-
 def _files_of_first_name(names_file: Entry) -> dict[Entry, Entry]:
-    """With their folders, among those beside the list and beside its own folder."""
+    """With their folders, among those beside a list of names and beside its own folder."""
+    if not names_file.is_file or names_file.suffix not in _LIST_SUFFIXES or names_file.name == RECORDINGS:
+        return {}
     inside, _, stem = canonical(read_names(names_file)[0]).rpartition("/")
     homes = [entry_at(home) for home in names_file.path.parents[:2]]
     found: dict[Entry, Entry] = {}

@@ -24,8 +24,9 @@ def test_the_report_is_right_and_its_config_trains(tmp_path, capsys):
     entries = {b"%08d_x\n.png" % number: datum(image[::-1], number % 3) for number, image in enumerate(images)}
     entries[b"00000030_\nbad"] = b"\x08"
     entries[b"00000031_small"] = datum(images[0, ::-1, :9, :9], 4)
+    entries[b"00000032_small"] = datum(images[1, ::-1, :9, :9], 4)
     printed = inspect(capsys, write_entries(tmp_path / "no: #1\nyes", entries))
-    for fact in ("records: 32", "3x10x12 (30), 3x9x9 (1)", "values: 3 to 200", "4 different numbers from 0 to 4"):
+    for fact in ("records: 33", "3x10x12 (30), 3x9x9 (2)", "values: 3 to 200", "4 different numbers from 0 to 4"):
         assert fact in printed
     assert "damaged: 1" in printed and "record 30" in printed and "probably BGR" in printed
     assert (pillow_pixels(re.search(r"preview: (.+)", printed)[1])[2, 4:80, 4:90] == 200).all()
@@ -80,11 +81,11 @@ def test_it_counts_each_splits_classes_and_warns_of_copies(tmp_path, capsys):
         "val: 4 samples of 2 label(s), with 1 to 3 each: cat (1), dog (3)",
         "WARNING: 2 sample(s) of 'val' are also in 'train', such as '00000001', which equals '00000007'.",
     ]
-    assert f"#   {lines[2]}\n" in printed and "0 (15), 1 (5)" in printed
+    assert f"# {lines[2]}\n" in printed and "0 (15), 1 (5)" in printed
     assert main(["inspect", "--config=mine.yaml", "--data.group_by=label"]) == 0
     assert "WARNING: 2 value(s) of 'label' are in both 'train' and 'val': 0, 1." in capsys.readouterr().out
     assert main(["inspect", str(train)]) == 0
-    assert "#   val: 2 samples of" in (printed := capsys.readouterr().out) and "WARNING" not in printed
+    assert "#   val: 2 samples of 2 label(s)" in (printed := capsys.readouterr().out) and "WARNING" not in printed
 
 
 @pytest.mark.parametrize("kind", pictures.KINDS)

@@ -281,7 +281,7 @@ def test_inspect_knows_each_layout(layout, tmp_path, capsys):
     main(["inspect", write_corpus(layout, tmp_path)])
     printed = capsys.readouterr().out
     assert "utterances: 16, " in printed and "hours" in printed and ("speakers: 4" in printed) == (layout != "LJSpeech")
-    arguments = yaml.safe_load(printed)["data"]["init_args"] | {"val_fraction": None}
+    arguments = yaml.safe_load(printed)["data"]["init_args"] | {"val_fraction": None, "group_by": None}
     assert_is_the_corpus(whole(SequenceDataModule(**arguments)), layout)
 
 

@@ -43,7 +43,9 @@ def test_inspect_names_the_damage_of_a_small_set_and_chooses_the_rest(tmp_path, 
     replace(root / "episode_0.hdf5", CAMERA, None)
     main(["inspect", str(root)])
     printed = capsys.readouterr().out
-    assert "episode_0.hdf5" in printed and yaml.safe_load(printed)["data"]["init_args"]["episodes"] == [1, 2]
+    assert "damaged: 1" in printed and "episode_0.hdf5" in printed
+    data = TrajectoryDataModule(**yaml.safe_load(printed)["data"]["init_args"])
+    assert sorted(np.unique(data.field(split, "episode")).tolist() for split in ("train", "val")) == [[1], [2]]
 
 
 def test_whole_numbers_in_one_episode_do_not_make_the_key_an_integer(tmp_path):

@@ -124,7 +124,8 @@ def test_skipping_and_inspect_count_unread_files(tmp_path, capsys):
     with pytest.raises(DataError, match="z/episode_0.hdf5 is more than 3 levels below.*3 file"):
         TrajectoryDataModule(train=root).setup()
     printed, data = inspected(capsys, root)
-    assert "damaged: 3" in printed and len(data.dataset("train")) + len(data.dataset("val")) == sum(LENGTHS)
+    assert "damaged: 0" in printed and "not read: 3" in printed
+    assert len(data.dataset("train")) + len(data.dataset("val")) == sum(LENGTHS)
     assert set(data.skipped["train"]) == {
         str(root / name) for name in ("x/y/z/episode_0.hdf5", "weights.zarr", "model.h5")
     }

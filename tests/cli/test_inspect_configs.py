@@ -1,0 +1,256 @@
+"""The configs that `feedline inspect` writes run, leak nothing, and hide nothing."""
+
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from feedline import datamodules
+from feedline.cli import main
+from feedline.storage.entries import Entry
+from support import corpora
+from support.lmdbs import random_images, write_datums
+from support.pictures import encoded, tar_bytes, write_files, zip_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+JPEG_XL = b"\xff\x0a" + bytes(30)
+
+
+def photo(number, kind="PNG", shape=(16, 16, 3)):
+    return encoded(np.random.default_rng(number).integers(0, 256, shape, np.uint8), kind)
+
+
+def sound(number, rate=8000):
+    return corpora.encoded(np.random.default_rng(number).integers(-9999, 9999, (200, 1), np.int16), rate=rate)
+
+
+KINDS = {"png": photo, "wav": sound, "xyz": lambda n: "".join(f"{n / 99} {k / 9} 0\n" for k in range(9)).encode()}
+
+
+def files(suffix, counts, start=0):
+    folders = [folder for folder, count in counts.items() for _ in range(count)]
+    return {f"{folder}/{n}.{suffix}": KINDS[suffix](n) for n, folder in enumerate(folders, start)}
+
+
+def table(header, rows, separator=","):
+    return "".join(separator.join(map(str, row)) + "\n" for row in [*header, *rows]).encode()
+
+
+class Inspected:
+    """Whatever the source, the report holds each warning of its config once."""
+
+    def __init__(self, capsys, members, path="set", *options):
+        write_files(Path("set"), members)
+        assert main(["inspect", path, *options]) == 0
+        self.text, errors = capsys.readouterr()
+        self.config = yaml.safe_load(self.text)
+        self.arguments = self.config["data"]["init_args"]
+        self.warnings = [line[11:] for line in self.text.splitlines() if line.startswith("# WARNING: ")]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.data = getattr(datamodules, self.config["data"]["class_path"].split(".")[-1])(**self.arguments)
+            self.data.setup()
+        for message in (str(each.message) for each in caught if each.category is UserWarning):
+            assert self.warnings.count(message.replace("\n  ", " ")) == 1
+        assert "Warning" not in errors
+
+    def counts(self, split):
+        return Counter(self.data.classes[label] for label in self.data.field(split, "label"))
+
+    def fit(self):
+        Path("mine.yaml").write_text(self.text)
+        quick = ["--trainer.fast_dev_run=true", "--trainer.logger=false", "--trainer.accelerator=cpu"]
+        assert main(["fit", "--config=mine.yaml", *quick]) == 0
+
+
+@pytest.mark.parametrize("suffix", ["png", "xyz"])
+@pytest.mark.parametrize("options", [[], ["--sample=3"]])
+def test_small_classes_are_on_both_sides(suffix, options, capsys):
+    seen = Inspected(capsys, files(suffix, {"a": 30, "b": 2, "c": 2, "d": 3}), "set", *options)
+    assert set(seen.counts("train")) == set(seen.counts("val")) == set("abcd") and not seen.warnings
+    assert seen.arguments["stratify"] == "label"
+
+
+def test_a_class_of_one_sample_leaves_no_validation(capsys):
+    seen = Inspected(capsys, files("png", {"a": 20, "lone": 1}))
+    assert not seen.data.split_names("val") and "ValidateEvery" not in seen.text
+    assert "no validation, as the classes 'lone' have one sample each" in seen.warnings[0]
+    seen.fit()
+
+
+@pytest.mark.parametrize(
+    ("label_of", "group_by"),
+    [(lambda n: "ab"[n % 2], "speaker"), (lambda n: f"s{n // 6}", None)],
+    ids=["word", "voice"],
+)
+def test_speakers_stay_apart_where_the_label_allows(label_of, group_by, capsys):
+    clips = files("wav", {"clips": 30})
+    rows = [(path, f"s{n // 6}", label_of(n)) for n, path in enumerate(clips)]
+    seen = Inspected(capsys, clips | {"all.csv": table([("path", "speaker", "label")], rows)}, "set/all.csv")
+    trained, held = (set(seen.data.field(split, "speaker")) for split in ("train", "val"))
+    assert seen.arguments.get("group_by") == group_by and trained.isdisjoint(held) == bool(group_by)
+    assert set(seen.counts("train")) == set(seen.counts("val")) == set(map(label_of, range(30)))
+    assert len(seen.warnings) == (0 if group_by else 1)
+
+
+def test_copies_under_other_names_stay_on_one_side(capsys):
+    copies = {f"a/{n}-copy.png": photo(n) for n in range(6)}
+    seen = Inspected(capsys, files("png", {"a": 14, "b": 20}) | copies)
+    trained, held = ({name.replace("-copy", "") for name in seen.data.field(each, "name")} for each in ("train", "val"))
+    assert trained.isdisjoint(held) and not seen.warnings
+
+
+def test_copies_that_must_leak_leave_no_validation(capsys):
+    seen = Inspected(capsys, files("png", {"a": 10}) | {f"b/{n}.png": photo(99) for n in range(4)})
+    assert not seen.data.split_names("val") and "3 sample(s) repeat others, as 'b/1.png' does 'b/0.png'" in seen.text
+
+
+@pytest.mark.parametrize("suffix", ["png", "xyz"])
+@pytest.mark.parametrize("paths", [["set"], ["set/train", "--val=set/val"]])
+def test_a_class_that_only_validation_has(suffix, paths, capsys):
+    seen = Inspected(capsys, files(suffix, {"train/a": 3, "train/c": 3, "val/a": 1, "val/b": 2}), *paths)
+    assert seen.data.classes == ["a", "c", "b"] and seen.counts("val") == {"a": 1, "b": 2}
+    assert 3 in (seen.config["model"]["init_args"].get(name) for name in ("classes", "class_count"))
+    assert seen.warnings == [
+        "Training has no sample of 'b', which 'val' scores.",
+        "'val' has no sample of 'c', so its scores leave that out.",
+    ]
+
+
+def test_the_model_covers_numbers_that_only_validation_has(capsys):
+    images = random_images(6, (3, 8, 8))
+    write_datums(Path("train"), images[:4], [0, 1, 0, 1])
+    write_datums(Path("val"), images[4:], [1, 4])
+    seen = Inspected(capsys, {}, "train", "--val=val")
+    assert seen.config["model"]["init_args"]["classes"] == 5 and "Training has no sample of 4" in seen.text
+
+
+@pytest.mark.parametrize("tested", ["test", "test/unknown"])
+def test_hidden_labels_are_not_tested_on(tested, capsys):
+    seen = Inspected(capsys, files("png", {"train/a": 6, "train/b": 6, tested: 3}))
+    assert "test" not in seen.arguments and seen.counts("train") + seen.counts("val") == {"a": 6, "b": 6}
+    assert len(seen.warnings) == 1 and "labels are hidden" in seen.warnings[0]
+
+
+def test_validating_on_the_training_samples_is_declined(capsys):
+    seen = Inspected(capsys, files("png", {"a": 6, "b": 6}), "set", "--val=set")
+    assert seen.counts("train") + seen.counts("val") == {"a": 6, "b": 6} and "holds every training" in seen.text
+
+
+def test_the_splits_are_made_to_agree(capsys):
+    grey = {f"train/{'ab'[n % 2]}/{n}.png": photo(n, shape=(16, 16)) for n in range(4)}
+    seen = Inspected(capsys, grey | {"val/a/1.png": photo(7, shape=(20, 24, 3)), "val/b/2.png": photo(8)})
+    assert seen.data.batch("val", [0, 1])["image"].shape == seen.data.batch("train", [0, 1])["image"].shape
+    seen = Inspected(capsys, files("wav", {"talk/train": 3}) | {"talk/dev/a.wav": sound(9, 16_000)}, "set/talk")
+    assert seen.data.lengths("val").tolist() == [100]
+
+
+@pytest.mark.parametrize("place", ["train", "val"])
+def test_unread_files_are_counted_apart_from_damaged_ones(place, capsys):
+    deep = encoded(np.full((16, 16), 999, np.uint16))
+    odd = {"a/new.jxl": JPEG_XL, "stray.png": photo(50), "a/deep.png": deep, "b/cut.png": photo(51)[:60]}
+    members = files("png", {"train/a": 3, "train/b": 3, "val/a": 2, "val/b": 2})
+    seen = Inspected(capsys, members | {f"{place}/{name}": content for name, content in odd.items()})
+    damaged, unread = seen.text.partition("#   train: ")[0].partition("damaged: 1\n")[2].split("not read: 3\n")
+    assert [name for name in odd if name in damaged] == ["b/cut.png"]
+    assert [name for name in odd if name in unread] == ["a/new.jxl", "stray.png", "a/deep.png"]
+    assert (len(seen.data.dataset("train")), len(seen.data.dataset("val"))) == (6, 4)
+
+
+def test_a_missing_shard_is_not_read(capsys):
+    shards = {f"s-{k}.tar": tar_bytes({f"{n}.wav": sound(n) for n in range(6 * k, 6 * k + 6)}) for k in (1, 2)}
+    seen = Inspected(capsys, shards, "set/s-{0..2}.tar")
+    assert "damaged: 0\n#   not read: 1\n" in seen.text and "utterances: 12" in seen.text
+
+
+def test_warnings_of_opening_appear_and_those_of_probing_do_not(capsys):
+    seen = Inspected(capsys, files("png", {"a": 6, "b": 6}) | {"no: #1/notes.md": b""})
+    assert len(seen.warnings) == 1 and "'no: #1' hold no samples" in seen.warnings[0]
+
+
+def labelled(suffix, start=0, count=12):
+    return [(f"{n}.{suffix}", "ab"[n % 2]) for n in range(start, start + count)]
+
+
+def loose(suffix, count=12):
+    return {f"{n}.{suffix}": KINDS[suffix](n) for n in range(count)}
+
+
+def beside_archive(suffix):
+    rows = [(name.partition(".")[0], label) for name, label in labelled(suffix)]
+    return {"files.zip": zip_bytes(loose(suffix)), "labels.csv": table([("id", "label")], rows)}
+
+
+def split_tables(suffix):
+    header = [("file", "label")]
+    tables = {"train.csv": table(header, labelled(suffix)), "test.csv": table(header, labelled(suffix, 12, 4))}
+    return loose(suffix, 16) | tables
+
+
+def kaldi_root():
+    members = {f"audio/{name}": content for name, content in loose("wav", 16).items()}
+    for split, numbers in {"train": range(12), "test": range(12, 16)}.items():
+        members[f"data/{split}/wav.scp"] = table(
+            [], [(f"u{n}", Path(f"set/audio/{n}.wav").absolute()) for n in numbers], " "
+        )
+        members[f"data/{split}/utt2spk"] = table([], [(f"u{n}", f"s{n // 2}") for n in numbers], " ")
+    return members
+
+
+def librispeech_root():
+    members = {}
+    for speaker, (split, count) in enumerate({"train-clean-100": 12, "dev-clean": 3, "test-clean": 4}.items()):
+        names = [f"{speaker}-1-{n:04}" for n in range(count)]
+        members |= {f"{split}/{speaker}/1/{name}.wav": sound(20 * speaker + n) for n, name in enumerate(names)}
+        members[f"{split}/{speaker}/1/{speaker}-1.trans.txt"] = table([], [(name, "A WORD") for name in names], " ")
+    return members
+
+
+def several_labels():
+    rows = [(f"{n}.png", ["cat|dog", "cat", "dog", "cat|owl"][n % 4]) for n in range(12)]
+    return loose("png") | {"labels.csv": table([("file", "labels")], rows)}
+
+
+# The files, the path below them, the DataModule, and the samples of training with validation, and of the test.
+LAYOUTS = {
+    "AVIF": (lambda: {f"{'ab'[n % 2]}/{n}.avif": photo(n, "AVIF") for n in range(12)}, "", "Image", 12, 0),
+    "photographs and a film": (lambda: files("png", {"a": 6, "b": 6}) | {"a/film.mp4": b""}, "", "Image", 12, 0),
+    "a table beside pictures in a zip": (lambda: beside_archive("png"), "", "Image", 12, 0),
+    "a table beside audio in a zip": (lambda: beside_archive("wav"), "", "Sequence", 12, 0),
+    "that table itself": (lambda: beside_archive("wav"), "labels.csv", "Sequence", 12, 0),
+    "a .txt table": (lambda: loose("png") | {"all.txt": table([], labelled("png"), " ")}, "all.txt", "Image", 12, 0),
+    "tables of pictures by split": (lambda: split_tables("png"), "", "Image", 12, 4),
+    "tables of audio by split": (lambda: split_tables("wav"), "", "Sequence", 12, 4),
+    "LibriSpeech": (librispeech_root, "", "Sequence", 15, 4),
+    "Kaldi": (kaldi_root, "data", "Sequence", 12, 4),
+    "several labels": (several_labels, "", "Image", 12, 0),
+    "a stray shape": (lambda: files("xyz", {"a": 6, "b": 6, ".": 1}), "", "PointCloud", 12, 0),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_a_config_that_trains(layout, capsys):
+    members, path, module, trained, tested = LAYOUTS[layout]
+    seen = Inspected(capsys, members(), f"set/{path}")
+    assert type(seen.data).__name__ == f"{module}DataModule" and "damaged: 0" in seen.text
+    assert len(seen.data.dataset("train")) + len(seen.data.dataset("val")) == trained
+    assert sum(len(seen.data.dataset(name)) for name in seen.data.split_names("test")) == tested
+    seen.fit()
+
+
+def test_each_of_several_labels_is_on_both_sides(capsys):
+    data = Inspected(capsys, several_labels()).data
+    for split in ("train", "val"):
+        assert data.batch(split, range(len(data.dataset(split))))["label"].any(0).tolist() == [True] * 3
+
+
+def test_recognising_lists_a_folder_once(monkeypatch, capsys):
+    walks, walk = [], Entry.walk
+    monkeypatch.setattr(Entry, "walk", lambda folder: walks.append(folder) or walk(folder))
+    write_files(Path("set"), {"a/notes.md": b""})
+    assert main(["inspect", "set"]) == 1 and "no source that Feedline knows" in capsys.readouterr().err
+    assert len(walks) == 1
