@@ -136,7 +136,11 @@ class Source:
         appending: dict[str, Any] = {"unknown_classes": "append"} if module.schema else {}
         both: dict[str, Any] = arguments | {role: path} | appending
         data = module(**both)
-        if data.found("train") is not None and data.found("train").shared_with(data.found(role)).all():
+        if data.found("train") is None:  # such a source holds no splits
+            is_trained_on = path == self.path
+        else:
+            is_trained_on = data.found("train").shared_with(data.found(role)).all()
+        if is_trained_on:
             if is_given:
                 self.warnings.append(f"{path} is not used for validation, as it holds every training sample.")
             return {}

@@ -52,16 +52,16 @@ def inspect(source: Source) -> Report:
     frames = _frames(whole(keys=indexed or None))
     sound = np.delete(frames.episodes.numbers, [*frames.damaged, *np.flatnonzero(frames.episodes.lengths == 0)])
     checked = sound[evenly_spaced(len(sound), source.most_records or len(sound))].tolist()
-    damaged, usable, unusable = list(frames.damaged.values()), list(indexed), {}
+    damaged, usable = list(frames.damaged.values()), list(indexed)
+    left_out = {name: why for each in sets for name, why in (each.unserved | each.refused).items()}
     for name in (name for name, key in shared.items() if not key.is_indexed):
         own = result_or_damage(_frames, whole(keys=[name], episodes=checked))
         if isinstance(own, DataError):
-            unusable[name] = str(own)
+            left_out[name] = str(own)
         else:
             usable.append(name)
             damaged += own.damaged.values()
             sound = np.setdiff1d(sound, own.episodes.numbers[list(own.damaged)])
-    left_out = {name: why for each in sets for name, why in (each.unserved | each.refused).items()} | unusable
     left_out |= {name: "it differs between the sets" for each in sets for name in each.keys if name not in shared}
 
     tasks = Counter(frames.tasks_at(frames.starts[:-1][np.diff(frames.starts) > 0]).tolist())
@@ -76,7 +76,8 @@ def inspect(source: Source) -> Report:
         **{f"key {name}": "text, which columns can serve" for name, key in shared.items() if key.is_text},
         **{f"key {name}": f"left out: {why}" for name, why in left_out.items()},
     }
-    if masks := sets[0].masks():
+    masks = sets[0].masks()
+    if masks:
         facts["masks"] = listed(f"{name} ({len(numbers):,})" for name, numbers in masks.items())
     keys = {name: shared[name] for name in usable}
     arguments, model = _config(keys)

@@ -13,6 +13,7 @@ from feedline.datasets.split import Split
 from feedline.datasets.splits import shared_values
 from feedline.delivery.tensors import plain
 from feedline.errors import UnsupportedError, listed
+from feedline.layouts.records import Records
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage.failures import result_or_damage
 from feedline.util.indices import evenly_spaced
@@ -79,7 +80,8 @@ def class_counts(split: Split) -> dict[int, int]:
             return {}
         counts = np.bincount(labels)
     else:
-        several = dataset.records.labels if hasattr(dataset, "records") else None
+        records = getattr(dataset, "records", None)
+        several = records.labels if isinstance(records, Records) else None
         if several is None or not np.isin(several.values, (0, 1)).all():
             return {}
         rows, positions = dataset.record_rows(), split.all_stored_positions()

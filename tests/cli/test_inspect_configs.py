@@ -141,6 +141,16 @@ def test_validating_on_the_training_samples_is_declined(capsys):
     assert seen.counts("train") + seen.counts("val") == {"a": 6, "b": 6} and "holds every training" in seen.text
 
 
+@pytest.mark.parametrize("task", ["count --examples=80", "configurations --versions=3"])
+def test_scenes_are_not_evaluated_on_themselves(task, capsys):
+    kind, option = task.split()
+    assert main(["generate", "scenes", kind, "made", option]) == 0
+    capsys.readouterr()
+    seen = Inspected(capsys, {}, "made")
+    assert "val_fraction" in seen.arguments and not {"val", "test"} & set(seen.arguments) and not seen.warnings
+    assert set(seen.data.field("val", "label")) == set(seen.data.field("train", "label"))
+
+
 def test_the_splits_are_made_to_agree(capsys):
     grey = {f"train/{'ab'[n % 2]}/{n}.png": photo(n, shape=(16, 16)) for n in range(4)}
     seen = Inspected(capsys, grey | {"val/a/1.png": photo(7, shape=(20, 24, 3)), "val/b/2.png": photo(8)})
@@ -159,6 +169,12 @@ def test_unread_files_are_counted_apart_from_damaged_ones(place, capsys):
     assert [name for name in odd if name in damaged] == ["b/cut.png"]
     assert [name for name in odd if name in unread] == ["a/new.jxl", "stray.png", "a/deep.png"]
     assert (len(seen.data.dataset("train")), len(seen.data.dataset("val"))) == (6, 4)
+
+
+def test_a_listed_file_that_is_not_read_is_not_damaged(capsys):
+    rows = [*labelled("png"), ("new.jxl", "a")]
+    seen = Inspected(capsys, loose("png") | {"new.jxl": JPEG_XL, "labels.csv": table([("file", "label")], rows)})
+    assert "damaged: 0\n#   not read: 1\n" in seen.text and seen.counts("train").total() < 12
 
 
 def test_a_missing_shard_is_not_read(capsys):
@@ -218,6 +234,7 @@ def several_labels():
 # The files, the path below them, the DataModule, and the samples of training with validation, and of the test.
 LAYOUTS = {
     "AVIF": (lambda: {f"{'ab'[n % 2]}/{n}.avif": photo(n, "AVIF") for n in range(12)}, "", "Image", 12, 0),
+    "HEIC's suffix": (lambda: {f"{'ab'[n % 2]}/{n}.heic": photo(n) for n in range(12)}, "", "Image", 12, 0),
     "photographs and a film": (lambda: files("png", {"a": 6, "b": 6}) | {"a/film.mp4": b""}, "", "Image", 12, 0),
     "a table beside pictures in a zip": (lambda: beside_archive("png"), "", "Image", 12, 0),
     "a table beside audio in a zip": (lambda: beside_archive("wav"), "", "Sequence", 12, 0),
