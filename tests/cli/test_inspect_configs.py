@@ -28,7 +28,7 @@ def sound(number, rate=8000):
     return corpora.encoded(np.random.default_rng(number).integers(-9999, 9999, (200, 1), np.int16), rate=rate)
 
 
-KINDS = {"png": photo, "wav": sound, "xyz": lambda n: "".join(f"{n / 99} {k / 9} 0\n" for k in range(9)).encode()}
+KINDS = {"png": photo, "wav": sound, "xyz": lambda n: "".join(f"{n / 16} {k / 9} 0\n" for k in range(9)).encode()}
 
 
 def files(suffix, counts, start=0):
@@ -151,6 +151,13 @@ def test_scenes_are_not_evaluated_on_themselves(task, capsys):
     assert set(seen.data.field("val", "label")) == set(seen.data.field("train", "label"))
 
 
+def test_name_lists_lose_what_validation_names(capsys):
+    lists = {"train.txt": table([], [[n] for n in range(6)]), "dev.txt": table([], [[5], [6]])}
+    seen = Inspected(capsys, files("wav", {"wav": 7}) | lists, "set/train.txt", "--val=set/dev.txt")
+    assert [seen.data.field(split, "name").tolist() for split in ("train", "val")] == [list("01234"), ["5", "6"]]
+    assert len(seen.warnings) == 1 and "left out of training" in seen.warnings[0]
+
+
 def test_the_splits_are_made_to_agree(capsys):
     grey = {f"train/{'ab'[n % 2]}/{n}.png": photo(n, shape=(16, 16)) for n in range(4)}
     seen = Inspected(capsys, grey | {"val/a/1.png": photo(7, shape=(20, 24, 3)), "val/b/2.png": photo(8)})
@@ -226,9 +233,9 @@ def librispeech_root():
     return members
 
 
-def several_labels():
-    rows = [(f"{n}.png", ["cat|dog", "cat", "dog", "cat|owl"][n % 4]) for n in range(12)]
-    return loose("png") | {"labels.csv": table([("file", "labels")], rows)}
+def several_labels(suffix="png"):
+    rows = [(f"{n}.{suffix}", ["cat|dog", "cat", "dog", "cat|owl"][n % 4]) for n in range(12)]
+    return loose(suffix) | {"labels.csv": table([("file", "label")], rows)}
 
 
 # The files, the path below them, the DataModule, and the samples of training with validation, and of the test.
@@ -245,6 +252,9 @@ LAYOUTS = {
     "LibriSpeech": (librispeech_root, "", "Sequence", 15, 4),
     "Kaldi": (kaldi_root, "data", "Sequence", 12, 4),
     "several labels": (several_labels, "", "Image", 12, 0),
+    "several labels of audio": (lambda: several_labels("wav"), "", "Sequence", 12, 0),
+    "several labels of shapes": (lambda: several_labels("xyz"), "labels.csv", "PointCloud", 12, 0),
+    "shapes by split": (lambda: files("xyz", {"train": 4, "val": 2, "test": 3}), "", "Voxel", 6, 3),
     "a stray shape": (lambda: files("xyz", {"a": 6, "b": 6, ".": 1}), "", "PointCloud", 12, 0),
 }
 
@@ -259,8 +269,9 @@ def test_each_layout_gives_a_config_that_trains(layout, capsys):
     seen.fit()
 
 
-def test_each_of_several_labels_is_on_both_sides(capsys):
-    data = Inspected(capsys, several_labels()).data
+@pytest.mark.parametrize("suffix", KINDS)
+def test_each_of_several_labels_is_on_both_sides(suffix, capsys):
+    data = Inspected(capsys, several_labels(suffix), "set/labels.csv").data
     for split in ("train", "val"):
         assert data.batch(split, range(len(data.dataset(split))))["label"].any(0).tolist() == [True] * 3
 
