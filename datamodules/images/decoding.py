@@ -130,7 +130,7 @@ class DecodedImages:
         """Each raw Datum's (address, rows, columns, label). None if any needs `read` to convert or refuse it."""
         database = cast(DatabaseImages, self.database)
         try:
-            values = database.storage.get_many([database.keys[index] for index in indices])
+            values = database.storage.get_many(list(map(database.keys.raw, indices)))
             datums = [parse_datum(value or b"") for value in values]
         except DecodeError:
             return None

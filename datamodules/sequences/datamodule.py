@@ -30,7 +30,6 @@ from feedline.layouts.cells import as_field
 from feedline.layouts.readers.row_times import check_times
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.texts import FlatTexts
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.sampling.batchers import FixedBatcher
@@ -40,6 +39,7 @@ from feedline.sampling.ranks import Ranks
 from feedline.storage.network.urls import Url, locate
 from feedline.util.arguments import one_of, optional_whole_number
 from feedline.util.hparams import plain_arguments
+from feedline.util.texts import FlatTexts
 
 NameSource = list[str] | str | os.PathLike | None
 NameSources = dict[str, list[str] | str | os.PathLike] | NameSource

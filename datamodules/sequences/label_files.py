@@ -4,20 +4,21 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.classes import renumbered
 from feedline.layouts.label_columns import SPOOF_CLASSES, LabelColumn, labels_from
 from feedline.layouts.lines import lines_of
 from feedline.layouts.text_tables import read_columns
-from feedline.layouts.texts import Texts
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import entry_at
 from feedline.storage.entries import Entry
 from feedline.storage.network.urls import locate
+from feedline.util.texts import Texts
 
 _NAME_TITLES = ("name", "file", "filename", "file_name", "fname", "path", "utterance", "utt", "id")
 _LABEL_TITLES = ("label", "class", "target", "category")
@@ -84,7 +85,9 @@ class NamedLabels:
         values = self._found.values[rows]
         flaws = {}
         if self.vocabulary and self._found.vocabulary:
-            values, has_unknown = _renumbered(values, self._found.vocabulary, self.vocabulary)
+            stored, values = values, renumbered(replace(self._found, values=values), self.vocabulary).values
+            has_unknown = values < 0 if values.ndim == 1 else values.sum(1) < stored.sum(1)
+            values = values.clip(min=0)
             for row in np.flatnonzero(has_unknown).tolist():
                 flaws[row] = (
                     f"{names[row]!r} has the label {self._cells[rows[row]]!r} in {self.origin}, which is not among "
@@ -108,18 +111,6 @@ class NamedLabels:
                 if cell not in (None, ""):
                     cells.setdefault(name, str(cell))
         return [cells.get(name) for name in names]
-
-
-def _renumbered(values: np.ndarray, found: Vocabulary, wanted: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
-    """The labels in the numbers of `wanted`, and for each row whether it has a class that `wanted` lacks."""
-    places = [wanted.number_of(name) for name in found.names]
-    is_unknown = np.array([place is None for place in places], bool)
-    numbers = np.array([place or 0 for place in places], np.int64)
-    if values.ndim == 1:
-        return numbers[values], is_unknown[values]
-    renumbered = np.zeros((len(values), len(wanted.names)), np.float32)
-    renumbered[:, numbers[~is_unknown]] = values[:, ~is_unknown]
-    return renumbered, values[:, is_unknown].sum(axis=1) > 0
 
 
 def _matched(pattern: str, names: Collection[str]) -> _Table:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ConfigError, listed
-from feedline.layouts.texts import Texts
 from feedline.util.indices import evenly_spaced
+from feedline.util.texts import Texts
 
 Tokenizer = Callable[[str], Sequence[int]]
 

@@ -13,10 +13,10 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.shapes.files import stem
 from feedline.layouts.shapes.schema import ShapeSchema
-from feedline.layouts.texts import FlatTexts
 from feedline.storage import entry_at, open_source
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
+from feedline.util.texts import FlatTexts
 
 _MOST_COPIES = 100
 

@@ -7,10 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from feedline.codecs.guard import Encoded, parsing
-from feedline.codecs.image_formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from feedline.codecs.image_formats import RARER_IMAGE_SUFFIXES as RARER_IMAGE_SUFFIXES
 from feedline.codecs.image_formats import open_image
-from feedline.codecs.image_formats import unreadable_images as unreadable_images
 from feedline.errors import DecodeError, UnsupportedError
 from feedline.util.arguments import MOST_PIXELS
 from feedline.util.extras import import_extra

@@ -5,20 +5,21 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
 from feedline.datamodule.on_ranks import on_all_ranks
+from feedline.datamodule.reading import ListsSources
 from feedline.dataset import Batch, BatchDataset, collate
 from feedline.datasets.damage import refuse_flaws, report_unread
-from feedline.datasets.overlap import StoredSamples, evaluated_rows
+from feedline.datasets.overlap import evaluated_rows
 from feedline.datasets.selection import Selection
-from feedline.datasets.sources import ROLES, Sources, for_split, name_of, role_of
+from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
 from feedline.datasets.splits import Splits, warn_of_costly_shuffle
 from feedline.datasets.transforms import Transform, Transforms
@@ -28,15 +29,10 @@ from feedline.delivery.self_check import SelfCheck
 from feedline.delivery.transforming import Watched, build_now
 from feedline.delivery.workers import Running, Threads, Workers
 from feedline.draws import Draws
-from feedline.errors import ConfigError, DataError, StorageError
+from feedline.errors import ConfigError
 from feedline.layouts.classes import UNKNOWN_CLASSES, Classes
 from feedline.layouts.columns import checked_columns
-from feedline.layouts.finding import find_records
-from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.records import Records
-from feedline.layouts.schema import Request, Schema
-from feedline.layouts.split_names import SplitChoice
-from feedline.layouts.vocabulary import Vocabulary
 from feedline.lightning_internals import OptionalLoaders, constructor_arguments, upgrading_arguments
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
@@ -47,7 +43,6 @@ from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import (
     Ranks,
     current_ranks,
-    default_workers,
 )
 from feedline.sampling.stream import Cursor
 from feedline.sampling.weighted import Weighted
@@ -66,7 +61,7 @@ from feedline.util.hparams import describe_changes, lost_arguments, plain_argume
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class DataModule(LightningDataModule):
+class DataModule(ListsSources):
     """The base of every Feedline DataModule, which serves a `BatchDataset` to a Trainer.
 
     All its arguments are keyword-only, and every subclass takes them too. Its methods work with or without a Trainer.
@@ -133,11 +128,7 @@ class DataModule(LightningDataModule):
     resident: bool | str = False
     """An argument of the sources whose datasets have a `device_builder`."""
     pins_memory = True
-    _needs_training_classes = False
-    _depend_on_classes: tuple[str, ...] = ("classes", "_sampler")
     default_pack: PackMode = False
-    schema: ClassVar[Schema | None] = None
-    """The kind of data, for a source that is opened with `open_records`."""
     reading_arguments: tuple[str, ...] = ()
     """Which of "splits", "columns" and "pack" this source takes. A schema brings the first two, and the classes."""
 
@@ -234,8 +225,6 @@ class DataModule(LightningDataModule):
         )
         self.skipped = self.open_splits.skipped
         """Under `on_error="skip"`, what each source leaves out: {split: {stored position or unread file: reason}}."""
-        self._found: dict[str, Any] = {}
-        self._records: dict[str, Records] = {}
         self.cursor = Cursor()
         self.feeder: Feeder | None = None
         self.running = Running()
@@ -272,24 +261,6 @@ class DataModule(LightningDataModule):
             f"{type(self).__name__} has a schema, so it must define open_records(records, split)."
         )
 
-    def request_for(self, split: str) -> Request:
-        """How a split's records are to be found."""
-        assert self.schema is not None
-        role = role_of(split)
-        return Request(
-            schema=self.schema,
-            split=self.split_choice(split),
-            columns=self.columns,
-            classes=lambda: self.numbering.fixed or (None if role == "train" else self._trained_names()),
-            may_lack_columns=role == "predict",
-            cache_dir=self.cache_dir,
-            workers=self.workers,
-        )
-
-    def find_samples(self, split: str) -> StoredSamples | None:
-        """List a split's source without decoding it. None where nothing tells which samples two sources share."""
-        return None if self.schema is None else find_records(self.sources[split], self.request_for(split))
-
     def finish_dataset(self, dataset: Any, role: str) -> None:
         """Complete an opened dataset with what depends on `whole_training_split()`, such as statistics."""
 
@@ -310,14 +281,6 @@ class DataModule(LightningDataModule):
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         """None where a transform has made something else of the batch."""
         return None
-
-    def _class_vocabulary(self) -> Vocabulary | None:
-        if self.schema is None:
-            return None
-        trained = None if self.numbering.fixed else self._stored_labels("train")
-        needs_others = self.numbering.unknown == "append" or not (self.sources.splits("train") or self.numbering.fixed)
-        others = map(self._stored_labels, self.sources.evaluated() if needs_others else [])
-        return self.numbering.vocabulary(trained, [labels for labels in others if labels])
 
     def _counts_steps(self) -> bool:
         """Whether its draws need their `step`."""
@@ -345,11 +308,6 @@ class DataModule(LightningDataModule):
         """The random seed in force."""
         return self.cursor.seed(self.given_seed)
 
-    @property
-    def workers(self) -> int:
-        """The number of workers in force."""
-        return default_workers(self.running_trainer) if self.num_workers is None else self.num_workers
-
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order. An unnamed one is its role."""
         return [name_of(split) for split in self.sources.splits(one_of("role", role, ROLES))]
@@ -365,26 +323,6 @@ class DataModule(LightningDataModule):
     def field(self, split: str, name: str) -> np.ndarray:
         """One value for each sample of `dataset(split)`, such as its "label", without decoding any."""
         return self.dataset(split).field(name)
-
-    def split_choice(self, split: str) -> SplitChoice:
-        """Which of its source's named splits this split takes."""
-        role, name = role_of(split), for_split(split, self._split_names)
-        whole = name is None and (split in self._split_names or role in self._split_names)
-        alone = role == "train" and not any(map(self.sources.is_training_source, self.sources.evaluated()))
-        return SplitChoice(role, name, whole, alone)
-
-    def found(self, split: str) -> Any:
-        """What `find_samples` gives, which is asked only once for each split."""
-        if split not in self._found:
-            with self._access.in_force(self.cache_dir):
-                self._found[split] = self.find_samples(split)
-        return self._found[split]
-
-    def records(self, split: str) -> Records:
-        """The records of a split's source, with their classes numbered as in every other split."""
-        if split not in self._records:
-            self._records[split] = self._numbered(split)
-        return self._records[split]
 
     def whole_training_split(self) -> Split:
         """The training samples to take statistics from: none held out, and whatever `subset` and `overfit` say."""
@@ -532,12 +470,6 @@ class DataModule(LightningDataModule):
         }
 
     @property
-    def running_trainer(self) -> Trainer | None:
-        """`self.trainer` stays set after a run has ended."""
-        trainer = self.trainer
-        return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
-
-    @property
     def fitting_trainer(self) -> Trainer | None:
         trainer = self.running_trainer
         return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
@@ -596,55 +528,3 @@ class DataModule(LightningDataModule):
         for name, value in arguments.items():
             if value is not None and name not in (*self.reading_arguments, *with_schema):
                 raise ConfigError(f"{name} means nothing to {type(self).__name__}. Leave it unset.")
-
-    def _take_classes(self, saved: list[str] | None) -> None:
-        """Lightning loads a checkpoint only after `setup`, so splits that have other numbers are opened again."""
-        if self.schema is None or not saved:
-            return
-        now = self.numbering.used or self.numbering.given
-        self.numbering.saved = saved
-        if now == saved:
-            return
-        if self.numbering.given:
-            warnings.warn(f"The checkpoint's classes {Vocabulary(saved)} are used, and not those given.", stacklevel=1)
-        self.open_splits.close()
-        self._records.clear()
-        self.numbering.used = None
-        for cached in self._depend_on_classes:
-            vars(self).pop(cached, None)
-
-    def _numbered(self, split: str) -> Records:
-        found, role = self.found(split), role_of(split)
-        if found.labels is None:
-            return found
-        if found.labels.by_name and role != "predict" and self.sources.splits("train") and not self.numbering.fixed:
-            self._needs_training_classes = True
-            if self.running_trainer is None:  # else a checkpoint may still bring them
-                self.check_classes_are_known()
-        trained = None if role == "train" else self._stored_labels("train")
-        return self.numbering.numbered(found, role, self._class_vocabulary(), trained)
-
-    def check_classes_are_known(self) -> None:
-        """Raise if evaluation's classes must be numbered as in training, whose source cannot be listed."""
-        if self._needs_training_classes and not self.numbering.saved:
-            self.found("train")
-
-    def _trained_names(self) -> list[str] | None:
-        trained = self._stored_labels("train")
-        return trained.vocabulary.names if trained and trained.vocabulary else None
-
-    def _stored_labels(self, split: str) -> LabelColumn | None:
-        found = self._found_of(self.sources.splits("train") if split == "train" else [split])
-        return found[split].labels if found else None
-
-    def _found_of(self, splits: list[str]) -> dict[str, Any]:
-        """Those that can be listed. Training needs no test set, and what is wrong with one is raised at its turn."""
-        found = {}
-        for split in splits:
-            try:
-                found[split] = self.found(split)
-            except StorageError:
-                raise
-            except (DataError, ConfigError):
-                continue
-        return found

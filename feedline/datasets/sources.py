@@ -8,7 +8,6 @@ from feedline.errors import ConfigError, listed
 
 ROLES = ("train", "val", "test", "predict")
 
-PathSource = str | os.PathLike | None
 # The dict comes first because jsonargparse tries types in order, and turns anything into a PathLike.
 PathSources = dict[str, str | os.PathLike] | str | os.PathLike | None
 PathListSource = list[str | os.PathLike] | str | os.PathLike | None

@@ -15,8 +15,8 @@ from feedline.layouts.label_columns import labels_from
 from feedline.layouts.records import Column, Records
 from feedline.layouts.schema import SPLIT, Request
 from feedline.layouts.split_names import are_splits, by_name
-from feedline.layouts.texts import FlatTexts, text_arrays
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.util.texts import FlatTexts, text_arrays
 
 Cells = FlatTexts | list[Any]
 

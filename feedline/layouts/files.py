@@ -12,7 +12,6 @@ import numpy as np
 from feedline.codecs.guard import Encoded
 from feedline.errors import DataError
 from feedline.kernels.jit import jit
-from feedline.layouts.texts import FlatTexts
 from feedline.storage.base import FILE, FOLDER
 from feedline.storage.cache.indexes import digest_of
 from feedline.storage.containers.archives import Archive
@@ -23,6 +22,7 @@ from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.spans import Span, scanning_threads
 from feedline.storage.listing import suffix_of
 from feedline.util.indices import evenly_spaced
+from feedline.util.texts import FlatTexts
 from feedline.util.threads import map_on_threads
 
 Result = TypeVar("Result")

@@ -19,9 +19,9 @@ from feedline.layouts.files import ArrangedFiles, Files
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import top_folders
 from feedline.layouts.stretches import whole_recordings
-from feedline.layouts.texts import FlatTexts, JoinedTexts, Texts
 from feedline.storage.failures import reading
 from feedline.storage.fetching.spans import Span
+from feedline.util.texts import FlatTexts, JoinedTexts, Texts
 
 Result = TypeVar("Result")
 Column = Texts | np.ndarray

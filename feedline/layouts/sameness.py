@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.layouts.files import Files
 from feedline.layouts.stretches import ALL_CHANNELS, MOST_SECONDS, Rule, whole_recordings
-from feedline.layouts.texts import repeated_rows
+from feedline.util.texts import repeated_rows
 
 _TICKS_A_SECOND = 1000
 _TICKS_A_FILE = 4 * MOST_SECONDS * _TICKS_A_SECOND

@@ -3,15 +3,11 @@
 import errno
 import io
 from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, partial
-from itertools import accumulate, islice
 from os import PathLike, fsdecode
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
-
-import numpy as np
 
 from feedline.errors import DataError
 from feedline.storage.failures import retried
@@ -156,36 +152,3 @@ class Storage(ABC):
 def check_size(origin: str, size: int, most_bytes: float) -> None:
     if size > most_bytes:
         raise DataError(f"Cannot use {origin}: it is larger than the limit of {most_bytes:,} bytes. Split it.")
-
-
-class KeyList:
-    """Many keys in two flat buffers, which forked workers share without copying them."""
-
-    def __init__(self, keys: Iterable[bytes]) -> None:
-        self.joined = bytearray()
-        self._bounds = array("q", [0])
-        for key in keys:
-            self.joined += key
-            self._bounds.append(len(self.joined))
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray], name: str) -> "KeyList":
-        keys = cls([])
-        keys.joined, keys._bounds = bytearray(arrays[name].data), array("q", arrays[f"{name}_bounds"].tobytes())
-        return keys
-
-    def arrays(self, name: str) -> dict[str, np.ndarray]:
-        return {name: np.frombuffer(self.joined, np.uint8), f"{name}_bounds": np.frombuffer(self._bounds, np.int64)}
-
-    def extend(self, keys: Sequence[bytes]) -> None:
-        self._bounds.extend(islice(accumulate(map(len, keys), initial=len(self.joined)), 1, None))
-        self.joined += b"".join(keys)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def __getitem__(self, index: int) -> bytes:
-        return bytes(self.joined[self._bounds[index] : self._bounds[index + 1]])

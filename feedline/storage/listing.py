@@ -160,7 +160,7 @@ def list_files(root: Entry, cache_dir: CacheDir) -> Listing:
         return all(stamp_of(folder) == stamp for folder, stamp in from_bytes(index["stamps"]).items())
 
     is_remote = isinstance(root.path, Url) and not root.in_container  # nothing tells whether it has changed
-    index = build()[0] if is_remote else kept_index("listing", [str(root), 3], build, is_current, cache_dir)
+    index = build()[0] if is_remote else kept_index("listing", [str(root)], build, is_current, cache_dir)
     names = map(FileNames, os.fsdecode(index["names"].tobytes()).split("/"), from_bytes(index["counts"]))
     folders = dict(zip(from_bytes(index["stamps"]), names, strict=True))
     return Listing(root, folders, links=frozenset(from_bytes(index["links"])), cache_dir=cache_dir)

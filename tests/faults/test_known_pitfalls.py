@@ -60,7 +60,7 @@ def forked_growth(path):
         def __getitem__(self, _):
             before = psutil.Process().memory_full_info().uss
             for index in range(0, len(samples), 16):
-                samples.dataset.records.main.keys[index]
+                samples.dataset.records.main.keys.raw(index)
             return psutil.Process().memory_full_info().uss - before
 
     samples = LMDBDataModule(train=path).dataset("train")

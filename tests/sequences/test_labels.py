@@ -3,7 +3,7 @@ import pytest
 from feedline import DataError
 from feedline.datamodules import SequenceDataModule
 from feedline.datamodules.sequences.label_files import NamedLabels
-from feedline.layouts.texts import FlatTexts
+from feedline.util.texts import FlatTexts
 from support.speech import clips
 
 

@@ -9,7 +9,7 @@ import yaml
 from feedline.cli import main
 from feedline.datamodules import Feature, SequenceDataModule
 from feedline.datamodules.sequences.label_files import NamedLabels
-from feedline.layouts.texts import FlatTexts
+from feedline.util.texts import FlatTexts
 
 
 def test_arctic(real_data):

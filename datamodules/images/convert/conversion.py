@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from feedline.codecs import decode_image
-from feedline.codecs.images import IMAGE_SUFFIXES, JPEG_START, swapped_channels
+from feedline.codecs.image_formats import IMAGE_SUFFIXES
+from feedline.codecs.images import JPEG_START, swapped_channels
 from feedline.datamodules.images.convert.writer import Sample
 from feedline.errors import ConfigError, DataError
 from feedline.geometry import Size

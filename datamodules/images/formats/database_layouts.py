@@ -18,8 +18,9 @@ from feedline.codecs.guard import Encoded
 from feedline.codecs.msgpack_values import decode_msgpack
 from feedline.codecs.pickles import load_plain
 from feedline.errors import DataError, DecodeError
-from feedline.storage.base import KeyList, Storage
+from feedline.storage.base import Storage
 from feedline.storage.failures import retried
+from feedline.util.texts import FlatTexts
 
 Label = int | str | None
 Stored = tuple[np.ndarray | Encoded, Label]
@@ -59,10 +60,10 @@ class Layout:
     """The keys that `read` asks for."""
 
 
-def find_layout(storage: Storage) -> tuple[Layout, KeyList]:
+def find_layout(storage: Storage) -> tuple[Layout, FlatTexts]:
     try:
         layout = retried(storage.path, partial(_recognise, storage))
-        return layout, retried(storage.path, lambda: KeyList(layout.keys(storage)))
+        return layout, retried(storage.path, lambda: FlatTexts.of_keys(layout.keys(storage)))
     except DecodeError as error:
         raise DataError(f"{storage.path} holds {error}. {READABLE}") from error
 

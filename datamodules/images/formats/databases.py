@@ -1,6 +1,5 @@
 """Images in an LMDB, in a layout that Feedline knows or one that the user reads."""
 
-import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -16,14 +15,14 @@ from feedline.datamodules.images.formats.database_layouts import CAFFE, READABLE
 from feedline.errors import ConfigError, DataError, DecodeError, listed
 from feedline.layouts.files import Files
 from feedline.layouts.records import Records
-from feedline.layouts.texts import Texts
 from feedline.layouts.vocabulary import read_classes_file
-from feedline.storage.base import FILE, KeyList, Storage
+from feedline.storage.base import FILE, Storage
 from feedline.storage.cache.indexes import digest_of
 from feedline.storage.databases import open_database
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import Span
 from feedline.util.indices import evenly_spaced
+from feedline.util.texts import FlatTexts
 
 ReadRecord = Callable[[bytes, bytes], Any]
 
@@ -31,20 +30,6 @@ _PROBED = 64
 _NUMBERS = re.compile(rb"[0-9a-fA-F]*\d[0-9a-fA-F]*")
 _COMPANION = re.compile(rb"mask|label|seg|depth|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 _BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NVIDIA DIGITS
-
-
-class _KeyTexts(Texts):
-    def __init__(self, keys: KeyList) -> None:
-        self._keys = keys
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def take(self, rows: np.ndarray) -> list[str]:
-        return [os.fsdecode(self._keys[row]) for row in rows.tolist()]
-
-    def concatenated(self) -> str:
-        return os.fsdecode(bytes(self._keys.joined))
 
 
 class DatabaseImages(Files):
@@ -61,9 +46,8 @@ class DatabaseImages(Files):
     def records(self) -> Records:
         if not len(self.keys):
             raise DataError(f"{self.origin} lists no samples. Write it again.")
-        names = _KeyTexts(self.keys)
         return Records(
-            origin=self.origin, layout=self.layout, names=names, files={"image": self}, split_name=self._name
+            origin=self.origin, layout=self.layout, names=self.keys, files={"image": self}, split_name=self._name
         )
 
     def __len__(self) -> int:
@@ -71,18 +55,18 @@ class DatabaseImages(Files):
 
     def read(self, row: int) -> Encoded:
         """The value as it is stored."""
-        return self.storage.read(self.keys[row]) or b""
+        return self.storage.read(self.keys.raw(row)) or b""
 
     def record(self, row: int) -> Stored:
-        return self._layout.read(self.storage, self.keys[row])
+        return self._layout.read(self.storage, self.keys.raw(row))
 
     def label(self, row: int) -> Any:
         """A Datum's label is found without its pixels."""
         storage = self.storage.for_glances() if self._layout is CAFFE else self.storage
-        return self._layout.read(storage, self.keys[row])[1]
+        return self._layout.read(storage, self.keys.raw(row))[1]
 
     def spans(self, row: int) -> list[Span]:
-        return [span for key in self._layout.entries(self.keys[row]) for span in self.storage.spans(key)]
+        return [span for key in self._layout.entries(self.keys.raw(row)) for span in self.storage.spans(key)]
 
     def stamp(self) -> str:
         return digest_of([self.origin, Entry(self.storage, "", FILE).stamp()])
@@ -91,32 +75,32 @@ class DatabaseImages(Files):
         return rows ^ hash((self.storage.identity(b""), self._name))
 
     def describe(self, row: int) -> str:
-        return f"{self.origin}: record {row} (key {self.keys[row].decode(errors='backslashreplace')!r})"
+        return f"{self.origin}: record {row} (key {self.keys.raw(row).decode(errors='backslashreplace')!r})"
 
     def keys_suggest_bgr(self) -> bool:
-        return _BGR_WRITER_KEY.fullmatch(self.keys[0]) is not None
+        return _BGR_WRITER_KEY.fullmatch(self.keys.raw(0)) is not None
 
     def advice_for(self, index: int) -> str:
         if self._is_users:
             return "Check read_record, or set on_error='skip' to leave such records out."
         others = {
-            _shape(self.keys[other]) for other in evenly_spaced(len(self.keys), _PROBED).tolist() if other != index
+            _shape(self.keys.raw(other)) for other in evenly_spaced(len(self.keys), _PROBED).tolist() if other != index
         }
-        if len(others) == 1 and _shape(self.keys[index]) not in others:
+        if len(others) == 1 and _shape(self.keys.raw(index)) not in others:
             return "By its key it is a note and no sample. Set on_error='skip', or give read_record."
         return "Restore the database, or set on_error='skip' to leave damaged records out."
 
     def check_layout(self, sound: list[int], failed: dict[int, DecodeError]) -> None:
         """Damage does not follow the keys. Where all records under one kind of key fail, they are something else."""
-        shapes = {_shape(self.keys[index]) for index in sound}
-        foreign = [index for index in failed if _shape(self.keys[index]) not in shapes]
+        shapes = {_shape(self.keys.raw(index)) for index in sound}
+        foreign = [index for index in failed if _shape(self.keys.raw(index)) not in shapes]
         by_kind = len(shapes) <= 2 and len(foreign) >= max(2, len(sound) // 4) and len(foreign) == len(failed)
         if not self._is_users and (
-            (len(failed) > 1 and not sound) or (by_kind and len({_shape(self.keys[n]) for n in foreign}) <= 3)
+            (len(failed) > 1 and not sound) or (by_kind and len({_shape(self.keys.raw(n)) for n in foreign}) <= 3)
         ):
             raise DataError(
                 f"{self.origin} seems to be in another layout than {self.layout}: under keys such as "
-                f"{self.keys[foreign[0]]!r} it holds {failed[foreign[0]]}. {READABLE}"
+                f"{self.keys.raw(foreign[0])!r} it holds {failed[foreign[0]]}. {READABLE}"
             )
         if not self.has_labels and 0 < sum(bool(_COMPANION.search(each)) for each in shapes) < len(shapes) <= 4:
             warnings.warn(
@@ -130,7 +114,7 @@ def _shape(key: bytes) -> bytes:
     return _NUMBERS.sub(b"#", key)
 
 
-def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, KeyList]:
+def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, FlatTexts]:
     """Keys of one shape are all asked about unless a few of them all turn out to be samples."""
 
     def is_sample(key: bytes) -> bool:
@@ -140,14 +124,15 @@ def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, Ke
             return True
 
     by_shape: dict[bytes, list[bytes]] = {}
-    for key in (keys := KeyList(storage.keys())):
+    keys = FlatTexts.of_keys(storage.keys())
+    for key in keys.all_raw():
         by_shape.setdefault(_shape(key), []).append(key)
     left_out: set[bytes] = set()
     for alike in by_shape.values():
         answers = {is_sample(alike[place]) for place in evenly_spaced(len(alike), _PROBED)}
         left_out.update(() if answers == {True} else filterfalse(is_sample, alike))
     layout = Layout("records that read_record reads", Storage.keys, partial(_read_users_record, read_record))  # type: ignore[arg-type]
-    return layout, KeyList(key for key in keys if key not in left_out)
+    return layout, FlatTexts.of_keys(key for key in keys.all_raw() if key not in left_out)
 
 
 def _ask(read_record: ReadRecord, storage: Storage, key: bytes) -> Any:

@@ -15,11 +15,11 @@ from feedline.layouts.names import stem_of
 from feedline.layouts.readers.folders import by_folders
 from feedline.layouts.records import Records
 from feedline.layouts.schema import LABEL_TITLES, Request, Schema, Usual
-from feedline.layouts.texts import FlatTexts
 from feedline.storage import open_source
 from feedline.storage.databases import is_database
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing, list_files
+from feedline.util.texts import FlatTexts
 
 _TEXT_TITLES = ("text", "caption", "txt", "prompt", "description")
 

@@ -18,10 +18,10 @@ from feedline.layouts.readers.manifests import Row
 from feedline.layouts.records import Records
 from feedline.layouts.schema import SPLIT, Request
 from feedline.layouts.stretches import Rule
-from feedline.layouts.texts import FlatTexts
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import scanning_threads
 from feedline.storage.listing import Listing
+from feedline.util.texts import FlatTexts
 from feedline.util.threads import map_on_threads
 
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")

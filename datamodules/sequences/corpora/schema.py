@@ -23,10 +23,10 @@ from feedline.layouts.names import read_names, refuse_repeats
 from feedline.layouts.readers.manifests import open_manifest, report_repeat
 from feedline.layouts.records import Records, end_to_end
 from feedline.layouts.schema import Request, Schema, Usual
-from feedline.layouts.texts import FlatTexts, JoinedTexts
 from feedline.storage import open_source
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing, suffix_of
+from feedline.util.texts import FlatTexts, JoinedTexts
 
 UNSAVED = "the list of names"
 """The origin of names that are given in Python."""

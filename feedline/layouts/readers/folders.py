@@ -17,13 +17,13 @@ from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.readers.webdataset import field_of, value_in
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.texts import FlatTexts, Texts
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import entry_at
 from feedline.storage.failures import reading
 from feedline.storage.fetching.spans import scanning_threads
 from feedline.storage.listing import Listing, suffix_of
 from feedline.storage.network.urls import Place
+from feedline.util.texts import FlatTexts, Texts
 from feedline.util.threads import map_on_threads
 
 MOST_ILLUSTRATIONS = 10

@@ -15,10 +15,10 @@ from feedline.layouts.files import Files
 from feedline.layouts.records import Part, Records
 from feedline.layouts.schema import Request
 from feedline.layouts.stretches import ALL_CHANNELS, STRETCH, Rule
-from feedline.layouts.texts import FlatTexts, text_arrays
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes
 from feedline.storage.cache.packs import open_pack
 from feedline.storage.entries import Entry
+from feedline.util.texts import FlatTexts, text_arrays
 
 MOST_ROWS = 100_000_000
 LEAST_KEPT_BYTES = 2**20

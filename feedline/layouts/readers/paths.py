@@ -15,13 +15,13 @@ from feedline.layouts.files import NamedFiles
 from feedline.layouts.names import as_typed, composed, stem_of
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.texts import FlatTexts
 from feedline.storage import entry_at, open_source
 from feedline.storage.base import FILE, FOLDER
 from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
 from feedline.util.indices import evenly_spaced
+from feedline.util.texts import FlatTexts
 
 _PROBED_PATHS, _FOLDERS_ABOVE = 16, 4
 

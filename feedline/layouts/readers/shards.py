@@ -18,7 +18,6 @@ from feedline.layouts.readers.listed import is_table_name
 from feedline.layouts.readers.webdataset import PICKLES, Sample, field_of, samples_of, value_in
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.texts import FlatTexts, text_arrays
 from feedline.storage import entry_at
 from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, digest_of, from_bytes, kept_index
 from feedline.storage.containers.tar_archive import TarArchive
@@ -28,6 +27,7 @@ from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.listing import suffix_of
 from feedline.storage.network.urls import Place, Url
+from feedline.util.texts import FlatTexts, text_arrays
 from feedline.util.threads import map_on_threads, scan
 
 Result = TypeVar("Result")

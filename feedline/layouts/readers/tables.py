@@ -13,7 +13,6 @@ from feedline.layouts.files import Files, content_hashes, path_hashes
 from feedline.layouts.readers.listed import open_table
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.texts import FlatTexts
 from feedline.storage import entry_at
 from feedline.storage.cache.indexes import Index, as_bytes, digest_of, from_bytes, kept_index
 from feedline.storage.containers.tables import Tables
@@ -22,6 +21,7 @@ from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
 from feedline.storage.listing import suffix_of
 from feedline.storage.network.urls import Place, current_access
+from feedline.util.texts import FlatTexts
 
 _KINDS_OF_FILE = ("Image", "Audio", "Video", "Pdf")
 """Hugging Face's feature types whose cells are files."""

@@ -18,7 +18,6 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.shapes.files import LIST_SUFFIXES, stem
 from feedline.layouts.split_names import by_split_word
-from feedline.layouts.texts import FlatTexts
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import entry_at
 from feedline.storage.array_files import HDF5_SUFFIXES, hdf5_file
@@ -28,6 +27,7 @@ from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.fetching.spans import Span
 from feedline.storage.listing import Listing
+from feedline.util.texts import FlatTexts
 
 Result = TypeVar("Result")
 

@@ -27,12 +27,12 @@ from feedline.layouts.shapes.files import (
 )
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, clouds_in, listed_clouds
 from feedline.layouts.split_names import by_name, is_split_word
-from feedline.layouts.texts import FlatTexts
 from feedline.storage.array_files import HDF5_SUFFIXES
 from feedline.storage.cache.packs import Parsed, parse_each
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 from feedline.storage.listing import Listing
+from feedline.util.texts import FlatTexts
 
 
 @dataclass(frozen=True)

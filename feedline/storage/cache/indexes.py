@@ -20,7 +20,7 @@ from feedline.util.arguments import as_path
 CacheDir = str | os.PathLike | None
 Index = dict[str, np.ndarray]
 
-_VERSION = 2
+_VERSION = 3
 # SystemError, as some Pythons' `ast` fails beside other threads.
 _UNREADABLE = (OSError, ValueError, EOFError, NotImplementedError, RuntimeError, SystemError, zipfile.BadZipFile)
 LEAST_KEPT = 2000

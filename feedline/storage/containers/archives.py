@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.storage.base import Buffer, KeyList, Storage
+from feedline.storage.base import Buffer, Storage
 from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
 from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import MOST_FILE_BYTES
@@ -20,6 +20,7 @@ from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.spans import Span
 from feedline.storage.files import File, file_at
 from feedline.storage.network.urls import Place, Url
+from feedline.util.texts import FlatTexts
 
 MOST_MEMBERS = 50_000_000
 
@@ -60,8 +61,8 @@ class Archive(Storage):
         place = self._place_of(key)
         return [self.span_at(*place)] if place and 0 < place[0] <= MOST_FILE_BYTES else []
 
-    def keys(self) -> KeyList:
-        return self._index[0]
+    def keys(self) -> Iterator[bytes]:
+        return self._index[0].all_raw()
 
     def get(self, key: bytes) -> Buffer | None:
         return None if (place := self._place_of(key)) is None else self.unpack(*place)
@@ -77,29 +78,32 @@ class Archive(Storage):
         keys, index = self._index
         hashes, wanted = index["hashes"], np.uint32(zlib.crc32(key))
         for row in index["rows"][hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")][::-1].tolist():
-            if keys[row] == key:  # of several, the last, as extracting would leave it
+            if keys.raw(row) == key:  # of several, the last, as extracting would leave it
                 return index["places"][row].tolist()
         return None
 
     @cached_property
-    def _index(self) -> tuple[KeyList, Index]:
+    def _index(self) -> tuple[FlatTexts, Index]:
         def is_current(index: Index) -> bool:
             return from_bytes(index["stamp"]) == self.file.stamp
 
         with reading(self.path):
             build = partial(retried, self.path, self._build_index)
             index = kept_index("members", [str(self.path)], build, is_current, self.cache_dir)
-        return KeyList.from_arrays(index, "keys"), {name: index[name] for name in ("hashes", "rows", "places")}
+        return FlatTexts.from_arrays(index, "keys"), {name: index[name] for name in ("hashes", "rows", "places")}
 
     def _build_index(self) -> tuple[Index, bool]:
-        keys, numbers = KeyList([]), array("q")
-        for key, place in self.members():
-            keys.extend([key])
-            numbers.extend(place)
-        hashes = np.fromiter(map(zlib.crc32, keys), np.uint32, len(keys))
+        def noted(member: Member) -> bytes:
+            numbers.extend(member[1])
+            return member[0]
+
+        numbers = array("q")
+        keys = FlatTexts.of_keys(map(noted, self.members()))
+        hashes = np.fromiter(map(zlib.crc32, keys.all_raw()), np.uint32, len(keys))
         rows, places = np.argsort(hashes, kind="stable"), np.frombuffer(numbers, np.int64).reshape(len(keys) or 1, -1)
         index: Index = {"hashes": hashes[rows], "rows": rows, "places": places, "stamp": as_bytes(self.file.stamp)}
-        return index | keys.arrays("keys"), len(keys) >= LEAST_KEPT or isinstance(self.path, Url)
+        index |= {"keys": keys.joined, "keys_sizes": keys.sizes}
+        return index, len(keys) >= LEAST_KEPT or isinstance(self.path, Url)
 
 
 def key_of(name: str, archive: Place) -> bytes:

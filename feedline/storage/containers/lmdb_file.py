@@ -102,7 +102,7 @@ class LMDBFile(Storage):
 
     def keys(self) -> Iterator[bytes]:
         """All keys in bytewise order."""
-        return self._keys_from_the_library() if self._located is None else iter(self._located.keys)
+        return self._keys_from_the_library() if self._located is None else self._located.keys.all_raw()
 
     def _keys_from_the_library(self) -> Iterator[bytes]:
         """It looks at the first page of each large value, and no more."""

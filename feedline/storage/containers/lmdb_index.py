@@ -13,10 +13,10 @@ import numpy as np
 from lmdb.verify import VerifyError, verify
 
 from feedline.errors import DecodeError
-from feedline.storage.base import KeyList
 from feedline.storage.cache.indexes import Index
 from feedline.storage.fetching.pages import mapped_at_random, will_need
 from feedline.util.indices import count_within
+from feedline.util.texts import FlatTexts
 
 _MAGIC = 0xBEEFC0DE
 _BRANCH, _LEAF, _BIG_VALUE = 1, 2, 1
@@ -34,7 +34,7 @@ def checked_index(file: Path, page_size: int) -> Index:
     with suppress(IndexError, struct.error):  # an offset led out of the file
         if (screen := _Screen(file, page_size)).passes():
             keys, key_sizes, places = map(np.concatenate, zip(*screen.leaves, strict=True))
-            return {"keys": keys, "keys_bounds": np.pad(key_sizes.cumsum(), (1, 0)), "places": places}
+            return {"keys": keys, "keys_sizes": key_sizes.astype(np.int32), "places": places}
     try:
         damage = next(iter(verify(str(file))), None)
     except VerifyError as error:
@@ -127,13 +127,14 @@ class Located:
 
     def __init__(self, file: Path, index: Index) -> None:
         self.keys, self._places, self._bytes = (
-            KeyList.from_arrays(index, "keys"),
+            FlatTexts.from_arrays(index, "keys"),
             index["places"],
             mapped_at_random(file),
         )
 
     def value(self, key: bytes) -> memoryview | None:
-        if (row := bisect_left(self.keys, key)) == len(self.keys) or self.keys[row] != key:
+        row = bisect_left(range(len(self.keys)), key, key=self.keys.raw)
+        if row == len(self.keys) or self.keys.raw(row) != key:
             return None
         start, size = self._places[row].tolist()
         return self._bytes[start : start + size].data

@@ -1,7 +1,9 @@
 """One text for each of millions of samples, without a Python object for each."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -41,31 +43,51 @@ class Texts:
 
 
 class FlatTexts(Texts):
-    """Texts end to end in one array, which may be memory-mapped. An absent one has the size -1, and reads as ""."""
+    """Texts end to end in one array, which may be memory-mapped, and which forked workers share without copying it.
 
-    def __init__(self, joined: np.ndarray, sizes: np.ndarray, starts: np.ndarray | None = None) -> None:
-        self.joined, self.sizes = joined, sizes
+    Args:
+        sizes: Each one's bytes. An absent one has -1, and reads as "".
+        are_keys: Whether the bytes are a storage's keys, which are decoded as file names are.
+    """
+
+    def __init__(
+        self, joined: np.ndarray, sizes: np.ndarray, starts: np.ndarray | None = None, are_keys: bool = False
+    ) -> None:
+        self.joined, self.sizes, self._are_keys = joined, sizes, are_keys
         self.starts = np.pad(sizes.clip(min=0), (1, 0)).cumsum(dtype=np.int64)[:-1] if starts is None else starts
+        self._views = joined.data, self.starts.data, sizes.data  # several times quicker to index than arrays
 
     @classmethod
     def of(cls, texts: Iterable[str | None]) -> "FlatTexts":
-        waiting, chunks = iter(texts), [_flattened([])]
-        while chunk := list(islice(waiting, _CHUNK)):
-            chunks.append(_flattened(chunk))
-        return cls(*map(np.concatenate, zip(*chunks, strict=True)))
+        return cls(*_in_chunks(_flattened, texts))
+
+    @classmethod
+    def of_keys(cls, keys: Iterable[bytes]) -> "FlatTexts":
+        return cls(*_in_chunks(_flattened_bytes, keys), are_keys=True)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], name: str) -> "FlatTexts":
         return cls(arrays[name], arrays[f"{name}_sizes"])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FlatTexts, (self.joined, self.sizes, self.starts, self._are_keys)
+
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, row: int) -> str:
-        start = self.starts[row]
-        return str(self.joined.data[start : start + max(self.sizes[row], 0)], "utf-8", "surrogatepass")
+        return self._decoded(self.raw(row))
+
+    def raw(self, row: int) -> bytes:
+        joined, starts, sizes = self._views
+        return joined[starts[row] : starts[row] + sizes[row]].tobytes() if sizes[row] > 0 else b""
+
+    def all_raw(self) -> Iterator[bytes]:
+        return map(self.raw, range(len(self)))
 
     def take(self, rows: np.ndarray) -> list[str]:
+        if self._are_keys:
+            return [self[row] for row in rows.tolist()]
         joined, starts = self.joined.data, self.starts[rows]
         bounds = zip(starts.tolist(), (starts + self.sizes[rows].clip(min=0)).tolist(), strict=True)
         return [str(joined[start:end], "utf-8", "surrogatepass") for start, end in bounds]
@@ -77,12 +99,14 @@ class FlatTexts(Texts):
         return np.flatnonzero(self.sizes < 0)
 
     def select(self, rows: np.ndarray) -> "FlatTexts":
-        return FlatTexts(self.joined, self.sizes[rows], self.starts[rows])
+        return FlatTexts(self.joined, self.sizes[rows], self.starts[rows], self._are_keys)
 
     def concatenated(self) -> str:
-        if self.sizes.clip(min=0).sum() == len(self.joined):
-            return str(self.joined.data, "utf-8", "surrogatepass")
-        return super().concatenated()
+        is_whole = self.sizes.clip(min=0).sum() == len(self.joined)
+        return self._decoded(self.joined.tobytes()) if is_whole else super().concatenated()
+
+    def _decoded(self, raw: bytes) -> str:
+        return os.fsdecode(raw) if self._are_keys else raw.decode(errors="surrogatepass")
 
 
 class JoinedTexts(Texts):
@@ -108,6 +132,20 @@ def repeated_rows(values: np.ndarray) -> np.ndarray:
 def text_arrays(name: str, texts: Sequence[str | None]) -> dict[str, np.ndarray]:
     """What `FlatTexts.from_arrays` reads. Those of consecutive texts may be concatenated."""
     return dict(zip((name, f"{name}_sizes"), _flattened(texts), strict=True))
+
+
+def _in_chunks(flatten: Callable[[list[Any]], Any], items: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """So that few Python objects live at once."""
+    waiting, joined, sizes = iter(items), bytearray(), bytearray()
+    while chunk := list(islice(waiting, _CHUNK)):
+        own_joined, own_sizes = flatten(chunk)
+        joined += own_joined.data
+        sizes += own_sizes.data
+    return np.frombuffer(joined, np.uint8), np.frombuffer(sizes, np.int32)
+
+
+def _flattened_bytes(keys: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    return np.frombuffer(b"".join(keys), np.uint8), np.fromiter(map(len, keys), np.int32, len(keys))
 
 
 def _flattened(texts: Sequence[str | None]) -> tuple[np.ndarray, np.ndarray]:

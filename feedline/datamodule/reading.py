@@ -1,0 +1,157 @@
+"""The part of a DataModule that lists its sources, and numbers their classes."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.trainer.states import TrainerStatus
+
+from feedline.datasets.overlap import StoredSamples
+from feedline.datasets.sources import Sources, for_split, role_of
+from feedline.datasets.splits import Splits
+from feedline.errors import ConfigError, DataError, StorageError
+from feedline.layouts.classes import Classes
+from feedline.layouts.finding import find_records
+from feedline.layouts.label_columns import LabelColumn
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request, Schema
+from feedline.layouts.split_names import SplitChoice
+from feedline.layouts.vocabulary import Vocabulary
+from feedline.sampling.ranks import (
+    default_workers,
+)
+from feedline.storage.network.urls import Access
+
+
+class ListsSources(LightningDataModule):
+    """Each source is listed once, before anything is decoded. `DataModule.__init__` sets these attributes."""
+
+    schema: ClassVar[Schema | None] = None
+    """The kind of data, for a source that is opened with `open_records`."""
+    sources: Sources
+    open_splits: Splits
+    columns: dict[str, Any]
+    numbering: Classes
+    cache_dir: str | os.PathLike | None
+    num_workers: int | None
+    _access: Access
+    _split_names: Mapping[str, str | None]
+    _needs_training_classes = False
+    _depend_on_classes: tuple[str, ...] = ("classes", "_sampler")
+    """The cached properties to forget when a checkpoint brings other classes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: dict[str, Any] = {}
+        self._records: dict[str, Records] = {}
+
+    @property
+    def running_trainer(self) -> Trainer | None:
+        """`self.trainer` stays set after a run has ended."""
+        trainer = self.trainer
+        return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
+
+    @property
+    def workers(self) -> int:
+        """The number of workers in force."""
+        return default_workers(self.running_trainer) if self.num_workers is None else self.num_workers
+
+    def request_for(self, split: str) -> Request:
+        """How a split's records are to be found."""
+        assert self.schema is not None
+        role = role_of(split)
+        return Request(
+            schema=self.schema,
+            split=self.split_choice(split),
+            columns=self.columns,
+            classes=lambda: self.numbering.fixed or (None if role == "train" else self._trained_names()),
+            may_lack_columns=role == "predict",
+            cache_dir=self.cache_dir,
+            workers=self.workers,
+        )
+
+    def find_samples(self, split: str) -> StoredSamples | None:
+        """List a split's source without decoding it. None where nothing tells which samples two sources share."""
+        return None if self.schema is None else find_records(self.sources[split], self.request_for(split))
+
+    def split_choice(self, split: str) -> SplitChoice:
+        """Which of its source's named splits this split takes."""
+        role, name = role_of(split), for_split(split, self._split_names)
+        whole = name is None and (split in self._split_names or role in self._split_names)
+        alone = role == "train" and not any(map(self.sources.is_training_source, self.sources.evaluated()))
+        return SplitChoice(role, name, whole, alone)
+
+    def found(self, split: str) -> Any:
+        """What `find_samples` gives, which is asked only once for each split."""
+        if split not in self._found:
+            with self._access.in_force(self.cache_dir):
+                self._found[split] = self.find_samples(split)
+        return self._found[split]
+
+    def records(self, split: str) -> Records:
+        """The records of a split's source, with their classes numbered as in every other split."""
+        if split not in self._records:
+            self._records[split] = self._numbered(split)
+        return self._records[split]
+
+    def check_classes_are_known(self) -> None:
+        """Raise if evaluation's classes must be numbered as in training, whose source cannot be listed."""
+        if self._needs_training_classes and not self.numbering.saved:
+            self.found("train")
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        if self.schema is None:
+            return None
+        trained = None if self.numbering.fixed else self._stored_labels("train")
+        needs_others = self.numbering.unknown == "append" or not (self.sources.splits("train") or self.numbering.fixed)
+        others = map(self._stored_labels, self.sources.evaluated() if needs_others else [])
+        return self.numbering.vocabulary(trained, [labels for labels in others if labels])
+
+    def _take_classes(self, saved: list[str] | None) -> None:
+        """Lightning loads a checkpoint only after `setup`, so splits that have other numbers are opened again."""
+        if self.schema is None or not saved:
+            return
+        now = self.numbering.used or self.numbering.given
+        self.numbering.saved = saved
+        if now == saved:
+            return
+        if self.numbering.given:
+            warnings.warn(f"The checkpoint's classes {Vocabulary(saved)} are used, and not those given.", stacklevel=1)
+        self.open_splits.close()
+        self._records.clear()
+        self.numbering.used = None
+        for cached in self._depend_on_classes:
+            vars(self).pop(cached, None)
+
+    def _numbered(self, split: str) -> Records:
+        found, role = self.found(split), role_of(split)
+        if found.labels is None:
+            return found
+        if found.labels.by_name and role != "predict" and self.sources.splits("train") and not self.numbering.fixed:
+            self._needs_training_classes = True
+            if self.running_trainer is None:  # else a checkpoint may still bring them
+                self.check_classes_are_known()
+        trained = None if role == "train" else self._stored_labels("train")
+        return self.numbering.numbered(found, role, self._class_vocabulary(), trained)
+
+    def _trained_names(self) -> list[str] | None:
+        trained = self._stored_labels("train")
+        return trained.vocabulary.names if trained and trained.vocabulary else None
+
+    def _stored_labels(self, split: str) -> LabelColumn | None:
+        found = self._found_of(self.sources.splits("train") if split == "train" else [split])
+        return found[split].labels if found else None
+
+    def _found_of(self, splits: list[str]) -> dict[str, Any]:
+        """Those that can be listed. Training needs no test set, and what is wrong with one is raised at its turn."""
+        found = {}
+        for split in splits:
+            try:
+                found[split] = self.found(split)
+            except StorageError:
+                raise
+            except (DataError, ConfigError):
+                continue
+        return found
