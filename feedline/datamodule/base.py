@@ -23,7 +23,8 @@ from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
 from feedline.datasets.splits import Splits, warn_of_costly_shuffle
 from feedline.datasets.transforms import Transform, Transforms
-from feedline.delivery.loaders import BatchFormat, EvaluationLoader, Feeder, TrainingLoader
+from feedline.delivery.evaluation import EvaluationLoader
+from feedline.delivery.loaders import BatchFormat, Feeder, TrainingLoader
 from feedline.delivery.residency import Residency
 from feedline.delivery.self_check import SelfCheck
 from feedline.delivery.transforming import Watched, build_now
@@ -40,10 +41,7 @@ from feedline.sampling import make_sampler, shuffle_mode
 from feedline.sampling.batchers import FixedBatcher, evaluation_batches
 from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.order import TrainingOrder
-from feedline.sampling.ranks import (
-    Ranks,
-    current_ranks,
-)
+from feedline.sampling.ranks import Ranks, current_ranks
 from feedline.sampling.stream import Cursor
 from feedline.sampling.weighted import Weighted
 from feedline.storage.cache.policy import Packing, PackMode
@@ -392,12 +390,13 @@ class DataModule(ListsSources):
 
     def state_dict(self) -> dict[str, Any]:
         unsaved = {"unsaved": self._unsaved_names} if self._unsaved_names else {}
-        return self.cursor.state_dict() | {"settings": self.describe_batches()} | unsaved
+        return self.cursor.state_dict() | {"settings": self.describe_batches()} | self.numbering.state_dict() | unsaved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
-        self._take_classes(state_dict["settings"].get("classes"))
-        changes = describe_changes(state_dict["settings"], self.describe_batches())
+        saved = dict(state_dict["settings"])
+        self._take_classes(saved.pop("classes", None), state_dict.get("label_form"))
+        changes = describe_changes(saved, self.describe_batches())
         if changes:
             warnings.warn(
                 f"The checkpoint was trained on other batches than this DataModule makes: {changes}.", stacklevel=2

@@ -4,7 +4,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
-from feedline.delivery.loaders import BatchFormat, EvaluationLoader, FitLoader, TrainingLoader
+from feedline.delivery.evaluation import EvaluationLoader
+from feedline.delivery.loaders import BatchFormat, FitLoader, TrainingLoader
 from feedline.delivery.transforming import build_now
 from feedline.sampling.ranks import Ranks, check_each_rank_gets_one, current_ranks
 from feedline.sampling.stream import Stream

@@ -12,16 +12,14 @@ from feedline.datasets.overlap import StoredSamples
 from feedline.datasets.sources import Sources, for_split, role_of
 from feedline.datasets.splits import Splits
 from feedline.errors import ConfigError, DataError, StorageError
-from feedline.layouts.classes import Classes
+from feedline.layouts.classes import Classes, LabelForm
 from feedline.layouts.finding import find_records
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request, Schema
 from feedline.layouts.split_names import SplitChoice
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.sampling.ranks import (
-    default_workers,
-)
+from feedline.sampling.ranks import default_workers
 from feedline.storage.network.urls import Access
 
 
@@ -109,17 +107,21 @@ class ListsSources(LightningDataModule):
         others = map(self._stored_labels, self.sources.evaluated() if needs_others else [])
         return self.numbering.vocabulary(trained, [labels for labels in others if labels])
 
-    def _take_classes(self, saved: list[str] | None) -> None:
+    def _take_classes(self, saved: list[str] | None, form: dict[str, bool] | None) -> None:
         """Lightning loads a checkpoint only after `setup`, so splits that have other numbers are opened again."""
         if self.schema is None or not saved:
             return
         now = self.numbering.used or self.numbering.given
         self.numbering.saved = saved
-        if now == saved:
+        is_known = form is None or self.numbering.form == LabelForm(**form)
+        if form is not None:
+            self.numbering.form = LabelForm(**form)
+        if now == saved and is_known:
             return
-        if self.numbering.given:
+        if self.numbering.given not in (None, saved):
             warnings.warn(f"The checkpoint's classes {Vocabulary(saved)} are used, and not those given.", stacklevel=1)
         self.open_splits.close()
+        self._found.clear()  # as the classes tell how to read a cell
         self._records.clear()
         self.numbering.used = None
         for cached in self._depend_on_classes:

@@ -5,10 +5,10 @@ None is a `torch.utils.data.DataLoader`, so Lightning injects no sampler: they s
 They yield through `map`, as a loop variable would keep an epoch's last batch in memory until the next epoch.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice, tee
 from typing import Any, Protocol
 
@@ -21,7 +21,6 @@ from feedline.datasets.split import Split
 from feedline.delivery.workers import Running, Workers
 from feedline.errors import ConfigError
 from feedline.lightning_internals import (
-    BatchIndices,
     asked_by_fabric,
     batches_begun,
     batches_begun_in_epoch,
@@ -29,11 +28,9 @@ from feedline.lightning_internals import (
     overfits_batches,
     resumed_in_finished_epoch,
 )
-from feedline.sampling.batchers import dealt_out
 from feedline.sampling.order import Step, TrainingOrder
 from feedline.sampling.ranks import current_ranks
 from feedline.sampling.stream import Cursor, Stream
-from feedline.util.indices import as_array
 
 Batches = Generator[Any, None, None]
 
@@ -76,30 +73,6 @@ class Loader:
 
     def _batches(self) -> Batches:
         raise NotImplementedError
-
-
-@dataclass(kw_only=True, eq=False)
-class EvaluationLoader(Loader):
-    """This rank's share of a split, in stored order. It holds no position."""
-
-    batches: Sequence[range]
-    awaits_ranks: bool = False
-    """Whether it holds the whole split only because it was made before any ranks had joined."""
-
-    def __len__(self) -> int:
-        return len(self._own_batches())
-
-    @cached_property
-    def batch_sampler(self) -> BatchIndices:
-        return BatchIndices(self._own_batches())
-
-    def _batches(self) -> Batches:
-        jobs = ((as_array(indices), None) for indices in self._own_batches())
-        with closing(self.delivery.map(jobs)) as built:
-            yield from map(self.format_batch, built)
-
-    def _own_batches(self) -> Sequence[range]:
-        return dealt_out(self.batches, current_ranks(None)) if self.awaits_ranks else self.batches
 
 
 @dataclass(kw_only=True, eq=False)

@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from feedline.errors import ConfigError, DataError, listed
-from feedline.layouts.label_columns import LabelColumn
+from feedline.layouts.label_columns import LabelColumn, in_class_order
 from feedline.layouts.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -16,6 +16,18 @@ if TYPE_CHECKING:
 
 UNKNOWN_CLASSES = ("error", "append", "unlabelled")
 NO_LABEL = -1
+
+
+class LabelForm(NamedTuple):
+    """How training's labels are stored, which the values of another split alone may not show."""
+
+    by_name: bool
+    several: bool
+
+    def example(self, classes: Vocabulary) -> LabelColumn:
+        """A column of this form, without rows."""
+        values = np.empty((0, len(classes.names)), np.float32) if self.several else np.empty(0, np.int64)
+        return LabelColumn(values, classes, self.by_name)
 
 
 @dataclass(kw_only=True)
@@ -28,6 +40,11 @@ class Classes:
     """From a checkpoint."""
     used: list[str] | None = None
     """Those that the open splits are numbered by."""
+    form: LabelForm | None = None
+    """That of the training labels, once they have been numbered or a checkpoint has told it."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"label_form": self.form._asdict()} if self.form else {}
 
     @property
     def fixed(self) -> list[str] | None:
@@ -44,7 +61,7 @@ class Classes:
         others = {name for each in evaluated if each.by_name and each.vocabulary for name in each.vocabulary.names}
         unknown = sorted(name for name in others if known.number_of(name) is None)
         if unknown and trained is None and not self.fixed:
-            return Vocabulary(sorted([*names, *unknown]))
+            return Vocabulary(in_class_order([*names, *unknown]))
         return Vocabulary([*names, *unknown]) if self.unknown == "append" else known
 
     def numbered(
@@ -53,16 +70,13 @@ class Classes:
         """The records with their labels in the wanted numbers. One without a label is flawed, or gets -1."""
         if records.labels is None:
             return records
-        labels = records.labels if trained is None else _like(records.labels, trained, records)
-        is_missing = np.zeros(len(records), bool)
-        is_missing[records.unlabelled] = True
-        if labels.vocabulary and labels.values.ndim == 1:
-            is_missing |= labels.values < 0
-        tolerant = role == "predict" or self.unknown == "unlabelled"
+        labels = self._in_form(records.labels, role, wanted, trained, records)
+        is_missing = _missing(labels, records.unlabelled)
         if is_missing.all() and role != "train" and self.unknown != "unlabelled":
             if role != "predict":
                 warnings.warn(f"The labels of {records} are hidden, so the batches have none.", stacklevel=1)
             return replace(records, labels=None)
+        tolerant = role == "predict" or self.unknown == "unlabelled"
         if wanted and labels.values.dtype.kind == "i" and labels.vocabulary is None:
             self._check_range(labels, wanted, records, tolerant)
         elif wanted and self._names_stored_numbers(labels, wanted, trained, records):
@@ -84,6 +98,18 @@ class Classes:
             numbered.labels.values[is_missing] = NO_LABEL
         return numbered
 
+    def _in_form(
+        self, labels: LabelColumn, role: str, wanted: Vocabulary | None, trained: LabelColumn | None, origin: object
+    ) -> LabelColumn:
+        """Evaluation's labels in the form of those that the weights were trained on."""
+        if role == "train":
+            if wanted:
+                self.form = LabelForm(labels.by_name, labels.values.ndim == 2)
+            return labels
+        if self.saved and self.form:
+            return _like(labels, self.form.example(Vocabulary(self.saved)), origin)
+        return labels if trained is None else _like(labels, trained, origin)
+
     def _names_stored_numbers(
         self, labels: LabelColumn, wanted: Vocabulary, trained: LabelColumn | None, origin: object
     ) -> bool:
@@ -96,16 +122,22 @@ class Classes:
         return moved is None
 
     def _check_known(self, labels: LabelColumn, is_missing: np.ndarray, wanted: Vocabulary, origin: object) -> None:
-        values = labels.values[~is_missing]
-        used = np.unique(values) if values.ndim == 1 else np.flatnonzero(values.any(0))
+        if labels.values.ndim == 1:
+            used = np.unique(labels.values[~is_missing])
+        else:
+            used = np.flatnonzero(labels.values.any(0, where=~is_missing[:, None]))
         names = [str(labels.vocabulary and labels.vocabulary.name_of(number)) for number in used.tolist()]
         unknown = [name for name in names if wanted.number_of(name) is None]
         if unknown:
-            owner = "the checkpoint" if self.saved else "classes" if self.given else "the training set"
             raise DataError(
-                f"{origin} has the classes {listed(map(repr, unknown))}, which {owner} lacks. Rename or remove them, "
-                "or set unknown_classes='append' to number evaluation's after the others."
+                f"{origin} has the classes {listed(map(repr, unknown))}, which {self._owner()} lacks. Rename or remove "
+                "them, or set unknown_classes='append' to number evaluation's after the others."
             )
+
+    def _owner(self) -> str:
+        if self.saved:
+            return "the checkpoint"
+        return "classes" if self.given else "the training set"
 
     def _warn_of_lacking(self, labels: LabelColumn, wanted: Vocabulary, origin: object, role: str) -> None:
         lacking = [name for name in wanted.names if labels.vocabulary and labels.vocabulary.number_of(name) is None]
@@ -120,6 +152,15 @@ class Classes:
                 f"{records.describe(row)} has the label {labels.values[row]}, which is not among {wanted}. List every "
                 "class in classes=[...]."
             )
+
+
+def _missing(labels: LabelColumn, unlabelled: list[int]) -> np.ndarray:
+    """Whether each row has no label: an empty cell, or Hugging Face's -1."""
+    is_missing = np.zeros(len(labels.values), bool)
+    is_missing[unlabelled] = True
+    if labels.vocabulary and labels.values.ndim == 1:
+        is_missing |= labels.values < 0
+    return is_missing
 
 
 def misplaced_name(wanted: Vocabulary, stored: Vocabulary) -> str | None:
@@ -141,6 +182,8 @@ def renumbered(labels: LabelColumn, wanted: Vocabulary) -> LabelColumn:
     if labels.values.ndim == 1:
         stored = np.where(labels.values < len(numbers), labels.values.clip(min=-1), -1)
         return replace(labels, values=np.append(numbers, NO_LABEL)[stored], vocabulary=wanted)
+    if labels.vocabulary == wanted:  # AudioSet's labels take 4 GB
+        return labels
     values = np.zeros((len(labels.values), len(wanted.names)), np.float32)
     values[:, numbers[numbers >= 0]] = labels.values[:, numbers >= 0]
     return replace(labels, values=values, vocabulary=wanted)
@@ -151,7 +194,9 @@ def joined_labels(parts: list[tuple[LabelColumn, object]]) -> LabelColumn:
     if all(labels.by_name for labels, _ in parts):
         names = {name for labels, _ in parts if labels.vocabulary for name in labels.vocabulary.names}
         widest = max((labels for labels, _ in parts), key=lambda labels: labels.values.ndim)
-        parts = [(renumbered(_like(labels, widest, own), Vocabulary(sorted(names))), own) for labels, own in parts]
+        parts = [
+            (renumbered(_like(labels, widest, own), Vocabulary(in_class_order(names))), own) for labels, own in parts
+        ]
     first, first_origin = parts[0]
     for labels, origin in parts:
         if (labels.vocabulary, labels.values.shape[1:]) != (first.vocabulary, first.values.shape[1:]):
@@ -167,15 +212,25 @@ def _like(labels: LabelColumn, trained: LabelColumn, origin: object) -> LabelCol
     """In the type and shape of the training set's, which one split's values alone may not show."""
     ours, theirs = labels.values, trained.values
     if labels.vocabulary is None and trained.by_name and trained.vocabulary and ours.dtype.kind == "i":
-        return _by_numerals(labels, trained.vocabulary, origin)
+        labels = _by_numerals(labels, trained.vocabulary, origin)
+        ours = labels.values
     if labels.vocabulary and labels.by_name and ours.ndim < theirs.ndim:
         return replace(labels, values=(ours[:, None] == np.arange(len(labels.vocabulary.names))).astype(np.float32))
+    if labels.vocabulary is None and trained.vocabulary and ours.dtype.kind == "i" and ours.ndim < theirs.ndim:
+        return _one_hot(labels, trained.vocabulary, origin)
     if ours.ndim != theirs.ndim or (ours.dtype != theirs.dtype and (labels.vocabulary or ours.dtype.kind == "f")):
         raise DataError(
             f"The labels of {origin} are {ours.dtype} {ours.shape[1:]}, and those of the training set "
             f"{theirs.dtype} {theirs.shape[1:]}. Store them alike."
         )
     return replace(labels, values=ours.astype(theirs.dtype, copy=False))
+
+
+def _one_hot(labels: LabelColumn, classes: Vocabulary, origin: object) -> LabelColumn:
+    """For a set in which each sample happens to have one of the class numbers."""
+    if labels.values.max() >= len(classes.names):
+        raise DataError(f"{origin} has the label {labels.values.max()}, which is not among {classes}.")
+    return LabelColumn((labels.values[:, None] == np.arange(len(classes.names))).astype(np.float32), classes)
 
 
 def _by_numerals(labels: LabelColumn, classes: Vocabulary, origin: object) -> LabelColumn:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from types import NoneType
@@ -105,6 +105,10 @@ def _several_columns(columns: dict[str, Sequence[Any]], origin: object) -> tuple
     return LabelColumn(np.stack(values, 1).astype(np.float32), Vocabulary(columns)), np.flatnonzero(is_missing).tolist()
 
 
+def in_class_order(names: Collection[str]) -> Sequence[str]:
+    return SPOOF_CLASSES if set(names) <= set(SPOOF_CLASSES) else sorted(names)
+
+
 def spelled(cell: Any) -> str:
     """One spelling, so that a class is not split in two by how its accents or wide letters were typed."""
     return unicodedata.normalize("NFKC", str(cell)).strip()
@@ -186,7 +190,7 @@ class _CellReader:
             raise DataError(
                 f"{self._origin} spells the class {twins[0]!r} in different letter cases or with a dot. {_FIX}"
             )
-        vocabulary = Vocabulary(SPOOF_CLASSES if names <= set(SPOOF_CLASSES) else sorted(names))
+        vocabulary = Vocabulary(in_class_order(names))
         return LabelColumn(np.array([vocabulary.number_of(cell) or 0 for cell in cells]), vocabulary, by_name=True)
 
     def _from_class_numbers(self, rows: list[list[str]]) -> LabelColumn:

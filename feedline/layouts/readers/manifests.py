@@ -141,7 +141,8 @@ def _chunks(manifest: Manifest, request: Request) -> Iterator[Index]:
         names.append((arrays["name"], arrays["name_sizes"]))
         yield arrays
     if manifest.repeats != "usual":
-        manifest.notes.repeat = FlatTexts(*map(np.concatenate, zip(*names, strict=True))).first_repeat()
+        joined, sizes = map(np.concatenate, zip(*names, strict=True))
+        manifest.notes.repeat = FlatTexts(joined, sizes).first_repeat()
     yield {"notes": as_bytes(asdict(manifest.notes))}
 
 

@@ -1,7 +1,7 @@
 """Every undocumented part of Lightning that Feedline relies on. Tests pin each one."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -11,7 +11,6 @@ from unittest.mock import patch
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.core import saving
-from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.parsing import collect_init_args
@@ -253,14 +252,6 @@ def let_ranks_exit(trainer: Trainer) -> None:
 def asked_by_fabric() -> bool:
     """Whether the caller of the function that calls this is Fabric."""
     return sys._getframe(2).f_globals.get("__name__") in ("lightning.fabric.fabric", "lightning_fabric.fabric")
-
-
-class BatchIndices(_IndexBatchSamplerWrapper):
-    """As a loader's `batch_sampler`, it tells a `BasePredictionWriter` the indices of each batch."""
-
-    def __init__(self, batches: Sequence[Sequence[int]]) -> None:
-        self._batch_sampler, self._iterator = batches, None
-        self.seen_batch_indices = list(map(list, batches))
 
 
 def constructor_arguments(base: type) -> dict[str, Any]:
