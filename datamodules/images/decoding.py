@@ -50,7 +50,7 @@ class DecodedImages:
     ) -> None:
         self.records, self.origin, self._files = records, records.origin, records.main
         self.database = self._files if isinstance(self._files, DatabaseImages) else None
-        self.bgr, self._given_channels, self._given_labelled = bgr, channels, labelled
+        self.bgr, self.given_channels, self._given_labelled = bgr, channels, labelled
         self.has_masks = "mask" in records.files
         self.pack: Pack | None = None
         self.column = records.labels
@@ -103,7 +103,7 @@ class DecodedImages:
         """As stored, whether or not it fits the others."""
         if self.pack is not None:
             return self._unpacked(self.pack, index)
-        channels = self._given_channels or (3 if self.channels == 3 else None)
+        channels = self.given_channels or (3 if self.channels == 3 else None)
         return self._naming(index, self._decode, index, channels, rows_needed)
 
     def mask(self, index: int, size: Size) -> np.ndarray:
@@ -208,7 +208,7 @@ class DecodedImages:
             raise DataError(f"{self.origin} lists no samples. Write it again.")
         probed, errors = {}, {}
         for index in evenly_spaced(len(self), _PROBED_RECORDS).tolist():
-            record = result_or_damage(self._naming, index, self._decode, index, self._given_channels)
+            record = result_or_damage(self._naming, index, self._decode, index, self.given_channels)
             if isinstance(record, DataError):
                 errors[index] = record
             else:  # without its pixels, which for 64 photographs would be much

@@ -22,6 +22,7 @@ def pack_images(images: DecodedImages, packing: Packing, workers: int) -> Pack |
     decoded = [zlib.crc32(images.decode(index).pixels.tobytes()) for index in probed]
     names = zlib.crc32(records.names.concatenated().encode(errors="surrogatepass"))
     state = [records.main.stamp(), names, sorted(records.flaws), decoded, sorted(unreadable_images())]
+    state.append(images.given_channels)  # which decides whether a colour image among grey ones is an error
     source = [records.origin, records.split_name, records.layout, images.channels, images.bgr]
     return packing.open("images-1", [], state, parse, size=len(images), source=source, decoded_bytes=decoded_bytes)
 

@@ -26,7 +26,7 @@ from feedline.datamodules.sequences.tracks import Reading
 from feedline.datamodules.sequences.variation import Variation, checked_speeds
 from feedline.datasets.sources import ROLES, role_of
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.cells import as_field
+from feedline.layouts.cells import Cells
 from feedline.layouts.readers.row_times import check_times
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
@@ -207,7 +207,9 @@ class SequenceDataModule(DataModule):
                 cells = self._labels.cells_for(self.columns[key], records.names)
                 if cells is None:
                     raise DataError(f"columns[{key!r}] names {self.columns[key]!r}, which {records} and labels lack.")
-                fields[key] = FlatTexts.of(cells) if key in SequenceDataset.optional_keys else as_field(cells)
+                fields[key] = (
+                    FlatTexts.of(cells) if key in SequenceDataset.optional_keys else Cells.of(cells).as_field()
+                )
         return replace(
             records, labels=labels, fields=fields, flaws=flaws | records.flaws, rules=records.rules | labels.rules
         )
@@ -360,9 +362,7 @@ class SequenceDataModule(DataModule):
         known = set(files_by_name(self.inputs[0])) if self.inputs else set()
         for split in (*self.sources.splits("train"), *self.sources.evaluated()):
             known.update(self.found(split).names)
-        return NamedLabels(
-            given, known, partial(canonical, features=features), self._label_column, self.numbering.fixed
-        )
+        return NamedLabels(given, known, partial(canonical, features=features), self._label_column, self.numbering)
 
     def _in_folder(self, features: list[Feature], folder: Any) -> list[Feature]:
         """A feature in one split's own folder means each split's own, or all would read that split's audio."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.classes import renumbered
+from feedline.layouts.classes import NO_LABEL, Classes, renumbered
 from feedline.layouts.label_columns import SPOOF_CLASSES, LabelColumn, labels_from
 from feedline.layouts.lines import lines_of
 from feedline.layouts.text_tables import read_columns
@@ -51,8 +51,10 @@ class NamedLabels:
         known: Collection[str],
         canonical: Callable[[str], str],
         label_column: int | str | None,
-        classes: Sequence[Any] | None,
+        numbering: Classes,
     ) -> None:
+        classes = numbering.fixed
+        self._is_tolerant = numbering.unknown == "unlabelled"
         listed = given if isinstance(given, list | tuple) and given else [given]
         if not all(isinstance(each, str | os.PathLike) for each in listed):
             raise ConfigError(f"labels must be a file, a list of files or a regular expression, but is {given!r}.")
@@ -68,10 +70,14 @@ class NamedLabels:
         # The last row is that of every name without one.
         self._cells = [*_with_one_bona_fide(list(by_name.values()), classes, self.origin), ""]
         self._found, self._unlabelled = labels_from(
-            self._tables[0].title, lambda _: self._cells, self.origin, classes, numerals_are_names=classes is not None
+            self._tables[0].title, self._cells, self.origin, classes, numerals_are_names=classes is not None
         )
         self.vocabulary = self._found.vocabulary if classes is None else Vocabulary(classes)
         """None where the labels are whole numbers."""
+        appends = numbering.unknown == "append" or (numbering.unknown == "error" and not numbering.given)
+        if self.vocabulary and self._found.vocabulary and appends:  # to a checkpoint's
+            unseen = [name for name in self._found.vocabulary.names if self.vocabulary.number_of(name) is None]
+            self.vocabulary = Vocabulary([*self.vocabulary.names, *unseen])
         if self.vocabulary is None and self._found.values.dtype.kind == "f":
             odd = self._cells[np.argmax(self._found.values % 1)]
             raise DataError(
@@ -97,6 +103,9 @@ class NamedLabels:
             mark = self._cells[rows[row]]
             fix = f"list {mark!r} in classes=[...] if that is a class" if mark else "take it off the list"
             flaws[row] = f"{names[row]!r} has no label in {self.origin}. Give it one, or {fix}."
+        if self._is_tolerant:
+            is_unlabelled = np.isin(rows, self._unlabelled) if values.ndim == 2 else list(flaws)
+            values[is_unlabelled], flaws = NO_LABEL, {}
         rules = self._found.rules | {"several labels"} if values.ndim == 2 else self._found.rules
         return LabelColumn(values, self.vocabulary, self.vocabulary is not None, rules), dict(sorted(flaws.items()))
 

@@ -17,10 +17,12 @@ from feedline.layouts.finding import find_records
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request, Schema
-from feedline.layouts.split_names import SplitChoice
+from feedline.layouts.split_names import MissingSplitError, SplitChoice
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.sampling.ranks import default_workers
+from feedline.storage import open_source
 from feedline.storage.network.urls import Access
+from feedline.storage.patterns import expand
 
 
 class ListsSources(LightningDataModule):
@@ -77,6 +79,13 @@ class ListsSources(LightningDataModule):
     def split_choice(self, split: str) -> SplitChoice:
         """Which of its source's named splits this split takes."""
         role, name = role_of(split), for_split(split, self._split_names)
+        if not isinstance(name, str | int | None):
+            raise ConfigError(
+                f"splits takes one name for '{split}', but has {name!r}. With splits={{'train': None}}, training takes "
+                "all that val and test do not."
+            )
+        if isinstance(name, int):  # a fold's number
+            name = str(name)
         whole = name is None and (split in self._split_names or role in self._split_names)
         alone = role == "train" and not any(map(self.sources.is_training_source, self.sources.evaluated()))
         return SplitChoice(role, name, whole, alone)
@@ -129,6 +138,9 @@ class ListsSources(LightningDataModule):
 
     def _numbered(self, split: str) -> Records:
         found, role = self.found(split), role_of(split)
+        if found.cells and role != "train":
+            for trained_records in self._found_of(self.sources.splits("train")).values():
+                found = found.typed_like(trained_records)
         if found.labels is None:
             return found
         if found.labels.by_name and role != "predict" and self.sources.splits("train") and not self.numbering.fixed:
@@ -147,13 +159,29 @@ class ListsSources(LightningDataModule):
         return found[split].labels if found else None
 
     def _found_of(self, splits: list[str]) -> dict[str, Any]:
-        """Those that can be listed. Training needs no test set, and what is wrong with one is raised at its turn."""
+        """Those that can be listed. Training needs no test set, and testing no training set."""
         found = {}
         for split in splits:
             try:
                 found[split] = self.found(split)
-            except StorageError:
-                raise
-            except (DataError, ConfigError):
+            except StorageError as error:
+                if role_of(split) == "test":
+                    warnings.warn(
+                        f"{error} Until then, '{split}' is taken to share no sample with 'train'.", stacklevel=1
+                    )
+                elif split != "train":
+                    raise
+            except MissingSplitError:
                 continue
+            except (DataError, ConfigError):
+                # One that is there may name training samples, so what is wrong with it cannot wait.
+                if split != "train" and _is_there(self.sources[split]):
+                    raise
         return found
+
+
+def _is_there(source: Any) -> bool:
+    try:
+        return all(open_source(path).exists for path in expand(source))
+    except (DataError, ConfigError):
+        return False

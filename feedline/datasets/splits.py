@@ -105,7 +105,9 @@ class Splits:
         unwanted = [*self._damaged(split, dataset, workers), *dataset.left_out()]
         if len(evaluated):
             rows = dataset.record_rows()
-            unwanted += (evaluated if rows is None else np.flatnonzero(np.isin(rows, evaluated))).tolist()
+            taken = evaluated if rows is None else np.flatnonzero(np.isin(rows, evaluated))
+            _check_indices_are_clear(self.selection.subset, taken)
+            unwanted += taken.tolist()
             self.rules.add("overlap")
         if split == "train" and self.selection.held_out:
             parts = hold_out(dataset, unwanted, self.selection, self.split_seed)
@@ -153,8 +155,8 @@ def shared_values(name: str, train: Split, split: str, other: Split) -> str | No
     """A sentence on the values of a field that are on both sides, if there are any."""
     if name not in other.dataset.sample_fields():
         return None
-    trained = set(train.categories(name).values)
-    shared = [value for value in other.categories(name).values if value in trained]
+    trained = set(map(str, train.categories(name).values))  # ids may be numbers in one set only
+    shared = [value for value in other.categories(name).values if str(value) in trained]
     return (
         f"{len(shared):,} value(s) of {name!r} are in both 'train' and '{split}': {listed(map(repr, shared))}."
         if shared
@@ -168,6 +170,14 @@ def warn_of_costly_shuffle(train: Split) -> None:
             f"In random order, each epoch would read the training data about {times:,.0f} times, as a sample can only "
             "be read with its whole block. Set shuffle='blocks'.",
             stacklevel=1,
+        )
+
+
+def _check_indices_are_clear(subset: Any, taken: np.ndarray) -> None:
+    if isinstance(subset, np.ndarray) and len(taken) and (subset.min() < 0 or subset.max() >= taken.min()):
+        raise ConfigError(
+            "subset lists indices, which could count with or without the samples that evaluation takes out of 'train'. "
+            "Those are left out anyway, so remove subset, or give train a source without them."
         )
 
 

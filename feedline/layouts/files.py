@@ -13,7 +13,7 @@ from feedline.codecs.guard import Encoded
 from feedline.errors import DataError
 from feedline.kernels.jit import jit
 from feedline.storage.base import FILE, FOLDER
-from feedline.storage.cache.indexes import digest_of
+from feedline.storage.cache.indexes import Index, as_bytes, digest_of, from_bytes, kept_index
 from feedline.storage.containers.archives import Archive
 from feedline.storage.containers.folder import look_up
 from feedline.storage.entries import Entry
@@ -21,6 +21,7 @@ from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.spans import Span, scanning_threads
 from feedline.storage.listing import suffix_of
+from feedline.storage.network.urls import current_access
 from feedline.util.indices import evenly_spaced
 from feedline.util.texts import FlatTexts
 from feedline.util.threads import map_on_threads
@@ -58,6 +59,10 @@ class Files(ABC):
     def hints(self) -> np.ndarray:
         """A hash for each row that costs no reading, and is equal for rows that have the same file."""
         return self.places(np.arange(len(self)))
+
+    def content_hints(self) -> np.ndarray:
+        """As `hints`, but also equal for the rows that `contents` may find to be copies."""
+        return self.hints()
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
         """As `places`, but also equal for the copies that a container holds of one file."""
@@ -223,8 +228,10 @@ class ArrangedFiles(Files):
         return self._hashes("contents", rows)
 
     def hints(self) -> np.ndarray:
-        hints = np.concatenate([part.hints() for part in self._parts])
-        return hints if self._rows is None else hints[self._rows]
+        return self._arranged([part.hints() for part in self._parts])
+
+    def content_hints(self) -> np.ndarray:
+        return self._arranged([part.content_hints() for part in self._parts])
 
     def looked_up(self) -> "ArrangedFiles":
         return ArrangedFiles([part.looked_up() for part in self._parts], self._rows)
@@ -236,6 +243,10 @@ class ArrangedFiles(Files):
     def times_read_at_random(self) -> float:
         return max(part.times_read_at_random() for part in self._parts)
 
+    def _arranged(self, of_parts: list[np.ndarray]) -> np.ndarray:
+        joined = np.concatenate(of_parts)
+        return joined if self._rows is None else joined[self._rows]
+
     def _ask(self, method: str, row: int, *arguments: Any) -> Any:
         part, own_row = self.locate(row)
         return getattr(part, method)(own_row, *arguments)
@@ -246,6 +257,20 @@ class ArrangedFiles(Files):
         for owner in np.unique(owners).tolist():
             hashes[owners == owner] = getattr(self._parts[owner], method)(rows[owners == owner] - self._starts[owner])
         return hashes
+
+
+def kept_content_hashes(files: Files, rows: np.ndarray) -> np.ndarray:
+    """Kept in the cache folder, as a set whose parts repeat their names is read whole for this."""
+
+    def build() -> tuple[Index, bool]:
+        return {"hashes": content_hashes(files, rows), "state": as_bytes(state)}, True
+
+    def is_current(kept: Index) -> bool:
+        return from_bytes(kept["state"]) == state
+
+    state = [files.stamp(), digest_of(rows.tolist())]
+    identity = [files.describe(0), len(files), len(rows)]
+    return kept_index("contents", identity, build, is_current, current_access().cache_dir)["hashes"]
 
 
 def content_hashes(files: Files, rows: np.ndarray) -> np.ndarray:

@@ -2,12 +2,15 @@
 
 import posixpath
 import warnings
+from dataclasses import replace
 from typing import Any
 
+from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.errors import DataError
 from feedline.layouts import text_tables
-from feedline.layouts.cells import completed
+from feedline.layouts.completing import completed
 from feedline.layouts.readers import folders, listed, shards, tables
+from feedline.layouts.readers.root_tables import described_by_root
 from feedline.layouts.readers.shard_sets import files_of_split, hub_snapshot
 from feedline.layouts.readers.split_folders import folders_of_split, table_of_split, unwrapped
 from feedline.layouts.records import Records, end_to_end
@@ -37,6 +40,8 @@ def _open_paths(source: Any, request: Request) -> list[Records]:
     paths = expand(source)
     look_up(paths)
     if len(paths) > 1 and all(_is_file_of(path, request.schema.endings) for path in paths):
+        if isinstance(source, list | tuple) and len(source) == len(paths) and request.split.name is None:
+            request = replace(request, split=request.split._replace(whole=True))  # the user has chosen each file
         return _open_listing(folders.listing_of(paths, request), request)
     if len(paths) > 1 and not isinstance(source, list | tuple):
         root = folders.common_folder(paths)
@@ -83,21 +88,28 @@ def _open_listing(listing: Listing, request: Request) -> list[Records]:
         parts = _open_bulk(paths, request.inside() if chosen else request, listing.root.path)
         parts[0].unread |= unread
         if listing.count(request.schema.suffixes):
+            parts[0].unread |= _unread_beside(paths[0], listing, request)
             _by_rule("tables", parts)
         return _by_rule("splits", parts) if chosen else parts
     listing = unwrapped(listing, request)
     chosen_folders = folders_of_split(listing, request)
     if chosen_folders:
-        parts = [_open_folder(each, request.inside()) for each in chosen_folders.listings]
+        parts = [_open_split_folder(each, listing, request.inside()) for each in chosen_folders.listings]
         parts[0].unread |= chosen_folders.unread
         parts[0].split_name += chosen_folders.name
         _by_rule("splits", parts)
     elif table := table_of_split(listing, request):
         return _by_rule("splits", _open_one(table.path, request.inside()))
     else:
-        parts = [_open_folder(listing, request)]
+        parts = [completed(_open_folder(listing, request), request)]
     _warn_of_unread_table(listing, parts[0], request)
     return parts
+
+
+def _open_split_folder(listing: Listing, root: Listing, request: Request) -> Records:
+    records = _open_folder(listing, request)
+    described = described_by_root(records, root, request) if listing.prefix != root.prefix else None
+    return completed(records, request) if described is None else described
 
 
 def _open_folder(listing: Listing, request: Request) -> Records:
@@ -112,7 +124,7 @@ def _open_folder(listing: Listing, request: Request) -> Records:
             f"{listing} holds no {schema.key} files ({' '.join(schema.endings[:12])}), tar shards or tables. "
             f"{_what_it_holds(listing, request)}"
         )
-    return completed(records, request)
+    return records
 
 
 def _open_bulk(paths: list[Place], request: Request, root: Place) -> list[Records]:
@@ -125,13 +137,19 @@ def _open_bulk(paths: list[Place], request: Request, root: Place) -> list[Record
         raise DataError(next(iter(unread.values())))
     if _is_file_of(paths[0], TABLE_SUFFIXES):
         parts = [completed(tables.open_tables(paths, request, root), request)]
-    elif shards.are_shards(paths, request):
-        parts = [completed(shards.open_shards(paths, request), request)]
+    elif not shards.are_shards(paths, request):
+        parts = _open_packed(paths, request)
+    elif shards.holds_class_folders(paths, request):
+        parts = _by_rule("packed folders", _open_packed(paths, request))
     else:
-        packed = (list_files(open_source(path, request.cache_dir), request.cache_dir) for path in paths)
-        parts = [part for listing in packed for part in _open_listing(listing, request)]
+        parts = [completed(shards.open_shards(paths, request), request)]
     parts[0].unread |= unread
     return parts
+
+
+def _open_packed(paths: list[Place], request: Request) -> list[Records]:
+    listings = (list_files(open_source(path, request.cache_dir), request.cache_dir) for path in paths)
+    return [part for listing in listings for part in _open_listing(listing, request)]
 
 
 def _bulk_of(listing: Listing, request: Request) -> list[str]:
@@ -153,9 +171,18 @@ def _bulk_of(listing: Listing, request: Request) -> list[str]:
         return bulk
     if loose <= folders.MOST_ILLUSTRATIONS and holds_samples(first, request, besides=listing):
         return bulk
-    if request.schema.class_folders:
+    is_download = bulk[0].lower().endswith(("gz", "bz2", "xz"))  # as LibriSpeech's, beside what it held
+    if request.schema.class_folders or not is_download:
         warnings.warn(f"{listing} is read as loose files, so {bulk[0]} and any like it are passed over.", stacklevel=1)
     return []
+
+
+def _unread_beside(bulk: Place, listing: Listing, request: Request) -> dict[str, str]:
+    """The loose samples beside a shard or a table, unless it names them or they are illustrations."""
+    if _is_file_of(bulk, TABLE_SUFFIXES) and tables.names_files(bulk, request):
+        return {}
+    loose = [path for path in listing.paths(request.schema.endings) if not path.lower().endswith(IMAGE_SUFFIXES)]
+    return {path: f"{listing.file(path)} lies beside {bulk.name}, which is read. Move one away." for path in loose}
 
 
 def holds_samples(path: Place, request: Request, besides: Listing | None = None) -> bool:
@@ -176,9 +203,10 @@ def _what_it_holds(listing: Listing, request: Request) -> str:
 
 
 def _warn_of_unread_table(listing: Listing, records: Records, request: Request) -> None:
-    is_bare = records.is_plain and (records.labels is None or not records.labels.values.any())
+    is_bare = records.labels is None or not records.labels.values.any()
     unread = listing.names("", (".csv", ".tsv", ".jsonl"))
-    if is_bare and unread and request.schema.class_folders and request.split.role == "train":
+    unread = [name for name in unread if is_bare or "metadata" in name.lower()]
+    if unread and records.is_plain and request.schema.class_folders and request.split.role == "train":
         table = listing.file(unread[0])
         warnings.warn(f"{table} is not read. If it holds the labels, give it as the source.", stacklevel=1)
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from types import NoneType
@@ -39,22 +39,19 @@ class LabelColumn:
 
 
 def labels_from(
-    chosen: str | list[str],
-    cells_of: Callable[[str], Sequence[Any]],
+    title: str,
+    cells: Sequence[Any],
     origin: object,
     classes: Sequence[Any] | None = None,
     *,
     numerals_are_names: bool = False,
 ) -> tuple[LabelColumn, list[int]]:
-    """The labels in one column or several, and the rows that have none.
+    """The labels in a column, and the rows that have none.
 
     Args:
         classes: The names that are known already. They tell how to read a cell, and do not number the names found.
         numerals_are_names: Whether a cell such as "7" names a class, rather than standing for itself.
     """
-    if not isinstance(chosen, str):
-        return _several_columns({title: cells_of(title) for title in chosen}, origin)
-    cells = cells_of(chosen)
     kinds = set(map(type, cells))
     if kinds <= {int, bool} and max(map(abs, cells), default=0) < 2**63:
         return LabelColumn(np.array(cells, np.int64)), []
@@ -64,7 +61,7 @@ def labels_from(
             return _from_numbers(numbers), np.flatnonzero(np.isnan(numbers)).tolist()
 
     distinct, codes = _distinct(cells, origin, has_lists=list in kinds)
-    reader = _CellReader(chosen, origin, classes, numerals_are_names)
+    reader = _CellReader(title, origin, classes, numerals_are_names)
     cleaned = list(map(reader.cleaned, distinct))
     column = reader.column_of(cleaned)
     is_missing = np.array([cell == "" for cell in cleaned])
@@ -89,13 +86,14 @@ def _from_numbers(numbers: np.ndarray) -> LabelColumn:
     return LabelColumn(numbers.astype(np.int64 if are_whole else np.float32))
 
 
-def _several_columns(columns: dict[str, Sequence[Any]], origin: object) -> tuple[LabelColumn, list[int]]:
+def labels_from_columns(columns: dict[str, Sequence[Any]], origin: object) -> tuple[LabelColumn, list[int]]:
+    """One number from each column, and the rows that lack any."""
     values = []
     is_missing = np.zeros(len(next(iter(columns.values()))), bool)
     for title, cells in columns.items():
         distinct, codes = _distinct(cells, origin, has_lists=False)
         numbers = [_TRUTHS.get(str(cell).lower(), cell) for cell in distinct]
-        column, missing = labels_from("", {"": numbers}.__getitem__, origin)
+        column, missing = labels_from("", numbers, origin)
         if column.vocabulary:
             raise ConfigError(
                 f"The column {title!r} of {origin} holds texts, but a list in columns['label'] takes numbers."

@@ -14,6 +14,7 @@ import torch
 from feedline.codecs.guard import Encoded
 from feedline.errors import DataError
 from feedline.layouts import sameness
+from feedline.layouts.cells import Cells, Column
 from feedline.layouts.classes import joined_labels
 from feedline.layouts.files import ArrangedFiles, Files
 from feedline.layouts.label_columns import LabelColumn
@@ -24,7 +25,6 @@ from feedline.storage.fetching.spans import Span
 from feedline.util.texts import FlatTexts, JoinedTexts, Texts
 
 Result = TypeVar("Result")
-Column = Texts | np.ndarray
 
 
 class Part(NamedTuple):
@@ -57,7 +57,7 @@ class Records:
     unlabelled: list[int] = field(default_factory=list)
     """The rows whose label is missing."""
     cells: dict[str, Any] = field(default_factory=dict)
-    """What a layout has read for each key, until it becomes `fields` and `labels`."""
+    """What a layout has read for each key, until it becomes `fields` and `labels`. Then the user's own keys'."""
     label_title: str | None = None
     label_names: list[str] | None = None
     """What the table itself says that the numbers in its column of labels stand for."""
@@ -153,20 +153,21 @@ class Records:
 
     def select(self, rows: np.ndarray) -> "Records":
         """These ascending rows of one source, whose cells have not yet become fields."""
-        cells = {
-            key: own.select(rows) if isinstance(own, FlatTexts) else [own[row] for row in rows.tolist()]
-            for key, own in self.cells.items()
-        }
         flawed = np.intersect1d(rows, list(self.flaws)).astype(np.int64)
         return replace(
             self,
             names=self.names.flat().select(rows),
             files={key: ArrangedFiles([files], rows) for key, files in self.files.items()},
-            cells=cells,
+            cells={key: cells.select(rows) for key, cells in self.cells.items()},
             flaws={int(rows.searchsorted(row)): self.flaws[row] for row in flawed.tolist()},
             stretches=None if self.stretches is None else self.stretches[rows],
             parts=[self.parts[0]._replace(size=len(rows))],
         )
+
+    def typed_like(self, trained: "Records") -> "Records":
+        """With the user's own keys in training's types, which the values of one split alone may not show."""
+        fields = {key: cells.as_field(trained.fields.get(key)) for key, cells in self.cells.items()}
+        return replace(self, fields=self.fields | fields) if fields else self
 
     def _columns(self) -> dict[str, Column]:
         return self.fields if self.labels is None else {"label": self.labels.values, **self.fields}
@@ -183,15 +184,20 @@ def end_to_end(parts: Sequence[Records]) -> Records:
                 f"{part} and {first} differ in whether they have labels or masks. To do without, set "
                 "columns={'label': None}."
             )
-    fields = {}
+    fields: dict[str, Any] = {}
+    cells = {}
     for key in dict.fromkeys(key for part in parts for key in part.fields):
         lacking = [part for part in parts if key not in part.fields]
         if lacking:
             warnings.warn(f"{lacking[0]} has no {key}, so the batches have none.", stacklevel=1)
+        elif all(key in part.cells for part in parts):
+            cells[key] = Cells.joined([part.cells[key] for part in parts])
+            fields[key] = cells[key].as_field()
         else:
-            fields[key] = _joined_column([part.fields[key] for part in parts])
+            fields[key] = JoinedTexts([as_texts(part.fields[key]) for part in parts])
     placed = list(zip(accumulate(map(len, parts), initial=0), parts, strict=False))
     stretches = [whole_recordings(len(part)) if part.stretches is None else part.stretches for part in parts]
+    labels: list[Any] = [(part.labels, part) for part in parts if part.labels]
     keys = [key for key in first.files if all(key in part.files for part in parts)]
     return Records(
         origin=f"{first} and {len(parts) - 1:,} more",
@@ -199,7 +205,8 @@ def end_to_end(parts: Sequence[Records]) -> Records:
         names=JoinedTexts([part.names for part in parts]),
         files={key: ArrangedFiles([part.files[key] for part in parts]) for key in keys},
         fields=fields,
-        labels=first.labels and joined_labels([(part.labels, part) for part in parts if part.labels]),
+        cells=cells,
+        labels=joined_labels(labels) if labels else None,
         flaws={start + row: flaw for start, part in placed for row, flaw in part.flaws.items()},
         unlabelled=[start + row for start, part in placed for row in part.unlabelled],
         stretches=np.concatenate(stretches) if any(part.stretches is not None for part in parts) else None,
@@ -213,14 +220,6 @@ def end_to_end(parts: Sequence[Records]) -> Records:
 
 def as_texts(column: Column) -> Texts:
     return column if isinstance(column, Texts) else FlatTexts.of(map(str, column.tolist()))
-
-
-def _joined_column(columns: list[Column]) -> Column:
-    if any(isinstance(column, Texts) for column in columns):
-        return JoinedTexts(list(map(as_texts, columns)))
-    values: Any = columns
-    joined = np.concatenate(values)
-    return joined.astype(np.float32) if joined.dtype.kind == "f" else joined
 
 
 def _batched(column: Column, rows: np.ndarray) -> Any:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 Usual = Mapping[str, Sequence[str]]
 
 LABEL_TITLES = ("label", "labels", "class", "target", "category", "cls")
-SPLIT, SPLIT_TITLES = "the split", ("split", "set", "subset", "partition")
-"""The key under which a table's own splits are read. It is no batch key."""
+SPLIT, SPLIT_TITLES = "split", ("split", "set", "subset", "partition")
+"""The key under which a table's own splits are read. It is a batch key only if `columns` names it."""
 TIME_KEYS = ("start", "end", "duration", "channel")
 
 
@@ -121,11 +121,12 @@ class Request:
     @cached_property
     def named(self) -> dict[str, Any]:
         """`columns`, with a key for each column of a list of labels."""
-        label = None if self.labelled is False else self.columns.get("label", ...)
-        named = {key: name for key, name in self.columns.items() if key != "label"}
-        if isinstance(label, list):
-            return named | {"label": None} | {f"label {title}": title for title in label}
-        return named if label is ... else named | {"label": label}
+        named = dict(self.columns)
+        if self.labelled is False:
+            named["label"] = None
+        if isinstance(named.get("label"), list):
+            return named | {"label": None} | {f"label {title}": title for title in named["label"]}
+        return named
 
     @cached_property
     def keys(self) -> list[str]:
@@ -133,7 +134,13 @@ class Request:
         schema = self.schema
         others = (schema.key, *schema.other_files, *(TIME_KEYS if schema.is_timed else ()))
         keys = [key for key in (*schema.titles, *self.named) if key not in others and self.named.get(key, key)]
-        return [*dict.fromkeys(keys), SPLIT]
+        return list(dict.fromkeys([*keys, SPLIT]))
+
+    def cache_key(self) -> list[Any]:
+        """JSON values of all that decides which cells an index holds."""
+        schema = self.schema
+        usual = [{key: list(names) for key, names in each.items()} for each in (schema.titles, schema.members)]
+        return [schema.key, sorted(schema.suffixes), usual, self.keys, self.named, self.may_lack_columns]
 
     def is_text(self, key: str) -> bool:
         return key in self.schema.titles and key != "label"
@@ -147,10 +154,10 @@ class Request:
 
     def column(self, key: str, stored: Collection[str], origin: object, usual: list[str] | None = None) -> str | None:
         """The stored title of a key: the one that `columns` names, or else the only usual one."""
-        if key == SPLIT:
-            return next(iter(titled(stored, SPLIT_TITLES)), None)
         if key in self.named:
             return self._named_column(key, stored, origin)
+        if key == SPLIT:
+            return next(iter(titled(stored, SPLIT_TITLES)), None)
         found = titled(stored, self.schema.titles.get(key, ())) if usual is None else usual
         found = [title for title in found if title.lower() == key] or found
         if len(found) > 1:

@@ -45,7 +45,7 @@ class SplitChoice(NamedTuple):
             for name, part in held.items():
                 if spelling in (name, name.lower()):
                     return part
-        trains = any(split_word_in(name) in _WORDS["train"] for name in held)
+        trains = any("train" in name.lower() for name in held)  # also as "trainval"
         if self.name is None and (self.narrowed or (self.alone and not trains)):
             return None
         error = MissingSplitError(
@@ -88,6 +88,10 @@ def by_name(named: Iterable[tuple[Part, str]]) -> dict[str, list[Part]]:
     for thing, name in named:
         found.setdefault(first.setdefault(_spellings(name.lower()), name), []).append(thing)
     return found
+
+
+def split_folder_in(path: str) -> str | None:
+    return next(filter(is_split_word, path.split("/")[:-1]), None)
 
 
 def split_word_in(path: str) -> str | None:

@@ -18,6 +18,7 @@ from feedline.storage.failures import reading
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json")
 
 _PROBED_ROWS = 200
+_LONGEST_TITLE = 8  # in words, so that a longer line above the rows is a header
 _LAST_SPACE = "the last space"  # for two columns, of which the first may hold spaces
 _SEPARATORS = ("\t", ",", ";", "|", " ", _LAST_SPACE)
 _FLICKR_START = re.compile(r"\s*(\S+\.jpg#\d\t|image_name\| comment_number\| comment\s)")
@@ -31,14 +32,14 @@ IsName = Callable[[str], bool]
 def read_table(file: Entry, is_file_name: IsName, usual_titles: Collection[str]) -> Columns:
     """Each column's cells by its title. Without a header, the titles are "0", "1" and so on.
 
+    There are none if no row names a file.
+
     Args:
         is_file_name: Tells the rows of data from a header and the titles above it, and so the separator.
     """
     columns = read_columns(file, is_file_name, usual_titles)
     twins = [title for title, count in Counter(title for title, _ in columns).items() if title and count > 1]
     with reading(file):
-        if not columns:
-            raise DecodeError("none of its rows names a file beside or below it")
         if twins:
             raise DecodeError(f"it has two columns called {twins[0]!r}")
     return {title: cells for title, cells in columns if title}
@@ -47,7 +48,7 @@ def read_table(file: Entry, is_file_name: IsName, usual_titles: Collection[str])
 def read_columns(
     file: Entry, is_name: IsName, usual_titles: Collection[str], *, has_stray_quotes: bool = False
 ) -> list[tuple[str, list[Any]]]:
-    """As `read_table`, but in order and with the untitled columns. There are none if no row has a name.
+    """As `read_table`, but in order and with the untitled columns.
 
     Args:
         has_stray_quotes: Whether to take a quotation mark that does not close for text, rather than refuse it.
@@ -150,6 +151,8 @@ def _filled(rows: Iterable[Row]) -> list[Row]:
 
 
 def _columns(rows: list[Row], is_name: IsName, usual_titles: Collection[str]) -> list[tuple[str, list[Any]]]:
+    if len(rows) > 2 and rows[0] == (str(len(rows) - 2),) and len(rows[1]) > 1:
+        rows = rows[1:]  # CelebA's count, which is also the name of its last picture
     first = next((number for number, row in enumerate(rows) if any(map(is_name, row))), None)
     if first is None:
         return []
@@ -159,6 +162,9 @@ def _columns(rows: list[Row], is_name: IsName, usual_titles: Collection[str]) ->
     header = _header_among(above, _width(rows[first]), usual_titles)
     if header is None:
         header = _header_among(above, max(narrowest, 2), usual_titles)
+    if header is None and first and narrowest > _LONGEST_TITLE and _width(rows[first - 1]) == narrowest - 1:
+        header = first - 1  # CelebA and R give the column of names no title
+        rows[header] = ("name", *rows[header])
     if header is None:
         titles: Row = list(map(str, range(min(len(rows[first]), max(map(_width, probed))))))
         rows = rows[min(set(range(len(above) + 1)) - set(above)) :]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from feedline import DataError
-from feedline.layouts.label_columns import labels_from
+from feedline.layouts.label_columns import labels_from, labels_from_columns
 
 IMAGENET = ["tench, Tinca tinca", "maillot", "maillot, tank suit", "goldfish, Carassius auratus", "crane"]
 CARDS = [f"{rank} of {suit}" for rank in ("ace", "two", "six", "ten", "king") for suit in ("clubs", "hearts", "spades")]
@@ -18,7 +18,7 @@ WEATHER = [
 
 
 def read(cells, title="label", classes=None):
-    return labels_from(title, lambda _: cells, "t.csv", classes)
+    return labels_from(title, cells, "t.csv", classes)
 
 
 def names_in(column):
@@ -145,6 +145,6 @@ def test_a_missing_label_is_no_class(mark, cells, expected):
 
 
 def test_a_column_for_each_class_may_lack_a_cell():
-    cells = {"wet": ["1", "NA", "0"], "old": ["TRUE", "false", None]}
-    column, missing = labels_from(["old", "wet"], cells.__getitem__, "t.csv")
+    cells = {"old": ["TRUE", "false", None], "wet": ["1", "NA", "0"]}
+    column, missing = labels_from_columns(cells, "t.csv")
     assert column.values.tolist() == [[1, 1], [0, 0], [0, 0]] and missing == [1, 2]

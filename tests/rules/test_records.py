@@ -1,6 +1,5 @@
 """One rule for columns, splits, overlap, classes, unread files and packs: every source, in every container."""
 
-import itertools
 import warnings
 
 import pytest
@@ -10,23 +9,7 @@ from feedline import ConfigError, DataError, datamodules
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support.pictures import write_files
-from support.records import CONTAINERS, KINDS, Case, Sample
-
-CASES = list(itertools.product(KINDS, CONTAINERS))
-PETS = [Sample(1, label="cat"), Sample(2, label="dog"), Sample(3, label="hen")]
-ROOT = [
-    Sample(n, split) for split, numbers in {"train": (1, 2, 3), "dev": (4, 5), "test": (6,)}.items() for n in numbers
-]
-
-
-def cases(*containers, kinds=KINDS):
-    chosen = [each for each in CASES if each[1] in (containers or CONTAINERS) and each[0] in kinds]
-    return pytest.mark.parametrize("case", chosen, ids=" in ".join, indirect=True)
-
-
-@pytest.fixture
-def case(request, tmp_path):
-    return Case(*request.param, tmp_path)
+from support.records import KINDS, PETS, ROOT, Sample, cases
 
 
 def test_every_source_of_records_is_in_the_table():

@@ -1,11 +1,13 @@
 """Numbered samples of every kind, written in every container. A sample's values tell its number."""
 
 import io
+import itertools
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
 from feedline import DataModule, RecordsDataset, Schema
@@ -195,3 +197,15 @@ class Case:
         if key is None:
             return sorted(numbers)
         return dict(zip(numbers, batch[key].tolist() if torch.is_tensor(batch[key]) else batch[key], strict=True))
+
+
+CASES = list(itertools.product(KINDS, CONTAINERS))
+PETS = [Sample(1, label="cat"), Sample(2, label="dog"), Sample(3, label="hen")]
+ROOT = [
+    Sample(n, split) for split, numbers in {"train": (1, 2, 3), "dev": (4, 5), "test": (6,)}.items() for n in numbers
+]
+
+
+def cases(*containers, kinds=KINDS):
+    chosen = [each for each in CASES if each[1] in (containers or CONTAINERS) and each[0] in kinds]
+    return pytest.mark.parametrize("case", chosen, ids=" in ".join, indirect=True)

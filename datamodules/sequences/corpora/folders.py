@@ -63,6 +63,9 @@ def _describe(records: Records, listing: Listing, paths: list[str], request: Req
             records.cells |= {key: values} if any(value is not None for value in values) else {}
         elif key != "label":
             _give_if_whole(records, key, values, request)
+        elif any(value is not None for value in values):
+            records.cells[key] = values
+            records.rules.add("tables")
     orphans = described.keys() - set(stems)
     if orphans and layout != COMMON_VOICE:
         example = described[min(orphans)].name

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ConfigError, DataError, listed
-from feedline.layouts.cells import as_text, warn_of_empty_texts
+from feedline.layouts.cells import as_text
+from feedline.layouts.completing import warn_of_empty_texts
 from feedline.layouts.files import Files, LooseFiles
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.readers.webdataset import field_of, value_in
@@ -28,6 +29,7 @@ from feedline.util.threads import map_on_threads
 
 MOST_ILLUSTRATIONS = 10
 """So many pictures beside splits, shards or tables, as in a dataset card, are not the data."""
+_PROBED_SIDECARS = 32
 
 
 class SidecarTexts(Texts):
@@ -106,8 +108,12 @@ def by_folders(listing: Listing, request: Request) -> Records:
     loose = sample_names(listing, "", request, {})
     in_folders = len(paths) - len(loose)
     has_label_files = request.named.get("label") and listing.count([suffix_of(f".{field_of(request.named['label'])}")])
-    if not in_folders or not folders_are_classes(request) or has_label_files:
+    if not folders_are_classes(request) or has_label_files:
         return folder_records(listing, paths, _names(paths, request), unread, request)
+    if not in_folders:
+        records = folder_records(listing, paths, _names(paths, request), unread, request)
+        records.labels = label_of_lone_class(listing, len(records), request)
+        return records
     if len(loose) >= in_folders:
         raise DataError(
             f"{listing} has {len(loose):,} files of its own and {in_folders:,} in folders, which may or may not be "
@@ -119,6 +125,14 @@ def by_folders(listing: Listing, request: Request) -> Records:
     records = folder_records(listing, paths, _names(paths, request), unread, request)
     records.layout, records.labels = "class folders", _class_labels(listing, paths)
     return records
+
+
+def label_of_lone_class(listing: Listing, count: int, request: Request) -> LabelColumn | None:
+    """For the files of one folder that has the name of a known class."""
+    name = listing.root.path.name
+    if request.split.narrowed or Vocabulary(request.classes() or ()).number_of(name) is None:
+        return None
+    return LabelColumn(np.zeros(count, np.int64), Vocabulary([name]), by_name=True)
 
 
 def folders_are_classes(request: Request) -> bool:
@@ -144,7 +158,8 @@ def listing_of(paths: list[Place], request: Request) -> Listing:
     sidecars = []
     for name in filter(None, {**request.schema.sidecars, **request.named}.values()):
         beside = [f"{posixpath.splitext(path)[0]}.{field_of(name)}" for path in below]
-        if any((root / path).is_file for path in beside[:MOST_ILLUSTRATIONS]):
+        # On a server, each question is a request.
+        if not root.storage.is_remote or any((root / path).is_file for path in beside[:_PROBED_SIDECARS]):
             sidecars += [path for path in beside if (root / path).is_file]
     return Listing.of_paths(root, dict.fromkeys(below + sidecars))
 

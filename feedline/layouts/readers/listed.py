@@ -16,7 +16,7 @@ from feedline.layouts.readers.paths import ListedPaths, named_files
 from feedline.layouts.readers.row_times import row_times
 from feedline.layouts.records import Records
 from feedline.layouts.schema import SPLIT, Request
-from feedline.layouts.split_names import are_splits
+from feedline.layouts.split_names import is_split_word
 from feedline.layouts.text_tables import Columns, read_table
 from feedline.storage import entry_at, open_source
 from feedline.storage.containers.tables import Tables
@@ -33,8 +33,13 @@ _TABLE_NAMES = tuple(
 )
 _PATH_TITLES = ("file_name", "filename", "file", "path", "filepath", "wav", "wav_filename")
 _ID_TITLES = ("name", "id", "fname")
+_MAY_BE_CLASSES = ("set", "subset")
 _ARCHIVES = (".zip", *TAR_SUFFIXES)
 _PROBED_ROWS = 1000
+
+
+class UnrelatedTableError(DataError):
+    """A table names no files."""
 
 
 def is_table_name(name: str) -> bool:
@@ -130,11 +135,17 @@ def _rows(table: Entry, request: Request, notes: Notes, listing: Listing | None)
         return paths.knows(cell) if paths else cell.strip().lower().endswith(schema.endings)
 
     cells = _read(table, request, knows)
+    if not cells:
+        raise UnrelatedTableError(
+            f"{table} is no table of samples, as none of its rows names a file beside or below it."
+        )
     others = {key: request.column(key, cells, table, []) for key in schema.other_files}
     other_cells = {key: list(map(str, cells.pop(title))) for key, title in others.items() if title}
     file_title = request.column(schema.key, cells, table, _naming_files(cells, request, knows))
     if file_title is None:
-        raise DataError(f"No column of {table} names a file in {listing}. Write paths relative to that folder.")
+        raise UnrelatedTableError(
+            f"No column of {table} names a file in {listing}. Write paths relative to that folder."
+        )
     titles = _titles(cells, file_title, table, request, notes)
     times = row_times(cells, request, table) if schema.is_timed else None
     unreadable, listed_paths = schema.unreadable(), set()
@@ -195,9 +206,6 @@ def _titles(cells: Columns, file_title: str, table: Entry, request: Request, not
     if stored and all(map(str.isdecimal, cells)) and not (request.columns or request.schema.class_folders):
         raise DataError(f"{table} has no header. Add one, with titles such as file_name, text and speaker.")
     titles = {key: request.column(key, stored, table) for key in request.keys if key != "label"}
-    split = titles[SPLIT]
-    if split and request.split.name is None and not are_splits({str(cell).strip() for cell in cells[split]}):
-        titles[SPLIT] = None
     if "label" in request.keys:
         titles["label"] = notes.label_title = _label_title(cells, stored, titles, table, request, notes)
     if notes.layout == "a table":
@@ -215,7 +223,15 @@ def _label_title(
     usual = request.column("label", [title for title in stored if title != taken.get("text")], table)
     if usual or taken.get("text") or request.split.role == "predict":
         return usual
-    guess = request.column("label", stored, table, [title for title in stored if title not in taken.values()])
+    left = [title for title in stored if title not in taken.values()]
+    split = taken[SPLIT]
+    if (
+        split
+        and split.lower() in _MAY_BE_CLASSES
+        and not any(is_split_word(str(cell).strip()) for cell in cells[split])
+    ):
+        left.append(split)
+    guess = request.column("label", stored, table, left)
     values = [str(cell) for cell in cells[guess]] if guess else []
     if len(set(values)) == len(values) > 2 and not any(
         "." in value for value in values[:_PROBED_ROWS] if " " not in value

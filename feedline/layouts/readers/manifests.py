@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.layouts.cells import cell_arrays, cells_from
+from feedline.layouts.cells import CellWriter, cells_from
 from feedline.layouts.files import Files
 from feedline.layouts.records import Part, Records
 from feedline.layouts.schema import Request
@@ -116,9 +116,9 @@ def _arrays_of(manifest: Manifest, request: Request) -> Index:
         chunks = list(_chunks(manifest, request))
         keys = {key for chunk in chunks for key in chunk}
         return {key: np.concatenate([chunk[key] for chunk in chunks if key in chunk]) for key in keys}
-    reading = [request.schema.key, request.keys, request.named, request.may_lack_columns, manifest.notes.layout]
+    reading = [request.cache_key(), manifest.notes.layout]
     pack = open_pack(
-        "manifest-2",
+        "manifest-3",
         manifest.files,
         [reading, manifest.state],
         lambda: _chunks(manifest, request),
@@ -131,13 +131,16 @@ def _arrays_of(manifest: Manifest, request: Request) -> Index:
 
 
 def _chunks(manifest: Manifest, request: Request) -> Iterator[Index]:
-    rows, count = iter(manifest.rows()), 0
+    rows, count, writer = iter(manifest.rows()), 0, CellWriter(request)
+    no_cells = [None] * len(request.keys)
     names = [(np.empty(0, np.uint8), np.empty(0, np.int32))]
     while chunk := list(islice(rows, _CHUNK)):
         count += len(chunk)
         if count > MOST_ROWS:
             raise DataError(f"{manifest.files[0]} lists more than the limit of {MOST_ROWS:,} samples. Split it.")
-        arrays = _arrays_of_rows(chunk, request, manifest.files[0])
+        arrays = _arrays_of_rows(chunk, request)
+        cells = list(zip(*(row.cells or no_cells for row in chunk), strict=True))
+        arrays |= writer.arrays(cells, manifest.files[0])
         names.append((arrays["name"], arrays["name_sizes"]))
         yield arrays
     if manifest.repeats != "usual":
@@ -146,7 +149,7 @@ def _chunks(manifest: Manifest, request: Request) -> Iterator[Index]:
     yield {"notes": as_bytes(asdict(manifest.notes))}
 
 
-def _arrays_of_rows(rows: list[Row], request: Request, origin: object) -> Index:
+def _arrays_of_rows(rows: list[Row], request: Request) -> Index:
     values = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
     stretches = np.empty(len(rows), STRETCH)
     for name in STRETCH.names or ():
@@ -156,7 +159,4 @@ def _arrays_of_rows(rows: list[Row], request: Request, origin: object) -> Index:
     arrays |= text_arrays(f"path_{request.schema.key}", values["path"])
     for key, paths in zip(request.schema.other_files, zip(*values["other_paths"], strict=True), strict=False):
         arrays |= text_arrays(f"path_{key}", paths)
-    none = [None] * len(request.keys)
-    for key, cells in zip(request.keys, zip(*(own or none for own in values["cells"]), strict=True), strict=True):
-        arrays |= cell_arrays(request, key, cells, origin)
     return arrays

@@ -98,7 +98,9 @@ def named_files(
         files = _below(base, paths.select(np.array(relative))).looked_up()
         found = tuple(entry.identity() for entry in map(files.entry, range(len(files))) if entry.is_file)
         if len(found) >= most:
-            best = {found: base} | (best if len(found) == most else {})
+            if len(found) > most:
+                best.clear()
+            best.setdefault(found, base)
             most = len(found)
             if folder.storage.is_remote:  # asking elsewhere on a server may be refused
                 break

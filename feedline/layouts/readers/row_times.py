@@ -66,5 +66,5 @@ def row_times(titles: Collection[str], request: Request, origin: object) -> RowT
 
 def check_times(columns: Mapping[str, Any]) -> None:
     start, end, duration = (bool(columns.get(key)) for key in ("start", "end", "duration"))
-    if end + duration > start:
+    if (end and duration) or ((end or duration) and not start):
         raise ConfigError("columns takes 'end' or 'duration' only beside 'start', and only one of the two.")

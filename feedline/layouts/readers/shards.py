@@ -6,26 +6,28 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from feedline.codecs.guard import Encoded
 from feedline.errors import DataError, DecodeError, listed
-from feedline.layouts.cells import cell_arrays, cells_from
-from feedline.layouts.files import Files, content_hashes, path_hashes
+from feedline.layouts.cells import CellWriter, cells_from
+from feedline.layouts.files import Files, kept_content_hashes, path_hashes
+from feedline.layouts.readers.folders import folders_are_classes
 from feedline.layouts.readers.listed import is_table_name
 from feedline.layouts.readers.webdataset import PICKLES, Sample, field_of, samples_of, value_in
 from feedline.layouts.records import Records
-from feedline.layouts.schema import Request
-from feedline.storage import entry_at
+from feedline.layouts.schema import SPLIT, Request
+from feedline.layouts.split_names import by_name, split_folder_in
+from feedline.storage import entry_at, open_source
 from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, digest_of, from_bytes, kept_index
 from feedline.storage.containers.tar_archive import TarArchive
 from feedline.storage.entries import MOST_FILE_BYTES, is_visible
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
-from feedline.storage.listing import suffix_of
+from feedline.storage.listing import list_files, suffix_of
 from feedline.storage.network.urls import Place, Url
 from feedline.util.texts import FlatTexts, text_arrays
 from feedline.util.threads import map_on_threads, scan
@@ -73,7 +75,7 @@ class MemberFiles(Files):
     def contents(self, rows: np.ndarray) -> np.ndarray:
         is_there = self._places[rows, 0] >= 0
         hashes = rows.copy()
-        hashes[is_there] = content_hashes(self, rows[is_there])
+        hashes[is_there] = kept_content_hashes(self, rows[is_there])
         return hashes
 
     def suffix(self, row: int) -> str:
@@ -106,7 +108,7 @@ def open_shards(paths: list[Place], request: Request) -> Records:
         index = _build_index(shards, request) | {"stamps": as_bytes(stamps)}
         return index, len(index["places"]) >= LEAST_KEPT or is_remote or bool(index["headers"].any())
 
-    identity = [origin, list(map(str, paths)), schema.key, request.keys, request.named]
+    identity = [origin, list(map(str, paths)), request.cache_key()]
     index = kept_index("shards", identity, build, lambda kept: from_bytes(kept["stamps"]) == stamps, request.cache_dir)
     notes, is_there = from_bytes(index["notes"]), index["places"][:, :, 0] >= 0
     if not is_there[:, 0].any():
@@ -124,10 +126,14 @@ def open_shards(paths: list[Place], request: Request) -> Records:
                 np.flatnonzero(~is_there[:, column]).tolist(), f"has no {key}. Add it, or remove the sample"
             )
     for row, problem in notes["damaged"].items():
-        records.add_flaws([int(row)], f"holds {problem}. Repair or remove it")
+        records.flaws.setdefault(int(row), f"{records.describe(int(row))} holds {problem}. Repair or remove it.")
     if len(records.flaws) == len(records):
         raise DataError(records.flaws[0])
     records.cells = cells_from(request, index)
+    if SPLIT in records.cells and SPLIT not in request.named:
+        folders = by_name((name, name) for name in records.cells[SPLIT].values if name)
+        if len(folders) < 2:  # "train" alone may be a class of vehicles
+            del records.cells[SPLIT]
     if notes["strays"]:
         count, example = notes["strays"]
         warnings.warn(
@@ -161,6 +167,18 @@ def are_shards(paths: list[Place], request: Request) -> bool:
     return not samples or any(request.columns.values()) or any(key.endswith(".cls") for key in keys)
 
 
+def holds_class_folders(paths: list[Place], request: Request) -> bool:
+    """Whether what looks like one shard is a packed tree of folders, whose samples have sidecars."""
+    if len(paths) > 1 or not folders_are_classes(request) or {request.schema.key, "label"} & request.named.keys():
+        return False
+    keys = [key.lower() for key in first_members(paths[0], request)]
+    samples = [key for key in keys if key.endswith(request.schema.endings)]
+    if any(key.endswith(".cls") for key in keys) or not samples or not all("/" in key for key in samples):
+        return False
+    listing = list_files(open_source(paths[0], request.cache_dir), request.cache_dir)
+    return len(listing.counts(request.schema.suffixes)) > 1
+
+
 def _open(request: Request, path: Place) -> TarArchive:
     shard = retried(path, partial(TarArchive, path))
     shard.cache_dir = request.cache_dir
@@ -177,7 +195,11 @@ def _build_index(shards: list[TarArchive], request: Request) -> Index:
             return retried(shard.path, partial(_Scan, shard, request))
 
     workers = _REMOTE_SCANS if isinstance(shards[0].path, Url) else request.workers
-    scans = list(scan(scanned, range(len(shards)), workers, "Indexing shards", chunk=1))
+    scans, writer = [], CellWriter(request)
+    for shard, each in zip(shards, scan(scanned, range(len(shards)), workers, "Indexing shards", chunk=1), strict=True):
+        each.arrays |= writer.arrays(each.cells, shard.path)
+        each.cells.clear()
+        scans.append(each)
     starts = np.cumsum([0, *(len(each.arrays["places"]) for each in scans)])
     strays = [name for each in scans for name in each.strays]
     notes = {
@@ -196,6 +218,14 @@ def _build_index(shards: list[TarArchive], request: Request) -> Index:
     return index | {"starts": starts, "notes": as_bytes(notes)}
 
 
+class _Row(NamedTuple):
+    name: str
+    suffix: str
+    places: list[Any]
+    """Of the sample's own file, of each of the schema's other files, and of its caption."""
+    cells: list[Any]
+
+
 class _Scan:
     """One pass over a shard. Cells and headers are taken on the way, as coming back for each would be a request."""
 
@@ -212,7 +242,7 @@ class _Scan:
 
         members = shard.members(peek=self._peek)
         tars = [(key, place) for key, place in members if key.endswith(b".tar") and is_visible(os.fsdecode(key))]
-        self._rows: list[tuple[str, str, list[Any], list[Any]]] = []
+        self._rows: list[_Row] = []
         if tars and request.schema.class_folders:
             self._add_classes(tars)
         else:
@@ -220,6 +250,7 @@ class _Scan:
             for sample in samples_of(members, named, shard.path):
                 self._add(sample)
         self.arrays = self._arrays()
+        self.cells = [[row.cells[number] for row in self._rows] for number in range(len(request.keys))]
         del self._rows, self._peeked, self._headers
 
     def _peek(self, key: bytes, place: tuple[int, ...], read: Callable[[], bytes]) -> None:
@@ -236,7 +267,7 @@ class _Scan:
         main, cells = self._main_field(sample), []
         for key in request.keys:
             try:
-                cells.append(self._cell(fields, key))
+                cells.append(self._cell(sample, key))
             except DecodeError as error:
                 self.damaged[len(self._rows)] = str(error)
                 cells.append(None)
@@ -251,7 +282,7 @@ class _Scan:
         texts = self._names.get("text", [])[:1] if "text" in request.schema.sidecars else []
         wanted = [main, *(request.named.get(key) for key in request.schema.other_files), next(iter(texts), None)]
         places = [fields.get(field_of(each), _ABSENT) if each else _ABSENT for each in wanted]
-        self._rows.append((name, suffix_of(f".{main}"), places, cells))
+        self._rows.append(_Row(name, suffix_of(f".{main}"), places, cells))
 
     def _add_classes(self, tars: list[Any]) -> None:
         """ImageNet's training set, in which each inner tar is a class."""
@@ -262,11 +293,13 @@ class _Scan:
             for key, place in self._shard.members(within):
                 name = os.fsdecode(key)
                 if name.lower().endswith(schema.endings) and is_visible(posixpath.basename(name)):
-                    self._rows.append(
-                        (name, suffix_of(name), [place] + [_ABSENT] * (len(schema.other_files) + 1), cells)
-                    )
+                    places = [place] + [_ABSENT] * (len(schema.other_files) + 1)
+                    self._rows.append(_Row(name, suffix_of(name), places, cells))
 
-    def _cell(self, fields: dict[str, Any], key: str) -> Any:
+    def _cell(self, sample: Sample, key: str) -> Any:
+        path, fields = sample
+        if key == SPLIT and key not in self._request.named:
+            return split_folder_in(path)
         for name in self._names[key]:
             place = fields.get(field_of(name))
             value = place and value_in(name, self._peeked.get(place) or self._shard.unpack(*place))
@@ -293,10 +326,8 @@ class _Scan:
 
     def _arrays(self) -> Index:
         request, rows = self._request, self._rows
-        places = np.array([row[2] for row in rows], np.int64).reshape(len(rows), len(request.schema.other_files) + 2, 2)
-        headers = [self._headers.get(row[2][0]) or _NO_HEADER for row in rows]
+        places = np.array([row.places for row in rows], np.int64).reshape(-1, len(request.schema.other_files) + 2, 2)
+        headers = [self._headers.get(row.places[0]) or _NO_HEADER for row in rows]
         arrays = {"places": places, "headers": np.array(headers, np.int64).reshape(-1, len(_NO_HEADER))}
-        arrays |= text_arrays("name", [row[0] for row in rows]) | text_arrays("suffix", [row[1] for row in rows])
-        for number, key in enumerate(request.keys):
-            arrays |= cell_arrays(request, key, [row[3][number] for row in rows], self._shard.path)
-        return arrays
+        arrays |= text_arrays("name", [row.name for row in rows])
+        return arrays | text_arrays("suffix", [row.suffix for row in rows])

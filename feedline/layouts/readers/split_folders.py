@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.errors import DataError
-from feedline.layouts.readers.folders import MOST_ILLUSTRATIONS
+from feedline.layouts.readers.folders import MOST_ILLUSTRATIONS, folders_are_classes
 from feedline.layouts.readers.listed import is_table_name
 from feedline.layouts.schema import Request
 from feedline.layouts.split_names import are_splits, by_name, by_split_word, is_split_word
@@ -47,6 +47,8 @@ def folders_of_split(listing: Listing, request: Request) -> SplitFolders | None:
     if not held:
         return _inner_split(listing, request)
     chosen = request.split.choose(held, listing)
+    if request.split.whole and _hold_classes(listing, request):
+        chosen = [folder for folders in held.values() for folder in folders]
     if chosen is None:
         return None
     loose = listing.names("", request.schema.endings)
@@ -67,6 +69,13 @@ def table_of_split(listing: Listing, request: Request) -> Entry | None:
         return None
     chosen = request.split.choose(held, listing)
     return listing.file(chosen) if chosen else None
+
+
+def _hold_classes(listing: Listing, request: Request) -> bool:
+    """Whether all samples lie in <split>/<class>, so that the splits' names must not become the classes."""
+    filled = listing.counts(request.schema.suffixes)
+    tops = {folder.partition("/")[0] for folder in filled}
+    return folders_are_classes(request) and all("/" in folder for folder in filled) and tops == set(listing.children())
 
 
 def _top_splits(listing: Listing, request: Request) -> dict[str, list[str]]:

@@ -9,22 +9,24 @@ import numpy as np
 from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_json
 from feedline.errors import DataError, DecodeError, listed
-from feedline.layouts.files import Files, content_hashes, path_hashes
+from feedline.layouts.files import Files, LooseFiles, kept_content_hashes, path_hashes
 from feedline.layouts.readers.listed import open_table
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.storage import entry_at
-from feedline.storage.cache.indexes import Index, as_bytes, digest_of, from_bytes, kept_index
+from feedline.storage.cache.indexes import digest_of
 from feedline.storage.containers.tables import Tables
-from feedline.storage.failures import reading
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
 from feedline.storage.listing import suffix_of
-from feedline.storage.network.urls import Place, current_access
+from feedline.storage.network.urls import Place
 from feedline.util.texts import FlatTexts
 
 _KINDS_OF_FILE = ("Image", "Audio", "Video", "Pdf")
 """Hugging Face's feature types whose cells are files."""
+_PROBED_FOR_COPIES = 4096
 
 
 class CellFiles(Files):
@@ -33,6 +35,8 @@ class CellFiles(Files):
     def __init__(self, tables: Tables, column: str, root: Place) -> None:
         self._tables, self._column, self._root = tables, column, root
         self.paths = FlatTexts.of(_paths(tables, column))
+        self.may_repeat = False
+        """Whether one file may be stored in several rows, under no name or under several."""
 
     def __len__(self) -> int:
         return len(self._tables)
@@ -42,13 +46,12 @@ class CellFiles(Files):
             case bytes(content):
                 return content
             case {"path": str(path)}:
-                inside = posixpath.normpath(path).removeprefix(f"{self._root.as_posix()}/")
-                if inside.startswith(("/", "../")) or "://" in path:
+                if self._below_root(path) is None:
                     raise DataError(
                         f"{self.describe(row)} holds only the path {path!r}, which lies outside {self._root}. Give "
                         "the files' own folder."
                     )
-                return entry_at(self._root / inside).read()
+                return self._entry_of(path).read()
         raise DecodeError(f"nothing in its column {self._column!r}")
 
     def describe(self, row: int) -> str:
@@ -58,26 +61,31 @@ class CellFiles(Files):
         return [Span(self._tables, (self._column, row))]
 
     def stamp(self) -> str:
-        return digest_of([self._column, [[str(path), entry_at(path).stamp()] for path in self._tables.paths]])
+        tables = [[str(path), entry_at(path).stamp()] for path in self._tables.paths]
+        named = self._named_files()
+        return digest_of([self._column, tables, named.stamp() if named else None])
 
     def places(self, rows: np.ndarray) -> np.ndarray:
+        named = self._named_files()
+        if named:
+            return named.places(rows)
         tables = {path: hash(entry_at(path).identity()) for path in self._tables.paths}
         return np.array([tables[path] ^ number for path, number in map(self._tables.place_of, rows.tolist())], np.int64)
 
     def hints(self) -> np.ndarray:
         return path_hashes(self.paths)[1]
 
+    def content_hints(self) -> np.ndarray:
+        """All rows are suspected if the first ones hold copies that their names do not show."""
+        hints = self.hints()
+        if self.may_repeat:
+            probed = np.arange(min(len(self), _PROBED_FOR_COPIES))
+            if len(np.unique(kept_content_hashes(self, probed))) < len(np.unique(hints[probed])):
+                return np.zeros_like(hints)
+        return hints
+
     def contents(self, rows: np.ndarray) -> np.ndarray:
-        """Kept, as a set whose folders repeat their file names is read whole for this."""
-
-        def build() -> tuple[Index, bool]:
-            return {"hashes": content_hashes(self, rows), "state": as_bytes(state)}, True
-
-        state = [self.stamp(), digest_of(rows.tolist())]
-        identity, cache_dir = [str(self._tables.paths[0]), len(self)], current_access().cache_dir
-        return kept_index("contents", identity, build, lambda kept: from_bytes(kept["state"]) == state, cache_dir)[
-            "hashes"
-        ]
+        return kept_content_hashes(self, rows)
 
     def suffix(self, row: int) -> str:
         return suffix_of(self.paths[row])
@@ -87,6 +95,22 @@ class CellFiles(Files):
 
     def times_read_at_random(self) -> float:
         return self._tables.times_read_at_random()
+
+    def _named_files(self) -> LooseFiles | None:
+        """Where the cells hold paths alone."""
+        first = result_or_damage(self._first_cell)
+        return LooseFiles(self.paths, self._entry_of) if isinstance(first, dict) else None
+
+    def _first_cell(self) -> Any:
+        with reading(self.describe(0)):
+            return self._tables.cell(self._column, 0)
+
+    def _below_root(self, path: str) -> str | None:
+        inside = posixpath.normpath(path).removeprefix(f"{self._root.as_posix()}/")
+        return None if inside.startswith(("/", "../")) or "://" in path else inside
+
+    def _entry_of(self, path: str) -> Entry:
+        return entry_at(self._root / (self._below_root(path) or ""))
 
 
 def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
@@ -108,6 +132,8 @@ def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
     names = FlatTexts.of(map(schema.name_of, files[schema.key].paths))
     records = Records(origin=origin, layout="Parquet or Arrow tables", names=names, files=dict(files))
     _read_cells(records, tables, request)
+    # A picture has a row for each of its captions, whereas speech has one transcript.
+    files[schema.key].may_repeat = "text" in records.cells and not schema.is_timed
     return records
 
 

@@ -1,6 +1,7 @@
 """What every container must know of 3D shapes, and their own layouts."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,8 +11,8 @@ from feedline.codecs.surfaces import Shape
 from feedline.errors import DataError
 from feedline.layouts.files import GivenFiles
 from feedline.layouts.names import as_typed, read_names, refuse_repeats, top_folders
-from feedline.layouts.readers.folders import folder_records, folders_are_classes
-from feedline.layouts.readers.listed import table_in
+from feedline.layouts.readers.folders import folder_records, folders_are_classes, label_of_lone_class
+from feedline.layouts.readers.listed import UnrelatedTableError, open_table, table_in
 from feedline.layouts.records import Records, end_to_end
 from feedline.layouts.schema import Request, Schema
 from feedline.layouts.shapes.files import (
@@ -55,8 +56,12 @@ class ShapeSchema(Schema):
         if not listing.count(SHAPE_SUFFIXES):
             files = clouds_in(listing, request)
             return replace(HDF5Clouds(files).records(request), split_name=request.split.name or "") if files else None
-        if any(request.columns.values()) and table_in(listing):
-            return None
+        table = table_in(listing)
+        if table is not None:
+            with suppress(UnrelatedTableError):
+                records = open_table(table, request, listing)
+                records.rules.add("tables")
+                return records
         unread: dict[str, str] = {}
         paths = shape_paths(listing.paths(SHAPE_SUFFIXES))
         split_name, paths = _of_listed_split(listing, paths, request, unread)
@@ -65,6 +70,7 @@ class ShapeSchema(Schema):
         records.split_name = split_name
         if folders_are_classes(request) and "label" not in records.cells:
             records.labels, records.unlabelled = class_labels(names, hold_splits=request.split.narrowed)
+            records.labels = records.labels or label_of_lone_class(listing, len(records), request)
         return records
 
     def open_list(self, names_file: Entry, request: Request) -> Records:
