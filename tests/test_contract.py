@@ -81,7 +81,10 @@ class TestImages(Contract):
         return everywhere(write_kind(self.kind, folder), crop=16, random_resized_crop=True, mirror=True, dtype="uint8")
 
     def expected(self, index):
-        return {"image": v2.CenterCrop(16)(torch.tensor(picture(index)).permute(2, 0, 1)), "label": index // 5}
+        return {"image": v2.CenterCrop(16)(torch.tensor(picture(index)).permute(2, 0, 1))}
+
+    def test_labels(self, make):
+        assert make().batch("val", range(15))["label"].tolist() == [index // 5 for index in range(15)]
 
 
 class TestCIFAR10(Contract):
@@ -243,14 +246,23 @@ class TestPointClouds(Contract):
         return everywhere(self.write(folder / "set"), splits={"val": "train", "predict": "train"}, **options)
 
     def expected(self, index):
-        return {"label": index // 5, "name": "{0}/train/{0}_{1:04}".format(shapes.CLASSES[index // 5], index % 5)}
+        return {"name": "{0}/train/{0}_{1:04}".format(shapes.CLASSES[index // 5], index % 5)}
+
+    def label(self, index):
+        return index // 5
+
+    def test_labels(self, make):
+        assert make().batch("val", range(15))["label"].tolist() == list(map(self.label, range(15)))
 
 
 class TestHDF5Clouds(TestPointClouds):
     write = staticmethod(shapes.write_hdf5_set)
 
     def expected(self, index):
-        return {"label": index % 3}
+        return {"label": self.label(index)}
+
+    def label(self, index):
+        return index % 3
 
 
 class Noise(torch.utils.data.Dataset):

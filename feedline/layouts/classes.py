@@ -34,8 +34,8 @@ class LabelForm(NamedTuple):
 class Classes:
     """A DataModule's classes: the checkpoint's, else the argument's, else those of training."""
 
-    given: list[str] | None
-    unknown: Literal["error", "append", "unlabelled"]
+    given: list[str] | None = None
+    unknown: Literal["error", "append", "unlabelled"] = "error"
     saved: list[str] | None = None
     """From a checkpoint."""
     used: list[str] | None = None

@@ -60,7 +60,7 @@ SHARD = tar_bytes({"a.png": PNG, "a.cls": "1", "a.json": '{"caption": "x"}'})
     ("files", "source", "message", "count"),
     [
         (ABC | {"t.csv": "a.png,A dog\nb.png,A cat\nc.png,Birds"}, "t.csv", "no two rows share a value", 3),
-        (pictures("train/a.png", "test/b.png") | {"labels.csv": "a,x"}, "", "labels.csv is not read", 1),
+        (pictures("train/a.png", "test/b.png") | {"marks.csv": "a,x"}, "", "marks.csv is not read", 1),
         (pictures("images/a.png") | {"train.csv": "a,x"}, "", "train.csv is not read", 1),
     ],
 )

@@ -3,6 +3,7 @@ import pytest
 from feedline import DataError
 from feedline.datamodules import SequenceDataModule
 from feedline.datamodules.sequences.label_files import NamedLabels
+from feedline.layouts.classes import Classes
 from feedline.util.texts import FlatTexts
 from support.speech import clips
 
@@ -100,7 +101,7 @@ def test_a_quotation_mark_moves_no_label(tmp_path, sentence):
 
 def named(tmp_path, text, names="abc", file="t.csv", column=None, classes=None):
     (tmp_path / file).write_text(text)
-    return NamedLabels(tmp_path / file, set(names), str, column, classes)
+    return NamedLabels(tmp_path / file, set(names), str, column, Classes(given=classes))
 
 
 @pytest.mark.parametrize(

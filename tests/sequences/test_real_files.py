@@ -9,6 +9,7 @@ import yaml
 from feedline.cli import main
 from feedline.datamodules import Feature, SequenceDataModule
 from feedline.datamodules.sequences.label_files import NamedLabels
+from feedline.layouts.classes import Classes
 from feedline.util.texts import FlatTexts
 
 
@@ -39,7 +40,7 @@ def test_arctic(real_data):
 def test_the_asvspoof_protocol(real_data):
     folder = real_data / "speech/asvspoof2019_LA"
     names = (folder / "scp/train.lst").read_text().split()
-    labels = NamedLabels(folder / "protocol.txt", set(names), str, None, None)
+    labels = NamedLabels(folder / "protocol.txt", set(names), str, None, Classes())
     assert Counter(labels.column_for(FlatTexts.of(names))[0].values.tolist()) == {1: 2_580, 0: 22_800}
 
 

@@ -117,7 +117,9 @@ def test_the_room_layout(tmp_path):
     (tmp_path / "rooms_04/train.lst").write_text("00000007\n")
     (tmp_path / "rooms_04/test.lst").write_text("00000009\n")
     sources = {"train": tmp_path / "rooms_04/train.lst", "test": tmp_path / "rooms_04/test.lst"}
-    assert cell_set(VoxelDataModule(**sources).dataset("train")[0]["target"]) == cells(first.astype(np.float16))
+    assert cell_set(VoxelDataModule(train=sources["train"]).dataset("train")[0]["target"]) == cells(
+        first.astype(np.float16)
+    )
     sample = VoxelDataModule(**sources, obj_min_rate=0.5, targets=tmp_path / "targets").dataset("test")[0]
     assert (
         cell_set(sample["state"]) == cells(second[:9])

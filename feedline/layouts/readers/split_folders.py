@@ -83,8 +83,11 @@ def _top_splits(listing: Listing, request: Request) -> dict[str, list[str]]:
     schema, children = request.schema, listing.children()
     # Without classes, a lone folder leaves nothing to choose, and stays in the names.
     may_choose = len(children) > 1 or schema.class_folders or listing.root.in_container
-    if request.split.name in children or (are_splits(children) and may_choose):
-        return {name: [name] for name in children}
+    name = request.split.name
+    # ModelNet has a class "train", with a train/ and a test/ of its own.
+    is_named = name in children and not are_splits(listing.inside(str(name)).children())
+    if is_named or (are_splits(children) and may_choose):
+        return {child: [child] for child in children}
     filled = sorted({folder.partition("/")[0] for folder in listing.counts(schema.suffixes) if folder})
     held = by_split_word(filled)
     if len(held) < 2:
