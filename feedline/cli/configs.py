@@ -43,20 +43,44 @@ def prepared(arguments: list[str]) -> list[str]:
 
 
 class Parser(LightningArgumentParser):
-    """Reads configs as UTF-8, and keeps its errors short."""
+    """Reads configs as UTF-8, and keeps its errors short and free of keys."""
 
     def parse_args(self, *arguments: Any, **keywords: Any) -> Any:
-        with patch.object(ConfigPath, "read_text", _read_config):  # jsonargparse would use the locale's encoding
+        with (
+            patch.object(ConfigPath, "read_text", _read_config),  # jsonargparse would use the locale's encoding
+            patch.object(Parser, "dump", Parser.dump_without_keys),  # for --print_config
+        ):
             return super().parse_args(*arguments, **keywords)
+
+    def dump_without_keys(self, config: Any, **options: Any) -> str:
+        return super().dump(with_plain_urls(config), **options)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        parser = getattr(ex, "subcommand_parser", None) or self
-        problem = without_keys(in_short(message, flags_of(parser)))
-        if shown := re.search(r"storage_options(?!=None|: null)", problem):  # what follows may be its value
-            problem = f"{problem[: shown.end()]} … (it takes a mapping, such as '{{anon: true}}')"
-        self.exit(2, f"{parser.prog.replace(' [options]', '')}: error: {problem}\n")
+        _exit_with(getattr(ex, "subcommand_parser", None) or self, message)
+
+
+class PlainParser(argparse.ArgumentParser):
+    """For a command that takes no config, but may be given keys."""
+
+    def error(self, message: str) -> NoReturn:
+        _exit_with(self, message)
+
+
+def _exit_with(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    problem = without_keys(in_short(message, flags_of(parser)))
+    if shown := re.search(r"storage_options(?!=None|: null)", problem):  # what follows may be its value
+        problem = f"{problem[: shown.end()]} … (it takes a mapping, such as '{{anon: true}}')"
+    parser.exit(2, f"{parser.prog.replace(' [options]', '')}: error: {problem}\n")
+
+
+def yaml_value(text: str) -> Any:
+    """An option's type. PyYAML's own error would quote the text."""
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise argparse.ArgumentTypeError("it is not valid YAML") from None
 
 
 def data_parser(command: str, description: str) -> Parser:
@@ -75,20 +99,6 @@ def datamodule_from(parser: Parser, config: Any) -> DataModule:
     if not isinstance(data, DataModule):
         raise ConfigError(f"The config's data must be a Feedline DataModule, but is {data and type(data).__name__}.")
     return data
-
-
-def without_secrets(config: str) -> str:
-    """The YAML without its `storage_options` and the keys in its data's URLs. If it has neither, just as it is."""
-
-    def cleared(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: None if key == "storage_options" else cleared(item) for key, item in value.items()}
-        return list(map(cleared, value)) if isinstance(value, list) else with_plain_urls(value)
-
-    given = yaml.safe_load(config)
-    if (data := cleared(given.get("data"))) == given.get("data"):
-        return config
-    return yaml.safe_dump(given | {"data": data}, sort_keys=False, allow_unicode=True)
 
 
 def _read_config(path: ConfigPath) -> str:

@@ -36,6 +36,8 @@ def in_short(message: str, flags: list[str]) -> str:
         flags = [*flags, *(f"data.{option}" for option in _options_of("feedline.datamodule.DataModule"))]
         whole_names = [flag for flag in flags if flag.rpartition(".")[2] == name]
         return f"There is no option {found[1]}.{_suggestion(name, whole_names or flags, '--', bool(whole_names))}"
+    if re.search(r"unrecognized arguments:.*@", message, re.IGNORECASE):  # the rest of a password, cut at a space
+        return "A word with an @ belongs to no option. Put quotes around a URL that holds a space."
     if found := _UNKNOWN_OPTION.search(message):
         name, classes = found[1] or found[2], _CLASS.findall(message[: found.start()])
         if not classes:

@@ -1,7 +1,6 @@
 """`feedline fit | validate | test | predict`: LightningCLI, with configs found by name."""
 
 import os
-import re
 import warnings
 from copy import deepcopy
 from pathlib import Path
@@ -17,20 +16,19 @@ from wandb.errors import Error as WandbError
 
 from feedline.callbacks import GracefulStop
 from feedline.cli import named_runs
-from feedline.cli.configs import Parser, constructor_errors, prepared, without_secrets
+from feedline.cli.configs import Parser, constructor_errors, prepared
 from feedline.cli.last_checkpoint import LastCheckpoint
-from feedline.errors import ConfigError, DataError, without_keys
+from feedline.cli.model_flags import ModelFlags
+from feedline.errors import ConfigError, DataError
 from feedline.lightning_internals import callbacks, move_callback, requeue_signal
 from feedline.media import as_text
-from feedline.util.hparams import describe_changes, plain_arguments
+from feedline.util.hparams import describe_changes, holds_keys, plain_arguments, with_plain_urls
 from feedline.util.run_folder import logger_folder, run_folder
-
-_MODEL_FLAG = re.compile(r"--model\.(?:init_args\.|dict_kwargs\.)?(\w+)")
 
 
 def run(command: str, arguments: list[str]) -> None:
     started_by_caller = wandb.run is not None
-    if any("storage_options" in each or without_keys(each) != each for each in arguments):
+    if holds_keys(arguments):
         os.environ["WANDB_X_DISABLE_META"] = "true"  # or W&B would record the command line
     run_command(command, ["--help" if argument == "--help-all" else argument for argument in arguments])
     if wandb.run is not None and not started_by_caller:
@@ -72,17 +70,22 @@ class _CommandLine(LightningCLI):
             self._first_checkpoint, options.ckpt_path = checkpoint, None
         if not checkpoint and command != "fit":
             warnings.warn("There is no --ckpt_path, so the model has the weights that it starts with.", stacklevel=1)
-        flagged = {found[1] for argument in args if (found := _MODEL_FLAG.match(argument))}
-        self._model_flags = {
-            key: deepcopy(options[key])
-            for key in (f"model.{group}.{name}" for group in ("init_args", "dict_kwargs") for name in flagged)
-            if key in options
-        }
+        self._model_flags = ModelFlags.of(args, deepcopy(options.model))
+        self._checkpoint, self._for_other_class = options.get("ckpt_path"), None
+        if self._model_flags.names_class and self._checkpoint and Path(self._checkpoint).is_file():
+            stored = named_runs.read_checkpoint(Path(self._checkpoint))
+            self._for_other_class = self._model_flags.arguments_for_other_class(stored)
+        if self._for_other_class is not None:
+            options.ckpt_path = None  # or Lightning would import the checkpoint's class, which may be gone
 
     def before_instantiate_classes(self) -> None:
         """By now Lightning has put the checkpoint's arguments in place of the model's."""
-        for key, value in self._model_flags.items():
-            self.config[f"{self.subcommand}.{key}"] = value
+        command = str(self.subcommand)
+        if self._for_other_class is not None:
+            model = {"class_path": self.config[command].model.class_path, "init_args": self._for_other_class}
+            self.config = self.parser.parse_object({command: {"model": model}}, self.config)
+            self.config[command].ckpt_path = self._checkpoint
+        self._model_flags.put_into(self.config[command].model)
 
     def instantiate_classes(self) -> None:
         self._given_trainer = self.config[str(self.subcommand)].trainer
@@ -153,7 +156,7 @@ class _SaveConfigWithRun(SaveConfigCallback):
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         config = self.config.clone()
         config.pop("resume", None)
-        text, folder = without_secrets(self.parser.dump(config, skip_none=False)), run_folder(trainer)
+        text, folder = self.parser.dump(with_plain_urls(config), skip_none=False), run_folder(trainer)
         for logger in trainer.loggers:
             logger.log_hyperparams({"data": yaml.safe_load(text).get("data")})
         if not any(earlier.read_bytes() == text.encode() for earlier in folder.glob("config*.yaml")):

@@ -1,7 +1,9 @@
 """Constructor arguments in checkpoints: their plain form, and what has changed since."""
 
 import os
+from argparse import Namespace
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -40,12 +42,33 @@ def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> s
 
 
 def with_plain_urls(value: Any) -> Any:
-    """Plain values, without the keys in their URLs."""
-    if isinstance(value, dict):
-        return {key: with_plain_urls(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(with_plain_urls, value))
-    return without_keys(value) if isinstance(value, str) else value
+    """Arguments or a config, without `storage_options` and the keys in URLs, at any depth.
+
+    The value is never changed, and if it holds no key, it is returned itself.
+    """
+    if isinstance(value, str | os.PathLike):
+        text = os.fsdecode(value)
+        plain = without_keys(text)
+        return value if plain == text else plain
+    if isinstance(value, Mapping):
+        items = {name: None if name == "storage_options" else with_plain_urls(item) for name, item in value.items()}
+        return value if all(items[name] is item for name, item in value.items()) else items
+    if isinstance(value, list | tuple):
+        listed = list(map(with_plain_urls, value))
+        if all(new is old for new, old in zip(listed, value, strict=True)):
+            return value
+        return listed if isinstance(value, list) else tuple(listed)
+    if isinstance(value, Namespace) or (is_dataclass(value) and not isinstance(value, type)):
+        attributes = getattr(value, "__dict__", {})
+        cleared = with_plain_urls(attributes)
+        if cleared is not attributes:
+            value = copy(value)
+            vars(value).update(cleared)
+    return value
+
+
+def holds_keys(command_line: list[str]) -> bool:
+    return any("storage_options" in word or without_keys(word) != word for word in command_line)
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from feedline.errors import USER_IN_URL, ConfigError
+from feedline.errors import ConfigError, split_login
 from feedline.storage.cache.indexes import CacheDir, cache_root
 from feedline.storage.cache.kept_bytes import KeptBytes
 from feedline.storage.network.remote import Remote
@@ -89,9 +89,16 @@ class Access:
             _access.reset(token)
 
     def url(self, text: str) -> Url:
-        user = found[1] if (found := USER_IN_URL.search(text)) else ""
-        scheme, _, rest = USER_IN_URL.sub("", text, 1).partition("://")
-        is_web = (scheme := scheme.lower()) in ("http", "https")
+        scheme, _, rest = text.partition("://")
+        scheme = scheme.lower()
+        user, rest, is_certain = split_login(scheme, rest)
+        if not is_certain:
+            raise ConfigError(
+                f"It is not clear where the server's name starts in the URL that ends in {scheme}://{rest} (what may "
+                "be a password is not shown). Write / ? # and @ in a password as %2F %3F %23 and %40, or give the keys "
+                "in storage_options. In a web address's path, write @ as %40."
+            )
+        is_web = scheme in ("http", "https")
         rest, _, query = rest.partition("?") if is_web else (rest, "", "")
         host, _, key = (unquote(rest, errors="surrogateescape") if is_web else rest).partition("/")
         root, key = f"{scheme}://{host}", posixpath.normpath(f"/{key}").strip("/")

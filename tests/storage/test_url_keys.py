@@ -1,0 +1,109 @@
+"""What counts as a key in a URL, whatever characters a password holds."""
+
+import base64
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from feedline import ConfigError, FeedlineError
+from feedline.cli import main
+from feedline.datamodules import Feature, ImageDataModule, SequenceDataModule
+from feedline.errors import without_keys
+from feedline.storage.network.urls import locate
+from support.pictures import write_kind
+
+PIECES = [*"@/:#?&= '\"\\,;[]{}*", "::", "123", "hush", "hush", "hush"]
+
+
+def passwords(count):
+    generator = random.Random(0)
+    for _ in range(count):
+        yield "".join(generator.choices(PIECES, k=generator.randint(1, 5))) + "hush"
+
+
+@pytest.mark.parametrize("start", ["http://me", "https://me@lab.org", "s3://KEY"])
+@pytest.mark.parametrize("end", ["127.0.0.1:1/a.tar", "data.example.org/my set/a@2x.tar", "store/a.tar", "store"])
+def test_no_password_is_shown_and_none_is_taken_for_a_server(start, end):
+    plain = f"{start.partition(':')[0]}://{end}"
+    for password in passwords(400):
+        url = f"{start}:{password}@{end}"
+        if re.match(r"https://me@lab.org:\d+[/?#].*@store", url):
+            continue  # that is a valid URL of lab.org, with no password
+        assert without_keys(url) == plain, url
+        assert without_keys(f"Cannot read '{url}': no.") == f"Cannot read '{plain}': no.", url
+        try:
+            assert str(locate(url)) == plain, url
+        except ConfigError as refusal:
+            assert "%2F" in str(refusal) and "hush" not in str(refusal), url
+            assert end.startswith("store") or start.endswith(".org"), url
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("https://h/my set/a.tar?sig=hush", "https://h/my set/a.tar"),
+        ("https://h/a.tar?name=it's mine&sig=hush is gone", "https://h/a.tar is gone"),
+        ("https://h/a.tar?from=https://b/c&sig=hush", "https://h/a.tar"),
+        ("https://me:hush@h/a.tar?mail=me@example.org&sig=hush", "https://h/a.tar"),
+        ("['https://h/a?hush', 'https://me:hush@h/b']", "['https://h/a', 'https://h/b']"),
+        ("az://box/a.tar?sv=1&sig=hush", "az://box/a.tar"),
+        ("https://hush@h/a.tar", "https://h/a.tar"),
+        ("http://me:hush@[::1]:80/a.tar", "http://[::1]:80/a.tar"),
+        ("https://me:hush@example.org/set@v2/a.tar", "https://example.org/set@v2/a.tar"),
+        (str(Path("/work", "https://me:hush@h/a.tar")), "/work/https:/h/a.tar"),
+        ("http://localhost:80/set@v2/a.tar", None),
+        ("http://data.example.org:80/set@v2/a.tar", None),
+        ("file://C:/set@v2/a.tar", None),
+        ("Is it http://h/a? Ask me@example.org.", None),
+    ],
+)
+def test_keys_go_and_all_else_stays(text, expected):
+    assert without_keys(text) == (expected or text)
+
+
+@pytest.mark.parametrize("served", ["http"], indirect=True)
+@pytest.mark.parametrize("password", ["p@hush", "123/hush", "my hush", "#hush?a=b", "a@b/c:hush"])
+def test_the_server_gets_an_unescaped_password_whole(served, password):
+    url = served.url(write_kind("shards", served.folder))
+    data = ImageDataModule(train=url.replace("://", f"://me:{password}@"), resize=8)
+    data.batch("train", [0])
+    sent = {headers["Authorization"] for _, headers, _ in served.proxy.log}
+    assert sent == {"Basic " + base64.b64encode(f"me:{password}".encode()).decode()}
+    assert data.hparams["train"] == url
+
+
+@pytest.mark.parametrize("served", ["http"], indirect=True)
+def test_every_argument_that_takes_a_url_keeps_its_keys_to_itself(served):
+    def url(name):
+        return f"{served.root}/{name}".replace("://", "://me:1/hush @hush@") + "?sig=hush"
+
+    Path("names.txt").write_text("a\n")
+    Path("manifest.csv").write_text("path,text\na.wav,one\n")
+    pictures = write_kind("shards", Path("pictures"))
+    modules = [
+        SequenceDataModule(train="names.txt", inputs=[Feature(url("mel"), ".npy")]),
+        SequenceDataModule(train="manifest.csv", audio_root=url("audio"), labels=[url("labels.csv")]),
+        ImageDataModule(train=pictures, masks=url("masks")),
+        ImageDataModule(train=[url("a.tar")], val={"near": Path(url("b.tar"))}),
+    ]
+    for data in modules:
+        with pytest.raises(FeedlineError) as caught:
+            data.setup()
+        assert "hush" not in repr([caught.value, data.hparams, data.state_dict()])
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        (["--data.train=http://me:my hush@store/a.tar", "--print_config"], "train: http://store/a.tar"),
+        (["--data.storage_options={secret: hush}", "--print_config"], "storage_options: null"),
+        (["--data.train", "http://me:my", "hush@store/a.tar"], "Put quotes around"),
+    ],
+)
+def test_the_command_line_repeats_no_key(words, shown, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--model=Classifier", "--data=ImageDataModule", *words])
+    printed = "".join(capsys.readouterr())
+    assert shown in printed and "hush" not in printed
