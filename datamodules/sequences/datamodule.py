@@ -323,12 +323,19 @@ class SequenceDataModule(DataModule):
         if not self.bucket:
             return order
         common: dict[str, Any] = {
-            "lengths": self._variation.longest(self.lengths("train")),
+            "lengths": self.lengths("train"),
+            "variation": self._variation,
             "shuffle": bool(self.shuffle),
         }
         if self.max_batch_steps:
             return replace(order, batcher=BudgetBatcher(budget=self.max_batch_steps, **common))
         return replace(order, batcher=BucketBatcher(fixed=FixedBatcher(self.batch_size, self.drop_last), **common))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        stream = self.cursor.stream
+        if stream and stream.get("bucketing"):  # an earlier release has these only among its settings
+            stream.setdefault("variation", {name: state_dict["settings"].get(name) for name in vars(self._variation)})
 
     def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
         if self.max_batch_steps and not self.eval_batch_size:

@@ -1,9 +1,12 @@
 """Batches of samples with similar lengths, and batches within a budget of padded steps."""
 
+import re
 import warnings
 from abc import abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,59 +14,141 @@ from feedline.draws import Draws
 from feedline.sampling.batchers import Batcher, FixedBatcher, Pass
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
+from feedline.sampling.samplers import InOrder
+from feedline.util.hparams import plain_arguments
 from feedline.util.indices import as_array
 
 JITTER = 1.12
 """Each epoch sorts by lengths stretched at random by up to this, so that batches get new members."""
+
+LAYOUT = ("bucketing", "variation")
+"""The settings of a stream that say how its epochs are sorted and cut. A resume may change them."""
+
+
+class Variation(Protocol):
+    """A dataclass of the settings by which training changes the lengths of samples."""
+
+    def longest(self, lengths: np.ndarray) -> np.ndarray: ...
+
+
+class Plan(NamedTuple):
+    samples: np.ndarray
+    """The sample at each slot. Those that `drop_last` leaves out come last."""
+    stops: np.ndarray
+    """The slots at which steps end."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SortingBatcher(Batcher):
     """Sorts the sampler's pass by jittered length, cuts it into steps, and shuffles those.
 
-    The sizes of the steps do not depend on the epoch, so every epoch and every rank has equally many.
+    The sizes of the steps do not depend on the epoch, so every epoch and every rank has equally many. Only an epoch in
+    which the layout has changed differs: the samples that it had not reached are sorted and cut anew.
     """
 
     lengths: np.ndarray
     shuffle: bool
+    variation: Variation | None = None
+    earlier_layouts: Sequence[Mapping[str, Any]] = ()
+    """Each is what `describe` said before a resume, and under "until", the position of that resume."""
     _sizes: dict[int, np.ndarray] = field(default_factory=dict, init=False)
-    _plans: dict[Pass, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
+    _plans: dict[Pass, Plan] = field(default_factory=dict, init=False)
 
     @abstractmethod
     def step_sizes(self, current: Pass) -> np.ndarray:
         """The samples in each step, from the shortest samples to the longest."""
 
+    @abstractmethod
+    def step_sizes_of_part(self, part: Pass) -> np.ndarray:
+        """Likewise for a part of an epoch, which may have any size."""
+
+    @abstractmethod
+    def describe_steps(self, world_size: int) -> str:
+        """A phrase from which `_laid_out_as` can make the batcher again. Checkpoints hold it."""
+
+    @cached_property
+    def longest(self) -> np.ndarray:
+        """The length that each sample is sorted by: the most that it can have in training."""
+        return self.lengths if self.variation is None else self.variation.longest(self.lengths)
+
     def stops(self, current: Pass, first: int) -> list[int]:
-        stops = self._plan(current)[1]
+        stops = self._plan(current).stops
         return stops[stops > first].tolist()
 
     def count(self, current: Pass, first: int) -> int:
         return super().count(current, first) if first else len(self._sizes_of(current))  # so len() sorts nothing
 
     def samples(self, current: Pass, draws: Draws) -> np.ndarray:
-        return self._plan(current)[0][draws.slots]
+        return self._plan(current).samples[draws.slots]
+
+    def describe(self, world_size: int) -> dict[str, Any]:
+        return {"bucketing": self.describe_steps(world_size)} | plain_arguments({"variation": self.variation})
+
+    def is_laid_out_as(self, layout: Mapping[str, Any], world_size: int) -> bool:
+        """Whether it makes the same steps as the batcher that `layout` describes."""
+        if layout["bucketing"] != self.describe_steps(world_size):
+            return False
+        if layout.get("variation") == self.describe(world_size)["variation"]:
+            return True
+        return np.array_equal(self._laid_out_as(layout)[0].longest, self.longest)
+
+    def _laid_out_as(self, layout: Mapping[str, Any]) -> tuple["SortingBatcher", int]:
+        """The batcher of the same samples that `layout` describes, and its number of ranks."""
+        variation: Any = self.variation
+        if layout.get("variation"):
+            variation = replace(variation, **layout["variation"])
+        common: dict[str, Any] = {"lengths": self.lengths, "shuffle": self.shuffle, "variation": variation}
+        phrase = layout["bucketing"]
+        numbers = [int(each) for each in re.findall(r"\d+", phrase)]
+        if "rank" in phrase:
+            return BudgetBatcher(budget=numbers[0], **common), numbers[1]
+        return BucketBatcher(fixed=FixedBatcher(numbers[0], drop_last="dropping" in phrase), **common), 1
 
     def _sizes_of(self, current: Pass) -> np.ndarray:
         if current.world_size not in self._sizes:
             self._sizes[current.world_size] = self.step_sizes(current)
         return self._sizes[current.world_size]
 
-    def _plan(self, current: Pass) -> tuple[np.ndarray, np.ndarray]:
-        """The sample at each slot of the epoch, and the slots at which steps end."""
-        if (plan := self._plans.get(current)) is None:
-            sizes = self._sizes_of(current)
-            # From a seed of its own, so that the order says nothing about a sample's augmentation.
-            seed = int(Draws(current.seed, current.number, np.array([-1])).seeds()[0])
-            sampler = current.sampler.for_bucketing(self.lengths)[0]
-            members = sampler.pick(Draws(seed, 0, np.arange(sizes.sum())))  # less what drop_last leaves out
-            keys, order = self.lengths[members], np.arange(len(sizes))
-            if self.shuffle:
-                keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, sampler.keys_of_picks(members)).uniform(1)[:, 0])
-                order = Draws(seed, 1, order).shuffled(len(order))
-            steps = np.split(members[np.argsort(keys, kind="stable")], sizes.cumsum()[:-1])
+    def _plan(self, current: Pass) -> Plan:
+        plan = self._plans.get(current)
+        if plan is None:
             self._plans.clear()
-            plan = self._plans[current] = np.concatenate([steps[n] for n in order]), sizes[order].cumsum()
+            plan = self._plans[current] = self._planned_through_resumes(current)
         return plan
+
+    def _planned_through_resumes(self, current: Pass) -> Plan:
+        size = current.sampler.size
+        earlier = [layout for layout in self.earlier_layouts if layout["until"] // size == current.number]
+        (batcher, world_size), *later = [*map(self._laid_out_as, earlier), (self, current.world_size)]
+        start = current._replace(world_size=world_size)
+        plan = batcher._planned(start, batcher._sizes_of(start))
+        for layout, (batcher, world_size) in zip(earlier, later, strict=True):
+            plan = batcher._planned_from(plan, layout["until"] % size, current._replace(world_size=world_size))
+        return plan
+
+    def _planned(self, current: Pass, sizes: np.ndarray) -> Plan:
+        # From a seed of its own, so that the order says nothing about a sample's augmentation.
+        seed = int(Draws(current.seed, current.number, np.array([-1])).seeds()[0])
+        sampler = current.sampler.for_bucketing(self.longest)[0]
+        members, dropped = np.split(sampler.pick(Draws(seed, 0, np.arange(sampler.size))), [sizes.sum()])
+        keys, order = self.longest[members], np.arange(len(sizes))
+        if self.shuffle:
+            keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, sampler.keys_of_picks(members)).uniform(1)[:, 0])
+            order = Draws(seed, 1, order).shuffled(len(order))
+        steps = np.split(members[np.argsort(keys, kind="stable")], sizes.cumsum()[:-1])
+        return Plan(np.concatenate([*(steps[n] for n in order), dropped]), sizes[order].cumsum())
+
+    def _planned_from(self, plan: Plan, first: int, current: Pass) -> Plan:
+        """The slots before `first` are cut anew too, as a loop that starts its epoch again must keep to the budget."""
+        seen, unseen = (self._planned_part(part, current) for part in np.split(plan.samples, [first]))
+        stops = np.concatenate([np.union1d(seen.stops, [first]), first + unseen.stops])
+        return Plan(np.concatenate([seen.samples, unseen.samples]), stops)
+
+    def _planned_part(self, members: np.ndarray, current: Pass) -> Plan:
+        """As if these samples were a whole epoch."""
+        batcher, part = replace(self, lengths=self.lengths[members]), current._replace(sampler=InOrder(len(members)))
+        plan = batcher._planned(part, batcher.step_sizes_of_part(part))
+        return Plan(members[plan.samples], plan.stops)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,9 +160,14 @@ class BucketBatcher(SortingBatcher):
     def step_sizes(self, current: Pass) -> np.ndarray:
         return np.diff(as_array(self.fixed.stops(current, 0)).clip(max=current.sampler.size), prepend=0)
 
-    def describe(self, world_size: int) -> dict[str, Any]:
-        rest = ", dropping the rest" * self.fixed.drop_last
-        return {"bucketing": f"{self.fixed.batch_size * world_size} samples a step{rest}"}
+    def step_sizes_of_part(self, part: Pass) -> np.ndarray:
+        if self.fixed.drop_last and part.sampler.size < self.fixed.batch_size * part.world_size:
+            return np.empty(0, np.int64)
+        return self.step_sizes(part)
+
+    def describe_steps(self, world_size: int) -> str:
+        rest = ", dropping the rest" if self.fixed.drop_last else ""
+        return f"{self.fixed.batch_size * world_size} samples a step{rest}"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -87,7 +177,7 @@ class BudgetBatcher(SortingBatcher):
 
     def step_sizes(self, current: Pass) -> np.ndarray:
         # No jitter can bring a sample longer than `longest[n]` to place n of the sorted pass.
-        ordered, ceilings = np.sort(self.lengths), current.sampler.for_bucketing(self.lengths)[1]
+        ordered, ceilings = np.sort(self.longest), current.sampler.for_bucketing(self.longest)[1]
         longest = ordered[np.searchsorted(ordered, ceilings * JITTER, side="right") - 1].tolist()
         size, world_size, sizes, start = len(ordered), current.world_size, [], 0
         while start < size:
@@ -100,8 +190,20 @@ class BudgetBatcher(SortingBatcher):
             start += sizes[-1]
         return np.array(sizes)
 
-    def describe(self, world_size: int) -> dict[str, Any]:
-        return {"bucketing": f"{self.budget} steps on {world_size} rank(s)"}
+    def step_sizes_of_part(self, part: Pass) -> np.ndarray:
+        """A rank that the last step leaves empty would repeat a sample, so the nearest step that can spares some.
+
+        The steps from there on have one sample for each rank, which any budget allows.
+        """
+        sizes = self.step_sizes(part)
+        missing, can_spare = part.world_size - sizes[-1], np.flatnonzero(sizes > part.world_size)
+        if missing > 0 and len(can_spare):
+            sizes[can_spare[-1]] -= missing
+            sizes[-1] += missing
+        return sizes
+
+    def describe_steps(self, world_size: int) -> str:
+        return f"{self.budget} steps on {world_size} rank(s)"
 
 
 def budgeted_batches(lengths: np.ndarray, budget: int, ranks: Ranks) -> list[range]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.sampling.agreement import first_ranks_seed
+from feedline.sampling.bucketing import LAYOUT, SortingBatcher
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.util.hparams import describe_changes
@@ -32,6 +33,9 @@ class Cursor:
     stream: dict[str, Any] | None = None
     """The seed, data and order that the position counts in. None until a batch is asked for."""
 
+    earlier_layouts: tuple[dict[str, Any], ...] = ()
+    """Under bucketing, how this epoch was cut before each resume that changed that."""
+
     compared: bool = False
     """Whether a loop of the user's own has compared its stream with rank 0's."""
 
@@ -50,8 +54,9 @@ class Cursor:
         """Refuse to continue in another stream, where the position would mean other samples."""
         if self.position and self.stream:
             defaults = {name: STREAM_DEFAULTS.get(name) for name in (*stream, *self.stream)}
-            no_rules = {"rules": None}  # they explain a change, and are none themselves
-            changes = describe_changes(defaults | self.stream | no_rules, defaults | stream | no_rules)
+            # Rules explain a change, and are none themselves.
+            free = dict.fromkeys(["rules", *LAYOUT] if _may_change_layout(self.stream, stream) else ["rules"])
+            changes = describe_changes(defaults | self.stream | free, defaults | stream | free)
             if changes:
                 raise ConfigError(
                     f"Training cannot continue where it stopped: {changes}. {_new_rules(self.stream, stream)}Use the "
@@ -60,13 +65,42 @@ class Cursor:
                 )
         self.stream = stream
 
+    def changes_layout(self, order: TrainingOrder) -> bool:
+        """Whether `order` sorts or cuts its epochs in another way than the run so far."""
+        batcher, before = order.batcher, self.stream or {}
+        if not (self.position and before.get("bucketing") and isinstance(batcher, SortingBatcher)):
+            return False
+        return not batcher.is_laid_out_as(before, order.ranks.world_size)
+
+    def continued(self, order: TrainingOrder) -> TrainingOrder:
+        """`order`, such that the rest of this epoch holds just the samples that have not come up."""
+        start = self.position - self.position % order.size
+        layouts = [each for each in self.earlier_layouts if start < each["until"] < start + order.size]
+        if self.stream and self.position > start and self.changes_layout(order):
+            layouts.append({name: self.stream.get(name) for name in LAYOUT} | {"until": self.position})
+        if layouts and isinstance(order.batcher, SortingBatcher):
+            return replace(order, batcher=replace(order.batcher, earlier_layouts=layouts))
+        return order
+
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "position": self.position, "stream": dict(self.stream or {})}
+        state = {"version": STATE_VERSION, "position": self.position, "stream": dict(self.stream or {})}
+        if self.earlier_layouts:
+            state["earlier_layouts"] = list(self.earlier_layouts)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version("The checkpoint's data state", state, STATE_VERSION)
         self.position = self.epoch_start = state["position"]
         self.stream = dict(state["stream"]) or None
+        self.earlier_layouts = tuple(state.get("earlier_layouts", ()))
+
+
+def _may_change_layout(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Bucketing cannot be switched on or off, and buckets of a fixed size keep it."""
+    phrases = [before.get("bucketing"), now.get("bucketing")]
+    if not all(phrases):
+        return False
+    return phrases[0] == phrases[1] or not all("samples a step" in str(each) for each in phrases)
 
 
 def _new_rules(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
@@ -92,10 +126,12 @@ class Stream:
 
     def order_now(self, ranks: Ranks) -> TrainingOrder:
         """After a loader is made, a checkpoint may still restore the seed, and ranks may still join."""
-        return replace(self.order, seed=self.cursor.seed(self.given_seed), ranks=ranks)
+        return self.cursor.continued(replace(self.order, seed=self.cursor.seed(self.given_seed), ranks=ranks))
 
     def enter(self, order: TrainingOrder) -> None:
         self.cursor.enter(self.settings | order.describe())
+        if isinstance(order.batcher, SortingBatcher):
+            self.cursor.earlier_layouts = tuple(map(dict, order.batcher.earlier_layouts))
 
     def agree_with_first_rank(self, ranks: Ranks, steps_per_epoch: int | None) -> None:
         """For a loop of the user's own. Under a Trainer, the DataModule sees to it."""

@@ -41,7 +41,8 @@ class Weighted(Sampler):
     order: np.ndarray | None = None
     """The samples along the line, unless they are in stored order."""
     _latest: _LatestPass = field(default_factory=_LatestPass, init=False)
-    _by_length: list[tuple[Sampler, np.ndarray]] = field(default_factory=list, init=False)
+    _by_length: list[tuple[np.ndarray, Sampler, np.ndarray]] = field(default_factory=list, init=False)
+    """The latest lengths that `for_bucketing` got, and its answer."""
 
     @classmethod
     def of(cls, weights: np.ndarray, *, replacement: bool, order: np.ndarray | None = None) -> "Weighted":
@@ -76,11 +77,11 @@ class Weighted(Sampler):
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple[Sampler, np.ndarray]:
         """With the samples in order of length, a unit's point is never longer than the unit's last sample."""
-        if not self._by_length:
+        if not self._by_length or not np.array_equal(self._by_length[0][0], lengths):
             order = np.argsort(lengths, kind="stable")
             sampler = Weighted.of(np.diff(self.ends, prepend=0)[order], replacement=False, order=order)
-            self._by_length.append((sampler, lengths[order[sampler.firsts[1:]]]))
-        return self._by_length[0]
+            self._by_length[:] = [(lengths, sampler, lengths[order[sampler.firsts[1:]]])]
+        return self._by_length[0][1:]
 
     def keys_of_picks(self, picks: np.ndarray) -> np.ndarray:
         return np.arange(len(picks))
