@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
+from feedline.delivery.repeats import Tally
 from feedline.errors import ConfigError
 from feedline.sampling.ranks import from_all_ranks
 
@@ -26,8 +27,9 @@ class _Series:
 
 
 class Collector:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, tally: Tally) -> None:
         self._trainer, self._model = trainer, trainer.lightning_module
+        self._tally = tally
         self._metric_names = {id(part): name for name, part in self._model.named_modules() if isinstance(part, Metric)}
         self._series: dict[str, _Series] = {}
         self.batch: Any = None
@@ -54,9 +56,13 @@ class Collector:
         number = torch.as_tensor(value, dtype=None if isinstance(value, torch.Tensor) else torch.float64)
         if number.numel() != 1:
             raise ConfigError(f"self.log({name!r}) needs one number, but was given the shape {tuple(number.shape)}.")
+        if self._tally.in_repeat:
+            return
         weight = given["batch_size"]
+        if weight is None and self.batch is not None and reduction == "mean":
+            weight = extract_batch_size(self.batch)
         if weight is None:
-            weight = extract_batch_size(self.batch) if self.batch is not None and reduction == "mean" else 1
+            weight = self._tally.closing_weight or 1
         series.values.append(number.detach().clone())  # left on its device, so that no step waits for it
         series.weights.append(float(weight))
 
@@ -71,6 +77,8 @@ class Collector:
                 whole.values += series.values
                 whole.weights += series.weights
         self._series = {}
+        # A key that only a repeat has logged has nothing to show.
+        merged = {key: series for key, series in merged.items() if series.values or series.metric_name is not None}
 
         self.results.update({key: self._result(key, series) for key, series in merged.items()})
         self.unlogged.update(key for key, series in merged.items() if not series.logged)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,6 +9,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from lightning.pytorch.trainer.states import RunningStage
 from torchmetrics import Metric
 
+from feedline.delivery.repeats import states_put_back
 from feedline.lightning_internals import set_stage
 from feedline.util import generators
 
@@ -25,13 +25,10 @@ def interlude(trainer: Trainer, stage: RunningStage) -> Iterator[None]:
         set_stage(trainer, stage)  # transfer hooks ask `trainer.training` whether to augment
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-            if isinstance(module, Metric):
-                # `reset` replaces tensors, but empties lists in place.
-                kept = {name: copy(value) if isinstance(value, list) else value for name, value in vars(module).items()}
-                undo.callback(vars(module).update, kept)
-        for module in model.modules():
-            if isinstance(module, Metric):
-                module.reset()
+        metrics = [module for module in model.modules() if isinstance(module, Metric)]
+        undo.enter_context(states_put_back(metrics))
+        for metric in metrics:
+            metric.reset()
         model.eval()
         yield
 

@@ -10,19 +10,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.data import sized_len
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from feedline.callbacks.collector import Collector
-from feedline.callbacks.interlude import interlude
-from feedline.errors import ConfigError
+from feedline.callbacks.interlude import interlude, is_sharded
+from feedline.delivery.evaluation import EvaluationLoader
+from feedline.delivery.repeats import Tally
 from feedline.lightning_internals import callbacks, shadowed, to_model
-from feedline.sampling.ranks import Ranks, current_ranks, from_all_ranks
+from feedline.sampling.ranks import Ranks, current_ranks, largest_of_ranks
 
 
 def run_test_pass(trainer: Trainer, loaders: list[Any]) -> Collector:
     """Calls the model's test hooks, and no callback's. All ranks must call this together."""
-    model, collector = trainer.lightning_module, Collector(trainer)
+    model, tally = trainer.lightning_module, Tally(trainer)
+    collector = Collector(trainer, tally)
     with (
         interlude(trainer, RunningStage.TESTING),
         _averaged_weights(trainer),
@@ -34,33 +35,42 @@ def run_test_pass(trainer: Trainer, loaders: list[Any]) -> Collector:
         for number, loader in enumerate(loaders):
             numbered = (number,) if len(loaders) > 1 else ()
             collector.key_suffix = f"/dataloader_idx_{number}" if numbered else ""
-            share = _own_share(trainer, loader)
-            for batch_idx, batch in enumerate(islice(loader, share.start, share.stop, share.step)):
-                collector.batch = batch = to_model(trainer, batch, number)
-                model.on_test_batch_start(batch, batch_idx, *numbered)
-                # Not through the strategy: DDP's wrapper would expect every rank to take equally many steps.
-                with trainer.precision_plugin.test_step_context():
-                    outputs = model.test_step(batch, batch_idx, *numbered)
-                model.on_test_batch_end(outputs, batch, batch_idx, *numbered)
+            for batch_idx, (batch, is_repeat) in enumerate(_in_step(trainer, loader)):
+                samples = loader.share.samples_in(batch_idx) if isinstance(loader, EvaluationLoader) else 0
+                with tally.step(samples, is_repeat=is_repeat):
+                    collector.batch = to_model(trainer, batch, number)
+                    _test_step(trainer, collector.batch, batch_idx, *numbered)
             if number < len(loaders) - 1:
                 collector.reduce()
         collector.batch, collector.key_suffix = None, ""
-        model.on_test_epoch_end()
+        with tally.epoch_end():
+            model.on_test_epoch_end()
         collector.reduce()
         model.on_test_end()
     return collector
 
 
-def check_even_shares(trainer: Trainer, loaders: dict[str, Any]) -> None:
-    """For a sharded model, each of whose steps needs all the ranks."""
-    for name, loader in loaders.items():
-        length = sized_len(loader)
-        counts = from_all_ranks(trainer, length and len(range(length)[_own_share(trainer, loader)]))
-        if len(set(counts)) > 1:
-            raise ConfigError(
-                f"TestEvery would hang a sharded model, as the ranks have {counts} batches of {name!r}. Choose a batch "
-                "size or limit_test_batches that makes them equal."
-            )
+def _test_step(trainer: Trainer, *arguments: Any) -> None:
+    model = trainer.lightning_module
+    model.on_test_batch_start(*arguments)
+    if is_sharded(trainer):
+        outputs = trainer.strategy.test_step(*arguments)  # its wrapper gathers the weights
+    else:
+        # Not through DDP's wrapper, which would then leave out the next training step's broadcast of buffers.
+        with trainer.precision_plugin.test_step_context():
+            outputs = model.test_step(*arguments)
+    model.on_test_batch_end(outputs, *arguments)
+
+
+def _in_step(trainer: Trainer, loader: Any) -> Iterator[tuple[Any, bool]]:
+    """This rank's batches, and then repeats while another rank has more. With each, whether it is a repeat."""
+    share = _own_share(trainer, loader)
+    for batch in islice(loader, share.start, share.stop, share.step):
+        largest_of_ranks(trainer, 1)
+        yield batch, False
+    while largest_of_ranks(trainer, 0):
+        for batch in islice(loader, 1):  # read anew, as a model may change its batch in place
+            yield batch, True
 
 
 def _own_share(trainer: Trainer, loader: Any) -> slice:
@@ -74,7 +84,10 @@ def _own_share(trainer: Trainer, loader: Any) -> slice:
     limit = trainer.limit_test_batches
     if isinstance(limit, int):
         return slice(rank, limit * world_size, world_size)
-    return slice(rank, None if limit == 1 else max(int(len(loader) * limit), 1), world_size)
+    if limit == 1:
+        return slice(rank, None, world_size)
+    steps = loader.share.steps if isinstance(loader, EvaluationLoader) else len(loader)
+    return slice(rank, max(int(steps * limit), 1), world_size)
 
 
 @contextmanager

@@ -8,10 +8,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.interlude import is_sharded
 from feedline.callbacks.metric_names import MetricNamer, is_test_key, named_metric
 from feedline.callbacks.monitors import Monitors
-from feedline.callbacks.periodic_test import check_even_shares, run_test_pass
+from feedline.callbacks.periodic_test import run_test_pass
 from feedline.callbacks.reporting import publish_scalars
 from feedline.callbacks.sets import load_test_sets, named_loaders
 from feedline.errors import ConfigError
@@ -49,8 +48,6 @@ class TestEvery(Cadence):
             given = None if self.dataloaders is None else named_loaders(trainer, "test", self.dataloaders)
             self._sets = given or load_test_sets(trainer, "TestEvery")
         _check_testable(pl_module, self._sets)
-        if is_sharded(trainer):
-            check_even_shares(trainer, self._sets)
         validated = named_loaders(trainer, "val", trainer.val_dataloaders)
         self._test_only_names = [name for name in self._sets if name not in validated and "dataloader_idx" not in name]
         self._monitors = Monitors(trainer, self._is_test_key)

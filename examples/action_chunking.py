@@ -80,8 +80,7 @@ class ChunkPolicy(LightningModule):
         if self.position:
             guesses["error_of_staying"] = data.denormalize(self.state_key, batch[self.state_key])[:, -1:, self.position]
         errors = {f"{stage}/{name}": self.distance(guess, actions, batch).mean() for name, guess in guesses.items()}
-        count: Any = float(len(actions))  # Lightning would truncate an integer when it averages over ranks
-        self.log_dict(errors, batch_size=count, sync_dist=True)
+        self.log_dict(errors, batch_size=len(actions), sync_dist=True)
 
     def distance(self, guess: Tensor, actions: Tensor, batch: dict[str, Any]) -> Tensor:
         """[B]: the mean over a chunk's real steps."""

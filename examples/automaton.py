@@ -149,8 +149,7 @@ class Automaton(LightningModule):
         return Ragged((grid.nonzero()[:, 1:] - self.side // 2).int(), grid.sum((1, 2, 3)))
 
     def log_mean(self, values: dict[str, Tensor], batch: dict[str, Any]) -> None:
-        count: Any = float(len(batch["index"]))  # Lightning would truncate an integer when it averages over ranks
-        self.log_dict(values, batch_size=count, sync_dist=True, prog_bar=True)
+        self.log_dict(values, batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
 
 
 class UNet(nn.Module):

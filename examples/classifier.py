@@ -94,9 +94,7 @@ class Classifier(LightningModule):
             f"{stage}/loss": functional.cross_entropy(logits, batch["label"]),
             f"{stage}/accuracy": correct.float().mean(),
         }
-        # Lightning averages the count over ranks and would truncate an integer, skewing the mean.
-        count: Any = float(len(batch["index"]))
-        self.log_dict(metrics, batch_size=count, sync_dist=True, prog_bar=True)
+        self.log_dict(metrics, batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.SGD(

@@ -59,8 +59,8 @@ class EnergyModel(LightningModule):
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         """How often a digit has less energy than itself upside down."""
         preferred = self.energy(batch["image"]) < self.energy(batch["image"].flip(2))
-        count: Any = float(len(preferred))  # Lightning would truncate an integer when it averages over ranks
-        self.log("val/prefers_upright", preferred.float().mean(), batch_size=count, sync_dist=True, prog_bar=True)
+        share = preferred.float().mean()
+        self.log("val/prefers_upright", share, batch_size=len(preferred), sync_dist=True, prog_bar=True)
 
     def visualize(self, kind: str, batch: dict[str, Any]) -> Media | None:
         """Draws the kind "samples": new chains from noise, run for long."""

@@ -51,8 +51,7 @@ class TimmClassifier(LightningModule):
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         accuracy = (self(batch["image"]).argmax(1) == batch["label"]).float().mean()
-        count: Any = float(len(batch["index"]))
-        self.log("val/accuracy", accuracy, batch_size=count, sync_dist=True, prog_bar=True)
+        self.log("val/accuracy", accuracy, batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
         weights, others = ([each for each in self.parameters() if (each.ndim > 1) == wide] for wide in (True, False))

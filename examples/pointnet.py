@@ -53,8 +53,7 @@ class PointNet(LightningModule):
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         label, best = batch["label"], self(batch).argmax(1)
         correct = best == label if label.ndim == 1 else label.gather(1, best[:, None])  # any of several labels
-        count: Any = float(len(correct))  # Lightning would truncate an integer when it averages over ranks
-        self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=count, sync_dist=True, prog_bar=True)
+        self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(correct), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate)

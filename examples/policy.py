@@ -71,9 +71,8 @@ class PointingPolicy(LightningModule):
         self.evaluate("test", batch)
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
-        count: Any = float(len(batch["index"]))  # Lightning would truncate an integer when it averages over ranks
         errors = {f"{stage}/{name}": error.mean() for name, error in self.errors(batch).items()}
-        self.log_dict(errors, batch_size=count, sync_dist=True)
+        self.log_dict(errors, batch_size=len(batch["index"]), sync_dist=True)
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters(), self.learning_rate)

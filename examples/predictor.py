@@ -44,8 +44,7 @@ class FramePredictor(LightningModule):
         return loss
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
-        count: Any = float(len(batch["index"]))  # Lightning would truncate an integer when it averages over ranks
-        self.log("val/loss", self.loss(batch), batch_size=count, sync_dist=True, prog_bar=True)
+        self.log("val/loss", self.loss(batch), batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)

@@ -87,7 +87,7 @@ class RelationNetwork(LightningModule):
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         labels = batch["label"].values if isinstance(batch["label"], Ragged) else batch["label"]
-        count: Any = float(len(labels))  # Lightning would truncate an integer when it averages over ranks
+        count = len(labels)
         scores = {f"{stage}/{name}": value if count else 0.0 for name, value in self.scores(batch).items()}
         self.log_dict(scores, batch_size=count, sync_dist=True, prog_bar=True)
 

@@ -51,8 +51,7 @@ class SelfClassifier(LightningModule):
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         state = self(batch["image"], add_state(batch)["state"], 3 * self.updates)
         correct = reduce(self.vote(state), "b c h w -> b c", "mean").argmax(1) == batch["label"]
-        count: Any = float(len(correct))
-        self.log("val/accuracy", correct.float().mean(), batch_size=count, sync_dist=True, prog_bar=True)
+        self.log("val/accuracy", correct.float().mean(), batch_size=len(correct), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)

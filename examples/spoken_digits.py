@@ -83,8 +83,7 @@ class SpeechClassifier(LightningModule):
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         correct = self(batch["input"], batch["input_length"]).argmax(1) == batch["label"]
-        count: Any = float(len(correct))  # Lightning would truncate an integer when it averages over ranks
-        self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=count, sync_dist=True, prog_bar=True)
+        self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(correct), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, weight_decay=0.05)

@@ -7,6 +7,7 @@ from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, 
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.delivery.loaders import BatchFormat, FitLoader, TrainingLoader
 from feedline.delivery.transforming import build_now
+from feedline.sampling.batchers import Share
 from feedline.sampling.ranks import Ranks, check_each_rank_gets_one, current_ranks
 from feedline.sampling.stream import Stream
 
@@ -32,7 +33,9 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
         ranks = Ranks() if is_overfitted else current_ranks(data.running_trainer)
         check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
         early = ranks == Ranks() and not (data.running_trainer or is_overfitted)
-        loaders.append(EvaluationLoader(batches=data.evaluation_order(split, ranks), awaits_ranks=early, **parts))
+        orders = [data.evaluation_order(split, Ranks(rank, ranks.world_size)) for rank in range(ranks.world_size)]
+        share = Share.evened_out(orders, ranks.rank)
+        loaders.append(EvaluationLoader(split=split, given_share=share, awaits_ranks=early, **parts))
     data.check_classes_are_known()
     return loaders[0] if len(loaders) == 1 else loaders
 

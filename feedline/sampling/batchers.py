@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,66 @@ def dealt_out(batches: Sequence[range], ranks: Ranks) -> Sequence[range]:
     if len(batches) >= ranks.world_size:
         return [batches[number] for number in range(ranks.rank, len(batches), ranks.world_size)]
     return evaluation_batches(batches[-1].stop, max(map(len, batches)), ranks)
+
+
+def cut_finer(batches: Sequence[range], count: int) -> Sequence[range]:
+    """The same samples in `count` batches, or one in each if they are fewer. The last batches are the ones cut."""
+    missing = count - len(batches)
+    if not missing or (isinstance(batches, _Chunks) and batches.size == 1):
+        return batches
+    kept = len(batches)
+    ending: list[range] = []
+    while missing and kept:
+        kept -= 1
+        batch = batches[kept]
+        pieces = min(len(batch), missing + 1)
+        bounds = [len(batch) * number // pieces for number in range(pieces + 1)]
+        ending[:0] = [batch[start:stop] for start, stop in pairwise(bounds)]
+        missing -= pieces - 1
+    return WithEnding(batches, kept, ending)
+
+
+@dataclass(frozen=True)
+class WithEnding(Sequence[range]):
+    """The first `kept` of some batches, and then others."""
+
+    batches: Sequence[range]
+    kept: int
+    ending: Sequence[range]
+
+    def __len__(self) -> int:
+        return self.kept + len(self.ending)
+
+    def __getitem__(self, number: Any) -> Any:
+        place = range(len(self))[number]
+        return self.batches[place] if place < self.kept else self.ending[place - self.kept]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of an evaluation set."""
+
+    batches: Sequence[range]
+    """Over all ranks they hold each sample once."""
+    steps: int
+    """The most batches that any rank has."""
+    full_steps: int
+    """The fewest. In each later step, some rank has run out of samples."""
+
+    @classmethod
+    def evened_out(cls, batches_by_rank: Sequence[Sequence[range]], rank: int) -> "Share":
+        steps = max(map(len, batches_by_rank))
+        evened = [cut_finer(batches, steps) for batches in batches_by_rank]
+        return cls(evened[rank], steps, min(map(len, evened)))
+
+    def with_repeats(self) -> Sequence[range]:
+        """A batch for every step. A rank that has run out takes its last sample again."""
+        count = len(self.batches)
+        return WithEnding(self.batches, count, [self.batches[-1][-1:]] * (self.steps - count))
+
+    def samples_in(self, step: int) -> int:
+        """How many count, which in a repeat is none."""
+        return len(self.batches[step]) if step < len(self.batches) else 0
 
 
 @dataclass(frozen=True)

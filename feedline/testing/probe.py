@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 
 from feedline.datamodule import DataModule
+from feedline.delivery.repeats import is_repeat
 from feedline.delivery.tensors import plain
 
 
@@ -39,9 +40,9 @@ class Probe(LightningModule):
         return (self.weight - int(self.trained[-1], 16) / 2**64).square()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.evaluated_ids += sample_ids(batch)
-        count: Any = float(len(batch["index"]))
-        self.log("mean_index", batch["index"].float().mean(), batch_size=count, sync_dist=True)
+        if not is_repeat(self.trainer):
+            self.evaluated_ids += sample_ids(batch)
+        self.log("mean_index", batch["index"].float().mean(), batch_size=len(batch["index"]), sync_dist=True)
 
     def predict_step(self, batch: Any, batch_idx: int) -> Any:
         return sample_ids(batch)

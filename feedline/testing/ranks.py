@@ -1,4 +1,4 @@
-"""Two CPU ranks that meet over loopback."""
+"""CPU ranks that meet over loopback."""
 
 import multiprocessing
 import os
@@ -15,10 +15,14 @@ _MOST_SECONDS = 300
 
 
 def on_two_ranks(function: Callable[[], Any], start_method: str, folder: Path) -> list[Any]:
-    """Each rank's result of a picklable function, which may run a Trainer with `devices=2, strategy="ddp"`."""
+    return on_ranks(2, function, start_method, folder)
+
+
+def on_ranks(count: int, function: Callable[[], Any], start_method: str, folder: Path) -> list[Any]:
+    """Each rank's result of a picklable function, which may run a Trainer with `devices=count, strategy="ddp"`."""
     context: Any = multiprocessing.get_context(start_method)
     port, deadline = free_port(), time.monotonic() + _MOST_SECONDS
-    files = [folder / f"rank{rank}.pt" for rank in range(2)]
+    files = [folder / f"rank{rank}.pt" for rank in range(count)]
     ranks = [context.Process(target=_run, args=(function, rank, port, file)) for rank, file in enumerate(files)]
     for rank in ranks:
         rank.start()
@@ -26,7 +30,7 @@ def on_two_ranks(function: Callable[[], Any], start_method: str, folder: Path) -
         time.sleep(0.05)
     for rank in ranks:
         rank.kill()
-    if codes != [0, 0]:
+    if codes != [0] * count:
         raise AssertionError(f"A rank failed or hung. The exit codes are {codes}.")
     return list(map(torch.load, files))
 

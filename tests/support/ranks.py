@@ -1,4 +1,4 @@
-"""Runs a function of a test file in two processes that join over loopback."""
+"""Runs a function of a test file in processes that join over loopback."""
 
 import os
 from functools import partial
@@ -7,8 +7,12 @@ from feedline.testing import ranks
 
 
 def on_two_ranks(function, folder):
+    return on_ranks(2, function, folder)
+
+
+def on_ranks(count, function, folder):
     """Each rank's result of `function(folder)`."""
-    return ranks.on_two_ranks(partial(_inside, folder, function), "forkserver", folder)
+    return ranks.on_ranks(count, partial(_inside, folder, function), "forkserver", folder)
 
 
 def _inside(folder, function):
