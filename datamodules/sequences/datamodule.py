@@ -37,7 +37,7 @@ from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, budgeted_b
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.storage.network.urls import Url, locate
-from feedline.util.arguments import one_of, optional_whole_number
+from feedline.util.arguments import is_url, one_of, optional_whole_number
 from feedline.util.hparams import plain_arguments
 from feedline.util.texts import FlatTexts
 
@@ -225,7 +225,7 @@ class SequenceDataModule(DataModule):
             raise ConfigError(f"columns['start'] is for a CSV or JSON Lines file of segments, which {records} is not.")
         if not len(records):
             raise DataError(f"The '{split}' source lists no names.")
-        inputs, outputs = self.inputs, [] if predicting else self.outputs
+        inputs, outputs = _located(self.inputs), _located([] if predicting else self.outputs)
         stored = records
         if records.is_plain:
             # A file that only lacks its transcript or its label still counts in the fingerprint.
@@ -383,6 +383,12 @@ class SequenceDataModule(DataModule):
             utterances = np.unique(train.dataset.segments[train.all_stored_positions(), 0])
             self._statistics[feature] = feature_statistics(train.dataset.corpus, feature, utterances)
         return self._statistics[feature]
+
+
+def _located(features: list[Feature]) -> list[Feature]:
+    """A `Url` shows no key, and folders are named in messages and in the cache."""
+    folders: list[Any] = [locate(each.folder) if is_url(each.folder) else each.folder for each in features]
+    return [replace(each, folder=folder) for each, folder in zip(features, folders, strict=True)]
 
 
 def _resolved(source: Any) -> object:

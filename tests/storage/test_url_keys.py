@@ -5,14 +5,19 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from lightning.pytorch.loggers import CSVLogger
+from PIL import Image
 
 from feedline import ConfigError, FeedlineError
 from feedline.cli import main
-from feedline.datamodules import Feature, ImageDataModule, SequenceDataModule
+from feedline.datamodules import CombinedDataModule, Feature, ImageDataModule, SequenceDataModule
 from feedline.errors import without_keys
 from feedline.storage.network.urls import locate
+from feedline.testing.probe import Probe, quiet_trainer
 from support.pictures import write_kind
+from support.speech import clips
 
 PIECES = [*"@/:#?&= '\"\\,;[]{}*", "::", "123", "hush", "hush", "hush"]
 
@@ -107,3 +112,34 @@ def test_the_command_line_repeats_no_key(words, shown, capsys):
         main(["fit", "--model=Classifier", "--data=ImageDataModule", *words])
     printed = "".join(capsys.readouterr())
     assert shown in printed and "hush" not in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("served", ["http"], indirect=True)
+def test_runs_on_served_features_labels_and_masks_write_no_key(served, capfd, recwarn):
+    def url(name):
+        return f"{served.root}/{name}".replace("://", "://me:1/hush @hush@")
+
+    clips(served.folder / "audio", 4)
+    (served.folder / "labels.csv").write_text("name,label\n0,a\n1,b\n2,a\n3,b\n")
+    for folder, mode in (("images", "RGB"), ("masks", "L")):
+        (served.folder / folder).mkdir()
+        for number in range(4):
+            Image.fromarray(np.full((8, 8), number, np.uint8)).convert(mode).save(
+                served.folder / folder / f"{number}.png"
+            )
+    Path("names.txt").write_text("0\n1\n2\n3\n")
+    Path("manifest.csv").write_text("path,text\n0.wav,one\n1.wav,two\n")
+    cached = {"cache_dir": "cache", "cache_limit": "1MB", "pack": True}
+    features, labels = [Feature(url("audio"), ".wav")], url("labels.csv?sig=hush")
+    modules = [
+        SequenceDataModule(train="names.txt", val="names.txt", inputs=features, labels=labels, **cached),
+        SequenceDataModule(train="manifest.csv", audio_root=url("audio"), **cached),
+        ImageDataModule(train=url("images"), val=url("images"), masks=url("masks"), **cached),
+    ]
+    for number, data in enumerate([*modules, CombinedDataModule(modules=modules[:1] * 2)]):
+        trainer = quiet_trainer(max_steps=1, limit_val_batches=0, logger=CSVLogger("logs"))
+        trainer.fit(Probe(), data)
+        trainer.save_checkpoint(f"{number}.ckpt")
+    assert [file for file in Path().rglob("*") if file.is_file() and b"hush" in file.read_bytes()] == []
+    assert "hush" not in repr([capfd.readouterr(), [each.message for each in recwarn]])
