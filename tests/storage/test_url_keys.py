@@ -12,12 +12,14 @@ from PIL import Image
 
 from feedline import ConfigError, FeedlineError
 from feedline.cli import main
-from feedline.datamodules import CombinedDataModule, Feature, ImageDataModule, SequenceDataModule
+from feedline.datamodules import CombinedDataModule, Feature, ImageDataModule, SequenceDataModule, TrajectoryDataModule
 from feedline.errors import without_keys
 from feedline.storage.network.urls import locate
 from feedline.testing.probe import Probe, quiet_trainer
+from support import corpora, sources
 from support.pictures import write_kind
 from support.speech import clips
+from support.trajectories import FORMATS
 
 PIECES = [*"@/:#?&= '\"\\,;[]{}*", "::", "123", "hush", "hush", "hush"]
 
@@ -141,5 +143,26 @@ def test_runs_on_served_features_labels_and_masks_write_no_key(served, capfd, re
         trainer = quiet_trainer(max_steps=1, limit_val_batches=0, logger=CSVLogger("logs"))
         trainer.fit(Probe(), data)
         trainer.save_checkpoint(f"{number}.ckpt")
+    check_no_key_is_out(capfd, recwarn)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("served", ["http"], indirect=True)
+@pytest.mark.parametrize("kind", [*sources.KINDS, *corpora.LAYOUTS, *FORMATS])
+def test_no_source_keeps_a_key(served, kind, capfd, recwarn):
+    if kind in sources.KINDS:
+        module, source = sources.write_source(kind, served.folder)[0], served.folder
+    elif kind in FORMATS:
+        module, source = TrajectoryDataModule, FORMATS[kind](served.folder)[0]
+    else:
+        module, source = SequenceDataModule, corpora.write_corpus(kind, served.folder)
+    url = served.url(source).replace("://", "://me:1/hush @hush@")
+    data = module(train=url, cache_dir="cache", cache_limit="1MB")
+    next(iter(data.train_dataloader()))
+    assert "hush" not in repr([data.hparams, data.state_dict()])
+    check_no_key_is_out(capfd, recwarn)
+
+
+def check_no_key_is_out(capfd, recwarn):
     assert [file for file in Path().rglob("*") if file.is_file() and b"hush" in file.read_bytes()] == []
     assert "hush" not in repr([capfd.readouterr(), [each.message for each in recwarn]])

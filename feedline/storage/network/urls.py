@@ -44,6 +44,10 @@ class Url:
         return PurePosixPath(self.key).suffix
 
     @property
+    def parts(self) -> tuple[str, ...]:
+        return PurePosixPath(self.key).parts
+
+    @property
     def parent(self) -> "Url":
         return replace(self, key=posixpath.dirname(self.key))
 
