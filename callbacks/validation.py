@@ -58,7 +58,7 @@ class ValidateEvery(Cadence):
         self._plateaus = [
             each for each in schedulers if each.reduce_on_plateau and (each.interval, each.frequency) == ("epoch", 1)
         ]
-        # A checkpoint from inside a validation needs the gate open, for Lightning to finish that step.
+        # A checkpoint from a step that validates needs the gate open, for that step to be finished.
         self._set_gate(trainer, is_open=self._validating)
         self._validating = False
 
@@ -69,6 +69,7 @@ class ValidateEvery(Cadence):
 
     def fire(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         self._set_gate(trainer, is_open=True)
+        self._validating = True
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validating = not trainer.sanity_checking or self._validating

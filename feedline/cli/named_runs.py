@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from jsonargparse import Namespace
@@ -15,9 +16,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from feedline.callbacks import GracefulStop, moment
+from feedline.callbacks import GracefulStop
+from feedline.cli.run_lock import lock_run
 from feedline.errors import ConfigError, DataError
 from feedline.lightning_internals import batches_in_checkpoint, callbacks
+from feedline.resuming import moment
 from feedline.storage.failures import result_or_damage
 from feedline.util.versions import check_version
 
@@ -25,9 +28,11 @@ _KEY, _VERSION = "feedline_run", 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # what suits both a folder and a W&B id
 _ADVICE = "If your own code put such objects there, add --weights_only=false. To start over, remove that file."
 
+_locks: "WeakKeyDictionary[Trainer, BinaryIO]" = WeakKeyDictionary()
+
 
 class Saved(NamedTuple):
-    """A checkpoint. Of two at one step, the better is a stop's, then that from outside accumulation, then the newer."""
+    """A checkpoint. Of two at one step, the better is an exact one, then that of fewer batches, then the newer."""
 
     step: int
     exact: bool
@@ -47,6 +52,17 @@ class RunName(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = {"version": _VERSION, "name": self.name}
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _unlock(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        _unlock(trainer)
+
+
+def _unlock(trainer: Trainer) -> None:
+    if trainer in _locks:
+        _locks.pop(trainer).close()
 
 
 def with_named_loggers(trainer: Namespace, name: str) -> Namespace:
@@ -72,14 +88,16 @@ def with_named_loggers(trainer: Namespace, name: str) -> Namespace:
 
 
 def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: bool) -> Saved | None:
-    """In the run's folder, or wherever its callbacks save."""
+    """In the run's folder, or wherever its callbacks save. So that it stays the latest, the run is locked first."""
     places = {Path(each.dirpath) for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)}  # type: ignore[attr-defined]
     if remote := [place for place in (folder, *places) if ":/" in str(place)[2:]]:
         raise ConfigError(f"--resume looks for checkpoints on disk, and not in {remote[0]}. Give --ckpt_path instead.")
+    if trainer.is_global_zero:
+        _locks[trainer] = lock_run(folder, name)
     own = set(folder.rglob("*.ckpt"))
     stops = [Path(each.path) for each in callbacks(trainer) if isinstance(each, GracefulStop) and each.path]
     elsewhere = {path for place in places for path in place.rglob("*.ckpt")}
-    elsewhere |= {path for stop in stops for path in (stop, stop.with_suffix(".earlier.ckpt")) if path.exists()}
+    elsewhere |= {stop for stop in stops if stop.exists()}
     contents = {path: result_or_damage(read_checkpoint, path, trusted) for path in sorted(own | elsewhere)}
     unread = {path: contents.pop(path) for path in list(contents) if isinstance(contents[path], DataError)}
     latest = max(_resumable(contents, own, name), default=None)
@@ -96,7 +114,7 @@ def _resumable(contents: dict[Path, Any], own: set[Path], name: str) -> Iterator
             check_version(f"The run's name in {path}", mark, _VERSION)
         if (path in own or (mark and mark["name"] == name)) and "optimizer_states" in content:
             batches, written = batches_in_checkpoint(content), path.stat().st_mtime_ns
-            yield Saved(content["global_step"], moment.KEY in content, -batches, written, path)
+            yield Saved(content["global_step"], moment.is_exact(content), -batches, written, path)
 
 
 def read_checkpoint(path: Path, trusted: bool = False) -> dict[str, Any]:

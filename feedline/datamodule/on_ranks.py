@@ -10,6 +10,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from feedline.delivery.loaders import TrainingLoader
 from feedline.lightning_internals import before_fit_loop, restore_loaders
+from feedline.resuming.keeper import Keeper
+from feedline.resuming.stopping import Stopper
 from feedline.sampling.agreement import check_ranks_agree, failing_together
 from feedline.sampling.ranks import from_all_ranks, has_peers
 
@@ -32,6 +34,8 @@ def on_all_ranks(setup: Callable[..., None]) -> Callable[..., None]:
             check_ranks_agree(trainer, opened)
         if stage == TrainerFn.FITTING:
             before_fit_loop(trainer, partial(_begin_training, data, trainer, {}))
+            Stopper.attach_by_default(trainer)
+            Keeper.attach(trainer)
 
     together.on_all_ranks = True  # type: ignore[attr-defined]
     return together

@@ -1,4 +1,4 @@
-"""Every undocumented part of Lightning that Feedline relies on. Tests pin each one."""
+"""This package holds every undocumented part of Lightning that Feedline relies on. Tests pin each one."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -53,16 +53,33 @@ def batches_spent_before_resume(trainer: Trainer) -> int:
     return batches_begun_in_epoch(trainer) if runs_to_its_end and loop.is_resuming else 0
 
 
-def before_fit_loop(trainer: Trainer, prepare: Callable[[], None]) -> None:
+class FitLoopRunner(Callback):
+    """A callback that runs the training loop in Lightning's place. A Tuner's trials have no callbacks."""
+
+    def run_fit_loop(self, trainer: Trainer) -> None:
+        raise NotImplementedError
+
+
+def hand_fit_loop_to_runner(trainer: Trainer) -> None:
+    if "run" not in vars(trainer.fit_loop):
+        before_fit_loop(trainer, None)
+
+
+def before_fit_loop(trainer: Trainer, prepare: Callable[[], None] | None) -> None:
     """Call this on every rank once the checkpoint is loaded, and before each trial of a `Tuner`."""
     trainer.fit_loop.run = partial(_run_fit_loop, trainer.fit_loop, prepare)  # type: ignore[method-assign]
 
 
-def _run_fit_loop(loop: Any, prepare: Callable[[], None]) -> None:
+def _run_fit_loop(loop: Any, prepare: Callable[[], None] | None) -> None:
     if not any(loop._combined_loader_states_to_load):  # in version 1, fewer of our loaders had a state
         loop._combined_loader_states_to_load = []
-    prepare()
-    type(loop).run(loop)
+    if prepare is not None:
+        prepare()
+    runner = next((each for each in callbacks(loop.trainer) if isinstance(each, FitLoopRunner)), None)
+    if runner is None:
+        type(loop).run(loop)
+    else:
+        runner.run_fit_loop(loop.trainer)
 
 
 def collective_timeout(trainer: Trainer) -> timedelta | None:
@@ -82,10 +99,14 @@ def callbacks(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
-def move_callback(trainer: Trainer, callback: Callback, index: int) -> None:
+def set_callbacks(trainer: Trainer, listed: list[Callback]) -> None:
     """Takes effect from the next hook on: the hook in progress keeps the old list."""
+    trainer.callbacks = listed  # type: ignore[attr-defined]
+
+
+def move_callback(trainer: Trainer, callback: Callback, index: int) -> None:
     others = [other for other in callbacks(trainer) if other is not callback]
-    trainer.callbacks = [*others[:index], callback, *others[index:]]  # type: ignore[attr-defined]
+    set_callbacks(trainer, [*others[:index], callback, *others[index:]])
 
 
 def validation_schedule(trainer: Any) -> tuple[Any, int | None, float | None]:
@@ -172,47 +193,6 @@ def on_each_fetch(trainer: Trainer, before: Callable[[], None], after: Callable[
         yield
 
 
-@contextmanager
-def between_batches(trainer: Trainer, act: Callable[[], None]) -> Iterator[None]:
-    """Call this before each epoch and each training batch, when all that followed the batch before is done."""
-
-    def preceded(owner: Any, name: str) -> AbstractContextManager[None]:
-        method = getattr(owner, name)
-
-        def act_first(*arguments: Any) -> None:
-            act()
-            method(*arguments)
-
-        return shadowed(owner, name, act_first)
-
-    with preceded(trainer.fit_loop, "on_advance_start"), preceded(trainer.fit_loop.epoch_loop, "advance"):
-        yield
-
-
-def is_between_epochs(trainer: Trainer) -> bool:
-    """From `between_batches`, after a step."""
-    return trainer.fit_loop.epoch_loop._num_ready_batches_reached() or not batches_begun_in_epoch(trainer)
-
-
-def date_back_to_batch_end(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Make a checkpoint from `between_batches` count as one from `on_train_batch_end`.
-
-    From any other, Lightning would end the last step again if a validation was due at it, which steps plateau
-    schedulers twice and shifts the logs. Only from an epoch's end, and without `max_steps`, does it start cleanly.
-    """
-    loop, begun = checkpoint["loops"]["fit_loop"], not is_between_epochs(trainer)
-    for epochs in loop["epoch_progress"].values():
-        done = epochs["processed"]
-        epochs.update(ready=done + begun, started=done + begun, completed=done)
-    if begun or trainer.max_steps != -1:
-        progress = loop["epoch_loop.batch_progress"]
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] -= 1
-        progress["current"]["ready"] *= begun
-        progress["is_last_batch"] = False
-        for batches in (progress["total"], progress["current"]):
-            batches.update(started=batches["ready"], processed=batches["ready"], completed=batches["ready"] - 1)
-
-
 def restore_loaders(trainer: Trainer, kind: type) -> None:
     """Lightning leaves their states out after an epoch's end, and if `estimated_stepping_batches` made them early."""
     loop = trainer.fit_loop
@@ -221,11 +201,6 @@ def restore_loaders(trainer: Trainer, kind: type) -> None:
         for loader, state in zip(stateful, loop._combined_loader_states_to_load, strict=True):
             loader.load_state_dict(state)
         loop._combined_loader_states_to_load = []
-
-
-def end_restart(trainer: Trainer) -> None:
-    """Lightning would skip the plateau schedulers at the end of the epoch in which it resumed."""
-    trainer.fit_loop._restarting = False
 
 
 def in_place_of_signal_handlers(trainer: Trainer, install: Callable[[], None]) -> AbstractContextManager[None]:

@@ -19,7 +19,7 @@ def capture(device: torch.device = _CPU) -> dict[str, Any]:
         "numpy": (name, torch.from_numpy(np.asarray(key, np.int64)), *rest),
         "cpu": torch.get_rng_state(),
     }
-    if device.type != "cpu":
+    if device.type != "cpu" and hasattr(torch, device.type):
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
     return states
 

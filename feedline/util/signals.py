@@ -19,6 +19,7 @@ class Deferral:
         self.received = 0
         """The first signal's number."""
         self._interrupted = False
+        self._interruption: BaseException | None = None
         self._earlier: dict[int, Any] = {}
 
     def begin(self, signals: Collection[int], announce: Callable[[int], None]) -> None:
@@ -27,6 +28,9 @@ class Deferral:
             return  # Python lets no other thread handle signals
 
         def note(number: int, frame: Any) -> None:
+            interruption, self._interruption = self._interruption, None
+            if interruption is not None:
+                raise interruption
             if number == signal.SIGINT and self._interrupted:
                 raise KeyboardInterrupt
             self._interrupted |= number == signal.SIGINT
@@ -36,6 +40,16 @@ class Deferral:
 
         _in_force = multiprocessing.RawValue("b", True)
         self._earlier = {number: signal.signal(number, note) for number in signals}
+
+    def interrupt(self, exception: BaseException) -> None:
+        """From another thread: raise this in the main one, even if that is waiting for something."""
+        main = threading.main_thread().ident
+        if self._earlier and main is not None and hasattr(signal, "pthread_kill"):
+            self._interruption = exception
+            signal.pthread_kill(main, signal.SIGTERM)
+
+    def cancel_interruption(self) -> None:
+        self._interruption = None
 
     def own_handler(self, number: int) -> Callable[..., Any] | None:
         """The one that the program had installed, if any."""

@@ -84,7 +84,7 @@ def test_a_resume_keeps_the_cadence_the_x_axis_and_the_weights(module, tmp_path,
     def run(seed, callbacks, checkpoint=None):
         model, logger = Noisy(), MemoryLogger()
         seed_everything(seed)
-        callbacks = [*cadences(period, 4), RandomState(), *callbacks]
+        callbacks = [*cadences(period, 4), *callbacks]
         quiet_trainer(callbacks=callbacks, logger=logger, **length).fit(model, module(seed=0), ckpt_path=checkpoint)
         return model, logger
 
@@ -95,17 +95,25 @@ def test_a_resume_keeps_the_cadence_the_x_axis_and_the_weights(module, tmp_path,
     for file in files:
         resumed, logger = run(1, [], file)
         later = [step for step in firings(unbroken) if step > int(file.stem)]
+        was_due = "every_n_train_steps" in when and int(file.stem) in firings(unbroken)
+        validated = [int(file.stem), *later] if was_due else later
+        assert resumed.calls["validation"] == validated, file.name
+        resumed.calls["validation"] = later
         assert firings(resumed) == later, file.name
-        assert logger.series("val_step") == logger.series("test_step") == {step - 1: step for step in later}, file.name
+        assert logger.series("val_step") == {step - 1: step for step in validated}, file.name
+        assert logger.series("test_step") == {step - 1: step for step in later}, file.name
         torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
-def test_without_random_state_a_resumed_model_diverges(module, tmp_path):
-    unbroken, resumed = Noisy(), Noisy()
-    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=5)
-    quiet_trainer(max_steps=10, callbacks=[saver]).fit(unbroken, module())
-    quiet_trainer(max_steps=10).fit(resumed, module(), ckpt_path=tmp_path / "step=5.ckpt")
-    assert not torch.equal(resumed.net[1].weight, unbroken.net[1].weight)
+def test_with_random_state_validation_does_not_change_training(module):
+    def trained(*callbacks):
+        model = Noisy()
+        seed_everything(0)
+        quiet_trainer(max_steps=4, callbacks=list(callbacks)).fit(model, module())
+        return model.net[1].weight
+
+    assert torch.equal(trained(RandomState(), ValidateEvery(1)), trained(RandomState(), ValidateEvery(3)))
+    assert not torch.equal(trained(ValidateEvery(1)), trained(ValidateEvery(3)))
 
 
 @pytest.mark.parametrize("plain", [False, True])

@@ -17,8 +17,10 @@ import yaml
 
 from feedline.cli import main
 from feedline.cli.named_runs import latest_checkpoint
+from feedline.cli.run_lock import lock_run
 from feedline.testing.probe import quiet_trainer
 from feedline.testing.ranks import free_port
+from support import children
 from support.wandb_runs import history
 
 WANDB = {"class_path": "WandbLogger", "init_args": {"project": "p", "save_dir": "runs", "offline": True}}
@@ -172,6 +174,26 @@ def test_the_first_checkpoint_may_go_and_the_runs_own_may_be_trusted(config, cap
         torch.save(torch.load(file) | {"own": Fraction(1, 2)}, file)
     assert main(command) == 1 and "add --weights_only=false" in capsys.readouterr().err
     assert main([*command, "--weights_only=false"]) == 0 and "goes on from step 4" in capsys.readouterr().out
+
+
+def hold_the_run(folder):
+    with lock_run(folder, "a"):
+        yield "held"
+        time.sleep(60)
+
+
+@pytest.mark.slow
+def test_a_second_job_of_one_name_is_refused_until_the_first_is_killed(config, capsys):
+    stop(command := [*config(logger=CSV, max_steps=3), "--resume=a"], 2)
+    first, connection = children.start(hold_the_run, Path("runs/p/a").resolve())
+    try:
+        assert connection.poll(60) and connection.recv() == "held"
+        assert main(command) == 1 and "Another job is running as 'a'" in capsys.readouterr().err
+        assert [path.name for path in Path("runs/p/a").glob("metrics*")] == ["metrics.csv"]
+    finally:
+        first.kill()
+        first.join()
+    assert main(command) == 0 and "goes on from step 2" in capsys.readouterr().out
 
 
 def run_job(commands, step=None, number=None, nodes=()):

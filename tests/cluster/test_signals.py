@@ -202,7 +202,7 @@ def test_a_save_that_fails_keeps_the_stop_before(module):
 
     stopped(module, SignalIn("on_before_backward", 2), GracefulStop("at.ckpt"))
     assert stopped(module, SignalIn("on_before_backward", 4), GracefulStop("at.ckpt"), FullDisk()) == "full"
-    assert torch.load("at.earlier.ckpt")["global_step"] == 3
+    assert torch.load("at.ckpt")["global_step"] == 3
 
 
 @pytest.mark.parametrize(("number", "requeued"), [(signal.SIGUSR1, "requeue 7_2\n"), (signal.SIGTERM, "")])

@@ -1,0 +1,222 @@
+"""Where Lightning's training loop stands, and how it goes on from there after a restart.
+
+Lightning guesses that from its counters, and skips whatever was still to come of the step and the epoch.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+from lightning.fabric.plugins import CheckpointIO
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.fit_loop import RestartStage
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from feedline.lightning_internals import shadowed
+from feedline.lightning_internals.logged import forget_restored_sums
+
+Action = Callable[[], None]
+
+
+class Place(StrEnum):
+    """A point of the loop from which it can go on. Checkpoints hold these values."""
+
+    BEFORE_EPOCH = "before an epoch"
+    BEFORE_BATCH = "before a batch"
+    AFTER_BATCH = "after a batch"
+    """A validation may be due."""
+    AFTER_VALIDATION = "after a validation"
+    """The plateau schedulers that count steps are due."""
+    AFTER_EPOCH = "after an epoch"
+    """The plateau schedulers that count epochs are due."""
+
+    @property
+    def is_in_epoch(self) -> bool:
+        return self not in (Place.BEFORE_EPOCH, Place.AFTER_EPOCH)
+
+
+def preceded(owner: Any, name: str, act: Action) -> AbstractContextManager[None]:
+    """In this block, `act` runs before each call of a method."""
+    method = getattr(owner, name)
+
+    def act_first(*arguments: Any) -> Any:
+        act()
+        return method(*arguments)
+
+    return shadowed(owner, name, act_first)
+
+
+def followed(owner: Any, name: str, act: Action) -> AbstractContextManager[None]:
+    """In this block, `act` runs after each call of a method that takes no arguments and returns nothing."""
+    method = getattr(owner, name)
+
+    def act_last() -> None:
+        method()
+        act()
+
+    return shadowed(owner, name, act_last)
+
+
+@contextmanager
+def reporting_places(trainer: Trainer, report: Callable[[Place | None], None]) -> Iterator[None]:
+    """`report` hears of each place that the loop comes to, and None when it enters a batch or an epoch's start."""
+    steps, epochs = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_progress
+    places = [
+        (epochs, "increment_ready", None),
+        (steps, "advance", Place.BEFORE_BATCH),
+        (steps.batch_progress, "increment_ready", None),
+        (steps.batch_progress, "increment_processed", Place.AFTER_BATCH),
+        (steps.val_loop, "_on_evaluation_end", Place.AFTER_VALIDATION),
+        (epochs, "increment_processed", Place.AFTER_EPOCH),
+        (epochs, "increment_completed", Place.BEFORE_EPOCH),
+    ]
+    with ExitStack() as stack:
+        for owner, name, place in places:
+            stack.enter_context(preceded(owner, name, partial(report, place)))
+        yield
+
+
+def place_to_go_on_from(trainer: Trainer, place: Place) -> tuple[Place, int]:
+    """With its epoch. Lightning ends an epoch that `max_steps` or a stop has cut short, but the rest is still to do."""
+    steps = trainer.fit_loop.epoch_loop
+    at_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    if place.is_in_epoch or not at_limit or steps._num_ready_batches_reached():
+        return place, trainer.current_epoch
+    if place is Place.BEFORE_EPOCH:
+        return Place.BEFORE_BATCH, trainer.current_epoch - 1
+    return Place.BEFORE_BATCH, trainer.current_epoch
+
+
+def run_from(trainer: Trainer, place: Place, epoch: int, restore: Action) -> None:
+    """In place of the loop's `run`, once a checkpoint is loaded. `restore` is called after every `on_train_start`."""
+    loop = trainer.fit_loop
+    begun = epoch if place is Place.BEFORE_EPOCH else epoch + 1
+    for epochs in (loop.epoch_progress.total, loop.epoch_progress.current):
+        vars(epochs).update(ready=begun, started=begun, processed=epoch, completed=epoch)
+    loop._restarting |= place.is_in_epoch  # only then do loaders get their states
+    loop.setup_data()
+    _Loop.restarting.fset(loop, False)  # type: ignore[attr-defined]
+    if not _has_work(trainer, place, epoch):
+        restore()
+        return
+
+    loop.reset()
+    loop.on_run_start()
+    restore()
+    if place.is_in_epoch:
+        _finish_epoch(trainer, place)
+    elif place is Place.AFTER_EPOCH:
+        _step_plateaus_of_epoch(trainer)
+    loop.on_iteration_done()
+    while not loop.done:
+        try:
+            loop.on_advance_start()
+            loop.advance()
+            loop.on_advance_end()
+        except StopIteration:
+            break
+        finally:
+            loop.on_iteration_done()
+    loop.on_run_end()
+
+
+def _has_work(trainer: Trainer, place: Place, epoch: int) -> bool:
+    """A run that has taken its last step may still owe that step's validation, and the epoch's end."""
+    loop = trainer.fit_loop
+    if place in (Place.BEFORE_EPOCH, Place.BEFORE_BATCH):
+        return not loop.skip
+    is_past_last_epoch = loop.max_epochs is not None and 0 <= loop.max_epochs <= epoch
+    return bool(trainer.limit_train_batches and loop.max_batches) and not is_past_last_epoch
+
+
+def _finish_epoch(trainer: Trainer, place: Place) -> None:
+    loop, steps = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    loop._restart_stage = RestartStage.RESTARTED_MID_EPOCH  # so that it tells the samplers, and calls no hook
+    type(loop).on_advance_start(loop)
+    batches: Any = steps.batch_progress
+    batches.is_last_batch |= batches.current.ready >= trainer.num_training_batches  # the epoch may have shrunk
+    if batches.current.completed < batches.current.processed:
+        batches.increment_completed()
+    if batches.current.ready:
+        trainer._logger_connector._first_loop_iter = False  # or the next log would begin its sum anew
+    if place is not Place.BEFORE_BATCH:
+        steps._skip_next_val = place is Place.AFTER_VALIDATION
+        steps.on_advance_end(loop._data_fetcher)  # type: ignore[arg-type]
+    with shadowed(steps, "reset", lambda: None):
+        loop.advance()
+    loop.on_advance_end()
+    forget_restored_sums(trainer)
+
+
+def _step_plateaus_of_epoch(trainer: Trainer) -> None:
+    loop = trainer.fit_loop
+    loop.epoch_progress.increment_processed()
+    if loop.epoch_loop._num_ready_batches_reached():
+        # A scheduler that is new in this run may watch a metric that the checkpoint lacks.
+        with suppress(MisconfigurationException):
+            loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+    loop.epoch_progress.increment_completed()
+
+
+def run_as_lightning_does(trainer: Trainer, restore: Action) -> None:
+    """For a new run, or a checkpoint that names no place. `restore` is called after every `on_train_start`."""
+    loop = trainer.fit_loop
+
+    def end_restart() -> None:
+        """Lightning would skip the plateau schedulers at the end of the epoch in which it resumed."""
+        loop._restarting = False
+
+    with (
+        followed(loop, "on_run_start", restore),
+        preceded(loop.epoch_loop.batch_progress, "increment_started", end_restart),
+    ):
+        type(loop).run(loop)
+
+
+@contextmanager
+def between_batches(trainer: Trainer, act: Action) -> Iterator[None]:
+    """Call this before each epoch and each training batch, when all that followed the batch before is done."""
+    with preceded(trainer.fit_loop, "on_advance_start", act), preceded(trainer.fit_loop.epoch_loop, "advance", act):
+        yield
+
+
+def before_validation(trainer: Trainer, act: Action) -> AbstractContextManager[None]:
+    """Call this before any hook of a validation in `fit`, and before a `DataLoader` draws its seed."""
+    return preceded(trainer.fit_loop.epoch_loop.val_loop, "run", act)
+
+
+def after_validation_batches(trainer: Trainer, act: Action) -> AbstractContextManager[None]:
+    """Call this when a validation set in `fit` has no batch left, before the ranks reduce what they have logged."""
+    return preceded(trainer.fit_loop.epoch_loop.val_loop, "_store_dataloader_outputs", act)
+
+
+@contextmanager
+def around_fetches(trainer: Trainer, before: Action, after: Action) -> Iterator[None]:
+    """Call these around each wait for a training or validation batch. `after` runs in a `finally` clause."""
+    with ExitStack() as stack:
+        for loop in (trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
+            stack.enter_context(preceded(loop, "_on_before_fetch", before))
+            stack.enter_context(followed(loop, "_on_after_fetch", after))
+        yield
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    return getattr(trainer.fit_loop._combined_loader, "flattened", [])
+
+
+def call_model_hook(trainer: Trainer, name: str, *arguments: Any) -> None:
+    call._call_lightning_module_hook(trainer, name, *arguments)
+
+
+def replace_checkpoint_io(trainer: Trainer, old: type[CheckpointIO], new: CheckpointIO) -> None:
+    """If the plugin that writes checkpoints is of exactly that type, also inside one that writes in the background."""
+    owner: Any = trainer.strategy
+    while isinstance(owner.checkpoint_io, _WrappingCheckpointIO):
+        owner = owner.checkpoint_io
+    if type(owner.checkpoint_io) is old:
+        owner._checkpoint_io = new

@@ -1,0 +1,160 @@
+"""The callback that a DataModule adds to its Trainer, so that every checkpoint resumes exactly."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from feedline import lightning_internals as internals
+from feedline.lightning_internals import fit_loop, logged
+from feedline.lightning_internals.fit_loop import Place
+from feedline.resuming import moment
+from feedline.resuming.moment import Flags, Moment
+from feedline.resuming.writing import WholeFileIO
+from feedline.util import generators
+
+
+class Companion(Callback):
+    """A callback that needs a `Keeper`, and acts for as long as the training loop runs."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            Keeper.attach(trainer)
+
+    @contextmanager
+    def during_training(self, trainer: Trainer, keeper: "Keeper") -> Iterator[None]:
+        yield
+
+
+class Keeper(internals.FitLoopRunner):
+    """Follows the training loop, puts its moment in every checkpoint, and goes on from a loaded one."""
+
+    def __init__(self) -> None:
+        self.place: Place | None = None
+        """None before training, and where the loop could not go on from."""
+        self._loaded: Moment | None = None
+        self._first_flags: Flags | None = None
+        """The model's as training began."""
+        self._step_before_batch: int | None = None
+        self._before_evaluation: dict[str, Any] = {}
+        """What the evaluation in progress disturbs, as it was before."""
+        self._skipped_hook: ExitStack | None = None
+
+    @classmethod
+    def attach(cls, trainer: Trainer) -> None:
+        """During `setup`. It stays after `fit`, for the checkpoints that are saved then."""
+        others = [each for each in internals.callbacks(trainer) if not isinstance(each, cls)]
+        first_saver = next((index for index, each in enumerate(others) if isinstance(each, Checkpoint)), len(others))
+        internals.set_callbacks(trainer, [*others[:first_saver], cls(), *others[first_saver:]])
+        internals.hand_fit_loop_to_runner(trainer)
+        fit_loop.replace_checkpoint_io(trainer, TorchCheckpointIO, WholeFileIO())
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.attach(trainer)
+
+    def run_fit_loop(self, trainer: Trainer) -> None:
+        loaded, self._loaded = self._loaded, None
+        self.place = None if loaded is None else loaded.place
+        if loaded is not None and moment.has_stopped_early(trainer) and (loaded.place or "metrics" in loaded.state):
+            rank_zero_info("The checkpoint's run has stopped early. To train on, leave its EarlyStopping out.")
+            trainer.should_stop = True
+        with ExitStack() as stack:
+            for companion in internals.callbacks(trainer):
+                if isinstance(companion, Companion):
+                    stack.enter_context(companion.during_training(trainer, self))
+            stack.enter_context(fit_loop.reporting_places(trainer, partial(self._come_to, trainer)))
+            stack.enter_context(fit_loop.before_validation(trainer, partial(self.begin_evaluation, trainer)))
+            stack.callback(self._stop_skipping)
+            restore = partial(self._restore, trainer, loaded)
+            if loaded is not None and loaded.place is not None:
+                fit_loop.run_from(trainer, loaded.place, loaded.state["epoch"], restore)
+            else:
+                fit_loop.run_as_lightning_does(trainer, restore)
+
+    def is_accumulating(self, trainer: Trainer) -> bool:
+        """Whether the latest batch has left gradients that no optimizer has used."""
+        return self._step_before_batch == trainer.global_step
+
+    def begin_evaluation(self, trainer: Trainer) -> None:
+        """A checkpoint from inside an evaluation goes on from before it."""
+        self._before_evaluation = {
+            "flags": moment.changed_flags(trainer.lightning_module, self._first_flags or {}),
+            "own": self._own_state(trainer, up_to_date=False),
+        }
+
+    def end_evaluation(self) -> None:
+        self._before_evaluation = {}
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._step_before_batch = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._call_ahead_of_savers(trainer, "on_train_batch_end", outputs, batch, batch_idx)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.place is Place.AFTER_VALIDATION:
+            self._call_ahead_of_savers(trainer, "on_validation_end")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._first_flags is None:  # a Tuner saves before training, and goes back to that checkpoint
+            return
+        is_interrupted = trainer.state.status == TrainerStatus.INTERRUPTED
+        earlier = self._before_evaluation
+        if earlier and self.place is Place.AFTER_BATCH:
+            own = dict(earlier["own"])
+        else:
+            own = self._own_state(trainer, up_to_date=not is_interrupted)
+        if self.is_accumulating(trainer) and self.place is not None and self.place.is_in_epoch:
+            own["gradients"] = moment.pending_gradients(trainer)
+        shared: dict[str, Any] = dict(earlier.get("flags") or moment.changed_flags(pl_module, self._first_flags))
+        if self.place is not None and not is_interrupted:
+            place, epoch = fit_loop.place_to_go_on_from(trainer, self.place)
+            shared |= {"place": place.value, "epoch": epoch, "in_epoch": place.is_in_epoch}
+            shared["accumulation"] = trainer.accumulate_grad_batches
+        moment.save(trainer, checkpoint, shared, own)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.training:
+            self._loaded = Moment.load(trainer, checkpoint)
+
+    def _restore(self, trainer: Trainer, loaded: Moment | None) -> None:
+        self._first_flags = moment.flags_of(trainer.lightning_module)
+        if loaded is not None:
+            loaded.restore(trainer)
+            self._step_before_batch = trainer.global_step if "gradients" in loaded.state else None
+
+    def _come_to(self, trainer: Trainer, place: Place | None) -> None:
+        self.place = place
+        if place is not Place.AFTER_VALIDATION:
+            self.end_evaluation()
+
+    def _own_state(self, trainer: Trainer, *, up_to_date: bool) -> dict[str, Any]:
+        sums_go_on = self.place is not None and fit_loop.place_to_go_on_from(trainer, self.place)[0].is_in_epoch
+        return {
+            "generators": generators.capture(trainer.strategy.root_device),
+            "metrics": logged.latest_metrics(trainer, up_to_date=up_to_date),
+            "sums": logged.epoch_sums(trainer) if sums_go_on else {},
+        }
+
+    def _call_ahead_of_savers(self, trainer: Trainer, hook: str, *arguments: Any) -> None:
+        """Lightning calls the model's hook after the savers', so their checkpoints would lack what it does."""
+        model = trainer.lightning_module
+        if is_overridden(hook, model):
+            fit_loop.call_model_hook(trainer, hook, *arguments)
+            self._skipped_hook = ExitStack()
+            self._skipped_hook.enter_context(internals.shadowed(model, hook, self._stop_skipping))
+
+    def _stop_skipping(self, *_: Any) -> None:
+        if self._skipped_hook is not None:
+            self._skipped_hook.close()
+            self._skipped_hook = None
