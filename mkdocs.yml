@@ -30,6 +30,7 @@ nav:
       - callbacks.md
       - replay.md
       - resume.md
+      - checkpoints.md
       - clusters.md
       - gpu.md
       - cli.md

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.collates import take_samples
 from feedline.datamodule import DataModule
+from feedline.datamodule.meaning import State
 from feedline.datamodules.combined.corpora import Corpora
 from feedline.datasets.sources import ROLES
 from feedline.datasets.split import Split
@@ -60,6 +61,7 @@ class CombinedDataModule(DataModule):
         super().__init__(**common)
         self.leave_unsaved(*ROLES)
         self.modules, self.mode = list(modules), one_of("mode", mode, ("concatenate", "merge"))
+        self._module_streams: list[dict[str, Any]] = [{} for _ in modules]
         self.mask_key = modules[0].mask_key
         self.pad_value = modules[0].pad_value
         if mode == "merge" and (self.overfit is not None or self.on_error == "skip"):
@@ -118,6 +120,39 @@ class CombinedDataModule(DataModule):
             samplers.append(self._sampler_of(train.select(own)) or plain)
         return Merged.of(samplers)
 
+    def note_held_out(self) -> None:
+        super().note_held_out()
+        for module in self.modules:
+            if module.split_names("train"):
+                module.note_held_out()
+        self._module_streams = [
+            module.describe_data() if module.split_names("train") else {} for module in self.modules
+        ]
+
+    def learned(self) -> dict[str, Any]:
+        """All that each module's batches mean."""
+        return {
+            "modules": [
+                module.meaning() | {"stream": stream, "train": module.hparams.get("train")}
+                for module, stream in zip(self.modules, self._module_streams, strict=True)
+            ]
+        }
+
+    def take_learned(self, state: State) -> bool:
+        states = state.get("modules") or _states_in_settings(state, len(self.modules))
+        changes = []
+        for number, module in enumerate(self.modules):
+            own = module.own_state_among(states)
+            if own is None and len(states) == len(self.modules):
+                own = states[number]
+            changes.append(module.take_meaning(own or {}))
+            self._module_streams[number] = (own or {}).get("stream", {})
+        return any(changes)
+
+    def warn_of_other_settings(self, saved: State) -> None:
+        for number, module in enumerate(self.modules):
+            module.warn_of_other_settings(_of_module(saved, number))
+
     def describe_batches(self) -> dict[str, Any]:
         described = enumerate(module.describe_batches() for module in self.modules)
         theirs = {f"{name} of module {number}": value for number, own in described for name, value in own.items()}
@@ -143,6 +178,25 @@ class CombinedDataModule(DataModule):
 
     def _class_vocabulary(self) -> Vocabulary | None:
         return next(filter(None, (module._class_vocabulary() for module in self.modules)), None)
+
+
+def _of_module(values: State, number: int) -> dict[str, Any]:
+    ending = f" of module {number}"
+    return {name.removesuffix(ending): value for name, value in values.items() if name.endswith(ending)}
+
+
+def _states_in_settings(state: State, count: int) -> list[State]:
+    """What a checkpoint of version 0.2 tells of each module: its settings, and the fingerprint of its data."""
+    fingerprints = state.get("stream", {}).get("data", "").split(",")
+    states: list[State] = []
+    for number in range(count):
+        settings = _of_module(state.get("settings", {}), number)
+        stream = {}
+        if settings and len(fingerprints) == count and ":" in fingerprints[number]:
+            samples, _, data = fingerprints[number].partition(":")
+            stream = settings | {"samples": int(samples), "data": data}
+        states.append({"settings": settings, "stream": stream})
+    return states
 
 
 def _sets_of(modules: Sequence[DataModule], role: str) -> Any:

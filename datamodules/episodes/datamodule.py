@@ -68,6 +68,8 @@ class EpisodeDataModule(DataModule):
         *DataModule.batch_settings,
         *("instructions", "cameras", "max_episode_length", "unit_rgb", "gripper_map", "ragged"),
     )
+    fixed_settings = ("cameras", "unit_rgb")
+    adjustable_settings = ("max_episode_length", "gripper_map", "ragged")
     mask_key = "padding_mask"
     reading_arguments = ("splits", "pack")
     default_pack = True

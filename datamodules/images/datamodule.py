@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,13 +12,15 @@ import torch
 
 from feedline.codecs.images import swapped_channels
 from feedline.datamodule import DataModule
+from feedline.datamodule.meaning import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, Output
 from feedline.datamodules.images.batches.normalization import (
+    check_scales,
     is_compute,
     is_file,
+    is_word,
     read_statistic,
     with_imagenet,
-    wrong_scales,
 )
 from feedline.datamodules.images.batches.recipe import Recipe, RecipeDataset
 from feedline.datamodules.images.decoding import DecodedImages
@@ -68,6 +69,8 @@ class ImageDataModule(DataModule):
             .binaryproto or .npy file in stored order.
         std: Like `mean`.
         scale: Multiplies the result, as in Caffe.
+        pixel_range: 1 takes `mean` and `std` to be for pixels on 0-1, as in torchvision. By default they are for 0-255,
+            and values that plainly are not need this to be set.
         resize: Resize every image to this: the side of a square, or (height, width).
         keep_aspect: Scale images to just cover `resize` instead, like torchvision's `Resize(256)`. `crop` then
             defaults to `resize`.
@@ -85,7 +88,7 @@ class ImageDataModule(DataModule):
         augment: Gets each cropped training image as a Pillow image, and returns one or uint8 pixels.
         erase: The probability that a training image has a random box erased.
         views: Train on this many crops of each image, as [B, views, C, H, W].
-        stored_order: The colour order of raw records and mean files. RGB if unset.
+        stored_order: The colour order of raw records and mean files. RGB if unset, unless the keys suggest BGR.
         output_order: The colour order of batches.
         channels: Decode image files to grey (1), colour (3) or colour with alpha (4). By default 1 if
             all of 64 evenly spaced records are grey, else 3.
@@ -102,8 +105,13 @@ class ImageDataModule(DataModule):
 
     batch_settings = (
         *DataModule.batch_settings,
-        *("mean", "std", "scale", "keep_aspect", "center"),
+        *("mean", "std", "scale", "pixel_range", "keep_aspect", "center"),
         *("stored_order", "output_order", "channels", "dtype"),
+    )
+    fixed_settings = ("mean", "std", "scale", "pixel_range", "output_order")
+    adjustable_settings = (
+        *("resize", "keep_aspect", "crop", "center", "interpolation"),
+        *("stored_order", "channels", "dtype"),
     )
     schema = ImageSchema()
     reading_arguments = ("pack",)
@@ -120,6 +128,7 @@ class ImageDataModule(DataModule):
         mean: StatisticArgument = None,
         std: StatisticArgument = None,
         scale: float = 1.0,
+        pixel_range: Literal[1, 255] | None = None,
         resize: SizeArgument = None,
         keep_aspect: bool = False,
         crop: SizeArgument = None,
@@ -171,7 +180,12 @@ class ImageDataModule(DataModule):
         self.scale, self.pad_value = float(scale), float(pad_value)
         given = {"mean": 0.0 if mean is None else mean, "std": 1.0 if std is None else std}
         self._statistics = {name: with_imagenet(name, each, bgr=output_order == "bgr") for name, each in given.items()}
+        self._pixel_range = one_of("pixel_range", pixel_range, (1, 255, None))
+        self._on_unit_range = [name for name, each in given.items() if pixel_range == 1 and not is_word(each)]
         self._computed: dict[str, list[float]] | None = None
+        self._rounded: dict[str, list[float]] = {}
+        """A checkpoint of version 0.2 has six digits, which serve where the very values cannot be computed again."""
+        self._trained_channels: int | None = None
 
         if isinstance(masks, Mapping):
             self.sources.checked_by_split("masks", masks)
@@ -181,17 +195,57 @@ class ImageDataModule(DataModule):
             raise ConfigError(f"scale must be finite and not 0, but is {scale}.")
         if dtype == "uint8" and self.pad_value not in range(256):
             raise ConfigError(f"With dtype='uint8', pad_value must be a whole number to 255, not {pad_value}.")
-        if train is None and dtype != "uint8" and (is_compute(mean) or is_compute(std)):
-            raise ConfigError("'compute' takes mean and std from the training data. Set train, or give values.")
 
     def statistics(self) -> dict[str, list[float]]:
-        """The training split's "mean" and "std" for each output channel: what "compute" stands for."""
-        split = self.whole_training_split()
+        """What "compute" stands for: each output channel's "mean" and "std" in training, or in a loaded checkpoint."""
         if self._computed is None:
+            try:
+                split = self.split_for_statistics("'compute'")
+            except (ConfigError, DataError):
+                if not self._rounded:
+                    raise
+                self._computed = self._rounded
+        if self._computed is None:  # unless opening that split has asked for them
             dataset = cast(ImageDataset, split.dataset)
             stored = channel_statistics(dataset.images, split.all_stored_positions(), self.workers)
             self._computed = {name: values[dataset.output.channel_order].tolist() for name, values in stored.items()}
         return self._computed
+
+    def learned(self) -> dict[str, Any]:
+        opened: list[Any] = [split.dataset for split in self.open_splits.opened.values()]
+        channels = opened[0].images.channels if opened else self._trained_channels
+        return {"statistics": self._computed, "channels": channels}
+
+    def take_learned(self, state: State) -> bool:
+        before = self.learned()
+        self._trained_channels = state.get("channels")
+        settings = state.get("settings", {})
+        rounded = {name: settings.get(f"the computed {name}") for name in self._statistics}
+        self._rounded = {name: values for name, values in rounded.items() if values}
+        if state.get("statistics"):
+            self._computed = state["statistics"]
+        elif self._computed and any(map(is_compute, self._statistics.values())):
+            self._computed = None
+            self.statistics()
+        return self._computed != before["statistics"] or self._trained_channels not in (None, before["channels"])
+
+    def _comparable(self, name: str, settings: State) -> Any:
+        value = settings[name]
+        if name in ("mean", "std", "scale", "pixel_range") and self.dtype == "uint8":
+            return None
+        if name == "pixel_range":
+            return value or 255
+        if name not in ("mean", "std"):
+            return value
+        value = with_imagenet(name, value, bgr=self.output_order == "bgr")
+        if value is None:
+            value = {"mean": 0, "std": 1}[name]
+        if is_compute(value):
+            return "compute"
+        if is_file(value):  # which may have moved
+            return os.path.basename(value)
+        numbers = np.ravel(value).astype(np.float32).tolist()
+        return numbers[:1] if len(set(numbers)) == 1 else numbers
 
     def describe_batches(self) -> dict[str, Any]:
         described = super().describe_batches()
@@ -270,13 +324,15 @@ class ImageDataModule(DataModule):
         bgr = self.stored_order == "bgr"
         labelled = None if self.labelled and role_of(split) == "predict" and records.is_plain else self.labelled
         images = DecodedImages(records, bgr=bgr, channels=self.channels, labelled=labelled)
+        if self.channels is None and self._trained_channels not in (None, images.channels):
+            images = DecodedImages(records, bgr=bgr, channels=self._trained_channels, labelled=labelled)
         images.pack = pack_images(images, self.packing, self.workers + 1)
         order_matters = images.has_raw_pixels or any(map(is_file, self._statistics.values()))
-        if self.stored_order is None and order_matters and images.keys_suggest_bgr():
-            warnings.warn(
-                f"The keys of {images.origin} look like those of convert_imageset or DIGITS, which store "
-                "BGR, and it is being read as RGB. Set stored_order='bgr', or 'rgb' to silence this.",
-                stacklevel=2,
+        # A checkpoint's weights have learned the order that it was read in.
+        if self.stored_order is None and order_matters and images.keys_suggest_bgr() and not self._has_settings():
+            raise ConfigError(
+                f"The keys of {images.origin} look like those of convert_imageset or DIGITS, which store BGR. Set "
+                "stored_order='bgr', or 'rgb' if it is not."
             )
         swap = bgr != (self.output_order == "bgr")
         output = Output(
@@ -295,26 +351,32 @@ class ImageDataModule(DataModule):
         if dataset.images.database:
             self._check_noted_classes(dataset.images.database, role)
         if self.dtype != "uint8" and any(map(is_compute, self._statistics.values())):
-            self.whole_training_split()
+            self.statistics()
         _check_same_channels(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
-            order = dataset.output.channel_order.tolist()
-            mean, std = (
-                read_statistic(name, self.statistics()[name] if is_compute(argument) else argument, order)
-                for name, argument in self._statistics.items()
-            )
-            dataset.normalize(mean, std, self.scale)
-            given = [
-                None if is_compute(self._statistics[name]) else each.values
-                for name, each in (("mean", mean), ("std", std))
-            ]
-            if not dataset.images.has_float_pixels and (problem := wrong_scales(given[0], given[1], self.scale)):
-                warnings.warn(problem, stacklevel=2)
+            self._normalize(dataset)
         if role == "train" and isinstance(dataset, RecipeDataset) and self._recipe.augment is not None:
             dataset.try_augment(next(iter(dataset.images.probed_sizes)))
         dataset.check_probed_sizes(training=role == "train")
         if role == "train" and self.selection.held_out:
             dataset.check_probed_sizes(training=False)
+
+    def _normalize(self, dataset: ImageDataset) -> None:
+        order, statistics, given = dataset.output.channel_order.tolist(), {}, {}
+        for name, argument in self._statistics.items():
+            statistic = read_statistic(name, self.statistics()[name] if is_compute(argument) else argument, order)
+            if name in self._on_unit_range:
+                statistic = replace(statistic, values=statistic.values * 255)
+            statistics[name] = statistic
+            if not is_compute(argument):
+                given[name] = statistic.values
+        if self._pixel_range is None and not dataset.images.has_float_pixels and not self._has_settings():
+            check_scales(given.get("mean"), given.get("std"), self.scale)
+        dataset.normalize(statistics["mean"], statistics["std"], self.scale)
+
+    def _has_settings(self) -> bool:
+        """Whether a checkpoint vouches for the arguments."""
+        return self._checkpoint is not None and "settings" in self._checkpoint
 
 
 def _check_same_channels(first: DecodedImages, images: DecodedImages) -> None:

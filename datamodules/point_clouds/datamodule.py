@@ -43,6 +43,8 @@ class PointCloudDataModule(DataModule):
     """
 
     batch_settings = (*DataModule.batch_settings, "points", "normals", "unit_ball")
+    fixed_settings = ("unit_ball",)
+    adjustable_settings = ("points", "normals")
     schema = ShapeSchema()
     default_pack = True
     reading_arguments = ("pack",)

@@ -49,6 +49,8 @@ class SceneDataModule(DataModule):
     """
 
     batch_settings = (*DataModule.batch_settings, "task", "label_type", "labelled_side", "render", "view")
+    fixed_settings = ("task", "label_type", "labelled_side")
+    adjustable_settings = ("render", "view")
 
     def __init__(
         self,
@@ -118,6 +120,7 @@ class ScenePairDataModule(DataModule):
     """
 
     batch_settings = (*DataModule.batch_settings, "epsilon", "one_hot", "render", "view")
+    adjustable_settings = ("epsilon", "one_hot", "render", "view")
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ import torch
 
 from feedline.collates import pad_collate
 from feedline.datamodule import DataModule
+from feedline.datamodule.meaning import State
 from feedline.datamodules.sequences.audio_track import AudioTrack
 from feedline.datamodules.sequences.corpora.schema import SpeechSchema
 from feedline.datamodules.sequences.corpus import Corpus
@@ -21,7 +22,7 @@ from feedline.datamodules.sequences.label_files import NamedLabels
 from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
-from feedline.datamodules.sequences.tokens import Characters, checked_tokenizer
+from feedline.datamodules.sequences.tokens import Characters, checked_tokenizer, token_digest
 from feedline.datamodules.sequences.tracks import Reading
 from feedline.datamodules.sequences.variation import Variation, checked_speeds
 from feedline.datasets.sources import ROLES, role_of
@@ -83,11 +84,13 @@ class SequenceDataModule(DataModule):
     """
 
     batch_settings = (*DataModule.batch_settings, "segment_length", "min_length")
+    fixed_settings = ("inputs", "outputs")
+    adjustable_settings = ("mono",)
     mask_key = "input_mask"
     schema = SpeechSchema()
     default_pack = "auto"
     reading_arguments = ("pack",)
-    _depend_on_classes = (*DataModule._depend_on_classes, "_labels")
+    _cached = (*DataModule._cached, "_labels", "characters")
 
     def __init__(
         self,
@@ -132,6 +135,10 @@ class SequenceDataModule(DataModule):
         self._sample_rate = optional_whole_number("sample_rate", sample_rate)
         self._variation = Variation(optional_whole_number("crop", crop, minimum=1), checked_speeds(speeds))
         self._tokenizer = checked_tokenizer(tokenizer)
+        self._learns_characters = self._tokenizer == "characters"
+        self._trained_rate: int | None = None
+        self._resampled_to: int | None = None
+        self._token_digest = token_digest(self._tokenizer)
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:
@@ -164,7 +171,7 @@ class SequenceDataModule(DataModule):
 
     def statistics(self) -> dict[str, torch.Tensor]:
         """The training split's `input_mean`, `input_std`, `output_mean` and `output_std`, each float32 [D]."""
-        dataset: Any = self.whole_training_split().dataset
+        dataset: Any = self.whole_training_split().dataset if self.split_names("train") else self.opened_datasets()[0]
         return {
             f"{side.key}_{name}": torch.tensor(
                 np.concatenate([self._statistics_of(n)[place] for n in side.features])
@@ -172,6 +179,63 @@ class SequenceDataModule(DataModule):
             for side in dataset.sides
             for place, name in enumerate(Statistics._fields)
         }
+
+    def learned(self) -> dict[str, Any]:
+        opened: list[Any] = [split.dataset for split in self.open_splits.opened.values()]
+        statistics = {number: [part.tolist() for part in each] for number, each in self._statistics.items()}
+        rate = _audio_rate(opened[0].corpus) if opened else self._trained_rate
+        return {"statistics": statistics, "sample_rate": rate, "tokens": self._token_digest}
+
+    def take_learned(self, state: State) -> bool:
+        before, settings = self.learned(), state.get("settings", {})
+        self._resampled_to = settings.get("sample_rate")
+        self._trained_rate = state.get("sample_rate") or self._resampled_to
+        if self._sample_rate and self._trained_rate not in (None, self._sample_rate):
+            raise ConfigError(
+                f"The checkpoint was trained on sound at {self._trained_rate} Hz. Leave sample_rate out to get that."
+            )
+        saved = {number: Statistics(*map(np.array, each)) for number, each in state.get("statistics", {}).items()}
+        if any(self._features[number].normalize for number in self._statistics.keys() - saved.keys()):
+            self.split_for_statistics("normalize")
+        self._statistics |= saved
+        has_new_ids = self._take_tokenizer(settings.get("characters"), state.get("tokens"))
+        has_new_rate = self._trained_rate not in (None, before["sample_rate"])
+        return has_new_ids or has_new_rate or self.learned()["statistics"] != before["statistics"]
+
+    def _take_settings(self, saved: State) -> bool:
+        """Features are not taken, as their folders belong to the data."""
+        return super()._take_settings({"mono": bool(saved["mono"])} if "mono" in saved else {})
+
+    def warn_of_other_settings(self, saved: State) -> None:
+        """The rate is settled by `take_learned`."""
+        super().warn_of_other_settings({name: value for name, value in saved.items() if name != "sample_rate"})
+
+    def _take_tokenizer(self, characters: list[str] | None, digest: str | None) -> bool:
+        own = self._tokenizer.characters if isinstance(self._tokenizer, Characters) else None
+        if characters and self._learns_characters:
+            self._tokenizer = Characters(characters)
+            self.hparams["tokenizer"] = characters
+            return own != characters
+        digest = token_digest(Characters(characters)) if characters else digest
+        own_digest = "its own" if self._learns_characters else self._token_digest
+        if (characters and own and own != characters) or (digest and own_digest and own_digest != digest):
+            raise ConfigError(
+                "tokenizer gives other ids than the one that the checkpoint was trained with. Give that one."
+            )
+        return False
+
+    def _comparable(self, name: str, settings: State) -> Any:
+        """Of features, what the weights depend on unseen: which are normalised. Predicting needs no outputs."""
+        if name == "mono":
+            return bool(settings[name])
+        if name == "outputs" and not self.outputs:
+            return []
+        return [number for number, feature in enumerate(settings[name]) if feature["normalize"]]
+
+    @property
+    def _features(self) -> list[Any]:
+        """By the numbers that a corpus gives them."""
+        return [*(self.inputs or [Feature("", ".wav")]), *self.outputs]
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -236,15 +300,19 @@ class SequenceDataModule(DataModule):
             folder = locate(self.sources[split]) / records.prefix
             inputs, outputs = self._in_folder(inputs, folder), self._in_folder(outputs, folder)
         options = Reading(
-            sample_rate=self._sample_rate,
+            sample_rate=self._sample_rate or self._resampled_to,
             mono=self._mono,
             thorough=self.on_error == "skip",
             cache_dir=self.cache_dir,
             workers=self.workers,
         )
+        features = [*inputs, *outputs] if inputs else [None, *outputs]
+        corpus = Corpus(stored, features, options, self.packing)
+        if self._trained_rate and _audio_rate(corpus) not in (None, self._trained_rate):
+            corpus = Corpus(stored, features, replace(options, sample_rate=self._trained_rate), self.packing)
         return SequenceDataset(
             records,
-            Corpus(stored, [*inputs, *outputs] if inputs else [None, *outputs], options, self.packing),
+            corpus,
             max(len(inputs), 1),
             lengths=Lengths(self.segment_length, *(() if predicting else (self.min_length, self._max_length))),
             variation=self._variation,
@@ -253,8 +321,6 @@ class SequenceDataModule(DataModule):
 
     def finish_dataset(self, dataset: SequenceDataset, role: str) -> None:
         normalized = [number for number, feature in enumerate(dataset.corpus.features) if feature.normalize]
-        if normalized and not self.split_names("train"):
-            raise ConfigError("normalize takes its statistics from the training split. Set train.")
         dataset.normalize({number: self._statistics_of(number) for number in normalized})
         first, corpus = self.opened_datasets()[0].corpus, dataset.corpus
         for number in range(min(len(corpus.features), len(first.features))):
@@ -275,9 +341,7 @@ class SequenceDataModule(DataModule):
                 f"tokenizer needs transcripts, which {dataset.corpus.utterances} lacks. Check columns['text']."
             )
         if self._tokenizer == "characters":
-            if not self.split_names("train"):
-                raise ConfigError("tokenizer='characters' takes them from the training split. Set train, or list them.")
-            train: Any = self.whole_training_split()
+            train: Any = self.split_for_statistics("tokenizer='characters'")
             utterances = train.dataset.segments[train.all_stored_positions(), 0]
             self._tokenizer = Characters.of(train.dataset.texts["text"], utterances)
             if self.hparams.get("tokenizer") == "characters":  # a module loaded from a checkpoint keeps these ids
@@ -349,7 +413,7 @@ class SequenceDataModule(DataModule):
         }
         later: dict[str, Any] = {
             "max_length": self._max_length,
-            "sample_rate": self._sample_rate,
+            "sample_rate": self._sample_rate or self._resampled_to,
             "mono": self._mono or None,
         }
         later |= plain_arguments(vars(self._variation))
@@ -378,8 +442,9 @@ class SequenceDataModule(DataModule):
         return [replace(each, folder=folder) if _resolved(each.folder) in own else each for each in features]
 
     def _statistics_of(self, feature: int) -> Statistics:
-        train: Any = self.whole_training_split()
         if feature not in self._statistics:
+            train: Any = self.split_for_statistics("normalize")
+        if feature not in self._statistics:  # unless opening that split has asked for them
             utterances = np.unique(train.dataset.segments[train.all_stored_positions(), 0])
             self._statistics[feature] = feature_statistics(train.dataset.corpus, feature, utterances)
         return self._statistics[feature]
@@ -389,6 +454,12 @@ def _located(features: list[Feature]) -> list[Feature]:
     """A `Url` shows no key, and folders are named in messages and in the cache."""
     folders: list[Any] = [locate(each.folder) if is_url(each.folder) else each.folder for each in features]
     return [replace(each, folder=folder) for each, folder in zip(features, folders, strict=True)]
+
+
+def _audio_rate(corpus: Corpus) -> int | None:
+    """That of the first feature that is sound."""
+    rates = (rate for feature, rate in zip(corpus.features, corpus.sample_rates, strict=True) if feature.is_audio)
+    return next(map(int, rates), None)
 
 
 def _resolved(source: Any) -> object:

@@ -3,11 +3,14 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import ConfigError, listed
+from feedline.storage.cache.indexes import digest_of
+from feedline.util import generators
 from feedline.util.indices import evenly_spaced
 from feedline.util.texts import Texts
 
@@ -16,6 +19,7 @@ Tokenizer = Callable[[str], Sequence[int]]
 PADDING, UNKNOWN = "<pad>", "<unk>"
 
 _PROBED_TEXTS, _MOST_UNKNOWN_SHARE = 1000, 0.02
+_PROBED_SENTENCE = "six boxes of frozen quail were packed by the jovial gamekeeper"
 
 
 class Characters:
@@ -57,6 +61,24 @@ def checked_tokenizer(given: Any) -> Any:
             f"tokenizer takes 'characters', a list of them, or a function from text to ids, not {given!r}."
         )
     return given
+
+
+def token_digest(tokenizer: Any) -> str | None:
+    """Tells one tokenizer from another by the ids of a few sentences. None for one that samples its ids."""
+    if not callable(tokenizer):
+        return None
+    with generators.borrowed():
+        trials = [_probed_ids(tokenizer) for _ in range(4)]
+    is_steady = all(trial == trials[0] for trial in trials)
+    return digest_of(trials[0]) if is_steady and trials[0] else None
+
+
+def _probed_ids(tokenizer: Tokenizer) -> list[list[int]]:
+    rows = []
+    for text in (_PROBED_SENTENCE, _PROBED_SENTENCE.upper()):
+        with suppress(Exception):  # a user's function may know only its own corpus's letters
+            rows.append(_ids(tokenizer(text)).tolist())
+    return rows
 
 
 def padded_tokens(tokenizer: Tokenizer, texts: list[str], pad_value: int) -> tuple[np.ndarray, np.ndarray]:

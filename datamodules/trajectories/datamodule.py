@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from feedline.datamodule import DataModule
+from feedline.datamodule.meaning import State
 from feedline.datamodules.trajectories.choice import (
     EpisodeChoice,
     Episodes,
@@ -68,6 +69,8 @@ class TrajectoryDataModule(DataModule):
         "dtype",
         "columns",
     )
+    fixed_settings = ("normalize",)
+    adjustable_settings = ("window", "edges", "resize", "keep_aspect", "crop", "dtype")
     reading_arguments = ("splits", "columns", "pack")
     default_pack = "auto"
 
@@ -170,12 +173,28 @@ class TrajectoryDataModule(DataModule):
     def finish_dataset(self, dataset: TrajectoryDataset, role: str) -> None:
         self._complete_statistics()
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"normalization": self._normalization.state_dict()}
+    def learned(self) -> dict[str, Any]:
+        return {"normalization": self._normalization.state_dict()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._normalization.load_state_dict(state_dict["normalization"])
+    def take_learned(self, state: State) -> bool:
+        if "normalization" in state:
+            self._normalization.load_state_dict(state["normalization"])  # which the open splits share
+        elif self._normalization.modes.keys() & self._normalization.statistics.keys():
+            self.split_for_statistics("normalize")
+        return False
+
+    def _comparable(self, name: str, settings: State) -> Any:
+        """A deployed policy may read fewer keys than it was trained with."""
+        if name != "normalize":
+            return settings[name]
+        modes = settings[name] or {}
+        if self._keys is None:
+            return modes
+        return {
+            key: mode
+            for key, mode in modes.items()
+            if key in (*self._keys, *self._options.window, *self._normalization.modes)
+        }
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         dataset = self.opened_datasets()[0]
@@ -186,8 +205,9 @@ class TrajectoryDataModule(DataModule):
         return self._normalization.scaling_for(key, values)
 
     def _complete_statistics(self) -> None:
-        """Without training data they must come from a checkpoint, which Lightning loads only after `setup`."""
+        """Without training data they must come from a checkpoint, which may be loaded after `setup`."""
         if self._normalization.missing() and self.sources.splits("train"):
+            self.split_for_statistics("normalize")
             self.statistics()
 
     def _sharing_the_training_source(self) -> list[str]:

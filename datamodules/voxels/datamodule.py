@@ -66,6 +66,8 @@ class VoxelDataModule(DataModule):
         "obj_min_rate",
         "unique",
     )
+    fixed_settings = ("voxel_size", "features")
+    adjustable_settings = ("sphere_radius", "max_sphere_centers", "surface_count", "unique")
 
     def __init__(
         self,

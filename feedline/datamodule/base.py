@@ -9,12 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
+from feedline.datamodule.meaning import KeepsMeaning
 from feedline.datamodule.on_ranks import on_all_ranks
-from feedline.datamodule.reading import ListsSources
 from feedline.dataset import Batch, BatchDataset, collate
 from feedline.datasets.damage import refuse_flaws, report_unread
 from feedline.datasets.overlap import evaluated_rows
@@ -35,6 +33,7 @@ from feedline.layouts.classes import UNKNOWN_CLASSES, Classes
 from feedline.layouts.columns import checked_columns
 from feedline.layouts.records import Records
 from feedline.lightning_internals import OptionalLoaders, constructor_arguments, upgrading_arguments
+from feedline.lightning_internals.checkpoints import after_loading
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
@@ -54,12 +53,12 @@ from feedline.util.arguments import (
     optional_whole_number,
     whole_number,
 )
-from feedline.util.hparams import describe_changes, lost_arguments, plain_arguments, upgraded_arguments, with_plain_urls
+from feedline.util.hparams import lost_arguments, plain_arguments, upgraded_arguments, with_plain_urls
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class DataModule(ListsSources):
+class DataModule(KeepsMeaning):
     """The base of every Feedline DataModule, which serves a `BatchDataset` to a Trainer.
 
     All its arguments are keyword-only, and every subclass takes them too. Its methods work with or without a Trainer.
@@ -233,6 +232,7 @@ class DataModule(ListsSources):
         self._given_names = [name for name, value in given.items() if value is not None]
         self._unsaved_names = [name for name in self._given_names if name not in self.hparams]
         self.leave_unsaved("device", "storage_options")  # a checkpoint must load on any machine, and hold no key
+        self._engine_attributes = frozenset([*vars(self), "_engine_attributes"])
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -367,6 +367,7 @@ class DataModule(ListsSources):
         trainer = self.fitting_trainer
         if stage == "fit" and trainer is not None and trainer.global_step == 0:
             self.cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
+            self.open_splits.start_run()
         for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
             for split in self.sources.splits(role):
                 self.dataset(split)
@@ -390,25 +391,22 @@ class DataModule(ListsSources):
 
     def state_dict(self) -> dict[str, Any]:
         unsaved = {"unsaved": self._unsaved_names} if self._unsaved_names else {}
-        return self.cursor.state_dict() | {"settings": self.describe_batches()} | self.numbering.state_dict() | unsaved
+        return self.cursor.state_dict() | self.meaning() | unsaved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
-        saved = dict(state_dict["settings"])
-        self._take_classes(saved.pop("classes", None), state_dict.get("label_form"))
-        changes = describe_changes(saved, self.describe_batches())
-        if changes:
-            warnings.warn(
-                f"The checkpoint was trained on other batches than this DataModule makes: {changes}.", stacklevel=2
-            )
+        self.take_meaning(state_dict)
+        self.warn_of_other_settings(state_dict["settings"])
         evaluates = self.running_trainer and not self.fitting_trainer
-        if lost := lost_arguments(state_dict.get("unsaved", []), self._given_names, training=not evaluates):
+        lost = lost_arguments(state_dict.get("unsaved", []), [*self._given_names, *self._named], training=not evaluates)
+        if lost:
             warnings.warn(f"The checkpoint was made with {lost}, which it cannot hold. Pass that again.", stacklevel=2)
 
     @classmethod
     def load_from_checkpoint(cls, *arguments: Any, **keywords: Any) -> Any:
         takes_old_name = "class_names" in inspect.signature(cls.__init__).parameters  # as an argument of its own
-        with upgrading_arguments(dict if takes_old_name else upgraded_arguments):
+        upgrade = dict if takes_old_name else upgraded_arguments
+        with upgrading_arguments(upgrade), after_loading(DataModule.follow_checkpoint):
             return super().load_from_checkpoint(*arguments, **keywords)
 
     def teardown(self, stage: str | None = None) -> None:
@@ -441,7 +439,7 @@ class DataModule(ListsSources):
         return evaluation_batches(len(self.dataset(split)), self.eval_batch_size or self.batch_size, ranks)
 
     def describe_batches(self) -> dict[str, Any]:
-        """What trained weights depend on, as plain values. Loading a checkpoint warns of a change in any."""
+        """What trained weights depend on, as plain values. A loaded checkpoint's are compared with them."""
         settings = {name: self.hparams[name] for name in self.batch_settings if name in self.hparams}
         selection = self.selection
         chosen = {name: selection.settings().get(name) for name in ("fold", "stratify", "group_by")}
@@ -450,13 +448,25 @@ class DataModule(ListsSources):
             settings["classes"] = list(classes)
         return (chosen if selection.held_out else {}) | settings
 
+    def note_held_out(self) -> None:
+        """Now that training begins, so that saving a checkpoint reads no data."""
+        with self._access.in_force(self.cache_dir):
+            self.open_splits.note_held_out()
+
     def describe_stream(self) -> dict[str, Any]:
         """What a position counts in. A resume is refused if any of it has changed."""
-        train = self.dataset("train")
         return {
             **self.training_order().describe(),
             "shuffle": self.shuffle,
             "replacement": self.replacement,
+            **self.describe_data(),
+            **(self._sampler.describe() if self._sampler else {}),
+        }
+
+    def describe_data(self) -> dict[str, Any]:
+        """Which samples are trained on."""
+        train = self.dataset("train")
+        return {
             "val_fraction": self.val_fraction,
             "split_seed": self.split_seed if self.selection.held_out else None,
             "test_fraction": self.test_fraction,
@@ -465,13 +475,7 @@ class DataModule(ListsSources):
             "data": train.dataset.fingerprint(),
             "rules": sorted(self.open_splits.rules),
             **self.open_splits.describe_choice(),
-            **(self._sampler.describe() if self._sampler else {}),
         }
-
-    @property
-    def fitting_trainer(self) -> Trainer | None:
-        trainer = self.running_trainer
-        return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
 
     # Handing the arguments to the engine, whose objects never call back
 

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 
 def training_loader(data: "DataModule") -> TrainingLoader:
+    data.refuse_lost_arguments("train")
     order, settings = data.training_order(), data.describe_stream()
+    data.note_held_out()
     stream = Stream(order=order, settings=settings, cursor=data.cursor, given_seed=data.given_seed)
     parts = _parts(data, "train")
     parts.update(stream=stream, steps_per_epoch=data.steps_per_epoch)
@@ -26,6 +28,7 @@ def training_loader(data: "DataModule") -> TrainingLoader:
 
 
 def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list[EvaluationLoader]:
+    data.refuse_lost_arguments("evaluation")
     loaders = []
     for split in data.sources.splits(role) or [role]:  # with no such split, the role's name brings the error
         parts = _parts(data, split)
@@ -36,7 +39,6 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
         orders = [data.evaluation_order(split, Ranks(rank, ranks.world_size)) for rank in range(ranks.world_size)]
         share = Share.evened_out(orders, ranks.rank)
         loaders.append(EvaluationLoader(split=split, given_share=share, awaits_ranks=early, **parts))
-    data.check_classes_are_known()
     return loaders[0] if len(loaders) == 1 else loaders
 
 

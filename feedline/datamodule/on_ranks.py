@@ -10,6 +10,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from feedline.delivery.loaders import TrainingLoader
 from feedline.lightning_internals import before_fit_loop, restore_loaders
+from feedline.lightning_internals.checkpoints import checkpoint_before_setup
 from feedline.resuming.keeper import Keeper
 from feedline.resuming.stopping import Stopper
 from feedline.sampling.agreement import check_ranks_agree, failing_together
@@ -28,6 +29,9 @@ def on_all_ranks(setup: Callable[..., None]) -> Callable[..., None]:
         if type(data).setup is not together or not isinstance(stage, TrainerFn) or trainer is None:
             return setup(data, *arguments, **keywords)
         with failing_together(trainer) if has_peers(trainer) else nullcontext():
+            checkpoint = checkpoint_before_setup(trainer)
+            if checkpoint:
+                data.follow_checkpoint(checkpoint)
             setup(data, *arguments, **keywords)
             opened = data.open_splits.describe() if has_peers(trainer) else {}
         if has_peers(trainer):

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from feedline.datasets.overlap import StoredSamples
+from feedline.datasets.selection import Selection
 from feedline.datasets.sources import Sources, for_split, role_of
 from feedline.datasets.splits import Splits
 from feedline.errors import ConfigError, DataError, StorageError
-from feedline.layouts.classes import Classes, LabelForm
+from feedline.layouts.classes import Classes
 from feedline.layouts.finding import find_records
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.records import Records
@@ -31,6 +32,7 @@ class ListsSources(LightningDataModule):
     schema: ClassVar[Schema | None] = None
     """The kind of data, for a source that is opened with `open_records`."""
     sources: Sources
+    selection: Selection
     open_splits: Splits
     columns: dict[str, Any]
     numbering: Classes
@@ -38,9 +40,8 @@ class ListsSources(LightningDataModule):
     num_workers: int | None
     _access: Access
     _split_names: Mapping[str, str | None]
-    _needs_training_classes = False
-    _depend_on_classes: tuple[str, ...] = ("classes", "_sampler")
-    """The cached properties to forget when a checkpoint brings other classes."""
+    _cached: tuple[str, ...] = ("classes", "_sampler")
+    """The cached properties that `close_splits` forgets."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,6 +53,11 @@ class ListsSources(LightningDataModule):
         """`self.trainer` stays set after a run has ended."""
         trainer = self.trainer
         return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
+
+    @property
+    def fitting_trainer(self) -> Trainer | None:
+        trainer = self.running_trainer
+        return trainer if trainer is not None and trainer.state.fn == TrainerFn.FITTING else None
 
     @property
     def workers(self) -> int:
@@ -103,10 +109,14 @@ class ListsSources(LightningDataModule):
             self._records[split] = self._numbered(split)
         return self._records[split]
 
-    def check_classes_are_known(self) -> None:
-        """Raise if evaluation's classes must be numbered as in training, whose source cannot be listed."""
-        if self._needs_training_classes and not self.numbering.saved:
-            self.found("train")
+    def close_splits(self) -> None:
+        """Forget all that has been listed and opened, as a checkpoint gives it another meaning."""
+        self.open_splits.close()
+        self._found.clear()
+        self._records.clear()
+        self.numbering.used = None
+        for cached in self._cached:
+            vars(self).pop(cached, None)
 
     def _class_vocabulary(self) -> Vocabulary | None:
         if self.schema is None:
@@ -116,26 +126,6 @@ class ListsSources(LightningDataModule):
         others = map(self._stored_labels, self.sources.evaluated() if needs_others else [])
         return self.numbering.vocabulary(trained, [labels for labels in others if labels])
 
-    def _take_classes(self, saved: list[str] | None, form: dict[str, bool] | None) -> None:
-        """Lightning loads a checkpoint only after `setup`, so splits that have other numbers are opened again."""
-        if self.schema is None or not saved:
-            return
-        now = self.numbering.used or self.numbering.given
-        self.numbering.saved = saved
-        is_known = form is None or self.numbering.form == LabelForm(**form)
-        if form is not None:
-            self.numbering.form = LabelForm(**form)
-        if now == saved and is_known:
-            return
-        if self.numbering.given not in (None, saved):
-            warnings.warn(f"The checkpoint's classes {Vocabulary(saved)} are used, and not those given.", stacklevel=1)
-        self.open_splits.close()
-        self._found.clear()  # as the classes tell how to read a cell
-        self._records.clear()
-        self.numbering.used = None
-        for cached in self._depend_on_classes:
-            vars(self).pop(cached, None)
-
     def _numbered(self, split: str) -> Records:
         found, role = self.found(split), role_of(split)
         if found.cells and role != "train":
@@ -144,9 +134,7 @@ class ListsSources(LightningDataModule):
         if found.labels is None:
             return found
         if found.labels.by_name and role != "predict" and self.sources.splits("train") and not self.numbering.fixed:
-            self._needs_training_classes = True
-            if self.running_trainer is None:  # else a checkpoint may still bring them
-                self.check_classes_are_known()
+            self.found("train")  # which raises if the source of the classes cannot be listed
         trained = None if role == "train" else self._stored_labels("train")
         return self.numbering.numbered(found, role, self._class_vocabulary(), trained)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.dataset import BatchDataset
 from feedline.datasets.damage import find_damaged, refuse_flaws, report_skipped
+from feedline.datasets.held_out import HeldOut, describe_held_out, found_again, is_held_out_as
 from feedline.datasets.holding_out import hold_out, take_subset
 from feedline.datasets.selection import Selection
 from feedline.datasets.sources import Sources, role_of
@@ -31,6 +32,13 @@ class Splits:
     skipped: dict[str, dict[Any, str]] = field(default_factory=dict)
     rules: set[str] = field(default_factory=set)
     """Those that chose other training samples than version 0.2.0 did."""
+    held_out: HeldOut | None = None
+    """The samples that training has held out: in this run, or in that of a loaded checkpoint."""
+    _trained_on: Mapping[str, Any] | None = None
+    """The stream of a loaded checkpoint whose held-out samples are to be served."""
+    _contradictions: str = ""
+    _lost: str = ""
+    """Why they cannot be."""
     _subset: Split | None = None
 
     def missing(self, split: str) -> str | None:
@@ -40,7 +48,37 @@ class Splits:
 
     def stored(self, split: str) -> Split:
         """The split's own samples, whatever `subset` and `overfit` say."""
-        return self.opened[self.sources.resolve(split)]
+        split = self.sources.resolve(split)
+        if self._lost and split in self.selection.held_out:
+            raise ConfigError(
+                f"'{split}' would hold samples that the checkpoint was trained on, as {self._lost}. Use the earlier "
+                f"data and settings, or give {split} a source of its own."
+            )
+        return self.opened[split]
+
+    def note_held_out(self) -> None:
+        if self.held_out is None and self.selection.held_out and not self._lost:
+            held_out = {role: self.opened[role] for role in self.selection.held_out}
+            self.held_out = describe_held_out(self.opened["train"], held_out)
+
+    def follow(self, held_out: HeldOut | None, stream: Mapping[str, Any], contradictions: str) -> bool:
+        """Hold out what a checkpoint's run did. True if the open splits do not."""
+        self.held_out, self._trained_on, self._contradictions = held_out, stream, contradictions
+        if "train" not in self.opened:
+            return False
+        parts = {role: self.opened[role] for role in ("train", *self.selection.held_out)}
+        followed = self._as_in_checkpoint(parts)
+        if followed is parts:
+            return bool(self._lost)
+        pairs = ((followed[role].all_stored_positions(), parts[role].all_stored_positions()) for role in parts)
+        return not all(np.array_equal(*pair) for pair in pairs)
+
+    def start_run(self) -> None:
+        """A new run keeps a loaded checkpoint's held-out samples only if they are there."""
+        self._contradictions = ""
+        if self._lost or "train" not in self.opened:
+            self.held_out = self._trained_on = None
+            self._lost = ""
 
     def subset(self) -> Split:
         """Of the open training split."""
@@ -111,6 +149,7 @@ class Splits:
             self.rules.add("overlap")
         if split == "train" and self.selection.held_out:
             parts = hold_out(dataset, unwanted, self.selection, self.split_seed)
+            parts = self._as_in_checkpoint(parts)
         else:
             parts = {split: Split(dataset).without(unwanted)}
         if split == "train" and self.selection.weights is not None:
@@ -131,6 +170,24 @@ class Splits:
             self._subset = None
             raise
         self._warn_of_shared_groups(split)
+
+    def _as_in_checkpoint(self, parts: dict[str, Split]) -> dict[str, Split]:
+        """Where that cannot be, the parts as they are, of which only "train" is then served."""
+        stream, self._lost = self._trained_on, self._contradictions
+        if stream is None or self._lost:
+            return parts
+        if self.held_out is not None:
+            found = parts if is_held_out_as(self.held_out, parts) else found_again(self.held_out, parts)
+            if found is None:
+                self._lost = (
+                    "train has changed, or is divided otherwise, and its held-out samples cannot be found again"
+                )
+            return found or parts
+        if stream["data"] != parts["train"].dataset.fingerprint():
+            self._lost = "train has changed since"
+        elif "copies" in self.rules and "rules" not in stream:
+            self._lost = "that is older than the rule for 'copies', which group_by=False turns off"
+        return parts
 
     def _warn_of_shared_groups(self, added: str) -> None:
         """Holding out keeps groups apart, but a set with a source of its own may share some with training."""

@@ -122,7 +122,7 @@ def test_hyperparameters_load_weights_only_and_rebuild_the_module(module, databa
     trainer.save_checkpoint(tmp_path / "saved.ckpt")
     saved = torch.load(tmp_path / "saved.ckpt", weights_only=True)["datamodule_hyper_parameters"]
     assert saved["val"] == {"a": str(database)} and "transform" not in saved
-    loaded = LMDBDataModule.load_from_checkpoint(tmp_path / "saved.ckpt", batch_size=11)
+    loaded = LMDBDataModule.load_from_checkpoint(tmp_path / "saved.ckpt", batch_size=11, transform=None)
     assert len(loaded.train_dataloader()) == 2
     assert torch.equal(loaded.batch("val/a", [1])["image"], data.batch("val/a", [1])["image"])
 

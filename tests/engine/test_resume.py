@@ -130,8 +130,8 @@ def test_data_may_move_but_not_change(module, stopped, tmp_path):
     assert scores == [{"label": 10.5}]
 
 
-def test_evaluating_a_checkpoint_on_other_batches_warns(module, database, stopped):
-    with pytest.warns(UserWarning, match="split_seed was 0 and is now 3; mean was None and is now 9"):
+def test_evaluating_a_checkpoint_on_other_batches_is_refused(module, database, stopped):
+    with pytest.raises(ConfigError, match="mean was None and is now 9"):
         quiet_trainer().test(Recorder(), module(test=database, mean=9, split_seed=3), ckpt_path=stopped, verbose=False)
 
 
@@ -148,6 +148,9 @@ def test_version_1_state_keeps_its_meaning(module, stopped):
     assert state.pop("settings")["split_seed"] == 0
     assert state == {
         "version": 1,
+        "kind": "ImageDataModule",
+        "statistics": None,
+        "channels": 3,
         "position": 8,
         "stream": stream | {"overfit": None, "samples": 22, "data": "211c2d9fef16a264", "rules": []},
     }
@@ -158,17 +161,20 @@ def test_version_1_state_keeps_its_meaning(module, stopped):
 def test_a_checkpoint_notices_changes_behind_equal_arguments(tmp_path):
     first, second = (write_datums(tmp_path / str(seed), random_images(20, seed=seed)) for seed in range(2))
 
-    def load(before, now, message):
-        for data in (before, now):
-            data.setup()
-        with pytest.warns(UserWarning, match=message):
-            now.load_state_dict(before.state_dict())
+    def loaded(before, now):
+        next(iter(before.train_dataloader()))
+        now.setup()
+        now.load_state_dict(before.state_dict())
+        return now
 
-    load(*(LMDBDataModule(train=path, mean="compute") for path in (first, second)), "the computed mean was")
+    before, now = (LMDBDataModule(train=path, mean="compute") for path in (first, second))
+    assert now.statistics() != before.statistics() == loaded(before, now).statistics()
     held_out = ([LMDBDataModule(train=first, val_fraction=0.2, split_seed=seed)] for seed in range(2))
-    load(*(CombinedDataModule(modules=modules) for modules in held_out), "split_seed of module 0 was 0")
+    with pytest.raises(ConfigError, match="split_seed was 0"):
+        loaded(*(CombinedDataModule(modules=modules) for modules in held_out)).dataset("val")
     features = ([Feature(clips(tmp_path / str(on), 3), ".wav", normalize=on)] for on in (True, False))
-    load(*(SequenceDataModule(train=["0", "1"], inputs=inputs) for inputs in features), "inputs was")
+    with pytest.raises(ConfigError, match="inputs was"):
+        loaded(*(SequenceDataModule(train=["0", "1"], inputs=inputs) for inputs in features))
 
 
 def test_speech_is_recognised_by_its_sound_and_labels(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from feedline import ConfigError
 from feedline.codecs.caffe import parse_blob
 from feedline.datamodules import CIFAR10DataModule, LMDBDataModule
 from support.lmdbs import pillow_pixels, read_entries
@@ -50,7 +51,7 @@ def test_every_route_gives_the_source_images_in_rgb(real_data, database, toleran
 
 def test_cats_and_cars(real_data):
     folder = real_data / "lmdb/cats_cars"
-    with pytest.warns(UserWarning, match="store BGR"):
+    with pytest.raises(ConfigError, match="store BGR"):
         everything(folder / "test_lmdb")
     batch = everything(folder / "test_lmdb", stored_order="bgr")
     assert sorted(batch["label"].tolist()) == [0] * 4 + [1] * 4

@@ -212,7 +212,8 @@ def test_imagenet_statistics_are_torchvisions(make, order):
     ],
 )
 def test_statistics_on_the_wrong_scale_get_the_right_numbers(make, options, fix):
-    with pytest.warns(UserWarning, match=re.escape(f"Set {fix}")) if fix else warnings.catch_warnings(action="error"):
+    refused = pytest.raises(ConfigError, match=re.escape(f"Set {fix and fix.removesuffix('.')}, or"))
+    with refused if fix else warnings.catch_warnings(action="error"):
         make(**options).setup()
 
 

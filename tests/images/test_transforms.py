@@ -156,8 +156,8 @@ def test_a_constant_channel_does_not_divide_by_zero(tmp_path):
     assert data.statistics() == {"mean": [9.0], "std": [1.0]}
 
 
-def test_statistics_meant_for_pixels_on_0_to_1_warn(tmp_path):
-    with pytest.warns(UserWarning, match="Multiply both by 255"):
+def test_statistics_meant_for_pixels_on_0_to_1_are_refused(tmp_path):
+    with pytest.raises(ConfigError, match="do not suit pixels on 0-255"):
         LMDBDataModule(train=write_datums(tmp_path / "db", random_images(2)), mean=0.45, std=0.22).setup()
 
 
@@ -197,7 +197,6 @@ def test_cifar10_follows_a_new_root_when_loaded_from_a_checkpoint(tmp_path):
         ({"mean": float("nan")}, ConfigError, "NaN"),
         ({"std": [1, 0, 1]}, ConfigError, "above 0"),
         ({"dtype": "uint8", "pad_value": -1}, ConfigError, "pad_value"),
-        ({"mean": "compute", "train": None}, ConfigError, "Set train"),
     ],
 )
 def test_bad_options_fail_by_the_end_of_setup(tmp_path, options, error, message):

@@ -188,8 +188,11 @@ def test_a_combined_module_notices_another_fold(speech):
     def combined(fold):
         return CombinedDataModule(modules=[SequenceDataModule(**speech)], fold=(fold, 4))
 
-    with pytest.warns(UserWarning, match=r"fold was \[0, 4\] and is now \[1, 4\]"):
-        combined(1).load_state_dict(combined(0).state_dict())
+    trained, loaded = combined(0), combined(1)
+    next(iter(trained.train_dataloader()))
+    loaded.load_state_dict(trained.state_dict())
+    with pytest.raises(ConfigError, match=r"fold was \[0, 4\] and is now \[1, 4\]"):
+        loaded.dataset("val")
 
 
 def test_a_small_share_is_not_left_with_the_small_groups():

@@ -150,7 +150,9 @@ def test_checkpoints_rebuild_the_module_and_refuse_other_buckets(vocoder, tmp_pa
     assert plain(first) == plain(second)
     with pytest.raises(ConfigError, match="bucketing was"):
         quiet_trainer(max_steps=2).fit(
-            Listener(), SequenceDataModule(**vocoder.options(), bucket=True), ckpt_path=tmp_path / "saved.ckpt"
+            Listener(),
+            SequenceDataModule(**vocoder.options(normalize=True), labels=r"^(\w)"),
+            ckpt_path=tmp_path / "saved.ckpt",
         )
 
 

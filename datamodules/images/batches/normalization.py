@@ -33,6 +33,10 @@ def is_compute(argument: Any) -> bool:
     return isinstance(argument, str) and argument.lower() == "compute"
 
 
+def is_word(argument: Any) -> bool:
+    return isinstance(argument, str) and argument.lower() in ("compute", "imagenet")
+
+
 def is_file(argument: Any) -> bool:
     return isinstance(argument, str | os.PathLike) and not is_compute(argument)
 
@@ -44,23 +48,24 @@ def with_imagenet(name: str, argument: Any, *, bgr: bool) -> Any:
     return argument
 
 
-def wrong_scales(mean: np.ndarray | None, std: np.ndarray | None, scale: float) -> str | None:
-    """A sentence on given values that plainly do not suit bytes, with the right ones."""
+def check_scales(mean: np.ndarray | None, std: np.ndarray | None, scale: float) -> None:
+    """Refuse given values that plainly do not suit bytes, and name the right ones."""
 
     def shown(values: np.ndarray) -> str:
         return str([float(f"{each:.6g}") for each in values.ravel()]) if values[0].size == 1 else "the file times 255"
 
     fixes = [f"mean={shown(mean * 255)}"] if mean is not None and 0 < mean.max() < 1 else []
     if std is not None and std.max() < min(abs(scale), 1):
-        fixes.append("scale=1 and " * (scale != 1) + f"std={shown(std * 255)}")
+        if scale != 1:
+            fixes.append("scale=1")
+        fixes.append(f"std={shown(std * 255)}")
     if std is not None and std.min() > 2 and std.min() > 2000 * abs(scale):
         fixes.append("scale=1")
-    if not fixes:
-        return None
-    return (
-        "mean, std and scale do not suit pixels on 0-255, which become (pixel - mean) * scale / std. "
-        f"Multiply both by 255 if they are for 0-1, as in torchvision. Set {' and '.join(fixes)}."
-    )
+    if fixes:
+        raise ConfigError(
+            "mean, std and scale do not suit pixels on 0-255, which become (pixel - mean) * scale / std. Set "
+            f"{' and '.join(fixes)}, or pixel_range=1 for torchvision's values. If you mean them, set pixel_range=255."
+        )
 
 
 def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statistic:

@@ -1,0 +1,53 @@
+"""The undocumented parts of how Lightning loads a checkpoint."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.core import saving
+
+Checkpoint = dict[str, Any]
+
+
+def checkpoint_before_setup(trainer: Trainer) -> Checkpoint | None:
+    """From a DataModule's `setup`: the checkpoint that Lightning would load only afterwards. It is read once.
+
+    None without one, and under a sharded strategy, which reads a checkpoint straight into the model.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_qualname != "Trainer._run":
+        frame = frame.f_back
+    if frame is None or not frame.f_locals["ckpt_path"] or trainer.strategy.restore_checkpoint_after_setup:
+        return None
+    connector: Any = trainer._checkpoint_connector
+    path = frame.f_locals["ckpt_path"]
+    type(connector).resume_start(connector, path, frame.f_locals["weights_only"])
+
+    def start_unless_read(later_path: Any = None, weights_only: bool | None = None) -> None:
+        del connector.resume_start
+        if later_path != path:  # setup has failed, and this is another run
+            connector._loaded_checkpoint = {}
+            connector.resume_start(later_path, weights_only)
+
+    connector.resume_start = start_unless_read
+    return connector._loaded_checkpoint
+
+
+def loader_states(checkpoint: Checkpoint) -> list[Any]:
+    """Those of the training loaders."""
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+
+
+def after_loading(act: Callable[[Any, Checkpoint], None]) -> AbstractContextManager[Any]:
+    """In this block, `load_from_checkpoint` calls this with what it has built and the whole checkpoint."""
+    load = saving._load_state
+
+    def load_and_act(cls: type, checkpoint: Checkpoint, **keywords: Any) -> Any:
+        built = load(cls, checkpoint, **keywords)
+        act(built, checkpoint)
+        return built
+
+    return patch.object(saving, "_load_state", load_and_act)

@@ -1,0 +1,270 @@
+"""A checkpoint owns the meaning of its data. These also pin `feedline.lightning_internals.checkpoints`."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+
+from feedline import ConfigError
+from feedline.datamodules import (
+    CombinedDataModule,
+    Feature,
+    ImageDataModule,
+    LMDBDataModule,
+    PointCloudDataModule,
+    SequenceDataModule,
+    TrajectoryDataModule,
+)
+from feedline.testing.probe import Probe, quiet_trainer
+from support.lmdbs import random_images, write_datums
+from support.pictures import write_files
+from support.records import KINDS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*lacks the classes")
+
+
+class Seen(Probe):
+    def setup(self, stage):
+        self.classes = self.trainer.datamodule and self.trainer.datamodule.classes
+        self.batches = []
+
+    def test_step(self, batch, batch_idx):
+        self.batches.append(batch)
+
+
+def fit(data, loader=False):
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Probe(), data.train_dataloader() if loader else data)
+    trainer.save_checkpoint("run.ckpt")
+    return data
+
+
+def served(data):
+    """The first test batch under the checkpoint."""
+    quiet_trainer().test(model := Seen(), data, ckpt_path="run.ckpt", verbose=False)
+    return model.batches[0]
+
+
+def pictures(folder, *values, size=8, mode="RGB"):
+    for value in values:
+        path = Path(folder, ["ant", "bee"][value % 2], f"{value:03}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (size, size), value).convert(mode).save(path)
+    return folder
+
+
+def sounds(folder, *levels, rate=8000, text="ab"):
+    Path(folder).mkdir(exist_ok=True)
+    for level in levels:
+        soundfile.write(f"{folder}/{level}.wav", np.full(rate // 100, level / 128), rate)
+    Path(folder, "metadata.csv").write_text("file_name,text\n" + "".join(f"{each}.wav,{text}\n" for each in levels))
+    return folder
+
+
+def episode(folder, number, offset):
+    Path(folder).mkdir(exist_ok=True)
+    with h5py.File(f"{folder}/episode_{number}.hdf5", "w") as file:
+        file["action"] = file["observations/qpos"] = np.array([[-1.0], [1.0]]) + offset
+    return folder
+
+
+def robot(folder):
+    return TrajectoryDataModule(train=folder, normalize={"action": "mean_std"})
+
+
+# Statistics and preprocessing
+
+
+@pytest.mark.parametrize("train", [None, "absent", "changed"])
+def test_computed_image_statistics_need_no_training_data(train):
+    fit(ImageDataModule(train=pictures("train", 10, 30), mean="compute", std="compute"))
+    pictures("changed", 100, 200)
+    batch = served(ImageDataModule(train=train, test=pictures("test", 40), mean="compute", std="compute"))
+    assert batch["image"].unique().tolist() == [(40 - 20) / 10]
+
+
+def test_without_a_checkpoint_they_do():
+    with pytest.raises(ConfigError, match="Set train"):
+        ImageDataModule(test=pictures("test", 40), mean="compute").setup()
+
+
+def test_what_is_not_given_is_the_checkpoints_and_the_model_learns_its_classes_in_setup():
+    fit(ImageDataModule(train=pictures("train", 10, 31), mean=20, scale=0.5, crop=4, channels=3))
+    data = ImageDataModule(test=pictures("test", 41, mode="L"))
+    data.batch_size = 5
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        warnings.filterwarnings("ignore", ".*lacks the classes")
+        quiet_trainer().test(model := Seen(), data, ckpt_path="run.ckpt", verbose=False)
+    assert torch.equal(model.batches[0]["image"], torch.full((1, 3, 4, 4), 10.5))
+    assert model.classes == ["ant", "bee"] and data.batch_size == 5
+
+
+def test_grey_test_pictures_get_the_channels_of_training():
+    fit(ImageDataModule(train=pictures("train", 10, 31)))
+    assert served(ImageDataModule(test=pictures("test", 41, mode="L")))["image"].shape == (1, 3, 8, 8)
+
+
+def test_a_larger_crop_is_asked_for_and_another_mean_is_refused():
+    fit(ImageDataModule(train=pictures("train", 10, 31), mean="imagenet", crop=4))
+    test = pictures("test", 40, 41)
+    assert served(ImageDataModule(test=test, crop=6, mean=[123.675, 116.28, 103.53]))["image"].shape[-1] == 6
+    assert served(ImageDataModule(test=test, crop=None))["image"].shape[-1] == 8
+    with pytest.raises(ConfigError, match="mean was 'imagenet' and is now 127"):
+        served(ImageDataModule(test=test, mean=127))
+
+
+def test_a_subclass_follows_its_parents_checkpoint_and_is_never_built_again():
+    class Mine(ImageDataModule):
+        def __init__(self, folder, **options):
+            super().__init__(test=folder, **options)
+
+    fit(ImageDataModule(train=pictures("train", 10, 31), mean=20))
+    assert served(Mine(pictures("test", 41), mean=20))["label"].tolist() == [1]
+    with pytest.raises(ConfigError, match="mean was 20"):
+        served(Mine("test"))
+
+
+def test_a_shapes_scaling_is_the_checkpoints():
+    write_files(Path("shapes"), {"a.xyz": "0 0 0\n8 0 0\n"})
+    fit(PointCloudDataModule(train="shapes", points=2, unit_ball=True))
+    assert served(PointCloudDataModule(test="shapes"))["points"].abs().max() == 1
+    with pytest.raises(ConfigError, match="unit_ball was True"):
+        served(PointCloudDataModule(test="shapes", unit_ball=False))
+
+
+def test_speech_keeps_its_statistics_characters_and_rate():
+    def module(folder, **source):
+        inputs = [Feature(folder, ".wav", normalize=True)]
+        return SequenceDataModule(**source, inputs=inputs, tokenizer="characters")
+
+    fit(module("train", train=sounds("train", 10, 30, text="abc")))
+    shutil.rmtree("train")
+    batch = served(module("test", test=sounds("test", 40, text="cb")))
+    assert batch["input"].unique().tolist() == [2] and batch["tokens"].tolist() == [[4, 3]]
+    assert served(module("fast", test=sounds("fast", 40, rate=16000)))["input_length"].tolist() == [80]
+    for wrong, message in (({"sample_rate": 16000}, "at 8000 Hz"), ({"tokenizer": list("cba")}, "other ids")):
+        with pytest.raises(ConfigError, match=message):
+            served(SequenceDataModule(test="test", inputs=[Feature("test", ".wav", normalize=True)], **wrong))
+    with pytest.raises(ConfigError, match="inputs was"):
+        served(SequenceDataModule(test="test"))
+
+
+def test_another_tokenizer_function_is_refused():
+    fit(SequenceDataModule(train=sounds("train", 10, 30), tokenizer=lambda text: list(text.encode())))
+    assert served(SequenceDataModule(test="train", tokenizer=lambda text: list(map(ord, text))))["tokens"][0, 0] == 97
+    with pytest.raises(ConfigError, match="other ids"):
+        served(SequenceDataModule(test="train", tokenizer=lambda text: [ord(each) - 96 for each in text]))
+
+
+def test_a_transform_that_the_checkpoint_cannot_hold_must_be_given_or_declined():
+    fit(ImageDataModule(train=pictures("train", 10, 31), eval_transform=lambda batch: batch))
+    with pytest.raises(ConfigError, match="eval_transform=None"):
+        served(ImageDataModule(test="train"))
+    assert len(served(ImageDataModule(test="train", eval_transform=None))["name"]) == 2
+
+
+def test_a_mixtures_modules_keep_their_own_statistics_in_any_order_and_alone():
+    fit(CombinedDataModule(modules=[robot(episode("a", 0, 3)), robot(episode("b", 0, 7))]))
+    episode("a", 1, 100)
+    loaded = CombinedDataModule.load_from_checkpoint("run.ckpt", modules=[robot("b"), robot("a")])
+    assert [each.denormalize("action", torch.zeros(1)).item() for each in loaded.modules] == [7, 3]
+    alone = TrajectoryDataModule(train="b", test=episode("new", 0, 8), normalize={"action": "mean_std"})
+    assert served(alone)["action"].flatten().tolist() == [0, 2]
+
+
+def test_statistics_that_a_checkpoint_lacks_come_only_from_its_own_data():
+    def loaded():
+        return TrajectoryDataModule.load_from_checkpoint("run.ckpt", train="a", normalize={"action": "mean_std"})
+
+    fit(robot(episode("a", 0, 3)), loader=True)
+    assert loaded().denormalize("action", torch.zeros(1)).item() == 3
+    episode("a", 1, 100)
+    data = loaded()
+    for _ in range(2):
+        with pytest.raises(ConfigError, match="holds no statistics"):
+            data.denormalize("action", torch.zeros(1))
+
+
+def test_a_checkpoint_is_read_once(monkeypatch):
+    fit(ImageDataModule(train=pictures("train", 10, 31)))
+    loads, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda *given, **named: loads.append(1) or load(*given, **named))
+    served(ImageDataModule(test="train"))
+    assert len(loads) == 1
+
+
+# Held-out samples
+
+
+def numbered_files(kind, numbers):
+    return write_files(Path("all"), {f"{n:03}{kind.suffix}": kind.content(n) for n in numbers})
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_held_out_samples_are_found_again_or_are_an_error(kind):
+    def module(**options):
+        return kind.module(train="all", **{"test_fraction": 0.25} | options, **kind.options, num_workers=0)
+
+    numbered_files(kind, range(10, 50))
+    held_out = fit(module(val_fraction=0.1, split_seed=3)).batch("test", range(10))["name"]
+    numbered_files(kind, [1, 2, 3])
+    assert served(module())["name"] == held_out
+    assert kind.module.load_from_checkpoint("run.ckpt").batch("test", range(10))["name"] == held_out
+    for contradiction in ({"split_seed": 4}, {"test_fraction": 0.5}):
+        with pytest.raises(ConfigError, match=f"was trained on, as {next(iter(contradiction))} was"):
+            served(module(**contradiction))
+    next(Path("all").glob(f"{held_out[0][:3]}.*")).unlink()
+    with pytest.raises(ConfigError, match="cannot be found again"):
+        served(module())
+
+
+def test_files_that_are_numbered_anew_are_not_taken_for_the_held_out_ones():
+    kind = KINDS["images"]
+    fit(ImageDataModule(train=numbered_files(kind, range(10, 50)), test_fraction=0.25))
+    write_files(Path("all"), {f"{n:03}.png": kind.content(n - 1) for n in range(10, 51)})
+    with pytest.raises(ConfigError, match="cannot be found again"):
+        served(ImageDataModule(train="all", test_fraction=0.25))
+
+
+def test_a_share_that_training_never_held_out_is_refused():
+    fit(ImageDataModule(train=pictures("train", *range(8))))
+    with pytest.raises(ConfigError, match="test_fraction was None"):
+        served(ImageDataModule(train="train", test_fraction=0.25))
+
+
+def test_a_database_must_be_unchanged_but_a_new_run_may_have_other_data(tmp_path):
+    first, second = (write_datums(tmp_path / str(size), random_images(size)) for size in (12, 13))
+    held_out = fit(LMDBDataModule(train=first, test_fraction=0.25)).batch("test", range(3))["index"]
+    assert torch.equal(served(LMDBDataModule(train=first, test_fraction=0.25))["index"], held_out)
+    data = LMDBDataModule.load_from_checkpoint("run.ckpt", train=second)
+    with pytest.raises(ConfigError, match="cannot be found again"):
+        data.dataset("test")
+    assert len(fit(data).dataset("test")) == len(served(LMDBDataModule(train=second, test_fraction=0.25))["index"]) == 3
+
+
+def test_a_mixtures_modules_keep_their_held_out_samples():
+    def mixture():
+        return CombinedDataModule(modules=[ImageDataModule(train=each, test_fraction=0.25) for each in "ab"])
+
+    pictures("a", *range(10, 30)), pictures("b", *range(50, 70))
+    held_out = fit(mixture()).batch("test", range(10))["name"]
+    pictures("a", 0)
+    assert served(mixture())["name"] == held_out
+
+
+# Arguments that plainly do not suit the data
+
+
+def test_values_for_pixels_on_0_to_1_are_refused_or_taken_as_such():
+    options = {"train": pictures("train", 51), "mean": 0.5, "std": 0.25}
+    with pytest.raises(ConfigError, match="pixel_range=1"):
+        ImageDataModule(**options).setup()
+    for pixel_range, expected in ((1, (0.2 - 0.5) / 0.25), (255, (51 - 0.5) / 0.25)):
+        image = ImageDataModule(**options, pixel_range=pixel_range).batch("train", [0])["image"]
+        assert image.unique().item() == pytest.approx(expected)
