@@ -1,6 +1,5 @@
 """The DataModule for images."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,21 +13,13 @@ from feedline.codecs.images import swapped_channels
 from feedline.datamodule import DataModule
 from feedline.datamodule.meaning import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, Output
-from feedline.datamodules.images.batches.normalization import (
-    check_scales,
-    is_compute,
-    is_file,
-    is_word,
-    read_statistic,
-    with_imagenet,
-)
 from feedline.datamodules.images.batches.recipe import Recipe, RecipeDataset
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.formats.schema import ImageSchema, pair_masks
 from feedline.datamodules.images.packing import pack_images
 from feedline.datamodules.images.preview import preview_images
-from feedline.datamodules.images.statistics import channel_statistics
+from feedline.datamodules.images.scaling import Scaling
 from feedline.datasets.sources import (
     ROLES,
     PathListSource,
@@ -178,84 +169,53 @@ class ImageDataModule(DataModule):
         self.resident = resident_mode(resident)
         self.channels_last = channels_last
         self.scale, self.pad_value = float(scale), float(pad_value)
-        given = {"mean": 0.0 if mean is None else mean, "std": 1.0 if std is None else std}
-        self._statistics = {name: with_imagenet(name, each, bgr=output_order == "bgr") for name, each in given.items()}
-        self._pixel_range = one_of("pixel_range", pixel_range, (1, 255, None))
-        self._on_unit_range = [name for name, each in given.items() if pixel_range == 1 and not is_word(each)]
-        self._computed: dict[str, list[float]] | None = None
-        self._rounded: dict[str, list[float]] = {}
-        """A checkpoint of version 0.2 has six digits, which serve where the very values cannot be computed again."""
+        self._scaling = Scaling(mean, std, self.scale, pixel_range, bgr=output_order == "bgr")
         self._trained_channels: int | None = None
+        self._trained_classes: list[str] | None = None
+        """Those that the training database notes, or that a checkpoint's did."""
 
         if isinstance(masks, Mapping):
             self.sources.checked_by_split("masks", masks)
         if masks is not None and self.columns.get("mask"):
             raise ConfigError("masks and columns['mask'] both say where the masks are. Set one.")
-        if not math.isfinite(self.scale) or self.scale == 0:
-            raise ConfigError(f"scale must be finite and not 0, but is {scale}.")
         if dtype == "uint8" and self.pad_value not in range(256):
             raise ConfigError(f"With dtype='uint8', pad_value must be a whole number to 255, not {pad_value}.")
 
     def statistics(self) -> dict[str, list[float]]:
         """What "compute" stands for: each output channel's "mean" and "std" in training, or in a loaded checkpoint."""
-        if self._computed is None:
-            try:
-                split = self.split_for_statistics("'compute'")
-            except (ConfigError, DataError):
-                if not self._rounded:
-                    raise
-                self._computed = self._rounded
-        if self._computed is None:  # unless opening that split has asked for them
-            dataset = cast(ImageDataset, split.dataset)
-            stored = channel_statistics(dataset.images, split.all_stored_positions(), self.workers)
-            self._computed = {name: values[dataset.output.channel_order].tolist() for name, values in stored.items()}
-        return self._computed
+        return self._scaling.compute(partial(self.split_for_statistics, "'compute'"), self.workers)
 
     def learned(self) -> dict[str, Any]:
         opened: list[Any] = [split.dataset for split in self.open_splits.opened.values()]
         channels = opened[0].images.channels if opened else self._trained_channels
-        return {"statistics": self._computed, "channels": channels}
+        return {"statistics": self._scaling.computed, "channels": channels, "noted_classes": self._trained_classes}
 
     def take_learned(self, state: State) -> bool:
         before = self.learned()
         self._trained_channels = state.get("channels")
-        settings = state.get("settings", {})
-        rounded = {name: settings.get(f"the computed {name}") for name in self._statistics}
-        self._rounded = {name: values for name, values in rounded.items() if values}
-        if state.get("statistics"):
-            self._computed = state["statistics"]
-        elif self._computed and any(map(is_compute, self._statistics.values())):
-            self._computed = None
+        self._trained_classes = state.get("noted_classes") or self._trained_classes
+        self._scaling.take(state.get("statistics"), state.get("settings", {}))
+        if before["statistics"] and self._scaling.computes:
             self.statistics()
-        return self._computed != before["statistics"] or self._trained_channels not in (None, before["channels"])
+        has_new_channels = self._trained_channels not in (None, before["channels"])
+        has_new_statistics = self._scaling.computes and self._scaling.computed != before["statistics"]
+        return has_new_channels or has_new_statistics or self._trained_classes != before["noted_classes"]
 
-    def _comparable(self, name: str, settings: State) -> Any:
-        value = settings[name]
+    def _agrees(self, name: str, saved: State, now: State) -> bool:
         if name in ("mean", "std", "scale", "pixel_range") and self.dtype == "uint8":
-            return None
+            return True
+        if name in ("mean", "std"):
+            return self._scaling.agrees(name, saved)
         if name == "pixel_range":
-            return value or 255
-        if name not in ("mean", "std"):
-            return value
-        value = with_imagenet(name, value, bgr=self.output_order == "bgr")
-        if value is None:
-            value = {"mean": 0, "std": 1}[name]
-        if is_compute(value):
-            return "compute"
-        if is_file(value):  # which may have moved
-            return os.path.basename(value)
-        numbers = np.ravel(value).astype(np.float32).tolist()
-        return numbers[:1] if len(set(numbers)) == 1 else numbers
+            return (saved[name] or 255) == (now[name] or 255)
+        return saved[name] == now[name]
 
     def describe_batches(self) -> dict[str, Any]:
         described = super().describe_batches()
         for name, size in (("crop", self.geometry.crop), ("resize", self.geometry.resize)):
             described[name] = list(size) if size else None
         described["interpolation"] = self.geometry.interpolation
-        for name, values in (self._computed or {}).items():
-            if is_compute(self._statistics[name]):
-                described[f"the computed {name}"] = [float(f"{value:.6g}") for value in values]
-        return described
+        return described | self._scaling.describe()
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         """The first images in their true colours, with their labels."""
@@ -266,26 +226,31 @@ class ImageDataModule(DataModule):
         return super()._class_vocabulary() or self._noted_classes()
 
     def _noted_classes(self) -> Vocabulary | None:
-        """Those of the first source, where that is a database from `feedline convert`."""
-        first = next(filter(None, map(self.sources.splits, ROLES)), [])[:1]
-        files = [records.main for records in self._found_of(first).values()]
-        return files[0].classes if files and isinstance(files[0], DatabaseImages) else None
+        """Those of training, or else of the first source, where that is a database from `feedline convert`."""
+        if self._trained_classes:
+            return Vocabulary(self._trained_classes)
+        roles = [role for role in ROLES if self.sources.splits(role)]
+        for records in self._found_of(self.sources.splits(roles[0])[:1] if roles else []).values():
+            if isinstance(records.main, DatabaseImages):
+                return records.main.classes
+        return None
 
     def _check_noted_classes(self, database: DatabaseImages, role: str) -> None:
         """A database's labels lie in its records, and cannot be numbered anew."""
         if database.classes is None:
             return
-        trained = self._noted_classes() if self.sources.splits("train") else None
+        if role == "train":
+            self._trained_classes = self._trained_classes or database.classes.names
+        trained = self._noted_classes() if self._trained_classes or self.sources.splits("train") else None
         trained_names = self._trained_names()
-        if role != "train" and (Vocabulary(trained_names) if trained_names else trained) not in (
-            None,
-            database.classes,
-        ):
+        if trained_names:
+            trained = Vocabulary(trained_names)
+        if role != "train" and trained not in (None, database.classes):
             raise DataError(
-                f"The labels of {database.origin} number other classes than those of {self.sources['train']}: see "
-                f"their classes.json. Convert it again with --classes {self.sources['train']}."
+                f"The labels of {database.origin} number other classes than training's {trained}: see its "
+                "classes.json. Convert it again with --classes, and the training set."
             )
-        given = Vocabulary(self.numbering.given or [])
+        given = Vocabulary(self.numbering.fixed or [])
         moved = misplaced_name(given, database.classes)
         if moved is not None:
             raise misplaced_error(moved, given, database.classes, database.origin)
@@ -327,7 +292,7 @@ class ImageDataModule(DataModule):
         if self.channels is None and self._trained_channels not in (None, images.channels):
             images = DecodedImages(records, bgr=bgr, channels=self._trained_channels, labelled=labelled)
         images.pack = pack_images(images, self.packing, self.workers + 1)
-        order_matters = images.has_raw_pixels or any(map(is_file, self._statistics.values()))
+        order_matters = images.has_raw_pixels or self._scaling.has_file
         # A checkpoint's weights have learned the order that it was read in.
         if self.stored_order is None and order_matters and images.keys_suggest_bgr() and not self._has_settings():
             raise ConfigError(
@@ -350,29 +315,16 @@ class ImageDataModule(DataModule):
     def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
         if dataset.images.database:
             self._check_noted_classes(dataset.images.database, role)
-        if self.dtype != "uint8" and any(map(is_compute, self._statistics.values())):
+        if self.dtype != "uint8" and self._scaling.computes:
             self.statistics()
         _check_same_channels(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
-            self._normalize(dataset)
+            self._scaling.apply(dataset, is_vouched_for=self._has_settings())
         if role == "train" and isinstance(dataset, RecipeDataset) and self._recipe.augment is not None:
             dataset.try_augment(next(iter(dataset.images.probed_sizes)))
         dataset.check_probed_sizes(training=role == "train")
         if role == "train" and self.selection.held_out:
             dataset.check_probed_sizes(training=False)
-
-    def _normalize(self, dataset: ImageDataset) -> None:
-        order, statistics, given = dataset.output.channel_order.tolist(), {}, {}
-        for name, argument in self._statistics.items():
-            statistic = read_statistic(name, self.statistics()[name] if is_compute(argument) else argument, order)
-            if name in self._on_unit_range:
-                statistic = replace(statistic, values=statistic.values * 255)
-            statistics[name] = statistic
-            if not is_compute(argument):
-                given[name] = statistic.values
-        if self._pixel_range is None and not dataset.images.has_float_pixels and not self._has_settings():
-            check_scales(given.get("mean"), given.get("std"), self.scale)
-        dataset.normalize(statistics["mean"], statistics["std"], self.scale)
 
     def _has_settings(self) -> bool:
         """Whether a checkpoint vouches for the arguments."""

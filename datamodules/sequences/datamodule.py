@@ -224,13 +224,13 @@ class SequenceDataModule(DataModule):
             )
         return False
 
-    def _comparable(self, name: str, settings: State) -> Any:
-        """Of features, what the weights depend on unseen: which are normalised. Predicting needs no outputs."""
+    def _agrees(self, name: str, saved: State, now: State) -> bool:
+        """Of features, the weights depend unseen only on which are normalised. Predicting needs no outputs."""
         if name == "mono":
-            return bool(settings[name])
+            return bool(saved[name]) == bool(now[name])
         if name == "outputs" and not self.outputs:
-            return []
-        return [number for number, feature in enumerate(settings[name]) if feature["normalize"]]
+            return True
+        return _normalized(saved[name]) == _normalized(now[name])
 
     @property
     def _features(self) -> list[Any]:
@@ -431,8 +431,10 @@ class SequenceDataModule(DataModule):
         features = [*self.inputs, *self.outputs]
         # From every split and the whole input folder, so that no choice of splits changes a class's number.
         known = set(files_by_name(self.inputs[0])) if self.inputs else set()
-        for split in (*self.sources.splits("train"), *self.sources.evaluated()):
-            known.update(self.found(split).names)
+        splits = [*self.sources.splits("train"), *self.sources.evaluated()]
+        listed = self._found_of(splits).values() if self.numbering.saved else map(self.found, splits)
+        for records in listed:
+            known.update(records.names)
         return NamedLabels(given, known, partial(canonical, features=features), self._label_column, self.numbering)
 
     def _in_folder(self, features: list[Feature], folder: Any) -> list[Feature]:
@@ -454,6 +456,10 @@ def _located(features: list[Feature]) -> list[Feature]:
     """A `Url` shows no key, and folders are named in messages and in the cache."""
     folders: list[Any] = [locate(each.folder) if is_url(each.folder) else each.folder for each in features]
     return [replace(each, folder=folder) for each, folder in zip(features, folders, strict=True)]
+
+
+def _normalized(features: list[dict[str, Any]]) -> list[int]:
+    return [number for number, feature in enumerate(features) if feature["normalize"]]
 
 
 def _audio_rate(corpus: Corpus) -> int | None:

@@ -183,18 +183,13 @@ class TrajectoryDataModule(DataModule):
             self.split_for_statistics("normalize")
         return False
 
-    def _comparable(self, name: str, settings: State) -> Any:
+    def _agrees(self, name: str, saved: State, now: State) -> bool:
         """A deployed policy may read fewer keys than it was trained with."""
         if name != "normalize":
-            return settings[name]
-        modes = settings[name] or {}
-        if self._keys is None:
-            return modes
-        return {
-            key: mode
-            for key, mode in modes.items()
-            if key in (*self._keys, *self._options.window, *self._normalization.modes)
-        }
+            return saved[name] == now[name]
+        modes, trained = self._normalization.modes, saved[name] or {}
+        read = trained if self._keys is None else [*self._keys, *self._options.window]
+        return all(modes.get(key) == trained.get(key) for key in (*modes, *read))
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         dataset = self.opened_datasets()[0]

@@ -57,9 +57,9 @@ class KeepsMeaning(ListsSources):
         """Follow what `learned` has put into a checkpoint's state. True if open splits must be opened again."""
         return False
 
-    def _comparable(self, name: str, settings: State) -> Any:
-        """A fixed setting in a form that is equal for spellings that give the same batches."""
-        return settings[name]
+    def _agrees(self, name: str, saved: State, now: State) -> bool:
+        """Whether a setting gives the batches that a checkpoint's did, which another spelling may too."""
+        return saved[name] == now[name]
 
     def split_for_statistics(self, needed_by: str) -> Split:
         """`whole_training_split()`, unless its statistics might not be those that a loaded checkpoint trained with."""
@@ -158,7 +158,7 @@ class KeepsMeaning(ListsSources):
     def _differing(self, names: tuple[str, ...], saved: State) -> list[str]:
         now = self.describe_batches()
         shared = [name for name in names if name in saved and name in now]
-        return [name for name in shared if self._comparable(name, saved) != self._comparable(name, now)]
+        return [name for name in shared if not self._agrees(name, saved, now)]
 
     def _take_settings(self, saved: State) -> bool:
         """Those that were not given, by way of a twin that is built with them."""

@@ -135,7 +135,8 @@ class ListsSources(LightningDataModule):
             return found
         if found.labels.by_name and role != "predict" and self.sources.splits("train") and not self.numbering.fixed:
             self.found("train")  # which raises if the source of the classes cannot be listed
-        trained = None if role == "train" else self._stored_labels("train")
+        knows_form = self.numbering.saved and self.numbering.form
+        trained = None if role == "train" or knows_form else self._stored_labels("train")
         return self.numbering.numbered(found, role, self._class_vocabulary(), trained)
 
     def _trained_names(self) -> list[str] | None:

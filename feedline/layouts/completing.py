@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.cells import Cells, as_text, checked_texts
-from feedline.layouts.label_columns import labels_from, labels_from_columns
+from feedline.layouts.label_columns import labels_from, labels_from_columns, spelled
 from feedline.layouts.names import top_folders
 from feedline.layouts.records import Records
 from feedline.layouts.schema import SPLIT, Request
@@ -59,7 +59,7 @@ def _check_named(records: Records, cells: dict[str, Any], request: Request) -> N
 def _rows_of_split(records: Records, request: Request) -> Records:
     """All rows, unless a column names each one's split."""
     stored = records.cells.get(SPLIT) or Cells.of([])
-    held = by_name((place, (as_text(value) or "").strip()) for place, value in enumerate(stored.values))
+    held = by_name((place, spelled(as_text(value) or "").rstrip(".")) for place, value in enumerate(stored.values))
     if request.split.name not in held and not (len(held) > 1 and any(map(is_split_word, held))):
         if not records.split_name:
             request.split.refuse_name(records)

@@ -57,7 +57,7 @@ def test_options(source, tmp_path, encoded):
 
 def test_bgr_output_makes_readers_ask_for_the_order(source, tmp_path):
     convert(source, tmp_path / "db", "--bgr")
-    with pytest.warns(UserWarning, match="store BGR"):
+    with pytest.raises(ConfigError, match="store BGR"):
         assert np.array_equal(LMDBDataModule(test=tmp_path / "db").batch("test", range(5))["image"], IMAGES[:, ::-1])
 
 

@@ -11,7 +11,8 @@ import soundfile
 import torch
 from PIL import Image
 
-from feedline import ConfigError
+from feedline import ConfigError, DataError
+from feedline.cli import main
 from feedline.datamodules import (
     CombinedDataModule,
     Feature,
@@ -89,7 +90,23 @@ def test_computed_image_statistics_need_no_training_data(train):
     assert batch["image"].unique().tolist() == [(40 - 20) / 10]
 
 
-def test_without_a_checkpoint_they_do():
+def test_computed_statistics_may_be_typed_in():
+    fit(ImageDataModule(train=pictures("train", 10, 30, 32), mean="compute"))
+    assert served(ImageDataModule(test=pictures("test", 40), mean=24.01))["image"].max() == pytest.approx(15.99)
+    with pytest.raises(ConfigError, match="mean was 'compute'"):
+        served(ImageDataModule(test="test", mean=25))
+
+
+def test_a_converted_database_that_lacks_a_class_is_refused():
+    for name, values in {"train": (10, 31), "same": (12, 33), "lacking": (41,)}.items():
+        main(["convert", pictures(name, *values), f"{name}_db"])
+    fit(LMDBDataModule(train="train_db"))
+    assert served(LMDBDataModule(test="same_db"))["label"].tolist() == [0, 1]
+    with pytest.raises(DataError, match="other classes than training's"):
+        served(LMDBDataModule(test="lacking_db"))
+
+
+def test_without_a_checkpoint_computed_statistics_need_training_data():
     with pytest.raises(ConfigError, match="Set train"):
         ImageDataModule(test=pictures("test", 40), mean="compute").setup()
 

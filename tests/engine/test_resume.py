@@ -151,6 +151,7 @@ def test_version_1_state_keeps_its_meaning(module, stopped):
         "kind": "ImageDataModule",
         "statistics": None,
         "channels": 3,
+        "noted_classes": None,
         "position": 8,
         "stream": stream | {"overfit": None, "samples": 22, "data": "211c2d9fef16a264", "rules": []},
     }

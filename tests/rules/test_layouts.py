@@ -92,6 +92,7 @@ def test_rows_of_no_usual_split_are_never_lost_unsaid(case, tmp_path):
         table = table_of(case, tmp_path / "-".join(splits), "split", list(enumerate(splits, 1)))
         return case.served(case.module(train=table, **options), "train")
 
+    assert trained("train", "Train.", "\uff54rain", "val") == [1, 2, 3]
     with pytest.raises(DataError, match="names no split"):
         trained("train", "val", "")
     with pytest.warns(UserWarning, match="whose split is 'holdout'"):

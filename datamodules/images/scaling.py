@@ -1,0 +1,111 @@
+"""The arguments `mean`, `std`, `scale` and `pixel_range`, and the statistics that "compute" stands for."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.datamodules.images.batches.dataset import ImageDataset
+from feedline.datamodules.images.batches.normalization import (
+    check_scales,
+    is_compute,
+    is_file,
+    is_word,
+    read_statistic,
+    with_imagenet,
+)
+from feedline.datamodules.images.statistics import channel_statistics
+from feedline.datasets.split import Split
+from feedline.errors import ConfigError, DataError
+from feedline.util.arguments import one_of
+
+Computed = dict[str, list[float]]
+"""Each output channel's "mean" and "std"."""
+
+_NEUTRAL = {"mean": 0.0, "std": 1.0}
+_TYPED_PRECISION = 2e-3  # of a statistic that someone has copied, such as 125.3
+
+
+class Scaling:
+    """What becomes of a pixel: `(pixel - mean) * scale / std`."""
+
+    def __init__(self, mean: Any, std: Any, scale: float, pixel_range: int | None, *, bgr: bool) -> None:
+        if not math.isfinite(scale) or scale == 0:
+            raise ConfigError(f"scale must be finite and not 0, but is {scale}.")
+        self._scale, self._bgr = scale, bgr
+        self._pixel_range = one_of("pixel_range", pixel_range, (1, 255, None))
+        given = {"mean": mean, "std": std}
+        self._arguments = {name: self._resolved(name, each) for name, each in given.items()}
+        self._on_unit_range = [name for name, each in given.items() if pixel_range == 1 and not is_word(each)]
+        self.computed: Computed | None = None
+        self._rounded: Computed = {}
+        """A checkpoint of version 0.2 has six digits, which serve where the very values cannot be computed again."""
+
+    @property
+    def computes(self) -> bool:
+        return any(map(is_compute, self._arguments.values()))
+
+    @property
+    def has_file(self) -> bool:
+        return any(map(is_file, self._arguments.values()))
+
+    def compute(self, training_split: Callable[[], Split], workers: int) -> Computed:
+        if self.computed is not None:
+            return self.computed
+        try:
+            split: Any = training_split()
+        except (ConfigError, DataError):
+            if not self._rounded:
+                raise
+            self.computed = self._rounded
+        if self.computed is None:  # unless opening that split has asked for them
+            stored = channel_statistics(split.dataset.images, split.all_stored_positions(), workers)
+            order = split.dataset.output.channel_order
+            self.computed = {name: values[order].tolist() for name, values in stored.items()}
+        return self.computed
+
+    def apply(self, dataset: ImageDataset, *, is_vouched_for: bool) -> None:
+        """After `compute`, if it `computes`. Values that plainly do not suit bytes need someone to vouch for them."""
+        order, statistics, given = dataset.output.channel_order.tolist(), {}, {}
+        for name, argument in self._arguments.items():
+            if self.computed and is_compute(argument):
+                statistics[name] = read_statistic(name, self.computed[name], order)
+                continue
+            statistics[name] = read_statistic(name, argument, order)
+            given[name] = statistics[name].values
+            if name in self._on_unit_range:
+                statistics[name] = replace(statistics[name], values=given[name] * 255)
+        if not (self._pixel_range or is_vouched_for or dataset.images.has_float_pixels):
+            check_scales(given.get("mean"), given.get("std"), self._scale)
+        dataset.normalize(statistics["mean"], statistics["std"], self._scale)
+
+    def describe(self) -> dict[str, list[float]]:
+        used = [name for name, argument in self._arguments.items() if is_compute(argument)]
+        if not self.computed:
+            return {}
+        return {f"the computed {name}": [float(f"{value:.6g}") for value in self.computed[name]] for name in used}
+
+    def take(self, computed: Computed | None, settings: Mapping[str, Any]) -> None:
+        """From a checkpoint. Those that it lacks are to be computed again."""
+        self.computed = computed
+        rounded = {name: settings.get(f"the computed {name}") for name in self._arguments}
+        self._rounded = {name: values for name, values in rounded.items() if values}
+
+    def agrees(self, name: str, settings: Mapping[str, Any]) -> bool:
+        """Whether "mean" or "std" gives the values that a checkpoint's did, however it is spelled."""
+        own, saved = self._arguments[name], self._resolved(name, settings[name])
+        if is_compute(own):
+            return is_compute(saved)
+        if is_compute(saved):
+            saved = settings.get(f"the computed {name}", math.nan)
+        if is_file(own) or is_file(saved):  # which may have moved
+            return is_file(own) and is_file(saved) and os.path.basename(own) == os.path.basename(saved)
+        own, saved = np.ravel(own), np.ravel(saved)
+        is_comparable = len(own) == len(saved) or 1 in (len(own), len(saved))
+        return is_comparable and np.allclose(own, saved, rtol=_TYPED_PRECISION)
+
+    def _resolved(self, name: str, argument: Any) -> Any:
+        return _NEUTRAL[name] if argument is None else with_imagenet(name, argument, bgr=self._bgr)
