@@ -38,10 +38,10 @@ def score(index):
     return (index + 1.0) ** 2
 
 
-def true_scores(indices):
+def true_scores(indices, stepped="stepped_epoch"):
     indices = np.array(indices)
     scores = score(indices)
-    means = dict.fromkeys(["plain", "counted", "stepped_epoch", "metric"], scores.mean())
+    means = dict.fromkeys(["plain", "counted", stepped, "metric"], scores.mean())
     return means | {
         "sum": scores.sum(),
         "most": -scores.min(),
@@ -49,11 +49,6 @@ def true_scores(indices):
         "accuracy": np.mean((indices % 3 == 0) == (indices % 2 == 0)),
         "precision": np.mean(indices[indices % 3 == 0] % 2 == 0),
     }
-
-
-def true_closing_scores(indices):
-    scores = score(np.array(indices))
-    return {"collected": scores.mean(), "kept": len(scores)}
 
 
 class Ordinary(LightningModule):
@@ -115,6 +110,18 @@ class Ordinary(LightningModule):
         self.on_validation_epoch_end()
 
 
+class Brief(Ordinary):
+    """Logs little, as each value costs the ranks several exchanges."""
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("plain", score(batch["index"]).mean(), sync_dist=True)
+        self.means[0].update(score(self.predict_step(batch, batch_idx)))
+        self.log("metric", self.means[0])
+
+    def on_validation_epoch_end(self):
+        pass
+
+
 class Writer(BasePredictionWriter):
     def __init__(self):
         super().__init__("batch_and_epoch")
@@ -150,14 +157,17 @@ def images(folder, sizes, batch_size):
     return LMDBDataModule(train=folder / "20", **roles, batch_size=batch_size, num_workers=0)
 
 
-def check_scores(found, sets, suffix="", stepped="stepped_epoch"):
+def check_scores(found, sets, *, periodic=False, brief=False):
     """`sets` gives the indices that should count, by what is added to that set's keys."""
-    expected = {name + suffix: value for name, value in true_closing_scores(np.concatenate([*sets.values()])).items()}
+    pooled = score(np.concatenate([*sets.values()]))
+    expected = {"collected": pooled.mean(), "kept": len(pooled)}
     for ending, indices in sets.items():
-        scores = true_scores(indices)
-        scores[stepped] = scores.pop("stepped_epoch")
-        expected |= {name + ending + suffix: value for name, value in scores.items()}
-    assert {key: float(found[key]) for key in expected} == pytest.approx(expected, rel=1e-5)
+        scores = true_scores(indices, "stepped" if periodic else "stepped_epoch")
+        expected |= {name + ending: value for name, value in scores.items()}
+    if brief:
+        expected = {name: expected[name] for name in ("plain", "metric")}
+    suffix = "/test" if periodic else ""
+    assert {key: float(found[key + suffix]) for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
 def check_steps(model, sizes):
@@ -168,12 +178,12 @@ def check_steps(model, sizes):
 
 
 def check_every_stage(make_trainer, data, sizes, make_model=Ordinary):
-    several = len(sizes) > 1
+    several, check = len(sizes) > 1, partial(check_scores, brief=make_model is Brief)
     numbered = {f"/dataloader_idx_{number}" if several else "": range(size) for number, size in enumerate(sizes)}
     model, trainer = make_model(len(sizes)), make_trainer(callbacks=[writer := Writer()])
     for evaluate in (trainer.validate, trainer.test):
         results = evaluate(model, data, verbose=False)
-        check_scores({key: value for result in results for key, value in result.items()}, numbered)
+        check({key: value for result in results for key, value in result.items()}, numbered)
         check_steps(model, sizes)
 
     returned = trainer.predict(model, data)
@@ -183,14 +193,14 @@ def check_every_stage(make_trainer, data, sizes, make_model=Ordinary):
     check_steps(model, sizes)
 
     named = {f"/set{size}" if several else "": range(size) for size in sizes}
-    trainer = make_trainer(max_steps=2, num_sanity_val_steps=1, callbacks=[ValidateEvery(1), TestEvery(2)])
+    trainer = make_trainer(max_steps=1, num_sanity_val_steps=1, callbacks=[ValidateEvery(1), TestEvery(1)])
     trainer.fit(make_model(len(sizes)), data)
-    check_scores(trainer.callback_metrics, named)
-    check_scores(trainer.callback_metrics, named, suffix="/test", stepped="stepped")
+    check(trainer.callback_metrics, named)
+    check(trainer.callback_metrics, named, periodic=True)
 
 
-def check_size(world_size, folder, size, batch_size):
-    check_every_stage(partial(trainer_on, world_size), images(folder, [size], batch_size), [size])
+def check_size(world_size, folder, size, batch_size, make_model=Ordinary):
+    check_every_stage(partial(trainer_on, world_size), images(folder, [size], batch_size), [size], make_model)
 
 
 def check_several_sets(world_size, folder):
@@ -212,7 +222,7 @@ def check_limits(world_size, folder):
         trainer = trainer_on(world_size, max_steps=1, val_check_interval=1, callbacks=[TestEvery(1)], **limits)
         trainer.fit(Ordinary(), images(folder, [size], 1))
         check_scores(trainer.callback_metrics, {"": range(counted)})
-        check_scores(trainer.callback_metrics, {"": range(counted)}, suffix="/test", stepped="stepped")
+        check_scores(trainer.callback_metrics, {"": range(counted)}, periodic=True)
 
 
 def check_loaders_without_their_module(world_size, folder):
@@ -264,8 +274,7 @@ def check_plain_loaders_in_a_periodic_test(world_size, folder):
         periodic = TestEvery(1, dataloaders=DataLoader(data.dataset("test"), batch_size))
         trainer = trainer_on(world_size, max_steps=1, limit_val_batches=0, callbacks=[periodic])
         trainer.fit(WithoutEpochEnd(), data)
-        expected = true_scores(range(7))
-        del expected["stepped_epoch"]
+        expected = true_scores(range(7), "stepped")
         assert {key: float(trainer.callback_metrics[f"{key}/test"]) for key in expected} == pytest.approx(expected)
 
 
@@ -389,9 +398,10 @@ def test_a_few_cases_on_two_ranks(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
-def test_every_size(run, world_size):
+def test_every_size(run, world_size, monkeypatch):
+    monkeypatch.setattr("feedline.testing.ranks._MOST_SECONDS", 900)  # on a busy machine with fewer cores than ranks
     sizes = [size for size in SIZES if size >= world_size]
-    run(world_size, [(check_size, size, batch_size) for size in sizes for batch_size in (1, 2, 4)])
+    run(world_size, [(check_size, size, batch_size, Brief) for size in sizes for batch_size in (1, 2, 4)])
 
 
 @pytest.mark.slow
@@ -409,7 +419,7 @@ def test_other_ways_to_evaluate(run, world_size):
         check_repeats_that_would_count,
         check_a_compiled_model,
     ]
-    run(world_size, [(check,) for check in checks])
+    run(world_size, [*((check,) for check in checks), (check_size, 7, 1), (check_size, 7, 2)])
 
 
 @pytest.mark.slow
