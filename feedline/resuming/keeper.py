@@ -70,7 +70,7 @@ class Keeper(internals.FitLoopRunner):
             for companion in internals.callbacks(trainer):
                 if isinstance(companion, Companion):
                     stack.enter_context(companion.during_training(trainer, self))
-            stack.enter_context(fit_loop.reporting_places(trainer, partial(self._come_to, trainer)))
+            stack.enter_context(fit_loop.reporting_places(trainer, self._come_to))
             stack.enter_context(fit_loop.before_validation(trainer, partial(self.begin_evaluation, trainer)))
             stack.callback(self._stop_skipping)
             restore = partial(self._restore, trainer, loaded)
@@ -133,7 +133,8 @@ class Keeper(internals.FitLoopRunner):
             loaded.restore(trainer)
             self._step_before_batch = trainer.global_step if "gradients" in loaded.state else None
 
-    def _come_to(self, trainer: Trainer, place: Place | None) -> None:
+    def _come_to(self, place: Place | None) -> None:
+        self._stop_skipping()
         self.place = place
         if place is not Place.AFTER_VALIDATION:
             self.end_evaluation()
@@ -152,9 +153,9 @@ class Keeper(internals.FitLoopRunner):
         if is_overridden(hook, model):
             fit_loop.call_model_hook(trainer, hook, *arguments)
             self._skipped_hook = ExitStack()
-            self._skipped_hook.enter_context(internals.shadowed(model, hook, self._stop_skipping))
+            self._skipped_hook.enter_context(internals.shadowed(model, hook, None))  # which Lightning skips
 
-    def _stop_skipping(self, *_: Any) -> None:
+    def _stop_skipping(self) -> None:
         if self._skipped_hook is not None:
             self._skipped_hook.close()
             self._skipped_hook = None

@@ -79,6 +79,8 @@ class Moment:
         check_version("The checkpoint's place in the training loop", state, VERSION)
         check_version("The checkpoint's random state", random, VERSION)
         state = dict(state)
+        if "loops" not in checkpoint:  # the user has taken the counters out, to start the loop anew
+            state.pop("place", None)
         state |= _own_part(trainer, state.pop("ranks", []))
         has_own = len(random["ranks"]) == trainer.world_size
         return cls(state, random["ranks"][trainer.global_rank] if has_own else None)
