@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from torchvision import datasets
 
-from feedline import DataError
+from feedline import ConfigError, DataError
 from feedline.cli import main
 from feedline.datamodules import CIFAR10DataModule, LMDBDataModule
 from support.lmdbs import datum, image_file, pillow_pixels, random_images, read_entries
@@ -58,7 +58,9 @@ def test_options(source, tmp_path, encoded):
 def test_bgr_output_makes_readers_ask_for_the_order(source, tmp_path):
     convert(source, tmp_path / "db", "--bgr")
     with pytest.raises(ConfigError, match="store BGR"):
-        assert np.array_equal(LMDBDataModule(test=tmp_path / "db").batch("test", range(5))["image"], IMAGES[:, ::-1])
+        LMDBDataModule(test=tmp_path / "db").setup()
+    as_stored = LMDBDataModule(test=tmp_path / "db", stored_order="rgb").batch("test", range(5))
+    assert np.array_equal(as_stored["image"], IMAGES[:, ::-1])
 
 
 def test_a_validation_folder_that_lacks_a_class_keeps_the_training_labels(source, tmp_path):
