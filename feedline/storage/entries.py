@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from feedline.errors import DataError
 from feedline.storage.base import FILE, FOLDER, Buffer, Kind, Storage
+from feedline.storage.cache.indexes import status_time
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.spans import Span
 
@@ -174,7 +175,21 @@ class Entry:
         return self._ask(self.storage.size)
 
     def stamp(self) -> list[Any] | None:
-        return self._ask(self.storage.stamp) if self.exists else None
+        """JSON values that change whenever the content does, even where a copy has kept its size and time."""
+        if not self.exists:
+            return None
+        return [self._ask(self._status_time), *self._ask(self.storage.stamp)]
+
+    def _status_time(self, key: bytes) -> int | None:
+        """That of the local file that holds this entry. Unlike the modification time, no program can set it."""
+        path = self.storage.path
+        if not isinstance(path, Path):
+            return None
+        if not self.in_container:
+            return status_time(path / os.fsdecode(key))
+        if path.is_dir():  # a database, whose readers write to its lock file
+            return max((status_time(file) for file in path.iterdir() if file.name != "lock.mdb"), default=None)
+        return status_time(path)
 
     def _listing(self) -> dict[str, Kind | None]:
         if not self.is_folder:

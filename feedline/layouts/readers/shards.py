@@ -21,9 +21,10 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import SPLIT, Request
 from feedline.layouts.split_names import by_name, split_folder_in
 from feedline.storage import entry_at, open_source
+from feedline.storage.base import FILE
 from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, digest_of, from_bytes, kept_index
 from feedline.storage.containers.tar_archive import TarArchive
-from feedline.storage.entries import MOST_FILE_BYTES, is_visible
+from feedline.storage.entries import MOST_FILE_BYTES, Entry, is_visible
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
@@ -62,7 +63,7 @@ class MemberFiles(Files):
         return [self._shard_of(row).span_at(size, start)] if 0 < size <= MOST_FILE_BYTES else []
 
     def stamp(self) -> str:
-        stamps = [[str(shard.path), shard.stamp(b"")] for shard in self._shards]
+        stamps = [[str(shard.path), _stamp_of(shard)] for shard in self._shards]
         return digest_of([stamps, self._places[:: len(self) // 64 + 1].tolist()])
 
     def places(self, rows: np.ndarray) -> np.ndarray:
@@ -98,11 +99,15 @@ class MemberFiles(Files):
         return self._shards[int(self._starts.searchsorted(row, "right")) - 1]
 
 
+def _stamp_of(shard: TarArchive) -> list[Any] | None:
+    return Entry(shard, "", FILE).stamp()
+
+
 def open_shards(paths: list[Place], request: Request) -> Records:
     schema, is_remote = request.schema, isinstance(paths[0], Url)
     shards = list(map_on_threads(partial(_open, request), paths, MOST_REQUESTS if is_remote else 0))
     origin = f"{paths[0]} and {len(paths) - 1:,} more shard(s)" if len(paths) > 1 else str(paths[0])
-    stamps = [shard.stamp(b"") for shard in shards]
+    stamps = list(map(_stamp_of, shards))
 
     def build() -> tuple[Index, bool]:
         index = _build_index(shards, request) | {"stamps": as_bytes(stamps)}

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+import tokenize
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,8 +22,11 @@ CacheDir = str | os.PathLike | None
 Index = dict[str, np.ndarray]
 
 _VERSION = 3
-# SystemError, as some Pythons' `ast` fails beside other threads.
-_UNREADABLE = (OSError, ValueError, EOFError, NotImplementedError, RuntimeError, SystemError, zipfile.BadZipFile)
+# NumPy parses an array's header before the checksum is seen. SystemError, as some Pythons' `ast` fails beside threads.
+_UNREADABLE = (
+    *(OSError, ValueError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile),
+    *(SystemError, SyntaxError, tokenize.TokenError),
+)
 LEAST_KEPT = 2000
 """Fewer files or members than this are quicker to list again."""
 
@@ -34,6 +38,16 @@ def cache_root(cache_dir: CacheDir) -> Path:
 def is_settled(changed_ns: int) -> bool:
     """Whether a change that came now would show, as a file's time may stand still for two seconds."""
     return changed_ns < time.time_ns() - 2e9
+
+
+def status_time(path: Path) -> int:
+    """When a file was last written, replaced or renamed. Any later change gives another time."""
+    changed = path.stat().st_ctime_ns
+    counts_whole_seconds = changed % 10**9 == 0
+    if counts_whole_seconds and 0 <= time.time_ns() - changed < 2e9:
+        time.sleep(2)
+        return path.stat().st_ctime_ns
+    return changed
 
 
 def digest_of(value: Any) -> str:
