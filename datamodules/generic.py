@@ -1,5 +1,6 @@
 """Any map-style `Dataset`, with the engine's order, resume and sharding."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -10,8 +11,9 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 from feedline.datamodule import DataModule
 from feedline.dataset import BatchDataset, Field
 from feedline.datasets.fields import as_values
+from feedline.datasets.probing import Probe, first_change, probe
 from feedline.datasets.sources import ROLES
-from feedline.delivery.processes import start_processes
+from feedline.delivery.processes import Processes, start_processes
 from feedline.delivery.workers import Workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
@@ -34,6 +36,8 @@ class DatasetDataModule(DataModule):
         val: A dataset, or {name: dataset}.
         test: A dataset, or {name: dataset}.
         predict: A dataset, or {name: dataset}.
+        eval_dataset: The samples of `train` in the same order, without its augmentation. What `val_fraction`,
+            `test_fraction` or `fold` holds out is read from this, and a random `train` needs it.
         fields: {name: values}, with one value for each sample of `train`, for `balance` and the like.
         collate_fn: Joins a list of samples. By default torch's `default_collate`.
         multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". By default as on this platform.
@@ -49,6 +53,7 @@ class DatasetDataModule(DataModule):
         val: Datasets = None,
         test: Datasets = None,
         predict: Datasets = None,
+        eval_dataset: Dataset | None = None,
         fields: Mapping[str, Any] | None = None,
         collate_fn: Callable[..., Any] | None = None,
         multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None,
@@ -57,7 +62,11 @@ class DatasetDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        self.leave_unsaved(*ROLES)  # a list of samples would pass for a plain value
+        self.leave_unsaved(*ROLES, "eval_dataset")  # a list of samples would pass for a plain value
+        if eval_dataset is not None and not self.selection.held_out:
+            raise ConfigError("eval_dataset serves what is held out of train. Set val_fraction, test_fraction or fold.")
+        self._eval_dataset = eval_dataset
+        self._probed = Probe({}, {}, None)
         if fields is not None and (train is None or not isinstance(fields, Mapping)):
             raise ConfigError("fields takes {name: values}, with one value for each sample of train.")
         self._given_fields = {name: as_values(name, values) for name, values in (fields or {}).items()}
@@ -75,24 +84,62 @@ class DatasetDataModule(DataModule):
         return self._collate_fn
 
     def open_dataset(self, source: Any) -> BatchDataset:
-        indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-        if not indexable or isinstance(source, IterableDataset | str):
-            raise ConfigError(
-                f"DatasetDataModule needs map-style datasets, with __len__ and __getitem__, but was given a "
-                f"{type(source).__name__}. For a DataLoader, give its .dataset."
-            )
-        if isinstance(source, list | tuple) and source and _holds_whole_sets(source):
-            raise ConfigError(
-                "A list of datasets or a tuple of arrays would be read as a few samples. Give {name: dataset} for "
-                "several sets, or a TensorDataset for arrays."
-            )
+        _check_is_map_style(source)
         return SeededSamples(source, self._collate_fn, self.split_seed)
 
     def open_split(self, split: str) -> BatchDataset:
         dataset = super().open_split(split)
         if split == "train" and isinstance(dataset, SeededSamples):
             dataset.give_fields(self._given_fields)
+            self._look_at_training_samples(dataset)
         return dataset
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"probed": self._probed._asdict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        only_evaluates = self.running_trainer is not None and self.fitting_trainer is None
+        uses_train = bool(self.selection.held_out) or not only_evaluates
+        if "probed" in state_dict and uses_train and self.sources.splits("train"):
+            self._check_is_same_data(Probe(**state_dict["probed"]))
+
+    def _check_is_same_data(self, saved: Probe) -> None:
+        self.whole_training_split()  # which probes it
+        changed = first_change(saved.marks, self._probed.marks)
+        if changed:
+            raise ConfigError(
+                f"train is other data than the checkpoint was trained on: {changed} has changed. Use the earlier data, "
+                "in the same order and with the same preprocessing, or take the weights alone, with the model's "
+                "load_from_checkpoint."
+            )
+        changed = first_change(saved.seeded_marks, self._probed.seeded_marks)
+        if changed:
+            warnings.warn(
+                f"Under one seed, {changed} of train is not what the checkpoint was trained on. Its other parts are, "
+                "so this is taken for another augmentation of the same data.",
+                stacklevel=1,
+            )
+
+    def _look_at_training_samples(self, dataset: "SeededSamples") -> None:
+        self._probed = trained = self._probe(dataset.samples)
+        if self._eval_dataset is not None:
+            _check_is_map_style(self._eval_dataset)
+            dataset.evaluate_on(self._eval_dataset)
+        elif self.selection.held_out and trained.random_part is not None:
+            raise ConfigError(
+                f"The samples of train are random, as dataset[i]{trained.random_part} differs between two readings, so "
+                "those that are held out would be scored under the training augmentation. Give eval_dataset the same "
+                "samples with the evaluation transform, or train itself if they are meant to be random."
+            )
+
+    def _probe(self, samples: Any) -> Probe:
+        """In a worker, if batches are built there: many datasets open their files at the first reading."""
+        if self.workers == 0:
+            return probe(samples)
+        context = self._process_options["multiprocessing_context"]
+        (found,) = Processes(partial(_probe_job, samples), 1, multiprocessing_context=context).map([0])
+        return found
 
     def _class_vocabulary(self) -> Vocabulary | None:
         """torchvision's datasets list their label names in `classes`."""
@@ -105,6 +152,24 @@ class DatasetDataModule(DataModule):
         return partial(start_processes, self.running, self.workers, self._process_options)
 
 
+def _probe_job(samples: Any, _job: int) -> Probe:
+    return probe(samples)
+
+
+def _check_is_map_style(source: Any) -> None:
+    indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    if not indexable or isinstance(source, IterableDataset | str):
+        raise ConfigError(
+            f"DatasetDataModule needs map-style datasets, with __len__ and __getitem__, but was given a "
+            f"{type(source).__name__}. For a DataLoader, give its .dataset."
+        )
+    if isinstance(source, list | tuple) and source and _holds_whole_sets(source):
+        raise ConfigError(
+            "A list of datasets or a tuple of arrays would be read as a few samples. Give {name: dataset} for "
+            "several sets, or a TensorDataset for arrays."
+        )
+
+
 def _holds_whole_sets(source: list[Any] | tuple[Any, ...]) -> bool:
     return isinstance(source[0], Dataset) or (isinstance(source, tuple) and hasattr(source[0], "shape"))
 
@@ -114,7 +179,15 @@ class SeededSamples(BatchDataset):
 
     def __init__(self, samples: Any, collate_fn: Callable[..., Any], evaluation_seed: int) -> None:
         self.samples, self._collate_fn, self._evaluation_seed = samples, collate_fn, evaluation_seed
+        self._evaluated = samples
         self._fields: dict[str, np.ndarray] = {}
+
+    def evaluate_on(self, samples: Any) -> None:
+        if len(samples) != len(self):
+            raise ConfigError(
+                f"eval_dataset has {len(samples):,} samples, and train {len(self):,}. Give the same ones, in one order."
+            )
+        self._evaluated = samples
 
     def give_fields(self, fields: dict[str, np.ndarray]) -> None:
         for name, values in fields.items():
@@ -144,8 +217,9 @@ class SeededSamples(BatchDataset):
 
     def _read(self, indices: np.ndarray, draws: Draws | None) -> list[Any]:
         seeds = (draws or Draws.for_evaluation(self._evaluation_seed, indices)).seeds()
+        source = self._evaluated if draws is None else self.samples
         samples = []
         for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
             generators.seed_cpu(seed)
-            samples.append(self.samples[index])
+            samples.append(source[index])
         return samples

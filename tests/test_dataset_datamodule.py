@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision import datasets, transforms
 
 from feedline import ConfigError
@@ -138,7 +138,8 @@ def test_a_run_with_cadences_resumes_with_another_worker_count(photographs, tmp_
         seed_everything(seed)
         model = Pairs()
         extra = TensorDataset(torch.zeros(2, 3, 8, 8), torch.tensor([0, 1]))
-        data = DatasetDataModule(train=photographs, val_fraction=0.2, test=extra, batch_size=4, num_workers=workers)
+        held_out = {"val_fraction": 0.2, "eval_dataset": photographs}
+        data = DatasetDataModule(train=photographs, **held_out, test=extra, batch_size=4, num_workers=workers)
         callbacks = [ValidateEvery(2), TestEvery(3), VisualizeEvery(8), RandomState(), *callbacks]
         quiet_trainer(max_steps=8, callbacks=callbacks).fit(model, data, ckpt_path=checkpoint)
         return model.net[2].weight
@@ -148,3 +149,100 @@ def test_a_run_with_cadences_resumes_with_another_worker_count(photographs, tmp_
     assert torch.equal(run(0, 1, [], tmp_path / "step=4.ckpt"), unbroken)
     assert Path("media/batch/train/image/step_00000008.txt").read_text().startswith("0, 0, ")
     assert '"batch.0","float32","[8, 3, 8, 8]"' in Path("media/batch/train/fields/step_00000008.csv").read_text()
+
+
+class Rows:
+    """Row n holds `start` + n, under the noise that `noise()` gives."""
+
+    def __init__(self, start=0.0, noise=float, labelled=True):
+        self.start, self.noise, self.labelled = start, noise, labelled
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        row = torch.full((3,), self.start + index + self.noise())
+        return {"row": row, "label": int(self.start + index)} if self.labelled else {"row": row}
+
+
+def seldom():
+    return float(random.random() < 0.05)
+
+
+@pytest.mark.parametrize("noise", [random.random, seldom, np.random.default_rng().random])
+@pytest.mark.parametrize("share", [{"val_fraction": 0.2}, {"test_fraction": 0.2}, {"fold": (0, 5)}], ids=str)
+def test_random_samples_are_not_held_out_unasked(noise, share):
+    with pytest.raises(ConfigError, match=r"dataset\[i\]\['row'\] differs .* Give eval_dataset"):
+        DatasetDataModule(train=Rows(noise=noise), **share, num_workers=0).setup()
+
+
+def test_held_out_samples_come_from_eval_dataset():
+    data = DatasetDataModule(train=Rows(noise=random.random), eval_dataset=Rows(), val_fraction=0.25, num_workers=1)
+    (trained,), (validated,) = data.train_dataloader(), data.val_dataloader()
+    assert validated["row"][:, 0].tolist() == validated["label"].tolist()
+    assert (trained["row"][:, 0] > trained["label"]).all()
+    assert sorted([*trained["label"].tolist(), *validated["label"].tolist()]) == list(range(20))
+    data.teardown()
+    with pytest.raises(ConfigError, match="eval_dataset has 3 samples, and train 20"):
+        DatasetDataModule(train=Rows(), eval_dataset=[1, 2, 3], val_fraction=0.25, num_workers=0).setup()
+
+
+class OpensLate(Rows):
+    opened = False
+
+    def __getitem__(self, index):
+        self.opened = True
+        return index
+
+
+def test_looking_at_samples_opens_no_file_before_the_workers_start():
+    DatasetDataModule(train=(rows := OpensLate()), val_fraction=0.2, num_workers=1).setup()
+    assert not rows.opened and not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "is_other"),
+    [
+        (Rows(), Rows(start=1), True),
+        (Rows(labelled=False), Rows(start=0.5, labelled=False), True),
+        (Rows(noise=random.random), Rows(1, random.random), True),
+        (Rows(noise=random.random, labelled=False), Rows(1, random.random, labelled=False), True),
+        (Subset(Rows(), range(10)), Subset(Rows(), range(9, -1, -1)), True),
+        (Rows(start=1), Rows(start=1 + 1e-6), False),
+        (Rows(noise=np.random.default_rng().random), Rows(noise=np.random.default_rng().random), False),
+        (["old/a.png", "old/b.png"], ["new/a.png", "new/b.png"], False),
+    ],
+)
+def test_a_resume_tells_other_data_of_the_same_length(before, now, is_other, tmp_path):
+    first, second = (DatasetDataModule(train=each, batch_size=1, num_workers=0) for each in (before, now))
+    next(iter(first.train_dataloader()))
+    torch.save(first.state_dict(), tmp_path / "state")
+    state = torch.load(tmp_path / "state", weights_only=True)
+    if is_other:
+        with pytest.raises(ConfigError, match=r"other data than the checkpoint .* dataset\[0\]"):
+            second.load_state_dict(state)
+    else:
+        second.load_state_dict(state)
+        assert len(list(second.train_dataloader())) == len(now) - 1
+
+
+def test_another_augmentation_resumes_with_a_warning():
+    first, second = (DatasetDataModule(train=Rows(noise=each), num_workers=0) for each in (random.random, float))
+    next(iter(first.train_dataloader()))
+    with pytest.warns(UserWarning, match="another augmentation of the same data"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_a_trainer_neither_resumes_nor_validates_on_other_data(tmp_path):
+    def data(seed):
+        images = torch.rand(10, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+        samples = TensorDataset(images, torch.zeros(10, dtype=torch.int64))
+        return DatasetDataModule(train=samples, val_fraction=0.2, batch_size=4, num_workers=0)
+
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Pairs(), data(0))
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    for run in (quiet_trainer(max_steps=2).fit, quiet_trainer().validate):
+        with pytest.raises(ConfigError, match="other data"):
+            run(Pairs(), datamodule=data(1), ckpt_path=tmp_path / "run.ckpt")
+    quiet_trainer(max_steps=2).fit(Pairs(), data(0), ckpt_path=tmp_path / "run.ckpt")

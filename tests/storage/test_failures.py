@@ -212,7 +212,7 @@ class OwnModule(DataModule):
 @pytest.mark.parametrize("module", [DatasetDataModule, OwnModule])
 def test_the_errors_of_a_users_own_reader_are_told_apart(module, tmp_path):
     def samples(*errors):
-        return len(module(train=Files(list(errors)), on_error="skip", num_workers=0).dataset("train"))
+        return len(module(val=Files(list(errors)), on_error="skip", num_workers=0).dataset("val"))
 
     (tmp_path / "link").symlink_to(tmp_path / "unmounted")
     assert samples(TimeoutError(), OSError(errno.EIO, "I/O")) == 3
