@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -68,7 +67,7 @@ class NamedLabels:
         by_name = _one_label_each(self._tables)
         self._rows = {name: row for row, name in enumerate(by_name)}
         # The last row is that of every name without one.
-        self._cells = [*_with_one_bona_fide(list(by_name.values()), classes, self.origin), ""]
+        self._cells = [*_with_one_bona_fide(list(by_name.values()), classes), ""]
         self._found, self._unlabelled = labels_from(
             self._tables[0].title, self._cells, self.origin, classes, numerals_are_names=classes is not None
         )
@@ -219,18 +218,14 @@ def _one_label_each(tables: list[_Table]) -> dict[str, Any]:
     return cells
 
 
-def _with_one_bona_fide(cells: list[Any], classes: Sequence[Any] | None, origin: str) -> list[Any]:
-    """In-the-Wild writes "bona-fide", which is sorted before "spoof", whereas ASVspoof's "bonafide" is 1."""
+def _with_one_bona_fide(cells: list[Any], classes: Sequence[Any] | None) -> list[Any]:
+    """In-the-Wild writes "bona-fide", which would be sorted before "spoof", whereas ASVspoof's "bonafide" is 1."""
     texts = set(map(str, cells))
     own = set(filter(_BONA_FIDE.fullmatch, texts))
     listed = [name for name in map(str, classes or ()) if _BONA_FIDE.fullmatch(name)]
+    if classes is None and own and {text.lower() for text in texts - own} <= {"spoof"}:
+        return ["bonafide" if str(cell) in own else "spoof" for cell in cells]
     if len(listed) == 1 or (classes is None and len(own) > 1):
         spelling = listed[0] if listed else "bonafide"
         return [spelling if str(cell) in own else cell for cell in cells]
-    if classes is None and own - {"bonafide"} and {text.lower() for text in texts - own} <= {"spoof"}:
-        warnings.warn(
-            f"In {origin}, {min(own)!r} gets the number 0, whereas ASVspoof's 'bonafide' is 1. Set "
-            "classes=['spoof', 'bonafide'] to number them alike.",
-            stacklevel=1,
-        )
     return cells

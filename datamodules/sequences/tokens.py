@@ -18,8 +18,9 @@ Tokenizer = Callable[[str], Sequence[int]]
 
 PADDING, UNKNOWN = "<pad>", "<unk>"
 
-_PROBED_TEXTS, _MOST_UNKNOWN_SHARE = 1000, 0.02
 _PROBED_SENTENCE = "six boxes of frozen quail were packed by the jovial gamekeeper"
+_PROBED_TEXTS = 1000
+_NOTED_UNKNOWN_SHARE, _MOST_UNKNOWN_SHARE = 0.02, 1 / 3
 
 
 class Characters:
@@ -41,13 +42,16 @@ class Characters:
     def warn_of_unknown(self, texts: Texts, origin: object) -> None:
         counts = Counter("".join(texts.take(evenly_spaced(len(texts), _PROBED_TEXTS))))
         unknown = Counter({character: count for character, count in counts.items() if character not in self._ids})
-        if (share := unknown.total() / max(counts.total(), 1)) > _MOST_UNKNOWN_SHARE:
-            warnings.warn(
-                f"{share:.0%} of the characters of {origin} become {UNKNOWN}, such as "
-                f"{listed(repr(each) for each, _ in unknown.most_common(5))}. List them in tokenizer, or give it a "
-                "function that normalises the text.",
-                stacklevel=1,
-            )
+        share = unknown.total() / max(counts.total(), 1)
+        problem = (
+            f"{share:.0%} of the characters of {origin} become {UNKNOWN}, such as "
+            f"{listed(repr(each) for each, _ in unknown.most_common(5))}. List them in tokenizer, or give it a "
+            "function that normalises the text."
+        )
+        if share > _MOST_UNKNOWN_SHARE:
+            raise ConfigError(problem)
+        if share > _NOTED_UNKNOWN_SHARE:
+            warnings.warn(problem, stacklevel=1)
 
     def __call__(self, text: str) -> list[int]:
         return [self._ids.get(character, 1) for character in text]

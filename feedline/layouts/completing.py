@@ -114,17 +114,35 @@ def _give_texts(records: Records, key: str, texts: FlatTexts, request: Request) 
             warnings.warn(f"Every {key} of {records} is empty or no text, so the batches have none.", stacklevel=1)
     elif not absent:
         records.fields[key] = texts
-    elif key in request.schema.required:
-        if not predicting:
-            records.fields[key] = texts
-            records.add_flaws(absent, "has no transcript. Add one")
-    elif key == "text":
+    elif not (predicting and key in request.schema.required):
         records.fields[key] = texts
-        warn_of_empty_texts(records, absent)
+        _report_absent(records, key, absent, request)
+
+
+def with_shared_texts(parts: list[Records], request: Request) -> list[Records]:
+    """The sources of one split. One that lacks a text that another has is treated as such a row of one source is."""
+    for key in filter(request.is_text, dict.fromkeys(key for part in parts for key in part.fields)):
+        if request.split.role == "predict" and key in request.schema.required:
+            continue
+        for part in parts:
+            if key in part.fields or request.columns.get(key):  # one that `columns` names may come from a label file
+                continue
+            part.fields[key] = FlatTexts.of([None] * len(part))
+            sound = [row for row in range(len(part)) if row not in part.flaws]
+            if sound:
+                _report_absent(part, key, sound, request)
+            if key in request.schema.required:
+                part.rules.add("transcripts")
+    return parts
+
+
+def _report_absent(records: Records, key: str, rows: Sequence[int], request: Request) -> None:
+    if key in request.schema.required:
+        records.add_flaws(rows, f"has no transcript. Add one, or set columns={{{key!r}: None}} to read none")
     else:
-        warnings.warn(f"{records.describe(absent[0])} has no {key}, so the batches have none.", stacklevel=1)
+        warn_of_empty_texts(records, rows, key)
 
 
-def warn_of_empty_texts(records: Records, rows: Sequence[int]) -> None:
+def warn_of_empty_texts(records: Records, rows: Sequence[int], key: str = "text") -> None:
     example = records.describe(rows[0])
-    warnings.warn(f"{len(rows):,} sample(s) have no text, such as {example}, and get an empty one.", stacklevel=1)
+    warnings.warn(f"{len(rows):,} sample(s) have no {key}, such as {example}, and get an empty one.", stacklevel=1)

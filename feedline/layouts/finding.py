@@ -8,7 +8,7 @@ from typing import Any
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.errors import DataError
 from feedline.layouts import text_tables
-from feedline.layouts.completing import completed
+from feedline.layouts.completing import completed, with_shared_texts
 from feedline.layouts.readers import folders, listed, shards, tables
 from feedline.layouts.readers.root_tables import described_by_root
 from feedline.layouts.readers.shard_sets import files_of_split, hub_snapshot
@@ -33,7 +33,9 @@ def find_records(source: Any, request: Request) -> Records:
     """The samples of one split. `source` is a path, a URL, a pattern, or a list of these."""
     own = request.schema.open_source(source, request)
     parts = [completed(own, request)] if own is not None else _open_paths(source, request)
-    return end_to_end(request.schema.joined(parts) if len(parts) > 1 else parts)
+    if len(parts) > 1:
+        parts = request.schema.joined(with_shared_texts(parts, request))
+    return end_to_end(parts)
 
 
 def _open_paths(source: Any, request: Request) -> list[Records]:

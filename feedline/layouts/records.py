@@ -174,7 +174,7 @@ class Records:
 
 
 def end_to_end(parts: Sequence[Records]) -> Records:
-    """Several sources as one split. A field that one of them lacks is dropped, with a warning."""
+    """Several sources as one split. A field that one of them lacks, as a set to predict may, is dropped."""
     first = parts[0]
     if len(parts) == 1:
         return first

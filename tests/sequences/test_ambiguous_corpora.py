@@ -53,8 +53,8 @@ def test_a_tables_segments_are_never_taken_for_whole_files(suffix, titles, secon
     batch = whole(SequenceDataModule(train=table, columns=titles))
     assert [clip[:, 0].tolist() for clip in clips_of(batch)] == [list(range(16)), list(range(*second))]
     assert (batch["name"], batch["text"]) == (["a", "a@0.005"], ["one", "two"])
-    with pytest.warns(UserWarning, match="has the column .* have no text"):
-        assert "text" not in whole(SequenceDataModule(train="."))
+    with pytest.raises(DataError, match="has the column .*'text': None"):
+        SequenceDataModule(train=".").setup()
     with pytest.raises(DataError, match="a folder gives whole ones"):
         SequenceDataModule(train=".", columns=titles).setup()
 
@@ -113,13 +113,23 @@ def test_columns_name_kaldis_other_files_and_those_beside_librispeech(tmp_path):
         ("Kaldi", {"data/train/text": b""}, "text"),
         ("Kaldi", {"data/train/utt2spk": b""}, "speaker"),
         ("NeMo", {"train.json": lines([row | {"text": None} for row in corpora.nemo()])}, "text"),
-        ("LJSpeech", {"lj/metadata.csv": "".join(f"{name}||\n" for name in IDS)}, "text"),
-        ("LibriSpeech", {name: b"" for name in LAYOUTS["LibriSpeech"]()[0] if name.endswith(".txt")}, "text"),
     ],
 )
 def test_a_key_that_is_empty_throughout_is_not_dropped_silently(layout, changed, key, tmp_path):
     with pytest.warns(UserWarning, match="batches .*have no"):
         assert key not in whole(SequenceDataModule(train=write_corpus(layout, tmp_path, changed)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "changed"),
+    [
+        ("LJSpeech", {"lj/metadata.csv": "".join(f"{name}||\n" for name in IDS)}),
+        ("LibriSpeech", {name: b"" for name in LAYOUTS["LibriSpeech"]()[0] if name.endswith(".txt")}),
+    ],
+)
+def test_a_transcribed_corpus_without_any_text_is_refused(layout, changed, tmp_path):
+    with pytest.raises(DataError, match="'text': None"):
+        SequenceDataModule(train=write_corpus(layout, tmp_path, changed)).setup()
 
 
 @pytest.mark.parametrize("table", ["text", "utt2spk"])
@@ -146,8 +156,13 @@ def test_a_name_list_may_be_called_json():
 
 
 def test_transcripts_that_the_characters_do_not_fit_are_named(tmp_path):
-    with pytest.warns(UserWarning, match=r"\d+% of the characters of .* become <unk>"):
-        SequenceDataModule(train=write_corpus("NeMo", tmp_path), tokenizer=list("XYZ")).setup()
+    source = write_corpus("NeMo", tmp_path)
+    with pytest.raises(ConfigError, match=r"\d+% of the characters of .* become <unk>"):
+        SequenceDataModule(train=source, tokenizer=list("XYZ")).setup()
+    with pytest.warns(UserWarning, match="become <unk>, such as ' '"):
+        SequenceDataModule(
+            train=source, tokenizer=SequenceDataModule(train=source, tokenizer="characters").characters[3:]
+        ).setup()
 
 
 @pytest.mark.parametrize(

@@ -217,16 +217,48 @@ def test_paths_that_lead_to_two_places_need_audio_root(tmp_path):
     assert not whole(SequenceDataModule(train=source, audio_root="."))["input"].any()
 
 
-def test_a_folder_gains_text_only_where_all_have_it(tmp_path):
+def test_a_file_without_a_transcript_costs_no_other_its_text(tmp_path):
     folder = write_corpus("LibriSpeech", tmp_path, {"set/extra.wav": encoded(CLIPS[0])})
-    with pytest.warns(UserWarning, match="extra.wav has no text"):
-        batch = whole(SequenceDataModule(train=folder))
-    assert not {"text", "speaker"} & batch.keys() and batch["name"][0] == f"10/5/{IDS[0]}" and len(batch["name"]) == 17
-    with pytest.warns(UserWarning, match="Skipping 1 of|has no speaker"):
-        assert whole(SequenceDataModule(train=folder, columns={"text": "text"}, on_error="skip"))["text"] == TEXTS
-    folder = write_corpus("LJSpeech", tmp_path, {"lj/metadata.csv": b"\xe9"})
-    with pytest.warns(UserWarning, match="not UTF-8 .* have no text"):
+    with pytest.raises(DataError, match="extra.wav has no transcript.*'text': None.*on_error='skip'"):
+        SequenceDataModule(train=folder).setup()
+    with pytest.warns(UserWarning, match="Skipping 1 of"):
+        assert whole(SequenceDataModule(train=folder, on_error="skip"))["text"] == TEXTS
+    with pytest.warns(UserWarning, match="1 sample.* have no speaker"):
+        batch = whole(SequenceDataModule(train=folder, columns={"text": None}))
+    assert "text" not in batch and batch["speaker"] == [name.split("-")[0] for name in IDS] + [""]
+    assert len(SequenceDataModule(predict=folder, columns={"speaker": None}).dataset("predict")) == 17
+
+
+def test_transcripts_that_cannot_be_read_are_not_dropped(tmp_path):
+    folder = write_corpus("LJSpeech", tmp_path, {"lj/metadata.csv": f"{IDS[0]}|caf".encode() + b"\xe9|x\n"})
+    with pytest.raises(DataError, match="not UTF-8 .*'text': None"):
+        SequenceDataModule(train=folder).setup()
+    with pytest.warns(UserWarning, match="read as audio alone"):
+        assert len(whole(SequenceDataModule(train=folder, columns={"text": None}))["name"]) == 16
+    Path(folder, "metadata.csv").write_text("speaker,age\nAda,36\n")
+    with pytest.warns(UserWarning, match="read as audio alone"):
         assert len(whole(SequenceDataModule(train=folder))["name"]) == 16
+
+
+def test_a_source_without_transcripts_costs_no_other_its_text(tmp_path):
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare/extra.wav").write_bytes(encoded(CLIPS[0]))
+    sources = [write_corpus("NeMo", tmp_path), tmp_path / "bare"]
+    with pytest.raises(DataError, match="extra.wav has no transcript"):
+        SequenceDataModule(train=sources).setup()
+    with pytest.warns(UserWarning, match="Skipping 1 of"):
+        assert whole(SequenceDataModule(train=sources, on_error="skip"))["text"] == TEXTS
+    assert len(whole(SequenceDataModule(train=sources, columns={"text": None, "speaker": None}))["name"]) == 17
+
+
+def test_kaldis_text_beside_its_audio_is_not_dropped(tmp_path):
+    files = {"a.wav": encoded(CLIPS[0]), "wav.scp": b"a a.wav\n", "text": b"a one\n"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match="give its wav.scp"):
+        SequenceDataModule(train=tmp_path).setup()
+    assert whole(SequenceDataModule(train=tmp_path / "wav.scp"))["text"] == ["one"]
+    assert whole(SequenceDataModule(train=tmp_path, columns={"text": None}))["name"] == ["a"]
 
 
 def test_columns(tmp_path):
@@ -246,9 +278,10 @@ def test_a_list_of_sources_is_one_split(tmp_path):
     batch = whole(SequenceDataModule(train=[first, Path(second)]))
     assert batch["name"][::16] == [f"{name}/set/10/5/{IDS[0]}" for name in "ab"] and batch["text"] == TEXTS * 2
     sources = [write_corpus(layout, tmp_path) for layout in ("NeMo", "LJSpeech", "Parquet")]
-    with pytest.warns(UserWarning, match="lj has no speaker"):
+    with pytest.warns(UserWarning, match="16 sample.* have no speaker"):
         batch = whole(SequenceDataModule(train=sources))
-    assert are_equal(clips_of(batch), CLIPS * 3) and batch["text"] == TEXTS * 3 and "speaker" not in batch
+    assert are_equal(clips_of(batch), CLIPS * 3) and batch["text"] == TEXTS * 3
+    assert batch["speaker"][16:32] == [""] * 16 and all(batch["speaker"][:16])
     with pytest.raises(DataError, match="repeats"):
         SequenceDataModule(train=[write_corpus(layout, tmp_path) for layout in ("Kaldi", "lhotse cuts")]).setup()
     with pytest.raises(DataError, match="no file at .*absent"):

@@ -1,6 +1,7 @@
 """A folder of audio files. Its names and their order come from the files alone, and transcripts only add to them."""
 
 import posixpath
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from feedline.layouts.names import as_typed, refuse_repeats
 from feedline.layouts.readers.folders import folder_records, sample_paths
 from feedline.layouts.readers.manifests import Row
 from feedline.layouts.records import Records
-from feedline.layouts.schema import SPLIT, Request
+from feedline.layouts.schema import Request
 from feedline.layouts.stretches import Rule
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import scanning_threads
@@ -24,7 +25,10 @@ from feedline.storage.listing import Listing
 from feedline.util.texts import FlatTexts
 from feedline.util.threads import map_on_threads
 
+WITHOUT_TEXT = "To read the audio alone, set columns={'text': None}."
+
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_TRANSCRIBED = (COMMON_VOICE, "LJSpeech", "LibriSpeech")
 _OF_LIBRISPEECH = {"text": ["text"], "speaker": ["speaker"]}
 
 Described = dict[str, Row]
@@ -43,8 +47,29 @@ def open_folder(listing: Listing, request: Request, features: Sequence[Feature])
     except DataError as error:
         if isinstance(error, StorageError) or any(request.columns.values()):
             raise
-        warnings.warn(f"{error} Until then, the batches of {listing} have no text.", stacklevel=1)
+        if needs_text(request) and _names_its_audio(listing, paths):
+            raise DataError(f"{error} {WITHOUT_TEXT}") from error
+        warnings.warn(f"{error} Until then, {listing} is read as audio alone.", stacklevel=1)
     return records
+
+
+def needs_text(request: Request) -> bool:
+    """Whether a transcript that is stored must reach the batches."""
+    return "text" in request.keys and request.split.role != "predict"
+
+
+def _names_its_audio(listing: Listing, paths: list[str]) -> bool:
+    """False for a table of something else, such as the speakers, that is merely called like one of transcripts."""
+    if any(listing.paths((".trans.txt",))):
+        return True
+    stems = {_stem(path) for path in paths}
+    starts = (listing.file(path).start(2**16) for path in listing.paths((*_METADATA, *COMMON_VOICE_TABLES)))
+    cells = (cell for start in starts for cell in re.split(r'[\r\n\t,;|"]', start.decode(errors="replace")))
+    return any(_stem(cell) in stems for cell in cells)
+
+
+def _stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(as_typed(path)))[0]
 
 
 def _describe(records: Records, listing: Listing, paths: list[str], request: Request) -> None:
@@ -59,29 +84,19 @@ def _describe(records: Records, listing: Listing, paths: list[str], request: Req
     rows = [described.get(stem) for stem in stems]
     for number, key in enumerate(request.keys):
         values = [row.cells[number] if row else None for row in rows]
-        if request.named.get(key) or key == SPLIT:
-            records.cells |= {key: values} if any(value is not None for value in values) else {}
-        elif key != "label":
-            _give_if_whole(records, key, values, request)
-        elif any(value is not None for value in values):
+        is_unasked = key not in request.named
+        if any(value is not None for value in values):
             records.cells[key] = values
-            records.rules.add("tables")
+            if key == "label" and is_unasked:
+                records.rules.add("tables")
+            if key == "text" and is_unasked and None in values:
+                records.rules.add("transcripts")
+        elif key == "text" and layout in _TRANSCRIBED and needs_text(request):
+            raise DataError(f"No file of {listing} has a transcript. Check the names and texts in its {layout} files.")
     orphans = described.keys() - set(stems)
     if orphans and layout != COMMON_VOICE:
         example = described[min(orphans)].name
         warnings.warn(f"{len(orphans):,} transcript(s) in {listing} have no audio, such as {example}.", stacklevel=1)
-
-
-def _give_if_whole(records: Records, key: str, values: list[str | None], request: Request) -> None:
-    """A folder means all its audio, so a text that was not asked for takes no file out."""
-    if None not in values:
-        records.cells[key] = values
-    elif any(values) and (key == "text" or "text" in records.cells):
-        fix = " With columns={'text': 'text'} and on_error='skip', such files are left out." if key == "text" else ""
-        lacking = records.describe(values.index(None))
-        warnings.warn(f"{lacking} has no {key}, so the batches have none.{fix}", stacklevel=1)
-    elif key == "text" and records.layout in (COMMON_VOICE, "LJSpeech") and request.split.role != "predict":
-        warnings.warn(f"No file of {records} has a transcript, so the batches have none.", stacklevel=1)
 
 
 def _librispeech(listing: Listing, request: Request) -> tuple[str, Described] | None:

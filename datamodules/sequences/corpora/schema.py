@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 from feedline.codecs import AUDIO, unreadable_audio
 from feedline.codecs.audio_parts import AudioFile
 from feedline.datamodules.sequences.corpora import json_manifests, text_manifests
-from feedline.datamodules.sequences.corpora.folders import open_folder
+from feedline.datamodules.sequences.corpora.folders import WITHOUT_TEXT, needs_text, open_folder
 from feedline.datamodules.sequences.corpora.kaldi import RECORDINGS, kaldi_manifest
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.names import USUAL_AUDIO, canonical
-from feedline.errors import ConfigError, DecodeError
+from feedline.errors import ConfigError, DataError, DecodeError
 from feedline.layouts.finding import BULK_SUFFIXES
 from feedline.layouts.names import read_names, refuse_repeats
 from feedline.layouts.readers.manifests import open_manifest, report_repeat
@@ -108,10 +108,11 @@ class SpeechSchema(Schema):
         is_kaldi = RECORDINGS in listing.names()
         if not listing.count(AUDIO):
             return self.open_path(listing.file(RECORDINGS), request) if is_kaldi else None
-        if is_kaldi:
-            warnings.warn(
-                f"{listing} is read as a folder of audio. For Kaldi's utterances, give its {RECORDINGS}.", stacklevel=1
-            )
+        if is_kaldi and "text" not in request.columns:
+            problem = f"{listing} is read as a folder of audio. For Kaldi's utterances, give its {RECORDINGS}."
+            if "text" in listing.names() and needs_text(request):
+                raise DataError(f"{problem} {WITHOUT_TEXT}")
+            warnings.warn(problem, stacklevel=1)
         return open_folder(listing, request, self.features)
 
     def joined(self, parts: list[Records]) -> list[Records]:
