@@ -1,6 +1,5 @@
 """Checking the five arrays against each other, and finding out what the labels count."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -84,12 +83,10 @@ def from_python(arrays: Any, *, labels_of_objects: bool = False) -> Scenes:
             raise DataError(f"{rows} has {counts[0]:,} rows and {owners} has {counts[1]:,}. Give one number a row.")
     seen, labels = examples_seen(scenes), 0 if scenes.labels is None else len(scenes.labels)
     if given.examples is None and not labels_of_objects and labels > seen and labels not in (len(targets), len(refs)):
-        warnings.warn(
-            f"There are {labels:,} labels, and t_batch and r_batch reach {seen:,} examples, so the rest are taken to "
-            f"be empty. If that is right, silence this with Scenes(..., examples={labels}).",
-            stacklevel=2,
+        raise DataError(
+            f"There are {labels:,} labels, and t_batch and r_batch reach {seen:,} examples. Give one label for each, "
+            f"or if the last examples are empty, say so with Scenes(..., examples={labels})."
         )
-        scenes = scenes._replace(examples=labels)
     return checked(scenes, lambda name, row: f"{name}[{row}]" if name != "labels" else name)
 
 

@@ -67,7 +67,10 @@ def unit_scenes(configurations: Configurations, origin: str) -> Column:
     if not counts.all():
         warnings.warn(f"{origin} has {np.sum(counts == 0):,} scene(s) with no object. Is it cut?", stacklevel=2)
     if 0 < objects[:, COLOUR].max() < 1.5:
-        warnings.warn(f"{origin} has colours that look like 0-1, but a configuration list stores 0-255.", stacklevel=2)
+        raise DataError(
+            f"{origin} has colours on 0-1, but a configuration list stores 0-255, so all its objects would be black. "
+            "Multiply the columns 4 to 6 by 255."
+        )
     objects[:, COLOUR] /= 255
     return Column.of_counts(objects, counts)
 

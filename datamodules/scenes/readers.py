@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from itertools import pairwise
 from typing import Any
 
@@ -62,7 +61,10 @@ def _read_sections(origin: str, lines: list[str], headers: list[int]) -> Scenes:
     for name, side in (("t_idx", "targets"), ("r_idx", "refs")):
         entries = sum(len(lines[place].split()) for place in spans.get(name, ()))
         if entries not in (0, objects := len(rows[side].chosen)):
-            warnings.warn(f"In {origin}, '{name}' lists {entries:,} rows, but '{side}' has {objects:,}.", stacklevel=1)
+            raise DataError(
+                f"In {origin}, '{name}' lists {entries:,} rows, but '{side}' has {objects:,}. Copy a cut file again, "
+                f"or if '{side}' is right, remove '{name}', which is optional."
+            )
     t_idx = spans.get("t_idx", range(0))
     listed = [bool(lines[place]) for place in t_idx if t_idx.stop < len(lines)]  # a file may end in any blank lines
     return checked(scenes._replace(examples=_examples_listed(listed, scenes)), where)

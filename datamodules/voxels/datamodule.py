@@ -26,6 +26,8 @@ from feedline.util.indices import evenly_spaced
 
 DEFAULT_VOXEL_SIZE = 1 / 32
 
+_USUAL_RADIUS = 0.5
+
 
 class VoxelDataModule(DataModule):
     """3D shapes as occupied cells, each with a partial view to complete.
@@ -77,7 +79,7 @@ class VoxelDataModule(DataModule):
         test: PathListSources = None,
         predict: PathListSources = None,
         voxel_size: float | None = None,
-        sphere_radius: float = 0.5,
+        sphere_radius: float = _USUAL_RADIUS,
         max_sphere_centers: int = 1,
         surface_count: int = 1024,
         targets: str | os.PathLike | None = None,
@@ -139,8 +141,10 @@ class VoxelDataModule(DataModule):
         sound = np.setdiff1d(np.arange(len(dataset)), list(dataset.known_damage()))
         sample = dataset.build(sound[evenly_spaced(len(sound), 8)], None)
         if (sample["state"].counts == 1).all() and np.diff(dataset.pack.columns["surface"].offsets).max() >= 100:
-            warnings.warn(
+            problem = (
                 f"Views of '{role}' hold a single cell. voxel_size={dataset.voxel_size:g} and sphere_radius="
-                f"{self.views.radius:g} are lengths in the units of the points: check them against the data.",
-                stacklevel=2,
+                f"{self.views.radius:g} are lengths in the units of the points."
             )
+            if self.voxel_size is None and self.views.radius == _USUAL_RADIUS:
+                raise ConfigError(f"{problem} Set voxel_size and sphere_radius. `feedline inspect` suggests both.")
+            warnings.warn(f"{problem} Check them against the data.", stacklevel=2)

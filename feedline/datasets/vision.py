@@ -1,6 +1,6 @@
 """torchvision's transforms on batches. Given a whole batch, most would make one draw for all its images."""
 
-import warnings
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feedline.draws import Draws
 from feedline.errors import ConfigError, listed
+from feedline.ragged import Ragged
 from feedline.util.keyed import DrawingFrom
 
 _MIXING = {"MixUp", "CutMix"}
@@ -21,6 +22,15 @@ _COLOUR = {
     *("RandomInvert", "RandomPosterize", "RandomSolarize", "ToPILImage"),
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "GaussianNoise"),
 }
+# These move what an image shows within its frame.
+_MOVING = {
+    *("RandomHorizontalFlip", "RandomVerticalFlip", "RandomRotation", "RandomAffine", "RandomPerspective"),
+    *("CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomIoUCrop", "FiveCrop", "TenCrop", "Pad", "RandomZoomOut"),
+    *("ElasticTransform", "AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"),
+}
+# These keep a map of the image aligned with it, but not coordinates.
+_RESIZING = {"Resize", "RandomResize", "RandomShortestSize", "ScaleJitter"}
+_COORDINATES = re.compile(r"(^|_)(b?box(es)?|keypoints?|landmarks?)($|_)", re.IGNORECASE)
 _OVERSHOOT = 0.25  # of bicubic resizing
 _SURELY_BYTES = 16
 
@@ -73,6 +83,7 @@ def _on_batch(argument: str, transforms: list[Any], batch: Any, draws: Draws, _:
     keys = _keys(argument, batch)
     if "label" not in keys or "mask" in keys:
         raise ConfigError(f"MixUp and CutMix in {argument} need batches with a label and without a mask.")
+    _refuse_left_behind(argument, transforms, batch, keys)
     image, label = batch[keys["image"]], batch[keys["label"]]
     if not image.is_floating_point() and any("MixUp" in _names(leaf) for each in transforms for leaf in _leaves(each)):
         raise ConfigError(
@@ -94,7 +105,7 @@ def _on_each_sample(argument: str, transforms: list[Any], batch: Any, draws: Dra
         draws = Draws(int(draws.seeds()[0]), draws.pass_number, np.arange(len(columns["image"])))
     kinds = {"image": tv_tensors.Image, "label": Tensor, "mask": tv_tensors.Mask}
     steps = [(each, _sees_all(argument, each, keys), _range_check(argument, each)) for each in transforms]
-    _warn_of_unseen(argument, batch, keys)
+    _refuse_left_behind(argument, transforms, batch, keys)
     samples = []
     for row, seed in enumerate(draws.seeds().tolist()):
         sample: Any = {name: column[row].as_subclass(kinds[name]) for name, column in columns.items()}
@@ -118,16 +129,45 @@ def _sees_all(argument: str, transform: Any, keys: dict[str, Any]) -> bool:
     return all(sees) and bool(_names(transform, "torchvision.transforms.v2"))
 
 
-def _warn_of_unseen(argument: str, batch: Any, keys: dict[str, Any]) -> None:
-    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch if keys["image"] is not None else ())
-    for key, value in items:
-        is_picture = isinstance(value, Tensor) and value.ndim > 2
-        if is_picture and key not in keys.values() and value.shape[-2:] == batch[keys["image"]].shape[-2:]:
-            warnings.warn(
-                f"torchvision's transforms in {argument} do not see batch[{key!r}], which has the images' size, so a "
-                "crop or a flip would leave it behind. Call it 'mask', or give a function of the batch.",
-                stacklevel=1,
+def _refuse_left_behind(argument: str, transforms: list[Any], batch: Any, keys: dict[str, Any]) -> None:
+    """A transform that moves the image must move all that describes it."""
+    if keys["image"] is None:
+        return
+    size = batch[keys["image"]].shape[-2:]
+    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
+    others = {key: value for key, value in items if key not in keys.values()}
+    targets = list(_targets(others, "batch", "", size))
+    for leaf in (leaf for transform in transforms for leaf in _leaves(transform)):
+        moves, resizes = _names(leaf) & (_MOVING | _MIXING), _names(leaf) & _RESIZING
+        if moves and "mask" in keys and not _names(leaf, "torchvision.transforms.v2"):
+            raise ConfigError(
+                f"{type(leaf).__name__} in {argument} is of torchvision's first API, which moves the image and leaves "
+                "its mask behind. Take it from torchvision.transforms.v2."
             )
+        for name, is_map in targets:
+            if moves or (resizes and not is_map):
+                raise ConfigError(
+                    f"{type(leaf).__name__} in {argument} moves the images, and would leave {name} behind. Only the "
+                    f"key 'mask' follows them. Give {argument} a function of the batch, which may move what it likes."
+                )
+
+
+def _targets(value: Any, name: str, key: str, size: torch.Size) -> Iterator[tuple[str, bool]]:
+    """The name of each map of the images' size, with True, and of each set of coordinates, with False."""
+    if isinstance(value, Mapping):
+        for own_key, item in value.items():
+            yield from _targets(item, f"{name}[{own_key!r}]", str(own_key), size)
+    elif isinstance(value, list | tuple) and value:
+        yield from _targets(value[0], f"{name}[0]", key, size)
+    elif isinstance(value, Tensor) and value.ndim > 2 and value.shape[-2:] == size:
+        yield name, True
+    elif isinstance(value, Tensor | Ragged) and _are_coordinates(value, key):
+        yield name, False
+
+
+def _are_coordinates(value: Any, key: str) -> bool:
+    """Collating takes torchvision's own types away, so the key must tell too."""
+    return type(value).__name__ in ("BoundingBoxes", "KeyPoints") or _COORDINATES.search(key) is not None
 
 
 def _range_check(argument: str, transform: Any) -> Callable[[Any], None]:

@@ -60,13 +60,15 @@ def test_the_message_says_what_it_seems_to_hold(tmp_path, entries, seems, on_err
     assert "Restore" not in str(caught.value) and "damaged" not in str(caught.value)
 
 
-def test_a_note_among_the_samples_is_not_called_damaged_and_companions_are_warned_of(tmp_path):
+def test_a_note_among_the_samples_is_not_called_damaged_and_companions_are_no_samples(tmp_path):
     with pytest.raises(DataError, match="key 'count'.* a note and no sample"):
         images_of(LMDBDataModule(train=write_entries(tmp_path / "a", each(encoded) | {b"count": b"9"})))
-    with pytest.warns(UserWarning, match="suggest images with companions"):
-        LMDBDataModule(
-            train=write_entries(tmp_path / "b", each(encoded, b"img-%d") | each(encoded, b"mask-%d"))
-        ).setup()
+    pairs = write_entries(tmp_path / "b", each(encoded, b"img-%d") | each(encoded, b"mask-%d"))
+    with pytest.raises(DataError, match="suggest images with companions.* read_record"):
+        LMDBDataModule(train=pairs).setup()
+    chosen = LMDBDataModule(train=pairs, read_record=lambda key, value: {"image": value} if b"img" in key else None)
+    assert len(chosen.dataset("train")) == len(each(encoded))
+    LMDBDataModule(train=write_entries(tmp_path / "c", each(encoded, b"van-%d") | each(encoded, b"segway-%d"))).setup()
 
 
 def test_stylegan2_gives_its_largest_size(tmp_path):

@@ -191,6 +191,43 @@ def test_a_bad_mask_is_named_or_skipped(tmp_path, content, message):
         assert len(ImageDataModule(**options, on_error="skip").dataset("train")) == 5
 
 
+def shifted(image):
+    return np.roll(image, random.randint(-3, 3), axis=1)
+
+
+def erased(image):
+    return v2.functional.to_pil_image(v2.RandomErasing(1, value="random")(v2.functional.to_image(image).float() / 255))
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(
+    ("augment", "moves"),
+    [
+        (v2.RandomHorizontalFlip(), True),
+        (v2.Compose([v2.ColorJitter(0.8, 0.8, 0.8, 0.2), v2.RandomGrayscale(), v2.GaussianBlur(5)]), False),
+        (v2.RandAugment(), True),
+        (v2.TrivialAugmentWide(), True),
+        (v2.RandomRotation(15), True),
+        (ImageOps.flip, True),
+        (shifted, True),
+        (
+            v2.RandomChoice([v2.RandomEqualize(), v2.RandomSolarize(128), v2.RandomPosterize(2), v2.JPEG((5, 90))]),
+            False,
+        ),
+        (v2.Compose([v2.RandomAutocontrast(), v2.RandomAdjustSharpness(2), v2.RandomChannelPermutation()]), False),
+        (v2.Compose([v2.GaussianBlur(5), erased]), False),
+    ],
+)
+def test_beside_masks_augment_may_change_only_colours(tmp_path, augment, moves):
+    data = ImageDataModule(**with_masks(tmp_path) | {"crop": 24}, augment=augment)
+    with (
+        pytest.raises(ConfigError, match="masks would stay behind")
+        if moves
+        else warnings.catch_warnings(action="error")
+    ):
+        data.setup()
+
+
 @pytest.mark.parametrize("order", ["rgb", "bgr"])
 def test_imagenet_statistics_are_torchvisions(make, order):
     found = make(mean="imagenet", std="ImageNet", output_order=order).batch("train", [0])["image"]

@@ -251,12 +251,16 @@ def test_images_and_their_targets_stay_aligned(transform, target, changed, moved
 
 
 def test_a_target_that_cannot_follow_its_image_is_named():
-    def batch(key, transform):
-        samples = [{"image": torch.rand(3, 4, 5), key: torch.rand(4, 5)}]
-        return DatasetDataModule(train=samples, transform=transform).batch("train", [0], augment=True)
+    def batch(key, transform, shape=(4, 5)):
+        samples = [{"image": torch.rand(3, 4, 5), key: torch.rand(shape)}]
+        return DatasetDataModule(train=samples, transform=transform, num_workers=0).batch("train", [0], augment=True)
 
-    with pytest.warns(UserWarning, match=r"do not see batch\['depth'\]"):
-        batch("depth", FLIP)
+    for key, transform in [("depth", FLIP), ("depth", v2.RandomApply([v1.RandomCrop(3)])), ("boxes", v2.Resize(8))]:
+        with pytest.raises(ConfigError, match=rf"would leave batch\['{key}'\] behind"):
+            batch(key, transform, shape=(2, 4) if key == "boxes" else (4, 5))
+    with pytest.raises(ConfigError, match="first API, which moves the image and leaves its mask"):
+        batch("mask", v1.RandomHorizontalFlip())
+    assert batch("depth", [v2.ColorJitter(0.3), v2.Resize((8, 10))])["depth"].shape == (1, 4, 5)
     with pytest.raises(ConfigError, match="one RandomApply holds both"):
         batch("mask", v2.RandomApply([FLIP, HALVE]))
 

@@ -95,9 +95,10 @@ def test_labels_that_do_not_fit_are_refused(labels, options, message):
 
 
 def test_plain_lists_and_a_last_empty_example():
-    with pytest.warns(UserWarning, match="examples=3"):
-        data = SceneDataModule(train=([[1.0], [2.0]], [0, 0], [], [], torch.tensor([[1], [0], [1]])))
-        batch = data.batch("train", [2, 0])
+    given = [[1.0], [2.0]], [0, 0], [], [], torch.tensor([[1], [0], [1]])
+    with pytest.raises(DataError, match="examples=3"):
+        SceneDataModule(train=given).setup()
+    batch = SceneDataModule(train=Scenes(*given, examples=3)).batch("train", [2, 0])
     assert batch["targets"].counts.tolist() == [0, 2] and batch["refs"].values.shape == (0, 1)
     with pytest.raises(DataError, match=r"t_batch\[1\].*lower than"):
         SceneDataModule(train=([[1.0], [2.0]], [1, 0], None, None, [0, 1])).setup()
@@ -186,3 +187,13 @@ def test_later_objects_cover_earlier_ones_and_far_ones_are_cropped():
     objects = [[*disc, 1, 0, 0, 10, 10, 0], [*disc, 0, -1, 2, 10, 14, 0], [*disc, 1, 1, 1, -1e30, 1e30, 0]]
     drawn = picture(objects, 60, "wide")
     assert drawn[:, 30, 26].tolist() == [1, 0, 0] and drawn[:, 30, 32].tolist() == [0, 0, 1] and not drawn[1].any()
+
+
+def test_a_file_that_lost_an_object_and_colours_on_0_to_1_are_refused(tmp_path):
+    row = " 1 0 0 1 0.5 0.5 0.5 1 1 0\n"
+    (tmp_path / "set").write_text(f"targets\n0{row}refs\nlabels\n1\nt_idx\n0 1\n")
+    with pytest.raises(DataError, match="'t_idx' lists 2 rows, but 'targets' has 1"):
+        SceneDataModule(train=tmp_path / "set").setup()
+    (tmp_path / "list").write_text(f"0\n{row}\n1\n{row}\n")
+    with pytest.raises(DataError, match="colours on 0-1"):
+        ScenePairDataModule(train=tmp_path / "list").setup()

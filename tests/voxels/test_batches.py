@@ -8,7 +8,7 @@ import wandb
 import yaml
 from torch.utils.data import DataLoader
 
-from feedline import DataError
+from feedline import ConfigError, DataError
 from feedline.cli import main
 from feedline.cli.demo import write_digits
 from feedline.datamodules import VoxelDataModule
@@ -99,10 +99,12 @@ def test_target_files_shift_the_input_and_bring_features(chair, tmp_path):
         VoxelDataModule(train=chair / "train.txt", targets=tmp_path / "targets", voxel_size=0.02).setup()
 
 
-def test_points_in_other_units_warn_and_inspect_scales_to_them(tmp_path, capsys):
+def test_points_in_other_units_are_refused_and_inspect_scales_to_them(tmp_path, capsys):
     save(tmp_path / "scans/a.npz", points=RANDOM.uniform(0, 800, (2000, 3)))
-    with pytest.warns(UserWarning, match="single cell"):
+    with pytest.raises(ConfigError, match="single cell.* Set voxel_size"):
         VoxelDataModule(train=tmp_path / "scans").setup()
+    with pytest.warns(UserWarning, match="single cell"):
+        VoxelDataModule(train=tmp_path / "scans", voxel_size=1).setup()
     main(["inspect", str(tmp_path / "scans")])
     assert yaml.safe_load(capsys.readouterr().out)["data"]["init_args"]["sphere_radius"] == 200
 

@@ -17,6 +17,7 @@ from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.datamodules.images.batches.gather import Gathered, gather_arrays
 from feedline.dataset import Batch
+from feedline.datasets.moving_pixels import moves_pixels
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.geometry import window_lines
@@ -70,13 +71,11 @@ class RecipeDataset(ImageDataset):
         self.recipe, self.thread_safe = recipe, True
         for size in recipe.schedule.values():
             replace(self.geometry, crop=size)  # which refuses one that cannot be
-        if recipe.augment is not None:
-            if self.images.has_float_pixels or self.images.channels not in (1, 3, 4):
-                raise ConfigError(
-                    f"augment takes pictures of bytes, which {self.images.origin} does not hold. Use transform."
-                )
-            if self.images.has_masks:
-                warnings.warn("augment does not move masks, so it must not move pixels either.", stacklevel=1)
+        holds_pictures = not self.images.has_float_pixels and self.images.channels in (1, 3, 4)
+        if recipe.augment is not None and not holds_pictures:
+            raise ConfigError(
+                f"augment takes pictures of bytes, which {self.images.origin} does not hold. Use transform."
+            )
 
     def try_augment(self, index: int) -> None:
         """One that uses Python's or NumPy's generator, as timm's do, needs a process to itself."""
@@ -100,6 +99,11 @@ class RecipeDataset(ImageDataset):
                     "augment gave two results for one image and seed, so it has a state or a generator of its own. "
                     "This run will not repeat or resume exactly.",
                     stacklevel=1,
+                )
+            if self.images.has_masks and moves_pixels(self._augmented, pixels.shape):
+                raise ConfigError(
+                    "augment moves pixels, and the masks would stay behind. Keep it to colours. mirror and the crops "
+                    "move the masks too, and so do torchvision's v2 transforms in transform."
                 )
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:

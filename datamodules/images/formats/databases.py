@@ -1,7 +1,6 @@
 """Images in an LMDB, in a layout that Feedline knows or one that the user reads."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import filterfalse
@@ -28,7 +27,7 @@ ReadRecord = Callable[[bytes, bytes], Any]
 
 _PROBED = 64
 _NUMBERS = re.compile(rb"[0-9a-fA-F]*\d[0-9a-fA-F]*")
-_COMPANION = re.compile(rb"mask|label|seg|depth|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
+_COMPANION = re.compile(rb"(?<![a-z])(mask|label|seg|segmentation|depth|gt)(s|_?map)?(?![a-z])", re.IGNORECASE)
 _BGR_WRITER_KEY = re.compile(rb"\d{8}_.+", re.DOTALL)  # convert_imageset and NVIDIA DIGITS
 
 
@@ -103,10 +102,10 @@ class DatabaseImages(Files):
                 f"{self.keys.raw(foreign[0])!r} it holds {failed[foreign[0]]}. {READABLE}"
             )
         if not self.has_labels and 0 < sum(bool(_COMPANION.search(each)) for each in shapes) < len(shapes) <= 4:
-            warnings.warn(
+            raise DataError(
                 f"The keys of {self.origin} ({listed(each.decode('latin1') for each in sorted(shapes))}) suggest "
-                "images with companions, but each is read as a sample. To leave some out, give read_record.",
-                stacklevel=1,
+                "images with companions, which would each be read as a sample. Give read_record, which returns "
+                "{'image': value} for a sample and None for the others."
             )
 
 
