@@ -94,8 +94,8 @@ class DatasetDataModule(DataModule):
             self._look_at_training_samples(dataset)
         return dataset
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"probed": self._probed._asdict()}
+    def learned(self) -> dict[str, Any]:
+        return {"probed": self._probed._asdict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
