@@ -63,8 +63,6 @@ class DatasetDataModule(DataModule):
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self.leave_unsaved(*ROLES, "eval_dataset")  # a list of samples would pass for a plain value
-        if eval_dataset is not None and not self.selection.held_out:
-            raise ConfigError("eval_dataset serves what is held out of train. Set val_fraction, test_fraction or fold.")
         self._eval_dataset = eval_dataset
         self._probed = Probe({}, {}, None)
         if fields is not None and (train is None or not isinstance(fields, Mapping)):

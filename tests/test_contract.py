@@ -277,7 +277,7 @@ class TestOwnDataset(Contract):
     module = datamodules.DatasetDataModule
 
     def arguments(self, folder):
-        return everywhere(Noise(), fields={"kind": ["rare"] * 3 + ["usual"] * 12})
+        return everywhere(Noise(), eval_dataset=Noise(), fields={"kind": ["rare"] * 3 + ["usual"] * 12})
 
     def expected(self, index):
         return {"square": index**2}

@@ -29,6 +29,10 @@ DEFAULT_VOXEL_SIZE = 1 / 32
 _USUAL_RADIUS = 0.5
 
 
+class OtherUnitsError(ConfigError):
+    """The default lengths do not suit the points."""
+
+
 class VoxelDataModule(DataModule):
     """3D shapes as occupied cells, each with a partial view to complete.
 
@@ -146,5 +150,5 @@ class VoxelDataModule(DataModule):
                 f"{self.views.radius:g} are lengths in the units of the points."
             )
             if self.voxel_size is None and self.views.radius == _USUAL_RADIUS:
-                raise ConfigError(f"{problem} Set voxel_size and sphere_radius. `feedline inspect` suggests both.")
+                raise OtherUnitsError(f"{problem} Set voxel_size and sphere_radius. `feedline inspect` suggests both.")
             warnings.warn(f"{problem} Check them against the data.", stacklevel=2)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
-from feedline.datamodules.voxels.datamodule import VoxelDataModule
+from feedline.datamodules.voxels.datamodule import OtherUnitsError, VoxelDataModule
 from feedline.inspection import Report, Source, preview_of, spread
 from feedline.previews.sheets import MOST_SHOWN
 from feedline.util.indices import evenly_spaced
@@ -24,6 +24,10 @@ def inspect(source: Source) -> Report:
     """Reads every shape whatever `--sample` says, since training needs the same pack."""
     arguments = source.splits(VoxelDataModule)
     data = source.opened(VoxelDataModule, **arguments, unique=True)
+    try:
+        data.dataset("train")
+    except OtherUnitsError:  # any stated size opens them, so that they can be measured
+        data = source.opened(VoxelDataModule, **arguments, voxel_size=1, unique=True)
     width = _typical_width(data.dataset("train").dataset)
     if width > 4:  # the defaults suit shapes that span -1 to 1
         arguments |= {"voxel_size": width / 64, "sphere_radius": width / 4}
