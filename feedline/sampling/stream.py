@@ -54,8 +54,9 @@ class Cursor:
         """Refuse to continue in another stream, where the position would mean other samples."""
         if self.position and self.stream:
             defaults = {name: STREAM_DEFAULTS.get(name) for name in (*stream, *self.stream)}
-            # Rules explain a change, and are none themselves.
-            free = dict.fromkeys(["rules", *LAYOUT] if _may_change_layout(self.stream, stream) else ["rules"])
+            free = {"rules": None}  # they explain a change, and are none themselves
+            if self.stream.get("bucketing") and stream.get("bucketing"):
+                free |= dict.fromkeys(LAYOUT)
             changes = describe_changes(defaults | self.stream | free, defaults | stream | free)
             if changes:
                 raise ConfigError(
@@ -93,14 +94,6 @@ class Cursor:
         self.position = self.epoch_start = state["position"]
         self.stream = dict(state["stream"]) or None
         self.earlier_layouts = tuple(state.get("earlier_layouts", ()))
-
-
-def _may_change_layout(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Bucketing cannot be switched on or off, and buckets of a fixed size keep it."""
-    phrases = [before.get("bucketing"), now.get("bucketing")]
-    if not all(phrases):
-        return False
-    return phrases[0] == phrases[1] or not all("samples a step" in str(each) for each in phrases)
 
 
 def _new_rules(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -18,6 +18,7 @@ from feedline.sampling.stream import Stream
 pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint was trained on other", "ignore:.*are longer than max")
 COUNT = 61
 SIZES = [{"max_batch_steps": budget} for budget in (90, 300, 700, 5000)]
+SIZES += [{"bucket": True, "batch_size": size, "drop_last": drops} for size in (1, 3, 7) for drops in (False, True)]
 VARIATIONS = [{}, {"speeds": (0.8, 1.0)}, {"speeds": (1.0, 1.5)}, {"crop": 40}, {"crop": 70, "speeds": (0.9, 1.1)}]
 
 
@@ -55,7 +56,7 @@ def indices(steps):
     return [[batch["index"].tolist() for batch in step] for step in steps]
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(18)
 @pytest.mark.parametrize("seed", range(72))
 def test_an_epoch_holds_each_sample_once_however_often_its_layout_changes(corpus, seed):
     generator = random.Random(seed)
