@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from feedline.datamodule import DataModule
     from feedline.dataset import BatchDataset
     from feedline.datasets.records import RecordsDataset
+    from feedline.delivery.repeats import is_repeat
     from feedline.draws import Draws
     from feedline.layouts.records import Records
     from feedline.layouts.schema import Schema
@@ -27,6 +28,7 @@ __all__ = [
     "RecordsDataset",
     "Schema",
     "StorageError",
+    "is_repeat",
     "merge_batches",
     "pad_collate",
     "ragged_collate",
@@ -41,6 +43,7 @@ _MODULE_OF = {
     "Records": "layouts.records",
     "RecordsDataset": "datasets.records",
     "Schema": "layouts.schema",
+    "is_repeat": "delivery.repeats",
     "merge_batches": "collates",
     "pad_collate": "collates",
     "ragged_collate": "collates",

@@ -9,12 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
-BASICS = {"errors", "util", "kernels", "ragged", "collates", "draws", "geometry"}
+BASICS = {"errors", "logins", "util", "kernels", "ragged", "collates", "draws", "geometry"}
 READING = {"storage", "codecs", "layouts"}
 ENGINE = {*BASICS, *READING, "dataset", "datasets", "sampling", "delivery", "media", "previews", "datamodule"}
 MAY_IMPORT = {
-    "errors": set(),
-    "util": {"errors"},
+    "logins": set(),
+    "errors": {"logins"},
+    "util": {"errors", "logins"},
     "kernels": set(),
     "lightning_internals": set(),
     "metrics": set(),

@@ -195,7 +195,7 @@ class SequenceDataModule(DataModule):
                 f"The checkpoint was trained on sound at {self._trained_rate} Hz. Leave sample_rate out to get that."
             )
         saved = {number: Statistics(*map(np.array, each)) for number, each in state.get("statistics", {}).items()}
-        if any(self._features[number].normalize for number in self._statistics.keys() - saved.keys()):
+        if self._statistics.keys() - saved.keys() and any(each.normalize for each in (*self.inputs, *self.outputs)):
             self.split_for_statistics("normalize")
         self._statistics |= saved
         has_new_ids = self._take_tokenizer(settings.get("characters"), state.get("tokens"))
@@ -231,11 +231,6 @@ class SequenceDataModule(DataModule):
         if name == "outputs" and not self.outputs:
             return True
         return _normalized(saved[name]) == _normalized(now[name])
-
-    @property
-    def _features(self) -> list[Any]:
-        """By the numbers that a corpus gives them."""
-        return [*(self.inputs or [Feature("", ".wav")]), *self.outputs]
 
     @property
     def collate_fn(self) -> Callable[..., Any]:

@@ -24,7 +24,8 @@ from feedline.cli.mistakes import flags_of, in_short
 from feedline.cli.usage import shipped_configs
 from feedline.codecs.text import decode_text
 from feedline.datamodule import DataModule
-from feedline.errors import ConfigError, FeedlineError, without_keys
+from feedline.errors import ConfigError, FeedlineError
+from feedline.logins import without_keys
 from feedline.storage.containers.folder import entry_at
 from feedline.util.hparams import upgraded_arguments, with_plain_urls
 

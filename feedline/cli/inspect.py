@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from feedline.cli.configs import data_parser, datamodule_from, prepared
+from feedline.cli.configs import PlainParser, data_parser, datamodule_from, prepared, yaml_value
 from feedline.cli.split_report import class_counts, describe_splits, left_out, open_splits
 from feedline.cli.validation import NoValidationError, held_out_share
 from feedline.datamodule import DataModule
@@ -45,7 +45,7 @@ _SAMPLE: dict[str, Any] = {"type": int, "metavar": "N", "help": "read only N eve
 def run(command: str, arguments: list[str]) -> None:
     if any(argument.partition("=")[0] in ("-c", "--config", "--data") for argument in arguments):
         return _inspect_config(command, arguments)
-    parser = argparse.ArgumentParser(
+    parser = PlainParser(
         prog=f"feedline {command}",
         description="Report on a source. The output is a config for `feedline fit`, with the report as its comments.",
         epilog="With --config FILE in place of a path, it reports on that config's splits.",
@@ -54,7 +54,7 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument("--val", help="a validation source, in place of its own or a held-out share")
     parser.add_argument("--sample", **_SAMPLE)
     parser.add_argument("--output", type=Path, help="the folder for the preview; by default runs/inspect/PARENT-NAME")
-    parser.add_argument("--storage_options", type=yaml.safe_load, metavar="YAML", help="for fsspec, if it is a URL")
+    parser.add_argument("--storage_options", type=yaml_value, metavar="YAML", help="for fsspec, if it is a URL")
     options = parser.parse_args(arguments)
     with replace(Access.of(options.storage_options, None), lends_keys=True).in_force(None):
         _inspect_source(options)

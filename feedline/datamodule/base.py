@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from feedline.datamodule.keys import KeepsNoKeys
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
 from feedline.datamodule.meaning import KeepsMeaning
 from feedline.datamodule.on_ranks import on_all_ranks
@@ -58,7 +59,7 @@ from feedline.util.hparams import lost_arguments, plain_arguments, upgraded_argu
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class DataModule(KeepsMeaning):
+class DataModule(KeepsMeaning, KeepsNoKeys):
     """The base of every Feedline DataModule, which serves a `BatchDataset` to a Trainer.
 
     All its arguments are keyword-only, and every subclass takes them too. Its methods work with or without a Trainer.
@@ -231,7 +232,8 @@ class DataModule(KeepsMeaning):
         self.hparams.update(with_plain_urls(plain_arguments(given)))
         self._given_names = [name for name, value in given.items() if value is not None]
         self._unsaved_names = [name for name in self._given_names if name not in self.hparams]
-        self.leave_unsaved("device", "storage_options")  # a checkpoint must load on any machine, and hold no key
+        self.leave_unsaved("device")  # a checkpoint must load on any machine
+        self._keep_keys_out(self._access.options)
         self._engine_attributes = frozenset([*vars(self), "_engine_attributes"])
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from feedline.datamodule.changed_steps import end_epoch_with_its_samples
 from feedline.delivery.loaders import TrainingLoader
 from feedline.lightning_internals import before_fit_loop, restore_loaders
 from feedline.lightning_internals.checkpoints import checkpoint_before_setup
@@ -50,6 +51,7 @@ def _begin_training(data: "DataModule", trainer: Trainer, first: dict[str, int])
         return
     data.cursor.position = first.setdefault("position", data.cursor.position)  # each of a Tuner's trials
     restore_loaders(trainer, TrainingLoader)
+    end_epoch_with_its_samples(data, trainer)
     if has_peers(trainer):
         data.cursor.follow(from_all_ranks(trainer, data.seed)[0])
         own = data.describe_batches() | data.describe_stream() | data.training_order().describe_for_ranks()

@@ -109,6 +109,8 @@ class TrainingLoader(Loader):
         cursor, epoch = self.stream.cursor, self.sampler.epoch
         goes_on, self._restored, self._epoch = self._restored and epoch == self._epoch, False, epoch
         if goes_on and self._left is not None:
+            if self._left and not self.steps_per_epoch:  # counted again, as the steps may have another size now
+                return cursor.position, order.steps_left_in_pass(cursor.position)
             return cursor.position, self._left
         if epoch and not cursor.position:  # Lightning restores no loader from an epoch's end
             cursor.epoch_start = order.epoch_start(epoch, self.steps_per_epoch)

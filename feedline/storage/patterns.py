@@ -13,6 +13,7 @@ from typing import Any
 from braceexpand import braceexpand
 
 from feedline.errors import ConfigError, DataError
+from feedline.logins import with_escaped_logins
 from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
 from feedline.storage.network.urls import Place, Url, locate
@@ -29,7 +30,8 @@ def expand(source: Any) -> list[Place]:
     elif not is_url(source) and os.path.lexists(path := as_path(source)):
         paths = [path]
     else:
-        paths = [path for pattern in os.fspath(source).split("::") for path in _matches(pattern)]
+        patterns = with_escaped_logins(os.fspath(source)).split("::")
+        paths = [path for pattern in patterns for path in _matches(pattern)]
     if not paths:
         raise ConfigError("A source is an empty list. Give at least one path.")
     if len(set(paths)) < len(paths):

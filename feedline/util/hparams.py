@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.errors import without_keys
+from feedline.logins import without_keys
 
 _LONGEST_LIST = 4096  # a longer one is data, not a setting
 

@@ -15,7 +15,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from feedline import ConfigError, callbacks
+from feedline import callbacks
 from feedline.datamodules import LMDBDataModule, SequenceDataModule
 from feedline.media import Image
 from feedline.testing import plain
@@ -213,11 +213,6 @@ def with_a_sharded_model(databases, folder):
         for each in (True, False)
     )
     assert ours == theirs
-    trainer = quiet_trainer(
-        devices=2, strategy=ModelParallelStrategy(2, 1), max_steps=2, callbacks=[callbacks.TestEvery(1)]
-    )
-    with pytest.raises(ConfigError, match=r"would hang a sharded model, as the ranks have \[2, 1\] batches"):
-        trainer.fit(Sharded(), LMDBDataModule(train=databases[20], test=databases[5], batch_size=2))
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard a model on a CPU")

@@ -13,7 +13,7 @@ from PIL import Image
 from feedline import ConfigError, FeedlineError
 from feedline.cli import main
 from feedline.datamodules import CombinedDataModule, Feature, ImageDataModule, SequenceDataModule, TrajectoryDataModule
-from feedline.errors import without_keys
+from feedline.logins import without_keys
 from feedline.storage.network.urls import locate
 from feedline.testing.probe import Probe, quiet_trainer
 from support import corpora, sources
@@ -71,7 +71,7 @@ def test_keys_go_and_all_else_stays(text, expected):
 
 
 @pytest.mark.parametrize("served", ["http"], indirect=True)
-@pytest.mark.parametrize("password", ["p@hush", "123/hush", "my hush", "#hush?a=b", "a@b/c:hush"])
+@pytest.mark.parametrize("password", ["p@hush", "123/hush", "my hush", "#hush?a=b", "a@b/c:hush", "a::{b,hush}"])
 def test_the_server_gets_an_unescaped_password_whole(served, password):
     url = served.url(write_kind("shards", served.folder))
     data = ImageDataModule(train=url.replace("://", f"://me:{password}@"), resize=8)
@@ -166,3 +166,10 @@ def test_no_source_keeps_a_key(served, kind, capfd, recwarn):
 def check_no_key_is_out(capfd, recwarn):
     assert [file for file in Path().rglob("*") if file.is_file() and b"hush" in file.read_bytes()] == []
     assert "hush" not in repr([capfd.readouterr(), [each.message for each in recwarn]])
+
+
+@pytest.mark.parametrize("words", [["a.tar", "--storage_options", "{secret: hush"], ["http://me:my", "hush@store/a"]])
+def test_inspect_repeats_no_key(words, capsys):
+    with pytest.raises(SystemExit):
+        main(["inspect", *words])
+    assert "hush" not in capsys.readouterr().err

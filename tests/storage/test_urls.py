@@ -22,7 +22,7 @@ import yaml
 from feedline import ConfigError, DataError, StorageError
 from feedline.cli import main
 from feedline.datamodules import ImageDataModule, LMDBDataModule, SequenceDataModule
-from feedline.errors import without_keys
+from feedline.logins import without_keys
 from feedline.storage.cache.items import cache_items
 from feedline.storage.fetching.pace import PACE
 from feedline.storage.files import RemoteFile

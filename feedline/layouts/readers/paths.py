@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import ConfigError, DataError, listed, without_keys
+from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.files import NamedFiles
 from feedline.layouts.names import as_typed, composed, stem_of
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
+from feedline.logins import without_keys
 from feedline.storage import entry_at, open_source
 from feedline.storage.base import FILE, FOLDER
 from feedline.storage.containers.remote_folder import RemoteFolder

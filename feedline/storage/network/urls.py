@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from feedline.errors import ConfigError, split_login
+from feedline.errors import ConfigError
+from feedline.logins import split_login
 from feedline.storage.cache.indexes import CacheDir, cache_root
 from feedline.storage.cache.kept_bytes import KeptBytes
 from feedline.storage.network.remote import Remote
