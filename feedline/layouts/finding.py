@@ -83,7 +83,8 @@ def _open_one(path: Place, request: Request) -> list[Records]:
 
 def _open_listing(listing: Listing, request: Request) -> list[Records]:
     """A folder: the shards or tables in it, or else the files of the requested split."""
-    bulk = _bulk_of(listing, request)
+    passed_over: dict[str, str] = {}
+    bulk = _bulk_of(listing, request, passed_over)
     if bulk:
         chosen, unread = files_of_split(listing, bulk, request.split)
         paths = [listing.file(each).path for each in chosen or bulk]
@@ -104,6 +105,7 @@ def _open_listing(listing: Listing, request: Request) -> list[Records]:
         return _by_rule("splits", _open_one(table.path, request.inside()))
     else:
         parts = [completed(_open_folder(listing, request), request)]
+        parts[0].unread |= passed_over
     _warn_of_unread_table(listing, parts[0], request)
     return parts
 
@@ -154,8 +156,12 @@ def _open_packed(paths: list[Place], request: Request) -> list[Records]:
     return [part for listing in listings for part in _open_listing(listing, request)]
 
 
-def _bulk_of(listing: Listing, request: Request) -> list[str]:
-    """The shards or tables of a folder, if those are its data. img2dataset's tables only repeat its shards."""
+def _bulk_of(listing: Listing, request: Request, passed_over: dict[str, str]) -> list[str]:
+    """The shards or tables of a folder, if those are its data. img2dataset's tables only repeat its shards.
+
+    Args:
+        passed_over: Gets a message for each that is not read, although it holds other samples than the loose files.
+    """
     if listing.root.in_container:
         return []
     tars = sorted(listing.paths(TAR_SUFFIXES))
@@ -174,6 +180,9 @@ def _bulk_of(listing: Listing, request: Request) -> list[str]:
     if loose <= folders.MOST_ILLUSTRATIONS and holds_samples(first, request, besides=listing):
         return bulk
     is_download = bulk[0].lower().endswith(("gz", "bz2", "xz"))  # as LibriSpeech's, beside what it held
+    if not is_download and (not tars or shards.are_shards([first], request)) and holds_samples(first, request, listing):
+        advice = f"lies beside {loose:,} loose files, which are read. Give a pattern of either, or move one away."
+        passed_over |= {path: f"{listing.file(path)} {advice}" for path in bulk}
     if request.schema.class_folders or not is_download:
         warnings.warn(f"{listing} is read as loose files, so {bulk[0]} and any like it are passed over.", stacklevel=1)
     return []

@@ -274,6 +274,8 @@ def test_loose_files_beside_shards_are_never_lost_unsaid(case):
     with pytest.raises(DataError, match=f"7{case.kind.suffix} lies beside"):
         case.module(train=root).setup()
     write_files(root, files_of(case, dict.fromkeys(range(10, 20), "loose")))
+    with pytest.raises(DataError, match="lies beside 11 loose files"):
+        case.module({"label": None}, train=root).setup()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert len(case.module({"label": None}, train=root).dataset("train")) == 11
+        assert len(case.module({"label": None}, train=root, on_error="skip").dataset("train")) == 11
     assert any("passed over" in str(each.message) for each in caught)
