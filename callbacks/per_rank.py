@@ -6,14 +6,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
-from feedline.sampling.ranks import from_all_ranks, to_first_rank
+from feedline.sampling.ranks import from_all_ranks, has_peers, to_first_rank
 from feedline.util.versions import check_version
 
 
 def save_per_rank(trainer: Trainer, state: Any, version: int, *, large: bool = False) -> dict[str, Any]:
     """Only rank 0 writes the checkpoint, so it collects everyone's state."""
-    # After an exception the other ranks may never arrive.
-    alone = trainer.state.status == TrainerStatus.INTERRUPTED
+    # After an exception the other ranks may never arrive, and after a spawned run they are gone.
+    alone = trainer.state.status == TrainerStatus.INTERRUPTED or not has_peers(trainer)
     gather = to_first_rank if large else from_all_ranks
     return {"version": version, "ranks": [state] if alone else gather(trainer, state)}
 

@@ -17,6 +17,7 @@ from feedline.callbacks.interlude import interlude, is_sharded
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.delivery.repeats import Tally
 from feedline.lightning_internals import callbacks, shadowed, to_model
+from feedline.resuming.stopping import Stopper, Waiting
 from feedline.sampling.ranks import Ranks, current_ranks, largest_of_ranks
 
 
@@ -25,6 +26,7 @@ def run_test_pass(trainer: Trainer, loaders: list[Any]) -> Collector:
     model, tally = trainer.lightning_module, Tally(trainer)
     collector = Collector(trainer, tally)
     with (
+        Stopper.watching_evaluation(trainer) as waiting,
         interlude(trainer, RunningStage.TESTING),
         _averaged_weights(trainer),
         _first_ranks_buffers(trainer),
@@ -35,7 +37,7 @@ def run_test_pass(trainer: Trainer, loaders: list[Any]) -> Collector:
         for number, loader in enumerate(loaders):
             numbered = (number,) if len(loaders) > 1 else ()
             collector.key_suffix = f"/dataloader_idx_{number}" if numbered else ""
-            for batch_idx, (batch, is_repeat) in enumerate(_in_step(trainer, loader)):
+            for batch_idx, (batch, is_repeat) in enumerate(_in_step(trainer, loader, waiting)):
                 samples = loader.share.samples_in(batch_idx) if isinstance(loader, EvaluationLoader) else 0
                 with tally.step(samples, is_repeat=is_repeat):
                     collector.batch = to_model(trainer, batch, number)
@@ -62,15 +64,19 @@ def _test_step(trainer: Trainer, *arguments: Any) -> None:
     model.on_test_batch_end(outputs, *arguments)
 
 
-def _in_step(trainer: Trainer, loader: Any) -> Iterator[tuple[Any, bool]]:
+def _in_step(trainer: Trainer, loader: Any, waiting: Waiting) -> Iterator[tuple[Any, bool]]:
     """This rank's batches, and then repeats while another rank has more. With each, whether it is a repeat."""
     share = _own_share(trainer, loader)
-    for batch in islice(loader, share.start, share.stop, share.step):
-        largest_of_ranks(trainer, 1)
-        yield batch, False
-    while largest_of_ranks(trainer, 0):
-        for batch in islice(loader, 1):  # read anew, as a model may change its batch in place
-            yield batch, True
+    batches = islice(loader, share.start, share.stop, share.step)
+    while True:
+        with waiting():
+            own = list(islice(batches, 1))
+        if not largest_of_ranks(trainer, len(own)):
+            return
+        with waiting():
+            taken = own or list(islice(loader, 1))  # read anew, as a model may change its batch in place
+        for batch in taken:
+            yield batch, not own
 
 
 def _own_share(trainer: Trainer, loader: Any) -> slice:

@@ -83,11 +83,11 @@ class Keeper(internals.FitLoopRunner):
         """Whether the latest batch has left gradients that no optimizer has used."""
         return self._step_before_batch == trainer.global_step
 
-    def begin_evaluation(self, trainer: Trainer) -> None:
+    def begin_evaluation(self, trainer: Trainer, *, up_to_date: bool = False) -> None:
         """A checkpoint from inside an evaluation goes on from before it."""
         self._before_evaluation = {
             "flags": moment.changed_flags(trainer.lightning_module, self._first_flags or {}),
-            "own": self._own_state(trainer, up_to_date=False),
+            "own": self._own_state(trainer, up_to_date=up_to_date),
         }
 
     def end_evaluation(self) -> None:

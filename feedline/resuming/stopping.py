@@ -5,8 +5,8 @@ import signal
 import subprocess
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
@@ -26,6 +26,8 @@ from feedline.sampling.ranks import from_all_ranks, has_peers, largest_of_ranks
 from feedline.util.run_folder import checkpoint_folder
 from feedline.util.signals import STOP_SIGNALS, Deferral
 
+Waiting = Callable[[], AbstractContextManager[None]]
+
 
 class Stopper(Companion):
     """What `GracefulStop` does. A DataModule adds one to a Trainer that saves checkpoints."""
@@ -37,6 +39,7 @@ class Stopper(Companion):
         self._shadows: ExitStack | None = None
         self._checked_step = self._first_batch = 0
         self._before_wait: BeforeBatch | BeforeEvaluation | None = None
+        self._at_work: tuple[Keeper, Watch] | None = None
 
     @classmethod
     def attach_by_default(cls, trainer: Trainer) -> None:
@@ -69,12 +72,27 @@ class Stopper(Companion):
                 fit_loop.around_fetches(trainer, partial(self._before_fetch, trainer, keeper, waits), waits.end_wait),
                 fit_loop.after_validation_batches(trainer, waits.wait_for_other_ranks),
             ):
+                self._at_work = keeper, waits
                 yield
         except SystemExit as stop:
             _close_loaders(trainer, stop)
             raise
         finally:
-            self._before_wait = None
+            self._before_wait = self._at_work = None
+
+    @classmethod
+    @contextmanager
+    def watching_evaluation(cls, trainer: Trainer) -> Iterator[Waiting]:
+        """Around one that a callback runs after a batch. Yields what all ranks put around each wait for a batch."""
+        stopper = next((each for each in internals.callbacks(trainer) if isinstance(each, cls)), None)
+        if stopper is None or stopper._at_work is None:
+            yield nullcontext
+            return
+        keeper, waits = stopper._at_work
+        keeper.begin_evaluation(trainer, up_to_date=True)
+        stopper._before_evaluation(trainer)
+        yield waits.waiting
+        keeper.end_evaluation()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_if_signalled(trainer)

@@ -4,7 +4,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -80,6 +81,15 @@ class Watch:
                     break
         if self._ending is not None:
             raise self._ending
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """All ranks must enter this together."""
+        self.begin_wait()
+        try:
+            yield
+        finally:
+            self.end_wait()
 
     def wait_for_other_ranks(self) -> None:
         """At the end of a validation set, as they may have more batches."""

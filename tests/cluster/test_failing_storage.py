@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import WeightAveraging
 
-from feedline.callbacks import ReplayBuffer
+from feedline.callbacks import ReplayBuffer, TestEvery
 from feedline.datamodules import LMDBDataModule
 from feedline.errors import StorageError
 from feedline.resuming import watch
@@ -71,6 +71,9 @@ class Troubled(LMDBDataModule):
     def val_dataloader(self):
         return self._troubled(super().val_dataloader(), "val")
 
+    def test_dataloader(self):
+        return self._troubled(super().test_dataloader(), "test")
+
 
 def fit(databases, role=None, number=None, trouble=None, *, callbacks=(), checkpoint=None, ranks=1):
     options = {"devices": 2, "strategy": "ddp"} if ranks == 2 else {}
@@ -83,7 +86,7 @@ def fit(databases, role=None, number=None, trouble=None, *, callbacks=(), checkp
         **options,
     )
     seed_everything(0, verbose=False)
-    data = Troubled(train=databases[20], val=databases[11], batch_size=4 // ranks, std=255)
+    data = Troubled(train=databases[20], val=databases[11], test=databases[11], batch_size=4 // ranks, std=255)
     data.role, data.number, data.trouble = role, number, trouble
     trainer.fit(Replaying(), data, ckpt_path=checkpoint)
     return outcome(trainer)
@@ -96,6 +99,7 @@ def fit(databases, role=None, number=None, trouble=None, *, callbacks=(), checkp
         ("train", 5, 3, []),
         ("val", 4, 6, []),
         ("train", 7, 4, []),
+        ("test", 4, 4, [partial(TestEvery, 2)]),
         ("val", 0, 3, [WeightAveraging]),
         ("train", 2, 1, [partial(ReplayBuffer, 8, "image", max_phase=1)]),
     ],
@@ -162,12 +166,13 @@ def troubles_of_one_rank(databases, folder):
         ("train", 8, [nothing, fail], StorageError),
         ("train", 5, [fail, nothing], StorageError),
         ("val", 4, [nothing, fail], StorageError),
+        ("test", 4, [nothing, fail], StorageError),
         ("train", 8, [signal_only, stall], SystemExit),
         ("val", 4, [stall_after_signal, nothing], SystemExit),
     ]
     for role, number, troubles, ending in cases:
         with pytest.raises(ending):
-            fit(databases, role, number, troubles[rank], ranks=2)
+            fit(databases, role, number, troubles[rank], ranks=2, callbacks=[partial(TestEvery, 2)])
         assert fit(databases, checkpoint=STOPPED, ranks=2) == expected, (role, number)
         if rank == 0:
             os.remove(STOPPED)
@@ -176,4 +181,4 @@ def troubles_of_one_rank(databases, folder):
 
 @pytest.mark.slow
 def test_all_ranks_save_when_one_is_in_trouble(databases, tmp_path):
-    assert on_two_ranks(partial(troubles_of_one_rank, databases), tmp_path) == [5, 5]
+    assert on_two_ranks(partial(troubles_of_one_rank, databases), tmp_path) == [6, 6]
