@@ -22,7 +22,7 @@ from feedline.datamodules.sequences.label_files import NamedLabels
 from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
-from feedline.datamodules.sequences.tokens import Characters, checked_tokenizer, token_digest
+from feedline.datamodules.sequences.tokens import Characters, check_unknown, checked_tokenizer, token_digest
 from feedline.datamodules.sequences.tracks import Reading
 from feedline.datamodules.sequences.variation import Variation, checked_speeds
 from feedline.datasets.sources import ROLES, role_of
@@ -341,8 +341,8 @@ class SequenceDataModule(DataModule):
             self._tokenizer = Characters.of(train.dataset.texts["text"], utterances)
             if self.hparams.get("tokenizer") == "characters":  # a module loaded from a checkpoint keeps these ids
                 self.hparams["tokenizer"] = self._tokenizer.characters
-        if isinstance(self._tokenizer, Characters):
-            self._tokenizer.warn_of_unknown(dataset.texts["text"], dataset.corpus.utterances)
+        if role != "predict":
+            check_unknown(self._tokenizer, dataset.texts["text"], dataset.corpus.utterances)
         dataset.tokenizer = self._tokenizer
 
     def _warn_of_lengths(self, dataset: SequenceDataset, role: str) -> None:

@@ -39,20 +39,6 @@ class Characters:
             found.update("".join(texts.take(chosen[start : start + 4096])))
         return cls(sorted(found))
 
-    def warn_of_unknown(self, texts: Texts, origin: object) -> None:
-        counts = Counter("".join(texts.take(evenly_spaced(len(texts), _PROBED_TEXTS))))
-        unknown = Counter({character: count for character, count in counts.items() if character not in self._ids})
-        share = unknown.total() / max(counts.total(), 1)
-        problem = (
-            f"{share:.0%} of the characters of {origin} become {UNKNOWN}, such as "
-            f"{listed(repr(each) for each, _ in unknown.most_common(5))}. List them in tokenizer, or give it a "
-            "function that normalises the text."
-        )
-        if share > _MOST_UNKNOWN_SHARE:
-            raise ConfigError(problem)
-        if share > _NOTED_UNKNOWN_SHARE:
-            warnings.warn(problem, stacklevel=1)
-
     def __call__(self, text: str) -> list[int]:
         return [self._ids.get(character, 1) for character in text]
 
@@ -65,6 +51,42 @@ def checked_tokenizer(given: Any) -> Any:
             f"tokenizer takes 'characters', a list of them, or a function from text to ids, not {given!r}."
         )
     return given
+
+
+def check_unknown(tokenizer: Tokenizer, texts: Texts, origin: object) -> None:
+    """Refuse a tokenizer that knows little of these texts, and warn where it lacks some."""
+    probed = texts.take(evenly_spaced(len(texts), _PROBED_TEXTS))
+    if isinstance(tokenizer, Characters):
+        counts = Counter("".join(probed))
+        unknown = Counter({each: count for each, count in counts.items() if each not in tokenizer.characters})
+        share = unknown.total() / max(counts.total(), 1)
+        problem = (
+            f"{share:.0%} of the characters of {origin} become {UNKNOWN}, such as "
+            f"{listed(repr(each) for each, _ in unknown.most_common(5))}. List them in tokenizer, or give it a "
+            "function that normalises the text."
+        )
+    else:
+        share = _unknown_share(tokenizer, probed)
+        problem = (
+            f"{share:.0%} of the tokens of {origin} are the tokenizer's unknown one. Give tokenizer one that fits the "
+            "text, or a plain function that calls this one, and may normalise the text first."
+        )
+    if share > _MOST_UNKNOWN_SHARE:
+        raise ConfigError(problem)
+    if share > _NOTED_UNKNOWN_SHARE:
+        warnings.warn(problem, stacklevel=1)
+
+
+def _unknown_share(tokenizer: Tokenizer, texts: list[str]) -> float:
+    """0 unless it names its unknown token as Hugging Face's do, or holds one that does."""
+    unknown = getattr(getattr(tokenizer, "tokenizer", tokenizer), "unk_token_id", None)
+    if not isinstance(unknown, int):
+        return 0
+    empty = _ids(tokenizer("")).tolist()  # its marks of the start and the end, which may share that id
+    with generators.borrowed():
+        rows = [_ids(tokenizer(text)).tolist() for text in texts if text]
+    count = sum(row.count(unknown) - empty.count(unknown) for row in rows)
+    return count / max(sum(len(row) - len(empty) for row in rows), 1)
 
 
 def token_digest(tokenizer: Any) -> str | None:

@@ -19,6 +19,7 @@ from feedline.datamodules.trajectories.dataset import BatchOptions, TrajectoryDa
 from feedline.datamodules.trajectories.formats.finding import FoundSets
 from feedline.datamodules.trajectories.frames import Frames, ReadOptions
 from feedline.datamodules.trajectories.keys import ServedKey, check_columns, choose_keys
+from feedline.datamodules.trajectories.likeness import shared_meaning
 from feedline.datamodules.trajectories.normalization import Normalization, Statistics, compute_statistics
 from feedline.datamodules.trajectories.pictures import Pictures
 from feedline.datamodules.trajectories.preview import preview_windows
@@ -55,6 +56,10 @@ class TrajectoryDataModule(DataModule):
         keep_aspect: Scale pictures to just cover `resize` instead, and crop the rest.
         crop: Drawn once for all frames of a window in training, and centred otherwise.
         dtype: Of pictures: "float32" on 0 to 1, or "uint8".
+        mix_unlike: Serve sets as they are stored, although they order the same joints differently, or a window
+            spans their different frame rates.
+        missing_chunks: "fill" says that a Zarr set leaves out the chunks that hold only its fill value. Otherwise a
+            missing chunk of actions is an "error", and one of other numbers a warning.
     """
 
     batch_settings = (
@@ -90,6 +95,8 @@ class TrajectoryDataModule(DataModule):
         keep_aspect: bool = False,
         crop: int | tuple[int, int] | None = None,
         dtype: Literal["float32", "uint8"] = "float32",
+        mix_unlike: bool = False,
+        missing_chunks: Literal["error", "fill"] = "error",
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
@@ -110,7 +117,9 @@ class TrajectoryDataModule(DataModule):
             pictures=pictures,
             normalization=self._normalization,
             columns=[name for name, stored_name in self.columns.items() if stored_name is not None],
+            mix_unlike=bool(mix_unlike),
         )
+        self._fills_chunks = one_of("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
 
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, Statistics]:
         """{key: {"mean", "std", "min", "max", "q01", "q99"}} of the training episodes, or those of a loaded checkpoint.
@@ -159,7 +168,8 @@ class TrajectoryDataModule(DataModule):
         named = [*self._options.window, *self._normalization.modes]
         keys = choose_keys(episodes, self._keys, named, self.columns, self._options.pictures)
         self._check_keys(keys, named)
-        frames = Frames(episodes, keys, ReadOptions(self.packing, self.on_error == "skip", self.workers))
+        options = ReadOptions(self.packing, self.on_error == "skip", self.workers, self._fills_chunks)
+        frames = Frames(episodes, keys, options)
         if len(frames.damaged) == len(episodes):
             others = f" None of the {len(episodes):,} episodes is sound." if len(episodes) > 1 else ""
             raise DataError(frames.damaged[0] + others)
@@ -171,6 +181,7 @@ class TrajectoryDataModule(DataModule):
         return TrajectoryDataset(frames, self._options)
 
     def finish_dataset(self, dataset: TrajectoryDataset, role: str) -> None:
+        shared_meaning([(each.episodes.origin, each.meaning) for each in self.opened_datasets()])
         self._complete_statistics()
 
     def learned(self) -> dict[str, Any]:

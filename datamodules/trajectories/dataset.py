@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from feedline.datamodules.trajectories.frames import Frames
+from feedline.datamodules.trajectories.likeness import meaning_of, shared_meaning
 from feedline.datamodules.trajectories.normalization import Normalization
 from feedline.datamodules.trajectories.pictures import Pictures
 from feedline.datamodules.trajectories.windows import Samples, Steps
@@ -28,6 +29,7 @@ class BatchOptions(NamedTuple):
     normalization: Normalization
     columns: list[str]
     """The batch keys that `columns` names, which are fields too."""
+    mix_unlike: bool
 
 
 class TrajectoryDataset(BatchDataset):
@@ -37,6 +39,7 @@ class TrajectoryDataset(BatchDataset):
         self._steps = {steps: np.array(steps) for steps in [(0,), *options.window.values()]}
         self._memory: dict[str, MemoryPool] = defaultdict(MemoryPool)
         self._report_short_episodes()
+        self.meaning = {} if options.mix_unlike else self._meaning_of_sets()
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -115,7 +118,7 @@ class TrajectoryDataset(BatchDataset):
         return {index: reason for episode, reason in damaged for index in range(*starts[episode : episode + 2])}
 
     def conventions(self) -> dict[str, Any]:
-        return {"window": dict(self.options.window), "normalize": self.options.normalization.modes}
+        return {"window": dict(self.options.window), "normalize": self.options.normalization.modes} | self.meaning
 
     def sample_fields(self) -> dict[str, Field]:
         fields: dict[str, Field] = {
@@ -151,6 +154,12 @@ class TrajectoryDataset(BatchDataset):
         names = sorted(indexed, key=lambda name: ("action" not in name, len(name), name))
         values = [self.frames.indexed(indexed[name]) for name in names[:1]]
         return fingerprint_of(self.episodes.numbers, self.episodes.lengths, self.samples.starts, *values)
+
+    def _meaning_of_sets(self) -> dict[str, Any]:
+        spans_time = any(step != 0 for steps in self.options.window.values() for step in steps)
+        names = {name: self.frames.stored_names[name] for name, key in self.frames.keys.items() if not key.is_picture}
+        sets = [self.episodes.sets[owner] for owner in np.unique(self.episodes.owners).tolist()]
+        return shared_meaning([(each.origin, meaning_of(each, names, spans_time=spans_time)) for each in sets])
 
     def _decoded_keys(self) -> list[str]:
         return [name for name in self.frames.keys if self.frames.held(name) is None]

@@ -32,6 +32,8 @@ class ReadOptions(NamedTuple):
     thorough: bool
     """Whether every frame must be checked now."""
     workers: int
+    fills_chunks: bool
+    """Whether a missing chunk of actions is meant."""
 
 
 class Frames:
@@ -59,7 +61,7 @@ class Frames:
         self.pack: Pack | None = None
         self.pack_starts = self.starts
         if self._index.columns and (notes := self._index.columns["notes"].rows.tobytes().decode().splitlines()):
-            warnings.warn(json.loads(notes[0]), stacklevel=1)
+            self._report_missing_chunks(list(map(json.loads, notes)))
         if not self.decoded_bytes or (self.damaged and not options.thorough):  # which makes setup fail
             return
         if options.packing.wants(self.decoded_bytes):
@@ -68,6 +70,16 @@ class Frames:
             pieces = self._pieces()
             found = scan(partial(self._check, pieces), range(len(pieces)), options.workers, "Checking pictures", 1)
             self.damaged |= {episode: reason for damage in found for episode, reason in damage.items()}
+
+    def _report_missing_chunks(self, notes: list[list[str]]) -> None:
+        """Zarr may leave out a chunk that holds only its fill value, as one of rewards often does."""
+        if self._options.fills_chunks:
+            return
+        advice = "Fetch an incomplete copy again. If all its values were the fill value, set missing_chunks='fill'."
+        for name, problem in notes:
+            if "action" in name:
+                raise DataError(f"{problem} {advice}")
+        warnings.warn(f"{notes[0][1]} {advice}", stacklevel=1)
 
     def held(self, name: str) -> np.ndarray | None:
         """All rows of a key, unless it is decoded as needed. A pack's rows count from `pack_starts`."""
@@ -130,7 +142,7 @@ class Frames:
         files = [file for owner, places in self._sets() for file in owner.scanned_files(places, list(scanned))]
         source, size = self._source(unresized | indexed), len(self.episodes)
         return open_pack(
-            "trajectory-index-1",
+            "trajectory-index-2",
             files,
             self._state(),
             parse,
@@ -148,14 +160,14 @@ class Frames:
             return {}
         rows: dict[str, np.ndarray] = {}
         with reading(owner.describe(place)):
-            values, tasks, note = owner.scan(place, keys, blocks)
+            values, tasks, notes = owner.scan(place, keys, blocks)
             for name, column in self._columns.items():
                 stored_name = self.stored_names[name]
                 if stored_name in values:
                     check_rows(stored_name, len(values[stored_name]), length)
                     rows |= _index_rows(column, stored_name, values[stored_name], keys[stored_name])
         rows["tasks"] = (np.zeros(length) + tasks + self._first_tasks[self.episodes.owners[episode]]).astype(np.int32)
-        rows["notes"] = _json_lines([note] if note else [])
+        rows["notes"] = _json_lines(notes)
         return rows
 
     def _read_texts(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -232,7 +244,7 @@ def _as_text(name: str, value: object) -> str:
     return value
 
 
-def _json_lines(texts: Iterable[str]) -> np.ndarray:
+def _json_lines(texts: Iterable[Any]) -> np.ndarray:
     return np.frombuffer("".join(f"{json.dumps(text)}\n" for text in texts).encode(), np.uint8)
 
 

@@ -1,5 +1,6 @@
 """A file that changes is read anew, even where a copy has kept its size and its modification time."""
 
+import gzip
 import io
 import os
 import zipfile
@@ -28,7 +29,7 @@ def bitmap(number):
     return encoded(np.full((2, 2, 3), number, np.uint8), "BMP")
 
 
-@pytest.mark.parametrize("container", ["folder", "zip", "tar"])
+@pytest.mark.parametrize("container", ["folder", "zip", "tar", "tar.gz"])
 @pytest.mark.parametrize("name", ["images", "speech", "clouds", "voxels"])
 def test_samples_in_files(name, container):
     kind = KINDS[name]
@@ -37,7 +38,8 @@ def test_samples_in_files(name, container):
         sample = bitmap(number) if name == "images" else kind.content(number)
         if container == "folder":
             return sample
-        return {"zip": stored_zip, "tar": tar_bytes}[container]({f"a{kind.suffix}": sample})
+        packed = (stored_zip if container == "zip" else tar_bytes)({f"a{kind.suffix}": sample})
+        return gzip.compress(packed, compresslevel=0) if container == "tar.gz" else packed
 
     def served():
         data = kind.module(train=source, pack=True, num_workers=0, **kind.options)

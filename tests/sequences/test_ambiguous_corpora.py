@@ -155,6 +155,21 @@ def test_a_name_list_may_be_called_json():
     assert whole(SequenceDataModule(train="names.json", inputs=[Feature(".", ".wav")]))["name"] == ["a"]
 
 
+class OnlyDigits:
+    unk_token_id = 10
+
+    def __call__(self, text):
+        return [int(each) if each.isdigit() else self.unk_token_id for each in text]
+
+
+def test_a_tokenizer_that_knows_little_of_the_text_is_refused(tmp_path):
+    source = write_corpus("NeMo", tmp_path)
+    with pytest.raises(ConfigError, match="tokens of .* are the tokenizer's unknown one"):
+        SequenceDataModule(train=source, tokenizer=OnlyDigits()).setup()
+    SequenceDataModule(predict=source, tokenizer=OnlyDigits()).setup()
+    SequenceDataModule(train=source, tokenizer=lambda text: OnlyDigits()(text)).setup()
+
+
 def test_transcripts_that_the_characters_do_not_fit_are_named(tmp_path):
     source = write_corpus("NeMo", tmp_path)
     with pytest.raises(ConfigError, match=r"\d+% of the characters of .* become <unk>"):

@@ -289,12 +289,21 @@ def test_a_cut_chunk_is_refused_under_every_codec(codec, tmp_path):
             TrajectoryDataModule(train=source, pack=False).batch("train", [1])
 
 
-def test_an_absent_chunk_of_numbers_is_the_fill_value_with_a_warning_at_every_start(tmp_path):
+def test_an_absent_chunk_of_actions_is_refused_at_every_start_unless_it_is_meant(tmp_path):
     source, _ = made.write_zarr(tmp_path)
     (source / "data/action/1.0").unlink()
     for _ in range(2):
-        with pytest.warns(UserWarning, match="data/action has no chunk 1.0"):
-            assert not TrajectoryDataModule(train=source).batch("train", [12])["action"].any()
+        with pytest.raises(DataError, match="data/action has no chunk 1.0.* missing_chunks='fill'"):
+            TrajectoryDataModule(train=source).setup()
+        assert not TrajectoryDataModule(train=source, missing_chunks="fill").batch("train", [12])["action"].any()
+
+
+def test_an_absent_chunk_of_other_numbers_is_the_fill_value_with_a_warning(tmp_path):
+    source, _ = made.write_zarr(tmp_path)
+    (source / "data/action").rename(source / "data/reward")
+    (source / "data/reward/1.0").unlink()
+    with pytest.warns(UserWarning, match="data/reward has no chunk 1.0"):
+        assert not TrajectoryDataModule(train=source).batch("train", [12])["reward"].any()
 
 
 def test_an_observation_may_be_nan_until_it_is_normalised(tmp_path):

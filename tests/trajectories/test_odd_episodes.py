@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from functools import partial
 
 import h5py
 import numpy as np
@@ -9,9 +11,9 @@ import pytest
 import torch
 import yaml
 
-from feedline import DataError
+from feedline import ConfigError, DataError
 from feedline.cli import main
-from feedline.datamodules import TrajectoryDataModule
+from feedline.datamodules import CombinedDataModule, TrajectoryDataModule
 from support.trajectories import write_aloha, write_lerobot, write_robomimic
 
 LENGTHS, CAMERA = [4] * 4, "observations/images/top"
@@ -75,16 +77,28 @@ def test_depth_maps_of_any_form_are_turned_upright(tmp_path, shape):
     assert np.array_equal(served, depth.reshape(2, *shape))
 
 
-def test_sets_with_other_rates_or_joints_are_mixed_with_a_warning(tmp_path):
+@pytest.mark.filterwarnings("ignore:.* (frames a second|as the numbers of)")
+@pytest.mark.parametrize(
+    ("rate", "joints", "window", "refusal"),
+    [
+        (30, "xy", {"action": range(2)}, "frames a second was 10 and is now 30"),
+        (10, "yx", None, r"was \['x', 'y'\] and is now \['y', 'x'\]"),
+        (30, "xy", None, None),
+        (10, "ab", {"action": range(2)}, None),
+    ],
+)
+def test_sets_with_other_rates_or_joint_orders_are_mixed_only_if_asked(tmp_path, rate, joints, window, refusal):
     roots = [write_lerobot(tmp_path / name, version="v2.1", video=False)[0] for name in "ab"]
-    for root, fps, joints in zip(roots, (10, 30), ("xy", "yx"), strict=True):
+    for root, fps, names in zip(roots, (10, rate), ("xy", joints), strict=True):
         info = json.loads((file := root / "meta/info.json").read_text())
-        info["features"]["action"]["names"] = list(joints)
+        info["features"]["action"]["names"] = list(names)
         file.write_text(json.dumps(info | {"fps": fps}))
-    with pytest.warns(UserWarning, match="mixed as they are") as caught:
-        TrajectoryDataModule(train=roots, keys=["action"]).setup()
-    messages = " ".join(str(each.message) for each in caught)
-    assert "10 frames a second" in messages and "['x', 'y'] as the numbers of 'action'" in messages
+    module = partial(TrajectoryDataModule, keys=["action"], window=window)
+    mixture = CombinedDataModule(modules=[module(train=root) for root in roots])
+    for data in (module(train=roots), module(train=roots[0], val=roots[1]), mixture):
+        with pytest.raises(ConfigError, match=refusal) if refusal else nullcontext():
+            data.setup()
+    module(train=roots, mix_unlike=True).setup()
     with pytest.raises(DataError, match=f"Give {roots[0]}."):
         TrajectoryDataModule(train=roots[0] / "meta/info.json").setup()
 

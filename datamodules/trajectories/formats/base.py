@@ -1,7 +1,7 @@
 """What a format implements: a set of episodes that share their keys."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -78,8 +78,8 @@ class Scanned(NamedTuple):
     """Of the indexed keys, as they are stored."""
     tasks: np.ndarray | int = 0
     """Each frame's place in the set's `tasks`."""
-    note: str = ""
-    """A warning."""
+    notes: Sequence[tuple[str, str]] = ()
+    """Each key that lacks a chunk, with a sentence on that."""
 
 
 class EpisodeSet(ABC):

@@ -103,7 +103,7 @@ class ZarrBuffer(EpisodeSet):
         return self.files(episodes, [name for name in names if self.keys[name].is_indexed])
 
     def scan(self, episode: int, keys: Mapping[str, Key], blocks: BlockCache) -> Scanned:
-        values, notes = {}, [""]
+        values, notes = {}, {}
         rows = np.arange(*self._starts[episode : episode + 2])
         for name in (name for name, key in keys.items() if key.is_indexed):
             array = self._arrays[name]
@@ -113,13 +113,10 @@ class ZarrBuffer(EpisodeSet):
             for block, run in runs_of(rows // size):
                 read = blocks.get((array, block), partial(_Block, array, block, size))
                 parts.append(read.values[rows[run] % size])
-                notes += [
-                    f"{array.folder} has no chunk {chunk}, so Zarr's fill value takes its place. That is right if all "
-                    "its values were equal to that. If the copy is incomplete, fetch it again."
-                    for chunk in read.absent
-                ]
+                for chunk in read.absent:
+                    notes[name] = f"{array.folder} has no chunk {chunk}, so Zarr's fill value would take its place."
             values[name] = np.concatenate(parts)
-        return Scanned(values, note=notes[-1])
+        return Scanned(values, notes=list(notes.items()))
 
     def read(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> Iterator[np.ndarray]:
         rows, size = self._starts[episodes] + frames, self.frames_read_together(name)

@@ -7,13 +7,14 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline.storage.base import Buffer, Storage
-from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index
+from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index, status_time
 from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.failures import reading, retried
@@ -73,6 +74,11 @@ class Archive(Storage):
     def stamp(self, key: bytes) -> list[Any]:
         return self.file.stamp
 
+    @cached_property
+    def version(self) -> list[Any]:
+        """For what the cache keeps of it. Unlike the file's stamp, it tells a copy that has kept its size and time."""
+        return [status_time(self.path) if isinstance(self.path, Path) else None, *self.file.stamp]
+
     def _place_of(self, key: bytes) -> list[int] | None:
         """By sorted hashes, as a dict of millions of keys would take ten times the memory."""
         keys, index = self._index
@@ -85,7 +91,7 @@ class Archive(Storage):
     @cached_property
     def _index(self) -> tuple[FlatTexts, Index]:
         def is_current(index: Index) -> bool:
-            return from_bytes(index["stamp"]) == self.file.stamp
+            return from_bytes(index["stamp"]) == self.version
 
         with reading(self.path):
             build = partial(retried, self.path, self._build_index)
@@ -97,11 +103,11 @@ class Archive(Storage):
             numbers.extend(member[1])
             return member[0]
 
-        numbers = array("q")
+        numbers, version = array("q"), self.version  # before reading, so that a change meanwhile shows
         keys = FlatTexts.of_keys(map(noted, self.members()))
         hashes = np.fromiter(map(zlib.crc32, keys.all_raw()), np.uint32, len(keys))
         rows, places = np.argsort(hashes, kind="stable"), np.frombuffer(numbers, np.int64).reshape(len(keys) or 1, -1)
-        index: Index = {"hashes": hashes[rows], "rows": rows, "places": places, "stamp": as_bytes(self.file.stamp)}
+        index: Index = {"hashes": hashes[rows], "rows": rows, "places": places, "stamp": as_bytes(version)}
         index |= {"keys": keys.joined, "keys_sizes": keys.sizes}
         return index, len(keys) >= LEAST_KEPT or isinstance(self.path, Url)
 

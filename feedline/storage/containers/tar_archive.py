@@ -109,7 +109,7 @@ class TarArchive(Archive):
 
     def _unpacked(self, unpacker: Callable[..., Any]) -> File:
         root = cache_root(self.cache_dir)
-        file = root / f"unpacked-{digest_of(str(self.path))}-{digest_of(self.file.stamp)}.tar"
+        file = root / f"unpacked-{digest_of(str(self.path))}-{digest_of(self.version)}.tar"
 
         def write(draft: Path) -> None:
             if self.file.size > _PIECE:
