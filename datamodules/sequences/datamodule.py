@@ -22,7 +22,7 @@ from feedline.datamodules.sequences.label_files import NamedLabels
 from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics
-from feedline.datamodules.sequences.tokens import Characters, check_unknown, checked_tokenizer, token_digest
+from feedline.datamodules.sequences.tokenizing import Tokenizing
 from feedline.datamodules.sequences.tracks import Reading
 from feedline.datamodules.sequences.variation import Variation, checked_speeds
 from feedline.datasets.sources import ROLES, role_of
@@ -134,11 +134,9 @@ class SequenceDataModule(DataModule):
         self._audio_root, self._mono = audio_root, one_of("mono", mono, (True, False))
         self._sample_rate = optional_whole_number("sample_rate", sample_rate)
         self._variation = Variation(optional_whole_number("crop", crop, minimum=1), checked_speeds(speeds))
-        self._tokenizer = checked_tokenizer(tokenizer)
-        self._learns_characters = self._tokenizer == "characters"
+        self._tokenizing = Tokenizing(tokenizer)
         self._trained_rate: int | None = None
         self._resampled_to: int | None = None
-        self._token_digest = token_digest(self._tokenizer)
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:
@@ -153,11 +151,11 @@ class SequenceDataModule(DataModule):
             raise ConfigError("mono=True gives one channel, so every audio Feature needs dim=1.")
         if self._variation.speeds and not all(each.is_audio and each.resolution == 1 for each in features):
             raise ConfigError("speeds changes the length of audio, which other features could not follow. Set one.")
-        if self._tokenizer is not None and (self.segment_length or self._variation.crop):
+        if self._tokenizing.is_set and (self.segment_length or self._variation.crop):
             raise ConfigError(
                 "A transcript is that of a whole utterance, so tokenizer cannot go with crop or segment_length."
             )
-        if self._tokenizer is not None and not self.pad_value.is_integer():
+        if self._tokenizing.is_set and not self.pad_value.is_integer():
             raise ConfigError("pad_value pads tokens too, so it must be a whole number.")
         if self.columns.get("label") and self._given_labels:
             raise ConfigError("Give the labels in one way: as labels, or in columns['label'].")
@@ -165,9 +163,9 @@ class SequenceDataModule(DataModule):
     @cached_property
     def characters(self) -> list[str] | None:
         """What each id stands for, where the tokenizer is made of characters."""
-        if self._tokenizer == "characters":
+        if self._tokenizing.learns and not self._tokenizing.characters:
             self.whole_training_split()
-        return list(self._tokenizer.characters) if isinstance(self._tokenizer, Characters) else None
+        return self._tokenizing.characters and list(self._tokenizing.characters)
 
     def statistics(self) -> dict[str, torch.Tensor]:
         """The training split's `input_mean`, `input_std`, `output_mean` and `output_std`, each float32 [D]."""
@@ -184,7 +182,7 @@ class SequenceDataModule(DataModule):
         opened: list[Any] = [split.dataset for split in self.open_splits.opened.values()]
         statistics = {number: [part.tolist() for part in each] for number, each in self._statistics.items()}
         rate = _audio_rate(opened[0].corpus) if opened else self._trained_rate
-        return {"statistics": statistics, "sample_rate": rate, "tokens": self._token_digest}
+        return {"statistics": statistics, "sample_rate": rate, "tokens": self._tokenizing.digest}
 
     def take_learned(self, state: State) -> bool:
         before, settings = self.learned(), state.get("settings", {})
@@ -198,7 +196,8 @@ class SequenceDataModule(DataModule):
         if self._statistics.keys() - saved.keys() and any(each.normalize for each in (*self.inputs, *self.outputs)):
             self.split_for_statistics("normalize")
         self._statistics |= saved
-        has_new_ids = self._take_tokenizer(settings.get("characters"), state.get("tokens"))
+        has_new_ids = self._tokenizing.take(settings.get("characters"), state.get("tokens"))
+        self._keep_characters()
         has_new_rate = self._trained_rate not in (None, before["sample_rate"])
         return has_new_ids or has_new_rate or self.learned()["statistics"] != before["statistics"]
 
@@ -209,20 +208,6 @@ class SequenceDataModule(DataModule):
     def warn_of_other_settings(self, saved: State) -> None:
         """The rate is settled by `take_learned`."""
         super().warn_of_other_settings({name: value for name, value in saved.items() if name != "sample_rate"})
-
-    def _take_tokenizer(self, characters: list[str] | None, digest: str | None) -> bool:
-        own = self._tokenizer.characters if isinstance(self._tokenizer, Characters) else None
-        if characters and self._learns_characters:
-            self._tokenizer = Characters(characters)
-            self.hparams["tokenizer"] = characters
-            return own != characters
-        digest = token_digest(Characters(characters)) if characters else digest
-        own_digest = "its own" if self._learns_characters else self._token_digest
-        if (characters and own and own != characters) or (digest and own_digest and own_digest != digest):
-            raise ConfigError(
-                "tokenizer gives other ids than the one that the checkpoint was trained with. Give that one."
-            )
-        return False
 
     def _agrees(self, name: str, saved: State, now: State) -> bool:
         """Of features, the weights depend unseen only on which are normalised. Predicting needs no outputs."""
@@ -325,25 +310,14 @@ class SequenceDataModule(DataModule):
                     f"{corpus.tracks[number].recordings.describe(0)} has (Hz, channels) {formats[0]}, and "
                     f"{first.tracks[number].recordings.describe(0)} has {formats[1]}. Set sample_rate or mono."
                 )
-        self._give_tokenizer(dataset, role)
+        self._tokenizing.give_to(dataset, role, partial(self.split_for_statistics, "tokenizer='characters'"))
+        self._keep_characters()
         self._warn_of_lengths(dataset, role)
 
-    def _give_tokenizer(self, dataset: SequenceDataset, role: str) -> None:
-        if self._tokenizer is None or (role == "predict" and "text" not in dataset.texts):
-            return
-        if "text" not in dataset.texts:
-            raise DataError(
-                f"tokenizer needs transcripts, which {dataset.corpus.utterances} lacks. Check columns['text']."
-            )
-        if self._tokenizer == "characters":
-            train: Any = self.split_for_statistics("tokenizer='characters'")
-            utterances = train.dataset.segments[train.all_stored_positions(), 0]
-            self._tokenizer = Characters.of(train.dataset.texts["text"], utterances)
-            if self.hparams.get("tokenizer") == "characters":  # a module loaded from a checkpoint keeps these ids
-                self.hparams["tokenizer"] = self._tokenizer.characters
-        if role != "predict":
-            check_unknown(self._tokenizer, dataset.texts["text"], dataset.corpus.utterances)
-        dataset.tokenizer = self._tokenizer
+    def _keep_characters(self) -> None:
+        """So that a module that is loaded from a checkpoint has these ids."""
+        if self._tokenizing.learns and self._tokenizing.characters and "tokenizer" in self.hparams:
+            self.hparams["tokenizer"] = self._tokenizing.characters
 
     def _warn_of_lengths(self, dataset: SequenceDataset, role: str) -> None:
         corpus, lengths = dataset.corpus, dataset.segments[:, 2]
@@ -412,8 +386,8 @@ class SequenceDataModule(DataModule):
             "mono": self._mono or None,
         }
         later |= plain_arguments(vars(self._variation))
-        if isinstance(self._tokenizer, Characters):
-            features["characters"] = self._tokenizer.characters
+        if self._tokenizing.characters:
+            features["characters"] = self._tokenizing.characters
         return super().describe_batches() | features | later
 
     @cached_property

@@ -213,7 +213,7 @@ def test_threads_that_wait_for_one_another_do_not_keep_reading_ahead_on(kind, tm
 
     ticks, source = count(), write_kind(kind, tmp_path)
     (data := ImageDataModule(train=source, resize=9, batch_size=5, num_workers=0, pack=False)).setup()
-    for module in ("files", "folder"):
+    for module in ("files", "containers.folder"):
         monkeypatch.setattr(f"feedline.storage.{module}.time", SimpleNamespace(perf_counter=clock))
     monkeypatch.setattr(pace, "_SLOW_READS_IN_A_ROW", 1)
     act_slow(monkeypatch, False)
