@@ -9,12 +9,15 @@ import numpy as np
 
 from feedline.collates import take_samples
 from feedline.datamodule import DataModule
-from feedline.datamodule.meaning import State
+from feedline.datamodule.states import State, data_states, state_among
 from feedline.datamodules.combined.corpora import Corpora
+from feedline.datamodules.combined.overlap import refuse_leaks
+from feedline.dataset import BatchDataset
 from feedline.datasets.sources import ROLES
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.lightning_internals.checkpoints import Checkpoint
 from feedline.media import Media
 from feedline.sampling import make_sampler
 from feedline.sampling.merged import Merged
@@ -84,6 +87,12 @@ class CombinedDataModule(DataModule):
             .items()
         }
 
+    def open_split(self, split: str) -> BatchDataset:
+        dataset = super().open_split(split)
+        if split == "train":
+            refuse_leaks(self.modules, holds_out=bool(self.selection.held_out))
+        return dataset
+
     def open_dataset(self, source: list[tuple[int, str]]) -> Corpora:
         parts = {number: self.modules[number].dataset(split) for number, split in source}
         if not all(part.dataset.thread_safe for part in parts.values()):
@@ -142,16 +151,31 @@ class CombinedDataModule(DataModule):
         states = state.get("modules") or _states_in_settings(state, len(self.modules))
         changes = []
         for number, module in enumerate(self.modules):
-            own = module.own_state_among(states)
+            own = state_among(states, module.kind(), module.hparams.get("train"))
             if own is None and len(states) == len(self.modules):
                 own = states[number]
             changes.append(module.take_meaning(own or {}))
             self._module_streams[number] = (own or {}).get("stream", {})
         return any(changes)
 
-    def warn_of_other_settings(self, saved: State) -> None:
-        for number, module in enumerate(self.modules):
-            module.warn_of_other_settings(_of_module(saved, number))
+    def follow_checkpoint(self, checkpoint: Checkpoint) -> bool:
+        """That of a single module is followed by each."""
+        states = data_states(checkpoint).values()
+        if not states or any("modules" in state or "mode" in state["stream"] for state in states):
+            return super().follow_checkpoint(checkpoint)
+        changes = [module.follow_checkpoint(checkpoint) for module in self.modules]
+        if any(changes):
+            self.close_splits()
+        return any(changes)
+
+    def drop_meaning(self) -> None:
+        super().drop_meaning()
+        for module in self.modules:
+            module.drop_meaning()
+
+    def warn_of_other_settings(self) -> None:
+        for module in self.modules:
+            module.warn_of_other_settings()
 
     def describe_batches(self) -> dict[str, Any]:
         described = enumerate(module.describe_batches() for module in self.modules)

@@ -11,7 +11,7 @@ import torch
 
 from feedline.codecs.images import swapped_channels
 from feedline.datamodule import DataModule
-from feedline.datamodule.meaning import State
+from feedline.datamodule.states import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, Output
 from feedline.datamodules.images.batches.recipe import Recipe, RecipeDataset
 from feedline.datamodules.images.decoding import DecodedImages
@@ -241,6 +241,7 @@ class ImageDataModule(DataModule):
             return
         if role == "train":
             self._trained_classes = self._trained_classes or database.classes.names
+            self.numbering.used = self.numbering.fixed or database.classes.names
         trained = self._noted_classes() if self._trained_classes or self.sources.splits("train") else None
         trained_names = self._trained_names()
         if trained_names:

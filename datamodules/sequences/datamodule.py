@@ -12,7 +12,7 @@ import torch
 
 from feedline.collates import pad_collate
 from feedline.datamodule import DataModule
-from feedline.datamodule.meaning import State
+from feedline.datamodule.states import State
 from feedline.datamodules.sequences.audio_track import AudioTrack
 from feedline.datamodules.sequences.corpora.schema import SpeechSchema
 from feedline.datamodules.sequences.corpus import Corpus
@@ -85,7 +85,7 @@ class SequenceDataModule(DataModule):
 
     batch_settings = (*DataModule.batch_settings, "segment_length", "min_length")
     fixed_settings = ("inputs", "outputs")
-    adjustable_settings = ("mono",)
+    adjustable_settings = ("mono", "sample_rate")
     mask_key = "input_mask"
     schema = SpeechSchema()
     default_pack = "auto"
@@ -205,12 +205,10 @@ class SequenceDataModule(DataModule):
         """Features are not taken, as their folders belong to the data."""
         return super()._take_settings({"mono": bool(saved["mono"])} if "mono" in saved else {})
 
-    def warn_of_other_settings(self, saved: State) -> None:
-        """The rate is settled by `take_learned`."""
-        super().warn_of_other_settings({name: value for name, value in saved.items() if name != "sample_rate"})
-
     def _agrees(self, name: str, saved: State, now: State) -> bool:
         """Of features, the weights depend unseen only on which are normalised. Predicting needs no outputs."""
+        if name == "sample_rate":  # which `take_learned` settles
+            return True
         if name == "mono":
             return bool(saved[name]) == bool(now[name])
         if name == "outputs" and not self.outputs:
@@ -287,9 +285,9 @@ class SequenceDataModule(DataModule):
             workers=self.workers,
         )
         features = [*inputs, *outputs] if inputs else [None, *outputs]
+        if self._trained_rate and split != "train" and not self.fitting_trainer:
+            options = replace(options, sample_rate=self._trained_rate)
         corpus = Corpus(stored, features, options, self.packing)
-        if self._trained_rate and _audio_rate(corpus) not in (None, self._trained_rate):
-            corpus = Corpus(stored, features, replace(options, sample_rate=self._trained_rate), self.packing)
         return SequenceDataset(
             records,
             corpus,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from feedline.datamodule import DataModule
-from feedline.datamodule.meaning import State
+from feedline.datamodule.states import State
 from feedline.datamodules.trajectories.choice import (
     EpisodeChoice,
     Episodes,

@@ -81,7 +81,9 @@ def open_image(content: Encoded) -> Image.Image:
         except Image.DecompressionBombError as error:
             raise UnsupportedError(f"an image that is too large for Pillow ({error})") from None
         except UnidentifiedImageError:
-            raise _why_unknown(content) from None
+            image = None
+    if image is None:
+        raise _why_unknown(content)
     if isinstance(image, TiffImagePlugin.TiffImageFile) and _is_raw_preview(image, content):
         raise _undecoded("camera RAW")
     return image
@@ -113,11 +115,12 @@ def _why_unknown(content: Encoded) -> DecodeError:
     if found := _UNDECODED.match(content):
         return _undecoded(list(_UNDECODED_STARTS)[(found.lastindex or 1) - 1])
     if bytes(content[:4]) in TiffImagePlugin.PREFIXES:
-        try:
-            TiffImagePlugin.TiffImageFile(io.BytesIO(content))
-        except SyntaxError as error:
-            if re.search("unknown pixel mode|samples per pixel|unknown data organization", str(error)):
-                return UnsupportedError("a TIFF whose bands or type of number Pillow does not read")
+        with parsing("an image file with a damaged header"):
+            try:
+                TiffImagePlugin.TiffImageFile(io.BytesIO(content))
+            except SyntaxError as error:
+                if re.search("unknown pixel mode|samples per pixel|unknown data organization", str(error)):
+                    return UnsupportedError("a TIFF whose bands or type of number Pillow does not read")
     return DecodeError(f"{len(content):,} bytes that are no image file ({', '.join(_FORMATS)}, HEIC)")
 
 

@@ -224,6 +224,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         self.skipped = self.open_splits.skipped
         """Under `on_error="skip"`, what each source leaves out: {split: {stored position or unread file: reason}}."""
         self.cursor = Cursor()
+        self.has_new_step_size = False
         self.feeder: Feeder | None = None
         self.running = Running()
 
@@ -308,6 +309,11 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         """The random seed in force."""
         return self.cursor.seed(self.given_seed)
 
+    @property
+    def step_size(self) -> int:
+        trainer = self.trainer
+        return self.batch_size * (trainer.world_size if trainer else 1)
+
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order. An unnamed one is its role."""
         return [name_of(split) for split in self.sources.splits(one_of("role", role, ROLES))]
@@ -369,7 +375,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         trainer = self.fitting_trainer
         if stage == "fit" and trainer is not None and trainer.global_step == 0:
             self.cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
-            self.open_splits.start_run()
+            self.has_new_step_size = False
         for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
             for split in self.sources.splits(role):
                 self.dataset(split)
@@ -393,14 +399,17 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
 
     def state_dict(self) -> dict[str, Any]:
         unsaved = {"unsaved": self._unsaved_names} if self._unsaved_names else {}
-        return self.cursor.state_dict() | self.meaning() | unsaved
+        return self.cursor.state_dict() | {"step_size": self.step_size} | self.meaning() | unsaved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
+        self.has_new_step_size = state_dict.get("step_size") not in (None, self.step_size)
         self.take_meaning(state_dict)
-        self.warn_of_other_settings(state_dict["settings"])
+        self.warn_of_other_settings()
         evaluates = self.running_trainer and not self.fitting_trainer
-        lost = lost_arguments(state_dict.get("unsaved", []), [*self._given_names, *self._named], training=not evaluates)
+        lost = lost_arguments(
+            state_dict.get("unsaved", []), [*self._given_names, *self._chosen], training=not evaluates
+        )
         if lost:
             warnings.warn(f"The checkpoint was made with {lost}, which it cannot hold. Pass that again.", stacklevel=2)
 
@@ -503,6 +512,8 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         if missing:
             with self._access.in_force(self.cache_dir):
                 self._open(missing)
+        if not self.fitting_trainer:  # which sees to it when training begins
+            self.open_splits.refuse_if_lost(split)
         return self.open_splits.stored(split)
 
     def _open(self, split: str) -> None:
@@ -511,7 +522,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         report_unread(split, unread, skip=self.on_error == "skip")
         evaluated = np.empty(0, np.int64)
         if found is not None and split == "train":
-            evaluated = evaluated_rows(found, self._found_of(self.sources.evaluated()))
+            evaluated = evaluated_rows(found, self.evaluated_samples())
             self.open_splits.rules |= found.rules
         if self.schema is not None:
             records = self.records(split)

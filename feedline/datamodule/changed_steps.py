@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch import Trainer
 
+from feedline.lightning_internals import overfits_batches
 from feedline.lightning_internals.epoch_progress import set_batches_done_in_epoch
 
 if TYPE_CHECKING:
@@ -16,6 +17,6 @@ def end_epoch_with_its_samples(data: "DataModule", trainer: Trainer) -> None:
     if is_counted_in_steps or not data.cursor.position:
         return
     order, position = data.training_order(), data.cursor.position
-    if data.cursor.changes_layout(order):
+    if data.cursor.changes_layout(order) or (data.has_new_step_size and not overfits_batches(trainer)):
         left = data.cursor.continued(order).steps_left_in_pass(position) if position % order.size else 0
         set_batches_done_in_epoch(trainer, order.steps_left_in_pass(0) - left)

@@ -1,12 +1,18 @@
-"""A DataModule's loaders. None refers back to the DataModule, so each keeps the arguments that it was made with."""
+"""A DataModule's loaders. Each keeps the arguments that it was made with."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from lightning.pytorch import Trainer
+
 from feedline.delivery.delivery import Delivery, DeliveryOptions, host_hook_of, target_device
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.delivery.loaders import BatchFormat, FitLoader, TrainingLoader
+from feedline.delivery.tensors import first_difference
 from feedline.delivery.transforming import build_now
+from feedline.errors import ConfigError
+from feedline.lightning_internals.checkpoints import checkpoint_again
 from feedline.sampling.batchers import Share
 from feedline.sampling.ranks import Ranks, check_each_rank_gets_one, current_ranks
 from feedline.sampling.stream import Stream
@@ -31,7 +37,10 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
     data.refuse_lost_arguments("evaluation")
     loaders = []
     for split in data.sources.splits(role) or [role]:  # with no such split, the role's name brings the error
+        data.refuse_other_fold(split)
         parts = _parts(data, split)
+        if data.running_trainer is None:
+            parts["check"] = partial(_refuse_other_meaning, data, split)
         is_overfitted = data.open_splits.is_overfitted(split)
         ranks = Ranks() if is_overfitted else current_ranks(data.running_trainer)
         check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
@@ -40,6 +49,28 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
         share = Share.evened_out(orders, ranks.rank)
         loaders.append(EvaluationLoader(split=split, given_share=share, awaits_ranks=early, **parts))
     return loaders[0] if len(loaders) == 1 else loaders
+
+
+def _refuse_other_meaning(data: "DataModule", split: str, loader: EvaluationLoader, trainer: Trainer) -> None:
+    """For a loader that a Trainer gets with a checkpoint, but without its DataModule."""
+    if getattr(trainer, "datamodule", None) or trainer.state.fn == "fit":
+        return
+    checkpoint = checkpoint_again(trainer)
+    if checkpoint is None:
+        return
+    first = np.arange(1)
+    served = loader.unaugmented(first)
+    data.borrow_meaning(checkpoint)
+    meant, own = data.dataset(split), loader.dataset
+    is_same = meant is own or (
+        meant.dataset.fingerprint() == own.dataset.fingerprint()
+        and np.array_equal(meant.all_stored_positions(), own.all_stored_positions())
+    )
+    if not is_same or first_difference(served, build_now(meant, data.evaluation_transform, first)):
+        raise ConfigError(
+            f"This loader of '{split}' was made without the checkpoint's classes, statistics or held-out samples. Give "
+            "the Trainer the DataModule, and not its loader."
+        )
 
 
 def _parts(data: "DataModule", split: str) -> dict[str, Any]:

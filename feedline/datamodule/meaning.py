@@ -1,20 +1,22 @@
 """The part of a DataModule that gives a checkpoint the meaning of its data, and takes it from one."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_info
+
+from feedline.datamodule.arguments import chosen_names
 from feedline.datamodule.reading import ListsSources
+from feedline.datamodule.states import State, state_for
+from feedline.datasets.held_out import SETTINGS, other_settings
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
 from feedline.layouts.classes import LabelForm
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.lightning_internals.checkpoints import loader_states
+from feedline.lightning_internals.checkpoints import Checkpoint
 from feedline.util.hparams import describe_changes
 
-State = Mapping[str, Any]
-
-_OF_HOLDING_OUT = ("val_fraction", "test_fraction", "split_seed", "fold", "stratify", "group_by")
 _WEIGHTS_ALONE = (
     "To use its weights on other batches, take them with the model's load_from_checkpoint, and no ckpt_path."
 )
@@ -30,15 +32,21 @@ class KeepsMeaning(ListsSources):
     adjustable_settings: tuple[str, ...] = ()
     """Those that may be asked for anew, as a larger crop. Both kinds are the checkpoint's where they are not given."""
 
-    _named: dict[str, Any]
-    _taken: Mapping[str, Any] = {}
+    _chosen: frozenset[str]
+    """The arguments that the user has given, even if as their defaults."""
+    _keywords: dict[str, Any] | None
+    """To build a twin with. None under a constructor of the user's own, which may do anything."""
     _engine_attributes: frozenset[str]
-    _checkpoint: State | None = None
-    """The data state that was loaded. Empty for a checkpoint that has none."""
+    """Those that `DataModule.__init__` sets. The others are the source's."""
+    _taken: Mapping[str, Any] = {}
+    """The settings that come from a checkpoint."""
+    _is_borrowed = False
+    """Whether the checkpoint was only given to a run, so that a later `fit` must not go on with its meaning."""
 
     def __new__(cls, *_: Any, **keywords: Any) -> Any:
         data = super().__new__(cls)
-        data._named = keywords  # which tells an argument that is left out from one that is given as its default
+        data._chosen = chosen_names(cls, keywords)
+        data._keywords = keywords if cls.__init__.__module__.startswith("feedline.") else None
         return data
 
     # What a source writes
@@ -77,7 +85,7 @@ class KeepsMeaning(ListsSources):
                 "from train, which is right only if that is what it was trained on.",
                 stacklevel=1,
             )
-        elif stream["data"] != train.dataset.fingerprint() or self._holds_out_otherwise(stream):
+        elif stream["data"] != train.dataset.fingerprint() or self._other_holding_out(stream):
             raise ConfigError(
                 f"The checkpoint holds no statistics for {needed_by}, and train is not what it was trained on. Give "
                 f"that data, with the same holding out. {_WEIGHTS_ALONE}"
@@ -89,37 +97,45 @@ class KeepsMeaning(ListsSources):
     def meaning(self) -> dict[str, Any]:
         """The part of `state_dict` that says what batches mean. It reads no data."""
         held_out = self.open_splits.held_out
-        state = {"kind": self._kind().__qualname__, "settings": self.describe_batches()}
+        state = {"kind": self.kind(), "settings": self.describe_batches(), "splits": dict(self._split_names)}
+        state["columns"] = {**self._trained_columns, **self.columns}
         return state | self.numbering.state_dict() | ({"held_out": held_out} if held_out else {}) | self.learned()
+
+    @classmethod
+    def kind(cls) -> str:
+        """The name of the source that this class is, or is a preset or a subclass of."""
+        modules = (each for each in reversed(cls.__mro__) if issubclass(each, KeepsMeaning))
+        sources = (each for each in modules if not each.__module__.startswith(f"{__package__}."))
+        return next(sources, cls).__qualname__
 
     # Loading
 
-    def follow_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Take the meaning from a whole checkpoint, also from one that a subclass or a bare loader was trained with."""
-        names = [each.__qualname__ for each in type(self).__mro__]
-        states = {key: each for key, each in checkpoint.items() if isinstance(each, Mapping) and "settings" in each}
-        related = (each for key, each in states.items() if key in names or each.get("kind") in names)
-        state = states.get(names[0]) or next(related, None)
-        if state is None:
-            parts = [part for each in states.values() for part in each.get("modules", ())]
-            state = self.own_state_among(parts)
-        if state is None:
-            streams = [each["stream"] for each in (*states.values(), *loader_states(checkpoint)) if "stream" in each]
-            state = {"stream": streams[0]} if len(streams) == 1 else {}
-        self.take_meaning(state)
+    def follow_checkpoint(self, checkpoint: Checkpoint) -> bool:
+        """`take_meaning` from a whole checkpoint, whatever has written it."""
+        return self.take_meaning(state_for(checkpoint, type(self), self.kind(), self.hparams.get("train")))
 
-    def own_state_among(self, states: list[State]) -> State | None:
-        """Of a mixture's modules: that of the only one of this kind, or else of the one with this training source."""
-        states = [each for each in states if each.get("kind") == self._kind().__qualname__]
-        if len(states) > 1:
-            states = [each for each in states if each["train"] and each["train"] == self.hparams.get("train")]
-        return states[0] if len(states) == 1 else None
+    def borrow_meaning(self, checkpoint: Checkpoint) -> None:
+        self._is_borrowed |= self._checkpoint is None
+        self.follow_checkpoint(checkpoint)
+
+    def drop_borrowed_meaning(self) -> None:
+        if self._is_borrowed:
+            self.drop_meaning()
+
+    def drop_meaning(self) -> None:
+        self._checkpoint, self._is_borrowed, self._trained_columns = None, False, {}
+        self.numbering.saved = self.numbering.form = None
+        self.open_splits.forget_checkpoint()
+        if self._keywords is not None:
+            self._rebuild({})
+        self.close_splits()
 
     def take_meaning(self, state: State) -> bool:
         """True if the open splits meant something else, and have been closed."""
         saved = dict(state.get("settings", {}))
         self._checkpoint = state
         changes = [
+            self._take_columns(state.get("columns", {})),
             self._take_settings(saved),
             self._take_classes(saved.get("classes"), state.get("label_form")),
             self.take_learned(state),
@@ -130,10 +146,11 @@ class KeepsMeaning(ListsSources):
             self.close_splits()
         return any(changes)
 
-    def warn_of_other_settings(self, saved: State) -> None:
+    def warn_of_other_settings(self) -> None:
         """Of those that are neither fixed nor asked for anew, such as a subclass's own."""
-        asked = self._named.keys() & set(self.adjustable_settings)
-        settled = {"classes", "characters", *_OF_HOLDING_OUT, *self.fixed_settings, *asked}
+        saved = (self._checkpoint or {}).get("settings", {})
+        asked = self._chosen & set(self.adjustable_settings)
+        settled = {"classes", "characters", *SETTINGS, *self.fixed_settings, *asked}
         now = {name: value for name, value in self.describe_batches().items() if name not in settled}
         changes = describe_changes(saved, now)
         if changes:
@@ -144,16 +161,24 @@ class KeepsMeaning(ListsSources):
         """Before a loader is made for "train" or "evaluation"."""
         unsaved = (self._checkpoint or {}).get("unsaved", ())
         for name in _CHANGE_VALUES[use]:
-            if name in unsaved and name not in self._named and self.hparams.get(name, "given") is None:
+            if name in unsaved and name not in self._chosen and self.hparams.get(name, "given") is None:
                 raise ConfigError(
                     f"The checkpoint was made with {name}, which it cannot hold. Pass that again, or {name}=None to do "
                     "without."
                 )
 
-    def _kind(self) -> type:
-        """The source that this class is, or is a preset or a subclass of."""
-        sources = [each for each in type(self).__mro__ if issubclass(each, KeepsMeaning)]
-        return sources[-3] if len(sources) > 2 else type(self)  # before DataModule and this class
+    def refuse_other_fold(self, split: str) -> None:
+        """Where training took all of a source but the named splits that were evaluated on."""
+        saved = (self._checkpoint or {}).get("splits", {})
+        name = self.split_choice(split).name
+        if saved.get("train", "") is not None or name is None or name in map(str, saved.values()):
+            return
+        if (
+            self.sources.splits("train")
+            and split in self.sources.evaluated()
+            and self.sources.is_training_source(split)
+        ):
+            raise ConfigError(f"The checkpoint was trained on the split {name!r}, as it had splits={saved}. Use those.")
 
     def _differing(self, names: tuple[str, ...], saved: State) -> list[str]:
         now = self.describe_batches()
@@ -161,18 +186,27 @@ class KeepsMeaning(ListsSources):
         return [name for name in shared if not self._agrees(name, saved, now)]
 
     def _take_settings(self, saved: State) -> bool:
-        """Those that were not given, by way of a twin that is built with them."""
+        """Those that were not given."""
         differing = self._differing((*self.fixed_settings, *self.adjustable_settings), saved)
-        taken = {name: saved[name] for name in differing if name not in self._named}
-        # A subclass's constructor may do anything, and a loader of the user's own loop keeps what it was made with.
-        is_known = type(self).__init__.__module__.startswith("feedline.")
-        if not taken or not is_known or (self.open_splits.opened and self.running_trainer is None):
+        taken = {name: saved[name] for name in differing if name not in self._chosen}
+        # A loader of the user's own loop would keep what it was made with.
+        if not taken or self._keywords is None or (self.open_splits.opened and self.running_trainer is None):
             return False
-        self._taken = {**self._taken, **taken}
-        twin = type(self)(**self._named, **self._taken)
-        vars(self).update({name: value for name, value in vars(twin).items() if name not in self._engine_attributes})
-        self.hparams.update(taken)
+        rank_zero_info(f"The DataModule takes {taken} from the checkpoint.")
+        self._rebuild({**self._taken, **taken})
         return True
+
+    def _rebuild(self, taken: dict[str, Any]) -> None:
+        """Set the source's own attributes as its constructor would with these arguments too."""
+        twin = type(self)(**{**(self._keywords or {}), **taken})
+        vars(self).update({name: value for name, value in vars(twin).items() if name not in self._engine_attributes})
+        self.hparams.update({name: twin.hparams[name] for name in (*self._taken, *taken)})
+        self._taken = taken
+
+    def _take_columns(self, saved: State) -> bool:
+        before = self._trained_columns
+        self._trained_columns = {key: name for key, name in saved.items() if isinstance(name, str)}
+        return any(key not in self.columns and before.get(key) != name for key, name in self._trained_columns.items())
 
     def _refuse_contradictions_of(self, saved: State) -> None:
         differing = self._differing(self.fixed_settings, saved)
@@ -184,43 +218,24 @@ class KeepsMeaning(ListsSources):
             )
 
     def _take_classes(self, saved: list[str] | None, form: dict[str, bool] | None) -> bool:
-        if self.schema is None or not saved:
-            return False
         numbering = self.numbering
+        if self.schema is None or not (saved or form):
+            return False
         before = numbering.used or numbering.given, numbering.form
         numbering.saved = saved
         if form is not None:
             numbering.form = LabelForm(**form)
-        if numbering.given not in (None, saved) and before[0] != saved:
+        if saved and numbering.given not in (None, saved) and before[0] != saved:
             warnings.warn(f"The checkpoint's classes {Vocabulary(saved)} are used, and not those given.", stacklevel=1)
-        return before != (saved, numbering.form)
+        return before != (saved or before[0], numbering.form)
 
     def _take_held_out(self, state: State) -> bool:
-        """A resume needs none of this, as it is refused if any training sample has changed."""
         stream = state.get("stream", {})
-        if self.fitting_trainer or not self.selection.held_out or "samples" not in stream:
+        if not self.selection.held_out or "samples" not in stream:
             return False
-        given = {name: value for name, value in self._holding_out().items() if name in self._named}
-        contradictions = describe_changes(_with_unset(stream), given)
-        if "held_out" not in state and not contradictions:  # all that version 0.2 tells is its settings and its data
-            contradictions = self._holds_out_otherwise(stream)
+        # All that version 0.2 tells is its settings and its data, so there, those that are left out count too.
+        contradictions = self._other_holding_out(stream, self._chosen if "held_out" in state else SETTINGS)
         return self.open_splits.follow(state.get("held_out"), stream, contradictions)
 
-    def _holding_out(self) -> dict[str, Any]:
-        """As `describe_stream` gives them."""
-        selection = self.selection
-        return {name: selection.settings().get(name) for name in ("fold", "stratify", "group_by")} | {
-            "val_fraction": selection.fractions.get("val"),
-            "test_fraction": selection.fractions.get("test"),
-            "split_seed": self.open_splits.split_seed if selection.held_out else None,
-        }
-
-    def _holds_out_otherwise(self, stream: State) -> str:
-        """How, or nothing."""
-        if not self.selection.held_out and not any(map(stream.get, ("val_fraction", "test_fraction", "fold"))):
-            return ""
-        return describe_changes(_with_unset(stream), self._holding_out())
-
-
-def _with_unset(stream: State) -> State:
-    return {**dict.fromkeys(_OF_HOLDING_OUT), **stream}
+    def _other_holding_out(self, stream: State, among: Collection[str] = SETTINGS) -> str:
+        return other_settings(stream, self.selection, self.open_splits.split_seed, among)

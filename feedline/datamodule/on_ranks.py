@@ -32,7 +32,9 @@ def on_all_ranks(setup: Callable[..., None]) -> Callable[..., None]:
         with failing_together(trainer) if has_peers(trainer) else nullcontext():
             checkpoint = checkpoint_before_setup(trainer)
             if checkpoint:
-                data.follow_checkpoint(checkpoint)
+                data.borrow_meaning(checkpoint)
+            elif stage == TrainerFn.FITTING and trainer.global_step == 0:
+                data.drop_borrowed_meaning()
             setup(data, *arguments, **keywords)
             opened = data.open_splits.describe() if has_peers(trainer) else {}
         if has_peers(trainer):
@@ -51,6 +53,11 @@ def _begin_training(data: "DataModule", trainer: Trainer, first: dict[str, int])
         return
     data.cursor.position = first.setdefault("position", data.cursor.position)  # each of a Tuner's trials
     restore_loaders(trainer, TrainingLoader)
+    if data.open_splits.lost:
+        if data.cursor.position:  # the resume is refused now, as it may never ask for a batch
+            data.cursor.enter(data.describe_stream())
+        data.open_splits.forget_checkpoint()
+        data.note_held_out()
     end_epoch_with_its_samples(data, trainer)
     if has_peers(trainer):
         data.cursor.follow(from_all_ranks(trainer, data.seed)[0])

@@ -40,6 +40,10 @@ class ListsSources(LightningDataModule):
     num_workers: int | None
     _access: Access
     _split_names: Mapping[str, str | None]
+    _checkpoint: Mapping[str, Any] | None = None
+    """The data state that was loaded. Empty for a checkpoint that has none."""
+    _trained_columns: Mapping[str, str] = {}
+    """Its `columns`, which win over the usual titles where a source has them."""
     _cached: tuple[str, ...] = ("classes", "_sampler")
     """The cached properties that `close_splits` forgets."""
 
@@ -72,6 +76,7 @@ class ListsSources(LightningDataModule):
             schema=self.schema,
             split=self.split_choice(split),
             columns=self.columns,
+            preferred=self._trained_columns,
             classes=lambda: self.numbering.fixed or (None if role == "train" else self._trained_names()),
             may_lack_columns=role == "predict",
             cache_dir=self.cache_dir,
@@ -109,6 +114,10 @@ class ListsSources(LightningDataModule):
             self._records[split] = self._numbered(split)
         return self._records[split]
 
+    def evaluated_samples(self) -> dict[str, Any]:
+        """What `found` gives for the validation and test sets that have a source of their own, and can be listed."""
+        return self._found_of(self.sources.evaluated())
+
     def close_splits(self) -> None:
         """Forget all that has been listed and opened, as a checkpoint gives it another meaning."""
         self.open_splits.close()
@@ -135,6 +144,13 @@ class ListsSources(LightningDataModule):
             return found
         if found.labels.by_name and role != "predict" and self.sources.splits("train") and not self.numbering.fixed:
             self.found("train")  # which raises if the source of the classes cannot be listed
+        is_guess = not (self.numbering.fixed or self.numbering.form or self.sources.splits("train"))
+        if self._checkpoint is not None and is_guess and found.labels.by_name and role != "predict":
+            warnings.warn(
+                f"The checkpoint holds no classes, so those of {found} are numbered as they are sorted. If training "
+                "had others too, give classes or train.",
+                stacklevel=1,
+            )
         knows_form = self.numbering.saved and self.numbering.form
         trained = None if role == "train" or knows_form else self._stored_labels("train")
         return self.numbering.numbered(found, role, self._class_vocabulary(), trained)

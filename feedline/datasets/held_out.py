@@ -1,22 +1,38 @@
 """Which samples a run has held out, as its checkpoints keep them, and finding those again in changed data."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from feedline.dataset import BatchDataset
+from feedline.datasets.selection import Selection
 from feedline.datasets.split import Split
 from feedline.layouts.files import LooseFiles, content_hashes, path_hashes
 from feedline.layouts.records import Records
+from feedline.util.hparams import describe_changes
 from feedline.util.indices import evenly_spaced
 
 HeldOut = dict[str, Any]
 """Plain values and tensors: the "data", and under "splits" what tells each held-out split's samples."""
 
+SETTINGS = ("val_fraction", "test_fraction", "split_seed", "fold", "stratify", "group_by")
+"""The arguments that choose what is held out."""
 _PROBED_FILES = 8
+
+
+def other_settings(
+    stream: Mapping[str, Any], selection: Selection, seed: int, among: Collection[str] = SETTINGS
+) -> str:
+    """How these arguments differ from those of a checkpoint's stream, or nothing."""
+    now = selection.settings() | {f"{role}_fraction": share for role, share in selection.fractions.items()}
+    if not selection.held_out and not any(map(stream.get, ("val_fraction", "test_fraction", "fold"))):
+        return ""
+    now["split_seed"] = seed if selection.held_out else None
+    names = [name for name in SETTINGS if name in among]
+    return describe_changes({name: stream.get(name) for name in names}, {name: now.get(name) for name in names})
 
 
 def describe_held_out(train: Split, held_out: Mapping[str, Split]) -> HeldOut:

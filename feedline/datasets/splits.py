@@ -37,7 +37,7 @@ class Splits:
     _trained_on: Mapping[str, Any] | None = None
     """The stream of a loaded checkpoint whose held-out samples are to be served."""
     _contradictions: str = ""
-    _lost: str = ""
+    lost: str = ""
     """Why they cannot be."""
     _subset: Split | None = None
 
@@ -48,16 +48,17 @@ class Splits:
 
     def stored(self, split: str) -> Split:
         """The split's own samples, whatever `subset` and `overfit` say."""
-        split = self.sources.resolve(split)
-        if self._lost and split in self.selection.held_out:
+        return self.opened[self.sources.resolve(split)]
+
+    def refuse_if_lost(self, split: str) -> None:
+        if self.lost and self.sources.resolve(split) in self.selection.held_out:
             raise ConfigError(
-                f"'{split}' would hold samples that the checkpoint was trained on, as {self._lost}. Use the earlier "
+                f"'{split}' could hold samples that the checkpoint was trained on, as {self.lost}. Use the earlier "
                 f"data and settings, or give {split} a source of its own."
             )
-        return self.opened[split]
 
     def note_held_out(self) -> None:
-        if self.held_out is None and self.selection.held_out and not self._lost:
+        if self.held_out is None and self.selection.held_out and not self.lost:
             held_out = {role: self.opened[role] for role in self.selection.held_out}
             self.held_out = describe_held_out(self.opened["train"], held_out)
 
@@ -69,16 +70,13 @@ class Splits:
         parts = {role: self.opened[role] for role in ("train", *self.selection.held_out)}
         followed = self._as_in_checkpoint(parts)
         if followed is parts:
-            return bool(self._lost)
+            return bool(self.lost)
         pairs = ((followed[role].all_stored_positions(), parts[role].all_stored_positions()) for role in parts)
         return not all(np.array_equal(*pair) for pair in pairs)
 
-    def start_run(self) -> None:
-        """A new run keeps a loaded checkpoint's held-out samples only if they are there."""
-        self._contradictions = ""
-        if self._lost or "train" not in self.opened:
-            self.held_out = self._trained_on = None
-            self._lost = ""
+    def forget_checkpoint(self) -> None:
+        self.held_out = self._trained_on = None
+        self._contradictions = self.lost = ""
 
     def subset(self) -> Split:
         """Of the open training split."""
@@ -173,20 +171,18 @@ class Splits:
 
     def _as_in_checkpoint(self, parts: dict[str, Split]) -> dict[str, Split]:
         """Where that cannot be, the parts as they are, of which only "train" is then served."""
-        stream, self._lost = self._trained_on, self._contradictions
-        if stream is None or self._lost:
+        stream, self.lost = self._trained_on, self._contradictions
+        if stream is None or self.lost:
             return parts
         if self.held_out is not None:
             found = parts if is_held_out_as(self.held_out, parts) else found_again(self.held_out, parts)
             if found is None:
-                self._lost = (
-                    "train has changed, or is divided otherwise, and its held-out samples cannot be found again"
-                )
+                self.lost = "train has changed, or is divided otherwise, and its held-out samples cannot be found again"
             return found or parts
         if stream["data"] != parts["train"].dataset.fingerprint():
-            self._lost = "train has changed since"
+            self.lost = "train has changed since"
         elif "copies" in self.rules and "rules" not in stream:
-            self._lost = "that is older than the rule for 'copies', which group_by=False turns off"
+            self.lost = "that is older than the rule for 'copies', which group_by=False turns off"
         return parts
 
     def _warn_of_shared_groups(self, added: str) -> None:

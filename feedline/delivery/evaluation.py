@@ -1,10 +1,12 @@
 """The loader of a validation, test or prediction set, and how it keeps the ranks of a Trainer in step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+from lightning.pytorch import Trainer
 
 from feedline.delivery.loaders import Batches, Loader
 from feedline.delivery.repeats import Tally, unwritten_repeats
@@ -26,6 +28,8 @@ class EvaluationLoader(Loader):
     given_share: Share
     awaits_ranks: bool = False
     """Whether it was given the whole split only because it was made before any ranks had joined."""
+    check: "Callable[[EvaluationLoader, Trainer], None] | None" = None
+    """Raises if the loader, which was made outside any run, does not suit the one that takes it."""
     _dealt: dict[Ranks, Share] = field(default_factory=dict, init=False)
 
     @property
@@ -55,7 +59,10 @@ class EvaluationLoader(Loader):
         return len(self._batches_for(loop))
 
     def __iter__(self) -> Iterator[Any]:
-        return self.running.add(self._built(self._batches_for(asking_loop())))
+        loop = asking_loop()
+        if loop is not None and self.check is not None:
+            self.check(self, loop.trainer)
+        return self.running.add(self._built(self._batches_for(loop)))
 
     def _batches_for(self, loop: Loop | None) -> Sequence[range]:
         if loop is None or not has_peers(loop.trainer):

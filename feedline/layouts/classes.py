@@ -70,6 +70,8 @@ class Classes:
         """The records with their labels in the wanted numbers. One without a label is flawed, or gets -1."""
         if records.labels is None:
             return records
+        if role != "train" and self._trains_on_numbers(trained) and _are_numerals(records.labels):
+            return self.numbered(replace(records, labels=_as_numbers(records.labels)), role, None, trained)
         labels = self._in_form(records.labels, role, wanted, trained, records)
         is_missing = _missing(labels, records.unlabelled)
         if is_missing.all() and role != "train" and self.unknown != "unlabelled":
@@ -98,12 +100,20 @@ class Classes:
             numbered.labels.values[is_missing] = NO_LABEL
         return numbered
 
+    def _trains_on_numbers(self, trained: LabelColumn | None) -> bool:
+        """Whether training's labels are whole numbers that have no names."""
+        if self.fixed:
+            return False
+        if trained is None:
+            return self.form == LabelForm(by_name=False, several=False)
+        return trained.vocabulary is None and trained.values.dtype.kind == "i"
+
     def _in_form(
         self, labels: LabelColumn, role: str, wanted: Vocabulary | None, trained: LabelColumn | None, origin: object
     ) -> LabelColumn:
         """Evaluation's labels in the form of those that the weights were trained on."""
         if role == "train":
-            if wanted:
+            if wanted or labels.values.dtype.kind == "i":
                 self.form = LabelForm(labels.by_name, labels.values.ndim == 2)
             return labels
         if self.saved and self.form:
@@ -152,6 +162,17 @@ class Classes:
                 f"{records.describe(row)} has the label {labels.values[row]}, which is not among {wanted}. List every "
                 "class in classes=[...]."
             )
+
+
+def _are_numerals(labels: LabelColumn) -> bool:
+    """As the folders 1/ and 4/ are."""
+    names = labels.vocabulary.names if labels.vocabulary else []
+    return labels.by_name and labels.values.ndim == 1 and all(name.isdecimal() and len(name) < 16 for name in names)
+
+
+def _as_numbers(labels: LabelColumn) -> LabelColumn:
+    names = labels.vocabulary.names if labels.vocabulary else []
+    return LabelColumn(np.array([*map(int, names), NO_LABEL], np.int64)[labels.values])
 
 
 def _missing(labels: LabelColumn, unlabelled: list[int]) -> np.ndarray:

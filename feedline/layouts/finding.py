@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
-from feedline.errors import DataError
+from feedline.errors import DataError, StorageError
 from feedline.layouts import text_tables
 from feedline.layouts.completing import completed, with_shared_texts
 from feedline.layouts.readers import folders, listed, shards, tables
@@ -88,6 +88,7 @@ def _open_listing(listing: Listing, request: Request) -> list[Records]:
     if bulk:
         chosen, unread = files_of_split(listing, bulk, request.split)
         paths = [listing.file(each).path for each in chosen or bulk]
+        _check_still_there(paths)
         parts = _open_bulk(paths, request.inside() if chosen else request, listing.root.path)
         parts[0].unread |= unread
         if listing.count(request.schema.suffixes):
@@ -149,6 +150,14 @@ def _open_bulk(paths: list[Place], request: Request, root: Place) -> list[Record
         parts = [completed(shards.open_shards(paths, request), request)]
     parts[0].unread |= unread
     return parts
+
+
+def _check_still_there(listed_paths: list[Place]) -> None:
+    """A file that a listing has shown is never skipped as absent."""
+    look_up(listed_paths)
+    for path in listed_paths:
+        if not entry_at(path).is_file:
+            raise StorageError(f"Cannot read {path}: it has vanished since its folder was listed.")
 
 
 def _open_packed(paths: list[Place], request: Request) -> list[Records]:

@@ -106,6 +106,8 @@ class Request:
     schema: Schema
     split: SplitChoice
     columns: dict[str, Any] = field(default_factory=dict)
+    preferred: Mapping[str, str] = field(default_factory=dict)
+    """For keys that `columns` does not name, the stored name to take where there is one."""
     labelled: bool | None = None
     classes: Callable[[], Sequence[str] | None] = lambda: None
     """Gives the names that are known already, which tell how to read a label."""
@@ -140,7 +142,8 @@ class Request:
         """JSON values of all that decides which cells an index holds."""
         schema = self.schema
         usual = [{key: list(names) for key, names in each.items()} for each in (schema.titles, schema.members)]
-        return [schema.key, sorted(schema.suffixes), usual, self.keys, self.named, self.may_lack_columns]
+        preferred = {key: name for key, name in self.preferred.items() if key not in self.named}
+        return [schema.key, sorted(schema.suffixes), usual, self.keys, self.named, preferred, self.may_lack_columns]
 
     def is_text(self, key: str) -> bool:
         return key in self.schema.titles and key != "label"
@@ -148,7 +151,8 @@ class Request:
     def names_for(self, key: str, usual: Usual) -> list[str]:
         """The stored names to try for a key. `columns` may name another key, as in {"label": "speaker"}."""
         if key not in self.named:
-            return list(usual.get(key, ()))
+            preferred = [self.preferred[key], *usual.get(self.preferred[key], ())] if key in self.preferred else []
+            return [*preferred, *usual.get(key, ())]
         name = self.named[key]
         return [name, *usual.get(name, ())] if name else []
 
@@ -156,6 +160,8 @@ class Request:
         """The stored title of a key: the one that `columns` names, or else the only usual one."""
         if key in self.named:
             return self._named_column(key, stored, origin)
+        if self.preferred.get(key) in stored:
+            return self.preferred[key]
         if key == SPLIT:
             return next(iter(titled(stored, SPLIT_TITLES)), None)
         found = titled(stored, self.schema.titles.get(key, ())) if usual is None else usual

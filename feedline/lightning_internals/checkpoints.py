@@ -17,14 +17,11 @@ def checkpoint_before_setup(trainer: Trainer) -> Checkpoint | None:
 
     None without one, and under a sharded strategy, which reads a checkpoint straight into the model.
     """
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_qualname != "Trainer._run":
-        frame = frame.f_back
-    if frame is None or not frame.f_locals["ckpt_path"] or trainer.strategy.restore_checkpoint_after_setup:
+    path, weights_only = _checkpoint_argument(trainer)
+    if not path:
         return None
     connector: Any = trainer._checkpoint_connector
-    path = frame.f_locals["ckpt_path"]
-    type(connector).resume_start(connector, path, frame.f_locals["weights_only"])
+    type(connector).resume_start(connector, path, weights_only)
 
     def start_unless_read(later_path: Any = None, weights_only: bool | None = None) -> None:
         del connector.resume_start
@@ -36,12 +33,28 @@ def checkpoint_before_setup(trainer: Trainer) -> Checkpoint | None:
     return connector._loaded_checkpoint
 
 
+def checkpoint_again(trainer: Trainer) -> Checkpoint | None:
+    """From inside a loop, when Lightning has dropped it. None as for `checkpoint_before_setup`."""
+    path, weights_only = _checkpoint_argument(trainer)
+    return trainer.strategy.load_checkpoint(path, weights_only=weights_only) if path else None
+
+
+def _checkpoint_argument(trainer: Trainer) -> tuple[Any, bool | None]:
+    """The path and `weights_only` of the run that is calling. Only the call stack has them."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_qualname != "Trainer._run":
+        frame = frame.f_back
+    if frame is None or trainer.strategy.restore_checkpoint_after_setup:
+        return None, None
+    return frame.f_locals["ckpt_path"], frame.f_locals["weights_only"]
+
+
 def loader_states(checkpoint: Checkpoint) -> list[Any]:
     """Those of the training loaders."""
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
 
 
-def after_loading(act: Callable[[Any, Checkpoint], None]) -> AbstractContextManager[Any]:
+def after_loading(act: Callable[[Any, Checkpoint], object]) -> AbstractContextManager[Any]:
     """In this block, `load_from_checkpoint` calls this with what it has built and the whole checkpoint."""
     load = saving._load_state
 

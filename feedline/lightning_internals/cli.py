@@ -27,6 +27,12 @@ def filter_saved_config(change: Callable[[Any], Any]) -> None:
         cli.save_config_callback = partial(_saver, cli.save_config_callback, change)
 
 
+def instantiating_command_line() -> list[str] | None:
+    """The words of the `LightningCLI` that is making the caller, if one is."""
+    cli = _instantiating_cli()
+    return None if cli is None else list(getattr(cli.parser, "args", None) or ())
+
+
 def _instantiating_cli() -> Any:
     """It tells the objects that it makes nothing of itself, so only the call stack has it."""
     module = sys.modules.get("lightning.pytorch.cli")  # importing it would change jsonargparse's settings

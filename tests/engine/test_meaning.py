@@ -1,5 +1,6 @@
 """A checkpoint owns the meaning of its data. These also pin `feedline.lightning_internals.checkpoints`."""
 
+import pickle
 import shutil
 import warnings
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from lightning.pytorch.cli import LightningCLI
 from PIL import Image
 
 from feedline import ConfigError, DataError
@@ -27,7 +29,7 @@ from support.lmdbs import random_images, write_datums
 from support.pictures import write_files
 from support.records import KINDS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*lacks the classes")
+pytestmark = pytest.mark.filterwarnings("ignore:.*lacks the classes", "ignore:LightningCLI's args")
 
 
 class Seen(Probe):
@@ -102,6 +104,7 @@ def test_a_converted_database_that_lacks_a_class_is_refused():
         main(["convert", pictures(name, *values), f"{name}_db"])
     fit(LMDBDataModule(train="train_db"))
     assert served(LMDBDataModule(test="same_db"))["label"].tolist() == [0, 1]
+    assert served(ImageDataModule(test="lacking"))["label"].tolist() == [1]
     with pytest.raises(DataError, match="other classes than training's"):
         served(LMDBDataModule(test="lacking_db"))
 
@@ -165,6 +168,9 @@ def test_speech_keeps_its_statistics_characters_and_rate():
     batch = served(module("test", test=sounds("test", 40, text="cb")))
     assert batch["input"].unique().tolist() == [2] and batch["tokens"].tolist() == [[4, 3]]
     assert served(module("fast", test=sounds("fast", 40, rate=16000)))["input_length"].tolist() == [80]
+    soundfile.write("fast/41.wav", np.zeros(80), 8000)
+    Path("fast/metadata.csv").write_text("file_name,text\n40.wav,a\n41.wav,b\n")
+    assert served(module("fast", test="fast"))["input_length"].tolist() == [80, 80]
     for wrong, message in (({"sample_rate": 16000}, "at 8000 Hz"), ({"tokenizer": list("cba")}, "other ids")):
         with pytest.raises(ConfigError, match=message):
             served(SequenceDataModule(test="test", inputs=[Feature("test", ".wav", normalize=True)], **wrong))
@@ -216,7 +222,95 @@ def test_a_checkpoint_is_read_once(monkeypatch):
     assert len(loads) == 1
 
 
+def test_a_command_line_takes_what_was_not_typed():
+    def shape(*flags):
+        options = ["test", "--data.test=train", "--ckpt_path=run.ckpt", "--trainer.logger=false", *flags]
+        return LightningCLI(Seen, ImageDataModule, args=options, save_config_callback=None).model.batches[0]["image"]
+
+    fit(ImageDataModule(train=pictures("train", 10, 31), crop=4, mean=10))
+    assert shape().shape[-1] == 4 and shape().min() == 0 and shape("--data.crop=null").shape[-1] == 8
+
+
+def test_a_new_run_forgets_a_checkpoint_that_was_only_tested():
+    fit(ImageDataModule(train=pictures("old", 10, 31), mean="compute", crop=4))
+    data = ImageDataModule(train=pictures("new", 100, 102), test=pictures("test", 40), mean="compute")
+    assert served(data)["image"].shape[-1] == 4
+    image = fit(data).batch("test", [0])["image"]
+    assert image.shape[-1] == 8 and image.max() == 40 - 101 and data.classes == ["ant"] and data.hparams["crop"] is None
+
+
+def test_a_mixtures_checkpoint_serves_one_module_and_the_other_way_round():
+    def module(train, mean=10):
+        return ImageDataModule(train=pictures(train, 10, 31), mean=mean)
+
+    def alone():
+        return ImageDataModule(test=pictures("test", 41))
+
+    fit(CombinedDataModule(modules=[module("a"), module("b")]))
+    batches = [served(alone())]
+    fit(module("a"))
+    batches.append(served(CombinedDataModule(modules=[alone()])))
+    assert [(batch["label"].item(), batch["image"].max().item()) for batch in batches] == [(1, 31)] * 2
+    fit(CombinedDataModule(modules=[module("a"), module("b", mean=20)]))
+    with pytest.raises(ConfigError, match="which one to follow"):
+        served(alone())
+
+
+def test_a_bare_loader_is_refused_if_the_checkpoint_means_other_batches():
+    fit(ImageDataModule(train=pictures("train", 10, 31)))
+    assert served(ImageDataModule(test=pictures("whole", 40, 41)).test_dataloader())["label"].tolist() == [0, 1]
+    with pytest.raises(ConfigError, match="Give the Trainer the DataModule"):
+        served(ImageDataModule(test=pictures("lacking", 41)).test_dataloader())
+
+
+def test_the_checkpoints_column_is_the_label_and_numbered_folders_are_its_numbers():
+    pictures("set", 10, 12, 14)
+    Path("set/t.csv").write_text("file,label,fine,fold\nant/010.png,0,2,1\nant/012.png,0,1,2\nant/014.png,0,4,3\n")
+    folds = {"train": "set/t.csv", "val": "set/t.csv", "columns": {"label": "fine", "split": "fold"}}
+    with pytest.warns(UserWarning, match="left out of training"):
+        fit(ImageDataModule(**folds, splits={"train": None, "val": "1"}))
+    assert served(ImageDataModule(test="set/t.csv"))["label"].tolist() == [2, 1, 4]
+    Path(pictures("numbered", 41), "bee").rename("numbered/4")
+    assert served(ImageDataModule(test="numbered"))["label"].tolist() == [4]
+    with pytest.raises(ConfigError, match="was trained on the split '2'"):
+        served(ImageDataModule(**folds, test="set/t.csv", splits={"train": None, "test": "2"}))
+
+
+def test_a_subclass_pickles_without_what_only_its_constructor_was_given():
+    assert pickle.loads(pickle.dumps(Found(find=lambda: pictures("train", 10)))).classes == ["ant"]
+
+
+class Found(ImageDataModule):
+    def __init__(self, find):
+        super().__init__(train=find())
+
+
 # Held-out samples
+
+
+def test_a_finished_run_that_is_run_again_on_more_files_tests_the_same_ones():
+    def module():
+        return ImageDataModule(train="train", test_fraction=0.25)
+
+    pictures("train", *range(10, 50))
+    held_out = fit(module()).batch("test", range(10))["name"]
+    pictures("train", 0)
+    quiet_trainer(max_steps=1).fit(Probe(), data := module(), ckpt_path="run.ckpt")
+    assert data.batch("test", range(10))["name"] == held_out
+
+
+def test_a_mixture_refuses_modules_that_train_on_what_another_evaluates():
+    def opened(first, second, **options):
+        modules = [ImageDataModule(train="a", **first), ImageDataModule(**second)]
+        return len(CombinedDataModule(modules=modules, **options).dataset("train"))
+
+    pictures("a", *range(8)), pictures("b", *range(8))
+    for leaky in ({"train": "b", "val": "a"}, {"train": "a", "val_fraction": 0.5}):
+        with pytest.raises(ConfigError, match="Module 0 trains on 8 sample"):
+            opened({}, leaky)
+    with pytest.raises(ConfigError, match="may be evaluated on"):
+        opened({}, {"train": "a"}, val_fraction=0.5)
+    assert opened({}, {"train": "a"}) == 16 and opened({"val_fraction": 0.5}, {"train": "a", "val_fraction": 0.5}) == 8
 
 
 def numbered_files(kind, numbers):

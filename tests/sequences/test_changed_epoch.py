@@ -81,3 +81,11 @@ def test_a_loader_that_is_restored_by_itself():
     seen = list(islice(before, 2))
     now.load_state_dict(before.state_dict())
     assert sorted(name for batch in [*seen, *now] for name in batch["name"]) == NAMES
+
+
+@pytest.mark.parametrize("batch_size", [1, 5, 16])
+def test_without_buckets_too(batch_size):
+    clips(Path("clips"), 24), clips(Path("held"), 2, "held")
+    first = fit({"batch_size": 4}, saver=ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=4))
+    resumed = fit({"batch_size": batch_size}, "saved/step=4.ckpt")
+    assert resumed.epochs == [first.epochs[0][16:], first.epochs[1]] and resumed.validated == [8, 32]

@@ -45,7 +45,7 @@ def test_each_file_keeps_its_own_content_also_beside_a_twin(tmp_path):
     assert dict(zip(speech["name"], (speech["input"][:, 0, 0] * 32768 // 100).tolist(), strict=True)) == {
         name: number for number, name in enumerate(names)
     }
-    shapes = VoxelDataModule(train=tmp_path, voxel_size=1).batch("train", range(len(names)))
+    shapes = VoxelDataModule(train=tmp_path, voxel_size=1, labelled=False).batch("train", range(len(names)))
     assert shapes["name"] == [os.path.basename(names[number]) for number in shapes["target"].values[:, 2]]
 
 
