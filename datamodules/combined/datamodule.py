@@ -17,7 +17,6 @@ from feedline.datasets.sources import ROLES
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.lightning_internals.checkpoints import Checkpoint
 from feedline.media import Media
 from feedline.sampling import make_sampler
 from feedline.sampling.merged import Merged
@@ -158,7 +157,7 @@ class CombinedDataModule(DataModule):
             self._module_streams[number] = (own or {}).get("stream", {})
         return any(changes)
 
-    def follow_checkpoint(self, checkpoint: Checkpoint) -> bool:
+    def follow_checkpoint(self, checkpoint: dict[str, Any]) -> bool:
         """That of a single module is followed by each."""
         states = data_states(checkpoint).values()
         if not states or any("modules" in state or "mode" in state["stream"] for state in states):

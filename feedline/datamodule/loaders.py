@@ -1,5 +1,6 @@
-"""A DataModule's loaders. Each keeps the arguments that it was made with."""
+"""A DataModule's loaders. None refers back to the DataModule, so each keeps the arguments that it was made with."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -39,8 +40,8 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
     for split in data.sources.splits(role) or [role]:  # with no such split, the role's name brings the error
         data.refuse_other_fold(split)
         parts = _parts(data, split)
-        if data.running_trainer is None:
-            parts["check"] = partial(_refuse_other_meaning, data, split)
+        if data.running_trainer is None and data.constructor is not None:
+            parts["check"] = partial(_refuse_other_meaning, data.constructor, split)
         is_overfitted = data.open_splits.is_overfitted(split)
         ranks = Ranks() if is_overfitted else current_ranks(data.running_trainer)
         check_each_rank_gets_one(split, len(parts["dataset"]), ranks)
@@ -51,22 +52,23 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
     return loaders[0] if len(loaders) == 1 else loaders
 
 
-def _refuse_other_meaning(data: "DataModule", split: str, loader: EvaluationLoader, trainer: Trainer) -> None:
+def _refuse_other_meaning(
+    make: Callable[[], "DataModule"], split: str, loader: EvaluationLoader, trainer: Trainer
+) -> None:
     """For a loader that a Trainer gets with a checkpoint, but without its DataModule."""
     if getattr(trainer, "datamodule", None) or trainer.state.fn == "fit":
         return
     checkpoint = checkpoint_again(trainer)
     if checkpoint is None:
         return
-    first = np.arange(1)
-    served = loader.unaugmented(first)
-    data.borrow_meaning(checkpoint)
-    meant, own = data.dataset(split), loader.dataset
-    is_same = meant is own or (
-        meant.dataset.fingerprint() == own.dataset.fingerprint()
-        and np.array_equal(meant.all_stored_positions(), own.all_stored_positions())
-    )
-    if not is_same or first_difference(served, build_now(meant, data.evaluation_transform, first)):
+    twin = make()
+    twin.follow_checkpoint(checkpoint)
+    meant, own, first = twin.dataset(split), loader.dataset, np.arange(1)
+    if (
+        meant.dataset.fingerprint() != own.dataset.fingerprint()
+        or not np.array_equal(meant.all_stored_positions(), own.all_stored_positions())
+        or first_difference(loader.unaugmented(first), build_now(meant, twin.evaluation_transform, first))
+    ):
         raise ConfigError(
             f"This loader of '{split}' was made without the checkpoint's classes, statistics or held-out samples. Give "
             "the Trainer the DataModule, and not its loader."

@@ -1,7 +1,8 @@
 """The part of a DataModule that gives a checkpoint the meaning of its data, and takes it from one."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
@@ -34,8 +35,8 @@ class KeepsMeaning(ListsSources):
 
     _chosen: frozenset[str]
     """The arguments that the user has given, even if as their defaults."""
-    _keywords: dict[str, Any] | None
-    """To build a twin with. None under a constructor of the user's own, which may do anything."""
+    constructor: Callable[..., Any] | None
+    """Builds a twin. None for a class with a constructor of the user's own, which may do anything."""
     _engine_attributes: frozenset[str]
     """Those that `DataModule.__init__` sets. The others are the source's."""
     _taken: Mapping[str, Any] = {}
@@ -46,7 +47,7 @@ class KeepsMeaning(ListsSources):
     def __new__(cls, *_: Any, **keywords: Any) -> Any:
         data = super().__new__(cls)
         data._chosen = chosen_names(cls, keywords)
-        data._keywords = keywords if cls.__init__.__module__.startswith("feedline.") else None
+        data.constructor = partial(cls, **keywords) if cls.__init__.__module__.startswith("feedline.") else None
         return data
 
     # What a source writes
@@ -126,8 +127,7 @@ class KeepsMeaning(ListsSources):
         self._checkpoint, self._is_borrowed, self._trained_columns = None, False, {}
         self.numbering.saved = self.numbering.form = None
         self.open_splits.forget_checkpoint()
-        if self._keywords is not None:
-            self._rebuild({})
+        self._rebuild({})
         self.close_splits()
 
     def take_meaning(self, state: State) -> bool:
@@ -190,7 +190,7 @@ class KeepsMeaning(ListsSources):
         differing = self._differing((*self.fixed_settings, *self.adjustable_settings), saved)
         taken = {name: saved[name] for name in differing if name not in self._chosen}
         # A loader of the user's own loop would keep what it was made with.
-        if not taken or self._keywords is None or (self.open_splits.opened and self.running_trainer is None):
+        if not taken or self.constructor is None or (self.open_splits.opened and self.running_trainer is None):
             return False
         rank_zero_info(f"The DataModule takes {taken} from the checkpoint.")
         self._rebuild({**self._taken, **taken})
@@ -198,7 +198,9 @@ class KeepsMeaning(ListsSources):
 
     def _rebuild(self, taken: dict[str, Any]) -> None:
         """Set the source's own attributes as its constructor would with these arguments too."""
-        twin = type(self)(**{**(self._keywords or {}), **taken})
+        if self.constructor is None:
+            return
+        twin = self.constructor(**taken)
         vars(self).update({name: value for name, value in vars(twin).items() if name not in self._engine_attributes})
         self.hparams.update({name: twin.hparams[name] for name in (*self._taken, *taken)})
         self._taken = taken

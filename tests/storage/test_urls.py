@@ -160,8 +160,13 @@ def test_a_failure_after_setup_names_the_url_and_is_never_skipped(served, kind, 
     with pytest.raises(StorageError, match=f"Cannot read {served.root}/.*{cause}"):
         epoch(data)
     served.proxy.fault = lambda path: fault if path.endswith(("07.png", ".zip", "09.tar", "1.parquet")) else None
-    with pytest.raises(DataError, match=served.root):
-        module(url, on_error="skip", **served.options).setup()
+    data = module(url, on_error="skip", **served.options)
+    if kind == "shards" and cause == "it has vanished":  # only a pattern names it, so it is absent from the start
+        with pytest.warns(UserWarning, match="Skipping 1 file"):
+            data.setup()
+    else:
+        with pytest.raises(DataError, match=served.root):
+            data.setup()
 
 
 def test_a_stalled_reply_ends(served, monkeypatch):
