@@ -4,7 +4,7 @@ from feedline.resuming.stopping import Stopper
 
 
 class GracefulStop(Stopper):
-    """On SIGTERM, SIGUSR1 or Ctrl-C at any rank, all finish the optimizer step, save a checkpoint and exit.
+    """On SIGTERM, SIGUSR1 or Ctrl-C at any rank, all finish the batch, save a checkpoint and exit.
 
     The exit is `SystemExit(128 + signal)`. A second Ctrl-C stops at once. Where Lightning would requeue a SLURM
     job, this does. It also saves before a failed read ends the run.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from lightning.pytorch import Trainer
 
 from feedline.lightning_internals import overfits_batches
-from feedline.lightning_internals.epoch_progress import set_batches_done_in_epoch
+from feedline.lightning_internals.fit_loop import set_batches_done_in_epoch
 
 if TYPE_CHECKING:
     from feedline.datamodule.base import DataModule

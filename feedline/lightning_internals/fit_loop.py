@@ -3,6 +3,7 @@
 Lightning guesses that from its counters, and skips whatever was still to come of the step and the epoch.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from enum import StrEnum
@@ -18,7 +19,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from feedline.lightning_internals import shadowed
-from feedline.lightning_internals.logged import forget_restored_sums
+from feedline.lightning_internals.logged import forget_epoch_end_logs, forget_restored_sums, undefined_epoch_end_logs
 
 Action = Callable[[], None]
 
@@ -60,6 +61,17 @@ def followed(owner: Any, name: str, act: Action) -> AbstractContextManager[None]
         act()
 
     return shadowed(owner, name, act_last)
+
+
+def after_next_call(shadows: ExitStack, owner: Any, name: str, act: Action) -> None:
+    """Like `followed`, but `shadows` is closed before the method runs, as a model's hook may copy or pickle it."""
+
+    def act_last() -> None:
+        shadows.close()
+        getattr(owner, name)()
+        act()
+
+    shadows.enter_context(shadowed(owner, name, act_last))
 
 
 @contextmanager
@@ -147,20 +159,62 @@ def _finish_epoch(trainer: Trainer, place: Place) -> None:
     if place is not Place.BEFORE_BATCH:
         steps._skip_next_val = place is Place.AFTER_VALIDATION
         steps.on_advance_end(loop._data_fetcher)  # type: ignore[arg-type]
+    batches_before = batches.total.ready
     with shadowed(steps, "reset", lambda: None):
         loop.advance()
-    loop.on_advance_end()
+    if batches.total.ready > batches_before:
+        loop.on_advance_end()
+    else:
+        _end_epoch_without_batches(trainer)
     forget_restored_sums(trainer)
 
 
-def _step_plateaus_of_epoch(trainer: Trainer) -> None:
-    loop = trainer.fit_loop
+def _end_epoch_without_batches(trainer: Trainer) -> None:
+    """Like the loop's `on_advance_end`, but its hooks may fail for want of what they gather from the steps."""
+    loop, logs = trainer.fit_loop, trainer._logger_connector
+    logs.epoch_end_reached()
     loop.epoch_progress.increment_processed()
+    failure = _try_epoch_end_hooks(trainer)
+    if failure is None:
+        call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
+    else:
+        forget_epoch_end_logs(trainer)
+        warnings.warn(
+            f"on_train_epoch_end is left out for epoch {trainer.current_epoch}, as all its batches came before the "
+            f"checkpoint, which does not hold what the hook gathers from them ({failure}).",
+            stacklevel=1,
+        )
+    logs.on_epoch_end()
+    _step_plateaus(trainer)
+    loop.epoch_loop._batches_that_stepped -= 1  # so that the epoch is logged at its last step
+    logs.update_train_epoch_metrics()
+    loop.epoch_loop._batches_that_stepped += 1
+    loop.epoch_progress.increment_completed()
+
+
+def _try_epoch_end_hooks(trainer: Trainer) -> str | None:
+    """Returns what went wrong, if anything."""
+    try:
+        call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
+        call_model_hook(trainer, "on_train_epoch_end")
+    except Exception as error:
+        return repr(error)
+    undefined = undefined_epoch_end_logs(trainer)  # such as the mean of an empty list
+    return f"{', '.join(undefined)} came out as NaN" if undefined else None
+
+
+def _step_plateaus_of_epoch(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_progress.increment_processed()
+    _step_plateaus(trainer)
+    trainer.fit_loop.epoch_progress.increment_completed()
+
+
+def _step_plateaus(trainer: Trainer) -> None:
+    loop = trainer.fit_loop
     if loop.epoch_loop._num_ready_batches_reached():
         # A scheduler that is new in this run may watch a metric that the checkpoint lacks.
         with suppress(MisconfigurationException):
             loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-    loop.epoch_progress.increment_completed()
 
 
 def run_as_lightning_does(trainer: Trainer, restore: Action) -> None:
@@ -203,6 +257,15 @@ def around_fetches(trainer: Trainer, before: Action, after: Action) -> Iterator[
             stack.enter_context(preceded(loop, "_on_before_fetch", before))
             stack.enter_context(followed(loop, "_on_after_fetch", after))
         yield
+
+
+def set_batches_done_in_epoch(trainer: Trainer, count: int) -> None:
+    """For an epoch that has begun, between loading a checkpoint and the fit loop. The run's totals stay as they are."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    if batches.ready:
+        shift = count - batches.ready
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(batches, name, getattr(batches, name) + shift)
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:

@@ -66,6 +66,21 @@ def forget_restored_sums(trainer: Trainer) -> None:
         del results[key]
 
 
+def undefined_epoch_end_logs(trainer: Trainer) -> list[str]:
+    """The names under which `on_train_epoch_end` has logged NaN."""
+    return [each.meta.name for each in _epoch_end_logs(trainer).values() if each.is_tensor and each.value.isnan()]
+
+
+def forget_epoch_end_logs(trainer: Trainer) -> None:
+    for key in _epoch_end_logs(trainer):
+        del trainer.fit_loop.epoch_loop._results[key]
+
+
+def _epoch_end_logs(trainer: Trainer) -> dict[str, Any]:
+    results = trainer.fit_loop.epoch_loop._results
+    return {key: logged for key, logged in results.items() if logged.meta.fx == "on_train_epoch_end"}
+
+
 def _copied(state: Any) -> Tensor | list[Tensor] | None:
     """None for a state that a weights-only checkpoint might not hold."""
     if isinstance(state, Tensor):

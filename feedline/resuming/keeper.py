@@ -16,7 +16,8 @@ from feedline import lightning_internals as internals
 from feedline.lightning_internals import fit_loop, logged
 from feedline.lightning_internals.fit_loop import Place
 from feedline.resuming import moment
-from feedline.resuming.moment import Flags, Moment
+from feedline.resuming.flags import FlagRecord
+from feedline.resuming.moment import Moment
 from feedline.resuming.writing import WholeFileIO
 from feedline.util import generators
 
@@ -40,12 +41,12 @@ class Keeper(internals.FitLoopRunner):
         self.place: Place | None = None
         """None before training, and where the loop could not go on from."""
         self._loaded: Moment | None = None
-        self._first_flags: Flags | None = None
-        """The model's as training began."""
+        self._flags: FlagRecord | None = None
+        """Read only between hooks, as a hook may switch modes for a moment. None before training."""
         self._step_before_batch: int | None = None
         self._before_evaluation: dict[str, Any] = {}
         """What the evaluation in progress disturbs, as it was before."""
-        self._skipped_hook: ExitStack | None = None
+        self._hook_shadows = ExitStack()
 
     @classmethod
     def attach(cls, trainer: Trainer) -> None:
@@ -72,7 +73,7 @@ class Keeper(internals.FitLoopRunner):
                     stack.enter_context(companion.during_training(trainer, self))
             stack.enter_context(fit_loop.reporting_places(trainer, self._come_to))
             stack.enter_context(fit_loop.before_validation(trainer, partial(self.begin_evaluation, trainer)))
-            stack.callback(self._stop_skipping)
+            stack.callback(self._hook_shadows.close)
             restore = partial(self._restore, trainer, loaded)
             if loaded is not None and loaded.place is not None:
                 fit_loop.run_from(trainer, loaded.place, loaded.state["epoch"], restore)
@@ -85,10 +86,7 @@ class Keeper(internals.FitLoopRunner):
 
     def begin_evaluation(self, trainer: Trainer, *, up_to_date: bool = False) -> None:
         """A checkpoint from inside an evaluation goes on from before it."""
-        self._before_evaluation = {
-            "flags": moment.changed_flags(trainer.lightning_module, self._first_flags or {}),
-            "own": self._own_state(trainer, up_to_date=up_to_date),
-        }
+        self._before_evaluation = self._own_state(trainer, up_to_date=up_to_date)
 
     def end_evaluation(self) -> None:
         self._before_evaluation = {}
@@ -100,23 +98,28 @@ class Keeper(internals.FitLoopRunner):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._call_ahead_of_savers(trainer, "on_train_batch_end", outputs, batch, batch_idx)
+        if self._flags is not None:
+            self._flags.read()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._flags is not None:  # the model's hook comes next, and then the savers'
+            fit_loop.after_next_call(self._hook_shadows, pl_module, "on_train_epoch_end", self._flags.find_parts)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.place is Place.AFTER_VALIDATION:
             self._call_ahead_of_savers(trainer, "on_validation_end")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._first_flags is None:  # a Tuner saves before training, and goes back to that checkpoint
+        if self._flags is None:  # a Tuner saves before training, and goes back to that checkpoint
             return
         is_interrupted = trainer.state.status == TrainerStatus.INTERRUPTED
-        earlier = self._before_evaluation
-        if earlier and self.place is Place.AFTER_BATCH:
-            own = dict(earlier["own"])
+        if self._before_evaluation and self.place is Place.AFTER_BATCH:
+            own = dict(self._before_evaluation)
         else:
             own = self._own_state(trainer, up_to_date=not is_interrupted)
-        if self.is_accumulating(trainer) and self.place is not None and self.place.is_in_epoch:
+        if self.is_accumulating(trainer) and self.place is not None:
             own["gradients"] = moment.pending_gradients(trainer)
-        shared: dict[str, Any] = dict(earlier.get("flags") or moment.changed_flags(pl_module, self._first_flags))
+        shared: dict[str, Any] = self._flags.changed()
         if self.place is not None and not is_interrupted:
             place, epoch = fit_loop.place_to_go_on_from(trainer, self.place)
             shared |= {"place": place.value, "epoch": epoch, "in_epoch": place.is_in_epoch}
@@ -128,13 +131,19 @@ class Keeper(internals.FitLoopRunner):
             self._loaded = Moment.load(trainer, checkpoint)
 
     def _restore(self, trainer: Trainer, loaded: Moment | None) -> None:
-        self._first_flags = moment.flags_of(trainer.lightning_module)
+        self._flags = FlagRecord(trainer.lightning_module)
         if loaded is not None:
+            self._flags.restore(loaded.state)
             loaded.restore(trainer)
             self._step_before_batch = trainer.global_step if "gradients" in loaded.state else None
 
     def _come_to(self, place: Place | None) -> None:
-        self._stop_skipping()
+        self._hook_shadows.close()
+        if self._flags is not None:
+            if place is Place.AFTER_BATCH:
+                self._flags.read()
+            elif place is Place.BEFORE_BATCH and self.place is not Place.AFTER_BATCH:
+                self._flags.find_parts()  # the hooks of an epoch's start or of a validation have run
         self.place = place
         if place is not Place.AFTER_VALIDATION:
             self.end_evaluation()
@@ -152,10 +161,4 @@ class Keeper(internals.FitLoopRunner):
         model = trainer.lightning_module
         if is_overridden(hook, model):
             fit_loop.call_model_hook(trainer, hook, *arguments)
-            self._skipped_hook = ExitStack()
-            self._skipped_hook.enter_context(internals.shadowed(model, hook, None))  # which Lightning skips
-
-    def _stop_skipping(self) -> None:
-        if self._skipped_hook is not None:
-            self._skipped_hook.close()
-            self._skipped_hook = None
+            self._hook_shadows.enter_context(internals.shadowed(model, hook, None))  # which Lightning skips

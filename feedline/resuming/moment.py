@@ -24,28 +24,14 @@ KEY, RANDOM_KEY, VERSION = "feedline_moment", "feedline_random_state", 1
 _STOP_KEY = "feedline_graceful_stop"
 """Where release 0.2 kept the same things, at a stop and with no place."""
 
-Flags = dict[str, dict[str, bool]]
 
-
-def flags_of(model: LightningModule) -> Flags:
-    """What `on_train_epoch_start` hooks usually set. Lightning does not call them again in mid-epoch."""
-    return {
-        "trainable": {name: each.requires_grad for name, each in model.named_parameters()},
-        "training": {name: each.training for name, each in model.named_modules()},
-    }
-
-
-def changed_flags(model: LightningModule, first: Flags) -> Flags:
-    """Only these are saved, so that a resumed run may build its model with other parts frozen."""
-    return {
-        kind: {name: flag for name, flag in flags.items() if first[kind].get(name) != flag}
-        for kind, flags in flags_of(model).items()
-    }
+def is_sharded(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
 
 
 def pending_gradients(trainer: Trainer) -> dict[str, torch.Tensor] | None:
     """This rank's, in the middle of accumulation. None for a sharded model, whose strategy keeps them to itself."""
-    if isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy):
+    if is_sharded(trainer):
         return None
     parameters = trainer.lightning_module.named_parameters()
     return {name: each.grad.detach() for name, each in parameters if each.grad is not None}
@@ -97,11 +83,6 @@ class Moment:
         trainer.callback_metrics.update(state.get("metrics", {}))
         logged.restore_epoch_sums(trainer, state.get("sums", {}))
         _restore_gradients(model, state.get("gradients", {}))
-        for name, parameter in model.named_parameters():
-            if name in state.get("trainable", {}):
-                parameter.requires_grad_(state["trainable"][name])
-        for name, module in model.named_modules():
-            module.training = state.get("training", {}).get(name, module.training)
         for callback in internals.callbacks(trainer):
             if isinstance(callback, GradientAccumulationScheduler):  # else a new value is the user's own choice
                 trainer.accumulate_grad_batches = state.get("accumulation", trainer.accumulate_grad_batches)

@@ -20,11 +20,12 @@ from feedline.lightning_internals.fit_loop import Place
 from feedline.media import as_text
 from feedline.resuming import watch
 from feedline.resuming.keeper import Companion, Keeper
+from feedline.resuming.moment import is_sharded
 from feedline.resuming.rewinding import BeforeBatch, BeforeEvaluation
 from feedline.resuming.watch import News, Watch
 from feedline.sampling.ranks import from_all_ranks, has_peers, largest_of_ranks
 from feedline.util.run_folder import checkpoint_folder
-from feedline.util.signals import STOP_SIGNALS, Deferral
+from feedline.util.signals import STOP_SIGNALS, Deferral, is_taken, may_end_process
 
 Waiting = Callable[[], AbstractContextManager[None]]
 
@@ -37,7 +38,7 @@ class Stopper(Companion):
         self.how_to_resume = "To go on, give that file to fit as its ckpt_path."
         self._signals = Deferral()
         self._shadows: ExitStack | None = None
-        self._checked_step = self._first_batch = 0
+        self._checked_batch = self._first_batch = 0
         self._before_wait: BeforeBatch | BeforeEvaluation | None = None
         self._at_work: tuple[Keeper, Watch] | None = None
 
@@ -63,11 +64,11 @@ class Stopper(Companion):
 
     @contextmanager
     def during_training(self, trainer: Trainer, keeper: Keeper) -> Iterator[None]:
-        self._checked_step, self._first_batch = trainer.global_step, internals.batches_begun(trainer)
+        self._checked_batch = self._first_batch = internals.batches_begun(trainer)
         try:
             with (
                 closing(Watch(trainer, self._signals, partial(self._stop_in_wait, trainer))) as waits,
-                fit_loop.between_batches(trainer, partial(self._between_batches, trainer)),
+                fit_loop.between_batches(trainer, partial(self._between_batches, trainer, keeper)),
                 fit_loop.before_validation(trainer, partial(self._before_evaluation, trainer)),
                 fit_loop.around_fetches(trainer, partial(self._before_fetch, trainer, keeper, waits), waits.end_wait),
                 fit_loop.after_validation_batches(trainer, waits.wait_for_other_ranks),
@@ -112,7 +113,10 @@ class Stopper(Companion):
                 with suppress(OSError):  # the terminal or pipe may have gone with the signal
                     os.write(2, line.encode())  # `print` cannot be entered twice
 
-        self._signals.begin({*STOP_SIGNALS, internals.requeue_signal(trainer) or signal.SIGTERM}, announce)
+        numbers = {*STOP_SIGNALS, internals.requeue_signal(trainer) or signal.SIGTERM}
+        if type(self) is Stopper:  # nobody has asked for it, and the program may mean something else by SIGUSR1
+            numbers -= {each for each in numbers - {signal.SIGINT, signal.SIGTERM} if is_taken(each)}
+        self._signals.begin(numbers, announce)
 
     def _release(self) -> int:
         """Returns a signal that has not been acted on, or 0."""
@@ -122,9 +126,11 @@ class Stopper(Companion):
         received, self._signals, self._shadows = self._signals.received, Deferral(), None
         return received
 
-    def _between_batches(self, trainer: Trainer) -> None:
-        if trainer.global_step != self._checked_step:  # else gradients are still adding up
-            self._checked_step = trainer.global_step
+    def _between_batches(self, trainer: Trainer, keeper: Keeper) -> None:
+        if is_sharded(trainer) and keeper.is_accumulating(trainer):  # a checkpoint could not hold its gradients
+            return
+        if internals.batches_begun(trainer) != self._checked_batch:
+            self._checked_batch = internals.batches_begun(trainer)
             self._stop_if_signalled(trainer)
 
     def _before_evaluation(self, trainer: Trainer) -> None:
@@ -197,7 +203,7 @@ def _leave_together(trainer: Trainer) -> None:
 
 def _close_loaders(trainer: Trainer, stop: SystemExit) -> None:
     """Ends the process if they do not close, as they wait for every read that they have begun."""
-    if not isinstance(stop.code, int) or stop.code - 128 not in signal.valid_signals():
+    if not may_end_process(stop):
         return
     deadline = threading.Timer(watch.EXIT_SECONDS, os._exit, [stop.code])
     deadline.start()

@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 
 from feedline.errors import DataError
 from feedline.lightning_internals import collective_timeout
-from feedline.util.signals import Deferral
+from feedline.util.signals import Deferral, may_end_process
 
 STALL_SECONDS = 3.0
 """A wait for one batch that is longer counts as a stall."""
@@ -141,7 +141,7 @@ class Watch:
         with self._turn:
             if self._waits_since is not None:
                 self._signals.interrupt(ending)
-        if not self._closed.wait(EXIT_SECONDS):
+        if may_end_process(ending) and not self._closed.wait(EXIT_SECONDS):
             os._exit(ending.code if isinstance(ending.code, int) else 1)
 
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
@@ -63,6 +64,18 @@ class Deferral:
         for number, handler in self._earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._earlier = {}
+
+
+def is_taken(number: int) -> bool:
+    """Whether the program handles or ignores this signal itself."""
+    return signal.getsignal(number) != signal.SIG_DFL
+
+
+def may_end_process(stop: SystemExit) -> bool:
+    """Whether a stop may skip all cleaning up. After Ctrl-C, or in a notebook, someone may want to go on."""
+    is_interactive = hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules
+    by_signal = isinstance(stop.code, int) and stop.code - 128 in signal.valid_signals()
+    return by_signal and stop.code != 128 + signal.SIGINT and not is_interactive
 
 
 def deferral_in_force() -> Any:

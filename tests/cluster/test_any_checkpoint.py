@@ -4,9 +4,10 @@ import os
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from lightning.pytorch import seed_everything
+from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
@@ -48,11 +49,11 @@ class Everywhere(ModelCheckpoint):
     on_train_batch_end = on_validation_end = on_train_epoch_end = save
 
 
-def fit(databases, *callbacks, checkpoint=None, interval="epoch", **options):
+def fit(databases, *callbacks, checkpoint=None, interval="epoch", kind=Touchy, **options):
     trainer = quiet_trainer(**{"max_epochs": 3} | options)
     trainer.callbacks += callbacks
     seed_everything(0 if checkpoint is None else 1, verbose=False)
-    model = Touchy(interval)
+    model = kind(interval)
     torch.manual_seed(torch.initial_seed() + trainer.global_rank)
     batch_size = 4 // trainer.world_size
     data = LMDBDataModule(train=databases[20], val=databases[5], batch_size=batch_size, std=255, num_workers=0)
@@ -109,6 +110,91 @@ def test_a_resumed_run_may_freeze_other_parts(databases, module):
     model.net[1].requires_grad_(False)
     quiet_trainer(max_epochs=2).fit(model, module(mean=None, std=255, pad=0, mirror=False), ckpt_path="a.ckpt")
     assert torch.equal(model.net[1].weight, torch.load("a.ckpt")["state_dict"]["net.1.weight"])
+
+
+@pytest.mark.parametrize("switch", ["eval", "freeze"])
+def test_a_mode_that_is_set_after_training_is_not_resumed(databases, switch):
+    trainer = fit(databases, max_epochs=1)
+    getattr(trainer.lightning_module, switch)()
+    trainer.save_checkpoint("a.ckpt")
+    resumed = fit(databases, checkpoint="a.ckpt", max_epochs=2).lightning_module
+    assert resumed.net.training and all(each.requires_grad for each in resumed.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+def test_a_mode_that_is_set_only_for_the_save_is_not_resumed(databases, hook):
+    def save(trainer, model, *_):
+        if trainer.current_epoch == 0:
+            model.net.eval().requires_grad_(False)
+            trainer.save_checkpoint("a.ckpt")
+            model.net.train().requires_grad_(True)
+
+    saver = Callback()
+    setattr(saver, hook, save)
+    fit(databases, saver, max_epochs=1)
+    resumed = fit(databases, checkpoint="a.ckpt", max_epochs=2).lightning_module
+    assert resumed.net.training and all(each.requires_grad for each in resumed.parameters())
+
+
+class Freezing(Touchy):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 2:
+            self.net[1].bias.requires_grad_(False)
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.net[1].weight.requires_grad_(False)
+
+
+@pytest.mark.slow
+def test_what_a_hook_freezes_just_before_a_save_stays_frozen(databases, tmp_path):
+    assert resume_from_each(databases, "defaults", tmp_path, kind=Freezing) == 21
+
+
+class Stacking(Touchy):
+    """Scores an epoch from a list, which no checkpoint holds."""
+
+    def on_fit_start(self):
+        self.losses = []
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.losses.append(loss.detach())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("mean", self.mean_loss())
+        self.losses.clear()
+
+    def mean_loss(self):
+        return torch.stack(self.losses).mean()
+
+
+class Averaging(Stacking):
+    def mean_loss(self):
+        return np.mean(self.losses)  # NaN for none, at which EarlyStopping would stop
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", [Stacking, pytest.param(Averaging, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "saving", [{"every_n_train_steps": 5}, pytest.param({"save_on_train_epoch_end": False}, marks=pytest.mark.slow)]
+)
+def test_an_epochs_end_that_lacks_its_outputs_does_not_end_the_run(databases, kind, saving):
+    def run(*callbacks, **options):
+        stopper = EarlyStopping("mean", patience=9, check_on_train_epoch_end=True)
+        return outcome(fit(databases, stopper, *callbacks, kind=kind, max_epochs=2, **options))
+
+    expected = run(ModelCheckpoint("all", "{step}", save_top_k=-1, **saving))
+    with pytest.warns(UserWarning, match="on_train_epoch_end is left out for epoch 0"):
+        assert run(checkpoint="all/step=5.ckpt") == expected
+
+
+@pytest.mark.slow
+def test_default_checkpoints_come_after_the_epochs_end(databases):
+    expected = outcome(fit(databases, ModelCheckpoint("all", "{step}", save_top_k=-1), kind=Stacking))
+    assert outcome(fit(databases, kind=Stacking, checkpoint="all/step=5.ckpt")) == expected
 
 
 @pytest.mark.parametrize("plugins", [list, lambda: [AsyncCheckpointIO()]], ids=["at once", "in the background"])

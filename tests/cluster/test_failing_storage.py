@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -156,6 +157,28 @@ def test_a_thread_that_is_stuck_in_a_read_does_not_keep_the_process_alive(databa
     process.join(120)
     process.kill()
     assert process.exitcode == 128 + signal.SIGTERM and torch.load(tmp_path / STOPPED)["global_step"] == 4
+
+
+def survive_a_slow_batch(databases, folder, number, interactive):
+    def slow_in_a_thread():
+        with ThreadPoolExecutor() as pool:
+            os.kill(os.getpid(), number)
+            pool.submit(threading.Event().wait, 3).result()
+
+    os.chdir(folder)
+    watch.STALL_SECONDS = watch.EXIT_SECONDS = 0.1
+    if interactive:
+        sys.ps1 = ">>> "
+    try:
+        fit(databases, "train", 8, slow_in_a_thread)
+    except SystemExit as stop:
+        yield stop.code, torch.load(STOPPED)["global_step"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "interactive"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
+def test_the_caller_outlives_ctrl_c_and_any_signal_at_a_prompt(databases, tmp_path, number, interactive):
+    assert children.results(survive_a_slow_batch, databases, tmp_path, number, interactive) == [(128 + number, 4)]
 
 
 def troubles_of_one_rank(databases, folder):

@@ -222,8 +222,9 @@ def test_under_slurm_the_next_fit_resumes_by_itself(module, number, requeued, mo
 def signal_the_whole_job(number):
     class Everyone(Callback):
         def on_before_backward(self, trainer, *_):
-            if trainer.fit_loop.total_batch_idx == 0:
-                os.killpg(0, number)
+            os.killpg(0, number)
+            for _ in range(11):  # more than the workers had built ahead
+                next(trainer.fit_loop._data_fetcher)
 
     os.setsid()
     data = DatasetDataModule(
@@ -323,3 +324,49 @@ def test_a_save_in_the_background_is_waited_for(module):
     finally:
         signal.signal(signal.SIGTERM, earlier)
     assert found == [True]
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_by_default_a_sigusr1_that_the_program_has_taken_is_left_alone(module, ignored):
+    heard = []
+    earlier = signal.signal(signal.SIGUSR1, signal.SIG_IGN if ignored else lambda *_: heard.append(trainer.global_step))
+    try:
+        sender = SignalIn("on_before_backward", 1, signal.SIGUSR1)
+        trainer = quiet_trainer(max_steps=3, enable_checkpointing=True, callbacks=[sender])
+        trainer.fit(Probe(), module())
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert trainer.global_step == 3 and heard == ([] if ignored else [1])
+
+
+class StepsUnseen(Layered):
+    """Steps its optimizer behind Lightning's back, after every third batch of the run."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx).backward()
+        if self.trainer.fit_loop.total_batch_idx % 3 == 2:
+            self.trainer.optimizers[0].step()
+            self.zero_grad()
+
+
+@pytest.mark.parametrize("batches", [1, 2], ids=["inside an epoch", "at its end"])
+def test_a_signal_is_acted_on_though_the_step_count_stands_still(module, batches):
+    class Sender(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.fit_loop.total_batch_idx + 1 == batches:
+                signal.raise_signal(signal.SIGTERM)
+
+    def run(*callbacks, checkpoint=None):
+        options = {"max_epochs": 3, "limit_train_batches": 2, "limit_val_batches": 0}
+        trainer = quiet_trainer(callbacks=[*callbacks, GracefulStop("at.ckpt")], **options)
+        trainer.fit(model := StepsUnseen(), module(), ckpt_path=checkpoint)
+        return plain(model.state_dict())
+
+    with pytest.raises(SystemExit):
+        run(Sender())
+    assert torch.load("at.ckpt")["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["ready"] == batches
+    assert run(checkpoint="at.ckpt") == run()
