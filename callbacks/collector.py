@@ -24,6 +24,7 @@ class _Series:
     weights: list[float] = field(default_factory=list)
     metric_name: str | None = None
     """Where a torchmetrics object lies in the model, in place of values."""
+    has_closing_weight: bool = False
 
 
 class Collector:
@@ -63,6 +64,7 @@ class Collector:
             weight = extract_batch_size(self.batch)
         if weight is None:
             weight = self._tally.closing_weight or 1
+            series.has_closing_weight = self._tally.closing_weight > 0
         series.values.append(number.detach().clone())  # left on its device, so that no step waits for it
         series.weights.append(float(weight))
 
@@ -76,6 +78,7 @@ class Collector:
                 whole = merged.setdefault(key, _Series(series.reduction, series.logged, [], [], series.metric_name))
                 whole.values += series.values
                 whole.weights += series.weights
+                whole.has_closing_weight |= series.has_closing_weight
         self._series = {}
         # A key that only a repeat has logged has nothing to show.
         merged = {key: series for key, series in merged.items() if series.values or series.metric_name is not None}
@@ -92,6 +95,8 @@ class Collector:
             if not isinstance(result, torch.Tensor) or result.numel() != 1:
                 raise ConfigError(f"The metric in self.log({key!r}) must compute one number, but gave {result!r}.")
             return result.reshape(()).clone()
+        if series.has_closing_weight and series.reduction == "mean":
+            self._tally.check_means(key, series.values)
         values, weights = torch.tensor([series.values, series.weights], dtype=torch.float64)
         result = (
             (values * weights).sum() / weights.sum()

@@ -35,6 +35,7 @@ def run_test_pass(trainer: Trainer, loaders: list[Any]) -> Collector:
         model.on_test_start()
         model.on_test_epoch_start()
         for number, loader in enumerate(loaders):
+            tally.set_number = number
             numbered = (number,) if len(loaders) > 1 else ()
             collector.key_suffix = f"/dataloader_idx_{number}" if numbered else ""
             for batch_idx, (batch, is_repeat) in enumerate(_in_step(trainer, loader, waiting)):

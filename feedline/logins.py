@@ -2,7 +2,7 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"(?<![a-z0-9+])[a-z][a-z0-9+]+://|(?:https?|s3):/", re.IGNORECASE)  # a `Path` keeps one slash
 _WITHOUT_PORTS = ("s3", "gs", "gcs", "hf")
@@ -18,6 +18,11 @@ _FILE_NAME = re.compile(r".*\.(gz|xz|pt|h5|(?!(com|org|net|edu|gov)$)[a-z]\w{2,}
 _REST_OF_QUERY = r"""(?:.*&[\w.-]+=)?(?:(?!::)[^\s'"]|['"](?=[\w%&=]))*"""
 _NAMED_QUERY = re.compile(r"\?[\w.-]+=" + _REST_OF_QUERY)
 _ANY_QUERY = re.compile(r"""\?(?=[^\s'"])""" + _REST_OF_QUERY)
+_SECRET_FIELD = re.compile(
+    r"x-(amz|goog)-.*|.*(sig|signature|token|secret|pass|password|passwd|pwd|credentials?|auth|authorization|jwt|hmac"
+    r"|key|key[_-]?id|key-pair-id)[_-]*",
+    re.IGNORECASE,
+)
 
 
 class Login(NamedTuple):
@@ -54,6 +59,22 @@ def without_keys(text: str) -> str:
     """A message or an argument without the user names, passwords and queries of the URLs in it."""
     before, urls = _urls_in(text)
     return before + "".join(scheme + _without_query(scheme, login.rest) for scheme, login in urls)
+
+
+def without_secrets(text: str) -> str:
+    """Like `without_keys`, but a query loses only the fields that sign or authorise. The others may choose the file."""
+    before, urls = _urls_in(text)
+    return before + "".join(scheme + _NAMED_QUERY.sub(_without_secret_fields, login.rest) for scheme, login in urls)
+
+
+def _without_secret_fields(query: re.Match[str]) -> str:
+    kept = [field for field in query[0].removeprefix("?").split("&") if not _is_secret(field)]
+    return f"?{'&'.join(kept)}" if kept else ""
+
+
+def _is_secret(field: str) -> bool:
+    name, _, value = unquote(field).partition("=")
+    return bool(_SECRET_FIELD.fullmatch(name)) or without_secrets(value) != value  # it may be a URL itself
 
 
 def with_escaped_logins(text: str) -> str:

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 
 from feedline.datasets.sources import ROLES
 from feedline.lightning_internals.cli import filter_saved_config
-from feedline.util.hparams import holds_keys, with_plain_urls
+from feedline.util.hparams import data_with_plain_urls, holds_keys, with_plain_urls
 
 _SHORTEST_KEY = 8
 
@@ -50,7 +50,7 @@ class KeepsNoKeys(LightningDataModule):
     def _arguments_without_keys(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in arguments.items() if not self._is_key(name, value)}
         kept.pop("storage_options", None)
-        return with_plain_urls(kept)
+        return data_with_plain_urls(kept)
 
     def _config_without_keys(self, config: Any) -> Any:
         """The config itself, if it holds none."""

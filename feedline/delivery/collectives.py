@@ -56,7 +56,7 @@ def refusing_collectives(trainer: Trainer, refusal: str) -> Iterator[None]:
             yield
     except _Attempted:
         attempted = True
-    if any(_from_all_ranks(trainer, attempted)):
+    if any(from_all_ranks(trainer, attempted)):
         raise ConfigError(refusal)
 
 
@@ -80,15 +80,10 @@ def _compare_shapes(trainer: Trainer, name: str, given: dict[str, Any]) -> None:
         return  # the ranks outside that group would not answer
     if len({each.shape for each in given.get("tensor_list", ())}) > 1:
         return  # the caller has made room for each rank's own shape, which NCCL allows
-    shapes = _from_all_ranks(trainer, tuple(given[_OF_ONE_SHAPE[name]].shape))
+    shapes = from_all_ranks(trainer, tuple(given[_OF_ONE_SHAPE[name]].shape))
     if len(set(shapes)) > 1:
         raise ConfigError(
             f"{name} needs one shape on all ranks, but they have {', '.join(map(str, shapes))}. Evaluation counts each "
             "sample once, so the ranks' batches can differ in size. Sum over the batch first, use a torchmetrics "
             "Metric, or gather with torch.distributed.all_gather_object."
         )
-
-
-def _from_all_ranks(trainer: Trainer, value: Any) -> list[Any]:
-    with torch.inference_mode(False):  # gloo writes from threads of its own, which are not in that mode
-        return from_all_ranks(trainer, value)

@@ -1,5 +1,6 @@
 """Making a step count for nothing, where a rank takes it only to keep step with the others."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,13 +8,19 @@ from operator import is_
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from feedline.delivery.collectives import checking_shapes, refusing_collectives
+from feedline.errors import ConfigError
 from feedline.lightning_internals import callbacks, shadowed
+from feedline.sampling.ranks import from_all_ranks
+
+# Sets whose shares differ by less give one mean, to within this part of the gap between the ranks' values.
+_LIKE_SHARES = 1e-3
 
 _repeating: "WeakSet[Trainer]" = WeakSet()
 
@@ -28,11 +35,15 @@ class Tally:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._samples = 0
+        self.set_number = 0
+        """The set that the steps now belong to."""
+        self._samples: Counter[int] = Counter()
         self._appended: list[tuple[list[Any], int, list[Any]]] = []
         """Each list that grew in a repeat, with its length before and what it gained."""
         self.closing_weight = 0
         """During the epoch's end, this rank's samples: the weight of a mean that it has taken over them."""
+        self._sets_are_unlike = False
+        """Whether that weight depends on the set that the mean is of."""
 
     @property
     def in_repeat(self) -> bool:
@@ -40,7 +51,7 @@ class Tally:
 
     @contextmanager
     def step(self, samples: int, *, is_repeat: bool) -> Iterator[None]:
-        self._samples += samples
+        self._samples[self.set_number] += samples
         with ExitStack() as stack:
             stack.enter_context(checking_shapes(self._trainer))
             if is_repeat:
@@ -49,12 +60,29 @@ class Tally:
 
     @contextmanager
     def epoch_end(self) -> Iterator[None]:
-        self.closing_weight = self._samples
+        self.closing_weight = self._samples.total()
+        if self.set_number > 0:
+            own = [self._samples[number] for number in range(self.set_number + 1)]
+            self._sets_are_unlike = _have_unlike_shares(from_all_ranks(self._trainer, own))
         try:
             with checking_shapes(self._trainer), self._without_appended():
                 yield
         finally:
             self.closing_weight = 0
+
+    def check_own_mean(self, name: str, value: Tensor) -> None:
+        """For a mean that has got the closing weight. All ranks must call this together."""
+        if self._sets_are_unlike:
+            self.check_means(name, from_all_ranks(self._trainer, float(value)))
+
+    def check_means(self, name: str, values: list[float]) -> None:
+        """Refuses the ranks' means if their weights matter, as nothing tells which of the sets they are of."""
+        if self._sets_are_unlike and not np.allclose(values, values[0], rtol=1e-6, atol=0, equal_nan=True):
+            raise ConfigError(
+                f"self.log({name!r}) at the epoch's end differs between ranks, which hold unlike shares of the "
+                "evaluation sets, so its mean depends on the set that it is of. Give that call batch_size=, the number "
+                "of samples that this rank's value covers, or log it in the step."
+            )
 
     @contextmanager
     def _repeat(self) -> Iterator[None]:
@@ -111,6 +139,15 @@ def _write_unless_repeat(name: str, write: Callable[..., None], trainer: Trainer
     with refusing_collectives(trainer, refusal):
         if not is_repeat(trainer):
             write(trainer, *arguments)
+
+
+def _have_unlike_shares(samples: list[list[int]]) -> bool:
+    """`samples` has a row for each rank and a column for each set. Other loaders count none, and deal evenly."""
+    counts = np.array(samples)
+    counts[:, ~counts.any(axis=0)] = 1
+    shares = counts / counts.sum(axis=0)
+    moved = np.abs(shares[:, :, None] - shares[:, None, :]).sum(axis=0) / 2
+    return bool(moved.max() > _LIKE_SHARES)
 
 
 def _held_by(owners: list[Any]) -> list[Any]:

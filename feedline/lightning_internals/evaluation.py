@@ -31,12 +31,15 @@ class BatchIndices(_IndexBatchSamplerWrapper):
 class Counting(Protocol):
     """Says what the values and predictions of the moment count for."""
 
+    set_number: int
     closing_weight: int
 
     @property
     def in_repeat(self) -> bool: ...
 
     def epoch_end(self) -> AbstractContextManager[None]: ...
+
+    def check_own_mean(self, name: str, value: torch.Tensor) -> None: ...
 
 
 class Run(Protocol):
@@ -68,6 +71,8 @@ class Loop:
     """A Trainer's validation, test or prediction loop."""
 
     _run: Run
+    _has_closing_weight = False
+    """Whether the value that is being logged has."""
 
     def __init__(self, loop: Any) -> None:
         self._loop = loop
@@ -107,6 +112,7 @@ class Loop:
     def _step(self, step: Callable[..., None], batch: Any, number: int, set_number: int, iterator: Any) -> None:
         loop = self._loop
         loader = loop._combined_loader.flattened[set_number] if self.takes_one_batch_a_step() else None
+        self._run.tally.set_number = set_number
         with self._run.step(loader, number):
             stored = []
             if self.predicts and self._run.tally.in_repeat:
@@ -123,9 +129,10 @@ class Loop:
     def _weight(self, batch_size_of: Callable[..., int], logged: Any, given: float | None, meta: Any) -> float:
         """A float, as Lightning averages the ranks' total weights, and would truncate an integer."""
         tally = self._run.tally
+        self._has_closing_weight = given is None and tally.closing_weight > 0 and meta.sync.should
         if tally.in_repeat:
             return 0.0
-        if given is None and tally.closing_weight and meta.sync.should:
+        if self._has_closing_weight:
             return float(tally.closing_weight)
         return 1.0 * batch_size_of(logged, given, meta)  # which may be a tensor that the user gave
 
@@ -136,6 +143,8 @@ class Loop:
         if logged.is_tensor and self._run.tally.in_repeat:
             dtype = value.dtype if value.is_floating_point() else None
             value = torch.tensor(_NEUTRAL[meta.reduce_fx.__name__], dtype=dtype, device=value.device)
+        if self._has_closing_weight and logged.is_tensor and meta.is_mean_reduction and not meta.sync.rank_zero_only:
+            self._run.tally.check_own_mean(meta.name, value)
         update(key, value, weight)
         if logged.is_tensor and meta.on_step and meta.is_mean_reduction and meta.sync.should:
             # Lightning's value for the step weighs all ranks alike.

@@ -42,7 +42,8 @@ def from_all_ranks(trainer: Trainer, value: Any) -> list[Any]:
     if trainer.world_size == 1:
         return [value]
     values = [None] * trainer.world_size
-    torch.distributed.all_gather_object(values, value, group=host_group(trainer))
+    with torch.inference_mode(False):  # gloo writes from threads of its own, which are not in that mode
+        torch.distributed.all_gather_object(values, value, group=host_group(trainer))
     return values
 
 

@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.logins import without_keys
+from feedline.logins import without_keys, without_secrets
 
 _LONGEST_LIST = 4096  # a longer one is data, not a setting
 
@@ -41,26 +41,41 @@ def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> s
     return " and ".join(name for name in unsaved if name in shaping and name not in given)
 
 
-def with_plain_urls(value: Any) -> Any:
-    """Arguments or a config, without `storage_options` and the keys in URLs, at any depth.
+def with_plain_urls(config: Any) -> Any:
+    """A config without `storage_options` and the keys in URLs. Only the URLs in its `data` lose their whole query.
 
-    The value is never changed, and if it holds no key, it is returned itself.
+    The config is never changed, and if it holds no key, it is returned itself.
     """
+    data = config.get("data") if hasattr(config, "get") else None
+    plain_data = data_with_plain_urls(data)
+    if plain_data is not data:
+        config = copy(config)
+        config["data"] = plain_data
+    return _cleared(config, without_secrets)
+
+
+def data_with_plain_urls(arguments: Any) -> Any:
+    """A DataModule's arguments without `storage_options`, and without the logins and queries of URLs."""
+    return _cleared(arguments, without_keys)
+
+
+def _cleared(value: Any, clear: Callable[[str], str]) -> Any:
+    """With `clear` applied to the texts at any depth. The value itself, if that changes nothing."""
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
-        plain = without_keys(text)
+        plain = clear(text)
         return value if plain == text else plain
     if isinstance(value, Mapping):
-        items = {name: None if name == "storage_options" else with_plain_urls(item) for name, item in value.items()}
+        items = {name: None if name == "storage_options" else _cleared(item, clear) for name, item in value.items()}
         return value if all(items[name] is item for name, item in value.items()) else items
     if isinstance(value, list | tuple):
-        listed = list(map(with_plain_urls, value))
+        listed = [_cleared(item, clear) for item in value]
         if all(new is old for new, old in zip(listed, value, strict=True)):
             return value
         return listed if isinstance(value, list) else tuple(listed)
     if isinstance(value, Namespace) or (is_dataclass(value) and not isinstance(value, type)):
         attributes = getattr(value, "__dict__", {})
-        cleared = with_plain_urls(attributes)
+        cleared = _cleared(attributes, clear)
         if cleared is not attributes:
             value = copy(value)
             vars(value).update(cleared)

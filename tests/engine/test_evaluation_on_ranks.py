@@ -98,8 +98,9 @@ class Ordinary(LightningModule):
         self.outputs["scores"].append(scores)
 
     def on_validation_epoch_end(self):
-        self.log("collected", torch.cat(self.outputs["scores"]).mean(), sync_dist=True)
-        self.log("kept", float(len(self.kept.compute())))
+        scores = torch.cat(self.outputs["scores"])
+        self.log("collected", scores.mean(), sync_dist=True, batch_size=len(scores) if len(self.means) > 1 else None)
+        self.log("kept", float(len(self.kept.compute())), sync_dist=True)
         self.outputs["scores"].clear()
         self.kept.reset()
 
@@ -206,6 +207,30 @@ def check_size(world_size, folder, size, batch_size, make_model=Ordinary):
 def check_several_sets(world_size, folder):
     sizes = [7, 3, 5]
     check_every_stage(partial(trainer_on, world_size), images(folder, sizes, 1), sizes)
+
+
+class ScoresFirstSet(Ordinary):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        if dataloader_idx == 0:
+            self.outputs["scores"].append(score(batch["index"]))
+
+    def on_validation_epoch_end(self):
+        self.log("first", torch.cat(self.outputs["scores"]).mean(), sync_dist=True)
+
+
+def check_a_mean_of_one_set_among_several(world_size, folder):
+    def validated(data):
+        return trainer_on(world_size).validate(ScoresFirstSet(), data, verbose=False)[0]["first"]
+
+    def tested_in_training(data):
+        trainer = trainer_on(world_size, max_steps=1, limit_val_batches=0, callbacks=[TestEvery(1)])
+        trainer.fit(ScoresFirstSet(), data)
+        return float(trainer.callback_metrics["first/test"])
+
+    for evaluate in (validated, tested_in_training):
+        assert evaluate(images(folder, [6, 12], 2)) == pytest.approx(score(np.arange(6)).mean())
+        with pytest.raises(ConfigError, match=r"self.log\('first'\) at the epoch's end .* batch_size="):
+            evaluate(images(folder, [5, 12], 2))
 
 
 def check_budgets(world_size, folder):
@@ -420,6 +445,11 @@ def test_other_ways_to_evaluate(run, world_size):
         check_a_compiled_model,
     ]
     run(world_size, [*((check,) for check in checks), (check_size, 7, 1), (check_size, 7, 2)])
+
+
+@pytest.mark.slow
+def test_means_at_the_end_of_several_sets(run):
+    run(2, [(check_a_mean_of_one_set_among_several,), (check_several_sets,)])
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from feedline.datamodules import CombinedDataModule, Feature, ImageDataModule, S
 from feedline.logins import without_keys
 from feedline.storage.network.urls import locate
 from feedline.testing.probe import Probe, quiet_trainer
+from feedline.util.hparams import with_plain_urls
 from support import corpora, sources
 from support.pictures import write_kind
 from support.speech import clips
@@ -106,6 +107,8 @@ def test_every_argument_that_takes_a_url_keeps_its_keys_to_itself(served):
     [
         (["--data.train=http://me:my hush@store/a.tar", "--print_config"], "train: http://store/a.tar"),
         (["--data.storage_options={secret: hush}", "--print_config"], "storage_options: null"),
+        (["--data.train=http://store/a.tar?ticket=hush", "--print_config"], "train: http://store/a.tar\n"),
+        (["--trainer.default_root_dir=http://me:hush@store/a?id=7&sig=hush", "--print_config"], "store/a?id=7\n"),
         (["--data.train", "http://me:my", "hush@store/a.tar"], "Put quotes around"),
     ],
 )
@@ -173,3 +176,20 @@ def test_inspect_repeats_no_key(words, capsys):
     with pytest.raises(SystemExit):
         main(["inspect", *words])
     assert "hush" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("query", "kept"),
+    [
+        ("?id=7&tokenizer=bert", "?id=7&tokenizer=bert"),
+        ("?7", "?7"),
+        ("?access_token=hush&id=7&apiKey=hush", "?id=7"),
+        ("?X-Amz-Credential=hush&X-Amz-Date=1&X-Amz-Signature=hush&versionId=3", "?versionId=3"),
+        ("?AWSAccessKeyId=hush&Signature=hush", ""),
+        ("?id=7&from=https%3A%2F%2Fme%3Ahush%40example.org%2Fa", "?id=7"),
+    ],
+)
+def test_outside_the_data_a_url_keeps_the_fields_that_choose_its_file(query, kept):
+    url, plain = f"https://me:hush@example.org/get{query}", "https://example.org/get"
+    saved = with_plain_urls({"model": {"weights": url}, "data": {"train": url}})
+    assert saved == {"model": {"weights": plain + kept}, "data": {"train": plain}}
