@@ -175,13 +175,13 @@ def _end_epoch_without_batches(trainer: Trainer) -> None:
     logs.epoch_end_reached()
     loop.epoch_progress.increment_processed()
     failure = _try_epoch_end_hooks(trainer)
-    if failure is None:
+    if not trainer.strategy.reduce_boolean_decision(failure is not None, all=False):
         call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
     else:
         forget_epoch_end_logs(trainer)
         warnings.warn(
             f"on_train_epoch_end is left out for epoch {trainer.current_epoch}, as all its batches came before the "
-            f"checkpoint, which does not hold what the hook gathers from them ({failure}).",
+            f"checkpoint, which does not hold what the hook gathers from them: {failure or 'see other ranks'}",
             stacklevel=1,
         )
     logs.on_epoch_end()

@@ -191,6 +191,26 @@ def test_an_epochs_end_that_lacks_its_outputs_does_not_end_the_run(databases, ki
         assert run(checkpoint="all/step=5.ckpt") == expected
 
 
+class StackingOnFirstRank(Stacking):
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            self.mean_loss()
+        self.losses.clear()
+
+
+def resume_with_savers(databases, folder):
+    def run(**options):
+        savers = [ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_top_k=-1), ModelCheckpoint(folder)]
+        return outcome(fit(databases, *savers, kind=StackingOnFirstRank, devices=2, strategy="ddp", **options))
+
+    return run() == run(checkpoint=folder / "step=5.ckpt")
+
+
+@pytest.mark.slow
+def test_all_ranks_leave_out_an_epochs_end_that_fails_on_one(databases, tmp_path):
+    assert on_two_ranks(partial(resume_with_savers, databases), tmp_path) == [True, True]
+
+
 @pytest.mark.slow
 def test_default_checkpoints_come_after_the_epochs_end(databases):
     expected = outcome(fit(databases, ModelCheckpoint("all", "{step}", save_top_k=-1), kind=Stacking))
