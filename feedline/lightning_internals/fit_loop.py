@@ -120,6 +120,7 @@ def run_from(trainer: Trainer, place: Place, epoch: int, restore: Action) -> Non
     loop.reset()
     loop.on_run_start()
     restore()
+    batches_before = loop.total_batch_idx
     if place.is_in_epoch:
         _finish_epoch(trainer, place)
     elif place is Place.AFTER_EPOCH:
@@ -134,7 +135,12 @@ def run_from(trainer: Trainer, place: Place, epoch: int, restore: Action) -> Non
             break
         finally:
             loop.on_iteration_done()
-    loop.on_run_end()
+    try:
+        loop.on_run_end()
+    except Exception as error:
+        if loop.total_batch_idx > batches_before:
+            raise
+        _warn_of_lost_outputs("on_train_end is left out", repr(error))
 
 
 def _has_work(trainer: Trainer, place: Place, epoch: int) -> bool:
@@ -179,11 +185,8 @@ def _end_epoch_without_batches(trainer: Trainer) -> None:
         call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
     else:
         forget_epoch_end_logs(trainer)
-        warnings.warn(
-            f"on_train_epoch_end is left out for epoch {trainer.current_epoch}, as all its batches came before the "
-            f"checkpoint, which does not hold what the hook gathers from them: {failure or 'see other ranks'}",
-            stacklevel=1,
-        )
+        left_out = f"on_train_epoch_end is left out for epoch {trainer.current_epoch}"
+        _warn_of_lost_outputs(left_out, failure or "it has failed on another rank")
     logs.on_epoch_end()
     _step_plateaus(trainer)
     loop.epoch_loop._batches_that_stepped -= 1  # so that the epoch is logged at its last step
@@ -201,6 +204,14 @@ def _try_epoch_end_hooks(trainer: Trainer) -> str | None:
         return repr(error)
     undefined = undefined_epoch_end_logs(trainer)  # such as the mean of an empty list
     return f"{', '.join(undefined)} came out as NaN" if undefined else None
+
+
+def _warn_of_lost_outputs(left_out: str, failure: str) -> None:
+    warnings.warn(
+        f"{left_out}, as all its batches came before the checkpoint, which does not hold what the hook gathers from "
+        f"them: {failure}",
+        stacklevel=1,
+    )
 
 
 def _step_plateaus_of_epoch(trainer: Trainer) -> None:

@@ -191,6 +191,22 @@ def test_an_epochs_end_that_lacks_its_outputs_does_not_end_the_run(databases, ki
         assert run(checkpoint="all/step=5.ckpt") == expected
 
 
+class StackingAtTheEnd(Stacking):
+    def on_train_epoch_end(self):
+        pass
+
+    def on_train_end(self):
+        self.mean_loss()
+
+
+@pytest.mark.slow
+def test_a_finished_run_can_be_started_again_without_its_outputs(databases):
+    run = partial(fit, databases, kind=StackingAtTheEnd, max_steps=3)
+    expected = outcome(run(ModelCheckpoint("all", "{step}", every_n_train_steps=3)))
+    with pytest.warns(UserWarning, match="on_train_end is left out"):
+        assert outcome(run(checkpoint="all/step=3.ckpt")) == expected
+
+
 class StackingOnFirstRank(Stacking):
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:
