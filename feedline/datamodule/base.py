@@ -54,7 +54,7 @@ from feedline.util.arguments import (
     optional_whole_number,
     whole_number,
 )
-from feedline.util.hparams import lost_arguments, plain_arguments, upgraded_arguments, with_plain_urls
+from feedline.util.hparams import lost_arguments, plain_arguments, upgraded_arguments
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -230,7 +230,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
 
         # Not save_hyperparameters: it copies and stores objects that a weights-only load refuses.
         given = constructor_arguments(DataModule)
-        self.hparams.update(with_plain_urls(plain_arguments(given)))
+        self.hparams.update(plain_arguments(given))
         self._given_names = [name for name, value in given.items() if value is not None]
         self._unsaved_names = [name for name in self._given_names if name not in self.hparams]
         self.leave_unsaved("device")  # a checkpoint must load on any machine

@@ -60,7 +60,7 @@ def test_no_password_is_shown_and_none_is_taken_for_a_server(start, end):
         ("https://hush@h/a.tar", "https://h/a.tar"),
         ("http://me:hush@[::1]:80/a.tar", "http://[::1]:80/a.tar"),
         ("https://me:hush@example.org/set@v2/a.tar", "https://example.org/set@v2/a.tar"),
-        (str(Path("/work", "https://me:hush@h/a.tar")), "/work/https:/h/a.tar"),
+        (str(Path("/home", "https://me:hush@h/a.tar")), "/home/https:/h/a.tar"),
         ("http://localhost:80/set@v2/a.tar", None),
         ("http://data.example.org:80/set@v2/a.tar", None),
         ("file://C:/set@v2/a.tar", None),
