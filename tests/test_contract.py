@@ -213,7 +213,8 @@ class TestTrajectories(Contract):
     def arguments(self, folder):
         source, self.names = trajectories.FORMATS[self.format](folder)
         window = {self.names.action: range(3), self.names.camera: [-1, 0]}
-        return everywhere(source, window=window, crop=12, normalize={self.names.state: "mean_std"}, pack=self.pack)
+        options = {"window": window, "crop": 12, "normalize": {self.names.state: "mean_std"}, "pack": self.pack}
+        return everywhere(source, **options, splits={"train": None, "val": None})
 
     def expected(self, index):
         rows = next(rows for rows in trajectories.rows_by_episode() if index in rows)

@@ -4,7 +4,6 @@ import io
 import math
 import zipfile
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -27,21 +26,17 @@ class Header(NamedTuple):
 
 
 def decode_header(content: Encoded) -> Header:
-    def read() -> Header:
-        stream = io.BytesIO(content[:MOST_HEADER_BYTES])
-        if np.lib.format.read_magic(stream) == (1, 0):
-            return Header(*np.lib.format.read_array_header_1_0(stream), stream.tell())
-        return Header(*np.lib.format.read_array_header_2_0(stream), stream.tell())
-
-    def read_patiently() -> Header:
-        """NumPy parses it with `ast`, which some Pythons let fail at random while another thread uses that too."""
-        for _ in range(_MOST_TRIES - 1):
-            with suppress(SystemError):
-                return read()
-        return read()
-
     with parsing("it is no NumPy array, or its header is damaged"):
-        header = read_patiently()
+        for tries_left in reversed(range(_MOST_TRIES)):
+            stream = io.BytesIO(content[:MOST_HEADER_BYTES])
+            is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            try:
+                header = Header(*read(stream), stream.tell())
+                break
+            except SystemError:  # some Pythons let `ast` fail at random while another thread uses it too
+                if not tries_left:
+                    raise
     if min(header.shape, default=0) < 0:
         raise DecodeError(f"its header gives the shape {header.shape}")
     return header

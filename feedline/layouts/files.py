@@ -128,8 +128,7 @@ class LooseFiles(Files):
     def places(self, rows: np.ndarray) -> np.ndarray:
         """Each folder's real path is asked for once, and each file's only where files are links."""
         probed = (self.entry(row) for row in rows[evenly_spaced(len(rows), _PROBED_FOR_LINKS)].tolist())
-        has_links = any(_real_place(entry) != (entry.parent.identity(), entry.name) for entry in probed)
-        if has_links:
+        if any(entry.is_link() for entry in probed):
             real = [_real_place(self.entry(row)) for row in rows.tolist()]
             folders = np.array([hash(folder) for folder, _ in real], np.int64)
             return folders ^ path_hashes(FlatTexts.of(name for _, name in real))[1]
@@ -291,7 +290,8 @@ def path_hashes(paths: FlatTexts) -> tuple[np.ndarray, np.ndarray]:
     """A hash of each path's folder as it is spelled, and one of its last name."""
     folders, names = np.empty(len(paths), np.int64), np.empty(len(paths), np.int64)
     joined = np.frombuffer(paths.joined.data.toreadonly(), np.uint8)  # so that the kernel is compiled once
-    _hash_paths(joined, paths.starts, paths.starts + paths.sizes, folders, names)
+    starts = paths.starts.astype(np.int64, copy=False)
+    _hash_paths(joined, starts, starts + paths.sizes, folders, names)
     return folders, names
 
 

@@ -41,7 +41,7 @@ def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
     for number, line in lines_again:
         try:
             value = _parsed(line.encode())
-        except (ValueError, RecursionError) as error:
+        except DecodeError as error:
             problem = f"Line {number:,} of {file} is no JSON ({error})"
             raise DataError(f"{problem}. Write one object on each line.") from error
         if type(value) is not dict:
@@ -57,7 +57,7 @@ def _items(file: Entry, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int,
             raise DataError(f"{file} is one array above the limit of {MOST_FILE_BYTES:,} bytes. Save it as JSON Lines.")
     try:
         items = _parsed(bytes(content))
-    except (ValueError, RecursionError) as error:
+    except DecodeError as error:
         raise DataError(f"{file} is cut or damaged JSON ({error}). Write one array, or one object a line.") from error
     for number, item in enumerate(items, 1):
         if type(item) is not dict:
@@ -69,4 +69,8 @@ def _parsed(content: bytes) -> Any:
     try:
         return jiter.from_json(content, cache_mode="keys")
     except ValueError:
+        pass
+    try:
         return json.loads(content)  # slower, but it takes the half emoji with which a scraped caption may end
+    except (ValueError, RecursionError) as error:
+        raise DecodeError(str(error)) from error

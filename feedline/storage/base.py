@@ -121,6 +121,9 @@ class Storage(ABC):
         """Equal for two keys that lead to the same place."""
         return self._real_path, key
 
+    def is_link(self, key: bytes) -> bool:
+        return False
+
     def enclosing(self, folder: bytes) -> set[Hashable]:
         """The identities of the folders above this one that a link could lead to."""
         return set()

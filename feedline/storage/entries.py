@@ -90,6 +90,9 @@ class Entry:
     def identity(self) -> Hashable:
         return self._ask(self.storage.identity)
 
+    def is_link(self) -> bool:
+        return self._ask(self.storage.is_link)
+
     # Folders
 
     def names(self) -> list[str]:

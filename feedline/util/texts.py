@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 _CHUNK = 2**14
+_MOST_DECODED = 2**16
+"""So few short texts are kept as Python's own too, which makes a small set's batches several percent quicker."""
+_SHORT_BYTES = 64
 
 
 class Texts:
@@ -54,7 +57,11 @@ class FlatTexts(Texts):
         self, joined: np.ndarray, sizes: np.ndarray, starts: np.ndarray | None = None, are_keys: bool = False
     ) -> None:
         self.joined, self.sizes, self._are_keys = joined, sizes, are_keys
-        self.starts = np.pad(sizes.clip(min=0), (1, 0)).cumsum(dtype=np.int64)[:-1] if starts is None else starts
+        if starts is None:
+            starts = np.zeros(len(sizes), np.int32 if len(joined) < 2**31 else np.int64)
+            np.maximum(sizes[:-1], 0).cumsum(out=starts[1:])
+        self.starts = starts
+        self._all: np.ndarray | None = None
         self._views = joined.data, self.starts.data, sizes.data  # several times quicker to index than arrays
 
     @classmethod
@@ -86,10 +93,15 @@ class FlatTexts(Texts):
         return map(self.raw, range(len(self)))
 
     def take(self, rows: np.ndarray) -> list[str]:
+        if self._all is None and len(self) <= _MOST_DECODED and len(self.joined) <= _MOST_DECODED * _SHORT_BYTES:
+            self._all = np.array(self._decoded_rows(np.arange(len(self))), object)
+        return self._decoded_rows(rows) if self._all is None else self._all[rows].tolist()
+
+    def _decoded_rows(self, rows: np.ndarray) -> list[str]:
         if self._are_keys:
             return [self[row] for row in rows.tolist()]
         joined, starts = self.joined.data, self.starts[rows]
-        bounds = zip(starts.tolist(), (starts + self.sizes[rows].clip(min=0)).tolist(), strict=True)
+        bounds = zip(starts.tolist(), (starts + np.maximum(self.sizes[rows], 0)).tolist(), strict=True)
         return [str(joined[start:end], "utf-8", "surrogatepass") for start, end in bounds]
 
     def flat(self) -> "FlatTexts":

@@ -1,5 +1,6 @@
 """`shuffle="blocks"`."""
 
+import shutil
 import warnings
 from itertools import islice
 
@@ -86,8 +87,10 @@ def test_a_resume_is_exact_and_another_order_is_refused(large_groups, mode):
         options = {"shuffle": shuffle, "batch_size": 6, "val_fraction": 0.2}
         if mode is None:
             return ImageDataModule(train=large_groups, **options)
-        return CombinedDataModule(modules=[ImageDataModule(train=large_groups) for _ in "ab"], mode=mode, **options)
+        modules = [ImageDataModule(train=each) for each in (large_groups, copy)]
+        return CombinedDataModule(modules=modules, mode=mode, **options)
 
+    copy = shutil.copytree(large_groups, "copy")
     quiet_trainer(max_steps=30, callbacks=[every_step("run")]).fit(unbroken := Probe(), make("blocks"))
     quiet_trainer(max_steps=30).fit(resumed := Probe(), make("blocks"), ckpt_path="run/7.ckpt")
     assert resumed.trained == unbroken.trained[7:]

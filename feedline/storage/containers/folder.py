@@ -91,6 +91,9 @@ class Folder(Storage):
     def identity(self, key: bytes) -> Hashable:
         return self._resolved(key)
 
+    def is_link(self, key: bytes) -> bool:
+        return os.path.islink(self._place(key))
+
     def enclosing(self, folder: bytes) -> set[Hashable]:
         return set(self._resolved(folder).parents)
 
