@@ -16,6 +16,8 @@ from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import reading
 
 _LONGEST_SIDE = 1024
+_MOST_DEFLATED = 1032
+"""gzip cannot pack data into less than this share of its size."""
 
 
 def is_array_file(file: Entry) -> bool:
@@ -44,6 +46,11 @@ class GridFile(ArrayRows):
                 )
             if self._fortran and math.prod(shape) * self._dtype.itemsize > MOST_FILE_BYTES:
                 raise DecodeError("it is large and in Fortran order. Save np.ascontiguousarray of it")
+            # Each grid gets a name before any is read.
+            room = file.size() * _MOST_DEFLATED if file.suffix == ".gz" else file.size() - self._offset
+            fitting = room // (math.prod(shape[1:]) * self._dtype.itemsize)
+            if shape[0] > fitting:
+                raise DecodeError(f"it is cut short in grid {fitting} of {shape[0]:,}, if not before")
         super().__init__([file], [shape[0]])
         self.count, self.sides = shape[0], shape[1:]
         self.cell_size = 2 / max(self.sides)

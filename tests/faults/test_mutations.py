@@ -124,6 +124,7 @@ def test_damaged_files(name):
     ("name", "sound", "damaged", "message"),
     [
         ("npy features", b"(20, 3), }        ", b"(1000000000, 3), }", "a.npy: it is cut short"),
+        ("grids", b", 4, 4, 4), }            ", b"000000000000, 4, 4, 4), }", "grids.npy: it is cut short"),
         ("Arrow", b"bytes", b"b\xff\xffes", "part-0.arrow: a damaged table"),
     ],
 )

@@ -61,7 +61,8 @@ def container(kind, pattern):
 
 
 def mean_file(name, content):
-    return written(name, content), LMDBDataModule, {"train": write_datums(Path("lmdb"), random_images(3)), "mean": name}
+    arguments = {"train": write_datums(Path("lmdb"), random_images(3)), "mean": name, "pixel_range": 255}
+    return written(name, content), LMDBDataModule, arguments
 
 
 def audio(format):

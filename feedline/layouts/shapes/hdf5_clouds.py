@@ -14,6 +14,7 @@ from feedline.errors import ConfigError, DataError, DecodeError, listed
 from feedline.layouts.files import Files
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import as_typed, read_names, refuse_repeats
+from feedline.layouts.readers.manifests import MOST_ROWS
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.shapes.files import LIST_SUFFIXES, stem
@@ -43,6 +44,8 @@ class ArrayRows(Files):
     """Shapes that are the rows of arrays in these files, and are only ever read from end to end."""
 
     def __init__(self, files: list[Entry], counts: list[int]) -> None:
+        if sum(counts) > MOST_ROWS:
+            raise DataError(f"{files[0]} and those beside it hold more than the limit of {MOST_ROWS:,} shapes.")
         self.files, self.counts = files, counts
         self._starts = np.cumsum([0, *counts])
 
