@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ _FORMATS = (
     *_FORMATS_WITH_A_LENGTH,
 )
 _MOST_MISSING_SECONDS = 0.1
+_MOST_PLANES = 8
+"""PyAV 15 to 17.0 crash on a frame with so many, so its channels are interleaved first."""
 
 
 def decode_with_ffmpeg(content: Encoded, least: int) -> tuple[np.ndarray, int]:
@@ -30,12 +33,14 @@ def decode_with_ffmpeg(content: Encoded, least: int) -> tuple[np.ndarray, int]:
     except MissingExtraError:
         raise UnsupportedError(f"libsndfile cannot read it whole, so {NEEDS_FFMPEG}") from None
     options = {"format_whitelist": ",".join(_FORMATS)}
-    with parsing(UNREADABLE), av.open(io.BytesIO(content), options=options, metadata_errors="ignore") as container:
+    # Given as `options`, they crash PyAV 15 to 17.0 on formats whose header lists no streams, such as FLV.
+    opening = partial(av.open, io.BytesIO(content), container_options=options, metadata_errors="ignore")
+    with parsing(UNREADABLE), opening() as container:
         stream = _sound_track(container)
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
         stream.codec_context.thread_count = 1  # a forked worker that frees a decoder with threads waits forever
         try:
-            pieces, rate = _pieces(container.decode(stream))
+            pieces, rate = _pieces(container.decode(stream), av)
         except av.error.PatchWelcomeError:
             raise UnsupportedError(f"it uses a part of {stream.codec_context.name} that FFmpeg cannot decode") from None
         if container.format.name.partition(",")[0] in _FORMATS_WITH_A_LENGTH and stream.duration:
@@ -60,11 +65,13 @@ def _sound_track(container: Any) -> Any:
     return container.streams.audio[0]
 
 
-def _pieces(frames: Any) -> tuple[list[np.ndarray], int]:
+def _pieces(frames: Any, av: Any) -> tuple[list[np.ndarray], int]:
     pieces, formats, size = [], set(), 0
     for frame in frames:
         channels = len(frame.layout.channels)
         formats.add((frame.sample_rate, channels))
+        if frame.format.is_planar and channels >= _MOST_PLANES:
+            [frame] = av.AudioResampler(frame.format.packed).resample(frame)
         pieces.append(frame.to_ndarray().T if frame.format.is_planar else frame.to_ndarray().reshape(-1, channels))
         size += 4 * pieces[-1].size
         check_decoded_size(size)

@@ -21,6 +21,9 @@ def heic(name):
     return (Path(__file__).parent / "heic" / f"{name}.heic").read_bytes()
 
 
+SAMPLES_PER_PIXEL = b"\x15\1\3\0\1\0\0\0"  # a TIFF's entry, up to its value
+
+
 def saved(kind, pixels=RAMP, **options):
     Image.fromarray(pixels).save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
@@ -47,7 +50,7 @@ NOT_READ = {
     "QOI": lambda: imagecodecs.qoi_encode(RAMP),
     "camera RAW": lambda: tiff_with({50706: b"\1\4\0\0"}),
     "RAW files": lambda: tiff_with({254: 1, 330: 8}),
-    "bands": lambda: imagecodecs.tiff_encode(np.zeros((16, 24, 13), np.uint8), photometric="rgb"),
+    "bands": lambda: saved("TIFF").replace(SAMPLES_PER_PIXEL + b"\3", SAMPLES_PER_PIXEL + b"\x0d"),
     "PNG with more than 8 bits": lambda: saved("PNG", ROWS.astype(np.uint16)),
     "HEIF with more than 8 bits": lambda: heic("grey"),
 }

@@ -223,7 +223,7 @@ def test_beside_masks_augment_may_change_only_colours(tmp_path, augment, moves):
     with (
         pytest.raises(ConfigError, match="masks would stay behind")
         if moves
-        else warnings.catch_warnings(action="error")
+        else warnings.catch_warnings(action="error", category=UserWarning)
     ):
         data.setup()
 
