@@ -29,7 +29,7 @@ class BatchDataset(ABC):
     """
 
     thread_safe = True
-    """Whether several threads may call `build` at once, as the default workers do."""
+    """Whether several threads may call `build` at once."""
 
     device_builder: type[DeviceBuilder] | None = None
     """Finishes batches on a GPU from compact values. Without one, whole batches are sent."""
@@ -55,6 +55,14 @@ class BatchDataset(ABC):
             DataError: A record is damaged.
             StorageError: A record could not be read, so it must not be skipped.
         """
+
+    def is_one_kernel(self, training: bool) -> bool:
+        """Whether `build` runs next to no Python. Threads then build its batches, and otherwise worker processes."""
+        return False
+
+    def user_code(self) -> list[Any]:
+        """The user's callables that `build` calls. The engine keeps its workers' copies of them current."""
+        return []
 
     def spans(self, indices: np.ndarray) -> Iterable[Span]:
         """What `build` will read for these samples. While storage is slow, the engine asks for it well before."""

@@ -23,6 +23,10 @@ class StorageError(DataError, OSError):
     """Reading failed, which says nothing about the data. It is never skipped, and never remembered."""
 
 
+class WorkerError(FeedlineError, ChildProcessError):
+    """A worker process has died."""
+
+
 class ConfigError(FeedlineError, ValueError):
     """An argument is out of range, or contradicts another argument or a checkpoint."""
 

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
-BASICS = {"errors", "logins", "util", "kernels", "ragged", "collates", "draws", "geometry"}
+BASICS = {"errors", "logins", "util", "kernels", "ragged", "collates", "draws", "geometry", "workers"}
 READING = {"storage", "codecs", "layouts"}
 ENGINE = {*BASICS, *READING, "dataset", "datasets", "sampling", "delivery", "media", "previews", "datamodule"}
 MAY_IMPORT = {
@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "kernels": set(),
     "lightning_internals": set(),
     "metrics": set(),
+    "workers": {"errors", "util", "kernels"},
     "ragged": {"kernels"},
     "draws": {"kernels"},
     "geometry": {"errors", "util", "kernels", "draws"},

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -11,8 +12,19 @@ import torch
 CACHE_LINE = 64
 """Tensors start at a multiple of this many bytes."""
 
+LEAST_SHARED_BYTES = 2**16
+"""A smaller value is quicker to copy to another process than to share with it."""
+
 _MOST_IDLE_BYTES = 2**28
 _LEAST_IDLE_BLOCKS = 4
+
+_lend_shared: Callable[[int], np.ndarray] | None = None
+
+
+def share_large_tensors(lend: Callable[[int], np.ndarray]) -> None:
+    """In a worker process: from now on, every pool takes its large tensors from `lend(size)`."""
+    global _lend_shared
+    _lend_shared = lend
 
 
 class MemoryPool:
@@ -28,7 +40,10 @@ class MemoryPool:
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """For a kernel to fill. Hand out only `torch.from_numpy` of it, as NumPy views do not keep it alive."""
-        block = self._take(prod(shape) * dtype.itemsize)
+        size = prod(shape) * dtype.itemsize
+        if _lend_shared is not None and size >= LEAST_SHARED_BYTES:
+            return np.ndarray(shape, dtype, buffer=_lend_shared(size))
+        block = self._take(size)
         # The tensor's storage keeps this array alive, and all views of the tensor share the storage.
         lease = np.ndarray(shape, dtype, buffer=block)
         watcher = weakref.ref(lease, self._give_back)  # a third of the cost of weakref.finalize
