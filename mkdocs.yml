@@ -23,6 +23,7 @@ nav:
       - point-clouds.md
       - voxels.md
       - scenes.md
+      - urls.md
       - storage.md
   - Training:
       - sampling.md
