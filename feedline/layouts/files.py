@@ -18,7 +18,7 @@ from feedline.storage.containers.archives import Archive
 from feedline.storage.containers.folder import look_up
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage
-from feedline.storage.fetching.blocks import BlockCache, Blocks
+from feedline.storage.fetching.blocks import ArchiveBlocks, Blocks
 from feedline.storage.fetching.spans import Span, scanning_threads
 from feedline.storage.listing import suffix_of
 from feedline.storage.network.urls import current_access
@@ -153,7 +153,7 @@ class LooseFiles(Files):
             return None
         spans = map(self.spans, range(len(self)))
         offsets = np.fromiter((own[0].where if own else 0 for own in spans), np.int64, len(self))
-        return archive.plain.read_in_blocks(offsets, BlockCache())
+        return archive.plain.read_in_blocks(offsets, ArchiveBlocks())
 
     def _present(self, row: int) -> Entry:
         entry = self.entry(row)

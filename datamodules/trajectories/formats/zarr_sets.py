@@ -126,8 +126,9 @@ class ZarrBuffer(EpisodeSet):
             return
         for block, run in runs_of(rows // size):
             whole = np.arange(block * size, min((block + 1) * size, self._starts[-1]))
-            values = self.shared.blocks.get((self._arrays[name], block), partial(self._read_rows, name, whole))
-            yield from (values[row] for row in rows[run] % size)
+            key, load = (self._arrays[name], block), partial(self._read_rows, name, whole)
+            for row in (rows[run] % size).tolist():
+                yield self.shared.blocks.part(key, row, load, len(whole) * self.keys[name].nbytes)
 
     def spans(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> list[Span]:
         rows = self._starts[episodes] + frames

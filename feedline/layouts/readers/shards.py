@@ -26,7 +26,7 @@ from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, digest_o
 from feedline.storage.containers.tar_archive import TarArchive
 from feedline.storage.entries import MOST_FILE_BYTES, Entry, is_visible
 from feedline.storage.failures import reading, retried
-from feedline.storage.fetching.blocks import BlockCache, Blocks
+from feedline.storage.fetching.blocks import ArchiveBlocks, Blocks
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.listing import list_files, suffix_of
 from feedline.storage.network.urls import Place, Url
@@ -92,7 +92,7 @@ class MemberFiles(Files):
     def blocks(self) -> Blocks | None:
         offsets = self._all_places[:, :, 1]
         firsts = np.where(offsets < 0, offsets.max(1, keepdims=True), offsets).min(1).clip(min=0)
-        of_shards, cache = zip(self._shards, np.split(firsts, self._starts[1:-1]), strict=True), BlockCache()
+        of_shards, cache = zip(self._shards, np.split(firsts, self._starts[1:-1]), strict=True), ArchiveBlocks()
         return Blocks.joined([(len(own), shard.plain.read_in_blocks(own, cache)) for shard, own in of_shards])
 
     def _shard_of(self, row: int) -> TarArchive:

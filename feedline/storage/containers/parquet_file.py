@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.errors import DecodeError
 from feedline.storage.arrays import RowGroups
-from feedline.storage.containers.tables import MOST_GROUP_BYTES
+from feedline.storage.containers.parquet_groups import MOST_GROUP_BYTES
 from feedline.storage.failures import container_damage
 from feedline.storage.files import File
 from feedline.util.extras import import_extra

@@ -1,7 +1,7 @@
 """Parquet and Arrow files as one table, read in place."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.errors import DataError, DecodeError, StorageError, UnsupportedError
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes, kept_index
+from feedline.storage.containers.parquet_groups import MOST_GROUP_BYTES, batches_of
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.pace import PACE
@@ -25,10 +26,9 @@ Result = TypeVar("Result")
 SUFFIXES = (".parquet", ".arrow")
 KEPT_BYTES = 2**30
 """Of Parquet's latest row groups, each of which must be read whole for any of its rows. A window may take more."""
-MOST_GROUP_BYTES = 2**32
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_FILES_AT_ONCE, _GROUPS_AT_ONCE, _BUFFER_BYTES = 16, 2, 2**20
+_FILES_AT_ONCE, _MOST_GROUPS_AT_ONCE, _BYTES_AT_ONCE, _BUFFER_BYTES = 16, 8, 2**27, 2**20
 
 
 class Tables:
@@ -51,8 +51,11 @@ class Tables:
         self._blocks = [(file, group) for file, group, _, _ in found]
         self._starts = np.cumsum([0, *(rows for _, _, rows, _ in found)])
         self._sizes = np.array([size for *_, size in found], np.int64)
-        self._kept = BlockCache(KEPT_BYTES, at_once=_GROUPS_AT_ONCE)
-        self.at_once = _GROUPS_AT_ONCE if self._sizes.any() else MOST_REQUESTS
+        self.at_once = MOST_REQUESTS
+        if self._sizes.any():
+            fitting = _BYTES_AT_ONCE // int(self._sizes.max())
+            self.at_once = min(max(fitting, 2 if self.is_remote else 1), _MOST_GROUPS_AT_ONCE)
+        self._kept = BlockCache(KEPT_BYTES + KEPT_BYTES // 8, self.at_once)
         self._fits = self._sizes.sum() <= KEPT_BYTES
 
     def __len__(self) -> int:
@@ -90,7 +93,9 @@ class Tables:
         if not self._sizes.any():
             return None
         blocks = Blocks(np.repeat(np.arange(len(self._blocks)), np.diff(self._starts)), int(self._sizes.max()))
-        self._kept = BlockCache(max(KEPT_BYTES, (blocks.window + 2) * blocks.most_bytes), at_once=_GROUPS_AT_ONCE)
+        if not self._fits:
+            window_bytes = int((blocks.window + 0.5) * blocks.most_bytes)
+            self._kept = BlockCache(max(KEPT_BYTES * 3 // 4, window_bytes), self.at_once)
         return blocks
 
     def times_read_at_random(self) -> float:
@@ -105,22 +110,26 @@ class Tables:
         file, group = self._blocks[block := self._block_of(row)]
         if isinstance(stored := self._files[file], LocalFile):
             stored.check_unchanged()
-        if group is None:
-            values = self._opened[file].column(name)
-        else:
-            values = self._kept.get((name, block), partial(self._row_group, name, file, group))
+        row -= int(self._starts[block])
+        if group is not None:
             if self.is_remote or not self._fits:  # the next group is sure to come
                 PACE.note_waiting()
-        cell = values[row - int(self._starts[block])]
+            return self._kept.part((name, block), row, partial(self._row_group, name, file, group), self._sizes[block])
+        cell = self._opened[file].column(name)[row]
         if hasattr(cell, "get") and cell.is_valid and (inside := cell.get("bytes")) is not None and inside.is_valid:
             cell = inside
-        if group is None and hasattr(cell, "as_buffer") and cell.is_valid:
+        if hasattr(cell, "as_buffer") and cell.is_valid:
             will_need(cell.as_buffer())
         return cell.as_py()
 
-    def _row_group(self, name: str, file: int, group: int) -> Any:
+    def _row_group(self, name: str, file: int, group: int) -> Iterator[Any]:
         with self._parquet(file) as parquet:
-            return parquet.read_row_group(group, [name], use_threads=False).column(0)
+            for batch in batches_of(parquet, group, [name]):
+                for cell in batch.column(0).to_pylist():
+                    has_bytes = isinstance(cell, dict) and cell.get("bytes") is not None
+                    yield cell["bytes"] if has_bytes else cell
+        self._files[file].check_unchanged()
+        import_extra("pyarrow", extra="tables").default_memory_pool().release_unused()  # or each worker keeps its peak
 
     def _whole(self, name: str, part: str | None, file: int) -> list[Any]:
         table = self._opened[file]

@@ -1,16 +1,22 @@
 """Blocks: runs of samples that are much cheaper to read together than one by one."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
 
+from feedline.storage.fetching.shared_blocks import Load, SharedBlocks
+
 BLOCK_BYTES = 2**22
 """Of an archive, which can be cut anywhere."""
 _WINDOW_BYTES, _LANES, _MOST_BLOCKS_A_WINDOW = 2**28, 8, 256
+_WHOLE = slice(None)
 
 
 class Blocks(NamedTuple):
@@ -39,13 +45,33 @@ class Blocks(NamedTuple):
 
 
 class BlockCache:
-    """The latest blocks. Threads that want the same one wait for a single read."""
+    """The latest blocks. Those who want the same one wait for a single read."""
 
     def __init__(self, most_bytes: int = 2 * _WINDOW_BYTES, at_once: int = 16) -> None:
         self.most_bytes, self._at_once = most_bytes, at_once
+        self._shared: SharedBlocks | None = None
+        with suppress(OSError):
+            self._shared = SharedBlocks(most_bytes, at_once)
         self._reset()
 
+    def part(self, key: Hashable, number: int, load: Load, size: int = 0, within: slice = _WHOLE) -> Any:
+        """One of the values that `load` gives. On Linux, processes that are forked after this was made share them.
+
+        Args:
+            key: Its `repr` names the block in all processes, so an object in it must be older than the fork.
+            size: About how many bytes the block takes, so that room is made first.
+            within: The stretch that is wanted of a part that is bytes.
+        """
+        if self._shared:
+            return self._shared.part(key, number, load, size, within)
+        part = self._private(key, lambda: _Parts(load()))[number]
+        return part if within == _WHOLE else part[within]
+
     def get(self, key: Hashable, load: Callable[[], Any]) -> Any:
+        """A block that is any object, and so stays with this process."""
+        return self._private(key, load)
+
+    def _private(self, key: Hashable, load: Callable[[], Any]) -> Any:
         if self._process != os.getpid():  # a fork leaves behind the threads that were loading
             self._reset()
         return self._cached(key, load)
@@ -62,4 +88,29 @@ class BlockCache:
         self._process = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockCache, (self.most_bytes, self._at_once)
+        return type(self), (self.most_bytes, self._at_once)
+
+
+class ArchiveBlocks(BlockCache):
+    """Stretches of remote archives, which forked processes share."""
+
+    def __init__(self, most_bytes: int = 4 * _WINDOW_BYTES, at_once: int = 16) -> None:
+        super().__init__(most_bytes, at_once)
+
+    def get(self, key: Hashable, load: Callable[[], bytes]) -> Any:
+        """What gives the block's bytes when it is sliced."""
+        return _Sliced(partial(self.part, key, 0, lambda: [bytes(load())], BLOCK_BYTES))
+
+
+class _Sliced:
+    def __init__(self, read: Callable[[slice], bytes]) -> None:
+        self._read = read
+
+    def __getitem__(self, within: slice) -> bytes:
+        return self._read(within)
+
+
+class _Parts(list[Any]):
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(part, "nbytes", 0) or sys.getsizeof(part) for part in self)
