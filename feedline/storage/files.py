@@ -18,6 +18,8 @@ from feedline.storage.failures import retried
 from feedline.storage.fetching.blocks import BLOCK_BYTES, BlockCache, Blocks
 from feedline.storage.fetching.pace import Latency
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
+from feedline.storage.network.messages import Read
+from feedline.storage.network.remote import Remote
 from feedline.storage.network.urls import Place, Url
 
 _SCANNED_BYTES, _BYTES_AT_RANDOM = 2**22, 2**17
@@ -124,6 +126,14 @@ class RemoteFile(File):
             raise FileNotFoundError
         self.path, self.stamp = path, stamp
         self.merges = path.remote.kept is None  # kept bytes are found again only under the same request
+
+    @property
+    def server(self) -> Remote | None:
+        """Blocks are fetched by threads, which share each of them."""
+        return self.path.remote if self.path.remote.client.reads_together and not self._blocks else None
+
+    def request(self, where: int, size: int) -> Read:
+        return Read(str(self.path), self.stamp, range(where, where + size))
 
     def fetch(self, where: int, size: int) -> bytes:
         read = partial(self.path.remote.read, self.path, self.stamp)

@@ -4,11 +4,23 @@ import pytest
 
 from feedline.storage.network import remote
 from support import servers
+from support.served import needs
 
 
-def _needs(name):
-    if not servers.program(name):
-        (pytest.fail if os.environ.get("FEEDLINE_REQUIRE_SERVERS") else pytest.skip)(f"{name} is not installed")
+@pytest.fixture(autouse=True)
+def only_loopback(isolated, monkeypatch):
+    """Without the proxies, keys and endpoints of whoever runs the tests."""
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy") or name.startswith(("HF_", "AWS_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, os.devnull)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", (0.001,) * len(remote.PAUSES))
 
 
 @pytest.fixture(scope="session")
@@ -19,14 +31,14 @@ def served_root(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def http_server(served_root, tmp_path_factory):
-    _needs("nginx")
+    needs("nginx")
     with servers.nginx(served_root.parent, tmp_path_factory.mktemp("nginx")) as url:
         yield url
 
 
 @pytest.fixture(scope="session")
 def s3_server(served_root):
-    _needs("rclone")
+    needs("rclone")
     with servers.s3(served_root.parent) as url:
         yield url
 
@@ -47,8 +59,7 @@ class Served:
 
 
 @pytest.fixture(params=["http", "s3"])
-def served(request, served_root, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0.001,) * len(remote.PAUSES))
+def served(request, served_root, quick_retries):
     (folder := served_root / f"set{len(list(served_root.iterdir()))}").mkdir()
     with servers.Proxy(request.getfixturevalue(f"{request.param}_server")) as proxy:
         yield Served(request.param, folder, proxy)

@@ -3,22 +3,27 @@
 import base64
 import random
 import re
+import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
 import pytest
+import wandb
+import yaml
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 
-from feedline import ConfigError, FeedlineError
+from feedline import ConfigError, FeedlineError, StorageError
 from feedline.cli import main
 from feedline.datamodules import CombinedDataModule, Feature, ImageDataModule, SequenceDataModule, TrajectoryDataModule
 from feedline.logins import without_keys
 from feedline.storage.network.urls import locate
 from feedline.testing.probe import Probe, quiet_trainer
 from feedline.util.hparams import with_plain_urls
-from support import corpora, sources
+from support import corpora, servers, sources
 from support.pictures import write_kind
+from support.served import module
 from support.speech import clips
 from support.trajectories import FORMATS
 
@@ -193,3 +198,64 @@ def test_outside_the_data_a_url_keeps_the_fields_that_choose_its_file(query, kep
     url, plain = f"https://me:hush@example.org/get{query}", "https://example.org/get"
     saved = with_plain_urls({"model": {"weights": url}, "data": {"train": url}})
     assert saved == {"model": {"weights": plain + kept}, "data": {"train": plain}}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("see https://me:p%40ss@host:80/a.tar?sig=x&y=z now", "see https://host:80/a.tar now"),
+        ("s3://KEY:se/cret@bucket/a?.tar", "s3://bucket/a?.tar"),
+        ("https://h/a.tar?s=1::https://h/b.tar?s=2", "https://h/a.tar::https://h/b.tar"),
+        *((each, each) for each in ("http://host:8080/a@2x.png", "hf://datasets/a/b@main/c", "/data/a?b:c@d")),
+    ],
+)
+def test_what_counts_as_a_key(text, expected):
+    assert without_keys(text) == expected
+
+
+@pytest.mark.parametrize("given_in", ["the URL", "storage_options"])
+@pytest.mark.sampled(4)
+def test_keys_reach_the_server_and_nothing_else(served, given_in, capfd, monkeypatch, tmp_path):
+    url, options = served.url(write_kind("shards", served.folder)), served.options.get("storage_options", {})
+    if served.scheme == "http" and given_in == "the URL":
+        url = url.replace("://", f"://{servers.KEY}:{servers.SECRET}@") + f"?signature={servers.KEY}"
+    elif served.scheme == "http":
+        options = {"headers": {"Authorization": f"Bearer {servers.KEY}"}}
+    elif given_in == "the URL":
+        url = url.replace("://", f"://{options.pop('key')}:{options.pop('secret')}@")
+    command = ["fit", "--config=digits", "--data=ImageDataModule", f"--data.train={url}", f"--data.val={url}"]
+    command += [
+        f"--data.test={url}",
+        "--data.val_fraction=null",
+        f"--data.storage_options={yaml.safe_dump(options, default_flow_style=True)}",
+    ]
+    command += [
+        "--data.resize=8",
+        "--data.cache_dir=cache",
+        "--data.cache_limit=1MB",
+        "--model.channels=3",
+        "--data.mean=99",
+        "--data.std=50",
+        "--data.batch_size=4",
+    ]
+    command += ["--trainer.max_steps=2", "--trainer.accelerator=cpu"]
+    monkeypatch.setattr(sys, "argv", ["feedline", *command])
+    wandb.teardown()  # so that it reads the command line again
+    assert (
+        main(command) == 0
+        and main(["inspect", url.replace("s-{08..09}", "s-08"), "--storage_options", yaml.safe_dump(options)]) == 0
+    )
+    assert all("Authorization" in headers for _, headers, _ in served.proxy.log)
+    wandb.teardown()
+
+    served.proxy.fault = lambda _: 403
+    assert main(command) == 1
+    wandb.finish()
+    with pytest.raises(SystemExit):
+        main([*command, f"--data.storage_options=[{servers.KEY}]"])
+    with pytest.raises(StorageError) as caught:
+        module(url, storage_options=options).setup()
+    written = {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+    assert {".ckpt", ".yaml", ".wandb", ".npz"} <= {file.suffix for file in written}
+    written["output"] = "".join([*capfd.readouterr(), *traceback.format_exception(caught.value)]).encode()
+    assert [name for name, each in written.items() if servers.KEY.encode() in each or b"up/secret" in each] == []

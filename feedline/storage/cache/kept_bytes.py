@@ -3,7 +3,6 @@
 import os
 import threading
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,18 +29,25 @@ class KeptBytes:
         self._is_full = False
         self._turns: dict[int, threading.Lock] = {}
 
-    def get(self, identity: Any, fetch: Callable[[], bytes]) -> bytes:
-        file = self._folder / (name := digest_of(identity))[:2] / name
+    def find(self, identity: Any) -> bytes | None:
+        file = self._file_of(identity)
         with suppress(OSError):
             self._start_using()
             stored = file.read_bytes()
-            if stored[:4] == _checksum(name, content := stored[4:]):
+            checksum, content = stored[:4], stored[4:]
+            if checksum == _checksum(file.name, content):
                 return content
-        content = fetch()
+        return None
+
+    def keep(self, identity: Any, content: bytes) -> None:
         if not self._is_full:
+            file = self._file_of(identity)
             with suppress(OSError):
-                self._keep(file, _checksum(name, content) + content)
-        return content
+                self._write(file, _checksum(file.name, content) + content)
+
+    def _file_of(self, identity: Any) -> Path:
+        name = digest_of(identity)
+        return self._folder / name[:2] / name
 
     def _start_using(self) -> None:
         if self._use is None:
@@ -51,7 +57,7 @@ class KeptBytes:
                 label(self._folder, self._source)
                 self._use = Use(self._folder)
 
-    def _keep(self, file: Path, stored: bytes) -> None:
+    def _write(self, file: Path, stored: bytes) -> None:
         size = -(-len(stored) // _DISK_BLOCK) * _DISK_BLOCK
         with self._threads, self._lock():
             if not file.exists():  # or else it is damaged, and has been counted

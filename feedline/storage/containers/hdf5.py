@@ -2,6 +2,8 @@
 
 import posixpath
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 from feedline.errors import DecodeError
 from feedline.storage.arrays import MOST_DEPTH, ArrayGroups, StoredArray, check_search
 from feedline.storage.failures import container_damage
+from feedline.storage.fetching.collector import COLLECTOR
 from feedline.storage.files import File
 from feedline.util.extras import import_extra
 
@@ -26,8 +29,9 @@ class HDF5File(ArrayGroups):
     def __init__(self, file: File) -> None:
         self._h5py = import_extra("h5py", extra="hdf5")
         self._found: Any = cachetools.LRUCache(_KEPT_OBJECTS)
+        self._is_remote = file.is_remote
         self._stream = file.hold()  # by its path, it would clash with another library that has it open
-        with container_damage(_DAMAGED):  # a read takes all that it wants of a chunk, so none is worth keeping
+        with self._in_h5py(_DAMAGED):  # a read takes all that it wants of a chunk, so none is worth keeping
             self._root = self._h5py.File(self._stream, "r", rdcc_nbytes=0)
 
     def close(self) -> None:
@@ -35,12 +39,12 @@ class HDF5File(ArrayGroups):
         self._stream.close()
 
     def names(self, group: str = "") -> list[str]:
-        with container_damage(_DAMAGED):
+        with self._in_h5py(_DAMAGED):
             found = self._find(group)
             return [name for name in found if isinstance(name, str)] if isinstance(found, self._h5py.Group) else []
 
     def attribute(self, path: str, name: str) -> Any:
-        with container_damage(_DAMAGED):
+        with self._in_h5py(_DAMAGED):
             found = self._find(path)
             value = None if found is None else np.asarray(found.attrs.get(name)).tolist()
             return value.decode() if isinstance(value, bytes) else value
@@ -61,16 +65,16 @@ class HDF5File(ArrayGroups):
         return found
 
     def array(self, path: str) -> StoredArray | None:
-        with container_damage(_DAMAGED):
+        with self._in_h5py(_DAMAGED):
             found = self._find(path)
             return _described(found) if isinstance(found, self._h5py.Dataset) else None
 
     def check_written(self, path: str) -> None:
-        with container_damage(_DAMAGED):
+        with self._in_h5py(_DAMAGED):
             self._check_written(path, self._dataset(path))
 
     def read(self, path: str, rows: np.ndarray | None = None) -> np.ndarray:
-        with container_damage(f"its {path!r} is damaged, or needs a filter that h5py lacks"):
+        with self._in_h5py(f"its {path!r} is damaged, or needs a filter that h5py lacks"):
             array = _described(dataset := self._dataset(path))
             array.check_read(path, prod(array.shape[:1]) if rows is None else len(rows))
             if rows is None:
@@ -79,6 +83,11 @@ class HDF5File(ArrayGroups):
             if rows[-1] >= len(dataset):
                 raise DecodeError(f"its {path!r} has only {len(dataset):,} rows")
             return dataset[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else dataset[rows]
+
+    @contextmanager
+    def _in_h5py(self, found: str) -> Iterator[None]:
+        with container_damage(found), COLLECTOR.held_back() if self._is_remote else nullcontext():
+            yield
 
     def _check_written(self, path: str, dataset: Any) -> None:
         if dataset.chunks:

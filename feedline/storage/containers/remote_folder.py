@@ -8,6 +8,8 @@ from feedline.storage.base import Kind, Storage, check_size
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import Span
 from feedline.storage.files import RemoteFile
+from feedline.storage.network.messages import Read
+from feedline.storage.network.remote import Remote
 from feedline.storage.network.urls import Url
 
 
@@ -21,6 +23,15 @@ class RemoteFolder(Storage):
 
     def get(self, key: bytes) -> bytes:
         return self.path.remote.read_whole(self._url(key))
+
+    @property
+    def server(self) -> Remote | None:
+        """With kept bytes, each file's version is asked for first, by a thread of its own."""
+        remote = self.path.remote
+        return remote if remote.client.reads_together and not remote.kept else None
+
+    def request(self, where: bytes, size: int) -> Read:
+        return Read(self.describe(where))
 
     def whole(self, key: bytes, most_bytes: float) -> bytes:
         check_size(self.describe(key), len(content := Span(self, key).read()), most_bytes)

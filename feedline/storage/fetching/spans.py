@@ -1,5 +1,7 @@
 """Stretches of storage, and asking for many at once."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,9 +17,13 @@ MOST_REQUESTS = 64
 _MERGED_GAP, _MOST_MERGED_BYTES = 2**14, 2**22
 
 _at_hand: ContextVar[dict["Span", Any] | None] = ContextVar("at_hand", default=None)
+_of_thread = threading.local()
+_NEVER = threading.Event()
 
 
 class Fetcher(Protocol):
+    """One that has a `server` also makes a `request(where, size)`. A batch's go to `server.read_all` together."""
+
     merges: bool
     """Whether its places are offsets, and one request for two neighbours is better than two."""
     is_remote: bool
@@ -50,9 +56,13 @@ class Requests:
 
     def __init__(self, spans: Iterable[Span], pool: Executor) -> None:
         self.spans, self.pool = list(dict.fromkeys(spans)), pool
-        runs = list(_runs_of_neighbours(self.spans))
+        of_servers = defaultdict(list)
+        for run in _runs_of_neighbours(self.spans):
+            of_servers[getattr(run[0].fetcher, "server", None)].append(run)
+        runs = of_servers.pop(None, [])
         tasks = min(len(runs), max((run[0].fetcher.at_once for run in runs), default=0))
         self._futures = [pool.submit(_fetch, runs[task::tasks]) for task in range(tasks)]
+        self._futures += [pool.submit(_fetch_together, server, own) for server, own in of_servers.items()]
 
     @contextmanager
     def arrived(self) -> Iterator[dict[Span, Any]]:
@@ -82,7 +92,26 @@ def scanning_threads() -> int:
 
 
 def new_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix=READING_AHEAD)
+    return _Pool()
+
+
+def abandonment() -> threading.Event:
+    """Set once nobody waits for what this thread fetches, so that it need not go on sending and waiting."""
+    return getattr(_of_thread, "abandoned", _NEVER)
+
+
+class _Pool(ThreadPoolExecutor):
+    def __init__(self) -> None:
+        self._abandoned = threading.Event()
+        super().__init__(MOST_REQUESTS, READING_AHEAD, setattr, (_of_thread, "abandoned", self._abandoned))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if cancel_futures:
+            self._abandoned.set()
+        super().shutdown(wait, cancel_futures=cancel_futures)
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        self.shutdown(cancel_futures=error_type is not None)
 
 
 def _runs_of_neighbours(spans: list[Span]) -> Iterator[list[Span]]:
@@ -102,17 +131,31 @@ def _runs_of_neighbours(spans: list[Span]) -> Iterator[list[Span]]:
 def _fetch(runs: list[list[Span]]) -> list[tuple[Span, Any]]:
     found: list[tuple[Span, Any]] = []
     for run in runs:
-        fetcher, start, size = run[0]
-        if len(run) > 1:
-            size = max(span.where + span.size for span in run) - start
         try:
-            whole = fetcher.fetch(start, size)
+            whole = run[0].fetcher.fetch(*_extent(run))
         except Exception as error:
-            found += [(span, error) for span in run]
-        else:
-            found += [(span, _part(whole, span, start) if len(run) > 1 else whole) for span in run]
+            whole = error
+        found += _parts(run, whole)
     return found
 
 
-def _part(whole: bytes, span: Span, start: int) -> bytes:
-    return whole[span.where - start : span.where - start + span.size]
+def _fetch_together(server: Any, runs: list[list[Span]]) -> list[tuple[Span, Any]]:
+    """A thread for each request would cost more CPU time than the request does."""
+    fetchers: list[Any] = [run[0].fetcher for run in runs]
+    wholes = server.read_all([fetcher.request(*_extent(run)) for fetcher, run in zip(fetchers, runs, strict=True)])
+    return [part for run, whole in zip(runs, wholes, strict=True) for part in _parts(run, whole)]
+
+
+def _extent(run: list[Span]) -> tuple[Any, int]:
+    """Where it starts, and its size."""
+    _, start, size = run[0]
+    if len(run) > 1:
+        size = max(span.where + span.size for span in run) - start
+    return start, size
+
+
+def _parts(run: list[Span], whole: Any) -> list[tuple[Span, Any]]:
+    if len(run) == 1 or isinstance(whole, Exception):
+        return [(span, whole) for span in run]
+    start = run[0].where
+    return [(span, whole[span.where - start : span.where - start + span.size]) for span in run]

@@ -111,8 +111,13 @@ class Access:
             user, query = next((known[1:] for known in self._remotes if known[0] == root), ("", ""))
         if (root, user, query) not in self._remotes:
             kept = KeptBytes(cache_root(self.cache_dir), f"{root}/{posixpath.dirname(key)}", self.cache_limit)
-            self._remotes[root, user, query] = Remote(scheme, self.options, user, query, kept if kept.limit else None)
-        return Url(root, key, self._remotes[root, user, query])
+            self._remotes[root, user, query] = Remote(
+                root, self.options, user, query, kept if kept.limit else None, self.cache_dir
+            )
+        remote = self._remotes[root, user, query]
+        if query or "%" in rest:
+            remote.client.note_spelling(f"{scheme}://{rest}")
+        return Url(root, key, remote)
 
 
 _access: ContextVar[Access] = ContextVar("access")
