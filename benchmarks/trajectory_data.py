@@ -67,6 +67,31 @@ def arm(folder: Path) -> Path:
     return root
 
 
+def short_episodes(folder: Path, count: int) -> Path:
+    """LeRobot v2.1, which has a Parquet file and two videos for each episode. No frame is encoded anew."""
+    source, root = original("lerobot_v21_video"), folder / f"episodes_{count}"
+    if root.exists():
+        return root
+    _copy_writable(source / "meta", root / "meta")
+    info = json.loads((root / "meta/info.json").read_text())
+    cameras = [name for name, feature in info["features"].items() if feature["dtype"] == "video"]
+    rows = pq.read_table(source / info["data_path"].format(episode_chunk=0, episode_index=0))
+    for number in range(count):
+        place = {"episode_chunk": number // 1000, "episode_index": number}
+        (data := root / info["data_path"].format(**place)).parent.mkdir(parents=True, exist_ok=True)
+        numbers = pa.array([number] * len(rows))
+        pq.write_table(rows.set_column(rows.column_names.index("episode_index"), "episode_index", numbers), data)
+        for camera in cameras:
+            video = root / info["video_path"].format(video_key=camera, **place)
+            video.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / info["video_path"].format(video_key=camera, episode_chunk=0, episode_index=0), video)
+    lines = (json.dumps({"episode_index": number, "length": len(rows)}) + "\n" for number in range(count))
+    (root / "meta/episodes.jsonl").write_text("".join(lines))
+    totals = {"total_episodes": count, "total_frames": count * len(rows), "chunks_size": 1000}
+    (root / "meta/info.json").write_text(json.dumps(info | totals | {"splits": {"train": f"0:{count}"}}))
+    return root
+
+
 def lift(folder: Path, copies: int) -> Path:
     if not (path := folder / f"lift_{copies}.hdf5").exists():
         with h5py.File(original("robomimic/lift_low_dim.hdf5")) as source, h5py.File(path, "w") as target:

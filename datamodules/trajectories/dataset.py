@@ -1,7 +1,6 @@
 """Batches of windows."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,7 +36,7 @@ class TrajectoryDataset(BatchDataset):
         self.frames, self.episodes, self.options = frames, frames.episodes, options
         self.samples = Samples(self.episodes.lengths, options.window, options.edges, list(frames.damaged))
         self._steps = {steps: np.array(steps) for steps in [(0,), *options.window.values()]}
-        self._memory: dict[str, MemoryPool] = defaultdict(MemoryPool)
+        self._memory = {name: MemoryPool() for name in frames.keys}
         self._report_short_episodes()
         self.meaning = {} if options.mix_unlike else self._meaning_of_sets()
 
@@ -73,14 +72,21 @@ class TrajectoryDataset(BatchDataset):
         return batch
 
     def _gather_large(self, name: str, episodes: np.ndarray, rows: np.ndarray, draws: Draws | None) -> torch.Tensor:
-        if (stored := self.frames.held(name)) is None:
+        key, memory, draws = self.frames.keys[name], self._memory[name], draws and draws.child(name)
+        stored = self.frames.held(name)
+        if stored is None:
             distinct, places = np.unique(rows, return_inverse=True)
-            stored, rows = self.frames.decode(name, distinct), places.reshape(rows.shape)
+            rows = places.reshape(rows.shape)
+            if key.is_picture:
+                return self.options.pictures.spread(self.frames.decode_each(name, distinct), key, rows, draws, memory)
+            stored = self.frames.decode(name, distinct)
         else:
             rows = (rows.T + self.frames.pack_starts[episodes] - self.frames.starts[episodes]).T
-        if not self.frames.keys[name].is_picture:
-            return torch.from_numpy(stored.take(rows, 0))
-        return self.options.pictures.gather(stored, rows, draws and draws.child(name), self._memory[name])
+            if key.is_picture:
+                return self.options.pictures.gather(stored, rows, draws, memory)
+        values = memory.array((*rows.shape, *key.shape), stored.dtype)
+        stored.take(rows, 0, values, mode="clip")  # under "raise", NumPy fills a copy first
+        return torch.from_numpy(values)
 
     def _normalized(self, name: str, values: torch.Tensor) -> torch.Tensor:
         shift, scale = self.options.normalization.scaling(name)

@@ -100,16 +100,22 @@ class Frames:
 
     def decode(self, name: str, rows: np.ndarray) -> np.ndarray:
         """These distinct rows, which ascend, of a key that is not indexed."""
-        key, (episodes, frames) = self.keys[name], self._locate(rows)
-        values = np.empty((len(rows), *key.shape), key.dtype)
-        name = self.stored_names[name]
-        for owner, places, run in self.episodes.by_set(episodes):
-            for row, stored in enumerate(owner.read(name, places, frames[run]), run.start):
-                if stored.shape != owner.keys[name].shape or stored.dtype != key.dtype:
-                    with reading(self.episodes.describe(episodes[row])):
-                        stored = _converted(name, stored[None], key._replace(shape=owner.keys[name].shape))[0]
-                values[row] = resize_picture(stored, key)
+        values = np.empty((len(rows), *self.keys[name].shape), self.keys[name].dtype)
+        for row, value in enumerate(self.decode_each(name, rows)):
+            values[row] = value
         return values
+
+    def decode_each(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """As `decode`, one at a time."""
+        key, (episodes, frames) = self.keys[name], self._locate(rows)
+        name, dtype = self.stored_names[name], np.dtype(key.dtype)
+        for owner, places, run in self.episodes.by_set(episodes):
+            shape = owner.keys[name].shape
+            for row, stored in enumerate(owner.read(name, places, frames[run]), run.start):
+                if stored.shape != shape or stored.dtype != dtype:
+                    with reading(self.episodes.describe(episodes[row])):
+                        stored = _converted(name, stored[None], key._replace(shape=shape))[0]
+                yield resize_picture(stored, key)
 
     def spans(self, name: str, rows: np.ndarray) -> list[Span]:
         episodes, frames = self._locate(rows)

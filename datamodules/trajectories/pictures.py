@@ -1,7 +1,10 @@
 """From stored pictures to a batch's: resizing, one crop for a whole window, and channels first."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,14 +38,30 @@ class Pictures:
 
     def gather(self, stored: np.ndarray, rows: np.ndarray, draws: Draws | None, memory: MemoryPool) -> torch.Tensor:
         """[B, ..., 3, H, W] from these [B, ...] rows of uint8 [N, H, W, 3]."""
-        size = self.cropping.output_size or stored.shape[1:3]
-        windows = self.cropping.windows(np.full((len(rows), 2), stored.shape[1:3]), size, draws)
-        batch = memory.array((*rows.shape, 3, *size), np.dtype(self.dtype))
-        stored = stored.view()
-        stored.flags.writeable = False  # as a pack's are, so that the kernel is compiled once
-        planes = batch.reshape(len(rows), -1, 3, *size)
-        _cut(stored.reshape(*stored.shape[:2], -1), rows.reshape(len(rows), -1), windows, planes)
+        batch, planes, windows = self._unfilled(stored.shape[1:3], rows, draws, memory)
+        _cut_rows(_read_only(stored.reshape(*stored.shape[:2], -1)), rows.ravel(), windows, planes)
         return torch.from_numpy(batch)
+
+    def spread(
+        self, pictures: Iterable[np.ndarray], key: Key, rows: np.ndarray, draws: Draws | None, memory: MemoryPool
+    ) -> torch.Tensor:
+        """As `gather`, for rows that come one by one. Each goes to its places while the processor's cache has it."""
+        batch, planes, windows = self._unfilled(key.shape[:2], rows, draws, memory)
+        places = rows.argsort(axis=None)
+        bounds = pairwise([0, *np.bincount(rows.ravel()).cumsum().tolist()])
+        for picture, (start, stop) in zip(pictures, bounds, strict=True):
+            lines = np.ascontiguousarray(picture).reshape(len(picture), -1)
+            _cut_to_places(_read_only(lines), places[start:stop], windows, planes)
+        return torch.from_numpy(batch)
+
+    def _unfilled(
+        self, stored_size: Any, rows: np.ndarray, draws: Draws | None, memory: MemoryPool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The batch, the same as [pictures, 3, H, W], and each picture's crop."""
+        size = self.cropping.output_size or stored_size
+        windows = self.cropping.windows(np.full((len(rows), 2), stored_size), size, draws)
+        batch = memory.array((*rows.shape, 3, *size), np.dtype(self.dtype))
+        return batch, batch.reshape(rows.size, 3, *size), windows.repeat(rows.size // len(rows), 0)
 
 
 def resize_picture(pixels: np.ndarray, key: Key) -> np.ndarray:
@@ -51,22 +70,38 @@ def resize_picture(pixels: np.ndarray, key: Key) -> np.ndarray:
     return resize_image(pixels.transpose(2, 0, 1), (key.shape[0], key.shape[1])).transpose(1, 2, 0)
 
 
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """As a pack's arrays are, so that each kernel is compiled once."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 @partial(jit, nogil=True)
-def _cut(stored: np.ndarray, rows: np.ndarray, windows: np.ndarray, batch: np.ndarray) -> None:
-    samples, steps, _, height, width = batch.shape
+def _cut_rows(stored: np.ndarray, rows: np.ndarray, windows: np.ndarray, batch: np.ndarray) -> None:
+    for place, row in enumerate(rows):
+        _cut(stored[row], windows[place, 0], windows[place, 1], batch[place])
+
+
+@partial(jit, nogil=True)
+def _cut_to_places(picture: np.ndarray, places: np.ndarray, windows: np.ndarray, batch: np.ndarray) -> None:
+    for place in places:
+        _cut(picture, windows[place, 0], windows[place, 1], batch[place])
+
+
+@jit
+def _cut(picture: np.ndarray, top: int, left: int, planes: np.ndarray) -> None:
+    """From [H, W * 3] to [3, height, width]."""
+    _, height, width = planes.shape
     top_level = np.float32(255)
-    for sample in range(samples):
-        top, left, _ = windows[sample]
-        for step in range(steps):
-            picture, planes = stored[rows[sample, step]], batch[sample, step]
-            for y in range(height):
-                line = picture[top + y, 3 * left :]
-                red, green, blue = planes[0, y], planes[1, y], planes[2, y]
-                if batch.itemsize == 1:
-                    for x in range(width):
-                        red[x], green[x], blue[x] = line[3 * x], line[3 * x + 1], line[3 * x + 2]
-                else:
-                    for x in range(width):
-                        red[x] = np.float32(line[3 * x]) / top_level
-                        green[x] = np.float32(line[3 * x + 1]) / top_level
-                        blue[x] = np.float32(line[3 * x + 2]) / top_level
+    for y in range(height):
+        line = picture[top + y, 3 * left :]
+        red, green, blue = planes[0, y], planes[1, y], planes[2, y]
+        if planes.itemsize == 1:
+            for x in range(width):
+                red[x], green[x], blue[x] = line[3 * x], line[3 * x + 1], line[3 * x + 2]
+        else:
+            for x in range(width):
+                red[x] = np.float32(line[3 * x]) / top_level
+                green[x] = np.float32(line[3 * x + 1]) / top_level
+                blue[x] = np.float32(line[3 * x + 2]) / top_level

@@ -1,6 +1,7 @@
 """Frames of a video by their numbers, through PyAV."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ from feedline.util.extras import import_extra
 _FORMATS = "mov,matroska"  # no playlists, which would open other files
 _DAMAGED = "it is cut, damaged or no video"
 _MOST_RATE_ERROR = 5e-4  # which tells 29.97 frames a second from 30
+_READ_BYTES = 2**13  # the least that is read after each seek
 _MOST_REORDERED = 32
 """How far from its place a codec may store a frame. H.264 and HEVC allow 16."""
 
@@ -25,17 +27,18 @@ class VideoDecoder:
         av, self._stream = import_extra("av", extra="trajectories"), stream
         options = {"format_whitelist": _FORMATS, "max_pixels": str(MOST_PIXELS)}
         with parsing(_DAMAGED):
-            self._container = av.open(stream, "r", options=options, metadata_errors="ignore")
+            self._container = av.open(stream, "r", options=options, metadata_errors="ignore", buffer_size=_READ_BYTES)
             self._video = video = self._container.streams.video[0]
             self._codec = video.codec_context
             self._codec.thread_count = 1  # the workers decode side by side, and a codec's threads survive no fork
             self._codec.options = {"max_pixels": str(MOST_PIXELS)}
             self._ticks, self._start = float(1 / video.time_base / fps), video.start_time or 0
+        self._seek = partial(self._container.seek, stream=video)
         rates = [float(rate) for rate in (video.average_rate, video.base_rate) if rate]
         if rates and all(abs(rate / fps - 1) > _MOST_RATE_ERROR for rate in rates):
             raise DecodeError(f"it has {rates[0]:g} frames a second, where {fps:g} are declared")
-        self._convert = av.video.reformatter.VideoReformatter().reformat
-        self._as_rgb = {"format": "rgb24"} | ({"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {})
+        one_thread = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+        self._convert = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", **one_thread)
 
     def close(self) -> None:
         self._container.close()
@@ -46,18 +49,25 @@ class VideoDecoder:
         wanted = iter(numbers)
         due = next(wanted, None)
         for packets in self._runs(numbers):
-            for packet in (*packets, None):  # None brings out the frames that the codec holds back
-                with parsing(_DAMAGED):
-                    decoded = self._codec.decode(packet)
-                for frame in decoded:
-                    if frame.pts is not None and self._number(frame.pts) == due and not frame.is_corrupt:
-                        with parsing(_DAMAGED):
-                            pixels = self._convert(frame, **self._as_rgb).to_ndarray()
-                        yield pixels
-                        due = next(wanted, None)
-            self._codec.flush_buffers()
+            for frame in self._decoded(packets):
+                if frame.pts is not None and self._number(frame.pts) == due and not frame.is_corrupt:
+                    yield _parsed(self._as_rgb, frame)
+                    due = next(wanted, None)
         if due is not None:
             raise DecodeError(f"its frame {due:,} is damaged")
+
+    def _decoded(self, packets: list[Any]) -> Iterator[Any]:
+        held = len(packets)
+        for packet in packets:
+            frames = _parsed(self._codec.decode, packet)
+            held -= len(frames)
+            yield from frames
+        if held:
+            yield from _parsed(self._codec.decode, None)  # brings out the frames that the codec holds back
+        self._codec.flush_buffers()
+
+    def _as_rgb(self, frame: Any) -> np.ndarray:
+        return self._convert(frame).to_ndarray()
 
     def _runs(self, numbers: Sequence[int]) -> list[list[Any]]:
         """The packets to decode, in runs that start at keyframes. Two stretches that share a keyframe share a run."""
@@ -96,15 +106,22 @@ class VideoDecoder:
                 return
 
     def _numbered_from(self, tick: int) -> Iterator[tuple[int, Any]]:
-        with parsing(_DAMAGED):
-            self._container.seek(tick, stream=self._video)
-            packets = self._container.demux(self._video)
+        _parsed(self._seek, tick)
+        packets = self._container.demux(self._video)
         while True:
-            with parsing(_DAMAGED):
-                packet = next(packets, None)
+            packet = _parsed(next, packets, None)
             if packet is None or packet.pts is None or packet.is_corrupt:
                 return
             yield self._number(packet.pts), packet
 
     def _number(self, tick: int) -> int:
         return int(((tick - self._start) / self._ticks + 0.5) // 1)
+
+
+def _parsed(call: Callable[..., Any], *arguments: Any) -> Any:
+    """One call to PyAV. Entering `parsing` for each packet would cost a tenth of a small video's time."""
+    try:
+        return call(*arguments)
+    except Exception:
+        with parsing(_DAMAGED):
+            raise
