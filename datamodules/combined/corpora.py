@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,12 @@ class Corpora(BatchDataset):
         if (np.diff(owners) >= 0).all():
             return merged
         return take_samples(merged, np.argsort(np.argsort(owners, kind="stable")))
+
+    def is_one_kernel(self, training: bool) -> bool:
+        return all(part.dataset.is_one_kernel(training) for part in self.parts.values())
+
+    def user_code(self) -> list[Any]:
+        return [code for part in self.parts.values() for code in part.dataset.user_code()]
 
     def spans(self, indices: np.ndarray) -> Iterator[Span]:
         owners = self._owners(indices)

@@ -60,7 +60,7 @@ class EpisodeDataModule(DataModule):
         gripper_map: `rgbs` has the fourth channel.
         ragged: Join the steps as `Ragged`, with no padding and no `padding_mask`.
         trajectories: Add `trajectory` [B, L, longest, 8] and `trajectory_length` [B, L].
-        cache_bytes: With `pack=False`, how much of the latest episodes each process keeps.
+        cache_bytes: With `pack=False`, how much of the latest episodes a rank keeps. Its workers share them.
         resident: Keep the data in device memory and build batches there. "auto" does so on a GPU where it fits.
     """
 

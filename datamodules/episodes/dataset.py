@@ -12,7 +12,7 @@ from feedline.datamodules.episodes.kernel import gather
 from feedline.datamodules.episodes.on_device import EpisodeBuilder
 from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
 from feedline.datamodules.episodes.selection import Found
-from feedline.datamodules.episodes.stores import IMAGES, EpisodeImages, frames_of
+from feedline.datamodules.episodes.stores import IMAGES, DirectStore, EpisodeImages, frames_of
 from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import DataError
@@ -76,7 +76,7 @@ class EpisodeDataset(BatchDataset):
         self._check_options()
 
         self.windows = Windows.cut(self.lengths, self.length)
-        self._rgb_memory, self._point_memory = MemoryPool(), MemoryPool()
+        self._rgb_memory, self._point_memory, self._instruction_memory = MemoryPool(), MemoryPool(), MemoryPool()
 
     @property
     def rgb_shape(self) -> tuple[int, ...]:
@@ -100,8 +100,16 @@ class EpisodeDataset(BatchDataset):
         fields |= {"rgbs": torch.from_numpy(rgbs), "pcds": torch.from_numpy(pcds)}
         return self.assemble(fields | self.instruction_field(plan))
 
+    def is_one_kernel(self, training: bool) -> bool:
+        return not isinstance(self.store, DirectStore) or self.store.is_cached_whole()
+
     def instruction_field(self, plan: Plan) -> Batch:
-        return {"instr": torch.from_numpy(self.instructions.embeddings[plan.phrasings])} if self.instructions else {}
+        if not self.instructions or plan.phrasings is None:
+            return {}
+        stored = self.instructions.embeddings
+        chosen = self._instruction_memory.array((len(plan.phrasings), *stored.shape[1:]), stored.dtype)
+        stored.take(plan.phrasings, 0, chosen, mode="clip")  # under "raise", NumPy fills a copy first
+        return {"instr": torch.from_numpy(chosen)}
 
     def frames(self, index: int) -> EpisodeImages:
         steps = slice(self.windows.starts[index], self.windows.starts[index] + self.windows.lengths[index])

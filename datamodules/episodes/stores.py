@@ -1,5 +1,6 @@
 """Where a source's episodes are kept: in a pack, or in their files behind a cache."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
+from cachetools.keys import hashkey
 from tqdm.auto import tqdm
 
 from feedline.datamodules.episodes.readers import Location
@@ -40,6 +42,14 @@ class RowReader:
         self.cameras, self._cache_bytes = cameras, cache_bytes
         self.cache: Any = cachetools.LRUCache(cache_bytes, _bytes_of)
         self.cached_rows = cachetools.cached(self.cache, condition=threading.Condition())(self.rows)
+        self._latest_rows = cachetools.cached(cachetools.LRUCache(1), lock=threading.Lock())(self.rows)
+        self._process = os.getpid()
+
+    def rows_for_batch(self, location: Location) -> dict[str, np.ndarray]:
+        """A forked worker shares the episodes that it was born with. It adds none, or each would fill a cache."""
+        if os.getpid() == self._process:
+            return self.cached_rows(location)
+        return self.cache.get(hashkey(location)) or self._latest_rows(location)
 
     def rows(self, location: Location) -> dict[str, np.ndarray]:
         episode = location.read()
@@ -120,8 +130,12 @@ class DirectStore(ColumnStorage):
             for name in next(filter(None, small), {})
         }
 
+    def is_cached_whole(self) -> bool:
+        sound = (location for number, location in enumerate(self._locations) if number not in self.damaged)
+        return all(hashkey(location) in self._reader.cache for location in sound)
+
     def rows(self, sample: int, names: Sequence[str]) -> dict[str, np.ndarray]:
-        rows = self._reader.cached_rows(location := self._locations[sample])
+        rows = self._reader.rows_for_batch(location := self._locations[sample])
         if not all(np.array_equal(rows[name], column.of(sample)) for name, column in self.columns.items()):
             raise StorageError(f"{location} has changed since setup. Let its writer finish, then restart.")
         return {name: rows[name] for name in names if name in rows}

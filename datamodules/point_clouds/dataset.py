@@ -1,6 +1,6 @@
 """Point-cloud batches: the same number of points from each mesh or cloud."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,9 +10,11 @@ from feedline.datamodules.point_clouds.kernels import sample_shapes
 from feedline.dataset import Batch, fingerprint_of
 from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
+from feedline.kernels.memory import MemoryPool
 from feedline.layouts.records import Records
 from feedline.storage.columns import ColumnStorage
 
+_FLOAT = np.dtype(np.float32)
 _ABSENT = {
     "points": np.empty((0, 3), np.float32),
     "normals": np.empty((0, 3), np.float32),
@@ -28,13 +30,15 @@ class PointCloudDataset(PackedDataset):
     normals: bool
     augmentation: Augmentation
     evaluation_seed: int
+    _memory: MemoryPool = field(default_factory=MemoryPool, init=False)
     drawn_keys = ("points", "normals")
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         for index in self.pack.damaged.keys() & indices.tolist():
             self.check(index)
-        points = np.empty((len(indices), self.points, 3), np.float32)
-        normals = np.empty((len(indices), self.points * self.normals, 3), np.float32)
+        shape = len(indices), self.points, 3
+        points = self._memory.array(shape, _FLOAT)
+        normals = self._memory.array(shape, _FLOAT) if self.normals else np.empty((len(indices), 0, 3), _FLOAT)
         self._sample(indices, draws or Draws.for_evaluation(self.evaluation_seed, indices), points, normals)
         if draws:
             self.augmentation.apply(points, normals, draws)
@@ -42,6 +46,9 @@ class PointCloudDataset(PackedDataset):
         if self.normals:
             batch["normals"] = torch.from_numpy(normals)
         return batch | self.records.batch(indices)
+
+    def is_one_kernel(self, training: bool) -> bool:
+        return True
 
     def _sample(self, indices: np.ndarray, draws: Draws, points: np.ndarray, normals: np.ndarray) -> None:
         rows, spans = dict(_ABSENT), np.zeros((len(indices), 3, 2), np.int64)

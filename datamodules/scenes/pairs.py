@@ -111,6 +111,9 @@ class PairDataset(BatchDataset):
             batch |= {"target_image": self.renderer(batch["targets"]), "ref_image": self.renderer(batch["refs"])}
         return batch
 
+    def is_one_kernel(self, training: bool) -> bool:
+        return self.renderer is None or self.renderer.is_one_kernel
+
     def known_damage(self) -> dict[int, str]:
         return {}
 

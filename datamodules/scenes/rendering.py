@@ -35,6 +35,10 @@ class Renderer:
         if whole_number("render", self.pixels, minimum=1) > MOST_PIXELS:
             raise ConfigError(f"render={self.pixels} is above the limit of {MOST_PIXELS:,} pixels a side.")
 
+    @property
+    def is_one_kernel(self) -> bool:
+        return self.view != "fit"
+
     def __call__(self, scenes: Ragged) -> torch.Tensor:
         """float32 [B, 3, pixels, pixels]: RGB on 0-1."""
         if scenes.values.shape[1:] != (WIDTH,):

@@ -128,6 +128,13 @@ class SequenceDataset(BatchDataset):
             batch["tokens"], batch["tokens_length"] = map(torch.from_numpy, tokens)
         return batch
 
+    def is_one_kernel(self, training: bool) -> bool:
+        resamples = training and bool(self._variation.speeds)
+        return self.corpus.pack is not None and not resamples and self.tokenizer is None
+
+    def user_code(self) -> list[Any]:
+        return [] if self.tokenizer is None or isinstance(self.tokenizer, Characters) else [self.tokenizer]
+
     def _fill_one_by_one(
         self, values: np.ndarray, feature: int, first_dim: int, spans: np.ndarray, speeds: np.ndarray | None
     ) -> None:

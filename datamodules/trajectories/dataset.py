@@ -71,6 +71,9 @@ class TrajectoryDataset(BatchDataset):
             batch[name] = self.frames.texts_at(name, own_rows).tolist()
         return batch
 
+    def is_one_kernel(self, training: bool) -> bool:
+        return not self._decoded_keys()
+
     def _gather_large(self, name: str, episodes: np.ndarray, rows: np.ndarray, draws: Draws | None) -> torch.Tensor:
         key, memory, draws = self.frames.keys[name], self._memory[name], draws and draws.child(name)
         stored = self.frames.held(name)

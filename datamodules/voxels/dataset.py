@@ -1,7 +1,9 @@
 """Voxel batches: a partial view of each shape, and the whole shape as its target."""
 
 import hashlib
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from feedline.datamodules.voxels.cells import partial_view, voxelize
 from feedline.dataset import Batch, fingerprint_of
 from feedline.datasets.packed import PackedDataset
 from feedline.draws import Draws
+from feedline.kernels.memory import MemoryPool
 from feedline.layouts.records import Records
 from feedline.ragged import Ragged
 from feedline.storage.columns import ColumnStorage
@@ -32,6 +35,7 @@ class VoxelDataset(PackedDataset):
     views: Views
     features: bool
     unique: bool
+    _memory: dict[str, MemoryPool] = field(default_factory=partial(defaultdict, MemoryPool), init=False)
     drawn_keys = ("state", "state_feat")
     optional_keys = ("label",)
 
@@ -55,12 +59,13 @@ class VoxelDataset(PackedDataset):
             start = columns["target"].offsets[index] + rows[:copy].sum()
             targets.append(slice(start, start + rows[copy]))
 
-        batch: Batch = {"index": torch.from_numpy(indices), "state": _ragged(states)}
-        batch["target"] = _ragged([columns["target"].rows[rows] for rows in targets])
+        sets = {"state": states, "target": [columns["target"].rows[rows] for rows in targets]}
         if self.features and "target_feat" in columns:
             features = columns["target_feat"].rows
-            batch["state_feat"] = _ragged([np.zeros((len(state), features.shape[1]), np.float32) for state in states])
-            batch["target_feat"] = _ragged([features[rows] for rows in targets])
+            sets["state_feat"] = [np.zeros((len(state), features.shape[1]), np.float32) for state in states]
+            sets["target_feat"] = [features[rows] for rows in targets]
+        batch: Batch = {"index": torch.from_numpy(indices)}
+        batch |= {key: _ragged(each, self._memory[key]) for key, each in sets.items()}
         return batch | self.records.batch(indices)
 
     def left_out(self) -> list[int]:
@@ -76,5 +81,8 @@ class VoxelDataset(PackedDataset):
         return fingerprint_of(np.array(list(self.records.names)), *self.pack.columns["surface"])
 
 
-def _ragged(sets: list[Any]) -> Ragged:
-    return Ragged(torch.from_numpy(np.concatenate(sets)), torch.tensor([len(rows) for rows in sets]))
+def _ragged(sets: list[Any], memory: MemoryPool) -> Ragged:
+    counts = [len(rows) for rows in sets]
+    values = memory.array((sum(counts), *sets[0].shape[1:]), sets[0].dtype)
+    np.concatenate(sets, out=values)
+    return Ragged(torch.from_numpy(values), torch.tensor(counts))

@@ -12,6 +12,7 @@ from feedline import DataError
 from feedline.cli import main
 from feedline.datamodules import EpisodeDataModule
 from feedline.datamodules.episodes import generate_episodes
+from feedline.workers import map_on_processes
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 
 
@@ -157,6 +158,20 @@ def test_the_cache_keeps_the_latest_within_its_bytes(tmp_path):
     assert torch.equal(data.batch("train", [1, 0])["pcds"], expected) and data.reader.cache.currsize <= 200_000
     with pytest.raises(DataError, match="ep3.npy"):
         data.batch("train", [3])
+
+
+def test_a_worker_shares_the_cache_and_adds_nothing_to_it(tmp_path):
+    write_root(tmp_path, [2] * 4, size=(32, 32))
+    data = EpisodeDataModule(train=tmp_path, pack=False, cache_bytes=200_000, num_workers=0)
+    expected = data.batch("train", range(4))["pcds"]
+    kept = list(data.reader.cache)
+    next(tmp_path.glob("*/ep3.npy")).unlink()
+
+    def build(indices):
+        return data.batch("train", indices)["pcds"], list(data.reader.cache) == kept
+
+    [(points, keeps_the_same)] = map_on_processes(build, [[2, 3, 1, 0]], 1)
+    assert torch.equal(points, expected[[2, 3, 1, 0]]) and keeps_the_same
 
 
 def test_generated_cameras_see_the_gripper_at_its_mark(tmp_path):
