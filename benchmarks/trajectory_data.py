@@ -75,7 +75,8 @@ def short_episodes(folder: Path, count: int) -> Path:
     _copy_writable(source / "meta", root / "meta")
     info = json.loads((root / "meta/info.json").read_text())
     cameras = [name for name, feature in info["features"].items() if feature["dtype"] == "video"]
-    rows = pq.read_table(source / info["data_path"].format(episode_chunk=0, episode_index=0))
+    first = {"episode_chunk": 0, "episode_index": 0}
+    rows = pq.read_table(source / info["data_path"].format(**first))
     for number in range(count):
         place = {"episode_chunk": number // 1000, "episode_index": number}
         (data := root / info["data_path"].format(**place)).parent.mkdir(parents=True, exist_ok=True)
@@ -84,7 +85,7 @@ def short_episodes(folder: Path, count: int) -> Path:
         for camera in cameras:
             video = root / info["video_path"].format(video_key=camera, **place)
             video.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / info["video_path"].format(video_key=camera, episode_chunk=0, episode_index=0), video)
+            shutil.copyfile(source / info["video_path"].format(video_key=camera, **first), video)
     lines = (json.dumps({"episode_index": number, "length": len(rows)}) + "\n" for number in range(count))
     (root / "meta/episodes.jsonl").write_text("".join(lines))
     totals = {"total_episodes": count, "total_frames": count * len(rows), "chunks_size": 1000}

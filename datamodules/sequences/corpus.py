@@ -8,12 +8,11 @@ import numpy as np
 from feedline.datamodules.sequences.audio_track import AudioTrack
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.headers import decoders
-from feedline.datamodules.sequences.names import files_of
+from feedline.datamodules.sequences.names import as_column, files_of
 from feedline.datamodules.sequences.resampling import INT16_SCALE
 from feedline.datamodules.sequences.tracks import FrameTrack, Reading, Track
 from feedline.dataset import FingerprintedRows, fingerprinted
 from feedline.errors import DataError, StorageError
-from feedline.layouts.files import GivenFiles
 from feedline.layouts.records import Records
 from feedline.storage.cache.packs import Pack, parse_each
 from feedline.storage.cache.policy import Packing
@@ -131,7 +130,7 @@ def _track_of(feature: Feature | None, utterances: Records, options: Reading) ->
         )
     files = files_of(feature, utterances.names)
     if feature.is_audio:
-        return AudioTrack(feature, GivenFiles(files), utterances, options, is_own=False)
+        return AudioTrack(feature, as_column(files), utterances, options, is_own=False)
     return FrameTrack(feature, files, utterances, options)
 
 

@@ -1,22 +1,22 @@
 """Each recording's length, rate and channels, read once and kept in an index."""
 
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from feedline.codecs.audio_parts import Header
 from feedline.errors import DataError
 from feedline.storage.cache.indexes import CacheDir, Index, as_bytes, from_bytes, kept_index
 from feedline.storage.failures import result_or_damage
-from feedline.storage.fetching.spans import scanning_threads
-from feedline.util.threads import scan
+from feedline.storage.indexing import map_on_cores
 
 HEADER = np.dtype([("frames", "i8"), ("rate", "i4"), ("channels", "i4"), ("is_int16", "?"), ("seeks", "?")])
 """A `Header`. Where `frames` is -1, nobody has read it, and the rest is that of the other recordings."""
-
-_CHUNK = 16
 
 
 class Headers(NamedTuple):
@@ -31,18 +31,15 @@ def decoders() -> list[str]:
 
 def read_headers(read: Callable[[int], Header], originals: np.ndarray, workers: int) -> Headers:
     """Of each of `originals`, which are numbers for `read`, and may repeat."""
-
-    def of_chunk(numbers: np.ndarray) -> list[Header | DataError]:
-        return [result_or_damage(read, number) for number in numbers.tolist()]
-
     distinct, places = np.unique(originals, return_inverse=True)
     values, reasons = np.zeros(len(distinct), HEADER), {}
-    chunks = scan(of_chunk, distinct, max(workers, scanning_threads()), "Reading lengths", _CHUNK)
-    for place, found in enumerate(each for chunk in chunks for each in chunk):
-        if isinstance(found, DataError):
-            reasons[place] = str(found)
-        else:
-            values[place] = tuple(found)
+    headers = map_on_cores(partial(result_or_damage, read), distinct.tolist(), workers)
+    with closing(headers), tqdm(headers, "Reading lengths", len(distinct), unit="file", delay=2, leave=False) as shown:
+        for place, found in enumerate(shown):
+            if isinstance(found, DataError):
+                reasons[place] = str(found)
+            else:
+                values[place] = tuple(found)
     return Headers(values[places], {int(n): reasons[places[n]] for n in np.flatnonzero(np.isin(places, list(reasons)))})
 
 

@@ -3,12 +3,16 @@
 import posixpath
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.features import Feature
+from feedline.layouts.files import LooseFiles
 from feedline.layouts.names import as_typed
 from feedline.storage import open_source
+from feedline.storage.base import FILE, Storage
 from feedline.storage.entries import Entry
+from feedline.util.texts import FlatTexts
 
 USUAL_AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".sph")
 """A name loses these extensions. Others may be part of it, as in the conversion "a.m4a.wav"."""
@@ -32,15 +36,29 @@ def names_of(paths: Sequence[str], features: Sequence[Feature]) -> list[str]:
 
 
 def files_by_name(feature: Feature) -> dict[str, Entry]:
-    folder = open_source(feature.folder)
+    return _files_below(open_source(feature.folder), feature)
+
+
+def _files_below(folder: Entry, feature: Feature) -> dict[str, Entry]:
     files = [file for file in folder.files() if file.name.lower().endswith(feature.ext.lower())]
     return dict(zip(names_of([file.name_below(folder) for file in files], [feature]), files, strict=True))
 
 
 def files_of(feature: Feature, names: Iterable[str]) -> list[Entry]:
     """Each name's file, which may be absent."""
-    found, folder = files_by_name(feature), open_source(feature.folder)
+    folder = open_source(feature.folder)
+    found = _files_below(folder, feature)
     return [found.get(name) or folder / (name + feature.ext) for name in names]
+
+
+def as_column(files: list[Entry]) -> LooseFiles:
+    """Of one storage. It keeps no object for each file, of which every worker would come to hold a copy."""
+    others = {file.key: file for file in files if not file.is_file}
+    return LooseFiles(FlatTexts.of(file.key for file in files), partial(_entry_of, files[0].storage, others))
+
+
+def _entry_of(storage: Storage, others: dict[str, Entry], key: str) -> Entry:
+    return others.get(key) or Entry(storage, key, FILE)
 
 
 def _without_extension(name: str, features: Sequence[Feature]) -> str:

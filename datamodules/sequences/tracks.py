@@ -13,8 +13,9 @@ from feedline.codecs.audio_parts import Header
 from feedline.datamodules.sequences.corpora.schema import UNSAVED
 from feedline.datamodules.sequences.features import Feature, count_frames, decode_frames, is_time_last
 from feedline.datamodules.sequences.headers import Headers, kept_headers, read_headers
+from feedline.datamodules.sequences.names import as_column
 from feedline.errors import DecodeError, StorageError
-from feedline.layouts.files import Files, GivenFiles
+from feedline.layouts.files import Files
 from feedline.layouts.records import Records
 from feedline.storage.cache.indexes import CacheDir, digest_of
 from feedline.storage.entries import Entry
@@ -104,7 +105,7 @@ class FrameTrack(Track):
     """Features over time, such as a spectrogram."""
 
     def __init__(self, feature: Feature, files: list[Entry], utterances: Records, options: Reading) -> None:
-        super().__init__(feature, GivenFiles(files), utterances, options)
+        super().__init__(feature, as_column(files), utterances, options)
         self._time_last = is_time_last(feature, files)
         headers, self.damaged = self._all_headers()
         self.frames, self.is_int16, self.misfits = headers["frames"], headers["is_int16"], {}

@@ -20,11 +20,14 @@ from feedline.storage.cache.policy import Packing
 from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.fetching.blocks import BlockCache
 from feedline.storage.fetching.spans import Span
+from feedline.storage.indexing import map_on_cores
 from feedline.util.threads import scan
 
 _PIECE_BYTES = 2**26
 """Of decoded frames that are packed or checked at once, however long the episode."""
 _LEAST_ANNOUNCED_BYTES = 2**26
+_SCANNED_BYTES = 2**27
+"""That each process keeps while it indexes, of the files and chunks that neighbouring episodes share."""
 
 
 class ReadOptions(NamedTuple):
@@ -136,10 +139,9 @@ class Frames:
             if size >= _LEAST_ANNOUNCED_BYTES:
                 kept = f"{amount(size)} of low-dimensional keys from {self.episodes.origin} in {cache_root(cache_dir)}"
                 rank_zero_info(f"Feedline: keeping {kept}. keys chooses which.")
-            scan_one, episodes = partial(self._scan, scanned, BlockCache()), range(len(self.episodes))
-            if any(each.gains_from_threads for each in self.episodes.sets):
-                return parse_each(scan_one, episodes, self._options.workers)
-            return (result_or_damage(scan_one, episode) for episode in episodes)
+            scan_one = partial(result_or_damage, self._scan, scanned, BlockCache(_SCANNED_BYTES))
+            on_threads = any(each.gains_from_threads for each in self.episodes.sets)
+            return map_on_cores(scan_one, range(len(self.episodes)), self._options.workers, on_threads=on_threads)
 
         cache_dir = self._options.packing.cache_dir
         indexed = {name: key for name, key in self.keys.items() if key.is_indexed} | dict.fromkeys(self.text_keys, TEXT)

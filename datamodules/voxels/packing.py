@@ -20,11 +20,12 @@ from feedline.errors import DataError, DecodeError
 from feedline.layouts.records import Records
 from feedline.layouts.shapes.files import decode_shape
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
-from feedline.storage.cache.packs import Parsed, parse_each
+from feedline.storage.cache.packs import Parsed
 from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import ColumnStorage
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading
+from feedline.storage.failures import reading, result_or_damage
+from feedline.storage.indexing import map_on_cores
 
 _KIND = "voxels-2"
 
@@ -45,7 +46,7 @@ def pack_shapes(
             )
         if isinstance(files, HDF5Clouds):
             return files.parse(lambda cloud: _of_points(voxel_size, checked_points(cloud)))
-        return parse_each(partial(_read_shape, voxel_size, records), range(len(records)), workers)
+        return map_on_cores(partial(result_or_damage, _read_shape, voxel_size, records), range(len(records)), workers)
 
     source = [records.origin, records.split_name, voxel_size, *options]
     return packing.columns(_KIND, records.main.stamp(), parse, size=len(records), source=source)

@@ -16,6 +16,8 @@ _FORMATS = "mov,matroska"  # no playlists, which would open other files
 _DAMAGED = "it is cut, damaged or no video"
 _MOST_RATE_ERROR = 5e-4  # which tells 29.97 frames a second from 30
 _READ_BYTES = 2**13  # the least that is read after each seek
+_KEPT_BYTES_A_PIXEL = 7  # measured on AV1
+_LAST_BYTES = 8
 _MOST_REORDERED = 32
 """How far from its place a codec may store a frame. H.264 and HEVC allow 16."""
 
@@ -43,6 +45,17 @@ class VideoDecoder:
     def close(self) -> None:
         self._container.close()
         self._stream.close()
+
+    @property
+    def nbytes(self) -> int:
+        """About how much the codec keeps between calls."""
+        return _KEPT_BYTES_A_PIXEL * self._codec.height * self._codec.width if self._codec.is_open else 0
+
+    def shows_frame(self, number: int, size: tuple[int, ...]) -> bool:
+        """Whether the file shows, with no decoding, that it has this frame at this size. Else only decoding tells."""
+        packet = self._packets([number])[number]
+        is_written = any(memoryview(packet)[-_LAST_BYTES:])  # a download may have filled its file with zeros first
+        return is_written and (self._codec.height, self._codec.width) == size
 
     def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
         """uint8 RGB [H, W, 3] for each of these numbers, which ascend. No frame is decoded twice."""

@@ -23,16 +23,16 @@ from feedline.datamodules.trajectories.formats.base import (
     picture_shape,
     runs_of,
 )
+from feedline.datamodules.trajectories.formats.lerobot_files import SetFiles
 from feedline.datamodules.trajectories.formats.lerobot_meta import Meta, Placing, read_info
 from feedline.errors import DataError, DecodeError
-from feedline.storage import look_up
 from feedline.storage.array_files import ArrayFile, parquet_file
 from feedline.storage.arrays import RowGroups, as_numbers
 from feedline.storage.base import FILE
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
 from feedline.storage.fetching.blocks import BlockCache
-from feedline.storage.files import File, file_at
+from feedline.storage.files import File
 from feedline.util.threads import map_on_threads
 
 _BOOKKEEPING = ("episode_index", "frame_index", "task_index", "timestamp")
@@ -58,8 +58,8 @@ class LeRobot(EpisodeSet):
         self._meta = meta = Meta(origin / "meta", info, cameras)
         self.numbers, self.lengths, self.tasks = meta.numbers, meta.lengths, list(meta.tasks.values())
         self._task_numbers = np.array(list(meta.tasks), np.int64)
-        self._videos: dict[str, File] = {}
-        self._parquets: dict[str, ArrayFile[RowGroups]] = {}
+        self._data_files = SetFiles(origin, meta.data)
+        self._videos = {camera: SetFiles(origin, placing) for camera, placing in meta.videos.items()}
 
     def _add_feature(self, name: str, feature: dict[str, Any]) -> None:
         kind, shape, details = feature["dtype"], tuple(feature["shape"]), feature.get("info")
@@ -88,10 +88,8 @@ class LeRobot(EpisodeSet):
         return self._meta.splits()
 
     def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
-        placings = [self._meta.data, *(self._meta.videos[name] for name in names if name in self._meta.videos)]
-        paths = [each.paths[file] for each in placings for file in np.unique(each.files[episodes]).tolist()]
-        look_up(self.origin.path / path for path in paths)
-        return [*self._meta.files, *(self.origin / path for path in paths)]
+        used = [self._data_files, *(self._videos[name] for name in names if name in self._videos)]
+        return [*self._meta.files, *(entry for files in used for entry in files.look_up(episodes))]
 
     # Scanning
 
@@ -109,11 +107,14 @@ class LeRobot(EpisodeSet):
 
     def _rows_of(self, episode: int, names: list[str], blocks: BlockCache) -> Any:
         data, length = self._meta.data, int(self.lengths[episode])
-        path, start = data.paths[data.files[episode]], int(data.starts[episode])
+        files, start = self._data_files, int(data.starts[episode])
         if data.counts[episode] != length or start < 0:
             raise DecodeError(f"meta gives it {length:,} frames, and {data.counts[episode]:,} rows from row {start:,}")
-        read = partial(self._parquet(path).ask, methodcaller("columns", names), self._describe_in(data, episode))
-        table = blocks.get((self, path), read)
+
+        def read() -> Any:
+            return self._parquet(episode).ask(methodcaller("columns", names), self._describe_in(data, episode))
+
+        table = blocks.get((self, files.path(episode)), read) if files.are_shared else read()
         after = table["episode_index"][start + length : start + length + 1].to_pylist()
         if len(rows := table.slice(start, length)) != length or after == [self.numbers[episode]]:
             raise DecodeError(
@@ -126,42 +127,49 @@ class LeRobot(EpisodeSet):
         episodes, frames, tasks, times = columns
         if any(len(column) != self.lengths[episode] for column in columns):
             raise DecodeError(f"its rows hold several values in one of {', '.join(_BOOKKEEPING)}")
-        if (episodes != self.numbers[episode]).any() or (np.diff(frames) != 1).any():
+        if (episodes != self.numbers[episode]).any() or (frames[1:] - frames[:-1] != 1).any():
             raise DecodeError("the rows that meta gives it belong to another episode, or are out of order")
         if timed and not (abs(times.astype(np.float64) * self.fps - np.arange(len(times))) < 0.5).all():
             raise DecodeError(f"its timestamps do not run from 0 at {self.fps:g} frames a second, as its videos do")
-        if (unknown := tasks[~np.isin(tasks, self._task_numbers)]).size:
+        places = self._task_numbers.searchsorted(tasks)
+        unknown = tasks[places == self._task_numbers.searchsorted(tasks, "right")]
+        if unknown.size:
             raise DecodeError(f"it has the task_index {unknown[0]}, which {self._meta.files[1]} lacks")
-        return self._task_numbers.searchsorted(tasks)
+        return places
 
     def _check_video(self, name: str, episode: int, blocks: BlockCache) -> None:
         """If a file holds the last frame of its last episode, it is long enough for all."""
-        placing = self._meta.videos[name]
-        path = placing.paths[file := placing.files[episode]]
+        placing, files = self._meta.videos[name], self._videos[name]
         if placing.counts[episode] < self.lengths[episode]:
             raise DataError(
                 f"Cannot use {self._describe_in(placing, episode)}: it has {placing.counts[episode]:,} frames there, "
                 f"and {self.lengths[episode]:,} rows. Repair or remove it."
             )
 
+        if files.was_absent(episode):
+            raise DataError(
+                f"The video {files.entry(episode)}, of episode {self.numbers[episode]}, is missing. Fetch it, or "
+                f"name what to read without {name!r}, as in keys={self._indexed_examples()}."
+            )
+
         def problems() -> list[DataError]:
-            if not (self.origin / path).is_file:
-                raise DataError(
-                    f"The video {self.origin / path}, of episode {self.numbers[episode]}, is missing. Fetch it, or "
-                    f"name what to read without {name!r}, as in keys={self._indexed_examples()}."
-                )
-            sharing = np.flatnonzero(placing.files == file) if len(placing.paths) < len(self.numbers) else [episode]
-            found = result_or_damage(self._read_last, name, max(sharing, key=placing.starts.__getitem__))
+            sharing = np.flatnonzero(placing.files == placing.files[episode])
+            found = result_or_damage(self._check_last, name, sharing[placing.starts[sharing].argmax()])
             return [found] if isinstance(found, DataError) else []
 
-        if blocks.get((self, path), problems):
-            self._read_last(name, episode)
+        if not files.are_shared or blocks.get((self, files.path(episode)), problems):
+            self._check_last(name, episode)
 
     def _indexed_examples(self) -> list[str]:
         return [name for name, key in self.keys.items() if key.is_indexed][:2]
 
-    def _read_last(self, name: str, episode: int) -> None:
-        [pixels] = self.read(name, np.array([episode]), np.maximum(self.lengths[[episode]] - 1, 0))
+    def _check_last(self, name: str, episode: int) -> None:
+        placing = self._meta.videos[name]
+        last = int(placing.starts[episode] + max(self.lengths[episode] - 1, 0))
+        with reading(self._describe_in(placing, episode)), self._decoder(name, episode) as decoder:
+            if decoder.shows_frame(last, self.keys[name].shape[:2]):
+                return
+            [pixels] = decoder.frames([last])
         if pixels.shape != self.keys[name].shape:
             raise DataError(
                 f"Cannot use {self._describe_in(self._meta.videos[name], episode)}: it has {Key(pixels.shape, 'uint8')}"
@@ -185,47 +193,44 @@ class LeRobot(EpisodeSet):
         return 1 if name in self._meta.videos else int(self.lengths.mean()) + 1
 
     def _from_video(self, name: str, episodes: np.ndarray, places: np.ndarray) -> Iterator[np.ndarray]:
-        placing = self._meta.videos[name]
-        path = placing.paths[placing.files[episodes[0]]]
-        with reading(self._describe_in(placing, episodes[0], episodes[-1])), self._decoder(path) as decoder:
+        origin = self._describe_in(self._meta.videos[name], episodes[0], episodes[-1])
+        with reading(origin), self._decoder(name, episodes[0]) as decoder:
             yield from decoder.frames(places.tolist())
 
-    def _decoder(self, path: str) -> AbstractContextManager[VideoDecoder]:
+    def _decoder(self, name: str, episode: int) -> AbstractContextManager[VideoDecoder]:
         def open_decoder(file: File) -> VideoDecoder:
             return VideoDecoder(retried(file, file.hold), self.fps)
 
-        return self.shared.files.reader(self._video(path), open_decoder)
+        return self.shared.files.reader(self._videos[name].file(episode), open_decoder)
 
     def _from_rows(self, name: str, episodes: np.ndarray, places: np.ndarray) -> Iterator[np.ndarray]:
-        path = self._meta.data.paths[self._meta.data.files[episodes[0]]]
+        path = self._data_files.path(episodes[0])
         origin = f"{name!r} of {self._describe_in(self._meta.data, episodes[0], episodes[-1])}"
-        file = self._parquet(path)
+        file = self._parquet(episodes[0])
         starts = file.ask(attrgetter("group_starts"), origin)
         with reading(origin):
             for group, run in runs_of(starts.searchsorted(places, "right") - 1):
-                read = partial(file.ask, methodcaller("columns", [name], group), origin)
-                cells = self.shared.blocks.get((self, path, name, group), read)[name]
+                read = partial(_pictures_in, file, name, group, origin)
                 for row in (places[run] - starts[group]).tolist():
-                    content = cell.get("bytes") if isinstance(cell := cells[row].as_py(), dict) else cell
+                    content = self.shared.blocks.part((self, path, name, group), row, read)
                     if not isinstance(content, bytes):
                         raise DecodeError(f"its row {starts[group] + row:,} holds no picture")
                     yield decode_image(content, 3)
 
-    def _parquet(self, path: str) -> ArrayFile[RowGroups]:
-        if path not in self._parquets:
-            self._parquets.setdefault(path, parquet_file(self.origin / path, self.shared.files))
-        return self._parquets[path]
-
-    def _video(self, path: str) -> File:
-        if path not in self._videos:
-            (entry := self.origin / path).size()  # which names a file that is absent
-            self._videos.setdefault(path, retried(entry, partial(file_at, entry.path)))
-        return self._videos[path]
+    def _parquet(self, episode: int) -> ArrayFile[RowGroups]:
+        return parquet_file(self._data_files.unchanged(episode), self.shared.files)
 
     def _describe_in(self, placing: Placing, first: int, last: int | None = None) -> str:
         which = f"episode {self.numbers[first]}"
         which = which if last in (None, first) else f"episodes {self.numbers[first]} to {self.numbers[last]}"
         return f"{which} in {self.origin}/{placing.paths[placing.files[first]]}"
+
+
+def _pictures_in(file: ArrayFile[RowGroups], name: str, group: int, origin: str) -> Iterator[Any]:
+    """Each row's bytes, or whatever else it holds."""
+    for cell in file.ask(methodcaller("columns", [name], group), origin)[name]:
+        value = cell.as_py()
+        yield value.get("bytes") if isinstance(value, dict) else value
 
 
 def _squeezed(values: np.ndarray, key: Key) -> np.ndarray:

@@ -29,9 +29,10 @@ from feedline.layouts.shapes.files import (
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, clouds_in, listed_clouds
 from feedline.layouts.split_names import by_name, is_split_word
 from feedline.storage.array_files import HDF5_SUFFIXES
-from feedline.storage.cache.packs import Parsed, parse_each
+from feedline.storage.cache.packs import Parsed
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading
+from feedline.storage.failures import reading, result_or_damage
+from feedline.storage.indexing import map_on_cores
 from feedline.storage.listing import Listing
 from feedline.util.texts import FlatTexts
 
@@ -112,7 +113,7 @@ def parse_shapes(records: Records, convert: Callable[[Shape], dict[str, np.ndarr
     """What `convert` makes of each shape, or what is wrong with it."""
     if isinstance(records.main, HDF5Clouds):
         return records.main.parse(convert)
-    return parse_each(partial(_converted, records, convert), range(len(records)), workers)
+    return map_on_cores(partial(result_or_damage, _converted, records, convert), range(len(records)), workers)
 
 
 def _converted(records: Records, convert: Callable[[Shape], dict[str, np.ndarray]], row: int) -> dict[str, np.ndarray]:

@@ -5,12 +5,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from feedline.storage.failures import retried
 from feedline.storage.files import File
 
-MOST_IDLE = 64
+MOST_IDLE, MOST_IDLE_BYTES = 64, 2**27
+"""Of each process."""
 
 
 class Closable(Protocol):
@@ -20,8 +21,18 @@ class Closable(Protocol):
 Reader = TypeVar("Reader", bound=Closable)
 
 
+class _Idle(NamedTuple):
+    version: tuple[Any, ...]
+    """Its file's path and stamp."""
+    reader: Any
+    nbytes: int
+
+
 class OpenFiles:
-    """Each reader serves one thread at a time. Of those that are not in use, the latest `MOST_IDLE` stay open."""
+    """Each reader serves one thread at a time. Of those that are not in use, the latest stay open.
+
+    A reader that keeps much memory, as a video's decoder does, says so in `nbytes`.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -32,35 +43,42 @@ class OpenFiles:
         if self._process != os.getpid():  # a fork shares each file's position with its parent
             self._reset()
         retried(file, file.check_unchanged)
-        with self._lock:
-            reader = self._readers.pop(self._forget(file)) if file in self._files else None
-        reader = reader or open_reader(file)
+        version = str(file.path), file.stamp
+        reader = self._take(version) or open_reader(file)
         try:
             yield reader
         except BaseException:
             reader.close()
             raise
-        with self._lock:
-            self._files.append(file)
-            self._readers.append(reader)
-            oldest = self._readers.pop(self._forget(self._files[0])) if len(self._files) > MOST_IDLE else None
-        if oldest:
-            oldest.close()
+        for surplus in self._keep(_Idle(version, reader, getattr(reader, "nbytes", 0))):
+            surplus.close()
 
-    def _forget(self, file: File) -> int:
-        del self._files[place := self._files.index(file)]
-        return place
+    def _take(self, version: tuple[Any, ...]) -> Any:
+        with self._lock:
+            for place, idle in enumerate(self._idle):
+                if idle.version == version:
+                    return self._idle.pop(place).reader
+        return None
+
+    def _keep(self, latest: _Idle) -> list[Closable]:
+        """Returns the oldest readers, for which there is no more room."""
+        surplus = []
+        with self._lock:
+            idle = self._idle
+            idle.append(latest)
+            while len(idle) > MOST_IDLE or sum(each.nbytes for each in idle[:-1]) > MOST_IDLE_BYTES:
+                surplus.append(idle.pop(0).reader)
+        return surplus
 
     def _reset(self) -> None:
-        self._files: list[File] = []
-        self._readers: list[Any] = []
+        self._idle: list[_Idle] = []
         self._lock, self._process = threading.Lock(), os.getpid()
-        weakref.finalize(self, _close_all, self._readers, self._process)
+        weakref.finalize(self, _close_all, self._idle, self._process)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenFiles, ()
 
 
-def _close_all(readers: list[Closable], process: int) -> None:
-    while readers and process == os.getpid():
-        readers.pop().close()
+def _close_all(idle: list[_Idle], process: int) -> None:
+    while idle and process == os.getpid():
+        idle.pop().reader.close()
