@@ -4,11 +4,13 @@ import os
 import posixpath
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from feedline.codecs.guard import Encoded
 from feedline.errors import DataError, DecodeError, listed
@@ -31,11 +33,13 @@ from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.listing import list_files, suffix_of
 from feedline.storage.network.urls import Place, Url
 from feedline.util.texts import FlatTexts, text_arrays
-from feedline.util.threads import map_on_threads, scan
+from feedline.util.threads import map_on_threads
+from feedline.workers import map_on_processes
 
 Result = TypeVar("Result")
 
 _REMOTE_SCANS = 16
+_BYTES_A_PROCESS = 2**26
 _MOST_PEEKED_BYTES = 2**26
 _ABSENT, _NO_HEADER = (-1, -1), (0, 0, 0, 0, 0)
 
@@ -194,14 +198,8 @@ def _open(request: Request, path: Place) -> TarArchive:
 
 
 def _build_index(shards: list[TarArchive], request: Request) -> Index:
-    def scanned(numbers: range) -> _Scan:
-        shard = shards[numbers[0]]
-        with reading(shard.path):
-            return retried(shard.path, partial(_Scan, shard, request))
-
-    workers = _REMOTE_SCANS if isinstance(shards[0].path, Url) else request.workers
     scans, writer = [], CellWriter(request)
-    for shard, each in zip(shards, scan(scanned, range(len(shards)), workers, "Indexing shards", chunk=1), strict=True):
+    for shard, each in zip(shards, _scan_all(shards, request), strict=True):
         each.arrays |= writer.arrays(each.cells, shard.path)
         each.cells.clear()
         scans.append(each)
@@ -221,6 +219,26 @@ def _build_index(shards: list[TarArchive], request: Request) -> Index:
     if not index["headers"].any():
         index["headers"] = index["headers"][:0]
     return index | {"starts": starts, "notes": as_bytes(notes)}
+
+
+def _scan_all(shards: list[TarArchive], request: Request) -> Iterator["_Scan"]:
+    """Parsing tar headers holds the interpreter, so large local sets are scanned on processes."""
+
+    def scanned(number: int) -> _Scan:
+        shard = shards[number]
+        with reading(shard.path):
+            return retried(shard.path, partial(_Scan, shard, request))
+
+    numbers = range(len(shards))
+    processes = min(request.workers + 1, len(shards), sum(shard.file.size for shard in shards) // _BYTES_A_PROCESS)
+    if isinstance(shards[0].path, Url):
+        scans = map_on_threads(scanned, numbers, _REMOTE_SCANS)
+    elif processes > 1:
+        scans = map_on_processes(scanned, numbers, processes)
+    else:
+        scans = map_on_threads(scanned, numbers, request.workers)
+    with closing(scans):
+        yield from tqdm(scans, "Indexing shards", len(shards), unit="shard", delay=2, leave=False)
 
 
 class _Row(NamedTuple):
@@ -256,7 +274,7 @@ class _Scan:
                 self._add(sample)
         self.arrays = self._arrays()
         self.cells = [[row.cells[number] for row in self._rows] for number in range(len(request.keys))]
-        del self._rows, self._peeked, self._headers
+        del self._rows, self._peeked, self._headers, self._shard, self._request  # the rest may leave a process
 
     def _peek(self, key: bytes, place: tuple[int, ...], read: Callable[[], bytes]) -> None:
         name = os.fsdecode(key).lower()
