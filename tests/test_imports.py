@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "media": {"errors"},
     "previews": {*BASICS, "media"},
     "storage": BASICS,
-    "codecs": {"errors", "util"},
+    "codecs": {"errors", "util", "kernels"},
     "layouts": {*BASICS, "storage", "codecs"},
     "dataset": {*BASICS, "storage", "datasets.device_builder"},
     "datasets.device_builder": BASICS,

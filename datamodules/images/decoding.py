@@ -1,6 +1,7 @@
 """The decoded images of a split's records."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -8,16 +9,19 @@ import numpy as np
 
 from feedline.codecs import decode_image
 from feedline.codecs.caffe import parse_datum
-from feedline.codecs.images import decode_jpeg_top, decode_mask
+from feedline.codecs.images import decode_mask
+from feedline.codecs.jpeg.parts import MARKS_VERSION, decode_part
 from feedline.datamodules.images.formats.database_layouts import CAFFE, Label
 from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.formats.schema import holds_labels
 from feedline.errors import DataError, DecodeError, UnsupportedError
-from feedline.kernels.resampling import Size
+from feedline.kernels.resampling import Box, Corner, Size
 from feedline.layouts.records import Records
 from feedline.storage.cache.packs import Pack
+from feedline.storage.cache.row_index import RowIndex
 from feedline.storage.failures import out_of_memory, result_or_damage
 from feedline.storage.fetching.spans import Span, fetched, scanning_threads
+from feedline.storage.network.urls import current_access
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
@@ -33,7 +37,7 @@ class Record(NamedTuple):
     label: Label
     encoded: bool
     size: Size
-    """The image's own, of which `pixels` may hold only the top."""
+    """The image's own, of which `pixels` may hold only a part."""
 
 
 class DecodedImages:
@@ -62,6 +66,7 @@ class DecodedImages:
             probed = self._probe()
             self.probed_starts = [bytes(self._files.read(index)[:4096]) for index in probed]
             """Stored bytes for the fingerprint, which so depends on no argument and no decoder."""
+            self._jpeg_index = self._open_jpeg_index(min(probed))
         self.channels = channels or max(len(record.pixels) for record in probed.values())
         own_labels = any(record.label is not None for record in probed.values())
         self.labelled = bool(self.column or own_labels) if labelled is None else labelled
@@ -75,6 +80,7 @@ class DecodedImages:
         """Whether the pixels can be read where they lie, by their addresses."""
         self.probed_sizes = {index: record.size for index, record in probed.items()}
         self._labels: tuple[np.ndarray, np.ndarray] | None = None
+        self._has_served_a_batch = False
 
     def __len__(self) -> int:
         return len(self.records)
@@ -84,9 +90,31 @@ class DecodedImages:
             return self.records.spans(self.records.files, indices)
         return self.pack.spans(indices, ["pixels"]) + self.records.spans(list(self.records.files)[1:], indices)
 
-    def read(self, index: int, rows_needed: Callable[[Size], int] | None = None) -> Record:
+    def read(self, index: int) -> Record:
         """A record with `self.channels` channels and, in a labelled database, a label."""
-        record = self.decode(index, rows_needed)
+        return self._fitting(index, self.decode(index))
+
+    def read_parts(self, indices: list[int], box_of: Callable[[int, Size], Box]) -> Iterator[tuple[Record, Corner]]:
+        """As `read`, but a record may hold little more than the box that is needed of it, and comes with its corner.
+
+        Args:
+            box_of: Gives that box in stored coordinates, from a place in `indices` and the stored image's size.
+        """
+        # With no index yet, the kernels may still have to be compiled, which the first batch should not wait for.
+        if self.pack is not None or not (self._has_served_a_batch or self._jpeg_index.exists()):
+            yield from ((self.read(index), (0, 0)) for index in indices)
+            self._has_served_a_batch = True
+            return
+        kept, new = self._jpeg_index.load(indices), {}
+        for place, index in enumerate(indices):
+            known = kept.get(index, b"")
+            record, corner, marks = self._naming(index, self._decode_part, index, partial(box_of, place), known)
+            if marks != known:
+                kept[index] = new[index] = marks
+            yield self._fitting(index, record), corner
+        self._jpeg_index.save(new)
+
+    def _fitting(self, index: int, record: Record) -> Record:
         if len(record.pixels) != self.channels:
             fix = "Set channels=3 or channels=1" if record.encoded else "Raw records are never converted"
             raise DataError(
@@ -99,12 +127,11 @@ class DecodedImages:
             )
         return record._replace(label=0) if record.label is None else record
 
-    def decode(self, index: int, rows_needed: Callable[[Size], int] | None = None) -> Record:
+    def decode(self, index: int) -> Record:
         """As stored, whether or not it fits the others."""
         if self.pack is not None:
             return self._unpacked(self.pack, index)
-        channels = self.given_channels or (3 if self.channels == 3 else None)
-        return self._naming(index, self._decode, index, channels, rows_needed)
+        return self._naming(index, self._decode, index, self._asked_channels)
 
     def mask(self, index: int, size: Size) -> np.ndarray:
         mask = self._naming(index, lambda: decode_mask(self.records.read("mask", index)))
@@ -164,13 +191,36 @@ class DecodedImages:
     def _is_stray(self, label: Label) -> bool:
         return label is not None and not self.labelled and self._given_labelled is None
 
-    def _decode(self, index: int, channels: int | None, rows_needed: Callable[[Size], int] | None = None) -> Record:
+    @property
+    def _asked_channels(self) -> int | None:
+        return self.given_channels or (3 if self.channels == 3 else None)
+
+    def _open_jpeg_index(self, sound_row: int) -> RowIndex:
+        identity = [self.origin, self.records.split_name, self.describe(0)]
+        image, _ = self._stored(sound_row)  # a record may hold several, of which `read_record` picks one
+        starts = [*self.probed_starts, b"" if isinstance(image, np.ndarray) else image]
+        state = [len(self), *map(zlib.crc32, starts)]
+        return RowIndex(f"jpeg-index-{MARKS_VERSION}", identity, state, current_access().cache_dir)
+
+    def _stored(self, index: int) -> tuple[Any, Label]:
+        """An image file's bytes or raw pixels, and the record's own label."""
         files, row = self._files.locate(index)
-        image, label = files.record(row) if isinstance(files, DatabaseImages) else (files.read(row), None)
+        return files.record(row) if isinstance(files, DatabaseImages) else (files.read(row), None)
+
+    def _decode(self, index: int, channels: int | None) -> Record:
+        return self._decode_whole(*self._stored(index), channels)
+
+    def _decode_part(self, index: int, box_of: Callable[[Size], Box], marks: bytes) -> tuple[Record, Corner, bytes]:
+        """The record, where its pixels lie in the image, and the marks to keep for its file."""
+        (image, label), channels = self._stored(index), self._asked_channels
+        part = None if isinstance(image, np.ndarray) else decode_part(image, channels, self.bgr, box_of, marks)
+        if part is None:
+            return self._decode_whole(image, label, channels), (0, 0), marks
+        return Record(part.pixels.transpose(2, 0, 1), label, True, part.size), part.corner, part.marks
+
+    def _decode_whole(self, image: Any, label: Label, channels: int | None) -> Record:
         if isinstance(image, np.ndarray):
             return Record(image, label, False, image.shape[1:])
-        if channels and rows_needed and (top := decode_jpeg_top(image, channels, self.bgr, rows_needed)):
-            return Record(top[0].transpose(2, 0, 1), label, True, top[1])
         pixels = decode_image(image, channels, self.bgr).transpose(2, 0, 1)
         return Record(pixels, label, True, pixels.shape[1:])
 

@@ -1,8 +1,6 @@
 """Image files to pixels, with the interpreter released."""
 
 import re
-import struct
-from collections.abc import Callable
 
 import numpy as np
 
@@ -15,10 +13,6 @@ from feedline.util.extras import import_extra
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 JPEG_START = b"\xff\xd8\xff"
 
-_JPEG_END, _BASELINE, _SCAN, _FRAME = b"\xff\xd9", 0xC0, 0xDA, struct.Struct(">HHB")
-_PLAIN_SEGMENTS = {0xC4, 0xDB, 0xFE, *range(0xE0, 0xF0)}  # tables, comments and application data
-_STOPPED_EARLY = "extraneous bytes before marker 0xd9"
-_CHROMA_ROWS, _ROWS_WORTH_SKIPPING = 4, 16  # upsampling colour looks at the rows below
 # libjpeg's warnings that mean lost pixels. Others, such as "extraneous bytes", come from sound cameras too.
 _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 
@@ -27,48 +21,6 @@ def decode_jpeg(content: Encoded, channels: int | None, bgr: bool) -> np.ndarray
     # Pillow gives the same pixels more slowly, and passes over damage that libjpeg-turbo reports.
     pixels = None if channels == 4 else _decode_with_turbo(content, channels, bgr)
     return decode_with_pillow(content, channels, bgr) if pixels is None else pixels
-
-
-def decode_jpeg_top(
-    content: Encoded, channels: int, bgr: bool, rows_needed: Callable[[tuple[int, int]], int]
-) -> tuple[np.ndarray, tuple[int, int]] | None:
-    """At least the first `rows_needed(size)` rows, as `decode_jpeg` gives them, and the whole image's size.
-
-    No row can be skipped, but a header that understates the height makes the decoder stop early. None for
-    a file that must be decoded whole.
-    """
-    if channels not in (1, 3) or content[-2:] != _JPEG_END or (frame := _baseline_frame(content)) is None:
-        return None
-    height, width, components = _FRAME.unpack_from(content, frame)
-    if not 0 < height * width <= MOST_PIXELS or components not in (1, 3):
-        return None
-    rows = rows_needed((height, width)) + _CHROMA_ROWS
-    if rows > height - _ROWS_WORTH_SKIPPING:
-        return None
-    shortened = bytearray(content)
-    shortened[frame : frame + 2] = rows.to_bytes(2)
-    pixels, space = np.empty((rows, width, channels), np.uint8), "GRAY" if channels == 1 else "BGR" if bgr else "RGB"
-    try:
-        import_extra("simplejpeg", extra="images").decode_jpeg(shortened, space, buffer=pixels)
-    except ValueError as error:
-        if not str(error).endswith(_STOPPED_EARLY):  # only the first complaint is reported, and this one comes last
-            return None
-    return pixels, (height, width)
-
-
-def _baseline_frame(content: Encoded) -> int | None:
-    """Where the header gives the size, if one scan without restarts holds the whole image."""
-    place, frame = 2, None
-    while content[:3] == JPEG_START and place + 10 < len(content) and content[place] == 0xFF:
-        marker = content[place + 1]
-        if marker == _SCAN:
-            return frame if frame and content[place + 4] == content[frame + 4] else None
-        if marker == _BASELINE and frame is None:
-            frame = place + 5
-        elif marker not in _PLAIN_SEGMENTS:
-            return None
-        place += 2 + (content[place + 2] << 8 | content[place + 3])
-    return None
 
 
 def decode_mask(content: Encoded) -> np.ndarray:

@@ -71,3 +71,32 @@ def pick_lanes(builder: Any, vector: Any, lanes: range | list[int]) -> Any:
 def repeated(builder: Any, value: Any, count: int) -> Any:
     single = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INDEX(0))
     return pick_lanes(builder, single, [0] * count)
+
+
+@intrinsic
+def load_word(_: Any, array: Any, start: Any) -> Any:
+    """Eight bytes of a contiguous array of bytes, as a big-endian uint64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bswap(builder.load(_word_pointer(context, builder, signature, arguments), align=1))
+
+    return types.uint64(array, types.int64), generate
+
+
+@intrinsic
+def store_word(_: Any, array: Any, start: Any, word: Any) -> Any:
+    """The reverse of `load_word`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(builder.bswap(arguments[2]), _word_pointer(context, builder, signature, arguments), align=1)
+
+    return types.void(array, types.int64, types.uint64), generate
+
+
+def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Under NUMBA_BOUNDSCHECK, both ends are checked as any index is."""
+    array, start = context.make_array(signature.args[0])(context, builder, arguments[0]), arguments[1]
+    if context.enable_boundscheck:
+        for index in (start, builder.add(start, start.type(7))):
+            cgutils.do_boundscheck(context, builder, index, array.nitems)
+    return builder.bitcast(builder.gep(array.data, [start]), ir.IntType(64).as_pointer())

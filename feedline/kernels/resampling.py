@@ -16,10 +16,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feedline.kernels.intrinsics import BYTE, INDEX, load_vector, pick_lanes, repeated
+from feedline.kernels.intrinsics import BYTE, INDEX, copy_bytes, load_vector, pick_lanes, repeated
 from feedline.kernels.jit import jit
 
 Size = tuple[int, int]
+Corner = tuple[int, int]
+"""The top and left of a part, in its image."""
 
 INTERPOLATIONS = {
     "bilinear": PIL.Image.Resampling.BILINEAR,
@@ -28,8 +30,11 @@ INTERPOLATIONS = {
 }
 _REACH = {"bilinear": 1, "bicubic": 2, "nearest": 1}
 _BITS = 22
-_RUN, _GROUP = 32, 4
-"""The bytes blended down at once, and both the pixels and the taps blended across at once."""
+_RUN = 32
+"""The bytes blended down at once."""
+_PIXELS, _TAPS, _LOADED = 8, 4, 16
+"""The pixels blended across at once, the taps of each that one load serves, and the bytes of that load."""
+_LANES = 4  # for the channels of one pixel
 _PILLOW_CHOOSES_THE_ORDER = int(PIL.__version__.partition(".")[0]) >= 13
 
 
@@ -50,11 +55,27 @@ class Cut(NamedTuple):
     size: Size
     window: Box
 
-    def rows_needed(self, interpolation: str) -> int:
-        """Of the stored image, from its top."""
-        scale = self.box.height / self.size[0]
-        last = (self.window.top + self.window.height) * scale + _REACH[interpolation] * max(scale, 1)
-        return self.box.top + min(math.ceil(last) + 1, self.box.height)
+    def needed(self, interpolation: str) -> Box:
+        """The box of the stored image that the window's values depend on."""
+        box, window, reach = self.box, self.window, _REACH[interpolation]
+        top, bottom = _lines_needed(box.height, self.size[0], window.top, window.height, reach)
+        left, right = _lines_needed(box.width, self.size[1], window.left, window.width, reach)
+        return Box(box.top + top, box.left + left, bottom - top, right - left)
+
+
+def _lines_needed(stored: int, size: int, first: int, count: int, reach: int) -> tuple[int, int]:
+    scale = stored / size
+    support = reach * max(scale, 1)
+    start, stop = first * scale - support, (first + count) * scale + support
+    return max(math.floor(start), 0), min(math.ceil(stop), stored)
+
+
+def enclosing(boxes: list[Box]) -> Box:
+    if len(boxes) == 1:
+        return boxes[0]
+    top, left = min(box.top for box in boxes), min(box.left for box in boxes)
+    bottom, right = max(box.top + box.height for box in boxes), max(box.left + box.width for box in boxes)
+    return Box(top, left, bottom - top, right - left)
 
 
 def covering(size: Size, least: Size) -> Size:
@@ -69,33 +90,48 @@ def resize_image(image: np.ndarray, size: Size, interpolation: str = "bilinear")
     return resample(image, Cut(Box(0, 0, *image.shape[1:]), size, Box(0, 0, *size)), interpolation)
 
 
-def resample(image: np.ndarray, cut: Cut, interpolation: str) -> np.ndarray:
-    """[C, H, W], of which only `cut.rows_needed` need be there. Pillow does what the kernel does not."""
-    (box, size, window), channels = cut, len(image)
+def resample(image: np.ndarray, cut: Cut, interpolation: str, corner: Corner = (0, 0)) -> np.ndarray:
+    """The cut's window, as [C, H, W]. Pillow does what the kernel does not.
+
+    Args:
+        image: [C, H, W]. It may be any part of the stored image that covers `cut.needed`.
+        corner: That part's.
+    """
+    (box, size, window), (channels, height, width) = cut, image.shape
+    needed = cut.needed(interpolation)
+    top, left = needed.top - corner[0], needed.left - corner[1]
+    if min(top, left) < 0 or top + needed.height > height or left + needed.width > width:
+        raise IndexError(f"{cut} does not lie on an image of {image.shape} at {corner}")  # the kernel checks nothing
+    box_top, box_left = box.top - corner[0], box.left - corner[1]
     if box[2:] == size:
-        return window.of(box.of(image))
-    if box.left + box.width > image.shape[2] or cut.rows_needed(interpolation) > image.shape[1]:
-        raise IndexError(f"{cut} does not lie on an image of {image.shape}")  # the kernel checks nothing
-    taps = 2 * math.ceil(_REACH[interpolation] * max(box.width / size[1], 1)) + _GROUP
+        return Box(box_top + window.top, box_left + window.left, *window[2:]).of(image)
     suits = image.dtype == np.uint8 and channels in (1, 3, 4) and interpolation != "nearest"
-    if not suits or box.width < taps or box.height > 100 * box.width:
-        return window.of(_with_pillow(box.of(image), box, size, interpolation))
+    if not suits or box.height > 100 * box.width:
+        whole_box = _padded(Box(top, left, *needed[2:]).of(image), needed, box)
+        return window.of(_with_pillow(whole_box, size, interpolation))
     shrinks = box.height - size[0]
     down_first = _PILLOW_CHOOSES_THE_ORDER and shrinks > max(0, 2 * (box.width - size[1]))
     pixels = np.ascontiguousarray(image.transpose(1, 2, 0))
     result = np.empty((window.height, window.width, channels), np.uint8)
-    stride = pixels.shape[1] * channels
-    corner = pixels.ctypes.data + box.top * stride + box.left * channels
-    _compile(channels)(corner, stride, *box[2:], *size, *window[:2], _REACH[interpolation], down_first, result)
+    start, stride = pixels.ctypes.data, width * channels
+    source = start + box_top * stride + box_left * channels, stride, start + pixels.size
+    _compile(channels)(*source, *box[2:], *size, *window[:2], _REACH[interpolation], down_first, result)
     return result.transpose(2, 0, 1)
 
 
-def _with_pillow(image: np.ndarray, box: Box, size: Size, interpolation: str) -> np.ndarray:
+def _padded(pixels: np.ndarray, inner: Box, outer: Box) -> np.ndarray:
+    """The pixels of `inner`, with zeros for the rest of `outer`."""
+    if inner == outer:
+        return pixels
+    padded = np.zeros((len(pixels), outer.height, outer.width), pixels.dtype)
+    Box(inner.top - outer.top, inner.left - outer.left, *inner[2:]).of(padded)[:] = pixels
+    return padded
+
+
+def _with_pillow(image: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
     def resized(pixels: np.ndarray) -> np.ndarray:
         return np.asarray(PIL.Image.fromarray(pixels).resize(size[::-1], INTERPOLATIONS[interpolation]))
 
-    if undecoded := box.height - image.shape[1]:
-        image = np.pad(image, ((0, 0), (0, undecoded), (0, 0)))
     if len(image) == 3 and image.dtype == np.uint8:
         return resized(image.transpose(1, 2, 0)).transpose(2, 0, 1)
     return np.stack([resized(plane) for plane in image])
@@ -128,17 +164,19 @@ def _weights(stored: int, size: int, first: int, count: int, reach: int) -> tupl
 
 
 @jit
-def _in_groups(starts: np.ndarray, taps: np.ndarray, weights: np.ndarray, stored: int) -> tuple[np.ndarray, np.ndarray]:
-    """The same number of taps for all, in whole groups that end within the row, and each weight once a channel."""
-    length, count = -(-taps.max() // _GROUP) * _GROUP, -(-len(starts) // _GROUP) * _GROUP
-    moved, spread = np.empty(count, np.int64), np.zeros((count, length, _GROUP), np.int32)
-    for output in range(count):
+def _in_groups(starts: np.ndarray, taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The starts, counted from the first, and the weights as [group, tap, pixel, lane], for whole groups of pixels."""
+    groups, most = -(-len(starts) // _PIXELS), 0
+    for count in taps:
+        most = max(most, count)
+    offsets, spread = np.empty(groups * _PIXELS, np.int64), np.zeros((groups, most, _PIXELS, _LANES), np.int32)
+    for output in range(len(offsets)):
         own = min(output, len(starts) - 1)
-        moved[output] = min(starts[own], stored - length)
+        offsets[output] = starts[own] - starts[0]
         for tap in range(taps[own]):
-            for lane in range(_GROUP):
-                spread[output, starts[own] - moved[output] + tap, lane] = weights[own, tap]
-    return moved, spread
+            for lane in range(_LANES):
+                spread[output // _PIXELS, tap, output % _PIXELS, lane] = weights[own, tap]
+    return offsets, spread
 
 
 @jit
@@ -161,6 +199,7 @@ def _compile(channels: int) -> Callable[..., None]:
     def resize(
         corner: int,
         stride: int,
+        limit: int,
         stored_height: int,
         stored_width: int,
         resized_height: int,
@@ -171,49 +210,53 @@ def _compile(channels: int) -> Callable[..., None]:
         down_first: bool,
         result: np.ndarray,
     ) -> None:
+        """`corner` is the address that the box's first pixel has or would have. Nothing is read from `limit` on."""
         height, width, _ = result.shape
         rows = _weights(stored_height, resized_height, top, height, reach)
         starts, taps, weights = _weights(stored_width, resized_width, left, width, reach)
-        starts, weights = _in_groups(starts, taps, weights, stored_width)
-        length, target = weights.shape[1], np.int64(result.ctypes.data)
+        offsets, spread = _in_groups(starts, taps, weights)
+        most_taps, target = spread.shape[1], np.int64(result.ctypes.data)
         first_row, last_row = rows[0][0], rows[0][-1] + rows[1][-1]
-        span = (starts[-1] + length - starts[0]) * channels
+        corner += starts[0] * channels
+        span = (offsets[-1] + taps[-1]) * channels
 
         lines, read, read_stride = last_row - first_row, corner + first_row * stride, stride
         blended = np.empty(height * span if down_first else 0, np.uint8)
         if down_first:
-            _down(corner + starts[0] * channels, stride, span, rows, np.int64(blended.ctypes.data), span)
-            lines, read, read_stride = height, np.int64(blended.ctypes.data) - starts[0] * channels, span
-        across = np.empty((lines, len(starts) * channels), np.uint8)
+            lines, read, read_stride = height, np.int64(blended.ctypes.data), span
+            limit = int(read + len(blended))
+            _down(corner, stride, span, rows, read, span)
+
+        # Loads go past a line's last tap, into bytes that get no weight. The last lines are read from a roomier copy.
+        spare = np.empty((offsets[-1] + most_taps) * channels + _LOADED, np.uint8)
+        across_stride = len(offsets) * channels
+        across = np.empty(lines * across_stride, np.uint8)
         for y in range(lines):
-            for x in range(0, len(starts), _GROUP):
-                row = read + y * read_stride
-                places = (
-                    row + starts[x] * channels,
-                    row + starts[x + 1] * channels,
-                    row + starts[x + 2] * channels,
-                    row + starts[x + 3] * channels,
-                )
-                own = np.int64(weights.ctypes.data) + x * length * _GROUP * 4
-                write = np.int64(across.ctypes.data) + y * across.shape[1] + x * channels
-                _blend_across(channels, places, own, length // _GROUP, write)
+            line = read + y * read_stride
+            if line + len(spare) > limit:
+                copy_bytes(np.int64(spare.ctypes.data), line, span)
+                line = np.int64(spare.ctypes.data)
+            for group in range(len(spread)):
+                own_offsets = np.int64(offsets.ctypes.data) + group * _PIXELS * 8
+                own_weights = np.int64(spread.ctypes.data) + group * most_taps * _PIXELS * _LANES * 4
+                write = np.int64(across.ctypes.data) + y * across_stride + group * _PIXELS * channels
+                _blend_across(channels, line, own_offsets, own_weights, most_taps, write)
+
+        source, size = np.int64(across.ctypes.data), width * channels
         if down_first:
-            flat = result.reshape(height, -1)
             for y in range(height):
-                for x in range(width * channels):
-                    flat[y, x] = across[y, x]
+                copy_bytes(target + y * size, source + y * across_stride, size)
         else:
-            source = np.int64(across.ctypes.data) - first_row * across.shape[1]
-            _down(source, across.shape[1], width * channels, rows, target, width * channels)
-        _keep_alive(blended, across, weights)
+            _down(source - first_row * across_stride, across_stride, size, rows, target, size)
+        _keep_alive((blended, spare, across, offsets, spread))
 
     return jit(resize, nogil=True, variant=f"_{channels}")
 
 
 @intrinsic
-def _keep_alive(_: Any, first: Any, second: Any, third: Any) -> Any:
+def _keep_alive(_: Any, arrays: Any) -> Any:
     """numba frees an array after the last use of its name, although its address may still be in use."""
-    return types.void(first, second, third), lambda *_: None
+    return types.void(arrays), lambda *_: None
 
 
 @intrinsic(prefer_literal=True)
@@ -235,30 +278,47 @@ def _blend_down(_: Any, size: Any, read: Any, stride: Any, weights: Any, taps: A
 
 
 @intrinsic(prefer_literal=True)
-def _blend_across(_: Any, channels: Any, places: Any, weights: Any, groups: Any, write: Any) -> Any:
-    """Four pixels. A vector holds four taps of one, each in four lanes, and the taps are summed at the end."""
-    step, wide = channels.literal_value, ir.VectorType(INDEX, 16)
+def _blend_across(_: Any, channels: Any, line: Any, offsets: Any, weights: Any, taps: Any, write: Any) -> Any:
+    """A group of pixels. A vector holds one tap of all, with each pixel in four lanes."""
+    step, lanes = channels.literal_value, _PIXELS * _LANES
+    wide = ir.VectorType(INDEX, lanes)
 
-    def halves_added(builder: Any, first: Any, second: Any) -> Any:
-        even, odd = ([8 * (lane // 4) + lane % 4 + shift for lane in range(16)] for shift in (0, 4))
-        return builder.add(*(builder.shuffle_vector(first, second, wide(lanes)) for lanes in (even, odd)))
+    def joined(builder: Any, vectors: list[Any]) -> Any:
+        if len(vectors) == 1:
+            return vectors[0]
+        left, right = joined(builder, vectors[: len(vectors) // 2]), joined(builder, vectors[len(vectors) // 2 :])
+        count = 2 * left.type.count
+        return builder.shuffle_vector(left, right, ir.VectorType(INDEX, count)(list(range(count))))
+
+    def widened(builder: Any, loaded: Any, tap: int) -> Any:
+        """Each value with three zero bytes above it, which takes one shuffle where `zext` would take several."""
+        zero = loaded.type.count
+        picks = [zero] * zero
+        picks[::4] = [lane // _LANES * _LOADED + tap * step + min(lane % _LANES, step - 1) for lane in range(lanes)]
+        shuffled = builder.shuffle_vector(loaded, loaded.type([0] * zero), ir.VectorType(INDEX, zero)(picks))
+        return builder.bitcast(shuffled, wide)
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        _, places, weights, groups, write = arguments
-        totals, number = [cgutils.alloca_once_value(builder, wide([0] * 16)) for _ in range(_GROUP)], groups.type
-        with cgutils.for_range(builder, groups) as loop:
-            for pixel, (place, total) in enumerate(zip(cgutils.unpack_tuple(builder, places), totals, strict=True)):
-                read = builder.add(place, builder.mul(loop.index, number(_GROUP * step)))
-                stored = load_vector(builder, read, BYTE, _GROUP * step)
-                pixels = pick_lanes(builder, stored, [lane // 4 * step + min(lane % 4, step - 1) for lane in range(16)])
-                entry = builder.add(builder.mul(groups, number(pixel)), loop.index)
-                own = load_vector(builder, builder.add(weights, builder.mul(entry, number(16 * 4))), INDEX, 16)
-                builder.store(builder.add(builder.load(total), builder.mul(builder.zext(pixels, wide), own)), total)
-        a, b, c, d = map(builder.load, totals)
-        summed = _rounded(builder, halves_added(builder, halves_added(builder, a, b), halves_added(builder, c, d)))
-        _store(builder, pick_lanes(builder, summed, [lane for lane in range(16) if lane % 4 < step]), write)
+        _, line, offsets, weights, taps, write = arguments
+        number, total = taps.type, cgutils.alloca_once_value(builder, wide([0] * lanes))
+        table = builder.inttoptr(offsets, number.as_pointer())
+        own_offsets = [builder.load(builder.gep(table, [number(pixel)])) for pixel in range(_PIXELS)]
+        with cgutils.for_range_slice(builder, number(0), taps, number(_TAPS)) as (first, _):
+            places = [builder.mul(builder.add(offset, first), number(step)) for offset in own_offsets]
+            loaded = joined(builder, [load_vector(builder, builder.add(line, each), BYTE, _LOADED) for each in places])
+            for tap in range(_TAPS):
+                index = builder.add(first, number(tap))
+                with builder.if_then(builder.icmp_signed("<", index, taps)):
+                    own = load_vector(
+                        builder, builder.add(weights, builder.mul(index, number(4 * lanes))), INDEX, lanes
+                    )
+                    builder.store(
+                        builder.add(builder.load(total), builder.mul(widened(builder, loaded, tap), own)), total
+                    )
+        values = _rounded(builder, builder.load(total))
+        _store(builder, pick_lanes(builder, values, [lane for lane in range(lanes) if lane % _LANES < step]), write)
 
-    return types.void(channels, places, *[types.int64] * 3), generate
+    return types.void(channels, *[types.int64] * 5), generate
 
 
 def _rounded(builder: Any, totals: Any) -> Any:

@@ -11,8 +11,6 @@ from PIL import Image
 from torchvision import transforms
 
 from feedline import DataError
-from feedline.codecs import decode_image
-from feedline.codecs.images import decode_jpeg_top
 from feedline.datamodules import ImageDataModule
 from feedline.examples.fine_tuning import recipe_of
 from feedline.kernels.resampling import INTERPOLATIONS, Box, Cut, resample
@@ -50,22 +48,16 @@ def test_any_window_of_any_resized_box_has_pillows_values(data, height, width, r
     expected = np.stack(
         [Image.fromarray(plane).resize((columns, rows), INTERPOLATIONS[interpolation]) for plane in planes]
     )
-    decoded = image[: cut.rows_needed(interpolation)].transpose(2, 0, 1)
-    assert np.array_equal(resample(decoded, cut, interpolation), cut.window.of(expected))
+    needed = cut.needed(interpolation)
+    part = needed.of(image.transpose(2, 0, 1)).copy(order="K")
+    assert np.array_equal(resample(part, cut, interpolation, needed[:2]), cut.window.of(expected))
 
 
-@given(st.integers(30, 200), SIDES, st.integers(1, 200), st.sampled_from([0, 1, 2, "grey"]), st.sampled_from([1, 3]))
-def test_the_top_of_a_jpeg_equals_that_of_the_whole(height, width, rows, subsampling, channels):
-    image = Image.fromarray(np.random.default_rng(rows).integers(0, 256, (height, width, 3), np.uint8))
-    content = (
-        encoded(image.convert("L"), "JPEG")
-        if subsampling == "grey"
-        else encoded(image, "JPEG", subsampling=subsampling)
-    )
-    top = decode_jpeg_top(content, channels, False, lambda size: rows)
-    assert (top is None) == (rows > height - 20)
-    if top:
-        assert top[1] == (height, width) and np.array_equal(top[0][:rows], decode_image(content, channels)[:rows])
+def test_a_part_that_lacks_what_a_cut_needs_is_refused():
+    cut, part = Cut(Box(10, 10, 20, 20), (7, 7), Box(0, 0, 7, 7)), np.zeros((3, 20, 20), np.uint8)
+    for corner in ((9, 10), (11, 10), (10, 9), (10, 11)):
+        with pytest.raises(IndexError, match="does not lie on"):
+            resample(part, cut, "bilinear", corner)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from feedline.datamodules.images.batches.gather import Catalog, Gathered, gather
 from feedline.datamodules.images.batches.kernel import LANES, Variant, compile_kernel
 from feedline.datamodules.images.batches.normalization import Statistic
 from feedline.datamodules.images.batches.on_device import ImageBuilder
-from feedline.datamodules.images.decoding import DecodedImages, Record
+from feedline.datamodules.images.decoding import DecodedImages
 from feedline.dataset import Batch, Field
 from feedline.datasets.records import RecordsDataset
 from feedline.draws import Draws
@@ -19,7 +20,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.geometry import Geometry, Size
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
-from feedline.kernels.resampling import Cut, resample
+from feedline.kernels.resampling import Box, Cut, enclosing, resample
 from feedline.storage.fetching.spans import Span, scanning_threads
 from feedline.util.threads import scan
 
@@ -93,6 +94,10 @@ class ImageDataset(RecordsDataset):
         image = self.finished(gathered, self.windows(indices, gathered.images[:, 1:], draws))
         return {"index": torch.from_numpy(indices), "image": image, **self.other_keys(indices, gathered.labels)}
 
+    def is_one_kernel(self, training: bool) -> bool:
+        has_own_build = type(self).build is ImageDataset.build
+        return has_own_build and self._catalog is not None and not self.geometry.resamples(training)
+
     def finished(self, gathered: Gathered, windows: np.ndarray) -> torch.Tensor:
         output, count = self.output, len(windows)
         dtype = torch.uint8 if output.dtype == torch.uint8 else torch.float32
@@ -114,29 +119,27 @@ class ImageDataset(RecordsDataset):
         """Each view of each image, and of its mask if it has one. `views` holds the draws of each view."""
         geometry, images, masks, labels = self.geometry, [], [], []
         of_views = [geometry.uniforms(len(indices), view) for view in views]
-        for index, *uniforms in zip(indices.tolist(), *of_views, strict=True):
-            record, cuts = self._read(index, uniforms, whole=whole or self.per_pixel is not None)
-            images += [resample(record.pixels, cut, geometry.interpolation) for cut in cuts]
+        whole = whole or self.per_pixel is not None
+
+        @lru_cache(maxsize=1)
+        def cuts_of(place: int, size: Size) -> list[Cut]:
+            return [geometry.cut(size, uniforms[place], whole=whole) for uniforms in of_views]
+
+        def box_of(place: int, size: Size) -> Box:
+            return enclosing([cut.needed(geometry.interpolation) for cut in cuts_of(place, size)])
+
+        rows = indices.tolist()
+        for place, (record, corner) in enumerate(self.images.read_parts(rows, box_of)):
+            cuts = cuts_of(place, record.size)
+            images += [resample(record.pixels, cut, geometry.interpolation, corner) for cut in cuts]
             labels.append(record.label)
             if self.images.has_masks:
-                mask = self.images.mask(index, record.size)[None]
+                mask = self.images.mask(rows[place], record.size)[None]
                 masks += [resample(mask, cut, "nearest")[0] for cut in cuts]
         gathered = gather_arrays(images, labels)
         if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
             raise DataError(f"{self.images.origin} holds float records. Use dtype='float32'.")
         return gathered, masks
-
-    def _read(self, index: int, uniforms: list[Any], *, whole: bool) -> tuple[Record, list[Cut]]:
-        """The record, decoded only as far down as its views reach, and a cut for each view."""
-
-        def cuts(size: Size) -> list[Cut]:
-            return [self.geometry.cut(size, each, whole=whole) for each in uniforms]
-
-        def rows_needed(size: Size) -> int:
-            return max(cut.rows_needed(self.geometry.interpolation) for cut in cuts(size))
-
-        record = self.images.read(index, rows_needed)
-        return record, cuts(record.size)
 
     def windows(self, indices: np.ndarray, sizes: np.ndarray, draws: Draws | None) -> np.ndarray:
         self._check_sizes(indices, sizes, 0 if draws is None else self.geometry.pad)

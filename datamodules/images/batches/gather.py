@@ -22,7 +22,7 @@ def gather_arrays(images: list[np.ndarray], labels: list[Any]) -> Gathered:
     """[C, H, W] arrays, copied only where they differ in type or memory layout."""
     dtype = np.result_type(*{image.dtype for image in images})
     channels = len(images[0])
-    interleaved = channels in (3, 4) and all(image.transpose(1, 2, 0).flags.c_contiguous for image in images)
+    interleaved = channels in (3, 4) and all(image.strides[0] == image.itemsize for image in images)
     owners = [np.ascontiguousarray(image.transpose(1, 2, 0) if interleaved else image, dtype) for image in images]
     places = [(owner.ctypes.data, *image.shape[1:]) for owner, image in zip(owners, images, strict=True)]
     return Gathered(np.array(places, np.int64), labels, dtype.itemsize, interleaved, owners)
