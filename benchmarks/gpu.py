@@ -14,7 +14,7 @@ from benchmarks.harness import Pass, compare
 from benchmarks.image_data import MEAN, STD, Records
 from benchmarks.raw_images import BATCH_SIZE, COUNT, PAD, planes, torchvision_records
 from feedline.delivery.tensors import map_tensors
-from feedline.sampling.ranks import default_workers
+from feedline.delivery.worker_count import default_workers
 
 
 def run(folder: Path) -> None:

@@ -116,7 +116,7 @@ class SummarizeEvery(Cadence):
 
 
 def _take_effort(trainer: Trainer) -> dict[Stage, float]:
-    """Since the last call. Empty where other processes, a device or another loader build the batches."""
+    """Since the last call. Empty where a device or another loader build the batches."""
     if not isinstance(data := datamodule_of(trainer), DataModule) or not data.split_names("train"):
         return {}
     effort = data.dataset("train").effort

@@ -1,25 +1,27 @@
 """Any map-style `Dataset`, with the engine's order, resume and sharding."""
 
+import multiprocessing
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from feedline.datamodule import DataModule
-from feedline.dataset import BatchDataset, Field
+from feedline.dataset import BatchDataset
 from feedline.datasets.fields import as_values
 from feedline.datasets.probing import Probe, first_change, probe
 from feedline.datasets.sources import ROLES
-from feedline.delivery.processes import Processes, start_processes
-from feedline.delivery.workers import Workers
-from feedline.draws import Draws
-from feedline.errors import ConfigError, DataError
+from feedline.datasets.wrapped import SeededSamples, as_torch_worker
+from feedline.delivery.workers import WorkerOptions
+from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.util import generators
 from feedline.util.arguments import one_of
+from feedline.util.threads import map_on_threads
+from feedline.workers.pool import Pool
 
 # The Dataset comes first, or jsonargparse would take its class_path and init_args for the names of two sets.
 Datasets = Dataset | dict[str, Dataset] | None
@@ -28,8 +30,9 @@ Datasets = Dataset | dict[str, Dataset] | None
 class DatasetDataModule(DataModule):
     """Serves your own datasets from worker processes. A batch is whatever `collate_fn` returns.
 
-    Python's, NumPy's and torch's global generators are seeded before each sample, so random transforms
-    repeat exactly for any worker count and across a resume. In evaluation a sample always gets the same seed.
+    Python's, NumPy's and torch's global generators, and those that the dataset keeps, are seeded before each sample.
+    So random transforms repeat exactly for any worker count and across a resume. In evaluation a sample always gets
+    the same seed.
 
     Args:
         train: Anything with `__len__` and `__getitem__`.
@@ -40,10 +43,11 @@ class DatasetDataModule(DataModule):
             `test_fraction` or `fold` holds out is read from this, and a random `train` needs it.
         fields: {name: values}, with one value for each sample of `train`, for `balance` and the like.
         collate_fn: Joins a list of samples. By default torch's `default_collate`.
-        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". By default as on this platform.
-        persistent_workers: Keep workers between epochs. They then miss later changes to a dataset.
-        pin_memory: By default, Feedline pins the tensors of batches that go to a GPU. True has the workers'
-            `DataLoader` pin them, and False pins nothing.
+        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". By default as the program has
+            set it, else by "fork" on Linux and "spawn" elsewhere.
+        persistent_workers: Keep workers between epochs, unless the dataset is seen to have changed.
+        pin_memory: By default, Feedline pins the tensors of batches that go to a GPU. True pins every batch,
+            as a `DataLoader` would, and False none.
     """
 
     def __init__(
@@ -70,12 +74,9 @@ class DatasetDataModule(DataModule):
         self._given_fields = {name: as_values(name, values) for name, values in (fields or {}).items()}
         self._collate_fn = collate_fn or default_collate
         contexts = ("fork", "spawn", "forkserver", None)
-        self._process_options: dict[str, Any] = {
-            "multiprocessing_context": one_of("multiprocessing_context", multiprocessing_context, contexts),
-            "persistent_workers": persistent_workers,
-            "pin_memory": bool(pin_memory),
-        }
-        self.pins_memory = pin_memory is not False
+        self._start_method = one_of("multiprocessing_context", multiprocessing_context, contexts)
+        self._persistent_workers = persistent_workers
+        self.pins_memory = None if pin_memory is None else bool(pin_memory)
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
@@ -119,7 +120,7 @@ class DatasetDataModule(DataModule):
                 stacklevel=1,
             )
 
-    def _look_at_training_samples(self, dataset: "SeededSamples") -> None:
+    def _look_at_training_samples(self, dataset: SeededSamples) -> None:
         self._probed = trained = self._probe(dataset.samples)
         if self._eval_dataset is not None:
             _check_is_map_style(self._eval_dataset)
@@ -135,8 +136,9 @@ class DatasetDataModule(DataModule):
         """In a worker, if batches are built there: many datasets open their files at the first reading."""
         if self.workers == 0:
             return probe(samples)
-        context = self._process_options["multiprocessing_context"]
-        (found,) = Processes(partial(_probe_job, samples), 1, multiprocessing_context=context).map([0])
+        work = partial(map_on_threads, partial(_probe_job, samples), workers=0)
+        with closing(Pool(work, 1, start_method=self.worker_options().start_method)) as pool:
+            (found,) = pool.map([0])
         return found
 
     def _class_vocabulary(self) -> Vocabulary | None:
@@ -144,14 +146,15 @@ class DatasetDataModule(DataModule):
         names = getattr(self.opened_datasets()[0].samples, "classes", None)
         return Vocabulary(names) if isinstance(names, list | tuple) else None
 
-    def worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
-        if self.workers == 0:
-            return super().worker_factory()
-        return partial(start_processes, self.running, self.workers, self._process_options)
+    def worker_options(self) -> WorkerOptions:
+        chosen = self._start_method or multiprocessing.get_start_method(allow_none=True)  # as for a DataLoader
+        options = replace(super().worker_options(), isolates=True, persistent=self._persistent_workers)
+        return replace(options, start_method=chosen) if chosen else options
 
 
 def _probe_job(samples: Any, _job: int) -> Probe:
-    return probe(samples)
+    with as_torch_worker(samples):
+        return probe(samples)
 
 
 def _check_is_map_style(source: Any) -> None:
@@ -170,54 +173,3 @@ def _check_is_map_style(source: Any) -> None:
 
 def _holds_whole_sets(source: list[Any] | tuple[Any, ...]) -> bool:
     return isinstance(source[0], Dataset) or (isinstance(source, tuple) and hasattr(source[0], "shape"))
-
-
-class SeededSamples(BatchDataset):
-    thread_safe = False
-
-    def __init__(self, samples: Any, collate_fn: Callable[..., Any], evaluation_seed: int) -> None:
-        self.samples, self._collate_fn, self._evaluation_seed = samples, collate_fn, evaluation_seed
-        self._evaluated = samples
-        self._fields: dict[str, np.ndarray] = {}
-
-    def evaluate_on(self, samples: Any) -> None:
-        if len(samples) != len(self):
-            raise ConfigError(
-                f"eval_dataset has {len(samples):,} samples, and train {len(self):,}. Give the same ones, in one order."
-            )
-        self._evaluated = samples
-
-    def give_fields(self, fields: dict[str, np.ndarray]) -> None:
-        for name, values in fields.items():
-            if len(values) != len(self):
-                raise ConfigError(f"The field {name!r} has {len(values):,} values, and train {len(self):,} samples.")
-        self._fields = fields
-
-    def sample_fields(self) -> dict[str, Field]:
-        return {name: values.take for name, values in self._fields.items()}
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def build(self, indices: np.ndarray, draws: Draws | None) -> Any:
-        with generators.borrowed():
-            return self._collate_fn(self._read(indices, draws))
-
-    def sample(self, index: int) -> Any:
-        with generators.borrowed():
-            return self._read(np.array([index]), None)[0]
-
-    def check(self, index: int) -> None:
-        try:
-            self.sample(index)
-        except Exception as error:  # only the user's code knows what it raises for a bad file
-            raise DataError(f"Sample {index} of {type(self.samples).__name__} raised {error!r}.") from error
-
-    def _read(self, indices: np.ndarray, draws: Draws | None) -> list[Any]:
-        seeds = (draws or Draws.for_evaluation(self._evaluation_seed, indices)).seeds()
-        source = self._evaluated if draws is None else self.samples
-        samples = []
-        for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
-            generators.seed_cpu(seed)
-            samples.append(source[index])
-        return samples

@@ -1,8 +1,10 @@
 import multiprocessing
+import os
 import random
 from itertools import islice
 from pathlib import Path
 
+import albumentations
 import numpy as np
 import pytest
 import torch
@@ -246,3 +248,66 @@ def test_a_trainer_neither_resumes_nor_validates_on_other_data(tmp_path):
         with pytest.raises(ConfigError, match="other data"):
             run(Pairs(), datamodule=data(1), ckpt_path=tmp_path / "run.ckpt")
     quiet_trainer(max_steps=2).fit(Pairs(), data(0), ckpt_path=tmp_path / "run.ckpt")
+
+
+class OwnDice(Dice):
+    def __init__(self):
+        self.generator = np.random.default_rng()
+        self.pipeline = albumentations.Compose([albumentations.GaussNoise(p=1)])
+
+    def __getitem__(self, index):
+        noise = self.pipeline(image=np.full((2, 2, 3), 0.5, np.float32))["image"]
+        return index, torch.tensor([self.generator.random(), noise.sum()])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_generators_that_a_dataset_keeps_give_each_sample_its_own_numbers_on_any_workers():
+    passes = two_passes(OwnDice(), num_workers=0)
+    assert two_passes(OwnDice(), num_workers=2) == passes
+    assert len(np.unique([rolls for one_pass in passes for _, batch in one_pass for rolls in batch])) == 40
+
+
+class InBatches(Dice):
+    """A sample tells how many were read with it."""
+
+    def __init__(self, noise=float):
+        self.noise = noise
+
+    def __getitem__(self, index):
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices):
+        return [(index + self.noise(), len(indices)) for index in indices]
+
+
+class Doubled(InBatches):
+    def __getitem__(self, index):
+        return 2 * index, 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_getitems_reads_a_batch_at_once_unless_that_would_change_its_samples(workers):
+    def read(dataset, batch_size=5):
+        loader = DatasetDataModule(val=dataset, batch_size=batch_size, num_workers=workers).val_dataloader()
+        return [torch.cat(column).tolist() for column in zip(*loader, strict=True)]
+
+    assert read(InBatches()) == read(Subset(InBatches(), range(10))) == [list(range(10)), [5] * 10]
+    assert read(Doubled())[0] == list(range(0, 20, 2))
+    for noise in (random.random, np.random.default_rng().random):
+        assert read(InBatches(noise)) == read(InBatches(noise), batch_size=3) != read(InBatches())
+
+
+class KnowsItsWorker(Dice):
+    epoch = 0
+
+    def __getitem__(self, index):
+        info = torch.utils.data.get_worker_info()
+        return torch.tensor([info.id, info.num_workers, self.epoch, os.getpid()])
+
+
+def test_workers_tell_their_number_and_last_until_the_dataset_changes():
+    loader = DatasetDataModule(val=(dataset := KnowsItsWorker()), batch_size=5, num_workers=2).val_dataloader()
+    first, second = ([batch[0].tolist() for batch in loader] for _ in range(2))
+    assert first == second and [row[:3] for row in first] == [[0, 2, 0], [1, 2, 0]]
+    dataset.epoch = 1
+    assert [batch[0, 2] for batch in loader] == [1, 1]

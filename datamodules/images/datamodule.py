@@ -28,8 +28,6 @@ from feedline.datasets.sources import (
     for_split,
     role_of,
 )
-from feedline.delivery.processes import start_processes
-from feedline.delivery.workers import Workers
 from feedline.errors import ConfigError, DataError
 from feedline.geometry import Geometry
 from feedline.layouts.classes import misplaced_error, misplaced_name
@@ -258,11 +256,6 @@ class ImageDataModule(DataModule):
 
     def _counts_steps(self) -> bool:
         return bool(self._recipe.schedule)
-
-    def worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
-        if self.workers == 0 or all(dataset.thread_safe for dataset in self.opened_datasets()):
-            return super().worker_factory()
-        return partial(start_processes, self.running, self.workers, {"persistent_workers": True})
 
     def request_for(self, split: str) -> Request:
         request = super().request_for(split)

@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 
 from feedline.datamodules.images.convert.conversion import Conversion, Original, class_folders, torchvision_split
 from feedline.datamodules.images.convert.writer import write_lmdb
+from feedline.delivery.worker_count import default_workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import CLASSES_FILE, read_classes_file
 from feedline.media import as_text
-from feedline.sampling.ranks import default_workers
 from feedline.storage import open_source
 from feedline.storage.failures import result_or_damage
 from feedline.storage.writing import refuse_to_overwrite

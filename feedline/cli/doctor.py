@@ -18,11 +18,11 @@ from feedline.dataset import device_builder_of
 from feedline.datasets.sources import ROLES, role_of
 from feedline.delivery.device import describe_gpus
 from feedline.delivery.self_check import SAME, SelfCheck
+from feedline.delivery.worker_count import default_workers
 from feedline.draws import Draws
 from feedline.errors import ConfigError, FeedlineError
 from feedline.kernels.cache import describe_cache
 from feedline.media import as_text
-from feedline.sampling.ranks import default_workers
 
 
 def run(command: str, arguments: list[str]) -> None:

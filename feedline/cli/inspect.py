@@ -23,10 +23,10 @@ from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
 from feedline.datamodules.trajectories import inspection as trajectories
 from feedline.datamodules.voxels import inspection as voxels
+from feedline.delivery.worker_count import default_workers
 from feedline.errors import DataError
 from feedline.inspection import Report, Source
 from feedline.previews.files import safe_name, save_media
-from feedline.sampling.ranks import default_workers
 from feedline.storage import open_source
 from feedline.storage.failures import result_or_damage
 from feedline.storage.network.urls import Access, locate

@@ -4,7 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -26,8 +26,9 @@ from feedline.delivery.evaluation import EvaluationLoader
 from feedline.delivery.loaders import BatchFormat, Feeder, TrainingLoader
 from feedline.delivery.residency import Residency
 from feedline.delivery.self_check import SelfCheck
-from feedline.delivery.transforming import Watched, build_now
-from feedline.delivery.workers import Running, Threads, Workers
+from feedline.delivery.transforming import SeededTransform, build_now
+from feedline.delivery.worker_count import memory_for_workers
+from feedline.delivery.workers import Running, WorkerOptions
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.layouts.classes import UNKNOWN_CLASSES, Classes
@@ -101,7 +102,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         overfit: Indices into `dataset("train")`. Training repeats only these, to its usual length, and they replace
             every validation and test set, on every rank.
         num_workers: The workers that build batches ahead, or 0 to build them in the caller. By default this rank's
-            cores less one, from 1 to 8. It never changes a batch.
+            cores less one, as far as memory allows. It never changes a batch.
         pack: Keep the decoded data in `cache_dir`. "auto" does so for a split of up to 1 GiB. It never changes a batch,
             and each source has its own default.
         cache_dir: Where packs and indexes go. By default the user's cache folder.
@@ -125,7 +126,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
     pad_value: float = 0
     resident: bool | str = False
     """An argument of the sources whose datasets have a `device_builder`."""
-    pins_memory = True
+    pins_memory: bool | None = None
     default_pack: PackMode = False
     reading_arguments: tuple[str, ...] = ()
     """Which of "splits", "columns" and "pack" this source takes. A schema brings the first two, and the classes."""
@@ -208,8 +209,8 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         self.cache_dir = cache_dir
         self._access = Access.of(storage_options, cache_limit)
         self.on_error = one_of("on_error", on_error, ("raise", "skip"))
-        self.training_transform = self._watched("transform", transform)
-        self.evaluation_transform = self._watched("eval_transform", eval_transform)
+        self.training_transform = self._seeded("transform", transform)
+        self.evaluation_transform = self._seeded("eval_transform", eval_transform)
         self.as_tuple = None if as_tuple is None else tuple(as_tuple)
         self.device = optional_device(device)
         self.residency, self.self_check = Residency(), SelfCheck()
@@ -287,8 +288,9 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         """Whether its draws need their `step`."""
         return False
 
-    def worker_factory(self) -> Callable[[Callable[[Any], Any]], Workers]:
-        return partial(Threads, workers=self.workers)
+    def worker_options(self) -> WorkerOptions:
+        memory = memory_for_workers(self.running_trainer) if self.num_workers is None else None
+        return WorkerOptions(count=self.workers, running=self.running, memory=memory)
 
     # Looking at the data
 
@@ -504,8 +506,8 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         weights = self.open_splits.weights(train)
         return None if weights is None else Weighted.of(weights, replacement=self.replacement)
 
-    def _watched(self, argument: str, given: Any) -> Watched | None:
-        return None if given is None else Watched(Transform(argument, given), self.split_seed)
+    def _seeded(self, argument: str, given: Any) -> SeededTransform | None:
+        return None if given is None else SeededTransform(Transform(argument, given), self.split_seed)
 
     def _stored_split(self, split: str) -> Split:
         missing = self.open_splits.missing(split)

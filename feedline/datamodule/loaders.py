@@ -81,8 +81,7 @@ def _parts(data: "DataModule", split: str) -> dict[str, Any]:
     options = DeliveryOptions(
         device=target_device(data.device, trainer),
         resident=data.resident,
-        workers=data.workers,
-        make_workers=data.worker_factory(),
+        workers=data.worker_options(),
         transform=data.training_transform if training else data.evaluation_transform,
         host_hook=host_hook_of(trainer.lightning_module, data) if trainer else None,
         feeds_buffer=training and data.feeder is not None,

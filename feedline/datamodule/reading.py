@@ -12,6 +12,7 @@ from feedline.datasets.overlap import StoredSamples
 from feedline.datasets.selection import Selection
 from feedline.datasets.sources import Sources, for_split, role_of
 from feedline.datasets.splits import Splits
+from feedline.delivery.worker_count import default_workers
 from feedline.errors import ConfigError, DataError, StorageError
 from feedline.layouts.classes import Classes
 from feedline.layouts.finding import find_records
@@ -20,7 +21,6 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import Request, Schema
 from feedline.layouts.split_names import MissingSplitError, SplitChoice
 from feedline.layouts.vocabulary import Vocabulary
-from feedline.sampling.ranks import default_workers
 from feedline.storage import open_source
 from feedline.storage.network.urls import Access
 from feedline.storage.patterns import expand

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,8 @@ from feedline.dataset import device_builder_of
 from feedline.datasets.device_builder import DeviceBuilder
 from feedline.datasets.split import Split
 from feedline.delivery.backlog import Backlog
-from feedline.delivery.device import Device, device_at
+from feedline.delivery.builders import Builders
+from feedline.delivery.device import Device, device_at, pin_all
 from feedline.delivery.residency import WATCHED_STEPS, Residency
 from feedline.delivery.routes import (
     build_batch,
@@ -27,8 +28,8 @@ from feedline.delivery.routes import (
 )
 from feedline.delivery.self_check import Route, SelfCheck
 from feedline.delivery.tensors import map_tensors, move_as_lightning_would
-from feedline.delivery.transforming import Job, TransformingWorkers, Watched
-from feedline.delivery.workers import ReadingAhead, Threads, Workers
+from feedline.delivery.transforming import Job, SeededTransform
+from feedline.delivery.workers import WorkerOptions
 from feedline.errors import ConfigError
 
 _HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
@@ -42,14 +43,14 @@ class DeliveryOptions:
     device: torch.device
     """Without an index, the GPU that is current at the first batch."""
     resident: bool | str
-    workers: int
-    make_workers: Callable[[Callable[[Any], Any]], Workers]
-    transform: Watched | None
+    workers: WorkerOptions
+    transform: SeededTransform | None
     host_hook: str | None
     """A hook that expects batches on the host."""
     feeds_buffer: bool
     """Whether the batches go to a feeder, which reads their sizes on the host."""
-    pins: bool
+    pins: bool | None
+    """None pins the batches that go to a GPU, and True those that stay on the host too."""
     trainer: Trainer | None
     awaits_training: bool
     """Whether training is under way or may follow, so that it comes first for device memory."""
@@ -79,6 +80,9 @@ class Delivery:
         self._name, self._split, self._options = name, split, options
         self._residency, self._check = residency, check
         self._watched_batches = 0
+        self._host_workers = Builders(name, split, partial(build_batch, split), options.transform, options.workers)
+        self._finishers: dict[Device, tuple[DeviceBuilder, Builders]] = {}
+        """Kept, as worker processes outlast an epoch."""
 
     def map(self, given: Iterable[Job]) -> Generator[Any]:
         device, options = device_at(self._options.device), self._options
@@ -88,7 +92,11 @@ class Delivery:
                 yield from self._watch(device, jobs)
             if jobs:
                 yield from self._resident(device, jobs)
-        yield from self._streamed(device, jobs) if on_gpu else self._host_workers.map(jobs.rest())
+        yield from self._streamed(device, jobs) if on_gpu else self._on_host(jobs)
+
+    def _on_host(self, jobs: Backlog) -> Generator[Any]:
+        with closing(self._host_workers.map(jobs.rest())) as batches:
+            yield from map(pin_all, batches) if self._options.pins else batches
 
     # Resident data
 
@@ -149,7 +157,7 @@ class Delivery:
         if (obstacle := self._obstacle(device)) is None and self._check.trusts(*_DEVICE_BUILT):
             with self._check.catching((_RESIDENT, name, device.place)):
                 obstacle = residency.load(
-                    name, builder, device, required=required, batch_size=batch_size, workers=options.workers
+                    name, builder, device, required=required, batch_size=batch_size, workers=options.workers.count
                 )
         if obstacle and required:
             raise ConfigError(
@@ -182,20 +190,24 @@ class Delivery:
         if jobs and not (stays_on_host or options.transform) and self._check.trusts(*_DEVICE_BUILT):
             yield from self._finished_on_device(device, jobs)
         if jobs:
-            with closing(self._host_workers.map(jobs.rest())) as batches:
+            with closing(self._on_host(jobs)) as batches:
                 # A builder in the caller may reuse its memory, and several of its batches are held at a time.
-                held = batches if options.workers else map(partial(map_tensors, torch.clone), batches)
+                held = batches if options.workers.count else map(partial(map_tensors, torch.clone), batches)
                 yield from self._host_built(device, Backlog(held), stays_on_host=stays_on_host)
 
     def _finished_on_device(self, device: Device, jobs: Backlog) -> Generator[Any]:
-        if builder := self._builder(device):
-            workers = self._reading_ahead(self._options.make_workers(partial(prepare_parts, self._split, builder)))
-            route = self._device_built(_FINISHING, device, partial(finished_on_device, device, builder, workers))
-            yield from self._check.follow(route, jobs)
+        if device not in self._finishers:
+            builder = self._builder(device)
+            if builder is None:
+                return
+            prepare = partial(prepare_parts, self._split, builder)
+            self._finishers[device] = builder, Builders(self._name, self._split, prepare, None, self._options.workers)
+        route = self._device_built(_FINISHING, device, partial(finished_on_device, device, *self._finishers[device]))
+        yield from self._check.follow(route, jobs)
 
     def _host_built(self, device: Device, batches: Backlog, *, stays_on_host: bool) -> Generator[Any]:
         def run(waiting: Iterator[Any]) -> Generator[Any]:
-            staged = pinned(device, waiting) if self._options.pins else (batch for batch in waiting)
+            staged = (batch for batch in waiting) if self._options.pins is False else pinned(device, waiting)
             return staged if stays_on_host else streamed(device, _unchanged, staged)
 
         def moved(change: Callable[[Any], Any], batch: Any) -> Any:
@@ -210,25 +222,11 @@ class Delivery:
 
     def _device_built(self, name: str, device: Device, run: Callable[[Iterator[Job]], Generator[Any]]) -> Route:
         def complete(job: Job, batch: Any) -> Any:
-            watched = self._options.transform
-            return watched.in_caller(batch, watched.draws_of(self._split, job)) if watched else batch
+            transform = self._options.transform
+            return transform(batch, self._split, job) if transform else batch
 
         on_host = partial(build_batch, self._split)
         return Route(name=name, split=self._name, device=device, run=run, on_host=on_host, complete=complete)
-
-    @cached_property
-    def _host_workers(self) -> Workers:
-        """Made once, as worker processes outlast an epoch."""
-        options = self._options
-        if options.transform:
-            workers = TransformingWorkers(self._split, options.transform, options.make_workers, workers=options.workers)
-            return self._reading_ahead(workers)
-        return self._reading_ahead(options.make_workers(partial(build_batch, self._split)))
-
-    def _reading_ahead(self, workers: Workers) -> Workers:
-        """A worker process asks for each of its own batches at once instead."""
-        builders = workers.builders if isinstance(workers, TransformingWorkers) else workers
-        return ReadingAhead(workers, self._split.read_ahead) if isinstance(builders, Threads) else workers
 
     def _builder(self, device: Device) -> DeviceBuilder | None:
         kind = device_builder_of(self._split.dataset)

@@ -144,6 +144,21 @@ def describe_gpus() -> list[str]:
     return [f"{gpu.name}, {amount(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}" for gpu in found]
 
 
+def is_lost_in_fork(tensor: Tensor) -> bool:
+    return not tensor.is_cpu or (torch.cuda.is_initialized() and tensor.is_pinned())
+
+
+def pin_all(batch: Any) -> Any:
+    """As `DataLoader(pin_memory=True)` does, which also asks any object that has a `pin_memory` method."""
+
+    def pin(value: Any) -> Any:
+        return value.pin_memory() if hasattr(value, "pin_memory") else value
+
+    if not torch.cuda.is_available():
+        return batch
+    return pin(batch) if hasattr(batch, "pin_memory") else map_tensors(pin, batch, pin)
+
+
 def copy_on_host(source: Tensor, target: Tensor) -> Tensor:
     """On any thread. `target` must come from `pinned_like`."""
     if source.stride() == target.stride() and not (source.is_conj() or source.is_neg()):

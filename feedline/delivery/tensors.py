@@ -33,6 +33,17 @@ def map_tensors(change: Callable[[Tensor], Any], batch: Any, others: Callable[[A
     return walk([batch], visit, "batch", keep_tuples=True)
 
 
+def bytes_in(batch: Any) -> int:
+    sizes: list[int] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    map_tensors(note, batch)
+    return sum(sizes)
+
+
 def is_plain(value: Any) -> bool:
     """Whether it is a tensor that is one block of memory, with no graph and no behaviour of its own."""
     if type(value) is not Tensor:

@@ -1,11 +1,11 @@
-"""Workers that work ahead of the training loop and deliver in order."""
+"""The settings of a loader's workers, and a way to stop them."""
 
-from collections.abc import Callable, Generator, Iterable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
-from feedline.storage.fetching.read_ahead import ReadAhead
-from feedline.util.threads import map_on_threads
+from feedline.workers.pool import CAN_FORK
 
 Closable = TypeVar("Closable")
 
@@ -13,25 +13,7 @@ Closable = TypeVar("Closable")
 class Workers(Protocol):
     """Applies one function to streams of jobs."""
 
-    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]: ...
-
-
-class Threads(NamedTuple):
-    build: Callable[[Any], Any]
-    workers: int
-
-    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
-        return map_on_threads(self.build, jobs, self.workers)
-
-
-class ReadingAhead(NamedTuple):
-    """Threads of this process, for whose jobs storage is asked long before they start."""
-
-    workers: Workers
-    reader: ReadAhead
-
-    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
-        return self.reader.map(self.workers.map, jobs)
+    def map(self, jobs: Iterable[Any]) -> Generator[Any]: ...
 
 
 class Running:
@@ -50,3 +32,15 @@ class Running:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Running, ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions:
+    count: int
+    running: Running
+    memory: float | None = None
+    """The bytes that they may take together, where their count is a default."""
+    isolates: bool = False
+    """Whether the dataset is never read in the training process, as one that opens its files late must not be."""
+    start_method: str = "fork" if CAN_FORK else "spawn"
+    persistent: bool = True

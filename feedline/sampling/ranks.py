@@ -1,18 +1,13 @@
 """Which share of the data belongs to this process."""
 
-import os
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch.distributed
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import suggested_max_num_workers
 
 from feedline.errors import ConfigError
 from feedline.lightning_internals import collective_timeout
-
-# More threads than this only queue for the interpreter.
-_MOST_DEFAULT_WORKERS = 8
 
 _host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 
@@ -73,13 +68,6 @@ def host_group(trainer: Trainer) -> Any:
     if world not in _host_groups:
         _host_groups[world] = torch.distributed.new_group(backend="gloo", timeout=collective_timeout(trainer))
     return _host_groups[world]
-
-
-def default_workers(trainer: Trainer | None) -> int:
-    """This rank's share of the host's cores, less one for the training loop."""
-    ranks_on_host = trainer.num_devices if trainer else current_ranks(None).world_size
-    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks_on_host))  # from torchrun
-    return min(suggested_max_num_workers(ranks_on_host), _MOST_DEFAULT_WORKERS)
 
 
 def check_each_rank_gets_one(split: str, size: int, ranks: Ranks) -> None:

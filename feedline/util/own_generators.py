@@ -1,6 +1,7 @@
 """Finding the random generators that a user's object keeps, and giving them a sample's seed."""
 
 import hashlib
+import pickle
 import random
 import sys
 from collections import deque
@@ -42,6 +43,10 @@ class OwnGenerators:
         for path, generator in self._found:
             _seed(generator, int.from_bytes(hashlib.blake2b(prefix + path, digest_size=32).digest()))
 
+    def snapshot(self) -> list[bytes]:
+        """A value that differs if one has been used in between."""
+        return [pickle.dumps(_comparable(_state(generator))) for _, generator in self._found]
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Leave them as they were found, as the model may draw from one too."""
@@ -73,6 +78,10 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
     return generator.get_state()
+
+
+def _comparable(state: Any) -> Any:
+    return state.numpy() if isinstance(state, torch.Tensor) else state
 
 
 def _restore(generator: Any, state: Any) -> None:

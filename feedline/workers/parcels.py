@@ -12,6 +12,10 @@ from feedline.kernels.memory import CACHE_LINE, LEAST_SHARED_BYTES
 from feedline.workers.shared_memory import Block, TrainingSide, WorkerSide
 
 
+class UnsendableError(TypeError):
+    """A worker's result does not pickle."""
+
+
 class Part(NamedTuple):
     block: Block
     start: int
@@ -89,7 +93,10 @@ def _padded(size: int) -> int:
 
 def _pickled(value: Any, buffer_callback: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, protocol=5, buffer_callback=buffer_callback).dump(value)
+    try:
+        _Pickler(file, protocol=5, buffer_callback=buffer_callback).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise UnsendableError(f"What a worker has built must pickle, but does not: {error}") from error
     return file.getvalue()
 
 

@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
 
 from feedline import ConfigError
+from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.kernels.memory import MemoryPool
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
@@ -144,7 +145,8 @@ def test_results_come_in_order_and_an_error_at_its_turn(workers):
     assert not builder_threads()
 
 
-def test_threads_start_at_the_first_batch_and_a_break_ends_them(module):
+def test_threads_start_at_the_first_batch_and_a_break_ends_them(module, monkeypatch):
+    monkeypatch.setattr(ImageDataset, "is_one_kernel", lambda *_: True)
     loader = module(num_workers=3).train_dataloader()
     unused = iter(loader)
     assert unused and not builder_threads()

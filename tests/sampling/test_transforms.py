@@ -2,8 +2,6 @@
 
 import multiprocessing
 import random
-import threading
-import time
 import warnings
 from itertools import chain
 from pathlib import Path
@@ -274,34 +272,15 @@ def test_what_a_checkpoint_cannot_hold_is_asked_for(module):
         LMDBDataModule.load_from_checkpoint("a.ckpt", transform=noisy, eval_transform=noisy)
 
 
-def test_a_rare_global_draw_is_keyed_after_all_and_warned_of(module):
+def test_a_rare_global_draw_is_keyed_too(module):
     def rarely(batch, generator):
-        return from_python_and_numpy(batch) if generator.initial_seed() in late else batch
+        return from_python_and_numpy(batch) if generator.initial_seed() % 16 == 0 else batch
 
-    seeds = []
-    epochs(
-        module(transform=lambda batch, generator: seeds.append(generator.initial_seed()) or batch, num_workers=0), 20
+    first, second, unchanged = (
+        plain(epochs(module(transform=transform, num_workers=workers), 20))
+        for transform, workers in [(rarely, 0), (rarely, 2), (None, 0)]
     )
-    late = seeds[-30::4]
-    with pytest.warns(UserWarning, match="drew from a global generator on a worker thread") as caught:
-        batches = epochs(module(transform=rarely, num_workers=2), 20)
-    keyed = slice(-14, None)  # the batches that were on their way may have drawn at the same moment
-    assert len(caught) == 1 and plain(batches[keyed]) == plain(
-        epochs(module(transform=rarely, num_workers=0), 20)[keyed]
-    )
-
-
-def test_a_model_that_draws_neither_raises_a_warning_nor_keeps_the_transform_off_the_threads(module):
-    def slow(batch):
-        threads.append(threading.current_thread().name)
-        return noisy(time.sleep(0.002) or batch)
-
-    threads = []
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        for _ in chain(*[module(transform=slow, num_workers=1).train_dataloader()] * 20):
-            for _ in range(3):
-                np.random.rand(), time.sleep(0.001)
-    assert sum(name.startswith("feedline") for name in threads) > 80 and len(threads) < 120
+    assert first == second != unchanged
 
 
 def test_a_config_names_transforms_and_choices(tmp_path, capsys):

@@ -33,7 +33,7 @@ PNG = encoded(picture(0))
 
 def act_slow(monkeypatch, slow):
     """The system's count of fetched blocks then always rises, or never."""
-    monkeypatch.setattr(pace, "_blocks_read", count().__next__ if slow else lambda: 0)
+    monkeypatch.setattr(pace, "_blocks_read", count(step=10_000).__next__ if slow else lambda: 0)
     for _ in range(20):
         pace.PACE.is_slow()
 
@@ -110,6 +110,41 @@ def test_it_runs_ahead_as_far_as_its_bounds(tmp_path, opened, monkeypatch, most_
     assert not asked and len(opened) <= 4 * (50 + batches_ahead)
 
 
+@pytest.mark.parametrize(
+    ("blocks", "idle_seconds", "is_slow"), [(8, 0, False), (0, 1, False), (8, 1, True), (2000, 0, True)]
+)
+def test_a_few_missing_pages_are_not_read_ahead_unless_they_take_long(blocks, idle_seconds, is_slow, monkeypatch):
+    monkeypatch.setattr(pace, "_blocks_read", count(step=blocks).__next__)
+    monkeypatch.setattr(pace, "_SECONDS_BETWEEN_LOOKS", -1)
+    pace.PACE.start_afresh()
+    for _ in range(20):
+        pace.PACE.is_slow(256)
+        pace.PACE.note_idle(idle_seconds)
+    assert pace.PACE.was_slow == is_slow
+
+
+def test_each_worker_reads_ahead_for_its_own_batches(tmp_path, monkeypatch):
+    def noted(folder, key):
+        with (tmp_path / "opened").open("a") as file:
+            print(os.getpid(), threading.current_thread().name, file=file)
+        return usual(folder, key)
+
+    (data := many_files(tmp_path / "images", num_workers=2)).setup()
+    usual = Folder.open
+    monkeypatch.setattr(Folder, "open", noted)
+    act_slow(monkeypatch, True)
+    batches = iter(data.train_dataloader())
+    assert len(list(islice(batches, 50))) == 50
+    deadline = time.monotonic() + 20
+    while len((tmp_path / "opened").read_text().splitlines()) < 4 * (50 + 32):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert len(list(batches)) == 50
+    readers = [line.split() for line in (tmp_path / "opened").read_text().splitlines()]
+    assert len(readers) == 400 and len({process for process, _ in readers}) == 3
+    assert sum(thread.startswith(pace.READING_AHEAD) for _, thread in readers) >= 380
+
+
 def test_an_error_waits_for_its_batch(tmp_path, monkeypatch):
     (data := many_files(tmp_path, shuffle=False)).setup()
     (tmp_path / data.field("train", "name")[201]).unlink()
@@ -137,12 +172,13 @@ def test_merged_requests_give_each_span_its_own_bytes(stretches):
 
 
 @pytest.mark.parametrize("stage", ["storage", "transforms"])
-def test_the_summary_says_where_the_waiting_comes_from(tmp_path, opened, stage, capsys):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_summary_says_where_the_waiting_comes_from(tmp_path, opened, stage, workers, capsys):
     options = {"transform": lambda batch: time.sleep(0.1) or batch} if stage == "transforms" else {}
-    (data := many_files(tmp_path, **options)).batch("train", [0, 1], augment=True)
+    (data := many_files(tmp_path, **options, num_workers=workers)).batch("train", [0, 1], augment=True)
     opened.delay, logger = 0.1 * (stage == "storage"), MemoryLogger()
-    quiet_trainer(max_steps=2, logger=logger, callbacks=[SummarizeEvery(2)]).fit(Probe(), data)
-    (row,) = (row for _, row in logger.rows if "summary/passes" in row)
+    quiet_trainer(max_steps=2, logger=logger, callbacks=[SummarizeEvery(1)]).fit(Probe(), data)
+    _, row = (row for _, row in logger.rows if "summary/passes" in row)
     parts = {each: row[f"summary/{each}_wait_share"] for each in ("storage", "decoding", "transforms")}
     assert sum(parts.values()) == pytest.approx(row["summary/data_wait_share"])
     assert max(parts, key=parts.get) == stage and f"% {stage}" in capsys.readouterr().out

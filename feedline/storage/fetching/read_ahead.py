@@ -4,20 +4,23 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import numpy as np
 
-from feedline.storage.fetching.pace import PACE
+from feedline.storage.fetching.pace import PACE, NotingIdleTime
 from feedline.storage.fetching.spans import Requests, Span, new_pool
 
 MOST_BYTES, MOST_BATCHES = 2**28, 32
 """Asked for beyond the batches that the workers hold."""
 
-_NOTHING = nullcontext()
-
 Job = tuple[np.ndarray, Any]
+
+
+def batches_ahead(processes: int) -> int:
+    """The most that each asks for beyond the one that it builds."""
+    return -(-MOST_BATCHES // processes)
 
 
 class ReadAhead:
@@ -31,11 +34,13 @@ class ReadAhead:
         """Of the spans that do not tell theirs."""
         self._is_remote: bool | None = None
 
-    def map(self, build: Callable[[Iterable[Job]], Generator[Any]], jobs: Iterable[Job]) -> Generator[Any]:
-        """What `build` makes of the jobs. It must build in this process."""
+    def map(
+        self, build: Callable[[Iterable[Job]], Generator[Any]], jobs: Iterable[Job], processes: int = 1
+    ) -> Generator[Any]:
+        """What `build` makes of the jobs, in this process. So many `processes` do the same, and share the limits."""
         pool = new_pool()
         try:
-            with closing(build(self._ahead_of(iter(jobs), pool))) as batches:
+            with closing(build(self._ahead_of(iter(jobs), pool, processes))) as batches:
                 yield from batches
         finally:
             pool.shutdown(cancel_futures=True)
@@ -46,9 +51,9 @@ class ReadAhead:
         """The block builds these samples. If nobody has asked for them yet, they are asked for together."""
         if self._asked and (asked := self._asked.pop((os.getpid(), id(indices)), None)):
             return self._arrived(asked[1])
-        return self._asked_now(indices) if len(indices) > 1 and self._is_slow(indices) else _NOTHING
+        return self._asked_now(indices) if len(indices) > 1 and self._is_slow(indices) else NotingIdleTime()
 
-    def _ahead_of(self, jobs: Iterator[Job], pool: Executor) -> Iterator[Job]:
+    def _ahead_of(self, jobs: Iterator[Job], pool: Executor, processes: int) -> Iterator[Job]:
         """It gains one batch with each that it hands on, so that the first does not wait for the others."""
         waiting: deque[tuple[Job, int]] = deque()
         lead = 0
@@ -58,13 +63,13 @@ class ReadAhead:
                 continue
             waiting.append((job, self._ask(job[0], pool) if (is_slow := self._is_slow(job[0])) else 0))
             most = lead if is_slow and self._usual_size is not None else 0
-            while len(waiting) > most or sum(size for _, size in waiting) > MOST_BYTES:
-                lead = min(len(waiting), MOST_BATCHES)
+            while len(waiting) > most or sum(size for _, size in waiting) > MOST_BYTES // processes:
+                lead = min(len(waiting), batches_ahead(processes))
                 yield waiting.popleft()[0]
         yield from (job for job, _ in waiting)
 
     def _is_slow(self, indices: np.ndarray) -> bool:
-        return PACE.is_slow() or self._reads_remotely(indices)
+        return PACE.is_slow(len(indices)) or self._reads_remotely(indices)
 
     def _reads_remotely(self, indices: np.ndarray) -> bool:
         """A server is slow however quick the latest reads were, and finding that out would cost a batch of requests."""

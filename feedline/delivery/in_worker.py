@@ -1,0 +1,78 @@
+"""What a loader's worker process does with its jobs."""
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from feedline.datasets.split import Split
+from feedline.delivery.transforming import Job, SeededTransform
+from feedline.delivery.watching import Watch
+from feedline.errors import DataError
+from feedline.util.effort import Stage
+from feedline.util.threads import map_on_threads
+
+BUILDING, TRANSFORMING = "building", "transforming"
+"""The two parts of the work in which a user's code can run."""
+
+
+class Built(NamedTuple):
+    batch: Any
+    effort: dict[Stage, float]
+
+
+class Refusal(NamedTuple):
+    """Stands for a batch that only the training process can get right."""
+
+    part: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    split: Split
+    build: Callable[[Job], Any]
+    transform: SeededTransform | None
+    isolates: bool
+    workers: int = 1
+
+    def user_code(self) -> dict[str, list[Any]]:
+        """By the part that runs it. A dataset of the user's own class counts too."""
+        dataset = self.split.dataset
+        is_ours = type(dataset).__module__.startswith("feedline.")
+        parts = {
+            BUILDING: dataset.user_code() if is_ours else [*dataset.user_code(), dataset],
+            TRANSFORMING: [self.transform.transform.given] if self.transform else [],
+        }
+        return {part: code for part, code in parts.items() if code}
+
+    def must_be_current(self, part: str) -> bool:
+        """A wrapped `Dataset` is written for workers: it may keep a state in each, and changes between loops."""
+        return not (self.isolates and part == BUILDING)
+
+    def __call__(self, jobs: Iterator[Job]) -> Generator[Built | Refusal]:
+        self.split.effort.clear()
+        if self.transform:
+            self.transform.trials_left = -(-self.transform.trials_left // self.workers)  # the others do the rest
+        watches = {part: Watch(code) for part, code in self.user_code().items() if self.must_be_current(part)}
+        build = partial(map_on_threads, partial(self._outcome, watches), workers=0)
+        yield from self.split.read_ahead.map(build, jobs, self.workers)
+
+    def _outcome(self, watches: dict[str, Watch], job: Job) -> Built | Refusal:
+        """Code that raises is left to the training process, where it works, as with a GPU, or can be debugged."""
+        part = BUILDING
+        try:
+            batch = self.build(job)
+            if self.transform:
+                part = TRANSFORMING
+                batch = self.transform(batch, self.split, job)
+        except Exception as error:
+            if part not in watches or isinstance(error, DataError):
+                raise
+            return Refusal(part, f"it raised {type(error).__name__} in a worker")
+        for part, watch in watches.items():
+            if watch.has_changed_itself():
+                return Refusal(part, "it changes a state of its own")
+        effort = dict(self.split.effort)
+        self.split.effort.clear()
+        return Built(batch, effort)

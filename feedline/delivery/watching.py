@@ -1,0 +1,227 @@
+"""Noticing changes to what a user's code can reach, as a worker process has only a copy of it."""
+
+import gc
+import inspect
+import logging
+import operator
+import pickle
+import random
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+
+from feedline.delivery.device import is_lost_in_fork
+
+MOST_VALUES, MOST_ARRAY_BYTES = 100_000, 2**20
+"""That are looked at again for each batch."""
+_MOST_OBJECTS = 5_000
+
+_NUMBERS_AND_TEXTS = (int, float, complex, str, bytes, np.generic, type(None))
+_CONSTANTS = (*_NUMBERS_AND_TEXTS, range, Enum, PurePath, np.dtype, logging.Logger, CodeType, BuiltinFunctionType)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_SEEDED = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_KEEP_NOTES = {"albumentations", "kornia"}
+"""Their transforms note what they last drew, which no later call reads."""
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    *_KEEP_NOTES,
+    *("feedline", "torch", "torchvision", "torchaudio", "lightning", "timm", "transformers", "tokenizers"),
+    *("numpy", "scipy", "numba", "einops", "PIL", "cv2", "skimage", "librosa", "soundfile", "pandas"),
+}
+"""Training does not change the globals of these. Any other code is read for the names that it uses."""
+_OPENED_DATA = ("feedline.storage", "feedline.layouts", "feedline.kernels", "feedline.dataset", "feedline.datamodules")
+"""Feedline's own objects there stay as they were opened."""
+
+
+class _Seen(NamedTuple):
+    look: Callable[[], list[Any]]
+    contents: list[Any]
+    is_note: bool
+
+
+class Watch:
+    """The state of some callables or objects as it is now: attributes, closures, and the globals that they name."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.blind_spot: str | None = None
+        """Something that they reach, and whose changes would not be noticed."""
+        self._seen: list[_Seen] = []
+        self._waiting = deque((root, False) for root in roots)
+        self._visited: dict[int, Any] = {id(each): each for each in _SEEDED}
+        self._values = 0
+        self._names: set[str] = set()
+        self._namespaces: list[tuple[Any, set[str]]] = []
+        """Modules and DataModules, with the names looked up so far. They hold much that the code never uses."""
+        while self._waiting:
+            self._visit_waiting()
+            self._look_up_names()
+
+    def has_changed(self) -> bool:
+        return not all(_are_same(seen.look(), seen.contents) for seen in self._seen)
+
+    def has_changed_itself(self) -> bool:
+        """For where the code has run."""
+        return not all(seen.is_note or _are_same(seen.look(), seen.contents) for seen in self._seen)
+
+    def _visit_waiting(self) -> None:
+        while self._waiting:
+            value, is_note = self._waiting.popleft()
+            if len(self._visited) > _MOST_OBJECTS:
+                self.blind_spot = f"more than {_MOST_OBJECTS:,} objects"
+                self._waiting.clear()
+            elif id(value) not in self._visited:
+                self._visited[id(value)] = value
+                self._visit(value, is_note)
+
+    def _visit(self, value: Any, is_note: bool) -> None:
+        kind = type(value)
+        if isinstance(value, Trainer | LightningModule):
+            self.blind_spot = f"the {kind.__name__}"
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            self._visit_array(value, is_note)
+        elif isinstance(value, _GENERATORS):
+            if not isinstance(value, random.SystemRandom):
+                self._keep(partial(_generator_state, value), is_note)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, ModuleType):
+            if not _is_library(value.__name__):
+                self._namespaces.append((value, set()))
+        elif isinstance(value, LightningDataModule):
+            self._namespaces.append((value, set()))
+        elif isinstance(value, type):
+            if not _is_library(value.__module__):
+                self._keep(partial(_class_attributes, value), False)
+        elif hasattr(kind, "__next__") or hasattr(kind, "fileno"):
+            self.blind_spot = f"a {kind.__name__}"
+        elif not kind.__module__.startswith(_OPENED_DATA) or callable(value):
+            self._visit_object(value, is_note)
+
+    def _visit_object(self, value: Any, is_note: bool) -> None:
+        if isinstance(value, list | tuple | dict | set | frozenset | deque) and len(value) > MOST_VALUES:
+            self.blind_spot = f"a {type(value).__name__} of more than {MOST_VALUES:,} values"
+            return
+        if type(value).__dictoffset__:
+            vars(value)  # Python makes an object's dict when it is first asked for, which would look like a change
+            is_note = type(value).__module__.partition(".")[0] in _KEEP_NOTES
+        self._keep(partial(_held_by, value), is_note)
+
+    def _visit_array(self, array: torch.Tensor | np.ndarray, is_note: bool) -> None:
+        if isinstance(array, torch.Tensor):
+            if is_lost_in_fork(array):
+                self.blind_spot = "a tensor in a GPU's or in pinned memory"
+            else:
+                self._keep(partial(_tensor_state, array), is_note)
+        elif array.flags.writeable and array.nbytes > MOST_ARRAY_BYTES:
+            self.blind_spot = "a large array that could be written to (array.flags.writeable)"
+        elif array.flags.writeable:
+            self._keep(partial(_array_state, array), is_note)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        self._wait_for([*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__], False)
+        if not _is_library(function.__globals__.get("__name__")):
+            names = list(_names_in(function.__code__))
+            self._names.update(names)
+            self._keep(partial(_named, function.__globals__, names), False)
+            self._wait_for([vars(function)], False)
+
+    def _look_up_names(self) -> None:
+        for owner, known in self._namespaces:
+            while names := sorted(self._names - known):
+                known.update(names)
+                self._keep(partial(_named, vars(owner), names), False)
+                for name in names:
+                    self._look_up_in_class(type(owner), name)
+
+    def _look_up_in_class(self, kind: type, name: str) -> None:
+        found = inspect.getattr_static(kind, name, None)
+        if isinstance(found, property) and isinstance(found.fget, FunctionType):
+            self._names.update(found.fget.__code__.co_names)  # a library's too, as `hparams` reads `_hparams`
+        if found is not None and not name.startswith("__"):
+            self._keep(lambda: [inspect.getattr_static(kind, name, None)], False)
+
+    def _keep(self, look: Callable[[], list[Any]], is_note: bool) -> None:
+        contents = look()
+        self._values += len(contents)
+        if self._values > MOST_VALUES:
+            self.blind_spot = f"more than {MOST_VALUES:,} values"
+            self._values -= len(contents)
+        else:
+            self._seen.append(_Seen(look, contents, is_note))
+            self._wait_for(contents, is_note)
+
+    def _wait_for(self, values: list[Any], is_note: bool) -> None:
+        self._waiting.extend((value, is_note) for value in values if not isinstance(value, _CONSTANTS))
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    if len(now) != len(before):
+        return False
+    return all(map(operator.is_, now, before)) or all(map(_is_same, now, before))
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    return now is before or (type(now) is type(before) and isinstance(now, _NUMBERS_AND_TEXTS) and now == before)
+
+
+def _held_by(value: Any) -> list[Any]:
+    """Its items, attributes and class, whatever kind of object it is."""
+    if isinstance(value, bytearray):
+        return [zlib.crc32(value)]
+    keys = list(value) if isinstance(value, dict) else []
+    return keys + gc.get_referents(value)
+
+
+def _class_attributes(kind: type) -> list[Any]:
+    """Python itself adds special names as it goes, such as `__slotnames__` when an object is copied."""
+    own = vars(kind).items()
+    kept = [value for name, value in own if not name.startswith(("__", "_abc_")) or isinstance(value, FunctionType)]
+    return [*kept, *kind.__bases__]
+
+
+def _named(namespace: dict[str, Any], names: list[str]) -> list[Any]:
+    return list(map(namespace.get, names))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Its globals and attributes, and its texts, which may be given to `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _generator_state(generator: Any) -> list[Any]:
+    if isinstance(generator, torch.Generator):
+        return [generator.get_state().numpy().tobytes()]
+    return [pickle.dumps(generator)]
+
+
+def _array_state(array: np.ndarray) -> list[Any]:
+    return list(array.flat) if array.dtype.hasobject else [zlib.crc32(array.tobytes())]
+
+
+def _tensor_state(tensor: torch.Tensor) -> list[Any]:
+    """torch counts the changes to a large one for autograd. A small one is read, as that count misses `.data`."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return []
+    if tensor.nbytes > MOST_ARRAY_BYTES and not tensor.is_inference():
+        return [tensor._version, tensor.data_ptr()]
+    content = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten())
+    return [zlib.crc32(content.view(torch.uint8).numpy().data)]

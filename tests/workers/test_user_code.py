@@ -1,0 +1,240 @@
+"""Users' code runs in worker processes wherever that gives what the training process would."""
+
+import itertools
+import os
+import sys
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torchvision.transforms import v2
+
+from feedline import BatchDataset, DataModule
+from feedline.datamodules import LMDBDataModule
+from feedline.testing import plain
+from feedline.testing.probe import quiet_trainer
+from support.training import Recorder
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
+
+STRENGTH = 0
+
+
+def marked(batch, value=0):
+    return batch | {"value": float(value), "process": os.getpid()}
+
+
+def in_workers(batches):
+    return sum(batch["process"] != os.getpid() for batch in batches)
+
+
+def by_global():
+    return lambda batch: marked(batch, STRENGTH), lambda value: globals().update(STRENGTH=value)
+
+
+def by_closure():
+    strength = 0
+
+    def change(value):
+        nonlocal strength
+        strength = value
+
+    return lambda batch: marked(batch, strength), change
+
+
+def by_attribute():
+    class Noise(torch.nn.Module):
+        strength = 0
+
+        def forward(self, batch):
+            return marked(batch, self.strength)
+
+    noise = Noise()
+    return noise, partial(setattr, noise, "strength")
+
+
+def by_class_attribute():
+    class Base:
+        __slots__ = ()
+        strength = 0
+
+    class Noise(Base):
+        def apply(self, batch):
+            return marked(batch, self.strength)
+
+    return Noise().apply, partial(setattr, Base, "strength")
+
+
+def by_module():
+    config = ModuleType("my_config")
+    config.settings = SimpleNamespace(levels={"noise": [0]})
+    config.unused = itertools.count()
+    levels = config.settings.levels["noise"]
+    return lambda batch: marked(batch, config.settings.levels["noise"][0]), partial(levels.__setitem__, 0)
+
+
+def by_array(array):
+    def apply(batch, table):
+        return marked(batch, table[-1])
+
+    return partial(apply, table=array), partial(array.__setitem__, -1)
+
+
+CHANGING = {
+    "a global": by_global,
+    "a closure": by_closure,
+    "an attribute": by_attribute,
+    "a class attribute": by_class_attribute,
+    "a module": by_module,
+    "an array": lambda: by_array(np.zeros(9)),
+    "a tensor": lambda: by_array(torch.zeros(9)),
+    "a large tensor": lambda: by_array(torch.zeros(10**6)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_change_reaches_the_very_next_batch_and_the_work_stays_in_workers(module, name):
+    transform, change = CHANGING[name]()
+    change(0)
+    loader, batches = module(transform=transform, num_workers=2).train_dataloader(), []
+    for batch in loader:
+        batches.append(batch)
+        if len(batches) == 3:
+            change(1)
+    change(2)
+    batches += loader
+    assert [batch["value"] for batch in batches] == [0] * 3 + [1] * 3 + [2] * 6 and in_workers(batches) == 11
+
+
+@pytest.mark.parametrize("make", [by_closure, lambda: by_array(np.zeros(10**6))], ids=["each step", "a large array"])
+def test_what_changes_at_every_step_or_cannot_be_watched_runs_in_the_loop(module, make):
+    transform, change = make()
+    batches = []
+    for batch in module(transform=transform, num_workers=2, steps_per_epoch=20).train_dataloader():
+        batches.append(batch)
+        change(len(batches))
+    assert [batch["value"] for batch in batches] == list(range(20)) and not in_workers(batches[6:])
+
+
+def test_a_transform_that_reads_the_trainer_is_current(module):
+    class Check(Callback):
+        def on_train_batch_start(self, trainer, model, batch, number):
+            assert batch["value"] == trainer.global_step
+
+    trainer = quiet_trainer(max_steps=9, callbacks=[Check()])
+    trainer.fit(Recorder(), module(transform=lambda batch: marked(batch, trainer.global_step), num_workers=2))
+    assert trainer.global_step == 9
+
+
+def test_a_method_of_the_datamodule_runs_in_workers_and_follows_its_attributes(databases):
+    class Mine(LMDBDataModule):
+        def __init__(self):
+            super().__init__(train=databases[20], batch_size=4, transform=self.noisy, num_workers=1)
+            self.strength = 1
+
+        def noisy(self, batch):
+            return marked(batch, self.strength * self.hparams.batch_size)
+
+    loader = (data := Mine()).train_dataloader()
+    batches = list(loader)
+    data.strength = 2
+    batches += loader
+    assert [batch["value"] for batch in batches] == [4] * 5 + [8] * 5 and in_workers(batches) == 9
+
+
+@pytest.mark.parametrize("kind", ["a list", "a counter", "a rare event"])
+def test_what_a_transform_notes_is_never_lost(module, kind):
+    seen, counter = [], itertools.count()
+
+    def noting(batch, generator):
+        if kind != "a rare event" or 7 in batch["index"]:
+            seen.append(batch["index"].tolist())
+        return batch
+
+    def counting(batch, generator):
+        return marked(batch, next(counter))
+
+    loader = module(transform=counting if kind == "a counter" else noting, num_workers=2).train_dataloader()
+    batches = [*loader, *loader]
+    if kind == "a counter":
+        assert [batch["value"] for batch in batches] == list(range(12))
+    else:
+        assert seen == [batch["index"].tolist() for batch in batches if kind == "a list" or 7 in batch["index"]]
+
+
+def test_what_fails_only_in_a_worker_or_cannot_be_sent_runs_in_the_loop(module):
+    parent = os.getpid()
+
+    def only_here(batch):
+        if os.getpid() != parent:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        return batch
+
+    expected = [batch["index"].tolist() for batch in module().train_dataloader()]
+    for transform in (only_here, lambda batch: batch | {"later": lambda: 1}):
+        loader = module(transform=transform, num_workers=2).train_dataloader()
+        assert [batch["index"].tolist() for batch in loader] == expected
+
+
+def test_an_error_of_the_users_comes_with_its_own_frames(module):
+    def fails_later(batch):
+        if batch["index"][0] == 12:
+            raise LookupError("mine")
+        return batch
+
+    batches = []
+    with pytest.raises(LookupError, match="mine") as caught:
+        batches.extend(module(transform=fails_later, num_workers=2, shuffle=False).train_dataloader())
+    assert len(batches) == 3 and caught.traceback[-1].name == "fails_later"
+
+
+def test_torchvision_runs_in_workers_and_follows_a_schedule(module):
+    def epochs(workers):
+        flip = v2.RandomVerticalFlip(0.0)
+        loader = module(transform=[v2.Compose([flip]), marked], num_workers=workers).train_dataloader()
+        batches = list(loader)
+        flip.p = 1.0
+        return [*batches, *loader]
+
+    ours, expected = epochs(2), epochs(0)
+    assert in_workers(ours) == 11 and plain([each["image"] for each in ours]) == plain([e["image"] for e in expected])
+
+
+def test_a_sum_is_rounded_alike_in_the_loop_and_in_a_worker(module, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    options = {"transform": lambda batch: {"sum": torch.rand(10**6).sum()}}
+    first, second = (plain(list(module(**options, num_workers=n).train_dataloader())) for n in (0, 1))
+    assert first == second and torch.get_num_threads() == 3
+
+
+def test_a_dataset_of_the_users_own_is_kept_current(module):
+    class Numbers(BatchDataset):
+        scale = 1
+
+        def __len__(self):
+            return 8
+
+        def build(self, indices, draws):
+            return marked({"index": torch.from_numpy(indices)}, self.scale)
+
+    class Mine(DataModule):
+        def open_dataset(self, source):
+            return Numbers()
+
+    loader = (data := Mine(train="any", batch_size=2, num_workers=2)).train_dataloader()
+    batches = list(loader)
+    data.dataset("train").dataset.scale = 3
+    batches += loader
+    assert [batch["value"] for batch in batches] == [1] * 4 + [3] * 4 and in_workers(batches) == 7
+
+
+def test_without_fork_threads_build_the_same_batches(module, monkeypatch):
+    options = {"transform": v2.RandomVerticalFlip(), "resize": 12, "num_workers": 2}
+    expected = plain(list(module(**options).train_dataloader()))
+    monkeypatch.setattr("feedline.delivery.builders.CAN_FORK", False)
+    monkeypatch.delattr(os, "fork")
+    assert plain(list(module(**options).train_dataloader())) == expected
