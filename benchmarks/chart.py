@@ -20,7 +20,7 @@ PANELS = {
             "`DataLoader`, torchvision's decoder": "DataLoader",
         },
     ),
-    "384 utterances at 16,000": (
+    "768 utterances at 16,000": (
         "LibriSpeech: seconds of audio a second",
         {"Feedline": "Feedline", "lhotse": "lhotse"},
     ),

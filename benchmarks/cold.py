@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import resource
 import shutil
 import time
 from functools import partial
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks import photo_data
+from benchmarks import photo_data, usage
 from benchmarks.harness import print_table
 from feedline.storage.containers.folder import Folder
 
@@ -49,16 +48,19 @@ def _measure(database: Path, folder: Path, cold: bool) -> list[str]:
         if cold:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         size = os.fstat(file.fileno()).st_size
-    data, usage = photo_data.module(database, folder, cache_dir=folder / "indexes"), partial(resource.getrusage, 0)
-    before = usage()
+    data = photo_data.module(database, folder, cache_dir=folder / "indexes")
+    before = _read_bytes()
     data.setup()
-    opened, start = usage(), time.perf_counter()
-    rate = sum(len(batch["index"]) for batch in data.train_dataloader()) / (time.perf_counter() - start)
-    done = usage()
-    shares = [512 * (b.ru_inblock - a.ru_inblock) / size for a, b in ((before, opened), (opened, done))]
+    opened, faults, start = _read_bytes(), usage.summed(usage.blocking_faults), time.perf_counter()
+    loader = data.train_dataloader()
+    rate = sum(len(batch["index"]) for batch in loader) / (time.perf_counter() - start)
     return [
-        f"{shares[0]:.2%}",
-        f"{shares[1]:.0%}",
-        f"{(done.ru_majflt - opened.ru_majflt) / _RECORDS:.2f}",
+        f"{(opened - before) / size:.2%}",
+        f"{(_read_bytes() - opened) / size:.0%}",
+        f"{(usage.summed(usage.blocking_faults) - faults) / _RECORDS:.2f}",
         f"{rate:,.0f}",
     ]
+
+
+def _read_bytes() -> int:
+    return usage.summed(lambda process: process.io_counters().read_bytes)

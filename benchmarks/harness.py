@@ -84,7 +84,12 @@ def _cells(rates: dict[str, list[float]], ours: str, name: str) -> list[str]:
 
 
 def _ratio(rates: dict[str, list[float]], mine: str, other: str) -> str:
-    ratios = sorted(first / second for first, second in zip(rates[mine], rates[other], strict=True))
+    return median_ratio(rates[mine], rates[other])
+
+
+def median_ratio(mine: Sequence[float], other: Sequence[float]) -> str:
+    """Of rates that were taken in the same rounds, with its range."""
+    ratios = sorted(first / second for first, second in zip(mine, other, strict=True))
     return f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 

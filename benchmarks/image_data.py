@@ -1,6 +1,6 @@
 """A generated image database, and what the image benchmarks share. Each label is its record's index."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,19 @@ def split_over_threads(size: int, batch_size: int, work: Callable[[int, np.ndarr
         return [(work(thread, indices), indices) for indices in batches[thread::WORKERS]]
 
     return lambda: (batch for done in pool.map(share, range(WORKERS)) for batch in done)
+
+
+def split_over_processes(jobs: Sequence[Any], work: Callable[[Any], Any]) -> Pass:
+    """For limits that hold the interpreter: forked processes take the jobs in turn. `work` should return little."""
+    loader = torch.utils.data.DataLoader(
+        jobs,
+        batch_size=None,
+        collate_fn=work,
+        num_workers=WORKERS,
+        persistent_workers=True,
+        multiprocessing_context="fork",
+    )
+    return lambda: loader
 
 
 def check_augmented(batch: Any, source: Callable[[int], np.ndarray], side: int, pad: int) -> None:

@@ -1,5 +1,6 @@
 """CIFAR-sized raw records: shuffle, pad, crop, mirror and normalise."""
 
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
@@ -12,10 +13,13 @@ import torch
 from torchvision.transforms import v2
 
 from benchmarks import image_data
+from benchmarks.dropped_pages import SomePages
 from benchmarks.harness import Pass, compare
 from benchmarks.image_data import MEAN, STD, WORKERS, Records
 
 COUNT, BATCH_SIZE, PAD = 50_000, 256, 4
+_DROPPED = 32
+_NEARLY_CACHED = f"Feedline, with {_DROPPED} pages dropped from the cache before each epoch"
 FILL = tuple(round(value) for value in MEAN)
 
 
@@ -31,6 +35,7 @@ def run(folder: Path) -> None:
         f"{COUNT:,} raw 3x32x32 records; pad {PAD}, crop, mirror, normalise; batch {BATCH_SIZE}; {WORKERS} workers",
         {
             "Feedline": partial(image_data.feedline_pass, path, batch_size=BATCH_SIZE, pad=PAD, crop=32),
+            _NEARLY_CACHED: partial(_nearly_cached, path),
             "Limit: gather and cast, overwriting one batch in the cache": partial(_limit, pixels, buffers=1),
             "Limit: the same, into more batches than the cache holds": partial(_limit, pixels, buffers=16),
             "Batched torch on a padded float copy": partial(_batched_torch, pixels),
@@ -42,7 +47,23 @@ def run(folder: Path) -> None:
         count=lambda batch: len(batch[1]),
         check=check,
         unit="images",
+        rounds=5,
     )
+
+
+def _nearly_cached(path: Path) -> Pass:
+    """On a copy, as the system drops no page that another contender has mapped."""
+    copy = path.with_name(f"{path.name}_nearly_cached")
+    if not copy.exists():
+        shutil.copytree(path, copy)
+    one_pass = image_data.feedline_pass(copy, batch_size=BATCH_SIZE, pad=PAD, crop=32)
+    pages = SomePages(copy / "data.mdb", _DROPPED)
+
+    def after_dropping() -> Iterator[Any]:
+        pages.drop()
+        yield from one_pass()
+
+    return after_dropping
 
 
 def planes(data: bytes) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Time to the first batch, the first pass, and private memory, each in a fresh process."""
+"""Time to the first batch, the first pass, and memory with that of the workers, each in a fresh process."""
 
 import io
 import multiprocessing
@@ -13,15 +13,16 @@ from itertools import islice
 from pathlib import Path
 from unittest import mock
 
-import psutil
 from PIL import Image
 
-from benchmarks import image_data
+from benchmarks import image_data, usage
 from benchmarks.harness import print_table
 from feedline import DataModule
 from feedline.datamodules import ImageDataModule, LMDBDataModule
 
-_MOST_BATCHES = 2000
+MANY_FILES = "1,280,000 PNG files of 8x8 in 1,000 folders"
+
+_MOST_BATCHES, _SECONDS_BETWEEN_LOOKS = 2000, 0.1
 
 
 def run(folder: Path) -> None:
@@ -46,16 +47,19 @@ def run(folder: Path) -> None:
         "On disk",
         "Setup to first batch",
         "First epoch, a second",
-        "Peak private memory added",
+        "Peak memory added",
     ]
     print_table("Starting up, with the page cache warm", header, rows)
-    files = partial(ImageDataModule, train=_many_files(folder / "small_files"), cache_dir=folder / "packs")
-    print_startup("Indexing class folders", {"1,280,000 PNG files of 8x8 in 1,000 folders": files}, folder)
+    files = partial(ImageDataModule, train=many_files(folder), cache_dir=folder / "packs")
+    print_startup("Indexing class folders", {MANY_FILES: files}, folder)
 
 
-def _many_files(root: Path) -> Path:
+def many_files(folder: Path) -> Path:
+    root = folder / "small_files"
+    if root.exists():
+        return root
     Image.new("RGB", (8, 8)).save(picture := io.BytesIO(), "PNG")
-    for label in range(1000 * (not root.exists())):
+    for label in range(1000):
         (root / f"n{label:08}").mkdir(parents=True)
         for number in range(1280):
             (root / f"n{label:08}/n{label:08}_{number}.png").write_bytes(picture.getvalue())
@@ -74,7 +78,7 @@ def print_startup(
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 first_batch, _, memory = pool.apply(measure, (make, most_batches))
             rows.append([f"{name}, {state}", first_batch, memory])
-    print_table(title, ["Data", "Setup to first batch", "Peak private memory added"], rows)
+    print_table(title, ["Data", "Setup to first batch", "Peak memory added"], rows)
 
 
 def _images(path: Path) -> DataModule:
@@ -85,27 +89,22 @@ def _images(path: Path) -> DataModule:
 
 def measure(make: Callable[[], DataModule], most_batches: int | None = _MOST_BATCHES) -> list[str]:
     """Over one pass, or its first batches."""
-    sizes, finished = [_private_bytes()], threading.Event()
+    sizes, finished = [usage.memory_bytes()], threading.Event()
 
     def watch() -> None:
-        while not finished.wait(0.01):
-            sizes.append(_private_bytes())
+        while not finished.wait(_SECONDS_BETWEEN_LOOKS):
+            sizes.append(usage.memory_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     data = make()
     data.setup("fit")
-    batches = iter(data.train_dataloader())
+    loader = data.train_dataloader()  # which keeps its workers for the last look
+    batches = iter(loader)
     next(batches)
     first_batch = time.perf_counter()
     count = sum(len(batch["index"]) for batch in islice(batches, most_batches))
     rate = count / (time.perf_counter() - first_batch)
     finished.set()
-    peak = max(*sizes, _private_bytes()) - sizes[0]
+    peak = max(*sizes, usage.memory_bytes()) - sizes[0]
     return [f"{first_batch - start:.2f} s", f"{rate:,.0f}", f"{peak / 1e6:.0f} MB"]
-
-
-def _private_bytes() -> int:
-    """Resident memory less the pages that files back, which the system can drop at will."""
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
