@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -9,7 +10,14 @@ from support.served import needs
 
 @pytest.fixture(autouse=True)
 def only_loopback(isolated, monkeypatch):
-    """Without the proxies, keys and endpoints of whoever runs the tests."""
+    """Without the proxies, keys and endpoints of whoever runs the tests. Python's clients can find no other host."""
+
+    def look_up(host, *others, **options):
+        assert host == "127.0.0.1", f"a test would reach {host}"
+        return getaddrinfo(host, *others, **options)
+
+    getaddrinfo = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
     for name in list(os.environ):
         if name.lower().endswith("_proxy") or name.startswith(("HF_", "AWS_")):
             monkeypatch.delenv(name)

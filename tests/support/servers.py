@@ -8,7 +8,8 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 KEY, SECRET = "madeupkey", "made/up/secret"
@@ -20,8 +21,22 @@ events {{ worker_connections 2048; }}
 http {{
     access_log off; sendfile on; keepalive_requests 1000000; client_body_temp_path {work}; proxy_temp_path {work};
     fastcgi_temp_path {work}; uwsgi_temp_path {work}; scgi_temp_path {work};
-    server {{ listen 127.0.0.1:{port}; location / {{ root {root}; autoindex on; }} {locations} }}
+    {upstreams}
+    server {{ listen 127.0.0.1:{port} {ssl}; location / {{ root {root}; autoindex on; }} {locations} }}
 }}
+"""
+_APACHE = """
+LoadModule mpm_event_module {modules}/mod_mpm_event.so
+LoadModule authz_core_module {modules}/mod_authz_core.so
+LoadModule dir_module {modules}/mod_dir.so
+LoadModule autoindex_module {modules}/mod_autoindex.so
+ServerName 127.0.0.1
+Listen 127.0.0.1:{port}
+PidFile {work}/pid
+ErrorLog {work}/errors
+DocumentRoot {root}
+Options Indexes
+IndexOptions FancyIndexing HTMLTable
 """
 
 
@@ -30,12 +45,32 @@ def program(name):
 
 
 @contextmanager
-def nginx(root, work, modules="", locations=""):
+def nginx(root, work, modules="", locations="", upstreams="", tls=False):
     """Yields the address at which `root` is served, with index pages."""
     settings = {"root": root, "work": work, "port": (port := _free_port()), "modules": modules, "locations": locations}
+    settings |= {"upstreams": upstreams, "ssl": "ssl" if tls else ""}
     (config := Path(work, "nginx.conf")).write_text(_NGINX.format(**settings))
     with _running([program("nginx"), "-e", "stderr", "-c", config], port):
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+
+
+@contextmanager
+def apache2(root, work):
+    port, config = _free_port(), Path(work, "apache.conf")
+    config.write_text(_APACHE.format(root=root, work=work, port=port, modules="/usr/lib/apache2/modules"))
+    with _running([program("apache2"), "-X", "-d", work, "-f", config], port):
         yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def python(root, _):
+    """`python -m http.server`, which has index pages and no ranges."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=root)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from urllib.parse import quote, urljoin
 
 from feedline.storage.network.exchanges import Exchange
 from feedline.storage.network.links import Links
-from feedline.storage.network.messages import LastingError, Reply, Request
+from feedline.storage.network.messages import LastingError, Reply, Request, ThrottledError
 from feedline.storage.network.web_options import WebOptions, header_lines
 
 _MOST_REDIRECTS = 10
@@ -60,7 +60,7 @@ class Site:
         link = self._links.known(address)
         if link is None and not resolves_first:
             reply = yield from self.get(address, span=span)
-            if _is_good(reply):
+            if reply.url != address and _is_good(reply):
                 self._links.keep(address, reply.url)
             return reply
         if link:
@@ -80,6 +80,8 @@ class Site:
     def _get_by_link(self, address: str, link: str, span: range) -> Exchange[Reply]:
         try:
             reply = yield from self.get(link, span=span)
+        except ThrottledError:
+            raise
         except OSError:
             self._links.forget(address)  # the address may lead to a mirror that works
             raise

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import re
 import selectors
 import socket
 import ssl
@@ -21,6 +22,7 @@ from feedline.storage.network.shared import SharedTable
 from feedline.util.extras import import_extra
 
 _RECEIVED_AT_ONCE = 2**18
+_SMALL_ESCAPE = re.compile(r"%(?:[a-f][0-9a-fA-F]|[0-9A-F][a-f])")
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # epoll costs a system call for each change
 
 # Never dropped: a forked child that closed its parent's connections would end them for the parent too.
@@ -132,6 +134,9 @@ class _Sender:
         lines: list[bytes] = []
         pieces: list[bytes] = []
         handle.setopt(curl.URL, request.url)
+        if _SMALL_ESCAPE.search(request.url):  # which libcurl would put in capitals
+            handle.setopt(curl.REQUEST_TARGET, _target_of(request))
+            del self._routes[handle]  # only a reset takes that back
         handle.setopt(curl.HTTPHEADER, headers)
         handle.setopt(curl.NOBODY if request.is_head else curl.HTTPGET, True)
         handle.setopt(curl.MAXFILESIZE_LARGE, request.limit)
@@ -205,6 +210,13 @@ def _prepare(curl: Any, handle: Any, route: Route) -> None:
     handle.reset()
     for option, value in options.items():
         handle.setopt(option, value)
+
+
+def _target_of(request: Request) -> str:
+    """What the request's first line names."""
+    target = "/" + "".join(request.url.partition("#")[0].split("/", 3)[3:])
+    tells_a_proxy = request.route.proxy and request.route.origin.startswith("http:")
+    return request.route.origin + target if tells_a_proxy else target
 
 
 def _trust(curl: Any, authorities: str | bytes | bool) -> dict[int, Any]:
