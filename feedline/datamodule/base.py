@@ -20,7 +20,7 @@ from feedline.datasets.overlap import evaluated_rows
 from feedline.datasets.selection import Selection
 from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
-from feedline.datasets.splits import Splits, warn_of_costly_shuffle
+from feedline.datasets.splits import Splits, blocks_of, needs_blocks
 from feedline.datasets.transforms import Transform, Transforms
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.delivery.loaders import BatchFormat, Feeder, TrainingLoader
@@ -41,8 +41,10 @@ from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
 from feedline.sampling.batchers import FixedBatcher, evaluation_batches
 from feedline.sampling.blocks import BlockShuffled
+from feedline.sampling.mixed import Mixed
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks, current_ranks
+from feedline.sampling.samplers import Sampler
 from feedline.sampling.stream import Cursor
 from feedline.sampling.weighted import Weighted
 from feedline.storage.cache.policy import Packing, PackMode
@@ -95,7 +97,8 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         drop_last: Leave out the short last batch of each training epoch.
         seed: The random seed for order and augmentation. None follows `seed_everything`, else 0, and is
             restored on resume.
-        shuffle: Take each training epoch in a new order. "blocks" suits storage where a random read is costly.
+        shuffle: Take each training epoch in a new order. A large set that is stored in blocks, as in Parquet, is
+            shuffled so that each is read once. "blocks" asks for that, also of archives, where requests are costly.
         replacement: Pick each training sample independently, whatever `shuffle` says, so that an epoch may repeat some.
         steps_per_epoch: End an epoch after this many batches, and let the next go on from there. By default an epoch
             holds each sample once.
@@ -201,7 +204,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         self.drop_last = bool(drop_last)
         self.given_seed = optional_whole_number("seed", seed)
         self.shuffle = shuffle_mode(shuffle)
-        selection.refuse_contradictions(self.sources, shuffle=self.shuffle)
+        selection.refuse_contradictions(self.sources, shuffle=True if self.shuffle == "blocks" else self.shuffle)
         self.replacement = bool(replacement)
         self.steps_per_epoch = optional_whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
         self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()
@@ -382,7 +385,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
             for split in self.sources.splits(role):
                 self.dataset(split)
             if role == "train" and self.sources.splits(role):
-                _ = self._sampler  # so that a wrong field, or an order that is too costly, is named now
+                _ = self._sampler  # so that a wrong field is named now
 
     def train_dataloader(self) -> TrainingLoader:
         return training_loader(self)
@@ -493,18 +496,22 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
     # Handing the arguments to the engine, whose objects never call back
 
     @cached_property
-    def _sampler(self) -> Weighted | BlockShuffled | None:
+    def _sampler(self) -> Sampler | None:
         return self._sampler_of(self.dataset("train"))
 
-    def _sampler_of(self, train: Split) -> Weighted | BlockShuffled | None:
-        """One that depends on the data, if the arguments ask for that."""
-        if self.shuffle == "blocks" and not self.replacement:
-            blocks = train.dataset.read_in_blocks()
-            return blocks and BlockShuffled.of(blocks.numbers[train.all_stored_positions()], blocks.window)
-        if self.shuffle is True or self.replacement:
-            warn_of_costly_shuffle(train)
+    def _sampler_of(self, train: Split) -> Sampler | None:
+        """One that depends on the data, if the arguments or the stored layout ask for that."""
         weights = self.open_splits.weights(train)
-        return None if weights is None else Weighted.of(weights, replacement=self.replacement)
+        weighted = None if weights is None else Weighted.of(weights, replacement=self.replacement)
+        is_asked = self.shuffle == "blocks"
+        is_random = self.shuffle is True or self.replacement
+        blocks = blocks_of(train) if is_asked or (is_random and needs_blocks(train)) else None
+        if blocks is None:
+            return weighted
+        chooser = weighted or make_sampler(len(train), shuffle=self.shuffle, replacement=self.replacement)
+        unmixed = BlockShuffled.of(blocks.numbers, blocks.window) if is_asked and not weighted else chooser
+        finest = blocks.finest or blocks
+        return Mixed.of(chooser, finest.numbers, finest.lanes, unmixed)
 
     def _seeded(self, argument: str, given: Any) -> SeededTransform | None:
         return None if given is None else SeededTransform(Transform(argument, given), self.split_seed)

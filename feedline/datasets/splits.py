@@ -17,6 +17,9 @@ from feedline.datasets.selection import Selection
 from feedline.datasets.sources import Sources, role_of
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError, DataError, listed
+from feedline.storage.fetching.blocks import Blocks
+
+MOST_TIMES_READ = 3
 
 
 @dataclass(kw_only=True, eq=False)
@@ -217,13 +220,14 @@ def shared_values(name: str, train: Split, split: str, other: Split) -> str | No
     )
 
 
-def warn_of_costly_shuffle(train: Split) -> None:
-    if (times := train.dataset.times_read_at_random()) > 3:
-        warnings.warn(
-            f"In random order, each epoch would read the training data about {times:,.0f} times, as a sample can only "
-            "be read with its whole block. Set shuffle='blocks'.",
-            stacklevel=1,
-        )
+def needs_blocks(train: Split) -> bool:
+    """Whether a shuffle over all samples would read the storage many times. The stored layout alone decides."""
+    return train.dataset.times_read_at_random() > MOST_TIMES_READ
+
+
+def blocks_of(train: Split) -> Blocks | None:
+    blocks = train.dataset.read_in_blocks()
+    return blocks and blocks.of(train.all_stored_positions())
 
 
 def _check_indices_are_clear(subset: Any, taken: np.ndarray) -> None:

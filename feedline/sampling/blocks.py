@@ -1,4 +1,4 @@
-"""The sampler for storage that is read in blocks."""
+"""Version 0.2's order for `shuffle="blocks"`, in which the runs from its checkpoints go on."""
 
 import hashlib
 from dataclasses import dataclass, field

@@ -14,12 +14,15 @@ from feedline.draws import Draws
 from feedline.sampling.batchers import Batcher, FixedBatcher, Pass
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.sampling.samplers import InOrder
+from feedline.sampling.samplers import InOrder, InOrderOfBlocks
 from feedline.util.hparams import plain_arguments
 from feedline.util.indices import as_array
 
 JITTER = 1.12
 """Each epoch sorts by lengths stretched at random by up to this, so that batches get new members."""
+
+_BANDS = 32
+"""Of lengths, where samples must stay near their places."""
 
 LAYOUT = ("bucketing", "variation")
 """The settings of a stream that say how its epochs are sorted and cut. A resume may change them."""
@@ -135,7 +138,10 @@ class SortingBatcher(Batcher):
         if self.shuffle:
             keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, sampler.keys_of_picks(members)).uniform(1)[:, 0])
             order = Draws(seed, 1, order).shuffled(len(order))
-        steps = np.split(members[np.argsort(keys, kind="stable")], sizes.cumsum()[:-1])
+        places = np.argsort(keys, kind="stable")
+        if sampler.by_blocks and len(sizes):
+            places, order = _as_they_come(places, sizes)
+        steps = np.split(members[places], sizes.cumsum()[:-1])
         return Plan(np.concatenate([*(steps[n] for n in order), dropped]), sizes[order].cumsum())
 
     def _planned_from(self, plan: Plan, first: int, current: Pass) -> Plan:
@@ -146,7 +152,8 @@ class SortingBatcher(Batcher):
 
     def _planned_part(self, members: np.ndarray, current: Pass) -> Plan:
         """As if these samples were a whole epoch."""
-        batcher, part = replace(self, lengths=self.lengths[members]), current._replace(sampler=InOrder(len(members)))
+        in_order = InOrderOfBlocks if current.sampler.by_blocks else InOrder
+        batcher, part = replace(self, lengths=self.lengths[members]), current._replace(sampler=in_order(len(members)))
         plan = batcher._planned(part, batcher.step_sizes_of_part(part))
         return Plan(members[plan.samples], plan.stops)
 
@@ -204,6 +211,17 @@ class BudgetBatcher(SortingBatcher):
 
     def describe_steps(self, world_size: int) -> str:
         return f"{self.budget} steps on {world_size} rank(s)"
+
+
+def _as_they_come(by_length: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places that fill these steps, and the order of the steps, such that each is taken as soon as it is full.
+
+    Neighbouring steps of one size form a band, whose samples any of them can take within its budget.
+    """
+    numbers = np.arange(len(sizes)) * _BANDS // len(sizes)
+    bands = ((np.diff(numbers, prepend=0) != 0) | (np.diff(sizes, prepend=0) != 0)).cumsum()
+    places = by_length[np.lexsort((by_length, np.repeat(bands, sizes)))]
+    return places, places[sizes.cumsum() - 1].argsort()
 
 
 def budgeted_batches(lengths: np.ndarray, budget: int, ranks: Ranks) -> list[range]:

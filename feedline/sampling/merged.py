@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from feedline.draws import Draws, seed_for_rank
-from feedline.sampling.samplers import Sampler
+from feedline.sampling.samplers import MIXING, Sampler
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,13 @@ class Merged(Sampler):
                 picks.append(start + corpus.pick(own))
             start += corpus.size
         return np.concatenate(picks)
+
+    def describe_mixing(self) -> dict[str, Any]:
+        each = [corpus.describe_mixing().get(MIXING) for corpus in self.corpora]
+        return {MIXING: ", ".join(map(str, each))} if any(each) else {}
+
+    def without_mixing(self) -> Sampler:
+        return replace(self, corpora=tuple(corpus.without_mixing() for corpus in self.corpora))
 
     def draws_of_picks(self, draws: Draws) -> Draws:
         return replace(draws, slots=np.concatenate([draws.slots + n * self.size for n in range(len(self.corpora))]))

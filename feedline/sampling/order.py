@@ -77,7 +77,8 @@ class TrainingOrder:
 
     def describe(self) -> dict[str, Any]:
         sizes = {"the samples in a step": next(self.steps(0)).end} if self.numbered else {}
-        return {"seed": self.seed} | self.batcher.describe(self.ranks.world_size) | sizes
+        mixing = self.sampler.describe_mixing()
+        return {"seed": self.seed} | self.batcher.describe(self.ranks.world_size) | mixing | sizes
 
     def describe_for_ranks(self) -> dict[str, Any]:
         """What all ranks must share, of which a resume may change the batch size."""

@@ -2,16 +2,22 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline.draws import Draws
+
+MIXING = "the mixing of blocks"
+"""A setting of the stream. A run whose checkpoint lacks it goes on without."""
 
 
 @dataclass(frozen=True)
 class Sampler(ABC):
     size: int
     """The places in an epoch."""
+    by_blocks: ClassVar[bool] = False
+    """Whether samples are cheap to read only near their places, so that bucketing must not move them far."""
 
     @abstractmethod
     def pick(self, draws: Draws) -> np.ndarray:
@@ -33,10 +39,25 @@ class Sampler(ABC):
         """A number for each pick of an epoch, which tells apart those of one sample."""
         return picks
 
+    def describe(self) -> dict[str, Any]:
+        """What it has taken from the data, which a resume must find again."""
+        return {}
+
+    def describe_mixing(self) -> dict[str, Any]:
+        return {}
+
+    def without_mixing(self) -> "Sampler":
+        """The sampler of a run that began before blocks were mixed."""
+        return self
+
 
 class InOrder(Sampler):
     def pick(self, draws: Draws) -> np.ndarray:
         return draws.slots.copy()
+
+
+class InOrderOfBlocks(InOrder):
+    by_blocks = True
 
 
 class Shuffled(Sampler):

@@ -10,6 +10,7 @@ from feedline.sampling.agreement import first_ranks_seed
 from feedline.sampling.bucketing import LAYOUT, SortingBatcher
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
+from feedline.sampling.samplers import MIXING
 from feedline.util.hparams import describe_changes
 from feedline.util.versions import check_version
 
@@ -52,6 +53,8 @@ class Cursor:
 
     def enter(self, stream: dict[str, Any]) -> None:
         """Refuse to continue in another stream, where the position would mean other samples."""
+        if self._began_without_mixing():
+            stream = {name: value for name, value in stream.items() if name != MIXING}
         if self.position and self.stream:
             defaults = {name: STREAM_DEFAULTS.get(name) for name in (*stream, *self.stream)}
             free = {"rules": None}  # they explain a change, and are none themselves
@@ -75,6 +78,8 @@ class Cursor:
 
     def continued(self, order: TrainingOrder) -> TrainingOrder:
         """`order`, such that the rest of this epoch holds just the samples that have not come up."""
+        if self._began_without_mixing():
+            order = replace(order, sampler=order.sampler.without_mixing())
         start = self.position - self.position % order.size
         layouts = [each for each in self.earlier_layouts if start < each["until"] < start + order.size]
         if self.stream and self.position > start and self.changes_layout(order):
@@ -82,6 +87,9 @@ class Cursor:
         if layouts and isinstance(order.batcher, SortingBatcher):
             return replace(order, batcher=replace(order.batcher, earlier_layouts=layouts))
         return order
+
+    def _began_without_mixing(self) -> bool:
+        return bool(self.position and self.stream and MIXING not in self.stream)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"version": STATE_VERSION, "position": self.position, "stream": dict(self.stream or {})}

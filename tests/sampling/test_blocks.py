@@ -1,25 +1,33 @@
-"""`shuffle="blocks"`."""
+"""Shuffling storage that is read in blocks."""
 
 import shutil
 import warnings
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline import ConfigError, Draws
 from feedline.datamodules import CombinedDataModule, ImageDataModule
+from feedline.datasets import splits
 from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.blocks import BlockShuffled
+from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, padding_share
+from feedline.sampling.mixed import Mixed
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
+from feedline.sampling.samplers import Shuffled, WithReplacement
+from feedline.sampling.weighted import Weighted
 from feedline.storage.containers import tables
-from feedline.storage.fetching import blocks
+from feedline.storage.fetching import blocks, read_ahead
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
-from support.pictures import encoded, picture, table_bytes, write_files, write_kind
+from support.pictures import encoded, picture, write_kind
 
 
 @given(st.integers(0, 2**32), st.lists(st.integers(1, 40), min_size=1, max_size=40), st.sampled_from([8, 16]))
@@ -53,53 +61,127 @@ def test_the_order_differs_by_pass_and_is_fixed_for_good():
     assert first != second and first == [177, 19, 8, 129, 108, 99, 86, 139, 176, 11]
 
 
+def mixed(blocks, lanes, chooser=None):
+    chooser = chooser or Shuffled(len(blocks))
+    return Mixed.of(chooser, np.asarray(blocks), lanes, chooser)
+
+
+def epoch_of(sampler, seed=0, number=0):
+    return sampler.pick(Draws(seed, number, np.arange(sampler.size)))
+
+
+def most_open_at_once(blocks):
+    slots = np.arange(len(blocks))
+    begun, ended = (np.array([edge(slots[blocks == n]) for n in set(blocks)]) for edge in (min, max))
+    return max(((begun <= slot) & (slot <= ended)).sum() for slot in begun)
+
+
+@given(st.integers(0, 2**32), st.lists(st.integers(1, 40), min_size=1, max_size=80), st.sampled_from([8, 24]))
+def test_mixing_keeps_the_samples_that_were_chosen_and_few_blocks_open(seed, sizes, lanes):
+    draws = np.random.default_rng(seed)
+    numbers = draws.permutation(np.repeat(3 * np.arange(len(sizes)), sizes))
+    size = len(numbers)
+    for chooser in Shuffled(size), WithReplacement(size), Weighted.of(draws.random(size) ** 3, replacement=False):
+        picks = epoch_of(mixed(numbers, lanes, chooser), seed)
+        assert sorted(picks) == sorted(epoch_of(chooser, seed))
+        assert most_open_at_once(numbers[picks]) < 2 * lanes  # each lane may share a block with the next
+        some = draws.choice(size, 5)
+        assert mixed(numbers, lanes, chooser).pick(Draws(seed, 0, some)).tolist() == picks[some].tolist()
+
+
+def test_the_mixed_order_differs_by_pass_and_is_fixed_for_good():
+    first, second = (epoch_of(mixed(np.arange(400) // 10, 16), 3, number)[:10].tolist() for number in (0, 1))
+    assert first != second and first == [124, 22, 65, 279, 354, 265, 374, 116, 211, 163]
+
+
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+def test_batches_of_data_that_is_stored_by_class_are_as_mixed_as_under_a_global_shuffle(classes):
+    labels = np.arange(64_000) * classes // 64_000
+    samplers = mixed(np.arange(64_000) // 18, 256), Shuffled(64_000)
+    ours, usual = (labels[epoch_of(each)].reshape(-1, 64) for each in samplers)
+    for measure in (lambda batch: len(set(batch)), lambda batch: 64 - np.bincount(batch).max()):
+        assert np.mean(list(map(measure, ours))) >= 0.98 * np.mean(list(map(measure, usual)))
+
+
+@pytest.mark.parametrize("world_size", [2, 4, 8])
+def test_ranks_mostly_keep_to_their_own_mixed_blocks(world_size):
+    blocks = epoch_of(mixed(np.arange(24_003) // 100, 16)) // 100
+    assert sum(len(set(blocks[rank::world_size])) for rank in range(world_size)) < 241 + 16
+
+
+@pytest.mark.parametrize("budget", [None, 3000])
+def test_bucketing_leaves_samples_near_their_blocks(budget):
+    lengths = np.random.default_rng(0).integers(50, 400, 40_000)
+    common = {"lengths": lengths, "shuffle": True}
+    batcher = BudgetBatcher(budget=budget, **common) if budget else BucketBatcher(fixed=FixedBatcher(8), **common)
+    order = TrainingOrder(sampler=mixed(np.arange(40_000) // 200, 8), batcher=batcher, seed=0, ranks=Ranks())
+    batches = [order.samples(step)[0] for step in islice(order.steps(0), order.steps_left_in_pass(0))]
+    assert sorted(np.concatenate(batches)) == list(range(40_000))
+    assert max(len(batch) * lengths[batch].max() for batch in batches) <= (budget or 3200)
+    assert padding_share(order, lengths) < 0.08
+    first_reads = np.sort(np.unique(np.concatenate(batches) // 200, return_index=True)[1])
+    waiting = 200 * np.arange(1, 201) - first_reads
+    assert waiting.max() < 16 * 200
+
+
 @pytest.fixture
 def large_groups(tmp_path, monkeypatch):
-    """Parquet of 40 row groups, of which the memory for them holds 5."""
-    file = table_bytes({"image": [encoded(picture(n, (20, 20))) for n in range(160)], "label": list(range(160))})
-    monkeypatch.setattr(tables, "KEPT_BYTES", len(file) // 8)
+    """Parquet of 100 row groups, of which the memory for them holds 12."""
+    images = [encoded(picture(n, (20, 20))) for n in range(800)]
+    pq.write_table(pa.table({"image": images, "label": np.arange(800) // 600}), tmp_path / "a.parquet", 8)
+    monkeypatch.setattr(tables, "KEPT_BYTES", (tmp_path / "a.parquet").stat().st_size // 6)
     monkeypatch.setattr(blocks, "_WINDOW_BYTES", 1)
-    return write_files(tmp_path, {"a.parquet": file})
+    return tmp_path
 
 
-@pytest.mark.parametrize("workers", [0, 3])
-def test_each_row_group_is_read_about_once(large_groups, monkeypatch, workers):
-    loader = ImageDataModule(train=large_groups, shuffle="blocks", batch_size=4, num_workers=workers).train_dataloader()
-    read, usual = [], tables.Tables._row_group
-    monkeypatch.setattr(tables.Tables, "_row_group", lambda *arguments: read.append(arguments) or usual(*arguments))
-    assert sorted(label for batch in loader for label in batch["label"].tolist()) == list(range(160))
-    assert 40 <= len(read) <= 48
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2, "batch_size": 1}, {"balance": "label"}, {"replacement": True}], ids=str
+)
+def test_a_large_set_is_read_about_once_with_no_setting(large_groups, monkeypatch, options):
+    def noted(*arguments):
+        with open("reads", "a") as notes:
+            notes.write(".")
+        return usual(*arguments)
 
-
-def test_setup_says_when_a_random_order_would_read_much_more(large_groups, monkeypatch):
-    monkeypatch.setattr(tables, "KEPT_BYTES", 1)
-    with pytest.warns(UserWarning, match="would read the training data about 4 times.*shuffle='blocks'"):
-        ImageDataModule(train=large_groups).setup()
     with warnings.catch_warnings(action="error"):
-        for shuffle in ("blocks", False):
-            ImageDataModule(train=large_groups, shuffle=shuffle).setup()
+        loader = ImageDataModule(train=large_groups, **{"num_workers": 0, "batch_size": 8} | options).train_dataloader()
+    usual = tables.Tables._row_group
+    monkeypatch.setattr(tables.Tables, "_row_group", noted)
+    monkeypatch.setattr(read_ahead, "MOST_BATCHES", 1)  # in proportion to the memory
+    rare = np.concatenate([batch["label"] for batch in loader]).reshape(-1, 8).sum(1)
+    assert 80 <= len(Path("reads").read_text()) <= 120
+    assert min(rare) > 0 and np.mean(rare) == pytest.approx(4 if "balance" in options else 2, abs=0.3)
+
+
+def test_a_small_set_is_shuffled_as_a_whole(large_groups, monkeypatch):
+    monkeypatch.setattr(tables, "KEPT_BYTES", 2**30)
+    batch = next(iter(ImageDataModule(train=large_groups, seed=1, num_workers=0).train_dataloader()))
+    assert batch["index"].tolist() == Draws(1, 0, np.arange(32)).shuffled(800).tolist()
 
 
 @pytest.mark.parametrize("mode", [None, "concatenate", "merge"])
-@pytest.mark.sampled(2)
-def test_a_resume_is_exact_and_another_order_is_refused(large_groups, mode):
-    def make(shuffle):
-        options = {"shuffle": shuffle, "batch_size": 6, "val_fraction": 0.2}
+@pytest.mark.parametrize("began_mixed", [True, False])
+@pytest.mark.sampled(3)
+def test_a_resume_keeps_the_order_that_the_run_began_in(large_groups, monkeypatch, mode, began_mixed):
+    def make(**options):
+        options |= {"batch_size": 6, "val_fraction": 0.2, "num_workers": 0}
         if mode is None:
-            return ImageDataModule(train=large_groups, **options)
-        modules = [ImageDataModule(train=each) for each in (large_groups, copy)]
+            return ImageDataModule(train=large_groups / "a.parquet", **options)
+        modules = [ImageDataModule(train=each) for each in (large_groups / "a.parquet", copy)]
         return CombinedDataModule(modules=modules, mode=mode, **options)
 
-    copy = shutil.copytree(large_groups, "copy")
-    quiet_trainer(max_steps=30, callbacks=[every_step("run")]).fit(unbroken := Probe(), make("blocks"))
-    quiet_trainer(max_steps=30).fit(resumed := Probe(), make("blocks"), ckpt_path="run/7.ckpt")
-    assert resumed.trained == unbroken.trained[7:]
-    assert (
-        len({index // 4 for batch in islice(make("blocks").train_dataloader(), 3) for index in batch["index"].tolist()})
-        <= 16
-    )
-    with pytest.raises(ConfigError, match="shuffle was 'blocks'"), warnings.catch_warnings(action="ignore"):
-        quiet_trainer(max_steps=30).fit(Probe(), make(True), ckpt_path="run/7.ckpt")
+    copy = shutil.copy(large_groups / "a.parquet", "copy.parquet")
+    with monkeypatch.context() as patches:
+        if not began_mixed:
+            patches.setattr(splits, "MOST_TIMES_READ", 10**9)
+        quiet_trainer(max_steps=12, callbacks=[every_step("run")]).fit(unbroken := Probe(), make())
+    quiet_trainer(max_steps=12, callbacks=[every_step("again")]).fit(resumed := Probe(), make(), ckpt_path="run/5.ckpt")
+    quiet_trainer(max_steps=12).fit(twice := Probe(), make(), ckpt_path="again/9.ckpt")
+    assert (resumed.trained, twice.trained) == (unbroken.trained[5:], unbroken.trained[9:])
+    quiet_trainer(max_steps=12).fit(fresh := Probe(), make())
+    assert (fresh.trained == unbroken.trained) == began_mixed
+    with pytest.raises(ConfigError, match="shuffle was True"):
+        quiet_trainer(max_steps=12).fit(Probe(), make(shuffle=False), ckpt_path="run/5.ckpt")
 
 
 def test_files_in_a_folder_are_shuffled_as_usual(tmp_path):

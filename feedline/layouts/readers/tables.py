@@ -34,6 +34,7 @@ class CellFiles(Files):
 
     def __init__(self, tables: Tables, column: str, root: Place) -> None:
         self._tables, self._column, self._root = tables, column, root
+        tables.file_columns.add(column)
         self.paths = FlatTexts.of(_paths(tables, column))
         self.may_repeat = False
         """Whether one file may be stored in several rows, under no name or under several."""

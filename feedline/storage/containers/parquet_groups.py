@@ -1,49 +1,128 @@
 """Reading Parquet's row groups within limits. Its encodings let a few bytes stand for any number of values."""
 
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline.errors import DecodeError, UnsupportedError, amount
-from feedline.storage.limits import most_unpacked
+from feedline.errors import DecodeError
+from feedline.storage.containers.arrow_sizes import spelled_out_bytes
+from feedline.storage.containers.parquet_footer import (
+    DELTA_LENGTHS,
+    DELTA_PREFIXES,
+    PLAIN_DICTIONARY,
+    RLE_DICTIONARY,
+    Footer,
+    reader_of,
+)
+from feedline.storage.containers.parquet_pages import pages_between
+from feedline.storage.limits import check_unpacked
+from feedline.util.extras import import_extra
 
-MOST_GROUP_BYTES = 2**32
-
-_BYTES_A_STEP, _MOST_BYTES_A_STEP = 2**22, 2**27
-_REPEATING = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
+_BYTES_A_STEP, _MOST_BYTES_A_STEP, _MOST_ROWS_A_STEP, _BUFFER_BYTES = 2**22, 2**27, 2**16, 2**20
+_LEAST_BYTES_A_VALUE = 8
 
 
-def chunks_of(group: Any, names: Sequence[str]) -> list[Any]:
-    """What the footer says of these columns, or parts of columns, in one row group."""
-    chunks = map(group.column, range(group.num_columns))
-    starts = tuple(f"{name}." for name in names)
-    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts)]
+class GroupReader:
+    """Of one open file. It checks the pages' own headers, as pyarrow believes those and not the footer."""
 
+    def __init__(self, stream: Any, footer: Footer, *, is_remote: bool) -> None:
+        self._footer, self._is_remote, self._columns = footer, is_remote, footer.columns()
+        self._stream = _Fetched(stream) if is_remote else stream
+        self._readers: dict[tuple[int, ...], Any] = {}
 
-def batches_of(parquet: Any, number: int, names: Sequence[str]) -> Iterator[Any]:
-    """A row group's columns, in steps so small that no more is decoded than the limit allows."""
-    group = parquet.metadata.row_group(number)
-    chunks = chunks_of(group, names)
-    most = most_unpacked(sum(chunk.total_compressed_size for chunk in chunks), MOST_GROUP_BYTES)
-    rows = size = 0
-    for batch in parquet.iter_batches(_rows_a_step(group.num_rows, chunks), [number], names, use_threads=False):
-        rows += len(batch)
-        size += batch.get_total_buffer_size()
-        if size > most:
-            raise UnsupportedError(
-                f"it has a row group that unpacks to more than {amount(most)}, the limit for one of its size. Write "
-                "it with fewer rows in a group"
+    def batches(self, groups: range, names: Sequence[str]) -> Iterator[Any]:
+        """These columns, or parts of columns, in steps so small that little more is decoded than the limit allows."""
+        starts = tuple(f"{name}." for name in names)
+        wanted = [number for number, column in enumerate(self._columns) if f"{column.path}.".startswith(starts)]
+        chunks = self._footer.chunks[groups.start : groups.stop]
+        end = int((chunks["start"] + chunks["stored_bytes"]).max(initial=0))
+        stored, decoded = min(int(chunks["stored_bytes"].sum()), end), 0
+        for group in groups:
+            rows = int(self._footer.rows[group])
+            if not rows:
+                continue
+            step = self._checked_step(group, wanted, stored)
+            for batch in self._reader(group, wanted).iter_batches(step, [group], names, use_threads=False):
+                rows -= len(batch)
+                decoded += sum(map(spelled_out_bytes, batch.columns))
+                check_unpacked("a column of it", decoded, stored)
+                if rows < 0:
+                    break
+                yield batch
+            if rows:
+                raise DecodeError("it has other rows than its footer counts")
+
+    def _checked_step(self, group: int, wanted: list[int], stored: int) -> int:
+        """How many rows to decode at once. Where values can repeat, each may be as large as the page that holds it."""
+        unpacked = largest_row = 0
+        for column in wanted:
+            start, size, encodings = self._footer.chunks[["start", "stored_bytes", "encodings"]][group, column].item()
+            if self._is_remote:
+                self._stream.fetch(column, start, size)
+            holds_bytes, largest_value = self._columns[column].physical_type.endswith("BYTE_ARRAY"), 0
+            for page in pages_between(reader_of(self._stream), start, start + size):
+                unpacked += max(page.unpacked_bytes, _LEAST_BYTES_A_VALUE * page.values)
+                if holds_bytes and (page.is_dictionary or encodings & DELTA_PREFIXES):
+                    largest_value = max(largest_value, page.unpacked_bytes)
+            largest_row += largest_value
+        check_unpacked("a row group of it", unpacked, stored)
+        usual = int(self._footer.rows[group]) * _BYTES_A_STEP // max(unpacked, 1)
+        return max(min(usual, _MOST_BYTES_A_STEP // max(largest_row, 1), _MOST_ROWS_A_STEP), 1)
+
+    def _reader(self, group: int, wanted: list[int]) -> Any:
+        """A list can repeat a text any number of times in one row, so it keeps its dictionary until it is measured."""
+
+        def repeats_in_lists(number: int) -> bool:
+            column, encodings = self._columns[number], self._footer.chunks["encodings"][group, number]
+            if not column.max_repetition_level or column.physical_type != "BYTE_ARRAY":
+                return False
+            return encodings & (PLAIN_DICTIONARY | RLE_DICTIONARY) and not encodings & (DELTA_LENGTHS | DELTA_PREFIXES)
+
+        in_lists = tuple(filter(repeats_in_lists, wanted))
+        if in_lists not in self._readers:
+            self._readers[in_lists] = import_extra("pyarrow.parquet", extra="tables").ParquetFile(
+                self._stream,
+                metadata=self._footer.metadata,
+                read_dictionary=list(in_lists),
+                page_checksum_verification=True,
+                pre_buffer=False,
+                buffer_size=_BUFFER_BYTES,  # or a whole column chunk is copied first
             )
-        yield batch
-    if rows != group.num_rows:
-        raise DecodeError("it has other rows than its footer counts")
+        return self._readers[in_lists]
 
 
-def _rows_a_step(rows: int, chunks: list[Any]) -> int:
-    """Where values can repeat, each row may be as large as all the different ones together."""
-    size = sum(chunk.total_uncompressed_size for chunk in chunks)
-    repeating = sum(
-        chunk.total_uncompressed_size
-        for chunk in chunks
-        if chunk.physical_type.endswith("BYTE_ARRAY") and _REPEATING.intersection(chunk.encodings)
-    )
-    return max(min(rows * _BYTES_A_STEP // max(size, 1), _MOST_BYTES_A_STEP // max(repeating, 1), 2**16), 1)
+class _Fetched(io.RawIOBase):
+    """A remote file, of which each column's latest chunk has come in one request."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._position = stream, 0
+        self._chunks: dict[int, tuple[int, bytes]] = {}
+
+    def fetch(self, column: int, start: int, size: int) -> None:
+        self._stream.seek(start)
+        self._chunks[column] = start, self._stream.read(size)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        for start, content in self._chunks.values():
+            if start <= self._position <= self._position + size <= start + len(content):
+                found = content[self._position - start : self._position - start + size]
+                break
+        else:
+            self._stream.seek(self._position)
+            found = self._stream.read(size)
+        self._position += len(found)
+        return found
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._stream.seek(self._position)
+        self._position = self._stream.seek(offset, whence)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position

@@ -3,19 +3,23 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from feedline.errors import DataError, DecodeError, StorageError, UnsupportedError
+from feedline.errors import DataError, DecodeError, StorageError
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes, kept_index
-from feedline.storage.containers.parquet_groups import MOST_GROUP_BYTES, batches_of
+from feedline.storage.containers.arrow_sizes import spelled_out_bytes, unpacked_bytes
+from feedline.storage.containers.parquet_footer import Footer, read_footer, reader_of
+from feedline.storage.containers.parquet_groups import GroupReader
+from feedline.storage.containers.parquet_pieces import PIECE, files_of_piece, pieces_of
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.pace import PACE
 from feedline.storage.fetching.pages import mapped_at_random, will_need
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.files import File, LocalFile, file_at
+from feedline.storage.limits import check_rows, check_unpacked
 from feedline.storage.network.urls import Place, Url, current_access
 from feedline.util.arguments import HOW_TO_FETCH
 from feedline.util.extras import import_extra
@@ -25,10 +29,10 @@ Result = TypeVar("Result")
 
 SUFFIXES = (".parquet", ".arrow")
 KEPT_BYTES = 2**30
-"""Of Parquet's latest row groups, each of which must be read whole for any of its rows. A window may take more."""
+"""Parquet up to this size stays in memory. Checkpoints rely on it, as a larger set is shuffled by blocks."""
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_FILES_AT_ONCE, _MOST_GROUPS_AT_ONCE, _BYTES_AT_ONCE, _BUFFER_BYTES = 16, 8, 2**27, 2**20
+_FILES_AT_ONCE, _MOST_BLOCKS_AT_ONCE, _BYTES_AT_ONCE = 16, 16, 2**27
 
 
 class Tables:
@@ -51,12 +55,13 @@ class Tables:
         self._blocks = [(file, group) for file, group, _, _ in found]
         self._starts = np.cumsum([0, *(rows for _, _, rows, _ in found)])
         self._sizes = np.array([size for *_, size in found], np.int64)
-        self.at_once = MOST_REQUESTS
-        if self._sizes.any():
-            fitting = _BYTES_AT_ONCE // int(self._sizes.max())
-            self.at_once = min(max(fitting, 2 if self.is_remote else 1), _MOST_GROUPS_AT_ONCE)
-        self._kept = BlockCache(KEPT_BYTES + KEPT_BYTES // 8, self.at_once)
-        self._fits = self._sizes.sum() <= KEPT_BYTES
+        self._fits = self._sizes.sum() <= KEPT_BYTES * 9 // 8
+        self._keep(KEPT_BYTES * 5 // 4 if self._fits else KEPT_BYTES * 3 // 4, int(self._sizes.max(initial=0)))
+        self.file_columns: set[str] = set()
+        """Those whose cells will be read."""
+        self._pieces: _Pieces | None = None
+        with reading(f"{paths[0]} with the files beside it"):
+            check_rows(len(self), sum(file.size for file in self._files))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -92,11 +97,16 @@ class Tables:
     def read_in_blocks(self) -> Blocks | None:
         if not self._sizes.any():
             return None
-        blocks = Blocks(np.repeat(np.arange(len(self._blocks)), np.diff(self._starts)), int(self._sizes.max()))
+        groups = Blocks(np.repeat(np.arange(len(self._blocks)), np.diff(self._starts)), int(self._sizes.max()))
+        pieces = self._pieces = self._pieces or self._find_pieces()
+        sizes = pieces.table["size"].astype(np.float64)
+        usual = int((sizes**2).sum() / sizes.sum())
         if not self._fits:
-            window_bytes = int((blocks.window + 0.5) * blocks.most_bytes)
-            self._kept = BlockCache(max(KEPT_BYTES * 3 // 4, window_bytes), self.at_once)
-        return blocks
+            window_bytes = int((groups.window + 0.5) * groups.most_bytes)
+            if usual < groups.most_bytes // groups.window:  # so a piece that is lost is cheap to read again
+                window_bytes = min(window_bytes, KEPT_BYTES)
+            self._keep(max(KEPT_BYTES * 3 // 4, window_bytes), usual)
+        return groups._replace(finest=Blocks(np.repeat(np.arange(len(sizes)), pieces.table["rows"]), usual))
 
     def times_read_at_random(self) -> float:
         """How often one epoch in random order would read the files."""
@@ -106,47 +116,81 @@ class Tables:
     def _block_of(self, row: int) -> int:
         return int(self._starts.searchsorted(row, "right")) - 1
 
+    def _keep(self, most_bytes: int, block_bytes: int) -> None:
+        self.at_once = MOST_REQUESTS
+        if block_bytes:
+            self.at_once = min(max(_BYTES_AT_ONCE // block_bytes, 2 if self.is_remote else 1), _MOST_BLOCKS_AT_ONCE)
+        self._kept = BlockCache(most_bytes, self.at_once)
+
+    def _find_pieces(self) -> "_Pieces":
+        def of_file(file: int) -> np.ndarray:
+            if self.paths[file].suffix.lower() == ".parquet":
+                return pieces_of(self._files[file], self._opened[file], name)
+            return np.array([(0, 0, self._opened[file].num_rows, 0, 0, 0)], PIECE)
+
+        # The pages of two columns end at other rows, so only a whole row group holds both.
+        name = next(iter(self.file_columns)) if len(self.file_columns) == 1 else None
+        table = np.concatenate(self._for_each(of_file))
+        return _Pieces(name, table, np.cumsum(table["rows"]) - table["rows"])
+
+    def _from_piece(self, name: str, file: int, row: int) -> bytes | None:
+        """None where it takes the whole row group to tell."""
+        if self._pieces is None or self._pieces.column != name:
+            return None
+        number = int(self._pieces.starts.searchsorted(row, "right")) - 1
+        piece = self._pieces.table[number]
+        if not piece["start"]:
+            return None
+        load = partial(files_of_piece, self._files[file], self._opened[file], name, piece)
+        return self._kept.part(number, row - int(self._pieces.starts[number]), load, piece["size"])
+
     def _cell(self, name: str, row: int) -> Any:
         file, group = self._blocks[block := self._block_of(row)]
         if isinstance(stored := self._files[file], LocalFile):
             stored.check_unchanged()
-        row -= int(self._starts[block])
+        place = row - int(self._starts[block])
         if group is not None:
             if self.is_remote or not self._fits:  # the next group is sure to come
                 PACE.note_waiting()
-            return self._kept.part((name, block), row, partial(self._row_group, name, file, group), self._sizes[block])
-        cell = self._opened[file].column(name)[row]
+            content = self._from_piece(name, file, row)
+            if content is not None:
+                return content
+            load = partial(self._row_group, name, file, group)
+            return self._kept.part((name, block), place, load, self._sizes[block])
+        cell = self._opened[file].column(name)[place]
         if hasattr(cell, "get") and cell.is_valid and (inside := cell.get("bytes")) is not None and inside.is_valid:
             cell = inside
         if hasattr(cell, "as_buffer") and cell.is_valid:
             will_need(cell.as_buffer())
+        else:  # such as a list, which can be long and take no room
+            values = self._opened[file].column(name).slice(place, 1).chunks
+            check_unpacked(f"its column {name!r}", sum(map(spelled_out_bytes, values)), stored.size)
         return cell.as_py()
 
     def _row_group(self, name: str, file: int, group: int) -> Iterator[Any]:
-        with self._parquet(file) as parquet:
-            for batch in batches_of(parquet, group, [name]):
-                for cell in batch.column(0).to_pylist():
-                    has_bytes = isinstance(cell, dict) and cell.get("bytes") is not None
-                    yield cell["bytes"] if has_bytes else cell
-        self._files[file].check_unchanged()
+        for values in self._arrays(file, range(group, group + 1), name):
+            for cell in values.to_pylist():
+                has_bytes = isinstance(cell, dict) and cell.get("bytes") is not None
+                yield cell["bytes"] if has_bytes else cell
         import_extra("pyarrow", extra="tables").default_memory_pool().release_unused()  # or each worker keeps its peak
 
     def _whole(self, name: str, part: str | None, file: int) -> list[Any]:
-        table = self._opened[file]
+        opened = self._opened[file]
         if self.paths[file].suffix.lower() == ".parquet":
-            with self._parquet(file) as parquet:
-                table = parquet.read([f"{name}.{part}" if part else name], use_threads=False)
-        values = table.column(name)
-        if len(values) != sum(rows for _, rows, _ in _blocks(self._opened[file])):
-            raise DecodeError(f"its column {name!r} has other rows than its footer counts")
-        return [each for chunk in values.chunks for each in (chunk.field(part) if part else chunk).to_pylist()]
+            arrays = self._arrays(file, range(len(opened.rows)), f"{name}.{part}" if part else name)
+            return [each for values in arrays for each in (values.field(part) if part else values).to_pylist()]
+        chunks = [chunk.field(part) if part else chunk for chunk in opened.column(name).chunks]
+        check_unpacked(f"its column {name!r}", sum(map(spelled_out_bytes, chunks)), self._files[file].size)
+        return [each for chunk in chunks for each in chunk.to_pylist()]
 
-    def _parquet(self, file: int) -> Any:
-        kind = _parquet_module().ParquetFile
-        options: dict[str, Any] = {"page_checksum_verification": True, "pre_buffer": False}
-        # Without a buffer, a whole column chunk is copied first. From a server, that one request is the better way.
-        options |= {} if self.is_remote else {"buffer_size": _BUFFER_BYTES}
-        return kind(_native(self._files[file]), metadata=self._opened[file], **options)
+    def _arrays(self, file: int, groups: range, name: str) -> Iterator[Any]:
+        stored = self._files[file]
+        with _native(stored) as stream:
+            reader = GroupReader(stream, self._opened[file], is_remote=self.is_remote)
+            try:
+                yield from (batch.column(0) for batch in reader.batches(groups, [name]))
+            finally:
+                stored.check_unchanged()  # which also explains what seems to be damage
 
     def _for_each(self, read: Callable[[int], Result]) -> list[Result]:
         def attempt(file: int) -> Result:
@@ -155,7 +199,7 @@ class Tables:
         return list(map_on_threads(attempt, range(len(self.paths)), _FILES_AT_ONCE * (len(self.paths) > 1)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": [each if hasattr(each, "row_group") else None for each in self._opened]}
+        return vars(self) | {"_opened": [each if isinstance(each, Footer) else None for each in self._opened]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An Arrow file is mapped again, and not copied."""
@@ -163,8 +207,11 @@ class Tables:
         self._opened = self._for_each(lambda file: state["_opened"][file] or _open(self._files[file]))
 
 
-def _parquet_module() -> Any:
-    return import_extra("pyarrow.parquet", extra="tables")
+class _Pieces(NamedTuple):
+    column: str | None
+    table: np.ndarray
+    starts: np.ndarray
+    """Each one's first row among those of all files."""
 
 
 def _native(file: File) -> Any:
@@ -178,10 +225,7 @@ def _open(file: File) -> Any:
     arrow = import_extra("pyarrow", extra="tables")
     if file.path.suffix.lower() == ".parquet":
         with _native(file) as stream:
-            footer = _parquet_module().read_metadata(stream)
-        if any(size > MOST_GROUP_BYTES for *_, size in _blocks(footer)):
-            raise UnsupportedError(f"it has a row group above the limit of {MOST_GROUP_BYTES:,} bytes")
-        return footer
+            return read_footer(reader_of(stream), file.size)
     if not isinstance(file, LocalFile):
         raise DataError(
             f"Arrow files are read through a memory map, so {file} cannot be read from its URL. {HOW_TO_FETCH}"
@@ -190,13 +234,15 @@ def _open(file: File) -> Any:
     is_stream = bytes(memoryview(content)[:6]) != b"ARROW1"  # as Hugging Face writes them
     if is_stream and bytes(memoryview(content)[-8:]) != _END_OF_STREAM:
         raise DecodeError("it is cut, or no Arrow file")
+    check_unpacked("it", unpacked_bytes(content, is_stream=is_stream), file.size)
     table = (arrow.ipc.open_stream if is_stream else arrow.ipc.open_file)(content).read_all()
+    check_rows(table.num_rows, file.size)
     table.validate(full=True)  # or a damaged offset would crash the process
     return table
 
 
 def _schema(opened: Any) -> Any:
-    schema = opened.schema.to_arrow_schema() if hasattr(opened, "row_group") else opened.schema
+    schema = opened.metadata.schema.to_arrow_schema() if isinstance(opened, Footer) else opened.schema
     fields = list(schema)
     for field in fields:  # pyarrow decodes a name only when asked, so a damaged one would fail later
         _ = field.name
@@ -206,10 +252,9 @@ def _schema(opened: Any) -> Any:
 
 def _blocks(opened: Any) -> list[tuple[int | None, int, int]]:
     """Each one's number in its file, its rows, and the bytes that reading any of them takes."""
-    if not hasattr(opened, "row_group"):
+    if not isinstance(opened, Footer):
         return [(None, opened.num_rows, 0)]
-    groups = map(opened.row_group, range(opened.num_row_groups))
-    return [(number, group.num_rows, group.total_byte_size) for number, group in enumerate(groups)]
+    return list(zip(range(len(opened.rows)), opened.rows.tolist(), opened.sizes.tolist(), strict=True))
 
 
 def _attempt(path: Place, read: Callable[[], Result]) -> Result:

@@ -23,31 +23,47 @@ class Blocks(NamedTuple):
     numbers: np.ndarray
     """Each sample's block."""
     most_bytes: int
+    finest: "Blocks | None" = None
+    """The smallest parts of them that can be read alone, with their usual size, if those differ."""
 
     @property
     def window(self) -> int:
-        """How many to shuffle together. Checkpoints rely on it, so it follows from the data alone."""
-        return min(max(_WINDOW_BYTES // max(self.most_bytes * _LANES, 1), 1) * _LANES, _MOST_BLOCKS_A_WINDOW)
+        """How many version 0.2 shuffled together. Checkpoints rely on it, so it follows from the data alone."""
+        return self._fitting_in(_WINDOW_BYTES)
+
+    @property
+    def lanes(self) -> int:
+        """How many are read side by side. Checkpoints rely on that too."""
+        return self._fitting_in(2 * _WINDOW_BYTES)
 
     def of(self, samples: np.ndarray) -> "Blocks":
-        return self._replace(numbers=self.numbers[samples])
+        return self._replace(numbers=self.numbers[samples], finest=self.finest and self.finest.of(samples))
 
     @classmethod
     def joined(cls, parts: Sequence[tuple[int, "Blocks | None"]]) -> "Blocks | None":
         """From each part's number of samples, and its blocks. One that has none gets runs as long as the others'."""
-        if not (known := [blocks for _, blocks in parts if blocks and len(blocks.numbers)]):
+        known = [blocks for _, blocks in parts if blocks and len(blocks.numbers)]
+        if not known:
             return None
         run = max(int(np.bincount(blocks.numbers).max()) for blocks in known)
+        finest = cls._end_to_end([(size, blocks and (blocks.finest or blocks)) for size, blocks in parts], run=1)
+        return cls._end_to_end(parts, run)._replace(finest=finest)
+
+    @classmethod
+    def _end_to_end(cls, parts: Sequence[tuple[int, "Blocks | None"]], run: int) -> "Blocks":
         numbers = [blocks.numbers if blocks else np.arange(size) // run for size, blocks in parts]
         firsts = np.cumsum([0, *(int(each.max(initial=-1)) + 1 for each in numbers)])
         joined = np.concatenate([each + first for each, first in zip(numbers, firsts, strict=False)])
-        return cls(joined, max(blocks.most_bytes for blocks in known))
+        return cls(joined, max(blocks.most_bytes for _, blocks in parts if blocks and len(blocks.numbers)))
+
+    def _fitting_in(self, size: int) -> int:
+        return min(max(size // max(self.most_bytes * _LANES, 1), 1) * _LANES, _MOST_BLOCKS_A_WINDOW)
 
 
 class BlockCache:
     """The latest blocks. Those who want the same one wait for a single read."""
 
-    def __init__(self, most_bytes: int = 2 * _WINDOW_BYTES, at_once: int = 16) -> None:
+    def __init__(self, most_bytes: int = 3 * _WINDOW_BYTES, at_once: int = 16) -> None:
         self.most_bytes, self._at_once = most_bytes, at_once
         self._shared: SharedBlocks | None = None
         with suppress(OSError):

@@ -146,7 +146,8 @@ class SharedBlocks:
             return bool(self._sizes.sum() + size > self._most_bytes)
 
         entries = self._least_recently_used() if is_full() else []
-        for entry in entries:
+        are_parts_repeated = self._is_reread[entries].sum() > len(entries) / 4  # as under weights
+        for entry in [] if are_parts_repeated else entries:
             if not is_full():
                 return
             if not self._is_reread[entry]:
