@@ -9,7 +9,6 @@ import pytest
 
 from feedline import ConfigError, DataError, StorageError
 from feedline.datamodules import ImageDataModule, LMDBDataModule, SequenceDataModule
-from feedline.storage.network import messages
 from support import corpora
 from support.lmdbs import random_images, write_datums
 from support.pictures import shard_members, tar_bytes, write_files, write_kind
@@ -46,9 +45,10 @@ def test_a_failure_after_setup_names_the_url_and_is_never_skipped(served, kind, 
 
 
 def test_a_stalled_reply_ends(served, monkeypatch):
-    monkeypatch.setattr(messages, "SILENT_SECONDS", 0.1)
+    patience = {"timeout": 0.1} if served.scheme == "http" else {"config_kwargs": {"read_timeout": 0.3}}
+    options = served.options.get("storage_options", {}) | patience
     monkeypatch.setattr("feedline.storage.network.remote.MOST_SECONDS", 0.5)
-    (data := module(served.url(write_kind("shards", served.folder)), **served.options)).setup()
+    (data := module(served.url(write_kind("shards", served.folder)), storage_options=options)).setup()
     served.proxy.fault = lambda _: "stall"
     with pytest.raises(StorageError, match=r"s-0\d.tar: its reply stalled"):
         epoch(data)

@@ -52,6 +52,12 @@ class Route(NamedTuple):
     certificate: tuple[str, ...] = ()
     """This client's own file, and perhaps that of its key."""
     uses_netrc: bool = False
+    patience: float | None = None
+    """The user's own limit for a silence, in seconds."""
+
+    @property
+    def silent_seconds(self) -> float:
+        return self.patience or SILENT_SECONDS
 
 
 class Request(NamedTuple):
@@ -71,7 +77,7 @@ class Request(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return deadline(len(self.span) if self.span else _USUAL_FILE_BYTES)
+        return deadline(len(self.span) if self.span else _USUAL_FILE_BYTES, self.route.silent_seconds)
 
 
 class Reply(NamedTuple):
@@ -100,8 +106,8 @@ def replaced() -> LastingError:
     return LastingError("it has been replaced since setup. Let its writer finish, then restart")
 
 
-def deadline(size: int) -> float:
-    return 2 * SILENT_SECONDS + size / _LEAST_BYTES_A_SECOND
+def deadline(size: int, silent_seconds: float) -> float:
+    return 2 * silent_seconds + size / _LEAST_BYTES_A_SECOND
 
 
 def raise_for(reply: Reply) -> None:

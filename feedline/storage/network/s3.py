@@ -105,7 +105,8 @@ class S3Client(FileSystemClient):
             return []
         try:
             system = self.system
-            return sync(system.loop, get_all, timeout=deadline(sum(read.usual_size for read in reads)))
+            silence = system.config_kwargs["read_timeout"] or messages.SILENT_SECONDS
+            return sync(system.loop, get_all, timeout=deadline(sum(read.usual_size for read in reads), silence))
         except Exception as error:
             return [error] * len(reads)
 
@@ -187,6 +188,7 @@ def _route_of(system: Any, client: Any, url: str) -> Route | None:
         no_proxy="",
         authorities=os.fspath(authorities) if authorities else False,
         certificate=(own,) if isinstance(own, str) else tuple(own),
+        patience=config.read_timeout,
     )
 
 

@@ -16,7 +16,6 @@ from functools import cache
 from typing import Any
 
 from feedline.storage.fetching.spans import MOST_REQUESTS, abandonment
-from feedline.storage.network import messages
 from feedline.storage.network.messages import LastingError, Reply, Request, Route, ThrottledError, pause_asked_by
 from feedline.storage.network.shared import SharedTable
 from feedline.util.extras import import_extra
@@ -189,7 +188,7 @@ class _Sender:
 
 def _prepare(curl: Any, handle: Any, route: Route) -> None:
     """Set all that is the same for each request by this route."""
-    silence = math.ceil(messages.SILENT_SECONDS)
+    silence = math.ceil(route.silent_seconds)
     options = {
         curl.NOSIGNAL: True,
         curl.PROTOCOLS: curl.PROTO_HTTP | curl.PROTO_HTTPS,

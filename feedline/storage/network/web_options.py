@@ -42,6 +42,7 @@ class WebOptions:
         own = given.get("cert") or ()
         self._certificate = tuple(map(_existing, [own] if isinstance(own, str | os.PathLike) else own))
         self._uses_netrc = bool(given.get("trust_env"))
+        self._patience = _seconds_in(given.get("timeout"))
         self._routes: dict[str, Route] = {}
 
     def route(self, origin: str, *, is_own: bool) -> Route:
@@ -54,6 +55,7 @@ class WebOptions:
                 "" if self._proxy else None,
                 self._authorities,
                 uses_netrc=self._uses_netrc,
+                patience=self._patience,
             )
         if is_own and self._certificate:
             return self._routes[origin]._replace(certificate=self._certificate)
@@ -79,6 +81,13 @@ def _login_in(auth: Any) -> str:
     if not isinstance(auth, list | tuple) or len(auth) < 2:
         raise ConfigError(f"storage_options takes a login as (name, password), but has a {type(auth).__name__}.")
     return f"{auth[0]}:{auth[1]}"
+
+
+def _seconds_in(timeout: Any) -> float | None:
+    """A number, or aiohttp's `ClientTimeout`."""
+    if isinstance(timeout, int | float):
+        return timeout
+    return getattr(timeout, "sock_read", None) or getattr(timeout, "total", None)
 
 
 def _proxy_in(given: Mapping[str, Any]) -> str:
