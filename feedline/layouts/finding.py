@@ -33,6 +33,8 @@ def find_records(source: Any, request: Request) -> Records:
     """The samples of one split. `source` is a path, a URL, a pattern, or a list of these."""
     own = request.schema.open_source(source, request)
     parts = [completed(own, request)] if own is not None else _open_paths(source, request)
+    for part in parts:
+        request.schema.add_files(part, request)
     if len(parts) > 1:
         parts = request.schema.joined(with_shared_texts(parts, request))
     return end_to_end(parts)

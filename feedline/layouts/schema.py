@@ -59,6 +59,8 @@ class Schema:
     """Whether a table's row may be a stretch of its file."""
     paths_start_anywhere: ClassVar[bool] = False
     """Whether a table's paths may start in other folders than its own, and lead out of it."""
+    takes_any_file_column: ClassVar[bool] = False
+    """Whether a key of the user's own that names a column of files becomes one of `other_files`."""
     root: ClassVar[Any] = None
     """Where a table's relative paths start, if the user has said so."""
 
@@ -73,6 +75,10 @@ class Schema:
     def name_of(self, path: str) -> str:
         """The name of the sample in this file."""
         return path
+
+    def samples_among(self, names: list[str], request: "Request") -> list[str]:
+        """Of the files of this kind in one folder, those that are not another one's `other_files`."""
+        return names
 
     def text_of(self, member: Any) -> Any:
         """The text that a shard's member stands for."""
@@ -93,6 +99,9 @@ class Schema:
     def open_folder(self, listing: Listing, request: "Request") -> "Records | None":
         """The folder of the chosen split, or None to read it as a table's files or as class folders."""
         return None
+
+    def add_files(self, part: "Records", request: "Request") -> None:
+        """Give the records of one source the files that lie elsewhere, such as in a folder of masks."""
 
     def joined(self, parts: list["Records"]) -> list["Records"]:
         """The sources of one split, checked against one another before they are put end to end."""
@@ -119,6 +128,10 @@ class Request:
     def inside(self) -> "Request":
         """For the part of a source that `split` has chosen."""
         return replace(self, split=self.split.inside())
+
+    def with_other_files(self, keys: Sequence[str]) -> "Request":
+        """With these keys read as files, and not as cells."""
+        return replace(self, schema=replace(self.schema, other_files=(*self.schema.other_files, *keys)))
 
     @cached_property
     def named(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class SidecarTexts(Texts):
 def sample_names(listing: Listing, folder: str, request: Request, unread: dict[str, str]) -> list[str]:
     """The samples directly in a folder. Those that cannot be read are added to `unread`."""
     schema = request.schema
-    names = listing.names(folder, schema.endings)
+    names = schema.samples_among(listing.names(folder, schema.endings), request)
     if not any(suffix in schema.rarer_suffixes for suffix in listing.folders[folder].counts):
         return names
     ranks = {suffix: rank for rank, suffix in enumerate(schema.rarer_suffixes, 1)}

@@ -165,8 +165,8 @@ def _rows(table: Entry, request: Request, notes: Notes, listing: Listing | None)
         for key, own in other_cells.items():
             other = paths.path_of(own[number]) if paths else own[number]
             flaw = None if other else f"lacks its {key} {own[number]!r}. Add it"
-            row = row._replace(other_paths=(*row.other_paths, other), flaw=row.flaw or flaw)
-        listed_paths.update([path, *row.other_paths])
+            row = row._replace(other_paths={**row.other_paths, key: other}, flaw=row.flaw or flaw)
+        listed_paths.update([path, *row.other_paths.values()])
         yield times.applied(row, {title: cells[title][number] for title in times.titles}.get) if times else row
     if listing and is_table_name(table.name):
         for path in sample_paths(listing, request, {}):

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -40,8 +40,8 @@ class Row(NamedTuple):
     line: int = 0
     rate: int = 0
     takes_mono: bool = False
-    other_paths: Sequence[str | None] = ()
-    """One for each of the schema's other files, or none."""
+    other_paths: Mapping[str, str | None] = {}
+    """By their keys, for those of the schema's other files that the manifest has."""
 
 
 @dataclass
@@ -157,6 +157,6 @@ def _arrays_of_rows(rows: list[Row], request: Request) -> Index:
     arrays = {"stretches": stretches[:, None].view(np.uint8)}
     arrays |= text_arrays("name", values["name"]) | text_arrays("flaw", values["flaw"])
     arrays |= text_arrays(f"path_{request.schema.key}", values["path"])
-    for key, paths in zip(request.schema.other_files, zip(*values["other_paths"], strict=True), strict=False):
-        arrays |= text_arrays(f"path_{key}", paths)
+    for key in rows[0].other_paths:
+        arrays |= text_arrays(f"path_{key}", [paths[key] for paths in values["other_paths"]])
     return arrays

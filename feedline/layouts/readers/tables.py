@@ -120,7 +120,10 @@ def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
     stored, holding = tables.schema.names, _file_columns(tables, request)
     if not holding and len(paths) == 1 and _lists_paths(tables, request):
         return open_table(entry_at(paths[0]), request)
-    others = {key: request.column(key, stored, origin, []) for key in schema.other_files}
+    if schema.takes_any_file_column:
+        own_keys = [key for key in request.keys if key not in schema.titles]
+        request = request.with_other_files([key for key in own_keys if request.named.get(key) in holding])
+    others = {key: request.column(key, stored, origin, []) for key in request.schema.other_files}
     main = request.column(schema.key, stored, origin, [name for name in holding if name not in others.values()])
     titles = {schema.key: main} | {key: title for key, title in others.items() if title}
     for title in titles.values():
