@@ -16,6 +16,7 @@ nav:
       - records.md
       - images.md
       - image-sources.md
+      - augmentation.md
       - sequences.md
       - speech-corpora.md
       - trajectories.md

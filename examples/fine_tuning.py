@@ -14,6 +14,9 @@ from torch.nn.functional import cross_entropy
 from feedline.callbacks import GracefulStop, SummarizeEvery, ValidateEvery, VisualizeEvery
 from feedline.datamodules import ImageDataModule
 
+_KEEP_ASPECT = {"center": True, "squash": False, "border": "pad"}
+"""For each of timm's crop modes."""
+
 
 class TimmClassifier(LightningModule):
     """Needs `pip install timm`.
@@ -65,11 +68,12 @@ class TimmClassifier(LightningModule):
 def recipe_of(network: Any) -> dict[str, Any]:
     """The arguments of `ImageDataModule` that prepare images as a timm model's were in training."""
     config = network.pretrained_cfg
-    side = config["input_size"][-1]
+    height, width = config["input_size"][-2:]
+    resize = int(height / config["crop_pct"]), int(width / config["crop_pct"])
     return {
-        "resize": int(side / config["crop_pct"]),
-        "keep_aspect": True,
-        "crop": side,
+        "resize": resize[0] if height == width else resize,
+        "keep_aspect": _KEEP_ASPECT[config.get("crop_mode") or "center"],
+        "crop": height if height == width else (height, width),
         "interpolation": config["interpolation"],
         "channels": 3,
         **{name: [255 * each for each in config[name]] for name in ("mean", "std")},

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from feedline.layouts.records import Records
     from feedline.layouts.schema import Schema
     from feedline.ragged import Ragged
+    from feedline.samples.whole import WholeSample
 
 __all__ = [
     "BatchDataset",
@@ -28,6 +29,7 @@ __all__ = [
     "RecordsDataset",
     "Schema",
     "StorageError",
+    "WholeSample",
     "is_repeat",
     "merge_batches",
     "pad_collate",
@@ -43,6 +45,7 @@ _MODULE_OF = {
     "Records": "layouts.records",
     "RecordsDataset": "datasets.records",
     "Schema": "layouts.schema",
+    "WholeSample": "samples.whole",
     "is_repeat": "delivery.repeats",
     "merge_batches": "collates",
     "pad_collate": "collates",

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 BASICS = {"errors", "logins", "util", "kernels", "ragged", "collates", "draws", "geometry", "workers"}
 READING = {"storage", "codecs", "layouts"}
 ENGINE = {*BASICS, *READING, "dataset", "datasets", "sampling", "delivery", "media", "previews", "datamodule"}
+ENGINE |= {"samples"}
 MAY_IMPORT = {
     "logins": set(),
     "errors": {"logins"},
@@ -31,7 +32,8 @@ MAY_IMPORT = {
     "layouts": {*BASICS, "storage", "codecs"},
     "dataset": {*BASICS, "storage", "datasets.device_builder"},
     "datasets.device_builder": BASICS,
-    "datasets": {*BASICS, *READING, "dataset"},
+    "samples": BASICS,
+    "datasets": {*BASICS, *READING, "dataset", "samples"},
     "sampling": {*BASICS, "lightning_internals"},
     "delivery": {
         *BASICS,

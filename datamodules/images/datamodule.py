@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -13,13 +14,18 @@ from feedline.codecs.images import swapped_channels
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, Output
-from feedline.datamodules.images.batches.recipe import Recipe, RecipeDataset
+from feedline.datamodules.images.batches.recipe import Recipe
+from feedline.datamodules.images.batches.samples import SampleDataset
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
-from feedline.datamodules.images.formats.schema import ImageSchema, pair_masks
+from feedline.datamodules.images.formats.pairing import STEM, Pattern
+from feedline.datamodules.images.formats.schema import ImageSchema, keys_of_listed_images, names_images
+from feedline.datamodules.images.framing import Letterbox, with_usual_resize
 from feedline.datamodules.images.packing import pack_images
+from feedline.datamodules.images.palette import Palette
 from feedline.datamodules.images.preview import preview_images
 from feedline.datamodules.images.scaling import Scaling
+from feedline.datamodules.images.targets import StoredTargets
 from feedline.datasets.sources import (
     ROLES,
     PathListSource,
@@ -28,17 +34,23 @@ from feedline.datasets.sources import (
     for_split,
     role_of,
 )
-from feedline.errors import ConfigError, DataError
+from feedline.datasets.transforms import Transforms
+from feedline.datasets.vision import ImageKeys
+from feedline.errors import ConfigError, DataError, StorageError
 from feedline.geometry import Geometry
 from feedline.layouts.classes import misplaced_error, misplaced_name
+from feedline.layouts.finding import find_records
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.util.arguments import as_size, one_of, resident_mode
+from feedline.util.arguments import as_size, one_of, resident_mode, whole_number
 
 StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 SizeArgument = int | tuple[int, int] | None
+Colour = tuple[int, int, int] | int | str
+
+_OWN_KEYS = ("image", "label", "text")
 
 
 class ImageDataModule(DataModule):
@@ -46,14 +58,19 @@ class ImageDataModule(DataModule):
 
     A batch holds `index` (int64 [B]), `image` ([B, C, H, W]) and `name`, and where they are stored, `label`, `text`
     and `mask`. An image is resized, normalised to `(pixel - mean) * scale / std` with pixels on 0-255, then padded,
-    cropped and mirrored. `columns` takes the keys "image", "label", "text" and "mask". `pack` is False by default.
+    cropped and mirrored. `columns` takes the keys "image", "label", "text" and "mask". A key of your own that names
+    image files gives a second image, which moves with the first. `pack` is False by default.
 
     Args:
         train: A path, a glob or a brace pattern, or a list of them.
         val: A source, or {name: source}.
         test: A source, or {name: source}.
         predict: A source, or {name: source}.
-        masks: A folder of masks with the images' relative names, or {split: folder}.
+        masks: A folder of masks with the images' relative names, a pattern such as "masks/{stem}_mask.png", or
+            {split: either}.
+        palette: For masks in colour: the classes' colours in order, or {colour: class}. A colour is (r, g, b),
+            "#rrggbb" or a grey level.
+        mask_fill: What a mask holds where its image is padded. torch's cross-entropy ignores -100.
         mean: A number, one for each output channel, "imagenet", "compute" (from the training split), or a
             .binaryproto or .npy file in stored order.
         std: Like `mean`.
@@ -62,19 +79,23 @@ class ImageDataModule(DataModule):
             and values that plainly are not need this to be set.
         resize: Resize every image to this: the side of a square, or (height, width).
         keep_aspect: Scale images to just cover `resize` instead, like torchvision's `Resize(256)`. `crop` then
-            defaults to `resize`.
+            defaults to `resize`. "pad" scales them to just fit inside it, and pads them to the crop.
         crop: A side, or (height, width). Random in training and central in evaluation.
         pad: Pixels added on every side before a training crop. With no `crop`, images keep their size and shift.
         pad_value: The padding's value in the batch, so 0 is the mean colour.
         mirror: Flip half of the training images left to right.
         center: Which way a central crop's offset is rounded. Caffe's is "floor", and torchvision's "round".
         interpolation: How images are resized, with Pillow's values. All but "nearest" antialias.
-        random_resized_crop: Train on a random box of each stored image, resized to `crop`. Evaluation still uses
+        random_resized_crop: Train on a random box of each stored image, resized to `crop`. Evaluation uses
             `resize` and `crop`.
+        eval_resize: With `random_resized_crop` and no `resize`, evaluation scales images to cover `crop` / 0.875,
+            which is 256 for 224. False crops them as they are stored.
         crop_area: That box's least and most share of the image.
         crop_aspect: That box's least and most width over height.
         crop_schedule: {step: crop}, the training crop from each batch on.
-        augment: Gets each cropped training image as a Pillow image, and returns one or uint8 pixels.
+        augment: For each training sample, after the crop and before normalising: a function of a Pillow image, a
+            transform of torchvision or albumentations, a `WholeSample`, or a list of these.
+        eval_augment: Likewise, outside training.
         erase: The probability that a training image has a random box erased.
         views: Train on this many crops of each image, as [B, views, C, H, W].
         stored_order: The colour order of raw records and mean files. RGB if unset, unless the keys suggest BGR.
@@ -100,8 +121,9 @@ class ImageDataModule(DataModule):
     fixed_settings = ("mean", "std", "scale", "pixel_range", "output_order")
     adjustable_settings = (
         *("resize", "keep_aspect", "crop", "center", "interpolation"),
-        *("stored_order", "channels", "dtype"),
+        *("stored_order", "channels", "dtype", "palette"),
     )
+    earlier_defaults = MappingProxyType({"mask_fill": 0, "eval_resize": False})
     schema = ImageSchema()
     reading_arguments = ("pack",)
     _names_samples = True
@@ -114,12 +136,14 @@ class ImageDataModule(DataModule):
         test: PathListSources = None,
         predict: PathListSources = None,
         masks: PathSources = None,
+        palette: Sequence[Colour] | dict[Any, int] | None = None,
+        mask_fill: int = -100,
         mean: StatisticArgument = None,
         std: StatisticArgument = None,
         scale: float = 1.0,
         pixel_range: Literal[1, 255] | None = None,
         resize: SizeArgument = None,
-        keep_aspect: bool = False,
+        keep_aspect: bool | Literal["pad"] = False,
         crop: SizeArgument = None,
         pad: int = 0,
         pad_value: float = 0.0,
@@ -127,10 +151,12 @@ class ImageDataModule(DataModule):
         center: Literal["floor", "ceil", "round"] = "round",
         interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
         random_resized_crop: bool = False,
+        eval_resize: bool = True,
         crop_area: tuple[float, float] = (0.08, 1.0),
         crop_aspect: tuple[float, float] = (3 / 4, 4 / 3),
         crop_schedule: dict[int, int | tuple[int, int]] | None = None,
-        augment: Callable[..., Any] | None = None,
+        augment: Transforms = None,
+        eval_augment: Transforms = None,
         erase: float = 0.0,
         views: int = 1,
         stored_order: Literal["rgb", "bgr"] | None = None,
@@ -145,11 +171,16 @@ class ImageDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        self._recipe = Recipe.of(augment, erase, views, crop_schedule)
+        self._recipe = Recipe.of(
+            augment=augment, eval_augment=eval_augment, erase=erase, views=views, schedule=crop_schedule
+        )
         self._masks, self._database_options = masks, {"database": database, "read_record": read_record}
-        self.geometry = Geometry(
+        self._palette = None if palette is None else Palette(palette)
+        self.mask_fill, self.eval_resize = whole_number("mask_fill", mask_fill), bool(eval_resize)
+        framing = Letterbox if one_of("keep_aspect", keep_aspect, (False, True, "pad")) == "pad" else Geometry
+        self.geometry = framing(
             resize=as_size("resize", resize),
-            keep_aspect=keep_aspect,
+            keep_aspect=bool(keep_aspect),
             crop=as_size("crop", crop) or next(reversed(self._recipe.schedule.values()), None),
             pad=pad,
             mirror=bool(mirror),
@@ -172,6 +203,10 @@ class ImageDataModule(DataModule):
         self._trained_classes: list[str] | None = None
         """Those that the training database notes, or that a checkpoint's did."""
 
+        for size in self._recipe.schedule.values():
+            replace(self.geometry, crop=size)  # which refuses one that cannot be
+        if self._palette:  # whose own spelling a checkpoint may be unable to hold
+            self.hparams["palette"] = self._palette.plain()
         if isinstance(masks, Mapping):
             self.sources.checked_by_split("masks", masks)
         if masks is not None and self.columns.get("mask"):
@@ -213,6 +248,7 @@ class ImageDataModule(DataModule):
         for name, size in (("crop", self.geometry.crop), ("resize", self.geometry.resize)):
             described[name] = list(size) if size else None
         described["interpolation"] = self.geometry.interpolation
+        described["palette"] = self._palette.plain() if self._palette else None
         return described | self._scaling.describe()
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
@@ -260,19 +296,32 @@ class ImageDataModule(DataModule):
     def request_for(self, split: str) -> Request:
         request = super().request_for(split)
         columns = {key: name for key, name in self.columns.items() if key != "mask" or role_of(split) != "predict"}
-        return replace(
+        named = {key: name for key, name in columns.items() if isinstance(name, str) and key not in _OWN_KEYS}
+        paired = {key: Pattern.of(name) for key, name in named.items() if STEM in name}
+        if self._masks_of(split) is not None:
+            paired["mask"] = Pattern.of(self._masks_of(split))
+        own: dict[str, Any] = {"paired": paired, **self._database_options}
+        request = replace(
             request,
-            schema=replace(self.schema, **self._database_options),  # type: ignore[arg-type]
-            columns=columns,
+            schema=replace(self.schema, **own),
+            columns={key: name for key, name in columns.items() if key not in paired},
             labelled=self.labelled,
-            folders_are_classes=self._masks_of(split) is None,
+            folders_are_classes="mask" not in paired,
         )
+        members = [key for key, name in named.items() if key not in ("mask", *paired) and names_images(name)]
+        return request.with_other_files(members)
 
     def find_samples(self, split: str) -> Records:
         records = cast(Records, super().find_samples(split))
-        if self._masks_of(split) is not None:
-            pair_masks(records, self._masks_of(split), self.request_for(split))
-        return records
+        listed = keys_of_listed_images(records)
+        if not listed:
+            return records
+        try:  # only its cells show that a column of a table names images
+            return find_records(self.sources[split], self.request_for(split).with_other_files(listed))
+        except StorageError:
+            raise
+        except DataError:  # none of them is a file, so they are only names
+            return records
 
     def _masks_of(self, split: str) -> Any:
         if isinstance(self._masks, Mapping):
@@ -285,6 +334,8 @@ class ImageDataModule(DataModule):
         images = DecodedImages(records, bgr=bgr, channels=self.channels, labelled=labelled)
         if self.channels is None and self._trained_channels not in (None, images.channels):
             images = DecodedImages(records, bgr=bgr, channels=self._trained_channels, labelled=labelled)
+        stored = StoredTargets(images, palette=self._palette, mask_fill=self.mask_fill)
+        images.has_masks = False  # `stored` reads them
         images.pack = pack_images(images, self.packing, self.workers + 1)
         order_matters = images.has_raw_pixels or self._scaling.has_file
         # A checkpoint's weights have learned the order that it was read in.
@@ -300,10 +351,11 @@ class ImageDataModule(DataModule):
             channel_order=np.array(swapped_channels(images.channels) if swap else range(images.channels)),
             pad_value=torch.tensor(self.pad_value, dtype=torch.float32).to(getattr(torch, self.dtype)).float().item(),
         )
-        if not (self._recipe or images.has_masks):
-            return ImageDataset(images, self.geometry, output, named=self._names_samples)
-        dataset = RecipeDataset(images, self.geometry, output, named=self._names_samples)
-        dataset.follow(self._recipe)
+        geometry = with_usual_resize(self.geometry) if self.eval_resize else self.geometry
+        if not (self._recipe or stored.targets or isinstance(geometry, Letterbox)):
+            return ImageDataset(images, geometry, output, named=self._names_samples)
+        dataset = SampleDataset(images, geometry, output, named=self._names_samples)
+        dataset.follow(self._recipe, stored, self.split_seed)
         return dataset
 
     def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
@@ -314,11 +366,19 @@ class ImageDataModule(DataModule):
         _check_same_channels(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
             self._scaling.apply(dataset, is_vouched_for=self._has_settings())
-        if role == "train" and isinstance(dataset, RecipeDataset) and self._recipe.augment is not None:
-            dataset.try_augment(next(iter(dataset.images.probed_sizes)))
+        if isinstance(dataset, SampleDataset):
+            self._tell_transforms(dataset, role)
         dataset.check_probed_sizes(training=role == "train")
-        if role == "train" and self.selection.held_out:
+        if role == "train" and (self.selection.held_out or self.overfit):
             dataset.check_probed_sizes(training=False)
+
+    def _tell_transforms(self, dataset: SampleDataset, role: str) -> None:
+        """What a batch does not show: which keys follow the image, and that a second axis counts views."""
+        targets = dataset.stored.targets
+        if self.training_transform and role == "train":
+            self.training_transform.transform.image_keys = ImageKeys(targets, has_views=self._recipe.views > 1)
+        if self.evaluation_transform and targets:
+            self.evaluation_transform.transform.image_keys = ImageKeys(targets)
 
     def _has_settings(self) -> bool:
         """Whether a checkpoint vouches for the arguments."""

@@ -7,6 +7,7 @@ import torch
 
 from feedline.codecs.images import swapped_channels
 from feedline.datamodules.images.batches.dataset import ImageDataset
+from feedline.datamodules.images.batches.samples import SampleDataset
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.previews.sheets import MOST_SHOWN, contact_sheet, stretched
@@ -25,13 +26,28 @@ def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *,
     pixels = pixels if channels in (1, 3, 4) else pixels[:, :1]
     pictures = stretched(pixels) if dataset.images.has_float_pixels else pixels / 255
     captions = _label_texts(batch.get("label"), len(image) // views, vocabulary) or batch.get("text", [])
-    media: dict[str, Media] = {
-        "image": contact_sheet(pictures, [each for each in captions for _ in range(views)][:MOST_SHOWN])
-    }
-    if isinstance(mask := batch.get("mask"), torch.Tensor) and mask.shape[-2:] == image.shape[2:]:
-        numbers = mask.reshape(-1, 1, *mask.shape[-2:])[:MOST_SHOWN].cpu().long()
-        media["mask"] = contact_sheet(numbers * torch.tensor([97, 173, 61]).view(3, 1, 1) % 256 / 255, [])
+    texts = [each for each in captions for _ in range(views)][:MOST_SHOWN]
+    media: dict[str, Media] = {"image": contact_sheet(pictures, texts)}
+    second_images = dataset.stored.targets.keys if isinstance(dataset, SampleDataset) else ()
+    for key in dict.fromkeys(("mask", *second_images)):
+        values = batch.get(key)
+        if not isinstance(values, torch.Tensor) or values.shape[-2:] != image.shape[2:]:
+            continue
+        if key == "mask":
+            media[key] = contact_sheet(_with_masks(pictures, values.flatten(0, -3)[:MOST_SHOWN].cpu().long()), texts)
+        else:
+            shown = values.flatten(0, -4)[:MOST_SHOWN].cpu()
+            media[key] = contact_sheet(stretched(shown[:, swapped_channels(shown.shape[1])] if bgr else shown), texts)
     return media
+
+
+def _with_masks(pictures: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    """Each class tints its pixels. Class 0, usually the background, dims them, and ignored ones are striped."""
+    masks = masks[: len(pictures), None]
+    colours = masks * torch.tensor([237, 83, 151]).view(3, 1, 1) % 256 / 255
+    rows, columns = torch.arange(masks.shape[-2])[:, None], torch.arange(masks.shape[-1])
+    stripes = ((rows + columns) // 3 % 2).float()
+    return (pictures[:, :3].clamp(0, 1) + torch.where(masks < 0, stripes, colours)) / 2
 
 
 def _label_texts(labels: Any, count: int, vocabulary: Vocabulary) -> list[Any]:

@@ -16,12 +16,12 @@ def chosen_names(kind: type, keywords: Mapping[str, Any]) -> frozenset[str]:
         return frozenset(keywords)
     flags = (re.fullmatch(r"--data\.(?:init_args\.)?(\w+)(?:=.*)?", word, re.DOTALL) for word in words)
     typed = {flag[1] for flag in flags if flag}
-    plain, defaults = plain_arguments(keywords), plain_arguments(_defaults_of(kind))
+    plain, defaults = plain_arguments(keywords), plain_arguments(defaults_of(kind))
     unchanged = {name for name in plain.keys() & defaults.keys() if plain[name] == defaults[name]}
     return frozenset(keywords.keys() - (unchanged - typed))
 
 
-def _defaults_of(kind: type) -> dict[str, Any]:
+def defaults_of(kind: type) -> dict[str, Any]:
     """A subclass's win over those of the constructors that it passes the rest on to."""
     defaults = {}
     for each in reversed(kind.__mro__):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from feedline.datamodule.arguments import chosen_names
+from feedline.datamodule.arguments import chosen_names, defaults_of
 from feedline.datamodule.reading import ListsSources
 from feedline.datamodule.states import State, state_for
 from feedline.datasets.held_out import SETTINGS, other_settings
@@ -21,7 +21,7 @@ from feedline.util.hparams import describe_changes
 _WEIGHTS_ALONE = (
     "To use its weights on other batches, take them with the model's load_from_checkpoint, and no ckpt_path."
 )
-_CHANGE_VALUES = {"train": ("transform", "augment"), "evaluation": ("eval_transform", "collate_fn")}
+_CHANGE_VALUES = {"train": ("transform", "augment"), "evaluation": ("eval_transform", "eval_augment", "collate_fn")}
 """The arguments that no checkpoint can hold, and without which batches would have the same keys and other values."""
 
 
@@ -32,6 +32,12 @@ class KeepsMeaning(ListsSources):
     """Those of `describe_batches` that the weights depend on unseen. One that contradicts a checkpoint is refused."""
     adjustable_settings: tuple[str, ...] = ()
     """Those that may be asked for anew, as a larger crop. Both kinds are the checkpoint's where they are not given."""
+    earlier_defaults: Mapping[str, Any] = {}
+    """For each argument whose default changes batches, the value that keeps those of a checkpoint from before it.
+
+    Such an argument is kept in an attribute of its own name, and read when a split is opened. Unless it is given, the
+    attribute follows a checkpoint, in a subclass with any constructor too.
+    """
 
     _chosen: frozenset[str]
     """The arguments that the user has given, even if as their defaults."""
@@ -41,6 +47,8 @@ class KeepsMeaning(ListsSources):
     """Those that `DataModule.__init__` sets. The others are the source's."""
     _taken: Mapping[str, Any] = {}
     """The settings that come from a checkpoint."""
+    _own_values: Mapping[str, Any] | None = None
+    """The arguments of `earlier_defaults` as the constructor has set them, once a checkpoint has been followed."""
     _is_borrowed = False
     """Whether the checkpoint was only given to a run, so that a later `fit` must not go on with its meaning."""
 
@@ -98,7 +106,8 @@ class KeepsMeaning(ListsSources):
     def meaning(self) -> dict[str, Any]:
         """The part of `state_dict` that says what batches mean. It reads no data."""
         held_out = self.open_splits.held_out
-        state = {"kind": self.kind(), "settings": self.describe_batches(), "splits": dict(self._split_names)}
+        settings = self.describe_batches() | {name: getattr(self, name) for name in self.earlier_defaults}
+        state = {"kind": self.kind(), "settings": settings, "splits": dict(self._split_names)}
         state["columns"] = {**self._trained_columns, **self.columns}
         return state | self.numbering.state_dict() | ({"held_out": held_out} if held_out else {}) | self.learned()
 
@@ -128,6 +137,7 @@ class KeepsMeaning(ListsSources):
         self.numbering.saved = self.numbering.form = None
         self.open_splits.forget_checkpoint()
         self._rebuild({})
+        self._take_changed_defaults({})
         self.close_splits()
 
     def take_meaning(self, state: State) -> bool:
@@ -137,6 +147,7 @@ class KeepsMeaning(ListsSources):
         changes = [
             self._take_columns(state.get("columns", {})),
             self._take_settings(saved),
+            self._take_changed_defaults(saved),
             self._take_classes(saved.get("classes"), state.get("label_form")),
             self.take_learned(state),
             self._take_held_out(state),
@@ -195,6 +206,20 @@ class KeepsMeaning(ListsSources):
         rank_zero_info(f"The DataModule takes {taken} from the checkpoint.")
         self._rebuild({**self._taken, **taken})
         return True
+
+    def _take_changed_defaults(self, saved: State) -> bool:
+        """Those that were not given. A checkpoint that has settings, but not these, is from before them."""
+        before = {name: getattr(self, name) for name in self.earlier_defaults}
+        own = self._own_values = self._own_values or before
+        defaults = defaults_of(type(self))
+        free = [name for name in own if saved and name not in self._chosen and own[name] == defaults[name]]
+        values = {**own, **{name: saved.get(name, self.earlier_defaults[name]) for name in free}}
+        changed = {name: value for name, value in values.items() if value != before[name]}
+        if changed and saved:
+            rank_zero_info(f"The DataModule takes {changed} from the checkpoint.")
+        vars(self).update(changed)
+        self.hparams.update({name: value for name, value in values.items() if name in self.hparams})
+        return bool(changed)
 
     def _rebuild(self, taken: dict[str, Any]) -> None:
         """Set the source's own attributes as its constructor would with these arguments too."""

@@ -1,60 +1,45 @@
-"""Noticing that a function of (batch, generator) draws from a generator of its own, without calling it again."""
+"""Noticing that a function of (batch, generator) makes a generator with no seed, without calling it again."""
 
-import gc
 import inspect
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 _MAKERS = {"default_rng", "RandomState", "Generator", "Random", "SystemRandom", "urandom", "secrets"}
-_GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
-class OwnGenerators:
+class MadeGenerators:
+    """One that the function keeps can be seeded. One that it makes in each call cannot."""
+
     def __init__(self, function: Any) -> None:
-        found = [each for each in _reachable(function) if not any(each is keyed for keyed in _GLOBAL)]
-        self._held = [each for each in found if not isinstance(each, str)]
-        self._makes_one = len(self._held) < len(found)
+        self._makes_one = any(_MAKERS.intersection(code.co_names) for code in _code_of(function))
         self.doubt: str | None = None
         """A clause on what the function was seen to do."""
 
     @contextmanager
     def watching(self, given: torch.Generator) -> Iterator[None]:
-        watched = [*self._held, given] if self._held or self._makes_one else []
-        before = list(map(_state, watched))
+        before = given.get_state() if self._makes_one else None
         yield
-        used = [state != _state(each) for state, each in zip(before, watched, strict=True)]
-        if any(used[:-1]):
-            self.doubt = "draws from a generator that it holds"
-        elif self._makes_one and not used[-1]:
+        if before is not None and given.get_state().equal(before):
             self.doubt = "makes a generator, and draws no seed for it from the one that it is given"
 
 
-def _state(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    return pickle.dumps(generator)
-
-
-def _reachable(value: Any, depth: int = 4) -> Iterator[Any]:
-    """The generators that it holds, and the names in its code that make one."""
-    if isinstance(value, random.SystemRandom):
-        yield "SystemRandom"
-    elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
-        yield value
-    elif depth and not isinstance(value, type | ModuleType | str | torch.Tensor | np.ndarray):
-        if inspect.isfunction(value):
-            known = inspect.getclosurevars(value)
-            yield from _MAKERS.intersection(value.__code__.co_names)
-            reached = [*known.nonlocals.values(), *known.globals.values(), *(value.__defaults__ or ())]
-        else:
-            methods = [getattr(type(value), name, None) for name in ("__call__", "forward")]
-            reached = [*methods, *getattr(value, "__dict__", {}).values(), *gc.get_referents(value)[:100]]
-        for each in reached:
-            yield from _reachable(each, depth - 1)
+def _code_of(value: Any, depth: int = 3) -> Iterator[Any]:
+    """Its own, and that of the functions that it names."""
+    if isinstance(value, partial):
+        yield from _code_of(value.func, depth)
+    elif inspect.ismethod(value):
+        yield from _code_of(value.__func__, depth)
+    elif inspect.isfunction(value):
+        yield value.__code__
+        known = inspect.getclosurevars(value)
+        for each in filter(inspect.isfunction, [*known.nonlocals.values(), *known.globals.values()] if depth else []):
+            yield from _code_of(each, depth - 1)
+    else:
+        for method in filter(
+            inspect.isfunction, (getattr(type(value), name, None) for name in ("__call__", "forward"))
+        ):
+            yield from _code_of(method, depth)

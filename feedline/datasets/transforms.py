@@ -9,17 +9,21 @@ from typing import Any
 import torch
 
 from feedline.datasets import vision
-from feedline.datasets.own_generators import OwnGenerators
+from feedline.datasets.own_generators import MadeGenerators
 from feedline.draws import Draws
 from feedline.errors import ConfigError
+from feedline.samples.albumentations import is_albumentations
+from feedline.samples.vision import is_torchvision
+from feedline.samples.whole import WholeSample
 from feedline.util.keyed import DrawingFrom
+from feedline.util.own_generators import OwnGenerators
 
 # The list comes first, as jsonargparse would try to save one as a callable.
 Transforms = list[Callable[..., Any]] | Callable[..., Any] | None
 
 
 class Transform:
-    """Its draws from torch's global generator are keyed, wherever it runs.
+    """Its draws from torch's global generator, and from any that it keeps, are keyed.
 
     Args:
         argument: Its name, for messages.
@@ -27,24 +31,33 @@ class Transform:
 
     def __init__(self, argument: str, given: Any) -> None:
         self.argument, self.given = argument, given
-        self._steps: list[Callable[[Any, Draws, torch.Generator], Any]] = []
+        self.image_keys = vision.ImageKeys()
+        """A source of images sets it."""
+        self._steps: list[Callable[..., Any]] = []
         listed = list(given) if isinstance(given, list | tuple) else [given]
         for each in listed:
-            if vision.is_torchvision(each):
+            if is_torchvision(each):
                 self._steps += vision.steps_of(argument, each)
+            elif is_albumentations(each) or isinstance(each, WholeSample):
+                raise ConfigError(
+                    f"{argument} runs on whole batches, and {type(each).__name__} takes one sample. Give it to "
+                    f"{argument.replace('transform', 'augment')}, or call it in your Dataset."
+                )
             elif callable(each) and not isinstance(each, type):
                 self._steps.append(partial(_call, argument, each, _takes_generator(each)))
             else:
                 raise ConfigError(f"{argument} takes a function, a transform object or a list of them, not {each!r}.")
-        is_keyed_function = callable(given) and not vision.is_torchvision(given) and _takes_generator(given)
-        self.own_generators = OwnGenerators(given) if is_keyed_function else None
+        is_keyed_function = callable(given) and not is_torchvision(given) and _takes_generator(given)
+        self.own_generators = MadeGenerators(given) if is_keyed_function else None
         """Such a function may count its calls, so it is watched. Any other transform may be tried twice."""
 
     def __call__(self, batch: Any, draws: Draws) -> Any:
-        generator = draws.generator()
-        with self.own_generators.watching(generator) if self.own_generators else nullcontext():
+        generator, held = draws.generator(), OwnGenerators(self.given)
+        with held.borrowed(), self.own_generators.watching(generator) if self.own_generators else nullcontext():
+            held.seed(int(draws.child("own generators").seeds()[0]))
             for number, step in enumerate(self._steps):
-                batch = step(batch, draws.child(f"transform {number}"), generator)
+                last = self.image_keys if isinstance(step, vision.Step) else generator
+                batch = step(batch, draws.child(f"transform {number}"), last)
         return batch
 
 

@@ -1,10 +1,11 @@
 """torchvision's transforms on batches. Given a whole batch, most would make one draw for all its images."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,24 @@ from torch import Tensor
 from feedline.draws import Draws
 from feedline.errors import ConfigError, listed
 from feedline.ragged import Ragged
+from feedline.samples.moving_pixels import first_to_move
+from feedline.samples.pixels import as_array, as_tensor
+from feedline.samples.seeding import seeding_everything
+from feedline.samples.targets import Targets
+from feedline.samples.vision import (
+    AUTO_AUGMENTS,
+    OVERSHOOT,
+    V2,
+    as_image,
+    class_names,
+    in_sequence,
+    leaves,
+    name_of,
+    refuse_auto_augment,
+    takes_targets,
+    typed,
+    with_mask_fill,
+)
 from feedline.util.keyed import DrawingFrom
 
 _MIXING = {"MixUp", "CutMix"}
@@ -20,57 +39,46 @@ _MIXING = {"MixUp", "CutMix"}
 _COLOUR = {
     *("ColorJitter", "RandomPhotometricDistort", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"),
     *("RandomInvert", "RandomPosterize", "RandomSolarize", "ToPILImage"),
-    *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "GaussianNoise"),
+    *("GaussianNoise", *AUTO_AUGMENTS),
 }
 # These move what an image shows within its frame.
 _MOVING = {
     *("RandomHorizontalFlip", "RandomVerticalFlip", "RandomRotation", "RandomAffine", "RandomPerspective"),
     *("CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomIoUCrop", "FiveCrop", "TenCrop", "Pad", "RandomZoomOut"),
-    *("ElasticTransform", "AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"),
+    *("ElasticTransform", *AUTO_AUGMENTS),
 }
 # These keep a map of the image aligned with it, but not coordinates.
 _RESIZING = {"Resize", "RandomResize", "RandomShortestSize", "ScaleJitter"}
 _COORDINATES = re.compile(r"(^|_)(b?box(es)?|keypoints?|landmarks?)($|_)", re.IGNORECASE)
-_OVERSHOOT = 0.25  # of bicubic resizing
+_TARGETS = re.compile(r"|labels?|targets?|annotations?|y", re.IGNORECASE)
 _SURELY_BYTES = 16
 
 
-def is_torchvision(transform: Any) -> bool:
-    """By the names of its classes, as importing torchvision takes seconds."""
-    return bool(_names(transform)) or (type(transform) is torch.nn.Sequential and any(map(is_torchvision, transform)))
+class ImageKeys(NamedTuple):
+    """What a source knows of its batches, and they do not show."""
+
+    targets: Targets = Targets()
+    has_views: bool = False
+    """Whether the second axis of images counts views, which are transformed apart. Frames would be so together."""
 
 
-def steps_of(argument: str, transform: Any) -> list[Callable[[Any, Draws, torch.Generator], Any]]:
-    runs = groupby(_in_sequence(transform), partial(_mixes, argument))
-    return [partial(_on_batch if mixes else _on_each_sample, argument, list(run)) for mixes, run in runs]
+class Step(ABC):
+    """Transforms that run one after another, in the same way."""
+
+    def __init__(self, argument: str, transforms: list[Any]) -> None:
+        self._argument, self._transforms = argument, transforms
+
+    @abstractmethod
+    def __call__(self, batch: Any, draws: Draws, known: ImageKeys) -> Any: ...
 
 
-def _names(transform: Any, package: str = "torchvision.transforms") -> set[str]:
-    return {each.__name__ for each in type(transform).__mro__ if each.__module__.startswith(package)}
-
-
-def _in_sequence(transform: Any) -> Iterator[Any]:
-    runs = getattr(type(transform), "forward", type(transform).__call__)
-    if ("Compose" in _names(transform) or type(transform) is torch.nn.Sequential) and runs.__module__.startswith(
-        "torch"
-    ):
-        for member in _members(transform):
-            yield from _in_sequence(member)
-    else:
-        yield transform
-
-
-def _members(transform: Any) -> list[Any]:
-    return list(getattr(transform, "transforms", transform if type(transform) is torch.nn.Sequential else ()))
-
-
-def _leaves(transform: Any) -> list[Any]:
-    members = _members(transform) if is_torchvision(transform) else []
-    return [leaf for member in members for leaf in _leaves(member)] or [transform]
+def steps_of(argument: str, transform: Any) -> list[Step]:
+    runs = groupby(in_sequence(transform), partial(_mixes, argument))
+    return [_OnBatch(argument, list(run)) if mixes else _OnEachSample(argument, list(run)) for mixes, run in runs]
 
 
 def _mixes(argument: str, transform: Any) -> bool:
-    kinds = {bool(_names(leaf) & _MIXING) for leaf in _leaves(transform) if type(leaf).__name__ != "Identity"}
+    kinds = {bool(class_names(leaf) & _MIXING) for leaf in leaves(transform) if type(leaf).__name__ != "Identity"}
     if len(kinds) > 1:
         raise ConfigError(
             f"In {argument}, one {type(transform).__name__} holds both MixUp or CutMix, which take a batch, and "
@@ -79,54 +87,114 @@ def _mixes(argument: str, transform: Any) -> bool:
     return True in kinds
 
 
-def _on_batch(argument: str, transforms: list[Any], batch: Any, draws: Draws, _: torch.Generator) -> Any:
-    keys = _keys(argument, batch)
-    if "label" not in keys or "mask" in keys:
-        raise ConfigError(f"MixUp and CutMix in {argument} need batches with a label and without a mask.")
-    _refuse_left_behind(argument, transforms, batch, keys)
-    image, label = batch[keys["image"]], batch[keys["label"]]
-    if not image.is_floating_point() and any("MixUp" in _names(leaf) for each in transforms for leaf in _leaves(each)):
-        raise ConfigError(
-            f"MixUp in {argument} blends floats, but the images are {image.dtype}. Put "
-            "v2.ToDtype(torch.float32, scale=True) before it."
+class _OnBatch(Step):
+    def __call__(self, batch: Any, draws: Draws, known: ImageKeys) -> Any:
+        argument, transforms = self._argument, self._transforms
+        keys = _keys(argument, batch, Targets())
+        if "label" not in keys or "mask" in keys:
+            raise ConfigError(f"MixUp and CutMix in {argument} need batches with a label and without a mask.")
+        _refuse_left_behind(argument, transforms, batch, keys)
+        image, label = batch[keys["image"]], batch[keys["label"]]
+        if not image.is_floating_point() and any(
+            "MixUp" in class_names(leaf) for each in transforms for leaf in leaves(each)
+        ):
+            raise ConfigError(
+                f"MixUp in {argument} blends floats, but the images are {image.dtype}. Put "
+                "v2.ToDtype(torch.float32, scale=True) before it."
+            )
+        with DrawingFrom(draws.generator()):
+            for transform in transforms:
+                image, label = transform(image, label)
+        return _with(batch, keys, {"image": image, "label": label})
+
+
+class _OnEachSample(Step):
+    _was_tried = False
+
+    def __call__(self, batch: Any, draws: Draws, known: ImageKeys) -> Any:
+        keys = _keys(self._argument, batch, known.targets)
+        targets = Targets(
+            has_mask="mask" in keys,
+            mask_fill=known.targets.mask_fill,
+            blended=tuple(name for name in known.targets.blended if name in keys),
+            unblended=tuple(name for name in known.targets.unblended if name in keys),
         )
-    with DrawingFrom(draws.generator()):
-        for transform in transforms:
-            image, label = transform(image, label)
-    return _with(batch, keys, {"image": image, "label": label})
+        columns = {name: batch if key is None else batch[key] for name, key in keys.items()}
+        if len(columns["image"]) != len(draws.slots):  # an earlier step has added or dropped samples
+            draws = Draws(int(draws.seeds()[0]), draws.pass_number, np.arange(len(columns["image"])))
+        steps = [self._step(each, targets) for each in self._transforms]
+        _refuse_left_behind(self._argument, self._transforms, batch, keys)
+        if not (known.has_views and columns["image"].ndim == 5):
+            return _with(batch, keys, self._changed(steps, columns, targets, draws))
+        views = []
+        for number in range(columns["image"].shape[1]):
+            own = {name: columns[name][:, number] for name in ("image", *targets.keys)}
+            views.append(self._changed(steps, own, targets, draws.child(f"view {number}") if number else draws))
+        changed = {name: _stacked(self._argument, name, views, axis=1) for name in views[0]}
+        return _with(batch, keys, columns | changed)
 
+    def _step(self, transform: Any, targets: Targets) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        if targets and len(set(map(takes_targets, leaves(transform)))) > 1:
+            raise ConfigError(
+                f"In {self._argument}, one {type(transform).__name__} holds both transforms that may move the mask and "
+                "ones that take the image alone, such as Lambda. Give those one of their own."
+            )
+        if targets:
+            refuse_auto_augment(self._argument, transform, targets.keys)
+        check, sees_all = _range_check(self._argument, transform), takes_targets(transform)
+        if sees_all and targets:
+            transform = with_mask_fill(transform, targets.mask_fill)
 
-def _on_each_sample(argument: str, transforms: list[Any], batch: Any, draws: Draws, _: torch.Generator) -> Any:
-    from torchvision import tv_tensors
-
-    keys, generator = _keys(argument, batch), torch.Generator()
-    columns = {name: batch if key is None else batch[key] for name, key in keys.items()}
-    if len(columns["image"]) != len(draws.slots):  # an earlier step has added or dropped samples
-        draws = Draws(int(draws.seeds()[0]), draws.pass_number, np.arange(len(columns["image"])))
-    kinds = {"image": tv_tensors.Image, "label": Tensor, "mask": tv_tensors.Mask}
-    steps = [(each, _sees_all(argument, each, keys), _range_check(argument, each)) for each in transforms]
-    _refuse_left_behind(argument, transforms, batch, keys)
-    samples = []
-    for row, seed in enumerate(draws.seeds().tolist()):
-        sample: Any = {name: column[row].as_subclass(kinds[name]) for name, column in columns.items()}
-        generator.manual_seed(seed)
-        for transform, sees_all, check in steps:
+        def change(sample: dict[str, Any]) -> dict[str, Any]:
             check(sample["image"])
-            with DrawingFrom(generator):
-                sample = transform(sample) if sees_all else sample | {"image": transform(sample["image"])}
-        samples.append(sample)
-    return _with(batch, keys, {name: _stacked(argument, name, samples) for name in keys})
+            return transform(sample) if sees_all else sample | {"image": transform(sample["image"])}
+
+        return change
+
+    def _changed(
+        self, steps: list[Any], columns: dict[str, Tensor], targets: Targets, draws: Draws
+    ) -> dict[str, Tensor]:
+        generator, samples = torch.Generator(), []
+        for row, seed in enumerate(draws.seeds().tolist()):
+            sample = {name: column[row].as_subclass(Tensor) for name, column in columns.items()}
+            sample |= {"image": as_image(sample["image"])} | typed(sample, targets)
+            if targets and not self._was_tried:
+                self._refuse_moving(steps, sample)
+                self._was_tried = True
+            with DrawingFrom(generator.manual_seed(seed)):
+                for step in steps:
+                    sample = step(sample)
+            samples.append(sample)
+        return {name: _stacked(self._argument, name, samples) for name in columns}
+
+    def _refuse_moving(self, steps: list[Any], sample: dict[str, Any]) -> None:
+        """Try the functions that get the image alone. What torchvision's own transforms do is known by their names."""
+        suspects = [place for place, each in enumerate(self._transforms) if any(map(_is_function, leaves(each)))]
+        if not suspects or sample["image"].ndim != 3:
+            return
+        with seeding_everything(self._transforms) as seed:
+
+            def images(pixels: np.ndarray, number: int) -> list[np.ndarray]:
+                seed(number)
+                changed = {name: value.clone() for name, value in sample.items()}
+                changed["image"] = as_image(as_tensor(pixels).to(sample["image"].dtype))
+                found = []
+                for step in steps:
+                    changed = step(changed)
+                    found.append(as_array(changed["image"]).copy())
+                return found
+
+            moving = first_to_move(images, as_array(sample["image"]), suspects)
+        if moving is not None:
+            raise ConfigError(
+                f"{name_of(self._transforms[moving])} in {self._argument} moves pixels but gets the image alone, and "
+                f"would leave its targets behind. Use v2's own transforms, or give {self._argument} a function of the "
+                "batch."
+            )
 
 
-def _sees_all(argument: str, transform: Any, keys: dict[str, Any]) -> bool:
-    """The first transforms API and plain functions take an image alone, and a `Lambda` would change masks too."""
-    kinds = [_names(leaf, "torchvision.transforms.v2") for leaf in _leaves(transform)]
-    if len(sees := {bool(names) and "Lambda" not in names for names in kinds}) > 1 and "mask" in keys:
-        raise ConfigError(
-            f"In {argument}, one {type(transform).__name__} holds both transforms that may move the mask and ones "
-            "that take the image alone, such as Lambda. Give those one of their own."
-        )
-    return all(sees) and bool(_names(transform, "torchvision.transforms.v2"))
+def _is_function(leaf: Any) -> bool:
+    return not class_names(leaf) or "Lambda" in class_names(leaf)
 
 
 def _refuse_left_behind(argument: str, transforms: list[Any], batch: Any, keys: dict[str, Any]) -> None:
@@ -137,9 +205,9 @@ def _refuse_left_behind(argument: str, transforms: list[Any], batch: Any, keys: 
     items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
     others = {key: value for key, value in items if key not in keys.values()}
     targets = list(_targets(others, "batch", "", size))
-    for leaf in (leaf for transform in transforms for leaf in _leaves(transform)):
-        moves, resizes = _names(leaf) & (_MOVING | _MIXING), _names(leaf) & _RESIZING
-        if moves and "mask" in keys and not _names(leaf, "torchvision.transforms.v2"):
+    for leaf in (leaf for transform in transforms for leaf in leaves(transform)):
+        moves, resizes = class_names(leaf) & (_MOVING | _MIXING), class_names(leaf) & _RESIZING
+        if moves and keys.keys() - {"image", "label"} and not class_names(leaf, V2):
             raise ConfigError(
                 f"{type(leaf).__name__} in {argument} is of torchvision's first API, which moves the image and leaves "
                 "its mask behind. Take it from torchvision.transforms.v2."
@@ -147,8 +215,8 @@ def _refuse_left_behind(argument: str, transforms: list[Any], batch: Any, keys: 
         for name, is_map in targets:
             if moves or (resizes and not is_map):
                 raise ConfigError(
-                    f"{type(leaf).__name__} in {argument} moves the images, and would leave {name} behind. Only the "
-                    f"key 'mask' follows them. Give {argument} a function of the batch, which may move what it likes."
+                    f"{type(leaf).__name__} in {argument} moves the images, and would leave {name} behind. Give "
+                    f"{argument} a function of the batch, which may move what it likes."
                 )
 
 
@@ -156,7 +224,8 @@ def _targets(value: Any, name: str, key: str, size: torch.Size) -> Iterator[tupl
     """The name of each map of the images' size, with True, and of each set of coordinates, with False."""
     if isinstance(value, Mapping):
         for own_key, item in value.items():
-            yield from _targets(item, f"{name}[{own_key!r}]", str(own_key), size)
+            own = "" if isinstance(own_key, int) else str(own_key)  # a place in a tuple
+            yield from _targets(item, f"{name}[{own_key!r}]", own, size)
     elif isinstance(value, list | tuple) and value:
         yield from _targets(value[0], f"{name}[0]", key, size)
     elif isinstance(value, Tensor) and value.ndim > 2 and value.shape[-2:] == size:
@@ -167,16 +236,28 @@ def _targets(value: Any, name: str, key: str, size: torch.Size) -> Iterator[tupl
 
 def _are_coordinates(value: Any, key: str) -> bool:
     """Collating takes torchvision's own types away, so the key must tell too."""
-    return type(value).__name__ in ("BoundingBoxes", "KeyPoints") or _COORDINATES.search(key) is not None
+    if type(value).__name__ in ("BoundingBoxes", "KeyPoints") or _COORDINATES.search(key):
+        return True
+    return _TARGETS.fullmatch(key) is not None and _holds_points(value)
+
+
+def _holds_points(value: Any) -> bool:
+    """By its shape: [B, N, 4] boxes or [B, N, ..., 2] points."""
+    return isinstance(value, Tensor) and value.ndim > 2 and value.shape[-1] in (2, 4)
+
+
+def _is_mask(value: Tensor, images: Any) -> bool:
+    has_their_size = isinstance(images, Tensor) and value.shape[-2:] == images.shape[-2:]
+    return value.ndim > 2 and (has_their_size or not _holds_points(value))
 
 
 def _range_check(argument: str, transform: Any) -> Callable[[Any], None]:
-    for leaf in _leaves(transform):
-        if _names(leaf) & _COLOUR and getattr(leaf, "clip", True):
-            return partial(_check_range, argument, leaf, -_OVERSHOOT, 1 + _OVERSHOOT)
-        if _names(leaf) & {"Grayscale", "RandomGrayscale"}:  # which blend channels, and so need them on one scale
-            return partial(_check_range, argument, leaf, -_OVERSHOOT, float("inf"))
-        if "Normalize" in _names(leaf) and min(leaf.mean) > 0 and max(*leaf.mean, *leaf.std) < 1:
+    for leaf in leaves(transform):
+        if class_names(leaf) & _COLOUR and getattr(leaf, "clip", True):
+            return partial(_check_range, argument, leaf, -OVERSHOOT, 1 + OVERSHOOT)
+        if class_names(leaf) & {"Grayscale", "RandomGrayscale"}:  # which blend channels, and so need them on one scale
+            return partial(_check_range, argument, leaf, -OVERSHOOT, float("inf"))
+        if "Normalize" in class_names(leaf) and min(leaf.mean) > 0 and max(*leaf.mean, *leaf.std) < 1:
             return partial(_check_range, argument, leaf, -float("inf"), _SURELY_BYTES)
     return lambda image: None
 
@@ -192,17 +273,23 @@ def _check_range(argument: str, transform: Any, least: float, most: float, image
             )
 
 
-def _keys(argument: str, batch: Any) -> dict[str, Any]:
-    """Where the batch keeps its images, and any labels and masks. None stands for the batch itself."""
+def _keys(argument: str, batch: Any, targets: Targets) -> dict[str, Any]:
+    """Where the batch keeps its images, and any labels and targets. None stands for the batch itself."""
     keys: dict[str, Any] = {"image": None}
     if isinstance(batch, Mapping):
-        keys = {name: name for name in ("image", "label", "mask") if isinstance(batch.get(name), Tensor)}
-        if "label" in keys and batch["label"].ndim > 2:  # one for each pixel
-            keys.setdefault("mask", keys.pop("label"))
+        names = ("image", "label", "mask", *targets.keys)
+        keys = {name: name for name in names if isinstance(batch.get(name), Tensor)}
+        if "label" in keys and batch["label"].ndim > 2:
+            del keys["label"]
+            if _is_mask(batch["label"], batch.get("image")):  # one for each pixel
+                keys.setdefault("mask", "label")
     elif isinstance(batch, list | tuple):
         keys = {"image": 0}
         if len(batch) > 1 and isinstance(batch[1], Tensor):
-            keys["mask" if batch[1].ndim > 2 else "label"] = 1
+            if _is_mask(batch[1], batch[0]):
+                keys["mask"] = 1
+            elif batch[1].ndim <= 2:
+                keys["label"] = 1
     images = batch if keys.get("image") is None else batch[keys["image"]]
     if not isinstance(images, Tensor) or images.ndim < 4:
         found = f"has the keys {listed(map(repr, batch))}" if isinstance(batch, Mapping) else "has none"
@@ -213,14 +300,14 @@ def _keys(argument: str, batch: Any) -> dict[str, Any]:
     return keys
 
 
-def _stacked(argument: str, name: str, samples: list[dict[str, Any]]) -> Tensor:
+def _stacked(argument: str, name: str, samples: list[dict[str, Any]], axis: int = 0) -> Tensor:
     values = [sample[name] for sample in samples]
     found = {tuple(each.shape) if isinstance(each, Tensor) else type(each).__name__ for each in values}
     if len(found) > 1 or not isinstance(values[0], Tensor):
         raise ConfigError(
             f"{argument} must give each {name} as a tensor of one size, but gives {listed(map(str, found))}."
         )
-    return torch.stack([each.as_subclass(Tensor) for each in values])
+    return torch.stack([each.as_subclass(Tensor) for each in values], axis)
 
 
 def _with(batch: Any, keys: dict[str, Any], changed: dict[str, Tensor]) -> Any:

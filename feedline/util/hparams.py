@@ -32,6 +32,7 @@ def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> s
     """Those that shape batches, that a checkpoint had to leave out, and that nobody has given again."""
     shaping = (
         "eval_transform",
+        "eval_augment",
         "collate_fn",
         "tokenizer",
         "episodes",

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from torchvision import transforms
 from torchvision.transforms import v2
 
 from feedline import ConfigError, DataError
@@ -82,10 +83,9 @@ def test_evaluation_is_left_alone(make):
     )
 
 
-def test_an_augment_with_a_generator_of_its_own_is_warned_of(make):
-    own = random.Random()
+def test_an_augment_that_makes_a_generator_with_no_seed_is_warned_of(make):
     with pytest.warns(UserWarning, match="augment gave two results"):
-        make(augment=lambda image: image.rotate(own.random() * 90)).setup()
+        make(augment=lambda image: image.rotate(random.Random().random() * 90)).setup()
 
 
 def test_erasing_makes_one_box_in_that_share_of_the_images(make):
@@ -149,9 +149,8 @@ def test_a_mask_moves_with_its_image_and_is_never_blended(tmp_path, options):
         [*epochs(data), data.batch("train", range(6))], [*epochs(smooth), smooth.batch("train", range(6))], strict=True
     ):
         assert list(batch) == ["index", "image", "mask", "name"] and batch["mask"].dtype == torch.int64
-        assert torch.equal(batch["mask"], (batch["image"].select(-3, 0).long() - 1).clamp(min=0)) and torch.equal(
-            batch["mask"], other["mask"]
-        )
+        shown = batch["image"].select(-3, 0).long() - 1
+        assert torch.equal(batch["mask"], shown.where(shown >= 0, -100)) and torch.equal(batch["mask"], other["mask"])
     assert set(data.preview(batch)) == {"image", "mask"}
 
 
@@ -203,11 +202,12 @@ def erased(image):
 @pytest.mark.parametrize(
     ("augment", "moves"),
     [
-        (v2.RandomHorizontalFlip(), True),
+        (v2.Compose([v2.RandomRotation(30), v2.ToImage(), v2.Lambda(torch.fliplr)]), True),
         (v2.Compose([v2.ColorJitter(0.8, 0.8, 0.8, 0.2), v2.RandomGrayscale(), v2.GaussianBlur(5)]), False),
         (v2.RandAugment(), True),
         (v2.TrivialAugmentWide(), True),
-        (v2.RandomRotation(15), True),
+        (transforms.RandomRotation(15), True),
+        (v2.Compose([v2.RandomRotation(30), v2.Lambda(ImageOps.invert)]), False),
         (ImageOps.flip, True),
         (shifted, True),
         (
@@ -218,7 +218,7 @@ def erased(image):
         (v2.Compose([v2.GaussianBlur(5), erased]), False),
     ],
 )
-def test_beside_masks_augment_may_change_only_colours(tmp_path, augment, moves):
+def test_beside_masks_what_gets_the_image_alone_may_change_only_colours(tmp_path, augment, moves):
     data = ImageDataModule(**with_masks(tmp_path) | {"crop": 24}, augment=augment)
     with (
         pytest.raises(ConfigError, match="masks would stay behind")

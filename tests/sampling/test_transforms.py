@@ -181,9 +181,9 @@ def test_colour_transforms_take_floats_on_0_to_1(module):
     )
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", range(4))
-def test_a_generator_of_the_transforms_own_gets_one_warning(module, workers, kind):
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", range(3))
+def test_a_generator_of_the_transforms_own_is_keyed(module, kind):
     class Holder:
         def __init__(self):
             self.parts = [random.Random()]
@@ -195,12 +195,19 @@ def test_a_generator_of_the_transforms_own_gets_one_warning(module, workers, kin
     transform = [
         lambda batch: batch | {"image": batch["image"] * own.random()},
         lambda batch, generator: batch | {"image": batch["image"] * own.random()},
-        lambda batch, generator: batch | {"image": batch["image"] * np.random.default_rng().random()},
         Holder(),
     ][kind]
-    with pytest.warns(
-        UserWarning, match="transform (gave two results|draws from a gen|makes a gen).* may not repeat"
-    ) as caught:
+    first = plain(epochs(module(transform=transform, num_workers=0), 2))
+    own.random()
+    assert first == plain(epochs(module(transform=transform, num_workers=1), 2)) != plain(epochs(module(), 2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_generator_that_is_made_with_no_seed_gets_one_warning(module, workers):
+    def transform(batch, generator):
+        return batch | {"image": batch["image"] * np.random.default_rng().random()}
+
+    with pytest.warns(UserWarning, match="transform makes a gen.* may not repeat") as caught:
         epochs(module(transform=transform, num_workers=workers))
     assert len(caught) == 1
 
@@ -216,9 +223,8 @@ def test_a_function_that_seeds_its_own_generator_from_ours_is_called_once_a_batc
 
 
 def test_a_generator_that_changes_only_texts_is_warned_of(module):
-    own = random.Random()
     with pytest.warns(UserWarning, match="gave two results"):
-        epochs(module(transform=lambda batch: batch | {"text": [str(own.random())]}), 1)
+        epochs(module(transform=lambda batch: batch | {"text": [str(random.Random().random())]}), 1)
 
 
 class Twice(v2.Compose):

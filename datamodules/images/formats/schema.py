@@ -1,6 +1,5 @@
 """What every container must know of images."""
 
-import posixpath
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -8,18 +7,15 @@ from typing import Any, ClassVar
 from feedline.codecs.image_formats import IMAGE_SUFFIXES, RARER_IMAGE_SUFFIXES, unreadable_images
 from feedline.datamodules.images.formats.databases import DatabaseImages, ReadRecord
 from feedline.datamodules.images.formats.imagenet import VALIDATION_TAR, label_validation_set
-from feedline.errors import ConfigError, DataError
+from feedline.datamodules.images.formats.pairing import STEM, Pattern, pair_files, without_targets
+from feedline.errors import DataError
 from feedline.layouts import text_tables
-from feedline.layouts.files import LooseFiles
-from feedline.layouts.names import stem_of
 from feedline.layouts.readers.folders import by_folders
 from feedline.layouts.records import Records
 from feedline.layouts.schema import LABEL_TITLES, Request, Schema, Usual
-from feedline.storage import open_source
 from feedline.storage.databases import is_database
 from feedline.storage.entries import Entry
-from feedline.storage.listing import Listing, list_files
-from feedline.util.texts import FlatTexts
+from feedline.storage.listing import Listing
 
 _TEXT_TITLES = ("text", "caption", "txt", "prompt", "description")
 
@@ -35,12 +31,20 @@ class ImageSchema(Schema):
     read_record: ReadRecord | None = None
     only_databases: bool = False
     """Whether one path is a database whatever it looks like, so that errors say why it is none."""
+    paired: Mapping[str, Pattern] = field(default_factory=dict)
+    """The keys whose files are found by their images' names."""
 
     rarer_suffixes: ClassVar[Collection[str]] = RARER_IMAGE_SUFFIXES
     sidecars: ClassVar[Mapping[str, str]] = {"text": "txt"}
+    takes_any_file_column: ClassVar[bool] = True
 
     def unreadable(self) -> Mapping[str, str]:
         return unreadable_images()
+
+    def samples_among(self, names: list[str], request: Request) -> list[str]:
+        members = (request.named.get(key) for key in self.other_files)
+        sidecars = [Pattern("", f"{STEM}.{member.removeprefix('.')}") for member in members if member]
+        return without_targets(names, [*self.paired.values(), *sidecars])
 
     def open_source(self, source: Any, request: Request) -> Records | None:
         return self._open_database(source) if self.only_databases and not isinstance(source, list | tuple) else None
@@ -63,6 +67,10 @@ class ImageSchema(Schema):
             label_validation_set(records, listing.root.path.parent, request)
         return records
 
+    def add_files(self, part: Records, request: Request) -> None:
+        for key, pattern in self.paired.items():
+            pair_files(part, key, pattern, request.cache_dir, is_optional=request.may_lack_columns and key != "mask")
+
     def joined(self, parts: list[Records]) -> list[Records]:
         for part in parts:
             if holds_labels(part) != holds_labels(parts[0]):
@@ -79,23 +87,15 @@ def holds_labels(records: Records) -> bool:
     return isinstance(first, DatabaseImages) and first.has_labels
 
 
-def pair_masks(records: Records, folder: Any, request: Request) -> None:
-    """Give each image the mask of its relative name, whatever the extension."""
-    if not isinstance(records.main.locate(0)[0], LooseFiles):
-        raise ConfigError(f"masks pairs files with a folder's images, but {records} is none. Use columns['mask'].")
-    masks = list_files(open_source(folder, request.cache_dir), request.cache_dir)
-    split_folder = posixpath.basename(records.prefix.rstrip("/"))
-    if split_folder and split_folder in masks.folders:
-        masks = masks.inside(split_folder)
-    by_stem: dict[str, list[str]] = {}
-    for path in masks.paths(IMAGE_SUFFIXES):
-        by_stem.setdefault(stem_of(path), []).append(path)
-    paths = []
-    for row, name in enumerate(records.names):
-        found = by_stem.get(stem_of(name), [])
-        found = [name] if name in found else found
-        if len(found) != 1:
-            problem = f"has {len(found)} masks named {stem_of(name)}.* in {masks}, and needs one"
-            records.flaws.setdefault(row, f"{records.describe(row)} {problem}.")
-        paths.append(found[0] if found else None)
-    records.files["mask"] = LooseFiles(FlatTexts.of(paths), Listing(masks.root, {}).file)
+def keys_of_listed_images(records: Records) -> tuple[str, ...]:
+    """Those of the user's own keys whose column in a table holds the paths of other images."""
+    if not records.parts[0].is_manifest:
+        return ()
+    firsts = {key: column[0] for key, column in records.fields.items() if key in records.cells}
+    paths = {key: first for key, first in firsts.items() if isinstance(first, str) and names_images(first)}
+    return tuple(key for key, path in paths.items() if not records.names[0].endswith(path.removeprefix("./")))
+
+
+def names_images(name: str) -> bool:
+    """Whether a path, a member or an extension is that of an image file."""
+    return f".{name}".lower().endswith(IMAGE_SUFFIXES)
