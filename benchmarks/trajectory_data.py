@@ -69,7 +69,7 @@ def arm(folder: Path) -> Path:
 
 def short_episodes(folder: Path, count: int) -> Path:
     """LeRobot v2.1, which has a Parquet file and two videos for each episode. No frame is encoded anew."""
-    source, root = original("lerobot_v21_video"), folder / f"episodes_{count}"
+    source, root = original("lerobot_v21_video"), folder / f"short_episodes_{count}"
     if root.exists():
         return root
     _copy_writable(source / "meta", root / "meta")

@@ -130,7 +130,7 @@ class SequenceDataset(BatchDataset):
 
     def is_one_kernel(self, training: bool) -> bool:
         resamples = training and bool(self._variation.speeds)
-        return self.corpus.pack is not None and not resamples and self.tokenizer is None
+        return self.corpus.pack is not None and not resamples and not self.user_code()
 
     def user_code(self) -> list[Any]:
         return [] if self.tokenizer is None or isinstance(self.tokenizer, Characters) else [self.tokenizer]
