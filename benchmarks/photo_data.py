@@ -89,15 +89,18 @@ def first_pass(source: Any, folder: Path, **options: Any) -> Pass:
     return lambda: ((batch["image"], batch["label"]) for batch in pickle.loads(stored).train_dataloader())
 
 
-def compare_on_photographs(title: str, contenders: dict[str, Any], *, training: bool = True, **options: Any) -> None:
+def compare_on_photographs(
+    title: str, contenders: dict[str, Any], *, training: bool = True, augmented: bool = False, **options: Any
+) -> None:
     setting = (
         f"photographs of {np.mean(list(map(len, photographs()))) / 1000:.0f} kB; batch {BATCH_SIZE}; {WORKERS} workers"
     )
-    options |= {"count": lambda batch: len(batch[1]), "check": _checker(training=training), "unit": "images"}
+    check = _checker(training=training, augmented=augmented)
+    options |= {"count": lambda batch: len(batch[1]), "check": check, "unit": "images"}
     compare(f"{title}; {setting}", contenders, **options)
 
 
-def _checker(*, training: bool) -> Callable[[str, Any], None]:
+def _checker(*, training: bool, augmented: bool) -> Callable[[str, Any], None]:
     def check(name: str, batch: Any) -> None:
         if name.startswith("Limit"):
             return
@@ -108,7 +111,8 @@ def _checker(*, training: bool) -> Callable[[str, Any], None]:
         gaps = [abs(image - _central_crop(label)).mean() for image, label in zip(pixels, labels, strict=True)]
         foreign = [_foreign_share(image, label) for image, label in zip(pixels, labels, strict=True)]
         # The peers' decoders and filters differ from Pillow's, and FFCV has compressed its files again.
-        if np.mean(foreign) > 0.01 or (np.median(gaps) < 20 if training else np.median(gaps) > 10):
+        has_new_colours = np.mean(foreign) > 0.01
+        if has_new_colours != augmented or (np.median(gaps) < 20 if training else np.median(gaps) > 10):
             raise AssertionError(f"{name} gives other crops: gap {np.median(gaps)}, foreign {np.mean(foreign)}")
 
     return check

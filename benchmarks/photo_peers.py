@@ -19,12 +19,14 @@ from benchmarks.image_data import MEAN, STD, WORKERS, Records
 from benchmarks.photo_data import BATCH_SIZE, CROP, RESIZE, copies
 
 
-def from_bytes(*, training: bool = True, pillow: bool = False) -> Callable[[bytes], torch.Tensor]:
+def from_bytes(*, training: bool = True, pillow: bool = False, augment: Any = None) -> Callable[[bytes], torch.Tensor]:
     """torchvision's own decoder and uint8 resizing are quicker than Pillow's."""
     if training:
         cutting = v2.Compose([v2.RandomResizedCrop(CROP), v2.RandomHorizontalFlip()])
     else:
         cutting = v2.Compose([v2.Resize(RESIZE), v2.CenterCrop(CROP)])
+    if augment is not None:
+        cutting = v2.Compose([cutting, augment])
 
     def convert(file: bytes) -> torch.Tensor:
         if pillow:
@@ -37,7 +39,7 @@ def from_bytes(*, training: bool = True, pillow: bool = False) -> Callable[[byte
     return convert
 
 
-def dataloader(database: Path, **options: bool) -> Pass:
+def dataloader(database: Path, **options: Any) -> Pass:
     return image_data.dataloader_pass(Records(database, from_bytes(**options)), BATCH_SIZE)
 
 

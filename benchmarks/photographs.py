@@ -1,4 +1,7 @@
-"""Real photographs under the standard ImageNet recipes, from each container."""
+"""Real photographs under the standard ImageNet recipes, from each container.
+
+The rates are those after the warm-up, which builds the JPEG index. A first epoch starts without one.
+"""
 
 import shutil
 from functools import partial
@@ -6,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import simplejpeg
+from torchvision.transforms import v2
 
 from benchmarks import photo_data, photo_peers
 from benchmarks.image_data import split_over_threads
@@ -36,7 +40,15 @@ def run(folder: Path) -> None:
             "`DataLoader`, Pillow": partial(photo_peers.dataloader, database, training=training, pillow=True),
         }
         pairs = [("Feedline, `pack=True`", "DALI on the CPU")]
-        compare_on_photographs(title, contenders, training=training, pairs=pairs, forget=forget if training else None)
+        compare_on_photographs(title, contenders, training=training, pairs=pairs, forget=forget)
+
+    augmenting = partial(photo_peers.dataloader, database, augment=v2.RandAugment())
+    contenders = {
+        "Feedline": partial(ours, database, augment=v2.RandAugment()),
+        "`DataLoader`, torchvision's decoder": augmenting,
+        "`DataLoader`, Pillow": partial(augmenting, pillow=True),
+    }
+    compare_on_photographs("The training recipe with RandAugment", contenders, augmented=True)
 
     contenders = {
         "Feedline, LMDB": partial(ours, database),
