@@ -100,8 +100,8 @@ class DecodedImages:
         Args:
             box_of: Gives that box in stored coordinates, from a place in `indices` and the stored image's size.
         """
-        # With no index yet, the kernels may still have to be compiled, which the first batch should not wait for.
-        if self.pack is not None or not (self._has_served_a_batch or self._jpeg_index.exists()):
+        # The kernels for parts may still have to be compiled, which the first batch should not wait for.
+        if self.pack is not None or not self._has_served_a_batch:
             yield from ((self.read(index), (0, 0)) for index in indices)
             self._has_served_a_batch = True
             return

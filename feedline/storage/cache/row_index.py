@@ -37,9 +37,6 @@ class RowIndex:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_use": None}
 
-    def exists(self) -> bool:
-        return os.path.exists(self._folder)
-
     def load(self, rows: Iterable[int]) -> dict[int, bytes]:
         """The entries of those rows that have one."""
         found = {}
