@@ -12,7 +12,7 @@ import psutil
 from benchmarks.harness import RECORDS
 
 SUITES = (
-    *("photographs", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
+    *("photographs", "augmenting", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
     *("idle_callbacks", "replay", "speech", "scenes", "episodes", "trajectories", "voxels"),
     *("workers", "large_manifests", "many_episodes"),
     *("point_clouds", "training", "gpu"),

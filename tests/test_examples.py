@@ -23,7 +23,7 @@ from feedline.examples.rehearsal import learn_in_turn
 from feedline.testing.probe import quiet_trainer
 from support import shapes, trajectories
 from support.lmdbs import random_images, write_datums
-from support.pictures import class_files, write_files
+from support.pictures import class_files, encoded, picture, write_files
 from support.wandb_runs import history
 
 ROOT = Path(__file__).parents[1]
@@ -86,6 +86,14 @@ def pictures():
     return str(root)
 
 
+def segmented():
+    for number in range(10):
+        pixels = picture(number)
+        mask = (pixels[..., 0] > 128).astype(np.uint8)
+        write_files(Path("set"), {f"images/{number}.png": encoded(pixels), f"masks/{number}.png": encoded(mask)})
+    return "set/images"
+
+
 def demonstrations():
     rows, group = np.arange(40), zarr.open_group("push.zarr", mode="w", zarr_format=2)
     group["meta/episode_ends"], group["data/img"] = np.arange(10, 41, 10), trajectories.pictures(rows)
@@ -106,6 +114,7 @@ CONFIGS = {
     "episodes": ("train", episodes),
     "pusht": ("train", demonstrations),
     "scenes": ("train", scenes),
+    "segmentation": ("train", segmented),
     "spoken_digits": ("root", recordings),
 }
 SCRIPTS = {
@@ -141,7 +150,9 @@ def fit_briefly(config, *arguments):
 def test_shipped_configs(file):
     argument, write = CONFIGS[file.stem]
     smaller = ["--data.val=set", "--model.name=resnet10t", "--data.batch_size=4", "--data.crop=32", "--data.resize=36"]
-    fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}", *smaller * (write is pictures))
+    narrower = ["--model.name=resnet10t", "--model.pretrained=false", "--data.crop=32", "--data.batch_size=4"]
+    changes = {pictures: smaller, segmented: narrower}.get(write, [])
+    fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}", *changes)
 
 
 @pytest.mark.parametrize(
