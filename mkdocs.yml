@@ -27,6 +27,7 @@ nav:
       - urls.md
       - storage.md
   - Training:
+      - workers.md
       - sampling.md
       - combining.md
       - callbacks.md

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from feedline.errors import ConfigError, DataError, FeedlineError, StorageError
+from feedline.errors import ConfigError, DataError, FeedlineError, StorageError, WorkerError
 
 if TYPE_CHECKING:
     from feedline.collates import merge_batches, pad_collate, ragged_collate
@@ -30,6 +30,7 @@ __all__ = [
     "Schema",
     "StorageError",
     "WholeSample",
+    "WorkerError",
     "is_repeat",
     "merge_batches",
     "pad_collate",

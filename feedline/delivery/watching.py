@@ -9,7 +9,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -38,7 +38,8 @@ _LIBRARIES = {
     *("feedline", "torch", "torchvision", "torchaudio", "lightning", "timm", "transformers", "tokenizers"),
     *("numpy", "scipy", "numba", "einops", "PIL", "cv2", "skimage", "librosa", "soundfile", "pandas"),
 }
-"""Training does not change the globals of these. Any other code is read for the names that it uses."""
+"""Training does not change the globals of these, nor those of an installed package that the code only calls."""
+_INSTALLED = {"site-packages", "dist-packages"}
 _OPENED_DATA = ("feedline.storage", "feedline.layouts", "feedline.kernels", "feedline.dataset", "feedline.datamodules")
 """Feedline's own objects there stay as they were opened."""
 
@@ -52,11 +53,12 @@ class _Seen(NamedTuple):
 class Watch:
     """The state of some callables or objects as it is now: attributes, closures, and the globals that they name."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: list[Any]) -> None:
         self.blind_spot: str | None = None
         """Something that they reach, and whose changes would not be noticed."""
         self._seen: list[_Seen] = []
         self._waiting = deque((root, False) for root in roots)
+        self._own_packages = {_package(getattr(root, "__module__", None)) for root in roots}
         self._visited: dict[int, Any] = {id(each): each for each in _SEEDED}
         self._values = 0
         self._names: set[str] = set()
@@ -95,12 +97,12 @@ class Watch:
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, ModuleType):
-            if not _is_library(value.__name__):
+            if self._is_users(value.__name__):
                 self._namespaces.append((value, set()))
         elif isinstance(value, LightningDataModule):
             self._namespaces.append((value, set()))
         elif isinstance(value, type):
-            if not _is_library(value.__module__):
+            if self._is_users(value.__module__):
                 self._keep(partial(_class_attributes, value), False)
         elif hasattr(kind, "__next__") or hasattr(kind, "fileno"):
             self.blind_spot = f"a {kind.__name__}"
@@ -113,7 +115,7 @@ class Watch:
             return
         if type(value).__dictoffset__:
             vars(value)  # Python makes an object's dict when it is first asked for, which would look like a change
-            is_note = type(value).__module__.partition(".")[0] in _KEEP_NOTES
+            is_note = _package(type(value).__module__) in _KEEP_NOTES
         self._keep(partial(_held_by, value), is_note)
 
     def _visit_array(self, array: torch.Tensor | np.ndarray, is_note: bool) -> None:
@@ -129,7 +131,7 @@ class Watch:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._wait_for([*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__], False)
-        if not _is_library(function.__globals__.get("__name__")):
+        if self._is_users(function.__globals__.get("__name__")):
             names = list(_names_in(function.__code__))
             self._names.update(names)
             self._keep(partial(_named, function.__globals__, names), False)
@@ -163,9 +165,16 @@ class Watch:
     def _wait_for(self, values: list[Any], is_note: bool) -> None:
         self._waiting.extend((value, is_note) for value in values if not isinstance(value, _CONSTANTS))
 
+    def _is_users(self, module: str | None) -> bool:
+        if _package(module) in _LIBRARIES:
+            return False
+        file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+        is_installed = not _INSTALLED.isdisjoint(PurePath(file).parts)
+        return not is_installed or _package(module) in self._own_packages
 
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
