@@ -7,11 +7,14 @@ from itertools import chain
 from typing import Any
 
 import webencodings
+import yaml
 
 from feedline.codecs.guard import Encoded, parsing
-from feedline.errors import DecodeError
+from feedline.errors import DecodeError, UnsupportedError
 
 MOST_LINE_CHARACTERS = 2**26
+MOST_ALIASED_CHARACTERS = 2**22
+"""That aliases may add to a text of YAML."""
 
 _ZERO_BYTES = "it holds zero bytes, so it is damaged or not UTF-8 text, and must be saved as UTF-8"
 
@@ -48,3 +51,32 @@ def decode_json(content: Encoded) -> Any:
     text = decode_text(content)
     with parsing("it is damaged JSON"):
         return json.loads(text)
+
+
+def decode_yaml(text: str) -> Any:
+    """Its aliases are measured first, as each can stand for many others."""
+    anchored: dict[str | None, int] = {}
+    unfinished: list[tuple[str | None, int]] = []
+    with parsing("it is damaged YAML"):
+        events = list(yaml.parse(text, yaml.SafeLoader))
+    size = added = 0
+    for event in events:
+        if isinstance(event, yaml.AliasEvent):
+            aliased = anchored.get(event.anchor, 0)
+            size, added = size + aliased, added + aliased
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = len(event.value) + 1
+            size += len(event.value) + 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            anchored[event.anchor] = MOST_ALIASED_CHARACTERS + 1  # within itself, it has no end
+            unfinished.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unfinished.pop()
+            anchored[anchor] = size - start
+        if added > MOST_ALIASED_CHARACTERS:
+            raise UnsupportedError(
+                f"its YAML aliases stand for more than the limit of {MOST_ALIASED_CHARACTERS:,} characters. Remove them"
+            )
+    with parsing("it is damaged YAML"):
+        return yaml.safe_load(text)

@@ -6,26 +6,38 @@ import zlib
 from collections.abc import Generator, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, BinaryIO
 
 import jiter
 
 from feedline.codecs.text import decode_lines
-from feedline.errors import DataError, DecodeError
+from feedline.errors import DataError, DecodeError, UnsupportedError
 from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import reading
+from feedline.storage.limits import MOST_RATIO
 
-_PIECE_BYTES = 2**20
+_PIECE_BYTES, _ALWAYS_ALLOWED_BYTES = 2**20, 2**22
 
 
 def lines_of(file: Entry) -> Generator[tuple[int, str]]:
     """The lines that are not blank, with their numbers. A file whose name ends in .gz is unpacked."""
     with reading(file), file.open() as stored:
-        stream = gzip.GzipFile(fileobj=stored) if file.suffix == ".gz" else stored
-        try:
-            yield from decode_lines(iter(partial(stream.read, _PIECE_BYTES), b""))
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise DecodeError(f"it is cut or damaged ({error})") from error
+        if file.suffix == ".gz":
+            yield from decode_lines(_unpacked(stored))
+        else:
+            yield from decode_lines(iter(partial(stored.read, _PIECE_BYTES), b""))
+
+
+def _unpacked(stored: BinaryIO) -> Iterator[bytes]:
+    """The limit holds for every start of the file, as lines take many times their size once they are parsed."""
+    stream = gzip.GzipFile(fileobj=stored)
+    try:
+        for piece in iter(partial(stream.read, _PIECE_BYTES), b""):
+            if stream.tell() > max(MOST_RATIO * stored.tell(), _ALWAYS_ALLOWED_BYTES):
+                raise UnsupportedError(f"it unpacks to more than the limit of {MOST_RATIO} times its size. Unpack it")
+            yield piece
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DecodeError(f"it is cut or damaged ({error})") from error
 
 
 def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:

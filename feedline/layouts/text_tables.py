@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +14,11 @@ from feedline.layouts.columns import titled
 from feedline.layouts.lines import objects_in
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
+from feedline.storage.limits import MOST_RATIO
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json")
 
-_PROBED_ROWS = 200
+_PROBED_ROWS, _ALWAYS_ALLOWED_CELLS = 200, 2**24
 _LONGEST_TITLE = 8  # in words, so that a longer line above the rows is a header
 _LAST_SPACE = "the last space"  # for two columns, of which the first may hold spaces
 _SEPARATORS = ("\t", ",", ";", "|", " ", _LAST_SPACE)
@@ -72,7 +73,14 @@ def _json_columns(file: Entry) -> list[tuple[str, list[Any]]]:
     titles = dict.fromkeys(title for row in rows for title in row)
     if len(titles) > 10_000:
         raise DecodeError("it has more columns than the limit of 10,000")
+    _check_filled(rows, len(titles))
     return [(title, [row.get(title) for row in rows]) for title in titles]
+
+
+def _check_filled(rows: Sequence[Sized], width: int) -> None:
+    """Every row gets a cell in every column, however few it has."""
+    if len(rows) * width > _ALWAYS_ALLOWED_CELLS and len(rows) * width > MOST_RATIO * sum(map(len, rows)):
+        raise DecodeError(f"its {width:,} columns pass the limit of {MOST_RATIO} times the cells in its rows")
 
 
 def _flickr_columns(text: str) -> list[tuple[str, list[Any]]]:
@@ -172,6 +180,7 @@ def _columns(rows: list[Row], is_name: IsName, usual_titles: Collection[str]) ->
         titles = rows[header]
         rows = [row for row in rows[header + 1 :] if row != titles]
     size = len(titles)
+    _check_filled(rows, size)
     for row in rows:
         if len(row) > size and any(row[size:]):
             raise DecodeError(f"its row {row} has more cells than the {size} columns, so a cell may lack its quotes")

@@ -224,6 +224,9 @@ class _Resuming(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._position
+
     def readinto(self, buffer: Any) -> int:
         count = retried(self._entry, partial(self._read_on, buffer))
         self._position += count

@@ -20,7 +20,8 @@ from feedline.storage.network.urls import Place, Url, locate
 from feedline.util.arguments import as_path, is_url
 
 MOST_PATHS = 1_000_000
-_RANGE = re.compile(r"\{(-?\d{1,99})\.\.(-?\d{1,99})")
+_MOST_CHARACTERS, _MOST_DIGITS = 2**28, 99
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
 
 def expand(source: Any) -> list[Place]:
@@ -40,18 +41,28 @@ def expand(source: Any) -> list[Place]:
     return paths
 
 
+def names_in_braces(pattern: str, most: int = MOST_PATHS, *, escape: bool = False) -> list[str] | None:
+    """None if they are more than `most`, or than fit in memory at their length."""
+    most, ranges = min(most, _MOST_CHARACTERS // max(len(pattern), 1)), _RANGE.findall(pattern)
+    if any(len(first + last) > _MOST_DIGITS for first, last in ranges):
+        return None
+    if math.prod(float(abs(int(last) - int(first)) + 1) for first, last in ranges) > most:
+        return None  # braceexpand would spell each range out before its first name
+    try:
+        names = list(islice(braceexpand(pattern, escape=escape), most + 1))
+    except ValueError:  # unbalanced braces
+        return [pattern]
+    except RecursionError:
+        return None
+    return names if len(names) <= most else None
+
+
 def _matches(pattern: str) -> list[Place]:
     if pattern.startswith("pipe:"):
         raise ConfigError(f"{pattern!r} would run a command, which Feedline never does. Give the shards' paths.")
-    too_many = ConfigError(f"{pattern!r} names more files than the limit of {MOST_PATHS:,}.")
-    if math.prod(abs(int(last) - int(first)) + 1 for first, last in _RANGE.findall(pattern)) > MOST_PATHS:
-        raise too_many  # braceexpand would spell each range out before its first name
-    try:
-        names = list(islice(braceexpand(pattern, escape=False), MOST_PATHS + 1))
-    except ValueError:  # unbalanced braces
-        names = [pattern]
-    if len(names) > MOST_PATHS:
-        raise too_many
+    names = names_in_braces(pattern)
+    if names is None:
+        raise ConfigError(f"{pattern!r} names more files than the limit of {MOST_PATHS:,}.")
     paths: list[Place] = []
     for name in map(os.path.expanduser, names):
         if not (found := _globbed(name)):

@@ -18,6 +18,7 @@ from feedline.storage.failures import reading
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 
 _MOST_INFO_BYTES, _MOST_SECONDS = 2**26, 2**30
+_MOST_CAMERAS, _MOST_SPLITS, _MOST_PATH_CHARACTERS = 256, 256, 1024
 _RANGE = re.compile(r" *([0-9]{0,15}) *: *([0-9]{0,15}) *")
 _FIELD = re.compile(r"\{(\w+)(?::0?([0-9])?d)?\}")
 
@@ -61,6 +62,8 @@ class Meta:
 
     def __init__(self, folder: Entry, info: Info, cameras: list[str]) -> None:
         self._info, self.files = info, [info.file]
+        if len(cameras) > _MOST_CAMERAS:
+            raise DataError(f"{info.file} has more cameras than the limit of {_MOST_CAMERAS}. Remove some.")
         is_v3 = info.version == "v3.0"
         self.tasks = self._read_tasks(folder / ("tasks.parquet" if is_v3 else "tasks.jsonl"))
         origin = folder / ("episodes" if is_v3 else "episodes.jsonl")
@@ -80,6 +83,8 @@ class Meta:
         stored = self._info.stored.get("splits")
         if not isinstance(stored, dict) or len(stored) < 2:
             return {}
+        if len(stored) > _MOST_SPLITS:
+            raise DataError(f"{self._info.file} has more splits than the limit of {_MOST_SPLITS}. Remove some.")
         splits = {}
         for name, episodes in stored.items():
             bounds = _RANGE.fullmatch(str(episodes))
@@ -162,6 +167,8 @@ class Meta:
     def _path(self, camera: str | None, **numbers: int) -> str:
         """Not by `str.format`, with which a template could reach attributes or ask for any width."""
         template, values = _field(self._info.stored, "video_path" if camera else "data_path", str), numbers
+        if len(template) + template.count("{video_key") * len(camera or "") > _MOST_PATH_CHARACTERS:
+            raise DecodeError(f"its path {template!r:.80} passes the limit of {_MOST_PATH_CHARACTERS:,} characters")
         path = _FIELD.sub(
             lambda at: str((values | {"video_key": camera}).get(at[1], at[0])).zfill(int(at[2] or 0)), template
         )

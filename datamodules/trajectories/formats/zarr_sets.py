@@ -26,6 +26,7 @@ from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
 from feedline.storage.fetching.blocks import BlockCache
 from feedline.storage.fetching.spans import Span
+from feedline.storage.limits import ALWAYS_ALLOWED_BYTES, ALWAYS_ALLOWED_ROWS, MOST_RATIO, check_rows, check_unpacked
 
 _PICTURE_NAME = re.compile(r"img|image|rgb|camera", re.IGNORECASE)
 _LEAST_SCANNED_ROWS = 64
@@ -53,6 +54,22 @@ class ZarrBuffer(EpisodeSet):
             except DecodeError as error:
                 self.keys.pop(name, None)
                 self.refused[name] = str(error)
+        with reading(origin):
+            self._check_stored()
+
+    def _check_stored(self) -> None:
+        """An absent chunk reads as the fill value, so a few headers could declare a set of any size."""
+        frames = int(self._starts[-1])
+        size = frames * sum(key.nbytes for key in self.keys.values() if key.is_indexed)
+        if frames <= ALWAYS_ALLOWED_ROWS and size <= ALWAYS_ALLOWED_BYTES:
+            return
+        stored = 0
+        for file in (file for array in self._arrays.values() for file in array.folder.files()):
+            stored += file.size()
+            if stored >= max(frames, size / MOST_RATIO):
+                return
+        check_rows(frames, stored)
+        check_unpacked("it", size, stored, ceiling=size)
 
     def _read_starts(self) -> np.ndarray:
         array = zarr_array(self.origin / "meta/episode_ends")

@@ -4,21 +4,19 @@ import posixpath
 import re
 from collections import Counter
 from fnmatch import fnmatchcase
-from itertools import dropwhile
 from typing import Any
 
-import yaml
-from braceexpand import braceexpand
-
-from feedline.codecs.guard import Encoded, parsing
-from feedline.codecs.text import decode_json, decode_text
+from feedline.codecs.guard import Encoded
+from feedline.codecs.text import decode_json, decode_text, decode_yaml
 from feedline.errors import DataError, listed
 from feedline.layouts.split_names import SplitChoice, by_split_word
+from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
+from feedline.storage.patterns import MOST_PATHS, names_in_braces
 
 _NUMBERED = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
 _HUB_SPLIT = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}")
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*---[^\S\n]*\n(.*?)\n---", re.DOTALL)
 
 Splits = dict[str, list[str]]
 
@@ -60,7 +58,7 @@ def _declared(listing: Listing, paths: list[str]) -> Splits:
     for name in own & {"_info.json", "info.json"}:
         match _json(listing, name):
             case {"splits": dict(splits)} if all(isinstance(each, dict) for each in splits.values()):
-                return {split: _shard_names(each.get("filenames", [])) for split, each in splits.items()}
+                return _named_shards(listing.file(name), splits)
     return _from_card(listing, paths) if "README.md" in own else {}
 
 
@@ -72,8 +70,15 @@ def _saved_files(listing: Listing, folder: str) -> list[str]:
     return []
 
 
-def _shard_names(given: Any) -> list[str]:
-    return [str(name) for name in given] if isinstance(given, list) else list(braceexpand(str(given)))
+def _named_shards(file: Entry, splits: dict[str, dict[str, Any]]) -> Splits:
+    named, left = {}, MOST_PATHS
+    for split, details in splits.items():
+        given = details.get("filenames", [])
+        names = list(map(str, given)) if isinstance(given, list) else names_in_braces(str(given), left, escape=True)
+        if names is None:
+            raise DataError(f"{file} names more shards than the limit of {MOST_PATHS:,}. Correct its filenames.")
+        named[split], left = names, max(left - len(names), 0)
+    return named
 
 
 def _from_card(listing: Listing, paths: list[str]) -> Splits:
@@ -103,12 +108,15 @@ def _from_card(listing: Listing, paths: list[str]) -> Splits:
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
     """As a glob does: `*` stops at a slash, and `**` stands for any number of folders."""
-    if not parts or not pattern:
-        return not parts and not pattern
-    if pattern[0] == "**":
-        rest = list(dropwhile("**".__eq__, pattern)) or ["*"]
-        return any(_matches(parts[skipped:], rest) for skipped in range(len(parts)))
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+    reached = {0}  # how many parts the pattern so far can stand for
+    for piece in [*pattern, "*"] if pattern[-1] == "**" else pattern:
+        if piece == "**":
+            reached = set(range(min(reached), len(parts) + 1))
+        else:
+            reached = {count + 1 for count in reached if count < len(parts) and fnmatchcase(parts[count], piece)}
+        if not reached:
+            return False
+    return len(parts) in reached
 
 
 def _by_names(paths: list[str]) -> Splits:
@@ -139,5 +147,4 @@ def _json(listing: Listing, path: str) -> Any:
 
 def _decode_front_matter(content: Encoded) -> Any:
     found = _FRONT_MATTER.match(decode_text(content, "replace"))
-    with parsing("its front matter is damaged YAML"):
-        return found and yaml.safe_load(found[1])
+    return found and decode_yaml(found[1])

@@ -90,12 +90,21 @@ def kept_index(
 
 @contextmanager
 def _alone(file: Path) -> Iterator[None]:
-    """One lock for each kind, so that small sources leave no files behind."""
-    lock = FileLock(file.with_name(f"index-{file.name.partition('-')[0]}.lock"), is_singleton=True)
+    """One lock for each source, so that a stalled server holds up no other.
+
+    Small sources leave no file behind. If two processes then come to build at once, that only costs time.
+    """
+    lock = FileLock(file.with_suffix(".lock"), is_singleton=True)
     with ExitStack() as held:
         with suppress(OSError):
             held.enter_context(lock)
+            held.callback(_remove, lock.lock_file)
         yield
+
+
+def _remove(file: str) -> None:
+    with suppress(OSError):
+        os.unlink(file)
 
 
 def _load(file: Path) -> Index | None:

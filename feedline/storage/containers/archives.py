@@ -16,14 +16,15 @@ from feedline.errors import DataError
 from feedline.storage.base import Buffer, Storage
 from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, kept_index, status_time
 from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.shard_files import shard_at
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.spans import Span
-from feedline.storage.files import File, file_at
+from feedline.storage.files import File
 from feedline.storage.network.urls import Place, Url
 from feedline.util.texts import FlatTexts
 
-MOST_MEMBERS = 50_000_000
+MOST_MEMBERS, MOST_NAME_CHARACTERS, MOST_DEPTH = 50_000_000, 4096, 64
 
 Member = tuple[bytes, tuple[int, ...]]
 """A key, and numbers that locate it. The first is its size."""
@@ -35,7 +36,7 @@ class Archive(Storage):
 
     def __init__(self, path: Place) -> None:
         super().__init__(path)
-        self.file = file_at(path)
+        self.file = shard_at(path)
 
     @classmethod
     def recognises(cls, path: Place) -> bool:
@@ -115,6 +116,11 @@ class Archive(Storage):
 def key_of(name: str, archive: Place) -> bytes:
     """Without a leading `/` or `./`, as tar and unzip extract it."""
     key = posixpath.normpath(name.lstrip("/") or ".")
+    if len(key) > MOST_NAME_CHARACTERS or key.count("/") > MOST_DEPTH:
+        raise DataError(
+            f"{archive} holds {name[:80]!r}..., a name beyond the limit of {MOST_NAME_CHARACTERS:,} characters or "
+            f"{MOST_DEPTH} folders. Pack it again with shorter names."
+        )
     if key == "." or key.partition("/")[0] == "..":
         raise DataError(f"{archive} holds {name!r}, which would lie outside it. Pack it again from inside its folder.")
     return os.fsencode(key)

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from feedline.errors import DataError
 from feedline.storage.base import FILE, FOLDER, Buffer, Kind, Storage
 from feedline.storage.containers.remote_folder import RemoteFolder
 from feedline.storage.entries import MOST_FILE_BYTES, Entry
@@ -17,6 +18,17 @@ from feedline.storage.fetching.pace import Latency
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.network.urls import Place, Url
 from feedline.util.threads import map_on_threads
+
+_SPECIAL_FILES = {stat.S_IFIFO: "named pipe", stat.S_IFSOCK: "socket", stat.S_IFCHR: "device", stat.S_IFBLK: "device"}
+
+
+def status_of_file(path: Path | bytes) -> os.stat_result:
+    """It refuses a pipe or a device, where opening or reading may never end."""
+    status = os.stat(path)
+    special = _SPECIAL_FILES.get(stat.S_IFMT(status.st_mode))
+    if special:
+        raise DataError(f"Cannot use {os.fsdecode(path)}: it is a {special}, and no file. Move or remove it.")
+    return status
 
 
 def entry_at(path: Place) -> Entry:
@@ -61,13 +73,14 @@ class Folder(Storage):
         return content
 
     def open(self, key: bytes) -> BinaryIO:
+        status_of_file(self._place(key))
         return open(self._place(key), "rb", buffering=0)
 
     def open_at_random(self, key: bytes) -> BinaryIO:
         return io.BufferedReader(self.open(key))  # type: ignore[type-var]
 
     def size(self, key: bytes) -> int:
-        return os.stat(self._place(key)).st_size
+        return status_of_file(self._place(key)).st_size
 
     def stamp(self, key: bytes) -> list[Any]:
         status = os.stat(self._place(key))

@@ -16,7 +16,7 @@ import psutil
 from feedline.errors import DataError, DecodeError, StorageError, listed
 from feedline.storage.base import Buffer, Storage
 from feedline.storage.cache.indexes import LEAST_KEPT, Index, as_bytes, from_bytes, is_settled, kept_index
-from feedline.storage.containers.folder import entry_at
+from feedline.storage.containers.folder import entry_at, status_of_file
 from feedline.storage.containers.lmdb_index import Located, checked_index
 from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage, retried
@@ -43,7 +43,7 @@ def open_lmdb(path: str | os.PathLike | Url) -> "LMDBFile":
 
 
 def _shared_handle(file: Path) -> "LMDBFile":
-    status = file.stat()
+    status = status_of_file(file)
     with _opening:
         database = _open_files.get((status.st_dev, status.st_ino))
         if database is None:

@@ -18,7 +18,7 @@ from feedline.storage.containers.parquet_pages import pages_between
 from feedline.storage.limits import check_unpacked
 from feedline.util.extras import import_extra
 
-_BYTES_A_STEP, _MOST_BYTES_A_STEP, _MOST_ROWS_A_STEP, _BUFFER_BYTES = 2**22, 2**27, 2**16, 2**20
+_BYTES_A_STEP, _MOST_BYTES_A_STEP, _MOST_ROWS_A_STEP, _BUFFER_BYTES = 2**22, 2**26, 2**16, 2**20
 _LEAST_BYTES_A_VALUE = 8
 
 

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from feedline.errors import DataError, DecodeError, StorageError
+from feedline.errors import DataError, DecodeError, StorageError, UnsupportedError
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes, kept_index
 from feedline.storage.containers.arrow_sizes import spelled_out_bytes, unpacked_bytes
 from feedline.storage.containers.parquet_footer import Footer, read_footer, reader_of
 from feedline.storage.containers.parquet_groups import GroupReader
 from feedline.storage.containers.parquet_pieces import PIECE, files_of_piece, pieces_of
+from feedline.storage.containers.shard_files import shard_at
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.pace import PACE
 from feedline.storage.fetching.pages import mapped_at_random, will_need
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
-from feedline.storage.files import File, LocalFile, file_at
+from feedline.storage.files import File, LocalFile
 from feedline.storage.limits import check_rows, check_unpacked
 from feedline.storage.network.urls import Place, Url, current_access
 from feedline.util.arguments import HOW_TO_FETCH
@@ -42,7 +43,7 @@ class Tables:
 
     def __init__(self, paths: Sequence[Place]) -> None:
         self.paths, self.is_remote = list(paths), isinstance(paths[0], Url)
-        self._files = self._for_each(lambda file: file_at(paths[file]))
+        self._files = self._for_each(lambda file: shard_at(paths[file]))
         self._opened = self._for_each(lambda file: _open(self._files[file]))
         self.schemas = [_attempt(path, partial(_schema, each)) for path, each in zip(paths, self._opened, strict=True)]
         self.schema = self.schemas[0]
@@ -60,6 +61,8 @@ class Tables:
         self.file_columns: set[str] = set()
         """Those whose cells will be read."""
         self._pieces: _Pieces | None = None
+        self._refused: dict[tuple[str, int, int], str] = {}
+        """The row groups that passed a limit, which is slow to find out again for each row."""
         with reading(f"{paths[0]} with the files beside it"):
             check_rows(len(self), sum(file.size for file in self._files))
 
@@ -168,10 +171,16 @@ class Tables:
         return cell.as_py()
 
     def _row_group(self, name: str, file: int, group: int) -> Iterator[Any]:
-        for values in self._arrays(file, range(group, group + 1), name):
-            for cell in values.to_pylist():
-                has_bytes = isinstance(cell, dict) and cell.get("bytes") is not None
-                yield cell["bytes"] if has_bytes else cell
+        if (name, file, group) in self._refused:
+            raise UnsupportedError(self._refused[name, file, group])
+        try:
+            for values in self._arrays(file, range(group, group + 1), name):
+                for cell in values.to_pylist():
+                    has_bytes = isinstance(cell, dict) and cell.get("bytes") is not None
+                    yield cell["bytes"] if has_bytes else cell
+        except UnsupportedError as error:
+            self._refused[name, file, group] = str(error)
+            raise
         import_extra("pyarrow", extra="tables").default_memory_pool().release_unused()  # or each worker keeps its peak
 
     def _whole(self, name: str, part: str | None, file: int) -> list[Any]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -28,8 +28,12 @@ SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 MOST_UNPACKED_BYTES, MOST_RATIO = 2**36, 200
 """For a compressed tar. The second holds from 1 GiB on: media hardly compress, and a bomb does a thousandfold."""
 
-_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
-_PIECE = 2**20
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},  # with a block's mark, as a name may start so
+}
+_PIECE, _MOST_HEADER_BYTES = 2**20, 2**24
 
 Peek = Callable[[bytes, tuple[int, ...], Callable[[], bytes]], None]
 
@@ -102,7 +106,7 @@ class TarArchive(Archive):
     @property
     def plain(self) -> File:
         if self._plain is None:  # not a cached_property, whose lock all shards would share
-            start = self.file.read(0, min(self.file.size, 8))
+            start = self.file.read(0, min(self.file.size, 10))
             unpacker = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
             self._plain = self.file if unpacker is None else self._unpacked(unpacker)
         return self._plain
@@ -132,11 +136,23 @@ class TarArchive(Archive):
             raise DecodeError(f"it is cut or damaged ({error})") from error
 
 
+class _HeaderReader:
+    """The file as tarfile gets it, which reads a long name or a pax record at whatever size that declares."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MOST_HEADER_BYTES:
+            raise DecodeError(f"it has a header above the limit of {_MOST_HEADER_BYTES:,} bytes")
+        return self._file.read(size)
+
+
 def _headers(file: BinaryIO, start: int, end: int) -> Iterator[tarfile.TarInfo]:
     """tarfile takes a cut or a damaged header for the end, so the end is checked here."""
     file.seek(start)
     try:
-        with tarfile.open(fileobj=file, mode="r:") as archive:
+        with tarfile.open(fileobj=cast(BinaryIO, _HeaderReader(file)), mode="r:") as archive:
             while member := archive.next():
                 if member.size < 0 or member.offset_data + member.size * member.isreg() > end:
                     raise DecodeError(f"it is cut within its member {member.name}")

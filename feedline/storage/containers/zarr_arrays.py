@@ -13,19 +13,23 @@ import numpy as np
 from feedline.errors import DecodeError, StorageError
 from feedline.storage.arrays import MOST_READ_BYTES, ChunkedArray, StoredArray, check_search
 from feedline.storage.base import FILE, Buffer
+from feedline.storage.containers.zarr_chunks import unpacks_beyond
 from feedline.storage.entries import Entry
 from feedline.storage.failures import container_damage
 from feedline.storage.fetching.spans import Span
+from feedline.storage.limits import check_unpacked
 from feedline.util.extras import import_extra
 
 _HEADERS = (".zarray", "zarr.json")  # of formats 2 and 3
 _MOST_HEADER_BYTES, _MOST_CHUNKS_A_ROW = 2**24, 4096
 _PICTURE_CODECS = tuple(f"imagecodecs_{name}" for name in ("jpegxl", "jpeg2k", "jpeg", "png", "webp"))
+_COMPRESSORS = {"blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma"}
+_WIDEST_FILTER, _LEAST_CHECKED_BYTES = 8, 2**24
 _CHECKSUMS = ("crc32", "crc32c", "adler32", "fletcher32", "sharding_indexed")  # a shard ends in its index
 # Named one by one, as numcodecs also has a codec that unpickles, and other packages can add more.
 _CODECS = {
-    *("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "quantize", "bitround"),
-    *("fixedscaleoffset", "bytes", "transpose"),
+    *_COMPRESSORS,
+    *("shuffle", "delta", "quantize", "bitround", "fixedscaleoffset", "bytes", "transpose"),
     *_CHECKSUMS,
     *_PICTURE_CODECS,
 }
@@ -83,6 +87,8 @@ class ZarrArray(ChunkedArray):
         present = {name: content for name, content in chunks.items() if content is not None}
         if cut := next(filter(lambda name: self._is_cut(present[name]), present), None):
             raise DecodeError(f"the chunk {cut} of its {self._name!r} is cut or damaged")
+        for name, content in present.items():
+            self._check_unpacked(name, content)
         with container_damage(f"a chunk of its {self._name!r} is damaged"):
             array = self._opened(present)
             values = array[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else array.oindex[rows]
@@ -90,6 +96,19 @@ class ZarrArray(ChunkedArray):
 
     def spans(self, rows: np.ndarray) -> list[Span]:
         return [span for name in self._chunks_of(rows) for span in self._file(name).spans()]
+
+    def _check_unpacked(self, name: str, chunk: Buffer) -> None:
+        size = prod(self._chunk) * self.stored.dtype.itemsize
+        check_unpacked(f"the chunk {name} of its {self._name!r}", size, len(chunk))
+        most_bytes = _WIDEST_FILTER * size + _LEAST_CHECKED_BYTES
+        if "sharding_indexed" not in self._codecs and unpacks_beyond(chunk, self._outer_codecs(), most_bytes):
+            raise DecodeError(f"the chunk {name} of its {self._name!r} is damaged, and unpacks to more than it holds")
+
+    def _outer_codecs(self) -> set[str]:
+        """The compressors, less those that have no mark, unless the chunk is sure to start with their header."""
+        compressors = self._codecs & _COMPRESSORS
+        is_plain = len(compressors) == 1 and self._codecs.isdisjoint({"crc32", "adler32"})  # which come first
+        return compressors if is_plain else compressors - {"blosc", "lz4"}
 
     def _is_cut(self, chunk: Buffer) -> bool:
         """For the two codecs that do not notice: Blosc reads on past the end, and JPEG fills in grey."""

@@ -12,6 +12,7 @@ from feedline.storage.containers.archives import Archive, Member, key_of, within
 from feedline.storage.containers.zip_names import names_of
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.fetching.spans import Span
+from feedline.storage.limits import check_unpacked
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _USUAL_HEADER_BYTES = 400
@@ -49,6 +50,7 @@ class ZipArchive(Archive):
         member.file_size, start, member.compress_size, member.compress_type, member.CRC = place
         if member.file_size > MOST_FILE_BYTES:
             raise UnsupportedError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
+        check_unpacked("it", member.file_size, member.compress_size)
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
             raise UnsupportedError(f"a member packed by method {member.compress_type}, where only deflate is read")
         # The local header's lengths may differ from those in the central directory.
