@@ -3,12 +3,13 @@
 import multiprocessing
 from functools import partial
 from pathlib import Path
-
-import psutil
+from typing import Any
+from unittest import mock
 
 from benchmarks import photo_data, photo_peers, startup
 from benchmarks.harness import print_table
 from feedline import DataModule
+from feedline.storage.fetching.shared_blocks import SharedBlocks
 
 _FILES = 6
 
@@ -16,7 +17,7 @@ _FILES = 6
 def run(folder: Path) -> None:
     files, rows = _names_for_one_file(folder, _FILES), []
     contenders = {
-        "Feedline, Parquet in blocks": partial(photo_data.first_pass, files, folder, shuffle="blocks"),
+        "Feedline, Parquet": partial(photo_data.first_pass, files, folder),
         "Feedline, LMDB": partial(photo_data.first_pass, photo_data.lmdb(folder, 10_000), folder),
         "`datasets`": partial(photo_peers.hugging_face, files, folder / "datasets"),
     }
@@ -24,7 +25,7 @@ def run(folder: Path) -> None:
     for count in (2 * _FILES, 20 * _FILES):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             rows.append(pool.apply(_measure, (_names_for_one_file(folder, count), folder)))
-    print_table("A whole epoch in blocks", ["Files", "Read", "Images a second", "Peak private memory added"], rows)
+    print_table("A whole epoch", ["Files", "Read", "Images a second", "Peak memory added, over all processes"], rows)
 
 
 def _names_for_one_file(folder: Path, count: int) -> list[Path]:
@@ -36,12 +37,22 @@ def _names_for_one_file(folder: Path, count: int) -> list[Path]:
 
 
 def _measure(files: list[Path], folder: Path) -> list[str]:
+    """It counts what any process loads into the shared blocks. The system's count includes reading those."""
+
+    def counted(*arguments: Any) -> tuple[int, int]:
+        parts, size = write(*arguments)
+        with loaded.get_lock():
+            loaded.value += size
+        return parts, size
+
     def opened() -> DataModule:
-        (data := photo_data.module(files, folder, shuffle="blocks")).setup()
-        before.append(psutil.Process().io_counters().read_chars)
+        data = photo_data.module(files, folder)
+        data.setup()
+        loaded.value = 0
         return data
 
-    before: list[int] = []
-    _, rate, memory = startup.measure(opened, most_batches=None)
-    size, read = sum(file.stat().st_size for file in files), psutil.Process().io_counters().read_chars - before[0]
-    return [f"{size / 1e9:.1f} GB", f"{read / size:.2f}x", rate, memory]
+    write, loaded = SharedBlocks._write, multiprocessing.get_context("fork").Value("q")
+    with mock.patch.object(SharedBlocks, "_write", counted):
+        _, rate, memory = startup.measure(opened, most_batches=None)
+    size = sum(file.stat().st_size for file in files)
+    return [f"{size / 1e9:.1f} GB", f"{loaded.value / size:.2f}x", rate, memory]

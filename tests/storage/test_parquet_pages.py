@@ -27,7 +27,7 @@ def files(count=300):
 
 def opened(path):
     tables = Tables([path])
-    tables.file_columns.add("image")
+    tables.expect_files_in(["image"])
     return tables, tables.read_in_blocks().finest.numbers
 
 

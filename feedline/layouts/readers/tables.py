@@ -34,7 +34,6 @@ class CellFiles(Files):
 
     def __init__(self, tables: Tables, column: str, root: Place) -> None:
         self._tables, self._column, self._root = tables, column, root
-        tables.file_columns.add(column)
         self.paths = FlatTexts.of(_paths(tables, column))
         self.may_repeat = False
         """Whether one file may be stored in several rows, under no name or under several."""
@@ -59,7 +58,7 @@ class CellFiles(Files):
         return "{}: row {}".format(*self._tables.place_of(row))
 
     def spans(self, row: int) -> list[Span]:
-        return [Span(self._tables, (self._column, row))]
+        return self._tables.spans(self._column, row)
 
     def stamp(self) -> str:
         tables = [[str(path), entry_at(path).stamp()] for path in self._tables.paths]
@@ -132,6 +131,7 @@ def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
                 f"{origin} holds no {schema.key} files in {title or 'any column'}. It has {listed(map(repr, stored))}. "
                 f"Arrays of values are not read: cast their column to `datasets.{schema.key.title()}` first."
             )
+    tables.expect_files_in([str(title) for title in titles.values()])
     files = {key: CellFiles(tables, str(title), root) for key, title in titles.items()}
     names = FlatTexts.of(map(schema.name_of, files[schema.key].paths))
     records = Records(origin=origin, layout="Parquet or Arrow tables", names=names, files=dict(files))

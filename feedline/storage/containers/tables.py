@@ -58,8 +58,7 @@ class Tables:
         self._sizes = np.array([size for *_, size in found], np.int64)
         self._fits = self._sizes.sum() <= KEPT_BYTES * 9 // 8
         self._keep(KEPT_BYTES * 5 // 4 if self._fits else KEPT_BYTES * 3 // 4, int(self._sizes.max(initial=0)))
-        self.file_columns: set[str] = set()
-        """Those whose cells will be read."""
+        self._file_column: str | None = None
         self._pieces: _Pieces | None = None
         self._refused: dict[tuple[str, int, int], str] = {}
         """The row groups that passed a limit, which is slow to find out again for each row."""
@@ -87,7 +86,19 @@ class Tables:
 
     def cell(self, name: str, row: int) -> Any:
         """A struct gives its "bytes", if it has any. Raises `DecodeError` if the block is damaged."""
-        return retried(self.place_of(row)[0], Span(self, (name, row)).read)
+        return retried(self.place_of(row)[0], Span(self, (name, row), self._holder_of(name, row)[1]).read)
+
+    def spans(self, name: str, row: int) -> list[Span]:
+        """None where a large set's block is in memory, as each worker would only hold copies of its cells."""
+        key, size = self._holder_of(name, row)
+        return [] if not self._fits and self._kept.holds(key) else [Span(self, (name, row), size)]
+
+    def expect_files_in(self, names: Sequence[str]) -> None:
+        """The pages of two columns end at other rows, so those are read by whole row groups."""
+        self._file_column = names[0] if len(names) == 1 else None
+        if not self._fits:
+            self._pieces = self._find_pieces()
+            self._keep(self._kept.most_bytes, self._pieces.usual_bytes)
 
     def fetch(self, where: tuple[str, int], size: int) -> Any:
         return _guarded(partial(self._cell, *where))
@@ -102,14 +113,13 @@ class Tables:
             return None
         groups = Blocks(np.repeat(np.arange(len(self._blocks)), np.diff(self._starts)), int(self._sizes.max()))
         pieces = self._pieces = self._pieces or self._find_pieces()
-        sizes = pieces.table["size"].astype(np.float64)
-        usual = int((sizes**2).sum() / sizes.sum())
+        usual = pieces.usual_bytes
         if not self._fits:
             window_bytes = int((groups.window + 0.5) * groups.most_bytes)
             if usual < groups.most_bytes // groups.window:  # so a piece that is lost is cheap to read again
                 window_bytes = min(window_bytes, KEPT_BYTES)
             self._keep(max(KEPT_BYTES * 3 // 4, window_bytes), usual)
-        return groups._replace(finest=Blocks(np.repeat(np.arange(len(sizes)), pieces.table["rows"]), usual))
+        return groups._replace(finest=Blocks(np.repeat(np.arange(len(pieces.table)), pieces.table["rows"]), usual))
 
     def times_read_at_random(self) -> float:
         """How often one epoch in random order would read the files."""
@@ -128,24 +138,28 @@ class Tables:
     def _find_pieces(self) -> "_Pieces":
         def of_file(file: int) -> np.ndarray:
             if self.paths[file].suffix.lower() == ".parquet":
-                return pieces_of(self._files[file], self._opened[file], name)
+                return pieces_of(self._files[file], self._opened[file], self._file_column)
             return np.array([(0, 0, self._opened[file].num_rows, 0, 0, 0)], PIECE)
 
-        # The pages of two columns end at other rows, so only a whole row group holds both.
-        name = next(iter(self.file_columns)) if len(self.file_columns) == 1 else None
         table = np.concatenate(self._for_each(of_file))
-        return _Pieces(name, table, np.cumsum(table["rows"]) - table["rows"])
+        return _Pieces(table, np.cumsum(table["rows"]) - table["rows"])
+
+    def _holder_of(self, name: str, row: int) -> tuple[int | tuple[str, int], int]:
+        """The key and the size of what is read for a cell: a piece's number, or a column with a block's number."""
+        if self._pieces is not None and name == self._file_column:
+            number = int(self._pieces.starts.searchsorted(row, "right")) - 1
+            if self._pieces.table["start"][number]:
+                return number, int(self._pieces.table["size"][number])
+        block = self._block_of(row)
+        return (name, block), int(self._sizes[block])
 
     def _from_piece(self, name: str, file: int, row: int) -> bytes | None:
         """None where it takes the whole row group to tell."""
-        if self._pieces is None or self._pieces.column != name:
+        number, size = self._holder_of(name, row)
+        if self._pieces is None or not isinstance(number, int):
             return None
-        number = int(self._pieces.starts.searchsorted(row, "right")) - 1
-        piece = self._pieces.table[number]
-        if not piece["start"]:
-            return None
-        load = partial(files_of_piece, self._files[file], self._opened[file], name, piece)
-        return self._kept.part(number, row - int(self._pieces.starts[number]), load, piece["size"])
+        load = partial(files_of_piece, self._files[file], self._opened[file], name, self._pieces.table[number])
+        return self._kept.part(number, row - int(self._pieces.starts[number]), load, size)
 
     def _cell(self, name: str, row: int) -> Any:
         file, group = self._blocks[block := self._block_of(row)]
@@ -217,10 +231,15 @@ class Tables:
 
 
 class _Pieces(NamedTuple):
-    column: str | None
     table: np.ndarray
     starts: np.ndarray
     """Each one's first row among those of all files."""
+
+    @property
+    def usual_bytes(self) -> int:
+        """Of the piece that a byte lies in."""
+        sizes = self.table["size"].astype(np.float64)
+        return int((sizes**2).sum() / sizes.sum())
 
 
 def _native(file: File) -> Any:

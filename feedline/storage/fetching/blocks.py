@@ -83,6 +83,10 @@ class BlockCache:
         part = self._private(key, lambda: _Parts(load()))[number]
         return part if within == _WHOLE else part[within]
 
+    def holds(self, key: Hashable) -> bool:
+        """Whether `part` is known to find this block, for now."""
+        return self._shared is not None and self._shared.holds(key)
+
     def get(self, key: Hashable, load: Callable[[], Any]) -> Any:
         """A block that is any object, and so stays with this process."""
         return self._private(key, load)

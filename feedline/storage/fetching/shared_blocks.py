@@ -57,13 +57,16 @@ class SharedBlocks:
 
     def part(self, key: Hashable, number: int, load: Load, size: int, within: slice) -> Any:
         """See `BlockCache.part`."""
-        name = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 2 | 2**61
+        name = _name_of(key)
         found = self._look_up(name, number, within)
         if found is not _ABSENT:
             return found
         with self._locked(name):
             found = self._look_up(name, number, within)
             return self._load(name, load, size, number, within) if found is _ABSENT else found
+
+    def holds(self, key: Hashable) -> bool:
+        return self._entry_of(_name_of(key)) is not None
 
     def _look_up(self, name: int, number: int, within: slice) -> Any:
         with self._locked(_TABLE_LOCK):
@@ -232,3 +235,8 @@ class SharedBlocks:
             self._thread_locks.setdefault(process, weakref.WeakValueDictionary())
         with self._guards[process]:
             return self._thread_locks[process].setdefault(place, threading.Lock())
+
+
+def _name_of(key: Hashable) -> int:
+    """Also the place of the block's lock, beyond the others."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 2 | 2**61
