@@ -3,8 +3,8 @@
 import pickle
 from pathlib import Path
 
-import huggingface_hub
 import pytest
+from huggingface_hub import HfFileSystem, constants
 
 from feedline import ConfigError, StorageError
 from feedline.datamodules import SequenceDataModule, TrajectoryDataModule
@@ -21,14 +21,19 @@ ROOT = f"hf://datasets/{NAME}"
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path, quick_retries):
+def named_hub(monkeypatch, tmp_path, quick_retries):
+    """For clients that are given its endpoint."""
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with Hub() as hub:
-        template = hub.site.url + "/{repo_id}/resolve/{revision}/{filename}"  # both follow HF_ENDPOINT, at import
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.site.url)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         yield hub
+
+
+@pytest.fixture
+def hub(named_hub, monkeypatch):
+    """The default endpoint, for our client alone: `huggingface_hub` made its files' addresses when it was imported."""
+    monkeypatch.setattr(constants, "ENDPOINT", named_hub.site.url)
+    return named_hub
 
 
 def pushed(hub, source, folder):
@@ -38,12 +43,13 @@ def pushed(hub, source, folder):
 
 @pytest.mark.parametrize("revision", ["", "@refs/convert/parquet", "@my%2Fbranch"])
 @pytest.mark.sampled(3)
-def test_the_hubs_own_client_sees_the_same_files(hub, revision, tmp_path):
+def test_the_hubs_own_client_sees_the_same_files(named_hub, revision, tmp_path):
+    hub = named_hub
     files = {"README.md": b"a card", "a b/é#1.tar": CONTENT, "a b/c/d.png": b"1", "a b.txt": b"2", "a b0": b"3"}
     hub.push(write_files(tmp_path / "other", {"other.txt": b"4"}))
     hub.push(write_files(tmp_path / "set", files), revision[1:].replace("%2F", "/") or "main")
     hub.page_size = 3
-    theirs, root = huggingface_hub.HfFileSystem(skip_instance_cache=True, **hub.options), ROOT + revision
+    theirs, root = HfFileSystem(skip_instance_cache=True, **hub.options), ROOT + revision
     expected = {path.removeprefix(root[5:] + "/"): theirs.cat_file(path) for path in theirs.find(root)}
     folder = entry_at(Access(options=hub.options).url(root))
     assert {file.name_below(folder): file.read() for file in folder.files()} == expected == files
@@ -137,6 +143,6 @@ def test_mistakes_are_named(hub, tmp_path, monkeypatch):
     for url, cause in causes.items():
         with pytest.raises(StorageError, match=cause):
             remote_file(url)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ConfigError, match="HF_HUB_OFFLINE"):
         remote_file(f"{ROOT}/a")

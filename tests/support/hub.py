@@ -105,7 +105,7 @@ class Hub:
         return 302, headers | {"Location": link, "X-Linked-Size": len(content), "X-Linked-ETag": '"lfs"'}, b""
 
     def _signed(self):
-        return f"response-content-disposition=inline%3B+filename*%3DUTF-8%27%27a&Signature=hush%7E{self.signature}"
+        return f"response-content-disposition=inline%3B+filename*%3DUTF-8%27%27a&Signature=hush%2F{self.signature}"
 
     def _from_cdn(self, asked):
         target = urlsplit(asked.target)
