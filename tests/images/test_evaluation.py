@@ -87,6 +87,7 @@ def test_an_earlier_checkpoint_keeps_its_settings_and_hands_them_on(earlier, kin
     assert evaluated(data) == evaluated(kind(**options))
 
 
+@pytest.mark.slow
 def test_a_named_run_keeps_them_on_each_start(earlier):
     options, expected = earlier
     config = {"data": {"class_path": "feedline.datamodules.ImageDataModule", "init_args": options}}

@@ -23,8 +23,8 @@ GEOMETRIES = [
 ]
 BILINEAR = v2.InterpolationMode.BILINEAR
 MOVES = {
-    "nothing": lambda: None,
     "v2's affine": lambda: v2.RandomAffine(40, (0.2, 0.2), (0.8, 1.3), 10, BILINEAR),
+    "nothing": lambda: None,
     "v2's choices": lambda: v2.RandomChoice([v2.RandomVerticalFlip(1), v2.RandomRotation(60), v2.RandomPerspective()]),
     "albumentations' affine": lambda: albumentations().Affine((0.8, 1.3), (-0.2, 0.2), rotate=(-40, 40), p=1),
     "both": lambda: [albumentations().Compose([albumentations().Rotate(p=1)], strict=True), v2.RandomVerticalFlip()],
@@ -60,7 +60,7 @@ def assert_aligned(batch):
     interpolation=st.sampled_from(["bilinear", "bicubic", "nearest"]),
     seed=st.integers(0, 999),
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_after_each_geometry_and_augmentation(blocks, move, geometry, **options):
     data = ImageDataModule(**blocks, **geometry, **options, augment=MOVES[move]())
     assert_aligned(data.batch("train", range(4), augment=True))

@@ -172,6 +172,7 @@ def test_mistakes_in_a_batch_name_their_files(make):
         make(transform=pipeline())
 
 
+@pytest.mark.slow
 def test_a_config_names_every_kind(tmp_path):
     def named(path, **arguments):
         return {"class_path": path, "init_args": arguments}

@@ -128,11 +128,15 @@ class SampleDataset(ImageDataset):
         else:
             own = [self.windows(indices, sizes[number::count], view) for number, view in enumerate(of_views)]
         windows = np.stack(own, axis=1).reshape(-1, 3)
-        fills = self._fills(with_image=any_size)
+        is_own_memory = count == 1 and self.images.pack is None and not self.images.has_raw_pixels
+        needs_no_copy = any_size and is_own_memory and not windows.any()
+        fills = self._fills(with_image=any_size and not needs_no_copy)
         samples: list[Sample] = [{} for _ in windows]
         for sample, arrays, window in zip(samples, resized, windows.tolist(), strict=False):
             size = arrays["image"].shape[1:] if any_size else self.size
             sample.update({key: window_of(arrays[key], window, size, fill) for key, fill in fills.items()})
+            if needs_no_copy:
+                sample["image"] = arrays["image"].transpose(1, 2, 0)
             if "mask" in sample:
                 sample["mask"] = sample["mask"][..., 0]
         return Views(gathered, windows, samples)
