@@ -1,4 +1,4 @@
-"""Spreading the first pass over a source: on threads while it is short or waits for storage, and else on processes."""
+"""Spreading the first pass over a source: on threads if it is little work, and else on processes."""
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -17,7 +17,6 @@ TRIAL_SECONDS = 0.1
 SECONDS_A_PROCESS = 0.4
 """The least work that pays for a fork."""
 _TASK_SECONDS = 0.1
-_LEAST_BUSY_SHARE = 0.25  # of one core. A pass that takes less is waiting, and processes would wait as well.
 
 
 def map_on_cores(
@@ -67,13 +66,13 @@ class _Trial:
     def note_result(self) -> None:
         self.done += 1
         if self.done == 1:  # which has paid for imports and compiling
-            self._start, self._busy_start = time.perf_counter(), time.process_time()
+            self._start = time.process_time()
         elif self._most_processes and not self.processes:
             self._decide()
 
     def _decide(self) -> None:
-        seconds, busy = time.perf_counter() - self._start, time.process_time() - self._busy_start
-        if busy <= max(TRIAL_SECONDS, _LEAST_BUSY_SHARE * seconds):
+        busy = time.process_time() - self._start
+        if busy <= TRIAL_SECONDS:
             return
         cost = busy / (self.done - 1)
         processes = min(int(cost * (self._size - self.done) / SECONDS_A_PROCESS), self._most_processes)

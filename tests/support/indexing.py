@@ -14,7 +14,6 @@ def fork_to_index(monkeypatch):
     monkeypatch.setattr(indexing, "map_on_processes", noted)
     monkeypatch.setattr(indexing, "TRIAL_SECONDS", 0)
     monkeypatch.setattr(indexing, "SECONDS_A_PROCESS", 1e-9)
-    monkeypatch.setattr(indexing, "_LEAST_BUSY_SHARE", 0)
     monkeypatch.setattr(indexing, "_TASK_SECONDS", 1e-3)
     monkeypatch.setattr(indexing, "scanning_threads", lambda: 0)
     return forks
