@@ -1,7 +1,6 @@
-"""How workers scale: what they leave of the training process's interpreter, their rates, and their memory."""
+"""How workers scale: what they leave of the training process's interpreter, and their rates."""
 
 import multiprocessing
-import shutil
 import statistics
 import time
 from collections.abc import Callable
@@ -12,16 +11,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torchvision.transforms import v2
 
-from benchmarks import interpreter, photo_data, speech, startup, trajectories, trajectory_data, usage
+from benchmarks import interpreter, photo_data, speech, trajectories, trajectory_data
 from benchmarks.harness import median_ratio, print_table
 from feedline import DataModule
-from feedline.datamodules import ImageDataModule
 
-_ROUNDS, _MANY_WORKERS = 5, 16
+_ROUNDS = 5
 
 _loader_of_program: Any = None
 
@@ -38,12 +35,6 @@ class Work(NamedTuple):
         return loader
 
 
-def run(folder: Path) -> None:
-    torch.set_num_threads(1)
-    _print_scaling(folder)
-    _print_memory(folder)
-
-
 def _works(folder: Path) -> dict[str, Work]:
     photos = partial(photo_data.module, photo_data.lmdb(folder), folder, batch_size=32)
     utterances = partial(speech.module, speech.corpus(folder), speech.RATE, folder / "cache")
@@ -58,7 +49,8 @@ def _works(folder: Path) -> dict[str, Work]:
     }
 
 
-def _print_scaling(folder: Path) -> None:
+def run(folder: Path) -> None:
+    torch.set_num_threads(1)
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         programs = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2)]
@@ -112,38 +104,3 @@ def _start_program(work: Work) -> None:
 
 def _rate_of_program() -> float:
     return _rate(_loader_of_program, 1)
-
-
-def _print_memory(folder: Path) -> None:
-    root, cache_dir = startup.many_files(folder), folder / "small_files_index"
-    shutil.rmtree(cache_dir, ignore_errors=True)
-    make = partial(ImageDataModule, train=root, cache_dir=cache_dir, batch_size=256, num_workers=_MANY_WORKERS)
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        first_start = pool.apply(startup.measure, (make, 1))[0]
-        later = pool.apply(_over_an_epoch, (make,))
-    header = [
-        "To the first batch, indexing",
-        "Indexed",
-        "A worker's private memory as the epoch starts",
-        "As it ends",
-    ]
-    print_table(f"{_MANY_WORKERS} workers on {startup.MANY_FILES}", header, [[first_start, *later]])
-
-
-def _over_an_epoch(make: Callable[[], DataModule]) -> list[str]:
-    start = time.perf_counter()
-    loader = make().train_dataloader()
-    cells = []
-    for number, _ in enumerate(loader):
-        if number == 0:
-            cells.append(f"{time.perf_counter() - start:.2f} s")
-        elif number in (2 * _MANY_WORKERS, len(loader) - 2):
-            cells.append(_memory_of_workers())
-    return cells
-
-
-def _memory_of_workers() -> str:
-    sizes = [usage.unique_bytes(psutil.Process(child.pid)) / 1e6 for child in multiprocessing.active_children()]
-    if not sizes:
-        return "no processes"
-    return f"{statistics.median(sizes):.0f} MB, at most {max(sizes):.0f}"
