@@ -71,7 +71,7 @@ class Work:
                 raise
             return Refusal(part, f"it raised {type(error).__name__} in a worker")
         for part, watch in watches.items():
-            if watch.has_changed_itself():
+            if watch.has_changed():
                 return Refusal(part, "it changes a state of its own")
         effort = dict(self.split.effort)
         self.split.effort.clear()

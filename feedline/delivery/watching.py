@@ -9,7 +9,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -21,6 +21,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from feedline.delivery.device import is_lost_in_fork
+from feedline.util.user_code import GLOBAL_GENERATORS, is_known_library, names_in, package_of
 
 MOST_VALUES, MOST_ARRAY_BYTES = 100_000, 2**20
 """That are looked at again for each batch."""
@@ -29,16 +30,8 @@ _MOST_OBJECTS = 5_000
 _NUMBERS_AND_TEXTS = (int, float, complex, str, bytes, np.generic, type(None))
 _CONSTANTS = (*_NUMBERS_AND_TEXTS, range, Enum, PurePath, np.dtype, logging.Logger, CodeType, BuiltinFunctionType)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_SEEDED = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
-_KEEP_NOTES = {"albumentations", "kornia"}
-"""Their transforms note what they last drew, which no later call reads."""
-_LIBRARIES = {
-    *sys.stdlib_module_names,
-    *_KEEP_NOTES,
-    *("feedline", "torch", "torchvision", "torchaudio", "lightning", "timm", "transformers", "tokenizers"),
-    *("numpy", "scipy", "numba", "einops", "PIL", "cv2", "skimage", "librosa", "soundfile", "pandas"),
-}
-"""Training does not change the globals of these, nor those of an installed package that the code only calls."""
+_NOTES = {"albumentations": ("params", "applied_config"), "kornia": ("_params", "_transform_matrix")}
+"""The attributes in which these libraries' transforms note what they last drew. No later call reads them."""
 _INSTALLED = {"site-packages", "dist-packages"}
 _OPENED_DATA = ("feedline.storage", "feedline.layouts", "feedline.kernels", "feedline.dataset", "feedline.datamodules")
 """Feedline's own objects there stay as they were opened."""
@@ -47,7 +40,6 @@ _OPENED_DATA = ("feedline.storage", "feedline.layouts", "feedline.kernels", "fee
 class _Seen(NamedTuple):
     look: Callable[[], list[Any]]
     contents: list[Any]
-    is_note: bool
 
 
 class Watch:
@@ -57,9 +49,9 @@ class Watch:
         self.blind_spot: str | None = None
         """Something that they reach, and whose changes would not be noticed."""
         self._seen: list[_Seen] = []
-        self._waiting = deque((root, False) for root in roots)
-        self._own_packages = {_package(getattr(root, "__module__", None)) for root in roots}
-        self._visited: dict[int, Any] = {id(each): each for each in _SEEDED}
+        self._waiting = deque(roots)
+        self._own_packages = {package_of(getattr(root, "__module__", None)) for root in roots}
+        self._visited: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}
         self._values = 0
         self._names: set[str] = set()
         self._namespaces: list[tuple[Any, set[str]]] = []
@@ -71,29 +63,25 @@ class Watch:
     def has_changed(self) -> bool:
         return not all(_are_same(seen.look(), seen.contents) for seen in self._seen)
 
-    def has_changed_itself(self) -> bool:
-        """For where the code has run."""
-        return not all(seen.is_note or _are_same(seen.look(), seen.contents) for seen in self._seen)
-
     def _visit_waiting(self) -> None:
         while self._waiting:
-            value, is_note = self._waiting.popleft()
+            value = self._waiting.popleft()
             if len(self._visited) > _MOST_OBJECTS:
                 self.blind_spot = f"more than {_MOST_OBJECTS:,} objects"
                 self._waiting.clear()
             elif id(value) not in self._visited:
                 self._visited[id(value)] = value
-                self._visit(value, is_note)
+                self._visit(value)
 
-    def _visit(self, value: Any, is_note: bool) -> None:
+    def _visit(self, value: Any) -> None:
         kind = type(value)
         if isinstance(value, Trainer | LightningModule):
             self.blind_spot = f"the {kind.__name__}"
         elif isinstance(value, torch.Tensor | np.ndarray):
-            self._visit_array(value, is_note)
+            self._visit_array(value)
         elif isinstance(value, _GENERATORS):
             if not isinstance(value, random.SystemRandom):
-                self._keep(partial(_generator_state, value), is_note)
+                self._keep(partial(_generator_state, value))
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, ModuleType):
@@ -103,45 +91,47 @@ class Watch:
             self._namespaces.append((value, set()))
         elif isinstance(value, type):
             if self._is_users(value.__module__):
-                self._keep(partial(_class_attributes, value), False)
+                self._keep(partial(_class_attributes, value))
         elif hasattr(kind, "__next__") or hasattr(kind, "fileno"):
             self.blind_spot = f"a {kind.__name__}"
         elif not kind.__module__.startswith(_OPENED_DATA) or callable(value):
-            self._visit_object(value, is_note)
+            self._visit_object(value)
 
-    def _visit_object(self, value: Any, is_note: bool) -> None:
+    def _visit_object(self, value: Any) -> None:
         if isinstance(value, list | tuple | dict | set | frozenset | deque) and len(value) > MOST_VALUES:
             self.blind_spot = f"a {type(value).__name__} of more than {MOST_VALUES:,} values"
             return
+        notes = [name for base in type(value).__mro__ for name in _NOTES.get(package_of(base.__module__), ())]
         if type(value).__dictoffset__:
-            vars(value)  # Python makes an object's dict when it is first asked for, which would look like a change
-            is_note = _package(type(value).__module__) in _KEEP_NOTES
-        self._keep(partial(_held_by, value), is_note)
+            attributes = vars(value)  # Python makes this dict when it is first asked for, which looks like a change
+            self._visited[id(attributes)] = attributes
+            self._keep(partial(_attributes_but, notes, attributes))
+        self._keep(partial(_held_by, value))
 
-    def _visit_array(self, array: torch.Tensor | np.ndarray, is_note: bool) -> None:
+    def _visit_array(self, array: torch.Tensor | np.ndarray) -> None:
         if isinstance(array, torch.Tensor):
             if is_lost_in_fork(array):
                 self.blind_spot = "a tensor in a GPU's or in pinned memory"
             else:
-                self._keep(partial(_tensor_state, array), is_note)
+                self._keep(partial(_tensor_state, array))
         elif array.flags.writeable and array.nbytes > MOST_ARRAY_BYTES:
             self.blind_spot = "a large array that could be written to (array.flags.writeable)"
         elif array.flags.writeable:
-            self._keep(partial(_array_state, array), is_note)
+            self._keep(partial(_array_state, array))
 
     def _visit_function(self, function: FunctionType) -> None:
-        self._wait_for([*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__], False)
+        self._wait_for([*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__])
         if self._is_users(function.__globals__.get("__name__")):
-            names = list(_names_in(function.__code__))
+            names = list(names_in(function.__code__))
             self._names.update(names)
-            self._keep(partial(_named, function.__globals__, names), False)
-            self._wait_for([vars(function)], False)
+            self._keep(partial(_named, function.__globals__, names))
+            self._wait_for([vars(function)])
 
     def _look_up_names(self) -> None:
         for owner, known in self._namespaces:
             while names := sorted(self._names - known):
                 known.update(names)
-                self._keep(partial(_named, vars(owner), names), False)
+                self._keep(partial(_named, vars(owner), names))
                 for name in names:
                     self._look_up_in_class(type(owner), name)
 
@@ -150,31 +140,28 @@ class Watch:
         if isinstance(found, property) and isinstance(found.fget, FunctionType):
             self._names.update(found.fget.__code__.co_names)  # a library's too, as `hparams` reads `_hparams`
         if found is not None and not name.startswith("__"):
-            self._keep(lambda: [inspect.getattr_static(kind, name, None)], False)
+            self._keep(lambda: [inspect.getattr_static(kind, name, None)])
 
-    def _keep(self, look: Callable[[], list[Any]], is_note: bool) -> None:
+    def _keep(self, look: Callable[[], list[Any]]) -> None:
         contents = look()
         self._values += len(contents)
         if self._values > MOST_VALUES:
             self.blind_spot = f"more than {MOST_VALUES:,} values"
             self._values -= len(contents)
         else:
-            self._seen.append(_Seen(look, contents, is_note))
-            self._wait_for(contents, is_note)
+            self._seen.append(_Seen(look, contents))
+            self._wait_for(contents)
 
-    def _wait_for(self, values: list[Any], is_note: bool) -> None:
-        self._waiting.extend((value, is_note) for value in values if not isinstance(value, _CONSTANTS))
+    def _wait_for(self, values: list[Any]) -> None:
+        self._waiting.extend(value for value in values if not isinstance(value, _CONSTANTS))
 
     def _is_users(self, module: str | None) -> bool:
-        if _package(module) in _LIBRARIES:
+        """Training is taken not to change the globals of an installed package that the code only calls."""
+        if is_known_library(module):
             return False
         file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
         is_installed = not _INSTALLED.isdisjoint(PurePath(file).parts)
-        return not is_installed or _package(module) in self._own_packages
-
-
-def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+        return not is_installed or package_of(module) in self._own_packages
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
@@ -195,6 +182,10 @@ def _held_by(value: Any) -> list[Any]:
     return keys + gc.get_referents(value)
 
 
+def _attributes_but(notes: list[str], attributes: dict[str, Any]) -> list[Any]:
+    return [each for name, value in list(attributes.items()) if name not in notes for each in (name, value)]
+
+
 def _class_attributes(kind: type) -> list[Any]:
     """Python itself adds special names as it goes, such as `__slotnames__` when an object is copied."""
     own = vars(kind).items()
@@ -204,16 +195,6 @@ def _class_attributes(kind: type) -> list[Any]:
 
 def _named(namespace: dict[str, Any], names: list[str]) -> list[Any]:
     return list(map(namespace.get, names))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Its globals and attributes, and its texts, which may be given to `getattr`."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str):
-            yield constant
 
 
 def _generator_state(generator: Any) -> list[Any]:

@@ -3,24 +3,21 @@
 import hashlib
 import pickle
 import random
-import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from feedline.util.user_code import GLOBAL_GENERATORS, is_known_library, names_in
+
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
-_GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _DATA = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, torch.Tensor)
-_LIBRARIES = {"torch", "torchvision", "numpy", "PIL", "cv2", "scipy", "pandas", "albumentations", "albucore"}
-_LIBRARIES |= {"lightning", "pydantic", *sys.stdlib_module_names}
-"""Their objects may hold a generator, but their code and modules need not be searched."""
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 256
 
 
@@ -95,7 +92,7 @@ def _restore(generator: Any, state: Any) -> None:
 
 def _search(owner: Any) -> Iterator[tuple[str, Any]]:
     """Each generator once, with the shortest path to it."""
-    seen: dict[int, Any] = {id(each): each for each in (owner, *_GLOBAL)}
+    seen: dict[int, Any] = {id(each): each for each in (owner, *GLOBAL_GENERATORS)}
     waiting = deque([("", owner)])
     while waiting:
         path, value = waiting.popleft()
@@ -137,7 +134,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield "function", value.fget
     elif issubclass(kind, type):
         for base in value.__mro__:
-            if not _is_library(base.__module__):
+            if not is_known_library(base.__module__):
                 yield from list(vars(base).items())
     elif not issubclass(kind, ModuleType):
         yield from _contents(value)
@@ -179,25 +176,13 @@ def _parts_of_function(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
         except ValueError:  # it has not been set
             continue
-    if _is_library(function.__globals__.get("__name__")):
+    if is_known_library(function.__globals__.get("__name__")):
         return
     yield from (("defaults", function.__defaults__), ("keywords", function.__kwdefaults__))
-    names = list(_names_in(function.__code__))
+    names = list(names_in(function.__code__))
     for name in names:
         value = function.__globals__.get(name)
         if not issubclass(type(value), ModuleType):
             yield name, value
-        elif not _is_library(value.__name__):  # type: ignore[union-attr]
+        elif not is_known_library(value.__name__):  # type: ignore[union-attr]
             yield from ((f"{name}.{attribute}", vars(value).get(attribute)) for attribute in names)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
-def _is_library(module: Any) -> bool:
-    package = str(module).partition(".")[0]
-    return package in _LIBRARIES or package == "feedline"

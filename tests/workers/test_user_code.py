@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
+import albumentations as A
 import numpy as np
 import pytest
 import torch
@@ -238,3 +239,22 @@ def test_without_fork_threads_build_the_same_batches(module, monkeypatch):
     monkeypatch.setattr("feedline.delivery.builders.CAN_FORK", False)
     monkeypatch.delattr(os, "fork")
     assert plain(list(module(**options).train_dataloader())) == expected
+
+
+def test_albumentations_stays_in_its_workers_while_the_loop_makes_previews_and_follows_a_schedule(module):
+    flip = A.VerticalFlip(p=0)
+    augment = [A.Compose([flip, A.OneOf([A.ColorJitter(), A.GaussNoise()]), A.Affine(), A.CoarseDropout()])]
+
+    def epoch(workers):
+        flip.p, batches = 0, []
+        data = module(augment=augment, transform=marked, num_workers=workers, steps_per_epoch=12)
+        for batch in data.train_dataloader():
+            batches.append(batch)
+            data.batch("train", [0, 1], augment=True, pass_number=len(batches))
+            if len(batches) == 6:
+                flip.p = 1
+        return batches
+
+    ours, expected = epoch(1), epoch(0)
+    assert plain([batch["image"] for batch in ours]) == plain([batch["image"] for batch in expected])
+    assert in_workers(ours) == 11 and len({batch["process"] for batch in ours}) == 3

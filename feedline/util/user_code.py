@@ -1,0 +1,37 @@
+"""Telling a user's code from the libraries that it calls, and what it names."""
+
+import random
+import sys
+from collections.abc import Iterator
+from types import CodeType
+
+import numpy as np
+import torch
+
+GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    *("feedline", "torch", "torchvision", "torchaudio", "lightning", "timm", "transformers", "tokenizers"),
+    *("albumentations", "albucore", "kornia", "pydantic", "PIL", "cv2", "skimage", "librosa", "soundfile"),
+    *("numpy", "scipy", "numba", "einops", "pandas"),
+}
+
+
+def package_of(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_known_library(module: str | None) -> bool:
+    """Its objects may hold a state or a generator, but its code and globals need not be searched."""
+    return package_of(module) in _LIBRARIES
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """Its globals and attributes, and its texts, which may be given to `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
