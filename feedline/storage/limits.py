@@ -10,7 +10,7 @@ def check_unpacked(what: str, size: float, stored_bytes: int, ceiling: int = MOS
     most = min(max(MOST_RATIO * stored_bytes, ALWAYS_ALLOWED_BYTES), ceiling)
     if size > most:
         raise UnsupportedError(
-            f"{what} unpacks to more than {amount(most)}, the limit for {amount(stored_bytes)} as stored. Store it "
+            f"{what} that unpacks to more than {amount(most)}, the limit for {amount(stored_bytes)} stored. Store it "
             "in smaller parts, or without compression"
         )
 

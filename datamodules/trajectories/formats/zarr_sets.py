@@ -69,7 +69,7 @@ class ZarrBuffer(EpisodeSet):
             if stored >= max(frames, size / MOST_RATIO):
                 return
         check_rows(frames, stored)
-        check_unpacked("it", size, stored, ceiling=size)
+        check_unpacked("data", size, stored, ceiling=size)
 
     def _read_starts(self) -> np.ndarray:
         array = zarr_array(self.origin / "meta/episode_ends")

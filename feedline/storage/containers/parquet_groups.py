@@ -45,7 +45,7 @@ class GroupReader:
             for batch in self._reader(group, wanted).iter_batches(step, [group], names, use_threads=False):
                 rows -= len(batch)
                 decoded += sum(map(spelled_out_bytes, batch.columns))
-                check_unpacked("a column of it", decoded, stored)
+                check_unpacked("a column", decoded, stored)
                 if rows < 0:
                     break
                 yield batch
@@ -65,7 +65,7 @@ class GroupReader:
                 if holds_bytes and (page.is_dictionary or encodings & DELTA_PREFIXES):
                     largest_value = max(largest_value, page.unpacked_bytes)
             largest_row += largest_value
-        check_unpacked("a row group of it", unpacked, stored)
+        check_unpacked("a row group", unpacked, stored)
         usual = int(self._footer.rows[group]) * _BYTES_A_STEP // max(unpacked, 1)
         return max(min(usual, _MOST_BYTES_A_STEP // max(largest_row, 1), _MOST_ROWS_A_STEP), 1)
 

@@ -93,7 +93,7 @@ def files_in(content: bytes, codec: int, depth: int, rows: int) -> Iterator[byte
     """
     view = memoryview(content)
     pages = list(pages_between(lambda start, size: view[start : start + size], 0, len(view)))
-    check_unpacked("a run of its pages", sum(page.unpacked_bytes for page in pages), len(view))
+    check_unpacked("a run of pages", sum(page.unpacked_bytes for page in pages), len(view))
     if sum(page.values for page in pages) != rows:
         raise DecodeError("its pages have other rows than its page index counts")
     for page in pages:

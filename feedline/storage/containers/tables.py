@@ -27,6 +27,8 @@ from feedline.util.extras import import_extra
 from feedline.util.threads import map_on_threads
 
 Result = TypeVar("Result")
+_Key = int | tuple[str, int]
+"""A piece's number, or a column with the number of a row group."""
 
 SUFFIXES = (".parquet", ".arrow")
 KEPT_BYTES = 2**30
@@ -86,12 +88,14 @@ class Tables:
 
     def cell(self, name: str, row: int) -> Any:
         """A struct gives its "bytes", if it has any. Raises `DecodeError` if the block is damaged."""
-        return retried(self.place_of(row)[0], Span(self, (name, row), self._holder_of(name, row)[1]).read)
+        return retried(self.place_of(row)[0], Span(self, (name, row)).read)
 
     def spans(self, name: str, row: int) -> list[Span]:
-        """None where a large set's block is in memory, as each worker would only hold copies of its cells."""
+        """Of a large set, only the block is asked for ahead, as each worker would hold copies of its cells."""
         key, size = self._holder_of(name, row)
-        return [] if not self._fits and self._kept.holds(key) else [Span(self, (name, row), size)]
+        if self._fits or not size:
+            return [Span(self, (name, row))]
+        return [] if self._kept.holds(key) else [Span(self, _WholeBlock(key), size)]
 
     def expect_files_in(self, names: Sequence[str]) -> None:
         """The pages of two columns end at other rows, so those are read by whole row groups."""
@@ -100,7 +104,9 @@ class Tables:
             self._pieces = self._find_pieces()
             self._keep(self._kept.most_bytes, self._pieces.usual_bytes)
 
-    def fetch(self, where: tuple[str, int], size: int) -> Any:
+    def fetch(self, where: "tuple[str, int] | _WholeBlock", size: int) -> Any:
+        if isinstance(where, _WholeBlock):
+            return _guarded(partial(self._kept.prepare, where.key, partial(self._load, where.key), size))
         return _guarded(partial(self._cell, *where))
 
     def place_of(self, row: int) -> tuple[Place, int]:
@@ -134,6 +140,8 @@ class Tables:
         if block_bytes:
             self.at_once = min(max(_BYTES_AT_ONCE // block_bytes, 2 if self.is_remote else 1), _MOST_BLOCKS_AT_ONCE)
         self._kept = BlockCache(most_bytes, self.at_once)
+        if block_bytes and not self.is_remote:  # the threads of each worker, which keep what they have allocated
+            self.at_once = min(self.at_once, 2)
 
     def _find_pieces(self) -> "_Pieces":
         def of_file(file: int) -> np.ndarray:
@@ -144,8 +152,8 @@ class Tables:
         table = np.concatenate(self._for_each(of_file))
         return _Pieces(table, np.cumsum(table["rows"]) - table["rows"])
 
-    def _holder_of(self, name: str, row: int) -> tuple[int | tuple[str, int], int]:
-        """The key and the size of what is read for a cell: a piece's number, or a column with a block's number."""
+    def _holder_of(self, name: str, row: int) -> tuple[_Key, int]:
+        """The key and the size of what is read for a cell."""
         if self._pieces is not None and name == self._file_column:
             number = int(self._pieces.starts.searchsorted(row, "right")) - 1
             if self._pieces.table["start"][number]:
@@ -153,13 +161,20 @@ class Tables:
         block = self._block_of(row)
         return (name, block), int(self._sizes[block])
 
-    def _from_piece(self, name: str, file: int, row: int) -> bytes | None:
+    def _load(self, key: _Key) -> Iterator[Any]:
+        if isinstance(key, tuple):
+            file, group = self._blocks[key[1]]
+            return self._row_group(key[0], file, group or 0)
+        pieces: Any = self._pieces
+        file, _ = self._blocks[self._block_of(pieces.starts[key])]
+        return files_of_piece(self._files[file], self._opened[file], str(self._file_column), pieces.table[key])
+
+    def _from_piece(self, name: str, row: int) -> bytes | None:
         """None where it takes the whole row group to tell."""
-        number, size = self._holder_of(name, row)
-        if self._pieces is None or not isinstance(number, int):
+        key, size = self._holder_of(name, row)
+        if self._pieces is None or isinstance(key, tuple):
             return None
-        load = partial(files_of_piece, self._files[file], self._opened[file], name, self._pieces.table[number])
-        return self._kept.part(number, row - int(self._pieces.starts[number]), load, size)
+        return self._kept.part(key, row - int(self._pieces.starts[key]), partial(self._load, key), size)
 
     def _cell(self, name: str, row: int) -> Any:
         file, group = self._blocks[block := self._block_of(row)]
@@ -169,10 +184,10 @@ class Tables:
         if group is not None:
             if self.is_remote or not self._fits:  # the next group is sure to come
                 PACE.note_waiting()
-            content = self._from_piece(name, file, row)
+            content = self._from_piece(name, row)
             if content is not None:
                 return content
-            load = partial(self._row_group, name, file, group)
+            load = partial(self._load, (name, block))
             return self._kept.part((name, block), place, load, self._sizes[block])
         cell = self._opened[file].column(name)[place]
         if hasattr(cell, "get") and cell.is_valid and (inside := cell.get("bytes")) is not None and inside.is_valid:
@@ -181,7 +196,7 @@ class Tables:
             will_need(cell.as_buffer())
         else:  # such as a list, which can be long and take no room
             values = self._opened[file].column(name).slice(place, 1).chunks
-            check_unpacked(f"its column {name!r}", sum(map(spelled_out_bytes, values)), stored.size)
+            check_unpacked(f"a column {name!r}", sum(map(spelled_out_bytes, values)), stored.size)
         return cell.as_py()
 
     def _row_group(self, name: str, file: int, group: int) -> Iterator[Any]:
@@ -203,7 +218,7 @@ class Tables:
             arrays = self._arrays(file, range(len(opened.rows)), f"{name}.{part}" if part else name)
             return [each for values in arrays for each in (values.field(part) if part else values).to_pylist()]
         chunks = [chunk.field(part) if part else chunk for chunk in opened.column(name).chunks]
-        check_unpacked(f"its column {name!r}", sum(map(spelled_out_bytes, chunks)), self._files[file].size)
+        check_unpacked(f"a column {name!r}", sum(map(spelled_out_bytes, chunks)), self._files[file].size)
         return [each for chunk in chunks for each in chunk.to_pylist()]
 
     def _arrays(self, file: int, groups: range, name: str) -> Iterator[Any]:
@@ -228,6 +243,10 @@ class Tables:
         """An Arrow file is mapped again, and not copied."""
         vars(self).update(state)
         self._opened = self._for_each(lambda file: state["_opened"][file] or _open(self._files[file]))
+
+
+class _WholeBlock(NamedTuple):
+    key: _Key
 
 
 class _Pieces(NamedTuple):
@@ -262,7 +281,7 @@ def _open(file: File) -> Any:
     is_stream = bytes(memoryview(content)[:6]) != b"ARROW1"  # as Hugging Face writes them
     if is_stream and bytes(memoryview(content)[-8:]) != _END_OF_STREAM:
         raise DecodeError("it is cut, or no Arrow file")
-    check_unpacked("it", unpacked_bytes(content, is_stream=is_stream), file.size)
+    check_unpacked("data", unpacked_bytes(content, is_stream=is_stream), file.size)
     table = (arrow.ipc.open_stream if is_stream else arrow.ipc.open_file)(content).read_all()
     check_rows(table.num_rows, file.size)
     table.validate(full=True)  # or a damaged offset would crash the process

@@ -99,7 +99,7 @@ class ZarrArray(ChunkedArray):
 
     def _check_unpacked(self, name: str, chunk: Buffer) -> None:
         size = prod(self._chunk) * self.stored.dtype.itemsize
-        check_unpacked(f"the chunk {name} of its {self._name!r}", size, len(chunk))
+        check_unpacked(f"a chunk {name} of {self._name!r}", size, len(chunk))
         most_bytes = _WIDEST_FILTER * size + _LEAST_CHECKED_BYTES
         if "sharding_indexed" not in self._codecs and unpacks_beyond(chunk, self._outer_codecs(), most_bytes):
             raise DecodeError(f"the chunk {name} of its {self._name!r} is damaged, and unpacks to more than it holds")

@@ -50,7 +50,7 @@ class ZipArchive(Archive):
         member.file_size, start, member.compress_size, member.compress_type, member.CRC = place
         if member.file_size > MOST_FILE_BYTES:
             raise UnsupportedError(f"a member above the limit of {MOST_FILE_BYTES:,} bytes")
-        check_unpacked("it", member.file_size, member.compress_size)
+        check_unpacked("a member", member.file_size, member.compress_size)
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
             raise UnsupportedError(f"a member packed by method {member.compress_type}, where only deflate is read")
         # The local header's lengths may differ from those in the central directory.

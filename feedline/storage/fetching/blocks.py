@@ -83,6 +83,13 @@ class BlockCache:
         part = self._private(key, lambda: _Parts(load()))[number]
         return part if within == _WHOLE else part[within]
 
+    def prepare(self, key: Hashable, load: Load, size: int) -> None:
+        """Load what `part` will want."""
+        if self._shared:
+            self._shared.prepare(key, load, size)
+        else:
+            self._private(key, lambda: _Parts(load()))
+
     def holds(self, key: Hashable) -> bool:
         """Whether `part` is known to find this block, for now."""
         return self._shared is not None and self._shared.holds(key)

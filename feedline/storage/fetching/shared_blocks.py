@@ -63,7 +63,19 @@ class SharedBlocks:
             return found
         with self._locked(name):
             found = self._look_up(name, number, within)
-            return self._load(name, load, size, number, within) if found is _ABSENT else found
+            if found is not _ABSENT:
+                return found
+            with self._loaded(name, load, size) as entry:
+                return self._read(entry, number, within)
+
+    def prepare(self, key: Hashable, load: Load, size: int) -> None:
+        """Load a block, unless it is here or on its way."""
+        name = _name_of(key)
+        if not self.holds(key):
+            with self._locked(name, wait=False) as is_held:
+                if is_held and not self.holds(key):
+                    with self._loaded(name, load, size):
+                        pass
 
     def holds(self, key: Hashable) -> bool:
         return self._entry_of(_name_of(key)) is not None
@@ -95,8 +107,10 @@ class SharedBlocks:
             content += os.pread(self._file, last - first - len(content), start + first + len(content))
         return pickle.loads(content) if is_pickled else content
 
-    def _load(self, name: int, load: Load, size: int, number: int, within: slice) -> Any:
-        with self._turn() as turn:
+    @contextmanager
+    def _loaded(self, name: int, load: Load, size: int) -> Iterator[int]:
+        """The block's entry, which stays while the table is locked."""
+        with self._turn(name) as turn:
             entry = self._reserve(name, size, turn)
             try:
                 count, size = self._write(entry, load())
@@ -107,9 +121,9 @@ class SharedBlocks:
             with self._locked(_TABLE_LOCK):
                 self._counts[entry], self._sizes[entry] = count, size
                 self._make_room(0)
-                self._names[entry] = name
+                self._names[entry], self._last_uses[entry] = name, time.monotonic_ns()
                 self._states[entry] = _READY  # last, so that nobody reads what a killed loader has left
-                return self._read(entry, number, within)
+                yield entry
 
     def _reserve(self, name: int, size: int, turn: int) -> int:
         with self._locked(_TABLE_LOCK):
@@ -192,15 +206,14 @@ class SharedBlocks:
                 raise OSError(number, os.strerror(number))
 
     @contextmanager
-    def _turn(self) -> Iterator[int]:
+    def _turn(self, name: int) -> Iterator[int]:
         """One of the few turns to load, which all processes share, as loading takes several times a block's size."""
-        while True:
-            for turn in range(self._at_once):
-                with self._locked(_FIRST_TURN + turn, wait=False) as is_held:
-                    if is_held:
-                        yield turn
-                        return
-            time.sleep(0.002)
+        for tried in range(self._at_once + 1):
+            turn = (name + tried) % self._at_once
+            with self._locked(_FIRST_TURN + turn, wait=tried == self._at_once) as is_held:
+                if is_held:
+                    yield turn
+                    return
 
     @contextmanager
     def _locked(self, place: int, *, wait: bool = True) -> Iterator[bool]:
