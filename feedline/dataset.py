@@ -117,6 +117,13 @@ class BatchDataset(ABC):
         return ""
 
 
+def user_code_of(dataset: BatchDataset) -> list[Any]:
+    """With the dataset itself, if its class is the user's."""
+    if type(dataset).__module__.startswith("feedline."):
+        return dataset.user_code()
+    return [*dataset.user_code(), dataset]
+
+
 def device_builder_of(dataset: BatchDataset) -> type[DeviceBuilder] | None:
     """None also for a subclass that changes `build`, whose batches the inherited builder would not give."""
     owner = next(each for each in type(dataset).__mro__ if {"build", "device_builder"} & vars(each).keys())

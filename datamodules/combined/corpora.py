@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from feedline.collates import merge_batches, take_samples
-from feedline.dataset import Batch, BatchDataset, Field
+from feedline.dataset import Batch, BatchDataset, Field, user_code_of
 from feedline.datasets.fields import read_field
 from feedline.datasets.split import Split
 from feedline.draws import Draws
@@ -24,6 +24,7 @@ class Corpora(BatchDataset):
     def __init__(self, parts: dict[int, Split], pad_value: float | None, dropped: set[str]) -> None:
         self.parts, self._pad_value, self._dropped = parts, pad_value, dropped
         self._starts = np.cumsum([0, *map(len, parts.values())])
+        self.thread_safe = all(part.dataset.thread_safe for part in parts.values())
         self.drawn_keys = tuple({key for part in parts.values() for key in part.dataset.drawn_keys})
 
     def __len__(self) -> int:
@@ -48,7 +49,7 @@ class Corpora(BatchDataset):
         return all(part.dataset.is_one_kernel(training) for part in self.parts.values())
 
     def user_code(self) -> list[Any]:
-        return [code for part in self.parts.values() for code in part.dataset.user_code()]
+        return [code for part in self.parts.values() for code in user_code_of(part.dataset)]
 
     def spans(self, indices: np.ndarray) -> Iterator[Span]:
         owners = self._owners(indices)

@@ -94,11 +94,8 @@ class CombinedDataModule(DataModule):
 
     def open_dataset(self, source: list[tuple[int, str]]) -> Corpora:
         parts = {number: self.modules[number].dataset(split) for number, split in source}
-        if not all(part.dataset.thread_safe for part in parts.values()):
-            raise ConfigError(
-                "CombinedDataModule cannot hold a module that needs worker processes. Give a DatasetDataModule a "
-                "ConcatDataset instead, and an ImageDataModule a list of sources."
-            )
+        if any(self.modules[number].worker_options().isolates for number in parts):
+            raise ConfigError("CombinedDataModule cannot hold a DatasetDataModule. Give that a ConcatDataset instead.")
         agreed: dict[str, Any] = {}
         keys = {number: list(part[0]) for number, part in parts.items()}
         optional = {key for part in parts.values() for key in part.dataset.optional_keys}

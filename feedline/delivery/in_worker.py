@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from feedline.dataset import user_code_of
 from feedline.datasets.split import Split
 from feedline.delivery.transforming import Job, SeededTransform
 from feedline.delivery.watching import Watch
@@ -37,11 +38,9 @@ class Work:
     workers: int = 1
 
     def user_code(self) -> dict[str, list[Any]]:
-        """By the part that runs it. A dataset of the user's own class counts too."""
-        dataset = self.split.dataset
-        is_ours = type(dataset).__module__.startswith("feedline.")
+        """By the part that runs it."""
         parts = {
-            BUILDING: dataset.user_code() if is_ours else [*dataset.user_code(), dataset],
+            BUILDING: user_code_of(self.split.dataset),
             TRANSFORMING: [self.transform.transform.given] if self.transform else [],
         }
         return {part: code for part, code in parts.items() if code}

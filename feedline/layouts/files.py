@@ -174,13 +174,20 @@ class NamedFiles(LooseFiles):
     """Files that a manifest names, and that no listing has shown."""
 
     def looked_up(self) -> LooseFiles:
-        def find(path: str) -> Entry:
+        def surprise(path: str) -> Entry | None:
             guess = self._entry_of(path)
-            return Entry(guess.storage, "", FOLDER) / guess.key if guess.kind == FILE else guess
+            found = Entry(guess.storage, "", FOLDER) / guess.key if guess.kind == FILE else guess
+            return None if found == guess else found
 
+        # Only these are kept, as each worker would end up with its own copy of an object for every file.
         distinct = dict.fromkeys(self.paths)
-        found = dict(zip(distinct, map_on_threads(find, distinct, scanning_threads()), strict=True))
-        return LooseFiles(self.paths, found.__getitem__)
+        looked_up = zip(distinct, map_on_threads(surprise, distinct, scanning_threads()), strict=True)
+        surprises = {path: entry for path, entry in looked_up if entry is not None}
+        return LooseFiles(self.paths, partial(_found_or_guessed, surprises, self._entry_of))
+
+
+def _found_or_guessed(found: dict[str, Entry], guess: Callable[[str], Entry], path: str) -> Entry:
+    return found[path] if path in found else guess(path)
 
 
 class ArrangedFiles(Files):

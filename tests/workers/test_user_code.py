@@ -14,7 +14,7 @@ from lightning.pytorch import Callback
 from torchvision.transforms import v2
 
 from feedline import BatchDataset, DataModule
-from feedline.datamodules import LMDBDataModule
+from feedline.datamodules import CombinedDataModule, LMDBDataModule
 from feedline.testing import plain
 from feedline.testing.probe import quiet_trainer
 from support.training import Recorder
@@ -258,3 +258,11 @@ def test_albumentations_stays_in_its_workers_while_the_loop_makes_previews_and_f
     ours, expected = epoch(1), epoch(0)
     assert plain([batch["image"] for batch in ours]) == plain([batch["image"] for batch in expected])
     assert in_workers(ours) == 11 and len({batch["process"] for batch in ours}) == 3
+
+
+def test_a_mixture_takes_modules_whose_augment_threads_could_not_share(module):
+    def epoch(workers):
+        modules = [module(augment=A.Compose([A.GaussNoise(p=1)])), module()]
+        return plain(list(CombinedDataModule(modules=modules, batch_size=8, num_workers=workers).train_dataloader()))
+
+    assert epoch(0) == epoch(2)
