@@ -5,8 +5,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from benchmarks.photo_data import first_pass
 from tests.support import servers
 
 _COUNT, _ROUNDS = 3840, 5
+_FOR_SMALL_READS = ("--buffer-size", "0", "--vfs-read-chunk-size", "0", "--vfs-read-wait", "0", "--no-checksum")
+"""For rclone, which otherwise lists the folder and reads ahead for each request."""
 _ECHO = "/usr/lib/nginx/modules/ngx_http_echo_module.so"
 _DELAYED = """
     location ~ ^/slow(/.*) { echo_sleep 0.03; echo_exec /plain$1; }
@@ -36,15 +38,23 @@ def run(folder: Path) -> None:
     os.environ["no_proxy"] = "127.0.0.1"
     (bucket := folder.absolute() / "bucket").mkdir(exist_ok=True)
     local = photo_data.shards(bucket, _COUNT)
-    with tempfile.TemporaryDirectory() as work, servers.s3(bucket.parent) as rclone:
-        upstream = f"upstream rclone {{ server {rclone.removeprefix('http://')}; keepalive 256; }}"
-        locations = _DELAYED.replace("FOLDER", str(bucket.parent))
-        with servers.nginx(bucket, work, f"load_module {_ECHO};", locations, upstream) as address:
-            _compare(local, address, Path(work))
+    with tempfile.TemporaryDirectory() as work:
+        with _delayed(bucket) as address, _delayed(bucket, _FOR_SMALL_READS) as tuned:
+            _compare(local, address, tuned, Path(work))
         _count_at_the_hub(bucket, Path(work))
 
 
-def _compare(local: list[str], address: str, work: Path) -> None:
+@contextmanager
+def _delayed(bucket: Path, *rclone_options: tuple[str, ...]) -> Iterator[str]:
+    """The address of nginx, with rclone behind it."""
+    with tempfile.TemporaryDirectory() as work, servers.s3(bucket.parent, *rclone_options) as rclone:
+        upstream = f"upstream rclone {{ server {rclone.removeprefix('http://')}; keepalive 256; }}"
+        locations = _DELAYED.replace("FOLDER", str(bucket.parent))
+        with servers.nginx(bucket, work, f"load_module {_ECHO};", locations, upstream) as address:
+            yield address
+
+
+def _compare(local: list[str], address: str, tuned: str, work: Path) -> None:
     """nginx answers S3's requests too, without checking them. That shows the client alone, as rclone is as costly."""
     names, ours = [Path(path).name for path in local], partial(first_pass, folder=work)
     web, s3 = ([f"{root}/{name}" for name in names] for root in (f"{address}/slow/bucket", "s3://bucket"))
@@ -57,6 +67,7 @@ def _compare(local: list[str], address: str, work: Path) -> None:
         "HTTP": partial(ours, web, shuffle=True),
         "Local": partial(ours, local, shuffle=True),
         "S3 from rclone": partial(ours, s3, shuffle=True, **of_rclone),
+        "S3 from tuned rclone": partial(ours, s3, shuffle=True, storage_options=servers.s3_options(tuned)),
         "S3 from nginx": partial(ours, s3, shuffle=True, **of_nginx),
     }
     contenders = shuffled | {

@@ -15,7 +15,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: sudo apt-get update && sudo apt-get install -y nginx-light
+      - run: sudo apt-get update && sudo apt-get install -y nginx-light apache2-bin
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: servers

@@ -74,8 +74,8 @@ def python(root, _):
 
 
 @contextmanager
-def s3(root):
-    """Yields the endpoint. Each folder of `root` is a bucket."""
+def s3(root, options=("--dir-cache-time", "0s")):
+    """Yields the endpoint. Each folder of `root` is a bucket, whose changes it sees at once by default."""
     command = [
         program("rclone"),
         "serve",
@@ -85,7 +85,7 @@ def s3(root):
         "--config",
         os.devnull,
     ]
-    command += ["--auth-key", f"{KEY},{SECRET}", "--dir-cache-time", "0s", "--etag-hash", "", "--read-only", "-q", root]
+    command += ["--auth-key", f"{KEY},{SECRET}", *options, "--etag-hash", "", "--read-only", "-q", root]
     with _running(command, port):
         yield f"http://127.0.0.1:{port}"
 
