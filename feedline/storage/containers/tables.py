@@ -34,6 +34,7 @@ SUFFIXES = (".parquet", ".arrow")
 KEPT_BYTES = 2**30
 """Parquet up to this size stays in memory. Checkpoints rely on it, as a larger set is shuffled by blocks."""
 
+_MOST_PROBED_ROWS = 64
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _FILES_AT_ONCE, _MOST_BLOCKS_AT_ONCE, _BYTES_AT_ONCE = 16, 16, 2**27
 
@@ -88,14 +89,18 @@ class Tables:
 
     def cell(self, name: str, row: int) -> Any:
         """A struct gives its "bytes", if it has any. Raises `DecodeError` if the block is damaged."""
-        return retried(self.place_of(row)[0], Span(self, (name, row)).read)
+        return retried(self.place_of(row)[0], self._span_of_cell(name, row).read)
 
     def spans(self, name: str, row: int) -> list[Span]:
-        """Of a large set, only the block is asked for ahead, as each worker would hold copies of its cells."""
+        """Of a large set, only absent blocks are asked for ahead, or each worker would hold copies of cells."""
         key, size = self._holder_of(name, row)
         if self._fits or not size:
-            return [Span(self, (name, row))]
-        return [] if self._kept.holds(key) else [Span(self, _WholeBlock(key), size)]
+            return [self._span_of_cell(name, row)]
+        if self._kept.holds(key):
+            return []
+        if size * _MOST_PROBED_ROWS > self._kept.most_bytes:  # the blocks of scattered rows would push one another out
+            return [self._span_of_cell(name, row)]
+        return [Span(self, _WholeBlock(key), size)]
 
     def expect_files_in(self, names: Sequence[str]) -> None:
         """The pages of two columns end at other rows, so those are read by whole row groups."""
@@ -151,6 +156,9 @@ class Tables:
 
         table = np.concatenate(self._for_each(of_file))
         return _Pieces(table, np.cumsum(table["rows"]) - table["rows"])
+
+    def _span_of_cell(self, name: str, row: int) -> Span:
+        return Span(self, (name, row), 0 if self._fits else self._holder_of(name, row)[1])
 
     def _holder_of(self, name: str, row: int) -> tuple[_Key, int]:
         """The key and the size of what is read for a cell."""
