@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 
-from feedline.codecs.images import swapped_channels
+from feedline.codecs.rasters import swapped_channels
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, Output
@@ -100,8 +100,9 @@ class ImageDataModule(DataModule):
         views: Train on this many crops of each image, as [B, views, C, H, W].
         stored_order: The colour order of raw records and mean files. RGB if unset, unless the keys suggest BGR.
         output_order: The colour order of batches.
-        channels: Decode image files to grey (1), colour (3) or colour with alpha (4). By default 1 if
-            all of 64 evenly spaced records are grey, else 3.
+        channels: Decode image files to grey (1), colour (3) or colour with alpha (4), or expect this many bands or
+            pages. By default, what 64 evenly spaced records have, without alpha.
+        exif: Turn images upright by their EXIF orientation. False gives torchvision's pixels.
         labelled: Whether batches have `label`. By default, if any of those records has one. With True, a missing
             label reads as 0, as in Caffe.
         dtype: "uint8" gives the pixels unnormalised, and ignores `mean`, `std` and `scale`. The half types round the
@@ -123,7 +124,7 @@ class ImageDataModule(DataModule):
         *("resize", "keep_aspect", "crop", "center", "interpolation"),
         *("stored_order", "channels", "dtype", "palette"),
     )
-    earlier_defaults = MappingProxyType({"mask_fill": 0, "eval_resize": False})
+    earlier_defaults = MappingProxyType({"mask_fill": 0, "eval_resize": False, "exif": False})
     schema = ImageSchema()
     reading_arguments = ("pack",)
     _names_samples = True
@@ -161,7 +162,8 @@ class ImageDataModule(DataModule):
         views: int = 1,
         stored_order: Literal["rgb", "bgr"] | None = None,
         output_order: Literal["rgb", "bgr"] = "rgb",
-        channels: Literal[1, 3, 4] | None = None,
+        channels: int | None = None,
+        exif: bool = True,
         labelled: bool | None = None,
         dtype: Literal["float32", "float16", "bfloat16", "uint8"] = "float32",
         channels_last: bool = False,
@@ -192,7 +194,8 @@ class ImageDataModule(DataModule):
         )
         self.stored_order = one_of("stored_order", stored_order, ("rgb", "bgr", None))
         self.output_order = one_of("output_order", output_order, ("rgb", "bgr"))
-        self.channels = one_of("channels", channels, (1, 3, 4, None))
+        self.channels = None if channels is None else whole_number("channels", channels, minimum=1)
+        self.exif = bool(exif)
         self.labelled = False if self.columns.get("label", "") is None else labelled
         self.dtype = one_of("dtype", dtype, ("float32", "float16", "bfloat16", "uint8"))
         self.resident = resident_mode(resident)
@@ -331,11 +334,11 @@ class ImageDataModule(DataModule):
     def open_records(self, records: Records, split: str) -> ImageDataset:
         bgr = self.stored_order == "bgr"
         labelled = None if self.labelled and role_of(split) == "predict" and records.is_plain else self.labelled
-        images = DecodedImages(records, bgr=bgr, channels=self.channels, labelled=labelled)
+        decoded = partial(DecodedImages, records, bgr=bgr, labelled=labelled, exif=self.exif)
+        images = decoded(channels=self.channels)
         if self.channels is None and self._trained_channels not in (None, images.channels):
-            images = DecodedImages(records, bgr=bgr, channels=self._trained_channels, labelled=labelled)
+            images = decoded(channels=self._trained_channels)
         stored = StoredTargets(images, palette=self._palette, mask_fill=self.mask_fill)
-        images.has_masks = False  # `stored` reads them
         images.pack = pack_images(images, self.packing, self.workers + 1)
         order_matters = images.has_raw_pixels or self._scaling.has_file
         # A checkpoint's weights have learned the order that it was read in.
@@ -363,7 +366,7 @@ class ImageDataModule(DataModule):
             self._check_noted_classes(dataset.images.database, role)
         if self.dtype != "uint8" and self._scaling.computes:
             self.statistics()
-        _check_same_channels(self.opened_datasets()[0].images, dataset.images)
+        _check_alike(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
             self._scaling.apply(dataset, is_vouched_for=self._has_settings())
         if isinstance(dataset, SampleDataset):
@@ -385,9 +388,14 @@ class ImageDataModule(DataModule):
         return self._checkpoint is not None and "settings" in self._checkpoint
 
 
-def _check_same_channels(first: DecodedImages, images: DecodedImages) -> None:
+def _check_alike(first: DecodedImages, images: DecodedImages) -> None:
+    if first.has_float_files != images.has_float_files and not (first.has_raw_pixels or images.has_raw_pixels):
+        raise DataError(
+            f"The images of {images.origin} hold {images.depth.in_words}, and those of {first.origin} "
+            f"{first.depth.in_words}. The two have no common scale, so save both alike."
+        )
     if first.channels != images.channels:
         raise DataError(
             f"{images.origin} has {images.channels} channel(s), and {first.origin} has "
-            f"{first.channels}. For image files, set channels=3 or channels=1."
+            f"{first.channels}. For grey and colour files, set channels=3 or channels=1. Others need the same bands."
         )

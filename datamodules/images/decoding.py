@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from feedline.codecs import decode_image
+from feedline.codecs import decode_picture
 from feedline.codecs.caffe import parse_datum
-from feedline.codecs.images import decode_mask
 from feedline.codecs.jpeg.parts import MARKS_VERSION, decode_part
+from feedline.codecs.rasters import Asked, Depth
 from feedline.datamodules.images.formats.database_layouts import CAFFE, Label
 from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.formats.schema import holds_labels
@@ -38,6 +38,9 @@ class Record(NamedTuple):
     encoded: bool
     size: Size
     """The image's own, of which `pixels` may hold only a part."""
+    depth: Depth = Depth.BYTES
+    has_bands: bool = False
+    """Whether its file has channels other than grey or colour, and alpha. A pack does not keep this."""
 
 
 class DecodedImages:
@@ -47,15 +50,22 @@ class DecodedImages:
         bgr: Raw records are BGR, so decode image files to BGR too.
         channels: Decode image files to this many channels. None follows the probed records.
         labelled: Whether batches have labels. None follows the probed records.
+        exif: Turn image files upright.
     """
 
     def __init__(
-        self, records: Records, *, bgr: bool = False, channels: int | None = None, labelled: bool | None = None
+        self,
+        records: Records,
+        *,
+        bgr: bool = False,
+        channels: int | None = None,
+        labelled: bool | None = None,
+        exif: bool = True,
     ) -> None:
         self.records, self.origin, self._files = records, records.origin, records.main
         self.database = self._files if isinstance(self._files, DatabaseImages) else None
         self.bgr, self.given_channels, self._given_labelled = bgr, channels, labelled
-        self.has_masks = "mask" in records.files
+        self.exif = exif
         self.pack: Pack | None = None
         self.column = records.labels
         """The labels, unless each record holds its own."""
@@ -67,12 +77,20 @@ class DecodedImages:
             self.probed_starts = [bytes(self._files.read(index)[:4096]) for index in probed]
             """Stored bytes for the fingerprint, which so depends on no argument and no decoder."""
             self._jpeg_index = self._open_jpeg_index(min(probed))
-        self.channels = channels or max(len(record.pixels) for record in probed.values())
+        self.channels = channels or _usual_channels(list(probed.values()))
+        self.has_bands = any(record.has_bands and len(record.pixels) == self.channels for record in probed.values())
+        converts_to = channels or (3 if self.channels == 3 else None)
+        self.asked = Asked(converts_to, bgr, exif, keeps_bands=channels is None or (channels == 4 and self.has_bands))
+        file_depths = [record.depth for record in probed.values() if record.encoded]
+        self.has_float_files = 2 * file_depths.count(Depth.FLOATS) > len(file_depths)
+        """Whether the image files keep their own values, and so are not on 0-255."""
+        self.depth = max(record.depth for record in probed.values())
+        self._probed_misfits = [index for index, record in probed.items() if record.encoded and self._misfit(record)]
         own_labels = any(record.label is not None for record in probed.values())
         self.labelled = bool(self.column or own_labels) if labelled is None else labelled
         self.has_text_labels = any(isinstance(record.label, str) for record in probed.values())
         self.has_raw_pixels = any(not record.encoded for record in probed.values())
-        self.has_float_pixels = any(record.pixels.dtype != np.uint8 for record in probed.values())
+        self.has_float_pixels = self.depth is not Depth.BYTES
         plain_bytes = not self.has_float_pixels and not any(record.encoded for record in probed.values())
         self.in_place = bool(
             plain_bytes and self.database and self.database.storage.mapped and records.layout == CAFFE.name
@@ -98,7 +116,7 @@ class DecodedImages:
         """As `read`, but a record may hold little more than the box that is needed of it, and comes with its corner.
 
         Args:
-            box_of: Gives that box in stored coordinates, from a place in `indices` and the stored image's size.
+            box_of: Gives that box, from a place in `indices` and the whole image's size.
         """
         # The kernels for parts may still have to be compiled, which the first batch should not wait for.
         if self.pack is not None or not self._has_served_a_batch:
@@ -114,12 +132,24 @@ class DecodedImages:
             yield self._fitting(index, record), corner
         self._jpeg_index.save(new)
 
-    def _fitting(self, index: int, record: Record) -> Record:
-        if len(record.pixels) != self.channels:
-            fix = "Set channels=3 or channels=1" if record.encoded else "Raw records are never converted"
-            raise DataError(
-                f"{self.describe(index)} has {len(record.pixels)} channel(s), and batches have {self.channels}. {fix}."
+    def _misfit(self, record: Record) -> str:
+        """What keeps a record out of a batch with the others, and the fix. Empty if nothing does."""
+        channels = len(record.pixels)
+        if channels != self.channels:
+            fix = _fix_for_channels(channels, self.channels) if record.encoded else "Raw records are never converted"
+            return f"has {channels} channel(s), and batches have {self.channels}. {fix}"
+        if record.encoded and (record.depth is Depth.FLOATS) != self.has_float_files:
+            others = f"hold {Depth.FLOATS.in_words}" if self.has_float_files else "are on the scale of 0 to 255"
+            return (
+                f"holds {record.depth.in_words}, and the other images {others}. The two have no common scale, so save "
+                "it as the others are, or remove it"
             )
+        return ""
+
+    def _fitting(self, index: int, record: Record) -> Record:
+        misfit = self._misfit(record)
+        if misfit:
+            raise DataError(f"{self.describe(index)} {misfit}.")
         if self._is_stray(record.label):
             raise DataError(
                 f"{self.describe(index)} has a label, although most records have none. Set labelled=True to "
@@ -131,16 +161,7 @@ class DecodedImages:
         """As stored, whether or not it fits the others."""
         if self.pack is not None:
             return self._unpacked(self.pack, index)
-        return self._naming(index, self._decode, index, self._asked_channels)
-
-    def mask(self, index: int, size: Size) -> np.ndarray:
-        mask = self._naming(index, lambda: decode_mask(self.records.read("mask", index)))
-        if mask.shape != size:
-            raise DataError(
-                f"{self.describe(index)} is {size[0]}x{size[1]} pixels, and its mask {len(mask)}x{mask.shape[1]}. "
-                "Resize the mask, or set on_error='skip'."
-            )
-        return mask
+        return self._naming(index, self._decode, index, self.asked)
 
     def labels(self, indices: np.ndarray) -> np.ndarray:
         """Each is read once, and no image is decoded."""
@@ -173,10 +194,13 @@ class DecodedImages:
     def check(self, index: int) -> None:
         """Raise for damage only. A record that merely disagrees with the arguments must not be skipped."""
         self.records.check(index)
-        size = self.decode(index).size
-        if self.has_masks:
-            self.mask(index, size)
+        self.decode(index)
         self.records.values(np.array([index]))  # a caption may lie in a file of its own
+
+    def check_probed(self) -> None:
+        """Raise now for a probed file whose bands or depth would stop an epoch midway."""
+        for index in self._probed_misfits:
+            self.read(index)
 
     def keys_suggest_bgr(self) -> bool:
         return self.channels in (3, 4) and self.database is not None and self.database.keys_suggest_bgr()
@@ -191,10 +215,6 @@ class DecodedImages:
     def _is_stray(self, label: Label) -> bool:
         return label is not None and not self.labelled and self._given_labelled is None
 
-    @property
-    def _asked_channels(self) -> int | None:
-        return self.given_channels or (3 if self.channels == 3 else None)
-
     def _open_jpeg_index(self, sound_row: int) -> RowIndex:
         identity = [self.origin, self.records.split_name, self.describe(0)]
         image, _ = self._stored(sound_row)  # a record may hold several, of which `read_record` picks one
@@ -207,30 +227,25 @@ class DecodedImages:
         files, row = self._files.locate(index)
         return files.record(row) if isinstance(files, DatabaseImages) else (files.read(row), None)
 
-    def _decode(self, index: int, channels: int | None) -> Record:
-        return self._decode_whole(*self._stored(index), channels)
+    def _decode(self, index: int, asked: Asked) -> Record:
+        return _decode_whole(*self._stored(index), asked)
 
     def _decode_part(self, index: int, box_of: Callable[[Size], Box], marks: bytes) -> tuple[Record, Corner, bytes]:
         """The record, where its pixels lie in the image, and the marks to keep for its file."""
-        (image, label), channels = self._stored(index), self._asked_channels
-        part = None if isinstance(image, np.ndarray) else decode_part(image, channels, self.bgr, box_of, marks)
+        (image, label), asked = self._stored(index), self.asked
+        is_raw = isinstance(image, np.ndarray)
+        part = None if is_raw else decode_part(image, asked.channels, asked.bgr, box_of, marks, asked.exif)
         if part is None:
-            return self._decode_whole(image, label, channels), (0, 0), marks
+            return _decode_whole(image, label, asked), (0, 0), marks
         return Record(part.pixels.transpose(2, 0, 1), label, True, part.size), part.corner, part.marks
-
-    def _decode_whole(self, image: Any, label: Label, channels: int | None) -> Record:
-        if isinstance(image, np.ndarray):
-            return Record(image, label, False, image.shape[1:])
-        pixels = decode_image(image, channels, self.bgr).transpose(2, 0, 1)
-        return Record(pixels, label, True, pixels.shape[1:])
 
     def _unpacked(self, pack: Pack, index: int) -> Record:
         if index in pack.damaged:
             raise DataError(pack.damaged[index])
-        height, width, channels = pack.columns["shape"].of(index).tolist()
-        pixels = pack.columns["pixels"].of(index).reshape(height, width, channels).transpose(2, 0, 1)
+        height, width, channels, depth = pack.columns["shape"].of(index).tolist()
+        pixels = pack.columns["pixels"].of(index).view(Depth(depth).dtype).reshape(height, width, channels)
         label = self.labels(np.array([index])).tolist()[0] if self.labelled and not self.column else None
-        return Record(pixels, label, True, (height, width))
+        return Record(pixels.transpose(2, 0, 1), label, True, (height, width), Depth(depth))
 
     def _read_labels(self, indices: np.ndarray) -> tuple[np.ndarray, list[Label]]:
         self.check_unchanged()
@@ -257,8 +272,9 @@ class DecodedImages:
         if not len(self):
             raise DataError(f"{self.origin} lists no samples. Write it again.")
         probed, errors = {}, {}
+        asked = Asked(self.given_channels, self.bgr, self.exif)
         for index in evenly_spaced(len(self), _PROBED_RECORDS).tolist():
-            record = result_or_damage(self._naming, index, self._decode, index, self.given_channels)
+            record = result_or_damage(self._naming, index, self._decode, index, asked)
             if isinstance(record, DataError):
                 errors[index] = record
             else:  # without its pixels, which for 64 photographs would be much
@@ -269,3 +285,28 @@ class DecodedImages:
         if not probed:
             raise next(iter(errors.values()))
         return probed
+
+
+def _decode_whole(image: Any, label: Label, asked: Asked) -> Record:
+    if isinstance(image, np.ndarray):
+        return Record(image, label, False, image.shape[1:], Depth.BYTES if image.dtype == np.uint8 else Depth.FLOATS)
+    pixels, depth, has_bands = decode_picture(image, asked)
+    return Record(pixels.transpose(2, 0, 1), label, True, pixels.shape[:2], depth, has_bands)
+
+
+def _usual_channels(probed: list[Record]) -> int:
+    """The commonest number, so that an error names the odd file. Grey files among coloured ones count as colour."""
+    counts = [len(record.pixels) for record in probed]
+    if 3 in counts:
+        counts = [3 if count == 1 else count for count in counts]
+    return max(sorted(counts, reverse=True), key=counts.count)
+
+
+def _fix_for_channels(found: int, expected: int) -> str:
+    if (found, expected) == (3, 1):
+        return "Set channels=3 or channels=1"
+    if (found, expected) == (4, 3):
+        return "If its first three bands are RGB, channels=3 keeps those. Otherwise save it as the others are"
+    return (
+        f"No band or page is dropped or made up: save it with {expected}, or if all have {found}, set channels={found}"
+    )

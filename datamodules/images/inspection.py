@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
-from feedline.codecs.images import swapped_channels
+from feedline.codecs.rasters import Depth, swapped_channels
 from feedline.datamodules.images.datamodule import ImageDataModule
-from feedline.datamodules.images.decoding import DecodedImages
+from feedline.datamodules.images.decoding import DecodedImages, Record
 from feedline.datamodules.images.presets import LMDBDataModule
 from feedline.datamodules.images.preview import preview_images
 from feedline.datasets.moments import Moments
@@ -71,7 +71,7 @@ def _report(module: type[ImageDataModule], arguments: dict[str, Any], source: So
     surveys = [_survey(images, source) for images in splits]
     shapes: Counter[tuple[int, ...]] = sum((each.shapes for each in surveys), Counter())
     images, survey = splits[0], surveys[0]
-    if len({shape[0] for shape in shapes}) > 1 and not data.channels and not images.has_raw_pixels:
+    if {shape[0] for shape in shapes} == {1, 3} and not data.channels and not images.has_raw_pixels:
         return _report(module, arguments | {"channels": 3}, source)
 
     read = evenly_spaced(len(images), source.most_records or len(images))
@@ -88,7 +88,9 @@ def _report(module: type[ImageDataModule], arguments: dict[str, Any], source: So
         facts["colour order"] = f"{guess}. Check the preview."
         arguments["stored_order"] = "bgr" if bgr else "rgb"
     order = swapped_channels(images.channels) if bgr else slice(None)
-    if images.channels <= 4 and np.isfinite(survey.moments.std()).all():
+    if images.depth is Depth.DEEP:  # whose statistics may be small enough to pass for torchvision's
+        arguments["pixel_range"] = 255
+    if (images.channels <= 4 or images.has_bands) and np.isfinite(survey.moments.std()).all():
         arguments |= {"mean": _rounded(survey.moments.mean[order]), "std": _rounded(survey.moments.std()[order])}
     side = int(np.median([min(shape[1:]) for shape in shapes.elements()]))
     if len(shapes) > 1:
@@ -127,15 +129,21 @@ def _survey_part(images: DecodedImages, indices: np.ndarray) -> _Survey:
         if isinstance(record, DataError):
             survey.damaged[index] = str(record)
             continue
-        pixels, label, encoded, _ = record
+        pixels, label = record.pixels, record.label
         if len(pixels) == images.channels:
             survey.moments.add(pixels)
         survey.shapes[pixels.shape] += 1
-        survey.kinds["image files" if encoded else f"raw {pixels.dtype}"] += 1
+        survey.kinds[_kind_of(record)] += 1
         survey.bounds |= {float(pixels.min()), float(pixels.max())}
         if images.column is None:
             survey.labels[0 if label is None else label] += 1
     return survey
+
+
+def _kind_of(record: Record) -> str:
+    if not record.encoded:
+        return f"raw {record.pixels.dtype}"
+    return "image files" if record.depth is Depth.BYTES else f"image files of {record.depth.in_words}"
 
 
 def _describe_labels(stored: Counter[Any], images: DecodedImages) -> str:

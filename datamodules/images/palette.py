@@ -36,8 +36,6 @@ class Palette:
 
     def classes_of(self, colours: np.ndarray) -> np.ndarray:
         """int32 [H, W], from uint8 [H, W, 3]."""
-        if colours.ndim != 3:
-            raise UnsupportedError("a mask of more than 8 bits, which holds class numbers. Leave palette unset")
         codes = np.zeros(colours.shape[:2], np.int32)
         for channel, shift in enumerate(_SHIFTS):
             codes |= colours[..., channel].astype(np.int32) << shift

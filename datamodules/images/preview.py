@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.codecs.images import swapped_channels
+from feedline.codecs.rasters import swapped_channels
 from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.datamodules.images.batches.samples import SampleDataset
 from feedline.layouts.vocabulary import Vocabulary
@@ -23,7 +23,7 @@ def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *,
 
     pixels = dataset.denormalize(image[:MOST_SHOWN].detach().float().cpu())
     pixels = pixels[:, swapped_channels(channels)] if bgr else pixels
-    pixels = pixels if channels in (1, 3, 4) else pixels[:, :1]
+    pixels = _shown_bands(pixels) if dataset.images.has_bands or channels not in (1, 3, 4) else pixels
     pictures = stretched(pixels) if dataset.images.has_float_pixels else pixels / 255
     captions = _label_texts(batch.get("label"), len(image) // views, vocabulary) or batch.get("text", [])
     texts = [each for each in captions for _ in range(views)][:MOST_SHOWN]
@@ -37,8 +37,14 @@ def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *,
             media[key] = contact_sheet(_with_masks(pictures, values.flatten(0, -3)[:MOST_SHOWN].cpu().long()), texts)
         else:
             shown = values.flatten(0, -4)[:MOST_SHOWN].cpu()
-            media[key] = contact_sheet(stretched(shown[:, swapped_channels(shown.shape[1])] if bgr else shown), texts)
+            shown = shown[:, swapped_channels(shown.shape[1])] if bgr else shown
+            media[key] = contact_sheet(stretched(_shown_bands(shown)), texts)
     return media
+
+
+def _shown_bands(pictures: torch.Tensor) -> torch.Tensor:
+    """The first three as colours, or the first of two."""
+    return pictures[:, :3] if pictures.shape[1] >= 3 else pictures[:, :1]
 
 
 def _with_masks(pictures: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:

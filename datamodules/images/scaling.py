@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.codecs.rasters import Depth
 from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.datamodules.images.batches.normalization import (
     check_scales,
@@ -17,6 +18,7 @@ from feedline.datamodules.images.batches.normalization import (
     read_statistic,
     with_imagenet,
 )
+from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.statistics import channel_statistics
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError, DataError
@@ -40,6 +42,7 @@ class Scaling:
         given = {"mean": mean, "std": std}
         self._arguments = {name: self._resolved(name, each) for name, each in given.items()}
         self._on_unit_range = [name for name, each in given.items() if pixel_range == 1 and not is_word(each)]
+        self._imagenets = [name for name, each in given.items() if is_word(each) and not is_compute(each)]
         self.computed: Computed | None = None
         self._rounded: Computed = {}
         """A checkpoint of version 0.2 has six digits, which serve where the very values cannot be computed again."""
@@ -76,11 +79,23 @@ class Scaling:
                 continue
             statistics[name] = read_statistic(name, argument, order)
             given[name] = statistics[name].values
-            if name in self._on_unit_range:
-                statistics[name] = replace(statistics[name], values=given[name] * 255)
-        if not (self._pixel_range or is_vouched_for or dataset.images.has_float_pixels):
+            statistics[name] = replace(statistics[name], values=self._for_pixels(name, given[name], dataset.images))
+        if not (self._pixel_range or is_vouched_for or dataset.images.depth is Depth.FLOATS):
             check_scales(given.get("mean"), given.get("std"), self._scale)
         dataset.normalize(statistics["mean"], statistics["std"], self._scale)
+
+    def _for_pixels(self, name: str, values: np.ndarray, images: DecodedImages) -> np.ndarray:
+        """Given values, on the pixels' own scale."""
+        if not images.has_float_files:
+            return values * 255 if name in self._on_unit_range else values
+        if name not in self._imagenets:
+            return values
+        if self._pixel_range is None:
+            raise ConfigError(
+                f"{name}='imagenet' needs to know white, and the images of {images.origin} keep their own values. Set "
+                f"pixel_range=1 or pixel_range=255, or {name}='compute'."
+            )
+        return values / 255 if self._pixel_range == 1 else values
 
     def describe(self) -> dict[str, list[float]]:
         used = [name for name, argument in self._arguments.items() if is_compute(argument)]

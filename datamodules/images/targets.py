@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from feedline.codecs import decode_image
-from feedline.codecs.guard import Encoded, parsing
-from feedline.codecs.image_formats import open_image
+from feedline.codecs import decode_picture
+from feedline.codecs.guard import Encoded
+from feedline.codecs.images import decode_raster
+from feedline.codecs.jpeg.segments import JPEG_START
+from feedline.codecs.rasters import Asked, Depth, as_floats
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.palette import Palette
 from feedline.errors import DataError, DecodeError, UnsupportedError
 from feedline.kernels.resampling import Size
 from feedline.samples.targets import Targets
 from feedline.storage.failures import result_or_damage
-from feedline.util.arguments import MOST_PIXELS
+
+Decoded = TypeVar("Decoded")
 
 _PROBED_RECORDS = 8
 
@@ -24,13 +28,12 @@ class StoredTargets:
     """Reads what lies beside each image. Opening decodes a few second images, to learn their channels and depth."""
 
     def __init__(self, images: DecodedImages, *, palette: Palette | None, mask_fill: int) -> None:
-        self._records, self._palette = images.records, palette
+        self._records, self._palette, self._exif = images.records, palette, images.exif
         _, *others = self._records.files
         keys = [key for key in others if key != "mask" and key not in self._records.fields]
         self._formats = {key: self._probe(key, list(images.probed_sizes)) for key in keys}
-        """The channels and the type of each second image."""
-        first_type = np.float32 if images.has_float_pixels else np.uint8
-        blended = tuple(key for key in keys if self._formats[key][1] == first_type)
+        """The channels and the depth of each second image."""
+        blended = tuple(key for key in keys if _is_like(images, *self._formats[key]))
         self.targets = Targets(
             has_mask="mask" in others,
             mask_fill=mask_fill,
@@ -48,70 +51,74 @@ class StoredTargets:
                 raise DataError(
                     f"{self._records.describe(index)} is {size[0]}x{size[1]} pixels, and its {key} "
                     f"{values.shape[1]}x{values.shape[2]}. Resize {self._records.files[key].describe(index)}, or set "
-                    "on_error='skip'."
+                    f"on_error='skip'.{self._turning_advice(values, size)}"
                 )
         return found
 
+    def _turning_advice(self, values: np.ndarray, size: Size) -> str:
+        if self._exif and values.shape[1:] == size[::-1]:
+            return " If it was drawn on a photograph that lay on its side, as stored, set exif=False."
+        return ""
+
     def _second_image(self, key: str, index: int) -> np.ndarray:
-        channels, dtype = self._formats[key]
-        pixels = self._decode(key, index, _decode_picture)
-        if pixels.dtype != dtype or len(pixels) > channels:
+        channels, depth = self._formats[key]
+        pixels, own_depth = self._decode(key, index, _decode_picture)
+        if own_depth is not depth or (len(pixels) != channels and (len(pixels), channels) != (1, 3)):
             raise DataError(
-                f"{self._records.files[key].describe(index)} has {len(pixels)} channel(s) of {_depth(pixels.dtype)}, "
-                f"and other files of {key!r} have {channels} of {_depth(dtype)}. Save them all alike."
+                f"{self._records.files[key].describe(index)} has {len(pixels)} channel(s) of {own_depth.in_words}, "
+                f"and other files of {key!r} have {channels} of {depth.in_words}. Save them all alike."
             )
         if len(pixels) < channels:  # a grey picture among coloured ones
             pixels = pixels.repeat(channels, axis=0)
         return pixels.astype(np.float32, copy=False) if key in self.targets.unblended else pixels
 
-    def _probe(self, key: str, indices: list[int]) -> tuple[int, np.dtype]:
+    def _probe(self, key: str, indices: list[int]) -> tuple[int, Depth]:
         spread = indices[:: math.ceil(len(indices) / _PROBED_RECORDS)]
         found = [result_or_damage(self._decode, key, index, _decode_picture) for index in spread]
         sound = [each for each in found if not isinstance(each, DataError)]
         if not sound:
-            raise found[0]  # type: ignore[misc]
-        return max(map(len, sound)), sound[0].dtype
+            raise found[0]
+        return max(len(pixels) for pixels, _ in sound), sound[0][1]
 
-    def _decode(self, key: str, index: int, codec: Callable[[Encoded], np.ndarray]) -> np.ndarray:
+    def _decode(self, key: str, index: int, codec: Callable[[Encoded, bool], Decoded]) -> Decoded:
         try:
-            return codec(self._records.read(key, index))
+            return codec(self._records.read(key, index), self._exif)
         except DecodeError as error:
             advice = "" if isinstance(error, UnsupportedError) else " Repair it, or set on_error='skip'."
             file = self._records.files[key].describe(index)
             raise DataError(f"{self._records.describe(index)} has, in {file}, {error}.{advice}") from error
 
 
-def _decode_mask(palette: Palette | None, content: Encoded) -> np.ndarray:
+def _is_like(images: DecodedImages, channels: int, depth: Depth) -> bool:
+    """Whether a second image is a picture as the first is, and no map of measurements that blending would falsify."""
+    if depth is Depth.BYTES:
+        return images.depth is not Depth.FLOATS
+    return depth is images.depth and channels == images.channels
+
+
+def _decode_mask(palette: Palette | None, content: Encoded, exif: bool) -> np.ndarray:
     """int32 [H, W]: the classes of its colours, or else the stored numbers, which for a palette are its indices."""
-    values, mode = _stored_values(content, in_colour=palette is not None)
+    raster = decode_raster(content, exif=exif, indices=palette is None)
+    values = raster.without_alpha()
     if values.dtype.kind == "f":
         raise UnsupportedError("a mask of floats. Give class numbers, or read it as a second image through columns")
+    if values.shape[2] not in (1, raster.colours):
+        raise UnsupportedError(f"a mask of {values.shape[2]} bands. Read it as a second image through columns")
     if palette is not None:
-        return palette.classes_of(values)
-    if values.ndim == 3:
-        colours = values[..., :1] if mode == "LA" else values[..., :3]
-        if (colours != colours[..., :1]).any():
-            raise UnsupportedError(f"a mask of mode {mode}. Set palette to the colour of each class")
-        values = values[..., 0]
-    return values.astype(np.int32)
+        if raster.depth is not Depth.BYTES:
+            raise UnsupportedError("a mask of more than 8 bits, which holds class numbers. Leave palette unset")
+        return palette.classes_of(np.broadcast_to(values, (*values.shape[:2], 3)))
+    if values.shape[2] > 1 and (values != values[..., :1]).any():
+        raise UnsupportedError("a mask of mode RGB. Set palette to the colour of each class")
+    return values[..., 0].astype(np.int32)
 
 
-def _decode_picture(content: Encoded) -> np.ndarray:
-    """[C, H, W]: uint8, or float32 for a deeper one."""
-    if open_image(content).mode[0] in "IF":
-        return _stored_values(content, in_colour=False)[0].astype(np.float32)[None]
-    return decode_image(content, None, False).transpose(2, 0, 1)
-
-
-def _stored_values(content: Encoded, *, in_colour: bool) -> tuple[np.ndarray, str]:
-    """With the file's mode. A deep image has one channel, even `in_colour`."""
-    image = open_image(content)
-    if image.height * image.width > MOST_PIXELS:
-        raise UnsupportedError(f"an image of {image.height}x{image.width} pixels, above the limit of {MOST_PIXELS:,}")
-    with parsing(f"a damaged {image.format}"):
-        converts = in_colour and image.mode[0] not in "IF"
-        return np.asarray(image.convert("RGB") if converts else image), image.mode
-
-
-def _depth(dtype: np.dtype) -> str:
-    return "8 bits" if dtype == np.uint8 else "more than 8 bits"
+def _decode_picture(content: Encoded, exif: bool) -> tuple[np.ndarray, Depth]:
+    """The stored values as [C, H, W]: uint8, or float32 for a deeper file."""
+    if content[: len(JPEG_START)] == JPEG_START:  # whose own decoder is quicker, and sees damage
+        picture = decode_picture(content, Asked(exif=exif))
+        if picture.depth is Depth.BYTES:
+            return picture.pixels.transpose(2, 0, 1), picture.depth
+    raster = decode_raster(content, exif=exif)
+    values = raster.without_alpha().transpose(2, 0, 1)
+    return (values if raster.depth is Depth.BYTES else as_floats(values)), raster.depth

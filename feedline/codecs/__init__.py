@@ -11,6 +11,9 @@ import numpy as np
 
 from feedline.codecs import audio, ffmpeg_audio, image_formats, images, meshes, npy, ply, point_text, surfaces
 from feedline.codecs.guard import Encoded
+from feedline.codecs.jpeg.segments import JPEG_START
+from feedline.codecs.rasters import Asked, Depth, Picture
+from feedline.errors import UnsupportedError
 
 _SOUND_SUFFIXES = (
     *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".sph", ".aif", ".m4a"),
@@ -49,10 +52,10 @@ SHAPES: dict[str, Callable[[Encoded], surfaces.Shape]] = {
 }
 """A mesh, or points that normals may follow. Where a name has files of several kinds, the first here is read."""
 
-IMAGES: dict[bytes, Callable[[Encoded, int | None, bool], np.ndarray]] = {
-    images.JPEG_START: images.decode_jpeg,
+IMAGES: dict[bytes, Callable[[Encoded, Asked], Picture]] = {
+    JPEG_START: images.decode_jpeg,
 }
-"""These take the arguments of `decode_image`. Pillow gets every other file."""
+"""By a file's first bytes. `images.decode_other` gets every other file."""
 
 
 def unreadable_audio() -> dict[str, str]:
@@ -62,13 +65,23 @@ def unreadable_audio() -> dict[str, str]:
     return {suffix: ffmpeg_audio.NEEDS_FFMPEG for suffix in AUDIO if suffix not in _READ_WITHOUT_FFMPEG}
 
 
-def decode_image(content: Encoded, channels: int | None = None, bgr: bool = False) -> np.ndarray:
-    """uint8 [H, W, channels]. With `channels` unset, 1 for a grey file and 3 for any other."""
+def decode_picture(content: Encoded, asked: Asked) -> Picture:
     for start, codec in IMAGES.items():
         if content[: len(start)] == start:
-            return codec(content, channels, bgr)
-    return images.decode_with_pillow(content, channels, bgr)
+            return codec(content, asked)
+    return images.decode_other(content, asked)
+
+
+def decode_image(content: Encoded, channels: int | None = None, bgr: bool = False) -> np.ndarray:
+    """Upright uint8 [H, W, channels], for a source that takes nothing else. Unset, `channels` is 1 for grey or 3."""
+    picture = decode_picture(content, Asked(channels, bgr))
+    if picture.depth is not Depth.BYTES or picture.has_bands:
+        found = f"{picture.pixels.shape[2]} band(s) of {picture.depth.in_words}"
+        raise UnsupportedError(f"an image with {found}, where grey or colour of 8 bits is expected")
+    return picture.pixels
 
 
 def is_image_file(content: Encoded) -> bool:
-    return any(content[: len(start)] == start for start in IMAGES) or image_formats.is_picture(content)
+    if any(content[: len(start)] == start for start in IMAGES):
+        return True
+    return images.has_known_start(content) or image_formats.is_picture(content)

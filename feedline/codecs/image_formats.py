@@ -2,7 +2,9 @@
 
 import io
 import re
+from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import Any
 
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
@@ -39,7 +41,9 @@ _UNDECODED_STARTS = {
 _UNDECODED = re.compile(b"|".join(b"(%b)" % start for start in _UNDECODED_STARTS.values()), re.DOTALL)
 _HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs"}
 _NEEDS_HEIC = "HEIC needs Feedline's 'heic' extra: pip install '.[heic]'"
-_REDUCED_COPY, _SUB_IMAGES, _DNG_VERSION = 254, 330, 50706  # TIFF tags
+_REDUCED_COPY, _SUB_IMAGES, _DNG_VERSION = 254, 330, 50706
+RAW_TAGS = (_REDUCED_COPY, _SUB_IMAGES, _DNG_VERSION)
+"""The TIFF tags that `refuse_raw` reads."""
 
 RARER_IMAGE_SUFFIXES = (
     *(".avif", ".jpe", ".apng", ".mpo", ".jp2", ".j2k", ".jpf", ".jpx", ".pbm", ".pnm"),
@@ -84,8 +88,6 @@ def open_image(content: Encoded) -> Image.Image:
             image = None
     if image is None:
         raise _why_unknown(content)
-    if isinstance(image, TiffImagePlugin.TiffImageFile) and _is_raw_preview(image, content):
-        raise _undecoded("camera RAW")
     return image
 
 
@@ -104,11 +106,11 @@ def _open_heic(content: Encoded) -> Image.Image:
     return import_extra("pi_heif", extra="heic").HeifImageFile(io.BytesIO(content))
 
 
-def _is_raw_preview(image: TiffImagePlugin.TiffImageFile, content: Encoded) -> bool:
-    """Most RAW files are TIFFs, of which Pillow would read the thumbnail as if it were the photograph."""
-    tags = image.tag_v2
+def refuse_raw(tags: Mapping[int, Any], content: Encoded) -> None:
+    """Most RAW files are TIFFs, whose first page is a thumbnail that would pass for the photograph."""
     is_thumbnail = tags.get(_REDUCED_COPY) == 1 and _SUB_IMAGES in tags
-    return is_thumbnail or _DNG_VERSION in tags or content[4:11] == b"\x10\0\0\0CR\x02"
+    if is_thumbnail or _DNG_VERSION in tags or content[4:11] == b"\x10\0\0\0CR\x02":
+        raise _undecoded("camera RAW")
 
 
 def _why_unknown(content: Encoded) -> DecodeError:

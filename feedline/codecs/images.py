@@ -3,45 +3,61 @@
 import re
 
 import numpy as np
+from PIL import Image
 
+from feedline.codecs import deep_images
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.image_formats import open_image
-from feedline.errors import DecodeError, UnsupportedError
-from feedline.util.arguments import MOST_PIXELS
+from feedline.codecs.jpeg.segments import JPEG_START, jpeg_turn
+from feedline.codecs.orientation import NO_TURN, Turn, noted_turn
+from feedline.codecs.png import PNG_START, without_notes
+from feedline.codecs.rasters import Asked, Picture, Raster, check_size, in_order
+from feedline.codecs.tiff import TIFF_STARTS, read_tiff
+from feedline.errors import DecodeError
 from feedline.util.extras import import_extra
 
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
-JPEG_START = b"\xff\xd8\xff"
+_GREY_MODES = ("1", "L", "LA")
+_LONGEST_START = 8
 
 # libjpeg's warnings that mean lost pixels. Others, such as "extraneous bytes", come from sound cameras too.
 _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 
 
-def decode_jpeg(content: Encoded, channels: int | None, bgr: bool) -> np.ndarray:
+def decode_jpeg(content: Encoded, asked: Asked) -> Picture:
     # Pillow gives the same pixels more slowly, and passes over damage that libjpeg-turbo reports.
-    pixels = None if channels == 4 else _decode_with_turbo(content, channels, bgr)
-    return decode_with_pillow(content, channels, bgr) if pixels is None else pixels
+    pixels = None if asked.channels == 4 else _decode_with_turbo(content, asked)
+    if pixels is None:
+        return decode_other(content, asked)
+    return Picture(jpeg_turn(content).upright(pixels) if asked.exif else pixels)
 
 
-def decode_mask(content: Encoded) -> np.ndarray:
-    """int32 [H, W]: the stored numbers, which for a palette are its indices."""
-    image = open_image(content)
-    _check_size(image.height, image.width)
-    with parsing(f"a damaged {image.format}"):
-        values = np.asarray(image)
-    if values.ndim == 3 and (values[..., :3] == values[..., :1]).all():
-        values = values[..., 0]
-    if values.ndim == 3 or values.dtype.kind == "f":
-        raise UnsupportedError(f"a mask of mode {image.mode}, where one class number a pixel is expected")
-    return values.astype(np.int32)
+def decode_other(content: Encoded, asked: Asked) -> Picture:
+    opened, turn = _open(content, asked.exif)
+    picture = opened.picture(asked) if isinstance(opened, Raster) else _converted(opened, asked)
+    return picture if turn is NO_TURN else picture._replace(pixels=turn.upright(picture.pixels))
 
 
-def swapped_channels(channels: int) -> list[int]:
-    """The channel order that turns RGB into BGR and back. Only 3 or 4 channels are colours."""
-    return [2, 1, 0, 3][:channels] if channels in (3, 4) else list(range(channels))
+def decode_raster(content: Encoded, *, exif: bool, indices: bool = False) -> Raster:
+    """The stored numbers, on no scale but the file's.
+
+    Args:
+        indices: Give a palette's indices, and not its colours.
+    """
+    opened, turn = _open(content, exif)
+    if isinstance(opened, Image.Image):
+        is_numbers = indices and opened.mode in ("1", "P", "PA")
+        mode = opened.mode if is_numbers else _usual_mode(opened)
+        opened = Raster.of_colours(_pixels(opened, mode).astype(np.uint8, copy=False), 255)
+    return opened._replace(values=turn.upright(opened.values))
 
 
-def _decode_with_turbo(content: Encoded, channels: int | None, bgr: bool) -> np.ndarray | None:
+def has_known_start(content: Encoded) -> bool:
+    """Of the formats that hold pictures which Pillow cannot open."""
+    return bytes(content[:_LONGEST_START]).startswith((PNG_START, *TIFF_STARTS, *deep_images.JPEG_2000_STARTS))
+
+
+def _decode_with_turbo(content: Encoded, asked: Asked) -> np.ndarray | None:
     """None for a file that Pillow must judge: print colours, unusual subsampling or a harmless quirk."""
     simplejpeg = import_extra("simplejpeg", extra="images")
     try:
@@ -50,29 +66,73 @@ def _decode_with_turbo(content: Encoded, channels: int | None, bgr: bool) -> np.
         return None
     if stored in ("CMYK", "YCCK"):
         return None
-    _check_size(height, width)
-    grey = stored == "Gray" if channels is None else channels == 1
+    check_size(height, width)
+    grey = asked.channels == 1 or (stored == "Gray" and asked.channels != 3)
+    colours = "BGR" if asked.bgr else "RGB"
     try:
-        return simplejpeg.decode_jpeg(content, "GRAY" if grey else "BGR" if bgr else "RGB")
+        return simplejpeg.decode_jpeg(content, "GRAY" if grey else colours)
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
             raise DecodeError(f"a damaged JPEG ({error})") from error
         return None
 
 
-def decode_with_pillow(content: Encoded, channels: int | None, bgr: bool) -> np.ndarray:
-    image = open_image(content)
-    _check_size(image.height, image.width)
-    if image.mode[0] in "IF":
-        raise UnsupportedError(f"a {image.format} with more than 8 bits a pixel, which would be clipped")
-    channels = channels or (1 if image.mode in ("1", "L", "LA") else 3)
-    mode = _MODE_OF_CHANNELS[channels]
+def _open(content: Encoded, exif: bool) -> tuple[Raster | Image.Image, Turn]:
+    """Pillow's image where it has 8 bits and all its bands, and the turn that is still to make.
+
+    A TIFF and a HEIC come upright from their readers, whatever `exif` says.
+    """
+    start, turn, raster = bytes(content[:_LONGEST_START]), NO_TURN, None
+    if start == PNG_START:
+        content, turn = without_notes(content)
+        raster = deep_images.read_png(content)
+    elif start.startswith(JPEG_START):
+        turn = jpeg_turn(content)
+        raster = deep_images.read_jpeg(content)
+    elif start.startswith(TIFF_STARTS):
+        raster = read_tiff(content)
+    elif start.startswith(deep_images.JPEG_2000_STARTS):
+        raster = deep_images.read_jpeg_2000(content)
+    elif start.startswith(deep_images.NETPBM_STARTS):
+        raster = deep_images.read_netpbm(content)
+    opened: Raster | Image.Image
+    if raster is None:
+        image = open_image(content)
+        check_size(image.height, image.width)
+        if image.format == "WEBP":
+            turn = noted_turn(image.info.get("exif", b""), image.info.get("xmp", b""))
+        elif image.format == "AVIF":  # only its container's turn counts, which Pillow passes on as EXIF
+            turn = noted_turn(image.info.get("exif", b""))
+        opened = _deeper(content, image) or image
+    else:
+        opened = raster
+    return opened, turn if exif else NO_TURN
+
+
+def _deeper(content: Encoded, image: Image.Image) -> Raster | None:
+    if image.format == "AVIF":
+        return deep_images.read_avif(content, image)
+    if image.format == "HEIF":
+        return deep_images.read_heic(content, image)
+    if image.mode[0] not in "IF":
+        return None
+    return Raster.of_colours(_pixels(image, image.mode), 2**16 - 1 if image.mode.startswith("I;16") else None)
+
+
+def _converted(image: Image.Image, asked: Asked) -> Picture:
+    mode = _MODE_OF_CHANNELS.get(asked.channels or 0) or _usual_mode(image)
+    if asked.channels == 2 and image.mode == "LA":
+        mode = "LA"
+    if mode == "RGBA" and asked.keeps_bands and not image.has_transparency_data:
+        mode = "RGB"
+    return Picture(in_order(_pixels(image, mode), asked.bgr))
+
+
+def _usual_mode(image: Image.Image) -> str:
+    return "L" if image.mode in _GREY_MODES else "RGB"
+
+
+def _pixels(image: Image.Image, mode: str) -> np.ndarray:
+    """[H, W, C]."""
     with parsing(f"a damaged {image.format}"):
-        pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-    pixels = pixels.reshape(image.height, image.width, channels)
-    return np.ascontiguousarray(pixels[..., swapped_channels(channels)]) if bgr else pixels
-
-
-def _check_size(height: int, width: int) -> None:
-    if height * width > MOST_PIXELS:
-        raise UnsupportedError(f"an image of {height}x{width} pixels, above the limit of {MOST_PIXELS:,}")
+        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))

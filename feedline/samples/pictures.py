@@ -25,24 +25,26 @@ class Pictures(Form):
     Args:
         keeps_size: Whether a transform must return the size that it is given.
         white: The value of white in float pixels. Transforms get it as 1, which is what the libraries assume.
+        has_bands: Whether the channels are no colours, so that Pillow must not take a fourth for alpha.
     """
 
     targets: Targets
     keeps_size: bool
     white: float = 1.0
+    has_bands: bool = False
 
     def steps_of(self, argument: str, transform: Any) -> list[Step]:
         if albumentations.is_albumentations(transform):
             return [Step(albumentations.Pipeline(transform, self.targets), transform, sees_targets=True)]
         if not (self.targets and vision.is_torchvision(transform)):
-            return [Step(partial(_on_image, transform, for_function), transform, sees_targets=False)]
+            return [Step(partial(_on_image, transform, self._for_function), transform, sees_targets=False)]
         vision.refuse_auto_augment(argument, transform, self.targets.keys)
         steps: list[Step] = []
         for member in vision.in_sequence(transform):
             if vision.takes_targets(member):
                 change = partial(self._on_all, vision.with_mask_fill(member, self.targets.mask_fill))
             else:  # inside a Compose, it gets just what the member before it has returned
-                change = partial(_on_image, member, _unchanged if steps else for_function)
+                change = partial(_on_image, member, _unchanged if steps else self._for_function)
             steps.append(Step(change, member, vision.takes_targets(member)))
         return steps
 
@@ -104,8 +106,12 @@ class Pictures(Form):
             )
 
     def _scaled(self, sample: Sample) -> list[str]:
-        is_scaled = self.white != 1 and sample["image"].dtype != np.uint8
-        return ["image", *self.targets.blended] if is_scaled else []
+        return ["image"] if self.white != 1 and sample["image"].dtype != np.uint8 else []
+
+    def _for_function(self, picture: Any) -> Any:
+        if self.has_bands and isinstance(picture, np.ndarray):
+            return as_tensor(picture)
+        return for_function(picture)
 
     def _typed_targets(self, sample: Sample) -> Sample:
         tensors = {key: as_tensor(sample[key]) for key in self.targets.keys}
@@ -114,7 +120,7 @@ class Pictures(Form):
         return vision.typed(tensors, self.targets)
 
     def _on_all(self, transform: Any, sample: Sample) -> Sample:
-        image = for_function(sample["image"])
+        image = self._for_function(sample["image"])
         if isinstance(image, torch.Tensor):
             image = vision.as_image(image)
         moved = transform({"image": image} | self._typed_targets(sample))

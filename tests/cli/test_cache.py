@@ -32,7 +32,7 @@ def test_it_lists_and_removes_what_is_ours_and_not_in_use(tmp_path, cache):
     assert sum("in use" in line for line in cache("remove", "--all")) == 2
     assert plain(data.batch("train", [3])) == expected
     del data
-    assert cache("remove", "images-1")[-1].startswith("Removed 1 item(s)") and len(cache()) == 2
+    assert cache("remove", "images-2")[-1].startswith("Removed 1 item(s)") and len(cache()) == 2
     assert main(["cache", "remove"]) == 1 and cache("remove", "--all") and cache()[-1].startswith("0 item(s)")
     assert (tmp_path / "cache/my-notes.txt").exists() and (tmp_path / "cache/remote-work/a").exists()
 

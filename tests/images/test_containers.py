@@ -103,13 +103,13 @@ def test_files_decode_as_in_pillow_whatever_their_names_say(tmp_path):
     ]
     files += [encoded(image, "JPEG", exif=exif), encoded(image.convert("RGBA"))]
     write_files(tmp_path, {f"{number}.JPEG": content for number, content in enumerate(files)})
-    batch = whole(tmp_path)
+    batch = whole(tmp_path, exif=False)
     assert "label" not in batch
     assert np.array_equal(
         batch["image"].permute(0, 2, 3, 1), [Image.open(tmp_path / name).convert("RGB") for name in batch["name"]]
     )
     write_files(tmp_path, {"deep.png": encoded(np.full((12, 12), 999, np.uint16))})
-    with pytest.raises(DataError, match="deep.png holds a PNG with more than 8 bits"):
+    with pytest.raises(DataError, match="deep.png holds floats or more than 8 bits"):
         whole(tmp_path)
 
 
@@ -440,7 +440,7 @@ def test_a_pack_states_its_size_first_and_follows_its_files(tmp_path, caplog, mo
 def test_auto_packs_only_small_sets(tmp_path, monkeypatch, limit, packs):
     monkeypatch.setattr("feedline.storage.cache.policy.MOST_AUTO_PACKED_BYTES", limit)
     whole(write_files(tmp_path / "set", class_files()), pack="auto", cache_dir=tmp_path / "cache")
-    assert len(list(tmp_path.glob("cache/images-1-*/manifest.json"))) == packs
+    assert len(list(tmp_path.glob("cache/images-2-*/manifest.json"))) == packs
 
 
 def test_archives_serve_other_sources_too(tmp_path):

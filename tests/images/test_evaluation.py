@@ -65,7 +65,7 @@ def earlier(tmp_path):
     run.save_checkpoint("old.ckpt")
     checkpoint = torch.load("old.ckpt")
     for stored in (checkpoint["datamodule_hyper_parameters"], checkpoint["ImageDataModule"]["settings"]):
-        del stored["eval_resize"], stored["mask_fill"]
+        del stored["eval_resize"], stored["mask_fill"], stored["exif"]
     torch.save(checkpoint, "old.ckpt")
     return options, evaluated(data)
 

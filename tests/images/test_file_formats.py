@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from feedline.codecs import decode_image, image_formats, is_image_file
+from feedline.codecs import decode_image, decode_picture, image_formats, is_image_file
+from feedline.codecs.rasters import Asked
 from feedline.errors import DataError, DecodeError, UnsupportedError
 from feedline.storage.failures import reading
 
@@ -19,9 +20,6 @@ RAMP = np.stack([COLUMNS * 10, ROWS * 15, np.full_like(ROWS, 90)], -1).astype(np
 def heic(name):
     """RAMP as pillow-heif wrote it: `turned` a quarter clockwise, `deep` with 10 bits, `grey` its red with 10 bits."""
     return (Path(__file__).parent / "heic" / f"{name}.heic").read_bytes()
-
-
-SAMPLES_PER_PIXEL = b"\x15\1\3\0\1\0\0\0"  # a TIFF's entry, up to its value
 
 
 def saved(kind, pixels=RAMP, **options):
@@ -38,6 +36,7 @@ def tiff_with(tags):
 READ = {
     "avif": (lambda: saved("AVIF", quality=100, subsampling="4:4:4"), RAMP, 3),
     "avif of 10 bits": (lambda: imagecodecs.avif_encode(RAMP.astype(np.uint16) * 4, 100, bitspersample=10), RAMP, 2),
+    "grey heic of 10 bits": (lambda: heic("grey"), RAMP[..., :1], 6),
     "jp2": (lambda: saved("JPEG2000"), RAMP, 0),
     "j2k": (lambda: saved("JPEG2000", no_jp2=True), RAMP, 0),
     "pbm": (lambda: saved("PPM", ROWS > COLUMNS), (ROWS > COLUMNS)[..., None] * 255, 0),
@@ -50,9 +49,7 @@ NOT_READ = {
     "QOI": lambda: imagecodecs.qoi_encode(RAMP),
     "camera RAW": lambda: tiff_with({50706: b"\1\4\0\0"}),
     "RAW files": lambda: tiff_with({254: 1, 330: 8}),
-    "bands": lambda: saved("TIFF").replace(SAMPLES_PER_PIXEL + b"\3", SAMPLES_PER_PIXEL + b"\x0d"),
-    "PNG with more than 8 bits": lambda: saved("PNG", ROWS.astype(np.uint16)),
-    "HEIF with more than 8 bits": lambda: heic("grey"),
+    "where grey or colour of 8 bits is expected": lambda: saved("PNG", ROWS.astype(np.uint16)),
 }
 
 
@@ -61,7 +58,9 @@ def test_a_picture_has_its_pixels_and_a_cut_one_is_damaged(kind):
     make, expected, tolerance = READ[kind]
     content = make()
     assert is_image_file(content)
-    np.testing.assert_allclose(decode_image(memoryview(content)).astype(int), expected, atol=tolerance)
+    np.testing.assert_allclose(
+        decode_picture(memoryview(content), Asked()).pixels.astype(int), expected, atol=tolerance
+    )
     for size in (len(content) // 2, len(content) - 10):
         with pytest.raises(DecodeError) as caught:
             decode_image(content[:size])
@@ -86,7 +85,7 @@ def test_heic_names_its_extra_where_that_is_missing(monkeypatch):
 
 
 def test_reading_heic_leaves_the_users_pillow_as_it_was():
-    decode_image(heic("deep"))
+    decode_picture(heic("deep"), Asked())
     assert ".heic" not in Image.registered_extensions()
 
 

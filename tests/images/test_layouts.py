@@ -1,4 +1,3 @@
-import io
 import pickle
 import zlib
 from pathlib import Path
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from feedline import DataError
 from feedline.codecs.caffe import parse_datum
@@ -150,12 +148,6 @@ def test_a_pickle_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def sixteen_bit_png():
-    file = io.BytesIO()
-    Image.fromarray(np.full((8, 8), 999, np.uint16)).save(file, "PNG")
-    return file.getvalue()
-
-
 def huge_jpeg():
     file = image_file(IMAGES[0], "JPEG")
     size = file.index(b"\xff\xc0") + 5
@@ -177,7 +169,6 @@ def huge_jpeg():
             {b"0": pickle.dumps((FILES[0], 0)), b"__keys__": pickle.dumps({"train": [b"0"]})},
             "__keys__ entry that is a dict",
         ),
-        ({b"0": sixteen_bit_png()}, "more than 8 bits"),
         ({b"0": datum(huge_jpeg())}, "above the limit"),
         ({}, "holds no records"),
     ],

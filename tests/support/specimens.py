@@ -7,12 +7,15 @@ from functools import partial
 from pathlib import Path
 
 import blosc
+import imagecodecs
 import msgpack
 import msgpack_numpy
 import numpy as np
 import soundfile
+import tifffile
 import torch
 import trimesh
+from PIL import Image
 
 from feedline.datamodules import (
     EpisodeDataModule,
@@ -33,6 +36,7 @@ from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
 
 WAVE = np.sin(np.arange(600) / 9) / 2
+DEEP = np.random.default_rng(0).integers(0, 2**12, (6, 8, 3), np.uint16)
 POINTS = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32)
 
 
@@ -58,6 +62,16 @@ def database(encode, count=6, side=8, extra=None, **options):
 def container(kind, pattern):
     source = pictures.write_kind(kind, Path("set"))
     return min(Path("set").glob(pattern)), ImageDataModule, {"train": source, "resize": 9, "pack": False}
+
+
+def image(name, encode):
+    return written(f"images/{name}", encode()), ImageDataModule, {"train": "images", "resize": 9, "pack": False}
+
+
+def turned(kind):
+    exif = Image.Exif()
+    exif[274] = 6
+    return pictures.encoded(pictures.picture(0, (8, 6)), kind, exif=exif)
 
 
 def mean_file(name, content):
@@ -162,6 +176,18 @@ DAMAGED_IN = dict.fromkeys(pictures.KINDS, "*.*") | {
     "Parquet": "**/*.parquet",
     "Arrow": "*.arrow",
 }
+IMAGE_FILES = {
+    "turned.jpg": partial(turned, "JPEG"),
+    "turned.png": partial(turned, "PNG"),
+    "deep.png": partial(imagecodecs.png_encode, DEEP),
+    "deep.jpg": partial(imagecodecs.jpeg8_encode, DEEP, bitspersample=12),
+    "deep.jp2": partial(imagecodecs.jpeg2k_encode, DEEP),
+    "deep.avif": partial(imagecodecs.avif_encode, DEEP, bitspersample=12, speed=10),
+    "deep.ppm": lambda: b"P6 8 6 4095\n" + DEEP.astype(">u2").tobytes(),
+    "tiled.tif": partial(saved, tifffile.imwrite, DEEP, photometric="rgb", tile=(16, 16), compression="lzw"),
+    "pages.tif": partial(saved, tifffile.imwrite, DEEP.T / 7, photometric="minisblack"),
+    "stack.tif": partial(saved, tifffile.imwrite, DEEP.T, imagej=True, truncate=True),
+}
 SPECIMENS = {
     "raw Datums": partial(database, datum, 150, 4),
     "large Datums": partial(database, datum, 5, 32),
@@ -175,6 +201,7 @@ SPECIMENS = {
     "pickled pairs": partial(database, lambda image, n: pickle.dumps((image_file(image), n)), 3, extra=pickle.dumps),
     "msgpack pairs": partial(database, lambda image, n: msgpack.packb((image_file(image), n)), 3, extra=msgpack.packb),
     **{kind: partial(container, kind, pattern) for kind, pattern in DAMAGED_IN.items()},
+    **{name: partial(image, name, encode) for name, encode in IMAGE_FILES.items()},
     "binaryproto mean": partial(mean_file, "mean.binaryproto", BLOB + bytes_field(5, np.ones(192, "<f4").tobytes())),
     "npy mean": partial(mean_file, "mean.npy", saved(np.save, np.ones((3, 8, 8), np.float32))),
     **{format: partial(audio, format) for format in ("wav", "flac", "ogg", "mp3", "aiff")},

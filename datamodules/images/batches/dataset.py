@@ -84,6 +84,7 @@ class ImageDataset(RecordsDataset):
 
     def check_probed_sizes(self, *, training: bool) -> None:
         """Raise now what would otherwise stop an epoch midway."""
+        self.images.check_probed()
         probed = self.images.probed_sizes
         if not (training and self.geometry.random_resized_crop):
             sizes = np.array([self.geometry.resized_size(size) for size in probed.values()])
@@ -113,11 +114,11 @@ class ImageDataset(RecordsDataset):
         self.images.check_unchanged()
         resamples = self.geometry.resamples(training=draws is not None)
         raw = self._catalog.gather(indices) if self._catalog and not resamples else None
-        return raw or self.decode_views(indices, [draws], whole=whole or not resamples)[0]
+        return raw or self.decode_views(indices, [draws], whole=whole or not resamples)
 
-    def decode_views(self, indices: np.ndarray, views: list[Any], *, whole: bool) -> tuple[Gathered, list[np.ndarray]]:
-        """Each view of each image, and of its mask if it has one. `views` holds the draws of each view."""
-        geometry, images, masks, labels = self.geometry, [], [], []
+    def decode_views(self, indices: np.ndarray, views: list[Any], *, whole: bool) -> Gathered:
+        """Each view of each image. `views` holds the draws of each view."""
+        geometry, images, labels = self.geometry, [], []
         of_views = [geometry.uniforms(len(indices), view) for view in views]
         whole = whole or self.per_pixel is not None
 
@@ -128,18 +129,20 @@ class ImageDataset(RecordsDataset):
         def box_of(place: int, size: Size) -> Box:
             return enclosing([cut.needed(geometry.interpolation) for cut in cuts_of(place, size)])
 
-        rows = indices.tolist()
-        for place, (record, corner) in enumerate(self.images.read_parts(rows, box_of)):
+        for place, (record, corner) in enumerate(self.images.read_parts(indices.tolist(), box_of)):
             cuts = cuts_of(place, record.size)
             images += [resample(record.pixels, cut, geometry.interpolation, corner) for cut in cuts]
             labels.append(record.label)
-            if self.images.has_masks:
-                mask = self.images.mask(rows[place], record.size)[None]
-                masks += [resample(mask, cut, "nearest")[0] for cut in cuts]
+        return self.gathered(indices, images, labels)
+
+    def gathered(self, indices: np.ndarray, images: list[np.ndarray], labels: list[Any]) -> Gathered:
+        """`images` holds each view of each sample."""
         gathered = gather_arrays(images, labels)
         if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
-            raise DataError(f"{self.images.origin} holds float records. Use dtype='float32'.")
-        return gathered, masks
+            row = next(row for row, image in enumerate(images) if image.itemsize > 1)
+            sample = self.images.describe(indices[row * len(indices) // len(images)])
+            raise DataError(f"{sample} holds floats or more than 8 bits, which uint8 would lose. Use dtype='float32'.")
+        return gathered
 
     def windows(self, indices: np.ndarray, sizes: np.ndarray, draws: Draws | None) -> np.ndarray:
         self._check_sizes(indices, sizes, 0 if draws is None else self.geometry.pad)

@@ -16,6 +16,8 @@ class Gathered(NamedTuple):
     interleaved: bool = False
     owners: list[np.ndarray] | None = None
     """Keeps the addresses valid."""
+    widened: tuple[int, ...] = ()
+    """The rows that were bytes, and have become floats beside deeper images."""
 
 
 def gather_arrays(images: list[np.ndarray], labels: list[Any]) -> Gathered:
@@ -25,7 +27,8 @@ def gather_arrays(images: list[np.ndarray], labels: list[Any]) -> Gathered:
     interleaved = channels in (3, 4) and all(image.strides[0] == image.itemsize for image in images)
     owners = [np.ascontiguousarray(image.transpose(1, 2, 0) if interleaved else image, dtype) for image in images]
     places = [(owner.ctypes.data, *image.shape[1:]) for owner, image in zip(owners, images, strict=True)]
-    return Gathered(np.array(places, np.int64), labels, dtype.itemsize, interleaved, owners)
+    widened = tuple(row for row, image in enumerate(images) if image.dtype != dtype)
+    return Gathered(np.array(places, np.int64), labels, dtype.itemsize, interleaved, owners, widened)
 
 
 class Catalog:

@@ -109,7 +109,9 @@ class ImageBuilder(DeviceBuilder):
         if (odd := (gathered.images[:, 1:] != size).any(1)).any():
             raise _mixed_sizes(size, gathered.images[odd.argmax(), 1:])
         if gathered.itemsize > self._stored_type.itemsize:
-            raise NotFlatError("some records hold bytes and some floats")
+            row = next(row for row in range(len(indices)) if row not in gathered.widened)
+            sample = self.dataset.images.describe(indices[row])
+            raise NotFlatError(f"some records hold bytes and some floats, such as {sample}")
         windows = np.zeros((len(indices), 3), np.int64)
         return self.dataset.cut(gathered, windows, size, self.dataset.empty), gathered.labels
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.codecs.images import swapped_channels
+from feedline.codecs.rasters import Depth, swapped_channels
 from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.datamodules.images.batches.erasing import ERASE_DRAWS, erase
 from feedline.datamodules.images.batches.gather import Gathered, gather_arrays
@@ -44,7 +44,12 @@ class SampleDataset(ImageDataset):
     def follow(self, recipe: Recipe, stored: StoredTargets, evaluation_seed: int) -> None:
         self.recipe, self.stored, self._evaluation_seed = recipe, stored, evaluation_seed
         self._target_memory = {key: MemoryPool() for key in stored.targets.keys}
-        form = Pictures(targets=stored.targets, keeps_size=self.geometry.output_size is not None)
+        form = Pictures(
+            targets=stored.targets,
+            keeps_size=self.geometry.output_size is not None,
+            white=1.0 if self.images.depth is Depth.FLOATS else 255.0,
+            has_bands=self.images.has_bands,
+        )
         self._augment = Stage("augment", recipe.augment, form) if recipe.augment else None
         self._eval_augment = Stage("eval_augment", recipe.eval_augment, form) if recipe.eval_augment else None
 
@@ -117,11 +122,9 @@ class SampleDataset(ImageDataset):
         resized: list[Sample] = []
         if self.stored.targets or whole:
             resized, labels = self._resized(indices, of_views, whole=whole or self.per_pixel is not None)
-            gathered = gather_arrays([each["image"] for each in resized], labels)
-            if gathered.itemsize > 1 and self.output.dtype == torch.uint8:
-                raise DataError(f"{self.images.origin} holds float records. Use dtype='float32'.")
+            gathered = self.gathered(indices, [each["image"] for each in resized], labels)
         else:
-            gathered, *_ = self.decode_views(indices, of_views, whole=False)
+            gathered = self.decode_views(indices, of_views, whole=False)
         sizes = gathered.images[:, 1:]
         if any_size:  # a window of its image's size, which only `pad` shifts
             own = [self.geometry.windows(np.zeros((len(indices), 2), np.int64), (0, 0), view) for view in of_views]
@@ -165,7 +168,9 @@ class SampleDataset(ImageDataset):
     def _padding_colour(self) -> np.ndarray:
         """In the output's order: the colour that is nearest to `pad_value` once normalised."""
         colour = (self.output.pad_value / self.terms[1] + self.terms[0])[:, 0, 0]
-        return colour if self.images.has_float_pixels else colour.round().clip(0, 255)
+        if self.images.depth is Depth.FLOATS:
+            return colour
+        return (colour if self.images.depth is Depth.DEEP else colour.round()).clip(0, 255)
 
     # The sample stage
 
@@ -178,7 +183,10 @@ class SampleDataset(ImageDataset):
             count, channels, height, width = shape
             return self.empty((count, height, width, channels), dtype).permute(0, 3, 1, 2)
 
-        crops = self.cut(views.gathered, views.windows, self.size, channels_last).permute(0, 2, 3, 1).numpy()
+        crops = list(self.cut(views.gathered, views.windows, self.size, channels_last).permute(0, 2, 3, 1).numpy())
+        if self.images.depth is not Depth.FLOATS:
+            for row in views.gathered.widened:  # so that no sample depends on the others of its batch
+                crops[row] = crops[row].astype(np.uint8)
         if self.geometry.pad or isinstance(self.geometry, Letterbox):
             colour = self._padding_colour()
             for crop, size, window in zip(crops, views.gathered.images[:, 1:], views.windows, strict=True):

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from feedline.codecs import decode_image
+from feedline.codecs import decode_picture
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
-from feedline.codecs.images import JPEG_START, swapped_channels
+from feedline.codecs.jpeg.segments import JPEG_START
+from feedline.codecs.png import PNG_START
+from feedline.codecs.rasters import Asked, Depth, Picture, swapped_channels
 from feedline.datamodules.images.convert.writer import Sample
 from feedline.errors import ConfigError, DataError
 from feedline.geometry import Size
@@ -20,8 +22,7 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import to_pillow
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
-
-_PNG_START = b"\x89PNG"
+from feedline.util.extras import import_extra
 
 
 class Original(NamedTuple):
@@ -43,25 +44,51 @@ class Conversion:
             raise ConfigError("--bgr orders raw pixels, and --encoded stores image files. Leave one out.")
 
     def apply(self, original: Original) -> Sample:
-        content, pixels = self._read(original.image)
+        content, picture = self._read(original.image)
+        pixels = picture.pixels.transpose(2, 0, 1)
         if self.resize:
             pixels = resize_image(pixels, self.resize)
-        if not self.encoded:
-            return Sample(pixels[swapped_channels(len(pixels))] if self.bgr else pixels, *original[1:])
-        if self.resize or self.channels == 1 or not content.startswith((JPEG_START, _PNG_START)):
-            file = io.BytesIO()
-            to_pillow(pixels).save(file, "JPEG" if content.startswith(JPEG_START) else "PNG", quality=95)
-            content = file.getvalue()
-        return Sample(content, *original[1:])
+        kind = f"{len(pixels)} channel(s) " + ("of floats" if picture.depth is Depth.FLOATS else "on 0-255")
+        if self.encoded:
+            return Sample(self._file(content, pixels, picture), original.label, original.name, kind)
+        return Sample(
+            pixels[swapped_channels(len(pixels))] if self.bgr else pixels, original.label, original.name, kind
+        )
 
-    def _read(self, image: Entry | np.ndarray) -> tuple[bytes, np.ndarray]:
-        """The file's bytes, if there is a file, and [C, H, W] pixels."""
+    def _file(self, content: bytes, pixels: np.ndarray, picture: Picture) -> bytes:
+        """A file that is kept has its orientation, and one that is written again has upright pixels and none."""
+        is_changed = self.resize or self.channels == 1
+        if picture.depth is not Depth.BYTES or picture.has_bands:
+            return _as_tiff(pixels, picture) if is_changed else content
+        if not is_changed and content.startswith((JPEG_START, PNG_START)):
+            return content
+        file = io.BytesIO()
+        to_pillow(pixels).save(file, "JPEG" if content.startswith(JPEG_START) else "PNG", quality=95)
+        return file.getvalue()
+
+    def _read(self, image: Entry | np.ndarray) -> tuple[bytes, Picture]:
+        """The file's bytes, if there is a file, and its upright pixels."""
         if isinstance(image, np.ndarray):
             converted = Image.fromarray(image).convert("L" if self.channels == 1 else "RGB")
-            return b"", np.atleast_3d(np.asarray(converted)).transpose(2, 0, 1)
+            return b"", Picture(np.atleast_3d(np.asarray(converted)))
         content = bytes(image.read())
         with reading(image):
-            return content, decode_image(content, self.channels).transpose(2, 0, 1)
+            return content, decode_picture(content, Asked(self.channels, keeps_bands=self.channels != 1))
+
+
+def _as_tiff(pixels: np.ndarray, picture: Picture) -> bytes:
+    """From [C, H, W]."""
+    if picture.depth is Depth.DEEP:
+        pixels = (pixels.clip(0, 255) * 257).round().astype(np.uint16)
+    is_rgb = len(pixels) == 3 and not picture.has_bands
+    import_extra("tifffile", extra="deep").imwrite(
+        file := io.BytesIO(),
+        pixels,
+        photometric="rgb" if is_rgb else "minisblack",
+        planarconfig="separate" if len(pixels) > 1 else None,
+        compression="zlib",
+    )
+    return file.getvalue()
 
 
 def class_folders(root: Entry, vocabulary: Vocabulary | None = None) -> tuple[list[Original], list[str]]:

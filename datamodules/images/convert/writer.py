@@ -1,7 +1,7 @@
 """Writing a Caffe LMDB, whole or not at all."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import lmdb
 import numpy as np
 
 from feedline.codecs.caffe import Datum
+from feedline.errors import DataError
 from feedline.layouts.vocabulary import write_classes_file
 from feedline.storage.writing import new_path
 
@@ -18,10 +19,12 @@ _BYTES_A_COMMIT = 2**26
 
 class Sample(NamedTuple):
     image: np.ndarray | bytes
-    """uint8 [C, H, W] pixels, or an image file."""
+    """uint8 or float32 [C, H, W] pixels, or an image file."""
     label: int
     name: str = ""
     """Kept in the key, to trace a record to its file."""
+    kind: str = ""
+    """Its channels and their scale, in words. All samples of a database must agree."""
 
 
 def write_lmdb(
@@ -42,7 +45,7 @@ def write_lmdb(
 def _write_records(folder: Path, samples: Iterable[Sample], separator: str) -> None:
     with lmdb.open(os.fsencode(folder), lock=False, sync=False, mode=0o777) as environment:
         pending, size = [], 0
-        for number, sample in enumerate(samples):
+        for number, sample in enumerate(_alike(samples)):
             key = os.fsencode(f"{number:08d}{separator}{sample.name}" if sample.name else f"{number:08d}")
             pending.append((key[:_LONGEST_KEY], _serialise(sample)))
             size += len(pending[-1][1])
@@ -54,12 +57,27 @@ def _write_records(folder: Path, samples: Iterable[Sample], separator: str) -> N
     (folder / "data.mdb").chmod(folder.stat().st_mode & 0o666)
 
 
+def _alike(samples: Iterable[Sample]) -> Iterator[Sample]:
+    first = None
+    for sample in samples:
+        first = first or sample
+        if sample.kind != first.kind:
+            raise DataError(
+                f"{sample.name} has {sample.kind}, and {first.name} has {first.kind}, so no batch could hold both. "
+                "Save all files alike, or move one kind away."
+            )
+        yield sample
+
+
 def _serialise(sample: Sample) -> bytes:
     if isinstance(sample.image, bytes):
         return Datum(data=sample.image, label=sample.label, encoded=True).SerializeToString()
     channels, height, width = sample.image.shape
-    pixels = sample.image.astype(np.uint8, casting="safe").tobytes()
-    return Datum(channels=channels, height=height, width=width, data=pixels, label=sample.label).SerializeToString()
+    if sample.image.dtype == np.float32:
+        pixels = {"float_data": sample.image.ravel().tolist()}
+    else:
+        pixels = {"data": sample.image.astype(np.uint8, casting="safe").tobytes()}
+    return Datum(channels=channels, height=height, width=width, label=sample.label, **pixels).SerializeToString()
 
 
 def _commit(environment: lmdb.Environment, entries: list[tuple[bytes, bytes]]) -> None:

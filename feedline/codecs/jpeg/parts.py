@@ -17,13 +17,14 @@ from feedline.codecs.jpeg.scan import (
     LOOKUP_SHAPE,
     MOST_SCAN_BYTES,
     SLACK,
-    TABLE_BYTES,
     Scan,
     fill_lookup,
     mark,
     splice,
     unstuff,
 )
+from feedline.codecs.jpeg.segments import jpeg_turn
+from feedline.codecs.orientation import NO_TURN
 from feedline.kernels.resampling import Box, Corner, Size
 from feedline.util.extras import import_extra
 
@@ -50,12 +51,17 @@ class Part(NamedTuple):
 
 
 def decode_part(
-    content: Encoded, channels: int | None, bgr: bool, box_of: Callable[[Size], Box], marks: bytes = b""
+    content: Encoded,
+    channels: int | None,
+    bgr: bool,
+    box_of: Callable[[Size], Box],
+    marks: bytes = b"",
+    exif: bool = True,
 ) -> Part | None:
-    """A part of what `decode_image` gives. None for any file that is to be decoded whole, as a damaged one is.
+    """A part of what `decode_picture` gives. None for any file that is to be decoded whole, as a damaged one is.
 
     Args:
-        box_of: Gives the box that is needed of an image of this size, in stored coordinates.
+        box_of: Gives the box that is needed of an image of this size. Both are upright under `exif`, as the part is.
         marks: From an earlier part. They are made again unless they are intact, and of exactly these bytes.
     """
     if channels not in (None, 1, 3) or not LEAST_BYTES <= len(content) <= MOST_SCAN_BYTES:
@@ -63,8 +69,9 @@ def decode_part(
     header = read_header(content)
     if header is None:
         return None
-    size = header.height, header.width
-    box = _in_whole_units(box_of(size), header)
+    turn = jpeg_turn(content) if exif and header.has_notes else NO_TURN
+    size = turn.size((header.height, header.width))
+    box = _in_whole_units(turn.stored_box(box_of(size), size), header)
     if box.height * box.width > _MOST_SHARE * header.height * header.width:
         return None
 
@@ -85,7 +92,7 @@ def decode_part(
         pixels = import_extra("simplejpeg", extra="images").decode_jpeg(small, "GRAY" if is_grey else colours)
     except ValueError:  # also for a mere warning, which the whole decode then judges
         return None
-    return Part(pixels, (box.top, box.left), size, marks)
+    return Part(turn.upright(pixels), turn.upright_box(box, size)[:2], size, marks)
 
 
 def _in_whole_units(box: Box, header: Header) -> Box:
@@ -116,14 +123,13 @@ def _read_scan(content: Encoded, header: Header) -> Scan | None:
         bits=np.empty(len(stored) + SLACK, np.uint8),
         ends=np.empty(intervals, np.int64),
         lookup=np.zeros(LOOKUP_SHAPE, np.uint32),
-        dc_codes=np.frombuffer(header.dc_codes, np.uint32).reshape(2, -1),
-        blocks=np.frombuffer(header.blocks, np.uint8).reshape(-1, 3),
+        dc_codes=header.dc_codes,
+        blocks=header.blocks,
         all_blocks=all_blocks,
         interval_blocks=interval_blocks,
         mark_blocks=_ceiling(all_blocks, _ceiling(len(content), _BYTES_A_MARK)),
     )
-    tables = np.frombuffer(header.tables, np.uint8).reshape(-1, TABLE_BYTES)
-    is_sound = fill_lookup(tables, scan.lookup) and unstuff(stored, scan.bits, scan.ends)
+    is_sound = fill_lookup(header.tables, scan.lookup) and unstuff(stored, scan.bits, scan.ends)
     return scan if is_sound else None
 
 
