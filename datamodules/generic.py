@@ -20,7 +20,7 @@ from feedline.delivery.workers import WorkerOptions
 from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.util.arguments import one_of
-from feedline.util.threads import map_on_threads
+from feedline.util.threads import map_in_caller
 from feedline.workers.pool import Pool
 
 # The Dataset comes first, or jsonargparse would take its class_path and init_args for the names of two sets.
@@ -136,8 +136,8 @@ class DatasetDataModule(DataModule):
         """In a worker, if batches are built there: many datasets open their files at the first reading."""
         if self.workers == 0:
             return probe(samples)
-        work = partial(map_on_threads, partial(_probe_job, samples), workers=0)
-        with closing(Pool(work, 1, start_method=self.worker_options().start_method)) as pool:
+        work = partial(map_in_caller, partial(_probe_job, samples))
+        with closing(Pool(work, 1, start_method=self.worker_options().start_method, keeps_pipes=True)) as pool:
             (found,) = pool.map([0])
         return found
 
@@ -147,9 +147,15 @@ class DatasetDataModule(DataModule):
         return Vocabulary(names) if isinstance(names, list | tuple) else None
 
     def worker_options(self) -> WorkerOptions:
-        chosen = self._start_method or multiprocessing.get_start_method(allow_none=True)  # as for a DataLoader
+        chosen = self._start_method or _start_method_of_program()
         options = replace(super().worker_options(), isolates=True, persistent=self._persistent_workers)
         return replace(options, start_method=chosen) if chosen else options
+
+
+def _start_method_of_program() -> str | None:
+    """None for the platform's default, which any use of `multiprocessing` sets, as a progress bar's does."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return None if chosen == multiprocessing.get_all_start_methods()[0] else chosen
 
 
 def _probe_job(samples: Any, _job: int) -> Probe:

@@ -3,6 +3,7 @@ import os
 import random
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import albumentations
 import numpy as np
@@ -298,16 +299,18 @@ def test_getitems_reads_a_batch_at_once_unless_that_would_change_its_samples(wor
 
 
 class KnowsItsWorker(Dice):
-    epoch = 0
+    def __init__(self):
+        self.samples = [(f"{number}.jpg", [number]) for number in range(6000)]
+        self.steps = [[SimpleNamespace(epoch=0)]]
 
     def __getitem__(self, index):
         info = torch.utils.data.get_worker_info()
-        return torch.tensor([info.id, info.num_workers, self.epoch, os.getpid()])
+        return torch.tensor([info.id, info.num_workers, self.steps[0][0].epoch, os.getpid()])
 
 
 def test_workers_tell_their_number_and_last_until_the_dataset_changes():
     loader = DatasetDataModule(val=(dataset := KnowsItsWorker()), batch_size=5, num_workers=2).val_dataloader()
     first, second = ([batch[0].tolist() for batch in loader] for _ in range(2))
     assert first == second and [row[:3] for row in first] == [[0, 2, 0], [1, 2, 0]]
-    dataset.epoch = 1
+    dataset.steps[0][0].epoch = 1
     assert [batch[0, 2] for batch in loader] == [1, 1]

@@ -140,6 +140,7 @@ class Builders:
             work,
             size,
             start_method=self._options.start_method,
+            keeps_pipes=self._options.isolates,
             foresight=batches_ahead(size),
             describe=partial(_describe, self._name, self._split),
         )

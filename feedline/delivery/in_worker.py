@@ -11,7 +11,7 @@ from feedline.delivery.transforming import Job, SeededTransform
 from feedline.delivery.watching import Watch
 from feedline.errors import DataError
 from feedline.util.effort import Stage
-from feedline.util.threads import map_on_threads
+from feedline.util.threads import map_in_caller
 
 BUILDING, TRANSFORMING = "building", "transforming"
 """The two parts of the work in which a user's code can run."""
@@ -54,7 +54,7 @@ class Work:
         if self.transform:
             self.transform.trials_left = -(-self.transform.trials_left // self.workers)  # the others do the rest
         watches = {part: Watch(code) for part, code in self.user_code().items() if self.must_be_current(part)}
-        build = partial(map_on_threads, partial(self._outcome, watches), workers=0)
+        build = partial(map_in_caller, partial(self._outcome, watches))
         yield from self.split.read_ahead.map(build, jobs, self.workers)
 
     def _outcome(self, watches: dict[str, Watch], job: Job) -> Built | Refusal:

@@ -2,15 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 
 from feedline.datasets.split import Split
 from feedline.datasets.transforms import Transform
@@ -20,6 +17,7 @@ from feedline.ragged import Ragged
 from feedline.util import generators
 from feedline.util.effort import Spending
 from feedline.util.trees import ENTER, walk
+from feedline.workers.inheritance import as_in_a_worker
 
 Job = tuple[np.ndarray, Draws | None]
 """Indices into a split, and their draws if this is a training batch."""
@@ -60,7 +58,7 @@ class SeededTransform:
     def once(self, batch: Any, split: Split, job: Job) -> Any:
         indices, draws = job
         draws = draws or Draws.for_evaluation(self.evaluation_seed, split.stored_positions(indices))
-        with generators.borrowed(seed=int(draws.child("global generators").seeds()[0])), _on_one_thread():
+        with generators.borrowed(seed=int(draws.child("global generators").seeds()[0])), as_in_a_worker():
             return self.transform(batch, draws)
 
     def _warn(self, problem: str) -> None:
@@ -77,21 +75,6 @@ def build_now(split: Split, transform: SeededTransform | None, indices: np.ndarr
     """One batch, in the caller."""
     batch = split.build(indices, draws)
     return transform.once(batch, split, (indices, draws)) if transform else batch
-
-
-def _on_one_thread() -> AbstractContextManager[Any]:
-    """As in a worker, since several threads round a sum differently.
-
-    `torch.set_num_threads` would also empty the caches of a model that trains on the CPU.
-    """
-    if torch.get_num_threads() == 1:
-        return nullcontext()
-    return _openmp().limit(limits=1)
-
-
-@cache
-def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
 
 
 def _copy_of(batch: Any) -> list[Any]:

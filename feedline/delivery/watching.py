@@ -7,6 +7,8 @@ import operator
 import pickle
 import random
 import sys
+import threading
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable
@@ -19,16 +21,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from numba.core.dispatcher import Dispatcher
 
 from feedline.delivery.device import is_lost_in_fork
 from feedline.util.user_code import GLOBAL_GENERATORS, is_known_library, names_in, package_of
 
 MOST_VALUES, MOST_ARRAY_BYTES = 100_000, 2**20
 """That are looked at again for each batch."""
-_MOST_OBJECTS = 5_000
+_MOST_OBJECTS, _LONG = 5_000, 100
 
 _NUMBERS_AND_TEXTS = (int, float, complex, str, bytes, np.generic, type(None))
-_CONSTANTS = (*_NUMBERS_AND_TEXTS, range, Enum, PurePath, np.dtype, logging.Logger, CodeType, BuiltinFunctionType)
+_CONSTANTS = (*_NUMBERS_AND_TEXTS, range, Enum, PurePath, np.dtype, logging.Logger, CodeType, Dispatcher)
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+"""One that another thread holds at a fork stays locked in the worker."""
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _NOTES = {"albumentations": ("params", "applied_config"), "kornia": ("_params", "_transform_matrix")}
 """The attributes in which these libraries' transforms note what they last drew. No later call reads them."""
@@ -50,15 +56,19 @@ class Watch:
         """Something that they reach, and whose changes would not be noticed."""
         self._seen: list[_Seen] = []
         self._waiting = deque(roots)
+        self._long: deque[Any] = deque()
+        """Long containers come last, or a list of samples would use up the limits before the settings are reached."""
         self._own_packages = {package_of(getattr(root, "__module__", None)) for root in roots}
         self._visited: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}
         self._values = 0
         self._names: set[str] = set()
         self._namespaces: list[tuple[Any, set[str]]] = []
         """Modules and DataModules, with the names looked up so far. They hold much that the code never uses."""
-        while self._waiting:
+        while self._waiting or self._long:
             self._visit_waiting()
             self._look_up_names()
+            if self._long and not self._waiting:
+                self._visit_object(self._long.popleft())
 
     def has_changed(self) -> bool:
         return not all(_are_same(seen.look(), seen.contents) for seen in self._seen)
@@ -84,6 +94,12 @@ class Watch:
                 self._keep(partial(_generator_state, value))
         elif isinstance(value, FunctionType):
             self._visit_function(value)
+        elif isinstance(value, BuiltinFunctionType):
+            self._wait_for([value.__self__])
+        elif kind is weakref.ref:
+            self._wait_for([value()])
+        elif isinstance(value, _CONTAINERS) and len(value) > _LONG:
+            self._long.append(value)
         elif isinstance(value, ModuleType):
             if self._is_users(value.__name__):
                 self._namespaces.append((value, set()))
@@ -92,13 +108,13 @@ class Watch:
         elif isinstance(value, type):
             if self._is_users(value.__module__):
                 self._keep(partial(_class_attributes, value))
-        elif hasattr(kind, "__next__") or hasattr(kind, "fileno"):
+        elif hasattr(kind, "__next__") or hasattr(kind, "fileno") or isinstance(value, _LOCKS):
             self.blind_spot = f"a {kind.__name__}"
         elif not kind.__module__.startswith(_OPENED_DATA) or callable(value):
             self._visit_object(value)
 
     def _visit_object(self, value: Any) -> None:
-        if isinstance(value, list | tuple | dict | set | frozenset | deque) and len(value) > MOST_VALUES:
+        if isinstance(value, _CONTAINERS) and len(value) > MOST_VALUES:
             self.blind_spot = f"a {type(value).__name__} of more than {MOST_VALUES:,} values"
             return
         notes = [name for base in type(value).__mro__ for name in _NOTES.get(package_of(base.__module__), ())]
@@ -106,18 +122,27 @@ class Watch:
             attributes = vars(value)  # Python makes this dict when it is first asked for, which looks like a change
             self._visited[id(attributes)] = attributes
             self._keep(partial(_attributes_but, notes, attributes))
-        self._keep(partial(_held_by, value))
+        if notes:
+            self._wait_for([type(value)])
+        else:
+            self._keep(partial(_held_by, value))
 
     def _visit_array(self, array: torch.Tensor | np.ndarray) -> None:
         if isinstance(array, torch.Tensor):
             if is_lost_in_fork(array):
                 self.blind_spot = "a tensor in a GPU's or in pinned memory"
+            elif array.layout != torch.strided or array.is_nested or array.is_quantized:
+                self.blind_spot = "a sparse, nested or quantised tensor"
+            elif array.nbytes > MOST_ARRAY_BYTES and _is_shared_with_array(array):
+                self.blind_spot = "a large tensor that shares its memory with an array"
             else:
                 self._keep(partial(_tensor_state, array))
         elif array.flags.writeable and array.nbytes > MOST_ARRAY_BYTES:
             self.blind_spot = "a large array that could be written to (array.flags.writeable)"
         elif array.flags.writeable:
             self._keep(partial(_array_state, array))
+        elif isinstance(array.base, np.ndarray | torch.Tensor):
+            self._wait_for([array.base])
 
     def _visit_function(self, function: FunctionType) -> None:
         self._wait_for([*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__])
@@ -125,7 +150,8 @@ class Watch:
             names = list(names_in(function.__code__))
             self._names.update(names)
             self._keep(partial(_named, function.__globals__, names))
-            self._wait_for([vars(function)])
+            imported_inside = [sys.modules[name] for name in function.__code__.co_names if name in sys.modules]
+            self._wait_for([vars(function), *imported_inside])
 
     def _look_up_names(self) -> None:
         for owner, known in self._namespaces:
@@ -207,11 +233,14 @@ def _array_state(array: np.ndarray) -> list[Any]:
     return list(array.flat) if array.dtype.hasobject else [zlib.crc32(array.tobytes())]
 
 
+def _is_shared_with_array(tensor: torch.Tensor) -> bool:
+    """`from_numpy` and `numpy` both fix the storage's size. Writes through the array are not counted."""
+    return not tensor.untyped_storage().resizable()
+
+
 def _tensor_state(tensor: torch.Tensor) -> list[Any]:
     """torch counts the changes to a large one for autograd. A small one is read, as that count misses `.data`."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        return []
     if tensor.nbytes > MOST_ARRAY_BYTES and not tensor.is_inference():
-        return [tensor._version, tensor.data_ptr()]
+        return [tensor._version, tensor.data_ptr(), _is_shared_with_array(tensor)]
     content = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten())
     return [zlib.crc32(content.view(torch.uint8).numpy().data)]

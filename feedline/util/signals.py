@@ -1,7 +1,5 @@
 """Putting signals off until the program is at a point where it can stop."""
 
-import multiprocessing
-import os
 import signal
 import sys
 import threading
@@ -9,8 +7,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-
-_in_force: Any = None
 
 
 class Deferral:
@@ -24,7 +20,6 @@ class Deferral:
         self._earlier: dict[int, Any] = {}
 
     def begin(self, signals: Collection[int], announce: Callable[[int], None]) -> None:
-        global _in_force
         if threading.current_thread() is not threading.main_thread():
             return  # Python lets no other thread handle signals
 
@@ -39,7 +34,6 @@ class Deferral:
                 self.received = number
                 announce(number)
 
-        _in_force = multiprocessing.RawValue("b", True)
         self._earlier = {number: signal.signal(number, note) for number in signals}
 
     def interrupt(self, exception: BaseException) -> None:
@@ -58,9 +52,6 @@ class Deferral:
         return handler if callable(handler) and handler is not signal.default_int_handler else None
 
     def end(self) -> None:
-        global _in_force
-        if self._earlier and _in_force is not None:
-            _in_force.value, _in_force = False, None
         for number, handler in self._earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._earlier = {}
@@ -76,19 +67,3 @@ def may_end_process(stop: SystemExit) -> bool:
     is_interactive = hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules
     by_signal = isinstance(stop.code, int) and stop.code - 128 in signal.valid_signals()
     return by_signal and stop.code != 128 + signal.SIGINT and not is_interactive
-
-
-def deferral_in_force() -> Any:
-    """A flag to hand to worker processes, or None."""
-    return _in_force
-
-
-def outlast_signals(flag: Any) -> None:
-    """In a worker. Schedulers and terminals signal every process of a job, and the step still needs its batches."""
-
-    def leave_unless_deferred(number: int, frame: Any) -> None:
-        if not flag.value:
-            os._exit(0)
-
-    for number in STOP_SIGNALS if flag is not None else ():
-        signal.signal(number, leave_unless_deferred)

@@ -43,6 +43,11 @@ class _Outcome(NamedTuple):
     error: Exception | None
 
 
+def map_in_caller(build: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
+    """`map` as a generator, which can be closed."""
+    yield from (build(job) for job in jobs)
+
+
 def map_on_threads(build: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Generator[Result, None, None]:
     """Like `map`, on `workers` threads; with none, in the caller.
 
@@ -50,7 +55,7 @@ def map_on_threads(build: Callable[[Job], Result], jobs: Iterable[Job], workers:
     the generator ends or is closed, so none outlives a loop or crosses a fork.
     """
     if workers == 0:
-        yield from (build(job) for job in jobs)
+        yield from map_in_caller(build, jobs)
         return
     pool = ThreadPoolExecutor(workers, thread_name_prefix="feedline")
     ahead: deque[Future[_Outcome]] = deque()

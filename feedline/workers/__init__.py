@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from feedline.util.threads import map_on_threads
+from feedline.util.threads import map_in_caller, map_on_threads
 from feedline.workers.pool import CAN_FORK, Pool
 
 Job = TypeVar("Job")
@@ -20,5 +20,5 @@ def map_on_processes(function: Callable[[Job], Result], jobs: Iterable[Job], wor
     if workers == 0 or not CAN_FORK:
         yield from map_on_threads(function, jobs, workers)
         return
-    with closing(Pool(partial(map_on_threads, function, workers=0), workers)) as pool:
+    with closing(Pool(partial(map_in_caller, function), workers)) as pool:
         yield from pool.map(jobs)

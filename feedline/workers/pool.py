@@ -1,23 +1,28 @@
 """Worker processes as the training process sees them."""
 
-import gc
 import multiprocessing
 import os
 import signal
 import sys
+import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count, islice
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from typing import Any
 
 from feedline.errors import WorkerError
+from feedline.workers.inheritance import open_descriptors, starting_worker
 from feedline.workers.messages import Failure, Order, Reply
 from feedline.workers.parcels import unpack
 from feedline.workers.shared_memory import TrainingSide, new_file
-from feedline.workers.worker import Work, serve
+from feedline.workers.worker import Serving, Start, serve
+
+if sys.platform == "linux":
+    import resource
 
 CAN_FORK = sys.platform == "linux"
 """macOS has the call too, but its own libraries do not survive it."""
@@ -25,11 +30,17 @@ CAN_FORK = sys.platform == "linux"
 RESULTS_AHEAD = 2
 """That each worker builds before they are asked for."""
 
-_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_END = 1, 5
+_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_END, _SILENT_SECONDS = 1, 5, 300
+_DESCRIPTORS_A_WORKER = 64
+"""With room for the pools of several loaders."""
 _CAUSES = {
     "SIGKILL": "The system does that when memory runs out. Lower num_workers or batch_size",
     "SIGBUS": "A file that it had mapped was cut short or could not be read, or shared memory ran out",
 }
+_SILENCE = (
+    f"has given nothing for {_SILENT_SECONDS} s. Its storage may have stalled, or it may wait for a lock that another "
+    "thread held when it was forked. num_workers=0 rules the second out."
+)
 _ANY_CAUSE = "Set num_workers=0 to see the same work fail in this process"
 
 
@@ -38,22 +49,25 @@ class Pool:
 
     Args:
         start_method: One of `multiprocessing`'s. Under any but "fork", `work` must pickle.
+        keeps_pipes: Whether `work` may write to pipes that this process has open, as to a `multiprocessing.Queue`.
         foresight: How many jobs `work` may take beyond the one whose result it is to give next.
         describe: Says what a worker was doing at this job, for when it dies.
     """
 
     def __init__(
         self,
-        work: Work,
+        work: Serving,
         size: int,
         *,
         start_method: str = "fork",
+        keeps_pipes: bool = False,
         foresight: int = 0,
         describe: Callable[[Any], str] = lambda _: "reading the data",
     ) -> None:
-        self._work, self._size, self._start_method = work, size, start_method
+        self._work, self._size, self._start_method, self._keeps_pipes = work, size, start_method, keeps_pipes
+        _allow_descriptors(size * _DESCRIPTORS_A_WORKER)
         self._foresight, self._describe = foresight, describe
-        self._workers: list[_Worker] = []
+        self._workers: list[_Handle] = []
         self._loop = 0
         # Unlike `weakref.finalize`, this runs before `multiprocessing` waits for its children, and never in a fork.
         self._end = Finalize(self, _end_all, (self._workers,), exitpriority=0)
@@ -86,7 +100,7 @@ class Pool:
         numbers = count(len(first_jobs))
         for number in range(min(self._size, len(first_jobs))):
             if number == len(self._workers):
-                self._workers.append(_Worker(self._work, (number, self._size), self._start_method))
+                self._start_worker(number)
             own = first_jobs[number :: self._size]
             self._workers[number].order(self._loop, own, is_last=len(own) < RESULTS_AHEAD + self._foresight)
         while waiting:
@@ -100,6 +114,11 @@ class Pool:
             worker.order(self._loop, later, is_last=not later)
             yield worker.open(reply)
 
+    def _start_worker(self, number: int) -> None:
+        inherited = open_descriptors() if self._start_method == "fork" else []
+        start = Start(self._work, number, self._size, inherited, self._keeps_pipes)
+        self._workers.append(_Handle(start, self._start_method))
+
     def _end_loop(self) -> None:
         self._loop += 1
         if os.getpid() == self._process:
@@ -107,18 +126,20 @@ class Pool:
                 worker.rest(self._loop)
 
 
-class _Worker:
-    def __init__(self, work: Work, place: tuple[int, int], start_method: str) -> None:
+class _Handle:
+    """One worker."""
+
+    def __init__(self, start: Start, start_method: str) -> None:
         context: Any = multiprocessing.get_context(start_method)
-        self._number = place[0]
         self._connection, their_end = context.Pipe()
         file = new_file()
         self._memory = None if file is None else TrainingSide(file)
         their_file = None if file is None else Connection(os.dup(file))  # as which any start method passes it on
-        arguments = work, place, their_end, their_file
+        arguments = start, their_end, their_file
         self.process = context.Process(target=serve, args=arguments, name="feedline-worker", daemon=True)
-        with _starting():
+        with starting_worker():
             self.process.start()
+        self._name = f"Worker {start.number} (process {self.process.pid})"
         their_end.close()
         if their_file:
             their_file.close()
@@ -155,10 +176,10 @@ class _Worker:
 
     def describe_end(self, doing: str) -> str:
         self.process.join(_SECONDS_TO_END)
-        code, who = self.process.exitcode, f"Worker {self._number} (process {self.process.pid})"
+        code, who = self.process.exitcode, self._name
         if code is None or code >= 0:
             return f"{who} ended with the exit code {code} while {doing}. {_ANY_CAUSE}."
-        name = signal.Signals(-code).name
+        name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
         return f"{who} was killed by {name} while {doing}. {_CAUSES.get(name, _ANY_CAUSE)}."
 
     def clear_away(self) -> None:
@@ -169,8 +190,12 @@ class _Worker:
             self._memory.close()
 
     def _receive(self) -> Reply | None:
+        warn_at = time.monotonic() + _SILENT_SECONDS
         try:
             while not self._connection.poll(_SECONDS_BETWEEN_LOOKS):
+                if time.monotonic() > warn_at:
+                    warn_at = float("inf")
+                    warnings.warn(f"{self._name} {_SILENCE}", stacklevel=1)
                 if not self.process.is_alive():  # its pipe stays open if a child of its own lives on
                     return None
             return self._connection.recv()
@@ -178,7 +203,7 @@ class _Worker:
             return None
 
 
-def _end_all(workers: list[_Worker]) -> None:
+def _end_all(workers: list[_Handle]) -> None:
     """They hold nothing that could be lost, and one may be stuck in a read."""
     for worker in workers:
         worker.process.kill()
@@ -186,19 +211,8 @@ def _end_all(workers: list[_Worker]) -> None:
         workers.pop().clear_away()
 
 
-@contextmanager
-def _starting() -> Iterator[None]:
-    """No garbage is collected until the worker has set the parent's aside.
-
-    A daemon may start workers too. `multiprocessing` forbids it for fear of orphans, and these end with their parent.
-    """
-    this_process = multiprocessing.current_process()
-    was_daemon, was_collecting = this_process.daemon, gc.isenabled()
-    this_process.daemon = False
-    gc.disable()
-    try:
-        yield
-    finally:
-        this_process.daemon = was_daemon
-        if was_collecting:
-            gc.enable()
+def _allow_descriptors(count: int) -> None:
+    """The usual soft limit is too low for the workers of a large node."""
+    if sys.platform == "linux":
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))

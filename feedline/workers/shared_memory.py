@@ -15,6 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feedline.workers import other_forks
+from feedline.workers.other_forks import Fork
+
 _BLOCKS_A_SEGMENT = 4
 _MOST_RECYCLED = 32
 """Where a program holds more blocks than this, it is collecting batches, and their memory goes back to the system."""
@@ -116,9 +119,12 @@ class TrainingSide(_Mapped):
     def __init__(self, file: int) -> None:
         super().__init__(file)
         self._held: set[Block] = set()
-        self._given_back: deque[Block] = deque()
+        self._released: deque[Block] = deque()
+        self._forks: list[tuple[Fork, set[Block]]] = []
+        """The program's own children, with the blocks that it held when they were forked."""
         self._process = os.getpid()
         self._is_closed = False
+        other_forks.listeners.add(self)
 
     def receive(self, block: Block) -> np.ndarray:
         array = self.bytes_of(block)
@@ -128,30 +134,43 @@ class TrainingSide(_Mapped):
 
     def give_back(self, blocks: Iterable[Block]) -> None:
         """Those of a result that nobody wants."""
-        self._given_back.extend(blocks)
+        self._released.extend(blocks)
 
     def given_back(self) -> list[Block]:
-        """Since the last call."""
-        return [self._given_back.popleft() for _ in range(len(self._given_back))]
+        """Those that have become free since the last call."""
+        released = {self._released.popleft() for _ in range(len(self._released))}
+        in_forks = self._in_forks()
+        self._released.extend(released & in_forks)
+        return list(released - in_forks)
+
+    def note_fork(self, fork: Fork) -> None:
+        self._in_forks()  # which forgets those that have ended
+        if self._held:
+            self._forks.append((fork, set(self._held)))
 
     def close(self) -> None:
         """Once the worker has ended. A batch that is kept then keeps its own pages, and not the whole file's."""
         self._is_closed = True
         size = os.fstat(self._file).st_size
-        held = sorted((block.segment[0] + block.offset, block.size) for block in list(self._held))
+        kept = sorted((block.segment[0] + block.offset, block.size) for block in self._held | self._in_forks())
         if size:
             with mmap.mmap(self._file, size) as whole:
                 unused_from = 0
-                for start, length in [*held, (size, 0)]:
+                for start, length in [*kept, (size, 0)]:
                     if start > unused_from:
                         whole.madvise(mmap.MADV_REMOVE, unused_from, start - unused_from)
                     unused_from = start + length
         os.close(self._file)
 
+    def _in_forks(self) -> set[Block]:
+        self._forks = [(fork, blocks) for fork, blocks in self._forks if fork.is_alive()]
+        return {block for _, blocks in self._forks for block in blocks}
+
     def _release(self, block: Block) -> None:
         if os.getpid() != self._process:  # a fork's copy of the batch has gone, and the original may not have
             return
-        if self._is_closed or len(self._held) > _MOST_RECYCLED:
+        is_surplus = self._is_closed or len(self._held) > _MOST_RECYCLED
+        if is_surplus and block not in self._in_forks():
             self._maps[block.segment].madvise(mmap.MADV_REMOVE, block.offset, block.size)
         self._held.remove(block)
-        self._given_back.append(block)
+        self._released.append(block)

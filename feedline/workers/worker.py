@@ -5,24 +5,24 @@ import multiprocessing
 import os
 import secrets
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from feedline.kernels.memory import share_large_tensors
 from feedline.util import generators
 from feedline.util.signals import STOP_SIGNALS
+from feedline.workers.inheritance import in_plain_modes, keep_to_one_thread, let_go_of
 from feedline.workers.messages import Failure, Order, Reply, Warned
 from feedline.workers.parcels import Parcel, pack
 from feedline.workers.shared_memory import WorkerSide
 
-Work = Callable[[Iterator[Any]], Generator[Any]]
+Serving = Callable[[Iterator[Any]], Generator[Any]]
 """Gives one result for each of a worker's jobs in one loop."""
 
 _END = object()
@@ -31,24 +31,35 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 _place: tuple[int, int] | None = None
 
 
+class Start(NamedTuple):
+    work: Serving
+    number: int
+    workers: int
+    inherited: list[int]
+    """The descriptors that the training process had open."""
+    keeps_pipes: bool
+
+
 def place_in_pool() -> tuple[int, int] | None:
     """In a worker, its number and its pool's size."""
     return _place
 
 
-def serve(work: Work, place: tuple[int, int], connection: Connection, shared_file: Connection | None) -> None:
+def serve(start: Start, connection: Connection, shared_file: Connection | None) -> None:
     """The whole life of a worker. It ends when it is killed, or when the training process has gone."""
     global _place
-    _place = place
+    _place = start.number, start.workers
     _leave_parent_state()
+    let_go_of(start.inherited, keeps_pipes=start.keeps_pipes)
     memory = WorkerSide(shared_file.fileno()) if shared_file else None
     if memory:
         share_large_tensors(memory.lend)
-    worker = _Worker(work, connection, memory)
+    worker = _Worker(start.work, connection, memory)
     warnings.showwarning = worker.note_warning  # type: ignore[assignment]
     for task in (worker.listen, _end_with_parent):
         threading.Thread(target=task, daemon=True).start()
-    worker.run()
+    with in_plain_modes():
+        worker.run()
 
 
 def _leave_parent_state() -> None:
@@ -59,7 +70,7 @@ def _leave_parent_state() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.set_wakeup_fd(-1)
-    torch.set_num_threads(1)  # the other cores have workers of their own, and a fork leaves OpenMP's threads behind
+    keep_to_one_thread()
     generators.seed_cpu(secrets.randbits(63))  # or code that draws unseeded would draw the same in each worker
 
 
@@ -70,6 +81,13 @@ def _end_with_parent() -> None:
     while parent.is_alive() and os.getppid() == parent_id:
         parent.join(_SECONDS_BETWEEN_LOOKS)
     os._exit(0)
+
+
+def _flush_output() -> None:
+    """What is still buffered is lost when the worker is killed."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # there is none, or it has been closed
+            stream.flush()
 
 
 class _Loop:
@@ -105,7 +123,7 @@ class _Loop:
 
 
 class _Worker:
-    def __init__(self, work: Work, connection: Connection, memory: WorkerSide | None) -> None:
+    def __init__(self, work: Serving, connection: Connection, memory: WorkerSide | None) -> None:
         self._work, self._connection, self._memory = work, connection, memory
         self._loops: SimpleQueue[_Loop] = SimpleQueue()
         self._warnings: list[Warned] = []
@@ -132,6 +150,7 @@ class _Worker:
             with closing(self._work(loop.jobs())) as results:
                 while loop.wait_for_turn():
                     outcome = self._next_outcome(results)
+                    _flush_output()
                     given, self._warnings = self._warnings, []
                     with suppress(ConnectionError):  # the training process has gone, and this one is about to
                         self._connection.send(Reply(loop.number, outcome, given))

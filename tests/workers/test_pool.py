@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 import warnings
@@ -12,6 +13,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -23,7 +25,7 @@ from torchvision import tv_tensors
 from feedline.errors import WorkerError
 from feedline.kernels.memory import MemoryPool
 from feedline.ragged import Ragged
-from feedline.util.threads import map_on_threads
+from feedline.util.threads import map_in_caller
 from feedline.workers import map_on_processes
 from feedline.workers.pool import Pool
 from support import children
@@ -34,7 +36,7 @@ MEGABYTE = 2**20
 
 
 def pool_of(function, size=2, **options):
-    return closing(Pool(partial(map_on_threads, function, workers=0), size, **options))
+    return closing(Pool(partial(map_in_caller, function), size, **options))
 
 
 def filled(value, size=MEGABYTE):
@@ -195,7 +197,7 @@ def test_a_worker_that_dies_is_named(end, tmp_path):
 
 
 def test_workers_outlast_a_signal_to_the_whole_job_and_end_with_their_pool():
-    pool = Pool(partial(map_on_threads, lambda _: os.getpid(), workers=0), 2)
+    pool = Pool(partial(map_in_caller, lambda _: os.getpid()), 2)
     workers = set(pool.map(range(4)))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         for worker in workers:
@@ -241,3 +243,50 @@ def test_a_daemon_has_workers_too():
 def test_unseeded_draws_differ_between_workers():
     draws = map_on_processes(lambda _: (np.random.rand(), torch.rand(1).item()), range(4), 4)
     assert all(len(set(column)) == 4 for column in zip(*draws, strict=True))
+
+
+def test_a_child_that_the_program_forks_keeps_the_batch_that_it_saw(no_earlier_memory):
+    def look_later(tensor):
+        theirs.recv()
+        theirs.send(tensor.numpy().max())
+
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    with pool_of(filled, 1) as pool:
+        for job, tensor in enumerate(pool.map(range(60))):
+            if job % 2:
+                (child := context.Process(target=look_later if job == 1 else len, args=(tensor,))).start()
+                child.join(0 if job == 1 else None)
+        assert shared_megabytes() - no_earlier_memory <= 8
+    ours.send("now")
+    assert ours.recv() == 1
+
+
+def test_workers_hold_no_pipe_or_lock_of_the_programs_and_read_at_their_own_positions(tmp_path):
+    def read(start):
+        file.seek(start)
+        time.sleep(0.01)
+        return file.read(1)[0]
+
+    (tmp_path / "bytes").write_bytes(bytes(range(9)))
+    reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    with (tmp_path / "bytes").open("rb", buffering=0) as file, pool_of(read) as pool:
+        with h5py.File(tmp_path / "written.h5", "w"):
+            assert list(pool.map(range(9))) == list(range(9))
+        reader.stdin.close()
+        assert reader.wait(20) == 0
+        h5py.File(tmp_path / "written.h5").close()
+
+
+def test_what_a_worker_prints_is_not_lost(tmp_path, monkeypatch):
+    with (tmp_path / "output").open("w") as output:
+        monkeypatch.setattr(sys, "stdout", output)
+        list(map_on_processes(print, ["said"], 1))
+    assert (tmp_path / "output").read_text() == "said\n"
+
+
+def test_a_long_silence_is_told(monkeypatch):
+    monkeypatch.setattr("feedline.workers.pool._SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setattr("feedline.workers.pool._SILENT_SECONDS", 0)
+    with pytest.warns(UserWarning, match=r"Worker 0 \(process \d+\) has given nothing"):
+        list(map_on_processes(time.sleep, [0.2], 1))

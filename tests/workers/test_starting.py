@@ -21,7 +21,7 @@ from feedline.testing import plain
 
 multiprocessing.set_start_method("spawn")
 torch.set_num_threads(4), cv2.setNumThreads(4), fsspec.asyn.get_loop()
-run = wandb.init()
+run, trainer = wandb.init(), os.getpid()
 with h5py.File("a.h5", "w") as file:
     file["table"] = numpy.arange(9)
 
@@ -34,6 +34,7 @@ def keep_reading():
         look_up()
 
 def transform(batch):
+    assert os.getpid() == trainer or cv2.getNumThreads() == 1
     large = numpy.ones((900, 900, 3), numpy.uint8)
     print(cv2.GaussianBlur(large, (5, 5), 0).max() + torch.ones(10**6).sum() + (large[..., 0] / 1 @ large[0] / 1).max())
     return batch | {"value": look_up(), "process": os.getpid()}

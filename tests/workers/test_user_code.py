@@ -3,6 +3,8 @@
 import itertools
 import os
 import sys
+import weakref
+from argparse import Namespace
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
@@ -84,7 +86,42 @@ def by_array(array):
     return partial(apply, table=array), partial(array.__setitem__, -1)
 
 
+def by_import():
+    def apply(batch):
+        import my_settings
+
+        return marked(batch, my_settings.strength)
+
+    return apply, partial(setattr, sys.modules.setdefault("my_settings", ModuleType("my_settings")), "strength")
+
+
+def by_weak_reference():
+    settings = Namespace()
+    reference = weakref.ref(settings)
+    return lambda batch: marked(batch, reference().strength), partial(setattr, settings, "strength")
+
+
+def by_method_of_a_dict():
+    settings = {}
+    get = settings.get
+    return lambda batch: marked(batch, get("strength")), partial(settings.__setitem__, "strength")
+
+
+def by_read_only_view():
+    array = np.zeros(1)
+    return by_array(np.broadcast_to(array, 5))[0], array.fill
+
+
+def by_array_of_a_tensor():
+    array = np.zeros(10**6)
+    return by_array(torch.from_numpy(array))[0], array.fill
+
+
 CHANGING = {
+    "an import": by_import,
+    "a weak reference": by_weak_reference,
+    "a method of a dict": by_method_of_a_dict,
+    "a read-only view": by_read_only_view,
     "a global": by_global,
     "a closure": by_closure,
     "an attribute": by_attribute,
@@ -110,7 +147,7 @@ def test_a_change_reaches_the_very_next_batch_and_the_work_stays_in_workers(modu
     assert [batch["value"] for batch in batches] == [0] * 3 + [1] * 3 + [2] * 6 and in_workers(batches) == 11
 
 
-@pytest.mark.parametrize("make", [by_closure, lambda: by_array(np.zeros(10**6))], ids=["each step", "a large array"])
+@pytest.mark.parametrize("make", [by_closure, lambda: by_array(np.zeros(10**6)), by_array_of_a_tensor])
 def test_what_changes_at_every_step_or_cannot_be_watched_runs_in_the_loop(module, make):
     transform, change = make()
     batches = []
@@ -266,3 +303,10 @@ def test_a_mixture_takes_modules_whose_augment_threads_could_not_share(module):
         return plain(list(CombinedDataModule(modules=modules, batch_size=8, num_workers=workers).train_dataloader()))
 
     assert epoch(0) == epoch(2)
+
+
+def test_the_loops_modes_reach_no_transform(module):
+    loader = module(transform=lambda _: {"product": torch.eye(2) @ torch.eye(2)}, num_workers=1).train_dataloader()
+    with torch.autocast("cpu"), torch.inference_mode():
+        products = [batch["product"] for batch in loader]
+    assert {(each.dtype, each.is_inference()) for each in products} == {(torch.float32, False)}
