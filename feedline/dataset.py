@@ -69,11 +69,11 @@ class BatchDataset(ABC):
         return ()
 
     def read_in_blocks(self) -> Blocks | None:
-        """For `shuffle="blocks"`: which samples are cheap to read together. From now on they may be read so."""
+        """For a shuffle by blocks: which samples are cheap to read together. From now on they may be read so."""
         return None
 
     def times_read_at_random(self) -> float:
-        """How many times over one epoch in random order reads the storage."""
+        """How many times over one epoch in random order reads the storage. It decides the order, so no pack counts."""
         return 1
 
     def sample(self, index: int) -> Any:

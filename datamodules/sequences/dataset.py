@@ -165,7 +165,7 @@ class SequenceDataset(BatchDataset):
         return blocks and blocks.of(self.segments[:, 0])
 
     def times_read_at_random(self) -> float:
-        return 1 if self.corpus.pack else self.corpus.tracks[0].recordings.times_read_at_random()
+        return self.corpus.tracks[0].recordings.times_read_at_random()
 
     def known_damage(self) -> dict[int, str]:
         return self._damaged

@@ -17,7 +17,7 @@ from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
-from feedline.storage.fetching.blocks import BlockCache, Blocks
+from feedline.storage.fetching.blocks import KEPT_BYTES, BlockCache, Blocks
 from feedline.storage.fetching.spans import Span
 
 
@@ -116,9 +116,9 @@ class TrajectoryDataset(BatchDataset):
 
     def times_read_at_random(self) -> float:
         sets = self.episodes.sets
-        names = [self.frames.stored_names[name] for name in self._decoded_keys()]
+        names = [self.frames.stored_names[name] for name, key in self.frames.keys.items() if not key.is_indexed]
         together = [each.frames_read_together(name) for name in names for each in sets if name in each.keys]
-        kept_share = sets[0].shared.blocks.most_bytes / max(self.frames.decoded_bytes, 1)
+        kept_share = KEPT_BYTES / max(self.frames.decoded_bytes, 1)
         return max(max(together, default=1) * (1 - kept_share), 1)
 
     def known_damage(self) -> dict[int, str]:

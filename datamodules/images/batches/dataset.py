@@ -173,9 +173,6 @@ class ImageDataset(RecordsDataset):
     def spans(self, indices: np.ndarray) -> list[Span]:
         return self.images.spans(indices)
 
-    def times_read_at_random(self) -> float:
-        return 1 if self.images.pack else super().times_read_at_random()
-
     def check(self, index: int) -> None:
         self.images.check(index)
 

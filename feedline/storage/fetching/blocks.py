@@ -16,6 +16,8 @@ from feedline.storage.fetching.shared_blocks import Load, SharedBlocks
 BLOCK_BYTES = 2**22
 """Of an archive, which can be cut anywhere."""
 _WINDOW_BYTES, _LANES, _MOST_BLOCKS_A_WINDOW = 2**28, 8, 256
+KEPT_BYTES = 3 * _WINDOW_BYTES
+"""By default. Checkpoints rely on it, as larger sets of trajectories are shuffled by blocks."""
 _WHOLE = slice(None)
 
 
@@ -63,7 +65,7 @@ class Blocks(NamedTuple):
 class BlockCache:
     """The latest blocks. Those who want the same one wait for a single read."""
 
-    def __init__(self, most_bytes: int = 3 * _WINDOW_BYTES, at_once: int = 16) -> None:
+    def __init__(self, most_bytes: int = KEPT_BYTES, at_once: int = 16) -> None:
         self.most_bytes, self._at_once = most_bytes, at_once
         self._shared: SharedBlocks | None = None
         with suppress(OSError):
