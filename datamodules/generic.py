@@ -45,7 +45,8 @@ class DatasetDataModule(DataModule):
         collate_fn: Joins a list of samples. By default torch's `default_collate`.
         multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". By default as the program has
             set it, else by "fork" on Linux and "spawn" elsewhere.
-        persistent_workers: Keep workers between epochs, unless the dataset is seen to have changed.
+        persistent_workers: By default workers last between epochs only if the dataset has certainly not changed. True
+            keeps them unless it is seen to have changed, and False never does.
         pin_memory: By default, Feedline pins the tensors of batches that go to a GPU. True pins every batch,
             as a `DataLoader` would, and False none.
     """
@@ -61,7 +62,7 @@ class DatasetDataModule(DataModule):
         fields: Mapping[str, Any] | None = None,
         collate_fn: Callable[..., Any] | None = None,
         multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None,
-        persistent_workers: bool = True,
+        persistent_workers: bool | None = None,
         pin_memory: bool | None = None,
         **common: Any,
     ) -> None:

@@ -309,7 +309,8 @@ class KnowsItsWorker(Dice):
 
 
 def test_workers_tell_their_number_and_last_until_the_dataset_changes():
-    loader = DatasetDataModule(val=(dataset := KnowsItsWorker()), batch_size=5, num_workers=2).val_dataloader()
+    options = {"num_workers": 2, "persistent_workers": True}
+    loader = DatasetDataModule(val=(dataset := KnowsItsWorker()), batch_size=5, **options).val_dataloader()
     first, second = ([batch[0].tolist() for batch in loader] for _ in range(2))
     assert first == second and [row[:3] for row in first] == [[0, 2, 0], [1, 2, 0]]
     dataset.steps[0][0].epoch = 1

@@ -14,7 +14,7 @@ from feedline.datamodule.keys import KeepsNoKeys
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
 from feedline.datamodule.meaning import KeepsMeaning
 from feedline.datamodule.on_ranks import on_all_ranks
-from feedline.dataset import Batch, BatchDataset, collate
+from feedline.dataset import Batch, BatchDataset, collate, user_code_of
 from feedline.datasets.damage import refuse_flaws, report_unread
 from feedline.datasets.overlap import evaluated_rows
 from feedline.datasets.selection import Selection
@@ -367,6 +367,11 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
     def deliver(self, batch: Batch, *, training: bool = False) -> Any:
         """The batch in the form that the model takes."""
         return BatchFormat(self.as_tuple, self.feeder)(batch, training=training)
+
+    def training_code(self) -> list[Any]:
+        """The user's callables that training batches go through."""
+        transform = self.training_transform.transform.given if self.training_transform else None
+        return [transform, *user_code_of(self.dataset("train").dataset)] if self.sources.splits("train") else []
 
     def fresh_batches(self) -> Iterator[Batch]:
         """The endless training stream from the cursor on, for a feeder to draw on at its own rate."""

@@ -1,7 +1,7 @@
 """Choosing where a loader's batches are built, and keeping workers' copies of the user's code current.
 
 Worker processes build and transform them, unless the batch is one kernel, for which threads are quicker. A part that
-cannot work in another process moves into this one for good: the transform into the loop, and the building onto threads.
+cannot work in another process moves into this one for good.
 """
 
 from collections import Counter
@@ -46,6 +46,9 @@ class _Crew:
     def is_current(self) -> bool:
         return not any(watch.has_changed() for watch in self.watches.values())
 
+    def has_blind_spot(self) -> bool:
+        return any(watch.blind_spot for watch in self.watches.values())
+
     def outdated_part(self) -> str | None:
         """One that has changed, and cannot wait for the next loop."""
         for part, watch in self.watches.items():
@@ -71,6 +74,7 @@ class Builders:
     ) -> None:
         self._name, self._split, self._options = name, split, options
         self._work = Work(split=split, build=build, transform=transform, isolates=options.isolates)
+        self._threads = min(options.count, _MOST_THREADS) if split.dataset.thread_safe else 0
         self._kept_here: set[str] = set()
         self._quick_changes: Counter[str] = Counter()
         self._idle: _Crew | None = None
@@ -105,8 +109,7 @@ class Builders:
         return batch
 
     def _in_this_process(self, jobs: Iterator[Job]) -> Generator[Any]:
-        threads = min(self._options.count, _MOST_THREADS) if self._split.dataset.thread_safe else 0
-        build = partial(map_on_threads, self._work.build, workers=threads)
+        build = partial(map_on_threads, self._work.build, workers=self._threads)
         if self._work.transform is None:
             yield from self._split.read_ahead.map(build, jobs)
             return
@@ -134,7 +137,8 @@ class Builders:
         watches = {part: Watch(code) for part, code in work.user_code().items()}
         for part, watch in watches.items():
             if watch.blind_spot and work.must_be_current(part):
-                self._keep_here(part, f"it reaches {watch.blind_spot}, which training may change")
+                reason = f"it reaches {watch.blind_spot}, which training may change"
+                self._keep_here(part, reason, is_live=bool(watch.live_part))
                 return None
         pool = Pool(
             work,
@@ -159,10 +163,15 @@ class Builders:
                     yield batch.pop()
         finally:
             jobs.rewind()
-            if is_fit and self._options.persistent:
+            if is_fit and self._may_last(crew):
                 self._idle = crew
             else:
                 crew.pool.close()
+
+    def _may_last(self, crew: _Crew) -> bool:
+        """Only those of a wrapped `Dataset` can have a blind spot."""
+        persistent = self._options.persistent
+        return not crew.has_blind_spot() if persistent is None else persistent
 
     def _next_batch(self, crew: _Crew, outcomes: Iterator[Any], jobs: Backlog) -> list[Any]:
         """In a list, which is empty if the crew is of no more use."""
@@ -192,8 +201,10 @@ class Builders:
         if self._quick_changes[part] > _QUICK_CHANGES:
             self._keep_here(part, "training keeps changing what it reads")
 
-    def _keep_here(self, part: str, reason: str) -> None:
+    def _keep_here(self, part: str, reason: str, *, is_live: bool = True) -> None:
         self._kept_here.add(part)
+        if part == BUILDING and is_live:
+            self._threads = 0  # which would build ahead of the changes, by as much as their timing has it
         transform = self._work.transform
         if part == TRANSFORMING and transform:
             _say_once(f"{transform.transform.argument} runs in the training loop, which is slower, as {reason}")

@@ -24,7 +24,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from numba.core.dispatcher import Dispatcher
 
 from feedline.delivery.device import is_lost_in_fork
-from feedline.util.user_code import GLOBAL_GENERATORS, is_known_library, names_in, package_of
+from feedline.util.user_code import GLOBAL_GENERATORS, attributes_of, is_known_library, names_in, package_of
 
 MOST_VALUES, MOST_ARRAY_BYTES = 100_000, 2**20
 """That are looked at again for each batch."""
@@ -36,8 +36,12 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 """One that another thread holds at a fork stays locked in the worker."""
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_NOTES = {"albumentations": ("params", "applied_config"), "kornia": ("_params", "_transform_matrix")}
-"""The attributes in which these libraries' transforms note what they last drew. No later call reads them."""
+_UNREAD = {
+    "albumentations": ("params", "applied_config"),
+    "kornia": ("_params", "_transform_matrix"),
+    "wandb": ("_callback", "_artifact_callback", "_settings"),
+}
+"""Attributes that decide no result: transforms' notes of what they last drew, and a config's way back to its run."""
 _INSTALLED = {"site-packages", "dist-packages"}
 _OPENED_DATA = ("feedline.storage", "feedline.layouts", "feedline.kernels", "feedline.dataset", "feedline.datamodules")
 """Feedline's own objects there stay as they were opened."""
@@ -52,8 +56,10 @@ class Watch:
     """The state of some callables or objects as it is now: attributes, closures, and the globals that they name."""
 
     def __init__(self, roots: list[Any]) -> None:
-        self.blind_spot: str | None = None
-        """Something that they reach, and whose changes would not be noticed."""
+        self.live_part: str | None = None
+        """Something that they reach, which is likely to change unnoticed, or cannot be used in a fork."""
+        self.large_part: str | None = None
+        """Something that they reach, which is too large to watch."""
         self._seen: list[_Seen] = []
         self._waiting = deque(roots)
         self._long: deque[Any] = deque()
@@ -70,6 +76,10 @@ class Watch:
             if self._long and not self._waiting:
                 self._visit_object(self._long.popleft())
 
+    @property
+    def blind_spot(self) -> str | None:
+        return self.live_part or self.large_part
+
     def has_changed(self) -> bool:
         return not all(_are_same(seen.look(), seen.contents) for seen in self._seen)
 
@@ -77,7 +87,7 @@ class Watch:
         while self._waiting:
             value = self._waiting.popleft()
             if len(self._visited) > _MOST_OBJECTS:
-                self.blind_spot = f"more than {_MOST_OBJECTS:,} objects"
+                self.large_part = f"more than {_MOST_OBJECTS:,} objects"
                 self._waiting.clear()
             elif id(value) not in self._visited:
                 self._visited[id(value)] = value
@@ -86,7 +96,7 @@ class Watch:
     def _visit(self, value: Any) -> None:
         kind = type(value)
         if isinstance(value, Trainer | LightningModule):
-            self.blind_spot = f"the {kind.__name__}"
+            self.live_part = f"the {kind.__name__}"
         elif isinstance(value, torch.Tensor | np.ndarray):
             self._visit_array(value)
         elif isinstance(value, _GENERATORS):
@@ -103,26 +113,28 @@ class Watch:
         elif isinstance(value, ModuleType):
             if self._is_users(value.__name__):
                 self._namespaces.append((value, set()))
+            elif value.__name__ == "wandb":
+                self._keep(partial(_named, vars(value), ["config"]))
         elif isinstance(value, LightningDataModule):
             self._namespaces.append((value, set()))
         elif isinstance(value, type):
             if self._is_users(value.__module__):
                 self._keep(partial(_class_attributes, value))
-        elif hasattr(kind, "__next__") or hasattr(kind, "fileno") or isinstance(value, _LOCKS):
-            self.blind_spot = f"a {kind.__name__}"
+        elif _is_live(kind):
+            self.live_part = f"a {kind.__name__}"
         elif not kind.__module__.startswith(_OPENED_DATA) or callable(value):
             self._visit_object(value)
 
     def _visit_object(self, value: Any) -> None:
         if isinstance(value, _CONTAINERS) and len(value) > MOST_VALUES:
-            self.blind_spot = f"a {type(value).__name__} of more than {MOST_VALUES:,} values"
+            self.large_part = f"a {type(value).__name__} of more than {MOST_VALUES:,} values"
             return
-        notes = [name for base in type(value).__mro__ for name in _NOTES.get(package_of(base.__module__), ())]
-        if type(value).__dictoffset__:
-            attributes = vars(value)  # Python makes this dict when it is first asked for, which looks like a change
+        unread = [name for base in type(value).__mro__ for name in _UNREAD.get(package_of(base.__module__), ())]
+        attributes = attributes_of(value)  # Python makes this dict when it is first asked for, which is like a change
+        if attributes:
             self._visited[id(attributes)] = attributes
-            self._keep(partial(_attributes_but, notes, attributes))
-        if notes:
+            self._keep(partial(_attributes_but, unread, attributes))
+        if unread:
             self._wait_for([type(value)])
         else:
             self._keep(partial(_held_by, value))
@@ -130,15 +142,15 @@ class Watch:
     def _visit_array(self, array: torch.Tensor | np.ndarray) -> None:
         if isinstance(array, torch.Tensor):
             if is_lost_in_fork(array):
-                self.blind_spot = "a tensor in a GPU's or in pinned memory"
+                self.live_part = "a tensor in a GPU's or in pinned memory"
             elif array.layout != torch.strided or array.is_nested or array.is_quantized:
-                self.blind_spot = "a sparse, nested or quantised tensor"
+                self.large_part = "a sparse, nested or quantised tensor"
             elif array.nbytes > MOST_ARRAY_BYTES and _is_shared_with_array(array):
-                self.blind_spot = "a large tensor that shares its memory with an array"
+                self.large_part = "a large tensor that shares its memory with an array"
             else:
                 self._keep(partial(_tensor_state, array))
         elif array.flags.writeable and array.nbytes > MOST_ARRAY_BYTES:
-            self.blind_spot = "a large array that could be written to (array.flags.writeable)"
+            self.large_part = "a large array that could be written to (array.flags.writeable)"
         elif array.flags.writeable:
             self._keep(partial(_array_state, array))
         elif isinstance(array.base, np.ndarray | torch.Tensor):
@@ -172,7 +184,7 @@ class Watch:
         contents = look()
         self._values += len(contents)
         if self._values > MOST_VALUES:
-            self.blind_spot = f"more than {MOST_VALUES:,} values"
+            self.large_part = f"more than {MOST_VALUES:,} values"
             self._values -= len(contents)
         else:
             self._seen.append(_Seen(look, contents))
@@ -188,6 +200,13 @@ class Watch:
         file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
         is_installed = not _INSTALLED.isdisjoint(PurePath(file).parts)
         return not is_installed or package_of(module) in self._own_packages
+
+
+def _is_live(kind: type) -> bool:
+    """Iterators, files, locks, and what another process can write to."""
+    if hasattr(kind, "__next__") or hasattr(kind, "fileno") or issubclass(kind, _LOCKS):
+        return True
+    return any(package_of(base.__module__) in ("multiprocessing", "_ctypes", "mmap") for base in kind.__mro__)
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
@@ -208,8 +227,8 @@ def _held_by(value: Any) -> list[Any]:
     return keys + gc.get_referents(value)
 
 
-def _attributes_but(notes: list[str], attributes: dict[str, Any]) -> list[Any]:
-    return [each for name, value in list(attributes.items()) if name not in notes for each in (name, value)]
+def _attributes_but(unread: list[str], attributes: dict[str, Any]) -> list[Any]:
+    return [each for name, value in list(attributes.items()) if name not in unread for each in (name, value)]
 
 
 def _class_attributes(kind: type) -> list[Any]:

@@ -43,4 +43,5 @@ class WorkerOptions:
     isolates: bool = False
     """Whether the dataset is never read in the training process, as one that opens its files late must not be."""
     start_method: str = "fork" if CAN_FORK else "spawn"
-    persistent: bool = True
+    persistent: bool | None = None
+    """None keeps them between loops only if every change to the user's code would be noticed."""

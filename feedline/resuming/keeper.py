@@ -18,6 +18,7 @@ from feedline.lightning_internals.fit_loop import Place
 from feedline.resuming import moment
 from feedline.resuming.flags import FlagRecord
 from feedline.resuming.moment import Moment
+from feedline.resuming.schedules import Schedules
 from feedline.resuming.writing import WholeFileIO
 from feedline.util import generators
 
@@ -43,6 +44,7 @@ class Keeper(internals.FitLoopRunner):
         self._loaded: Moment | None = None
         self._flags: FlagRecord | None = None
         """Read only between hooks, as a hook may switch modes for a moment. None before training."""
+        self._schedules = Schedules([], {})
         self._step_before_batch: int | None = None
         self._before_evaluation: dict[str, Any] = {}
         """What the evaluation in progress disturbs, as it was before."""
@@ -120,6 +122,8 @@ class Keeper(internals.FitLoopRunner):
         if self.is_accumulating(trainer) and self.place is not None:
             own["gradients"] = moment.pending_gradients(trainer)
         shared: dict[str, Any] = self._flags.changed()
+        if scheduled := self._schedules.changed():
+            shared["scheduled"] = scheduled
         if self.place is not None and not is_interrupted:
             place, epoch = fit_loop.place_to_go_on_from(trainer, self.place)
             shared |= {"place": place.value, "epoch": epoch, "in_epoch": place.is_in_epoch}
@@ -132,6 +136,9 @@ class Keeper(internals.FitLoopRunner):
 
     def _restore(self, trainer: Trainer, loaded: Moment | None) -> None:
         self._flags = FlagRecord(trainer.lightning_module)
+        code: list[Any] = getattr(getattr(trainer, "datamodule", None), "training_code", list)()
+        self._schedules = Schedules(code, loaded.state.get("scheduled", {}) if loaded else {})
+        self._schedules.begin()
         if loaded is not None:
             self._flags.restore(loaded.state)
             loaded.restore(trainer)
@@ -144,6 +151,10 @@ class Keeper(internals.FitLoopRunner):
                 self._flags.read()
             elif place is Place.BEFORE_BATCH and self.place is not Place.AFTER_BATCH:
                 self._flags.find_parts()  # the hooks of an epoch's start or of a validation have run
+        if place is Place.AFTER_EPOCH:
+            self._schedules.begin()
+        elif place is Place.BEFORE_BATCH:
+            self._schedules.end()
         self.place = place
         if place is not Place.AFTER_VALIDATION:
             self.end_evaluation()

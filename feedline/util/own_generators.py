@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.util.user_code import GLOBAL_GENERATORS, is_known_library, names_in
+from feedline.util.user_code import GLOBAL_GENERATORS, attributes_of, is_known_library, names_in
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 _DATA = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, torch.Tensor)
@@ -157,8 +157,7 @@ def _contents(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    if type(value).__dictoffset__:
-        yield from list(object.__getattribute__(value, "__dict__").items())
+    yield from list(attributes_of(value).items())
     for base in type(value).__mro__:
         if not vars(base).get("__slots__"):
             continue

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,14 @@ def package_of(module: str | None) -> str:
 def is_known_library(module: str | None) -> bool:
     """Its objects may hold a state or a generator, but its code and globals need not be searched."""
     return package_of(module) in _LIBRARIES
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """The object's own dict, or an empty one. No code of the user's is run."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def names_in(code: CodeType) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Users' code runs in worker processes wherever that gives what the training process would."""
 
 import itertools
+import multiprocessing
 import os
 import sys
 import weakref
@@ -12,13 +13,14 @@ import albumentations as A
 import numpy as np
 import pytest
 import torch
+import wandb
 from lightning.pytorch import Callback
 from torchvision.transforms import v2
 
 from feedline import BatchDataset, DataModule
-from feedline.datamodules import CombinedDataModule, LMDBDataModule
+from feedline.datamodules import CombinedDataModule, DatasetDataModule, LMDBDataModule
 from feedline.testing import plain
-from feedline.testing.probe import quiet_trainer
+from feedline.testing.probe import Probe, quiet_trainer
 from support.training import Recorder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
@@ -310,3 +312,65 @@ def test_the_loops_modes_reach_no_transform(module):
     with torch.autocast("cpu"), torch.inference_mode():
         products = [batch["product"] for batch in loader]
     assert {(each.dtype, each.is_inference()) for each in products} == {(torch.float32, False)}
+
+
+@pytest.mark.parametrize("holder", ["the Trainer", "a shared value", "W&B's config"])
+def test_an_augment_follows_each_step(module, holder):
+    class Schedule(Callback):
+        def on_train_batch_start(self, trainer, model, batch, number):
+            levels.append(batch["image"].max().item())
+
+        def on_train_batch_end(self, trainer, *_):
+            shared.value = trainer.global_step
+            wandb.config.update({"level": trainer.global_step}, allow_val_change=True)
+
+    levels, shared = [], multiprocessing.RawValue("i", 0)
+    trainer = quiet_trainer(max_steps=9, callbacks=[Schedule()])
+    level = {
+        "the Trainer": lambda: trainer.global_step,
+        "a shared value": lambda: shared.value,
+        "W&B's config": lambda: wandb.config.level,
+    }[holder]
+    with wandb.init(config={"level": 0}, mode="offline" if holder == "W&B's config" else "disabled"):
+        trainer.fit(Probe(), module(augment=lambda image: image.point([level()] * 768), dtype="uint8", num_workers=2))
+    assert levels == list(range(9))
+
+
+@pytest.mark.parametrize("stop", [3, 6, 8])
+def test_a_schedule_by_epochs_goes_on_after_a_resume(module, stop):
+    def fit(steps, checkpoint=None):
+        class Schedule(Callback):
+            def on_train_epoch_start(self, trainer, model):
+                invert.p = float(trainer.current_epoch % 2 == 0)
+
+            def on_train_epoch_end(self, trainer, model):
+                if trainer.is_last_batch:
+                    change(trainer.current_epoch + 1)
+
+            def on_train_batch_start(self, trainer, model, batch, number):
+                seen.append((batch["value"], batch["image"].sum().item()))
+
+        seen, invert, (transform, change) = [], v2.RandomInvert(0.5), by_closure()
+        trainer = quiet_trainer(max_steps=steps, callbacks=[Schedule()])
+        trainer.fit(Probe(), module(augment=v2.Compose([invert]), transform=transform), ckpt_path=checkpoint)
+        trainer.save_checkpoint("run.ckpt")
+        return seen
+
+    assert fit(14) == fit(stop) + fit(14, "run.ckpt")
+
+
+def test_a_wrapped_dataset_that_reads_the_trainer_follows_each_epoch():
+    class Epochs:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return {"index": index, "epoch": trainer.current_epoch}
+
+    class Note(Callback):
+        def on_train_batch_start(self, trainer, model, batch, number):
+            seen.append(batch["epoch"].item())
+
+    seen, trainer = [], quiet_trainer(max_epochs=3, callbacks=[Note()])
+    trainer.fit(Probe(), DatasetDataModule(train=Epochs(), batch_size=1, num_workers=2))
+    assert seen == [0, 0, 1, 1, 2, 2]
