@@ -1,4 +1,7 @@
-"""A small PointNet (Qi et al., 2017), without its alignment networks: `feedline fit --config modelnet`."""
+"""Small PointNets (Qi et al., 2017), without their alignment networks.
+
+`feedline fit --config modelnet` classifies shapes, and `feedline fit --config shapenet_part` labels their points.
+"""
 
 import sys
 from typing import Any
@@ -56,9 +59,70 @@ class PointNet(LightningModule):
         self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(correct), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate)
-        rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(self.trainer.estimated_stepping_batches))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+        return _falling_rate(self, self.learning_rate)
+
+
+class PointNetSegmenter(LightningModule):
+    """Labels each point from its own features and those of its whole shape. Negative labels are not scored.
+
+    Args:
+        label_count: More than the largest `point_label`.
+        normals: Whether batches hold normals, which it then sees too.
+        feature_count: The width of the batches' `features`, or 0 to see none.
+        width: The features that describe a shape.
+        learning_rate: At the start. It falls to zero.
+    """
+
+    def __init__(
+        self,
+        label_count: int = 50,
+        normals: bool = False,
+        feature_count: int = 0,
+        width: int = 128,
+        learning_rate: float = 0.003,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.learning_rate = learning_rate
+        widths = {"points": 3, "normals": 3 if normals else 0, "features": feature_count}
+        self.keys, inputs = [key for key in widths if widths[key]], sum(widths.values())
+        self.each_point = nn.Sequential(nn.BatchNorm1d(inputs), *_layer(inputs, 32), *_layer(32, 64))
+        self.whole_shape = nn.Linear(64, width)
+        self.context = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 64))
+        self.head = nn.Sequential(*_layer(64, 64), nn.Linear(64, label_count))
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        """Scores [B, N, labels]."""
+        points = torch.cat([batch[key] for key in self.keys], 2)
+        own = self.each_point(points.flatten(0, 1)).unflatten(0, points.shape[:2])
+        context = self.context(self.whole_shape(own).max(1, keepdim=True).values)
+        return self.head((own + context).flatten(0, 1)).unflatten(0, points.shape[:2])
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        labels = batch["point_label"].flatten().clamp(min=-1)
+        loss = functional.cross_entropy(self(batch).flatten(0, 1), labels, ignore_index=-1)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
+        labels = batch["point_label"]
+        correct = (self(batch).argmax(2) == labels)[labels >= 0]
+        self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(labels), sync_dist=True, prog_bar=True)
+
+    def configure_optimizers(self) -> Any:
+        return _falling_rate(self, self.learning_rate)
+
+
+def _falling_rate(model: LightningModule, learning_rate: float) -> dict[str, Any]:
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate)
+    rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(model.trainer.estimated_stepping_batches))
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
 
 
 def _layer(inputs: int, outputs: int) -> list[nn.Module]:

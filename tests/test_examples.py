@@ -22,6 +22,7 @@ from feedline.examples.fine_tuning import fine_tune
 from feedline.examples.rehearsal import learn_in_turn
 from feedline.testing.probe import quiet_trainer
 from support import shapes, trajectories
+from support.labelled_clouds import write_parts
 from support.lmdbs import random_images, write_datums
 from support.pictures import class_files, encoded, picture, write_files
 from support.wandb_runs import history
@@ -115,6 +116,7 @@ CONFIGS = {
     "pusht": ("train", demonstrations),
     "scenes": ("train", scenes),
     "segmentation": ("train", segmented),
+    "shapenet_part": ("train", lambda: write_parts(Path("parts"), train=12)),
     "spoken_digits": ("root", recordings),
 }
 SCRIPTS = {

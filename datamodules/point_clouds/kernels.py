@@ -17,8 +17,11 @@ def sample_shapes(
     swaps: np.ndarray,
     points: np.ndarray,
     normals: np.ndarray,
+    picks: np.ndarray,
 ) -> None:
-    """Fill `points` [B, N, 3], and `normals` [B, N or 0, 3].
+    """Fill `points` [B, N, 3], `normals` [B, N or 0, 3], and `picks` [B, N] with each point's row in its shape.
+
+    Of a mesh, that is the triangle's corner with the most weight. Where all are meshes, `picks` may be [B, 0].
 
     Args:
         spans: [B, 3, 2]: where each shape's rows start and stop in the first three arguments.
@@ -28,10 +31,10 @@ def sample_shapes(
     for shape, (own, own_normals, own_faces) in enumerate(spans):
         vertices, triangles = stored[own[0] : own[1]], faces[own_faces[0] : own_faces[1]]
         if len(triangles):
-            _sample_mesh(vertices, triangles, uniform[shape], points[shape], normals[shape])
+            _sample_mesh(vertices, triangles, uniform[shape], points[shape], normals[shape], picks[shape])
             continue
-        picks = _pick(len(vertices), uniform[shape, ::3], swaps)
-        for place, pick in enumerate(picks):
+        _pick(len(vertices), uniform[shape, ::3], swaps, picks[shape])
+        for place, pick in enumerate(picks[shape]):
             for axis in range(3):
                 points[shape, place, axis] = vertices[pick, axis]
                 if normals.shape[1]:
@@ -40,7 +43,12 @@ def sample_shapes(
 
 @jit
 def _sample_mesh(
-    vertices: np.ndarray, faces: np.ndarray, uniform: np.ndarray, points: np.ndarray, normals: np.ndarray
+    vertices: np.ndarray,
+    faces: np.ndarray,
+    uniform: np.ndarray,
+    points: np.ndarray,
+    normals: np.ndarray,
+    picks: np.ndarray,
 ) -> None:
     last_face, last_vertex = np.uint32(len(faces) - 1), np.uint32(len(vertices) - 1)
     for place in range(len(points)):
@@ -55,6 +63,9 @@ def _sample_mesh(
             points[place, axis] = (
                 origin + low * (vertices[b, axis] - origin) + (high - low) * (vertices[c, axis] - origin)
             )
+        if len(picks):
+            corner, weight = (b, low) if low > high - low else (c, high - low)
+            picks[place] = corner if weight > 1 - high else a
         if len(normals):
             x1, y1, z1 = _side(vertices, a, b)
             x2, y2, z2 = _side(vertices, a, c)
@@ -73,12 +84,12 @@ def _side(vertices: np.ndarray, start: int, end: int) -> tuple[float, float, flo
 
 
 @jit
-def _pick(count: int, uniform: np.ndarray, swaps: np.ndarray) -> np.ndarray:
+def _pick(count: int, uniform: np.ndarray, swaps: np.ndarray, picks: np.ndarray) -> None:
     """The start of a Fisher-Yates shuffle, and of further ones if the cloud is too small.
 
     `swaps` holds each place's value XOR the place, so the work follows the picks and not the cloud's size.
     """
-    picks, touched = np.empty(len(uniform), np.int64), np.empty(len(uniform), np.int64)
+    touched = np.empty(len(uniform), np.int64)
     place = 0
     for number, drawn in enumerate(uniform):
         other = touched[number] = min(place + int(drawn * (count - place)), count - 1)
@@ -87,7 +98,23 @@ def _pick(count: int, uniform: np.ndarray, swaps: np.ndarray) -> np.ndarray:
         place = place + 1 if place + 1 < count else 0
     swaps[touched] = 0
     swaps[: len(uniform)] = 0
-    return picks
+
+
+@partial(jit, nogil=True)
+def take_rows(
+    stored: np.ndarray, offsets: np.ndarray, shapes: np.ndarray, picks: np.ndarray, taken: np.ndarray
+) -> None:
+    """Fill `taken` [B, N, F] from a flat column that has F values a point. A shape that has none is passed over."""
+    width = taken.shape[2]
+    for number, shape in enumerate(shapes):
+        own = stored[offsets[shape] : offsets[shape + 1]]
+        last = len(own) // width - 1
+        if last < 0:
+            continue
+        for place in range(picks.shape[1]):
+            start = min(picks[number, place], last) * width
+            for column in range(width):
+                taken[number, place, column] = own[start + column]
 
 
 @partial(jit, nogil=True)

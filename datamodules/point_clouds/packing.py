@@ -2,50 +2,106 @@
 
 `points` holds a cloud's points or a mesh's vertices. A cloud may have `normals`. A mesh has `faces`, whose rows are
 three vertices and a face's entry in Walker's alias table: another face, and the share of 2**32 that stays with this.
+`rows` gives each point's place in its file, where points were left out, and `origin` what was taken off a far shape.
+`point_values.py` makes the other columns.
 """
 
+from dataclasses import astuple, dataclass
 from functools import partial
 
 import numpy as np
 
-from feedline.codecs.surfaces import Mesh, Shape, checked_points, in_unit_ball, normals_of, used_vertices
+from feedline.codecs.surfaces import FAR, Cloud, Mesh, checked_points, in_unit_ball, measured, normals_of, used_vertices
+from feedline.datamodules.point_clouds.point_values import label_name, value_columns
 from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
 from feedline.layouts.records import Records
-from feedline.layouts.shapes.schema import parse_shapes
+from feedline.layouts.shapes.parsing import parse_shapes
 from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import ColumnStorage
 
-_KIND = "point-clouds-1"
+_KIND = "point-clouds-2"
 _MOST_ROUNDING = 1e-3  # of a cloud's extent
 _LEAST_AREA = 1e-12  # in the unit ball
+_FAR_EXTENTS = 8
+
+Columns = dict[str, np.ndarray]
 
 
-def pack_shapes(
-    records: Records, packing: Packing, workers: int, *, normals: bool, unit_ball: bool | None
-) -> ColumnStorage:
-    parse = partial(parse_shapes, records, partial(_columns, normals, unit_ball), workers)
-    source = [records.origin, records.split_name, normals, unit_ball]
-    return packing.columns(_KIND, records.main.stamp(), parse, size=len(records), source=source)
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What a pack keeps of each shape."""
+
+    normals: bool
+    unit_ball: bool | None
+    recentre: bool
+    fields: list[str] | None
+    label: str | bool
+    """The field that holds each point's label. True for the usual one, and False for none."""
+    features: list[str] | None
+    """None for all other fields."""
 
 
-def _columns(normals: bool, unit_ball: bool | None, shape: Shape) -> dict[str, np.ndarray]:
-    if not isinstance(shape, Mesh):
-        points = checked_points(shape)
-        columns = {"points": checked_points(in_unit_ball(shape)) if unit_ball else points}
-        if not unit_ball:
-            _check_precision(points, shape)
-        return columns | ({"normals": normals_of(shape)} if normals else {})
-    used = used_vertices(shape)
-    faces, fitted = np.searchsorted(used, shape.faces), in_unit_ball(shape.vertices[used])
-    points = checked_points(shape.vertices[used] if unit_ball is False else fitted)
+def pack_shapes(records: Records, packing: Packing, workers: int, contents: Contents) -> ColumnStorage:
+    named = [name for name in (contents.label, *(contents.features or ())) if isinstance(name, str)]
+    parse = partial(parse_shapes, records, partial(_columns, contents), workers, contents.fields, named)
+    source = [records.origin, records.split_name, *astuple(contents)]
+    stamps = [files.stamp() for files in records.files.values()]
+    return packing.columns(_KIND, stamps, parse, size=len(records), source=source)
+
+
+def _columns(contents: Contents, shape: Mesh | Cloud) -> Columns:
+    return _of_mesh(contents, shape) if isinstance(shape, Mesh) else _of_cloud(contents, shape)
+
+
+def _of_cloud(contents: Contents, stored: Cloud) -> Columns:
+    cloud, rows = measured(stored)
+    if contents.unit_ball:
+        columns = {"points": checked_points(in_unit_ball(cloud.points))}
+    else:
+        columns = _in_own_units(cloud.points, contents.recentre)
+        _check_precision(columns["points"], cloud.points[:, :3] - columns.get("origin", 0))
+    if contents.normals:
+        columns["normals"] = normals_of(cloud.points)
+    if rows is not None:
+        columns["rows"] = rows
+    return columns | value_columns(cloud.values, contents.label, contents.features)
+
+
+def _of_mesh(contents: Contents, mesh: Mesh) -> Columns:
+    used = used_vertices(mesh)
+    faces, labels = np.searchsorted(used, mesh.faces), {}
+    face_label = label_name(mesh.face_values, contents.label)
+    if face_label and not label_name(mesh.values, contents.label):  # each triangle then has corners of its own
+        used, faces = mesh.faces.ravel(), np.arange(mesh.faces.size).reshape(-1, 3)
+        labels = {face_label: mesh.face_values[face_label].repeat(3)}
+    fitted = in_unit_ball(mesh.vertices[used])
+    if contents.unit_ball is False:
+        columns = _in_own_units(mesh.vertices[used], contents.recentre)
+    else:
+        columns = {"points": checked_points(fitted)}
     areas = _areas(fitted, faces)
-    if not areas.sum() > _LEAST_AREA or not (real := _areas(points, faces) > 0).any():
+    if not areas.sum() > _LEAST_AREA or not (real := _areas(columns["points"], faces) > 0).any():
         raise DecodeError("the mesh has no area")
-    table = np.empty((real.sum(), 5), np.uint32)
+    table = columns["faces"] = np.empty((real.sum(), 5), np.uint32)
     table[:, :3] = faces[real]
     _fill_alias_table(areas[real] / areas[real].mean(), table)
-    return {"points": points, "faces": table}
+    values = {name: column[used] for name, column in mesh.values.items()} | labels
+    kept = value_columns(values, contents.label, contents.features)
+    return columns | kept | ({"rows": used} if kept else {})
+
+
+def _in_own_units(stored: np.ndarray, recentre: bool) -> Columns:
+    """Far from the origin, float32 is too coarse for a shape's details, and for what augmentation does to them."""
+    points = checked_points(stored)
+    reach = float(abs(points).max())
+    if recentre and reach >= FAR:
+        exact = stored[:, :3].astype(np.float64)
+        low, high = exact.min(0), exact.max(0)
+        if reach > _FAR_EXTENTS * (high - low).max() > 0:
+            origin = np.round((low + high) / 2)
+            return {"points": checked_points(exact - origin), "origin": origin[None]}
+    return {"points": points}
 
 
 def _check_precision(points: np.ndarray, stored: np.ndarray) -> None:

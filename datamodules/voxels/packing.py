@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs.npy import decode_npz
-from feedline.codecs.surfaces import Mesh, checked_points
+from feedline.codecs.surfaces import Cloud, Mesh, checked_points
 from feedline.datamodules.voxels.cells import FARTHEST_CELL, voxelize
 from feedline.datamodules.voxels.grids import GridFile
 from feedline.datamodules.voxels.schema import Companions, Surfaces
 from feedline.datamodules.voxels.surfaces import MESH_POINTS, surface_points
 from feedline.errors import DataError, DecodeError
 from feedline.layouts.records import Records
-from feedline.layouts.shapes.files import decode_shape
+from feedline.layouts.shapes.files import decode_archive, decode_shape
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds
+from feedline.layouts.shapes.parsing import parse_shapes
+from feedline.layouts.shapes.text_sets import TextClouds
 from feedline.storage.cache.packs import Parsed
 from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import ColumnStorage
@@ -27,7 +29,7 @@ from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.indexing import map_on_cores
 
-_KIND = "voxels-2"
+_KIND = "voxels-3"
 
 Columns = dict[str, np.ndarray]
 
@@ -44,12 +46,16 @@ def pack_shapes(
                 each if isinstance(each, DataError) else _of_points(voxel_size, each)
                 for each in files.surfaces(voxel_size)
             )
-        if isinstance(files, HDF5Clouds):
-            return files.parse(lambda cloud: _of_points(voxel_size, checked_points(cloud)))
+        if isinstance(files.locate(0)[0], HDF5Clouds):
+            return parse_shapes(records, partial(_of_shape, voxel_size), workers)
         return map_on_cores(partial(result_or_damage, _read_shape, voxel_size, records), range(len(records)), workers)
 
     source = [records.origin, records.split_name, voxel_size, *options]
     return packing.columns(_KIND, records.main.stamp(), parse, size=len(records), source=source)
+
+
+def _of_shape(voxel_size: float, shape: Mesh | Cloud) -> Columns:
+    return _of_points(voxel_size, surface_points(shape, voxel_size))
 
 
 def _of_points(voxel_size: float, surface: np.ndarray) -> Columns:
@@ -59,11 +65,14 @@ def _of_points(voxel_size: float, surface: np.ndarray) -> Columns:
 
 def _read_shape(voxel_size: float, records: Records, number: int) -> Columns:
     files, row = records.main.locate(number)
+    if isinstance(files, TextClouds):
+        with reading(files.describe(row)):
+            return _of_shape(voxel_size, files.cloud(row, None))
     shape = files.companions[row] if isinstance(files, Surfaces) else Companions()
     columns = {}
     if shape.partial is not None:
         with reading(shape.partial):
-            columns["partial"] = surface_points(decode_shape(".npz", shape.partial.read(), ("points",)), voxel_size)
+            columns["partial"] = surface_points(decode_archive(shape.partial.read(), ("points",)), voxel_size)
     with reading(files.describe(row)):
         content = files.read(row)
         stored = decode_shape(files.suffix(row), content)

@@ -13,6 +13,7 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.shapes.files import stem
 from feedline.layouts.shapes.schema import ShapeSchema
+from feedline.layouts.shapes.text_sets import TextClouds
 from feedline.storage import entry_at, open_source
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
@@ -63,7 +64,7 @@ class VoxelSchema(ShapeSchema):
         if lists:
             raise DataError(f"{listing} is a folder of rooms. Give one of its lists: {', '.join(lists)}.")
         records = super().open_folder(listing, request)
-        if records is None or not isinstance(records.main, LooseFiles):
+        if records is None or not isinstance(records.main, LooseFiles) or isinstance(records.main, TextClouds):
             return records
         surfaces = list(map(records.main.entry, range(len(records))))
         is_of_split = request.split.narrowed or records.split_name

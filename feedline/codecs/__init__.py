@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from feedline.codecs import audio, ffmpeg_audio, image_formats, images, meshes, npy, ply, point_text, surfaces
+from feedline.codecs import audio, ffmpeg_audio, image_formats, images, meshes, npy, pcd, ply, point_text, surfaces
 from feedline.codecs.guard import Encoded
 from feedline.codecs.jpeg.segments import JPEG_START
 from feedline.codecs.rasters import Asked, Depth, Picture
@@ -47,10 +47,10 @@ SHAPES: dict[str, Callable[[Encoded], surfaces.Shape]] = {
     ".ply": ply.decode_ply,
     ".stl": partial(meshes.decode_mesh, kind="stl"),
     ".xyz": point_text.decode_xyz,
-    ".pcd": point_text.decode_pcd,
+    ".pcd": pcd.decode_pcd,
     ".npy": npy.decode_npy,
 }
-"""A mesh, or points that normals may follow. Where a name has files of several kinds, the first here is read."""
+"""A mesh, a cloud, or columns without names. Where a name has files of several kinds, the first here is read."""
 
 IMAGES: dict[bytes, Callable[[Encoded, Asked], Picture]] = {
     JPEG_START: images.decode_jpeg,

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.mesh_text import PLAIN_FORMS, obj_normals, tidy
-from feedline.codecs.surfaces import Mesh, Shape, with_normals
+from feedline.codecs.surfaces import Cloud, Mesh, Shape, with_normals
 from feedline.errors import DecodeError
 from feedline.util.extras import import_extra
 
@@ -29,4 +29,4 @@ def decode_mesh(content: Encoded, kind: str) -> Shape:
     points = np.concatenate([np.empty((0, 3)), *(part.vertices for part in parts)])
     if kind == "stl":
         return Mesh(points, np.empty((0, 3), np.int64))
-    return with_normals(points, obj_normals(text) if kind == "obj" else None)
+    return Cloud(with_normals(points, obj_normals(text) if kind == "obj" else None))

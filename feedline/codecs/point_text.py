@@ -1,88 +1,78 @@
-"""Point clouds as text: XYZ and ASCII PCD."""
+"""Point clouds as text: a point a line."""
 
+import io
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
 from feedline.codecs.guard import Encoded, parsing
-from feedline.codecs.surfaces import NORMAL_NAMES, with_normals
+from feedline.codecs.surfaces import AXES, LABEL_NAMES, Cloud, cloud_of
 from feedline.codecs.text import decode_text
-from feedline.errors import DecodeError, UnsupportedError
+from feedline.errors import DecodeError
 
-_MOST_HEADER_LINES = 20
+MOST_HEADER_LINES = 20
+
 _NUMBER = re.compile(r"[-+]?([.,]?\d|nan\b|inf\b)", re.IGNORECASE)
 _FIELD = re.compile(r"[^\s,;|\"]+")
 
-Row = tuple[int, str, list[str]]
-"""A line's number, text and fields."""
 
-
-def decode_xyz(content: Encoded) -> np.ndarray:
-    """Three or more columns a line. A header may name x, y and z, or give the number of points."""
-    lines = _content_lines(text := decode_text(content, errors="replace"))
-    declared, start = None, 0
-    while start < min(len(lines), _MOST_HEADER_LINES):
-        fields = _FIELD.findall(lines[start][1])
+def decode_xyz(content: Encoded) -> Cloud | np.ndarray:
+    """Three or more columns a line. A header may name them, or give the number of points."""
+    text = decode_text(content, errors="replace")
+    declared, first_line, width = None, None, 0
+    for number, line in islice(content_lines(text), MOST_HEADER_LINES + 1):
+        fields = _FIELD.findall(line)
+        first_line, width = number, len(line.partition("#")[0].translate(_cleaning(line)).split())
         if len(fields) == 1 and fields[0].isdigit():
-            declared = _count(fields[0])
+            declared = header_count(fields[0])
         elif not fields or _NUMBER.match(fields[0]):
             break
-        start += 1
-    rows = _split_rows(lines[start:], declared)
-    header = text.split("\n", lines[start][0])[: lines[start][0] - 1] if rows else []
-    columns, named = [0, 1, 2], None
-    for line in header:
-        names = _FIELD.findall(line.lower().lstrip("/# "))
-        if line.startswith((",", ";", "\t", '"",')) and len(names) < len(rows[0][2]):  # pandas leaves its index unnamed
-            names = ["", *names]
-        names = names[1:] if names and names[0] in ("fields", "columns", "columns:") else names
-        named = names if {"x", "y", "z"} <= set(names) else named
-        if named is names and names[:3] != ["x", "y", "z"]:
-            if len(names) != len(rows[0][2]):
-                raise DecodeError(f"its header {line[:80]!r} does not name each of its {len(rows[0][2])} columns")
-            columns = [names.index(axis) for axis in "xyz"]
-    points = _pick_columns(rows, columns)
-    if named is not None:
-        return with_normals(points, _normals(rows, {name: column for column, name in enumerate(named)}))
-    following = _optional_columns(rows, [3, 4, 5])
-    return points if following is None else np.hstack([points, following])
+        first_line = None
+    if first_line is None:
+        raise DecodeError(f"the shape is empty, or none of its first {MOST_HEADER_LINES} lines holds a point")
+    *header, body = text.split("\n", first_line - 1)
+    names = _column_names(header, width)
+    if names is None:
+        columns = read_columns(body, first_line, declared, range(3))
+        return np.array([column for column in columns if column is not None]).T
+    needed = [place for place, name in enumerate(names) if name in AXES]
+    columns = read_columns(body, first_line, declared, needed)
+    unnamed = [f"column_{place + 1}" for place in range(len(names), len(columns))]
+    named = dict(zip([*names, *unnamed], columns, strict=False))
+    for name in LABEL_NAMES:
+        if name in named and named[name] is None:  # which is refused only where labels are read
+            named[name] = np.full(len(named["x"]), np.nan)  # type: ignore[arg-type]
+    return cloud_of({name: column for name, column in named.items() if name and column is not None})
 
 
-def decode_pcd(content: Encoded) -> np.ndarray:
-    lines, header = _content_lines(decode_text(content, errors="replace")), {}
-    for _, line in lines[:_MOST_HEADER_LINES]:
-        keyword, *values = line.lower().split()
-        header[keyword] = values
-        if keyword == "data":
-            break
-    if not header.get("data"):
-        raise DecodeError("its DATA is missing")
-    if header["data"] != ["ascii"]:
-        stored = header["data"][0]
-        raise UnsupportedError(f"its DATA is {stored}, and only ASCII PCD is read, so export it as that or as PLY")
-    fields = header.get("fields", [])
-    if not {"x", "y", "z"} <= set(fields):
-        raise DecodeError(f"its FIELDS {fields} lack x, y or z")
-    widths = [_count(width) for width in header.get("count", [1] * len(fields))]
-    columns = {name: sum(widths[: fields.index(name)]) for name in fields}
-    declared = _count(header["points"][0]) if header.get("points") else None
-    rows = _split_rows(lines[len(header) :], declared)
-    return with_normals(_pick_columns(rows, [columns[axis] for axis in "xyz"]), _normals(rows, columns))
+def read_columns(body: str, first_line: int, declared: int | None, needed: Sequence[int]) -> list[np.ndarray | None]:
+    """Each column as float64, or None for one that is not needed and holds other things than numbers.
+
+    Args:
+        first_line: The number in its file of the line that `body` starts with.
+        declared: The number of rows, if a header gives it.
+    """
+    first = next(content_lines(body), None)
+    if first is None:
+        _check_count(declared, 0)
+        raise DecodeError("the shape is empty")
+    cleaning, table = _cleaning(first[1]), None
+    cleaned = body.translate(cleaning)
+    with suppress(ValueError):  # it is then read line by line, which tells where
+        if first[1].partition("#")[0].translate(cleaning).strip():
+            table = np.loadtxt(io.StringIO(cleaned), ndmin=2)
+    if table is not None and table.shape[1] > max(needed):
+        _check_count(declared, len(table))
+        return list(table.T)
+    lines = list(content_lines(body, first_line))
+    _check_count(declared, len(lines))
+    return _columns_by_line(lines, cleaning, needed)
 
 
-def _normals(rows: list[Row], columns: dict[str, int]) -> np.ndarray | None:
-    names = next((names for names in NORMAL_NAMES if set(names) <= set(columns)), None)
-    return None if names is None else _optional_columns(rows, [columns[name] for name in names])
-
-
-def _optional_columns(rows: list[Row], columns: list[int]) -> np.ndarray | None:
-    try:
-        return _pick_columns(rows, columns)
-    except DecodeError:
-        return None
-
-
-def _count(field: str | int) -> int:
+def header_count(field: str) -> int:
     with parsing("its header holds a count that is no whole number"):
         count = int(field)
     if count < 0:
@@ -90,27 +80,56 @@ def _count(field: str | int) -> int:
     return count
 
 
-def _content_lines(text: str) -> list[tuple[int, str]]:
-    numbered = ((number, line.strip()) for number, line in enumerate(text.split("\n"), start=1))
-    return [(number, line) for number, line in numbered if line.strip(",; \t") and not line.startswith("#")]
+def content_lines(text: str, first_line: int = 1) -> Iterator[tuple[int, str]]:
+    """Those that are neither blank nor comments, with their numbers."""
+    for number, match in enumerate(re.finditer(r"(?m)^.*", text), first_line):
+        line = match[0].strip()
+        if line.strip(",; \t") and not line.startswith("#"):
+            yield number, line
 
 
-def _split_rows(lines: list[tuple[int, str]], declared: int | None) -> list[Row]:
-    if declared not in (None, len(lines)):
-        raise DecodeError(f"it declares {declared:,} points and holds {len(lines):,}")
-    # Commas are decimal marks where something else already separates three numbers.
-    spaced = re.findall(r"[^\s;|]+", lines[0][1]) if lines else []
+def _column_names(header: list[str], width: int) -> list[str] | None:
+    """From the last line that names x, y and z."""
+    for line in reversed(header):
+        names = _FIELD.findall(line.lower().lstrip("/# "))
+        if line.startswith((",", ";", "\t", '"",')) and len(names) < width:  # pandas leaves its index unnamed
+            names = ["", *names]
+        if names and names[0] in ("fields", "columns", "columns:"):
+            names = names[1:]
+        if set(AXES) <= set(names):
+            if tuple(names[:3]) != AXES and len(names) != width:
+                raise DecodeError(f"its header {line[:80]!r} does not name each of its {width} columns")
+            return [name if name not in names[:place] else f"column_{place + 1}" for place, name in enumerate(names)]
+    return None
+
+
+def _cleaning(row: str) -> dict[int, str]:
+    """What leaves numbers and spaces. Commas are decimal marks where something else separates three numbers."""
+    spaced = re.findall(r"[^\s;|]+", row)
     decimal_commas = len(spaced) >= 3 and not any(field.startswith(",") or field.endswith(",") for field in spaced)
-    cleaning = str.maketrans({'"': "", ",": "." if decimal_commas else " ", ";": " ", "|": " "})
-    return [(number, line, line.partition("#")[0].translate(cleaning).split()) for number, line in lines]
+    return str.maketrans({'"': "", ",": "." if decimal_commas else " ", ";": " ", "|": " "})
 
 
-def _pick_columns(rows: list[Row], columns: list[int]) -> np.ndarray:
-    points = np.empty((len(rows), 3))
-    for point, (number, line, fields) in zip(points, rows, strict=True):
-        width = max(len(rows[0][2]), max(columns) + 1)
-        try:
-            point[:] = [float(fields[column]) for column in columns] if len(fields) == width else []
-        except ValueError:
-            raise DecodeError(f"line {number} is {line[:80]!r}, where {width} numbers were expected") from None
-    return points
+def _check_count(declared: int | None, found: int) -> None:
+    if declared not in (None, found):
+        raise DecodeError(f"it declares {declared:,} points and holds {found:,}")
+
+
+def _columns_by_line(
+    lines: list[tuple[int, str]], cleaning: dict[int, str], needed: Sequence[int]
+) -> list[np.ndarray | None]:
+    rows = [line.partition("#")[0].translate(cleaning).split() for _, line in lines]
+    width = max(len(rows[0]), max(needed) + 1)
+    numeric = [place for place in range(width) if place in needed or _is_number("".join(rows[0][place : place + 1]))]
+    for (number, line), row in zip(lines, rows, strict=True):
+        if len(row) != width or not all(_is_number(row[place]) for place in numeric):
+            raise DecodeError(f"line {number} is {line[:80]!r}, where {width} numbers were expected")
+    return [np.array([float(row[place]) for row in rows]) if place in numeric else None for place in range(width)]
+
+
+def _is_number(field: str) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True

@@ -146,7 +146,7 @@ def test_hdf5_clouds_as_voxels(tmp_path):
     [
         ({"data": None, "points": np.ones((2, 5, 3))}, "no array 'data'"),
         ({"data": np.ones((2, 3, 500))}, r"\[clouds, points, 3\]"),
-        ({"label": np.ones((2, 40))}, "not one number for each.*labelled=False"),
+        ({"label": np.ones((2, 39))}, "not one number for each.*labelled=False"),
         ({"label": [0, 1, 1]}, "not one number for each"),
         ({"label": [0, 0.5]}, "0.5, which is no class number"),
         ({"data": clouds(2)[0] * [[[1]], [[np.nan]]]}, "cloud 1 of .*NaN"),

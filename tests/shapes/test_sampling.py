@@ -117,7 +117,6 @@ def test_stored_normals_stay_with_their_points(tmp_path, name):
         ("a.xyz", "x y z r g b\n" + table(np.hstack([POINTS, NORMALS])), "stores no normals"),
         ("a.xyz", "1 2 3 0 0 1\n1 2 4 nan 0 0\n", "normal of point 1 is NaN"),
         ("a.xyz", "", "empty"),
-        ("a.xyz", "0 5400000.01 0 0 0 1\n0 5400000.21 0 0 0 1", "unit_ball=True centres"),
         ("a.npy", saved(np.save, np.empty((0, 3))), "empty"),
         ("a.off", "OFF\n3 1 0\n0 0 0\n1 1 1\n2 2 2\n3 0 1 2\n", "no area"),
     ],

@@ -104,7 +104,7 @@ def test_meshes_are_sampled_by_area_inside_the_unit_ball(tmp_path, name, content
         ("a.xyz", "1 2 3\n4 nan 6\n", "point 1 is NaN"),
         ("a.xyz", "1 2 3e9\n", "cells from the origin"),
         ("a.pcd", PCD.format("x y z", "1 1 1") + ROWS[0], "declares 3 points and holds 1"),
-        ("a.pcd", PCD.format("x y z", "1 1 1").replace("ascii", "binary"), "only ASCII PCD"),
+        ("a.pcd", PCD.format("x y z", "1 1 1").replace("ascii", "binary"), "TYPE and SIZE"),
         ("a.off", OFF[:-8], "cut short"),
         ("a.off", "OFF\n3 1 0\n0 0 0\n1 1 1\n2 2 2\n3 0 1 2\n", "no area"),
         ("a.off", OFF.replace("1 0 3", "1 nan 3"), "NaN"),

@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from feedline.codecs import SHAPES
 from feedline.codecs.guard import Encoded
 from feedline.codecs.npy import decode_npz
-from feedline.codecs.surfaces import Shape, with_normals
+from feedline.codecs.point_text import decode_xyz
+from feedline.codecs.scans import decode_scan
+from feedline.codecs.surfaces import LABEL_NAMES, Cloud, Mesh, as_cloud, fields_in, with_normals
 from feedline.errors import DecodeError, UnsupportedError
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import as_typed
@@ -23,22 +26,42 @@ LIST_SUFFIXES = (".txt", ".lst")
 SHAPE_SUFFIXES = (".npz", *SHAPES)
 """Where a listed name has files of several kinds, the first here is read."""
 
+SCAN_SUFFIX = ".bin"
+TEXT_SUFFIXES = (".txt", ".pts")
+"""Most files of these kinds are no clouds, so only a known layout or `fields` makes them so."""
+
+_ARCHIVED_VALUES = (*LABEL_NAMES, "rgb", "color", "colors", "colour", "colours", "intensity", "features")
 _SHAPENET_FILE = re.compile(r"(?<=.)/(models/model_normalized|model|pointcloud)$")
 """ShapeNet and the sets made from it give each shape a folder, with a file of a fixed name."""
 
 
-def decode_shape(suffix: str, content: Encoded, keys: tuple[str, ...] = ("surface", "points")) -> Shape:
-    """`keys` are tried in an archive."""
-    if suffix not in SHAPE_SUFFIXES:
+def decode_shape(suffix: str, content: Encoded, fields: Sequence[str] | None = None) -> Mesh | Cloud:
+    """`fields` names the columns of a file that does not."""
+    if suffix == ".npz":
+        return decode_archive(content, ("surface", "points"), fields)
+    if suffix == SCAN_SUFFIX:
+        return as_cloud(decode_scan(content, fields), fields)
+    if suffix not in (*SHAPES, *TEXT_SUFFIXES):
         raise UnsupportedError(f"its name ends in {suffix!r}, and only {' '.join(SHAPE_SUFFIXES)} are read")
-    if suffix != ".npz":
-        return SHAPES[suffix](content)
+    shape = SHAPES.get(suffix, decode_xyz)(content)
+    return shape if isinstance(shape, Mesh) else as_cloud(shape, fields)
+
+
+def decode_archive(content: Encoded, keys: tuple[str, ...], fields: Sequence[str] | None = None) -> Cloud:
+    """The points under the first of `keys` that an `.npz` has, with the usual arrays that have a row for each."""
     arrays = decode_npz(content, (*keys, "normals"))
     normals = arrays.pop("normals", None)
     if not arrays:
         raise DecodeError(f"it holds no array called {' or '.join(keys)}")
-    points = next(iter(arrays.values()))
-    return with_normals(points, normals) if points.shape[1:] == (3,) else points
+    stored = next(iter(arrays.values()))
+    cloud = as_cloud(stored, fields)
+    values, content = dict(cloud.values), bytes(content)
+    for name in _ARCHIVED_VALUES:
+        with suppress(UnsupportedError):  # such as a pickled name of the shape's class
+            array = decode_npz(content, [name]).get(name)
+            if array is not None and array.shape[:1] == stored.shape[:1] and array.dtype.kind in "biuf":
+                values |= fields_in(name, array)
+    return Cloud(with_normals(stored, normals) if stored.shape[1:] == (3,) else cloud.points, values)
 
 
 def shape_paths(paths: Iterable[str]) -> list[str]:
@@ -78,11 +101,11 @@ def folder_of_list(names_file: Entry) -> Entry:
     return named if named.is_folder else home
 
 
-def files_by_name(folder: Entry) -> dict[str, Entry]:
+def files_by_name(folder: Entry, suffixes: tuple[str, ...]) -> dict[str, Entry]:
     """With and without the extension, and both as stored and as people type it."""
     listing = list_files(folder, None)
-    paths = shape_paths(listing.paths(SHAPE_SUFFIXES))
-    paths.sort(key=lambda path: SHAPE_SUFFIXES.index(suffix_of(path)), reverse=True)
+    paths = shape_paths(listing.paths(suffixes))
+    paths.sort(key=lambda path: suffixes.index(suffix_of(path)), reverse=True)
     named = [(name, listing.file(path)) for path in paths for name in (path, stem(path))]
     by_folder = {_SHAPENET_FILE.sub("", name): file for name, file in named}
     return by_folder | {as_typed(name): file for name, file in named} | dict(named)

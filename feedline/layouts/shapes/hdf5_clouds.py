@@ -1,7 +1,7 @@
-"""Point clouds in PointNet's HDF5 form: `data` [N, P, 3], `label` [N] and sometimes `normal`, in one file or more."""
+"""Point clouds in PointNet's HDF5 form: `data` [N, P, 3], labels and sometimes `normal`, in one file or more."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import TypeVar
@@ -9,20 +9,20 @@ from typing import TypeVar
 import numpy as np
 
 from feedline.codecs.guard import Encoded
-from feedline.codecs.surfaces import with_normals
+from feedline.codecs.surfaces import COLOURS, LABEL_NAMES, Cloud, as_cloud, fields_in, with_normals
 from feedline.errors import ConfigError, DataError, DecodeError, listed
 from feedline.layouts.files import Files
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.names import as_typed, read_names, refuse_repeats
 from feedline.layouts.readers.manifests import MOST_ROWS
 from feedline.layouts.records import Records
-from feedline.layouts.schema import Request
+from feedline.layouts.schema import SPLIT, Request
 from feedline.layouts.shapes.files import LIST_SUFFIXES, stem
 from feedline.layouts.split_names import by_split_word
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import entry_at
 from feedline.storage.array_files import HDF5_SUFFIXES, hdf5_file
-from feedline.storage.arrays import ArrayGroups
+from feedline.storage.arrays import ArrayGroups, StoredArray
 from feedline.storage.cache.indexes import digest_of
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage
@@ -35,7 +35,12 @@ Result = TypeVar("Result")
 MOST_CLOUDS = 2**24
 """In one file. A header can declare any number."""
 
+BLOCKS = "blocks of rooms in HDF5"
+"""The layout of S3DIS, in which a name starts with the block's room."""
+
 _CLASSES_FILE = "shape_names.txt"
+_ROOMS_FILE = "room_filelist.txt"
+_ROOM_FIELDS = ("x", "y", "z", *COLOURS, "room_x", "room_y", "room_z")
 _NORMALS = ("normal", "normals")
 _BLOCK_BYTES = 2**25
 
@@ -78,7 +83,7 @@ def clouds_in(listing: Listing, request: Request) -> list[Entry]:
     splits = by_split_word(paths)
     chosen = request.split.choose(splits, listing) if splits else None
     if chosen is None:
-        if paths:
+        if paths and not (listing.file(paths[0]).parent / _ROOMS_FILE).is_file:
             request.split.refuse_name(listing)
         return list(map(listing.file, paths))
     strays = sorted(set(paths).difference(*splits.values()))
@@ -113,6 +118,11 @@ class HDF5Clouds(ArrayRows):
         )
         origin = f"{self.files[0]} and {len(self.files) - 1:,} more" if len(self.files) > 1 else str(self.files[0])
         records = Records(origin=origin, layout="HDF5", names=FlatTexts.of(names), files={"shape": self})
+        rooms = self._rooms()
+        if rooms:
+            records.layout = BLOCKS
+            records.names = FlatTexts.of(f"{room}/{name}" for room, name in zip(rooms, records.names, strict=True))
+            records.cells[SPLIT] = ["_".join(room.split("_")[:2]) for room in rooms]
         for key in request.keys:
             name = request.named.get(key, "label" if key == "label" else None)
             values = self._values(name) if name else None
@@ -123,19 +133,54 @@ class HDF5Clouds(ArrayRows):
                 records.cells[key] = values.tolist()
         return records
 
-    def parse(self, convert: Callable[[np.ndarray], Result]) -> Iterator[Result | DataError]:
-        """What `convert` makes of each cloud, or what is wrong with it."""
+    def parse(
+        self,
+        convert: Callable[[Cloud], Result],
+        rows: Sequence[int],
+        fields: Sequence[str] | None = None,
+        arrays: Sequence[str] = (),
+    ) -> Iterator[Result | DataError]:
+        """What `convert` makes of the clouds in these ascending rows, or what is wrong with each.
 
-        def converted(origin: str, cloud: np.ndarray) -> Result:
+        Args:
+            fields: The names of the channels of `data`.
+            arrays: Those to read a value for each point from, beside the usual ones.
+        """
+
+        def converted(origin: str, fields: Sequence[str] | None, stored: dict[str, np.ndarray]) -> Result:
             with reading(origin):
-                return convert(cloud)
+                return convert(_cloud(stored, fields))
 
-        for file, count in zip(self.files, self.counts, strict=True):
-            row = 0
-            while row < count:
-                for cloud in hdf5_file(file).ask(partial(_read_block, row)):
-                    yield result_or_damage(converted, f"cloud {row:,} of {file}", cloud)
-                    row += 1
+        wanted = np.asarray(rows)
+        for file, first, count in zip(self.files, self._starts, self.counts, strict=False):
+            own_fields = fields
+            if not fields and (file.parent / _ROOMS_FILE).is_file and hdf5_file(file).ask(_width) == len(_ROOM_FIELDS):
+                own_fields = _ROOM_FIELDS
+            left = wanted[(wanted >= first) & (wanted < first + count)] - first
+            while len(left):
+                block = hdf5_file(file).ask(partial(_read_block, left, arrays))
+                for place, row in enumerate(left[: len(block["data"])]):
+                    stored = {name: array[place] for name, array in block.items()}
+                    yield result_or_damage(converted, f"cloud {row:,} of {file}", own_fields, stored)
+                left = left[len(block["data"]) :]
+
+    def _rooms(self) -> list[str]:
+        """The room of each cloud, if a list gives them. It runs through all files of its folder, by their numbers."""
+        rooms: dict[str, list[str]] = {}
+        for folder in {str(file.parent): file.parent for file in self.files}.values():
+            if not (folder / _ROOMS_FILE).is_file:
+                return []
+            names = [name for name in folder.names() if name.lower().endswith(HDF5_SUFFIXES)]
+            files = [folder / name for name in sorted(names, key=lambda name: (len(name), name))]
+            starts = np.cumsum([0, *(hdf5_file(file).ask(_count) for file in files)])
+            listed_rooms = read_names(folder / _ROOMS_FILE)
+            if len(listed_rooms) != starts[-1]:
+                raise DataError(
+                    f"{folder / _ROOMS_FILE} names the rooms of {len(listed_rooms):,} blocks, and the files beside it "
+                    f"hold {starts[-1]:,}. Complete the set, or move the list away."
+                )
+            rooms |= {str(file): listed_rooms[starts[place] : starts[place + 1]] for place, file in enumerate(files)}
+        return [room for file in self.files for room in rooms[str(file)]]
 
     def _values(self, name: str) -> np.ndarray | None:
         parts = [hdf5_file(file).ask(partial(_one_for_each, name)) for file in self.files]
@@ -172,7 +217,7 @@ def _count(file: ArrayGroups) -> int:
 
 def _one_for_each(name: str, file: ArrayGroups) -> np.ndarray | None:
     stored, count = file.array(name), _count(file)
-    if stored is None:
+    if stored is None or (name == "label" and _is_for_each_point(name, file)):
         return None
     if stored.shape not in ((count,), (count, 1)) or stored.dtype.kind not in "iuf":
         raise DecodeError(
@@ -182,15 +227,44 @@ def _one_for_each(name: str, file: ArrayGroups) -> np.ndarray | None:
     return file.read(name).ravel()
 
 
-def _read_block(start: int, file: ArrayGroups) -> list[np.ndarray]:
-    """Whole chunks from this row on, so that each is decoded once."""
+def _data(file: ArrayGroups) -> StoredArray:
     data = file.array("data")
     assert data is not None
+    return data
+
+
+def _width(file: ArrayGroups) -> int:
+    return _data(file).shape[2]
+
+
+def _is_for_each_point(name: str, file: ArrayGroups) -> bool:
+    stored, (count, points, _) = file.array(name), _data(file).shape
+    return bool(stored and points > 1 and stored.shape[:2] == (count, points) and stored.dtype.kind in "biuf")
+
+
+def _read_block(left: np.ndarray, arrays: Sequence[str], file: ArrayGroups) -> dict[str, np.ndarray]:
+    """The first of the rows that are left, up to the end of a chunk, so that each chunk is decoded once."""
+    data = _data(file)
     chunk_bytes = max(data.chunk_rows * prod(data.shape[1:]) * data.dtype.itemsize, 1)
-    rows = np.arange(start, min(start + data.chunk_rows * max(_BLOCK_BYTES // chunk_bytes, 1), data.shape[0]))
-    clouds = file.read("data", rows)
-    for name in _NORMALS:
-        if (normals := file.array(name)) and normals.shape == (*data.shape[:2], 3):
+    block_rows = data.chunk_rows * max(_BLOCK_BYTES // chunk_bytes, 1)
+    rows = left[left // block_rows == left[0] // block_rows]
+    block = {"data": file.read("data", rows)}
+    for name in file.names():
+        stored = file.array(name) if name in (*_NORMALS, *LABEL_NAMES, *arrays) else None
+        if stored is None:
+            continue
+        if stored.shape == (*data.shape[:2], 3) if name in _NORMALS else _is_for_each_point(name, file):
             file.check_written(name)
-            return list(map(with_normals, clouds[..., :3], file.read(name, rows)))
-    return list(clouds)
+            block[name] = file.read(name, rows)
+    return block
+
+
+def _cloud(stored: dict[str, np.ndarray], fields: Sequence[str] | None) -> Cloud:
+    points, own_values = as_cloud(stored.pop("data"), fields)
+    values = dict(own_values)
+    for name, array in stored.items():
+        if name in _NORMALS:
+            points = with_normals(points[:, :3], array)
+        else:
+            values |= fields_in(name, array)
+    return Cloud(points, values)

@@ -1,25 +1,26 @@
 """What every container must know of 3D shapes, and their own layouts."""
 
-from collections.abc import Callable, Collection, Iterator
+import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
-import numpy as np
-
-from feedline.codecs.surfaces import Shape
 from feedline.errors import DataError
 from feedline.layouts.files import GivenFiles
 from feedline.layouts.names import as_typed, read_names, refuse_repeats, top_folders
 from feedline.layouts.readers.folders import folder_records, folders_are_classes, label_of_lone_class
 from feedline.layouts.readers.listed import UnrelatedTableError, open_table, table_in
+from feedline.layouts.readers.shards import first_members
+from feedline.layouts.readers.split_folders import folders_of_split, unwrapped
 from feedline.layouts.records import Records, end_to_end
 from feedline.layouts.schema import Request, Schema
 from feedline.layouts.shapes.files import (
     LIST_SUFFIXES,
+    SCAN_SUFFIX,
     SHAPE_SUFFIXES,
+    TEXT_SUFFIXES,
     class_labels,
-    decode_shape,
     files_by_name,
     folder_of_list,
     shape_name,
@@ -27,13 +28,14 @@ from feedline.layouts.shapes.files import (
     stem,
 )
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, clouds_in, listed_clouds
+from feedline.layouts.shapes.label_files import add_label_files, are_in_scan_folders, scans_among
+from feedline.layouts.shapes.text_sets import is_text_set, open_modelnet_list, open_text_set
 from feedline.layouts.split_names import by_name, is_split_word
+from feedline.storage import entry_at, open_source
 from feedline.storage.array_files import HDF5_SUFFIXES
-from feedline.storage.cache.packs import Parsed
 from feedline.storage.entries import Entry
-from feedline.storage.failures import reading, result_or_damage
-from feedline.storage.indexing import map_on_cores
-from feedline.storage.listing import Listing
+from feedline.storage.listing import Listing, list_files
+from feedline.storage.patterns import expand
 from feedline.util.texts import FlatTexts
 
 
@@ -41,9 +43,33 @@ from feedline.util.texts import FlatTexts
 class ShapeSchema(Schema):
     key: str = "shape"
     suffixes: Collection[str] = SHAPE_SUFFIXES
+    has_fields: bool = False
+    """Whether the user has named the columns of files that have no header."""
+
+    def with_fields(self) -> "ShapeSchema":
+        return replace(self, suffixes=(*self.suffixes, SCAN_SUFFIX), has_fields=True)
 
     def name_of(self, path: str) -> str:
         return shape_name(path)
+
+    def open_source(self, source: Any, request: Request) -> Records | None:
+        """A tar of text clouds or of a tree of scans, whose first members would be taken for a shard's."""
+        if not isinstance(source, str | os.PathLike) or not str(source).lower().endswith(".tar"):
+            return None
+        paths = expand(source)
+        if len(paths) > 1 or request.columns.get(self.key) or not entry_at(paths[0]).is_file:
+            return None
+        members = first_members(paths[0], request)
+        if any(member.lower().endswith((*SHAPE_SUFFIXES, ".cls")) for member in members):
+            return None
+        listing = unwrapped(list_files(open_source(paths[0], request.cache_dir), request.cache_dir), request)
+        if not (is_text_set(listing) or are_in_scan_folders(scans_among(listing.paths((SCAN_SUFFIX,))))):
+            return None
+        chosen = folders_of_split(listing, request)
+        if chosen is None:
+            return self.open_folder(listing, request)
+        records = self.open_folder(chosen.listings[0], request.inside()) if len(chosen.listings) == 1 else None
+        return None if records is None else replace(records, split_name=chosen.listings[0].root.name)
 
     def open_path(self, entry: Entry, request: Request) -> Records | None:
         if not entry.is_file:
@@ -51,12 +77,26 @@ class ShapeSchema(Schema):
         files = [entry] if entry.suffix in HDF5_SUFFIXES else listed_clouds(entry)
         if files:
             return HDF5Clouds(files).records(request)
-        return self.open_list(entry, request) if entry.suffix in LIST_SUFFIXES else None
+        if entry.suffix == SCAN_SUFFIX and not self.has_fields:
+            raise _needs_fields(entry)
+        if entry.suffix not in LIST_SUFFIXES:
+            return None
+        return open_modelnet_list(entry, request) or self.open_list(entry, request)
 
     def open_folder(self, listing: Listing, request: Request) -> Records | None:
-        if not listing.count(SHAPE_SUFFIXES):
+        suffixes = self.endings
+        if not listing.count(suffixes):
             files = clouds_in(listing, request)
-            return replace(HDF5Clouds(files).records(request), split_name=request.split.name or "") if files else None
+            if files:
+                return replace(HDF5Clouds(files).records(request), split_name=request.split.name or "")
+            published = open_text_set(listing, request)
+            if published is not None:
+                return published
+            if listing.count([SCAN_SUFFIX]):
+                raise _needs_fields(listing.file(next(listing.paths((SCAN_SUFFIX,)))))
+            if not (self.has_fields and listing.count(TEXT_SUFFIXES)):
+                return None
+            suffixes = TEXT_SUFFIXES
         table = table_in(listing)
         if table is not None:
             with suppress(UnrelatedTableError):
@@ -64,12 +104,13 @@ class ShapeSchema(Schema):
                 records.rules.add("tables")
                 return records
         unread: dict[str, str] = {}
-        paths = shape_paths(listing.paths(SHAPE_SUFFIXES))
+        paths = shape_paths(scans_among(listing.paths(suffixes)))
         split_name, paths = _of_listed_split(listing, paths, request, unread)
         names = [shape_name(listing.prefix + path) for path in paths]
         records = folder_records(listing, FlatTexts.of(paths), FlatTexts.of(names), unread, request)
         records.split_name = split_name
-        if folders_are_classes(request) and "label" not in records.cells:
+        has_classes = request.labelled or not are_in_scan_folders(paths)
+        if has_classes and folders_are_classes(request) and "label" not in records.cells:
             records.labels, records.unlabelled = class_labels(names, hold_splits=request.split.narrowed)
             records.labels = records.labels or label_of_lone_class(listing, len(records), request)
         return records
@@ -79,7 +120,7 @@ class ShapeSchema(Schema):
         listed = sorted(map(as_typed, read_names(names_file)))
         refuse_repeats(listed, names_file)
         folder = folder_of_list(names_file)
-        known = files_by_name(folder)
+        known = files_by_name(folder, (*self.endings, *TEXT_SUFFIXES) if self.has_fields else self.endings)
         files = [known.get(name) or folder / f"{name}.npz" for name in listed]
         names = [shape_name(file.name_below(folder)) for file in files]
         records = Records(
@@ -95,6 +136,9 @@ class ShapeSchema(Schema):
             records.labels, records.unlabelled = class_labels(names, hold_splits=False)
         return records
 
+    def add_files(self, part: Records, request: Request) -> None:
+        add_label_files(part)
+
     def joined(self, parts: list[Records]) -> list[Records]:
         """HDF5 files are read from end to end, so several make one source."""
         clouds = [part.main for part in parts if isinstance(part.main, HDF5Clouds)]
@@ -109,16 +153,11 @@ def check_labelled(records: Records, labelled: bool | None, role: str) -> None:
         raise DataError(f"labelled=True, but {records} has neither class folders nor a 'label' array. Give their root.")
 
 
-def parse_shapes(records: Records, convert: Callable[[Shape], dict[str, np.ndarray]], workers: int) -> Iterator[Parsed]:
-    """What `convert` makes of each shape, or what is wrong with it."""
-    if isinstance(records.main, HDF5Clouds):
-        return records.main.parse(convert)
-    return map_on_cores(partial(result_or_damage, _converted, records, convert), range(len(records)), workers)
-
-
-def _converted(records: Records, convert: Callable[[Shape], dict[str, np.ndarray]], row: int) -> dict[str, np.ndarray]:
-    with reading(records.main.describe(row)):
-        return convert(decode_shape(records.main.suffix(row), records.main.read(row)))
+def _needs_fields(scan: Entry) -> DataError:
+    return DataError(
+        f"{scan} has no header. If it is a LiDAR scan, name its float32 columns with PointCloudDataModule's fields: "
+        "('x', 'y', 'z', 'intensity') for KITTI, and 'ring' after those for nuScenes."
+    )
 
 
 def _of_listed_split(

@@ -1,0 +1,21 @@
+"""The contract, on clouds that have labels and features."""
+
+import pytest
+
+from feedline.datamodules import PointCloudDataModule
+from feedline.testing import DataModuleContract
+from support.labelled_clouds import KITTI, write_scans
+
+
+@pytest.mark.slow
+class TestLabelledScans(DataModuleContract):
+    module = PointCloudDataModule
+    start_method = "forkserver"
+
+    def arguments(self, folder):
+        scans = write_scans(folder / "set", 15)
+        options = {"fields": KITTI, "points": 16, "rotate": True, "up": "z", "jitter": 0.01}
+        return {"train": scans, "val": scans, "predict": scans, **options}
+
+    def expected(self, index):
+        return {"name": f"sequences/00/velodyne/{index:06}"}
