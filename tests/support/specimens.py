@@ -30,7 +30,7 @@ from feedline.datamodules import (
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
-from support import pictures, shapes, trajectories
+from support import labelled_clouds, pictures, shapes, trajectories
 from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
@@ -115,6 +115,20 @@ def mesh(suffix, file_type=None, **options):
 
 def sampled(make):
     return make()[0], PointCloudDataModule, {"train": "shapes", "points": 8, "normals": True}
+
+
+def labelled(name, content, **options):
+    return written(f"shapes/{name}", content), PointCloudDataModule, {"train": "shapes", "points": 8, **options}
+
+
+def scan(name):
+    labelled_clouds.write_scans(Path("set"), 1)
+    return next(Path("set").rglob(name)), PointCloudDataModule, {"train": "set", "fields": labelled_clouds.KITTI}
+
+
+def text_set(write, name):
+    write(Path("set"))
+    return min(Path("set").rglob(name)), PointCloudDataModule, {"train": "set", "points": 8}
 
 
 def hdf5_clouds():
@@ -227,6 +241,16 @@ SPECIMENS = {
     "npz points": partial(shape, "a.npz", saved(np.savez_compressed, surface=POINTS, partial=POINTS[:5])),
     "sampled ply": partial(sampled, partial(mesh, "ply")),
     "concave off": partial(sampled, partial(shape, "a.off", "OFF\n4 1 0\n0 0 1\n1 .5 1\n2 0 1\n1 1 1\n4 0 1 2 3\n")),
+    **{
+        f"{form} pcd": partial(labelled, "a.pcd", labelled_clouds.pcd(labelled_clouds.table(), form))
+        for form in ("binary", "binary_compressed")
+    },
+    "labelled ply": partial(labelled, "a.ply", labelled_clouds.ply(labelled_clouds.table(), "<")),
+    "LiDAR scan": partial(scan, "*.bin"),
+    "LiDAR labels": partial(scan, "*.label"),
+    "ShapeNetPart shape": partial(text_set, labelled_clouds.write_parts, "s00.txt"),
+    "ShapeNetPart list": partial(text_set, labelled_clouds.write_parts, "*train*.json"),
+    "S3DIS object": partial(text_set, labelled_clouds.write_rooms, "chair_1.txt"),
     "HDF5 clouds": hdf5_clouds,
     "grids": partial(grids, "grids.npy"),
     "gzipped grids": partial(grids, "grids.npy.gz", partial(gzip.compress, mtime=0)),
