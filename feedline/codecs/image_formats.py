@@ -2,13 +2,12 @@
 
 import io
 import re
-from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any
 
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from feedline.codecs.guard import Encoded, parsing
+from feedline.codecs.tiff_tags import Tags
 from feedline.errors import DecodeError, UnsupportedError
 from feedline.util.extras import import_extra
 
@@ -106,9 +105,9 @@ def _open_heic(content: Encoded) -> Image.Image:
     return import_extra("pi_heif", extra="heic").HeifImageFile(io.BytesIO(content))
 
 
-def refuse_raw(tags: Mapping[int, Any], content: Encoded) -> None:
+def refuse_raw(tags: Tags, content: Encoded) -> None:
     """Most RAW files are TIFFs, whose first page is a thumbnail that would pass for the photograph."""
-    is_thumbnail = tags.get(_REDUCED_COPY) == 1 and _SUB_IMAGES in tags
+    is_thumbnail = tags.get(_REDUCED_COPY) == (1,) and _SUB_IMAGES in tags
     if is_thumbnail or _DNG_VERSION in tags or content[4:11] == b"\x10\0\0\0CR\x02":
         raise _undecoded("camera RAW")
 

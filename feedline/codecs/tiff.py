@@ -5,19 +5,19 @@ import logging
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from PIL import TiffImagePlugin
 
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.image_formats import RAW_TAGS, refuse_raw
 from feedline.codecs.orientation import ORIENTATION_TAG, turn_of
 from feedline.codecs.rasters import MOST_BANDS, Raster, check_raster_size, import_deep
+from feedline.codecs.tiff_tags import Tags, tags_of_pages
 from feedline.errors import DecodeError, UnsupportedError
 
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -25,10 +25,10 @@ TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _DAMAGED = "a damaged TIFF"
 _SUBFILE, _BITS, _COMPRESSION, _PHOTOMETRIC, _DESCRIPTION = 254, 258, 259, 262, 270  # tags
 _SAMPLES, _EXTRA_SAMPLES, _SAMPLE_FORMAT, _METAMORPH_PLANES = 277, 338, 339, 33629
-_TELLING_TAGS = (
+_TELLING_TAGS = {
     *(_SUBFILE, _BITS, _COMPRESSION, _PHOTOMETRIC, _DESCRIPTION, _SAMPLES, _EXTRA_SAMPLES, _SAMPLE_FORMAT),
     *(_METAMORPH_PLANES, *RAW_TAGS),
-)
+}
 _PREVIEW_OR_MASK = 0b101  # of a subfile's type
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _COLOUR_BANDS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3, _LAB: 3}
@@ -66,44 +66,28 @@ def read_tiff(content: Encoded) -> Raster | None:
 def _suits_pillow(content: Encoded) -> bool:
     if content[:4] == b"MM\0+":  # it misreads a big-endian BigTIFF
         return False
-    directories = _directories(content)
+    directories = tags_of_pages(content, _TELLING_TAGS)
     tags = next(directories, None)
     if tags is None:
         raise DecodeError(f"{_DAMAGED} (it has no page)")
     refuse_raw(tags, content)
     if not _is_plain_page(tags, is_little_endian=content[:2] == b"II"):
         return False
-    if _STACK_IN_ONE_PAGE.search(str(tags.get(_DESCRIPTION))) or np.size(tags.get(_METAMORPH_PLANES, ())) > 1:
+    description = tags.get(_DESCRIPTION)
+    if isinstance(description, bytes) and _STACK_IN_ONE_PAGE.search(description.decode("latin-1")):
+        return False
+    if len(tags.get(_METAMORPH_PLANES, ())) > 1:
         return False
     others = [_largest(each, _SUBFILE, 0) for each in islice(directories, _MOST_PREVIEWS)]
     return len(others) < _MOST_PREVIEWS and all(kind & _PREVIEW_OR_MASK for kind in others)
 
 
-def _directories(content: Encoded) -> Iterator[dict[int, Any]]:
-    """The tags of each page that tell what it holds."""
-    header, file = bytes(content[: 16 if content[2:3] == b"+" else 8]), io.BytesIO(content)
-    with parsing(_DAMAGED):
-        tags = TiffImagePlugin.ImageFileDirectory_v2(header)
-    seen = set()
-    while tags.next and tags.next not in seen:
-        if tags.next >= len(content):
-            raise DecodeError(f"{_DAMAGED} (a page lies past its end)")
-        seen.add(tags.next)
-        with parsing(_DAMAGED):
-            file.seek(tags.next)
-            tags.load(file)
-            telling = {tag: tags[tag] for tag in _TELLING_TAGS if tag in tags}
-        yield telling
+def _largest(tags: Tags, tag: int, default: int) -> int:
+    """A tag may hold a number for each band."""
+    return max(tags.get(tag, ()), default=default)
 
 
-def _largest(tags: Mapping[int, Any], tag: int, default: int) -> int:
-    """A tag may hold one number, one for each band, or in a damaged file anything."""
-    value = tags.get(tag)
-    values = value if isinstance(value, tuple) else (value,)
-    return max((each for each in values if isinstance(each, int)), default=default)
-
-
-def _is_plain_page(tags: Mapping[int, Any], *, is_little_endian: bool) -> bool:
+def _is_plain_page(tags: Tags, *, is_little_endian: bool) -> bool:
     bits, formats = _largest(tags, _BITS, 1), _largest(tags, _SAMPLE_FORMAT, _UNSIGNED)
     photometric = _largest(tags, _PHOTOMETRIC, _WHITE_IS_ZERO)
     if _largest(tags, _COMPRESSION, 1) not in _PILLOWS_COMPRESSIONS or photometric not in _COLOUR_BANDS:

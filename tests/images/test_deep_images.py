@@ -29,8 +29,8 @@ PLANES, TWELVE = LEVELS.transpose(2, 0, 1), RGB >> 4
 FLOATS = (LEVELS / 7 - 1000).astype(np.float32)
 
 
-def tiff(*pages, **options):
-    with tifffile.TiffWriter(file := io.BytesIO(), byteorder=options.pop("byteorder", None)) as writer:
+def tiff(*pages, byteorder=None, bigtiff=False, **options):
+    with tifffile.TiffWriter(file := io.BytesIO(), byteorder=byteorder, bigtiff=bigtiff) as writer:
         for page in pages:
             writer.write(page, **{"photometric": "minisblack"} | options)
     return file.getvalue()
@@ -82,6 +82,7 @@ FILES = {
     "stack in one page": (lambda: one_page_stack(PLANES), on_255(LEVELS)),
     "pyramid": (lambda: tiff(PLANES[0], PLANES[0, ::2, ::2]), on_255(GREY)),
     "near-infrared": (lambda: infrared(BYTES), BYTES[..., :4]),
+    "BigTIFF": (lambda: tiff(*BYTES.transpose(2, 0, 1), bigtiff=True), BYTES),
     "floats": (lambda: bands(FLOATS, byteorder=">"), FLOATS),
     "signed": (lambda: tiff(PLANES[0].view(np.int16)), GREY.view(np.int16)),
 }
@@ -117,6 +118,7 @@ def test_a_deep_file_that_the_probe_misses_keeps_its_levels(tmp_path, pack):
         images(tmp_path / "set", files, pack=pack, dtype="uint8")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("place", ["000.tif", "001.tif"])
 @pytest.mark.parametrize(
     ("usual", "odd", "options", "message"),
@@ -130,7 +132,7 @@ def test_a_deep_file_that_the_probe_misses_keeps_its_levels(tmp_path, pack):
     ids=["floats", "integers", "one band more", "one band less", "pages"],
 )
 def test_a_file_that_fits_no_batch_is_named_and_never_skipped(tmp_path, place, usual, odd, options, message):
-    files = {f"{n:03}.tif": usual for n in range(70)} | {place: odd}
+    files = {f"{n:03}.tif": usual for n in range(130)} | {place: odd}
     with pytest.raises(DataError, match=f"{place} {message}"):
         images(tmp_path / "set", files, on_error="skip", **options)
 

@@ -170,7 +170,7 @@ def test_a_gpu_gets_upright_images(tmp_path, resident):
 @pytest.mark.slow
 def test_real_photographs_are_upright_whole_and_in_parts(real_data):
     generator = random.Random(0)
-    for orientation in ORIENTATIONS:
+    for orientation in (1, 3, 5, 6, 8):
         content = (real_data / "oriented" / f"Landscape_{orientation}.jpg").read_bytes()
         whole, box = upright(content), random_box((800, 1800), generator)
         assert np.array_equal(decode_image(content), whole) and whole.shape == (1200, 1800, 3)

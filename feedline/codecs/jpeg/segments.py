@@ -1,5 +1,6 @@
 """What the segments before a JPEG's first scan say of any such file: its frame, and which way is up."""
 
+import re
 import struct
 
 from feedline.codecs.guard import Encoded
@@ -12,9 +13,12 @@ _FRAMES = frozenset(range(0xFFC0, 0xFFD0)) - {0xFFC4, 0xFFC8, 0xFFCC}
 _XMP_START = b"http://ns.adobe.com/xap/1.0/\0"
 _SEGMENT, _FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
 _MOST_STEPS = 2**16
+_NOTES_MARKER, _MOST_SEARCHED_BYTES = re.compile(_NOTES.to_bytes(2)), 4096
 
 
 def jpeg_turn(content: Encoded) -> Turn:
+    if len(content) <= _MOST_SEARCHED_BYTES and not _NOTES_MARKER.search(content):  # quicker than the walk
+        return NO_TURN
     notes = _bodies(content, (_NOTES,))
     if not notes:
         return NO_TURN
