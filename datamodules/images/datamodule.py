@@ -76,7 +76,7 @@ class ImageDataModule(DataModule):
         std: Like `mean`.
         scale: Multiplies the result, as in Caffe.
         pixel_range: 1 takes `mean` and `std` to be for pixels on 0-1, as in torchvision. By default they are for 0-255,
-            and values that plainly are not need this to be set.
+            and values that plainly are not need this to be set. For float files, it is their white under "imagenet".
         resize: Resize every image to this: the side of a square, or (height, width).
         keep_aspect: Scale images to just cover `resize` instead, like torchvision's `Resize(256)`. `crop` then
             defaults to `resize`. "pad" scales them to just fit inside it, and pads them to the crop.

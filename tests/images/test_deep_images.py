@@ -108,6 +108,7 @@ def test_a_deep_file_is_turned_as_a_plain_one(orientation):
     assert np.array_equal(decode_picture(deep, Asked()).pixels, ImageOps.exif_transpose(plain))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("pack", [False, True])
 def test_a_deep_file_that_the_probe_misses_keeps_its_levels(tmp_path, pack):
     files = {f"{n:03}.png": encoded(BYTES[..., :3].copy()) for n in range(130)}
@@ -177,6 +178,7 @@ def test_augment_takes_no_fourth_band_for_alpha(tmp_path):
 
 
 @pytest.mark.parametrize("flip", [v2.RandomHorizontalFlip(1), A.Compose([A.HorizontalFlip(p=1), A.Resize(32, 32)])])
+@pytest.mark.slow
 def test_a_second_image_keeps_its_bands_and_stored_values(tmp_path, flip):
     write_files(tmp_path, {"clean/a.tif": bands(LEVELS)})
     options = {"columns": {"clean": f"{tmp_path}/clean/{{stem}}.tif"}, "eval_augment": flip}
@@ -198,6 +200,7 @@ def test_imagenets_statistics_hold_for_deep_files_and_need_white_for_floats(tmp_
         images(tmp_path / "deep", deep, mean=mean, std=std)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("flags", [[], ["--encoded"], ["--encoded", "--resize", "32"]])
 def test_convert_keeps_every_level_and_band(tmp_path, flags):
     source = write_files(tmp_path / "set", {"a/1.tif": bands(LEVELS)})
@@ -209,6 +212,7 @@ def test_convert_keeps_every_level_and_band(tmp_path, flags):
         convert.run("convert", [str(source), str(tmp_path / "mixed"), *flags])
 
 
+@pytest.mark.slow
 def test_inspect_describes_dim_bands(tmp_path, capsys):
     source = write_files(tmp_path / "set", {f"{name}/1.tif": bands(LEVELS >> 8) for name in "ab"})
     cli.main(["inspect", str(source)])

@@ -137,6 +137,7 @@ def test_a_target_is_turned_by_its_own_tag(tmp_path):
         targets("stored")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("flags", [[], ["--encoded"], ["--encoded", "--resize", "32"]])
 def test_a_converted_photograph_is_turned_once(tmp_path, flags):
     files = {f"a/{n}.png": encoded(picture(n, (32, 32)), exif=note(n)) for n in ORIENTATIONS}
@@ -145,6 +146,7 @@ def test_a_converted_photograph_is_turned_once(tmp_path, flags):
     assert np.array_equal(images.permute(0, 2, 3, 1), [upright(content) for content in files.values()])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_the_setting_keeps_the_stored_pixels(tmp_path):
     options = {"train": str(write_files(tmp_path / "set", photographs((32, 32)))), "batch_size": 2, "num_workers": 0}
     before = ImageDataModule(**options, exif=False)
