@@ -64,6 +64,10 @@ class BatchDataset(ABC):
         """The user's callables that `build` calls. The engine keeps its workers' copies of them current."""
         return []
 
+    def image_keys(self, training: bool) -> Any:
+        """The `ImageKeys` that tell `transform` what a batch does not show, if there is any such thing."""
+        return None
+
     def spans(self, indices: np.ndarray) -> Iterable[Span]:
         """What `build` will read for these samples. While storage is slow, the engine asks for it well before."""
         return ()

@@ -51,6 +51,10 @@ class Corpora(BatchDataset):
     def user_code(self) -> list[Any]:
         return [code for part in self.parts.values() for code in user_code_of(part.dataset)]
 
+    def image_keys(self, training: bool) -> Any:
+        """The parts have the same keys."""
+        return next(iter(self.parts.values())).dataset.image_keys(training)
+
     def spans(self, indices: np.ndarray) -> Iterator[Span]:
         owners = self._owners(indices)
         for place, part in enumerate(self.parts.values()):

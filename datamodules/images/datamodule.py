@@ -35,7 +35,6 @@ from feedline.datasets.sources import (
     role_of,
 )
 from feedline.datasets.transforms import Transforms
-from feedline.datasets.vision import ImageKeys
 from feedline.errors import ConfigError, DataError, StorageError
 from feedline.geometry import Geometry
 from feedline.layouts.classes import misplaced_error, misplaced_name
@@ -369,19 +368,9 @@ class ImageDataModule(DataModule):
         _check_alike(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
             self._scaling.apply(dataset, is_vouched_for=self._has_settings())
-        if isinstance(dataset, SampleDataset):
-            self._tell_transforms(dataset, role)
         dataset.check_probed_sizes(training=role == "train")
         if role == "train" and (self.selection.held_out or self.overfit):
             dataset.check_probed_sizes(training=False)
-
-    def _tell_transforms(self, dataset: SampleDataset, role: str) -> None:
-        """What a batch does not show: which keys follow the image, and that a second axis counts views."""
-        targets = dataset.stored.targets
-        if self.training_transform and role == "train":
-            self.training_transform.transform.image_keys = ImageKeys(targets, has_views=self._recipe.views > 1)
-        if self.evaluation_transform and targets:
-            self.evaluation_transform.transform.image_keys = ImageKeys(targets)
 
     def _has_settings(self) -> bool:
         """Whether a checkpoint vouches for the arguments."""

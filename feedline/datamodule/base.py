@@ -552,6 +552,15 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
             self.finish_dataset(dataset, role_of(split))  # which may take statistics from these very samples
         if unread:
             self.skipped[split] |= unread
+        self._tell_transforms(dataset, split)
+
+    def _tell_transforms(self, dataset: BatchDataset, split: str) -> None:
+        """Which keys follow the image, and whether a second axis counts views. Evaluation may be a share of `train`."""
+        if self.training_transform and split == "train" and dataset.image_keys(True):
+            self.training_transform.transform.image_keys = dataset.image_keys(True)
+        evaluated = dataset.image_keys(False)
+        if self.evaluation_transform and evaluated and evaluated.targets:
+            self.evaluation_transform.transform.image_keys = evaluated
 
     def _refuse_unused(self, **arguments: Any) -> None:
         with_schema = ("splits", "columns", "classes", "unknown_classes") if self.schema else ()

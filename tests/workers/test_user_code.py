@@ -21,6 +21,8 @@ from feedline import BatchDataset, DataModule
 from feedline.datamodules import CombinedDataModule, DatasetDataModule, LMDBDataModule
 from feedline.testing import plain
 from feedline.testing.probe import Probe, quiet_trainer
+from support.lmdbs import write_entries
+from support.pictures import encoded, picture
 from support.training import Recorder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
@@ -374,3 +376,18 @@ def test_a_wrapped_dataset_that_reads_the_trainer_follows_each_epoch():
     seen, trainer = [], quiet_trainer(max_epochs=3, callbacks=[Note()])
     trainer.fit(Probe(), DatasetDataModule(train=Epochs(), batch_size=1, num_workers=2))
     assert seen == [0, 0, 1, 1, 2, 2]
+
+
+def test_read_record_is_kept_current(tmp_path):
+    label, path = 0, write_entries(tmp_path / "db", {b"%d" % number: encoded(picture(0)) for number in range(8)})
+    data = LMDBDataModule(train=path, read_record=lambda _, value: {"image": value, "label": label}, batch_size=2)
+    loader = data.train_dataloader()
+    assert [batch["label"][0] for batch in loader] == [0] * 4
+    label = 1
+    assert [batch["label"][0] for batch in loader] == [1] * 4
+
+
+def test_the_views_of_a_mixture_are_transformed_apart(module):
+    modules = [module(views=2, dtype="uint8"), module(views=2, dtype="uint8")]
+    data = CombinedDataModule(modules=modules, transform=v2.ColorJitter(0.9), batch_size=8)
+    assert not any(torch.equal(*views) for views in next(iter(data.train_dataloader()))["image"])

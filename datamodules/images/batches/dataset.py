@@ -99,6 +99,10 @@ class ImageDataset(RecordsDataset):
         has_own_build = type(self).build is ImageDataset.build
         return has_own_build and self._catalog is not None and not self.geometry.resamples(training)
 
+    def user_code(self) -> list[Any]:
+        database = self.images.database
+        return [database.read_record] if database and database.read_record else []
+
     def finished(self, gathered: Gathered, windows: np.ndarray) -> torch.Tensor:
         output, count = self.output, len(windows)
         dtype = torch.uint8 if output.dtype == torch.uint8 else torch.float32

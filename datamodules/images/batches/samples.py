@@ -18,6 +18,7 @@ from feedline.datamodules.images.batches.windows import paint_padding, window_of
 from feedline.datamodules.images.framing import Letterbox
 from feedline.datamodules.images.targets import StoredTargets
 from feedline.dataset import Batch
+from feedline.datasets.vision import ImageKeys
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
@@ -54,7 +55,10 @@ class SampleDataset(ImageDataset):
         self._eval_augment = Stage("eval_augment", recipe.eval_augment, form) if recipe.eval_augment else None
 
     def user_code(self) -> list[Any]:
-        return [*self.recipe.augment, *self.recipe.eval_augment]
+        return [*self.recipe.augment, *self.recipe.eval_augment, *super().user_code()]
+
+    def image_keys(self, training: bool) -> ImageKeys:
+        return ImageKeys(self.stored.targets, has_views=training and self.recipe.views > 1)
 
     def check(self, index: int) -> None:
         super().check(index)

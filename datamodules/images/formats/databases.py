@@ -36,7 +36,7 @@ class DatabaseImages(Files):
 
     def __init__(self, path: Any, database: str | None = None, read_record: ReadRecord | None = None) -> None:
         self.storage, self._name = open_database(path, database), database or ""
-        self.origin, self._is_users = str(self.storage.path), read_record is not None
+        self.origin, self.read_record = str(self.storage.path), read_record
         self._layout, self.keys = _users_layout(self.storage, read_record) if read_record else find_layout(self.storage)
         self.layout, self.has_labels = self._layout.name, self._layout.has_labels
         self.classes = read_classes_file(self.storage.path)
@@ -80,7 +80,7 @@ class DatabaseImages(Files):
         return _BGR_WRITER_KEY.fullmatch(self.keys.raw(0)) is not None
 
     def advice_for(self, index: int) -> str:
-        if self._is_users:
+        if self.read_record:
             return "Check read_record, or set on_error='skip' to leave such records out."
         others = {
             _shape(self.keys.raw(other)) for other in evenly_spaced(len(self.keys), _PROBED).tolist() if other != index
@@ -94,7 +94,7 @@ class DatabaseImages(Files):
         shapes = {_shape(self.keys.raw(index)) for index in sound}
         foreign = [index for index in failed if _shape(self.keys.raw(index)) not in shapes]
         by_kind = len(shapes) <= 2 and len(foreign) >= max(2, len(sound) // 4) and len(foreign) == len(failed)
-        if not self._is_users and (
+        if not self.read_record and (
             (len(failed) > 1 and not sound) or (by_kind and len({_shape(self.keys.raw(n)) for n in foreign}) <= 3)
         ):
             raise DataError(
