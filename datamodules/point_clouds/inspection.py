@@ -53,6 +53,7 @@ def recognises_hdf5(source: Source) -> bool:
 def inspect(source: Source) -> Report:
     """Reads every training shape whatever `--sample` says, since training needs the same pack."""
     arguments = source.splits(PointCloudDataModule, points=1024, **_scan_fields(source))
+    _drop_absent_splits(arguments, source)
     data = source.opened(PointCloudDataModule, **arguments)
     train: Any = data.dataset("train")
     columns, sound = train.dataset.pack.columns, train.all_stored_positions()
@@ -77,7 +78,8 @@ def inspect(source: Source) -> Report:
         facts["features"] = listed(data.feature_names)
     if "origin" in columns:
         facts["distance from the origin"] += f", once {len(columns['origin'].rows):,} far shape(s) are moved to it"
-    if not 0.1 < reach < 4:
+    is_scene = train.dataset.has_point_labels or "fields" in arguments  # whose units mean something
+    if not is_scene and not 0.1 < reach < 4:
         arguments["unit_ball"] = True
     report = Report(
         facts=facts,
@@ -97,6 +99,15 @@ def inspect(source: Source) -> Report:
         report.model = "pointnet.PointNetSegmenter" if 0 <= max(counts) < _MOST_PARTS else None
         report.model_arguments = {"label_count": max(counts) + 1, "feature_count": len(data.feature_names)}
     return report
+
+
+def _drop_absent_splits(arguments: dict[str, Any], source: Source) -> None:
+    """Those whose list names only shapes that are not there, as in a part of a set."""
+    data = PointCloudDataModule(**arguments)
+    for role in ("val", "test"):
+        if role in arguments and len(data.found(role).flaws) == len(data.found(role)):
+            source.warnings.append(f"The '{role}' split is not used. {data.found(role).flaws[0]}")
+            del arguments[role]
 
 
 def _scan_fields(source: Source) -> dict[str, list[str]]:

@@ -11,7 +11,16 @@ from functools import partial
 
 import numpy as np
 
-from feedline.codecs.surfaces import FAR, Cloud, Mesh, checked_points, in_unit_ball, measured, normals_of, used_vertices
+from feedline.codecs.surfaces import (
+    Cloud,
+    Mesh,
+    checked_points,
+    in_unit_ball,
+    is_far,
+    measured,
+    normals_of,
+    used_vertices,
+)
 from feedline.datamodules.point_clouds.point_values import label_name, value_columns
 from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
@@ -23,7 +32,6 @@ from feedline.storage.columns import ColumnStorage
 _KIND = "point-clouds-2"
 _MOST_ROUNDING = 1e-3  # of a cloud's extent
 _LEAST_AREA = 1e-12  # in the unit ball
-_FAR_EXTENTS = 8
 
 Columns = dict[str, np.ndarray]
 
@@ -94,14 +102,11 @@ def _of_mesh(contents: Contents, mesh: Mesh) -> Columns:
 def _in_own_units(stored: np.ndarray, recentre: bool) -> Columns:
     """Far from the origin, float32 is too coarse for a shape's details, and for what augmentation does to them."""
     points = checked_points(stored)
-    reach = float(abs(points).max())
-    if recentre and reach >= FAR:
-        exact = stored[:, :3].astype(np.float64)
-        low, high = exact.min(0), exact.max(0)
-        if reach > _FAR_EXTENTS * (high - low).max() > 0:
-            origin = np.round((low + high) / 2)
-            return {"points": checked_points(exact - origin), "origin": origin[None]}
-    return {"points": points}
+    exact = stored[:, :3].astype(np.float64)
+    if not (recentre and is_far(exact)):
+        return {"points": points}
+    origin = np.round((exact.min(0) + exact.max(0)) / 2)
+    return {"points": checked_points(exact - origin), "origin": origin[None]}
 
 
 def _check_precision(points: np.ndarray, stored: np.ndarray) -> None:

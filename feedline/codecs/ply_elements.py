@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.codecs.guard import Encoded
 from feedline.codecs.mesh_text import tidy
-from feedline.codecs.surfaces import FAR
+from feedline.codecs.surfaces import is_far
 from feedline.errors import DecodeError, UnsupportedError
 
 MOST_HEADER_LINES = 4096
@@ -229,7 +229,8 @@ def _typed(stored: np.ndarray | Lists, name: str, kind: str) -> np.ndarray | Lis
     if isinstance(stored, Lists):
         return stored._replace(items=np.asarray(_typed(stored.items, name, kind)))
     if kind in "fd":
-        return stored if (abs(stored) >= FAR).any() else stored.astype(kind)
+        with np.errstate(all="ignore"):
+            return stored if is_far(stored[np.isfinite(stored)]) else stored.astype(kind)
     with np.errstate(invalid="ignore"):
         whole = stored.astype(np.int64)
     if (whole != stored).any():

@@ -49,7 +49,7 @@ def decode_xyz(content: Encoded) -> Cloud | np.ndarray:
 
 
 def read_columns(body: str, first_line: int, declared: int | None, needed: Sequence[int]) -> list[np.ndarray | None]:
-    """Each column as float64, or None for one that is not needed and holds other things than numbers.
+    """Each column as float64, or None for one of words. In a column that is not needed, a word among numbers is NaN.
 
     Args:
         first_line: The number in its file of the line that `body` starts with.
@@ -120,16 +120,18 @@ def _columns_by_line(
 ) -> list[np.ndarray | None]:
     rows = [line.partition("#")[0].translate(cleaning).split() for _, line in lines]
     width = max(len(rows[0]), max(needed) + 1)
-    numeric = [place for place in range(width) if place in needed or _is_number("".join(rows[0][place : place + 1]))]
+    table = []
     for (number, line), row in zip(lines, rows, strict=True):
-        if len(row) != width or not all(_is_number(row[place]) for place in numeric):
+        values = list(map(_as_number, row))
+        if len(row) != width or any(values[place] is None for place in needed):
             raise DecodeError(f"line {number} is {line[:80]!r}, where {width} numbers were expected")
-    return [np.array([float(row[place]) for row in rows]) if place in numeric else None for place in range(width)]
+        table.append(values)
+    columns = zip(*table, strict=True)
+    return [None if column.count(None) == len(column) else np.array(column, np.float64) for column in columns]
 
 
-def _is_number(field: str) -> bool:
+def _as_number(field: str) -> float | None:
     try:
-        float(field)
+        return float(field)
     except ValueError:
-        return False
-    return True
+        return None

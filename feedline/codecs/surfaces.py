@@ -15,9 +15,9 @@ LABEL_NAMES = (
     *("point_label", "label", "labels", "class", "classification", "semantic", "sem_class", "part", "pid", "seg"),
     *("scalar_label", "scalar_class", "scalar_classification"),  # as CloudCompare writes them
 )
-FAR = 2**13
-"""From here on, float32 does not tell thousandths apart."""
 
+_FAR = 2**13  # from here on, float32 does not tell thousandths apart
+_FAR_EXTENTS = 8
 _MOST_COLUMNS = 16
 
 Values = Mapping[str, np.ndarray]
@@ -54,8 +54,11 @@ def cloud_of(fields: Values) -> Cloud:
     return Cloud(with_normals(points, normals), values)
 
 
-def as_cloud(stored: Cloud | np.ndarray, fields: Sequence[str] | None = None) -> Cloud:
-    """`fields` names the columns of a bare array. Without it, they go by their numbers."""
+def as_cloud(stored: Cloud | np.ndarray, fields: Sequence[str] | None = None, *, is_text: bool = False) -> Cloud:
+    """`fields` names the columns of a bare array. Without it, they go by their numbers.
+
+    An array that is very wide probably has a row for each axis, and is refused unless it comes from lines of text.
+    """
     if isinstance(stored, Cloud):
         return stored
     if stored.ndim == 1 and stored.dtype.names:
@@ -66,9 +69,10 @@ def as_cloud(stored: Cloud | np.ndarray, fields: Sequence[str] | None = None) ->
             return cloud_of(dict(zip(fields, stored.T, strict=True)))
         if stored.shape[1] != 3:
             raise DecodeError(f"it has {stored.shape[1]} columns, and fields names {len(fields)}")
-    _check_form(stored)
+    points = stored[:, :6] if is_text else stored
+    _check_form(points)
     first = 6 if stored.shape[1] >= 6 and _are_unit_vectors(stored[:, 3:6]) else 3
-    return Cloud(stored, {f"column_{place + 1}": stored[:, place] for place in range(first, stored.shape[1])})
+    return Cloud(points, {f"column_{place + 1}": stored[:, place] for place in range(first, stored.shape[1])})
 
 
 def measured(cloud: Cloud) -> tuple[Cloud, np.ndarray | None]:
@@ -124,6 +128,12 @@ def checked_points(points: np.ndarray, dtype: type = np.float32) -> np.ndarray:
         if not (finite := np.isfinite(points[:, :3].astype(np.float32)).all(axis=1)).all():
             raise DecodeError(f"point {finite.argmin()} is NaN or infinite")
     return np.array(points[:, :3], dtype, order="C")
+
+
+def is_far(coordinates: np.ndarray) -> bool:
+    """Whether they lie so far out that float32 would keep much more of them at the origin."""
+    reach = float(abs(coordinates).max(initial=0))
+    return reach >= _FAR and reach > _FAR_EXTENTS * float(np.ptp(coordinates, axis=0).max()) > 0
 
 
 def in_unit_ball(points: np.ndarray, used: np.ndarray | slice = slice(None)) -> np.ndarray:

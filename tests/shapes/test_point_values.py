@@ -93,6 +93,20 @@ def test_features_and_labels_are_chosen_by_name(tmp_path):
         PointCloudDataModule(train=tmp_path, fields=["x", "y"])
 
 
+def test_unnamed_columns_of_text_are_features_however_many(tmp_path):
+    stored = np.arange(40.0).reshape(2, 20)
+    batch = module(tmp_path, "a.xyz", text(stored).replace("39.0", "NA")).batch("train", [0])
+    stored[1, 19] = np.nan
+    np.testing.assert_array_equal(batch["features"][0], stored[batch["point_index"][0], 3:])
+
+
+def test_inspect_does_without_a_split_that_is_absent(tmp_path, capsys):
+    root = sets.write_parts(tmp_path / "set")
+    write(root / "train_test_split/shuffled_val_file_list.json", '["shape_data/01/absent"]')
+    assert main(["inspect", str(root)]) == 0
+    assert "The 'val' split is not used" in capsys.readouterr().out
+
+
 def test_shapes_that_differ_in_their_fields(tmp_path):
     write(tmp_path / "set/a.ply", ply(ROWS))
     fewer = ROWS[["x", "y", "z", "blue", "red", "label"]]

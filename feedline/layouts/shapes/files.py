@@ -44,7 +44,7 @@ def decode_shape(suffix: str, content: Encoded, fields: Sequence[str] | None = N
     if suffix not in (*SHAPES, *TEXT_SUFFIXES):
         raise UnsupportedError(f"its name ends in {suffix!r}, and only {' '.join(SHAPE_SUFFIXES)} are read")
     shape = SHAPES.get(suffix, decode_xyz)(content)
-    return shape if isinstance(shape, Mesh) else as_cloud(shape, fields)
+    return shape if isinstance(shape, Mesh) else as_cloud(shape, fields, is_text=suffix in (".xyz", *TEXT_SUFFIXES))
 
 
 def decode_archive(content: Encoded, keys: tuple[str, ...], fields: Sequence[str] | None = None) -> Cloud:
