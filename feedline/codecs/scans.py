@@ -22,19 +22,20 @@ def decode_scan(content: Encoded, fields: Sequence[str] | None) -> np.ndarray:
     return np.frombuffer(content, "<f4").reshape(-1, len(fields))
 
 
-def decode_point_labels(content: Encoded, count: int) -> np.ndarray:
+def decode_point_labels(suffix: str, content: Encoded, count: int) -> np.ndarray:
     """The labels of a cloud of `count` points: as `.npy`, as text, or in one of the binary forms."""
     content = bytes(content)
+    may_be_any = suffix != ".label"  # which could pass for another form if it or its scan is cut
     if content.startswith(np.lib.format.MAGIC_PREFIX):
         labels = decode_npy(content)
-    elif len(content) == count > 1:  # nuScenes
+    elif may_be_any and len(content) == count > 1:  # nuScenes
         labels = np.frombuffer(content, np.uint8)
     elif b"\0" not in content:
         columns = read_columns(decode_text(content), 1, None, [0])
         labels = np.array([column for column in columns if column is not None]).T
     elif len(content) == 4 * count:  # SemanticKITTI, whose upper half numbers the instances
         labels = np.frombuffer(content, "<u4") & 0xFFFF
-    elif len(content) == 8 * count:  # MMDetection3D
+    elif may_be_any and len(content) == 8 * count:  # MMDetection3D
         labels = np.frombuffer(content, "<i8")
     else:
         raise DecodeError(f"its {len(content):,} bytes are not a label for each of the cloud's {count:,} points")

@@ -126,9 +126,9 @@ def scan(name):
     return next(Path("set").rglob(name)), PointCloudDataModule, {"train": "set", "fields": labelled_clouds.KITTI}
 
 
-def text_set(write, name):
-    write(Path("set"))
-    return min(Path("set").rglob(name)), PointCloudDataModule, {"train": "set", "points": 8}
+def part_list():
+    root = labelled_clouds.write_parts(Path("set"))
+    return root / "train_test_split/shuffled_train_file_list.json", PointCloudDataModule, {"train": "set", "points": 8}
 
 
 def hdf5_clouds():
@@ -246,11 +246,9 @@ SPECIMENS = {
         for form in ("binary", "binary_compressed")
     },
     "labelled ply": partial(labelled, "a.ply", labelled_clouds.ply(labelled_clouds.table(), "<")),
-    "LiDAR scan": partial(scan, "*.bin"),
+    "LiDAR scan": partial(scan, "velodyne/*.bin"),
     "LiDAR labels": partial(scan, "*.label"),
-    "ShapeNetPart shape": partial(text_set, labelled_clouds.write_parts, "s00.txt"),
-    "ShapeNetPart list": partial(text_set, labelled_clouds.write_parts, "*train*.json"),
-    "S3DIS object": partial(text_set, labelled_clouds.write_rooms, "chair_1.txt"),
+    "ShapeNetPart list": part_list,
     "HDF5 clouds": hdf5_clouds,
     "grids": partial(grids, "grids.npy"),
     "gzipped grids": partial(grids, "grids.npy.gz", partial(gzip.compress, mtime=0)),

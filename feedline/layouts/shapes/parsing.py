@@ -55,7 +55,7 @@ def read_shape(records: Records, row: int, fields: Sequence[str] | None = None) 
     if isinstance(labels, LooseFiles) and not (labels.paths[own_row] and labels.entry(own_row).is_file):
         return shape
     with reading(labels.describe(own_row)):
-        stored = decode_point_labels(labels.read(own_row), len(shape[0]))
+        stored = decode_point_labels(labels.suffix(own_row), labels.read(own_row), len(shape[0]))
     return shape._replace(values={**shape.values, LABELS: stored})
 
 
