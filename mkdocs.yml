@@ -16,6 +16,7 @@ nav:
       - records.md
       - images.md
       - image-sources.md
+      - detection.md
       - augmentation.md
       - sequences.md
       - speech-corpora.md

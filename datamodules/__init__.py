@@ -4,6 +4,7 @@ if not __name__.startswith("feedline."):  # from the checkout, this would load s
     raise ImportError(f"Import feedline.{__name__}, not {__name__}.")
 
 from feedline.datamodules.combined import CombinedDataModule
+from feedline.datamodules.detection.datamodule import DetectionDataModule
 from feedline.datamodules.episodes.datamodule import EpisodeDataModule
 from feedline.datamodules.generic import DatasetDataModule
 from feedline.datamodules.images.datamodule import ImageDataModule
@@ -19,6 +20,7 @@ __all__ = [
     "CIFAR10DataModule",
     "CombinedDataModule",
     "DatasetDataModule",
+    "DetectionDataModule",
     "EpisodeDataModule",
     "Feature",
     "ImageDataModule",

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,6 +115,76 @@ class Geometry:
             columns = max(1, min(width, round(height * widest)))
             top, left = (height - rows) // 2, (width - columns) // 2
         return Box(top, left, rows, columns)
+
+
+def fitting(size: Size, frame: Size, zoom: float = 1.0) -> Size:
+    """The size of the same aspect that just fits inside the frame, times `zoom`."""
+    shrinking = max(size[0] / frame[0], size[1] / frame[1]) / zoom
+    return max(1, round(size[0] / shrinking)), max(1, round(size[1] / shrinking))
+
+
+class Placement(NamedTuple):
+    """Where a stored image goes: it is cut, and then perhaps mirrored. Its first pixel spans 0 to 1."""
+
+    cut: Cut
+    mirrored: bool
+
+    @property
+    def size(self) -> Size:
+        return self.cut.window.height, self.cut.window.width
+
+    def points(self, stored: np.ndarray) -> np.ndarray:
+        """[..., 2] as x and y."""
+        box, size, window = self.cut
+        moved = (stored - (box.left, box.top)) * (size[1] / box.width, size[0] / box.height) - (window.left, window.top)
+        if self.mirrored:
+            moved[..., 0] = window.width - moved[..., 0]
+        return moved
+
+    def boxes(self, stored: np.ndarray) -> np.ndarray:
+        """[N, 4] as left, top, right and bottom. They are not clipped."""
+        moved = self.points(stored.reshape(-1, 2, 2)).reshape(-1, 4)
+        return moved[:, [2, 1, 0, 3]] if self.mirrored else moved
+
+    def borders(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where the borders between the box's rows go, and those between its columns, under nearest resizing."""
+        box, size, window = self.cut
+        rows = _borders(box.height, size[0], window.top, window.height)
+        columns = _borders(box.width, size[1], window.left, window.width)
+        return rows, window.width - columns if self.mirrored else columns
+
+
+def _borders(stored: int, resized: int, first: int, count: int) -> np.ndarray:
+    """Before each stored border, how many of the window's pixels have their centre."""
+    before = (2 * resized * np.arange(stored + 1) + stored - 1) // (2 * stored)
+    return np.minimum(np.maximum(before - first, 0), count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """Fits an image inside a frame. Training zooms it further, takes a random window of the frame's size, and mirrors.
+
+    Args:
+        frame: None leaves each image its own size, times the zoom.
+    """
+
+    frame: Size | None = None
+    zoom: tuple[float, float] = (1.0, 1.0)
+    mirror: bool = False
+
+    def uniforms(self, count: int, draws: Draws | None) -> list[Any]:
+        """Each sample's draws for `placement`."""
+        return [None] * count if draws is None else draws.uniform(4).tolist()
+
+    def placement(self, stored: Size, uniform: list[float] | None) -> Placement:
+        if uniform is None:
+            size = fitting(stored, self.frame or stored)
+            return Placement(Cut(Box(0, 0, *stored), size, Box(0, 0, *size)), mirrored=False)
+        down, across, mirror, zoom = uniform
+        size = fitting(stored, self.frame or stored, self.zoom[0] + zoom * (self.zoom[1] - self.zoom[0]))
+        height, width = map(min, size, self.frame or size)
+        window = Box(int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1)), height, width)
+        return Placement(Cut(Box(0, 0, *stored), size, window), mirrored=self.mirror and mirror < 0.5)
 
 
 @jit

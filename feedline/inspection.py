@@ -146,12 +146,12 @@ class Source:
             return {}
         if not module.schema:
             return {role: path}
-        trained, own = data.found("train").labels, data.found(role).labels
+        trained, own = data.stored_labels("train"), data.stored_labels(role)
         known = trained.vocabulary if trained else None
         names = own.vocabulary.names if own and own.vocabulary and own.by_name else []
         unknown = [name for name in names if known and known.number_of(name) is None]
         # A lone folder such as test/unknown is no class.
-        if (trained and not data.records(role).labels) or len(names) == len(unknown) == 1:
+        if (data.found("train").labels and not data.records(role).labels) or len(names) == len(unknown) == 1:
             self.warnings.append(f"The '{role}' split of {path} is not used, as its labels are hidden.")
             return {}
         return {role: path} | (appending if unknown else {})

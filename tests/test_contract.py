@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
-from support import corpora, shapes, trajectories
+from support import corpora, objects, shapes, trajectories
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -264,6 +264,24 @@ class TestHDF5Clouds(TestPointClouds):
 
     def label(self, index):
         return index % 3
+
+
+class TestDetection(Contract):
+    module = datamodules.DetectionDataModule
+
+    def arguments(self, folder):
+        source = objects.write("COCO", objects.scenes(), folder) / "annotations/instances_train2017.json"
+        return everywhere(source, targets=["masks", "keypoints"], size=64, scale_jitter=(0.5, 2), mirror=True)
+
+    def expected(self, index):
+        scene = objects.Scene(index)
+        return {"name": f"{scene.name}.png", "stored_size": scene.size, "labels": [each for each, _ in scene.objects]}
+
+
+@pytest.mark.slow
+class TestDetectionAtOwnSizes(TestDetection):
+    def arguments(self, folder):
+        return super().arguments(folder) | {"size": None, "augment": v2.RandomRotation(20)}
 
 
 class Noise(torch.utils.data.Dataset):

@@ -21,7 +21,7 @@ from feedline.examples.classifier import Classifier
 from feedline.examples.fine_tuning import fine_tune
 from feedline.examples.rehearsal import learn_in_turn
 from feedline.testing.probe import quiet_trainer
-from support import shapes, trajectories
+from support import objects, shapes, trajectories
 from support.labelled_clouds import write_parts
 from support.lmdbs import random_images, write_datums
 from support.pictures import class_files, encoded, picture, write_files
@@ -95,6 +95,10 @@ def segmented():
     return "set/images"
 
 
+def annotated():
+    return str(objects.write("YOLO", objects.scenes()))
+
+
 def demonstrations():
     rows, group = np.arange(40), zarr.open_group("push.zarr", mode="w", zarr_format=2)
     group["meta/episode_ends"], group["data/img"] = np.arange(10, 41, 10), trajectories.pictures(rows)
@@ -107,6 +111,7 @@ CONFIGS = {
     "imagenet": ("train", pictures),
     "chairs": ("train", grids),
     "cifar10": ("root", cifar),
+    "detection": ("train", annotated),
     "digit_cells": ("train", digits),
     "digit_energy": ("train", digits),
     "digit_rehearsal": ("batch_size", lambda: 8),
@@ -153,12 +158,13 @@ def test_shipped_configs(file):
     argument, write = CONFIGS[file.stem]
     smaller = ["--data.val=set", "--model.name=resnet10t", "--data.batch_size=4", "--data.crop=32", "--data.resize=36"]
     narrower = ["--model.name=resnet10t", "--model.pretrained=false", "--data.crop=32", "--data.batch_size=4"]
-    changes = {pictures: smaller, segmented: narrower}.get(write, [])
+    quicker = ["--model.name=resnet10t", "--model.pretrained=false", "--data.size=64"]
+    changes = {pictures: smaller, segmented: narrower, annotated: quicker}.get(write, [])
     fit_briefly(yaml.safe_load(file.read_text()), f"--data.{argument}={write()}", *changes)
 
 
 @pytest.mark.parametrize(
-    "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds]
+    "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds, annotated]
 )
 @pytest.mark.sampled(4)
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):
@@ -183,7 +189,7 @@ def test_rehearsal_keeps_the_first_task_that_plain_training_forgets():
     assert min(kept["val/task_1"], forgotten["val/task_1"]) >= 0.8
 
 
-TESTED_APART = ("fine_tuning", "recogniser", "rehearsal")
+TESTED_APART = ("detector", "fine_tuning", "recogniser", "rehearsal", "segmentation")
 
 
 @pytest.mark.parametrize(

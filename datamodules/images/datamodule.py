@@ -1,6 +1,5 @@
 """The DataModule for images."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 
-from feedline.codecs.rasters import swapped_channels
+from feedline.codecs.rasters import Depth, swapped_channels
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, Output
@@ -18,14 +17,15 @@ from feedline.datamodules.images.batches.recipe import Recipe
 from feedline.datamodules.images.batches.samples import SampleDataset
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
+from feedline.datamodules.images.formats.detection_sets import refuse_detection_folder
 from feedline.datamodules.images.formats.pairing import STEM, Pattern
 from feedline.datamodules.images.formats.schema import ImageSchema, keys_of_listed_images, names_images
 from feedline.datamodules.images.framing import Letterbox, with_usual_resize
 from feedline.datamodules.images.packing import pack_images
 from feedline.datamodules.images.palette import Palette
 from feedline.datamodules.images.preview import preview_images
-from feedline.datamodules.images.scaling import Scaling
 from feedline.datamodules.images.targets import StoredTargets
+from feedline.datasets.scaling import Scaling, StatisticArgument
 from feedline.datasets.sources import (
     ROLES,
     PathListSource,
@@ -45,7 +45,6 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.util.arguments import as_size, one_of, resident_mode, whole_number
 
-StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 SizeArgument = int | tuple[int, int] | None
 Colour = tuple[int, int, int] | int | str
 
@@ -315,6 +314,8 @@ class ImageDataModule(DataModule):
 
     def find_samples(self, split: str) -> Records:
         records = cast(Records, super().find_samples(split))
+        if self.labelled is None and not self.columns and self._masks is None:
+            refuse_detection_folder(records, self.sources[split], self.cache_dir)
         listed = keys_of_listed_images(records)
         if not listed:
             return records
@@ -367,7 +368,12 @@ class ImageDataModule(DataModule):
             self.statistics()
         _check_alike(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
-            self._scaling.apply(dataset, is_vouched_for=self._has_settings())
+            mean, std = self._scaling.mean_and_std(
+                dataset.output.channel_order.tolist(),
+                is_vouched_for=self._has_settings() or dataset.images.depth is Depth.FLOATS,
+                float_files=dataset.images.origin if dataset.images.has_float_files else None,
+            )
+            dataset.normalize(mean, std, self.scale)
         dataset.check_probed_sizes(training=role == "train")
         if role == "train" and (self.selection.held_out or self.overfit):
             dataset.check_probed_sizes(training=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from feedline.draws import Draws
-from feedline.geometry import Geometry, Size
+from feedline.geometry import Geometry, Size, fitting
 
 _USUAL_CROP_SHARE = 0.875  # 224 of 256
 
@@ -24,8 +24,7 @@ class Letterbox(Geometry):
 
     def resized_size(self, size: Size) -> Size:
         assert self.resize is not None
-        shrinking = max(size[0] / self.resize[0], size[1] / self.resize[1])
-        return max(1, round(size[0] / shrinking)), max(1, round(size[1] / shrinking))
+        return fitting(size, self.resize)
 
     def windows(self, sizes: np.ndarray, output_size: Size, draws: Draws | None) -> np.ndarray:
         padded = np.maximum(sizes, output_size)

@@ -16,6 +16,7 @@ from feedline.cli.configs import PlainParser, data_parser, datamodule_from, prep
 from feedline.cli.split_report import class_counts, describe_splits, left_out, open_splits
 from feedline.cli.validation import NoValidationError, held_out_share
 from feedline.datamodule import DataModule
+from feedline.datamodules.detection import inspection as detection
 from feedline.datamodules.episodes import inspection as episodes
 from feedline.datamodules.images import inspection as images
 from feedline.datamodules.point_clouds import inspection as point_clouds
@@ -34,7 +35,7 @@ from feedline.storage.patterns import expand
 from feedline.util.arguments import optional_whole_number
 
 # Each has DESCRIPTION, recognises(source) and inspect(source).
-_KINDS = (trajectories, episodes, scenes, sequences, point_clouds, voxels, images)
+_KINDS = (trajectories, episodes, scenes, detection, sequences, point_clouds, voxels, images)
 _KNOWN = "; or ".join(kind.DESCRIPTION for kind in _KINDS)
 _MOST_LISTED = 20
 _NOT_CACHED = r"(?!feedline\.(storage|datamodules\.scenes\.readers))"
@@ -148,6 +149,8 @@ def _kind_of(source: Source) -> Any:
         return images
     if point_clouds.recognises_hdf5(source):  # robot demonstrations come in the same container
         return point_clouds
+    if detection.is_annotation_file(source):
+        return detection
     if sequences.is_manifest(source):  # scenes take any JSON for theirs
         return sequences
     for kind in _KINDS:

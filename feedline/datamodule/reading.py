@@ -130,9 +130,9 @@ class ListsSources(LightningDataModule):
     def _class_vocabulary(self) -> Vocabulary | None:
         if self.schema is None:
             return None
-        trained = None if self.numbering.fixed else self._stored_labels("train")
+        trained = None if self.numbering.fixed else self.stored_labels("train")
         needs_others = self.numbering.unknown == "append" or not (self.sources.splits("train") or self.numbering.fixed)
-        others = map(self._stored_labels, self.sources.evaluated() if needs_others else [])
+        others = map(self.stored_labels, self.sources.evaluated() if needs_others else [])
         return self.numbering.vocabulary(trained, [labels for labels in others if labels])
 
     def _numbered(self, split: str) -> Records:
@@ -152,14 +152,14 @@ class ListsSources(LightningDataModule):
                 stacklevel=1,
             )
         knows_form = self.numbering.saved and self.numbering.form
-        trained = None if role == "train" or knows_form else self._stored_labels("train")
+        trained = None if role == "train" or knows_form else self.stored_labels("train")
         return self.numbering.numbered(found, role, self._class_vocabulary(), trained)
 
     def _trained_names(self) -> list[str] | None:
-        trained = self._stored_labels("train")
+        trained = self.stored_labels("train")
         return trained.vocabulary.names if trained and trained.vocabulary else None
 
-    def _stored_labels(self, split: str) -> LabelColumn | None:
+    def stored_labels(self, split: str) -> LabelColumn | None:
         found = self._found_of(self.sources.splits("train") if split == "train" else [split])
         return found[split].labels if found else None
 

@@ -59,14 +59,18 @@ def _open_paths(source: Any, request: Request) -> list[Records]:
 
 
 def _open_each(paths: list[Place], request: Request) -> list[Records]:
-    for suffixes in (TAR_SUFFIXES, TABLE_SUFFIXES):
+    for suffixes in _kinds_of_bulk(request):
         if all(_is_file_of(path, suffixes) for path in paths):
             return _open_bulk(paths, request, paths[0].parent)
     return [part for path in paths for part in _open_one(path, request)]
 
 
+def _kinds_of_bulk(request: Request) -> list[tuple[str, ...]]:
+    return [TAR_SUFFIXES, TABLE_SUFFIXES] if request.schema.reads_shards else [TABLE_SUFFIXES]
+
+
 def _open_one(path: Place, request: Request) -> list[Records]:
-    if _is_file_of(path, BULK_SUFFIXES):
+    if any(_is_file_of(path, suffixes) for suffixes in _kinds_of_bulk(request)):
         return _open_bulk([path], request, path.parent)
     entry = open_source(path, request.cache_dir)
     own = request.schema.open_path(entry, request)

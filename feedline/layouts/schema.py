@@ -55,6 +55,8 @@ class Schema:
     """The texts without which a sample is flawed, where others have them."""
     manifest_suffixes: ClassVar[tuple[str, ...]] = ()
     """Of the files that `open_path` reads, and that may each hold one split."""
+    reads_shards: ClassVar[bool] = True
+    """False where a tar file is only ever a packed folder, which `open_path` then gets."""
     is_timed: ClassVar[bool] = False
     """Whether a table's row may be a stretch of its file."""
     paths_start_anywhere: ClassVar[bool] = False

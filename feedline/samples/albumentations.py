@@ -21,6 +21,12 @@ def is_albumentations(transform: Any) -> bool:
     return bool(class_names(transform, "albumentations."))
 
 
+def moves_targets(transform: Any) -> bool:
+    """Whether it takes more than the image."""
+    takes_more = any("DualTransform" in class_names(leaf, "albumentations.") for leaf in _leaves(transform))
+    return takes_more or bool(getattr(transform, "processors", None))
+
+
 class Pipeline:
     """A transform or a composition, as a function of a sample.
 

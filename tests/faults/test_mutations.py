@@ -42,6 +42,9 @@ UNCOUNTED = (
     "configuration list",
     "NeMo",
     "Common Voice",
+    "YOLO labels",
+    "YOLO data file",
+    "table of objects",
 )
 # A cut within the last number, or in what follows the data, cannot be seen.
 OPEN_ENDED = ("off", "concave off", "ASCII ply", "pcd", "sectioned scenes", "Kaldi segments")

@@ -14,7 +14,7 @@ from support.records import KINDS, PETS, ROOT, Sample, cases
 
 def test_every_source_of_records_is_in_the_table():
     with_schema = [getattr(datamodules, name) for name in datamodules.__all__ if name.endswith("Module")]
-    tested = tuple(kind.module for kind in KINDS.values())
+    tested = (*(kind.module for kind in KINDS.values()), datamodules.DetectionDataModule)  # in test_detection.py
     assert [each for each in with_schema if each.schema and not issubclass(each, tested)] == []
 
 

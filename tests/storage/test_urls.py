@@ -11,13 +11,13 @@ import yaml
 
 from feedline import DataError, StorageError
 from feedline.cli import main
-from feedline.datamodules import SequenceDataModule
+from feedline.datamodules import DetectionDataModule, SequenceDataModule
 from feedline.storage.cache.items import cache_items
 from feedline.storage.fetching.pace import PACE
 from feedline.storage.network.web import WebClient
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
-from support import corpora, sources
+from support import corpora, objects, sources
 from support.pictures import KINDS, encoded, picture, shard_members, tar_bytes, write_files, write_kind
 from support.served import epoch, fail_a_fifth, http_only, module
 
@@ -45,6 +45,14 @@ def test_a_local_run_resumes_from_the_url(served, shuffle):
 def test_other_sources_of_files(served, kind):
     kind, _ = sources.write_source(kind, served.folder)
     assert epoch(kind(train=served.root, **served.options)) == epoch(kind(train=served.folder))
+
+
+@pytest.mark.parametrize("kind", ["COCO", "Roboflow's YOLO", "VOC", "Parquet", "zipped COCO", "YOLO in a tar"])
+@pytest.mark.sampled(12)
+def test_images_with_objects(served, kind):
+    source = objects.write(kind, objects.scenes(5), served.folder)
+    remote = DetectionDataModule(train=served.url(source), **served.options)
+    assert epoch(remote) == epoch(DetectionDataModule(train=source))
 
 
 def test_globs_odd_names_and_paths_into_archives(served):

@@ -18,6 +18,7 @@ import trimesh
 from PIL import Image
 
 from feedline.datamodules import (
+    DetectionDataModule,
     EpisodeDataModule,
     Feature,
     ImageDataModule,
@@ -30,7 +31,7 @@ from feedline.datamodules import (
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
-from support import labelled_clouds, pictures, shapes, trajectories
+from support import labelled_clouds, objects, pictures, shapes, trajectories
 from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
@@ -50,6 +51,11 @@ def written(path, content):
 def saved(save, *arrays, **named):
     save(file := io.BytesIO(), *arrays, **named)
     return file.getvalue()
+
+
+def annotations(kind, name, *targets):
+    root = objects.write(kind, objects.scenes(2))
+    return root / name, DetectionDataModule, {"train": root, "targets": targets, "size": 32}
 
 
 def database(encode, count=6, side=8, extra=None, **options):
@@ -216,6 +222,11 @@ SPECIMENS = {
     "msgpack pairs": partial(database, lambda image, n: msgpack.packb((image_file(image), n)), 3, extra=msgpack.packb),
     **{kind: partial(container, kind, pattern) for kind, pattern in DAMAGED_IN.items()},
     **{name: partial(image, name, encode) for name, encode in IMAGE_FILES.items()},
+    "COCO": partial(annotations, "COCO", "annotations/instances_train2017.json", "masks", "keypoints"),
+    "YOLO labels": partial(annotations, "YOLO", "labels/train/000.txt"),
+    "YOLO data file": partial(annotations, "YOLO", "data.yaml"),
+    "VOC": partial(annotations, "VOC", "Annotations/000.xml"),
+    "table of objects": partial(annotations, "JSON Lines", "train/metadata.jsonl"),
     "binaryproto mean": partial(mean_file, "mean.binaryproto", BLOB + bytes_field(5, np.ones(192, "<f4").tobytes())),
     "npy mean": partial(mean_file, "mean.npy", saved(np.save, np.ones((3, 8, 8), np.float32))),
     **{format: partial(audio, format) for format in ("wav", "flac", "ogg", "mp3", "aiff")},

@@ -10,10 +10,11 @@ import torch
 
 from feedline.datamodules.images.batches.gather import Catalog, Gathered, gather_arrays
 from feedline.datamodules.images.batches.kernel import LANES, Variant, compile_kernel
-from feedline.datamodules.images.batches.normalization import Statistic
 from feedline.datamodules.images.batches.on_device import ImageBuilder
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.dataset import Batch, Field
+from feedline.datasets.normalization import Statistic
+from feedline.datasets.pixel_statistics import channel_statistics
 from feedline.datasets.records import RecordsDataset
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
@@ -69,6 +70,11 @@ class ImageDataset(RecordsDataset):
         self.terms = [np.array(values, np.float32) for values in np.broadcast_arrays(mean.values, scale / std.values)]
         """A pixel becomes `(pixel - terms[0]) * terms[1]`."""
         self._tables = [self._table(values) for values in self.terms]
+
+    def channel_statistics(self, indices: np.ndarray, workers: int) -> dict[str, np.ndarray]:
+        images = self.images
+        stored = channel_statistics(self, lambda index: images.read(index).pixels, images.channels, indices, workers)
+        return {name: values[self.output.channel_order] for name, values in stored.items()}
 
     def denormalize(self, image: torch.Tensor) -> torch.Tensor:
         """Back to the stored scale. A per-pixel file is taken at the central crop, whatever the real one was."""

@@ -12,7 +12,6 @@ from feedline.codecs.rasters import Depth, swapped_channels
 from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.datamodules.images.batches.erasing import ERASE_DRAWS, erase
 from feedline.datamodules.images.batches.gather import Gathered, gather_arrays
-from feedline.datamodules.images.batches.joining import joined, values_of
 from feedline.datamodules.images.batches.recipe import Recipe
 from feedline.datamodules.images.batches.windows import paint_padding, window_of
 from feedline.datamodules.images.framing import Letterbox
@@ -23,6 +22,7 @@ from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
 from feedline.kernels.resampling import resample
+from feedline.samples.joining import joined, values_of
 from feedline.samples.pictures import Pictures
 from feedline.samples.stage import Sample, Stage
 from feedline.storage.failures import result_or_damage

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES, RARER_IMAGE_SUFFIXES, unreadable_images
 from feedline.datamodules.images.formats.databases import DatabaseImages, ReadRecord
+from feedline.datamodules.images.formats.detection_sets import refuse_detection_file
 from feedline.datamodules.images.formats.imagenet import VALIDATION_TAR, label_validation_set
 from feedline.datamodules.images.formats.pairing import STEM, Pattern, pair_files, without_targets
 from feedline.errors import DataError
@@ -50,6 +51,7 @@ class ImageSchema(Schema):
         return self._open_database(source) if self.only_databases and not isinstance(source, list | tuple) else None
 
     def open_path(self, entry: Entry, request: Request) -> Records | None:
+        refuse_detection_file(entry)
         if entry.storage.is_remote and entry.is_folder:  # asking for a file that is not there may be refused
             holds_database = "data.mdb" in entry.names()
         elif entry.is_folder:

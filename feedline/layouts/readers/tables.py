@@ -96,6 +96,21 @@ class CellFiles(Files):
     def times_read_at_random(self) -> float:
         return self._tables.times_read_at_random()
 
+    def titles(self) -> list[str]:
+        """Of all the table's columns, for a source that reads one in its own way."""
+        return list(self._tables.schema.names)
+
+    def values(self, title: str) -> list[Any]:
+        return self._tables.column(title)
+
+    def feature(self, title: str) -> Any:
+        """What Hugging Face has noted of a column."""
+        noted = [_noted(self._tables, number).get(title) for number in range(len(self._tables.paths))]
+        for path, own in zip(self._tables.paths, noted, strict=True):
+            if own != noted[0]:
+                raise DataError(f"{path} describes {title!r} otherwise than {self._tables.paths[0]}. Give one set.")
+        return noted[0]
+
     def _named_files(self) -> LooseFiles | None:
         """Where the cells hold paths alone."""
         first = result_or_damage(self._first_cell)
@@ -191,11 +206,15 @@ def _file_columns(tables: Tables, request: Request) -> list[str]:
 
 
 def _features(tables: Tables, number: int) -> dict[str, dict[str, Any]]:
+    return {name: each for name, each in _noted(tables, number).items() if isinstance(each, dict)}
+
+
+def _noted(tables: Tables, number: int) -> dict[str, Any]:
     """What Hugging Face has noted of each column of one file."""
     with reading(tables.paths[number]):
         match decode_json((tables.schemas[number].metadata or {}).get(b"huggingface", b"{}")):
             case {"info": {"features": dict(features)}}:
-                return {name: each for name, each in features.items() if isinstance(each, dict)}
+                return features
     return {}
 
 

@@ -2,15 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from feedline.codecs.rasters import Depth
-from feedline.datamodules.images.batches.dataset import ImageDataset
-from feedline.datamodules.images.batches.normalization import (
+from feedline.datasets.normalization import (
+    Statistic,
     check_scales,
     is_compute,
     is_file,
@@ -18,12 +17,11 @@ from feedline.datamodules.images.batches.normalization import (
     read_statistic,
     with_imagenet,
 )
-from feedline.datamodules.images.decoding import DecodedImages
-from feedline.datamodules.images.statistics import channel_statistics
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError, DataError
 from feedline.util.arguments import one_of
 
+StatisticArgument = float | Sequence[float] | str | os.PathLike | None
 Computed = dict[str, list[float]]
 """Each output channel's "mean" and "std"."""
 
@@ -56,6 +54,7 @@ class Scaling:
         return any(map(is_file, self._arguments.values()))
 
     def compute(self, training_split: Callable[[], Split], workers: int) -> Computed:
+        """The split's dataset must have `channel_statistics(indices, workers)`, in the output's order."""
         if self.computed is not None:
             return self.computed
         try:
@@ -65,34 +64,40 @@ class Scaling:
                 raise
             self.computed = self._rounded
         if self.computed is None:  # unless opening that split has asked for them
-            stored = channel_statistics(split.dataset.images, split.all_stored_positions(), workers)
-            order = split.dataset.output.channel_order
-            self.computed = {name: values[order].tolist() for name, values in stored.items()}
+            measured = split.dataset.channel_statistics(split.all_stored_positions(), workers)
+            self.computed = {name: values.tolist() for name, values in measured.items()}
         return self.computed
 
-    def apply(self, dataset: ImageDataset, *, is_vouched_for: bool) -> None:
-        """After `compute`, if it `computes`. Values that plainly do not suit bytes need someone to vouch for them."""
-        order, statistics, given = dataset.output.channel_order.tolist(), {}, {}
+    def mean_and_std(
+        self, order: list[int], *, is_vouched_for: bool, float_files: str | None
+    ) -> tuple[Statistic, Statistic]:
+        """After `compute`, if it `computes`. Values that plainly do not suit bytes need someone to vouch for them.
+
+        Args:
+            order: The stored channel that each output channel shows.
+            float_files: What to call the source, if its files keep their own values.
+        """
+        statistics, given = {}, {}
         for name, argument in self._arguments.items():
             if self.computed and is_compute(argument):
                 statistics[name] = read_statistic(name, self.computed[name], order)
                 continue
             statistics[name] = read_statistic(name, argument, order)
             given[name] = statistics[name].values
-            statistics[name] = replace(statistics[name], values=self._for_pixels(name, given[name], dataset.images))
-        if not (self._pixel_range or is_vouched_for or dataset.images.depth is Depth.FLOATS):
+            statistics[name] = replace(statistics[name], values=self._for_pixels(name, given[name], float_files))
+        if not (self._pixel_range or is_vouched_for):
             check_scales(given.get("mean"), given.get("std"), self._scale)
-        dataset.normalize(statistics["mean"], statistics["std"], self._scale)
+        return statistics["mean"], statistics["std"]
 
-    def _for_pixels(self, name: str, values: np.ndarray, images: DecodedImages) -> np.ndarray:
+    def _for_pixels(self, name: str, values: np.ndarray, float_files: str | None) -> np.ndarray:
         """Given values, on the pixels' own scale."""
-        if not images.has_float_files:
+        if float_files is None:
             return values * 255 if name in self._on_unit_range else values
         if name not in self._imagenets:
             return values
         if self._pixel_range is None:
             raise ConfigError(
-                f"{name}='imagenet' needs to know white, and the images of {images.origin} keep their own values. Set "
+                f"{name}='imagenet' needs to know white, and the images of {float_files} keep their own values. Set "
                 f"pixel_range=1 or pixel_range=255, or {name}='compute'."
             )
         return values / 255 if self._pixel_range == 1 else values

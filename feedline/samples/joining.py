@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from feedline.dataset import Batch
 from feedline.errors import ConfigError
 from feedline.samples.stage import Sample
+
+Batch = dict[str, Any]
 
 
 def values_of(batch: Batch, row: int) -> Sample:

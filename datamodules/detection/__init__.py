@@ -1,0 +1,1 @@
+"""Images with objects: boxes, instance masks and keypoints."""

@@ -1,0 +1,133 @@
+"""What every reader of annotations gives."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.codecs.instance_masks import decode_runs, on_fine_grid
+from feedline.errors import DataError, DecodeError
+from feedline.geometry import Size
+from feedline.storage.failures import result_or_damage
+
+UNSTATED = (0, 0)
+_MOST_COORDINATE = 2**20
+
+
+class Object(NamedTuple):
+    place: int
+    """Its line or id, for messages."""
+    label: int
+    box: Sequence[float]
+    """Left, top, right and bottom."""
+    crowd: bool = False
+    polygons: Sequence[np.ndarray] = ()
+    """Each is float32 x, y, x, y and so on."""
+    edges: np.ndarray | None = None
+    """Of a mask that is stored as run lengths."""
+    keypoints: np.ndarray | None = None
+    """[K, 3]"""
+
+
+class Annotated(NamedTuple):
+    """One image."""
+
+    name: str
+    where: str
+    """The file or the row that holds its objects."""
+    objects: Sequence[Object] = ()
+    size: Size = UNSTATED
+    image_id: Any = None
+    flaw: str = ""
+
+    def completed(self, read: Callable[..., "Annotated"], *arguments: Any) -> "Annotated":
+        """What `read` makes of this image and the arguments, or this image with the flaw that it finds."""
+        result = result_or_damage(read, self, *arguments)
+        return self._replace(flaw=str(result)) if isinstance(result, DataError) else result
+
+
+@dataclass(kw_only=True)
+class Notes:
+    """What holds for all images of a source, as JSON values. A reader fills it in while it reads."""
+
+    unit: str = "line"
+    """What an object's `place` counts."""
+    names: list[str] = field(default_factory=list)
+    """Of the labels 0, 1 and so on."""
+    are_numbered: bool = True
+    """False where the source stores names alone, so that their order is ours to choose."""
+    are_numerals: bool = False
+    """Whether the source has no names, so that they are the stored numbers."""
+    ids: list[Any] = field(default_factory=list)
+    """The stored id of each label, where that is not the label."""
+    in_fractions: bool = False
+    """Whether coordinates are shares of the image's sides."""
+    keypoints: int = 0
+    flips: dict[str, list[int] | None] = field(default_factory=dict)
+    """For each class with keypoints, the one that takes each one's place in a mirror. None if that is not known."""
+    skeletons: dict[str, list[list[int]]] = field(default_factory=dict)
+    """For each class, the pairs of keypoints that are joined, from 0."""
+    cells: dict[str, list[Any]] = field(default_factory=dict)
+    """For each key of the user's own, each image's value."""
+    unread: dict[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def naming(unit: str, place: Any, where: str) -> Iterator[None]:
+    """Around the reading of one object. A `DecodeError` goes on from "has"."""
+    try:
+        yield
+    except DecodeError as error:
+        raise flaw_of(unit, place, where, f"has {error}") from None
+
+
+def flaw_of(unit: str, place: Any, where: str, problem: str, fix: str = "Correct or remove it") -> DataError:
+    return DataError(f"{unit.capitalize()} {place} of {where} {problem}. {fix}.")
+
+
+def numbers(values: Any, what: str, *, each: int) -> np.ndarray:
+    """A list of finite numbers, as float64 [N, each]."""
+    try:
+        found = np.array(values, np.float64).reshape(-1, each)
+    except (ValueError, TypeError, OverflowError):
+        found = None
+    if found is None or not (abs(found) < _MOST_COORDINATE).all():
+        raise DecodeError(f"the {what} {str(values)[:80]}, where coordinates are expected in sets of {each}")
+    return found
+
+
+def four_numbers(values: Any) -> tuple[float, float, float, float]:
+    try:
+        first, second, third, fourth = map(float, values)
+    except (ValueError, TypeError, OverflowError):
+        raise DecodeError(f"the box {str(values)[:80]}, where four numbers are expected") from None
+    return first, second, third, fourth
+
+
+def stated_size(height: Any, width: Any) -> Size:
+    """Some tools write 0, or nothing."""
+    try:
+        size = int(float(height)), int(float(width))
+    except (ValueError, TypeError, OverflowError):
+        return UNSTATED
+    return size if 0 < min(size) <= max(size) < _MOST_COORDINATE else UNSTATED
+
+
+def with_segmentation(found: Object, segmentation: Any, size: Size) -> Object:
+    """From COCO's polygons or run lengths. A polygon of under three corners covers nothing."""
+    match segmentation:
+        case {"counts": str() | list() as counts, "size": [height, width]}:
+            if stated_size(height, width) != size:
+                raise DecodeError(f"a mask of {height}x{width} pixels, on an image stated to be {size[0]}x{size[1]}")
+            if isinstance(counts, list) and not all(isinstance(each, int) and abs(each) < 2**31 for each in counts):
+                raise DecodeError("run lengths that are no counts of pixels")
+            return found._replace(edges=decode_runs(counts, size[0] * size[1]))
+        case [first, *_]:
+            polygons = segmentation if isinstance(first, list) else [segmentation]
+            corners = (numbers(each, "polygon", each=2) for each in polygons)
+            return found._replace(polygons=[on_fine_grid(each.ravel()) for each in corners if len(each) >= 3])
+    if found.crowd:
+        return found
+    raise DecodeError("no segmentation, which targets asks for")

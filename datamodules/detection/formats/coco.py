@@ -1,0 +1,144 @@
+"""COCO's JSON, as COCO, Roboflow and CVAT write it."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from feedline.codecs.text import decode_json
+from feedline.datamodules.detection.formats.annotated import (
+    Annotated,
+    Notes,
+    Object,
+    flaw_of,
+    four_numbers,
+    numbers,
+    stated_size,
+    with_segmentation,
+)
+from feedline.errors import DataError, DecodeError
+from feedline.storage.entries import Entry
+
+_UNIT = "annotation"
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+
+
+def read_coco(file: Entry, targets: Collection[str], columns: Mapping[str, Any], notes: Notes) -> Iterator[Annotated]:
+    stored, where = file.decode(decode_json), str(file)
+    images = _items(stored, "images", ("id", "file_name"), file)
+    annotations = _items(stored, "annotations", ("image_id", "category_id"), file)
+    categories = _without_parent(_items(stored, "categories", ("id", "name"), file), annotations)
+    if not images:
+        raise DataError(f"{file} lists no images. Give COCO's JSON, with images, annotations and categories.")
+    _note_categories(categories, notes)
+    if "keypoints" in targets:
+        _note_keypoints(categories, annotations, notes)
+    for key, name in columns.items():
+        if any(name in image for image in images):
+            notes.cells[key] = [image.get(name) for image in images]
+
+    by_image = defaultdict(list)
+    for number, annotation in enumerate(annotations):
+        place = annotation.get("id")
+        by_image[annotation["image_id"]].append((place if _is_int64(place) else number, annotation))
+    ids = Counter(image["id"] for image in images)
+    for image_id in by_image.keys() - ids.keys():
+        error = flaw_of(_UNIT, by_image[image_id][0][0], where, f"is for the image {image_id!r}, which is not listed")
+        notes.unread[f"image {image_id}"] = str(error)
+
+    read = partial(_with_objects, {stored_id: label for label, stored_id in enumerate(notes.ids)}, targets)
+    for image in images:
+        size = stated_size(image.get("height"), image.get("width"))
+        bare = Annotated(str(image["file_name"]), where, (), size, image["id"] if _is_int64(image["id"]) else None)
+        if ids[image["id"]] > 1:
+            yield bare._replace(flaw=f"{file} gives several images the id {image['id']!r}. Number them apart.")
+        else:
+            yield bare.completed(read, by_image.get(image["id"], []))
+
+
+def _items(stored: Any, key: str, needed: tuple[str, ...], file: Entry) -> list[dict[str, Any]]:
+    items = (stored.get(key) or []) if isinstance(stored, dict) else None
+    if not isinstance(items, list):
+        raise DataError(f"{file} has no list of {key}. Give COCO's JSON, with images, annotations and categories.")
+    for number, item in enumerate(items):
+        for name in needed:
+            if not isinstance(item, dict) or not isinstance(item.get(name), int | float | str):
+                raise DataError(f"Item {number} of the {key} in {file} has no {name}. Add one.")
+    return items
+
+
+def _is_int64(value: Any) -> bool:
+    return isinstance(value, int) and abs(value) < 2**63
+
+
+def _without_parent(categories: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """In the order of their ids. Roboflow adds a category 0 that only groups the others."""
+    ordered = sorted(categories, key=lambda each: (isinstance(each["id"], str), each["id"]))
+    if len(ordered) > 1 and ordered[0]["id"] == 0 and ordered[0].get("supercategory") == "none":
+        is_parent = all(each.get("supercategory") == ordered[0]["name"] for each in ordered[1:])
+        if is_parent and all(each["category_id"] != 0 for each in annotations):
+            return ordered[1:]
+    return ordered
+
+
+def _note_categories(categories: list[dict[str, Any]], notes: Notes) -> None:
+    """Of categories that share a name, the last keeps it, so that it is the same with or without Roboflow's parent."""
+    notes.unit, notes.ids = _UNIT, [each["id"] for each in categories]
+    last = {each["name"]: each for each in categories}
+    for each in categories:
+        notes.names.append(str(each["name"]) if last[each["name"]] is each else f"{each['name']} ({each['id']})")
+
+
+def _note_keypoints(categories: list[dict[str, Any]], annotations: list[dict[str, Any]], notes: Notes) -> None:
+    counts: Counter[Any] = Counter()
+    for each in annotations:
+        if isinstance(each.get("keypoints"), list):
+            counts[each["category_id"]] = max(counts[each["category_id"]], len(each["keypoints"]) // 3)
+    for name, category in zip(notes.names, categories, strict=True):
+        points = category["keypoints"] if isinstance(category.get("keypoints"), list) else []
+        count = max(len(points), counts[category["id"]])
+        if not count:
+            continue
+        notes.keypoints = max(notes.keypoints, count)
+        notes.flips[name] = _flips(list(map(str, points))) if len(points) == count else None
+        notes.skeletons[name] = _skeleton(category.get("skeleton"), count)
+
+
+def _flips(names: list[str]) -> list[int] | None:
+    """None where no name, such as "left_eye" or "RKnee", tells a side."""
+    words = [[word.lower() for word in _WORDS.findall(name)] for name in names]
+    flips = []
+    for number, own in enumerate(words):
+        mirrored = [_OTHER_SIDE.get(word, word) for word in own]
+        flips.append(words.index(mirrored) if mirrored != own and mirrored in words else number)
+    return None if len(names) > 1 and flips == list(range(len(names))) else flips
+
+
+def _skeleton(stored: Any, count: int) -> list[list[int]]:
+    """COCO counts from 1, and some tools from 0."""
+    pairs = [each for each in stored if isinstance(each, list) and len(each) == 2] if isinstance(stored, list) else []
+    first = 0 if any(0 in pair for pair in pairs) else 1
+    return [[end - first for end in pair] for pair in pairs if all(end in range(first, first + count) for end in pair)]
+
+
+def _with_objects(
+    labels: dict[Any, int], targets: Collection[str], image: Annotated, annotations: list[tuple[int, dict[str, Any]]]
+) -> Annotated:
+    objects = []
+    for place, annotation in annotations:
+        try:
+            label = labels.get(annotation["category_id"])
+            if label is None:
+                raise DecodeError(f"the category_id {annotation['category_id']!r}, which is not among the categories")
+            left, top, width, height = four_numbers(annotation.get("bbox"))
+            found = Object(place, label, (left, top, left + width, top + height), annotation.get("iscrowd") in (1, "1"))
+            if "masks" in targets:
+                found = with_segmentation(found, annotation.get("segmentation"), image.size)
+            if "keypoints" in targets and annotation.get("keypoints"):
+                found = found._replace(keypoints=numbers(annotation["keypoints"], "keypoints", each=3))
+        except DecodeError as error:
+            raise flaw_of(_UNIT, place, image.where, f"has {error}") from None
+        objects.append(found)
+    return image._replace(objects=objects)

@@ -1,0 +1,175 @@
+"""Sources in which one file lists many images with their objects: COCO's JSON, and Hugging Face's tables."""
+
+import posixpath
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline.codecs.image_formats import IMAGE_SUFFIXES
+from feedline.codecs.text import decode_json, decode_text
+from feedline.datamodules.detection.formats.annotated import Annotated, Notes, stated_size
+from feedline.datamodules.detection.formats.coco import read_coco
+from feedline.datamodules.detection.formats.options import Options
+from feedline.datamodules.detection.formats.paths import ImagePaths, folder_above, followed, tails
+from feedline.datamodules.detection.formats.tables import read_rows
+from feedline.datamodules.detection.index import OBJECTS, ObjectIndex
+from feedline.errors import ConfigError, DataError, listed
+from feedline.layouts.annotations import IMAGE_FOLDERS
+from feedline.layouts.files import LooseFiles
+from feedline.layouts.readers.tables import CellFiles
+from feedline.layouts.records import Records
+from feedline.layouts.schema import Request
+from feedline.layouts.split_names import by_split_word
+from feedline.storage import open_source
+from feedline.storage.entries import Entry
+from feedline.storage.failures import reading
+from feedline.storage.listing import Listing, list_files
+from feedline.util.indices import evenly_spaced
+from feedline.util.texts import FlatTexts
+
+_PROBED_NAMES = 8
+
+
+def file_of_split(listing: Listing, paths: list[str], options: Options, request: Request) -> Entry:
+    """COCO's root has several files for a split, of which `targets` tells the one."""
+    named = [path for path in paths if request.split.name and request.split.name in path]
+    held = by_split_word(paths)
+    if not named and not held:
+        request.split.refuse_name(listing)
+    chosen = named or (request.split.choose(held, listing) if held else None) or paths
+    word = "keypoints" if "keypoints" in options.targets else "instances"
+    return only_one(listing, [path for path in chosen if word in posixpath.basename(path)] or chosen)
+
+
+def only_one(listing: Listing, paths: list[str]) -> Entry:
+    if len(paths) > 1:
+        raise DataError(f"{listing} has the annotations {listed(paths)}. Give one as the source, or a list of them.")
+    return listing.file(paths[0])
+
+
+def open_coco(file: Entry, options: Options, request: Request) -> Records:
+    read = partial(read_coco, file, options.targets, request.columns)
+    index = ObjectIndex.of([str(file), options.targets, request.columns], [file], None, read, request.cache_dir)
+    return _with_images(index, file, "COCO's JSON", options, request)
+
+
+def open_json_lines(file: Entry, options: Options, request: Request) -> Records:
+    """The metadata.jsonl of an image folder."""
+
+    def read(notes: Notes) -> Iterator[Annotated]:
+        images, rows = [], []
+        for number, line in enumerate(file.decode(decode_text).split("\n"), 1):
+            if not line.strip():
+                continue
+            where = f"line {number:,} of {file}"
+            with reading(where):
+                row = decode_json(line.encode())
+            if not isinstance(row, dict) or "file_name" not in row:
+                raise DataError(f"There is no file_name on {where}. Add one.")
+            images.append(_image_of(str(row["file_name"]), where, row))
+            rows.append(row)
+        _check_column(options.objects, {title for row in rows for title in row}, file, request)
+        for key, name in request.columns.items():
+            if any(name in row for row in rows):
+                notes.cells[key] = [row.get(name) for row in rows]
+        cells = [row.get(options.objects) for row in rows]
+        return read_rows(images, cells, None, options.box_format, options.targets, notes)
+
+    origin = [str(file), options.targets, request.columns, options.objects, options.box_format]
+    index = ObjectIndex.of(origin, [file], None, read, request.cache_dir)
+    return _with_images(index, file, "a table of objects", options, request)
+
+
+def add_objects(part: Records, options: Options, request: Request) -> None:
+    """Those of a Parquet or Arrow table. Images to predict need none."""
+    files = part.main.locate(0)[0]
+    stored = files.titles() if isinstance(files, CellFiles) else []
+    _check_column(options.objects, set(stored), part, request)
+
+    def read(notes: Notes) -> Iterator[Annotated]:
+        if not isinstance(files, CellFiles) or options.objects not in stored:
+            return (Annotated(name, name) for name in part.names)
+        rows = [part.main.locate(row)[1] for row in range(len(part))]
+        columns = {title: files.values(title) for title in ("height", "width", "image_id") if title in stored}
+        images = [
+            _image_of(name, files.describe(row), {title: column[row] for title, column in columns.items()})
+            for name, row in zip(part.names, rows, strict=True)
+        ]
+        cells, feature = files.values(options.objects), files.feature(options.objects)
+        return read_rows(images, [cells[row] for row in rows], feature, options.box_format, options.targets, notes)
+
+    origin = [part.origin, part.split_name, options.targets, options.objects, options.box_format]
+    state = part.main.stamp() if stored else len(part)
+    part.files[OBJECTS] = index = ObjectIndex.of(origin, [], state, read, request.cache_dir)
+    part.flaws = index.flaws() | part.flaws
+
+
+def _check_column(title: str, stored: set[str], origin: object, request: Request) -> None:
+    if title in stored or request.split.role == "predict":
+        return
+    if stored:
+        raise DataError(
+            f"{origin} has no column {title!r}, but {listed(map(repr, sorted(stored)))}. Set "
+            "columns={'objects': NAME}."
+        )
+    raise DataError(
+        f"{origin} has images, but no annotations. Give COCO's JSON, YOLO's data.yaml, or a folder that holds those "
+        "or VOC's XML."
+    )
+
+
+def _image_of(name: str, where: str, row: dict[str, Any]) -> Annotated:
+    image_id = row.get("image_id")
+    is_number = isinstance(image_id, int) and abs(image_id) < 2**63
+    return Annotated(name, where, (), stated_size(row.get("height"), row.get("width")), image_id if is_number else None)
+
+
+def _with_images(index: ObjectIndex, file: Entry, layout: str, options: Options, request: Request) -> Records:
+    names = index.names()
+    listing = _folder_of_images(file, names, options, request)
+    paths = ImagePaths(listing).find_all(list(names))
+    flaws = index.flaws()
+    for row, path in enumerate(paths):
+        if path is None:
+            flaws[row] = (
+                f"The image {index.image_id(row, row)} of {file} is {names[row]!r}, which {listing} lacks. Add "
+                "it, or name its folder in images."
+            )
+    images = LooseFiles(FlatTexts.of(path or "" for path in paths), Listing(listing.root, {}).file)
+    return Records(
+        origin=str(file),
+        layout=layout,
+        names=names,
+        files={"image": images, OBJECTS: index},
+        flaws=flaws,
+        cells=dict(index.notes.cells),
+        unread=dict(index.notes.unread),
+        has_ids=False,
+    )
+
+
+def _folder_of_images(file: Entry, names: FlatTexts, options: Options, request: Request) -> Listing:
+    if options.images is not None:
+        folder = open_source(options.images, request.cache_dir)
+        if not folder.is_folder:
+            raise ConfigError(f"images is {folder}, which is no folder or archive. Check the path.")
+        return list_files(folder, request.cache_dir)
+    probed = names.take(np.asarray(evenly_spaced(len(names), _PROBED_NAMES)))
+    wanted = [tail for name in probed for tail in tails(name) if tail.lower().endswith(IMAGE_SUFFIXES)]
+    for folder in _usual_folders(file, request):
+        if folder.is_folder and any((folder / tail).is_file for tail in wanted):
+            return list_files(folder, request.cache_dir)
+    raise DataError(f"The images of {file}, such as {probed[0]!r}, are not beside it. Name their folder in images.")
+
+
+def _usual_folders(file: Entry, request: Request) -> Iterator[Entry]:
+    """Those named after the split come first, as another split may use the same names for other images."""
+    own = folder_above(file, request.cache_dir).path
+    stem = posixpath.splitext(file.name)[0]
+    tags = dict.fromkeys([stem.rpartition("_")[2], stem, stem.partition("_")[0] or stem])
+    of_split = [path for tag in tags for path in (tag, f"images/{tag}", f"{tag}/images")]
+    for paths in (of_split, ["", *IMAGE_FOLDERS, "data"]):
+        for base in (own, own.parent):
+            yield from (open_source(followed(base, path), request.cache_dir) for path in paths)

@@ -1,0 +1,14 @@
+"""The arguments that decide how annotations are read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    targets: tuple[str, ...] = ("boxes",)
+    images: Any = None
+    """The folder of this split's images, if the user has named it."""
+    objects: str = "objects"
+    """The title of a table's column."""
+    box_format: str | None = None
