@@ -15,7 +15,7 @@ SUITES = (
     *("photographs", "augmenting", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
     *("idle_callbacks", "replay", "speech", "scenes", "episodes", "trajectories", "voxels"),
     *("workers", "many_workers", "large_manifests", "many_episodes"),
-    *("point_clouds", "training", "gpu"),
+    *("point_clouds", "detection", "many_objects", "training", "gpu"),
 )
 
 

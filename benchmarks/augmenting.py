@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import simplejpeg
 import torch
 from torchvision.io import ImageReadMode, decode_jpeg
@@ -17,6 +16,7 @@ from benchmarks import photo_data
 from benchmarks.harness import Pass, print_table
 from benchmarks.image_data import MEAN, STD, WORKERS, Records, dataloader_pass
 from benchmarks.photo_data import BATCH_SIZE, CROP, feedline_pass
+from benchmarks.usage import processor_seconds
 
 COUNT, ROUNDS = 640, 5
 
@@ -94,9 +94,9 @@ def _compare(title: str, passes: dict[str, Pass]) -> None:
     rates: dict[str, list[float]] = {name: [] for name in passes}
     for _ in range(ROUNDS):
         for name, one_pass in passes.items():
-            start = _processor_seconds()
+            start = processor_seconds()
             count = sum(len(labels) for _, labels in one_pass())
-            rates[name].append(count / (_processor_seconds() - start))
+            rates[name].append(count / (processor_seconds() - start))
     ours, rows = next(iter(rates.values())), []
     for name, own in rates.items():
         ratios = sorted(mine / theirs for mine, theirs in zip(ours, own, strict=True))
@@ -104,9 +104,3 @@ def _compare(title: str, passes: dict[str, Pass]) -> None:
         rows.append([name, f"{statistics.median(own):,.0f}", ratio])
     header = ["Contender", "Images a processor second", "Feedline is"]
     print_table(f"{title}; batch {BATCH_SIZE}; {WORKERS} workers", header, rows)
-
-
-def _processor_seconds() -> float:
-    """Of this process and its workers, ended ones included."""
-    own = psutil.Process()
-    return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))

@@ -31,6 +31,12 @@ def memory_bytes() -> int:
     return summed(own) + sum(shared.values())
 
 
+def processor_seconds() -> float:
+    """Of this process and its workers, ended ones included."""
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
+
+
 def unique_bytes(process: psutil.Process) -> int:
     """Its USS, less the memory through which it hands batches over."""
     maps = (each for each in process.memory_maps() if not each.path.startswith(_IN_MEMORY))
