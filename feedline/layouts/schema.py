@@ -194,5 +194,6 @@ class Request:
         found = titled(stored, [name.lower().replace(" ", "_")]) or titled(stored, self.schema.titles.get(name, ()))
         if not found and (key == self.schema.key or not self.may_lack_columns):
             key = key.partition(" ")[0] if key.startswith("label ") else key
-            raise DataError(f"columns[{key!r}] names {name!r}, but {origin} has {listed(map(repr, stored))}.")
+            has = listed(map(repr, stored)) if stored else "no column besides its files"
+            raise DataError(f"columns[{key!r}] names {name!r}, but {origin} has {has}.")
         return next(iter(found), None)

@@ -9,7 +9,9 @@ from typing import Any
 from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_json, decode_text, decode_yaml
 from feedline.errors import DataError, listed
-from feedline.layouts.split_names import SplitChoice, by_split_word
+from feedline.layouts.readers.partitions import partition_title
+from feedline.layouts.schema import LABEL_TITLES
+from feedline.layouts.split_names import SplitChoice, by_name, split_word_in
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
 from feedline.storage.patterns import MOST_PATHS, names_in_braces
@@ -124,7 +126,19 @@ def _by_names(paths: list[str]) -> Splits:
     for path in paths:
         if found := _HUB_SPLIT.match(path):
             held.setdefault(found[1], []).append(path)
-    return held or by_split_word(paths)
+    words = ((path, split_word_in(_without_classes(path))) for path in paths)
+    return held or by_name((path, word) for path, word in words if word)
+
+
+def _without_classes(path: str) -> str:
+    """The folder `label=freight_train` names no split."""
+    return "/".join(part for part in path.split("/") if partition_title(part).lower() not in LABEL_TITLES)
+
+
+def _name_in_set(path: str) -> tuple[str, ...]:
+    """Each partition may have a file of the same name."""
+    *folders, name = path.split("/")
+    return (*filter(partition_title, folders), name)
 
 
 def _check_numbered(listing: Listing, chosen: list[str]) -> None:
@@ -135,8 +149,8 @@ def _check_numbered(listing: Listing, chosen: list[str]) -> None:
             raise DataError(
                 f"{listing} has {count:,} of the {total:,} files {stem}-*. Fetch the others, or give a glob."
             )
-    names = Counter(posixpath.basename(path) for path in chosen if _NUMBERED.match(path) or path.endswith(".arrow"))
-    if twins := [path for path in chosen if names[posixpath.basename(path)] > 1]:
+    names = Counter(_name_in_set(path) for path in chosen if _NUMBERED.match(path) or path.endswith(".arrow"))
+    if twins := [path for path in chosen if names[_name_in_set(path)] > 1]:
         folders = listed(sorted({posixpath.dirname(path) for path in twins}))
         raise DataError(f"{listing} holds that split several times, in {folders}. Give one of those folders.")
 

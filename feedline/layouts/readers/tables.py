@@ -1,6 +1,7 @@
 """Parquet and Arrow tables whose cells hold files, as Hugging Face's `datasets` writes them."""
 
 import posixpath
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,9 @@ from feedline.codecs.text import decode_json
 from feedline.errors import DataError, DecodeError, listed
 from feedline.layouts.files import Files, LooseFiles, kept_content_hashes, path_hashes
 from feedline.layouts.readers.listed import open_table
+from feedline.layouts.readers.partitions import partitions_of
 from feedline.layouts.records import Records
-from feedline.layouts.schema import Request
+from feedline.layouts.schema import SPLIT, Request
 from feedline.storage import entry_at
 from feedline.storage.cache.indexes import digest_of
 from feedline.storage.containers.tables import Tables
@@ -150,7 +152,7 @@ def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
     files = {key: CellFiles(tables, str(title), root) for key, title in titles.items()}
     names = FlatTexts.of(map(schema.name_of, files[schema.key].paths))
     records = Records(origin=origin, layout="Parquet or Arrow tables", names=names, files=dict(files))
-    _read_cells(records, tables, request)
+    _read_cells(records, tables, request, partitions_of(paths, root))
     # A picture has a row for each of its captions, whereas speech has one transcript.
     files[schema.key].may_repeat = "text" in records.cells and not schema.is_timed
     return records
@@ -170,19 +172,40 @@ def names_files(path: Place, request: Request) -> bool:
         )
 
 
-def _read_cells(records: Records, tables: Tables, request: Request) -> None:
+def _read_cells(records: Records, tables: Tables, request: Request, partitions: dict[str, list[Any]]) -> None:
+    """A stored column comes before one that folders stand for."""
     features = _features(tables, 0)
     stored = [name for name in tables.schema.names if not _holds_files(tables.schema.field(name).type)]
     class_labels = [name for name in stored if _class_names(features.get(name)) is not None]
+    of_folders = [title for title in partitions if title not in stored]
     for key in request.keys:
-        title = request.column(key, stored, records, class_labels if key == "label" and class_labels else None)
-        if title:
+        if key in request.named:
+            title = request.column(key, [*stored, *of_folders], records)
+        else:
+            title = request.column(key, stored, records, class_labels if key == "label" and class_labels else None)
+            title = title or request.column(key, of_folders, records)
+        if title in of_folders:
+            records.cells[key] = _for_each_row(tables, partitions[title])
+            if key != SPLIT:
+                records.rules.add("partitions")
+        elif title:
             records.cells[key] = tables.column(title)
         if title and key == "label":
             records.label_title, records.label_names = title, _class_names(features.get(title))
             for number, path in enumerate(tables.paths):
                 if _class_names(_features(tables, number).get(title)) != records.label_names:
                     raise DataError(f"{path} names other classes in {title!r} than {tables.paths[0]}. Give one set.")
+
+
+def _for_each_row(tables: Tables, of_files: list[Any]) -> list[Any]:
+    """Each file's value, as often as it has rows."""
+    numbers = {path: number for number, path in enumerate(tables.paths)}
+
+    def file_of(row: int) -> int:
+        return numbers[tables.place_of(row)[0]]
+
+    ends = [bisect_right(range(len(tables)), number, key=file_of) for number in range(len(of_files))]
+    return np.repeat(np.array(of_files, object), np.diff([0, *ends])).tolist()
 
 
 def _paths(tables: Tables, column: str) -> Iterator[str]:
