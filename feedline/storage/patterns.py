@@ -5,7 +5,8 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
@@ -65,21 +66,50 @@ def _matches(pattern: str) -> list[Place]:
         raise ConfigError(f"{pattern!r} names more files than the limit of {MOST_PATHS:,}.")
     paths: list[Place] = []
     for name in map(os.path.expanduser, names):
-        if not (found := _globbed(name)):
+        found = _globbed(name)
+        if _may_mistake_a_query(name) and not (found and entry_at(found[0]).exists):
+            raise DataError(
+                f"No file matches {locate(name)}. In a web address, ? begins the query: write %3F for a glob's ?."
+            )
+        if not found:
             raise DataError(f"No file matches {name}. Check the pattern.")
         paths += found
     return paths
 
 
 def _globbed(name: str) -> list[Place]:
-    if not isinstance(path := locate(name), Url):
-        local = name.removeprefix("file://")
-        return list(map(as_path, sorted(glob.glob(local, recursive=True)))) if glob.has_magic(local) else [path]
-    if not glob.has_magic(path.key):
+    path = locate(name)
+    if isinstance(path, Url):
+        return _globbed_url(path)
+    parts = name.removeprefix("file://").split("/")
+    plain = _plain_parts(parts, os.path.lexists)
+    if plain == len(parts):
         return [path]
-    top = next(each for each in path.parents if not glob.has_magic(each.key))
-    parts = path.relative_to(top).parts
-    return sorted({entry.path for entry in _below(entry_at(top), parts)}) if entry_at(top).is_folder else []
+    pattern = "/".join([*map(glob.escape, parts[:plain]), *parts[plain:]])
+    return list(map(as_path, sorted(glob.glob(pattern, recursive=True))))
+
+
+def _globbed_url(url: Url) -> list[Place]:
+    root, parts = replace(url, key=""), url.parts
+    plain = _plain_parts(parts, lambda key: entry_at(root / key).exists)
+    if plain == len(parts):
+        return [url]
+    top = entry_at(root / "/".join(parts[:plain]))
+    return sorted({entry.path for entry in _below(top, parts[plain:])})
+
+
+def _plain_parts(parts: Sequence[str], exists: Callable[[str], bool]) -> int:
+    """How many of a path's first parts are no glob. One with brackets is itself, if something has that name."""
+    for count, part in enumerate(parts):
+        if glob.has_magic(part) and not ("[" in part and exists("/".join(parts[: count + 1]))):
+            return count
+    return len(parts)
+
+
+def _may_mistake_a_query(name: str) -> bool:
+    """Whether it is a web address whose `?` is followed by no field."""
+    _, mark, query = name.partition("?")
+    return name.lower().startswith(("http://", "https://")) and bool(mark) and "=" not in query
 
 
 def _below(entry: Entry, parts: tuple[str, ...]) -> Iterator[Entry]:

@@ -11,6 +11,7 @@ from feedline.errors import DecodeError, UnsupportedError
 from feedline.storage.containers.archives import Archive, Member, key_of, within_limit
 from feedline.storage.containers.zip_names import names_of
 from feedline.storage.entries import MOST_FILE_BYTES
+from feedline.storage.failures import raise_failed_read
 from feedline.storage.fetching.spans import Span
 from feedline.storage.limits import check_unpacked
 
@@ -30,6 +31,7 @@ class ZipArchive(Archive):
             with self.file.open() as stream, zipfile.ZipFile(stream) as archive:
                 listed = archive.infolist()
         except _FAILURES as error:
+            raise_failed_read(error.__context__)  # zipfile takes any failure to read a file's end for damage
             raise DecodeError(f"it is cut, damaged or no zip ({error})") from error
         for each, name in zip(within_limit(listed, self.path), names_of(listed), strict=True):
             if name.endswith("/"):
