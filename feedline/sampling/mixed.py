@@ -33,17 +33,17 @@ class Mixed(Sampler):
     blocks: np.ndarray
     """Each sample's. They are numbered in stored order."""
     lanes: int
-    unmixed: Sampler
+    older_order: Sampler
     """What version 0.2 took for the same arguments."""
     _epochs: dict[tuple[int, int], np.ndarray] = field(default_factory=dict, init=False)
 
     by_blocks = True
 
     @classmethod
-    def of(cls, chooser: Sampler, blocks: np.ndarray, lanes: int, unmixed: Sampler) -> "Mixed":
+    def of(cls, chooser: Sampler, blocks: np.ndarray, lanes: int, older_order: Sampler) -> "Mixed":
         distinct, numbers = np.unique(blocks, return_inverse=True)
         numbers = numbers.astype(np.min_scalar_type(len(distinct)))
-        return cls(chooser.size, chooser=chooser, blocks=numbers, lanes=lanes, unmixed=unmixed)
+        return cls(chooser.size, chooser=chooser, blocks=numbers, lanes=lanes, older_order=older_order)
 
     def pick(self, draws: Draws) -> np.ndarray:
         key = draws.seed, draws.pass_number
@@ -83,13 +83,13 @@ class Mixed(Sampler):
         return self.chooser.keys_of_picks(picks)
 
     def describe(self) -> dict[str, Any]:
-        return self.unmixed.describe()
+        return self.older_order.describe()
 
     def describe_mixing(self) -> dict[str, Any]:
         return {MIXING: f"{self.lanes} lanes ({self._digest})"}
 
     def without_mixing(self) -> Sampler:
-        return self.unmixed
+        return self.older_order
 
     @cached_property
     def _digest(self) -> str:

@@ -141,8 +141,8 @@ class RemoteFile(File):
             bounds, cache = self._blocks
             start, end = bounds[bounds.searchsorted(where, "right") - 1 :][:2].tolist()
             if where + size <= end <= start + 4 * BLOCK_BYTES:  # a longer one holds other splits' samples too
-                block = cache.get((self, start), partial(read, start, end - start))
-                return block[where - start : where - start + size]
+                within = slice(where - start, where - start + size)
+                return cache.part((self, start), 0, lambda: [bytes(read(start, end - start))], BLOCK_BYTES, within)
         return read(where, size)
 
     def open(self, *, scanning: bool = False) -> BinaryIO:

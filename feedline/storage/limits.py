@@ -2,12 +2,16 @@
 
 from feedline.errors import UnsupportedError, amount
 
-MOST_RATIO, ALWAYS_ALLOWED_BYTES, MOST_UNPACKED_BYTES = 200, 2**28, 2**32
+MOST_RATIO, ALWAYS_ALLOWED_BYTES, MOST_PART_BYTES = 200, 2**28, 2**32
 MOST_ROWS_A_BYTE, ALWAYS_ALLOWED_ROWS = 8, 2**21
 
 
-def check_unpacked(what: str, size: float, stored_bytes: int, ceiling: int = MOST_UNPACKED_BYTES) -> None:
-    most = min(max(MOST_RATIO * stored_bytes, ALWAYS_ALLOWED_BYTES), ceiling)
+def most_unpacked(stored_bytes: int, ceiling: int = MOST_PART_BYTES) -> int:
+    return min(max(MOST_RATIO * stored_bytes, ALWAYS_ALLOWED_BYTES), ceiling)
+
+
+def check_unpacked(what: str, size: float, stored_bytes: int, ceiling: int = MOST_PART_BYTES) -> None:
+    most = most_unpacked(stored_bytes, ceiling)
     if size > most:
         raise UnsupportedError(
             f"{what} that unpacks to more than {amount(most)}, the limit for {amount(stored_bytes)} stored. Store it "

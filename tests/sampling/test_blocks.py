@@ -129,7 +129,7 @@ def large_groups(tmp_path, monkeypatch):
     """Parquet of 100 row groups, of which the memory for them holds 12."""
     images = [encoded(picture(n, (20, 20))) for n in range(800)]
     pq.write_table(pa.table({"image": images, "label": np.arange(800) // 600}), tmp_path / "a.parquet", 8)
-    monkeypatch.setattr(tables, "KEPT_BYTES", (tmp_path / "a.parquet").stat().st_size // 6)
+    monkeypatch.setattr(tables, "IN_MEMORY_BYTES", (tmp_path / "a.parquet").stat().st_size // 6)
     monkeypatch.setattr(blocks, "_WINDOW_BYTES", 1)
     return tmp_path
 
@@ -154,7 +154,7 @@ def test_a_large_set_is_read_about_once_with_no_setting(large_groups, monkeypatc
 
 
 def test_a_small_set_is_shuffled_as_a_whole(large_groups, monkeypatch):
-    monkeypatch.setattr(tables, "KEPT_BYTES", 2**30)
+    monkeypatch.setattr(tables, "IN_MEMORY_BYTES", 2**30)
     batch = next(iter(ImageDataModule(train=large_groups, seed=1, num_workers=0).train_dataloader()))
     assert batch["index"].tolist() == Draws(1, 0, np.arange(32)).shuffled(800).tolist()
 

@@ -5,6 +5,7 @@ import pytest
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from feedline import StorageError
+from feedline.storage.network.messages import Read
 from support.served import CONTENT, read_apart, remote_file
 
 
@@ -55,3 +56,26 @@ def test_a_refusal_as_gcsfs_raises_it_is_not_tried_again(system, error):
     with pytest.raises(StorageError, match="access is denied"):
         remote_file("standin://bucket/a").read(0, 1)
     assert len(system.fetched) == 1
+
+
+class Listing(StandIn):
+    """It answers from a listing that it keeps, as gcsfs does."""
+
+    protocol = "listing"
+
+    def info(self, path, **_):
+        if "listed" not in self.dircache:
+            self.dircache["listed"] = super().info(path)
+        return self.dircache["listed"]
+
+    def invalidate_cache(self, path=None):
+        self.dircache.clear()
+
+
+@pytest.mark.parametrize("span", [range(4), None])
+def test_a_kept_listing_does_not_vouch_for_a_replacement(system, span):
+    fsspec.register_implementation("listing", Listing, clobber=True)
+    file = remote_file("listing://bucket/a")
+    system.marks["generation"] = "2"
+    [outcome] = file.path.remote.read_all([Read(str(file.path), file.stamp, span)])
+    assert "it has been replaced" in str(outcome)

@@ -146,3 +146,13 @@ def test_mistakes_are_named(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ConfigError, match="HF_HUB_OFFLINE"):
         remote_file(f"{ROOT}/a")
+
+
+def test_params_go_with_each_request_to_the_hub(hub, tmp_path):
+    def without_params(asked):
+        return answer(asked._replace(target=asked.target.removesuffix("gate=1").rstrip("?&")))
+
+    hub.push(write_files(tmp_path / "set", {"a.tar": CONTENT}))
+    answer, hub.site.answer = hub.site.answer, without_params
+    read_apart(remote_file(f"{ROOT}/a.tar", params={"gate": 1}))
+    assert len(hub.site.log) >= 3 and all(asked.target.endswith("gate=1") for asked in hub.site.log)

@@ -71,7 +71,7 @@ def _error(code):
 
 @pytest.fixture
 def bucket(monkeypatch):
-    monkeypatch.setattr(s3, "_lessons", {})  # a port may come up again
+    monkeypatch.setattr(s3, "_signings", {})  # a port may come up again
     with Bucket() as bucket:
         yield bucket
 

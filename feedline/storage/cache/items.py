@@ -58,9 +58,16 @@ def cache_items(root: Path) -> list[Item]:
         if _OURS.fullmatch(path.name) and not path.is_symlink():
             with suppress(FileNotFoundError):  # a run has just removed it
                 size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-                kind = _KINDS.get(path.suffix, "kept bytes" if path.name.startswith("remote-") else "pack")
-                items.append(Item(path, kind, size, _source_of(path)))
+                items.append(Item(path, _kind_of(path), size, _source_of(path)))
     return items
+
+
+def _kind_of(item: Path) -> str:
+    if item.suffix in _KINDS:
+        return _KINDS[item.suffix]
+    if item.name.startswith("remote-"):
+        return "kept bytes"
+    return "index" if "-index-" in item.name else "pack"
 
 
 def _marked(item: Path) -> Path:

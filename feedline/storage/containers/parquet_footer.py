@@ -7,10 +7,10 @@ import numpy as np
 
 from feedline.errors import DecodeError, UnsupportedError
 from feedline.storage.containers.thrift import path, read_struct
-from feedline.storage.limits import MOST_UNPACKED_BYTES, check_rows
+from feedline.storage.limits import MOST_PART_BYTES, check_rows
 from feedline.util.extras import import_extra
 
-Read = Callable[[int, int], bytes | memoryview]
+ReadAt = Callable[[int, int], bytes | memoryview]
 """Gives so many bytes from an offset on."""
 
 PLAIN, PLAIN_DICTIONARY, RLE, DELTA_LENGTHS, DELTA_PREFIXES, RLE_DICTIONARY = (1 << n for n in (0, 2, 3, 6, 7, 8))
@@ -44,7 +44,7 @@ class Footer(NamedTuple):
         return [self.metadata.schema.column(number) for number in range(self.metadata.num_columns)]
 
 
-def reader_of(stream: Any) -> Read:
+def reader_of(stream: Any) -> ReadAt:
     def read(start: int, size: int) -> bytes:
         stream.seek(start)
         return stream.read(size)
@@ -52,7 +52,7 @@ def reader_of(stream: Any) -> Read:
     return read
 
 
-def read_footer(read: Read, size: int) -> Footer:
+def read_footer(read: ReadAt, size: int) -> Footer:
     content = _footer_bytes(read, size)
     arrow, parquet = (import_extra(module, extra="tables") for module in ("pyarrow", "pyarrow.parquet"))
     metadata = parquet.read_metadata(arrow.BufferReader(_MAGIC + content))
@@ -65,13 +65,13 @@ def read_footer(read: Read, size: int) -> Footer:
     starts, lengths = chunks["start"], chunks["stored_bytes"]
     if (rows < 0).any() or (sizes < 0).any() or ((starts < 0) | (lengths < 0) | (starts > size - lengths)).any():
         raise DecodeError("its footer is damaged")
-    if (sizes > MOST_UNPACKED_BYTES).any():
-        raise UnsupportedError(f"it has a row group above the limit of {MOST_UNPACKED_BYTES:,} bytes")
+    if (sizes > MOST_PART_BYTES).any():
+        raise UnsupportedError(f"it has a row group above the limit of {MOST_PART_BYTES:,} bytes")
     check_rows(sum(rows.tolist()), size)
     return Footer(metadata, rows, sizes, chunks)
 
 
-def _footer_bytes(read: Read, size: int) -> bytes:
+def _footer_bytes(read: ReadAt, size: int) -> bytes:
     usual = min(size, _USUAL_FOOTER_BYTES)
     end = bytes(read(size - usual, usual))
     length = int.from_bytes(end[-_TAIL_BYTES : -len(_MAGIC)], "little") + _TAIL_BYTES

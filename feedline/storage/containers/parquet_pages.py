@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.errors import DecodeError
-from feedline.storage.containers.parquet_footer import PLAIN, RLE, Read
+from feedline.storage.containers.parquet_footer import PLAIN, RLE, ReadAt
 from feedline.storage.containers.thrift import CutError, path, read_struct
 from feedline.storage.limits import check_unpacked
 from feedline.util.extras import import_extra
@@ -37,7 +37,7 @@ class Page(NamedTuple):
         return self.kind == _DICTIONARY
 
 
-def pages_between(read: Read, start: int, end: int) -> Iterator[Page]:
+def pages_between(read: ReadAt, start: int, end: int) -> Iterator[Page]:
     while start < end:
         header, length = _header_at(read, start, end)
         kind, stored, unpacked = (header.get(field, -1) for field in (_KIND, _STORED_BYTES, _UNPACKED_BYTES))
@@ -48,7 +48,7 @@ def pages_between(read: Read, start: int, end: int) -> Iterator[Page]:
         start += length + stored
 
 
-def _header_at(read: Read, start: int, end: int) -> tuple[dict[int, int], int]:
+def _header_at(read: ReadAt, start: int, end: int) -> tuple[dict[int, int], int]:
     size = _USUAL_HEADER_BYTES
     while True:
         try:
@@ -67,7 +67,7 @@ def have_plain_pages(chunks: np.ndarray) -> np.ndarray:
     return is_plain & (chunks["dictionary_start"] == 0) & np.isin(chunks["codec"], list(_CODECS))
 
 
-def page_starts(read: Read, size: int, chunks: np.ndarray) -> list[np.ndarray]:
+def page_starts(read: ReadAt, size: int, chunks: np.ndarray) -> list[np.ndarray]:
     """For each of these chunks, the offset and the first row of each page, from the page index."""
     starts, ends = chunks["index_start"], chunks["index_start"] + chunks["index_bytes"]
     first, last = int(starts.min()), int(ends.max())

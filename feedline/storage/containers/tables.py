@@ -31,12 +31,18 @@ _Key = int | tuple[str, int]
 """A piece's number, or a column with the number of a row group."""
 
 SUFFIXES = (".parquet", ".arrow")
-KEPT_BYTES = 2**30
+IN_MEMORY_BYTES = 2**30
 """Parquet up to this size stays in memory. Checkpoints rely on it, as a larger set is shuffled by blocks."""
+_STILL_FITS = 9 / 8
+"""A set that is a little larger is kept whole too, as it may not be shuffled by blocks."""
+_ROOM_FOR_A_WHOLE_SET, _ROOM_FOR_PASSING_BLOCKS = 5 / 4, 3 / 4
+"""The cache's size, in `IN_MEMORY_BYTES`. Cells take more there than a footer says, and a large set needs its lanes."""
 
 _MOST_PROBED_ROWS = 64
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _FILES_AT_ONCE, _MOST_BLOCKS_AT_ONCE, _BYTES_AT_ONCE = 16, 16, 2**27
+_LEAST_REMOTE_BLOCKS_AT_ONCE = 2
+_MOST_LOCAL_THREADS = 2  # of each worker, as they keep what they have allocated
 
 
 class Tables:
@@ -59,8 +65,9 @@ class Tables:
         self._blocks = [(file, group) for file, group, _, _ in found]
         self._starts = np.cumsum([0, *(rows for _, _, rows, _ in found)])
         self._sizes = np.array([size for *_, size in found], np.int64)
-        self._fits = self._sizes.sum() <= KEPT_BYTES * 9 // 8
-        self._keep(KEPT_BYTES * 5 // 4 if self._fits else KEPT_BYTES * 3 // 4, int(self._sizes.max(initial=0)))
+        self._fits = self._sizes.sum() <= IN_MEMORY_BYTES * _STILL_FITS
+        room = _ROOM_FOR_A_WHOLE_SET if self._fits else _ROOM_FOR_PASSING_BLOCKS
+        self._make_cache(int(IN_MEMORY_BYTES * room), int(self._sizes.max(initial=0)))
         self._file_column: str | None = None
         self._pieces: _Pieces | None = None
         self._refused: dict[tuple[str, int, int], str] = {}
@@ -107,7 +114,7 @@ class Tables:
         self._file_column = names[0] if len(names) == 1 else None
         if not self._fits:
             self._pieces = self._find_pieces()
-            self._keep(self._kept.most_bytes, self._pieces.usual_bytes)
+            self._make_cache(self._kept.most_bytes, self._pieces.usual_bytes)
 
     def fetch(self, where: "tuple[str, int] | _WholeBlock", size: int) -> Any:
         if isinstance(where, _WholeBlock):
@@ -128,25 +135,27 @@ class Tables:
         if not self._fits:
             window_bytes = int((groups.window + 0.5) * groups.most_bytes)
             if usual < groups.most_bytes // groups.window:  # so a piece that is lost is cheap to read again
-                window_bytes = min(window_bytes, KEPT_BYTES)
-            self._keep(max(KEPT_BYTES * 3 // 4, window_bytes), usual)
+                window_bytes = min(window_bytes, IN_MEMORY_BYTES)
+            self._make_cache(max(int(IN_MEMORY_BYTES * _ROOM_FOR_PASSING_BLOCKS), window_bytes), usual)
         return groups._replace(finest=Blocks(np.repeat(np.arange(len(pieces.table)), pieces.table["rows"]), usual))
 
     def times_read_at_random(self) -> float:
         """How often one epoch in random order would read the files."""
-        missed = 1 - KEPT_BYTES / max(self._sizes.sum(), KEPT_BYTES)
+        missed = 1 - IN_MEMORY_BYTES / max(self._sizes.sum(), IN_MEMORY_BYTES)
         return max(float(missed * (np.diff(self._starts) * self._sizes).sum() / max(self._sizes.sum(), 1)), 1)
 
     def _block_of(self, row: int) -> int:
         return int(self._starts.searchsorted(row, "right")) - 1
 
-    def _keep(self, most_bytes: int, block_bytes: int) -> None:
+    def _make_cache(self, most_bytes: int, block_bytes: int) -> None:
+        """It also settles how many blocks of this size are loaded at once."""
         self.at_once = MOST_REQUESTS
         if block_bytes:
-            self.at_once = min(max(_BYTES_AT_ONCE // block_bytes, 2 if self.is_remote else 1), _MOST_BLOCKS_AT_ONCE)
+            least = _LEAST_REMOTE_BLOCKS_AT_ONCE if self.is_remote else 1
+            self.at_once = min(max(_BYTES_AT_ONCE // block_bytes, least), _MOST_BLOCKS_AT_ONCE)
         self._kept = BlockCache(most_bytes, self.at_once)
-        if block_bytes and not self.is_remote:  # the threads of each worker, which keep what they have allocated
-            self.at_once = min(self.at_once, 2)
+        if block_bytes and not self.is_remote:
+            self.at_once = min(self.at_once, _MOST_LOCAL_THREADS)
 
     def _find_pieces(self) -> "_Pieces":
         def of_file(file: int) -> np.ndarray:

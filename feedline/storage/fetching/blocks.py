@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import cachetools
@@ -125,18 +124,6 @@ class ArchiveBlocks(BlockCache):
 
     def __init__(self, most_bytes: int = 4 * _WINDOW_BYTES, at_once: int = 16) -> None:
         super().__init__(most_bytes, at_once)
-
-    def get(self, key: Hashable, load: Callable[[], bytes]) -> Any:
-        """What gives the block's bytes when it is sliced."""
-        return _Sliced(partial(self.part, key, 0, lambda: [bytes(load())], BLOCK_BYTES))
-
-
-class _Sliced:
-    def __init__(self, read: Callable[[slice], bytes]) -> None:
-        self._read = read
-
-    def __getitem__(self, within: slice) -> bytes:
-        return self._read(within)
 
 
 class _Parts(list[Any]):

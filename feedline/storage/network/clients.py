@@ -59,7 +59,7 @@ class FileSystemClient(Client):
         return _systems[key]
 
     def facts(self, url: str) -> Facts:
-        """Some file systems tell them from a listing that they keep, which is too costly to renew for each read."""
+        """Some file systems tell them from a listing that they keep, which is too costly to renew for each file."""
         if time.time() > self._next_listing:
             self.system.invalidate_cache()
             self._next_listing = time.time() + _SECONDS_OF_A_LISTING
@@ -82,14 +82,17 @@ class FileSystemClient(Client):
     def _read(self, read: Read) -> bytes:
         system, span = self.system, read.span
         if span is None:
-            return system.cat_file(read.url)
-        # fsspec's own `cat_file` opens the file, which would read megabytes ahead.
-        opens = getattr(system.cat_file, "__func__", None) is fsspec.AbstractFileSystem.cat_file
-        options = {"cache_type": "none"} if opens else {}
-        content = system.cat_file(read.url, start=span.start, end=span.stop, **options)
-        found = self.facts(read.url)
-        if found.stamp != read.stamp:
-            raise replaced() if found.kind else FileNotFoundError()
+            content = system.cat_file(read.url)
+        else:
+            # fsspec's own `cat_file` opens the file, which would read megabytes ahead.
+            opens = getattr(system.cat_file, "__func__", None) is fsspec.AbstractFileSystem.cat_file
+            options = {"cache_type": "none"} if opens else {}
+            content = system.cat_file(read.url, start=span.start, end=span.stop, **options)
+        if read.stamp:
+            system.invalidate_cache()  # a listing from before the read would vouch for a replacement's bytes
+            found = self.facts(read.url)
+            if found.stamp != read.stamp:
+                raise replaced() if found.kind else FileNotFoundError()
         return content
 
     def _connect(self) -> Any:

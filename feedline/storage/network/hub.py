@@ -96,6 +96,7 @@ class HubClient(Client):
         prefix = "" if revision.kind == "model" else f"{revision.kind}s/"
         commit = self._tree(revision).commit
         address = f"{self._endpoint}/{prefix}{revision.name}/resolve/{commit}/{quote(os.fsencode(path))}"
+        address = self._site.options.with_query(address)
         if read.span and read.stamp:
             reply = yield from self._site.get_span(address, read.span, resolves_first=True)
             _raise_for(reply)
@@ -140,7 +141,7 @@ class HubClient(Client):
 
     def _ask(self, address: str) -> tuple[Any, str | None]:
         """The answer of the Hub's API, and the address of its next page."""
-        reply = alone(self._site.get(address, most_bytes=MOST_PAGE_BYTES))
+        reply = alone(self._site.get(self._site.options.with_query(address), most_bytes=MOST_PAGE_BYTES))
         if reply.headers.get("x-error-code") == "RevisionNotFound":
             raise LastingError("its repository has no such revision. Check what follows the @")
         if reply.status in (401, 404) and reply.headers.get("x-error-code") != "GatedRepo":

@@ -1,18 +1,22 @@
 """Where a file's address leads. Such a link is often signed, expires, and counts against a limit when it is renewed."""
 
+import errno
+import json
+import time
 import uuid
 from functools import cache
 
 from feedline.storage.network.exchanges import Exchange
-from feedline.storage.network.messages import SILENT_SECONDS, Reply
+from feedline.storage.network.messages import SILENT_SECONDS, LastingError, Reply, ThrottledError
 from feedline.storage.network.shared import SharedTable
 
 _KEPT_SECONDS = 86_400
 _BEING_RENEWED = b"?"
+_HUBS_CAUSE = "x-error-code"
 
 
 class Links:
-    """One client's. A link is renewed by one thread of one process, while the others wait for it."""
+    """One client's. A link is renewed by one thread of one process, while the others wait and share its luck."""
 
     def __init__(self) -> None:
         self._owner = uuid.uuid4().hex
@@ -29,13 +33,20 @@ class Links:
     def forget(self, url: str) -> None:
         self._known.pop(url, None)
 
-    def newer(self, url: str, old: str | None) -> Exchange[str | None]:
-        """A link that somebody else has got meanwhile. If there is none, the caller must go on to `renewing`."""
+    def newer(self, url: str, old: str | None) -> Exchange[str | Reply | None]:
+        """A link that somebody else has got meanwhile, or the reply that refused them one.
+
+        If there is neither, the caller must go on to `renewing`.
+        """
+        began = time.monotonic()
         while True:
             link, _ = _shared().get(self._owner + url) or (b"", 0)
             if link != _BEING_RENEWED:
                 break
             yield None
+            refusal = self._refusal_since(began, url)
+            if refusal:
+                return refusal
         if link and link.decode() != old:
             self._known[url] = link.decode()
         known = self._known.get(url)
@@ -44,13 +55,40 @@ class Links:
     def renewing(self, url: str, ask: Exchange[Reply]) -> Exchange[Reply]:
         """The reply that `ask` ends with. If that is good, its address is the file's link from now on."""
         _shared().put(self._owner + url, _BEING_RENEWED, SILENT_SECONDS)  # it ends, as this process may be killed
+        link = b""
         try:
             reply = yield from ask
+        except (LastingError, ThrottledError):  # which cost the others no wait, and may not hold for them
+            raise
+        except OSError:
+            self._note_failure(url, None)
+            raise
+        else:
+            if reply.is_good:
+                self._known[url], link = reply.url, reply.url.encode()
+            else:
+                self._note_failure(url, reply)
+            return reply
         finally:
-            _shared().put(self._owner + url, b"", 0)
-        if reply.status < 300:
-            self.keep(url, reply.url)
-        return reply
+            _shared().put(self._owner + url, b"", 0)  # in case the link is too long for the table
+            _shared().put(self._owner + url, link, _KEPT_SECONDS)
+
+    def _note_failure(self, url: str, reply: Reply | None) -> None:
+        refusal = reply and [reply.status, reply.reason, {_HUBS_CAUSE: reply.headers.get(_HUBS_CAUSE, "")}]
+        _shared().put(f"failed {self._owner}{url}", json.dumps([time.monotonic(), refusal]).encode(), _KEPT_SECONDS)
+
+    def _refusal_since(self, moment: float, url: str) -> Reply | None:
+        """The reply to a renewal that has failed since then. Raises an error that may pass if it got none."""
+        noted = _shared().get(f"failed {self._owner}{url}")
+        if noted is None:
+            return None
+        failed_at, refusal = json.loads(noted[0])
+        if failed_at < moment:
+            return None
+        if refusal is None:
+            raise OSError(errno.EIO, "the request for its link got no reply")
+        status, reason, headers = refusal
+        return Reply(url, status, reason, headers, None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Links, ()

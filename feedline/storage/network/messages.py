@@ -18,6 +18,7 @@ _USUAL_FILE_BYTES, _PAGE_BYTES = 2**24, 2**16
 # A bucket of Google's gives another ETag for new metadata, and another generation only for new content.
 _VERSIONS = ("generation", "ETag", "etag", "blob_id", "mtime", "LastModified", "updated", "created")
 _USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
+HOW_TO_GIVE_A_CERTIFICATE = "Name your own in storage_options' 'cert', as one in an SSLContext is not used"
 
 Stamp = list[Any]
 """A file's size and version. The version is empty if its server tells none."""
@@ -89,6 +90,11 @@ class Reply(NamedTuple):
     body: bytes | None
     """None if it is beyond the request's limit, and so was not received."""
 
+    @property
+    def is_good(self) -> bool:
+        """No other status of success comes with the file as it is stored."""
+        return self.status in (200, 206)
+
 
 class LastingError(OSError):
     """Asking again would not help. The message is a clause with the cause, and a sentence with the fix."""
@@ -112,10 +118,10 @@ def deadline(size: int, silent_seconds: float) -> float:
 
 def raise_for(reply: Reply) -> None:
     status = reply.status
-    if status < 300:
+    if reply.is_good:
         return
     said = f"HTTP {status} {reply.reason}".strip()
-    if status in (408, 425, 429) or status >= 500:
+    if status in (202, 408, 425, 429) or status >= 500:  # 202: it is being prepared
         raise OSError(errno.EIO, said)
     if status in (401, 403):
         raise PermissionError(said)
@@ -125,6 +131,8 @@ def raise_for(reply: Reply) -> None:
         raise LastingError(f"its proxy wants a login ({said}). Put that in the proxy's URL")
     if status == 416:
         raise replaced()
+    if status == 400 and b"SSL certificate" in (reply.body or b""):  # nginx's words
+        raise LastingError(f"its server wants a certificate ({said}). {HOW_TO_GIVE_A_CERTIFICATE}")
     raise LastingError(f"its server answers {said}. Check the URL and storage_options")
 
 
@@ -179,7 +187,7 @@ def too_large(limit: int = MOST_FILE_BYTES) -> LastingError:
     return LastingError(f"it is larger than the limit of {limit:,} bytes. Split it")
 
 
-class Witness:
+class VersionCheck:
     """Tells from a reply's headers whether it holds the file that `setup` saw."""
 
     def __init__(self) -> None:
@@ -193,6 +201,8 @@ class Witness:
                 raise replaced()
             check_span(headers, read.span, read.stamp[0])
             return
+        if read.stamp and _contradicts(headers, read.stamp):
+            raise replaced()
         now, modified = self.note_time(headers), time_in(headers.get("last-modified"))
         if now and modified and self._began_there < modified <= now:
             raise replaced()
@@ -206,6 +216,20 @@ class Witness:
         self._began = self._began or here
         self._began_there = max(self._began_there, now - (here - self._began))
         return now
+
+
+def _contradicts(headers: Mapping[str, str], stamp: Stamp) -> bool:
+    """For a whole file. Its reply need not tell a size, and a server that packs it on the way weakens its ETag."""
+    size, version = stamp
+    length = headers.get("content-length", "")
+    if length.isdecimal() and "content-encoding" not in headers and int(length) != size:
+        return True
+    told = {_strong(headers.get("etag", "")), str(time_in(headers.get("last-modified")) or "")} - {""}
+    return bool(version and told) and _strong(version) not in told
+
+
+def _strong(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')
 
 
 @lru_cache(256)

@@ -20,7 +20,7 @@ from feedline.storage.fetching.spans import MOST_REQUESTS
 from feedline.storage.network import messages
 from feedline.storage.network.clients import FileSystemClient
 from feedline.storage.network.exchanges import Exchange, together
-from feedline.storage.network.messages import Read, Route, Witness, body_of, deadline, raise_for, too_large
+from feedline.storage.network.messages import Read, Reply, Route, VersionCheck, body_of, deadline, raise_for, too_large
 from feedline.storage.network.signing import Signer, escaped
 from feedline.storage.network.sites import origin_of
 from feedline.util.extras import import_extra
@@ -33,14 +33,16 @@ _FOR_BOTOCORE = (301, 302, 307, 308, 400, 401, 403)
 _sent: ContextVar[list[Any]] = ContextVar("sent")
 
 
-class _Lesson(NamedTuple):
+class _Signing(NamedTuple):
+    """Who makes a bucket's requests, and until when."""
+
     signer: Signer | None
     """None if only botocore can make this bucket's requests."""
     ends: float
 
 
 # By options and bucket. Forks inherit them, and so need no botocore until keys expire. They are never pickled.
-_lessons: dict[tuple[str, str], _Lesson] = {}
+_signings: dict[tuple[str, str], _Signing] = {}
 
 
 class _RefusedError(Exception):
@@ -63,26 +65,26 @@ class S3Client(FileSystemClient):
             **options.get("config_kwargs", {}),
         }
         super().__init__("s3", {"use_listings_cache": False, **options, **keys, "config_kwargs": config})
-        self._root, self._witness = root, Witness()
+        self._root, self._versions = root, VersionCheck()
 
     def read(self, reads: Sequence[Read]) -> list[bytes | Exception]:
         first: list[bytes | Exception] = []
-        if self._lesson() is None:
+        if self._signing() is None:
             first, reads = self._by_botocore(reads[:1]), reads[1:]
-        lesson = self._lesson()
-        if lesson is None or lesson.signer is None:
+        signing = self._signing()
+        if signing is None or signing.signer is None:
             return first + self._by_botocore(reads)
-        outcomes = together(self._by_signer(lesson.signer, read) for read in reads)
+        outcomes = together(self._by_signer(signing.signer, read) for read in reads)
         refused = [number for number, outcome in enumerate(outcomes) if isinstance(outcome, _RefusedError)]
         if refused:
-            _lessons.pop((self._token, self._root), None)
+            _signings.pop((self._token, self._root), None)
         for number, outcome in zip(refused, self._by_botocore([reads[number] for number in refused]), strict=True):
             outcomes[number] = outcome
         return first + outcomes
 
-    def _lesson(self) -> _Lesson | None:
-        lesson = _lessons.get((self._token, self._root))
-        return lesson if lesson and time.monotonic() < lesson.ends else None
+    def _signing(self) -> _Signing | None:
+        signing = _signings.get((self._token, self._root))
+        return signing if signing and time.monotonic() < signing.ends else None
 
     def _by_signer(self, signer: Signer, read: Read) -> Exchange[bytes]:
         if "?versionId=" in read.url or ":" in self._root.removeprefix("s3:"):  # s3fs reads more than a key from these
@@ -91,7 +93,7 @@ class S3Client(FileSystemClient):
         if reply.status in _FOR_BOTOCORE:
             raise _RefusedError
         raise_for(reply)
-        self._witness.check(reply.headers, read)
+        self._versions.check(reply.headers, read)
         content = body_of(reply)
         if read.span is None:
             _check_sum(reply.headers, content)
@@ -123,14 +125,15 @@ class S3Client(FileSystemClient):
         reply = await system._call_s3("get_object", Bucket=bucket, Key=key, **details, **system.req_kw)
         try:
             headers = reply["ResponseMetadata"]["HTTPHeaders"]
-            self._witness.check(headers, read)
+            raise_for(Reply(read.url, reply["ResponseMetadata"]["HTTPStatusCode"], "", headers, None))
+            self._versions.check(headers, read)
             if int(headers.get("content-length", 0)) > MOST_FILE_BYTES:
                 raise too_large()
             content = await reply["Body"].read()
         finally:
             reply["Body"].close()
-        if self._lesson() is None:
-            _lessons[self._token, self._root] = await _learned(system, client, _sent.get()[-1], key, read.span)
+        if self._signing() is None:
+            _signings[self._token, self._root] = await _signing_like(system, client, _sent.get()[-1], key, read.span)
         return content
 
     def _connect(self) -> Any:
@@ -143,7 +146,7 @@ def _note_sent(request: Any, **_: Any) -> None:
     _sent.get([]).append(request)
 
 
-async def _learned(system: Any, client: Any, request: Any, key: str, span: range | None) -> _Lesson:
+async def _signing_like(system: Any, client: Any, request: Any, key: str, span: range | None) -> _Signing:
     """From a request of botocore's that has succeeded."""
     headers = {name.lower(): os.fsdecode(value) for name, value in request.headers.items()}
     credentials, expire = await _credentials_of(system) if "authorization" in headers else (None, False)
@@ -151,8 +154,8 @@ async def _learned(system: Any, client: Any, request: Any, key: str, span: range
     if route:
         signer = Signer(request.url.removesuffix(escaped(key)), headers, credentials, route)
         if signer.reproduces(key, span, request.url, headers):
-            return _Lesson(signer, time.monotonic() + SECONDS_OF_A_SIGNER if expire else math.inf)
-    return _Lesson(None, time.monotonic() + SECONDS_OF_A_SIGNER)
+            return _Signing(signer, time.monotonic() + SECONDS_OF_A_SIGNER if expire else math.inf)
+    return _Signing(None, time.monotonic() + SECONDS_OF_A_SIGNER)
 
 
 async def _credentials_of(system: Any) -> tuple[Any, bool]:

@@ -46,7 +46,10 @@ class Site:
                 return reply
             for cookie in reply.headers.get("set-cookie", "").splitlines():
                 cookies.setdefault(origin, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]
-            address = urljoin(address, quote(reply.headers["location"], string.punctuation, "latin-1"))
+            target = urljoin(address, quote(reply.headers["location"], string.punctuation, "latin-1"))
+            if not self.options.allows_redirects and not _only_adds_a_slash(address, target):
+                raise LastingError("its server redirects, and allow_redirects is False. Remove that, or change the URL")
+            address = target
             if not address.lower().startswith(("http://", "https://")):
                 raise LastingError("its server redirects to something that is no web address. Check the URL")
         raise LastingError(f"its server redirects more than {_MOST_REDIRECTS} times. Check the URL and the keys")
@@ -60,22 +63,24 @@ class Site:
         link = self._links.known(address)
         if link is None and not resolves_first:
             reply = yield from self.get(address, span=span)
-            if reply.url != address and _is_good(reply):
+            if reply.url != address and reply.is_good:
                 self._links.keep(address, reply.url)
             return reply
         if link:
             reply = yield from self._get_by_link(address, link, span)
             if reply.status not in _EXPIRED or reply.url == address:
                 return reply
-        link = yield from self._links.newer(address, link)
-        if link:
-            reply = yield from self._get_by_link(address, link, span)
+        newer = yield from self._links.newer(address, link)
+        if isinstance(newer, Reply):
+            return newer
+        if newer:
+            reply = yield from self._get_by_link(address, newer, span)
             if reply.status not in _EXPIRED:
                 return reply
         if not resolves_first:
             return (yield from self._links.renewing(address, self.get(address, span=span)))
         reply = yield from self._links.renewing(address, self.get(address, stops_at_a_link=True, is_head=True))
-        return (yield from self.get(reply.url, span=span)) if _is_good(reply) else reply
+        return (yield from self.get(reply.url, span=span)) if reply.is_good else reply
 
     def _get_by_link(self, address: str, link: str, span: range) -> Exchange[Reply]:
         try:
@@ -87,13 +92,14 @@ class Site:
             raise
         if reply.status >= 500:
             self._links.forget(address)
-        elif reply.url != link and _is_good(reply):
+        elif reply.url != link and reply.is_good:
             self._links.keep(address, reply.url)
         return reply
 
 
-def _is_good(reply: Reply) -> bool:
-    return reply.status < 300
+def _only_adds_a_slash(address: str, target: str) -> bool:
+    """That is how a server tells a folder."""
+    return target.partition("?")[0] == address.partition("?")[0] + "/"
 
 
 def origin_of(address: str) -> str:

@@ -16,12 +16,22 @@ from functools import cache
 from typing import Any
 
 from feedline.storage.fetching.spans import MOST_REQUESTS, abandonment
-from feedline.storage.network.messages import LastingError, Reply, Request, Route, ThrottledError, pause_asked_by
+from feedline.storage.network.messages import (
+    HOW_TO_GIVE_A_CERTIFICATE,
+    LastingError,
+    Reply,
+    Request,
+    Route,
+    ThrottledError,
+    pause_asked_by,
+)
 from feedline.storage.network.shared import SharedTable
 from feedline.util.extras import import_extra
 
 _RECEIVED_AT_ONCE = 2**18
 _SMALL_ESCAPE = re.compile(r"%(?:[a-f][0-9a-fA-F]|[0-9A-F][a-f])")
+_LOGIN = re.compile(r"(://|').*@", re.DOTALL)
+_WANTS_A_CERTIFICATE = re.compile(r"alert (certificate|bad certificate|unknown ca|handshake failure)")
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # epoll costs a system call for each change
 
 # Never dropped: a forked child that closed its parent's connections would end them for the parent too.
@@ -93,19 +103,32 @@ class _Sender:
         return call.outcomes
 
     def _run(self) -> None:
-        while True:
-            try:
+        try:
+            while self._goes_on():
                 self._start_waiting()
                 if self._active:
                     self._advance()
-            except Exception as error:  # such as a lack of memory. Nobody may be left waiting.
-                for handle in list(self._active):
-                    call, number, _, _ = self._release(handle)
-                    call.finish(number, error)
-            with self._lock:
-                if not self._waiting and not self._active:
-                    self._is_running = False
-                    return
+        except BaseException as error:  # such as a lack of memory
+            self._fail_all(error if isinstance(error, Exception) else OSError(errno.EIO, "its request was stopped"))
+
+    def _goes_on(self) -> bool:
+        with self._lock:
+            self._is_running = bool(self._waiting or self._active)
+            return self._is_running
+
+    def _fail_all(self, error: Exception) -> None:
+        """Nobody may be left waiting, and the next request must start a thread."""
+        with self._lock:
+            self._is_running = False
+            while self._active:
+                handle, (call, number, _, _) = self._active.popitem()
+                call.finish(number, error)
+                self._routes.pop(handle, None)
+                with suppress(Exception):
+                    self._multi.remove_handle(handle)
+            while self._waiting:
+                call, number = self._waiting.popleft()
+                call.finish(number, error)
 
     def _start_waiting(self) -> None:
         while self._waiting and len(self._active) < MOST_REQUESTS:
@@ -254,6 +277,9 @@ def _received(request: Request, lines: list[bytes], body: bytes | None) -> Reply
 
 
 def _failure(curl: Any, handle: Any, code: int, said: str) -> Exception:
+    if said.startswith("Unsupported proxy"):  # an older libcurl goes on to quote the address, perhaps cut short
+        return LastingError("its proxy's address is not understood. Check it")
+    said = _LOGIN.sub(r"\1", said)
     tunnel = handle.getinfo(curl.HTTP_CONNECTCODE)
     if 400 <= tunnel < 500 and tunnel not in (408, 429):
         return LastingError(f"its proxy answers HTTP {tunnel}. Check the proxy's login, or name the host in no_proxy")
@@ -263,7 +289,9 @@ def _failure(curl: Any, handle: Any, code: int, said: str) -> Exception:
         return OSError(errno.EIO, "its reply was cut short")
     if code == curl.E_COULDNT_RESOLVE_PROXY:  # libcurl's text would repeat the proxy's password
         return OSError(errno.EIO, "its proxy cannot be found")
-    if code in (curl.E_PEER_FAILED_VERIFICATION, curl.E_SSL_CACERT_BADFILE, curl.E_SSL_CERTPROBLEM):
+    if code == curl.E_SSL_CERTPROBLEM or _WANTS_A_CERTIFICATE.search(said):
+        return LastingError(f"its server may want a valid certificate ({said}). {HOW_TO_GIVE_A_CERTIFICATE}")
+    if code in (curl.E_PEER_FAILED_VERIFICATION, curl.E_SSL_CACERT_BADFILE):
         return LastingError(
             f"a certificate is not accepted ({said}). Name a private authority's file in SSL_CERT_FILE, or for S3 in "
             "AWS_CA_BUNDLE"

@@ -1,13 +1,13 @@
 """Files and folders on a web server."""
 
 import posixpath
-import re
 import zlib
 from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
 from feedline.storage.base import FILE, FOLDER, Kind
 from feedline.storage.entries import MOST_FILE_BYTES
+from feedline.storage.limits import most_unpacked
 from feedline.storage.network.clients import Client
 from feedline.storage.network.exchanges import Exchange, alone, together
 from feedline.storage.network.index_pages import names_in
@@ -16,16 +16,17 @@ from feedline.storage.network.messages import (
     LastingError,
     Read,
     Reply,
-    Witness,
+    VersionCheck,
     body_of,
     raise_for,
     stamp_in,
     too_large,
 )
 from feedline.storage.network.sites import Site, in_ascii
-from feedline.storage.network.web_options import WebOptions
+from feedline.storage.network.web_options import WebOptions, escaped_as_written
 
 MOST_PAGE_BYTES = 2**28
+_GZIP_OR_ZLIB, _PACKED_BYTES_A_STEP = zlib.MAX_WBITS | 32, 2**14
 _ENCODINGS = ("gzip", "x-gzip", "deflate", "br", "zstd")
 _PACKED_NAMES = (".gz", ".tgz", ".tar")
 """What their readers unpack themselves."""
@@ -33,8 +34,7 @@ _PACKED_NAMES = (".gz", ".tgz", ".tar")
 
 class WebClient(Client):
     def __init__(self, root: str, options: WebOptions) -> None:
-        self._site, self._witness = Site(root, options), Witness()
-        self._query = f"?{_escaped(options.query)}" if options.query else ""
+        self._site, self._versions = Site(root, options), VersionCheck()
         self._spellings: dict[str, str] = {}
 
     def note_spelling(self, url: str) -> None:
@@ -42,13 +42,13 @@ class WebClient(Client):
         written = "".join(url.split("/", 3)[3:]).rstrip("/")
         while written:
             path = posixpath.normpath(unquote(written, errors="surrogateescape"))
-            self._spellings[path] = _escaped(written)
+            self._spellings[path] = escaped_as_written(written)
             written = written.rpartition("/")[0]
 
     def facts(self, url: str) -> Facts:
         """From a request for one byte, as signed URLs refuse HEAD."""
         reply = alone(self._site.get(self._address(url), span=range(1)))
-        self._witness.note_time(reply.headers)
+        self._versions.note_time(reply.headers)
         if reply.url.partition("?")[0].endswith("/") and reply.status in (200, 206, 403):
             return Facts(FOLDER)
         if reply.status in (404, 410):
@@ -76,7 +76,7 @@ class WebClient(Client):
         address = self._address(read.url)
         reply = yield from self._site.get_span(address, read.span) if read.span else self._site.get(address)
         raise_for(reply)
-        self._witness.check(reply.headers, read)
+        self._versions.check(reply.headers, read)
         if _encoding_of(reply) is None or read.url.lower().endswith(_PACKED_NAMES):
             return body_of(reply)
         if read.span:
@@ -88,7 +88,7 @@ class WebClient(Client):
 
     def _address(self, url: str) -> str:
         scheme, _, host, *path = url.split("/", 3)
-        return f"{scheme}//{in_ascii(host)}/{self._spelled(''.join(path))}{self._query}"
+        return self._site.options.with_query(f"{scheme}//{in_ascii(host)}/{self._spelled(''.join(path))}")
 
     def _spelled(self, path: str) -> str:
         above = path if self._spellings else ""
@@ -104,24 +104,30 @@ def decoded_body(reply: Reply, limit: int = MOST_FILE_BYTES) -> bytes:
     encoding = _encoding_of(reply)
     if encoding is None:
         return reply.body
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with the header of gzip or of zlib
     try:
-        content = unpacker.decompress(reply.body, limit + 1)
+        _try_unpacking(reply.body, most_unpacked(len(reply.body), limit))
     except zlib.error:
-        content = b""
-    if len(content) > limit:
-        raise too_large(limit)
-    if not unpacker.eof or unpacker.unused_data:
-        raise LastingError(f"its server sends it as {encoding}, which cannot be unpacked. Store it uncompressed")
-    return content
+        raise LastingError(
+            f"its server sends it as {encoding}, which cannot be unpacked. Store it uncompressed"
+        ) from None
+    return zlib.decompress(reply.body, _GZIP_OR_ZLIB)
+
+
+def _try_unpacking(packed: bytes, limit: int) -> None:
+    """It keeps nothing, so that a bomb takes no memory."""
+    unpacker, size = zlib.decompressobj(_GZIP_OR_ZLIB), 0
+    for start in range(0, len(packed), _PACKED_BYTES_A_STEP):
+        size += len(unpacker.decompress(packed[start : start + _PACKED_BYTES_A_STEP]))
+        if size > limit:
+            raise LastingError(
+                f"it unpacks to more than {limit:,} bytes, the limit for {len(packed):,} sent. Store it uncompressed"
+            )
+        if unpacker.unused_data:
+            raise zlib.error("more follows its end")
+    if not unpacker.eof:
+        raise zlib.error("it is cut")
 
 
 def _encoding_of(reply: Reply) -> str | None:
     encoding = reply.headers.get("content-encoding", "").lower()
     return encoding if encoding in _ENCODINGS else None
-
-
-def _escaped(text: str) -> str:
-    """With its escapes as they are, and new ones only for what no URL may hold."""
-    text = re.sub(r"%(?![0-9a-fA-F]{2})", "%25", text)
-    return quote(text, "/%!$&'()*+,;=:@?[]", errors="surrogateescape")

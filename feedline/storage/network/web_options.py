@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import ssl
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +37,10 @@ class WebOptions:
         self.keys = header_lines(headers)
         """The headers that only the URL's own server gets."""
         fields = given.get("params") or ""
-        self.query = "&".join(filter(None, [query, fields if isinstance(fields, str) else urlencode(fields)]))
+        if not isinstance(fields, str):
+            fields = urlencode(fields, doseq=True)
+        self._query = escaped_as_written("&".join(filter(None, [query, fields])))
+        self.allows_redirects = bool(given.get("allow_redirects", True))
         self._proxy = _proxy_in(given)
         self._authorities = _authorities_in(given)
         own = given.get("cert") or ()
@@ -44,6 +48,13 @@ class WebOptions:
         self._uses_netrc = bool(given.get("trust_env"))
         self._patience = _seconds_in(given.get("timeout"))
         self._routes: dict[str, Route] = {}
+
+    def with_query(self, address: str) -> str:
+        """With the URL's own query and `params`, unless a server has already put them there."""
+        present = address.partition("?")[2]
+        if not self._query or f"&{self._query}&" in f"&{present}&":
+            return address
+        return f"{address}{'&' if present else '?'}{self._query}"
 
     def route(self, origin: str, *, is_own: bool) -> Route:
         if origin not in self._routes:
@@ -54,11 +65,10 @@ class WebOptions:
                 self._proxy or proxies.get(scheme) or proxies.get("all", ""),
                 "" if self._proxy else None,
                 self._authorities,
-                uses_netrc=self._uses_netrc,
                 patience=self._patience,
             )
-        if is_own and self._certificate:
-            return self._routes[origin]._replace(certificate=self._certificate)
+        if is_own and (self._certificate or self._uses_netrc):
+            return self._routes[origin]._replace(certificate=self._certificate, uses_netrc=self._uses_netrc)
         return self._routes[origin]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,6 +82,12 @@ def header_lines(headers: Mapping[str, Any]) -> list[str]:
         if not line.isascii() or "\r" in line or "\n" in line:
             raise ConfigError(f"The header {name!r} holds a line break, or a character outside ASCII. Remove that.")
     return list((lines | {"accept-encoding": "Accept-Encoding: identity"}).values())
+
+
+def escaped_as_written(text: str) -> str:
+    """With its escapes as they are, and new ones only for what no URL may hold."""
+    text = re.sub(r"%(?![0-9a-fA-F]{2})", "%25", text)
+    return quote(text, "/%!$&'()*+,;=:@?[]", errors="surrogateescape")
 
 
 def _login_in(auth: Any) -> str:
