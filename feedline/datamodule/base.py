@@ -4,6 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -514,9 +515,14 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         if blocks is None:
             return weighted
         chooser = weighted or make_sampler(len(train), shuffle=self.shuffle, replacement=self.replacement)
-        unmixed = BlockShuffled.of(blocks.numbers, blocks.window) if is_asked and not weighted else chooser
+        older_order = chooser
+        if is_asked and not weighted and not self.replacement:
+            older_order = BlockShuffled.of(blocks.numbers, blocks.window)
         finest = blocks.finest or blocks
-        return Mixed.of(chooser, finest.numbers, finest.lanes, unmixed)
+        mixed = Mixed.of(chooser, finest.numbers, finest.lanes, older_order)
+        with suppress(ConfigError):  # the samples have no labels, or not one class each
+            mixed.warn_if_poor(lambda picks: train.select(picks).categories("label").codes, self.batch_size)
+        return mixed
 
     def _seeded(self, argument: str, given: Any) -> SeededTransform | None:
         return None if given is None else SeededTransform(Transform(argument, given), self.split_seed)

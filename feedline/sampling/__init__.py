@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from feedline.errors import ConfigError
 from feedline.sampling import samplers
 from feedline.util.arguments import one_of
 
@@ -16,8 +15,6 @@ SAMPLERS: dict[bool | str, Callable[[int], samplers.Sampler]] = {
 
 
 def make_sampler(size: int, *, shuffle: bool | str, replacement: bool) -> samplers.Sampler:
-    if replacement and isinstance(shuffle, str):
-        raise ConfigError(f"replacement=True draws in its own way, so shuffle={shuffle!r} would be ignored. Set one.")
     return samplers.WithReplacement(size) if replacement else SAMPLERS[shuffle_mode(shuffle)](size)
 
 

@@ -1,6 +1,8 @@
 """The order of an epoch that reads each block once, and still mixes data that is stored by class."""
 
 import hashlib
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +14,7 @@ from feedline.sampling.samplers import MIXING, Sampler
 
 _RANKS = 8
 """Where the number of ranks divides this, each keeps to its own lanes."""
+_PROBED_BATCHES, _POOR_SHARE = 16, 0.5
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,6 +77,32 @@ class Mixed(Sampler):
         turned = (np.arange(each)[:, None] + steps.reshape(rounds, 1, _RANKS)) % each * _RANKS + np.arange(_RANKS)
         whole = starts[turned] + np.arange(rounds)[:, None, None]
         return np.concatenate([whole.ravel(), starts[:rest] + rounds])
+
+    def warn_if_poor(self, classes_of: Callable[[np.ndarray], np.ndarray], batch_size: int) -> None:
+        """If a batch has far fewer classes than under a shuffle over all samples.
+
+        Args:
+            classes_of: Gives a number for the class of each of these samples.
+        """
+        batches = min(self.size // batch_size, _PROBED_BATCHES)
+        if not batches:
+            return
+        starts = np.arange(batches) * (self.size // batches)
+        draws = Draws(0, 0, (starts[:, None] + np.arange(batch_size)).ravel())
+
+        def classes_in_a_batch(sampler: Sampler) -> float:
+            classes = classes_of(sampler.pick(draws)).reshape(batches, batch_size)
+            return float(np.mean([len(np.unique(batch)) for batch in classes]))
+
+        own, usual = classes_in_a_batch(self), classes_in_a_batch(self.chooser)
+        if own < _POOR_SHARE * usual:
+            warnings.warn(
+                f"A training batch of {batch_size} has about {own:.0f} classes, where a shuffle over all samples would "
+                f"give {usual:.0f}. The set is stored by class, and is read {self.lanes} blocks at a time. Write a "
+                "copy with its rows in random order, or Parquet with use_dictionary=False, write_page_index=True. A "
+                "copy as a folder, an LMDB or tar shards is shuffled over all samples under shuffle=True.",
+                stacklevel=1,
+            )
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple[Sampler, np.ndarray]:
         chooser, ceilings = self.chooser.for_bucketing(lengths)

@@ -1,6 +1,7 @@
 """The endless training stream, and how far it has come."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,9 @@ class Cursor:
 
     compared: bool = False
     """Whether a loop of the user's own has compared its stream with rank 0's."""
+
+    has_warned: bool = False
+    """Whether the user knows that the checkpoint's order is slow."""
 
     def seed(self, given: int | None) -> int:
         """The given seed, else that of the run so far, else the one from `seed_everything`, else 0."""
@@ -88,6 +92,17 @@ class Cursor:
             return replace(order, batcher=replace(order.batcher, earlier_layouts=layouts))
         return order
 
+    def warn_if_slow(self, order: TrainingOrder) -> None:
+        """If a new run would shuffle by blocks, as `order` does, and this one cannot."""
+        if self._began_without_mixing() and order.sampler.describe_mixing() and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                "The checkpoint's run shuffles over all samples, and goes on in that order. That reads this set many "
+                "times an epoch, which can be very slow. A new run reads it once: start one from the weights alone, "
+                "with the model's load_from_checkpoint.",
+                stacklevel=1,
+            )
+
     def _began_without_mixing(self) -> bool:
         return bool(self.position and self.stream and MIXING not in self.stream)
 
@@ -131,6 +146,8 @@ class Stream:
 
     def enter(self, order: TrainingOrder) -> None:
         self.cursor.enter(self.settings | order.describe())
+        if self.settings.get("shuffle") != "blocks":  # which was read by blocks before, too
+            self.cursor.warn_if_slow(self.order)
         if isinstance(order.batcher, SortingBatcher):
             self.cursor.earlier_layouts = tuple(map(dict, order.batcher.earlier_layouts))
 

@@ -1,5 +1,6 @@
 """Shuffling storage that is read in blocks."""
 
+import re
 import shutil
 import warnings
 from itertools import islice
@@ -182,6 +183,45 @@ def test_a_resume_keeps_the_order_that_the_run_began_in(large_groups, monkeypatc
     assert (fresh.trained == unbroken.trained) == began_mixed
     with pytest.raises(ConfigError, match="shuffle was True"):
         quiet_trainer(max_steps=12).fit(Probe(), make(shuffle=False), ckpt_path="run/5.ckpt")
+
+
+def test_a_run_that_keeps_a_slow_order_is_told_so_once(large_groups, monkeypatch):
+    def resumed_with_warnings(state):
+        data = ImageDataModule(train=large_groups, num_workers=0)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            data.load_state_dict(state)
+            list(islice(data.train_dataloader(), 2))
+        return sum("many times an epoch" in str(each.message) for each in caught), data.state_dict()
+
+    def begun():
+        data = ImageDataModule(train=large_groups, num_workers=0)
+        next(iter(data.train_dataloader()))
+        return data.state_dict()
+
+    with monkeypatch.context() as patches:
+        patches.setattr(splits, "MOST_TIMES_READ", 10**9)
+        older = begun()
+        assert resumed_with_warnings(older)[0] == 0
+    assert resumed_with_warnings(older)[0] == 1
+    assert resumed_with_warnings(begun())[0] == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"balance": "label"}], ids=str)
+def test_blocks_with_replacement_keep_the_samples_that_were_drawn(large_groups, options):
+    data = ImageDataModule(train=large_groups, shuffle="blocks", replacement=True, **options)
+    picks = epoch_of(data.training_order().sampler)
+    assert len(set(picks)) < 600 and most_open_at_once(picks // 8) < 16
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_batches_that_are_poor_in_classes_are_named(large_groups, is_sorted):
+    labels = np.arange(800) // 8 if is_sorted else np.random.default_rng(0).integers(100, size=800)
+    file = large_groups / "a.parquet"
+    pq.write_table(pq.read_table(file).set_column(1, "label", pa.array(labels)), file, 8)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        ImageDataModule(train=file, batch_size=64).setup()
+    said = " ".join(str(each.message) for each in caught)
+    assert bool(re.search(r"batch of 64 has about 1\d classes.* would give [45]\d\.", said)) == is_sorted
 
 
 def test_files_in_a_folder_are_shuffled_as_usual(tmp_path):
