@@ -24,6 +24,7 @@ from feedline import DataError, StorageError
 from feedline.codecs.text import decode_yaml
 from feedline.datamodules import ImageDataModule, SequenceDataModule, TrajectoryDataModule
 from feedline.storage.cache.indexes import kept_index
+from feedline.storage.containers.tables import Tables
 from support import children
 from support.pictures import encoded, picture, tar_bytes, write_files
 
@@ -84,6 +85,12 @@ def parquet_dictionary_of_labels():
 @bomb
 def parquet_dictionary_in_one_list():
     return parquet({"image": [PNG], "label": pa.ListArray.from_arrays([0, 4000], repeated("a" * 2**20, 4000))})
+
+
+@bomb
+def parquet_long_row_among_empty_ones():
+    lists = pa.ListArray.from_arrays([0] + [40_000_000] * 1000, np.zeros(40_000_000, np.uint8))
+    return parquet({"image": repeated(PNG, 1000), "label": lists})
 
 
 @bomb
@@ -223,6 +230,31 @@ def test_ordinary_aliases_and_compression_are_read():
     assert ImageDataModule(train=source).batch("train", [0, 1])["label"].tolist() == [[1, 1], [0, 1]]
     Path("a.tar.bz2").write_bytes(bz2.compress(tar_bytes({"cat/a.png": PNG, "dog/b.png": PNG}), 1))
     assert ImageDataModule(train="a.tar.bz2").classes == ["cat", "dog"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["parquet", "parquet with pages of version 2", "arrow"])
+def test_masks_as_lists_are_read(kind):
+    masks = np.zeros((600, 2**16), np.uint8)
+    masks[np.arange(600), np.arange(600)] = 7
+    columns = {"mask": pa.FixedSizeListArray.from_arrays(masks.ravel(), 2**16)}
+    if kind == "arrow":
+        _, source = arrow(columns, compression="zstd")
+    else:
+        _, source = parquet(columns, data_page_version="2.0" if "2" in kind else "1.0")
+    assert Tables([Path(source)]).cell("mask", 599) == masks[599].tolist()
+
+
+@pytest.mark.slow
+def test_a_prompt_or_a_silence_that_rows_repeat_is_held_once():
+    prompt, silence = "Say what you hear. " * 80, bytes(32_000)
+    prompts = Tables([Path(parquet({"prompt": repeated(prompt, 200_000)})[1])])
+    column = prompts.column("prompt")
+    assert column == [prompt] * 200_000 and len(set(map(id, column))) == 1
+    assert prompts.cell("prompt", 0) == prompts.cell("prompt", 199_999) == prompt
+    clips = pa.DictionaryArray.from_arrays(np.arange(10_000, dtype=np.int32) % 2, [silence, silence + b"1"])
+    files = Tables([Path(parquet({"audio": clips})[1])])
+    assert [files.cell("audio", row) for row in (0, 9998, 9999)] == [silence, silence, silence + b"1"]
 
 
 @pytest.mark.parametrize("name", ["set/a/b.png", "set/metadata.csv", "a.tar", "a.zip", "a.parquet", "a.arrow", "a.mdb"])

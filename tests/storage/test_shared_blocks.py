@@ -127,4 +127,4 @@ def test_any_value_comes_back_and_a_failure_is_not_kept(is_shared, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         cache.part("key", 0, lambda: (1 / number for number in (1, 0)))
     assert [cache.part("key", number, lambda: values) for number in range(5)] == values
-    assert cache.get("other", lambda: b"abcdef")[2:4] == b"cd"
+    assert cache.part("other", 0, lambda: [b"abcdef"], within=slice(2, 4)) == b"cd"

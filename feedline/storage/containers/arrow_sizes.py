@@ -12,12 +12,18 @@ _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 _BUFFER, _BLOCK = struct.Struct("<qq"), struct.Struct("<qi4xq")
 
 
-def spelled_out_bytes(array: Any) -> int:
-    """About what an array takes with every repeated value written out."""
+def spelled_out_bytes(array: Any, number_bytes: int = _POINTER_BYTES) -> int:
+    """About what an array takes with every repeated value written out.
+
+    Args:
+        number_bytes: The least that a number counts as. The default is its place in a list of Python's.
+    """
     arrow, array = import_extra("pyarrow", extra="tables"), getattr(array, "storage", array)
     kind = array.type
     if arrow.types.is_struct(kind):
-        return sum(spelled_out_bytes(array.field(number)) for number in range(kind.num_fields)) + len(array)
+        return sum(spelled_out_bytes(array.field(number), number_bytes) for number in range(kind.num_fields)) + len(
+            array
+        )
     if arrow.types.is_dictionary(kind):
         if str(kind.value_type) not in ("string", "large_string", "binary", "large_binary"):
             return len(array) * _largest_value(array.dictionary)
@@ -29,11 +35,22 @@ def spelled_out_bytes(array: Any) -> int:
     if arrow.types.is_list_view(kind) or arrow.types.is_large_list_view(kind):
         return int(array.sizes.to_numpy().sum(dtype=float)) * _largest_value(array.values)
     if hasattr(array, "values"):  # a list or a map
-        return spelled_out_bytes(array.values) + _POINTER_BYTES * len(array)
+        return spelled_out_bytes(_items_of(array), number_bytes) + _POINTER_BYTES * len(array)
+    if arrow.types.is_primitive(kind) and not arrow.types.is_null(kind):
+        return max(kind.bit_width // 8, number_bytes) * len(array)
     if str(kind) in ("string_view", "binary_view"):  # each view starts with its length
         views = memoryview(array.buffers()[1] or b"")[: 16 * (array.offset + len(array))].cast("B").cast("I")
         return sum(views[4 * array.offset :: 4]) + _POINTER_BYTES * len(array)
     return max(array.get_total_buffer_size(), _POINTER_BYTES * len(array))
+
+
+def _items_of(lists: Any) -> Any:
+    """A slice's `values` are those of the whole array."""
+    if hasattr(lists.type, "list_size"):
+        return lists.values.slice(lists.offset * lists.type.list_size, len(lists) * lists.type.list_size)
+    if not len(lists):
+        return lists.values[:0]
+    return lists.values[lists.offsets[0].as_py() : lists.offsets[-1].as_py()]
 
 
 def _largest_value(values: Any) -> int:

@@ -43,6 +43,12 @@ class Footer(NamedTuple):
     def columns(self) -> list[Any]:
         return [self.metadata.schema.column(number) for number in range(self.metadata.num_columns)]
 
+    def stored_bytes(self, groups: range) -> int:
+        """Chunks that overlap count once."""
+        chunks = self.chunks[groups.start : groups.stop]
+        end = int((chunks["start"] + chunks["stored_bytes"]).max(initial=0))
+        return min(int(chunks["stored_bytes"].sum()), end)
+
 
 def reader_of(stream: Any) -> ReadAt:
     def read(start: int, size: int) -> bytes:

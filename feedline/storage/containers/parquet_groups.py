@@ -14,12 +14,14 @@ from feedline.storage.containers.parquet_footer import (
     Footer,
     reader_of,
 )
-from feedline.storage.containers.parquet_pages import pages_between
-from feedline.storage.limits import check_unpacked
+from feedline.storage.containers.parquet_pages import longest_row, pages_between
+from feedline.storage.limits import ALWAYS_ALLOWED_BYTES, MOST_PART_BYTES, check_unpacked
 from feedline.util.extras import import_extra
 
 _BYTES_A_STEP, _MOST_BYTES_A_STEP, _MOST_ROWS_A_STEP, _BUFFER_BYTES = 2**22, 2**26, 2**16, 2**20
-_LEAST_BYTES_A_VALUE = 8
+_DECODING_BYTES_A_VALUE = 8
+"""What even the smallest number takes while its step is decoded."""
+_NUMBER_BYTES = {"BOOLEAN": 1, "INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2, "INT32": 4, "FLOAT": 4}
 
 
 class GroupReader:
@@ -30,13 +32,15 @@ class GroupReader:
         self._stream = _Fetched(stream) if is_remote else stream
         self._readers: dict[tuple[int, ...], Any] = {}
 
-    def batches(self, groups: range, names: Sequence[str]) -> Iterator[Any]:
-        """These columns, or parts of columns, in steps so small that little more is decoded than the limit allows."""
+    def batches(self, groups: range, names: Sequence[str], *, are_kept: bool = True) -> Iterator[Any]:
+        """These columns, or parts of columns, in steps so small that little more is decoded than the limit allows.
+
+        Args:
+            are_kept: Whether the steps add up in memory. If not, the caller limits what it keeps of them.
+        """
         starts = tuple(f"{name}." for name in names)
         wanted = [number for number, column in enumerate(self._columns) if f"{column.path}.".startswith(starts)]
-        chunks = self._footer.chunks[groups.start : groups.stop]
-        end = int((chunks["start"] + chunks["stored_bytes"]).max(initial=0))
-        stored, decoded = min(int(chunks["stored_bytes"].sum()), end), 0
+        stored, decoded = self._footer.stored_bytes(groups), 0
         for group in groups:
             rows = int(self._footer.rows[group])
             if not rows:
@@ -44,8 +48,10 @@ class GroupReader:
             step = self._checked_step(group, wanted, stored)
             for batch in self._reader(group, wanted).iter_batches(step, [group], names, use_threads=False):
                 rows -= len(batch)
-                decoded += sum(map(spelled_out_bytes, batch.columns))
-                check_unpacked("a column", decoded, stored)
+                check_unpacked("a column", sum(map(spelled_out_bytes, batch.columns)), stored)
+                decoded += sum(spelled_out_bytes(column, number_bytes=1) for column in batch.columns)
+                if are_kept or decoded > MOST_PART_BYTES:
+                    check_unpacked("a column", decoded, stored)
                 if rows < 0:
                     break
                 yield batch
@@ -54,19 +60,24 @@ class GroupReader:
 
     def _checked_step(self, group: int, wanted: list[int], stored: int) -> int:
         """How many rows to decode at once. Where values can repeat, each may be as large as the page that holds it."""
-        unpacked = largest_row = 0
-        for column in wanted:
-            start, size, encodings = self._footer.chunks[["start", "stored_bytes", "encodings"]][group, column].item()
+        unpacked = decoding = largest_row = 0
+        for number in wanted:
+            column, chunk = self._columns[number], self._footer.chunks[group, number]
+            start, size, encodings, codec = chunk[["start", "stored_bytes", "encodings", "codec"]].item()
             if self._is_remote:
-                self._stream.fetch(column, start, size)
-            holds_bytes, largest_value = self._columns[column].physical_type.endswith("BYTE_ARRAY"), 0
-            for page in pages_between(reader_of(self._stream), start, start + size):
-                unpacked += max(page.unpacked_bytes, _LEAST_BYTES_A_VALUE * page.values)
-                if holds_bytes and (page.is_dictionary or encodings & DELTA_PREFIXES):
-                    largest_value = max(largest_value, page.unpacked_bytes)
-            largest_row += largest_value
-        check_unpacked("a row group", unpacked, stored)
-        usual = int(self._footer.rows[group]) * _BYTES_A_STEP // max(unpacked, 1)
+                self._stream.fetch(number, start, size)
+            pages = list(pages_between(reader_of(self._stream), start, start + size))
+            unpacked += sum(max(page.unpacked_bytes, _value_bytes(column) * page.values) for page in pages)
+            check_unpacked("a row group", unpacked, stored)
+            decoding += sum(max(page.unpacked_bytes, _DECODING_BYTES_A_VALUE * page.values) for page in pages)
+            if column.physical_type.endswith("BYTE_ARRAY"):
+                repeating = (page for page in pages if page.is_dictionary or encodings & DELTA_PREFIXES)
+                largest_row += max((page.unpacked_bytes for page in repeating), default=0)
+            if column.max_repetition_level and decoding > max(ALWAYS_ALLOWED_BYTES, unpacked):
+                values = longest_row(reader_of(self._stream), pages, codec, column.max_repetition_level)
+                largest_row += _DECODING_BYTES_A_VALUE * values
+        check_unpacked("a row", largest_row, stored)
+        usual = int(self._footer.rows[group]) * _BYTES_A_STEP // max(decoding, 1)
         return max(min(usual, _MOST_BYTES_A_STEP // max(largest_row, 1), _MOST_ROWS_A_STEP), 1)
 
     def _reader(self, group: int, wanted: list[int]) -> Any:
@@ -89,6 +100,11 @@ class GroupReader:
                 buffer_size=_BUFFER_BYTES,  # or a whole column chunk is copied first
             )
         return self._readers[in_lists]
+
+
+def _value_bytes(column: Any) -> int:
+    """The least that one takes once it is decoded."""
+    return _NUMBER_BYTES.get(column.converted_type) or _NUMBER_BYTES.get(column.physical_type, _DECODING_BYTES_A_VALUE)
 
 
 class _Fetched(io.RawIOBase):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.errors import DecodeError
+from feedline.kernels.jit import jit
 from feedline.storage.containers.parquet_footer import PLAIN, RLE, ReadAt
 from feedline.storage.containers.thrift import CutError, path, read_struct
 from feedline.storage.limits import check_unpacked
@@ -20,6 +21,7 @@ _LENGTH = struct.Struct("<I")
 # The fields' numbers are those of parquet.thrift.
 _KIND, _UNPACKED_BYTES, _STORED_BYTES, _CHECKSUM = 1, 2, 3, 4
 _COUNTS, _LEVEL_BYTES, _IS_COMPRESSED = (path(5, 1), path(7, 1), path(8, 1)), path(8, 5), path(8, 7)
+_REPETITION_ENCODING, _REPETITION_BYTES, _IN_RUNS = path(5, 4), path(8, 6), 3
 _PAGE_START, _FIRST_ROW = path(1, 1), path(1, 3)
 
 
@@ -59,6 +61,62 @@ def _header_at(read: ReadAt, start: int, end: int) -> tuple[dict[int, int], int]
             size *= 16
         else:
             return dict(zip(paths.tolist(), values.tolist(), strict=True)), length
+
+
+def longest_row(read: ReadAt, pages: list[Page], codec: int, depth: int) -> int:
+    """The most values that one row has in a column of lists, or all of them if the pages do not tell.
+
+    Args:
+        depth: The column's highest repetition level.
+    """
+    codecs, longest, current = _CODECS | {7: "lz4_raw"}, 0, 0
+    for page in pages:
+        if page.is_dictionary:
+            continue
+        stored = memoryview(read(page.start, page.stored_bytes))
+        if page.kind == _DATA_V2:
+            levels = stored[: max(page.header.get(_REPETITION_BYTES, 0), 0)]
+        elif codec in codecs and page.header.get(_REPETITION_ENCODING) == _IN_RUNS:
+            try:
+                levels, _ = _levels_and_values(page, stored, codecs[codec], depth)
+            except struct.error as error:
+                raise DecodeError("a damaged page") from error
+        else:
+            levels = stored[:0]
+        encoded = np.frombuffer(levels.toreadonly(), np.uint8)
+        longest, current = _row_lengths(encoded, depth.bit_length(), page.values, longest, current)
+    return longest
+
+
+@jit
+def _row_lengths(encoded: np.ndarray, width: int, left: int, longest: int, current: int) -> tuple[int, int]:
+    """Those of the longest row and of the last, after `left` more values. Each level of 0 starts a row."""
+    position = 0
+    while left > 0 and position < len(encoded):
+        header = shift = 0
+        while position < len(encoded) and shift < 35:
+            byte = np.int64(encoded[position])
+            header |= int(byte & 127) << shift
+            position, shift = position + 1, shift + 7
+            if byte < 128:
+                break
+        length, is_packed = divmod(header, 2)
+        end = position + (length * width if is_packed else 1)
+        if not length or end > len(encoded):
+            break
+        count = min(8 * length if is_packed else length, left)
+        if is_packed:
+            for number in range(count):
+                level = 0
+                for bit in range(number * width, (number + 1) * width):
+                    level |= int(encoded[position + bit // 8]) >> bit % 8 & 1
+                current = current + 1 if level else 1
+                longest = max(longest, current)
+        else:
+            current = current + count if encoded[position] else 1
+            longest = max(longest, current)
+        position, left = end, left - count
+    return max(longest, current + left), current + left
 
 
 def have_plain_pages(chunks: np.ndarray) -> np.ndarray:

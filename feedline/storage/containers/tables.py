@@ -10,6 +10,7 @@ import numpy as np
 from feedline.errors import DataError, DecodeError, StorageError, UnsupportedError
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes, kept_index
 from feedline.storage.containers.arrow_sizes import spelled_out_bytes, unpacked_bytes
+from feedline.storage.containers.parquet_cells import SameAs, cells_of_block, whole_column
 from feedline.storage.containers.parquet_footer import Footer, read_footer, reader_of
 from feedline.storage.containers.parquet_groups import GroupReader
 from feedline.storage.containers.parquet_pieces import PIECE, files_of_piece, pieces_of
@@ -20,7 +21,7 @@ from feedline.storage.fetching.pace import PACE
 from feedline.storage.fetching.pages import mapped_at_random, will_need
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.files import File, LocalFile
-from feedline.storage.limits import check_rows, check_unpacked
+from feedline.storage.limits import ALWAYS_ALLOWED_BYTES, check_rows, check_unpacked
 from feedline.storage.network.urls import Place, Url, current_access
 from feedline.util.arguments import HOW_TO_FETCH
 from feedline.util.extras import import_extra
@@ -85,14 +86,18 @@ class Tables:
             return [value for values in self._for_each(partial(self._whole, name, part)) for value in values]
 
         def build() -> tuple[Index, bool]:
-            return {"values": as_bytes(read()), "stamps": as_bytes(stamps)}, True
+            values.extend(read())
+            if sum(len(value) for value in values if isinstance(value, str)) > ALWAYS_ALLOWED_BYTES:
+                return {}, False  # an index would write out each text that rows share
+            return {"values": as_bytes(values), "stamps": as_bytes(stamps)}, True
 
+        values: list[Any] = []
         stamps, kind = [file.stamp for file in self._files], str(self.schema.field(name).type)
         if not self.is_remote or not (part or kind.startswith(("int", "uint", "string", "bool", "float", "double"))):
             return read()
         identity, cache_dir = [*map(str, self.paths), name, part], current_access().cache_dir
         index = kept_index("column", identity, build, lambda kept: from_bytes(kept["stamps"]) == stamps, cache_dir)
-        return from_bytes(index["values"])
+        return values or from_bytes(index["values"])
 
     def cell(self, name: str, row: int) -> Any:
         """A struct gives its "bytes", if it has any. Raises `DecodeError` if the block is damaged."""
@@ -205,7 +210,10 @@ class Tables:
             if content is not None:
                 return content
             load = partial(self._load, (name, block))
-            return self._kept.part((name, block), place, load, self._sizes[block])
+            found = self._kept.part((name, block), place, load, self._sizes[block])
+            if isinstance(found, SameAs):
+                return self._kept.part((name, block), found.row, load, self._sizes[block])
+            return found
         cell = self._opened[file].column(name)[place]
         if hasattr(cell, "get") and cell.is_valid and (inside := cell.get("bytes")) is not None and inside.is_valid:
             cell = inside
@@ -219,11 +227,9 @@ class Tables:
     def _row_group(self, name: str, file: int, group: int) -> Iterator[Any]:
         if (name, file, group) in self._refused:
             raise UnsupportedError(self._refused[name, file, group])
+        groups = range(group, group + 1)
         try:
-            for values in self._arrays(file, range(group, group + 1), name):
-                for cell in values.to_pylist():
-                    has_bytes = isinstance(cell, dict) and cell.get("bytes") is not None
-                    yield cell["bytes"] if has_bytes else cell
+            yield from cells_of_block(self._arrays(file, groups, name), self._opened[file].stored_bytes(groups))
         except UnsupportedError as error:
             self._refused[name, file, group] = str(error)
             raise
@@ -232,8 +238,9 @@ class Tables:
     def _whole(self, name: str, part: str | None, file: int) -> list[Any]:
         opened = self._opened[file]
         if self.paths[file].suffix.lower() == ".parquet":
-            arrays = self._arrays(file, range(len(opened.rows)), f"{name}.{part}" if part else name)
-            return [each for values in arrays for each in (values.field(part) if part else values).to_pylist()]
+            groups = range(len(opened.rows))
+            arrays = self._arrays(file, groups, f"{name}.{part}" if part else name)
+            return whole_column((each.field(part) if part else each for each in arrays), opened.stored_bytes(groups))
         chunks = [chunk.field(part) if part else chunk for chunk in opened.column(name).chunks]
         check_unpacked(f"a column {name!r}", sum(map(spelled_out_bytes, chunks)), self._files[file].size)
         return [each for chunk in chunks for each in chunk.to_pylist()]
@@ -243,7 +250,7 @@ class Tables:
         with _native(stored) as stream:
             reader = GroupReader(stream, self._opened[file], is_remote=self.is_remote)
             try:
-                yield from (batch.column(0) for batch in reader.batches(groups, [name]))
+                yield from (batch.column(0) for batch in reader.batches(groups, [name], are_kept=False))
             finally:
                 stored.check_unchanged()  # which also explains what seems to be damage
 
