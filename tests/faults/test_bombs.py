@@ -88,6 +88,12 @@ def parquet_dictionary_in_one_list():
 
 
 @bomb
+def parquet_dictionary_of_paths_that_are_short_enough_to_share():
+    parts = [repeated(PNG, 10_000), repeated("a" * 400_000, 10_000)]
+    return parquet({"image": pa.StructArray.from_arrays(parts, ["bytes", "path"])})
+
+
+@bomb
 def parquet_long_row_among_empty_ones():
     lists = pa.ListArray.from_arrays([0] + [40_000_000] * 1000, np.zeros(40_000_000, np.uint8))
     return parquet({"image": repeated(PNG, 1000), "label": lists})

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from feedline.errors import UnsupportedError, amount
 from feedline.storage.containers.arrow_sizes import spelled_out_bytes
 from feedline.storage.limits import check_unpacked
 
@@ -11,6 +12,8 @@ _SHARED_LENGTHS = range(64, 2**19)
 _SWOLLEN_RATIO, _LEAST_SWOLLEN_BYTES = 16, 2**24
 _BYTES_OF_A_LISTED_NUMBER = 4
 """Half of what it takes, so that small numbers are not refused much sooner than in a block."""
+_MOST_TEXT_RATIO, _ALWAYS_ALLOWED_TEXT_BYTES = 2000, 384 * 2**20
+"""Of a whole column's texts with their repeats, as a source writes out those that it uses."""
 
 
 class SameAs(NamedTuple):
@@ -29,8 +32,18 @@ def cells_of_block(arrays: Iterable[Any], stored_bytes: int) -> Iterator[Any]:
 
 def whole_column(arrays: Iterable[Any], stored_bytes: int) -> list[Any]:
     cells: list[Any] = []
-    for cell in _cells(arrays, _values, stored_bytes, shares_after=0, number_bytes=_BYTES_OF_A_LISTED_NUMBER):
-        cells.append(cells[cell.row] if isinstance(cell, SameAs) else cell)
+    written_out, most = 0, max(_MOST_TEXT_RATIO * stored_bytes, _ALWAYS_ALLOWED_TEXT_BYTES)
+    for found in _cells(arrays, _values, stored_bytes, shares_after=0, number_bytes=_BYTES_OF_A_LISTED_NUMBER):
+        if not isinstance(found, SameAs):
+            cells.append(found)
+            continue
+        cells.append(cells[found.row])
+        written_out += len(cells[found.row])
+        if written_out > most:
+            raise UnsupportedError(
+                f"a column whose repeated texts come to more than {amount(most)}, the limit for "
+                f"{amount(stored_bytes)} stored. Store it in smaller parts"
+            )
     return cells
 
 
