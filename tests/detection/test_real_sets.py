@@ -74,10 +74,9 @@ def test_detr_scores_the_same_through_its_own_processor(real_data):
     processor = AutoImageProcessor.from_pretrained(name, size={"shortest_edge": 800, "longest_edge": 800})
     data = DetectionDataModule(val=source, size=800, mean="imagenet", std="imagenet")
     stored = DetectionDataModule(val=source)
-    known = [each for each in model.config.id2label.items() if each[1] != "N/A"]
-    labels = torch.full([len(model.config.id2label)], -1)
-    labels[[number for number, _ in known]] = torch.arange(len(known))
-    assert len(known) == len(data.classes)
+    ids = [each for each in range(1, 91) if each not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]  # COCO's
+    labels = torch.full([91], -1)
+    labels[ids] = torch.arange(len(data.classes))
 
     def found(size, **inputs):
         with torch.no_grad():

@@ -1,11 +1,13 @@
 """COCO's JSON, as COCO, Roboflow and CVAT write it."""
 
+import gc
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_json
 from feedline.datamodules.detection.formats.annotated import (
     Annotated,
@@ -26,7 +28,7 @@ _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def read_coco(file: Entry, targets: Collection[str], columns: Mapping[str, Any], notes: Notes) -> Iterator[Annotated]:
-    stored, where = file.decode(decode_json), str(file)
+    stored, where = file.decode(_decode_without_collecting), str(file)
     images = _items(stored, "images", ("id", "file_name"), file)
     annotations = _items(stored, "annotations", ("image_id", "category_id"), file)
     categories = _without_parent(_items(stored, "categories", ("id", "name"), file), annotations)
@@ -56,6 +58,17 @@ def read_coco(file: Entry, targets: Collection[str], columns: Mapping[str, Any],
             yield bare._replace(flaw=f"{file} gives several images the id {image['id']!r}. Number them apart.")
         else:
             yield bare.completed(read, by_image.get(image["id"], []))
+
+
+def _decode_without_collecting(content: Encoded) -> Any:
+    """The garbage collector would walk through millions of new lists again and again, and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return decode_json(content)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _items(stored: Any, key: str, needed: tuple[str, ...], file: Entry) -> list[dict[str, Any]]:
