@@ -69,6 +69,7 @@ class ImageDataModule(DataModule):
         palette: For masks in colour: the classes' colours in order, or {colour: class}. A colour is (r, g, b),
             "#rrggbb" or a grey level.
         mask_fill: What a mask holds where its image is padded. torch's cross-entropy ignores -100.
+        blend: {second image: whether it is resampled as the image is}. False keeps ids and holes, by nearest neighbour.
         mean: A number, one for each output channel, "imagenet", "compute" (from the training split), or a
             .binaryproto or .npy file in stored order.
         std: Like `mean`.
@@ -137,6 +138,7 @@ class ImageDataModule(DataModule):
         masks: PathSources = None,
         palette: Sequence[Colour] | dict[Any, int] | None = None,
         mask_fill: int = -100,
+        blend: dict[str, bool] | None = None,
         mean: StatisticArgument = None,
         std: StatisticArgument = None,
         scale: float = 1.0,
@@ -177,6 +179,7 @@ class ImageDataModule(DataModule):
         self._masks, self._database_options = masks, {"database": database, "read_record": read_record}
         self._palette = None if palette is None else Palette(palette)
         self.mask_fill, self.eval_resize = whole_number("mask_fill", mask_fill), bool(eval_resize)
+        self._blend = _checked_blend(blend, self.columns)
         framing = Letterbox if one_of("keep_aspect", keep_aspect, (False, True, "pad")) == "pad" else Geometry
         self.geometry = framing(
             resize=as_size("resize", resize),
@@ -338,7 +341,7 @@ class ImageDataModule(DataModule):
         images = decoded(channels=self.channels)
         if self.channels is None and self._trained_channels not in (None, images.channels):
             images = decoded(channels=self._trained_channels)
-        stored = StoredTargets(images, palette=self._palette, mask_fill=self.mask_fill)
+        stored = StoredTargets(images, palette=self._palette, mask_fill=self.mask_fill, blend=self._blend)
         images.pack = pack_images(images, self.packing, self.workers + 1)
         order_matters = images.has_raw_pixels or self._scaling.has_file
         # A checkpoint's weights have learned the order that it was read in.
@@ -381,6 +384,15 @@ class ImageDataModule(DataModule):
     def _has_settings(self) -> bool:
         """Whether a checkpoint vouches for the arguments."""
         return self._checkpoint is not None and "settings" in self._checkpoint
+
+
+def _checked_blend(blend: Any, columns: Mapping[str, Any]) -> dict[str, bool]:
+    if blend is None:
+        return {}
+    keys = columns.keys() - {*_OWN_KEYS, "mask"}
+    if not isinstance(blend, Mapping) or not all(key in keys and isinstance(blend[key], bool) for key in blend):
+        raise ConfigError(f"blend takes {{a second image's key in columns: True or False}}, but is {blend!r}.")
+    return dict(blend)
 
 
 def _check_alike(first: DecodedImages, images: DecodedImages) -> None:

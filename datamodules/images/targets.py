@@ -1,9 +1,9 @@
 """The masks and second images of a split's records."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from feedline.codecs import decode_picture
 from feedline.codecs.guard import Encoded
 from feedline.codecs.images import decode_raster
 from feedline.codecs.jpeg.segments import JPEG_START
+from feedline.codecs.png import PNG_START
 from feedline.codecs.rasters import Asked, Depth, as_floats
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.palette import Palette
@@ -22,23 +23,36 @@ from feedline.storage.failures import result_or_damage
 Decoded = TypeVar("Decoded")
 
 _PROBED_RECORDS = 8
+_PNG_COLOUR_TYPE, _INDEXED = slice(25, 26), b"\x03"
+
+
+class SecondImage(NamedTuple):
+    pixels: np.ndarray
+    """The stored values as [C, H, W]: uint8, or float32 for a deeper file."""
+    depth: Depth
+    white: int | None = 255
+    is_indexed: bool = False
 
 
 class StoredTargets:
     """Reads what lies beside each image. Opening decodes a few second images, to learn their channels and depth."""
 
-    def __init__(self, images: DecodedImages, *, palette: Palette | None, mask_fill: int) -> None:
+    def __init__(
+        self, images: DecodedImages, *, palette: Palette | None, mask_fill: int, blend: Mapping[str, bool]
+    ) -> None:
         self._records, self._palette, self._exif = images.records, palette, images.exif
         _, *others = self._records.files
         keys = [key for key in others if key != "mask" and key not in self._records.fields]
-        self._formats = {key: self._probe(key, list(images.probed_sizes)) for key in keys}
+        probed = {key: self._probe(key, list(images.probed_sizes)) for key in keys}
+        self._formats = {key: (len(each.pixels), each.depth) for key, each in probed.items()}
         """The channels and the depth of each second image."""
-        blended = tuple(key for key in keys if _is_like(images, *self._formats[key]))
+        blended = tuple(key for key in keys if blend.get(key, _is_like(images, probed[key])))
         self.targets = Targets(
             has_mask="mask" in others,
             mask_fill=mask_fill,
             blended=blended,
             unblended=tuple(key for key in keys if key not in blended),
+            whites={key: each.white for key, each in probed.items() if each.white and each.depth is Depth.DEEP},
         )
 
     def read(self, index: int, size: Size) -> dict[str, np.ndarray]:
@@ -62,7 +76,7 @@ class StoredTargets:
 
     def _second_image(self, key: str, index: int) -> np.ndarray:
         channels, depth = self._formats[key]
-        pixels, own_depth = self._decode(key, index, _decode_picture)
+        pixels, own_depth, *_ = self._decode(key, index, _decode_picture)
         if own_depth is not depth or (len(pixels) != channels and (len(pixels), channels) != (1, 3)):
             raise DataError(
                 f"{self._records.files[key].describe(index)} has {len(pixels)} channel(s) of {own_depth.in_words}, "
@@ -70,15 +84,16 @@ class StoredTargets:
             )
         if len(pixels) < channels:  # a grey picture among coloured ones
             pixels = pixels.repeat(channels, axis=0)
-        return pixels.astype(np.float32, copy=False) if key in self.targets.unblended else pixels
+        return pixels
 
-    def _probe(self, key: str, indices: list[int]) -> tuple[int, Depth]:
+    def _probe(self, key: str, indices: list[int]) -> SecondImage:
+        """The first of those with the most channels."""
         spread = indices[:: math.ceil(len(indices) / _PROBED_RECORDS)]
         found = [result_or_damage(self._decode, key, index, _decode_picture) for index in spread]
         sound = [each for each in found if not isinstance(each, DataError)]
         if not sound:
             raise found[0]
-        return max(len(pixels) for pixels, _ in sound), sound[0][1]
+        return max(sound, key=lambda each: len(each.pixels))
 
     def _decode(self, key: str, index: int, codec: Callable[[Encoded, bool], Decoded]) -> Decoded:
         try:
@@ -89,11 +104,13 @@ class StoredTargets:
             raise DataError(f"{self._records.describe(index)} has, in {file}, {error}.{advice}") from error
 
 
-def _is_like(images: DecodedImages, channels: int, depth: Depth) -> bool:
-    """Whether a second image is a picture as the first is, and no map of measurements that blending would falsify."""
-    if depth is Depth.BYTES:
-        return images.depth is not Depth.FLOATS
-    return depth is images.depth and channels == images.channels
+def _is_like(images: DecodedImages, second: SecondImage) -> bool:
+    """Whether a second image is a picture as the first is, and no map of ids or measurements, which blending falsifies."""
+    if second.is_indexed:
+        return False
+    if second.depth is Depth.BYTES and len(second.pixels) == 3:
+        return True
+    return second.depth is images.depth and len(second.pixels) == images.channels
 
 
 def _decode_mask(palette: Palette | None, content: Encoded, exif: bool) -> np.ndarray:
@@ -113,12 +130,13 @@ def _decode_mask(palette: Palette | None, content: Encoded, exif: bool) -> np.nd
     return values[..., 0].astype(np.int32)
 
 
-def _decode_picture(content: Encoded, exif: bool) -> tuple[np.ndarray, Depth]:
-    """The stored values as [C, H, W]: uint8, or float32 for a deeper file."""
+def _decode_picture(content: Encoded, exif: bool) -> SecondImage:
     if content[: len(JPEG_START)] == JPEG_START:  # whose own decoder is quicker, and sees damage
         picture = decode_picture(content, Asked(exif=exif))
         if picture.depth is Depth.BYTES:
-            return picture.pixels.transpose(2, 0, 1), picture.depth
+            return SecondImage(picture.pixels.transpose(2, 0, 1), picture.depth)
     raster = decode_raster(content, exif=exif)
     values = raster.without_alpha().transpose(2, 0, 1)
-    return (values if raster.depth is Depth.BYTES else as_floats(values)), raster.depth
+    is_indexed = content[: len(PNG_START)] == PNG_START and content[_PNG_COLOUR_TYPE] == _INDEXED
+    pixels = values if raster.depth is Depth.BYTES else as_floats(values)
+    return SecondImage(pixels, raster.depth, raster.white, is_indexed)

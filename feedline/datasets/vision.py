@@ -1,5 +1,6 @@
 """torchvision's transforms on batches. Given a whole batch, most would make one draw for all its images."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from torch import Tensor
 from feedline.draws import Draws
 from feedline.errors import ConfigError, listed
 from feedline.ragged import Ragged
-from feedline.samples.moving_pixels import first_to_move
+from feedline.samples.moving_pixels import Outcome, first_to_move, telling_target
 from feedline.samples.pixels import as_array, as_tensor
 from feedline.samples.seeding import seeding_everything
 from feedline.samples.targets import Targets
@@ -28,6 +29,7 @@ from feedline.samples.vision import (
     leaves,
     name_of,
     refuse_auto_augment,
+    runs_own_code,
     takes_targets,
     typed,
     with_mask_fill,
@@ -147,6 +149,8 @@ class _OnEachSample(Step):
 
         def change(sample: dict[str, Any]) -> dict[str, Any]:
             check(sample["image"])
+            if sees_all and targets:  # a step before, such as ToPureTensor, may have taken their types away
+                sample = _typed(sample, targets)
             return transform(sample) if sees_all else sample | {"image": transform(sample["image"])}
 
         return change
@@ -157,9 +161,9 @@ class _OnEachSample(Step):
         generator, samples = torch.Generator(), []
         for row, seed in enumerate(draws.seeds().tolist()):
             sample = {name: column[row].as_subclass(Tensor) for name, column in columns.items()}
-            sample |= {"image": as_image(sample["image"])} | typed(sample, targets)
+            sample = _typed(sample, targets)
             if targets and not self._was_tried:
-                self._refuse_moving(steps, sample)
+                self._refuse_moving(steps, sample, targets)
                 self._was_tried = True
             with DrawingFrom(generator.manual_seed(seed)):
                 for step in steps:
@@ -167,34 +171,41 @@ class _OnEachSample(Step):
             samples.append(sample)
         return {name: _stacked(self._argument, name, samples) for name in columns}
 
-    def _refuse_moving(self, steps: list[Any], sample: dict[str, Any]) -> None:
-        """Try the functions that get the image alone. What torchvision's own transforms do is known by their names."""
-        suspects = [place for place, each in enumerate(self._transforms) if any(map(_is_function, leaves(each)))]
+    def _refuse_moving(self, steps: list[Any], sample: dict[str, Any], targets: Targets) -> None:
+        """Try the user's functions and classes. What torchvision's own transforms do is known by their names."""
+        suspects = [place for place, each in enumerate(self._transforms) if runs_own_code(each)]
         if not suspects or sample["image"].ndim != 3:
             return
         with seeding_everything(self._transforms) as seed:
 
-            def images(pixels: np.ndarray, number: int) -> list[np.ndarray]:
+            def trial(pixels: np.ndarray, number: int) -> list[Outcome]:
                 seed(number)
                 changed = {name: value.clone() for name, value in sample.items()}
+                for key in targets.keys:
+                    changed[key].copy_(torch.from_numpy(telling_target(changed[key].shape)))
                 changed["image"] = as_image(as_tensor(pixels).to(sample["image"].dtype))
                 found = []
                 for step in steps:
+                    before = {key: changed[key].clone() for key in targets.keys}
                     changed = step(changed)
-                    found.append(as_array(changed["image"]).copy())
+                    has_changed = not any(torch.equal(values, changed[key]) for key, values in before.items())
+                    found.append(Outcome(as_array(changed["image"]).copy(), has_changed))
                 return found
 
-            moving = first_to_move(images, as_array(sample["image"]), suspects)
+            moving = first_to_move(trial, as_array(sample["image"]), suspects)
         if moving is not None:
             raise ConfigError(
-                f"{name_of(self._transforms[moving])} in {self._argument} moves pixels but gets the image alone, and "
-                f"would leave its targets behind. Use v2's own transforms, or give {self._argument} a function of the "
-                "batch."
+                f"{name_of(self._transforms[moving])} in {self._argument} moves pixels but changes the image alone, "
+                f"and would leave its targets behind. Use v2's own transforms, or give {self._argument} a function of "
+                "the batch."
             )
 
 
-def _is_function(leaf: Any) -> bool:
-    return not class_names(leaf) or "Lambda" in class_names(leaf)
+def _typed(sample: dict[str, Any], targets: Targets) -> dict[str, Any]:
+    image = sample["image"]
+    if not isinstance(image, Tensor):
+        return sample | typed(sample, targets, beside_pillow=True)
+    return sample | {"image": as_image(image)} | typed(sample, targets)
 
 
 def _refuse_left_behind(argument: str, transforms: list[Any], batch: Any, keys: dict[str, Any]) -> None:
@@ -265,6 +276,8 @@ def _range_check(argument: str, transform: Any) -> Callable[[Any], None]:
 def _check_range(argument: str, transform: Any, least: float, most: float, image: Any) -> None:
     if isinstance(image, Tensor) and image.is_floating_point():
         low, high = map(float, image.as_subclass(Tensor).aminmax())
+        if math.isnan(low):  # a mark for missing data
+            low, high = map(float, image.as_subclass(Tensor).nan_to_num().aminmax())
         if low < least or high > most:
             raise ConfigError(
                 f"{type(transform).__name__} in {argument} takes bytes or floats on 0 to 1, and would ruin these "

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,15 +11,28 @@ _DARK, _BRIGHT = 40, 170  # which stay apart when solarised or posterised
 _LEAST_CHANGE = 16
 
 
+class Outcome(NamedTuple):
+    """Of one step."""
+
+    pixels: np.ndarray
+    """[H, W, C]."""
+    has_changed_targets: bool = False
+
+
+def telling_target(shape: tuple[int, ...]) -> np.ndarray:
+    """Zeros and ones that any move changes."""
+    return np.random.default_rng(0).integers(0, 2, shape)
+
+
 def first_to_move(
-    images: Callable[[np.ndarray, int], list[np.ndarray]], like: np.ndarray, suspects: Sequence[int]
+    trial: Callable[[np.ndarray, int], list[Outcome]], like: np.ndarray, suspects: Sequence[int]
 ) -> int | None:
-    """Which of these steps moves pixels, if any.
+    """Which of these steps moves pixels and leaves the targets as they are, if any.
 
     Two pictures differ only in where a dot lies. Whatever a step does to their colours, they still differ there.
 
     Args:
-        images: Given [H, W, C] pixels and a seed, returns the [H, W, C] pixels after each step.
+        trial: Given [H, W, C] pixels and a seed, returns the outcome of each step.
         like: Pixels of the shape and type that the first step takes.
     """
     if not suspects:
@@ -26,9 +40,11 @@ def first_to_move(
     pictures = _dotted(like)
     moves: Counter[int] = Counter()
     for seed in range(_TRIALS):
-        first, second = ([picture, *images(picture.copy(), seed)] for picture in pictures)
+        first, second = ([Outcome(picture), *trial(picture.copy(), seed)] for picture in pictures)
         for step in suspects:
-            before, after = (_difference(first[place], second[place]) for place in (step, step + 1))
+            if first[step + 1].has_changed_targets:
+                continue
+            before, after = (_difference(first[place].pixels, second[place].pixels) for place in (step, step + 1))
             moves[step] += _has_moved(before, after)
     # Once may be an erased box that hides both dots, but not their blur.
     return next((step for step in suspects if moves[step] > 1), None)
@@ -58,7 +74,16 @@ def _has_moved(before: np.ndarray, after: np.ndarray) -> bool:
     if min(before.max(), after.max()) < _LEAST_CHANGE:
         return False
     dots = before >= before.max() / 4
-    return bool(2 * after[dots].max() < after.max())
+    return bool(2 * after[dots].max() < after.max()) or _has_shifted(before, after)
+
+
+def _has_shifted(before: np.ndarray, after: np.ndarray) -> bool:
+    """By less than a dot's side. Erasing a part moves the dots' centre too, but no shift then brings them to match."""
+    were, are = before >= before.max() / 2, after >= after.max() / 2
+    if not (were.any() and (are & ~were).any()):
+        return False
+    shift = (np.argwhere(are).mean(axis=0) - np.argwhere(were).mean(axis=0)).round().astype(int)
+    return bool(3 * (np.roll(were, tuple(shift), (0, 1)) != are).sum() < (were != are).sum())
 
 
 def _white(pixels: np.ndarray) -> int:

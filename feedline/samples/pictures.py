@@ -1,5 +1,6 @@
 """Samples that are an image, with any mask and second images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,13 +10,13 @@ import torch
 
 from feedline.errors import ConfigError, listed
 from feedline.samples import albumentations, vision
-from feedline.samples.moving_pixels import first_to_move
+from feedline.samples.clamping import clamps, range_beyond_unit
+from feedline.samples.moving_pixels import Outcome, first_to_move, telling_target
 from feedline.samples.pixels import as_array, as_tensor, for_function
-from feedline.samples.seeding import seeding_everything
+from feedline.samples.seeding import Seed, seeding_everything
+from feedline.samples.settings import always_applied, in_force
 from feedline.samples.stage import Form, Sample, Stage, Step, WrongResult
 from feedline.samples.targets import Targets
-
-_CLAMPING_TRIALS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +37,18 @@ class Pictures(Form):
     def steps_of(self, argument: str, transform: Any) -> list[Step]:
         if albumentations.is_albumentations(transform):
             return [Step(albumentations.Pipeline(transform, self.targets), transform, sees_targets=True)]
-        if not (self.targets and vision.is_torchvision(transform)):
+        if not (vision.is_torchvision(transform) and (self.targets or vision.needs_tensor(transform))):
             return [Step(partial(_on_image, transform, self._for_function), transform, sees_targets=False)]
-        vision.refuse_auto_augment(argument, transform, self.targets.keys)
+        if self.targets:
+            vision.refuse_auto_augment(argument, transform, self.targets.keys)
         steps: list[Step] = []
         for member in vision.in_sequence(transform):
-            if vision.takes_targets(member):
+            if self.targets and vision.takes_targets(member):
                 change = partial(self._on_all, vision.with_mask_fill(member, self.targets.mask_fill))
             else:  # inside a Compose, it gets just what the member before it has returned
                 change = partial(_on_image, member, _unchanged if steps else self._for_function)
+            if vision.needs_tensor(member):
+                change = partial(_through_tensor, change)
             steps.append(Step(change, member, vision.takes_targets(member)))
         return steps
 
@@ -61,8 +65,8 @@ class Pictures(Form):
         return sample | {key: _target_array(key, sample[key]) for key in ("image", *self.targets.keys)}
 
     def finished(self, sample: Sample, original: Sample) -> Sample:
-        pictures = {key: _like(key, sample[key], original[key]) for key in ("image", *self.targets.blended)}
-        pictures |= {key: _like(key, sample[key], original[key]) for key in self.targets.unblended}
+        keys = ("image", *self.targets.blended, *self.targets.unblended)
+        pictures = {key: _like(key, sample[key], original[key]) for key in keys}
         size, given_size = pictures["image"].shape[:2], original["image"].shape[:2]
         if self.keeps_size and size != given_size:
             raise WrongResult(
@@ -80,30 +84,69 @@ class Pictures(Form):
     def refuse_misuse(self, stage: Stage, sample: Sample) -> None:
         steps, sample = stage.steps(), self.started(sample)
         with seeding_everything(stage.transforms) as seed:
-
-            def images(pixels: np.ndarray, number: int) -> list[np.ndarray]:
-                """The image after each step."""
-                seed(number)
-                changed = sample | {"image": pixels.copy()} | {key: sample[key].copy() for key in self.targets.keys}
-                found = []
-                for step in steps:
-                    changed = step.change(changed)
-                    found.append(as_array(changed["image"]).copy())
-                return found
-
-            pixels = sample["image"]
-            if pixels.dtype != np.uint8 and pixels.max() > 1 + vision.OVERSHOOT:
-                trials = [images(pixels, number)[-1] for number in range(_CLAMPING_TRIALS)]
-                _refuse_clamping(stage.argument, pixels, trials)
-            blind = [number for number, step in enumerate(steps) if self.targets and not step.sees_targets]
-            moving = first_to_move(images, pixels, blind)
+            self._refuse_clamping(stage.argument, steps, sample, seed)
+            moving = self._moving_alone(steps, sample, seed) if self.targets else None
         if moving is not None:
             names = listed("masks" if key == "mask" else repr(key) for key in self.targets.keys)
             raise ConfigError(
-                f"{vision.name_of(steps[moving].transform)} in {stage.argument} moves pixels but gets the image alone, "
-                f"so the {names} would stay behind. Use torchvision v2's or albumentations' own transforms, or move "
-                "all in a feedline.WholeSample."
+                f"{vision.name_of(moving)} in {stage.argument} moves pixels but changes the image alone, so the "
+                f"{names} would stay behind. Use torchvision v2's or albumentations' own transforms, or move all in a "
+                "feedline.WholeSample."
             )
+
+    def _refuse_clamping(self, argument: str, steps: list[Step], sample: Sample, seed: Seed) -> None:
+        def images(key: str, pixels: np.ndarray, number: int) -> list[np.ndarray]:
+            return [each.pixels for each in self._trial(steps, sample, seed, pixels, number, key)]
+
+        transforms = [step.transform for step in steps]
+        coloured = [key for each in transforms for key in albumentations.coloured_keys(each)]
+        seconds = [key for key in self.targets.keys if key in coloured and key not in self.targets.whites]
+        is_of_library = list(map(_is_of_library, transforms))
+        for key in ("image", *seconds):
+            ends = range_beyond_unit(sample[key])
+            with in_force(always_applied(transforms)):
+                if ends and clamps(partial(images, key), sample[key], is_of_library):
+                    raise ConfigError(
+                        f"{argument} clamps floats to between 0 and 1, as colour transforms do, and would ruin the "
+                        f"values of {key!r}, which start at {ends[0]:.3g} and reach {ends[1]:.3g}. Keep it to "
+                        "geometry, or scale the values in a function before and after."
+                    )
+
+    def _moving_alone(self, steps: list[Step], sample: Sample, seed: Seed) -> Any:
+        """The first transform that moves the image and not its targets, if any."""
+        blind = [number for number, step in enumerate(steps) if not step.sees_targets]
+        for leaf in (leaf for number in blind for leaf in vision.leaves(steps[number].transform)):
+            if vision.class_names(leaf) & vision.WARPS and not vision.class_names(leaf, vision.V2):
+                return leaf
+        runs = [(steps, blind)]
+        maps = [key for key in self.targets.keys if key in ("mask", *self.targets.blended, *self.targets.unblended)]
+        if maps:  # which show whether the user's own class has moved them
+            sample = sample | {key: telling_target(sample[key].shape).astype(sample[key].dtype) for key in maps}
+            for number, step in enumerate(steps):
+                if albumentations.is_albumentations(step.transform):
+                    leaves = albumentations.own_leaves(step.transform)
+                    runs += [(self.steps_of("", leaf), [0]) for leaf in leaves]
+                elif vision.takes_targets(step.transform) and vision.runs_own_code(step.transform):
+                    runs.append((steps, [number]))
+        for tried, suspects in runs:
+            moving = first_to_move(partial(self._trial, tried, sample, seed), sample["image"], suspects)
+            if moving is not None:
+                return tried[moving].transform
+        return None
+
+    def _trial(
+        self, steps: Sequence[Step], sample: Sample, seed: Seed, pixels: np.ndarray, number: int, key: str = "image"
+    ) -> list[Outcome]:
+        """What each step makes of these pixels, in the place of the sample's own under `key`."""
+        seed(number)
+        keys, outcomes = self.targets.keys, []
+        sample = sample | {name: sample[name].copy() for name in ("image", *keys)} | {key: pixels.copy()}
+        for step in steps:
+            before = {name: np.copy(sample[name]) for name in keys}
+            sample = step.change(sample)
+            has_changed = not any(np.array_equal(before[name], sample[name]) for name in keys)
+            outcomes.append(Outcome(as_array(sample[key]).copy(), has_changed))
+        return outcomes
 
     def _scaled(self, sample: Sample) -> list[str]:
         return ["image"] if self.white != 1 and sample["image"].dtype != np.uint8 else []
@@ -113,22 +156,35 @@ class Pictures(Form):
             return as_tensor(picture)
         return for_function(picture)
 
-    def _typed_targets(self, sample: Sample) -> Sample:
+    def _typed_targets(self, sample: Sample, *, beside_pillow: bool = False) -> Sample:
         tensors = {key: as_tensor(sample[key]) for key in self.targets.keys}
         if "mask" in tensors:
             tensors["mask"] = tensors["mask"][0]
-        return vision.typed(tensors, self.targets)
+        return vision.typed(tensors, self.targets, beside_pillow=beside_pillow)
 
     def _on_all(self, transform: Any, sample: Sample) -> Sample:
         image = self._for_function(sample["image"])
+        targets = self._typed_targets(sample, beside_pillow=not isinstance(image, torch.Tensor))
         if isinstance(image, torch.Tensor):
             image = vision.as_image(image)
-        moved = transform({"image": image} | self._typed_targets(sample))
+        moved = transform({"image": image} | targets)
         return sample | {"image": moved["image"]} | {key: _target_array(key, moved[key]) for key in self.targets.keys}
 
 
 def _on_image(function: Any, convert: Any, sample: Sample) -> Sample:
     return sample | {"image": function(convert(sample["image"]))}
+
+
+def _through_tensor(change: Any, sample: Sample) -> Sample:
+    """The next step gets the type that it would have got."""
+    if isinstance(sample["image"], torch.Tensor):
+        return change(sample)
+    changed = change(sample | {"image": as_tensor(sample["image"])})
+    return changed | {"image": for_function(as_array(changed["image"]))}
+
+
+def _is_of_library(transform: Any) -> bool:
+    return albumentations.is_albumentations(transform) or not vision.runs_own_code(transform)
 
 
 def _unchanged(picture: Any) -> Any:
@@ -159,14 +215,6 @@ def _like(key: str, picture: Any, original: np.ndarray) -> np.ndarray:
             "Keep the channels: last in an array, and first in a tensor"
         )
     return pixels
-
-
-def _refuse_clamping(argument: str, pixels: np.ndarray, trials: list[np.ndarray]) -> None:
-    if any(each.max() == 1 for each in trials):
-        raise ConfigError(
-            f"{argument} clamps floats to between 0 and 1, as colour transforms do, and would ruin these images, which "
-            f"reach {pixels.max():.3g}. Keep it to geometry, or scale the values in a function before and after."
-        )
 
 
 def _pixels(size: tuple[int, ...]) -> str:

@@ -152,6 +152,8 @@ class Stage:
             raise
         except Exception as error:
             error.add_note(f"{self.argument} raised this for {describe()}.")
+            if isinstance(error, AttributeError) and isinstance(error.obj, torch.Tensor):
+                error.add_note("A function gets a tensor where Pillow cannot hold the image, as with over 8 bits.")
             raise
 
 

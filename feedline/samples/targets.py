@@ -1,6 +1,6 @@
 """What must move with an image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,12 +12,14 @@ class Targets:
         mask_fill: What the mask gets where a transform pads. None leaves that to the transform.
         blended: Second images that are resampled as the first is, such as a clean target.
         unblended: Second images whose values must not be mixed, such as a depth map. They are padded with 0.
+        whites: The value of white in each second image of 9 to 16 bits.
     """
 
     has_mask: bool = False
     mask_fill: int | None = None
     blended: tuple[str, ...] = ()
     unblended: tuple[str, ...] = ()
+    whites: dict[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def keys(self) -> tuple[str, ...]:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from feedline.errors import ConfigError, listed
+from feedline.samples.pixels import as_array, as_tensor, for_function
 from feedline.samples.targets import Targets
 
 V2 = "torchvision.transforms.v2"
 AUTO_AUGMENTS = {"AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"}
+WARPS = {"RandomRotation", "RandomAffine", "RandomPerspective", "ElasticTransform"}
 OVERSHOOT = 0.25
 """How far bicubic resizing takes floats outside 0 to 1."""
 
@@ -54,6 +56,19 @@ def takes_targets(transform: Any) -> bool:
     return all(names and "Lambda" not in names for names in kinds)
 
 
+def runs_own_code(transform: Any) -> bool:
+    """Whether it holds a function or a class of the user's, of which only a trial tells what it does."""
+    return any(
+        not type(leaf).__module__.startswith("torchvision.") or "Lambda" in class_names(leaf)
+        for leaf in leaves(transform)
+    )
+
+
+def needs_tensor(transform: Any) -> bool:
+    """Whether it holds a transform that takes no Pillow image."""
+    return any("GaussianNoise" in class_names(leaf) for leaf in leaves(transform))
+
+
 def refuse_auto_augment(argument: str, transform: Any, keys: Sequence[str]) -> None:
     for leaf in leaves(transform):
         if class_names(leaf) & AUTO_AUGMENTS:
@@ -70,17 +85,25 @@ def as_image(pixels: Tensor) -> Tensor:
     return pixels.as_subclass(tv_tensors.Image)
 
 
-def typed(tensors: Mapping[str, Tensor], targets: Targets) -> dict[str, Tensor]:
-    """The targets among `tensors`, in the types that tell v2 how to move them."""
+def typed(tensors: Mapping[str, Tensor], targets: Targets, *, beside_pillow: bool = False) -> dict[str, Tensor]:
+    """The targets among `tensors`, in the types that tell v2 how to move them.
+
+    Args:
+        beside_pillow: Whether the image is Pillow's, whose warps have other edges than those of tensors.
+    """
     from torchvision import tv_tensors
 
-    blended, unblended = _second_image_types()
+    as_tensors, as_pillow, unblended = _second_image_types()
+    blended = as_pillow if beside_pillow else as_tensors
     kinds = dict.fromkeys(targets.blended, blended) | dict.fromkeys(targets.unblended, unblended)
     return {key: tensors[key].as_subclass(kinds.get(key, tv_tensors.Mask)) for key in targets.keys}
 
 
 def with_mask_fill(transform: Any, mask_fill: int | None) -> Any:
-    """A stand-in that pads masks with `mask_fill`, unless the transform's `fill` has an entry for masks."""
+    """A stand-in that pads masks with `mask_fill`, unless the transform's `fill` has an entry for masks.
+
+    Under a `mask_fill` of 0, masks get whatever torchvision gives them, which is a plain `fill` too.
+    """
     if mask_fill is None:
         return transform
     if "CenterCrop" in class_names(transform):  # which pads a smaller image, and takes no fill
@@ -109,7 +132,9 @@ def _fills_for_targets(fills: dict[Any, Any], mask_fill: int) -> dict[Any, Any]:
     import PIL.Image
     from torchvision import tv_tensors
 
-    of_targets = {tv_tensors.Mask: mask_fill} | dict.fromkeys(_second_image_types(), 0)
+    of_targets = dict.fromkeys(_second_image_types(), 0)
+    if mask_fill:
+        of_targets[tv_tensors.Mask] = mask_fill
     of_pillow = {PIL.Image.Image: fills[tv_tensors.Image]} if tv_tensors.Image in fills else {}
     return of_targets | of_pillow | fills
 
@@ -124,17 +149,24 @@ def _center_crop(transform: Any, mask_fill: int, sample: dict[str, Any]) -> dict
 
 
 @cache
-def _second_image_types() -> tuple[type, type]:
-    """Both are masks to v2, so that no colour transform touches them. The first is resampled as an image is."""
+def _second_image_types() -> tuple[type, ...]:
+    """All are masks to v2, so that no colour transform touches them. The first two are resampled as an image is."""
     from torchvision import tv_tensors
     from torchvision.transforms.v2 import functional
 
-    blended, unblended = (type(name, (tv_tensors.Mask,), {}) for name in ("BlendedImage", "UnblendedImage"))
+    names = ("BlendedImage", "BlendedPillowImage", "UnblendedImage")
+    blended, by_pillow, unblended = (type(name, (tv_tensors.Mask,), {}) for name in names)
 
-    def as_an_image(resample: Any, picture: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    def as_a_tensor(resample: Any, picture: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         return resample(picture.as_subclass(Tensor), *arguments, **keywords).as_subclass(blended)
+
+    def as_pillows(resample: Any, picture: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        pixels = as_array(picture)
+        given = as_tensor(pixels) if pixels.shape[2] == 4 else for_function(pixels)  # a fourth band is no alpha
+        return as_tensor(resample(given, *arguments, **keywords)).as_subclass(by_pillow)
 
     for name in ("resize", "resized_crop", "affine", "rotate", "perspective", "elastic"):
         resample = getattr(functional, name)
-        functional.register_kernel(resample, blended)(partial(as_an_image, resample))
-    return blended, unblended
+        functional.register_kernel(resample, blended)(partial(as_a_tensor, resample))
+        functional.register_kernel(resample, by_pillow)(partial(as_pillows, resample))
+    return blended, by_pillow, unblended
