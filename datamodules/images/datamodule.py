@@ -123,7 +123,7 @@ class ImageDataModule(DataModule):
         *("resize", "keep_aspect", "crop", "center", "interpolation"),
         *("stored_order", "channels", "dtype", "palette"),
     )
-    earlier_defaults = MappingProxyType({"mask_fill": 0, "eval_resize": False, "exif": False})
+    earlier_defaults = MappingProxyType({"mask_fill": 0, "eval_resize": False, "exif": False, "views_apart": False})
     schema = ImageSchema()
     reading_arguments = ("pack",)
     _names_samples = True
@@ -178,7 +178,13 @@ class ImageDataModule(DataModule):
         )
         self._masks, self._database_options = masks, {"database": database, "read_record": read_record}
         self._palette = None if palette is None else Palette(palette)
-        self.mask_fill, self.eval_resize = whole_number("mask_fill", mask_fill), bool(eval_resize)
+        self._newer_settings: dict[str, Any] = {
+            "mask_fill": whole_number("mask_fill", mask_fill),
+            "eval_resize": bool(eval_resize),
+            "exif": bool(exif),
+            "views_apart": True,
+        }
+        """Those of `earlier_defaults`, which as attributes might be a subclass's own."""
         self._blend = _checked_blend(blend, self.columns)
         framing = Letterbox if one_of("keep_aspect", keep_aspect, (False, True, "pad")) == "pad" else Geometry
         self.geometry = framing(
@@ -196,7 +202,6 @@ class ImageDataModule(DataModule):
         self.stored_order = one_of("stored_order", stored_order, ("rgb", "bgr", None))
         self.output_order = one_of("output_order", output_order, ("rgb", "bgr"))
         self.channels = None if channels is None else whole_number("channels", channels, minimum=1)
-        self.exif = bool(exif)
         self.labelled = False if self.columns.get("label", "") is None else labelled
         self.dtype = one_of("dtype", dtype, ("float32", "float16", "bfloat16", "uint8"))
         self.resident = resident_mode(resident)
@@ -237,6 +242,17 @@ class ImageDataModule(DataModule):
         has_new_channels = self._trained_channels not in (None, before["channels"])
         has_new_statistics = self._scaling.computes and self._scaling.computed != before["statistics"]
         return has_new_channels or has_new_statistics or self._trained_classes != before["noted_classes"]
+
+    def _changed_defaults(self) -> dict[str, Any]:
+        return self._newer_settings
+
+    def note_held_out(self) -> None:
+        """Training begins, also where this is a module of a mixture."""
+        super().note_held_out()
+        state = self._checkpoint or {}
+        is_resumed = bool(self.cursor.position) or "position" not in state  # a mixture keeps the position itself
+        if state and is_resumed and "exif" not in state.get("settings", {}):
+            _refuse_fuller_images(cast(ImageDataset, self.dataset("train").dataset).images)
 
     def _agrees(self, name: str, saved: State, now: State) -> bool:
         if name in ("mean", "std", "scale", "pixel_range") and self.dtype == "uint8":
@@ -337,11 +353,13 @@ class ImageDataModule(DataModule):
     def open_records(self, records: Records, split: str) -> ImageDataset:
         bgr = self.stored_order == "bgr"
         labelled = None if self.labelled and role_of(split) == "predict" and records.is_plain else self.labelled
-        decoded = partial(DecodedImages, records, bgr=bgr, labelled=labelled, exif=self.exif)
+        decoded = partial(DecodedImages, records, bgr=bgr, labelled=labelled, exif=self._newer_settings["exif"])
         images = decoded(channels=self.channels)
         if self.channels is None and self._trained_channels not in (None, images.channels):
             images = decoded(channels=self._trained_channels)
-        stored = StoredTargets(images, palette=self._palette, mask_fill=self.mask_fill, blend=self._blend)
+        stored = StoredTargets(
+            images, palette=self._palette, mask_fill=self._newer_settings["mask_fill"], blend=self._blend
+        )
         images.pack = pack_images(images, self.packing, self.workers + 1)
         order_matters = images.has_raw_pixels or self._scaling.has_file
         # A checkpoint's weights have learned the order that it was read in.
@@ -357,11 +375,12 @@ class ImageDataModule(DataModule):
             channel_order=np.array(swapped_channels(images.channels) if swap else range(images.channels)),
             pad_value=torch.tensor(self.pad_value, dtype=torch.float32).to(getattr(torch, self.dtype)).float().item(),
         )
-        geometry = with_usual_resize(self.geometry) if self.eval_resize else self.geometry
+        geometry = with_usual_resize(self.geometry) if self._newer_settings["eval_resize"] else self.geometry
         if not (self._recipe or stored.targets or isinstance(geometry, Letterbox)):
             return ImageDataset(images, geometry, output, named=self._names_samples)
         dataset = SampleDataset(images, geometry, output, named=self._names_samples)
-        dataset.follow(self._recipe, stored, self.split_seed)
+        recipe = replace(self._recipe, views_apart=self._newer_settings["views_apart"])
+        dataset.follow(recipe, stored, self.split_seed)
         return dataset
 
     def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
@@ -393,6 +412,16 @@ def _checked_blend(blend: Any, columns: Mapping[str, Any]) -> dict[str, bool]:
     if not isinstance(blend, Mapping) or not all(key in keys and isinstance(blend[key], bool) for key in blend):
         raise ConfigError(f"blend takes {{a second image's key in columns: True or False}}, but is {blend!r}.")
     return dict(blend)
+
+
+def _refuse_fuller_images(images: DecodedImages) -> None:
+    """For a run from when files were cut to 8 bits, three bands and one page."""
+    if images.has_bands or (images.has_float_pixels and not images.has_raw_pixels):
+        raise ConfigError(
+            "Training cannot continue where it stopped. The checkpoint is older than the rule for 'deep images', "
+            f"which keeps every level, band and page of {images.origin}. Start a new run from the weights alone, with "
+            "the model's load_from_checkpoint."
+        )
 
 
 def _check_alike(first: DecodedImages, images: DecodedImages) -> None:

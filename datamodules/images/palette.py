@@ -34,8 +34,16 @@ class Palette:
         """As a checkpoint holds it."""
         return {f"#{code:06x}": number for code, number in zip(self._codes, self._classes.tolist(), strict=True)}
 
-    def classes_of(self, colours: np.ndarray) -> np.ndarray:
-        """int32 [H, W], from uint8 [H, W, 3]."""
+    def classes_of(self, colours: np.ndarray, *, is_lossy: bool = False) -> np.ndarray:
+        """int32 [H, W], from uint8 [H, W, 3].
+
+        Args:
+            is_lossy: Take the nearer of two colours. Among more, a blend of two might be nearest to a third.
+        """
+        if is_lossy and len(self._codes) == 2:
+            known = (self._codes[:, None] >> _SHIFTS) & 255
+            distances = np.square(colours[:, :, None] - known).sum(axis=3)
+            return self._classes[distances.argmin(axis=2)]
         codes = np.zeros(colours.shape[:2], np.int32)
         for channel, shift in enumerate(_SHIFTS):
             codes |= colours[..., channel].astype(np.int32) << shift
@@ -46,7 +54,8 @@ class Palette:
             raise UnsupportedError(
                 f"the colour {tuple(colours[row, column].tolist())} at row {row} and column {column}, which is outside "
                 "the palette. Add it, with the class -100 to ignore it. If JPEG or resizing has blended the colours, "
-                "export the mask again as PNG"
+                "export the mask again as PNG. A number in palette is a grey level: for an indexed PNG's own indices, "
+                "leave palette unset"
             )
         return self._classes[places]
 

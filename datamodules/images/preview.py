@@ -1,6 +1,6 @@
 """Image batches turned back into pictures."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from feedline.datamodules.images.batches.samples import SampleDataset
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.previews.sheets import MOST_SHOWN, contact_sheet, stretched
+
+_MISSING = -9998
+"""The usual marks for missing data lie below it: -9999, -32768 and the least float."""
 
 
 def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *, bgr: bool) -> dict[str, Media] | None:
@@ -24,7 +27,7 @@ def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *,
     pixels = dataset.denormalize(image[:MOST_SHOWN].detach().float().cpu())
     pixels = pixels[:, swapped_channels(channels)] if bgr else pixels
     pixels = _shown_bands(pixels) if dataset.images.has_bands or channels not in (1, 3, 4) else pixels
-    pictures = stretched(pixels) if dataset.images.has_float_pixels else pixels / 255
+    pictures = _stretched(pixels) if dataset.images.has_float_pixels else pixels / 255
     captions = _label_texts(batch.get("label"), len(image) // views, vocabulary) or batch.get("text", [])
     texts = [each for each in captions for _ in range(views)][:MOST_SHOWN]
     media: dict[str, Media] = {"image": contact_sheet(pictures, texts)}
@@ -38,8 +41,17 @@ def preview_images(batch: Any, dataset: ImageDataset, vocabulary: Vocabulary, *,
         else:
             shown = values.flatten(0, -4)[:MOST_SHOWN].cpu()
             shown = shown[:, swapped_channels(shown.shape[1])] if bgr else shown
-            media[key] = contact_sheet(stretched(_shown_bands(shown)), texts)
+            shown = _shown_bands(shown)
+            stored = cast(SampleDataset, dataset).stored
+            is_picture = key in stored.targets.blended and stored.holds_bytes(key)
+            media[key] = contact_sheet(shown / 255 if is_picture else _stretched(shown), texts)
     return media
+
+
+def _stretched(pictures: torch.Tensor) -> torch.Tensor:
+    """Missing data is black, and takes none of the range."""
+    is_known = pictures.isfinite() & (pictures.float() > _MISSING)
+    return stretched(pictures.where(is_known, pictures[is_known].min()) if is_known.any() else pictures)
 
 
 def _shown_bands(pictures: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The masks and second images of a split's records."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -54,6 +55,12 @@ class StoredTargets:
             unblended=tuple(key for key in keys if key not in blended),
             whites={key: each.white for key, each in probed.items() if each.white and each.depth is Depth.DEEP},
         )
+        if self.targets.has_mask and palette is None:
+            _warn_of_jpeg(self._records.files["mask"].describe(min(images.probed_sizes)))
+
+    def holds_bytes(self, key: str) -> bool:
+        """Whether a second image's files have 8 bits."""
+        return self._formats[key][1] is Depth.BYTES
 
     def read(self, index: int, size: Size) -> dict[str, np.ndarray]:
         """[C, H, W] arrays: the int32 mask, and each second image in RGB order, with its stored values."""
@@ -104,8 +111,18 @@ class StoredTargets:
             raise DataError(f"{self._records.describe(index)} has, in {file}, {error}.{advice}") from error
 
 
+def _warn_of_jpeg(mask: str) -> None:
+    """It is no error, as a model may threshold the levels itself."""
+    if mask.lower().endswith((".jpg", ".jpeg")):
+        warnings.warn(
+            f"The mask {mask} is a JPEG, whose blurred edges hold numbers that are no class. For black and white, set "
+            "palette=[0, 255]. Otherwise export the masks again as PNG.",
+            stacklevel=1,
+        )
+
+
 def _is_like(images: DecodedImages, second: SecondImage) -> bool:
-    """Whether a second image is a picture as the first is, and no map of ids or measurements, which blending falsifies."""
+    """Whether a second image is a picture as the first is, and no map that blending would falsify."""
     if second.is_indexed:
         return False
     if second.depth is Depth.BYTES and len(second.pixels) == 3:
@@ -121,10 +138,13 @@ def _decode_mask(palette: Palette | None, content: Encoded, exif: bool) -> np.nd
         raise UnsupportedError("a mask of floats. Give class numbers, or read it as a second image through columns")
     if values.shape[2] not in (1, raster.colours):
         raise UnsupportedError(f"a mask of {values.shape[2]} bands. Read it as a second image through columns")
+    if raster.has_alpha and np.ptp(raster.values[..., -1]) and (values == values[0, 0]).all():
+        raise UnsupportedError("a mask of one colour, whose shape is in its alpha. Save the alpha as a grey image")
     if palette is not None:
         if raster.depth is not Depth.BYTES:
             raise UnsupportedError("a mask of more than 8 bits, which holds class numbers. Leave palette unset")
-        return palette.classes_of(np.broadcast_to(values, (*values.shape[:2], 3)))
+        colours = np.broadcast_to(values, (*values.shape[:2], 3))
+        return palette.classes_of(colours, is_lossy=content[: len(JPEG_START)] == JPEG_START)
     if values.shape[2] > 1 and (values != values[..., :1]).any():
         raise UnsupportedError("a mask of mode RGB. Set palette to the colour of each class")
     return values[..., 0].astype(np.int32)

@@ -40,6 +40,7 @@ def run(command: str, arguments: list[str]) -> None:
     add("--gray", action="store_true", help="store one channel")
     add("--encoded", action="store_true", help="store image files, not raw pixels: smaller, slower to read")
     add("--bgr", action="store_true", help="store raw pixels as BGR, as Caffe's pretrained models expect")
+    add("--no-exif", action="store_true", help="ignore EXIF orientation, and store the pixels as the files do")
     add("--shuffle", action="store_true", help="store in a fixed random order, as Caffe itself never shuffles")
     add("--skip-damaged", action="store_true", help="leave out files that cannot be decoded, and name them")
     options = parser.parse_args(arguments)
@@ -50,6 +51,7 @@ def run(command: str, arguments: list[str]) -> None:
         resize=as_size("--resize", resize),
         encoded=options.encoded,
         bgr=options.bgr,
+        exif=not options.no_exif,
     )
     write = partial(_write, conversion=conversion, shuffle=options.shuffle, skip=options.skip_damaged)
 

@@ -47,7 +47,7 @@ def decode_raster(content: Encoded, *, exif: bool, indices: bool = False) -> Ras
     opened, turn = _open(content, exif)
     if isinstance(opened, Image.Image):
         is_numbers = indices and opened.mode in ("1", "P", "PA")
-        mode = opened.mode if is_numbers else _usual_mode(opened)
+        mode = opened.mode if is_numbers or opened.mode in ("LA", "RGBA") else _usual_mode(opened)
         opened = Raster.of_colours(_pixels(opened, mode).astype(np.uint8, copy=False), 255)
     return opened._replace(values=turn.upright(opened.values))
 

@@ -35,8 +35,8 @@ class KeepsMeaning(ListsSources):
     earlier_defaults: Mapping[str, Any] = {}
     """For each argument whose default changes batches, the value that keeps those of a checkpoint from before it.
 
-    Such an argument is kept in an attribute of its own name, and read when a split is opened. Unless it is given, the
-    attribute follows a checkpoint, in a subclass with any constructor too.
+    Such an argument is kept in `_changed_defaults`, and read when a split is opened. Unless it is given, it follows a
+    checkpoint, in a subclass with any constructor too. A changed behaviour that no argument sets may be listed too.
     """
 
     _chosen: frozenset[str]
@@ -74,6 +74,10 @@ class KeepsMeaning(ListsSources):
         """Follow what `learned` has put into a checkpoint's state. True if open splits must be opened again."""
         return False
 
+    def _changed_defaults(self) -> dict[str, Any]:
+        """Where the values of `earlier_defaults` are kept, and written to. By default they are attributes."""
+        return vars(self)
+
     def _agrees(self, name: str, saved: State, now: State) -> bool:
         """Whether a setting gives the batches that a checkpoint's did, which another spelling may too."""
         return saved[name] == now[name]
@@ -106,7 +110,7 @@ class KeepsMeaning(ListsSources):
     def meaning(self) -> dict[str, Any]:
         """The part of `state_dict` that says what batches mean. It reads no data."""
         held_out = self.open_splits.held_out
-        settings = self.describe_batches() | {name: getattr(self, name) for name in self.earlier_defaults}
+        settings = self.describe_batches() | {name: self._changed_defaults()[name] for name in self.earlier_defaults}
         state = {"kind": self.kind(), "settings": settings, "splits": dict(self._split_names)}
         state["columns"] = {**self._trained_columns, **self.columns}
         return state | self.numbering.state_dict() | ({"held_out": held_out} if held_out else {}) | self.learned()
@@ -209,16 +213,20 @@ class KeepsMeaning(ListsSources):
 
     def _take_changed_defaults(self, saved: State) -> bool:
         """Those that were not given. A checkpoint that has settings, but not these, is from before them."""
-        before = {name: getattr(self, name) for name in self.earlier_defaults}
+        before = {name: self._changed_defaults()[name] for name in self.earlier_defaults}
         own = self._own_values = self._own_values or before
-        defaults = defaults_of(type(self))
-        free = [name for name in own if saved and name not in self._chosen and own[name] == defaults[name]]
+        source = next(each for each in type(self).__mro__ if "earlier_defaults" in vars(each))
+        defaults = {**own, **defaults_of(source)}
+        # A subclass may have an argument of the same name, and of another meaning.
+        ours = [name for name in own if self.hparams.get(name, before[name]) in (before[name], own[name])]
+        given = self._chosen.intersection(ours)
+        free = [name for name in own if saved and name not in given and own[name] == defaults[name]]
         values = {**own, **{name: saved.get(name, self.earlier_defaults[name]) for name in free}}
         changed = {name: value for name, value in values.items() if value != before[name]}
         if changed and saved:
             rank_zero_info(f"The DataModule takes {changed} from the checkpoint.")
-        vars(self).update(changed)
-        self.hparams.update({name: value for name, value in values.items() if name in self.hparams})
+        self._changed_defaults().update(changed)
+        self.hparams.update({name: values[name] for name in ours if name in self.hparams})
         return bool(changed)
 
     def _rebuild(self, taken: dict[str, Any]) -> None:

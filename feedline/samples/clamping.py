@@ -40,9 +40,15 @@ def clamps(
                 had_range = not _is_on_unit(first[step]) and not np.array_equal(first[step], second[step])
                 if had_range and _is_on_unit(first[step + 1]) and np.array_equal(first[step + 1], second[step + 1]):
                     return True
-        if not all(is_of_library) and ends[1] > 1 + OVERSHOOT and np.nan_to_num(images(pixels, seed)[-1]).max() == 1:
+        if not all(is_of_library) and _has_flattened(pixels, images(pixels, seed)[-1]):
             return True
     return False
+
+
+def _has_flattened(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether most of the high values have become 1. Scaling, or clipping at a percentile, takes only a few there."""
+    high = (before > 1 + OVERSHOOT).mean()
+    return bool(high and not (after > 1).any() and (after == 1).mean() > high / 2)
 
 
 def _is_on_unit(values: np.ndarray) -> bool:

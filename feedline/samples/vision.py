@@ -132,11 +132,24 @@ def _fills_for_targets(fills: dict[Any, Any], mask_fill: int) -> dict[Any, Any]:
     import PIL.Image
     from torchvision import tv_tensors
 
+    fills = {_fill_key(key): fill for key, fill in fills.items()}
     of_targets = dict.fromkeys(_second_image_types(), 0)
     if mask_fill:
         of_targets[tv_tensors.Mask] = mask_fill
     of_pillow = {PIL.Image.Image: fills[tv_tensors.Image]} if tv_tensors.Image in fills else {}
     return of_targets | of_pillow | fills
+
+
+def _fill_key(key: Any) -> Any:
+    """A config can give a type only by its name, which torchvision would pass over."""
+    from torchvision import tv_tensors
+
+    if not isinstance(key, str) or key == "others":
+        return key
+    name = key.rpartition(".")[2]
+    if name not in ("Mask", "Image"):
+        raise ConfigError(f"The keys of a transform's fill are 'Mask', 'Image' and 'others', but one is {key!r}.")
+    return getattr(tv_tensors, name)
 
 
 def _center_crop(transform: Any, mask_fill: int, sample: dict[str, Any]) -> dict[str, Any]:

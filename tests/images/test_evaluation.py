@@ -71,7 +71,7 @@ def earlier(tmp_path):
 
 
 def evaluated(data):
-    return data.mask_fill, plain(data.batch("train", range(4)))
+    return data.meaning()["settings"]["mask_fill"], plain(data.batch("train", range(4)))
 
 
 @pytest.mark.parametrize("kind", [ImageDataModule, Preset])
@@ -82,7 +82,7 @@ def test_an_earlier_checkpoint_keeps_its_settings_and_hands_them_on(earlier, kin
     (run := quiet_trainer(max_steps=2)).fit(Probe(), data := kind(**options), ckpt_path="old.ckpt")
     run.save_checkpoint("new.ckpt")
     assert evaluated(data) == evaluated(kind.load_from_checkpoint("new.ckpt")) == expected
-    assert kind.load_from_checkpoint("old.ckpt", mask_fill=-100).mask_fill == -100
+    assert kind.load_from_checkpoint("old.ckpt", mask_fill=-100).hparams["mask_fill"] == -100
     data.drop_meaning()
     assert evaluated(data) == evaluated(kind(**options))
 

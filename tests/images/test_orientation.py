@@ -177,3 +177,11 @@ def test_real_photographs_are_upright_whole_and_in_parts(real_data):
         whole, box = upright(content), random_box((800, 1800), generator)
         assert np.array_equal(decode_image(content), whole) and whole.shape == (1200, 1800, 3)
         assert_same_pixels(parts.decode_part(content, 3, False, lambda _, box=box: box), box, whole)
+
+
+@pytest.mark.parametrize("flags", [[], ["--encoded"]])
+def test_convert_can_keep_the_stored_pixels(tmp_path, flags):
+    files = {f"a/{n}.png": encoded(picture(n, (32, 32)), exif=note(n)) for n in ORIENTATIONS}
+    convert.run("convert", [str(write_files(tmp_path / "set", files)), str(tmp_path / "db"), "--no-exif", *flags])
+    images = LMDBDataModule(val=tmp_path / "db", dtype="uint8").batch("val", range(8))["image"]
+    assert np.array_equal(images.permute(0, 2, 3, 1), [picture(n, (32, 32)) for n in ORIENTATIONS])

@@ -137,3 +137,24 @@ def test_a_second_image_that_does_not_fit_is_named(tmp_path, values, message):
     write_files(beside(tmp_path)[0], {"2.far.png": encoded(values)})
     with pytest.raises(DataError, match=message):
         whole(train=tmp_path, columns={"depth": "far.png"})
+
+
+def test_masks_beside_images_that_end_in_one_word(tmp_path):
+    assert np.array_equal(
+        whole(train=written(tmp_path, "{}_sat.png", "{}_mask.png"), masks="{stem}_mask.png")["mask"], MASKS
+    )
+
+
+def test_a_mask_that_lies_in_alpha_is_refused(tmp_path):
+    written(tmp_path, "images/{}.png", "masks/{}.png", np.pad(MASKS[..., None], [(0, 0)] * 3 + [(3, 0)]))
+    with pytest.raises(DataError, match="shape is in its alpha"):
+        whole(train=tmp_path / "images", masks=tmp_path / "masks")
+
+
+def test_a_black_and_white_jpeg_mask(tmp_path):
+    mask = np.tri(8, dtype=np.uint8)
+    write_files(tmp_path, {"images/0.png": encoded(mask), "masks/0.jpg": encoded(mask * 255, "JPEG")})
+    options = {"train": tmp_path / "images", "masks": tmp_path / "masks"}
+    assert np.array_equal(whole(**options, palette=[0, 255])["mask"][0], mask)
+    with pytest.warns(UserWarning, match="is a JPEG"):
+        whole(**options)

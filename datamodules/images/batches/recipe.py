@@ -22,6 +22,8 @@ class Recipe:
     views: int
     schedule: dict[int, Size]
     """The training crop from each step on, in order."""
+    views_apart: bool = True
+    """Whether torchvision's transforms in `transform` draw for each view."""
 
     @classmethod
     def of(cls, *, augment: Any, eval_augment: Any, erase: Any, views: Any, schedule: Any) -> "Recipe":

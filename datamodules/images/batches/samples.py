@@ -58,7 +58,8 @@ class SampleDataset(ImageDataset):
         return [*self.recipe.augment, *self.recipe.eval_augment, *super().user_code()]
 
     def image_keys(self, training: bool) -> ImageKeys:
-        return ImageKeys(self.stored.targets, has_views=training and self.recipe.views > 1)
+        has_views = training and self.recipe.views > 1 and self.recipe.views_apart
+        return ImageKeys(self.stored.targets, has_views)
 
     def check(self, index: int) -> None:
         super().check(index)

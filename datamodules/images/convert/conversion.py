@@ -38,6 +38,7 @@ class Conversion:
     resize: Size | None
     encoded: bool
     bgr: bool
+    exif: bool = True
 
     def __post_init__(self) -> None:
         if self.bgr and self.encoded:
@@ -56,8 +57,8 @@ class Conversion:
         )
 
     def _file(self, content: bytes, pixels: np.ndarray, picture: Picture) -> bytes:
-        """A file that is kept has its orientation, and one that is written again has upright pixels and none."""
-        is_changed = self.resize or self.channels == 1
+        """A file that is kept has its orientation, and one that is written again has its pixels and none."""
+        is_changed = self.resize or self.channels == 1 or self._would_be_turned(content, picture)
         if picture.depth is not Depth.BYTES or picture.has_bands:
             return _as_tiff(pixels, picture) if is_changed else content
         if not is_changed and content.startswith((JPEG_START, PNG_START)):
@@ -66,14 +67,24 @@ class Conversion:
         to_pillow(pixels).save(file, "JPEG" if content.startswith(JPEG_START) else "PNG", quality=95)
         return file.getvalue()
 
+    def _would_be_turned(self, content: bytes, picture: Picture) -> bool:
+        """Whether readers would follow an orientation that is to be ignored."""
+        if self.exif or not content:
+            return False
+        upright = decode_picture(content, self._asked()._replace(exif=True))
+        return not np.array_equal(upright.pixels, picture.pixels, equal_nan=True)
+
+    def _asked(self) -> Asked:
+        return Asked(self.channels, exif=self.exif, keeps_bands=self.channels != 1)
+
     def _read(self, image: Entry | np.ndarray) -> tuple[bytes, Picture]:
-        """The file's bytes, if there is a file, and its upright pixels."""
+        """The file's bytes, if there is a file, and its pixels."""
         if isinstance(image, np.ndarray):
             converted = Image.fromarray(image).convert("L" if self.channels == 1 else "RGB")
             return b"", Picture(np.atleast_3d(np.asarray(converted)))
         content = bytes(image.read())
         with reading(image):
-            return content, decode_picture(content, Asked(self.channels, keeps_bands=self.channels != 1))
+            return content, decode_picture(content, self._asked())
 
 
 def _as_tiff(pixels: np.ndarray, picture: Picture) -> bytes:

@@ -34,6 +34,8 @@ class Pattern(NamedTuple):
         if STEM not in text:
             return cls(given, None)
         start = max(text.rfind(separator, 0, text.index(STEM)) for separator in ("/", os.sep)) + 1
+        if text.lower().endswith((".npy", ".npz", ".pt", ".mat", ".h5", ".exr", ".pfm")):
+            raise ConfigError(f"{text!r} names files that are not read as images. Save them as TIFF or PNG.")
         return cls(text[:start], text[start:].replace(os.sep, "/"))
 
 
@@ -42,9 +44,13 @@ def without_targets(names: list[str], patterns: Iterable[Pattern]) -> list[str]:
     for folder, name in patterns:
         if name is None or (folder and stem_of(name) == STEM):  # such a name says nothing outside its own folder
             continue
-        own = {each: name.replace(STEM, posixpath.splitext(each)[0]).lower() for each in names}
-        taken = {target for each, target in own.items() if target != each.lower()}
-        names = [each for each in names if each.lower() not in taken]
+        shape = re.compile(".*".join(map(re.escape, name.split(STEM))), re.IGNORECASE)
+        ending = _shared_ending([each for each in names if not shape.fullmatch(each)] or [""])
+        for left_out in dict.fromkeys(("", ending)):
+            stems = {each: posixpath.splitext(each)[0].removesuffix(left_out) for each in names}
+            own = {each: name.replace(STEM, stem).lower() for each, stem in stems.items()}
+            taken = {target for each, target in own.items() if target != each.lower()}
+            names = [each for each in names if each.lower() not in taken]
     return names
 
 
