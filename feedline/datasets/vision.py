@@ -195,9 +195,9 @@ class _OnEachSample(Step):
             moving = first_to_move(trial, as_array(sample["image"]), suspects)
         if moving is not None:
             raise ConfigError(
-                f"{name_of(self._transforms[moving])} in {self._argument} moves pixels but changes the image alone, "
-                f"and would leave its targets behind. Use v2's own transforms, or give {self._argument} a function of "
-                "the batch."
+                f"{name_of(self._transforms[moving])} in {self._argument} moves pixels but gets the image alone, or "
+                "changes only that, and would leave its targets behind. Use v2's own transforms, or give "
+                f"{self._argument} a function of the batch."
             )
 
 

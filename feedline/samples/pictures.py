@@ -89,9 +89,9 @@ class Pictures(Form):
         if moving is not None:
             names = listed("masks" if key == "mask" else repr(key) for key in self.targets.keys)
             raise ConfigError(
-                f"{vision.name_of(moving)} in {stage.argument} moves pixels but changes the image alone, so the "
-                f"{names} would stay behind. Use torchvision v2's or albumentations' own transforms, or move all in a "
-                "feedline.WholeSample."
+                f"{vision.name_of(moving)} in {stage.argument} moves pixels but gets the image alone, or changes only "
+                f"that, so the {names} would stay behind. Use torchvision v2's or albumentations' own transforms, or "
+                "move all in a feedline.WholeSample."
             )
 
     def _refuse_clamping(self, argument: str, steps: list[Step], sample: Sample, seed: Seed) -> None:

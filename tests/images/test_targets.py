@@ -158,3 +158,15 @@ def test_a_black_and_white_jpeg_mask(tmp_path):
     assert np.array_equal(whole(**options, palette=[0, 255])["mask"][0], mask)
     with pytest.warns(UserWarning, match="is a JPEG"):
         whole(**options)
+
+
+def test_previews_keep_a_pictures_levels_and_pass_over_missing_data(tmp_path):
+    def shown(pixels, depth):
+        files = {"image/0.png": encoded(pixels), "clean/0.png": encoded(pixels), "depth/0.tif": encoded(depth, "TIFF")}
+        write_files(root := tmp_path / str(depth.min()), files)
+        data = ImageDataModule(train=root / "image", columns={"clean": "clean/{stem}.png", "depth": "depth/{stem}.tif"})
+        return {key: np.asarray(each.pixels) for key, each in data.preview(data.batch("train", [0])).items()}
+
+    depth = MASKS[0].astype(np.float32)
+    marked, unmarked = (shown(MASKS[0] + 100, each) for each in (np.where(depth == 0, -9999, depth), depth.clip(1)))
+    assert np.array_equal(marked["clean"], marked["image"]) and np.array_equal(marked["depth"], unmarked["depth"])

@@ -131,7 +131,7 @@ def among_others(**functions):
 def test_a_class_of_the_users_must_move_the_targets_too(blocks, argument, make):
     batch = augmented(**blocks, **{argument: make(True)})
     assert torch.equal(batch["image"][:, 0], batch["mask"] * 20 + 20)
-    with pytest.raises(ConfigError, match="moves pixels but changes the image alone"):
+    with pytest.raises(ConfigError, match="moves pixels .* changes only that"):
         augmented(**blocks, **{argument: make(False)})
 
 
