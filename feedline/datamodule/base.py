@@ -520,8 +520,14 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
             older_order = BlockShuffled.of(blocks.numbers, blocks.window)
         finest = blocks.finest or blocks
         mixed = Mixed.of(chooser, finest.numbers, finest.lanes, older_order)
+        warning = None if is_asked else mixed.lack_of_blocks(self.batch_size)
         with suppress(ConfigError):  # the samples have no labels, or not one class each
-            mixed.warn_if_poor(lambda picks: train.select(picks).categories("label").codes, self.batch_size)
+            of_classes = mixed.lack_of_classes(
+                lambda picks: train.select(picks).categories("label").codes, self.batch_size
+            )
+            warning = of_classes or warning
+        if warning:
+            warnings.warn(warning, stacklevel=1)
         return mixed
 
     def _seeded(self, argument: str, given: Any) -> SeededTransform | None:

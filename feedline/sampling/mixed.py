@@ -1,7 +1,6 @@
 """The order of an epoch that reads each block once, and still mixes data that is stored by class."""
 
 import hashlib
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +13,11 @@ from feedline.sampling.samplers import MIXING, Sampler
 
 _RANKS = 8
 """Where the number of ranks divides this, each keeps to its own lanes."""
-_PROBED_BATCHES, _POOR_SHARE = 16, 0.5
+_PROBED_BATCHES, _POOR_SHARE, _FEW_LANES = 16, 0.5, 16
+_HOW_TO_MIX = (
+    "Write a copy with its rows in random order, or Parquet with use_dictionary=False, write_page_index=True, "
+    "write_batch_size=8. A copy as a folder, an LMDB or tar shards is shuffled over all samples under shuffle=True."
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -78,31 +81,46 @@ class Mixed(Sampler):
         whole = starts[turned] + np.arange(rounds)[:, None, None]
         return np.concatenate([whole.ravel(), starts[:rest] + rounds])
 
-    def warn_if_poor(self, classes_of: Callable[[np.ndarray], np.ndarray], batch_size: int) -> None:
-        """If a batch has far fewer classes than under a shuffle over all samples.
+    def lack_of_classes(self, classes_of: Callable[[np.ndarray], np.ndarray], batch_size: int) -> str | None:
+        """A warning, if a batch has far fewer classes than under a shuffle over all samples.
 
         Args:
             classes_of: Gives a number for the class of each of these samples.
         """
+        own, usual = self._kinds_in_a_batch(classes_of, batch_size)
+        if own >= _POOR_SHARE * usual:
+            return None
+        return (
+            f"A training batch of {batch_size} has about {own:.0f} classes, where a shuffle over all samples would "
+            f"give {usual:.0f}. The set is stored by class, and is read {self.lanes} blocks at a time. {_HOW_TO_MIX}"
+        )
+
+    def lack_of_blocks(self, batch_size: int) -> str | None:
+        """A warning, if a batch comes from a handful of blocks, whose samples may be alike in any way."""
+        if self.lanes > _FEW_LANES:
+            return None
+        own, usual = self._kinds_in_a_batch(self.blocks.take, batch_size)
+        if own >= _POOR_SHARE * usual:
+            return None
+        return (
+            f"A training batch of {batch_size} comes from about {own:.0f} of the set's {int(self.blocks.max()) + 1:,} "
+            "blocks, such as row groups or episodes, as they are large and each is read whole. That mixes poorly if "
+            f"neighbouring samples are alike. {_HOW_TO_MIX}"
+        )
+
+    def _kinds_in_a_batch(self, kinds_of: Callable[[np.ndarray], np.ndarray], batch_size: int) -> tuple[float, float]:
+        """How many differ, in this order and under a shuffle over all samples."""
         batches = min(self.size // batch_size, _PROBED_BATCHES)
         if not batches:
-            return
+            return 0, 0
         starts = np.arange(batches) * (self.size // batches)
         draws = Draws(0, 0, (starts[:, None] + np.arange(batch_size)).ravel())
 
-        def classes_in_a_batch(sampler: Sampler) -> float:
-            classes = classes_of(sampler.pick(draws)).reshape(batches, batch_size)
-            return float(np.mean([len(np.unique(batch)) for batch in classes]))
+        def mean_under(sampler: Sampler) -> float:
+            kinds = kinds_of(sampler.pick(draws)).reshape(batches, batch_size)
+            return float(np.mean([len(np.unique(batch)) for batch in kinds]))
 
-        own, usual = classes_in_a_batch(self), classes_in_a_batch(self.chooser)
-        if own < _POOR_SHARE * usual:
-            warnings.warn(
-                f"A training batch of {batch_size} has about {own:.0f} classes, where a shuffle over all samples would "
-                f"give {usual:.0f}. The set is stored by class, and is read {self.lanes} blocks at a time. Write a "
-                "copy with its rows in random order, or Parquet with use_dictionary=False, write_page_index=True. A "
-                "copy as a folder, an LMDB or tar shards is shuffled over all samples under shuffle=True.",
-                stacklevel=1,
-            )
+        return mean_under(self), mean_under(self.chooser)
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple[Sampler, np.ndarray]:
         chooser, ceilings = self.chooser.for_bucketing(lengths)

@@ -224,6 +224,15 @@ def test_batches_that_are_poor_in_classes_are_named(large_groups, is_sorted):
     assert bool(re.search(r"batch of 64 has about 1\d classes.* would give [45]\d\.", said)) == is_sorted
 
 
+@pytest.mark.parametrize("columns", [{}, {"label": None}], ids=str)
+def test_batches_from_a_handful_of_blocks_are_named_once(large_groups, columns):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        (data := ImageDataModule(train=large_groups, batch_size=64, columns=columns)).setup()
+        data.train_dataloader()
+    (said,) = (str(each.message) for each in caught if "A training batch" in str(each.message))
+    assert re.search(r"from about 1\d of the set's 100 blocks.*write_batch_size=8", said)
+
+
 def test_files_in_a_folder_are_shuffled_as_usual(tmp_path):
     options = {"train": write_kind("class folders", tmp_path), "resize": 4}
     first, second = (
