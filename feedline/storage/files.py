@@ -23,6 +23,8 @@ from feedline.storage.network.remote import Remote
 from feedline.storage.network.urls import Place, Url
 
 _SCANNED_BYTES, _BYTES_AT_RANDOM = 2**22, 2**17
+_MOST_SMALL_BYTES = 2**20
+"""A file of up to this size is read whole from a server without ranges."""
 
 
 class File(ABC):
@@ -122,21 +124,25 @@ class RemoteFile(File):
     _blocks: tuple[np.ndarray, BlockCache] | None = None
 
     def __init__(self, path: Url) -> None:
-        if (stamp := path.remote.facts(path).stamp) is None:
+        _, stamp, self.serves_ranges = path.remote.facts(path)
+        if stamp is None:
             raise FileNotFoundError
         self.path, self.stamp = path, stamp
+        self._is_read_whole = not self.serves_ranges and self.size <= _MOST_SMALL_BYTES
         self.merges = path.remote.kept is None  # kept bytes are found again only under the same request
 
     @property
     def server(self) -> Remote | None:
         """Blocks are fetched by threads, which share each of them."""
-        return self.path.remote if self.path.remote.client.reads_together and not self._blocks else None
+        if self._blocks or self._is_read_whole:
+            return None
+        return self.path.remote if self.path.remote.client.reads_together else None
 
     def request(self, where: int, size: int) -> Read:
         return Read(str(self.path), self.stamp, range(where, where + size))
 
     def fetch(self, where: int, size: int) -> bytes:
-        read = partial(self.path.remote.read, self.path, self.stamp)
+        read = self._read
         if self._blocks:
             bounds, cache = self._blocks
             start, end = bounds[bounds.searchsorted(where, "right") - 1 :][:2].tolist()
@@ -146,7 +152,7 @@ class RemoteFile(File):
         return read(where, size)
 
     def open(self, *, scanning: bool = False) -> BinaryIO:
-        stream: Any = _Stream(partial(self.path.remote.read, self.path, self.stamp, keep=not scanning), self.size)
+        stream: Any = _Stream(partial(self._read, keep=not scanning), self.size)
         return io.BufferedReader(stream, _SCANNED_BYTES) if scanning else stream
 
     def hold(self, *, scanning: bool = False) -> BinaryIO:
@@ -157,6 +163,19 @@ class RemoteFile(File):
         starts = ordered[np.unique(ordered // BLOCK_BYTES, return_index=True)[1]]
         self._blocks, self.merges = (np.unique([0, *starts.tolist(), self.size]), cache), False
         return super().read_in_blocks(offsets, cache)
+
+    def download(self, sink: BinaryIO) -> None:
+        self.path.remote.download(self.path, self.stamp, sink)
+
+    def _read(self, start: int, size: int, *, keep: bool = True) -> bytes:
+        if self._is_read_whole:
+            return _small_file(self.path.remote, self.path, *self.stamp)[start : start + size]
+        return self.path.remote.read(self.path, self.stamp, start, size, keep=keep)
+
+
+@lru_cache(32)
+def _small_file(remote: Remote, url: Url, size: int, version: str) -> bytes:
+    return remote.read(url, [size, version], 0, size)
 
 
 class _Stream(io.RawIOBase):

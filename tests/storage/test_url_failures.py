@@ -55,7 +55,8 @@ def test_a_stalled_reply_ends(served, monkeypatch):
 
 
 @http_only
-def test_a_server_that_ignores_ranges_serves_only_whole_files(served):
+def test_a_server_that_ignores_ranges_serves_only_whole_files(served, monkeypatch):
+    monkeypatch.setattr("feedline.storage.files._MOST_SMALL_BYTES", 100)
     shards, folder = write_kind("shards", served.folder), write_kind("class folders", served.folder / "folders")
     served.proxy.fault = lambda _: "no ranges"
     with pytest.raises(StorageError, match="s-08.tar: its server ignores ranges"):

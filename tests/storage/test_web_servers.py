@@ -36,7 +36,9 @@ def test_a_private_authority_is_trusted_only_once_it_is_named(named_by, monkeypa
     choices = {"a path": authority, "a context": ssl.create_default_context(cafile=authority), "no check": False}
     with Scripted(serve, issued) as server:
         if named_by in choices:
-            with pytest.raises(StorageError, match="a certificate is not accepted.*SSL_CERT_FILE"):
+            with pytest.raises(
+                StorageError, match="a certificate is not accepted.*storage_options=..ssl.*SSL_CERT_FILE"
+            ):
                 remote_file(f"{server.url}/a")
             read_apart(remote_file(f"{server.url}/a", ssl=choices[named_by]))
             with pytest.raises(StorageError, match="a certificate is not accepted"):  # nor by an open connection

@@ -90,6 +90,13 @@ def s3(root, options=("--dir-cache-time", "0s")):
         yield f"http://127.0.0.1:{port}"
 
 
+@contextmanager
+def rclone_http(root):
+    address = f"127.0.0.1:{(port := _free_port())}"
+    with _running([program("rclone"), "serve", "http", "--addr", address, "--config", os.devnull, "-q", root], port):
+        yield f"http://{address}"
+
+
 def s3_options(endpoint):
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     return {"endpoint_url": endpoint, "key": KEY, "secret": SECRET, "client_kwargs": {"region_name": "us-east-1"}}

@@ -6,8 +6,10 @@ import lzma
 import os
 import posixpath
 import tarfile
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
@@ -22,7 +24,7 @@ from feedline.storage.containers.archives import Archive, Member, key_of, within
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.failures import retried
 from feedline.storage.fetching.spans import Span
-from feedline.storage.files import CachedFile, File
+from feedline.storage.files import CachedFile, File, RemoteFile
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 MOST_UNPACKED_BYTES, MOST_RATIO = 2**36, 200
@@ -33,7 +35,7 @@ _UNPACKERS: dict[bytes, Callable[..., Any]] = {
     b"\xfd7zXZ": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},  # with a block's mark, as a name may start so
 }
-_PIECE, _MOST_HEADER_BYTES = 2**20, 2**24
+_PIECE, _MOST_HEADER_BYTES, _MAGIC_BYTES = 2**20, 2**24, 10
 
 Peek = Callable[[bytes, tuple[int, ...], Callable[[], bytes]], None]
 
@@ -106,20 +108,37 @@ class TarArchive(Archive):
     @property
     def plain(self) -> File:
         if self._plain is None:  # not a cached_property, whose lock all shards would share
-            start = self.file.read(0, min(self.file.size, 10))
-            unpacker = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
-            self._plain = self.file if unpacker is None else self._unpacked(unpacker)
+            self._plain = self._unpacked() if self._is_compressed() else self.file
         return self._plain
 
-    def _unpacked(self, unpacker: Callable[..., Any]) -> File:
+    def _is_compressed(self) -> bool:
+        """By its name where its first bytes cannot be read alone."""
+        if isinstance(self.file, RemoteFile) and not self.file.serves_ranges and self.path.suffix.lower() != ".tar":
+            return True
+        return _unpacker_for(self.file.read(0, min(self.file.size, _MAGIC_BYTES))) is not None
+
+    @contextmanager
+    def _packed(self, folder: Path) -> Iterator[BinaryIO]:
+        if isinstance(self.file, RemoteFile) and not self.file.serves_ranges:
+            with tempfile.TemporaryFile(dir=folder) as copy:
+                self.file.download(copy)
+                copy.seek(0)
+                yield copy
+        else:
+            with retried(self.path, partial(self.file.hold, scanning=True)) as stream:
+                yield stream
+
+    def _unpacked(self) -> File:
         root = cache_root(self.cache_dir)
         file = root / f"unpacked-{digest_of(str(self.path))}-{digest_of(self.version)}.tar"
 
         def write(draft: Path) -> None:
             if self.file.size > _PIECE:
                 rank_zero_info(f"Feedline: unpacking {self.path}, of {amount(self.file.size)}, into {root}.")
-            with retried(self.path, partial(self.file.hold, scanning=True)) as packed, draft.open("wb") as output:
-                output.writelines(self._pieces(unpacker(packed)))
+            with self._packed(draft.parent) as packed, draft.open("wb") as output:
+                unpacker = _unpacker_for(packed.read(_MAGIC_BYTES))
+                packed.seek(0)
+                output.writelines(self._pieces(unpacker(packed) if unpacker else packed))
 
         return build_once(file, lambda: CachedFile(file) if file.exists() else None, write)
 
@@ -134,6 +153,10 @@ class TarArchive(Archive):
             if getattr(error, "errno", None) or isinstance(error, StorageError):
                 raise
             raise DecodeError(f"it is cut or damaged ({error})") from error
+
+
+def _unpacker_for(start: bytes) -> Callable[..., Any] | None:
+    return next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
 
 
 class _HeaderReader:

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from feedline.errors import StorageError
-from feedline.storage.network.messages import LastingError, ThrottledError
+from feedline.storage.network.messages import LastingError, RefusedError, ThrottledError
 
 _LASTING_NAMES = ("Credential", "Certificate", "InvalidURL", "InvalidUrl", "ParamValidation", "NotFound", "Gated")
 
@@ -23,7 +23,9 @@ class Explainer:
 
     def error_for(self, url: str, error: Exception, tries: int) -> StorageError:
         problem, may_pass = self._explained(error)
-        if may_pass and not isinstance(error, ThrottledError):
+        if isinstance(error, RefusedError):
+            problem = f"{problem}, in {tries} tries. Its server is down or overloaded, so try again later"
+        elif may_pass and not isinstance(error, ThrottledError):
             problem = f"{problem}, in {tries} tries. Check the address and the network"
         return StorageError(f"Cannot read {url}: {problem}.")
 

@@ -165,7 +165,8 @@ class HubClient(Client):
             raise ConfigError("storage_options asks for a token of the Hub's. Run `hf auth login`.") from None
         self._endpoint = (self._options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         headers |= self._options.get("headers", {})
-        self._site = Site(self._endpoint, WebOptions({**self._options, "headers": headers}))
+        others = {name: value for name, value in self._options.items() if name not in ("token", "endpoint")}
+        self._site = Site(self._endpoint, WebOptions(others | {"headers": headers}))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_site"}  # which holds the login's token

@@ -1,13 +1,14 @@
 """Requests and replies, and what a reply's status and headers say."""
 
 import errno
+import math
 import re
 import time
 from collections.abc import Mapping
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from feedline.storage.base import Kind
 from feedline.storage.entries import MOST_FILE_BYTES
@@ -18,6 +19,7 @@ _USUAL_FILE_BYTES, _PAGE_BYTES = 2**24, 2**16
 # A bucket of Google's gives another ETag for new metadata, and another generation only for new content.
 _VERSIONS = ("generation", "ETag", "etag", "blob_id", "mtime", "LastModified", "updated", "created")
 _USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
+REFUSALS = (429, 503)
 HOW_TO_GIVE_A_CERTIFICATE = "Name your own in storage_options' 'cert', as one in an SSLContext is not used"
 
 Stamp = list[Any]
@@ -27,6 +29,7 @@ Stamp = list[Any]
 class Facts(NamedTuple):
     kind: Kind | None
     stamp: Stamp | None = None
+    serves_ranges: bool = True
 
 
 class Read(NamedTuple):
@@ -35,6 +38,8 @@ class Read(NamedTuple):
     url: str
     stamp: Stamp | None = None
     span: range | None = None
+    sink: BinaryIO | None = None
+    """A file that gets the bytes, in place of the caller. Only for a web server."""
 
     @property
     def usual_size(self) -> int:
@@ -70,6 +75,8 @@ class Request(NamedTuple):
     most_bytes: int = MOST_FILE_BYTES
     """Of a reply to a request without a span."""
     is_head: bool = False
+    sink: BinaryIO | None = None
+    """It gets the body, in place of the reply."""
 
     @property
     def limit(self) -> int:
@@ -89,6 +96,8 @@ class Reply(NamedTuple):
     """By their names in lower case. The values of a repeated one are lines."""
     body: bytes | None
     """None if it is beyond the request's limit, and so was not received."""
+    last_served: float = -math.inf
+    """Of a refusal: when its server last served any request of this rank."""
 
     @property
     def is_good(self) -> bool:
@@ -108,6 +117,14 @@ class ThrottledError(OSError):
         self.seconds = seconds
 
 
+class RefusedError(OSError):
+    """The server is too busy or down, and has not said for how long."""
+
+    def __init__(self, said: str, last_served: float) -> None:
+        super().__init__(errno.EIO, said)
+        self.last_served = last_served
+
+
 def replaced() -> LastingError:
     return LastingError("it has been replaced since setup. Let its writer finish, then restart")
 
@@ -121,7 +138,9 @@ def raise_for(reply: Reply) -> None:
     if reply.is_good:
         return
     said = f"HTTP {status} {reply.reason}".strip()
-    if status in (202, 408, 425, 429) or status >= 500:  # 202: it is being prepared
+    if status in REFUSALS:
+        raise RefusedError(said, reply.last_served)
+    if status in (202, 408, 425) or status >= 500:  # 202: it is being prepared
         raise OSError(errno.EIO, said)
     if status in (401, 403):
         raise PermissionError(said)
@@ -142,7 +161,7 @@ def pause_asked_by(reply: Reply) -> float:
     used_up = _USED_UP.search(headers["ratelimit"]) if "ratelimit" in headers else None
     if used_up:
         return int(used_up[1]) + 1  # it is rounded to seconds
-    if reply.status not in (429, 503):
+    if reply.status not in REFUSALS:
         return 0
     asked = headers.get("retry-after", "")
     if asked.isdecimal():

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -21,7 +21,8 @@ from feedline.storage.network.clients import Client, FileSystemClient, outcome_o
 from feedline.storage.network.exchanges import result_of
 from feedline.storage.network.explanations import Explainer
 from feedline.storage.network.hub import HubClient
-from feedline.storage.network.messages import Facts, Read, Stamp, ThrottledError
+from feedline.storage.network.messages import Facts, Read, RefusedError, Stamp, ThrottledError
+from feedline.storage.network.rates import limits
 from feedline.storage.network.s3 import S3Client
 from feedline.storage.network.transfers import pauses
 from feedline.storage.network.web import WebClient
@@ -43,6 +44,13 @@ class _Spent:
     began: float
     tries: int = 0
     throttled_seconds: float = 0.0
+    last_served: float = -float("inf")
+
+    def note_others_served(self, moment: float) -> None:
+        """A server that refuses some requests while it serves others is only busy, so the tries start again."""
+        now = time.monotonic()
+        if moment > max(self.last_served, self.began) and self.throttled_seconds < MOST_THROTTLED_SECONDS:
+            self.last_served, self.tries, self.throttled_seconds = moment, 0, now - self.began
 
 
 class Remote:
@@ -58,14 +66,15 @@ class Remote:
         self._no_version = f"unknown {uuid.uuid4().hex}"
         """For a file whose server tells none. No other run has it, so none trusts what this one keeps of the file."""
         pauses()  # before any fork
+        limits()
 
     def facts(self, url: Any) -> Facts:
         """As they were when first asked for."""
         if url.key not in self._facts:
-            kind, stamp = self._ask(self.client.facts, str(url))
+            kind, stamp, serves_ranges = self._ask(self.client.facts, str(url))
             if stamp and stamp[0] and not stamp[1]:
                 stamp = [stamp[0], self._no_version]
-            self._facts[url.key] = Facts(kind, stamp)
+            self._facts[url.key] = Facts(kind, stamp, serves_ranges)
         return self._facts[url.key]
 
     def listing(self, url: Any) -> dict[str, Kind]:
@@ -78,6 +87,10 @@ class Remote:
         """A kept copy costs a request too, which asks for the file's version."""
         stamp = self._ask(self.client.facts, str(url)).stamp if self.kept else None
         return result_of(self.read_all([Read(str(url), stamp)])[0])
+
+    def download(self, url: Any, stamp: Stamp, sink: BinaryIO) -> None:
+        """Write a web server's file to `sink`, by one request that needs no ranges."""
+        result_of(self.read_all([Read(str(url), stamp, range(stamp[0]), sink)], keep=False)[0])
 
     def read_all(self, reads: Sequence[Read], *, keep: bool = True) -> list[bytes | Exception]:
         """The bytes of each, or the error that its reader is to raise."""
@@ -101,8 +114,11 @@ class Remote:
     def _read(self, reads: Sequence[Read]) -> list[bytes | Exception]:
         outcomes = self.client.read([self._with_servers_stamp(read) for read in reads])
         for number, (read, outcome) in enumerate(zip(reads, outcomes, strict=True)):
-            if read.span and not isinstance(outcome, Exception) and len(outcome) != len(read.span):
-                outcomes[number] = OSError(errno.EIO, f"{len(outcome):,} bytes arrived in place of {len(read.span):,}")
+            if not read.span or isinstance(outcome, Exception):
+                continue
+            size = read.sink.tell() if read.sink else len(outcome)
+            if size != len(read.span):
+                outcomes[number] = OSError(errno.EIO, f"{size:,} bytes arrived in place of {len(read.span):,}")
         return outcomes
 
     def _with_servers_stamp(self, read: Read) -> Read:
@@ -130,6 +146,7 @@ class Remote:
                 results[number] = outcome
             if not all(isinstance(outcome, Exception) for outcome in outcomes):
                 self._has_answered = True
+                spent.note_others_served(time.monotonic())
             open_numbers = [number for number in open_numbers if self._may_pass(results[number])]
             errors = [results[number] for number in open_numbers]
             if not errors or not self._wait_for_next_round(errors, spent, reads[0].url):
@@ -144,6 +161,8 @@ class Remote:
 
     def _wait_for_next_round(self, errors: list[Exception], spent: _Spent, url: str) -> bool:
         """False if there is to be none."""
+        if all(isinstance(error, RefusedError) for error in errors):
+            spent.note_others_served(max(error.last_served for error in errors if isinstance(error, RefusedError)))
         asked = max((error.seconds for error in errors if isinstance(error, ThrottledError)), default=0)
         pause = self._pause_when_throttled(asked, spent, url) if asked else self._pause_after_a_try(spent)
         if pause is None:

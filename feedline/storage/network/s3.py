@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import difflib
 import errno
 import hashlib
+import inspect
 import math
 import os
 import time
@@ -15,6 +17,7 @@ from urllib.parse import unquote
 
 from fsspec.asyn import sync
 
+from feedline.errors import ConfigError, listed
 from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.fetching.spans import MOST_REQUESTS
 from feedline.storage.network import messages
@@ -29,6 +32,8 @@ SECONDS_OF_A_SIGNER = 60.0
 """For keys that expire. botocore renews those at least ten minutes before they do."""
 _FOR_BOTOCORE = (301, 302, 307, 308, 400, 401, 403)
 """It follows a bucket to its region, renews keys, and has the words for what else is wrong."""
+
+_OF_FSSPEC = ("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache")
 
 _sent: ContextVar[list[Any]] = ContextVar("sent")
 
@@ -137,9 +142,36 @@ class S3Client(FileSystemClient):
         return content
 
     def _connect(self) -> Any:
+        _check_names(self._options)
         system = super()._connect()
         system.retries = 1  # `Remote` does the retrying
         return system
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    """s3fs hands on those that it does not know, so that they would fail only in a request."""
+    system = import_extra("s3fs", extra="s3").S3FileSystem
+    session = import_extra("aiobotocore.session", extra="s3").AioSession
+    config = import_extra("aiobotocore.config", extra="s3").AioConfig
+    create_client = import_extra("botocore.session", extra="s3").Session.create_client
+    for place, given, known in (
+        ("storage_options", options, {*_arguments_of(system.__init__), *_arguments_of(session), *_OF_FSSPEC}),
+        ("storage_options['client_kwargs']", options.get("client_kwargs", {}), _arguments_of(create_client)),
+        (
+            "storage_options['config_kwargs']",
+            options["config_kwargs"],
+            {*_arguments_of(config), *config.OPTION_DEFAULTS},
+        ),
+    ):
+        unknown = [name for name in given if name not in known]
+        if unknown:
+            close = difflib.get_close_matches(str(unknown[0]), known, 1)
+            fix = f"Did you mean {close[0]!r}?" if close else "Use the options of s3fs."
+            raise ConfigError(f"{place} has {listed(map(repr, unknown))}, which S3 does not take. {fix}")
+
+
+def _arguments_of(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters) - {"self", "kwargs"}
 
 
 def _note_sent(request: Any, **_: Any) -> None:

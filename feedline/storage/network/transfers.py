@@ -12,12 +12,15 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from feedline.storage.fetching.spans import MOST_REQUESTS, abandonment
+from feedline.storage.network import rates
 from feedline.storage.network.messages import (
     HOW_TO_GIVE_A_CERTIFICATE,
+    REFUSALS,
     LastingError,
     Reply,
     Request,
@@ -58,6 +61,7 @@ class _Call:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests, self.left = requests, len(requests)
         self.outcomes: list[Any] = [None] * len(requests)
+        self.sent_at = [0.0] * len(requests)
         self.done, self.abandoned = threading.Event(), abandonment()
 
     def finish(self, number: int, outcome: Reply | Exception) -> None:
@@ -65,6 +69,14 @@ class _Call:
         self.left -= 1
         if not self.left:
             self.done.set()
+
+
+@dataclass
+class _Queue:
+    """The requests that wait for a server with a limited rate, and the moment at which the first may start."""
+
+    turn: float
+    waiting: deque[tuple[_Call, int]] = field(default_factory=deque)
 
 
 class _Sender:
@@ -82,6 +94,7 @@ class _Sender:
         self._selector.register(self._bell_heard, selectors.EVENT_READ)
         self._lock, self._is_running = threading.Lock(), False
         self._waiting: deque[tuple[_Call, int]] = deque()
+        self._queues: dict[str, _Queue] = {}
         self._active: dict[Any, tuple[_Call, int, list[bytes], list[bytes]]] = {}
         self._idle: list[Any] = []
         self._routes: dict[Any, Route] = {}
@@ -106,14 +119,15 @@ class _Sender:
         try:
             while self._goes_on():
                 self._start_waiting()
-                if self._active:
+                self._start_queued()
+                if self._active or self._queues:
                     self._advance()
         except BaseException as error:  # such as a lack of memory
             self._fail_all(error if isinstance(error, Exception) else OSError(errno.EIO, "its request was stopped"))
 
     def _goes_on(self) -> bool:
         with self._lock:
-            self._is_running = bool(self._waiting or self._active)
+            self._is_running = bool(self._waiting or self._queues or self._active)
             return self._is_running
 
     def _fail_all(self, error: Exception) -> None:
@@ -126,6 +140,8 @@ class _Sender:
                 self._routes.pop(handle, None)
                 with suppress(Exception):
                     self._multi.remove_handle(handle)
+            while self._queues:
+                self._waiting += self._queues.popitem()[1].waiting
             while self._waiting:
                 call, number = self._waiting.popleft()
                 call.finish(number, error)
@@ -133,10 +149,34 @@ class _Sender:
     def _start_waiting(self) -> None:
         while self._waiting and len(self._active) < MOST_REQUESTS:
             call, number = self._waiting.popleft()
-            try:
-                self._start(call, number)
-            except Exception as error:
-                call.finish(number, error)
+            origin = call.requests[number].route.origin
+            if origin not in self._queues:
+                turn = rates.take_turn(origin)
+                if turn is None:
+                    self._try_to_start(call, number)
+                    continue
+                self._queues[origin] = _Queue(turn)
+            if len(call.requests) == 1:
+                self._queues[origin].waiting.appendleft((call, number))
+            else:
+                self._queues[origin].waiting.append((call, number))
+
+    def _start_queued(self) -> None:
+        for origin, queue in list(self._queues.items()):
+            while queue.waiting and queue.turn <= time.monotonic() and len(self._active) < MOST_REQUESTS:
+                has_started = self._try_to_start(*queue.waiting.popleft())
+                if has_started and queue.waiting:
+                    queue.turn = rates.take_turn(origin) or 0
+            if not queue.waiting:
+                del self._queues[origin]
+
+    def _try_to_start(self, call: _Call, number: int) -> bool:
+        try:
+            self._start(call, number)
+        except Exception as error:
+            call.finish(number, error)
+            return False
+        return True
 
     def _start(self, call: _Call, number: int) -> None:
         curl, request = self._curl, call.requests[number]
@@ -164,13 +204,18 @@ class _Sender:
         handle.setopt(curl.MAXFILESIZE_LARGE, request.limit)
         handle.setopt(curl.TIMEOUT_MS, int(request.seconds * 1000))
         handle.setopt(curl.HEADERFUNCTION, lines.append)
-        handle.setopt(curl.WRITEFUNCTION, pieces.append)
+        if request.sink:  # it may hold a redirect's page, or an earlier try
+            request.sink.seek(0)
+            request.sink.truncate()
+        handle.setopt(curl.WRITEFUNCTION, request.sink.write if request.sink else pieces.append)
+        call.sent_at[number] = time.monotonic()
         self._multi.add_handle(handle)
         self._active[handle] = call, number, lines, pieces
 
     def _advance(self) -> None:
         curl, multi = self._curl, self._multi
-        for key, events in self._selector.select(min(self._timer - time.monotonic(), 1)):
+        turns = [queue.turn for queue in self._queues.values() if len(self._active) < MOST_REQUESTS]
+        for key, events in self._selector.select(min(min([self._timer, *turns]) - time.monotonic(), 1)):
             if key.fileobj is self._bell_heard:
                 self._bell_heard.recv(4096)
                 continue
@@ -184,7 +229,8 @@ class _Sender:
         for handle, code, said in [(handle, 0, "") for handle in succeeded] + failed:
             call, number, lines, pieces = self._active[handle]
             if code in (0, curl.E_FILESIZE_EXCEEDED):
-                outcome = _received(call.requests[number], lines, None if code else b"".join(pieces))
+                body = None if code else b"".join(pieces)
+                outcome = _received(call.requests[number], call.sent_at[number], lines, body)
             else:
                 outcome = _failure(curl, handle, code, said)
             self._release(handle)
@@ -258,7 +304,7 @@ def _trust(curl: Any, authorities: str | bytes | bool) -> dict[int, Any]:
     return {option: os.fsencode(place) for option, place in places.items() if place}
 
 
-def _received(request: Request, lines: list[bytes], body: bytes | None) -> Reply | Exception:
+def _received(request: Request, sent_at: float, lines: list[bytes], body: bytes | None) -> Reply | Exception:
     status, reason = "0", ""
     headers: dict[str, str] = {}
     for line in b"".join(lines).decode("latin-1").split("\n"):
@@ -273,7 +319,13 @@ def _received(request: Request, lines: list[bytes], body: bytes | None) -> Reply
     pause = pause_asked_by(reply)
     if pause:
         pauses().put(request.route.origin, b"", pause)
-    return ThrottledError(pause) if pause and reply.status in (429, 503) else reply
+    if reply.status in REFUSALS:
+        if pause:
+            return ThrottledError(pause)
+        return reply._replace(last_served=rates.note_refusal(request.route.origin, sent_at))
+    if reply.status < 500:
+        rates.note_success(request.route.origin)
+    return reply
 
 
 def _failure(curl: Any, handle: Any, code: int, said: str) -> Exception:
@@ -293,8 +345,8 @@ def _failure(curl: Any, handle: Any, code: int, said: str) -> Exception:
         return LastingError(f"its server may want a valid certificate ({said}). {HOW_TO_GIVE_A_CERTIFICATE}")
     if code in (curl.E_PEER_FAILED_VERIFICATION, curl.E_SSL_CACERT_BADFILE):
         return LastingError(
-            f"a certificate is not accepted ({said}). Name a private authority's file in SSL_CERT_FILE, or for S3 in "
-            "AWS_CA_BUNDLE"
+            f"a certificate is not accepted ({said}). Name a private authority's file in "
+            'storage_options={"ssl": FILE} or in SSL_CERT_FILE, or for S3 in AWS_CA_BUNDLE'
         )
     if code in (curl.E_URL_MALFORMAT, curl.E_UNSUPPORTED_PROTOCOL):
         return LastingError("its address, or its proxy's, is not that of a web server. Check both")

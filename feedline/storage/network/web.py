@@ -10,8 +10,9 @@ from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.limits import most_unpacked
 from feedline.storage.network.clients import Client
 from feedline.storage.network.exchanges import Exchange, alone, together
-from feedline.storage.network.index_pages import names_in
+from feedline.storage.network.index_pages import names_in, not_a_listing
 from feedline.storage.network.messages import (
+    REFUSALS,
     Facts,
     LastingError,
     Read,
@@ -49,14 +50,14 @@ class WebClient(Client):
         """From a request for one byte, as signed URLs refuse HEAD."""
         reply = alone(self._site.get(self._address(url), span=range(1)))
         self._versions.note_time(reply.headers)
-        if reply.url.partition("?")[0].endswith("/") and reply.status in (200, 206, 403):
+        if reply.url.partition("?")[0].endswith("/") and reply.status in (200, 206, 403, 416):  # 416: an empty page
             return Facts(FOLDER)
         if reply.status in (404, 410):
             return Facts(None) if url.endswith("/") else self.facts(url + "/")
         if reply.status == 416:  # an empty file has no first byte
             return Facts(FILE, [0, ""])
         raise_for(reply)
-        return Facts(FILE, stamp_in(reply.headers))
+        return Facts(FILE, stamp_in(reply.headers), serves_ranges="content-range" in reply.headers)
 
     def listing(self, url: str) -> dict[str, Kind]:
         """The links of the server's own index page."""
@@ -67,14 +68,29 @@ class WebClient(Client):
                 "brace pattern, or check the keys"
             )
         raise_for(reply)
-        return names_in(decoded_body(reply, MOST_PAGE_BYTES), reply.url)
+        may_be_stored = "etag" in reply.headers or "last-modified" in reply.headers
+        names = names_in(decoded_body(reply, MOST_PAGE_BYTES), reply.url, may_be_stored=may_be_stored)
+        if may_be_stored and self._is_stored_page(url, reply):
+            raise not_a_listing()
+        return names
+
+    def _is_stored_page(self, url: str, page: Reply) -> bool:
+        """A listing that was saved as index.html, as by a mirror, lacks the files that came later."""
+        address = self._address(url + "/index.html")
+        reply = alone(self._site.get(address, most_bytes=len(page.body or b"") + 1))
+        if reply.status in REFUSALS:
+            raise_for(reply)
+        return reply.is_good and reply.url != page.url and reply.body == page.body
 
     def read(self, reads: Sequence[Read]) -> list[bytes | Exception]:
         return together(map(self._read, reads))
 
     def _read(self, read: Read) -> Exchange[bytes]:
         address = self._address(read.url)
-        reply = yield from self._site.get_span(address, read.span) if read.span else self._site.get(address)
+        if read.span and not read.sink:
+            reply = yield from self._site.get_span(address, read.span)
+        else:
+            reply = yield from self._site.get(address, span=read.span, sink=read.sink)
         raise_for(reply)
         self._versions.check(reply.headers, read)
         if _encoding_of(reply) is None or read.url.lower().endswith(_PACKED_NAMES):

@@ -9,10 +9,23 @@ from typing import Any
 from urllib.parse import quote, unquote, urlencode
 from urllib.request import getproxies, proxy_bypass
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, listed
 from feedline.storage.network.messages import Route
 
 _AIOHTTP_ONLY = ("get_client", "connector", "middlewares", "cookie_jar", "proxy_headers", "fingerprint")
+_USUAL = ("headers", "cookies", "auth", "params", "proxy", "ssl", "cert", "timeout", "trust_env", "allow_redirects")
+_ACCEPTED = {
+    *(*_USUAL, *_AIOHTTP_ONLY, "client_kwargs", "proxy_auth", "ssl_context", "verify_ssl"),
+    # These only tune fsspec or aiohttp.
+    *("simple_links", "block_size", "same_scheme", "size_policy", "cache_type", "cache_options", "asynchronous"),
+    *("loop", "encoded", "batch_size", "use_listings_cache", "listings_expiry_time", "max_paths"),
+    *("skip_instance_cache", "raise_for_status", "read_bufsize", "auto_decompress", "max_redirects", "compress"),
+    *("chunked", "expect100", "read_until_eof", "skip_auto_headers", "requote_redirect_url", "trace_configs"),
+    *("max_line_size", "max_field_size", "connector_owner", "version", "read_timeout", "conn_timeout"),
+    # These are for another source of the same DataModule, in a bucket.
+    *("endpoint_url", "key", "secret", "profile", "anon", "requester_pays", "region_name", "config_kwargs"),
+    "s3_additional_kwargs",
+}
 _AUTHORITY_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
@@ -28,6 +41,12 @@ class WebOptions:
                     f"storage_options has {name!r}, which only aiohttp understands. For a web server, use 'headers', "
                     "'auth', 'cookies', 'params', 'proxy', 'ssl' and 'cert'."
                 )
+        unknown = [name for name in given if name not in _ACCEPTED]
+        if unknown:
+            raise ConfigError(
+                f"storage_options has {listed(map(repr, unknown))}, which a web server's URL does not take. It takes "
+                f"{', '.join(map(repr, _USUAL))}. 'ssl' says whom to trust, and a token goes in 'headers'."
+            )
         headers = {**of_client.get("headers", {}), **options.get("headers", {})}
         if given.get("cookies"):
             headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in dict(given["cookies"]).items())
