@@ -168,13 +168,12 @@ def test_the_splits_are_made_to_agree(capsys):
 
 @pytest.mark.parametrize("place", ["train", "val"])
 def test_unread_files_are_counted_apart_from_damaged_ones(place, capsys):
-    deep = encoded(np.full((16, 16), 999, np.uint16))
-    odd = {"a/new.jxl": JPEG_XL, "stray.png": photo(50), "a/deep.png": deep, "b/cut.png": photo(51)[:60]}
+    odd = {"a/new.jxl": JPEG_XL, "stray.png": photo(50), "a/renamed.png": JPEG_XL, "b/cut.png": photo(51)[:60]}
     members = files("png", {"train/a": 3, "train/b": 3, "val/a": 2, "val/b": 2})
     seen = Inspected(capsys, members | {f"{place}/{name}": content for name, content in odd.items()})
     damaged, unread = seen.text.partition("#   train: ")[0].partition("damaged: 1\n")[2].split("not read: 3\n")
     assert [name for name in odd if name in damaged] == ["b/cut.png"]
-    assert [name for name in odd if name in unread] == ["a/new.jxl", "stray.png", "a/deep.png"]
+    assert [name for name in odd if name in unread] == ["a/new.jxl", "stray.png", "a/renamed.png"]
     assert (len(seen.data.dataset("train")), len(seen.data.dataset("val"))) == (6, 4)
 
 
