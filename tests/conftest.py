@@ -14,6 +14,8 @@ import support.children  # noqa: F401  (it prepares the fork server)
 from feedline.datamodules import LMDBDataModule
 from support.lmdbs import random_images, write_datums
 
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its latest version
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
