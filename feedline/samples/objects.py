@@ -121,6 +121,17 @@ class Objects(Pictures):
             raise WrongResult(f"an image of {height}x{width} pixels, and masks of {sample['masks'].shape}. Change both")
         return sample
 
+    def _telling_targets(self, sample: Sample) -> Sample:
+        """One object, off the picture's centre."""
+        height, width, _ = sample["image"].shape
+        one = {key: np.ones((1, *sample[key].shape[1:]), _TYPES[key]) for key in OBJECT_KEYS if key in sample}
+        box = np.array([[0.2 * width, 0.3 * height, 0.65 * width, 0.9 * height]], np.float32)
+        return one | {"boxes": box, "labels": np.zeros(1, np.int64)}
+
+    def _has_changed_targets(self, before: Sample, after: Sample) -> bool:
+        was, now = before["boxes"], after["boxes"]
+        return was.shape != now.shape or not np.allclose(was, now, atol=0.01)
+
     def _changed(self, move: Callable[[Sample, np.ndarray], Moved], sample: Sample) -> Sample:
         points = np.empty((0, 2))
         if "keypoints" in sample:

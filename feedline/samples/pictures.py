@@ -1,6 +1,7 @@
 """Samples that are an image, with any mask and second images."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -118,21 +119,29 @@ class Pictures(Form):
         for leaf in (leaf for number in blind for leaf in vision.leaves(steps[number].transform)):
             if vision.class_names(leaf) & vision.WARPS and not vision.class_names(leaf, vision.V2):
                 return leaf
-        runs = [(steps, blind)]
-        maps = [key for key in self.targets.keys if key in ("mask", *self.targets.blended, *self.targets.unblended)]
-        if maps:  # which show whether the user's own class has moved them
-            sample = sample | {key: telling_target(sample[key].shape).astype(sample[key].dtype) for key in maps}
-            for number, step in enumerate(steps):
-                if albumentations.is_albumentations(step.transform):
-                    leaves = albumentations.own_leaves(step.transform)
-                    runs += [(self.steps_of("", leaf), [0]) for leaf in leaves]
-                elif vision.takes_targets(step.transform) and vision.runs_own_code(step.transform):
-                    runs.append((steps, [number]))
-        for tried, suspects in runs:
-            moving = first_to_move(partial(self._trial, tried, sample, seed), sample["image"], suspects)
-            if moving is not None:
-                return tried[moving].transform
+        sample = sample | self._telling_targets(sample)
+
+        def first_of(tried: list[Step], suspects: list[int]) -> int | None:
+            return first_to_move(partial(self._trial, tried, sample, seed), sample["image"], suspects)
+
+        transforms = [step.transform for step in steps]
+        own = [n for n, each in enumerate(transforms) if vision.takes_targets(each) and vision.runs_own_code(each)]
+        moving = first_of(steps, sorted({*blind, *own}))
+        if moving is not None:
+            return transforms[moving]
+        for transform in filter(albumentations.is_albumentations, transforms):
+            for leaf in albumentations.own_leaves(transform):
+                with suppress(Exception):  # it is tried alone, and may need what the members before it make
+                    if first_of(self.steps_of("", leaf), [0]) is not None:
+                        return leaf
         return None
+
+    def _telling_targets(self, sample: Sample) -> Sample:
+        """Targets that any move changes, as the sample's own may be empty."""
+        return {key: telling_target(sample[key].shape).astype(sample[key].dtype) for key in self.targets.keys}
+
+    def _has_changed_targets(self, before: Sample, after: Sample) -> bool:
+        return not any(np.array_equal(before[key], after[key]) for key in self.targets.keys)
 
     def _trial(
         self, steps: Sequence[Step], sample: Sample, seed: Seed, pixels: np.ndarray, number: int, key: str = "image"
@@ -144,8 +153,7 @@ class Pictures(Form):
         for step in steps:
             before = {name: np.copy(sample[name]) for name in keys}
             sample = step.change(sample)
-            has_changed = not any(np.array_equal(before[name], sample[name]) for name in keys)
-            outcomes.append(Outcome(as_array(sample[key]).copy(), has_changed))
+            outcomes.append(Outcome(as_array(sample[key]).copy(), self._has_changed_targets(before, sample)))
         return outcomes
 
     def _scaled(self, sample: Sample) -> list[str]:

@@ -8,8 +8,10 @@ from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 from feedline import ConfigError
-from feedline.datamodules import CombinedDataModule, ImageDataModule
+from feedline.datamodules import CombinedDataModule, DetectionDataModule, ImageDataModule
+from feedline.testing import plain
 from support.augmenting import albumentations, painted
+from support.objects import scenes, whole, write
 from support.pictures import encoded, write_files
 
 TURN = (45, 45)
@@ -36,9 +38,9 @@ def test_the_masks_fill_reaches_no_second_image(blocks):
     turn = library.Rotate(TURN, fill_mask=255, p=1)
     holes = library.CoarseDropout(fill_mask=254, p=1)
     batch = augmented(**blocks, augment=library.Compose([turn, holes, library.PadIfNeeded(50, 50)]))
-    plain = augmented(**blocks, augment=library.Compose([library.Rotate(TURN, p=1), library.PadIfNeeded(50, 50)]))
+    usual = augmented(**blocks, augment=library.Compose([library.Rotate(TURN, p=1), library.PadIfNeeded(50, 50)]))
     assert {-100, 254, 255} < set(batch["mask"].unique().tolist())
-    assert torch.equal(batch["depth"], plain["depth"]) and torch.equal(batch["clean"], plain["clean"])
+    assert torch.equal(batch["depth"], usual["depth"]) and torch.equal(batch["clean"], usual["clean"])
     assert batch["depth"][0, 0, 5, 5] == 0 and turn.fill_mask == 255 and not turn._additional_targets
 
 
@@ -93,12 +95,12 @@ def test_ids_are_not_blended(tmp_path, shape, blend, is_kept):
 
 
 def test_noise_and_morphology_work_beside_targets(blocks):
-    plain, noisy = augmented(**blocks), augmented(**blocks, augment=[v2.GaussianNoise(), lambda image: image.copy()])
-    assert torch.equal(noisy["clean"], plain["clean"]) and not torch.equal(noisy["image"], plain["image"])
+    usual, noisy = augmented(**blocks), augmented(**blocks, augment=[v2.GaussianNoise(), lambda image: image.copy()])
+    assert torch.equal(noisy["clean"], usual["clean"]) and not torch.equal(noisy["image"], usual["image"])
     alone = augmented(train=blocks["train"], dtype="uint8", augment=v2.Compose([v2.GaussianNoise()]))
     assert torch.equal(alone["image"], noisy["image"])
     dilate = albumentations().Morphological(p=1)
-    expected = dilate(image=plain["mask"][0].byte().numpy())["image"]
+    expected = dilate(image=usual["mask"][0].byte().numpy())["image"]
     assert np.array_equal(augmented(**blocks, augment=dilate)["mask"][0], expected)
 
 
@@ -133,6 +135,18 @@ def test_a_class_of_the_users_must_move_the_targets_too(blocks, argument, make):
     assert torch.equal(batch["image"][:, 0], batch["mask"] * 20 + 20)
     with pytest.raises(ConfigError, match="moves pixels .* changes only that"):
         augmented(**blocks, **{argument: make(False)})
+
+
+@pytest.mark.slow
+def test_and_the_boxes(tmp_path):
+    options = {"train": write("COCO", scenes(3), tmp_path), "targets": ("boxes", "masks", "keypoints")}
+    own, usual = (
+        whole(DetectionDataModule(**options, augment=each), augment=True)
+        for each in (Flip(masks=True), v2.RandomVerticalFlip(1))
+    )
+    assert plain(own) == plain(usual)
+    with pytest.raises(ConfigError, match=r"Lambda .* moves pixels"):
+        whole(DetectionDataModule(**options, augment=albumentations().Lambda(image=flip)), augment=True)
 
 
 @pytest.mark.slow
