@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from numbers import Number
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from unittest.mock import patch
 import yaml
 from jsonargparse import get_loader, set_loader
 from jsonargparse.typing import Path as ConfigPath
+from jsonargparse.typing import register_type
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -28,6 +30,9 @@ from feedline.errors import ConfigError, FeedlineError
 from feedline.logins import without_keys
 from feedline.storage.containers.folder import entry_at
 from feedline.util.hparams import upgraded_arguments, with_plain_urls
+
+# torchvision gives angles this type, whose values a saved config would otherwise lose.
+register_type(Number, serializer=lambda number: number, deserializer=float)
 
 _CONFIG_FLAGS = ("--config", "-c")
 _NOT_DATA = ("seed_everything", "model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "resume")

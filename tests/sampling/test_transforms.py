@@ -298,6 +298,7 @@ def test_a_config_names_transforms_and_choices(tmp_path, capsys):
     options = {"train": train, "dtype": "uint8", "fold": [1, 5], "stratify": "label", "balance": "label", "subset": 1.0}
     options["transform"] = [
         named("RandAugment", magnitude=5),
+        named("RandomRotation", degrees=30),
         named("ToDtype", dtype="torch.float32", scale=True),
         choice,
     ]

@@ -61,6 +61,10 @@ class SampleDataset(ImageDataset):
         has_views = training and self.recipe.views > 1 and self.recipe.views_apart
         return ImageKeys(self.stored.targets, has_views)
 
+    def conventions(self) -> dict[str, Any]:
+        targets = self.stored.targets
+        return {"mask_fill": targets.mask_fill} if targets.has_mask else {}
+
     def check(self, index: int) -> None:
         super().check(index)
         if self.stored.targets:
