@@ -18,7 +18,7 @@ from feedline.layouts.finding import find_records
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.shapes.label_files import LABELS
-from feedline.layouts.shapes.schema import ShapeSchema, check_labelled
+from feedline.layouts.shapes.schema import ShapeSchema, check_held_out, check_labelled
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.storage.columns import ColumnStorage
@@ -50,7 +50,8 @@ class PointCloudDataModule(DataModule):
         unit_ball: Centre each shape and put its farthest point at distance 1. By default meshes only.
         labelled: Whether batches have `label`. By default, if the shapes have classes.
         fields: The columns of files that have no header, such as ("x", "y", "z", "intensity") for KITTI's scans.
-        features: The fields that `features` holds, in this order. By default all but coordinates, normals and labels.
+        features: The fields that `features` holds, in this order. By default all but coordinates, normals and labels,
+            and those that float32 cannot hold.
         point_index: Serve each point's row in its file.
         recentre: Move a shape that lies far out, as in map coordinates, to the origin, and serve the shift as `origin`.
     """
@@ -88,6 +89,8 @@ class PointCloudDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
+        if self.sources.splits("train"):
+            check_held_out(self._split_names, self.sources.evaluated())
         self.points, self.normals = whole_number("points", points, minimum=1), bool(normals)
         self.up, self.unit_ball = (
             one_of("up", up, ("x", "y", "z", None)),
@@ -105,6 +108,8 @@ class PointCloudDataModule(DataModule):
         self.point_index, self.recentre = bool(point_index), bool(recentre)
         if self.fields is not None and not {"x", "y", "z"} <= set(self.fields):
             raise ConfigError(f"fields names every column of a scan, with 'x', 'y' and 'z', but is {fields!r}.")
+        if set(self.features or ()) & {"x", "y", "z"}:
+            raise ConfigError(f"features={features!r} names a coordinate. Take those from the batch's 'points'.")
         if self.points > MOST_POINTS:
             raise ConfigError(f"points={self.points:,} is above the limit of {MOST_POINTS:,}.")
         if jitter is True:
@@ -128,6 +133,7 @@ class PointCloudDataModule(DataModule):
     def request_for(self, split: str) -> Request:
         request = super().request_for(split)
         schema = self.schema.with_fields() if self.fields else self.schema
+        schema = replace(schema, reads_point_labels=self._label() is not False)
         columns = {key: name for key, name in request.columns.items() if key != LABELS}
         request = replace(request, schema=schema, columns=columns, labelled=self.labelled)
         ending = self._label_ending()
@@ -208,7 +214,8 @@ class PointCloudDataModule(DataModule):
         return pack, shared
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
-        return preview_clouds(batch, self.up, self._class_vocabulary() or Vocabulary([]))
+        names = self.feature_names if isinstance(batch, dict) and "features" in batch else []
+        return preview_clouds(batch, self.up, self._class_vocabulary() or Vocabulary([]), names)
 
 
 def _with_label_files(request: Request, ending: str) -> Request:

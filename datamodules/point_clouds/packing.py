@@ -24,14 +24,19 @@ from feedline.codecs.surfaces import (
 from feedline.datamodules.point_clouds.point_values import label_name, value_columns
 from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
+from feedline.layouts.files import LooseFiles
 from feedline.layouts.records import Records
+from feedline.layouts.shapes.files import SCAN_SUFFIX
+from feedline.layouts.shapes.label_files import LABELS
 from feedline.layouts.shapes.parsing import parse_shapes
 from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import ColumnStorage
+from feedline.util.indices import evenly_spaced
 
-_KIND = "point-clouds-2"
+_KIND = "point-clouds-3"
 _MOST_ROUNDING = 1e-3  # of a cloud's extent
 _LEAST_AREA = 1e-12  # in the unit ball
+_MEASURED_SCANS = 32
 
 Columns = dict[str, np.ndarray]
 
@@ -55,7 +60,29 @@ def pack_shapes(records: Records, packing: Packing, workers: int, contents: Cont
     parse = partial(parse_shapes, records, partial(_columns, contents), workers, contents.fields, named)
     source = [records.origin, records.split_name, *astuple(contents)]
     stamps = [files.stamp() for files in records.files.values()]
-    return packing.columns(_KIND, stamps, parse, size=len(records), source=source)
+    if not packing.mode:
+        return packing.columns(_KIND, stamps, parse, size=len(records), source=source)
+    expected = _bytes_of_scans(records, contents)
+    return packing.open(_KIND, [], stamps, parse, size=len(records), source=source, decoded_bytes=expected)
+
+
+def _bytes_of_scans(records: Records, contents: Contents) -> float:
+    """About what headerless scans take in the pack. The size of other files does not tell."""
+    if not contents.fields or not len(records):
+        return 0
+    sizes = [_scan_size(records, row) for row in evenly_spaced(len(records), _MEASURED_SCANS).tolist()]
+    points = len(records) * float(np.mean(sizes)) / (4 * len(contents.fields))
+    floats = len(contents.fields) if contents.features is None else 3 + 3 * contents.normals + len(contents.features)
+    return points * (4 * floats + (8 if LABELS in records.files else 0))
+
+
+def _scan_size(records: Records, row: int) -> int:
+    files, own_row = records.main.locate(row)
+    if files.suffix(own_row) != SCAN_SUFFIX:
+        return 0
+    if isinstance(files, LooseFiles):
+        return files.entry(own_row).size() if files.entry(own_row).is_file else 0
+    return sum(span.size for span in files.spans(own_row))
 
 
 def _columns(contents: Contents, shape: Mesh | Cloud) -> Columns:

@@ -1,19 +1,26 @@
 """Each point's label and features, as the columns of a pack.
 
-`features` is flat, as shapes may differ in which they have. `feature_names` holds each shape's names, as JSON.
+`features` is flat, as shapes may differ in which they have. `feature_names` holds each shape's names, as JSON, and
+`too_fine` those that were left out because float32 cannot hold them.
 """
 
 import json
+import re
 import warnings
 
 import numpy as np
 
-from feedline.codecs.surfaces import LABEL_NAMES, Values
+from feedline.codecs.surfaces import LABEL_NAMES, UNPLACED, USUAL_LABEL_NAMES, WORD, Values, marked
 from feedline.errors import DataError, DecodeError, UnsupportedError, listed
 from feedline.layouts.records import Records
 from feedline.storage.columns import ColumnStorage
 
 _WITHOUT_LABELS = "columns={'point_label': None}"
+_MOST_ROUNDING = 1e-3  # of a field's range
+_LEAST_LOSS = 1e-3  # so that a field that hardly varies is kept
+_ANNOTATION = re.compile(
+    r"label|class|semantic|segment|instance|categor|annotat|truth|(?<![a-z])(sem|seg|inst?|gt|part|object)(id)?(?![a-z])"
+)
 
 
 def label_name(values: Values, label: str | bool) -> str | None:
@@ -21,6 +28,7 @@ def label_name(values: Values, label: str | bool) -> str | None:
     if isinstance(label, str):
         return _stored_name(values, label)
     found = [name for name in LABEL_NAMES if name in values] if label else []
+    found = [name for name in found if name in USUAL_LABEL_NAMES] or found
     if len(found) > 1 and found[0] != "point_label":
         raise UnsupportedError(
             f"{listed(map(repr, found))} could each be its points' labels, so set columns={{'point_label': NAME}}"
@@ -29,28 +37,49 @@ def label_name(values: Values, label: str | bool) -> str | None:
 
 
 def value_columns(values: Values, label: str | bool, features: list[str] | None) -> dict[str, np.ndarray]:
-    """A usual field of labels is no feature unless it is named as one, or it would tell a model the answer."""
+    """A field that is named like an annotation is no feature unasked, or it would tell a model the answer."""
     columns = {}
     labels = label_name(values, label)
     if labels:
+        _refuse_unread(labels, values[labels], f"set {_WITHOUT_LABELS}")
         columns["point_label"] = _whole_numbers(labels, values[labels])
     if features is None:
         features = [name for name in values if name != labels and name not in LABEL_NAMES]
+        features = [name for name in features if not _ANNOTATION.search(name.lower())]
+        too_fine = [name for name in features if _is_too_fine(values[name])]
+        if too_fine:
+            columns["too_fine"] = _as_json(too_fine)
+            features = [name for name in features if name not in too_fine]
     stored = [_stored_name(values, name) for name in features]
     if None in stored:
         raise UnsupportedError(
             f"it lacks the feature {features[stored.index(None)]!r} and has {listed(map(repr, values)) or 'none'}, so "
             "set features to those that all shapes have"
         )
+    for name in map(str, stored):
+        _refuse_unread(name, values[name], "leave it out of features")
+        if _is_too_fine(values[name]):
+            raise UnsupportedError(
+                f"float32 cannot tell the values of its {name!r} apart, so leave that out of features, or store it "
+                "less an offset"
+            )
     if features:
         with np.errstate(all="ignore"):
             columns["features"] = np.stack([values[str(name)] for name in stored], 1).astype(np.float32).ravel()
-        columns["feature_names"] = np.frombuffer(json.dumps(features).encode(), np.uint8)
+        columns["feature_names"] = _as_json(features)
     return columns
 
 
 def shared_features(pack: ColumnStorage, records: Records) -> tuple[list[str], bool]:
     """The features that all sound shapes have, and whether each has just those, in that order."""
+    if "too_fine" in pack.columns:
+        row = int(np.diff(pack.columns["too_fine"].offsets).argmax())
+        lost = json.loads(pack.columns["too_fine"].of(row).tobytes())
+        warnings.warn(
+            f"The features leave out {listed(map(repr, lost))}, whose values float32 cannot tell apart: see "
+            f"{records.describe(row)}. Set features to choose the others, and take these by point_index.",
+            stacklevel=1,
+        )
     if "feature_names" not in pack.columns:
         return [], True
     firsts: dict[bytes, int] = {}
@@ -84,6 +113,34 @@ def has_point_labels(pack: ColumnStorage, records: Records, label: str | bool, *
     raise DataError(
         f"{example} has no labels for its points, and other shapes have. Add them, or set {_WITHOUT_LABELS}."
     )
+
+
+def _refuse_unread(name: str, column: np.ndarray, way_out: str) -> None:
+    if len(marked(column[:1], UNPLACED)):
+        raise UnsupportedError(
+            f"its header does not name each column once, so {name!r} could be any. Name all columns in fields, or "
+            f"{way_out}"
+        )
+    words = marked(column, WORD)
+    if len(words):
+        raise UnsupportedError(f"the {name!r} of point {words[0]:,} is a word. Write a number there, or {way_out}")
+
+
+def _is_too_fine(column: np.ndarray) -> bool:
+    """Whether float32 changes whole numbers such as ids, or blurs others such as GPS times."""
+    if np.can_cast(column.dtype, np.float32):
+        return False
+    exact = column[np.isfinite(column)].astype(np.float64)
+    with np.errstate(over="ignore"):
+        error = abs(exact.astype(np.float32) - exact).max(initial=0)
+    if not error:
+        return False
+    is_whole = (exact == exact.round()).all()
+    return bool(is_whole or error > max(_MOST_ROUNDING * np.ptp(exact), _LEAST_LOSS))
+
+
+def _as_json(names: list[str]) -> np.ndarray:
+    return np.frombuffer(json.dumps(names).encode(), np.uint8)
 
 
 def _sound_rows(pack: ColumnStorage) -> np.ndarray:

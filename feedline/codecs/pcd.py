@@ -144,15 +144,28 @@ def _from_compressed(body: memoryview, fields: list[_Field], count: int) -> list
 
 
 def _colours(field: _Field, stored: np.ndarray) -> dict[str, np.ndarray]:
-    """From the bytes of one number. In text, that is a whole number or the float that has the same bits."""
-    with np.errstate(all="ignore"):
-        if stored.dtype.itemsize == 4:
-            bits = stored.copy().view("<u4")
-        else:
-            is_whole = (stored == stored.round()) & (abs(stored) < 2**32)
-            bits = np.where(is_whole, stored.astype(np.int64), stored.astype(np.float32).view(np.uint32))
+    """From the bytes of one number."""
+    bits = stored.copy().view("<u4") if stored.dtype.itemsize == 4 else _bits_in_text(field, stored)
     shifts = dict(zip(COLOURS, (16, 8, 0), strict=True)) | ({"alpha": 24} if field.name == "rgba" else {})
     return {name: (bits >> shift & 255).astype(np.uint8) for name, shift in shifts.items()}
+
+
+def _bits_in_text(field: _Field, numbers: np.ndarray) -> np.ndarray:
+    """PCL reads a number as its declared type, so that 4.2108e+06 under TYPE F is a float whose bits are the colour.
+
+    Some writers declare a float and print the bits as a whole number. Such numbers are all opaque, or as floats they
+    differ in the top byte, which holds no colour.
+    """
+    with np.errstate(all="ignore"):
+        as_whole, as_floats = numbers.astype(np.int64), numbers.astype(np.float32).view(np.uint32)
+    is_whole = (as_whole == numbers) & (abs(numbers) < 2**32)
+    if field.dtype.kind != "f":
+        return np.where(is_whole, as_whole, as_floats)
+    telling = np.isfinite(numbers) & (numbers != 0)
+    are_opaque = (as_whole[telling] >> 24 == 255).all()
+    if is_whole[telling].all() and (are_opaque or len(np.unique(as_floats[telling] >> 24)) > 1):
+        return as_whole
+    return as_floats
 
 
 @partial(jit, nogil=True)

@@ -11,10 +11,15 @@ from feedline.errors import DecodeError, UnsupportedError, listed
 AXES = ("x", "y", "z")
 NORMAL_NAMES = [("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z")]
 COLOURS = ("red", "green", "blue")
-LABEL_NAMES = (
+USUAL_LABEL_NAMES = (
     *("point_label", "label", "labels", "class", "classification", "semantic", "sem_class", "part", "pid", "seg"),
     *("scalar_label", "scalar_class", "scalar_classification"),  # as CloudCompare writes them
 )
+LABEL_NAMES = (*USUAL_LABEL_NAMES, "sem_label", "semantic_label", "class_id", "label_id", "segment", "segment20")
+
+WORD, UNPLACED = np.array([0x7FF8000000000001, 0x7FF8000000000002], np.uint64).view(np.float64)
+"""NaNs of their own, for a word among numbers and for a field whose column is not known. Either is refused only where
+it would be served."""
 
 _FAR = 2**13  # from here on, float32 does not tell thousandths apart
 _FAR_EXTENTS = 8
@@ -84,6 +89,13 @@ def measured(cloud: Cloud) -> tuple[Cloud, np.ndarray | None]:
     if not len(rows):
         raise DecodeError("every point of it is NaN")
     return Cloud(cloud.points[rows], {name: column[rows] for name, column in cloud.values.items()}), rows
+
+
+def marked(column: np.ndarray, mark: np.float64) -> np.ndarray:
+    """The rows that hold `WORD` or `UNPLACED`."""
+    if column.dtype != np.float64:
+        return np.empty(0, np.int64)
+    return np.flatnonzero(column.view(np.uint64) == mark.view(np.uint64))
 
 
 def fields_in(name: str, array: np.ndarray) -> dict[str, np.ndarray]:

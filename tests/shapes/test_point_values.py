@@ -95,7 +95,7 @@ def test_features_and_labels_are_chosen_by_name(tmp_path):
 
 def test_unnamed_columns_of_text_are_features_however_many(tmp_path):
     stored = np.arange(40.0).reshape(2, 20)
-    batch = module(tmp_path, "a.xyz", text(stored).replace("39.0", "NA")).batch("train", [0])
+    batch = module(tmp_path, "a.xyz", text(stored).replace("39.0", "nan")).batch("train", [0])
     stored[1, 19] = np.nan
     np.testing.assert_array_equal(batch["features"][0], stored[batch["point_index"][0], 3:])
 
@@ -292,7 +292,7 @@ BAD = [
     ("a.pcd", HUGE % 1 + struct.pack("<II", 2, 12) + b"\x20\x05", "damaged"),
     ("a.pcd", "FIELDS x y z f\nCOUNT 1 1 1 9999999999\nDATA ascii\n1 2 3 4", "limit"),
     ("a.xyz", "x y z label\n1 2 3 0.5", "0.5, and no whole number"),
-    ("a.xyz", "x y z label\n1 2 3 wall", "no whole number"),
+    ("a.xyz", "x y z label\n1 2 3 wall", "is a word"),
     ("a.xyz", "x y z label class\n1 2 3 0 1", "'label', 'class' could each be"),
     ("a.xyz", "nan nan nan", "every point"),
     ("a.ply", ply(ROWS).replace(b"ushort", b"word"), "header has the line"),
@@ -314,8 +314,8 @@ def test_previews_colour_points_by_label(tmp_path):
     media = data.preview(batch)
     pairs = np.unique(np.column_stack([batch["point_label"][0], media["cloud_0"].colors]), axis=0)
     assert len(pairs) == len(np.unique(pairs[:, 1:], axis=0)) == 2
-    red, green, _ = media["image"].pixels[:, :160].astype(int)
-    assert (red > green + 50).any() and (green > red + 50).any()
+    drawn = media["image"].pixels[:, :160].reshape(3, -1).T.astype(int)
+    assert all(abs(drawn - colour).max(axis=1).min() < 25 for colour in pairs[:, 1:])
 
 
 @pytest.mark.parametrize(

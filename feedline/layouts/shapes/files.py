@@ -27,8 +27,8 @@ SHAPE_SUFFIXES = (".npz", *SHAPES)
 """Where a listed name has files of several kinds, the first here is read."""
 
 SCAN_SUFFIX = ".bin"
-TEXT_SUFFIXES = (".txt", ".pts")
-"""Most files of these kinds are no clouds, so only a known layout or `fields` makes them so."""
+TEXT_SUFFIXES = (".txt", ".pts", ".asc", ".csv")
+"""Most files of these kinds are no clouds, so only a known layout, a header or `fields` makes them so."""
 
 _ARCHIVED_VALUES = (*LABEL_NAMES, "rgb", "color", "colors", "colour", "colours", "intensity", "features")
 _SHAPENET_FILE = re.compile(r"(?<=.)/(models/model_normalized|model|pointcloud)$")
@@ -43,8 +43,10 @@ def decode_shape(suffix: str, content: Encoded, fields: Sequence[str] | None = N
         return as_cloud(decode_scan(content, fields), fields)
     if suffix not in (*SHAPES, *TEXT_SUFFIXES):
         raise UnsupportedError(f"its name ends in {suffix!r}, and only {' '.join(SHAPE_SUFFIXES)} are read")
-    shape = SHAPES.get(suffix, decode_xyz)(content)
-    return shape if isinstance(shape, Mesh) else as_cloud(shape, fields, is_text=suffix in (".xyz", *TEXT_SUFFIXES))
+    if suffix in (".xyz", *TEXT_SUFFIXES):
+        return as_cloud(decode_xyz(content, fields), fields, is_text=True)
+    shape = SHAPES[suffix](content)
+    return shape if isinstance(shape, Mesh) else as_cloud(shape, fields)
 
 
 def decode_archive(content: Encoded, keys: tuple[str, ...], fields: Sequence[str] | None = None) -> Cloud:

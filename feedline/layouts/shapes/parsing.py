@@ -54,8 +54,9 @@ def read_shape(records: Records, row: int, fields: Sequence[str] | None = None) 
     labels, own_row = records.files[LABELS].locate(row)
     if isinstance(labels, LooseFiles) and not (labels.paths[own_row] and labels.entry(own_row).is_file):
         return shape
+    folder = labels.entry(own_row).path.parent.name if isinstance(labels, LooseFiles) else ""
     with reading(labels.describe(own_row)):
-        stored = decode_point_labels(labels.suffix(own_row), labels.read(own_row), len(shape[0]))
+        stored = decode_point_labels(folder, labels.suffix(own_row), labels.read(own_row), len(shape[0]))
     return shape._replace(values={**shape.values, LABELS: stored})
 
 

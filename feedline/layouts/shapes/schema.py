@@ -1,12 +1,14 @@
 """What every container must know of 3D shapes, and their own layouts."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
-from feedline.errors import DataError
+from feedline.codecs.point_text import starts_as_cloud
+from feedline.errors import ConfigError, DataError
 from feedline.layouts.files import GivenFiles
 from feedline.layouts.names import as_typed, read_names, refuse_repeats, top_folders
 from feedline.layouts.readers.folders import folder_records, folders_are_classes, label_of_lone_class
@@ -29,6 +31,7 @@ from feedline.layouts.shapes.files import (
 )
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds, clouds_in, listed_clouds
 from feedline.layouts.shapes.label_files import add_label_files, are_in_scan_folders, scans_among
+from feedline.layouts.shapes.scenes import are_labelled_scenes, labelled_meshes_among, open_scene_arrays
 from feedline.layouts.shapes.text_sets import is_text_set, open_modelnet_list, open_text_set
 from feedline.layouts.split_names import by_name, is_split_word
 from feedline.storage import entry_at, open_source
@@ -38,6 +41,9 @@ from feedline.storage.listing import Listing, list_files
 from feedline.storage.patterns import expand
 from feedline.util.texts import FlatTexts
 
+_SURVEY_SUFFIXES = (".las", ".laz", ".e57")
+_PROBED_FILES, _PROBED_BYTES = 4, 2**13
+
 
 @dataclass(frozen=True)
 class ShapeSchema(Schema):
@@ -45,6 +51,7 @@ class ShapeSchema(Schema):
     suffixes: Collection[str] = SHAPE_SUFFIXES
     has_fields: bool = False
     """Whether the user has named the columns of files that have no header."""
+    reads_point_labels: bool = False
 
     def with_fields(self) -> "ShapeSchema":
         return replace(self, suffixes=(*self.suffixes, SCAN_SUFFIX), has_fields=True)
@@ -79,13 +86,17 @@ class ShapeSchema(Schema):
             return HDF5Clouds(files).records(request)
         if entry.suffix == SCAN_SUFFIX and not self.has_fields:
             raise _needs_fields(entry)
+        if entry.suffix in _SURVEY_SUFFIXES:
+            raise _needs_converting(entry)
+        if entry.suffix in TEXT_SUFFIXES and self._is_text_cloud(entry):
+            names, shapes = FlatTexts.of([stem(entry.name)]), GivenFiles([entry])
+            return Records(origin=str(entry), layout="one file", names=names, files={"shape": shapes})
         if entry.suffix not in LIST_SUFFIXES:
             return None
         return open_modelnet_list(entry, request) or self.open_list(entry, request)
 
     def open_folder(self, listing: Listing, request: Request) -> Records | None:
-        suffixes = self.endings
-        if not listing.count(suffixes):
+        if not listing.count(self.endings):
             files = clouds_in(listing, request)
             if files:
                 return replace(HDF5Clouds(files).records(request), split_name=request.split.name or "")
@@ -94,22 +105,28 @@ class ShapeSchema(Schema):
                 return published
             if listing.count([SCAN_SUFFIX]):
                 raise _needs_fields(listing.file(next(listing.paths((SCAN_SUFFIX,)))))
-            if not (self.has_fields and listing.count(TEXT_SUFFIXES)):
-                return None
-            suffixes = TEXT_SUFFIXES
+            return self._open_text_clouds(listing, request)
+        scenes = open_scene_arrays(listing)
+        if scenes is not None:
+            return scenes
         table = table_in(listing)
-        if table is not None:
+        if table is not None and table.suffix not in self.endings:
             with suppress(UnrelatedTableError):
                 records = open_table(table, request, listing)
                 records.rules.add("tables")
                 return records
         unread: dict[str, str] = {}
-        paths = shape_paths(scans_among(listing.paths(suffixes)))
+        paths = shape_paths(scans_among(listing.paths(self.endings)))
+        if self.reads_point_labels:
+            paths = labelled_meshes_among(paths)
         split_name, paths = _of_listed_split(listing, paths, request, unread)
         names = [shape_name(listing.prefix + path) for path in paths]
         records = folder_records(listing, FlatTexts.of(paths), FlatTexts.of(names), unread, request)
         records.split_name = split_name
-        has_classes = request.labelled or not are_in_scan_folders(paths)
+        if ".csv" in self.endings:  # they are the clouds, and no tables of labels that went unread
+            records.is_plain = False
+        are_scenes = are_in_scan_folders(paths) or (self.reads_point_labels and are_labelled_scenes(paths))
+        has_classes = request.labelled or not are_scenes
         if has_classes and folders_are_classes(request) and "label" not in records.cells:
             records.labels, records.unlabelled = class_labels(names, hold_splits=request.split.narrowed)
             records.labels = records.labels or label_of_lone_class(listing, len(records), request)
@@ -147,10 +164,71 @@ class ShapeSchema(Schema):
         whole = HDF5Clouds([file for each in clouds for file in each.files])
         return [replace(end_to_end(parts), files={"shape": whole})]
 
+    def _open_text_clouds(self, listing: Listing, request: Request) -> Records | None:
+        """The folder's splits are looked for again, as these files did not count as samples until now."""
+        suffixes = self._suffixes_of_text_clouds(listing)
+        if not suffixes and listing.count(_SURVEY_SUFFIXES):
+            raise _needs_converting(listing.file(next(listing.paths(_SURVEY_SUFFIXES))))
+        if not suffixes:
+            return None
+        schema = replace(self, suffixes=suffixes)
+        request = replace(request, schema=schema)
+        chosen = None if request.split.narrowed else folders_of_split(listing, request)
+        if chosen is None:
+            return schema.open_folder(listing, request)
+        parts = [schema.open_folder(each, request.inside()) for each in chosen.listings]
+        if not any(parts):
+            return None
+        records = end_to_end([part for part in parts if part])
+        records.unread |= chosen.unread
+        records.split_name += chosen.name
+        return records
+
+    def _suffixes_of_text_clouds(self, listing: Listing) -> tuple[str, ...]:
+        """Those under which one of the first files is a cloud."""
+        found = []
+        for suffix in TEXT_SUFFIXES:
+            probed = map(listing.file, islice(listing.paths((suffix,)), _PROBED_FILES))
+            if any(map(self._is_text_cloud, probed)):
+                found.append(suffix)
+        if self.has_fields and not found:  # so that what is wrong with each is said
+            return tuple(suffix for suffix in TEXT_SUFFIXES if suffix != ".csv" and listing.count([suffix]))
+        return tuple(found)
+
+    def _is_text_cloud(self, file: Entry) -> bool:
+        """Rows of numbers could be anything, so they need a header or `fields`."""
+        has_rows, has_header = starts_as_cloud(file.start(_PROBED_BYTES))
+        if has_rows and not (has_header or self.has_fields or file.suffix == ".csv"):
+            raise DataError(
+                f"{file} has no header that names x, y and z. If it is a point cloud, name its columns with "
+                "PointCloudDataModule's fields, such as ('x', 'y', 'z', 'label'), or give such files the ending .xyz."
+            )
+        return has_header or (has_rows and self.has_fields)
+
+
+def check_held_out(splits: Mapping[str, str | None], evaluated: list[str]) -> None:
+    """Training on a whole source leaves out only the splits that are read from it.
+
+    Args:
+        evaluated: The splits that have a source of their own.
+    """
+    if splits.get("train", "") is not None:
+        return
+    for role in ("val", "test"):
+        if splits.get(role) is not None and not any(split.startswith(role) for split in evaluated):
+            raise ConfigError(
+                f"splits names {splits[role]!r} for '{role}', which has no source, so training would take it too. Give "
+                f"{role}= the same source as train=."
+            )
+
 
 def check_labelled(records: Records, labelled: bool | None, role: str) -> None:
     if labelled and records.labels is None and role != "predict":
         raise DataError(f"labelled=True, but {records} has neither class folders nor a 'label' array. Give their root.")
+
+
+def _needs_converting(file: Entry) -> DataError:
+    return DataError(f"{file} is LAS, LAZ or E57, which are not read. Convert it to PLY, with CloudCompare or PDAL.")
 
 
 def _needs_fields(scan: Entry) -> DataError:

@@ -17,7 +17,7 @@ from feedline.layouts.names import as_typed, read_names, top_folders
 from feedline.layouts.readers.folders import folders_are_classes
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.shapes.files import TEXT_SUFFIXES, stem
+from feedline.layouts.shapes.files import stem
 from feedline.layouts.split_names import split_word_in
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import entry_at
@@ -47,7 +47,7 @@ class TextClouds(GivenFiles):
         self.fields = fields
 
     def cloud(self, row: int, fields: Sequence[str] | None) -> Cloud:
-        stored = decode_xyz(self.read(row))
+        stored = decode_xyz(self.read(row), fields)
         if not fields and isinstance(stored, np.ndarray) and stored.shape[1] not in (3, len(self.fields)):
             raise DecodeError(
                 f"it has {stored.shape[1]} columns, and not {', '.join(self.fields)}. Name them in fields"
@@ -55,27 +55,31 @@ class TextClouds(GivenFiles):
         return as_cloud(stored, fields or self.fields)
 
 
-class Rooms(TextClouds):
-    """S3DIS's rooms. Each is a folder with a file for each object, whose name gives the label of its points."""
+class FolderClouds(TextClouds):
+    """Clouds that are each made of the files of a folder."""
 
-    def __init__(self, objects: list[list[Entry]]) -> None:
-        super().__init__([own[0] for own in objects], (*AXES, *COLOURS))
-        self.objects = objects
+    def __init__(self, parts: list[list[Entry]], fields: Sequence[str]) -> None:
+        super().__init__([own[0] for own in parts], fields)
+        self.parts = parts
 
     def describe(self, row: int) -> str:
         return str(self.entry(row).parent)
 
     def stamp(self) -> str:
-        return GivenFiles([file for own in self.objects for file in own]).stamp()
+        return GivenFiles([file for own in self.parts for file in own]).stamp()
+
+
+class Rooms(FolderClouds):
+    """S3DIS's rooms. Each is a folder with a file for each object, whose name gives the label of its points."""
 
     def cloud(self, row: int, fields: Sequence[str] | None) -> Cloud:
-        objects, clouds, labels = TextClouds(self.objects[row], self.fields), [], []
-        for number, file in enumerate(self.objects[row]):
+        objects, clouds, labels = TextClouds(self.parts[row], self.fields), [], []
+        for number, file in enumerate(self.parts[row]):
             with reading(file):
                 labels.append(_room_label(file.name))
                 clouds.append(objects.cloud(number, fields))
                 if clouds[-1].values.keys() != clouds[0].values.keys():
-                    raise DecodeError(f"it has other columns than {self.objects[row][0].name}")
+                    raise DecodeError(f"it has other columns than {self.parts[row][0].name}")
         values = {name: np.concatenate([each.values[name] for each in clouds]) for name in clouds[0].values}
         values["label"] = np.repeat(labels, [len(each.points) for each in clouds])
         return Cloud(np.concatenate([each.points for each in clouds]), values)
@@ -123,7 +127,7 @@ def _open_parts(listing: Listing, request: Request) -> Records:
             raise DataError(f"{table} has the line {line[:80]!r}, where a class and its synset were expected.")
         classes[synset] = " ".join(words)
     # The first release has <synset>/points/<id>.pts, and its labels in a folder beside that.
-    paths = [path for path in listing.paths(TEXT_SUFFIXES) if path.partition("/")[0].isdigit() and "/" in path]
+    paths = [path for path in listing.paths((".txt", ".pts")) if path.partition("/")[0].isdigit() and "/" in path]
     stored = {stem(path).replace("/points/", "/"): path for path in paths}
     for synset in dict.fromkeys(top_folders(stored)):
         if synset not in classes:
@@ -215,7 +219,7 @@ def _room_objects(listing: Listing) -> dict[str, list[str]]:
 
 
 def _open_rooms(listing: Listing, objects: dict[str, list[str]]) -> Records:
-    rooms = Rooms([list(map(listing.file, paths)) for paths in objects.values()])
+    rooms = Rooms([list(map(listing.file, paths)) for paths in objects.values()], (*AXES, *COLOURS))
     names = FlatTexts.of((listing.prefix + room).strip("/") or listing.root.name for room in objects)
     records = Records(origin=str(listing), layout="S3DIS's rooms", names=names, files={"shape": rooms})
     for path in listing.paths((".txt",)):
