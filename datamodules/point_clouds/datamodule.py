@@ -18,7 +18,7 @@ from feedline.layouts.finding import find_records
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.shapes.label_files import LABELS
-from feedline.layouts.shapes.schema import ShapeSchema, check_held_out, check_labelled
+from feedline.layouts.shapes.schema import ShapeSchema, check_labelled
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.storage.columns import ColumnStorage
@@ -89,8 +89,6 @@ class PointCloudDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        if self.sources.splits("train"):
-            check_held_out(self._split_names, self.sources.evaluated())
         self.points, self.normals = whole_number("points", points, minimum=1), bool(normals)
         self.up, self.unit_ball = (
             one_of("up", up, ("x", "y", "z", None)),

@@ -19,7 +19,7 @@ from feedline.datasets.sources import PathListSource, PathListSources, role_of
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.shapes.schema import check_held_out, check_labelled
+from feedline.layouts.shapes.schema import check_labelled
 from feedline.media import Media
 from feedline.util.arguments import as_path, one_of, positive_number, whole_number
 from feedline.util.indices import evenly_spaced
@@ -95,8 +95,6 @@ class VoxelDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        if self.sources.splits("train"):
-            check_held_out(self._split_names, self.sources.evaluated())
         self.voxel_size = None if voxel_size is None else positive_number("voxel_size", voxel_size)
         self.views = Views(
             radius=positive_number("sphere_radius", sphere_radius),

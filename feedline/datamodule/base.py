@@ -195,6 +195,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         unknown = one_of("unknown_classes", unknown_classes or "error", UNKNOWN_CLASSES)
         self.numbering = Classes(given=distinct_names("classes", classes), unknown=unknown)
         self._split_names = self.sources.checked_by_split("splits", splits or {})
+        self.sources.refuse_unread_splits(self._split_names)
         self.columns = checked_columns(columns)
         pack_mode = self.default_pack if pack is None else one_of("pack", pack, (True, False, "auto"))
         self.packing = Packing(pack_mode, cache_dir)

@@ -44,6 +44,17 @@ class Sources:
         """The validation and test sets that have a source of their own."""
         return [split for split in (*self.splits("val"), *self.splits("test")) if split not in self._held_out]
 
+    def refuse_unread_splits(self, chosen: Mapping[str, str | None]) -> None:
+        """Training on a whole source leaves out only those of its splits that an argument reads."""
+        if not self.splits("train") or chosen.get("train", "") is not None:
+            return
+        for role in ("val", "test"):
+            if chosen.get(role) is not None and role not in map(role_of, self.evaluated()):
+                raise ConfigError(
+                    f"splits names {chosen[role]!r} for '{role}', which has no source, so training would take it too. "
+                    f"Give {role}= the same source as train=."
+                )
+
     def is_training_source(self, split: str) -> bool:
         return _spelled_alike(self[split]) == _spelled_alike(self["train"])
 

@@ -279,3 +279,9 @@ def test_loose_files_beside_shards_are_never_lost_unsaid(case):
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert len(case.module({"label": None}, train=root, on_error="skip").dataset("train")) == 11
     assert any("passed over" in str(each.message) for each in caught)
+
+
+@cases("CSV")
+def test_a_split_that_no_argument_reads_is_not_trained_on(case, tmp_path):
+    with pytest.raises(ConfigError, match="training would take it too"):
+        case.module({}, train=tmp_path, splits={"train": None, "val": "1"})

@@ -1,14 +1,14 @@
 """What every container must know of 3D shapes, and their own layouts."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from feedline.codecs.point_text import starts_as_cloud
-from feedline.errors import ConfigError, DataError
+from feedline.errors import DataError
 from feedline.layouts.files import GivenFiles
 from feedline.layouts.names import as_typed, read_names, refuse_repeats, top_folders
 from feedline.layouts.readers.folders import folder_records, folders_are_classes, label_of_lone_class
@@ -204,22 +204,6 @@ class ShapeSchema(Schema):
                 "PointCloudDataModule's fields, such as ('x', 'y', 'z', 'label'), or give such files the ending .xyz."
             )
         return has_header or (has_rows and self.has_fields)
-
-
-def check_held_out(splits: Mapping[str, str | None], evaluated: list[str]) -> None:
-    """Training on a whole source leaves out only the splits that are read from it.
-
-    Args:
-        evaluated: The splits that have a source of their own.
-    """
-    if splits.get("train", "") is not None:
-        return
-    for role in ("val", "test"):
-        if splits.get(role) is not None and not any(split.startswith(role) for split in evaluated):
-            raise ConfigError(
-                f"splits names {splits[role]!r} for '{role}', which has no source, so training would take it too. Give "
-                f"{role}= the same source as train=."
-            )
 
 
 def check_labelled(records: Records, labelled: bool | None, role: str) -> None:
