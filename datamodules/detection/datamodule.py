@@ -17,7 +17,13 @@ from feedline.datamodules.detection.formats.schema import DetectionSchema
 from feedline.datamodules.detection.formats.tables import BOX_FORMATS
 from feedline.datamodules.detection.formats.yolo import is_permutation
 from feedline.datamodules.detection.index import OBJECTS, indexes_of
-from feedline.datamodules.detection.numbering import Sides, label_table, refuse_unknown, stored_classes
+from feedline.datamodules.detection.numbering import (
+    Sides,
+    check_keypoint_order,
+    label_table,
+    refuse_unknown,
+    stored_classes,
+)
 from feedline.datamodules.detection.preview import preview_objects
 from feedline.datamodules.detection.styles import STYLES, targets_in
 from feedline.datasets.scaling import Scaling, StatisticArgument
@@ -115,6 +121,7 @@ class DetectionDataModule(DataModule):
         self._scaling = Scaling(mean, std, 1.0, pixel_range, bgr=False)
         self._trained_ids: dict[str, Any] = {}
         """The stored id of each class, by its name, as far as a checkpoint or an opened split has told."""
+        self._keypoint_names: dict[str, list[str]] = {}
         if isinstance(images, Mapping):
             self.sources.checked_by_split("images", images)
 
@@ -228,6 +235,7 @@ class DetectionDataModule(DataModule):
             raise DataError(f"The sources of {records} differ in their number of keypoints. Give sets that agree.")
         if "keypoints" in self._recipe.targets and not count and role != "predict":
             raise DataError(f"{records} has no keypoints. Give a source that has, or take them out of targets.")
+        check_keypoint_order(self._keypoint_names, records)
         given = self._mirrored_keypoints
         if given is not None and count and not is_permutation(given, count):
             raise ConfigError(f"mirrored_keypoints must list each of 0 to {count - 1} once, but is {given}.")

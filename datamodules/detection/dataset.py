@@ -1,5 +1,6 @@
 """Batches of images with their objects."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,7 @@ CHANNELS = 3
 
 _PROBED_IMAGES, _TRIALS = 4, 4
 _FINGERPRINTED_IMAGES = 256
+_ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-f]{32}(?=\.\w+$)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +109,17 @@ class DetectionDataset(RecordsDataset):
     def sample_fields(self) -> dict[str, Field]:
         return super().sample_fields() | {"image_id": self._image_ids}
 
+    def groups(self) -> np.ndarray | None:
+        """Roboflow stores augmented copies of a picture, whose names differ only in a hash."""
+        copies = super().groups()
+        if ".rf." not in self.records.names.concatenated():
+            return copies
+        originals = np.unique([_ROBOFLOW_COPY.sub("", name) for name in self.records.names], return_inverse=True)[1]
+        if copies is None:
+            return originals
+        _, firsts, codes = np.unique(copies, return_index=True, return_inverse=True)
+        return originals[firsts[codes]]
+
     def conventions(self) -> dict[str, Any]:
         return {"mean": self.mean.tolist(), "std": (1 / self.factor).tolist()}
 
@@ -167,7 +180,8 @@ class DetectionDataset(RecordsDataset):
             return
         fix = "Correct the annotations, or give the images that they were made for"
         if stated == size[::-1]:
-            fix = f"If they were made without regard to EXIF orientation, or with it, set exif={not self.recipe.exif}"
+            meant = "the pixels as stored, whatever their EXIF orientation" if self.recipe.exif else "the upright image"
+            fix = f"If the annotations refer to {meant}, set exif={not self.recipe.exif}"
         raise DataError(
             f"{self.records.describe(row)} is {size[1]} wide and {size[0]} high, but {index.describe(own_row)} states "
             f"{stated[1]} and {stated[0]} for it. {fix}."

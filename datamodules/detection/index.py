@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.datamodules.detection.formats.annotated import UNSTATED, Annotated, Notes, flaw_of
+from feedline.codecs.instance_masks import on_fine_grid
+from feedline.datamodules.detection.formats.annotated import MOST_FRACTION, UNSTATED, Annotated, Notes, flaw_of
 from feedline.errors import DataError
 from feedline.geometry import Size
 from feedline.layouts.files import Files
@@ -62,7 +63,7 @@ class ObjectIndex(Files):
             origin: JSON values that tell it from other indexes. The first is what to call it.
         """
         options = {"size": None, "cache_dir": cache_dir, "source": list(origin), "doing": "Reading annotations"}
-        return cls(open_pack("objects-1", files, state, lambda: _samples(read), **options))  # type: ignore[arg-type]
+        return cls(open_pack("objects-2", files, state, lambda: _samples(read), **options))  # type: ignore[arg-type]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ObjectIndex, (self._pack,)
@@ -147,14 +148,25 @@ def located(records: Records, row: int) -> tuple[ObjectIndex, int]:
 
 def _samples(read: Callable[[Notes], Iterable[Annotated]]) -> Iterator[dict[str, np.ndarray]]:
     notes = Notes()
+    has_pixels, in_fractions = False, None
     for image in read(notes):
+        if not has_pixels and not notes.in_fractions:
+            values = [value for each in image.objects for value in each.box]
+            has_pixels = any(value > MOST_FRACTION for value in values)
+            if any(value % 1 for value in values):
+                in_fractions = image
         size = (1, 1) if notes.in_fractions else image.size
         for each in image.objects:
             problem = _problem_of(each.box, size)
             if problem:
                 image = image._replace(objects=(), flaw=str(flaw_of(notes.unit, each.place, image.where, problem)))
                 break
-        yield _arrays(image, notes.keypoints)
+        yield _arrays(image, notes)
+    if in_fractions and not has_pixels:
+        raise DataError(
+            f"The boxes of {in_fractions.where} are fractions of the image, where its format has pixels. Multiply them "
+            "by the image's width and height."
+        )
     yield {"notes": _letters(json.dumps(vars(notes), default=str))}
 
 
@@ -176,10 +188,10 @@ def _shown(box: Sequence[float]) -> str:
     return ", ".join(f"{value:g}" for value in box)
 
 
-def _arrays(image: Annotated, keypoint_count: int) -> dict[str, np.ndarray]:
+def _arrays(image: Annotated, notes: Notes) -> dict[str, np.ndarray]:
     objects = image.objects
-    keypoints = np.zeros((len(objects), keypoint_count, 3), np.float32)
-    pieces, polygons, edges = [], [np.empty(0, np.float32)], [np.empty(0, np.int32)]
+    keypoints = np.zeros((len(objects), notes.keypoints, 3), np.float32)
+    pieces, polygons, edges = [], [np.empty(0)], [np.empty(0, np.int32)]
     for number, each in enumerate(objects):
         if each.keypoints is not None:
             keypoints[number, : len(each.keypoints)] = each.keypoints
@@ -189,6 +201,8 @@ def _arrays(image: Annotated, keypoint_count: int) -> dict[str, np.ndarray]:
         if each.edges is not None:
             pieces.append((number, 0, len(each.edges)))
             edges.append(each.edges)
+    corners = np.concatenate(polygons)
+    is_exact = notes.in_fractions or not len(corners)  # fractions meet the grid only once the size is known
     return {
         "name": _letters(image.name),
         "where": _letters(image.where),
@@ -201,7 +215,7 @@ def _arrays(image: Annotated, keypoint_count: int) -> dict[str, np.ndarray]:
         "places": np.array([each.place for each in objects], np.int64),
         "keypoints": keypoints,
         "pieces": np.array(pieces, np.int32).reshape(-1, 3),
-        "polygons": np.concatenate(polygons),
+        "polygons": corners.astype(np.float32) if is_exact else on_fine_grid(corners),
         "edges": np.concatenate(edges),
     }
 

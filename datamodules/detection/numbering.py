@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline.datamodules.detection.index import ObjectIndex, indexes_of
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, DataError
 from feedline.layouts.classes import NO_LABEL
 from feedline.layouts.label_columns import LabelColumn
 from feedline.layouts.records import Records
@@ -16,16 +16,16 @@ def stored_classes(records: Records, *, only_used: bool) -> LabelColumn:
     """A column without rows, whose vocabulary has the classes in the order that they are to be numbered in."""
     names: list[str] = []
     indexes = indexes_of(records)
-    for index in indexes:
+    named = [index for index in indexes if not index.notes.are_numerals]
+    for index in named or indexes:  # bare numbers are no further classes beside names
         own = index.notes.names
         if only_used:
             own = [own[label] for label in np.unique(index.column("labels")).tolist()]
-        names += own
+        names += own if index.notes.are_numbered else sorted(own)
     names = list(dict.fromkeys(names))
     if not any(index.notes.are_numbered for index in indexes):
         names.sort()
-    by_name = not all(index.notes.are_numerals for index in indexes)
-    return LabelColumn(np.empty(0, np.int64), Vocabulary(names), by_name=by_name)
+    return LabelColumn(np.empty(0, np.int64), Vocabulary(names), by_name=bool(named))
 
 
 def label_table(index: ObjectIndex, classes: Vocabulary) -> np.ndarray:
@@ -44,6 +44,18 @@ def refuse_unknown(index: ObjectIndex, table: np.ndarray, classes: Vocabulary, r
         fix = "List it in classes" if role == "train" else "Set unknown_classes='append' to number it after them"
         problem = f"has the class {name!r}, which is not among {classes}"
         raise index.flaw_at(int(unknown[0]), problem, f"{fix}, or unknown_classes='unlabelled' for -1")
+
+
+def check_keypoint_order(known: dict[str, list[str]], records: Records) -> None:
+    """Refuse a source that has a class's keypoints in another order than an earlier one. Adds its own to `known`."""
+    for index in indexes_of(records):
+        for name, points in index.notes.keypoint_names.items():
+            earlier = known.setdefault(name, points)
+            if points != earlier and sorted(points) == sorted(earlier):
+                raise DataError(
+                    f"{index.describe(0)} has the keypoints of {name!r} in the order {points}, and another source in "
+                    f"the order {earlier}. Store them in one order."
+                )
 
 
 class Sides:

@@ -24,6 +24,8 @@ _LEAST_SIDE = 1.0
 """Of a box that the picture's edge cuts, in pixels."""
 _PROBES = np.stack(np.meshgrid(*[np.linspace(0.03, 0.97, 12)] * 2), axis=-1).reshape(-1, 2)
 """Points all over a picture, whose way through a transform shows whether it has mirrored."""
+_AROUND = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1), (0, 0)])
+_COPYING_BORDERS = (2, 3, 4)  # OpenCV's BORDER_REFLECT, BORDER_WRAP and BORDER_REFLECT_101
 _CENTRE = 0.5
 """The libraries' keypoints count pixels, whereas ours, like boxes, measure from the picture's corner."""
 
@@ -83,6 +85,8 @@ class Objects(Pictures):
     def steps_of(self, argument: str, transform: Any) -> list[Step]:
         if albumentations.is_albumentations(transform) and albumentations.moves_targets(transform):
             _check_declared(argument, transform, self.targets.keys)
+            if self.targets.keys != ("boxes",):
+                _refuse_copying(argument, transform)
             return [Step(partial(self._changed, partial(_by_albumentations, transform)), transform, sees_targets=True)]
         if not vision.is_torchvision(transform):
             return _IMAGE_ALONE.steps_of(argument, transform)
@@ -133,10 +137,11 @@ class Objects(Pictures):
         return was.shape != now.shape or not np.allclose(was, now, atol=0.01)
 
     def _changed(self, move: Callable[[Sample, np.ndarray], Moved], sample: Sample) -> Sample:
-        points = np.empty((0, 2))
+        points = probes = np.empty((0, 2))
         if "keypoints" in sample:
             height, width, _ = as_array(sample["image"]).shape
-            points = np.concatenate([_PROBES * (width, height), sample["keypoints"][..., :2].reshape(-1, 2)])
+            probes = _probes(sample["keypoints"], height, width)
+            points = np.concatenate([probes, sample["keypoints"][..., :2].reshape(-1, 2)])
         moved = move(sample, points)
         size = as_array(moved.image).shape[:2]
         changed = {"image": moved.image, "boxes": moved.boxes}
@@ -145,12 +150,19 @@ class Objects(Pictures):
             changed["masks"] = np.zeros((0, *size), bool) if moved.masks is None else moved.masks.astype(bool)
         if "keypoints" in sample:
             given = sample["keypoints"]
-            places = moved.points[len(_PROBES) :].reshape(*given.shape[:2], 2)
+            places = moved.points[len(probes) :].reshape(*given.shape[:2], 2)
             keypoints = placed_keypoints(places, given[..., 2], size)[moved.rows]
-            if _has_mirrored(points[: len(_PROBES)], moved.points[: len(_PROBES)], size):
+            if _has_mirrored(probes, moved.points[: len(probes)], size):
                 keypoints = self.mirrored(keypoints, changed["labels"])
             changed["keypoints"] = keypoints
         return _within(sample | changed, size, had_pixels=_has_pixels(sample, moved.rows))
+
+
+def _probes(keypoints: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Some lie around each keypoint, as a small crop may keep none of the others."""
+    around = (keypoints[keypoints[..., 2] > 0][:, None, :2] + _AROUND).reshape(-1, 2)
+    is_inside = ((around >= _CENTRE) & (around <= (width - _CENTRE, height - _CENTRE))).all(axis=1)
+    return np.concatenate([_PROBES * (width, height), around[is_inside]])
 
 
 def _has_pixels(sample: Sample, rows: np.ndarray) -> np.ndarray | None:
@@ -221,6 +233,22 @@ def _check_declared(argument: str, transform: Any, keys: tuple[str, ...]) -> Non
             raise ConfigError(f"The Compose in {argument} would not move the {name} as they are given. Set {fix}.")
 
 
+def _refuse_copying(argument: str, transform: Any) -> None:
+    """albumentations gives each copy or piece of an object a box, but all of them one mask and one pose."""
+    for member in getattr(transform, "transforms", ()):
+        _refuse_copying(argument, member)
+    name = vision.name_of(transform)
+    if getattr(transform, "border_mode", None) in _COPYING_BORDERS:
+        raise ConfigError(
+            f"{name} in {argument} fills borders with copies of objects, which get no masks or keypoints of their own. "
+            "Set its border_mode=cv2.BORDER_CONSTANT."
+        )
+    if "RandomGridShuffle" in vision.class_names(transform, "albumentations."):
+        raise ConfigError(
+            f"{name} in {argument} cuts objects into pieces, which get no masks or keypoints of their own. Remove it."
+        )
+
+
 def _by_albumentations(transform: Any, sample: Sample, points: np.ndarray) -> Moved:
     """A last column numbers the boxes and the points, of which it drops some."""
     image, count = as_writable(sample["image"]), len(sample["boxes"])
@@ -241,6 +269,8 @@ def _by_albumentations(transform: Any, sample: Sample, points: np.ndarray) -> Mo
     height, width, _ = as_array(result["image"]).shape
     boxes = np.asarray(result["bboxes"], np.float64).reshape(-1, 5)
     rows = boxes[:, 4].round().astype(np.int64)
+    if ("masks" in sample or "keypoints" in sample) and len(np.unique(rows)) < len(rows):
+        raise WrongResult("several boxes for one object, which has one mask and one pose. Remove what copies objects")
     moved_points = np.full(points.shape, np.nan)
     if len(points) and len(result["keypoints"]):
         kept = np.asarray(result["keypoints"])

@@ -55,7 +55,7 @@ MOVES = {
 
 
 @pytest.mark.parametrize("move", MOVES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_objects_follow_their_pixels(module, move):
     data, seen, poses = module(**MOVES[move]()), 0, 0
     for number in range(6):
@@ -141,6 +141,8 @@ def test_torchvisions_detectors_train_on_targets(module, build, size):
         ({"augment": ImageOps.mirror}, "moves pixels but gets the image alone"),
         ({"augment": v2.RandAugment()}, "takes no targets"),
         ({"augment": A.Compose([A.HorizontalFlip()])}, "Set bbox_params"),
+        ({"augment": compose(A.OneOf([A.Rotate(border_mode=4)], p=0.01))}, "Set its border_mode"),
+        ({"augment": A.RandomGridShuffle()}, "cuts objects into pieces"),
         ({"augment": v2.Pad(9), "size": 64}, "do not fit size"),
         ({"augment": WholeSample(lambda sample: sample | {"boxes": sample["boxes"][:1]})}, "Keep one row of each"),
         ({"transform": v2.RandomHorizontalFlip(), "size": 64}, "boxes"),
@@ -160,3 +162,9 @@ def test_previews_draw_objects_and_predictions_alike(module):
     assert np.array_equal(data.preview(batch)["image"].pixels, drawn("masks", "keypoints"))
     assert not np.array_equal(drawn(), drawn("masks")) and not np.array_equal(drawn(), drawn("keypoints"))
     assert np.asarray(drawn())[:, 4 + 6 * 20, 4 + 6 * 12].tolist() == [255, 0, 0]
+
+
+def test_a_flip_exchanges_left_and_right_within_a_small_crop(module):
+    augment = compose(A.Crop(66, 266, 74, 274), A.HorizontalFlip(p=1))  # around the first left foot
+    batch = module(size=640, augment=augment).batch("train", [0], augment=True)
+    assert batch["keypoints"][0].tolist() == [[[0, 0, 0], [0, 0, 0], [4, 4, 2]]]

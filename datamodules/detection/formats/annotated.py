@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.codecs.instance_masks import decode_runs, on_fine_grid
+from feedline.codecs.instance_masks import decode_runs
 from feedline.errors import DataError, DecodeError
 from feedline.geometry import Size
 from feedline.storage.failures import result_or_damage
 
 UNSTATED = (0, 0)
+MOST_FRACTION = 2
+"""Coordinates up to this are fractions of the image, as no object lies within so few pixels of the corner."""
+
 _MOST_COORDINATE = 2**20
+_MOST_VISIBILITY = 3  # COCO's is 2, and OCHuman's 3
+_LEAST_OUTLINED_SIDE = 2  # in pixels
 
 
 class Object(NamedTuple):
@@ -24,7 +29,7 @@ class Object(NamedTuple):
     """Left, top, right and bottom."""
     crowd: bool = False
     polygons: Sequence[np.ndarray] = ()
-    """Each is float32 x, y, x, y and so on."""
+    """Each is float64 x, y, x, y and so on."""
     edges: np.ndarray | None = None
     """Of a mask that is stored as run lengths."""
     keypoints: np.ndarray | None = None
@@ -65,6 +70,8 @@ class Notes:
     in_fractions: bool = False
     """Whether coordinates are shares of the image's sides."""
     keypoints: int = 0
+    keypoint_names: dict[str, list[str]] = field(default_factory=dict)
+    """For each class, as far as the source names them."""
     flips: dict[str, list[int] | None] = field(default_factory=dict)
     """For each class with keypoints, the one that takes each one's place in a mirror. None if that is not known."""
     skeletons: dict[str, list[list[int]]] = field(default_factory=dict)
@@ -93,9 +100,17 @@ def numbers(values: Any, what: str, *, each: int) -> np.ndarray:
         found = np.array(values, np.float64).reshape(-1, each)
     except (ValueError, TypeError, OverflowError):
         found = None
-    if found is None or not (abs(found) < _MOST_COORDINATE).all():
+    if found is None or not abs(found).max(initial=0) < _MOST_COORDINATE:
         raise DecodeError(f"the {what} {str(values)[:80]}, where coordinates are expected in sets of {each}")
     return found
+
+
+def keypoints_in(values: Any) -> np.ndarray:
+    """COCO's x, y and visibility, as [K, 3]."""
+    keypoints = numbers(values, "keypoints", each=3)
+    if keypoints[:, 2].max(initial=0) > _MOST_VISIBILITY:
+        raise DecodeError(f"the keypoints {str(values)[:80]}, where each has x, y and a visibility of 0, 1 or 2")
+    return keypoints
 
 
 def four_numbers(values: Any) -> tuple[float, float, float, float]:
@@ -125,9 +140,24 @@ def with_segmentation(found: Object, segmentation: Any, size: Size) -> Object:
                 raise DecodeError("run lengths that are no counts of pixels")
             return found._replace(edges=decode_runs(counts, size[0] * size[1]))
         case [first, *_]:
-            polygons = segmentation if isinstance(first, list) else [segmentation]
-            corners = (numbers(each, "polygon", each=2) for each in polygons)
-            return found._replace(polygons=[on_fine_grid(each.ravel()) for each in corners if len(each) >= 3])
+            is_one_polygon = not isinstance(first, list) or all(map(_is_pair, segmentation))
+            corners = (
+                numbers(each, "polygon", each=2) for each in ([segmentation] if is_one_polygon else segmentation)
+            )
+            polygons = [each.ravel() for each in corners if len(each) >= 3]
+            if polygons or (first and _is_thin(found.box)):
+                return found._replace(polygons=polygons)
     if found.crowd:
         return found
-    raise DecodeError("no segmentation, which targets asks for")
+    raise DecodeError(
+        "no segmentation, as a polygon of three or more corners or as run lengths, which targets asks for"
+    )
+
+
+def _is_pair(values: Any) -> bool:
+    return isinstance(values, list) and len(values) == 2
+
+
+def _is_thin(box: Sequence[float]) -> bool:
+    left, top, right, bottom = box
+    return min(right - left, bottom - top) < _LEAST_OUTLINED_SIDE

@@ -1,37 +1,37 @@
 """COCO's JSON, as COCO, Roboflow and CVAT write it."""
 
-import gc
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from feedline.codecs.guard import Encoded
-from feedline.codecs.text import decode_json
 from feedline.datamodules.detection.formats.annotated import (
     Annotated,
     Notes,
     Object,
     flaw_of,
     four_numbers,
-    numbers,
+    keypoints_in,
     stated_size,
     with_segmentation,
 )
+from feedline.datamodules.detection.formats.coco_json import CocoJson
 from feedline.errors import DataError, DecodeError
 from feedline.storage.entries import Entry
 
 _UNIT = "annotation"
+_SCALAR = (int, float, str)
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def read_coco(file: Entry, targets: Collection[str], columns: Mapping[str, Any], notes: Notes) -> Iterator[Annotated]:
-    stored, where = file.decode(_decode_without_collecting), str(file)
-    images = _items(stored, "images", ("id", "file_name"), file)
+    document = file.decode(partial(CocoJson, keeps_polygons="masks" in targets))
+    stored, where = document.stored, str(file)
+    images = _items(stored, "images", ("id",), file)
     annotations = _items(stored, "annotations", ("image_id", "category_id"), file)
-    categories = _without_parent(_items(stored, "categories", ("id", "name"), file), annotations)
+    categories = _without_parent(_distinct(_items(stored, "categories", ("id", "name"), file), file), annotations)
     if not images:
         raise DataError(f"{file} lists no images. Give COCO's JSON, with images, annotations and categories.")
     _note_categories(categories, notes)
@@ -50,25 +50,17 @@ def read_coco(file: Entry, targets: Collection[str], columns: Mapping[str, Any],
         error = flaw_of(_UNIT, by_image[image_id][0][0], where, f"is for the image {image_id!r}, which is not listed")
         notes.unread[f"image {image_id}"] = str(error)
 
-    read = partial(_with_objects, {stored_id: label for label, stored_id in enumerate(notes.ids)}, targets)
+    read = partial(_with_objects, document, {stored_id: label for label, stored_id in enumerate(notes.ids)}, targets)
     for image in images:
         size = stated_size(image.get("height"), image.get("width"))
-        bare = Annotated(str(image["file_name"]), where, (), size, image["id"] if _is_int64(image["id"]) else None)
+        name = image.get("file_name") or image.get("coco_url")  # LVIS has only the latter
+        if not name:
+            raise DataError(f"The image {image['id']!r} of {file} has no file_name. Add one.")
+        bare = Annotated(str(name), where, (), size, image["id"] if _is_int64(image["id"]) else None)
         if ids[image["id"]] > 1:
             yield bare._replace(flaw=f"{file} gives several images the id {image['id']!r}. Number them apart.")
         else:
             yield bare.completed(read, by_image.get(image["id"], []))
-
-
-def _decode_without_collecting(content: Encoded) -> Any:
-    """The garbage collector would walk through millions of new lists again and again, and find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return decode_json(content)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _items(stored: Any, key: str, needed: tuple[str, ...], file: Entry) -> list[dict[str, Any]]:
@@ -77,13 +69,26 @@ def _items(stored: Any, key: str, needed: tuple[str, ...], file: Entry) -> list[
         raise DataError(f"{file} has no list of {key}. Give COCO's JSON, with images, annotations and categories.")
     for number, item in enumerate(items):
         for name in needed:
-            if not isinstance(item, dict) or not isinstance(item.get(name), int | float | str):
+            if not isinstance(item, dict) or not isinstance(item.get(name), _SCALAR):
                 raise DataError(f"Item {number} of the {key} in {file} has no {name}. Add one.")
     return items
 
 
 def _is_int64(value: Any) -> bool:
     return isinstance(value, int) and abs(value) < 2**63
+
+
+def _distinct(categories: list[dict[str, Any]], file: Entry) -> list[dict[str, Any]]:
+    """Files that have been merged repeat their categories."""
+    by_id: dict[Any, dict[str, Any]] = {}
+    for each in categories:
+        first = by_id.setdefault(each["id"], each)
+        if first["name"] != each["name"]:
+            raise DataError(
+                f"{file} gives the categories {first['name']!r} and {each['name']!r} the id {each['id']!r}. Number "
+                "them apart."
+            )
+    return list(by_id.values())
 
 
 def _without_parent(categories: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -115,18 +120,31 @@ def _note_keypoints(categories: list[dict[str, Any]], annotations: list[dict[str
         if not count:
             continue
         notes.keypoints = max(notes.keypoints, count)
-        notes.flips[name] = _flips(list(map(str, points))) if len(points) == count else None
+        notes.keypoint_names[name] = list(map(str, points))
+        notes.flips[name] = _flips(notes.keypoint_names[name]) if len(points) == count else None
         notes.skeletons[name] = _skeleton(category.get("skeleton"), count)
 
 
 def _flips(names: list[str]) -> list[int] | None:
-    """None where no name, such as "left_eye" or "RKnee", tells a side."""
+    """From names such as "left_eye" and "RKnee". None if no name tells a side, or one may and has no partner."""
     words = [[word.lower() for word in _WORDS.findall(name)] for name in names]
     flips = []
     for number, own in enumerate(words):
         mirrored = [_OTHER_SIDE.get(word, word) for word in own]
-        flips.append(words.index(mirrored) if mirrored != own and mirrored in words else number)
+        if mirrored != own and mirrored in words:
+            flips.append(words.index(mirrored))
+        elif _may_have_side(names[number], names):
+            return None
+        else:
+            flips.append(number)
     return None if len(names) > 1 and flips == list(range(len(names))) else flips
+
+
+def _may_have_side(name: str, names: list[str]) -> bool:
+    """As "lefteye" has, and "lhip" beside "rhip" or "FL_paw" beside "FR_paw"."""
+    name = name.lower()
+    twins = {f"{name[:place]}r{name[place + 1 :]}" for place, letter in enumerate(name) if letter == "l"}
+    return "left" in name or "right" in name or not twins.isdisjoint(map(str.lower, names))
 
 
 def _skeleton(stored: Any, count: int) -> list[list[int]]:
@@ -137,7 +155,11 @@ def _skeleton(stored: Any, count: int) -> list[list[int]]:
 
 
 def _with_objects(
-    labels: dict[Any, int], targets: Collection[str], image: Annotated, annotations: list[tuple[int, dict[str, Any]]]
+    document: CocoJson,
+    labels: dict[Any, int],
+    targets: Collection[str],
+    image: Annotated,
+    annotations: list[tuple[int, dict[str, Any]]],
 ) -> Annotated:
     objects = []
     for place, annotation in annotations:
@@ -148,9 +170,9 @@ def _with_objects(
             left, top, width, height = four_numbers(annotation.get("bbox"))
             found = Object(place, label, (left, top, left + width, top + height), annotation.get("iscrowd") in (1, "1"))
             if "masks" in targets:
-                found = with_segmentation(found, annotation.get("segmentation"), image.size)
+                found = with_segmentation(found, document.segmentation(annotation), image.size)
             if "keypoints" in targets and annotation.get("keypoints"):
-                found = found._replace(keypoints=numbers(annotation["keypoints"], "keypoints", each=3))
+                found = found._replace(keypoints=keypoints_in(annotation["keypoints"]))
         except DecodeError as error:
             raise flaw_of(_UNIT, place, image.where, f"has {error}") from None
         objects.append(found)

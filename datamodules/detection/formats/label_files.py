@@ -11,7 +11,7 @@ from typing import Any
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.codecs.text import decode_text
 from feedline.datamodules.detection.formats.options import Options
-from feedline.datamodules.detection.formats.paths import ImagePaths, folder_above, followed, tails
+from feedline.datamodules.detection.formats.paths import ImagePaths, by_split, folder_above, followed, tails
 from feedline.datamodules.detection.formats.voc import read_voc
 from feedline.datamodules.detection.formats.yolo import Config, read_class_list, read_config, read_yolo
 from feedline.datamodules.detection.index import OBJECTS, ObjectIndex
@@ -21,7 +21,7 @@ from feedline.layouts.files import LooseFiles
 from feedline.layouts.readers.folders import sample_names
 from feedline.layouts.records import Records, end_to_end
 from feedline.layouts.schema import Request
-from feedline.layouts.split_names import by_split_word, split_word_in
+from feedline.layouts.split_names import split_word_in
 from feedline.storage import open_source
 from feedline.storage.cache.indexes import digest_of
 from feedline.storage.entries import Entry
@@ -62,7 +62,7 @@ def open_folder(listing: Listing, options: Options, request: Request) -> Records
     if chosen:
         return open_list(listing.file(f"{_VOC_LISTS}/{chosen}"), options, request)
     folders = _image_folders(listing, below)
-    held = by_split_word(folder.removeprefix(below) for folder in folders)
+    held = by_split(folder.removeprefix(below) for folder in folders)
     if held:
         chosen_folders = request.split.choose(held, listing)
         folders = [below + folder for folder in chosen_folders] if chosen_folders else folders
@@ -80,6 +80,9 @@ def open_list(file: Entry, options: Options, request: Request, config: Config | 
     if is_voc:
         root = open_source(root.path.parent.parent, request.cache_dir)
     listing = list_files(root, request.cache_dir)
+    if config and not listing.count(IMAGE_SUFFIXES):  # the lists have a folder of their own
+        root = folder_above(root, request.cache_dir)
+        listing = list_files(root, request.cache_dir)
     suffix = ".txt" if config else annotations.label_suffix(listing)
     if suffix is None:
         raise DataError(f"{root} holds no images with YOLO's or VOC's label files, for {file} to list.")

@@ -1,6 +1,7 @@
 """Sources in which one file lists many images with their objects: COCO's JSON, and Hugging Face's tables."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,16 +13,16 @@ from feedline.codecs.text import decode_json, decode_text
 from feedline.datamodules.detection.formats.annotated import Annotated, Notes, stated_size
 from feedline.datamodules.detection.formats.coco import read_coco
 from feedline.datamodules.detection.formats.options import Options
-from feedline.datamodules.detection.formats.paths import ImagePaths, folder_above, followed, tails
+from feedline.datamodules.detection.formats.paths import ImagePaths, by_split, folder_above, followed, tails
 from feedline.datamodules.detection.formats.tables import read_rows
 from feedline.datamodules.detection.index import OBJECTS, ObjectIndex
-from feedline.errors import ConfigError, DataError, listed
+from feedline.errors import ConfigError, DataError, StorageError, listed
 from feedline.layouts.annotations import IMAGE_FOLDERS
 from feedline.layouts.files import LooseFiles
 from feedline.layouts.readers.tables import CellFiles
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
-from feedline.layouts.split_names import by_split_word
+from feedline.layouts.split_names import is_split_word
 from feedline.storage import open_source
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
@@ -34,8 +35,9 @@ _PROBED_NAMES = 8
 
 def file_of_split(listing: Listing, paths: list[str], options: Options, request: Request) -> Entry:
     """COCO's root has several files for a split, of which `targets` tells the one."""
-    named = [path for path in paths if request.split.name and request.split.name in path]
-    held = by_split_word(paths)
+    name, held, named = request.split.name, by_split(paths), []
+    if name and not (held and is_split_word(name)):  # such as "minival" or "train2014"
+        named = [path for path in paths if re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", path)]
     if not named and not held:
         request.split.refuse_name(listing)
     chosen = named or (request.split.choose(held, listing) if held else None) or paths
@@ -153,15 +155,42 @@ def _with_images(index: ObjectIndex, file: Entry, layout: str, options: Options,
 def _folder_of_images(file: Entry, names: FlatTexts, options: Options, request: Request) -> Listing:
     if options.images is not None:
         folder = open_source(options.images, request.cache_dir)
-        if not folder.is_folder:
+        if not _may_be_folder(folder):
             raise ConfigError(f"images is {folder}, which is no folder or archive. Check the path.")
-        return list_files(folder, request.cache_dir)
-    probed = names.take(np.asarray(evenly_spaced(len(names), _PROBED_NAMES)))
-    wanted = [tail for name in probed for tail in tails(name) if tail.lower().endswith(IMAGE_SUFFIXES)]
+        return _images_in(folder, names, request)
     for folder in _usual_folders(file, request):
-        if folder.is_folder and any((folder / tail).is_file for tail in wanted):
-            return list_files(folder, request.cache_dir)
-    raise DataError(f"The images of {file}, such as {probed[0]!r}, are not beside it. Name their folder in images.")
+        if _may_be_folder(folder) and _spare_folders(folder, names) is not None:
+            return _images_in(folder, names, request)
+    raise DataError(f"The images of {file}, such as {names[0]!r}, are not beside it. Name their folder in images.")
+
+
+def _is_on_web(entry: Entry) -> bool:
+    return not entry.in_container and str(entry).startswith(("http://", "https://"))
+
+
+def _may_be_folder(entry: Entry) -> bool:
+    """A web server without index pages may deny that its folders exist."""
+    return entry.is_folder or (_is_on_web(entry) and not entry.exists)
+
+
+def _spare_folders(folder: Entry, names: FlatTexts) -> int | None:
+    """How many folders at the start of the names are not below this one. None if it has none of a few images."""
+    for name in names.take(np.asarray(evenly_spaced(len(names), _PROBED_NAMES))):
+        for count, tail in enumerate(tails(name)):
+            if tail.lower().endswith(IMAGE_SUFFIXES) and (folder / tail).is_file:
+                return count
+    return None
+
+
+def _images_in(folder: Entry, names: FlatTexts, request: Request) -> Listing:
+    """Where a web server lists nothing, the named images are taken to exist until they are read."""
+    try:
+        return list_files(folder, request.cache_dir)
+    except (StorageError, DataError):
+        spare = _spare_folders(folder, names) if _is_on_web(folder) else None
+        if spare is None:
+            raise
+    return Listing.of_paths(folder, {tail for name in names for tail in list(tails(name))[spare : spare + 1]})
 
 
 def _usual_folders(file: Entry, request: Request) -> Iterator[Entry]:

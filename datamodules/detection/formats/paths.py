@@ -2,17 +2,21 @@
 
 import os
 import posixpath
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.layouts.names import composed
+from feedline.layouts.split_names import by_name, split_word_in
 from feedline.storage import open_source
 from feedline.storage.cache.indexes import CacheDir
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
 from feedline.storage.network.urls import Place
+
+_TRAINVAL = re.compile(r"(?<![a-z])train[-_+ ]?val[a-z]*", re.IGNORECASE)
 
 
 class ImagePaths:
@@ -29,7 +33,8 @@ class ImagePaths:
             if tail in self._paths:
                 return tail
         name = composed(next(tails(written), ""))
-        found = [path for path in self._by_name.get(posixpath.basename(name), []) if name in composed(path)]
+        namesakes = self._by_name.get(posixpath.basename(name), [])
+        found = [path for path in namesakes if f"/{name}" in f"/{composed(path)}"]
         return found[0] if len(found) == 1 else None
 
     def find_all(self, written: list[str]) -> list[str | None]:
@@ -58,6 +63,19 @@ def tails(written: str) -> Iterator[str]:
     """A path, and then what is left without each further folder at its start."""
     parts = [part for part in written.replace("\\", "/").split("/") if part not in ("", ".", "..")]
     return ("/".join(parts[start:]) for start in range(len(parts)))
+
+
+def by_split(paths: Iterable[str]) -> dict[str, list[str]]:
+    """By the word in each. "trainval" is a split of its own, and so never stands for val or lets test be trained on."""
+    words = ((path, _split_of(path)) for path in paths)
+    held = by_name((path, word) for path, word in words if word)
+    return held if held.keys() != {"trainval"} else {}
+
+
+def _split_of(path: str) -> str | None:
+    """Another word wins, as in "annotations_trainval2017/instances_val2017.json"."""
+    rest, count = _TRAINVAL.subn("", path)
+    return split_word_in(rest) or ("trainval" if count else None)
 
 
 def folder_above(entry: Entry, cache_dir: CacheDir) -> Entry:

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from feedline.datamodules.detection.formats.annotated import (
+    MOST_FRACTION,
     UNSTATED,
     Annotated,
     Notes,
     Object,
     four_numbers,
+    keypoints_in,
     naming,
-    numbers,
     with_segmentation,
 )
 from feedline.errors import DataError, DecodeError, listed
@@ -45,7 +46,7 @@ def read_rows(
     stored = [_first(each, _CLASSES) for row in rows for each in row]
     labels = _note_classes(stored, _class_names(feature), notes)
     boxes = _probed(images, rows)
-    notes.unit, notes.in_fractions = _UNIT, len(boxes) > 0 and bool(boxes[:, :4].max() <= 1.01)
+    notes.unit, notes.in_fractions = _UNIT, _are_fractions(boxes[:, :4])
     chosen = box_format or _box_format(boxes, notes.in_fractions, images[0].where)
     if "keypoints" in targets:
         notes.keypoints = max((np.size(each.get("keypoints") or []) // 3 for row in rows for each in row), default=0)
@@ -63,7 +64,9 @@ def read_rows(
                 if "masks" in targets:
                     found = with_segmentation(found, each.get("segmentation"), image.size)
                 if notes.keypoints and each.get("keypoints"):
-                    found = found._replace(keypoints=numbers(each["keypoints"], "keypoints", each=3))
+                    found = found._replace(keypoints=keypoints_in(each["keypoints"]))
+                if notes.in_fractions:
+                    _refuse_pixels(found)
             objects.append(found)
         return image._replace(objects=objects)
 
@@ -126,12 +129,25 @@ def _probed(images: Sequence[Annotated], rows: list[list[dict[str, Any]]]) -> np
     return np.array(found).reshape(-1, 7)
 
 
+def _are_fractions(boxes: np.ndarray) -> bool:
+    """By most boxes, so that a stray one is named and does not change the meaning of the others."""
+    largest = boxes.max(axis=1)
+    small, large = (largest > 0) & (largest <= MOST_FRACTION), largest > MOST_FRACTION
+    return bool(small.sum() > large.sum())
+
+
+def _refuse_pixels(found: Object) -> None:
+    places = [*found.polygons] if found.keypoints is None else [*found.polygons, found.keypoints[:, :2]]
+    if any(each.max(initial=0) > MOST_FRACTION for each in places):
+        raise DecodeError("a polygon or keypoints in pixels, and a box in fractions of the image")
+
+
 def _box_format(boxes: np.ndarray, in_fractions: bool, where: str) -> str:
     """Tables do not say, so the numbers must leave no doubt."""
     x, y, third, fourth, area, height, width = boxes.T
     if not len(boxes):
         return "xywh"
-    if not in_fractions:
+    if not in_fractions and not _may_be_centres(boxes):
         if ((third > x) & (fourth > y)).mean() < _SURELY:
             return "xywh"
         are_sides = np.isclose(third * fourth, area, rtol=0.02).mean()
@@ -144,6 +160,16 @@ def _box_format(boxes: np.ndarray, in_fractions: bool, where: str) -> str:
         f"The boxes from {where} on, such as {boxes[0, :4].tolist()}, could be in several formats. Set box_format to "
         f"one of {listed(map(repr, BOX_FORMATS))}."
     )
+
+
+def _may_be_centres(boxes: np.ndarray) -> bool:
+    """Whether all fit their images as centres and sides, and some then touch an edge or would not fit otherwise."""
+    places, sides, limits = boxes[:, :2], boxes[:, 2:4], boxes[:, [6, 5]]
+    starts, ends = places - sides / 2, places + sides / 2
+    if (starts < -1).any() or (ends > limits + 1).any():
+        return False
+    touches = (abs(starts) <= 0.5) & (sides > 2)
+    return bool(touches.any() or (places + sides > limits + 1).any(axis=1).mean() > _SELDOM)
 
 
 def _corners(box: tuple[float, float, float, float], box_format: str) -> tuple[float, float, float, float]:

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import yaml
 
+from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_text, decode_yaml
 from feedline.datamodules.detection.formats.annotated import Annotated, Notes, Object, naming, numbers
 from feedline.errors import DataError, DecodeError
@@ -34,7 +36,7 @@ class Config:
 
 
 def read_config(file: Entry) -> Config:
-    stored = file.decode(lambda content: decode_yaml(decode_text(content)))
+    stored = file.decode(_decode_config)
     if not isinstance(stored, dict):
         raise DataError(f"{file} is no YOLO data file, which gives train, val and names.")
     names, count = _names(stored.get("names"), file), stored.get("nc")
@@ -54,6 +56,15 @@ def read_config(file: Entry) -> Config:
         if stored.get(name):
             splits[name] = list(map(str, stored[name] if isinstance(stored[name], list) else [stored[name]]))
     return Config(names, len(names) if names else count, keypoints, flips, str(stored.get("path") or ""), splits)
+
+
+def _decode_config(content: Encoded) -> Any:
+    """Names stay as they are written, where YAML would make False of `no` and 8 of `010`."""
+    text = decode_text(content)
+    stored = decode_yaml(text)
+    if isinstance(stored, dict) and stored.get("names"):
+        stored["names"] = yaml.load(text, yaml.BaseLoader).get("names", stored["names"])
+    return stored
 
 
 def is_permutation(values: Any, count: int) -> bool:
@@ -116,9 +127,11 @@ def _object(line: int, row: np.ndarray, config: Config, targets: Collection[str]
     label, values = int(row[0]), row[1:]
     if label != row[0] or not 0 <= label < (config.count or _MOST_CLASSES):
         raise DecodeError(f"the class {row[0]:g}, where 0 to {(config.count or _MOST_CLASSES) - 1} are known")
+    if config.keypoints is None and _is_pose(values):
+        raise DecodeError(f"a box and keypoints, which need a data.yaml with kpt_shape: [{len(values[4:]) // 3}, 3]")
     if config.keypoints is None and len(values) >= 6 and len(values) % 2 == 0:
         corners = _fractions(values, _MOST_OVERHANG).reshape(-1, 2)
-        polygons = [values.astype(np.float32)] if "masks" in targets else []
+        polygons = [values] if "masks" in targets else []
         return Object(line, label, (*corners.min(0), *corners.max(0)), polygons=polygons)
     points, each = config.keypoints or (0, 0)
     if len(values) != 4 + points * each:
@@ -131,6 +144,12 @@ def _object(line: int, row: np.ndarray, config: Config, targets: Collection[str]
     if points and "keypoints" in targets:
         return found._replace(keypoints=_keypoints(values[4:].reshape(points, each)))
     return found
+
+
+def _is_pose(values: np.ndarray) -> bool:
+    """By its visibilities, as no polygon has the coordinate 2."""
+    visibilities = set(values[6::3].tolist())
+    return len(values) % 3 == 1 and _VISIBLE in visibilities and visibilities <= {0, 1, _VISIBLE}
 
 
 def _keypoints(stored: np.ndarray) -> np.ndarray:
