@@ -35,7 +35,7 @@ CHANNELS = 3
 
 _PROBED_IMAGES, _TRIALS = 4, 4
 _FINGERPRINTED_IMAGES = 256
-_ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-f]{32}(?=\.\w+$)")
+_ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9A-Za-z]{20,}(?=\.\w+$)")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -126,7 +126,7 @@ def test_a_path_does_not_match_the_end_of_a_folders_name():
 
 
 def test_roboflows_copies_of_a_picture_stay_on_one_side():
-    stems = {f"{number:03}_png.rf.{copy:032x}": Scene(3 * number + copy) for number in range(6) for copy in range(3)}
+    stems = {f"{number:03}_png.rf.{copy:020}": Scene(3 * number + copy) for number in range(6) for copy in range(3)}
     files = {f"{stem}.png": scene.file for stem, scene in stems.items()}
     source = written(files | {f"{stem}.txt": objects.yolo_text(scene) for stem, scene in stems.items()})
     data = module(source, val_fraction=0.5)
@@ -140,8 +140,8 @@ def test_bare_numbers_beside_names_are_no_further_classes():
     assert data.classes == list(CLASSES) and whole(data)["labels"].values.tolist() == [0, 1, 0, 2] * 2
 
 
-def test_yolos_lists_may_have_a_folder_of_their_own():
-    files = objects.yolo(scenes(2)) | {"lists/a.txt": "../images/train/001.png"}
+def test_yolos_lists_may_have_a_folder_of_their_own_and_comments():
+    files = objects.yolo(scenes(2)) | {"lists/a.txt": "# the second\n../images/train/001.png"}
     assert numbers(whole(module(written(files | {"data.yaml": "train: lists/a.txt\nnc: 3"})))) == [1]
 
 

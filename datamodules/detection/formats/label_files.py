@@ -94,6 +94,8 @@ def open_list(file: Entry, options: Options, request: Request, config: Config | 
         if not written:
             continue
         path = known.find(written) or known.find(written.rsplit(maxsplit=1)[0])  # a class's list appends 1, 0 or -1
+        if path is None and written.startswith("#"):  # a comment
+            continue
         if path is None:
             flaws[len(paths)] = f"Line {number:,} of {file} lists {written!r}, which {root} lacks. Add or remove it."
         paths.append(path or written)
