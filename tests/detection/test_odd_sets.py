@@ -9,6 +9,8 @@ from pycocotools import mask as coco_masks
 
 from feedline import ConfigError, DataError
 from feedline.datamodules import DetectionDataModule
+from feedline.datamodules.detection.formats.annotated import Object
+from feedline.datamodules.detection.formats.coco_json import CocoJson
 from support import objects, servers
 from support.objects import CLASSES, Scene, coco_json, numbers, scenes, whole, write
 from support.pictures import write_files
@@ -43,6 +45,15 @@ def test_polygons_are_found_however_the_json_is_spaced_and_may_be_pairs(options)
     stored["annotations"][0]["segmentation"] = [[4, 6], [2e1, 6], [20, 30], [4, 30]]
     masks = whole(module(with_json(stored, **options), targets=["masks"]))["masks"].values
     assert np.array_equal(masks[0], first_mask()) and masks[1].sum() == 18 * 26
+
+
+@pytest.mark.parametrize("digits", [0, 1, 2, 13, 17])
+def test_polygons_have_the_numbers_that_python_reads(digits):
+    random = np.random.default_rng(digits)
+    polygons = [random.uniform(0, 99, count).round(digits).tolist() for count in (6, 40, 8)]
+    document = CocoJson(json.dumps({"segmentation": polygons}, indent=digits or None).encode(), keeps_polygons=True)
+    found = document.with_segmentation(Object(0, 0, (0, 0, 99, 99)), document.stored, (99, 99))
+    assert [each.tolist() for each in found.polygons] == polygons
 
 
 def test_damaged_json_is_named_by_its_place_in_the_file():

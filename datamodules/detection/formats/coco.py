@@ -14,7 +14,6 @@ from feedline.datamodules.detection.formats.annotated import (
     four_numbers,
     keypoints_in,
     stated_size,
-    with_segmentation,
 )
 from feedline.datamodules.detection.formats.coco_json import CocoJson
 from feedline.errors import DataError, DecodeError
@@ -170,7 +169,7 @@ def _with_objects(
             left, top, width, height = four_numbers(annotation.get("bbox"))
             found = Object(place, label, (left, top, left + width, top + height), annotation.get("iscrowd") in (1, "1"))
             if "masks" in targets:
-                found = with_segmentation(found, document.segmentation(annotation), image.size)
+                found = document.with_segmentation(found, annotation, image.size)
             if "keypoints" in targets and annotation.get("keypoints"):
                 found = found._replace(keypoints=keypoints_in(annotation["keypoints"]))
         except DecodeError as error:
