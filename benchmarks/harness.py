@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-ROUNDS, FIRST_EPOCH_ROUNDS = 7, 3
+ROUNDS, FIRST_EPOCH_ROUNDS = 5, 3
 RECORDS = "FEEDLINE_BENCHMARK_RECORDS"
 """Names a file that gets each comparison as a line of JSON."""
 LEAST_SECONDS = 0.5
