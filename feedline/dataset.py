@@ -60,6 +60,9 @@ class BatchDataset(ABC):
         """Whether `build` runs next to no Python. Threads then build its batches, and otherwise worker processes."""
         return False
 
+    def prepare_for_workers(self) -> None:  # noqa: B027
+        """Load what only later batches need, so that worker processes inherit it."""
+
     def user_code(self) -> list[Any]:
         """The user's callables that `build` calls. The engine keeps its workers' copies of them current."""
         return []

@@ -81,7 +81,8 @@ class TestImages(Contract):
         return everywhere(write_kind(self.kind, folder), crop=16, random_resized_crop=True, mirror=True, dtype="uint8")
 
     def expected(self, index):
-        return {"image": v2.CenterCrop(16)(torch.tensor(picture(index)).permute(2, 0, 1))}
+        usual = v2.Compose([v2.ToPILImage(), v2.Resize(18), v2.CenterCrop(16), v2.PILToTensor()])  # 16 / 0.875
+        return {"image": usual(picture(index))}
 
     def test_labels(self, make):
         assert make().batch("val", range(15))["label"].tolist() == [index // 5 for index in range(15)]

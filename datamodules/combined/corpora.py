@@ -48,6 +48,10 @@ class Corpora(BatchDataset):
     def is_one_kernel(self, training: bool) -> bool:
         return all(part.dataset.is_one_kernel(training) for part in self.parts.values())
 
+    def prepare_for_workers(self) -> None:
+        for part in self.parts.values():
+            part.dataset.prepare_for_workers()
+
     def user_code(self) -> list[Any]:
         return [code for part in self.parts.values() for code in user_code_of(part.dataset)]
 

@@ -226,7 +226,11 @@ class DetectionDataModule(DataModule):
 
     def _note_ids(self, records: Records) -> None:
         for index in indexes_of(records):
-            self._trained_ids = dict(zip(index.notes.names, index.notes.ids, strict=False)) | self._trained_ids
+            notes = index.notes
+            ids = notes.ids
+            if not ids and notes.are_numbered and not notes.are_numerals:  # `classes` may number them anew
+                ids = list(range(len(notes.names)))
+            self._trained_ids = dict(zip(notes.names, ids, strict=False)) | self._trained_ids
 
     def _sides(self, records: Records, tables: list[np.ndarray], role: str) -> Sides:
         notes = [index.notes for index in indexes_of(records)]

@@ -9,7 +9,8 @@ import numpy as np
 
 from feedline.codecs import decode_picture
 from feedline.codecs.caffe import parse_datum
-from feedline.codecs.jpeg.parts import MARKS_VERSION, decode_part
+from feedline.codecs.jpeg.parts import LEAST_BYTES, MARKS_VERSION, decode_part, load_kernels
+from feedline.codecs.jpeg.segments import JPEG_START
 from feedline.codecs.rasters import Asked, Depth
 from feedline.datamodules.images.formats.database_layouts import CAFFE, Label
 from feedline.datamodules.images.formats.databases import DatabaseImages
@@ -131,6 +132,13 @@ class DecodedImages:
                 kept[index] = new[index] = marks
             yield self._fitting(index, record), corner
         self._jpeg_index.save(new)
+
+    def load_jpeg_kernels(self) -> None:
+        """If `read_parts` is likely to need them."""
+        has_jpegs = any(JPEG_START in start[:64] for start in self.probed_starts)
+        has_large_images = any(height * width > LEAST_BYTES for height, width in self.probed_sizes.values())
+        if has_jpegs and has_large_images and self.pack is None and not self.has_raw_pixels:
+            load_kernels()
 
     def _misfit(self, record: Record) -> str:
         """What keeps a record out of a batch with the others, and the fix. Empty if nothing does."""

@@ -140,6 +140,7 @@ class Builders:
                 reason = f"it reaches {watch.blind_spot}, which training may change"
                 self._keep_here(part, reason, is_live=bool(watch.live_part))
                 return None
+        self._split.dataset.prepare_for_workers()
         pool = Pool(
             work,
             size,

@@ -12,7 +12,7 @@ from feedline.storage.listing import Listing
 
 YAML_SUFFIXES = (".yaml", ".yml")
 IMAGE_FOLDERS = ("images", "JPEGImages", "Images", "image", "imgs", "img")
-LABEL_FOLDERS = {".xml": ("Annotations", "annotations", "labels", "xmls"), ".txt": ("labels", "Labels")}
+LABEL_FOLDERS = {".xml": ("Annotations", "annotations", "annots", "labels", "xmls"), ".txt": ("labels", "Labels")}
 """By the suffix of VOC's and of YOLO's files: what stands in their paths in place of the images' folder."""
 
 _START_BYTES = 2**16

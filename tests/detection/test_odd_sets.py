@@ -193,3 +193,9 @@ def test_coco_needs_no_index_pages(status):
             batch = whole(module(f"{proxy.url}/annotations/instances_train2017.json", images=images))
             assert [int(image[0, 0, 0]) for image in batch["image"]] == [0, 1]
             assert batch["boxes"][1][0].tolist() == [5, 6, 21, 30]
+
+
+def test_stored_numbers_are_recovered_after_classes_has_changed_them():
+    files = {"images/0.png": Scene(0).file, "labels/0.txt": "0 0.5 0.5 0.2 0.2\n", "classes.txt": "cat\ndog\n"}
+    data = module(written(files), classes=["dog", "cat"])
+    assert data.category_ids == [1, 0] and data.batch("train", [0])["labels"].values.tolist() == [1]

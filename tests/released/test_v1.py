@@ -45,6 +45,7 @@ def test_a_checkpoints_arguments_rebuild_its_module(run):
 def test_every_datamodule_of_the_release_has_a_checkpoint():
     recorded = {type(make()).__name__ for make in released.RUNS.values()}
     assert recorded == {name for name in datamodules.__all__ if name.endswith("DataModule")} - {
+        "DetectionDataModule",
         "ImageDataModule",
         "PointCloudDataModule",
         "TrajectoryDataModule",

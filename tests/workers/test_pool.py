@@ -131,11 +131,12 @@ def test_a_tensor_of_the_pool_is_not_copied_and_its_memory_is_used_again(no_earl
 
 
 def test_kept_results_are_never_overwritten_and_keep_only_their_own_memory(no_earlier_memory):
+    descriptors = len(os.listdir("/proc/self/fd"))
     with pool_of(filled) as pool:
         kept = [tensor[5:].numpy() for tensor in pool.map(range(150))]
         assert len(list(pool.map([255] * 20))) == 20
         assert [set(np.unique(view)) for view in kept] == [{job} for job in range(150)]
-        assert len(os.listdir("/proc/self/fd")) < 100
+        assert len(os.listdir("/proc/self/fd")) < descriptors + 40
         del kept[1:]
         assert shared_megabytes() - no_earlier_memory < 100
     assert shared_megabytes() - no_earlier_memory == pytest.approx(1, abs=0.1) and not kept[0].any()

@@ -105,6 +105,9 @@ class ImageDataset(RecordsDataset):
         has_own_build = type(self).build is ImageDataset.build
         return has_own_build and self._catalog is not None and not self.geometry.resamples(training)
 
+    def prepare_for_workers(self) -> None:
+        self.images.load_jpeg_kernels()
+
     def user_code(self) -> list[Any]:
         database = self.images.database
         return [database.read_record] if database and database.read_record else []

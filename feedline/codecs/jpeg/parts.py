@@ -5,6 +5,7 @@ notes those in evenly spaced marks. With them, the codes of a box are spliced in
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -93,6 +94,14 @@ def decode_part(
     except ValueError:  # also for a mere warning, which the whole decode then judges
         return None
     return Part(turn.upright(pixels), turn.upright_box(box, size)[:2], size, marks)
+
+
+@cache
+def load_kernels() -> None:
+    """By decoding a part of some noise, which is a large enough file."""
+    noise = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
+    content = import_extra("simplejpeg", extra="images").encode_jpeg(noise)
+    decode_part(content, 3, False, lambda _: Box(0, 0, 8, 8))
 
 
 def _in_whole_units(box: Box, header: Header) -> Box:
