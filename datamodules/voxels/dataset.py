@@ -68,6 +68,10 @@ class VoxelDataset(PackedDataset):
         batch |= {key: _ragged(each, self._memory[key]) for key, each in sets.items()}
         return batch | self.records.batch(indices)
 
+    def is_one_kernel(self, training: bool) -> bool:
+        """A few for each sample, but handing a batch over from a process takes longer than they do."""
+        return True
+
     def left_out(self) -> list[int]:
         """Under `unique`, each shape whose target cells equal those of an earlier one."""
         if not self.unique:

@@ -28,6 +28,9 @@ class _Pace:
         self._blocks_read, self._calm, self._next_look = _blocks_read(), _CALM_BATCHES, 0.0
         self._samples = 0
         self._idle_seconds = 0.0
+        self._is_suspected = False
+        self.is_fetching = False
+        """Whether the latest look found any read from storage."""
 
     def note_waiting(self) -> None:
         self._calm = 0
@@ -40,7 +43,7 @@ class _Pace:
         """Ask once a batch. The system counts what it had to fetch from a disk or a network, for any kind of read."""
         if (now := perf_counter()) > self._next_look:  # a system call is a twentieth of the quickest batches
             self._next_look = now + _SECONDS_BETWEEN_LOOKS
-            self._look()
+            self._look(needs_two_looks=samples > 0 and not self.was_slow)
         self._samples += samples
         self._calm += 1
         return self.was_slow
@@ -49,12 +52,18 @@ class _Pace:
     def was_slow(self) -> bool:
         return self._calm < _CALM_BATCHES
 
-    def _look(self) -> None:
-        """Reads are slow if they bring much for each sample, or little for which the builders wait long."""
+    def _look(self, *, needs_two_looks: bool) -> None:
+        """Reads are slow if they bring much for each sample, or little for which the builders wait long.
+
+        One such look alone may have counted something else, such as a checkpoint that was loaded.
+        """
         fetched = _blocks_read() - self._blocks_read
+        self.is_fetching = fetched > 0
         is_much = fetched > _BLOCKS_A_SAMPLE * self._samples
-        if is_much or (fetched and self._idle_seconds > _IDLE_SECONDS_A_SAMPLE * self._samples):
+        is_slow = is_much or (self.is_fetching and self._idle_seconds > _IDLE_SECONDS_A_SAMPLE * self._samples)
+        if is_slow and (self._is_suspected or not needs_two_looks):
             self.note_waiting()
+        self._is_suspected = is_slow
         self._blocks_read += fetched
         self._samples, self._idle_seconds = 0, 0.0
 

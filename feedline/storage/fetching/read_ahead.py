@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from feedline.storage.fetching.spans import Requests, Span, new_pool
 
 MOST_BYTES, MOST_BATCHES = 2**28, 32
 """Asked for beyond the batches that the workers hold."""
+
+_NOTHING = nullcontext()
 
 Job = tuple[np.ndarray, Any]
 
@@ -51,7 +53,9 @@ class ReadAhead:
         """The block builds these samples. If nobody has asked for them yet, they are asked for together."""
         if self._asked and (asked := self._asked.pop((os.getpid(), id(indices)), None)):
             return self._arrived(asked[1])
-        return self._asked_now(indices) if len(indices) > 1 and self._is_slow(indices) else NotingIdleTime()
+        if len(indices) > 1 and self._is_slow(indices):
+            return self._asked_now(indices)
+        return NotingIdleTime() if PACE.is_fetching else _NOTHING  # its clocks would slow the quickest batches
 
     def _ahead_of(self, jobs: Iterator[Job], pool: Executor, processes: int) -> Iterator[Job]:
         """It gains one batch with each that it hands on, so that the first does not wait for the others."""
