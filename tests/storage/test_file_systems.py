@@ -59,14 +59,12 @@ def test_a_refusal_as_gcsfs_raises_it_is_not_tried_again(system, error):
 
 
 class Listing(StandIn):
-    """It answers from a listing that it keeps, as gcsfs does."""
+    """It answers from a listing if it has kept one, and else asks about the one object, as gcsfs does."""
 
     protocol = "listing"
 
     def info(self, path, **_):
-        if "listed" not in self.dircache:
-            self.dircache["listed"] = super().info(path)
-        return self.dircache["listed"]
+        return self.dircache["listed"] if "listed" in self.dircache else super().info(path)
 
     def invalidate_cache(self, path=None):
         self.dircache.clear()
@@ -76,6 +74,23 @@ class Listing(StandIn):
 def test_a_kept_listing_does_not_vouch_for_a_replacement(system, span):
     fsspec.register_implementation("listing", Listing, clobber=True)
     file = remote_file("listing://bucket/a")
+    listing = file.path.remote.client.system
+    listing.dircache["listed"] = listing.info("set/a.tar")
     system.marks["generation"] = "2"
     [outcome] = file.path.remote.read_all([Read(str(file.path), file.stamp, span)])
     assert "it has been replaced" in str(outcome)
+
+
+def test_a_folder_is_not_listed_for_each_read(system, monkeypatch):
+    class Lister(Listing):
+        def info(self, path, **_):
+            if "listed" not in self.dircache:
+                listings.append(path)
+                self.dircache["listed"] = super().info(path)
+            return self.dircache["listed"]
+
+    listings = []
+    monkeypatch.setattr("feedline.storage.network.clients._SECONDS_OF_A_LISTING", 600)
+    fsspec.register_implementation("lister", Lister, clobber=True)
+    read_apart(remote_file("lister://set/a.tar"))
+    assert len(listings) == 1

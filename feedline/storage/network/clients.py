@@ -50,6 +50,7 @@ class FileSystemClient(Client):
         self._scheme, self._options = scheme, dict(options)
         self._token = repr(self._options)
         self._next_listing = 0.0
+        self._info_takes_a_listing = False
 
     @property
     def system(self) -> Any:
@@ -60,13 +61,16 @@ class FileSystemClient(Client):
 
     def facts(self, url: str) -> Facts:
         """Some file systems tell them from a listing that they keep, which is too costly to renew for each file."""
-        if time.time() > self._next_listing:
+        asks_afresh = time.time() > self._next_listing
+        if asks_afresh:
             self.system.invalidate_cache()
             self._next_listing = time.time() + _SECONDS_OF_A_LISTING
         try:
             info = self.system.info(url)
         except FileNotFoundError:
             return Facts(None)
+        if asks_afresh:
+            self._info_takes_a_listing = len(self.system.dircache) > 0
         return Facts(FOLDER) if info["type"] == "directory" else Facts(FILE, [info["size"], version_in(info)])
 
     def listing(self, url: str) -> dict[str, Kind]:
@@ -89,7 +93,8 @@ class FileSystemClient(Client):
             options = {"cache_type": "none"} if opens else {}
             content = system.cat_file(read.url, start=span.start, end=span.stop, **options)
         if read.stamp:
-            system.invalidate_cache()  # a listing from before the read would vouch for a replacement's bytes
+            if not self._info_takes_a_listing:
+                self._next_listing = 0.0  # a listing from before the read would vouch for a replacement's bytes
             found = self.facts(read.url)
             if found.stamp != read.stamp:
                 raise replaced() if found.kind else FileNotFoundError()
