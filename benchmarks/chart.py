@@ -9,23 +9,21 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+_IMAGE_LOADERS = {
+    "Feedline": "Feedline",
+    "DALI on the CPU": "DALI (CPU)",
+    "FFCV, normalising in its own kernel": "FFCV",
+    "`DataLoader`, torchvision's decoder": "DataLoader",
+}
 # How a comparison's title starts, then the panel's title and the name of each contender that it shows.
 PANELS = {
-    "Random-resized crop": (
-        "ImageNet training recipe: images a second",
-        {
-            "Feedline": "Feedline",
-            "DALI on the CPU": "DALI (CPU)",
-            "FFCV, normalising in its own kernel": "FFCV",
-            "`DataLoader`, torchvision's decoder": "DataLoader",
-        },
-    ),
+    "Random-resized crop": ("ImageNet training recipe: images a second", _IMAGE_LOADERS),
+    "Resize 256": ("ImageNet evaluation recipe: images a second", _IMAGE_LOADERS),
     "768 utterances at 16,000": (
         "LibriSpeech: seconds of audio a second",
         {"Feedline": "Feedline", "lhotse": "lhotse"},
     ),
     "PushT": ("PushT video: windows a second", {"Feedline": "Feedline", "`LeRobotDataset`, torchcodec": "LeRobot"}),
-    "Point clouds: points alone": ("Sampling meshes: shapes a second", {"Feedline": "Feedline", "PyG": "PyG"}),
 }
 MEASURES = {"first_epoch": ("First epoch, with setup", "#9db8d9"), "rates": ("Later epochs", "#1f4e8c")}
 
@@ -33,7 +31,7 @@ MEASURES = {"first_epoch": ("First epoch, with setup", "#9db8d9"), "rates": ("La
 def draw(records: list[dict[str, Any]]) -> Figure:
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     for axes, (start, (title, names)) in zip(
-        figure.subplots(2, 2, height_ratios=[3, 2]).flat, PANELS.items(), strict=True
+        figure.subplots(2, 2, height_ratios=[2, 1]).flat, PANELS.items(), strict=True
     ):
         record = next(each for each in reversed(records) if each["title"].startswith(start))
         shown = [name for name in names if name in record["rates"]]

@@ -329,6 +329,7 @@ def batches_of(pickled):
     return [plain(next(iter(data.train_dataloader()))) for data in pickle.loads(pickled)]
 
 
+@pytest.mark.slow
 def test_used_modules_continue_in_a_spawned_process(tmp_path_factory):
     modules = [suite.module(**suite().arguments(tmp_path_factory.mktemp("data")), num_workers=0) for suite in SUITES]
     firsts = [plain([*data.train_dataloader()][0]) for data in modules]  # noqa: RUF015

@@ -201,6 +201,7 @@ def cold_costs(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux drops a file's pages on request")
+@pytest.mark.slow
 def test_a_cold_lmdb_opens_unread_and_is_fetched_by_whole_records(tmp_path):
     write_datums(tmp_path / "db", random_images(1500, (3, 100, 100)))
     (opening, _), (reading, faults) = children.results(cold_costs, tmp_path)

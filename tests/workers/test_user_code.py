@@ -138,6 +138,7 @@ CHANGING = {
 
 
 @pytest.mark.parametrize("name", CHANGING)
+@pytest.mark.sampled(2)
 def test_a_change_reaches_the_very_next_batch_and_the_work_stays_in_workers(module, name):
     transform, change = CHANGING[name]()
     change(0)
