@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from feedline.datasets.device_builder import DeviceBuilder
 from feedline.draws import Draws
+from feedline.sampling.bucketing import Variation
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
 
@@ -109,6 +110,18 @@ class BatchDataset(ABC):
 
     def sample_fields(self) -> dict[str, Field]:
         """What is known of each sample without decoding it, such as its "label", for `balance` and the like."""
+        return {}
+
+    def length_variation(self) -> Variation | None:
+        """How training changes the field "length", by which batches are bucketed."""
+        return None
+
+    def steps_per_second(self) -> float | None:
+        """How many units of the field "length" make a second, for `max_batch_seconds`."""
+        return None
+
+    def padding(self) -> dict[str, float]:
+        """The keys whose axis 1 is as long as the batch's longest sample, each with the value that pads it."""
         return {}
 
     def groups(self) -> np.ndarray | None:

@@ -45,11 +45,13 @@ class CombinedDataModule(DataModule):
         if given := [name for name in (*ROLES, "storage_options", "cache_limit") if common.get(name)]:
             raise ConfigError(f"Give {given[0]} to the modules, not to CombinedDataModule.")
         for module in modules:
-            names = ("bucket", "max_batch_steps", "device", "resident")
+            names = ("device", "resident")
             own = [name for name in names if getattr(module, name, None) not in (None, False, "auto")]
             own += [name for name in module.selection.settings() if name in ("balance", "weights")]
             transforms = (module.training_transform, module.evaluation_transform)
             own += [each.transform.argument for each in transforms if each]
+            if module.bucketing.is_on:
+                own.append(module.bucketing.argument)
             if module._counts_steps():
                 own.append("crop_schedule")
             if own:

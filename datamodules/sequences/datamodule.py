@@ -33,10 +33,6 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.sampling.batchers import FixedBatcher
-from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, budgeted_batches, warn_of_oversize
-from feedline.sampling.order import TrainingOrder
-from feedline.sampling.ranks import Ranks
 from feedline.storage.network.urls import Url, locate
 from feedline.util.arguments import is_url, one_of, optional_whole_number
 from feedline.util.hparams import plain_arguments
@@ -72,8 +68,6 @@ class SequenceDataModule(DataModule):
         segment_length: Split utterances into segments of this many time steps, and a remainder.
         min_length: Leave out shorter segments.
         max_length: Leave out longer segments.
-        bucket: Train on batches of similar lengths.
-        max_batch_steps: Fill each batch up to this many samples times time steps, in place of `batch_size`.
         pad_value: After normalising. It pads `tokens` too.
         audio_root: Where a manifest's relative paths start.
         sample_rate: Resample all audio to this many Hz. Lengths count at this rate.
@@ -106,8 +100,6 @@ class SequenceDataModule(DataModule):
         segment_length: int | None = None,
         min_length: int | None = None,
         max_length: int | None = None,
-        bucket: bool = False,
-        max_batch_steps: int | None = None,
         pad_value: float = 0.0,
         audio_root: str | os.PathLike | None = None,
         sample_rate: int | None = None,
@@ -125,10 +117,7 @@ class SequenceDataModule(DataModule):
         self._given_labels, self._label_column = labels, label_column
         self.segment_length = optional_whole_number("segment_length", segment_length, minimum=1)
         self.min_length = optional_whole_number("min_length", min_length, minimum=0)
-        self.max_batch_steps = optional_whole_number("max_batch_steps", max_batch_steps, minimum=1)
-        self.bucket, self.pad_value = bool(bucket or max_batch_steps), float(pad_value)
-        if self.bucket and self.replacement:
-            raise ConfigError("bucket and max_batch_steps sort each epoch, so they cannot be used with replacement.")
+        self.pad_value = float(pad_value)
         self._statistics: dict[int, Statistics] = {}
         self._max_length = optional_whole_number("max_length", max_length, minimum=1)
         self._audio_root, self._mono = audio_root, one_of("mono", mono, (True, False))
@@ -318,10 +307,7 @@ class SequenceDataModule(DataModule):
             self.hparams["tokenizer"] = self._tokenizing.characters
 
     def _warn_of_lengths(self, dataset: SequenceDataset, role: str) -> None:
-        corpus, lengths = dataset.corpus, dataset.segments[:, 2]
-        if self.max_batch_steps:
-            longest = self._variation.longest(lengths) if role == "train" else lengths
-            warn_of_oversize(longest, self.max_batch_steps, role)
+        corpus = dataset.corpus
         if dataset.left_out_by_length and (role != "train" or self.selection.held_out):
             counts = " and ".join(
                 f"{limit} leaves out {count:,}" for limit, count in dataset.left_out_by_length.items()
@@ -343,35 +329,6 @@ class SequenceDataModule(DataModule):
                 "parts. Set pack=True.",
                 stacklevel=1,
             )
-
-    def lengths(self, split: str) -> np.ndarray:
-        """The time steps of each sample of `dataset(split)`."""
-        samples: Any = self.dataset(split)
-        return samples.dataset.segments[samples.all_stored_positions(), 2]
-
-    def training_order(self) -> TrainingOrder:
-        order = super().training_order()
-        if not self.bucket:
-            return order
-        common: dict[str, Any] = {
-            "lengths": self.lengths("train"),
-            "variation": self._variation,
-            "shuffle": bool(self.shuffle),
-        }
-        if self.max_batch_steps:
-            return replace(order, batcher=BudgetBatcher(budget=self.max_batch_steps, **common))
-        return replace(order, batcher=BucketBatcher(fixed=FixedBatcher(self.batch_size, self.drop_last), **common))
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        stream = self.cursor.stream
-        if stream and stream.get("bucketing"):  # an earlier release has these only among its settings
-            stream.setdefault("variation", {name: state_dict["settings"].get(name) for name in vars(self._variation)})
-
-    def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
-        if self.max_batch_steps and not self.eval_batch_size:
-            return budgeted_batches(self.lengths(split), self.max_batch_steps, ranks)
-        return super().evaluation_order(split, ranks)
 
     def describe_batches(self) -> dict[str, Any]:
         features: dict[str, Any] = {

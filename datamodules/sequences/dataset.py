@@ -185,6 +185,17 @@ class SequenceDataset(BatchDataset):
         }
         return fields | {"length": lambda indices: self.segments[indices, 2]}
 
+    def length_variation(self) -> Variation:
+        return self._variation
+
+    def steps_per_second(self) -> float | None:
+        """Known where a feature is sound, whose samples are then the time steps."""
+        rated = zip(self.corpus.features, self.corpus.sample_rates, strict=True)
+        return next((rate * feature.resolution for feature, rate in rated if feature.is_audio), None)
+
+    def padding(self) -> dict[str, float]:
+        return dict.fromkeys([*(side.key for side in self.sides), "tokens"], self._pad_value)
+
     def record_rows(self) -> np.ndarray:
         return self.segments[:, 0]
 

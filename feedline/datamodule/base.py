@@ -16,6 +16,7 @@ from feedline.datamodule.loaders import evaluation_loaders, training_loader
 from feedline.datamodule.meaning import KeepsMeaning
 from feedline.datamodule.on_ranks import on_all_ranks
 from feedline.dataset import Batch, BatchDataset, collate, user_code_of
+from feedline.datasets.by_length import Bucketing
 from feedline.datasets.damage import refuse_flaws, report_unread
 from feedline.datasets.overlap import evaluated_rows
 from feedline.datasets.selection import Selection
@@ -42,6 +43,7 @@ from feedline.previews.fallback import preview_anything
 from feedline.sampling import make_sampler, shuffle_mode
 from feedline.sampling.batchers import FixedBatcher, evaluation_batches
 from feedline.sampling.blocks import BlockShuffled
+from feedline.sampling.bucketing import budgeted_batches
 from feedline.sampling.mixed import Mixed
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks, current_ranks
@@ -95,6 +97,10 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         split_seed: The random seed for which samples are held out, and for anything random in evaluation.
         batch_size: The training samples of one step, on each rank.
         eval_batch_size: The samples of one batch outside training. By default `batch_size`.
+        bucket: Train on batches of samples with similar lengths, as the field "length" gives them.
+        max_batch_steps: Bucket, and fill each batch up to this many samples times the length of its longest, in place
+            of `batch_size`.
+        max_batch_seconds: The same in seconds, padding included.
         drop_last: Leave out the short last batch of each training epoch.
         seed: The random seed for order and augmentation. None follows `seed_everything`, else 0, and is
             restored on resume.
@@ -157,6 +163,9 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         split_seed: int = 0,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
+        bucket: bool = False,
+        max_batch_steps: int | None = None,
+        max_batch_seconds: float | None = None,
         drop_last: bool = False,
         seed: int | None = None,
         shuffle: bool | str = True,
@@ -208,6 +217,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         self.shuffle = shuffle_mode(shuffle)
         selection.refuse_contradictions(self.sources, shuffle=True if self.shuffle == "blocks" else self.shuffle)
         self.replacement = bool(replacement)
+        self.bucketing = Bucketing.of(bucket, max_batch_steps, max_batch_seconds, replacement=self.replacement)
         self.steps_per_epoch = optional_whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
         self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()
         self.num_workers = optional_whole_number("num_workers", num_workers, minimum=0)
@@ -337,6 +347,10 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         """One value for each sample of `dataset(split)`, such as its "label", without decoding any."""
         return self.dataset(split).field(name)
 
+    def lengths(self, split: str) -> np.ndarray:
+        """The field "length": the time steps of each sample of `dataset(split)`."""
+        return self.field(split, "length")
+
     def whole_training_split(self) -> Split:
         """The training samples to take statistics from: none held out, and whatever `subset` and `overfit` say."""
         return self._stored_split("train")
@@ -415,6 +429,9 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
+        stream = self.cursor.stream
+        if stream and stream.get("bucketing"):  # version 0.2 has these only among its settings
+            stream.setdefault("variation", {name: state_dict["settings"].get(name) for name in ("crop", "speeds")})
         self.has_new_step_size = state_dict.get("step_size") not in (None, self.step_size)
         self.take_meaning(state_dict)
         self.warn_of_other_settings()
@@ -449,17 +466,22 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
     # Order
 
     def training_order(self) -> TrainingOrder:
-        size = len(self.dataset("train"))
+        train = self.dataset("train")
+        fixed = FixedBatcher(self.batch_size, self.drop_last)
         return TrainingOrder(
-            sampler=self._sampler or make_sampler(size, shuffle=self.shuffle, replacement=self.replacement),
-            batcher=FixedBatcher(self.batch_size, self.drop_last),
+            sampler=self._sampler or make_sampler(len(train), shuffle=self.shuffle, replacement=self.replacement),
+            batcher=self.bucketing.batcher(train, fixed, shuffle=bool(self.shuffle)),
             seed=self.seed,
             ranks=current_ranks(self.running_trainer),
             numbered=self._counts_steps(),
         )
 
     def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
-        return evaluation_batches(len(self.dataset(split)), self.eval_batch_size or self.batch_size, ranks)
+        samples = self.dataset(split)
+        budget = self.bucketing.budget(samples.dataset)
+        if budget and not self.eval_batch_size:
+            return budgeted_batches(samples.field("length"), budget, ranks)
+        return evaluation_batches(len(samples), self.eval_batch_size or self.batch_size, ranks)
 
     def describe_batches(self) -> dict[str, Any]:
         """What trained weights depend on, as plain values. A loaded checkpoint's are compared with them."""
@@ -566,6 +588,7 @@ class DataModule(KeepsMeaning, KeepsNoKeys):
         if unread:
             self.skipped[split] |= unread
         self._tell_transforms(dataset, split)
+        self.bucketing.check(self.open_splits.stored(split), role_of(split))
 
     def _tell_transforms(self, dataset: BatchDataset, split: str) -> None:
         """Which keys follow the image, and whether a second axis counts views. Evaluation may be a share of `train`."""

@@ -1,7 +1,6 @@
 """Batches of samples with similar lengths, and batches within a budget of padded steps."""
 
 import re
-import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -234,15 +233,6 @@ def budgeted_batches(lengths: np.ndarray, budget: int, ranks: Ranks) -> list[ran
             batches.append(share[start:place])
             start, longest = place, length
     return [*batches, share[start:]]
-
-
-def warn_of_oversize(lengths: np.ndarray, budget: int, split: str) -> None:
-    if over := np.count_nonzero(lengths > budget):
-        warnings.warn(
-            f"{over} sample(s) of '{split}' are longer than max_batch_steps={budget}, up to {lengths.max()}. Each "
-            "forms a batch alone.",
-            stacklevel=2,
-        )
 
 
 def padding_share(order: TrainingOrder, lengths: np.ndarray) -> float:
