@@ -2,8 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -40,6 +40,9 @@ class BatchDataset(ABC):
 
     optional_keys: tuple[str, ...] = ()
     """The keys that are dropped when this is mixed with data that lacks them."""
+
+    reconciled_by: ClassVar[Mapping[str, str]] = {}
+    """For each of its `conventions`, and for "shapes": the argument that makes it agree with other data."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -13,7 +13,6 @@ import torch
 
 from feedline.datamodule.keys import KeepsNoKeys
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
-from feedline.datamodule.meaning import KeepsMeaning
 from feedline.datamodule.on_ranks import on_all_ranks
 from feedline.dataset import Batch, BatchDataset, collate, user_code_of
 from feedline.datasets.by_length import Bucketing
@@ -50,6 +49,7 @@ from feedline.sampling.ranks import Ranks, current_ranks
 from feedline.sampling.samplers import Sampler
 from feedline.sampling.stream import Cursor
 from feedline.sampling.weighted import Weighted
+from feedline.serving.mixin import GivesProcessor
 from feedline.storage.cache.policy import Packing, PackMode
 from feedline.storage.network.urls import Access
 from feedline.util.arguments import (
@@ -65,7 +65,7 @@ from feedline.util.hparams import lost_arguments, plain_arguments, upgraded_argu
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class DataModule(KeepsMeaning, KeepsNoKeys):
+class DataModule(GivesProcessor, KeepsNoKeys):
     """The base of every Feedline DataModule, which serves a `BatchDataset` to a Trainer.
 
     All its arguments are keyword-only, and every subclass takes them too. Its methods work with or without a Trainer.

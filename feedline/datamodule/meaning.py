@@ -18,6 +18,7 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.lightning_internals.checkpoints import Checkpoint
 from feedline.util.hparams import describe_changes
 
+_ENGINE = ("feedline.datamodule.", "feedline.serving.")
 _WEIGHTS_ALONE = (
     "To use its weights on other batches, take them with the model's load_from_checkpoint, and no ckpt_path."
 )
@@ -119,7 +120,7 @@ class KeepsMeaning(ListsSources):
     def kind(cls) -> str:
         """The name of the source that this class is, or is a preset or a subclass of."""
         modules = (each for each in reversed(cls.__mro__) if issubclass(each, KeepsMeaning))
-        sources = (each for each in modules if not each.__module__.startswith(f"{__package__}."))
+        sources = (each for each in modules if not each.__module__.startswith(_ENGINE))
         return next(sources, cls).__qualname__
 
     # Loading

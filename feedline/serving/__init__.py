@@ -1,0 +1,1 @@
+"""Evaluation's preprocessing, apart from the data."""
