@@ -13,6 +13,7 @@ BASICS = {"errors", "logins", "util", "kernels", "ragged", "collates", "draws", 
 READING = {"storage", "codecs", "layouts"}
 ENGINE = {*BASICS, *READING, "dataset", "datasets", "sampling", "delivery", "media", "previews", "datamodule"}
 ENGINE |= {"samples"}
+ENGINE |= {"tokenizers"}
 MAY_IMPORT = {
     "logins": set(),
     "errors": {"logins"},
@@ -26,6 +27,7 @@ MAY_IMPORT = {
     "geometry": {"errors", "util", "kernels", "draws"},
     "collates": {"errors", "util", "ragged"},
     "media": {"errors"},
+    "tokenizers": {"errors", "util"},
     "previews": {*BASICS, "media"},
     "storage": BASICS,
     "codecs": {"errors", "util", "kernels"},
