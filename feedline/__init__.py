@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from feedline.layouts.schema import Schema
     from feedline.ragged import Ragged
     from feedline.samples.whole import WholeSample
+    from feedline.serving.loading import load_processor
+    from feedline.serving.processor import Processor
 
 __all__ = [
     "BatchDataset",
@@ -24,6 +26,7 @@ __all__ = [
     "DataModule",
     "Draws",
     "FeedlineError",
+    "Processor",
     "Ragged",
     "Records",
     "RecordsDataset",
@@ -32,6 +35,7 @@ __all__ = [
     "WholeSample",
     "WorkerError",
     "is_repeat",
+    "load_processor",
     "merge_batches",
     "pad_collate",
     "ragged_collate",
@@ -42,12 +46,14 @@ _MODULE_OF = {
     "BatchDataset": "dataset",
     "DataModule": "datamodule",
     "Draws": "draws",
+    "Processor": "serving.processor",
     "Ragged": "ragged",
     "Records": "layouts.records",
     "RecordsDataset": "datasets.records",
     "Schema": "layouts.schema",
     "WholeSample": "samples.whole",
     "is_repeat": "delivery.repeats",
+    "load_processor": "serving.loading",
     "merge_batches": "collates",
     "pad_collate": "collates",
     "ragged_collate": "collates",

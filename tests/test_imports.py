@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 BASICS = {"errors", "logins", "util", "kernels", "ragged", "collates", "draws", "geometry", "workers"}
 READING = {"storage", "codecs", "layouts"}
 ENGINE = {*BASICS, *READING, "dataset", "datasets", "sampling", "delivery", "media", "previews", "datamodule"}
-ENGINE |= {"samples"}
+ENGINE |= {"serving", "samples"}
 ENGINE |= {"tokenizers"}
 MAY_IMPORT = {
     "logins": set(),
@@ -46,6 +46,8 @@ MAY_IMPORT = {
         "sampling",
         "lightning_internals",
     },
+    "serving": {*BASICS, *READING, "dataset", "datasets", "samples", "delivery"},
+    "serving.loading": {*ENGINE, "datamodules"},
     "resuming": {*BASICS, "media", "sampling", "delivery", "lightning_internals"},
     "datamodule": {*ENGINE, "lightning_internals", "resuming"} - {"datamodule"},
     "inspection": {*BASICS, *READING, "datamodule", "media"},
@@ -53,7 +55,7 @@ MAY_IMPORT = {
     "datamodules": {"a source"},
     "callbacks": {*ENGINE, "lightning_internals", "resuming"} - READING,
     "testing": ENGINE,
-    "__init__": ENGINE,
+    "__init__": {*ENGINE, "serving.loading"},
     "examples": {"__init__", "errors", "util", "media", "metrics", "callbacks", "datamodules", "a source"},
     "cli": {
         *ENGINE,
@@ -64,6 +66,7 @@ MAY_IMPORT = {
         "datamodules",
         "callbacks",
         "examples",
+        "serving.loading",
     },
     "__main__": {"cli"},
 }
@@ -74,6 +77,8 @@ def part_of(name):
     _, folder, below, *_ = (*name.split("."), "", "")
     if folder == "datamodules" and any((ROOT / folder).glob(f"{below}*")) and below[:1].islower():
         return "a source", below
+    if (folder, below) == ("serving", "mixin"):  # one of the DataModule's bases
+        return "datamodule", None
     return next((part for part in (f"{folder}.{below}", folder) if part in MAY_IMPORT), "__init__"), None
 
 

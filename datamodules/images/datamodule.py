@@ -6,24 +6,23 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, cast
 
-import numpy as np
-import torch
-
 from feedline.codecs.rasters import Depth, swapped_channels
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, Output
 from feedline.datamodules.images.batches.recipe import Recipe
-from feedline.datamodules.images.batches.samples import SampleDataset
+from feedline.datamodules.images.batches.samples import dataset_for
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.formats.detection_sets import refuse_detection_folder
 from feedline.datamodules.images.formats.pairing import STEM, Pattern
 from feedline.datamodules.images.formats.schema import ImageSchema, keys_of_listed_images, names_images
 from feedline.datamodules.images.framing import Letterbox, with_usual_resize
+from feedline.datamodules.images.learned import assumed_of_images, learned_of_images
 from feedline.datamodules.images.packing import pack_images
 from feedline.datamodules.images.palette import Palette
 from feedline.datamodules.images.preview import preview_images
+from feedline.datamodules.images.processor import ImageProcessor
 from feedline.datamodules.images.targets import StoredTargets
 from feedline.datasets.scaling import Scaling, StatisticArgument
 from feedline.datasets.sources import (
@@ -55,9 +54,11 @@ class ImageDataModule(DataModule):
     """Images from folders, tables, zip, tar shards, Parquet, Arrow and LMDB, read in place.
 
     A batch holds `index` (int64 [B]), `image` ([B, C, H, W]) and `name`, and where they are stored, `label`, `text`
-    and `mask`. An image is resized, normalised to `(pixel - mean) * scale / std` with pixels on 0-255, then padded,
-    cropped and mirrored. `columns` takes the keys "image", "label", "text" and "mask". A key of your own that names
-    image files gives a second image, which moves with the first. `pack` is False by default.
+    and `mask`. Where training has masks, `predict` adds `stored_size`.
+
+    An image is resized, normalised to `(pixel - mean) * scale / std` with pixels on 0-255, then padded, cropped and
+    mirrored. `columns` takes the keys "image", "label", "text" and "mask". A key of your own that names image files
+    gives a second image, which moves with the first. `pack` is False by default.
 
     Args:
         train: A path, a glob or a brace pattern, or a list of them.
@@ -125,6 +126,7 @@ class ImageDataModule(DataModule):
     )
     earlier_defaults = MappingProxyType({"mask_fill": 0, "eval_resize": False, "exif": False, "views_apart": False})
     schema = ImageSchema()
+    processor_class = ImageProcessor
     reading_arguments = ("pack",)
     _names_samples = True
 
@@ -368,20 +370,33 @@ class ImageDataModule(DataModule):
                 f"The keys of {images.origin} look like those of convert_imageset or DIGITS, which store BGR. Set "
                 "stored_order='bgr', or 'rgb' if it is not."
             )
-        swap = bgr != (self.output_order == "bgr")
-        output = Output(
-            dtype=getattr(torch, self.dtype),
+        output = Output.of(
+            dtype=self.dtype,
             channels_last=self.channels_last,
-            channel_order=np.array(swapped_channels(images.channels) if swap else range(images.channels)),
-            pad_value=torch.tensor(self.pad_value, dtype=torch.float32).to(getattr(torch, self.dtype)).float().item(),
+            channels=images.channels,
+            swap=bgr != (self.output_order == "bgr"),
+            pad_value=self.pad_value,
         )
-        geometry = with_usual_resize(self.geometry) if self._newer_settings["eval_resize"] else self.geometry
-        if not (self._recipe or stored.targets or isinstance(geometry, Letterbox)):
-            return ImageDataset(images, geometry, output, named=self._names_samples)
-        dataset = SampleDataset(images, geometry, output, named=self._names_samples)
         recipe = replace(self._recipe, views_apart=self._newer_settings["views_apart"])
-        dataset.follow(recipe, stored, self.split_seed)
-        return dataset
+        tells_stored_size = role_of(split) == "predict" and self._has_masks()
+        return dataset_for(
+            images,
+            self._geometry_in_force(),
+            output,
+            recipe,
+            stored,
+            self.split_seed,
+            named=self._names_samples,
+            tells_stored_size=tells_stored_size,
+        )
+
+    def _has_masks(self) -> bool:
+        """Whether the model segments, which a set to predict does not show."""
+        is_told = self._masks is not None or self.columns.get("mask") or self.saved_processing.get("has_mask")
+        return bool(is_told) or any("mask" in records.files for records in self._records.values())
+
+    def _geometry_in_force(self) -> Geometry:
+        return with_usual_resize(self.geometry) if self._newer_settings["eval_resize"] else self.geometry
 
     def finish_dataset(self, dataset: ImageDataset, role: str) -> None:
         if dataset.images.database:
@@ -399,6 +414,50 @@ class ImageDataModule(DataModule):
         dataset.check_probed_sizes(training=role == "train")
         if role == "train" and (self.selection.held_out or self.overfit):
             dataset.check_probed_sizes(training=False)
+
+    def describe_processing(self, dataset: ImageDataset | None) -> dict[str, Any]:
+        if dataset is None:
+            learned = assumed_of_images(self.saved_processing, self.channels or self._trained_channels, self._scaling)
+        else:
+            others: list[Any] = [split.dataset for split in self.open_splits.opened.values()]
+            learned = learned_of_images(dataset, others, self.saved_processing)
+        geometry, channels = self._geometry_in_force(), learned["channels"]
+        swap = (self.stored_order or "rgb") != self.output_order
+        return learned | {
+            "classes": self.describe_batches().get("classes") or self.numbering.given or self._trained_classes,
+            "converts_to": self.channels or (channels if channels in (1, 3) else None),
+            "keeps_bands": self.channels is None or (self.channels == 4 and learned["has_bands"]),
+            "exif": self._newer_settings["exif"],
+            "stored_order": self.stored_order or "rgb",
+            "output_order": self.output_order,
+            "resize": list(geometry.resize) if geometry.resize else None,
+            "keep_aspect": "pad" if isinstance(geometry, Letterbox) else geometry.keep_aspect,
+            "crop": list(geometry.crop) if geometry.crop else None,
+            "center": geometry.center,
+            "interpolation": geometry.interpolation,
+            **self._statistics_in_force(dataset, channels or 1, swap),
+            "scale": self.scale,
+            "pad_value": self.pad_value,
+            "dtype": self.dtype,
+            "channels_last": bool(self.channels_last),
+            "has_mask": self._has_masks(),
+            "palette": self._palette.plain() if self._palette else None,
+            "mask_fill": self._newer_settings["mask_fill"],
+            "named": self._names_samples,
+        }
+
+    def processing_arguments(self) -> dict[str, Any]:
+        return super().processing_arguments() | {"eval_augment": self._recipe.eval_augment or None}
+
+    def _statistics_in_force(self, dataset: ImageDataset | None, channels: int, swap: bool) -> dict[str, Any]:
+        if self.dtype == "uint8":
+            return {"mean": None, "std": None}
+        if dataset is not None:
+            return {"mean": dataset.mean.plain(), "std": dataset.std.plain()}
+        if self.saved_processing.get("mean") is not None:
+            return {name: self.saved_processing[name] for name in ("mean", "std")}
+        mean, std = self._scaling.without_data(swapped_channels(channels) if swap else list(range(channels)))
+        return {"mean": mean.plain(), "std": std.plain()}
 
     def _has_settings(self) -> bool:
         """Whether a checkpoint vouches for the arguments."""

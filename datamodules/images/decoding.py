@@ -295,6 +295,25 @@ class DecodedImages:
         return probed
 
 
+class GivenImage(DecodedImages):
+    """One image that is decoded already, for a processor. Nothing is probed, and nothing cached."""
+
+    def __init__(self, records: Records, record: Record, asked: Asked, *, has_bands: bool) -> None:
+        self.records, self.origin, self._files, self._record = records, records.origin, records.main, record
+        self.database = self.pack = self.column = None
+        self.bgr, self.exif = asked.bgr, asked.exif
+        self.channels, self.depth, self.has_bands = len(record.pixels), record.depth, has_bands
+        self.labelled = self.in_place = False
+        self.has_raw_pixels = True  # the caller's own memory, which no transform may write to
+        self.probed_sizes, self.probed_starts = {len(records) - 1: record.size}, []
+
+    def read(self, index: int) -> Record:
+        return self._record
+
+    def read_parts(self, indices: list[int], box_of: Callable[[int, Size], Box]) -> Iterator[tuple[Record, Corner]]:
+        yield self._record, (0, 0)
+
+
 def _decode_whole(image: Any, label: Label, asked: Asked) -> Record:
     if isinstance(image, np.ndarray):
         return Record(image, label, False, image.shape[1:], Depth.BYTES if image.dtype == np.uint8 else Depth.FLOATS)

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -57,6 +57,18 @@ class StoredTargets:
         )
         if self.targets.has_mask and palette is None:
             _warn_of_jpeg(self._records.files["mask"].describe(min(images.probed_sizes)))
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """What opening has learned of each second image, as plain values."""
+        blended, whites = self.targets.blended, self.targets.whites
+        return {
+            key: {"channels": channels, "depth": int(depth), "blend": key in blended, "white": whites.get(key)}
+            for key, (channels, depth) in self._formats.items()
+        }
+
+    def expect(self, described: Mapping[str, Mapping[str, Any]]) -> None:
+        """Hold the second images to what `describe` gave for other records."""
+        self._formats = {key: (described[key]["channels"], Depth(described[key]["depth"])) for key in self._formats}
 
     def holds_bytes(self, key: str) -> bool:
         """Whether a second image's files have 8 bits."""

@@ -38,6 +38,20 @@ def decode_other(content: Encoded, asked: Asked) -> Picture:
     return picture if turn is NO_TURN else picture._replace(pixels=turn.upright(picture.pixels))
 
 
+def convert_image(image: Image.Image, asked: Asked) -> Picture:
+    """What `decode_other` makes of the file that Pillow has opened as this, as far as Pillow holds its values."""
+    check_size(image.height, image.width)
+    with parsing(f"a damaged {image.format or 'image'}"):
+        image.load()  # which turns a TIFF upright
+    if not image.height * image.width:
+        raise DecodeError("an image without pixels")
+    picture = _wide_raster(image).picture(asked) if image.mode[0] in "IF" else _converted(image, asked)
+    if not asked.exif or image.format in ("TIFF", "HEIF"):
+        return picture
+    turn = noted_turn(image.info.get("exif", b""), image.info.get("xmp", b""))
+    return picture._replace(pixels=turn.upright(picture.pixels))
+
+
 def decode_raster(content: Encoded, *, exif: bool, indices: bool = False) -> Raster:
     """The stored numbers, on no scale but the file's.
 
@@ -114,8 +128,10 @@ def _deeper(content: Encoded, image: Image.Image) -> Raster | None:
         return deep_images.read_avif(content, image)
     if image.format == "HEIF":
         return deep_images.read_heic(content, image)
-    if image.mode[0] not in "IF":
-        return None
+    return _wide_raster(image) if image.mode[0] in "IF" else None
+
+
+def _wide_raster(image: Image.Image) -> Raster:
     return Raster.of_colours(_pixels(image, image.mode), 2**16 - 1 if image.mode.startswith("I;16") else None)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from feedline.codecs.caffe import parse_blob
 from feedline.codecs.npy import decode_npy
@@ -27,6 +28,10 @@ class Statistic:
     def pixel_size(self) -> tuple[int, ...] | None:
         """The image size that it applies to, or None for any."""
         return None if self.values.shape[1:] == (1, 1) else self.values.shape[1:]
+
+    def plain(self) -> list[float] | torch.Tensor:
+        """As a checkpoint holds it: one number for each channel, or a tensor for a value at each pixel."""
+        return torch.tensor(self.values) if self.pixel_size else self.values.ravel().tolist()
 
 
 def is_compute(argument: Any) -> bool:
@@ -98,6 +103,14 @@ def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statis
     if name == "std" and (values <= 0).any():
         raise error(f"There is a value of {values.min()} in {origin}. Deviations must be above 0.")
     return Statistic(values[channel_order] if from_file else values, origin)
+
+
+def implied_channels(name: str, argument: Any) -> int | None:
+    """How many channels a statistic is for. None for one number, which suits any."""
+    values = _load(argument, f"the {name} file {argument}" if is_file(argument) else f"{name}={argument!r}")
+    if values.ndim < 2:
+        return values.size if values.size > 1 else None
+    return values.shape[-3] if values.ndim > 2 else 1
 
 
 def _load(argument: Any, origin: str) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from feedline.datasets.normalization import (
     Statistic,
     check_scales,
+    implied_channels,
     is_compute,
     is_file,
     is_word,
@@ -88,6 +90,25 @@ class Scaling:
         if not (self._pixel_range or is_vouched_for):
             check_scales(given.get("mean"), given.get("std"), self._scale)
         return statistics["mean"], statistics["std"]
+
+    def channels_without_data(self) -> int | None:
+        """How many channels the values are for, if they tell."""
+        computed = self.computed or self._rounded
+        if computed:
+            return len(next(iter(computed.values())))
+        counts = [implied_channels(name, each) for name, each in self._arguments.items() if not is_compute(each)]
+        return max(filter(None, counts), default=None)
+
+    def without_data(self, order: list[int]) -> tuple[Statistic, Statistic]:
+        """`mean_and_std` from the arguments and a checkpoint alone."""
+        if self.computes and not (self.computed or self._rounded):
+            raise ConfigError(
+                "The checkpoint holds no statistics for 'compute'. Make the DataModule again with its training data, "
+                "and call its processor()."
+            )
+        twin = copy(self)
+        twin.computed = self.computed or self._rounded
+        return twin.mean_and_std(order, is_vouched_for=True, float_files=None)
 
     def _for_pixels(self, name: str, values: np.ndarray, float_files: str | None) -> np.ndarray:
         """Given values, on the pixels' own scale."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.codecs.rasters import swapped_channels
 from feedline.datamodules.images.batches.gather import Catalog, Gathered, gather_arrays
 from feedline.datamodules.images.batches.kernel import LANES, Variant, compile_kernel
 from feedline.datamodules.images.batches.on_device import ImageBuilder
@@ -35,6 +36,16 @@ class Output:
     channel_order: np.ndarray
     """The stored channel that each output channel shows."""
     pad_value: float
+
+    @classmethod
+    def of(cls, *, dtype: str, channels_last: bool, channels: int, swap: bool, pad_value: float) -> "Output":
+        """With `swap`, RGB becomes BGR, or the reverse."""
+        return cls(
+            dtype=getattr(torch, dtype),
+            channels_last=channels_last,
+            channel_order=np.array(swapped_channels(channels) if swap else range(channels)),
+            pad_value=torch.tensor(pad_value, dtype=torch.float32).to(getattr(torch, dtype)).float().item(),
+        )
 
     @property
     def memory_format(self) -> torch.memory_format:
@@ -67,6 +78,7 @@ class ImageDataset(RecordsDataset):
                 f"random_resized_crop moves pixels, so {self.per_pixel.origin} cannot apply. Give one value "
                 "for each channel."
             )
+        self.mean, self.std = mean, std
         self.terms = [np.array(values, np.float32) for values in np.broadcast_arrays(mean.values, scale / std.values)]
         """A pixel becomes `(pixel - terms[0]) * terms[1]`."""
         self._tables = [self._table(values) for values in self.terms]

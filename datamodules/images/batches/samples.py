@@ -9,17 +9,19 @@ import numpy as np
 import torch
 
 from feedline.codecs.rasters import Depth, swapped_channels
-from feedline.datamodules.images.batches.dataset import ImageDataset
+from feedline.datamodules.images.batches.dataset import ImageDataset, Output
 from feedline.datamodules.images.batches.erasing import ERASE_DRAWS, erase
 from feedline.datamodules.images.batches.gather import Gathered, gather_arrays
 from feedline.datamodules.images.batches.recipe import Recipe
 from feedline.datamodules.images.batches.windows import paint_padding, window_of
+from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.framing import Letterbox
 from feedline.datamodules.images.targets import StoredTargets
 from feedline.dataset import Batch
 from feedline.datasets.vision import ImageKeys
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
+from feedline.geometry import Geometry, Size
 from feedline.kernels.memory import MemoryPool
 from feedline.kernels.resampling import resample
 from feedline.samples.joining import joined, values_of
@@ -37,10 +39,15 @@ class Views(NamedTuple):
     windows: np.ndarray
     samples: list[Sample]
     """The targets within each window, and the image if it is to keep its own size."""
+    stored_sizes: list[Size]
+    """Each sample's, unless only parts of the images were decoded."""
 
 
 class SampleDataset(ImageDataset):
     """It has no device builder, so a GPU gets its finished batches."""
+
+    tells_stored_size = False
+    """Whether batches have `stored_size`, by which predicted masks are put back onto their images."""
 
     def follow(self, recipe: Recipe, stored: StoredTargets, evaluation_seed: int) -> None:
         self.recipe, self.stored, self._evaluation_seed = recipe, stored, evaluation_seed
@@ -99,7 +106,7 @@ class SampleDataset(ImageDataset):
         if draws is not None:
             of_views += [draws.child(f"view {number}") for number in range(1, self.recipe.views)]
         views = self._views(indices, of_views, stage)
-        others = {"index": torch.from_numpy(indices), **self.other_keys(indices, views.gathered.labels)}
+        others = self._beside_pictures(indices, views)
         if stage is not None:
             samples, others = self._augmented(stage, self._samples(views), others, of_views)
             image = self._normalized(samples)
@@ -115,6 +122,12 @@ class SampleDataset(ImageDataset):
             pictures = {key: values.unflatten(0, (-1, len(of_views))) for key, values in pictures.items()}
         return {"index": others["index"]} | pictures | others
 
+    def _beside_pictures(self, indices: np.ndarray, views: Views) -> Batch:
+        others = {"index": torch.from_numpy(indices), **self.other_keys(indices, views.gathered.labels)}
+        if self.tells_stored_size:
+            others["stored_size"] = torch.tensor(views.stored_sizes)
+        return others
+
     # Decoding and cutting
 
     def _takes_any_size(self, stage: Stage | None) -> bool:
@@ -129,8 +142,9 @@ class SampleDataset(ImageDataset):
         count, any_size = len(of_views), self._takes_any_size(stage)
         whole = self.geometry.output_size is None or isinstance(self.geometry, Letterbox)
         resized: list[Sample] = []
-        if self.stored.targets or whole:
-            resized, labels = self._resized(indices, of_views, whole=whole or self.per_pixel is not None)
+        stored_sizes: list[Size] = []
+        if self.stored.targets or whole or self.tells_stored_size:
+            resized, labels, stored_sizes = self._resized(indices, of_views, whole=whole or self.per_pixel is not None)
             gathered = self.gathered(indices, [each["image"] for each in resized], labels)
         else:
             gathered = self.decode_views(indices, of_views, whole=False)
@@ -151,11 +165,14 @@ class SampleDataset(ImageDataset):
                 sample["image"] = arrays["image"].transpose(1, 2, 0)
             if "mask" in sample:
                 sample["mask"] = sample["mask"][..., 0]
-        return Views(gathered, windows, samples)
+        return Views(gathered, windows, samples, stored_sizes)
 
-    def _resized(self, indices: np.ndarray, of_views: list[Any], *, whole: bool) -> tuple[list[Sample], list[Any]]:
-        """The [C, H, W] image and targets of each view, cut alike, and each sample's label."""
-        geometry, resized, labels = self.geometry, [], []
+    def _resized(
+        self, indices: np.ndarray, of_views: list[Any], *, whole: bool
+    ) -> tuple[list[Sample], list[Any], list[Size]]:
+        """The [C, H, W] image and targets of each view, cut alike, and each sample's label and stored size."""
+        geometry = self.geometry
+        resized, labels, sizes = [], [], []
         smooth = ("image", *self.stored.targets.blended)
         uniforms = [geometry.uniforms(len(indices), view) for view in of_views]
         for index, *own in zip(indices.tolist(), *uniforms, strict=True):
@@ -165,7 +182,8 @@ class SampleDataset(ImageDataset):
             for cut in (geometry.cut(record.size, uniform, whole=whole) for uniform in own):
                 resized.append({key: resample(values, cut, methods[key]) for key, values in arrays.items()})
             labels.append(record.label)
-        return resized, labels
+            sizes.append(record.size)
+        return resized, labels, sizes
 
     def _fills(self, *, with_image: bool) -> dict[str, Any]:
         targets = self.stored.targets
@@ -241,8 +259,7 @@ class SampleDataset(ImageDataset):
                 continue
             (sample,) = dataset._samples(views)
             if stage.takes_whole_samples:
-                others = {"index": torch.from_numpy(indices), **self.other_keys(indices, views.gathered.labels)}
-                sample |= values_of(others, 0)
+                sample |= values_of(self._beside_pictures(indices, views), 0)
             height, width, _ = sample["image"].shape
             trials = min(_MOST_TRIALS, max(_LEAST_TRIALS, _TRIED_PIXELS // (height * width)))
             stage.try_out(sample, self.images.describe(index), trials)
@@ -276,6 +293,26 @@ class SampleDataset(ImageDataset):
     def _swapped(pixels: np.ndarray, is_bgr: bool) -> np.ndarray:
         """[H, W, C], between RGB and that order."""
         return pixels[..., swapped_channels(pixels.shape[2])] if is_bgr else pixels
+
+
+def dataset_for(
+    images: DecodedImages,
+    geometry: Geometry,
+    output: Output,
+    recipe: Recipe,
+    stored: StoredTargets,
+    evaluation_seed: int,
+    *,
+    named: bool,
+    tells_stored_size: bool,
+) -> ImageDataset:
+    """The plain dataset, wherever the kernel is enough."""
+    if not (recipe or stored.targets or tells_stored_size or isinstance(geometry, Letterbox)):
+        return ImageDataset(images, geometry, output, named=named)
+    dataset = SampleDataset(images, geometry, output, named=named)
+    dataset.follow(recipe, stored, evaluation_seed)
+    dataset.tells_stored_size = tells_stored_size
+    return dataset
 
 
 def _by_row(of_views: list[Draws], name: str, values: Callable[[Draws], np.ndarray]) -> np.ndarray:

@@ -1,0 +1,55 @@
+"""A picture that a caller hands to a processor, decoded as its file would be."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from feedline.codecs import decode_picture
+from feedline.codecs.images import convert_image
+from feedline.codecs.rasters import Asked, Picture, Raster, check_raster_size
+from feedline.errors import DataError
+from feedline.serving.samples import Given, as_array
+from feedline.storage.failures import reading
+
+_WHITES = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 2**16 - 1}
+
+
+def given_picture(given: Given, asked: Asked, *, has_bands: bool = False) -> Picture:
+    """From a file's bytes, a Pillow image, an [H, W, C] or [H, W] array, or a [C, H, W] tensor. Colours are RGB.
+
+    Args:
+        has_bands: Whether an array's channels are bands, and not grey or colour with alpha.
+    """
+    content = given.content
+    with reading(given.origin):
+        if isinstance(content, Image.Image):
+            return convert_image(content, asked)
+        if isinstance(content, np.ndarray | torch.Tensor):
+            return _raster_of(content, given.origin, asked.channels, has_bands).picture(asked)
+        if isinstance(content, bytes | memoryview):
+            return decode_picture(content, asked)
+    raise DataError(
+        f"An image is a path, a file's bytes, a Pillow image, an [H, W, C] array or a [C, H, W] tensor, and not a "
+        f"{type(content).__name__}."
+    )
+
+
+def _raster_of(content: Any, origin: str, channels: int | None, has_bands: bool) -> Raster:
+    stored = values = as_array(content, "An image")
+    is_tensor = isinstance(content, torch.Tensor)
+    if values.ndim == 2:
+        values = values[..., None]
+    elif values.ndim == 3 and is_tensor:
+        values = values.transpose(1, 2, 0)
+    counts = (channels,) if has_bands else (1, 2, 3, 4, channels)
+    if values.ndim != 3 or not values.size or values.shape[2] not in counts:
+        expected = f"[{channels or 'C'}, H, W] for a tensor" if is_tensor else f"[H, W, {channels or 'C'}] for an array"
+        raise DataError(f"The shape of {origin} is {list(stored.shape)}. Expected {expected}.")
+    height, width, bands = values.shape
+    check_raster_size(height, width, bands, values.itemsize)
+    white = _WHITES.get(values.dtype)
+    if has_bands or values.shape[2] > 4:
+        return Raster(values, white, colours=0)
+    return Raster.of_colours(values, white)
