@@ -1,86 +1,116 @@
-"""Frames of a video by their numbers, through PyAV."""
+"""Frames of a video by their numbers. Only what they depend on is decoded, and only they are converted."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import groupby
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from feedline.codecs.guard import parsing
+from feedline.codecs.video_files import TIMED_FORMATS, VideoFile
+from feedline.codecs.video_index import FrameIndex, index_frames, packets_from
 from feedline.errors import DecodeError
-from feedline.util.arguments import MOST_PIXELS
-from feedline.util.extras import import_extra
 
-_FORMATS = "mov,matroska"  # no playlists, which would open other files
-_DAMAGED = "it is cut, damaged or no video"
+VIDEO_SUFFIXES = (
+    *(".mp4", ".webm", ".mkv", ".avi", ".mov", ".m4v", ".3gp", ".3g2", ".wmv", ".asf", ".flv", ".ogv"),
+    *(".mpg", ".mpeg", ".mts", ".m2ts", ".ts"),
+)
+
 _MOST_RATE_ERROR = 5e-4  # which tells 29.97 frames a second from 30
-_READ_BYTES = 2**13  # the least that is read after each seek
 _KEPT_BYTES_A_PIXEL = 7  # measured on AV1
 _LAST_BYTES = 8
 _MOST_REORDERED = 32
 """How far from its place a codec may store a frame. H.264 and HEVC allow 16."""
 
 
+class IndexedDecoder:
+    """For any video. Frame n is the nth that decoding from the start gives, turned upright.
+
+    Args:
+        index: One that was made of this file before.
+    """
+
+    def __init__(self, stream: BinaryIO, index: FrameIndex | None = None, *, checks: bool = False) -> None:
+        self._file = VideoFile(stream)
+        self.index = index or index_frames(self._file, checks=checks)
+
+    def close(self) -> None:
+        """Leaves the stream open."""
+        self._file.close()
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
+        """uint8 RGB [H, W, 3] for each of these numbers, which ascend."""
+        picture = self.index.picture
+        for key, run in self._runs(numbers):
+            # A key frame may be one from which the picture only recovers by and by.
+            for start in dict.fromkeys((key, max(key - 1, 0), 0)):
+                for frame in self._from_key(start, run):
+                    yield picture.upright(self._file.as_rgb(frame, picture.height, picture.width))
+                    run = run[1:]
+                if not run:
+                    break
+            if run:
+                raise DecodeError(f"its frame {run[0]:,} is damaged")
+
+    def _runs(self, numbers: Sequence[int]) -> list[tuple[int, list[int]]]:
+        """Each with its key. A run goes on into the next group, but passes over no whole one."""
+        runs: list[tuple[int, list[int]]] = []
+        keys = self.index.keys
+        for number, key in zip(numbers, (keys[:, 1].searchsorted(numbers, "right") - 1).tolist(), strict=True):
+            if runs and keys[key, 1] <= runs[-1][1][-1] + 1:
+                runs[-1][1].append(number)
+            else:
+                runs.append((key, [number]))
+        return runs
+
+    def _from_key(self, key: int, numbers: list[int]) -> Iterator[Any]:
+        index = self.index
+        wanted = index.packets[numbers].tolist()
+        count = max(wanted) + 1 - int(index.keys[key, 0])
+        if index.picture.is_interlaced:  # a frame's second field may lie in the next packet
+            return _picked(self._file, islice(packets_from(self._file, index.keys[key]), count + 1), wanted, None)
+        return _picked(self._file, islice(packets_from(self._file, index.keys[key]), max(count, 0)), wanted, {*wanted})
+
+
 class VideoDecoder:
-    """Frame n is the one shown n / fps seconds after the first. Whole ticks are counted, so no length is too long."""
+    """For a camera of a known rate, which needs no index. Frame n is the one shown n / fps seconds after the first.
+
+    Whole ticks are counted, so no length is too long.
+    """
 
     def __init__(self, stream: BinaryIO, fps: float) -> None:
-        av, self._stream = import_extra("av", extra="trajectories"), stream
-        options = {"format_whitelist": _FORMATS, "max_pixels": str(MOST_PIXELS)}
-        with parsing(_DAMAGED):
-            self._container = av.open(stream, "r", options=options, metadata_errors="ignore", buffer_size=_READ_BYTES)
-            self._video = video = self._container.streams.video[0]
-            self._codec = video.codec_context
-            self._codec.thread_count = 1  # the workers decode side by side, and a codec's threads survive no fork
-            self._codec.options = {"max_pixels": str(MOST_PIXELS)}
-            self._ticks, self._start = float(1 / video.time_base / fps), video.start_time or 0
-        self._seek = partial(self._container.seek, stream=video)
+        self._file = VideoFile(stream, TIMED_FORMATS)
+        video = self._file.video
+        self._ticks = float(1 / video.time_base / fps)
+        self._start = video.start_time or 0
         rates = [float(rate) for rate in (video.average_rate, video.base_rate) if rate]
         if rates and all(abs(rate / fps - 1) > _MOST_RATE_ERROR for rate in rates):
             raise DecodeError(f"it has {rates[0]:g} frames a second, where {fps:g} are declared")
-        one_thread = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
-        self._convert = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", **one_thread)
 
     def close(self) -> None:
-        self._container.close()
-        self._stream.close()
+        self._file.close()
+        self._file.stream.close()
 
     @property
     def nbytes(self) -> int:
         """About how much the codec keeps between calls."""
-        return _KEPT_BYTES_A_PIXEL * self._codec.height * self._codec.width if self._codec.is_open else 0
+        codec = self._file.codec
+        return _KEPT_BYTES_A_PIXEL * codec.height * codec.width if codec.is_open else 0
 
     def shows_frame(self, number: int, size: tuple[int, ...]) -> bool:
         """Whether the file shows, with no decoding, that it has this frame at this size. Else only decoding tells."""
         packet = self._packets([number])[number]
         is_written = any(memoryview(packet)[-_LAST_BYTES:])  # a download may have filled its file with zeros first
-        return is_written and (self._codec.height, self._codec.width) == size
+        return is_written and (self._file.codec.height, self._file.codec.width) == size
 
     def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
         """uint8 RGB [H, W, 3] for each of these numbers, which ascend. No frame is decoded twice."""
-        wanted = iter(numbers)
-        due = next(wanted, None)
+        done, wanted = 0, set(numbers)
         for packets in self._runs(numbers):
-            for frame in self._decoded(packets):
-                if frame.pts is not None and self._number(frame.pts) == due and not frame.is_corrupt:
-                    yield _parsed(self._as_rgb, frame)
-                    due = next(wanted, None)
-        if due is not None:
-            raise DecodeError(f"its frame {due:,} is damaged")
-
-    def _decoded(self, packets: list[Any]) -> Iterator[Any]:
-        held = len(packets)
-        for packet in packets:
-            frames = _parsed(self._codec.decode, packet)
-            held -= len(frames)
-            yield from frames
-        if held:
-            yield from _parsed(self._codec.decode, None)  # brings out the frames that the codec holds back
-        self._codec.flush_buffers()
-
-    def _as_rgb(self, frame: Any) -> np.ndarray:
-        return self._convert(frame).to_ndarray()
+            for frame in _picked(self._file, packets, islice(numbers, done, None), wanted):
+                yield self._file.as_rgb(frame)
+                done += 1
+        if done < len(numbers):
+            raise DecodeError(f"its frame {numbers[done]:,} is damaged")
 
     def _runs(self, numbers: Sequence[int]) -> list[list[Any]]:
         """The packets to decode, in runs that start at keyframes. Two stretches that share a keyframe share a run."""
@@ -96,7 +126,8 @@ class VideoDecoder:
     def _packets(self, stretch: list[int]) -> dict[int, Any]:
         """By their frames' numbers, in stored order: from a keyframe to the last one of these neighbours."""
         packets, missing = {}, set(stretch)
-        for number, packet in self._from_keyframe(stretch[0]):
+        for packet in self._from_keyframe(stretch[0]):
+            number = packet.pts
             if number in packets:
                 raise DecodeError(f"it has two frames at the time of frame {number:,}")
             packets[number] = packet
@@ -109,32 +140,32 @@ class VideoDecoder:
             raise DecodeError(f"{ending}it has no frame {min(missing):,}")
         return packets
 
-    def _from_keyframe(self, first: int) -> Iterator[tuple[int, Any]]:
+    def _from_keyframe(self, first: int) -> Iterator[Any]:
         """A seek goes by the order of storing, and may land on a keyframe that is shown after the wanted frame."""
         for aim in range(first, max(first - _MOST_REORDERED, -1), -1):
             packets = self._numbered_from(self._start + int((aim + 0.5) * self._ticks))
-            if (found := next(packets, None)) and found[0] <= first:
+            found = next(packets, None)
+            if found is not None and found.pts <= first:
                 yield found
                 yield from packets
                 return
 
-    def _numbered_from(self, tick: int) -> Iterator[tuple[int, Any]]:
-        _parsed(self._seek, tick)
-        packets = self._container.demux(self._video)
-        while True:
-            packet = _parsed(next, packets, None)
-            if packet is None or packet.pts is None or packet.is_corrupt:
+    def _numbered_from(self, tick: int) -> Iterator[Any]:
+        """Packets, each with its frame's number as its `pts`."""
+        for packet in self._file.packets(tick):
+            if packet.pts is None or packet.is_corrupt:
                 return
-            yield self._number(packet.pts), packet
-
-    def _number(self, tick: int) -> int:
-        return int(((tick - self._start) / self._ticks + 0.5) // 1)
+            packet.pts = int(((packet.pts - self._start) / self._ticks + 0.5) // 1)
+            yield packet
 
 
-def _parsed(call: Callable[..., Any], *arguments: Any) -> Any:
-    """One call to PyAV. Entering `parsing` for each packet would cost a tenth of a small video's time."""
-    try:
-        return call(*arguments)
-    except Exception:
-        with parsing(_DAMAGED):
-            raise
+def _picked(
+    file: VideoFile, packets: Iterable[Any], order: Iterable[int], needed: Container[int] | None
+) -> Iterator[Any]:
+    """The frames whose packets have these `pts`, up to the first that is absent or damaged."""
+    order = iter(order)
+    due = next(order, None)
+    for frame in file.decoded(packets, needed):
+        if due is not None and frame.pts == due and not frame.is_corrupt:
+            yield frame
+            due = next(order, None)

@@ -39,6 +39,7 @@ class Counting:
         self.codec, self.flush_buffers, self.fed = codec, codec.flush_buffers, []
 
     def decode(self, packet):
+        self.codec.skip_frame = getattr(self, "skip_frame", "DEFAULT")
         self.fed += [] if packet is None else [packet.pts]
         return self.codec.decode(packet)
 
@@ -52,7 +53,7 @@ def video(request, tmp_path_factory):
     with av.open(path) as container:
         in_order = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
     with closing(VideoDecoder(path.open("rb"), 29.97)) as decoder:
-        decoder._codec = Counting(decoder._codec)
+        decoder._file.codec = Counting(decoder._file.codec)
         yield decoder, in_order
 
 
@@ -60,9 +61,9 @@ def video(request, tmp_path_factory):
 @given(numbers=st.sets(st.integers(0, COUNT - 1), min_size=1).map(sorted))
 def test_any_frames_equal_those_decoded_in_order_and_none_is_decoded_twice(video, numbers):
     decoder, in_order = video
-    decoder._codec.fed.clear()
+    decoder._file.codec.fed.clear()
     assert np.array_equal(list(decoder.frames(numbers)), in_order[numbers])
-    assert len(set(decoder._codec.fed)) == len(decoder._codec.fed) >= len(numbers)
+    assert len(set(decoder._file.codec.fed)) == len(decoder._file.codec.fed) >= len(numbers)
 
 
 def test_frames_are_exact_after_hours_and_a_gap_is_no_frame(tmp_path):
