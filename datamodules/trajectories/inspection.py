@@ -20,7 +20,10 @@ from feedline.util.indices import evenly_spaced
 
 DESCRIPTION = f"robot demonstrations ({KNOWN})"
 
-_STATES = ("observation.state", "observations/qpos", "state", "obs/robot0_eef_pos", "obs/ee_states", "robot0_eef_pos")
+_STATES = (
+    *("observation.state", "observations/qpos", "state", "obs/robot0_eef_pos", "obs/ee_states", "robot0_eef_pos"),
+    *("observation/state", "observation/joint_position", "observation/robot_state", "observation/proprio"),
+)
 _ACTIONS = ("action", "actions")
 _PREVIEWED_STEPS, _MOST_SIDE = 32, 224
 _SEARCHED_CHILDREN = (8, 2, 2)  # of a folder at each level
@@ -65,7 +68,7 @@ def inspect(source: Source) -> Report:
     left_out |= {name: "it differs between the sets" for each in sets for name in each.keys if name not in shared}
 
     tasks = Counter(frames.tasks_at(frames.starts[:-1][np.diff(frames.starts) > 0]).tolist())
-    formats = Counter(each.format for each in sets)
+    formats = Counter({each.origin: each.format for each in sets}.values())
     rate = f" at {sets[0].fps:g} a second" if sets[0].fps else ""
     facts = {
         "format": listed(name if count == 1 else f"{name} ({count:,} sets)" for name, count in formats.items()),
@@ -76,7 +79,10 @@ def inspect(source: Source) -> Report:
         **{f"key {name}": "text, which columns can serve" for name, key in shared.items() if key.is_text},
         **{f"key {name}": f"left out: {why}" for name, why in left_out.items()},
     }
-    masks = sets[0].masks()
+    placeholders = sum(each.placeholder_steps for each in sets)
+    if placeholders:
+        facts["last steps"] = f"{placeholders:,} hold no action, and are no samples"
+    masks = {name: own for each in sets if each.origin == sets[0].origin for name, own in each.masks().items()}
     if masks:
         facts["masks"] = listed(f"{name} ({len(numbers):,})" for name, numbers in masks.items())
     keys = {name: shared[name] for name in usable}

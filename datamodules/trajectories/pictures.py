@@ -1,9 +1,8 @@
 """From stored pictures to a batch's: resizing, one crop for a whole window, and channels first."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,8 @@ from feedline.geometry import Geometry
 from feedline.kernels.jit import jit
 from feedline.kernels.memory import MemoryPool
 from feedline.kernels.resampling import resize_image
+
+_GROUP_BYTES, _LEAST_GROUPED = 2**18, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Pictures:
     def gather(self, stored: np.ndarray, rows: np.ndarray, draws: Draws | None, memory: MemoryPool) -> torch.Tensor:
         """[B, ..., 3, H, W] from these [B, ...] rows of uint8 [N, H, W, 3]."""
         batch, planes, windows = self._unfilled(stored.shape[1:3], rows, draws, memory)
-        _cut_rows(_read_only(stored.reshape(*stored.shape[:2], -1)), rows.ravel(), windows, planes)
+        _cut_rows(_as_lines(stored), rows.ravel(), np.arange(rows.size), windows, planes)
         return torch.from_numpy(batch)
 
     def spread(
@@ -48,10 +49,11 @@ class Pictures:
         """As `gather`, for rows that come one by one. Each goes to its places while the processor's cache has it."""
         batch, planes, windows = self._unfilled(key.shape[:2], rows, draws, memory)
         places = rows.argsort(axis=None)
-        bounds = pairwise([0, *np.bincount(rows.ravel()).cumsum().tolist()])
-        for picture, (start, stop) in zip(pictures, bounds, strict=True):
-            lines = np.ascontiguousarray(picture).reshape(len(picture), -1)
-            _cut_to_places(_read_only(lines), places[start:stop], windows, planes)
+        ordered, first = rows.ravel()[places], 0
+        for group in _in_groups(pictures, key):
+            start, stop = ordered.searchsorted([first, first + len(group)])
+            _cut_rows(_as_lines(group), ordered[start:stop] - first, places[start:stop], windows, planes)
+            first += len(group)
         return torch.from_numpy(batch)
 
     def _unfilled(
@@ -70,23 +72,34 @@ def resize_picture(pixels: np.ndarray, key: Key) -> np.ndarray:
     return resize_image(pixels.transpose(2, 0, 1), (key.shape[0], key.shape[1])).transpose(1, 2, 0)
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    """As a pack's arrays are, so that each kernel is compiled once."""
-    view = array.view()
+def _in_groups(pictures: Iterable[np.ndarray], key: Key) -> Iterator[np.ndarray]:
+    """Small pictures are stacked, as a call for each would take a fifth as long as decoding it."""
+    count = _GROUP_BYTES // key.nbytes
+    if count < _LEAST_GROUPED:
+        yield from (np.ascontiguousarray(picture)[None] for picture in pictures)
+        return
+    group, filled = np.empty((count, *key.shape), np.uint8), 0
+    for picture in pictures:
+        group[filled] = picture
+        filled += 1
+        if filled == count:
+            yield group
+            filled = 0
+    yield group[:filled]
+
+
+def _as_lines(pictures: np.ndarray) -> np.ndarray:
+    """[N, H, W * 3]. It is read-only, as a pack's arrays are, so that the kernel is compiled once."""
+    count, height, width, _ = pictures.shape
+    view = pictures.reshape(count, height, 3 * width)
     view.flags.writeable = False
     return view
 
 
 @partial(jit, nogil=True)
-def _cut_rows(stored: np.ndarray, rows: np.ndarray, windows: np.ndarray, batch: np.ndarray) -> None:
-    for place, row in enumerate(rows):
-        _cut(stored[row], windows[place, 0], windows[place, 1], batch[place])
-
-
-@partial(jit, nogil=True)
-def _cut_to_places(picture: np.ndarray, places: np.ndarray, windows: np.ndarray, batch: np.ndarray) -> None:
-    for place in places:
-        _cut(picture, windows[place, 0], windows[place, 1], batch[place])
+def _cut_rows(stored: np.ndarray, rows: np.ndarray, places: np.ndarray, windows: np.ndarray, batch: np.ndarray) -> None:
+    for number, place in enumerate(places):
+        _cut(stored[rows[number]], windows[place, 0], windows[place, 1], batch[place])
 
 
 @jit

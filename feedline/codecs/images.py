@@ -11,7 +11,7 @@ from feedline.codecs.image_formats import open_image
 from feedline.codecs.jpeg.segments import JPEG_START, jpeg_turn
 from feedline.codecs.orientation import NO_TURN, Turn, noted_turn
 from feedline.codecs.png import PNG_START, without_notes
-from feedline.codecs.rasters import Asked, Picture, Raster, check_size, in_order
+from feedline.codecs.rasters import Asked, Depth, Picture, Raster, check_size, in_order
 from feedline.codecs.tiff import TIFF_STARTS, read_tiff
 from feedline.errors import DecodeError
 from feedline.util.extras import import_extra
@@ -19,6 +19,7 @@ from feedline.util.extras import import_extra
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 _GREY_MODES = ("1", "L", "LA")
 _LONGEST_START = 8
+_STORED_RGB = Asked(3, exif=False)
 
 # libjpeg's warnings that mean lost pixels. Others, such as "extraneous bytes", come from sound cameras too.
 _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
@@ -30,6 +31,21 @@ def decode_jpeg(content: Encoded, asked: Asked) -> Picture:
     if pixels is None:
         return decode_other(content, asked)
     return Picture(jpeg_turn(content).upright(pixels) if asked.exif else pixels)
+
+
+def decode_rgb(content: Encoded, shape: tuple[int, ...]) -> np.ndarray:
+    """uint8 [H, W, 3] as it is stored, for the frames of a camera. It is quickest if they are JPEGs of this shape."""
+    if content[: len(JPEG_START)] == JPEG_START:
+        simplejpeg = import_extra("simplejpeg", extra="images")
+        try:
+            return simplejpeg.decode_jpeg(content, "RGB", buffer=np.empty(shape, np.uint8))
+        except ValueError:  # it is larger, unusual or damaged
+            picture = decode_jpeg(content, _STORED_RGB)
+    else:
+        picture = decode_other(content, _STORED_RGB)
+    if picture.depth is not Depth.BYTES:
+        raise DecodeError(f"an image of {picture.depth.in_words}, where 8 bits are expected")
+    return picture.pixels
 
 
 def decode_other(content: Encoded, asked: Asked) -> Picture:

@@ -16,7 +16,7 @@ from feedline.errors import StorageError
 from feedline.storage.cache.items import Use
 from feedline.storage.failures import retried
 from feedline.storage.fetching.blocks import BLOCK_BYTES, BlockCache, Blocks
-from feedline.storage.fetching.pace import Latency
+from feedline.storage.fetching.pace import PACE, Latency
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.network.messages import Read
 from feedline.storage.network.remote import Remote
@@ -41,6 +41,10 @@ class File(ABC):
 
     def read(self, start: int, size: int) -> bytes:
         return Span(self, start, size).read() if size else b""
+
+    def read_each(self, places: list[tuple[int, int]]) -> list[bytes]:
+        """`read` of each start and size."""
+        return [self.read(start, size) for start, size in places]
 
     @abstractmethod
     def fetch(self, where: int, size: int) -> bytes: ...
@@ -88,6 +92,20 @@ class LocalFile(File):
                 raise OSError(errno.EIO, f"only {len(content):,} of {size:,} bytes arrived")
         self._latency.note(time.perf_counter() - began, size)
         return content
+
+    def read_each(self, places: list[tuple[int, int]]) -> list[bytes]:
+        """Unless they have been read ahead, it opens the file once, and fills no buffer."""
+        if PACE.was_slow or not places:
+            return super().read_each(places)
+        began, contents = time.perf_counter(), []
+        stream: Any = self.open()
+        with stream:
+            for start, size in places:
+                stream.raw.seek(start)
+                content = stream.raw.read(size)
+                contents.append(content if len(content) == size else self.fetch(start, size))
+        self._latency.note((time.perf_counter() - began) / len(places), len(contents[0]))
+        return contents
 
     def open(self, *, scanning: bool = False) -> BinaryIO:
         self.check_unchanged()

@@ -279,5 +279,8 @@ SPECIMENS = {
     "Zarr chunk": partial(demonstrations, "Zarr", "*/data/action/0.0"),
     "Zarr episode ends": partial(demonstrations, "Zarr", "*/meta/episode_ends/0"),
     "zipped Zarr": partial(demonstrations, "zipped Zarr", "*.zip"),
+    "RLDS shard": partial(demonstrations, "RLDS", "*.tfrecord-*"),
+    "RLDS info": partial(demonstrations, "RLDS", "dataset_info.json"),
+    "RLDS features": partial(demonstrations, "RLDS", "features.json"),
     **{f"{kind} instructions": partial(instructions, kind) for kind in ("pickle", "LMDB")},
 }

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zarr
 
+from support import rlds
 from support.pictures import write_files, zip_bytes
 
 LENGTHS, FPS, SIZE = (5, 9, 3, 7), 10, (16, 24)
@@ -162,6 +163,21 @@ def write_zarr(root, lengths=LENGTHS, *, zipped=False, version=2):
     return path, Names("action", "state", "img")
 
 
+def rlds_episode(rows):
+    observation = {"steps/observation/state": states(rows), "steps/observation/image": list(map(png, pictures(rows)))}
+    return {"steps/action": actions(rows), "steps/is_last": rows == rows[-1], **observation}
+
+
+def write_rlds(root, lengths=LENGTHS):
+    """It has two episodes in each shard."""
+    observation = rlds.group(state=rlds.tensor("float64", 2), image=rlds.image("uint8", *SIZE, 3))
+    step = rlds.group(action=rlds.tensor("float32", 3), observation=observation, is_last=rlds.tensor("bool"))
+    episodes = list(map(rlds_episode, rows_by_episode(lengths)))
+    shards = [episodes[first : first + 2] for first in range(0, len(episodes), 2)]
+    rlds.write_set(root, rlds.group(steps=rlds.sequence(step)), train=shards)
+    return root, Names("action", "observation/state", "observation/image")
+
+
 FORMATS = {
     "LeRobot v3.0 video": partial(write_lerobot, version="v3.0", video=True),
     "LeRobot v3.0 pictures": partial(write_lerobot, version="v3.0", video=False),
@@ -174,4 +190,5 @@ FORMATS = {
     "Zarr": write_zarr,
     "zipped Zarr": partial(write_zarr, zipped=True),
     "Zarr 3": partial(write_zarr, version=3),
+    "RLDS": write_rlds,
 }

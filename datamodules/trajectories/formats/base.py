@@ -22,6 +22,8 @@ MOST_FRAMES, MOST_EPISODES, MOST_FRAME_VALUES = 2**22, 2**24, 2**27
 MOST_INDEXED_VALUES = 1024
 """In one frame of a low-dimensional key. Larger arrays, such as depth maps, are read when a batch needs them."""
 
+NUMBER_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
+
 _LEAST_PICTURE_SIDE = 8
 
 
@@ -107,6 +109,8 @@ class EpisodeSet(ABC):
         """What the set calls the numbers of a key, such as its joints."""
         self.damaged: dict[int, str] = {}
         """Episodes whose length is not even known, with a message."""
+        self.placeholder_steps = 0
+        """How many stored steps are no frames, as they only end an episode."""
 
     def describe(self, episode: int) -> str:
         return f"episode {self.numbers[episode]} of {self.origin}"
@@ -199,6 +203,16 @@ def check_length(length: object) -> int:
 def check_rows(name: str, rows: int, length: int) -> None:
     if rows != length:
         raise DecodeError(f"its {name!r} has {rows:,} rows, and the episode has {length:,} frames")
+
+
+def json_field(record: Any, name: str, kind: Any, holder: str = "it") -> Any:
+    """A value of this type from a JSON object. A whole number must be a count."""
+    value = record.get(name) if isinstance(record, dict) else None
+    if value is None:
+        raise DecodeError(f"{holder} has no {name!r}")
+    if not isinstance(value, kind) or (kind is int and not 0 <= value < 2**48):
+        raise DecodeError(f"{holder} has {value!r:.80} for {name!r}")
+    return value
 
 
 def runs_of(values: np.ndarray) -> Iterator[tuple[int, slice]]:

@@ -1,13 +1,17 @@
 """From a source as people give it to the sets of episodes that it holds."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.datamodules.trajectories.formats.base import EpisodeSet, Shared
 from feedline.datamodules.trajectories.formats.hdf5_sets import ALOHA_FILE, Aloha, Robomimic
 from feedline.datamodules.trajectories.formats.lerobot import LeRobot, holds_lerobot
+from feedline.datamodules.trajectories.formats.rlds import Rlds, rlds_sets
+from feedline.datamodules.trajectories.formats.rlds_meta import FEATURES, INFO, SHARD_FILE, holds_rlds
 from feedline.datamodules.trajectories.formats.zarr_sets import ZarrBuffer, holds_buffer
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.split_names import SplitChoice, are_splits, by_name, by_split_word
@@ -17,8 +21,9 @@ from feedline.storage.entries import Entry
 from feedline.storage.failures import result_or_damage
 from feedline.storage.patterns import expand
 
-KNOWN = "a LeRobot folder, a robomimic or LIBERO file, a folder of ALOHA episodes, or a Zarr replay buffer"
+KNOWN = "a LeRobot or RLDS folder, a robomimic or LIBERO file, a folder of ALOHA episodes, or a Zarr replay buffer"
 _MOST_DEPTH = 3
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 
 
 class FoundSets:
@@ -41,12 +46,21 @@ class FoundSets:
             raise DataError(next(iter(self.unread.values())))
         for (kind, _), group in groupby(kinds, lambda entry: (kinds[entry], entry.path.parent)):
             entries = list(group)
+            first = entries[0]
             if kind is Aloha:
-                self.sets.append(Aloha(entries[0].parent, entries, self._shared))
-                self.choices.append(chosen[entries[0]])
+                self._add([Aloha(first.parent, entries, self._shared)], chosen[first])
+            elif kind is Rlds and first.is_file:
+                self._add(rlds_sets(first.parent, entries, chosen[first], self._shared), chosen[first])
+            elif kind is Rlds:
+                for entry in entries:
+                    self._add(rlds_sets(entry, [], chosen[entry], self._shared), chosen[entry])
             else:
-                self.sets += [kind(entry, self._shared) for entry in entries]
-                self.choices += [chosen[entry] for entry in entries]
+                for entry in entries:
+                    self._add([kind(entry, self._shared)], chosen[entry])
+
+    def _add(self, sets: Sequence[EpisodeSet], choice: SplitChoice) -> None:
+        self.sets += sets
+        self.choices += [choice] * len(sets)
 
     def _chosen_at(self, root: Entry, choice: SplitChoice) -> dict[Entry, SplitChoice]:
         found = {entry.path.relative_to(root.path).as_posix(): entry for entry in _sets_at(root)}
@@ -89,20 +103,24 @@ class FoundSets:
 def is_set(entry: Entry) -> bool:
     """Whether this is a set or a file of one, as far as that shows without opening it."""
     if entry.is_file:
-        return entry.suffix in HDF5_SUFFIXES
-    return holds_lerobot(entry) or holds_buffer(entry)
+        return entry.suffix in HDF5_SUFFIXES or bool(SHARD_FILE.fullmatch(entry.name))
+    return holds_lerobot(entry) or holds_buffer(entry) or holds_rlds(entry)
 
 
 def kind_of(entry: Entry, shared: Shared) -> Any:
     """The class that reads this set, or this file of a set."""
     if entry.is_folder and holds_buffer(entry):
         return ZarrBuffer
-    if entry.is_folder and not holds_lerobot(entry):
+    if entry.is_folder and not is_set(entry):
         raise DataError(f"{entry} is no replay buffer, as it has no meta/episode_ends. Repair or remove it.")
     if entry.in_container:
         raise DataError(f"{entry} lies in an archive, where only Zarr is read in place. Unpack the archive.")
     if entry.is_folder:
-        return LeRobot
+        return LeRobot if holds_lerobot(entry) else Rlds
+    if SHARD_FILE.fullmatch(entry.name):
+        if not holds_rlds(entry.parent):
+            raise DataError(f"{entry} has no {INFO} and {FEATURES} beside it, as a shard of RLDS has. Fetch them.")
+        return Rlds
     if ALOHA_FILE.fullmatch(entry.name):  # unopened, so that a damaged one is an episode that keeps its number
         return Aloha
     names, demos = hdf5_file(entry, shared.files).ask(lambda opened: (opened.names(), opened.names("data")))
@@ -137,7 +155,16 @@ def _sets_below(entry: Entry, above: frozenset[Hashable]) -> Iterator[Entry]:
         found += _sets_below(open_source(child.path) if is_zipped else child, above)
     if not found and entry.name.lower().endswith((".zarr", ".zarr.zip")):
         yield entry
-    yield from found
+    yield from _without_older_versions(found, entry)
+
+
+def _without_older_versions(found: list[Entry], folder: Entry) -> list[Entry]:
+    """The versions of an RLDS set hold the same episodes, and TensorFlow Datasets reads the last."""
+    versions = [each for each in found if each.path.parent == folder.path and _VERSION.fullmatch(each.name)]
+    older = [each for each in versions if holds_rlds(each)][:-1]
+    if older:
+        rank_zero_info(f"Feedline: {folder} also has older versions, such as {older[0].name}, which are not read.")
+    return [each for each in found if each not in older]
 
 
 def _set_above(entry: Entry) -> Entry | None:
