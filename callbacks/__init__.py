@@ -12,11 +12,13 @@ from feedline.callbacks.summary import SummarizeEvery
 from feedline.callbacks.testing import TestEvery
 from feedline.callbacks.validation import ValidateEvery
 from feedline.callbacks.visualization import VisualizeEvery
+from feedline.predictions.writer import PredictionWriter
 
 __all__ = [
     "Cadence",
     "EmptyCacheEvery",
     "GracefulStop",
+    "PredictionWriter",
     "RandomState",
     "ReplayBuffer",
     "SummarizeEvery",

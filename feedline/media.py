@@ -126,7 +126,7 @@ class Table(Media):
     def save(self, path: Path) -> None:
         with path.open("w", newline="", encoding="utf-8-sig") as file:  # Excel needs the BOM to read UTF-8
             rows = [self.columns, *self.rows]
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_never_a_formula, row) for row in rows)
+            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(never_a_formula, row) for row in rows)
 
 
 def as_text(value: Any) -> str:
@@ -169,5 +169,7 @@ def _cell(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else as_text(value)
 
 
-def _never_a_formula(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def never_a_formula(cell: Any) -> Any:
+    """For a CSV file. Text that has apostrophes there already gets one more, so that it can be taken off again."""
+    is_formula = isinstance(cell, str) and cell.lstrip("'").startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell

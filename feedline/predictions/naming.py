@@ -1,0 +1,57 @@
+"""The first columns of a row, which say what sample it is of."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from feedline.datamodule import DataModule
+from feedline.datasets.sources import name_of
+from feedline.delivery.evaluation import EvaluationLoader
+from feedline.layouts.records import Records
+from feedline.predictions.cells import column_of
+
+_NAMING_KEYS = ("name", "start", "image_id", "episode", "frame", "task", "variation")
+
+
+class Naming:
+    """The columns for the batches of one Trainer's loaders."""
+
+    def __init__(self, loaders: list[Any], data: DataModule | None) -> None:
+        self._sets = [_name_of_set(loader, number) for number, loader in enumerate(loaders)]
+        self._records = [_records_of(loader, data) for loader in loaders]
+        are_whole = None not in self._records
+        self._keys = [key for key in _NAMING_KEYS if key != "start" or not are_whole]
+
+    def of(self, batch: Mapping[str, Any], indices: np.ndarray, set_number: int) -> dict[str, list[Any]]:
+        """`indices` are the samples' stored positions."""
+        columns: dict[str, Any] = {"index": indices}
+        if len(self._sets) > 1:
+            columns["set"] = [self._sets[set_number]] * len(indices)
+        records = self._records[set_number]
+        if records is not None and "name" not in batch:  # as where a transform has left it out
+            columns["name"] = records.names.take(indices)
+        for key in self._keys:
+            if _has_one_value_each(batch.get(key), len(indices)):
+                columns[key] = batch[key]
+        return {key: column_of(values, f"The batch's {key!r}") for key, values in columns.items()}
+
+
+def _name_of_set(loader: Any, number: int) -> str:
+    return name_of(loader.split) if isinstance(loader, EvaluationLoader) else str(number)
+
+
+def _records_of(loader: Any, data: DataModule | None) -> Records | None:
+    """None unless each sample is a whole record, and no segment or clip of one."""
+    if data is None or data.schema is None or not isinstance(loader, EvaluationLoader):
+        return None
+    records = data.records(loader.split)
+    return records if len(records) == len(loader.dataset.dataset) else None
+
+
+def _has_one_value_each(values: Any, count: int) -> bool:
+    """A user's own dataset may mean something else by a key, such as a picture by "frame"."""
+    if isinstance(values, Tensor):
+        return values.shape == (count,)
+    return isinstance(values, list | tuple) and len(values) == count and all(isinstance(each, str) for each in values)
