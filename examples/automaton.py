@@ -77,6 +77,9 @@ class Automaton(LightningModule):
             dict(zip(("test/chamfer", "test/uhd", "test/tmd"), torch.stack(scores).mean(0), strict=True)), batch
         )
 
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return {"cells": self.complete(batch["state"])}
+
     def on_test_epoch_end(self) -> None:
         # MMD compares every target with every completion, so it needs those of all ranks.
         everyones: list[Any] = [self.tested] * self.trainer.world_size

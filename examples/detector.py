@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss, logsigmoid, max_pool2d
 from torchvision.ops import batched_nms, box_iou
 
+from feedline.examples.shared import with_one_cycle
 from feedline.media import Media
 
 STRIDE = 8
@@ -90,7 +91,17 @@ class Detector(LightningModule):
             found.append({"boxes": corners[kept], "labels": labels[kept], "scores": scores[kept]})
         return found
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        found = self.detect(batch["image"])
+        return {key: [each[key] for each in found] for key in ("boxes", "labels", "scores")}
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         """An object is found if a box of its class overlaps it by half. torchmetrics' mAP takes the same two lists."""
         hits = objects = guesses = 0
         for found, true in zip(self.detect(batch["image"]), self.data.targets(batch, "torchmetrics"), strict=True):
@@ -98,8 +109,8 @@ class Detector(LightningModule):
             hits += int(matches.any(1).sum())
             objects += len(true["boxes"])
             guesses += len(found["boxes"])
-        self.log("val/recall", hits / max(objects, 1), batch_size=max(objects, 1), prog_bar=True, sync_dist=True)
-        self.log("val/precision", hits / max(guesses, 1), batch_size=max(guesses, 1), sync_dist=True)
+        self.log(f"{stage}/recall", hits / max(objects, 1), batch_size=max(objects, 1), prog_bar=True, sync_dist=True)
+        self.log(f"{stage}/precision", hits / max(guesses, 1), batch_size=max(guesses, 1), sync_dist=True)
 
     def visualize(self, kind: str, batch: dict[str, Any]) -> Media | None:
         """Draws the kind "predictions" as the DataModule draws true objects."""
@@ -108,10 +119,7 @@ class Detector(LightningModule):
         return self.data.preview(batch, self.detect(batch["image"]))["image"]
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters())
-        steps = max(int(self.trainer.estimated_stepping_batches), 20)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.learning_rate, steps, pct_start=0.1)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return with_one_cycle(self, torch.optim.AdamW(self.parameters()), self.learning_rate)
 
 
 def _cells(maps: Tensor) -> Tensor:

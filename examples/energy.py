@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from feedline.callbacks import RandomState, ReplayBuffer, ValidateEvery
 from feedline.datamodules import LMDBDataModule
+from feedline.examples.shared import with_falling_rate
 from feedline.media import Image, Media
 
 
@@ -56,11 +57,20 @@ class EnergyModel(LightningModule):
         self.log("train/loss", loss, prog_bar=True)
         return {"loss": loss, "replay": {"state": state}}
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return {"energy": self.energy(batch["image"])[:, 0]}
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         """How often a digit has less energy than itself upside down."""
         preferred = self.energy(batch["image"]) < self.energy(batch["image"].flip(2))
         share = preferred.float().mean()
-        self.log("val/prefers_upright", share, batch_size=len(preferred), sync_dist=True, prog_bar=True)
+        self.log(f"{stage}/prefers_upright", share, batch_size=len(preferred), sync_dist=True, prog_bar=True)
 
     def visualize(self, kind: str, batch: dict[str, Any]) -> Media | None:
         """Draws the kind "samples": new chains from noise, run for long."""
@@ -72,8 +82,7 @@ class EnergyModel(LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, betas=(0.5, 0.99))
-        rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(self.trainer.estimated_stepping_batches))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+        return with_falling_rate(self, optimizer)
 
 
 if __name__ == "__main__":  # with an LMDB of 8x8 grey digits

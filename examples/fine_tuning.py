@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from feedline.callbacks import GracefulStop, SummarizeEvery, ValidateEvery, VisualizeEvery
 from feedline.datamodules import ImageDataModule
+from feedline.examples.shared import class_probabilities, with_one_cycle
 
 _KEEP_ASPECT = {"center": True, "squash": False, "border": "pad"}
 """For each of timm's crop modes."""
@@ -52,17 +53,24 @@ class TimmClassifier(LightningModule):
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return class_probabilities(self, self(batch["image"]))
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         accuracy = (self(batch["image"]).argmax(1) == batch["label"]).float().mean()
-        self.log("val/accuracy", accuracy, batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
+        self.log(f"{stage}/accuracy", accuracy, batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
         weights, others = ([each for each in self.parameters() if (each.ndim > 1) == wide] for wide in (True, False))
         groups: Any = [{"params": weights}, {"params": others, "weight_decay": 0}]
         optimizer = torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
-        steps = max(int(self.trainer.estimated_stepping_batches), 20)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.learning_rate, steps, pct_start=0.1)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return with_one_cycle(self, optimizer, self.learning_rate)
 
 
 def recipe_of(network: Any) -> dict[str, Any]:
@@ -93,7 +101,8 @@ def fine_tune(folder: str, steps: int = 200) -> float:
         **recipe_of(model.network),
     )
     callbacks = [GracefulStop(), ValidateEvery(steps // 4), VisualizeEvery(steps // 2), SummarizeEvery(steps // 4)]
-    (trainer := Trainer(max_steps=steps, devices=1, default_root_dir="runs", callbacks=callbacks)).fit(model, data)
+    trainer = Trainer(max_steps=steps, devices=1, default_root_dir="runs", callbacks=callbacks)
+    trainer.fit(model, data)
     return float(trainer.callback_metrics["val/accuracy"])
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import PointCloudDataModule
+from feedline.examples.shared import class_probabilities, with_falling_rate
 
 
 class PointNet(LightningModule):
@@ -53,13 +54,16 @@ class PointNet(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.evaluate("test", batch)
 
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return class_probabilities(self, self(batch))
+
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         label, best = batch["label"], self(batch).argmax(1)
         correct = best == label if label.ndim == 1 else label.gather(1, best[:, None])  # any of several labels
         self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(correct), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
-        return _falling_rate(self, self.learning_rate)
+        return with_falling_rate(self, torch.optim.AdamW(self.parameters(), self.learning_rate))
 
 
 class PointNetSegmenter(LightningModule):
@@ -110,19 +114,18 @@ class PointNetSegmenter(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.evaluate("test", batch)
 
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        """The points are drawn, so `point_index` says which of a stored cloud's they are."""
+        drawn = {"point_index": batch["point_index"]} if "point_index" in batch else {"points": batch["points"]}
+        return drawn | {"point_label": self(batch).argmax(2)}
+
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         labels = batch["point_label"]
         correct = (self(batch).argmax(2) == labels)[labels >= 0]
         self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(labels), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
-        return _falling_rate(self, self.learning_rate)
-
-
-def _falling_rate(model: LightningModule, learning_rate: float) -> dict[str, Any]:
-    optimizer = torch.optim.AdamW(model.parameters(), learning_rate)
-    rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(model.trainer.estimated_stepping_batches))
-    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+        return with_falling_rate(self, torch.optim.AdamW(self.parameters(), self.learning_rate))
 
 
 def _layer(inputs: int, outputs: int) -> list[nn.Module]:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import EpisodeDataModule
+from feedline.examples.shared import with_falling_rate
 
 MOST_STEPS = 64
 
@@ -70,14 +71,18 @@ class PointingPolicy(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.evaluate("test", batch)
 
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        """The pose after each real step, with 1 where the gripper is open."""
+        pose, is_open = self(batch).split([7, 1], 2)
+        actions = torch.cat([pose, (is_open > 0).to(pose.dtype)], 2)
+        return {"action": [own[real] for own, real in zip(actions, batch["padding_mask"], strict=True)]}
+
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         errors = {f"{stage}/{name}": error.mean() for name, error in self.errors(batch).items()}
         self.log_dict(errors, batch_size=len(batch["index"]), sync_dist=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate)
-        rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(self.trainer.estimated_stepping_batches))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+        return with_falling_rate(self, torch.optim.Adam(self.parameters(), self.learning_rate))
 
 
 if __name__ == "__main__":  # with a root that also holds instructions.pkl

@@ -33,18 +33,31 @@ class FramePredictor(LightningModule):
         earlier = functional.pad(rearrange(frames, "b t d -> b d t"), (self.context, -1))
         return rearrange(self.network(earlier), "b d t -> b t d")
 
-    def loss(self, batch: dict[str, Any]) -> Tensor:
+    def errors(self, batch: dict[str, Any]) -> Tensor:
+        """[B]: each sample's loss."""
         real, length = batch["input_mask"][..., None], batch["input_length"]
         power = (batch["input"] * real).square().mean(2).sum(1) / length
         frames = batch["input"] * (power + 1e-10).rsqrt()[:, None, None]
-        return (((self(frames) - frames) * real).square().mean(2).sum(1) / length).mean()
+        return ((self(frames) - frames) * real).square().mean(2).sum(1) / length
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        self.log("train/loss", loss := self.loss(batch), prog_bar=True)
+        loss = self.errors(batch).mean()
+        self.log("train/loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.log("val/loss", self.loss(batch), batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        """How hard each sample is to predict, which is high for one unlike the training data."""
+        return {"error": self.errors(batch)}
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
+        loss = self.errors(batch).mean()
+        self.log(f"{stage}/loss", loss, batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)

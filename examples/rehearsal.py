@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from feedline.callbacks import ReplayBuffer
 from feedline.datamodules import DatasetDataModule
+from feedline.examples.shared import class_probabilities
 from feedline.util.extras import import_extra
 
 
@@ -59,11 +60,21 @@ class Learner(LightningModule):
         self.log("train/loss", loss, prog_bar=True)
         return {"loss": loss, "replay": {}}
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return class_probabilities(self, self(batch["image"]))
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         correct = self(batch["image"]).argmax(1) == batch["label"]
         for task in (0, 1):
-            if len(own := correct[batch["label"] // 5 == task]):
-                self.log(f"val/task_{task}", own.float().mean(), batch_size=len(own), prog_bar=True)
+            own = correct[batch["label"] // 5 == task]
+            if len(own):
+                self.log(f"{stage}/task_{task}", own.float().mean(), batch_size=len(own), prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)
@@ -76,7 +87,7 @@ def learn_in_turn(*, rehearse: bool) -> dict[str, float]:
     for task in (0, 1):
         data = DatasetDataModule(train=Digits([task]), val=Digits([0, 1], held_out=True), num_workers=0)
         trainer = Trainer(
-            max_epochs=10, devices=1, callbacks=[buffer] * rehearse, logger=False, enable_checkpointing=False
+            max_epochs=10, devices=1, callbacks=[buffer] if rehearse else [], logger=False, enable_checkpointing=False
         )
         trainer.fit(model, data)
     return {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val/")}

@@ -11,6 +11,7 @@ from torch.nn import functional
 from feedline import Ragged
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import SceneDataModule
+from feedline.examples.shared import with_falling_rate
 
 
 class RelationNetwork(LightningModule):
@@ -82,8 +83,10 @@ class RelationNetwork(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.evaluate("test", batch)
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        return self(batch["targets"], batch["refs"])
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor | Ragged:
+        """Scores for each example, or for each of its objects."""
+        scores = self(batch["targets"], batch["refs"])
+        return Ragged(scores, batch[self.labelled_side].counts) if self.labelled_side else scores
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         labels = batch["label"].values if isinstance(batch["label"], Ragged) else batch["label"]
@@ -92,9 +95,7 @@ class RelationNetwork(LightningModule):
         self.log_dict(scores, batch_size=count, sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate)
-        rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, int(self.trainer.estimated_stepping_batches))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+        return with_falling_rate(self, torch.optim.Adam(self.parameters(), self.learning_rate))
 
 
 def layers(inputs: int, hidden: int, outputs: int) -> nn.Module:

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, interpolate
 from torchmetrics.classification import MulticlassJaccardIndex
 
 from feedline.errors import ConfigError
+from feedline.examples.shared import with_one_cycle
 from feedline.media import Media
 
 IGNORED = -100
@@ -45,7 +46,9 @@ class Segmenter(LightningModule):
         self.head = nn.Sequential(
             nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(8, width), nn.ReLU(), nn.Conv2d(width, classes, 1)
         )
-        self.overlap = MulticlassJaccardIndex(classes, ignore_index=IGNORED)
+        self.overlaps = nn.ModuleDict(
+            {stage: MulticlassJaccardIndex(classes, ignore_index=IGNORED) for stage in ("val", "test")}
+        )
         self.classes, self.learning_rate = classes, learning_rate
 
     def forward(self, images: Tensor) -> Tensor:
@@ -62,8 +65,18 @@ class Segmenter(LightningModule):
         return loss
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.overlap.update(self(batch["image"]).argmax(1), self.checked(batch["mask"]))
-        self.log("val/mean_iou", self.overlap, batch_size=len(batch["index"]), prog_bar=True)
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return {"mask": self(batch["image"]).argmax(1)}
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
+        overlap: Any = self.overlaps[stage]
+        overlap.update(self(batch["image"]).argmax(1), self.checked(batch["mask"]))
+        self.log(f"{stage}/mean_iou", overlap, batch_size=len(batch["index"]), prog_bar=True)
 
     def checked(self, masks: Tensor) -> Tensor:
         if masks.max() >= self.classes:
@@ -85,8 +98,4 @@ class Segmenter(LightningModule):
             {"params": self.backbone.parameters()},
             {"params": [*self.laterals.parameters(), *self.head.parameters()]},
         ]
-        optimizer = torch.optim.AdamW(groups)
-        steps = max(int(self.trainer.estimated_stepping_batches), 20)
-        peaks = [self.learning_rate / 10, self.learning_rate]
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peaks, steps, pct_start=0.1)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return with_one_cycle(self, torch.optim.AdamW(groups), [self.learning_rate / 10, self.learning_rate])

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from feedline.callbacks import ReplayBuffer, ValidateEvery
 from feedline.datamodules import LMDBDataModule
+from feedline.examples.shared import class_probabilities
 
 CHANNELS, CLASSES = 24, 10
 
@@ -48,10 +49,23 @@ class SelfClassifier(LightningModule):
         self.log("train/loss", loss, prog_bar=True)
         return {"loss": loss, "replay": {"state": state}}
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("val", batch)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return class_probabilities(self, self.votes(batch))
+
+    def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
+        correct = self.votes(batch).argmax(1) == batch["label"]
+        self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(correct), sync_dist=True, prog_bar=True)
+
+    def votes(self, batch: dict[str, Any]) -> Tensor:
+        """[B, CLASSES]: the pixels' mean logits, after a chain from the empty state."""
         state = self(batch["image"], add_state(batch)["state"], 3 * self.updates)
-        correct = reduce(self.vote(state), "b c h w -> b c", "mean").argmax(1) == batch["label"]
-        self.log("val/accuracy", correct.float().mean(), batch_size=len(correct), sync_dist=True, prog_bar=True)
+        return reduce(self.vote(state), "b c h w -> b c", "mean")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)

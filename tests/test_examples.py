@@ -189,7 +189,7 @@ def test_rehearsal_keeps_the_first_task_that_plain_training_forgets():
     assert min(kept["val/task_1"], forgotten["val/task_1"]) >= 0.8
 
 
-TESTED_APART = ("detector", "fine_tuning", "recogniser", "rehearsal", "segmentation")
+TESTED_APART = ("detector", "fine_tuning", "recogniser", "rehearsal", "segmentation", "shared")
 
 
 @pytest.mark.parametrize(
