@@ -38,6 +38,7 @@ nav:
       - clusters.md
       - gpu.md
       - cli.md
+      - predicting.md
       - examples.md
   - Trust:
       - trust.md

@@ -64,7 +64,7 @@ def test_the_tutorials_commands_end_on_the_weights_of_an_unbroken_run():
         return plain(dict(next(each for each in checkpoints if each["global_step"] == 1000)["state_dict"]))
 
     exec(runnable(page := ROOT / "docs/tutorial.md")[0], {})
-    look, start, resume = re.findall(r"```sh\n(.*)\n```", page.read_text(encoding="utf-8"))
+    look, start, resume, predict = re.findall(r"```sh\n(.*)\n```", page.read_text(encoding="utf-8"))
     subprocess.run(command(look), shell=True, check=True)
     with subprocess.Popen(
         command(start), shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -78,6 +78,9 @@ def test_the_tutorials_commands_end_on_the_weights_of_an_unbroken_run():
     subprocess.run(command(resume.replace("first", "unbroken")), shell=True, check=True, capture_output=True)
     assert weights("first") == weights("unbroken") and logged["val/accuracy"] > 0.95
     assert {"batch/augmented/image", "summary/data_wait_share"} <= set(logged)
+    subprocess.run(command(predict), shell=True, check=True, capture_output=True)
+    shown = re.search(r"(?s)```text\n(.*?)```", page.read_text(encoding="utf-8"))[1]
+    assert Path("sevens.csv").read_text(encoding="utf-8-sig").startswith(shown)
 
 
 @pytest.mark.slow

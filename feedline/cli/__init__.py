@@ -16,7 +16,7 @@ _COMMANDS = {
     "fit": ("trainer", "train a model"),
     "validate": ("trainer", "evaluate on the validation sets"),
     "test": ("trainer", "evaluate on the test sets"),
-    "predict": ("trainer", "run a model over the prediction sets"),
+    "predict": ("trainer", "write a table of what a model predicts for new data"),
     "inspect": ("inspect", "report on a source, save a preview and print a config"),
     "convert": ("convert", "write class folders, CIFAR-10 or MNIST to a Caffe LMDB"),
     "generate": ("generate", "write synthetic scenes or robot episodes"),

@@ -24,7 +24,11 @@ from feedline.resuming import moment
 from feedline.storage.failures import result_or_damage
 from feedline.util.versions import check_version
 
-_KEY, _VERSION = "feedline_run", 1
+CONFIG_KEY = "feedline_config"
+"""Of a checkpoint: the name of the config that was saved with its run."""
+
+_KEY = "feedline_run"
+_VERSION = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # what suits both a folder and a W&B id
 _ADVICE = "If your own code put such objects there, add --weights_only=false. To start over, remove that file."
 
@@ -74,7 +78,9 @@ def with_named_loggers(trainer: Namespace, name: str) -> Namespace:
         kind = "TensorBoardLogger" if find_spec("tensorboard") or find_spec("tensorboardX") else "CSVLogger"
         arguments = Namespace(save_dir=str(trainer.default_root_dir or "."), version=None)
         trainer.logger = Namespace(class_path=f"lightning.pytorch.loggers.{kind}", init_args=arguments)
-    listed = trainer.logger if isinstance(trainer.logger, list) else [trainer.logger] if trainer.logger else []
+    listed = trainer.logger or []
+    if not isinstance(listed, list):
+        listed = [listed]
     if listed and "init_args.version" not in listed[0]:
         raise ConfigError(
             f"--resume names the first logger's version, and {listed[0].class_path} has none. List another first."
@@ -90,7 +96,8 @@ def with_named_loggers(trainer: Namespace, name: str) -> Namespace:
 def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: bool) -> Saved | None:
     """In the run's folder, or wherever its callbacks save. So that it stays the latest, the run is locked first."""
     places = {Path(each.dirpath) for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)}  # type: ignore[attr-defined]
-    if remote := [place for place in (folder, *places) if ":/" in str(place)[2:]]:
+    remote = [place for place in (folder, *places) if ":/" in str(place)[2:]]
+    if remote:
         raise ConfigError(f"--resume looks for checkpoints on disk, and not in {remote[0]}. Give --ckpt_path instead.")
     if trainer.is_global_zero:
         _locks[trainer] = lock_run(folder, name)
@@ -110,17 +117,28 @@ def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: boo
 
 def _resumable(contents: dict[Path, Any], own: set[Path], name: str) -> Iterator[Saved]:
     for path, content in contents.items():
-        if mark := content.get(_KEY):
-            check_version(f"The run's name in {path}", mark, _VERSION)
-        if (path in own or (mark and mark["name"] == name)) and "optimizer_states" in content:
+        is_of_the_run = run_name_in(content, path) == name or path in own
+        if is_of_the_run and "optimizer_states" in content:
             batches, written = batches_in_checkpoint(content), path.stat().st_mtime_ns
             yield Saved(content["global_step"], moment.is_exact(content), -batches, written, path)
 
 
-def read_checkpoint(path: Path, trusted: bool = False) -> dict[str, Any]:
-    """Without the values of its tensors. It is `trusted` only where the user has set `weights_only` to false."""
+def run_name_in(checkpoint: dict[str, Any], path: Path) -> str | None:
+    mark = checkpoint.get(_KEY)
+    if not mark:
+        return None
+    check_version(f"The run's name in {path}", mark, _VERSION)
+    return mark["name"]
+
+
+def read_checkpoint(path: Path, trusted: bool = False, *, with_values: bool = False) -> dict[str, Any]:
+    """Its tensors have no values, or ones that are read from the file only when they are used.
+
+    It is `trusted` only where the user has set `weights_only` to false.
+    """
     try:
-        content = torch.load(path, map_location="meta", weights_only=not trusted)
+        device = "cpu" if with_values else "meta"
+        content = torch.load(path, map_location=device, weights_only=not trusted, mmap=with_values)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
         raise DataError(
             f"{path} is damaged, is no checkpoint, or holds objects that are unsafe to load ({type(error).__name__})."
@@ -146,8 +164,10 @@ def refuse_another_model(model: LightningModule, checkpoint: Path, name: str, *,
 def keep_earlier_metrics(trainer: Trainer) -> None:
     """A `CSVLogger` deletes the file that it finds."""
     for logger in trainer.loggers:
-        if isinstance(logger, CSVLogger) and (earlier := Path(logger.log_dir, "metrics.csv")).exists():
-            earlier.rename(new_file(earlier.parent, "metrics", ".csv"))
+        if isinstance(logger, CSVLogger):
+            earlier = Path(logger.log_dir, "metrics.csv")
+            if earlier.exists():
+                earlier.rename(new_file(earlier.parent, "metrics", ".csv"))
 
 
 def new_file(folder: Path, stem: str, suffix: str) -> Path:

@@ -1,6 +1,7 @@
 """The lock that keeps a second job out of a named run's folder."""
 
 import errno
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -33,3 +34,16 @@ def lock_run(folder: Path, name: str) -> BinaryIO:
             ) from None
         warnings.warn(f"{folder} cannot be locked, so a second job in it would go unnoticed: {error}", stacklevel=1)
     return file
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether another process holds the lock. It is not taken, so asking keeps no job from starting."""
+    try:
+        with (folder / ".lock").open("rb") as file:
+            if sys.platform == "win32":
+                file.read(1)
+            else:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in _HELD_ELSEWHERE
+    return False

@@ -4,7 +4,7 @@ from importlib.resources import files
 from textwrap import fill
 
 _HELP = """\
-usage: feedline {command} [--config FILE] [OPTION ...]
+usage: feedline {command} {usage}
 
 Runs Trainer.{command} through LightningCLI. Later options override earlier ones.
 
@@ -32,7 +32,17 @@ For example:
 _FIT = """\
   --resume NAME          start the run NAME, or go on from its latest checkpoint
   --ckpt_path FILE       go on from this checkpoint, in a new run"""
-_EVALUATION = "  --ckpt_path FILE       the checkpoint to load"
+_EVALUATION = """\
+  --resume NAME          take the config and the best checkpoint of this run,
+                         given by its name or its folder
+  --ckpt_path FILE       the checkpoint to load, or with --resume also "last"
+  PATH                   the data: a file, a folder, a pattern or a URL
+  --source NAME          the module of a mixture that reads it"""
+_PREDICT = f"""\
+{_EVALUATION}
+  --output FILE          one row for each sample: .csv, .jsonl, .parquet or
+                         .xlsx, or .json for COCO's results
+  --overwrite            replace earlier predictions in that file"""
 
 
 def shipped_configs() -> dict[str, str]:
@@ -43,8 +53,14 @@ def shipped_configs() -> dict[str, str]:
 
 def short_help(command: str) -> str:
     shipped = fill(", ".join(shipped_configs()), 80, initial_indent=" " * 25, subsequent_indent=" " * 25)
+    usage = "[--resume NAME] [PATH ...] [OPTION ...]"
+    own = _EVALUATION
+    example = "--resume first"
     if command == "fit":
-        own, example = _FIT, "--config cifar10 --data.root cifar --resume first"
-    else:
-        own, example = _EVALUATION, "--config RUN/config.yaml --ckpt_path RUN/checkpoints/NAME.ckpt"
-    return _HELP.format(command=command, shipped=shipped, own=own, example=example)
+        usage = "[--config FILE] [OPTION ...]"
+        own = _FIT
+        example = "--config cifar10 --data.root cifar --resume first"
+    elif command == "predict":
+        own = _PREDICT
+        example = "--resume first new_photos --output predictions.csv"
+    return _HELP.format(command=command, usage=usage, shipped=shipped, own=own, example=example)

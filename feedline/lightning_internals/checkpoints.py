@@ -1,9 +1,10 @@
 """The undocumented parts of how Lightning loads a checkpoint."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from lightning.pytorch import Trainer
@@ -52,6 +53,26 @@ def _checkpoint_argument(trainer: Trainer) -> tuple[Any, bool | None]:
 def loader_states(checkpoint: Checkpoint) -> list[Any]:
     """Those of the training loaders."""
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+
+
+class Monitored(NamedTuple):
+    """What a `ModelCheckpoint` with a monitor knew."""
+
+    name: str
+    mode: str
+    scores: dict[str, float]
+    """By the path that each of its files was saved to."""
+
+
+def monitored_scores(checkpoint: Checkpoint) -> list[Monitored]:
+    """In the order of the callbacks. Only the key of a state has its mode."""
+    found = []
+    for key, state in checkpoint.get("callbacks", {}).items():
+        mode = re.search(r"'mode': '(min|max)'", str(key))
+        if mode and state.get("monitor") and "best_k_models" in state:
+            scores = {str(path): float(score) for path, score in state["best_k_models"].items()}
+            found.append(Monitored(state["monitor"], mode[1], scores))
+    return found
 
 
 def after_loading(act: Callable[[Any, Checkpoint], object]) -> AbstractContextManager[Any]:

@@ -145,7 +145,7 @@ def test_a_checkpoint_starts_a_new_run_with_the_models_overrides(config, capsys)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [(["fit", "--resume=../a"], "takes a name"), (["test", "--resume=a"], "is for fit")]
+    ("arguments", "message"), [(["fit", "--resume=../a"], "takes a name"), (["test", "--resume=a"], "no run 'a'")]
 )
 def test_mistakes(config, arguments, message, capsys):
     assert main([*arguments, config()[1]]) == 1 and message in capsys.readouterr().err

@@ -1,0 +1,78 @@
+"""Every shipped config predicts from its run alone, for a whole source and for one file of it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from test_examples import CONFIGS, QUIET, ROOT
+
+from feedline.cli import main
+from support.predictions import column, read_rows
+
+_TINY = ["--model.name=resnet10t", "--model.pretrained=false", "--data.batch_size=4"]
+_HELD_OUT = "{class_path: feedline.examples.rehearsal.Digits, init_args: {tasks: [0], held_out: true}}"
+
+# Each config's further flags, the columns after "index", and a pattern of single files.
+EXPECTED = {
+    "imagenet": ([*_TINY, "--data.val=set", "--data.crop=32", "--data.resize=36"], "name label probability", "*.png"),
+    "chairs": ([], "name cells", None),
+    "cifar10": ([], "name label", None),
+    "detection": ([*_TINY, "--data.size=64"], "name image_id boxes labels scores", "*.png"),
+    "digit_cells": ([], "name label probability", None),
+    "digit_energy": ([], "name energy", None),
+    "digits": ([], "name prediction", None),
+    "modelnet": ([], "name label probability", "*.off"),
+    "episodes": ([], "task variation action", None),
+    "scenes": ([], "prediction", None),
+    "segmentation": ([*_TINY, "--data.crop=32"], "name mask", "*.png"),
+    "shapenet_part": ([], "name point_index point_label", "*.txt"),
+}
+INSIDE = {"imagenet": "val", "cifar10": "cifar10_test_lmdb", "detection": "images/train"}
+
+
+def fit(name, *flags):
+    config = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
+    config["trainer"] |= {"max_steps": 2, "limit_val_batches": 0, "limit_test_batches": 1, "logger": False}
+    Path("brief.yaml").write_text(yaml.safe_dump(config))
+    assert main(["fit", "--config=brief.yaml", "--resume=first", "--data.num_workers=0", *QUIET, *flags]) == 0
+
+
+def predicted(*arguments):
+    assert main(["predict", "--resume=first", *arguments, "--output=out.jsonl", "--overwrite"]) == 0
+    return read_rows("out.jsonl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_config_predicts_once_its_data_is_gone(name):
+    flags, titles, pattern = EXPECTED[name]
+    argument, write = CONFIGS[name]
+    source = Path(write())
+    if name == "episodes":
+        flags = [f"--data.instructions={shutil.copy(source / 'instructions.pkl', '.')}"]
+    fit(name, f"--data.{argument}={source}", *flags)
+    new = source.rename(f"new{source.suffix}") / INSIDE.get(name, "")
+    rows = predicted(str(new))
+    assert list(rows[0]) == ["index", *titles.split()]
+    assert column(rows, "index") == list(range(len(rows)))
+    if pattern:
+        file = max(new.rglob(pattern), key=lambda path: (len(path.parts), path))
+        headerless = ["--data.fields=[x, 'y', z, nx, ny, nz, label]"] if file.suffix == ".txt" else []
+        [row] = predicted(str(file), *headerless)
+        assert set(row) == set(rows[0])
+
+
+@pytest.mark.slow
+def test_a_config_of_a_dataset_predicts():
+    fit("digit_rehearsal")
+    assert list(predicted(f"--data.predict={_HELD_OUT}")[0]) == ["index", "label", "probability"]
+
+
+@pytest.mark.slow
+def test_scenes_take_a_pattern():
+    source = CONFIGS["scenes"][1]()
+    fit("scenes")
+    for name in ("a.txt", "b.txt"):
+        shutil.copy(source, name)
+    assert [Path(name).name for name in column(predicted("?.txt"), "set")] == ["a.txt"] * 40 + ["b.txt"] * 40
