@@ -13,10 +13,14 @@ from feedline.datamodules.point_clouds.datamodule import PointCloudDataModule
 from feedline.datamodules.scenes.datamodule import SceneDataModule, ScenePairDataModule
 from feedline.datamodules.sequences.datamodule import SequenceDataModule
 from feedline.datamodules.sequences.features import Feature
+from feedline.datamodules.sequences.sound.augmentations import AddNoise, Reverb
+from feedline.datamodules.sequences.sound.log_mel import LogMel
+from feedline.datamodules.sequences.sound.spec_augment import SpecAugment
 from feedline.datamodules.trajectories.datamodule import TrajectoryDataModule
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
 
 __all__ = [
+    "AddNoise",
     "CIFAR10DataModule",
     "CombinedDataModule",
     "DatasetDataModule",
@@ -25,10 +29,13 @@ __all__ = [
     "Feature",
     "ImageDataModule",
     "LMDBDataModule",
+    "LogMel",
     "PointCloudDataModule",
+    "Reverb",
     "SceneDataModule",
     "ScenePairDataModule",
     "SequenceDataModule",
+    "SpecAugment",
     "TrajectoryDataModule",
     "VoxelDataModule",
 ]

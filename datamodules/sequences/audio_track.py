@@ -16,7 +16,7 @@ from feedline.codecs.audio_parts import AudioFile, Header
 from feedline.codecs.guard import MOST_DECODED_BYTES
 from feedline.datamodules.sequences.features import Feature, usable
 from feedline.datamodules.sequences.headers import HEADER, Headers, read_headers
-from feedline.datamodules.sequences.resampling import LONG_SECONDS, as_floats, fitted, resampled_length, resampled_part
+from feedline.datamodules.sequences.resampling import LONG_SECONDS, as_mono, fitted, resampled_length, resampled_part
 from feedline.datamodules.sequences.tracks import Reading, Track, changed
 from feedline.errors import DataError
 from feedline.layouts.files import Files
@@ -39,40 +39,51 @@ _PROBED = 64
 
 class AudioTrack(Track):
     def __init__(
-        self, feature: Feature, recordings: Files, utterances: Records, options: Reading, *, is_own: bool
+        self,
+        feature: Feature,
+        recordings: Files,
+        utterances: Records,
+        options: Reading,
+        *,
+        stretches: np.ndarray | None,
+        is_own: bool,
     ) -> None:
-        """`is_own` says that these are the corpus's own recordings, which decide the feature's `dim`."""
+        """`is_own` says that the source itself names these recordings, which then decide the feature's `dim`."""
         super().__init__(feature, recordings, utterances, options)
-        self._is_cut = is_own and utterances.stretches is not None
-        stretches = utterances.stretches if is_own else None
+        self._is_cut = stretches is not None
         self._stretches = whole_recordings(len(recordings)) if stretches is None else stretches
         self.headers, damaged = self._trusted_headers() or self._all_headers()
         self.damaged = {n: self._placed(n, reason) for n, reason in damaged.items() if n not in utterances.flaws}
-        self.damaged |= utterances.flaws if is_own else {}
+        if is_own:
+            self.damaged |= utterances.flaws
+        elif self._is_cut:
+            self._take_cut_files_whole()
 
-        rates = self.headers["rate"]
+        stored_rates = self.headers["rate"]
         is_cut_out = self._stretches["takes_mono"] & (self.headers["channels"] == 1)
         picked = self._channels = np.where(is_cut_out, ALL_CHANNELS, self._stretches["channel"])
         channels = np.where((picked == ALL_CHANNELS) & (not options.mono), self.headers["channels"], 1)
         if is_own:
-            self.feature = replace(feature, dim=_commonest(channels[rates > 0], 1))
+            self.feature = replace(feature, dim=_commonest(channels[stored_rates > 0], 1))
         frames = self._stored_frames()
         for number in np.flatnonzero((channels != self.feature.dim) | (picked >= self.headers["channels"])).tolist():
             if number not in self.damaged:
                 self.damaged[number] = self._wrong_channels(number, int(self.headers["channels"][number]))
         frames[list(self.damaged)] = 0
 
-        self.rate = options.sample_rate or _commonest(rates[frames > 0], 0)
-        odd = [] if options.sample_rate else np.flatnonzero((rates != self.rate) & (frames > 0)).tolist()
-        self.misfits = {number: self._wrong_rate(number, int(rates[number])) for number in odd}
-        self.frames = frames
+        stated_rates = self._stretches["rate"]
+        rates = np.where(stated_rates > 0, stated_rates, stored_rates)
         if options.sample_rate:
-            self.frames = np.maximum(resampled_length(frames, np.maximum(rates, 1), self.rate), frames > 0)
+            rates[:] = options.sample_rate
+        self.rate = options.sample_rate or _commonest(rates[frames > 0], 0)
+        odd = np.flatnonzero((rates != self.rate) & (frames > 0)).tolist()
+        self.misfits = {number: self._wrong_rate(number, int(rates[number])) for number in odd}
+        self.frames = resampled_length(frames, np.maximum(stored_rates, 1), rates)
         for number in np.flatnonzero(self.frames * 4.0 * self.feature.dim > MOST_DECODED_BYTES).tolist():
             limit = f"decodes to more than the limit of {MOST_DECODED_BYTES:,} bytes. Split it."
             self.damaged[number] = self._placed(number, f"{self.recordings.describe(number)} {limit}")
             self.frames[number] = 0
-        self.is_int16 = self.headers["is_int16"] & ((rates == self.rate) | (not options.sample_rate))
+        self.is_int16 = self.headers["is_int16"] & (stored_rates == rates)
         self.is_long = self._long_recordings()
 
     def spans(self, number: int) -> list[Span]:
@@ -120,6 +131,12 @@ class AudioTrack(Track):
             return Header(*map(int, known))  # type: ignore[arg-type]
         return self.recordings.read_in_parts(number, read)
 
+    def _take_cut_files_whole(self) -> None:
+        """Those that are too short to be the recording, and as long as its segment."""
+        stored, (first, stop) = self.headers["frames"], in_samples(self._stretches, self.headers["rate"])
+        is_segment = (stored < stop) & (abs(stop - first - stored) < np.minimum(stop - stored, (stop - first) / 10))
+        self._stretches = np.where(is_segment, whole_recordings(len(stored)), self._stretches)
+
     def _stored_frames(self) -> np.ndarray:
         """Of each stretch. Those that do not lie within their recordings count as damaged."""
         stored, rates = self.headers["frames"], self.headers["rate"]
@@ -128,8 +145,7 @@ class AudioTrack(Track):
         first, stop = in_samples(self._stretches, rates)
         stop = np.where((stored >= 0) & ((stop < 0) | (self._stretches["rule"] == Rule.WHOLE)), stored, stop)
         outside = (stored >= 0) & ((first >= stored) | (stop - stored > MOST_OVERSHOOT_SECONDS * rates))
-        stated = self._stretches["rate"]
-        for number in np.flatnonzero(outside | (stop <= first) | ((stated > 0) & (stated != rates))).tolist():
+        for number in np.flatnonzero(outside | (stop <= first)).tolist():
             if number not in self.damaged:
                 self.damaged[number] = self._misplaced(number, int(stored[number]), int(rates[number]))
         return np.where(stored >= 0, np.minimum(stop, stored), stop) - first
@@ -159,8 +175,9 @@ class AudioTrack(Track):
             return self._converted(number, part, samples, file.rate)
 
     def _bounds(self, number: int, rate: int) -> tuple[int, int | None]:
-        if not self._is_cut or (stretch := self._stretches[number])["rule"] == Rule.WHOLE:
+        if not self._is_cut or self._stretches["rule"][number] == Rule.WHOLE:
             return 0, None
+        stretch = self._stretches[number]
         first, stop = map(int, in_samples(stretch, rate))
         return first, None if stop < 0 else stop
 
@@ -171,30 +188,27 @@ class AudioTrack(Track):
             values = samples[stored]
             if picked != ALL_CHANNELS:
                 values = values[:, picked : picked + 1]
-            elif self._options.mono and values.shape[1] > 1:
-                values = as_floats(values).mean(1, keepdims=True)
+            elif self._options.mono:
+                values = as_mono(values)
             if values.shape[1] != self.feature.dim:
                 raise DataError(self._wrong_channels(number, samples[:1].shape[1]))
             return values
 
-        picked, new_rate = int(self._channels[number]), self._options.sample_rate or rate
-        self._check_as_planned(number, len(samples), rate)
-        values = read(part) if rate == new_rate else resampled_part(read, len(samples), rate, new_rate, part)
+        picked = int(self._channels[number])
+        new_rate = self._options.sample_rate or int(self._stretches["rate"][number]) or rate
+        self._check_as_planned(number, len(samples), rate, new_rate)
+        values = resampled_part(read, len(samples), rate, new_rate, part)
         return usable(fitted(values, part.stop - part.start))
 
-    def _check_as_planned(self, number: int, frames: int, rate: int) -> None:
+    def _check_as_planned(self, number: int, frames: int, rate: int, new_rate: int) -> None:
         header, planned = self.headers[number], int(self.frames[number])
-        found = resampled_length(frames, rate, self._options.sample_rate or rate)
+        found = resampled_length(frames, rate, new_rate)
         if header["frames"] >= 0:
-            if max(found, frames > 0) != planned or rate != header["rate"]:
+            if found != planned or rate != header["rate"]:
                 raise changed(self.recordings.describe(number))
-        elif rate != header["rate"] and not self._options.sample_rate:
-            raise DataError(self._wrong_rate(number, rate))
-        elif (
-            not frames
-            or abs(found - planned) > MOST_OVERSHOOT_SECONDS * self.rate
-            or self._stretches["rate"][number] not in (0, rate)
-        ):
+        elif new_rate != self.rate:
+            raise DataError(self._wrong_rate(number, new_rate))
+        elif not frames or abs(found - planned) > MOST_OVERSHOOT_SECONDS * self.rate:
             first = self._bounds(number, rate)[0]
             raise DataError(self._misplaced(number, first + frames if frames else -1, rate))
 
@@ -231,8 +245,6 @@ class AudioTrack(Track):
     def _misplaced(self, number: int, frames: int, rate: int) -> str:
         stretch, utterance = self._stretches[number], self._utterances.describe(number)
         file, start, end = self.recordings.describe(number), stretch["start"], stretch["start"] + stretch["duration"]
-        if stretch["rate"] not in (0, rate):
-            return f"{utterance} states {stretch['rate']} Hz, but {file} is at {rate} Hz. Correct that."
         length = f"is {frames / rate:.3f} s long" if frames >= 0 else "ends before that"
         to = "its end" if np.isnan(end) else f"{end:.3f} s"
         return f"{utterance} runs from {start:.3f} s to {to}, but {file} {length}. Correct the times."

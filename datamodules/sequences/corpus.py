@@ -8,30 +8,33 @@ import numpy as np
 from feedline.datamodules.sequences.audio_track import AudioTrack
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.headers import decoders
-from feedline.datamodules.sequences.names import as_column, files_of
+from feedline.datamodules.sequences.names import as_column, files_of, paired_files
 from feedline.datamodules.sequences.resampling import INT16_SCALE
 from feedline.datamodules.sequences.tracks import FrameTrack, Reading, Track
 from feedline.dataset import FingerprintedRows, fingerprinted
 from feedline.errors import DataError, StorageError
 from feedline.layouts.records import Records
+from feedline.layouts.stretches import ALL_CHANNELS, whole_recordings
 from feedline.storage.cache.packs import Pack, parse_each
 from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import Column
 from feedline.storage.fetching.spans import scanning_threads
 from feedline.util.threads import map_on_threads
 
-_MOST_DISAGREEMENT, _SHORT = 0.1, 40
+_MOST_DISAGREEMENT = 0.1
+_SHORT = 40
 
 
 class Corpus:
     """In a pack, each feature has a column of int16 rows, of float32 rows, or both where files differ."""
 
     def __init__(
-        self, utterances: Records, features: Sequence[Feature | None], options: Reading, packing: Packing
+        self, utterances: Records, features: Sequence[Feature | str], options: Reading, packing: Packing
     ) -> None:
-        """A feature of None stands for the utterances' own recordings."""
+        """A text among the features is the key of recordings that the source itself names."""
         self.utterances, self.names, self._workers = utterances, utterances.names, options.workers
-        self.tracks = [_track_of(feature, utterances, options) for feature in features]
+        has_own_audio = isinstance(features[0], str)
+        self.tracks = [_track_of(each, utterances, options, follows_segments=has_own_audio) for each in features]
         self.is_converted = bool(options.mono or options.sample_rate)
         self.features = [track.feature for track in self.tracks]
         self.sample_rates = [track.rate for track in self.tracks]
@@ -52,6 +55,14 @@ class Corpus:
     def decoded_bytes(self) -> int:
         sizes = (track.frames * track.feature.dim * np.where(track.is_int16, 2, 4) for track in self.tracks)
         return sum(int(each.sum()) for each in sizes)
+
+    def audio_rate(self) -> int | None:
+        """That of the first feature that is sound."""
+        return next((int(track.rate) for track in self.tracks if track.feature.is_audio), None)
+
+    def rereads(self) -> bool:
+        """Whether a part of some long utterance costs as much as all of it."""
+        return self.pack is None and any(isinstance(each, AudioTrack) and each.rereads() for each in self.tracks)
 
     def columns(self, feature: int) -> list[Column]:
         """Those of the pack."""
@@ -77,9 +88,12 @@ class Corpus:
                 yield from (column.rows for column in self.columns(feature))
                 continue
             for kind in (np.int16, np.float32):
-                frames = self.frames[feature] * (track.is_int16 == (kind == np.int16))
-                if size := int((ends := frames.cumsum())[-1]):
-                    owners = ends.searchsorted(places := fingerprinted(size), "right")
+                frames = np.where(track.is_int16 == (kind == np.int16), self.frames[feature], 0)
+                ends = frames.cumsum()
+                size = int(ends[-1])
+                if size:
+                    places = fingerprinted(size)
+                    owners = ends.searchsorted(places, "right")
                     groups = [(n, places[owners == n] - ends[n] + frames[n]) for n in np.unique(owners).tolist()]
                     rows = map_on_threads(
                         partial(_rows_at, track, kind), groups, max(self._workers, scanning_threads())
@@ -96,7 +110,7 @@ class Corpus:
         source = [self.tracks[0].origin(), [track.origin() for track in self.tracks[1:]], formats]
         state = [[[track.stamp(), track.feature.is_raw] for track in self.tracks], sorted(self.damaged), decoders()]
         size, decoded_bytes = len(self.names), self.decoded_bytes()
-        return packing.open("sequences-2", [], state, parse, size=size, source=source, decoded_bytes=decoded_bytes)
+        return packing.open("sequences-3", [], state, parse, size=size, source=source, decoded_bytes=decoded_bytes)
 
     def _read_all(self, utterance: int) -> dict[str, np.ndarray]:
         streams = [] if utterance in self.damaged else [track.read(utterance) for track in self.tracks]
@@ -123,15 +137,38 @@ class Corpus:
         return shortest // self.unit * self.unit
 
 
-def _track_of(feature: Feature | None, utterances: Records, options: Reading) -> Track:
-    if feature is None:
-        return AudioTrack(
-            Feature(utterances.parts[0].origin, ".wav"), utterances.main, utterances, options, is_own=True
-        )
-    files = files_of(feature, utterances.names)
+def _track_of(feature: Feature | str, utterances: Records, options: Reading, *, follows_segments: bool) -> Track:
+    if isinstance(feature, str):
+        return _own_track(feature, utterances, options)
+    stretches = None
+    if follows_segments and utterances.stretches is not None:
+        files, is_of_recording = paired_files(feature, utterances)
+        if is_of_recording.any():
+            stretches = np.where(is_of_recording, utterances.stretches, whole_recordings(len(files)))
+            stretches["rate"], stretches["takes_mono"] = 0, True
+            if feature.dim > 1:
+                stretches["channel"] = ALL_CHANNELS
+    else:
+        files = files_of(feature, utterances.names)
     if feature.is_audio:
-        return AudioTrack(feature, as_column(files), utterances, options, is_own=False)
+        return AudioTrack(feature, as_column(files), utterances, options, stretches=stretches, is_own=False)
+    if stretches is not None and stretches["start"].any():
+        row = int(stretches["start"].argmax())
+        raise DataError(
+            f"{utterances.describe(row)} is a part of its recording, and only audio is cut to match, so {files[row]} "
+            f"cannot go with it. Save each segment's frames under its name, as {utterances.names[row]}{feature.ext}."
+        )
     return FrameTrack(feature, files, utterances, options)
+
+
+def _own_track(key: str, utterances: Records, options: Reading) -> Track:
+    origin, stretches, files = utterances.parts[0].origin, utterances.stretches, utterances.files[key]
+    if files is not utterances.main:
+        origin = f"{origin} ({key})"
+        if stretches is not None:  # a target may hold only the channel that the input takes
+            stretches = stretches.copy()
+            stretches["takes_mono"] = True
+    return AudioTrack(Feature(origin, ".wav"), files, utterances, options, stretches=stretches, is_own=True)
 
 
 def _rows_at(track: Track, kind: type, wanted: tuple[int, np.ndarray]) -> np.ndarray:

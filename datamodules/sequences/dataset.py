@@ -1,33 +1,36 @@
 """Sequence batches. A sample is a segment of an utterance, or all of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from feedline.datamodules.sequences.corpus import Corpus
-from feedline.datamodules.sequences.kernel import fill_feature, fill_padding, look_up
-from feedline.datamodules.sequences.resampling import INT16_SCALE, fitted, resampled
+from feedline.datamodules.sequences.kernel import fill_feature, look_up
+from feedline.datamodules.sequences.preparation import Preparation, side_by_side
+from feedline.datamodules.sequences.recipe import Lengths, Recipe
+from feedline.datamodules.sequences.resampling import INT16_SCALE, as_floats, fitted, resampled
+from feedline.datamodules.sequences.segments import cut
+from feedline.datamodules.sequences.sound.form import Signals
+from feedline.datamodules.sequences.sound.stages import Stages
 from feedline.datamodules.sequences.statistics import Statistics
-from feedline.datamodules.sequences.tokens import Characters, Tokenizer, padded_tokens
+from feedline.datamodules.sequences.tokens import Characters, Pretrained, Tokenizer, padded_tokens
 from feedline.datamodules.sequences.variation import Variation
 from feedline.dataset import Batch, BatchDataset, Field, FingerprintedRows, fingerprint_of, fingerprinted
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
-from feedline.kernels.memory import MemoryPool
 from feedline.layouts.files import LooseFiles
 from feedline.layouts.records import Records
-from feedline.layouts.windows import Windows
+from feedline.samples.stage import Sample
+from feedline.storage.failures import result_or_damage
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
 
-_FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
-
 
 class Side(NamedTuple):
-    """The inputs or the outputs."""
+    """The inputs or the outputs, as they are stored."""
 
     key: str
     resolution: int
@@ -36,125 +39,186 @@ class Side(NamedTuple):
     """Each feature's number in the corpus, and its first dimension in the batch."""
 
 
-class Lengths(NamedTuple):
-    segment: int | None = None
-    least: int | None = None
-    most: int | None = None
+class Plan(NamedTuple):
+    """What to read for a batch."""
+
+    windows: np.ndarray
+    """int64 [B, 3]: utterance, start and stored length."""
+    speeds: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+    """At those speeds."""
+    repeated_to: int = 0
 
 
 class SequenceDataset(BatchDataset):
     optional_keys = ("text", "speaker")
+    reconciled_by: ClassVar[Mapping[str, str]] = {
+        "sample rates": "sample_rate",
+        "front ends": "frontend",
+        "characters": "tokenizer",
+        "classes": "classes",
+        "shapes": "mono",
+    }
     tokenizer: Tokenizer | None = None
 
     def __init__(
-        self,
-        records: Records,
-        corpus: Corpus,
-        input_count: int,
-        *,
-        lengths: Lengths,
-        variation: Variation,
-        pad_value: float,
+        self, records: Records, corpus: Corpus, recipe: Recipe, *, lengths: Lengths, evaluation_seed: int
     ) -> None:
-        self.records, self.corpus = records, corpus
-        self._variation, self._pad_value = variation, pad_value
-        numbers = range(len(corpus.features))
+        self.records, self.corpus, self.recipe = records, corpus, recipe
+        self._evaluation_seed = evaluation_seed
+        numbers, input_count = range(len(corpus.features)), max(len(recipe.inputs), 1)
         parts = {"input": numbers[:input_count], "output": numbers[input_count:]}
         self.sides = [_side(key, corpus, part) for key, part in parts.items() if part]
-        self.normalize({})
-        self._memory = MemoryPool(), MemoryPool()
         self.texts: dict[str, Any] = {key: records.fields[key] for key in self.optional_keys if key in records.fields}
-        self._varies = bool(variation)
         self._fingerprint: str | None = None
-        if variation.crop and variation.crop < corpus.unit:
-            raise ConfigError(f"crop={variation.crop} is below one frame of {corpus.unit} steps. Raise it.")
+        crop = recipe.variation.crop
+        if crop and crop < corpus.unit:
+            raise ConfigError(f"crop={crop} is below one frame of {corpus.unit} steps. Raise it.")
 
         damaged = records.flaws | corpus.damaged
-        windows, self.left_out_by_length = _cut(corpus, list(damaged), lengths)
+        sound_lengths = corpus.lengths.copy()
+        sound_lengths[list(damaged)] = 0
+        windows, self.left_out_by_length = cut(sound_lengths, corpus.unit, lengths)
         self.segments = np.stack([windows.owners, windows.starts, windows.lengths], axis=1)
         """int64 [samples, 3]: utterance, start and length. A damaged utterance has one of length 0."""
         self._damaged = windows.damage(damaged)
 
+        self.form = Signals(
+            rate=corpus.sample_rates[0],
+            is_waveform=all(each.is_audio for each in corpus.features[:input_count]),
+            has_targets=len(self.sides) > 1,
+            may_grow=not recipe.has_budget,
+        )
+        self.preparation = Preparation(frontend=recipe.frontend, rate=self.form.rate, pad_value=recipe.padding.values)
+        self.normalize({})
+        self.augment = Stages("augment", recipe.augment, self.form, has_frontend=bool(recipe.frontend))
+        self.eval_augment = Stages("eval_augment", recipe.eval_augment, self.form, has_frontend=bool(recipe.frontend))
+        if self.eval_augment:
+            self.drawn_keys = ("input", "input_length", "input_mask")
+
     def normalize(self, statistics: dict[int, Statistics]) -> None:
-        """By feature number. The others stay as stored."""
+        """By feature number, with a front end's under 0. The others stay as they are."""
         self.statistics = statistics
-        self._terms = {}
-        for number, feature in enumerate(self.corpus.features):
-            mean, std = statistics.get(number, (np.zeros(feature.dim), np.ones(feature.dim)))
-            self._terms[number] = {
-                np.dtype(kind): np.array([np.full(feature.dim, scale), mean, std], np.float32)
-                for kind, scale in ((np.int16, INT16_SCALE), (np.float32, 1))
-            }
-        self._packed = {
-            number: [(*column, terms[column.rows.dtype]) for column in self.corpus.columns(number)]
-            for number, terms in self._terms.items()
+        dims = [feature.dim for feature in self.corpus.features]
+        complete = [statistics.get(number, Statistics(np.zeros(dim), np.ones(dim))) for number, dim in enumerate(dims)]
+        self.preparation.statistics = {
+            side.key: Statistics.joined([complete[number] for number in side.features])
+            for side in self.sides
+            if statistics.keys() & side.features
         }
+        self._packed = {
+            number: [(*column, _terms(column.rows.dtype, own)) for column in self.corpus.columns(number)]
+            for number, own in enumerate(complete)
+        }
+
+    def try_out(self, *, training: bool) -> None:
+        """Raise now what the stages would raise for every sample."""
+        stages = self._stages(training)
+        if not stages:
+            return
+        indices = np.flatnonzero(self.segments[:, 2])[:1]
+        plan = self._plan(indices, Draws(0, 0, indices) if training else None)
+        samples = result_or_damage(self._read, plan)
+        if not isinstance(samples, DataError):  # which is for its own batch to report
+            others = self._others(indices, plan.windows)
+            self.preparation.try_out(stages, samples[0], others, self.records.describe(int(plan.windows[0, 0])))
+        self.thread_safe = self.thread_safe and stages.are_thread_safe
 
     def __len__(self) -> int:
         return len(self.segments)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
-        for index in self._damaged and self._damaged.keys() & indices.tolist():
-            raise DataError(self._damaged[index])
-        batch: Batch = {"index": torch.from_numpy(indices)}
-        segments, rows, speeds = self.segments, indices, None
-        if draws is not None and self._varies:
-            stored, speeds, lengths = self._variation.drawn(segments[indices], self.corpus.unit, draws)
-            segments, rows = np.column_stack([stored[:, :2], lengths]), np.arange(len(indices))
-            speeds = np.column_stack([speeds, stored[:, 2]]) if (speeds != 1).any() else None
-        for side in self.sides:
-            spans, lengths, longest = look_up(segments, rows, side.resolution)
-            values = self._memory[0].array((len(indices), longest, side.dim), _FLOAT)
-            mask = self._memory[1].array((len(indices), longest), _BOOL)
-            for number, first_dim in side.features.items():
-                if self.corpus.pack is None or speeds is not None:
-                    self._fill_one_by_one(values, number, first_dim, spans, speeds)
-                    continue
-                for column in self._packed[number]:
-                    fill_feature(values, first_dim, spans, *column)
-            fill_padding(values, mask, lengths, self._pad_value)
-            batch[side.key] = torch.from_numpy(values)
-            batch[f"{side.key}_length"] = torch.from_numpy(lengths)
-            batch[f"{side.key}_mask"] = torch.from_numpy(mask)
-        utterances = spans[:, 0]
-        values_of_records = self.records.values(utterances)
-        if "label" in values_of_records:
-            batch["label"] = values_of_records.pop("label")
-        batch["name"] = self.records.names.take(utterances)
-        batch["start"] = torch.from_numpy(spans[:, 1] * side.resolution)
-        batch |= values_of_records
+        if self._damaged:
+            for index in self._damaged.keys() & indices.tolist():
+                raise DataError(self._damaged[index])
+        plan, stages = self._plan(indices, draws), self._stages(draws is not None)
+        others = self._others(indices, plan.windows)
+        if self._only_copies(training=draws is not None):
+            batch = {"index": others["index"]} | self._from_pack(plan.windows) | others
+        else:
+            draws = draws or Draws.for_evaluation(self._evaluation_seed, indices)
+            utterances = plan.windows[:, 0].tolist()
+            batch = self.preparation.batch(
+                self._read(plan), others, stages, draws, lambda row: self.records.describe(utterances[row])
+            )
         if self.tokenizer is not None:
-            tokens = padded_tokens(self.tokenizer, batch["text"], int(self._pad_value))
+            tokens = padded_tokens(self.tokenizer, batch["text"], self.recipe.padding.tokens)
             batch["tokens"], batch["tokens_length"] = map(torch.from_numpy, tokens)
         return batch
 
     def is_one_kernel(self, training: bool) -> bool:
-        resamples = training and bool(self._variation.speeds)
-        return self.corpus.pack is not None and not resamples and not self.user_code()
+        return self._only_copies(training=training) and isinstance(self.tokenizer, Characters | None)
 
     def user_code(self) -> list[Any]:
-        return [] if self.tokenizer is None or isinstance(self.tokenizer, Characters) else [self.tokenizer]
+        tokenizers = [] if isinstance(self.tokenizer, Characters | Pretrained | None) else [self.tokenizer]
+        return [*tokenizers, *self.recipe.augment, *self.recipe.eval_augment]
 
-    def _fill_one_by_one(
-        self, values: np.ndarray, feature: int, first_dim: int, spans: np.ndarray, speeds: np.ndarray | None
-    ) -> None:
-        """`speeds` has each sample's speed, and the stored frames that it is made of."""
-        for row, (utterance, first, count) in enumerate(spans.tolist()):
-            speed, stored = (1, count) if speeds is None else speeds[row]
-            frames = self.corpus.rows(feature, utterance, first, int(stored))
-            if speed != 1:
-                frames = fitted(resampled(frames, speed, 1), count)
-            frames, terms = np.ascontiguousarray(frames), self._terms[feature][frames.dtype]
-            frames.flags.writeable = False  # as a pack's are, so that the kernel is compiled once
-            whole = np.array([[0, 0, count]]), frames, np.array([0, len(frames)])
-            fill_feature(values[row : row + 1], first_dim, *whole, terms)
+    def prepare_for_workers(self) -> None:
+        """Or each would load the front end's kernels for itself."""
+        if self.recipe.frontend:
+            self.recipe.frontend.features(np.zeros(1, np.float32), self.form.rate)
+
+    def _stages(self, training: bool) -> Stages:
+        return self.augment if training else self.eval_augment
+
+    def _only_copies(self, *, training: bool) -> bool:
+        """Whether a batch is made of slices of the pack."""
+        variation = self.recipe.variation
+        is_varied = training and (variation.speeds or variation.repeats)
+        return self.corpus.pack is not None and not (is_varied or self.recipe.frontend or self._stages(training))
+
+    def _plan(self, indices: np.ndarray, draws: Draws | None) -> Plan:
+        variation, unit = self.recipe.variation, self.corpus.unit
+        if draws is None or not variation:
+            return Plan(self.segments.take(indices, 0))
+        repeated_to = (variation.crop or 0) // unit * unit if variation.repeats else 0
+        return Plan(*variation.drawn(self.segments[indices], unit, draws), repeated_to)
+
+    def _others(self, indices: np.ndarray, windows: np.ndarray) -> Batch:
+        """All of a batch but what is decoded."""
+        values = self.records.values(windows[:, 0])
+        others: Batch = {"index": torch.from_numpy(indices)}
+        if "label" in values:
+            others["label"] = values.pop("label")
+        others["name"] = self.records.names.take(windows[:, 0])
+        others["start"] = torch.from_numpy(windows[:, 1].copy())
+        return others | values
+
+    def _from_pack(self, windows: np.ndarray) -> Batch:
+        batch = {}
+        for side in self.sides:
+            spans, lengths, longest = look_up(windows, side.resolution)
+            values = self.preparation.empty(len(windows), longest, side.dim)
+            for number, first_dim in side.features.items():
+                for column in self._packed[number]:
+                    fill_feature(values, first_dim, spans, *column)
+            batch |= self.preparation.tensors(side.key, values, lengths)
+        return batch
+
+    def _read(self, plan: Plan) -> list[Sample]:
+        rows = range(len(plan.windows))
+        return [{side.key: self._read_side(side, plan, row) for side in self.sides} for row in rows]
+
+    def _read_side(self, side: Side, plan: Plan, row: int) -> np.ndarray:
+        utterance, start, steps = plan.windows[row].tolist()
+        first, count = start // side.resolution, steps // side.resolution
+        parts = [as_floats(self.corpus.rows(number, utterance, first, count)) for number in side.features]
+        if plan.speeds is not None and plan.lengths is not None and plan.speeds[row] != 1:
+            count = int(plan.lengths[row])
+            parts = [fitted(resampled(part, plan.speeds[row], 1), count) for part in parts]
+        values = side_by_side(parts, count)
+        if count < plan.repeated_to // side.resolution:
+            return np.resize(values, (plan.repeated_to // side.resolution, side.dim))
+        return values
 
     def spans(self, indices: np.ndarray) -> list[Span]:
         """Of a pack, only whole utterances, as a segment may be a small part of a long recording."""
         pack, utterances = self.corpus.pack, self.segments[indices, 0]
         if pack is None:
             return [span for track in self.corpus.tracks for each in utterances.tolist() for span in track.spans(each)]
-        return [] if len(self.segments) > pack.size or self._variation.crop else pack.spans(utterances, pack.columns)
+        return (
+            [] if len(self.segments) > pack.size or self.recipe.variation.crop else pack.spans(utterances, pack.columns)
+        )
 
     def read_in_blocks(self) -> Blocks | None:
         """Whether or not there is a pack, which must not change the order."""
@@ -173,7 +237,9 @@ class SequenceDataset(BatchDataset):
     def conventions(self) -> dict[str, Any]:
         # Labels that are numbers already do not fit those that number texts.
         labels = self.records.labels
-        shared = {"sample rates": self.corpus.sample_rates, "classes": labels and labels.vocabulary}
+        shared: dict[str, Any] = {"sample rates": self.corpus.sample_rates, "classes": labels and labels.vocabulary}
+        frontend = self.recipe.frontend
+        shared["front ends"] = frontend and repr(frontend)
         return shared | {"characters": self.tokenizer.characters if isinstance(self.tokenizer, Characters) else None}
 
     def sample_fields(self) -> dict[str, Field]:
@@ -186,15 +252,16 @@ class SequenceDataset(BatchDataset):
         return fields | {"length": lambda indices: self.segments[indices, 2]}
 
     def length_variation(self) -> Variation:
-        return self._variation
+        return self.recipe.variation
 
     def steps_per_second(self) -> float | None:
-        """Known where a feature is sound, whose samples are then the time steps."""
+        """Known where a feature is sound. Its samples are the time steps, with a front end too."""
         rated = zip(self.corpus.features, self.corpus.sample_rates, strict=True)
         return next((rate * feature.resolution for feature, rate in rated if feature.is_audio), None)
 
     def padding(self) -> dict[str, float]:
-        return dict.fromkeys([*(side.key for side in self.sides), "tokens"], self._pad_value)
+        padding = self.recipe.padding
+        return {side.key: padding.values for side in self.sides} | {"tokens": padding.tokens}
 
     def record_rows(self) -> np.ndarray:
         return self.segments[:, 0]
@@ -223,27 +290,7 @@ def _side(key: str, corpus: Corpus, numbers: range) -> Side:
     return Side(key, corpus.features[numbers[0]].resolution, dims[-1], dict(zip(numbers, dims, strict=False)))
 
 
-def _cut(corpus: Corpus, damaged: list[int], limits: Lengths) -> tuple[Windows, dict[str, int]]:
-    """Also returns how many utterances each limit has left nothing of."""
-    lengths, unit = corpus.lengths.copy(), corpus.unit
-    lengths[damaged] = 0
-    step = limits.segment // unit * unit if limits.segment else max(int(lengths.max()), 1)
-    if not step:
-        raise ConfigError(f"segment_length={limits.segment} is below one frame of {unit} steps. Raise it.")
-    if not (windows := Windows.cut(lengths, step, least=(limits.least or 0) // unit * unit)):
-        longest = min(lengths.max(), step)
-        raise ConfigError(f"min_length={limits.least} leaves no sample: the longest has {longest} steps. Lower it.")
-    left_out = {f"min_length={limits.least}": len(lengths) - (before := _count_owners(windows))}
-    if limits.most is not None:
-        if not (kept := windows.lengths <= limits.most).any():
-            shortest = windows.lengths.min()
-            raise ConfigError(
-                f"max_length={limits.most} leaves no sample: the shortest has {shortest} steps. Raise it."
-            )
-        windows = Windows(windows.owners[kept], windows.starts[kept], windows.lengths[kept])
-        left_out[f"max_length={limits.most}"] = before - _count_owners(windows)
-    return windows, {limit: count for limit, count in left_out.items() if count}
-
-
-def _count_owners(windows: Windows) -> int:
-    return int(np.count_nonzero(np.diff(windows.owners))) + 1
+def _terms(stored: np.dtype, statistics: Statistics) -> np.ndarray:
+    """As `fill_feature` takes them."""
+    scale = INT16_SCALE if stored == np.int16 else 1
+    return np.array([np.full(len(statistics.mean), scale), *statistics], np.float32)

@@ -18,6 +18,8 @@ from feedline.util.arguments import whole_number
 
 _NOT_RAW_FLOATS = (".txt", ".csv", ".json", ".lab", ".npz", ".pt", ".pkl", ".mat", ".h5", ".htk", ".ark")
 _HEADERS = (b"\x93NUMPY", b"RIFF", b"fLaC")
+_PROBED_VALUES = 256
+_EXPONENT_BITS = 0x7F800000
 
 
 @dataclass
@@ -109,7 +111,18 @@ def _raw_floats(content: Encoded, dim: int) -> np.ndarray:
         raise DecodeError("it has a header, so it is not raw float32. Give it its usual extension")
     if len(content) % (4 * dim):
         raise DecodeError(f"its {len(content):,} bytes are no whole number of frames of dim={dim} floats")
-    return np.frombuffer(content, "<f4").reshape(-1, dim)
+    values = np.frombuffer(content, "<f4")
+    if _are_denormal(values[:_PROBED_VALUES]) and _are_denormal(values) and values.any():
+        raise DecodeError(
+            "as float32, all its values are below 1e-38, so it holds whole numbers. Save them as .npy, or give a file "
+            "of tokens to TextDataModule"
+        )
+    return values.reshape(-1, dim)
+
+
+def _are_denormal(values: np.ndarray) -> bool:
+    """Or zero. The exponent's bits tell, even where the processor takes such numbers for zero."""
+    return not (values.view("<u4") & _EXPONENT_BITS).any()
 
 
 def _oriented(array: np.ndarray, dim: int, time_last: bool) -> np.ndarray:

@@ -25,8 +25,8 @@ class Headers(NamedTuple):
 
 
 def decoders() -> list[str]:
-    """What counts as damaged depends on these."""
-    return ["libsndfile", *["FFmpeg"] * bool(find_spec("av"))]
+    """Lengths, and what counts as damaged, depend on these. A number tells a change in how one is used."""
+    return ["libsndfile", "FFmpeg 2"] if find_spec("av") else ["libsndfile"]
 
 
 def read_headers(read: Callable[[int], Header], originals: np.ndarray, workers: int) -> Headers:

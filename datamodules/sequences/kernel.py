@@ -8,13 +8,12 @@ from feedline.kernels.jit import jit
 
 
 @jit
-def look_up(segments: np.ndarray, indices: np.ndarray, resolution: int) -> tuple[np.ndarray, np.ndarray, int]:
+def look_up(segments: np.ndarray, resolution: int) -> tuple[np.ndarray, np.ndarray, int]:
     """Each segment's (utterance, first frame, frames), the frames again, and the most of them."""
-    spans = np.empty((len(indices), 3), np.int64)
-    for row, index in enumerate(indices):
-        spans[row, 0] = segments[index, 0]
-        spans[row, 1] = segments[index, 1] // resolution
-        spans[row, 2] = segments[index, 2] // resolution
+    spans = segments.copy()
+    for row in range(len(spans)):
+        spans[row, 1] //= resolution
+        spans[row, 2] //= resolution
     return spans, spans[:, 2].copy(), spans[:, 2].max()
 
 

@@ -2,22 +2,24 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.cells import Cells
 from feedline.layouts.classes import NO_LABEL, Classes, renumbered
 from feedline.layouts.label_columns import SPOOF_CLASSES, LabelColumn, labels_from
 from feedline.layouts.lines import lines_of
+from feedline.layouts.records import Records
 from feedline.layouts.text_tables import read_columns
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import entry_at
 from feedline.storage.entries import Entry
 from feedline.storage.network.urls import locate
-from feedline.util.texts import Texts
+from feedline.util.texts import FlatTexts, Texts
 
 _NAME_TITLES = ("name", "file", "filename", "file_name", "fname", "path", "utterance", "utt", "id")
 _LABEL_TITLES = ("label", "class", "target", "category")
@@ -107,6 +109,21 @@ class NamedLabels:
             values[is_unlabelled], flaws = NO_LABEL, {}
         rules = self._found.rules | {"several labels"} if values.ndim == 2 else self._found.rules
         return LabelColumn(values, self.vocabulary, self.vocabulary is not None, rules), dict(sorted(flaws.items()))
+
+    def added_to(self, records: Records, columns: Mapping[str, str], text_keys: Collection[str]) -> Records:
+        """With their labels, and with those of `columns` that only the label files have."""
+        labels, flaws = self.column_for(records.names)
+        fields = dict(records.fields)
+        for key, title in columns.items():
+            if key in fields:
+                continue
+            cells = self.cells_for(title, records.names)
+            if cells is None:
+                raise DataError(f"columns[{key!r}] names {title!r}, which {records} and labels lack.")
+            fields[key] = FlatTexts.of(cells) if key in text_keys else Cells.of(cells).as_field()
+        return replace(
+            records, labels=labels, fields=fields, flaws=flaws | records.flaws, rules=records.rules | labels.rules
+        )
 
     def cells_for(self, title: str, names: Texts) -> list[str | None] | None:
         """Another column of the label tables for these names, or None if no table has that title."""

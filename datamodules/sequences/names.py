@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+import numpy as np
+
 from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.features import Feature
 from feedline.layouts.files import LooseFiles
 from feedline.layouts.names import as_typed
+from feedline.layouts.records import Records
 from feedline.storage import open_source
 from feedline.storage.base import FILE, Storage
 from feedline.storage.entries import Entry
@@ -49,6 +52,21 @@ def files_of(feature: Feature, names: Iterable[str]) -> list[Entry]:
     folder = open_source(feature.folder)
     found = _files_below(folder, feature)
     return [found.get(name) or folder / (name + feature.ext) for name in names]
+
+
+def paired_files(feature: Feature, segments: Records) -> tuple[list[Entry], np.ndarray]:
+    """Each segment's file, and whether that is named after the whole recording, and so must be cut as that is."""
+    folder = open_source(feature.folder)
+    found = _files_below(folder, feature)
+    files, is_of_recording = [], np.zeros(len(segments), bool)
+    for row, name in enumerate(segments.names):
+        parts = [] if row in segments.flaws else posixpath.splitext(segments.main.describe(row))[0].split("/")
+        endings = (as_typed("/".join(parts[start:])) for start in range(len(parts)))
+        of_recording = next(filter(None, map(found.get, endings)), None)
+        file = found.get(name) or of_recording
+        is_of_recording[row] = file is not None and file is of_recording
+        files.append(file or folder / (name + feature.ext))
+    return files, is_of_recording
 
 
 def as_column(files: list[Entry]) -> LooseFiles:

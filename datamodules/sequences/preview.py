@@ -20,11 +20,14 @@ def preview_sequences(batch: Any, dataset: SequenceDataset, vocabulary: Vocabula
     sides = [
         side for side in dataset.sides if isinstance(batch, dict) and {side.key, f"{side.key}_length"} <= set(batch)
     ]
-    if not sides or any(batch[side.key].shape[2:] != (side.dim,) for side in sides):
+    frontend = dataset.recipe.frontend
+    dims = {side.key: side.dim for side in sides} | ({"input": frontend.bins} if frontend else {})
+    if not sides or any(batch[side.key].shape[2:] != (dims[side.key],) for side in sides):
         return None
     count = min(len(batch[sides[0].key]), MOST_SHOWN)
     captions = list(batch.get("name", map(str, range(count))))[:count]
-    if isinstance(labels := batch.get("label"), torch.Tensor) and not labels.is_floating_point():
+    labels = batch.get("label")
+    if isinstance(labels, torch.Tensor) and not labels.is_floating_point():
         named = map(vocabulary.name_of, labels.tolist())
         captions = [f"{label}: {name}" for label, name in zip(named, captions, strict=False)]
     said = list(batch.get("text", ()))[:count] if isinstance(batch.get("text"), list | tuple) else []
@@ -35,7 +38,10 @@ def preview_sequences(batch: Any, dataset: SequenceDataset, vocabulary: Vocabula
         lengths = batch[f"{side.key}_length"].tolist()
         for place, (number, first) in enumerate(side.features.items()):
             feature, rate = dataset.corpus.features[number], dataset.corpus.sample_rates[number]
-            values = batch[side.key][:count, :, first : first + feature.dim].detach().float().cpu()
+            dim = feature.dim
+            if frontend and side.key == "input":
+                dim, rate = frontend.bins, 0
+            values = batch[side.key][:count, :, first : first + dim].detach().float().cpu()
             if number in dataset.statistics:
                 mean, std = map(torch.from_numpy, dataset.statistics[number])
                 values = values * std.float() + mean.float()

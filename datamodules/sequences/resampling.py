@@ -18,8 +18,13 @@ def as_floats(samples: np.ndarray) -> np.ndarray:
     return samples * np.float32(INT16_SCALE) if samples.dtype == np.int16 else samples
 
 
+def as_mono(samples: np.ndarray) -> np.ndarray:
+    return as_floats(samples).mean(1, keepdims=True) if samples.shape[1] > 1 else samples
+
+
 def resampled_length(frames: Any, rate: Any, new_rate: Any) -> Any:
-    return (2 * frames * new_rate + rate) // (2 * rate)
+    """No sound becomes empty."""
+    return np.maximum((2 * frames * new_rate + rate) // (2 * rate), frames > 0)
 
 
 def fitted(samples: np.ndarray, frames: int) -> np.ndarray:
@@ -35,6 +40,8 @@ def resampled_part(
     read: Callable[[slice], np.ndarray], frames: int, rate: int, new_rate: int, part: slice
 ) -> np.ndarray:
     """This part of the resampled audio, of which `read` gives any slice of the `frames` stored ones."""
+    if rate == new_rate:
+        return read(part)
     if frames <= LONG_SECONDS * rate:
         return resampled(read(slice(None)), rate, new_rate)[part]
     block, pieces = _BLOCK_SECONDS * new_rate, []

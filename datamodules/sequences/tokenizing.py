@@ -15,12 +15,12 @@ class Tokenizing:
         checked = checked_tokenizer(given)
         self.is_set = checked is not None
         self.learns = checked == "characters"
-        self._tokenizer = None if self.learns else checked
-        self.digest = token_digest(self._tokenizer)
+        self.tokenizer = None if self.learns else checked
+        self.digest = token_digest(self.tokenizer)
 
     @property
     def characters(self) -> list[str] | None:
-        return self._tokenizer.characters if isinstance(self._tokenizer, Characters) else None
+        return self.tokenizer.characters if isinstance(self.tokenizer, Characters) else None
 
     def give_to(self, dataset: SequenceDataset, role: str, training_split: Callable[[], Any]) -> None:
         if not self.is_set or (role == "predict" and "text" not in dataset.texts):
@@ -28,19 +28,19 @@ class Tokenizing:
         origin = dataset.corpus.utterances
         if "text" not in dataset.texts:
             raise DataError(f"tokenizer needs transcripts, which {origin} lacks. Check columns['text'].")
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             train = training_split()
             utterances = train.dataset.segments[train.all_stored_positions(), 0]
-            self._tokenizer = Characters.of(train.dataset.texts["text"], utterances)
+            self.tokenizer = Characters.of(train.dataset.texts["text"], utterances)
         if role != "predict":
-            check_unknown(self._tokenizer, dataset.texts["text"], origin)
-        dataset.tokenizer = self._tokenizer
+            check_unknown(self.tokenizer, dataset.texts["text"], origin)
+        dataset.tokenizer = self.tokenizer
 
     def take(self, characters: list[str] | None, digest: str | None) -> bool:
         """Follow a checkpoint's tokenizer, or refuse another. True if the ids have changed."""
         before = self.characters
         if characters and self.learns:
-            self._tokenizer = Characters(characters)
+            self.tokenizer = Characters(characters)
             return before != characters
         if characters and before:
             agrees = before == characters

@@ -1,5 +1,6 @@
 """From transcripts to padded ids."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import ConfigError, listed
+from feedline.errors import ConfigError, MissingExtraError, listed
 from feedline.storage.cache.indexes import digest_of
 from feedline.util import generators
 from feedline.util.indices import evenly_spaced
@@ -43,14 +44,40 @@ class Characters:
         return [self._ids.get(character, 1) for character in text]
 
 
+class Pretrained:
+    """A Hugging Face tokenizer, by its name on the Hub or its folder."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            from transformers import AutoTokenizer
+        except ImportError as error:
+            raise MissingExtraError(f"tokenizer={name!r} needs transformers: pip install transformers") from error
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"tokenizer={name!r} does not load as a Hugging Face tokenizer. {error}") from error
+        self.name = name
+
+    def __call__(self, text: str) -> list[int]:
+        return self.tokenizer(text).input_ids
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pretrained, (self.name,)
+
+
 def checked_tokenizer(given: Any) -> Any:
     if isinstance(given, list | tuple):
         return Characters(given)
-    if not (given is None or callable(given) or given == "characters"):
-        raise ConfigError(
-            f"tokenizer takes 'characters', a list of them, or a function from text to ids, not {given!r}."
-        )
-    return given
+    if given is None or callable(given) or given == "characters":
+        return given
+    if isinstance(given, str | os.PathLike):
+        name = os.path.expanduser(given)
+        if "/" in name or os.path.isdir(name):
+            return Pretrained(name)
+    raise ConfigError(
+        "tokenizer takes 'characters', a list of them, a Hugging Face folder or name such as 'openai/whisper-tiny', or "
+        f"a function from text to ids, not {given!r}."
+    )
 
 
 def check_unknown(tokenizer: Tokenizer, texts: Texts, origin: object) -> None:
@@ -107,11 +134,11 @@ def _probed_ids(tokenizer: Tokenizer) -> list[list[int]]:
     return rows
 
 
-def padded_tokens(tokenizer: Tokenizer, texts: list[str], pad_value: int) -> tuple[np.ndarray, np.ndarray]:
+def padded_tokens(tokenizer: Tokenizer, texts: list[str], padding: int) -> tuple[np.ndarray, np.ndarray]:
     """int64 [B, L], and each row's length."""
     rows = [_ids(tokenizer(text)) for text in texts]
     lengths = np.array([len(row) for row in rows], np.int64)
-    tokens = np.full((len(rows), lengths.max()), pad_value, np.int64)
+    tokens = np.full((len(rows), lengths.max()), padding, np.int64)
     for target, row in zip(tokens, rows, strict=True):
         target[: len(row)] = row
     return tokens, lengths

@@ -14,17 +14,24 @@ from feedline.errors import ConfigError
 class Variation:
     crop: int | None = None
     speeds: tuple[float, ...] | None = None
+    repeats: bool = False
+    """Whether a sample that is shorter than `crop` is repeated to fill it."""
+    padded_to: int = 0
+    """The least that a sample takes up in a batch."""
 
     def __bool__(self) -> bool:
         return bool(self.crop or self.speeds)
 
     def longest(self, lengths: np.ndarray) -> np.ndarray:
         """That samples of these lengths can become."""
-        slowest = _at_speed(lengths, min(self.speeds)) if self.speeds else lengths
-        return np.minimum(slowest, self.crop) if self.crop else slowest
+        if self.speeds:
+            lengths = _at_speed(lengths, min(self.speeds))
+        if self.crop:
+            lengths = np.full_like(lengths, self.crop) if self.repeats else np.minimum(lengths, self.crop)
+        return np.maximum(lengths, self.padded_to)
 
     def drawn(self, segments: np.ndarray, unit: int, draws: Draws) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The segments to read, their speeds, and their lengths at those."""
+        """The segments to read, their speeds, and their lengths at those, before any is repeated."""
         uniform, choices = draws.child("sequences").uniform(2), np.array(self.speeds or [1.0])
         speeds, stored = choices[(uniform[:, 0] * len(choices)).astype(int)], segments[:, 2]
         if not self.crop:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,9 @@ _FORMATS = (
     *_FORMATS_WITH_A_LENGTH,
 )
 _MOST_MISSING_SECONDS = 0.1
+_MOST_AAC_PADDING = 4096
+_GAPLESS_NOTE = re.compile(r" ?(?:[0-9A-Fa-f]{8} ){3}([0-9A-Fa-f]{16})")
+"""Apple's encoders write it in place of an edit list. Its fourth number is the length."""
 _MOST_PLANES = 8
 """PyAV 15 to 17.0 crash on a frame with so many, so its channels are interleaved first."""
 
@@ -45,7 +49,10 @@ def decode_with_ffmpeg(content: Encoded, least: int) -> tuple[np.ndarray, int]:
             raise UnsupportedError(f"it uses a part of {stream.codec_context.name} that FFmpeg cannot decode") from None
         if container.format.name.partition(",")[0] in _FORMATS_WITH_A_LENGTH and stream.duration:
             least = int((stream.duration * stream.time_base - _MOST_MISSING_SECONDS) * rate)
+        stated = _stated_aac_frames(container, stream, rate)
     samples = np.concatenate(pieces)
+    if stated and 0 < len(samples) - stated <= _MOST_AAC_PADDING:
+        samples, least = samples[:stated], 0
     if not _has_its_checksum(content, samples) and len(samples) < least:
         raise DecodeError(f"it is truncated, with {len(samples):,} of its {least:,} samples")
     if samples.dtype.kind == "i" and samples.dtype != np.int16:
@@ -63,6 +70,16 @@ def _sound_track(container: Any) -> Any:
     if container.streams.audio[0].codec_context is None:
         raise UnsupportedError("FFmpeg has no decoder for its sound track")
     return container.streams.audio[0]
+
+
+def _stated_aac_frames(container: Any, stream: Any, rate: int) -> int:
+    """An MP4's true length, or 0. FFmpeg drops the encoder's delay, but leaves what fills the last AAC frame."""
+    if not container.format.name.startswith("mov") or stream.codec_context.name != "aac":
+        return 0
+    gapless = _GAPLESS_NOTE.match(container.metadata.get("iTunSMPB", ""))
+    if gapless:
+        return int(gapless[1], 16)
+    return round((stream.duration or 0) * stream.time_base * rate)
 
 
 def _pieces(frames: Any, av: Any) -> tuple[list[np.ndarray], int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soxr
 import yaml
 
 from feedline import ConfigError, DataError
@@ -110,7 +111,6 @@ BAD = [
     ("lhotse cuts", cut(lambda item: item | {"type": "MixedCut"}), "line 3 of .* is a MixedCut"),
     ("lhotse cuts", cut(without("recording")), "line 3 of .* only features"),
     ("lhotse cuts", cut(without("start")), "line 3 of .* not as lhotse writes it"),
-    ("lhotse cuts", cut(lambda item: item | {"duration": 0.001}), "line 3 of .* only a part of its supervision"),
     ("lhotse cuts", source(type="command", source="touch ran"), "line 3 of .* the type 'command'"),
     ("Common Voice", {"en/train.tsv": with_line(4, f"10\t{THIRD}.mp3\t\t")}, "line 4 of .* has no transcript"),
     ("Common Voice", {f"en/clips/{THIRD}.mp3": None}, "line 4 of .*mp3 is missing"),
@@ -182,11 +182,11 @@ def test_commands_that_only_decode_are_read_without_running_them(entry, channel)
     assert np.array_equal(clips_of(whole(SequenceDataModule(train="data")))[0], both[:, channel].reshape(len(both), -1))
 
 
-def test_a_command_that_would_resample_is_refused():
+def test_the_rate_that_a_command_asks_for_is_honoured():
     command = "a ffmpeg -threads 1 -i a.wav -ar 16000 -map_channel 0.0.0 -f wav -threads 1 pipe:1 |"
     write_files(Path(), {"a.wav": encoded(CLIPS[0]), "data/wav.scp": command})
-    with pytest.raises(DataError, match="states 16000 Hz, but .*a.wav is at 8000 Hz"):
-        SequenceDataModule(train="data").setup()
+    expected = soxr.resample(CLIPS[0] / np.float32(32768), 8000, 16_000)
+    assert np.array_equal(whole(SequenceDataModule(train="data"))["input"][0], expected)
 
 
 def test_each_toolkit_rounds_in_its_own_way():

@@ -199,3 +199,22 @@ def test_a_function_as_the_tokenizer(tmp_path):
 def test_contradictions(options, message):
     with pytest.raises(ConfigError, match=message):
         SequenceDataModule(train="audio", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "of_sound"), [({"token_pad": -100, "pad_value": 0.5}, 0.5), ({"pad_value": -100}, 0)]
+)
+def test_the_padding_of_tokens_stays_out_of_the_sound(tmp_path, options, of_sound):
+    data = SequenceDataModule(train=write_corpus("NeMo", tmp_path), tokenizer="characters", **options)
+    batch = data.batch("train", [2, 6])
+    assert batch["tokens"][0, -1] == -100 and batch["input"][0, -1] == of_sound
+    assert plain(data.collate_fn([data.dataset("train")[index] for index in (2, 6)])) == plain(batch)
+    assert data.dataset("train").dataset.padding() == {"input": of_sound, "tokens": -100}
+
+
+def test_a_file_of_tokens_is_not_read_as_floats(tmp_path):
+    np.arange(1, 65, dtype=np.uint16).tofile(tmp_path / "tokens.bin")
+    np.zeros(64, np.float32).tofile(tmp_path / "zeros.bin")
+    assert not whole(SequenceDataModule(train=["zeros"], inputs=[Feature(tmp_path, ".bin")]))["input"].any()
+    with pytest.raises(DataError, match="tokens.bin.* holds whole numbers"):
+        whole(SequenceDataModule(train=["tokens"], inputs=[Feature(tmp_path, ".bin")]))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import soundfile
 import torch
@@ -24,3 +26,14 @@ def clips(folder, count, prefix=""):
             folder / f"{prefix}{number}.wav", np.random.default_rng(number).uniform(-1, 1, 20 + 3 * number), 8000
         )
     return folder
+
+
+def noises(folder, lengths, rate=16_000, seed=0):
+    """Writes noise of several levels as 16-bit files, and returns it as it is read."""
+    Path(folder).mkdir(parents=True)
+    random, written = np.random.default_rng(seed), []
+    for number, length in enumerate(lengths):
+        samples = random.integers(-9000, 9000, length, np.int16) // (number % 3 + 1)
+        soundfile.write(f"{folder}/{number:02}.wav", samples, rate)
+        written.append(samples / np.float32(32768))
+    return written

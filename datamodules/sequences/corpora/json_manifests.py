@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from feedline.datamodules.sequences.corpora import lhotse
+from feedline.datamodules.sequences.corpora.targets import with_targets
 from feedline.errors import DataError, listed
 from feedline.layouts.cells import as_text, first_value
 from feedline.layouts.lines import lines_of, objects_in
@@ -33,7 +34,7 @@ def json_manifest(file: Entry, request: Request, *, has_inputs: bool = False) ->
     locate, given = partial(named_files, file.parent, request, search=not has_inputs), request.columns.get("audio")
     of_lhotse = None if given else lhotse.listed_in(file, first, request)
     if of_lhotse:
-        return Manifest(Notes(of_lhotse.layout), of_lhotse.files, of_lhotse.rows, locate)
+        return Manifest(of_lhotse.notes, of_lhotse.files, of_lhotse.rows, locate, state=lhotse.VERSION)
     paths = [given] if given else [*_NEMO_PATHS, *_OTHER_PATHS]
     if first and not any(isinstance(first.get(key), str) for key in paths):
         raise DataError(
@@ -58,13 +59,15 @@ def _rows(
     file: Entry, request: Request, notes: Notes, paths: list[str], keys: list[list[str]], times: RowTimes | None
 ) -> Iterator[Row]:
     is_nemo, rejected = notes.layout == "NeMo", 0
+    targets = {key: request.names_for(key, {}) for key in request.schema.other_files}
     for line, item in objects_in(file):
         if item.get(_REJECTED) and _REJECTED not in request.columns:
             rejected += 1
             continue
         path = as_text(first_value(item, paths))
+        others = {key: as_text(first_value(item, names)) or None for key, names in targets.items()}
         if not path:
-            yield Row(f"line {line}", flaw=f"has no audio under {paths[0]!r}. Add it", line=line)
+            yield Row(f"line {line}", flaw=f"has no audio under {paths[0]!r}. Add it", line=line, other_paths=others)
             continue
         name, start, duration, flaw = request.schema.name_of(path), 0.0, math.nan, None
         if is_nemo and item.get("offset"):
@@ -79,6 +82,7 @@ def _rows(
             )
         cells = [first_value(item, names) for names in keys]
         row = Row(name, path, cells, flaw, start, duration, ALL_CHANNELS, Rule.NEMO, line)
+        row = with_targets(row, others, request)
         yield times.applied(row, item.get) if times else row
     if rejected:
         notes.warnings.append(f"{rejected:,} line(s) of {file} are marked {_REJECTED}, and are left out.")

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from feedline.datamodules.sequences.corpora.targets import with_targets
 from feedline.errors import DataError
 from feedline.layouts.lines import lines_of
 from feedline.layouts.readers.manifests import Manifest, Notes, Row
@@ -63,7 +64,8 @@ class _Table:
         return left
 
     def _pass(self, line: int, key: str, rest: str) -> None:
-        if (first := self._passed.setdefault(key, (line, rest))[0]) != line:
+        first, _ = self._passed.setdefault(key, (line, rest))
+        if first != line:
             raise DataError(f"{key!r} on line {line:,} of {self.file} repeats line {first:,}. Keep one.")
 
 
@@ -79,8 +81,14 @@ def kaldi_manifest(folder: Entry, request: Request, *, search: bool) -> Manifest
     segments, durations = first_file(["segments"]), first_file(["utt2dur"])
     of_keys = {key: first_file(request.names_for(key, _USUAL_FILES)) for key in request.keys}
     notes = Notes("Kaldi", announced=[key for key, file in of_keys.items() if file])
-    files = list(filter(None, (segments, recordings, *of_keys.values(), durations)))
+    targets = {key: folder / request.columns[key] for key in request.schema.other_files}
+    for file in targets.values():
+        if not file.is_file:
+            raise DataError(f"There is no file at {file}. Check columns['output'].")
+    files = list(filter(None, (segments, recordings, *of_keys.values(), durations, *targets.values())))
     rows = partial(_rows, segments, recordings, durations, of_keys)
+    if targets:
+        rows = partial(_with_targets, rows, segments, targets, request)
     return Manifest(notes, files, rows, partial(named_files, folder, request, search=search))
 
 
@@ -96,10 +104,26 @@ def _rows(
         yield Row(name, cells=[text if key == "text" else None for key in tables], flaw=flaw)
 
 
+def _with_targets(
+    rows: Callable[[], Iterator[Row]], segments: Entry | None, targets: dict[str, Entry], request: Request
+) -> Iterator[Row]:
+    """Their files are lists of recordings, as ESPnet's `spk1.scp` is."""
+    listed = {key: _Table(file).rest() for key, file in targets.items()}
+    recording_of = {key: rest.split()[0] for _, key, rest in _entries(segments) if rest} if segments else {}
+    for row in rows():
+        recording = recording_of.get(row.name, row.name)
+        paths = {}
+        for key, entries in listed.items():
+            path, channel, _, _ = _recording(entries[recording][1] if recording in entries else "")
+            paths[key] = path if channel in (ALL_CHANNELS, row.channel) else None
+        yield with_targets(row, paths, request)
+
+
 def _whole(recordings: Entry, durations: _Table) -> Iterator[Row]:
     for line, key, rest in _entries(recordings):
         path, channel, rate, flaw = _recording(rest)
-        duration = stated if (stated := seconds(durations.take(key))) > 0 else math.nan
+        stated = seconds(durations.take(key))
+        duration = stated if stated > 0 else math.nan
         yield Row(key, path, flaw=flaw, duration=duration, channel=channel, line=line, rate=rate)
     durations.untaken()
 
@@ -124,7 +148,7 @@ def _segments(segments: Entry, recordings: Entry) -> Iterator[Row]:
 
 
 def _recording(entry: str) -> tuple[str | None, int, int, str | None]:
-    """Its file, its channel, the rate that it must have, and why it cannot be read."""
+    """Its file, its channel, the rate to read it at, and why it cannot be read."""
     if not entry.endswith("|"):
         if not entry or entry == "-" or _IN_ARCHIVE.fullmatch(entry):
             return (
@@ -135,7 +159,8 @@ def _recording(entry: str) -> tuple[str | None, int, int, str | None]:
             )
         return entry, ALL_CHANNELS, 0, None
     forms = (form.fullmatch(" ".join(entry.split())) for form in _ONLY_DECODING if len(entry) < 5000)
-    if not (found := next(filter(None, forms), None)):
+    found = next(filter(None, forms), None)
+    if not found:
         refusal = f"is the command {entry[:200]!r}. Feedline runs none, so write its output to a file, and name that"
         return None, ALL_CHANNELS, 0, refusal
     parts = found.groupdict()

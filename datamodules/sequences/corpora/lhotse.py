@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from feedline.datamodules.sequences.corpora.targets import with_targets
 from feedline.errors import DataError
 from feedline.layouts.cells import first_value
 from feedline.layouts.lines import objects_in
-from feedline.layouts.readers.manifests import Row
+from feedline.layouts.readers.manifests import Notes, Row
 from feedline.layouts.schema import Request
 from feedline.layouts.stretches import ALL_CHANNELS, MOST_SECONDS, Rule
 from feedline.storage.entries import Entry
+
+VERSION = 2
+"""Of the rows that are made of a manifest, which a large one keeps in the cache."""
 
 Item = dict[str, Any]
 Keys = list[list[str]]
@@ -19,7 +23,9 @@ Keys = list[list[str]]
 
 _USUAL = {"text": ["text"], "speaker": ["speaker"]}
 _PLAIN_CUTS = ("MonoCut", "Cut", "MultiCut")
-_NUMBERS, _SLACK_SECONDS, _MOST_CHANNELS = (int, float), 0.001, 1024
+_NUMBERS = (int, float)
+_SLACK_SECONDS = 0.001
+_MOST_CHANNELS = 1024
 _SAVE_IT = "Save its audio with lhotse's save_audios, and give those cuts"
 
 
@@ -31,7 +37,7 @@ class _Refusal(Exception):
 
 
 class Listed(NamedTuple):
-    layout: str
+    notes: Notes
     files: list[Entry]
     rows: Callable[[], Iterator[Row]]
 
@@ -42,7 +48,8 @@ def listed_in(file: Entry, first: Item, request: Request) -> Listed | None:
     recordings: Entry | None
     keys = [request.names_for(key, _USUAL) for key in request.keys]
     if "id" in first and ("supervisions" in first or "tracks" in first or str(first.get("type")).endswith("Cut")):
-        return Listed("lhotse cuts", [file], partial(_of_cuts, file, keys))
+        notes = Notes("lhotse cuts")
+        return Listed(notes, [file], partial(_of_cuts, file, keys, request, notes))
     if {"id", "sources"} <= first.keys():
         supervisions, recordings = _sibling(file, "recordings", "supervisions"), file
     elif {"id", "recording_id", "start"} <= first.keys():
@@ -55,9 +62,9 @@ def listed_in(file: Entry, first: Item, request: Request) -> Listed | None:
             "that, or give the cuts."
         )
     if supervisions is None:
-        return Listed("lhotse recordings", [file], partial(_of_recordings, file))
+        return Listed(Notes("lhotse recordings"), [file], partial(_of_recordings, file))
     rows = partial(_of_supervisions, supervisions, recordings, keys)
-    return Listed("lhotse supervisions", [supervisions, recordings], rows)
+    return Listed(Notes("lhotse supervisions"), [supervisions, recordings], rows)
 
 
 def _sibling(file: Entry, own: str, other: str) -> Entry | None:
@@ -65,30 +72,81 @@ def _sibling(file: Entry, own: str, other: str) -> Entry | None:
     return found if own in file.name and found.is_file else None
 
 
-def _of_cuts(file: Entry, keys: Keys) -> Iterator[Row]:
+class _Place(NamedTuple):
+    """Where an utterance lies."""
+
+    recording: Item
+    start: float
+    duration: float
+    channels: Any
+
+
+def _of_cuts(file: Entry, keys: Keys, request: Request, notes: Notes) -> Iterator[Row]:
+    """Windows share supervisions. One with a transcript is read whole and once, as the text fits no part of it."""
+    text_at = request.keys.index("text") if "text" in request.keys else None
+    seen: set[int] = set()
     for line, cut in objects_in(file):
-        listed = own if isinstance(own := cut.get("supervisions"), list) and own else [cut]
+        supervisions = cut.get("supervisions")
+        listed = supervisions if isinstance(supervisions, list) and supervisions else [cut]
         for item in listed:
             try:
-                yield _row(line, item, keys, *_place_in_cut(cut, item, len(listed) > 1))
+                row = _row(line, item, keys, *_place_in_cut(cut, item, len(listed) > 1))
+                paths = {key: _target_of(cut, request.columns[key]) for key in request.schema.other_files}
             except _Refusal as refusal:
-                yield refusal.row(line, item if isinstance(item, dict) else cut)
+                row = refusal.row(line, item if isinstance(item, dict) else cut)
+                yield with_targets(row, dict.fromkeys(request.schema.other_files), request)
+                continue
+            start, duration = _times(cut)
+            first, last = max(start, row.start), min(start + duration, row.start + row.duration)
+            is_part = last - first < row.duration - 2 * _SLACK_SECONDS
+            if is_part and (text_at is None or not row.cells[text_at]):
+                if last - first <= _SLACK_SECONDS:
+                    continue
+                name = f"{cut.get('id')}/{row.name}" if len(listed) > 1 else str(cut.get("id"))
+                row = row._replace(name=name, start=first, duration=last - first)
+            elif is_part or row.duration < duration - _SLACK_SECONDS:  # other windows may hold it too
+                if is_part and not notes.warnings:
+                    notes.warnings.append(
+                        f"Cuts of {file}, such as on line {line:,}, hold only a part of a supervision. Each "
+                        "supervision is read whole and once, so that its text fits. For the cuts, set "
+                        "columns={'text': None}."
+                    )
+                identity = hash((row.name, row.path, round(row.start, 5), row.duration))
+                if identity in seen:
+                    continue
+                seen.add(identity)
+            yield with_targets(row, paths, request)
 
 
-def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> tuple[Item, float, float, Any]:
-    """The recording, start, duration and channels of a supervision, or of a cut that has none."""
-    if (kind := cut.get("type", "MonoCut")) not in _PLAIN_CUTS:
+def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> _Place:
+    """Of a supervision, or of a cut that has none."""
+    kind, recording = cut.get("type", "MonoCut"), cut.get("recording")
+    if kind not in _PLAIN_CUTS:
         raise _Refusal(f"is a {kind}, which is not read. {_SAVE_IT}")
-    if type(recording := cut.get("recording")) is not dict:
+    if type(recording) is not dict:
         raise _Refusal("has no audio, but only features. Give cuts that have their recordings")
-    (start, duration), channels = _times(cut), cut.get("channel")
+    start, duration = _times(cut)
+    channels = cut.get("channel")
     if item is cut:
-        return recording, start, duration, channels
+        return _Place(recording, start, duration, channels)
     later, length = _times(item)
-    if later < -_SLACK_SECONDS or later + length > duration + _SLACK_SECONDS:
-        raise _Refusal("holds only a part of its supervision, whose text would not fit. Use trim_to_supervisions")
-    channels = item.get("channel", channels) if is_one_of_several else channels
-    return recording, start + later if later > 0 else start, length, channels
+    if abs(later) > _SLACK_SECONDS or later > 0:
+        start += later
+    if -_SLACK_SECONDS < start < 0:
+        start = 0
+    return _Place(recording, start, length, item.get("channel", channels) if is_one_of_several else channels)
+
+
+def _target_of(cut: Item, name: str) -> str | None:
+    """The file of a recording among the cut's custom fields, such as "target_recording"."""
+    match cut.get("custom"):
+        case dict(custom) if type(custom.get(name)) is dict and not custom[name].get("transforms"):
+            return _source_of(custom[name], _channels_of(custom[name]))[0]
+    return None
+
+
+def _channels_of(recording: Item) -> list[Any]:
+    return [each for source in _field(recording, "sources", list) for each in _field(source, "channels", list)]
 
 
 def _of_supervisions(file: Entry, listing: Entry, keys: Keys) -> Iterator[Row]:
@@ -100,7 +158,8 @@ def _of_supervisions(file: Entry, listing: Entry, keys: Keys) -> Iterator[Row]:
         recordings[str(item.get("id"))] = json.dumps(needed)  # as text, it takes a fifth of the memory
     for line, item in objects_in(file):
         try:
-            if (recording := recordings.get(str(item.get("recording_id")))) is None:
+            recording = recordings.get(str(item.get("recording_id")))
+            if recording is None:
                 raise _Refusal(f"has no audio, as {listing} lacks {item.get('recording_id')!r}. Add it")
             yield _row(line, item, keys, json.loads(recording), *_times(item), item.get("channel", 0))
         except _Refusal as refusal:
@@ -110,8 +169,7 @@ def _of_supervisions(file: Entry, listing: Entry, keys: Keys) -> Iterator[Row]:
 def _of_recordings(file: Entry) -> Iterator[Row]:
     for line, item in objects_in(file):
         try:
-            channels = [each for source in _field(item, "sources", list) for each in _field(source, "channels", list)]
-            yield _row(line, item, [], item, *_times(item | {"start": 0}), channels)
+            yield _row(line, item, [], item, *_times(item | {"start": 0}), _channels_of(item))
         except _Refusal as refusal:
             yield refusal.row(line, item)
 
@@ -134,16 +192,17 @@ def _source_of(recording: Item, wanted: list[Any]) -> tuple[str, int]:
     for source in _field(recording, "sources", list):
         held = _field(source, "channels", list)
         if held == wanted or (len(wanted) == 1 and wanted[0] in held[:_MOST_CHANNELS]):
-            if (kind := source.get("type")) not in ("file", "url"):
+            kind = source.get("type")
+            if kind not in ("file", "url"):
                 raise _Refusal(f"has a source of the type {kind!r}. Feedline reads files and runs nothing. {_SAVE_IT}")
             return _field(source, "source", str), ALL_CHANNELS if held == wanted else held.index(wanted[0])
     raise _Refusal(f"has the channels {wanted}, which are neither one nor all of one file. {_SAVE_IT}")
 
 
 def _field(item: Any, key: str, kind: type) -> Any:
-    if type(item) is not dict or type(value := item.get(key)) is not kind:
+    if type(item) is not dict or type(item.get(key)) is not kind:
         raise _Refusal(f"is not as lhotse writes it, in {key!r}. Write the manifest again")
-    return value
+    return item[key]
 
 
 def _times(item: Any) -> tuple[float, float]:

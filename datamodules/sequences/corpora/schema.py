@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from feedline.codecs import AUDIO, unreadable_audio
 from feedline.codecs.audio_parts import AudioFile
-from feedline.datamodules.sequences.corpora import json_manifests, text_manifests
+from feedline.datamodules.sequences.corpora import json_manifests, speechbrain, text_manifests
 from feedline.datamodules.sequences.corpora.folders import WITHOUT_TEXT, needs_text, open_folder
 from feedline.datamodules.sequences.corpora.kaldi import RECORDINGS, kaldi_manifest
 from feedline.datamodules.sequences.features import Feature
@@ -20,6 +20,7 @@ from feedline.datamodules.sequences.names import USUAL_AUDIO, canonical
 from feedline.errors import ConfigError, DataError, DecodeError
 from feedline.layouts.finding import BULK_SUFFIXES
 from feedline.layouts.names import read_names, refuse_repeats
+from feedline.layouts.readers.listed import table_in
 from feedline.layouts.readers.manifests import open_manifest, report_repeat
 from feedline.layouts.records import Records, end_to_end
 from feedline.layouts.schema import Request, Schema, Usual
@@ -56,9 +57,11 @@ class SpeechSchema(Schema):
     features: Sequence[Feature] = ()
     has_inputs: bool = False
     """Whether features give the values, so that a source need only give names."""
+    finds_targets: bool = False
+    """Whether the usual columns of target audio are read unasked."""
 
     batch_keys: ClassVar[tuple[str, ...]] = (
-        *("input", "input_length", "input_mask", "output", "output_length", "output_mask"),
+        *("input", "input_length", "input_mask", "output_length", "output_mask"),
         *("tokens", "tokens_length", "length"),
     )
     rarer_suffixes: ClassVar[Collection[str]] = [suffix for suffix in AUDIO if suffix not in USUAL_AUDIO]
@@ -72,6 +75,11 @@ class SpeechSchema(Schema):
 
     def name_of(self, path: str) -> str:
         return path[: len(path) - len(suffix_of(path))]
+
+    def samples_among(self, names: list[str], request: Request) -> list[str]:
+        """Not the targets that lie beside them, as "a.clean.wav" beside "a.wav"."""
+        endings = tuple(f".{request.columns[key].lstrip('.')}".lower() for key in self.other_files)
+        return [name for name in names if not name.lower().endswith(endings)] if endings else names
 
     def text_of(self, member: Any) -> Any:
         return member.strip() if isinstance(member, str) else member
@@ -93,7 +101,9 @@ class SpeechSchema(Schema):
         if entry.is_folder or (entry.suffix in AUDIO and entry.is_file):
             return None
         records = None
-        if name.endswith(json_manifests.SUFFIXES):
+        if speechbrain.is_manifest(entry):
+            records = speechbrain.open_speechbrain(entry, request, has_inputs=self.has_inputs)
+        elif name.endswith(json_manifests.SUFFIXES):
             manifest = json_manifests.json_manifest(entry, request, has_inputs=self.has_inputs)
             records = manifest and open_manifest(manifest, request)
         elif name.endswith(text_manifests.SUFFIXES):
@@ -106,7 +116,7 @@ class SpeechSchema(Schema):
 
     def open_folder(self, listing: Listing, request: Request) -> Records | None:
         is_kaldi = RECORDINGS in listing.names()
-        if not listing.count(AUDIO):
+        if not listing.count(AUDIO) or (self.other_files and (is_kaldi or table_in(listing))):
             return self.open_path(listing.file(RECORDINGS), request) if is_kaldi else None
         if is_kaldi and "text" not in request.columns:
             problem = f"{listing} is read as a folder of audio. For Kaldi's utterances, give its {RECORDINGS}."

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 
 from feedline.codecs import AUDIO
+from feedline.datamodules.sequences.corpora.targets import with_usual_targets
 from feedline.errors import DataError
 from feedline.layouts.columns import titled
 from feedline.layouts.lines import lines_of
@@ -32,6 +33,8 @@ def open_text_manifest(file: Entry, request: Request, *, has_inputs: bool) -> Re
     """None for a list of names."""
     manifest = table_manifest(file, request, has_inputs=has_inputs)
     if manifest and manifest.notes.layout == "a table" and not has_inputs:
+        with closing(lines_of(file)) as lines:
+            request = with_usual_targets(request, _header_of(next(lines, (0, ""))[1]))
         return open_table(file, request)  # which also finds files that are named by less than their paths
     return manifest and open_manifest(manifest, request)
 
@@ -43,7 +46,7 @@ def table_manifest(file: Entry, request: Request, *, has_inputs: bool = False) -
     clips = file.parent / "clips"
     if any({"client_id", "path", "sentence"} <= set(_titles(text)) for text in first):
         return _with_literal_quotes(COMMON_VOICE, file, clips, _common_voice, request)
-    header = re.split(r'"?[\t,;|]"?|"', first[0], maxsplit=50) if first else []
+    header = _header_of(first[0]) if first else []
     if has_inputs and not titled(header, request.schema.titles["text"]):
         return None
     barred = [text for text in first if "|" in text and not _is_audio(text.partition("|")[0])]
@@ -73,6 +76,10 @@ def _with_literal_quotes(
 
     notes = Notes(layout, announced=["text"])
     return Manifest(notes, [file], checked_rows, partial(named_files, folder, request, search=False))
+
+
+def _header_of(line: str) -> list[str]:
+    return [title.strip() for title in re.split(r'"?[\t,;|]"?|"', line, maxsplit=50)]
 
 
 def _titles(line: str) -> list[str]:

@@ -1,0 +1,153 @@
+"""SpeechBrain's JSON: one object, with an entry for each utterance's id."""
+
+import io
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from feedline.codecs import AUDIO
+from feedline.codecs.audio import decode_audio
+from feedline.codecs.audio_parts import AudioFile, Header
+from feedline.codecs.guard import parsing
+from feedline.datamodules.sequences.corpora.targets import with_targets, with_usual_targets
+from feedline.datamodules.sequences.headers import kept_headers, read_headers
+from feedline.errors import DataError, listed
+from feedline.layouts.cells import first_value
+from feedline.layouts.files import Files
+from feedline.layouts.lines import lines_of
+from feedline.layouts.readers.manifests import Manifest, Notes, Row, open_manifest
+from feedline.layouts.readers.paths import named_files
+from feedline.layouts.records import Records
+from feedline.layouts.schema import SPLIT, SPLIT_TITLES, Request
+from feedline.layouts.stretches import Rule
+from feedline.storage.cache.indexes import digest_of
+from feedline.storage.entries import MOST_FILE_BYTES, Entry
+from feedline.storage.failures import reading
+
+Item = dict[str, Any]
+
+_START = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')
+_ROOT = re.compile(r"^\{\w+\}[/\\]*")
+"""Such as "{data_root}/", which a recipe fills in."""
+_USUAL = {"text": ("words", "wrd", "transcription", "transcript", "text"), "speaker": ("spk_id", "speaker", "spk")}
+_MOST_SAMPLES = 2**40
+_RATE_OF_UNREAD_FILES = 16_000
+
+
+def is_manifest(file: Entry) -> bool:
+    """A line of JSON Lines may start in the same way, but it is whole, and holds more than objects."""
+    if not file.name.lower().removesuffix(".gz").endswith(".json"):
+        return False
+    with closing(lines_of(file)) as lines:
+        first = [text for _, text in islice(lines, 3)]
+    if not _START.match("".join(first)):
+        return False
+    try:
+        whole = json.loads(first[0])
+    except (ValueError, RecursionError):
+        return True
+    return len(first) == 1 and all(isinstance(each, dict) for each in whole.values())
+
+
+def open_speechbrain(file: Entry, request: Request, *, has_inputs: bool) -> Records:
+    entries = _entries(file)
+    first = next(iter(entries.values()))
+    request = with_usual_targets(request, first)
+    holding = [title for title, value in first.items() if _is_audio(_place_of(value)[0])]
+    own = request.column("audio", first, file, ["wav"] if "wav" in first else holding)
+    if own is None:
+        raise DataError(
+            f"{file} is laid out as SpeechBrain's manifests are, but its first entry has only "
+            f"{listed(map(repr, first))}. Name the key of the audio's path in columns['audio']."
+        )
+    notes = Notes("SpeechBrain", label_title=request.named.get("label"))
+    locate = partial(named_files, file.parent, request, search=not has_inputs)
+    rows = partial(_rows, entries, own, request)
+    records = open_manifest(Manifest(notes, [file], rows, locate), request)
+    _count_in_seconds(records, request)
+    return records
+
+
+def _entries(file: Entry) -> dict[str, Item]:
+    def once_each(pairs: list[tuple[str, Any]]) -> Item:
+        item = dict(pairs)
+        if len(item) < len(pairs):
+            repeats.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return item
+
+    text = io.StringIO()
+    repeats: list[str] = []
+    for _, line in lines_of(file):
+        text.write(line)
+        if text.tell() > MOST_FILE_BYTES:
+            raise DataError(f"{file} is one object above the limit of {MOST_FILE_BYTES:,} bytes. Split it.")
+    with reading(file), parsing("it is cut or damaged JSON"):
+        entries = json.loads(text.getvalue(), object_pairs_hook=once_each)
+    if repeats:
+        raise DataError(f"{repeats[0]!r} of {file} repeats an earlier entry. Keep one.")
+    return entries
+
+
+def _rows(entries: dict[str, Item], own: str, request: Request) -> Iterator[Row]:
+    """Their times count samples."""
+    usual = {**_USUAL, "label": ("label",), SPLIT: SPLIT_TITLES}
+    keys = [request.names_for(key, usual) for key in request.keys]
+    for name, entry in entries.items():
+        item = entry if isinstance(entry, dict) else {}
+        path, start, stop = _place_of(item.get(own))
+        row = Row(name, path, [first_value(item, names) for names in keys])
+        if not path:
+            row = row._replace(flaw=f"names no single audio file under {own!r}. Correct it")
+        elif not (type(start) is type(stop) is int and 0 <= start <= stop < _MOST_SAMPLES):
+            row = row._replace(flaw="has no start and later stop in samples. Correct it")
+        elif stop:  # one that equals the start stands for the end
+            row = row._replace(start=start, duration=stop - start or math.nan, rule=Rule.LHOTSE)
+        targets = {key: _place_of(item.get(request.columns[key])) for key in request.schema.other_files}
+        if not row.flaw and any(target[0] and target[1:] != (start, stop) for target in targets.values()):
+            row = row._replace(flaw="has target audio with another start or stop than its own. Make them agree")
+        yield with_targets(row, {key: target[0] for key, target in targets.items()}, request)
+
+
+def _place_of(value: Any) -> tuple[str | None, Any, Any]:
+    """The path, start and stop of a path, or of an object that holds one under "file"."""
+    stored = value if isinstance(value, dict) else {"file": value}
+    path, start = stored.get("file"), stored.get("start", 0)
+    return _ROOT.sub("", path) if isinstance(path, str) else None, start, stored.get("stop", start)
+
+
+def _is_audio(path: str | None) -> bool:
+    return bool(path and path.lower().endswith(tuple(AUDIO)))
+
+
+def _count_in_seconds(records: Records, request: Request) -> None:
+    """The manifest does not state the rates, so the files must."""
+    assert records.stretches is not None
+    rows = np.flatnonzero(records.stretches["rule"] != Rule.WHOLE)
+    if not len(rows):
+        return
+    files = records.main.looked_up()
+    _, firsts, codes = np.unique(files.places(rows), return_index=True, return_inverse=True)
+    originals = rows[firsts[codes]]
+    read = partial(read_headers, partial(_header, files), originals, request.workers)
+    stamp = digest_of([files.stamp(), originals.tolist()])
+    rates = kept_headers([str(records), "rates"], stamp, read, request.cache_dir).values["rate"]
+    records.stretches = records.stretches.copy()
+    for name in ("start", "duration"):
+        records.stretches[name][rows] /= np.where(rates > 0, rates, _RATE_OF_UNREAD_FILES)
+
+
+def _header(files: Files, row: int) -> Header:
+    def read(stream: BinaryIO) -> Header:
+        with AudioFile(stream, AUDIO.get(files.suffix(row), decode_audio)) as file:
+            return file.header()
+
+    with reading(files.describe(row)):
+        return files.read_in_parts(row, read)

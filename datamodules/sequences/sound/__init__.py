@@ -1,0 +1,1 @@
+"""Signal processing: log-mel features, and augmentation."""
