@@ -3,7 +3,8 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -41,7 +42,7 @@ class BatchDataset(ABC):
     optional_keys: tuple[str, ...] = ()
     """The keys that are dropped when this is mixed with data that lacks them."""
 
-    reconciled_by: ClassVar[Mapping[str, str]] = {}
+    reconciled_by: Mapping[str, str] = MappingProxyType({})
     """For each of its `conventions`, and for "shapes": the argument that makes it agree with other data."""
 
     @abstractmethod

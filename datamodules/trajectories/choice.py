@@ -55,6 +55,10 @@ class Episodes(IdentifiedSamples):
     def describe(self, episode: int) -> str:
         return self.sets[self.owners[episode]].describe(self.places[episode])
 
+    def chosen_sets(self) -> list[EpisodeSet]:
+        """Those that have a chosen episode."""
+        return [self.sets[owner] for owner in np.unique(self.owners).tolist()]
+
     def by_set(self, episodes: np.ndarray) -> Iterator[tuple[EpisodeSet, np.ndarray, slice]]:
         """For episodes that ascend: each set, its own places of them, and where they lie among those given."""
         return ((self.sets[owner], self.places[episodes[run]], run) for owner, run in runs_of(self.owners[episodes]))
@@ -97,7 +101,8 @@ def remaining_episodes(found: FoundSets, taken: Iterable[Episodes]) -> Episodes:
 
 def _with_numbers(found: FoundSets, wanted: list[int]) -> Episodes:
     every = Episodes(found)
-    if absent := sorted(set(wanted) - set(every.numbers.tolist())):
+    absent = sorted(set(wanted) - set(every.numbers.tolist()))
+    if absent:
         raise ConfigError(
             f"episodes asks for {listed(map(str, absent))}, which {every.origin} lacks. It has {len(every):,} "
             f"episodes, numbered from {every.numbers.min()} to {every.numbers.max()}."
@@ -130,11 +135,13 @@ def _distinct_numbers(sets: list[EpisodeSet]) -> np.ndarray:
 
 
 def _in_mask(episodes: EpisodeSet, name: str) -> np.ndarray:
-    if name not in (masks := episodes.masks()):
+    masks = episodes.masks()
+    if name not in masks:
         has = f"It has {listed(map(repr, masks))}." if masks else "It has none, so give episodes a list of numbers."
         raise ConfigError(f"episodes asks for the mask {name!r}, which {episodes.origin} lacks. {has}")
     absent = [f"demo_{number}" for number in np.setdiff1d(masks[name], episodes.numbers)]
-    if not (chosen := np.isin(episodes.numbers, masks[name])).any():
+    chosen = np.isin(episodes.numbers, masks[name])
+    if not chosen.any():
         raise DataError(
             f"The mask {name!r} of {episodes.origin} names {listed(absent)}, and none of the episodes that it holds. "
             "Give episodes a list of numbers, or use val_fraction."

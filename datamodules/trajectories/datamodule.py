@@ -1,10 +1,11 @@
 """The DataModule for robot demonstrations."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
@@ -15,26 +16,44 @@ from feedline.datamodules.trajectories.choice import (
     choose_episodes,
     remaining_episodes,
 )
-from feedline.datamodules.trajectories.dataset import BatchOptions, TrajectoryDataset
+from feedline.datamodules.trajectories.dataset import TrajectoryDataset
+from feedline.datamodules.trajectories.depth import checked_depth_maps, resized_size
+from feedline.datamodules.trajectories.formats.base import Key
 from feedline.datamodules.trajectories.formats.finding import FoundSets
 from feedline.datamodules.trajectories.frames import Frames, ReadOptions
-from feedline.datamodules.trajectories.keys import ServedKey, check_columns, choose_keys
+from feedline.datamodules.trajectories.joints import Arrangement
+from feedline.datamodules.trajectories.keys import (
+    KeyChoice,
+    check_columns,
+    checked_rename,
+    choose_keys,
+    stored_layouts,
+    warn_of_other_meanings,
+)
+from feedline.datamodules.trajectories.layout import Layout
 from feedline.datamodules.trajectories.likeness import shared_meaning
-from feedline.datamodules.trajectories.normalization import Normalization, Statistics, compute_statistics
-from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.missing_chunks import refuse_missing_chunks
+from feedline.datamodules.trajectories.normalization import Normalization, Statistics
 from feedline.datamodules.trajectories.preview import preview_windows
-from feedline.datamodules.trajectories.windows import EDGES, checked_window
-from feedline.datasets.sources import PathListSource, PathListSources, for_split
+from feedline.datamodules.trajectories.processor import RobotProcessor
+from feedline.datamodules.trajectories.recipe import BatchOptions, pictures_of, to_batch_units, to_stored_units
+from feedline.datamodules.trajectories.statistics import compute_statistics
+from feedline.datamodules.trajectories.undoing import refuse_clamping
+from feedline.datamodules.trajectories.windows import EDGES, Rates, checked_window
+from feedline.datasets.sources import ROLES, PathListSource, PathListSources, for_split
+from feedline.datasets.transforms import Transforms
 from feedline.errors import ConfigError, DataError, listed
-from feedline.geometry import Geometry
 from feedline.media import Media
-from feedline.util.arguments import as_size, distinct_names, one_of
+from feedline.samples.stage import checked_transforms
+from feedline.util.arguments import distinct_names, one_of, positive_number
 
 Numbers = list[int] | range
 
+_ARRANGING = ("joints", "relative", "absolute", "pad_to")
+
 
 class TrajectoryDataModule(DataModule):
-    """Windows over LeRobot, robomimic, LIBERO, ALOHA, Diffusion Policy and UMI demonstrations, read in place.
+    """Windows over LeRobot, RLDS, robomimic, ALOHA, Diffusion Policy and UMI demonstrations, read in place.
 
     Every frame is a sample. A batch holds `index`, each key under its stored name, `<key>_mask` for each key of
     `window` (True on real steps), `episode`, `frame`, and `task`, which is a list of instructions. Numbers are float32,
@@ -46,20 +65,36 @@ class TrajectoryDataModule(DataModule):
         val: A source, or {name: source}.
         test: A source, or {name: source}.
         predict: A source, or {name: source}.
-        keys: What to read, beside the keys that `window`, `normalize` and `columns` name. By default all numbers
-            and pictures.
+        keys: What to read, beside the keys that other arguments name. By default all numbers, pictures and texts.
+        rename: {stored name: name in a batch}. All other arguments take the new name.
         window: {key: steps from the sample's frame}, such as {"action": range(16)}. These keys gain a time axis.
+        fps: The steps a second that `window` counts in, in place of each set's own frames. A step takes the nearest
+            frame, and every frame is still a sample.
+        stored_fps: The frame rate of the sets, where they store none or a wrong one.
         edges: Past the ends of an episode, "repeat" its edge, give "zero", or "drop" the sample.
         episodes: Episode numbers or the name of a robomimic mask, or {split: either}. It wins over a set's own splits.
-        normalize: {key: "mean_std", "min_max" or "quantiles"}, by statistics of the training episodes.
+        joints: {key: names or places}: which of its numbers to serve, in this order. For a set that stores no names, a
+            list of as many names gives it them.
+        relative: {key: another}, such as {"action": "observation.state"}. The other's value at the sample's frame is
+            subtracted from every step before statistics are taken, and served as `<key>_origin`, float32 [B, D].
+        absolute: {key: names, patterns or places} of the numbers that `relative` leaves alone, such as a gripper's.
+        normalize: {key or pattern: "mean_std", "min_max" or "quantiles"}, by statistics of the training episodes. A
+            value may also be "imagenet", statistics such as {"mean": [...], "std": [...]}, or None for no scaling.
+        pad_to: {key: size}. Zeros follow the normalised numbers, and `<key>_dims`, bool [B, size], marks the real ones.
         resize: Resize every picture to this: the side of a square, or (height, width).
         keep_aspect: Scale pictures to just cover `resize` instead, and crop the rest.
         crop: Drawn once for all frames of a window in training, and centred otherwise.
+        depth_maps: The keys or patterns of [H, W] numbers that follow `resize`, `crop` and their camera's `augment`, by
+            nearest values. By default those with "depth" in their names.
+        augment: For each camera of a training sample, after cropping and before normalising, with one draw for its
+            whole window: a function of a Pillow image, a torchvision or albumentations transform, a `WholeSample`, or a
+            list of these.
+        eval_augment: Likewise, outside training.
         dtype: Of pictures: "float32" on 0 to 1, or "uint8".
         mix_unlike: Serve sets as they are stored, although they order the same joints differently, or a window
             spans their different frame rates.
         missing_chunks: "fill" says that a Zarr set leaves out the chunks that hold only its fill value. Otherwise a
-            missing chunk of actions is an "error", and one of other numbers a warning.
+            missing chunk is an "error", but in rewards and flags, where it is usual.
     """
 
     batch_settings = (
@@ -73,9 +108,15 @@ class TrajectoryDataModule(DataModule):
         "crop",
         "dtype",
         "columns",
+        "rename",
+        "fps",
+        "stored_fps",
+        *_ARRANGING,
     )
-    fixed_settings = ("normalize",)
-    adjustable_settings = ("window", "edges", "resize", "keep_aspect", "crop", "dtype")
+    fixed_settings = ("normalize", *_ARRANGING)
+    adjustable_settings = ("window", "edges", "resize", "keep_aspect", "crop", "dtype", "rename", "fps", "stored_fps")
+    earlier_defaults = MappingProxyType({"depth_maps": [], "serves_texts": False})
+    processor_class = RobotProcessor
     reading_arguments = ("splits", "columns", "pack")
     default_pack = "auto"
 
@@ -87,69 +128,98 @@ class TrajectoryDataModule(DataModule):
         test: PathListSources = None,
         predict: PathListSources = None,
         keys: Sequence[str] | None = None,
+        rename: dict[str, str] | None = None,
         window: dict[str, Numbers] | None = None,
+        fps: float | None = None,
+        stored_fps: float | None = None,
         edges: Literal["repeat", "zero", "drop"] = "repeat",
         episodes: dict[str, Numbers | str] | Numbers | str | None = None,
-        normalize: dict[str, Literal["mean_std", "min_max", "quantiles"]] | None = None,
+        joints: dict[str, list[int | str]] | None = None,
+        relative: dict[str, str] | None = None,
+        absolute: dict[str, list[int | str]] | None = None,
+        normalize: dict[str, dict[str, Any] | str | None] | Literal["imagenet"] | None = None,
+        pad_to: dict[str, int] | None = None,
         resize: int | tuple[int, int] | None = None,
         keep_aspect: bool = False,
         crop: int | tuple[int, int] | None = None,
+        depth_maps: list[str] | None = None,
+        augment: Transforms = None,
+        eval_augment: Transforms = None,
         dtype: Literal["float32", "uint8"] = "float32",
         mix_unlike: bool = False,
         missing_chunks: Literal["error", "fill"] = "error",
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        self._keys, self._episodes = distinct_names("keys", keys), self._episodes_by_split(episodes)
+        self._keys = distinct_names("keys", keys)
+        self._episodes = self._episodes_by_split(episodes)
         check_columns(self.columns)
-        resizing = Geometry(resize=as_size("resize", resize), keep_aspect=keep_aspect)
-        if crop is None and keep_aspect:
-            crop = resize
-        pictures = Pictures(
-            resizing=resizing,
-            cropping=Geometry(crop=as_size("crop", crop)),
-            dtype=one_of("dtype", dtype, ("float32", "uint8")),
-        )
+        self._rename = checked_rename(rename, self.columns)
+        self._arrangement = Arrangement(joints=joints, relative=relative, absolute=absolute, pad_to=pad_to)
         self._normalization = Normalization(normalize)
+        if isinstance(normalize, Mapping) and "normalize" not in self.hparams:  # statistics of several axes
+            self.hparams["normalize"] = self._normalization.asked
         self._options = BatchOptions(
             window=checked_window(window),
             edges=one_of("edges", edges, EDGES),
-            pictures=pictures,
+            pictures=pictures_of(resize, keep_aspect, crop, dtype),
             normalization=self._normalization,
+            augment=checked_transforms("augment", augment),
+            eval_augment=checked_transforms("eval_augment", eval_augment),
+            evaluation_seed=self.split_seed,
+            rates=Rates(
+                served=None if fps is None else positive_number("fps", fps),
+                stored=None if stored_fps is None else positive_number("stored_fps", stored_fps),
+            ),
             columns=[name for name, stored_name in self.columns.items() if stored_name is not None],
             mix_unlike=bool(mix_unlike),
         )
         self._fills_chunks = one_of("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
+        self._newer_settings: dict[str, Any] = {"depth_maps": checked_depth_maps(depth_maps), "serves_texts": True}
+        """Those of `earlier_defaults`."""
 
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, Statistics]:
         """{key: {"mean", "std", "min", "max", "q01", "q99"}} of the training episodes, or those of a loaded checkpoint.
 
+        They are of the numbers that `joints` chooses, after `relative`. Those that `normalize` was given stay as given.
+
         Args:
             keys: By default those of `normalize`, or without it, every low-dimensional key.
         """
+        self._layouts()  # which tell what patterns match
         names = distinct_names("keys", keys) or list(self._normalization.modes)
         if not names or not self._normalization.statistics.keys() >= set(names):
             train = self.whole_training_split()
             dataset: Any = train.dataset
             names = names or [name for name, key in dataset.frames.keys.items() if key.is_indexed]
-            if unknown := [name for name in names if name not in dataset.frames.keys]:
+            unknown = [name for name in names if name not in dataset.frames.keys]
+            if unknown:
                 raise ConfigError(f"The key {unknown[0]!r} is not read. These are: {listed(dataset.frames.keys)}.")
-            if missing := [name for name in names if name not in self._normalization.statistics]:
+            missing = [name for name in names if name not in self._normalization.statistics]
+            if missing:
                 episodes = np.unique(dataset.groups()[train.all_stored_positions()])
-                self._normalization.update(compute_statistics(dataset.frames, episodes, missing))
+                self._normalization.update(compute_statistics(dataset, episodes, missing))
         return {name: dict(self._normalization.statistics[name]) for name in names}
 
-    def normalize(self, key: str, values: Any) -> Any:
-        """Scale a tensor or an array as batches are scaled, as a deployed policy must its observations."""
-        shift, scale = self._scaling(key, values)
-        if shift.shape == (3, 1, 1) and values.dtype in (np.uint8, torch.uint8):  # a picture's statistics are on 0 to 1
-            values = values / np.float32(255)
-        return (values - shift) / scale
+    def normalize(self, key: str, values: Any, batch: Any = None) -> Any:
+        """A tensor or an array of stored values as a batch would hold them: chosen, relative, scaled and padded.
 
-    def denormalize(self, key: str, values: Any) -> Any:
-        """Bring a batch's or a policy's values, on any device, back to the stored units."""
-        shift, scale = self._scaling(key, values)
-        return values * scale + shift
+        Args:
+            batch: For a relative key, the one whose current state the values are to count from.
+        """
+        layout = self._layouts().get(key)
+        self._complete_statistics()
+        return to_batch_units(key, values, layout, self._normalization, batch)
+
+    def denormalize(self, key: str, values: Any, batch: Any = None) -> Any:
+        """Bring a batch's or a policy's values, on any device, back to the stored units and order, without padding.
+
+        Args:
+            batch: For a relative key, the one that the values belong to.
+        """
+        layout = self._layouts().get(key)
+        self._complete_statistics()
+        return to_stored_units(key, values, layout, self._normalization, batch)
 
     def find_samples(self, split: str) -> Episodes:
         choice = self.split_choice(split)
@@ -165,11 +235,14 @@ class TrajectoryDataModule(DataModule):
 
     def open_split(self, split: str) -> TrajectoryDataset:
         episodes: Episodes = self.found(split)
-        named = [*self._options.window, *self._normalization.modes]
-        keys = choose_keys(episodes, self._keys, named, self.columns, self._options.pictures)
-        self._check_keys(keys, named)
-        options = ReadOptions(self.packing, self.on_error == "skip", self.workers, self._fills_chunks)
+        needed = [*self._options.window, *self._normalization.named, *self._arrangement.keys()]
+        choice = KeyChoice(self._keys, needed, self.columns, self._rename, self._newer_settings["serves_texts"])
+        keys = choose_keys(episodes, choice, self._options.pictures)
+        of_sets = self._layouts_of_sets(episodes, {name: each.stored_name for name, each in keys.items()})
+        options = ReadOptions(self.packing, self.on_error == "skip", self.workers)
         frames = Frames(episodes, keys, options)
+        if not self._fills_chunks:
+            refuse_missing_chunks(frames)
         if len(frames.damaged) == len(episodes):
             others = f" None of the {len(episodes):,} episodes is sound." if len(episodes) > 1 else ""
             raise DataError(frames.damaged[0] + others)
@@ -178,19 +251,67 @@ class TrajectoryDataModule(DataModule):
                 f"{frames.damaged[min(frames.damaged)]} Set on_error='skip' to leave out the {len(frames.damaged):,} "
                 f"damaged episode(s) of the {len(episodes):,} in '{split}'."
             )
-        return TrajectoryDataset(frames, self._options)
+        return TrajectoryDataset(frames, of_sets, self._options)
 
     def finish_dataset(self, dataset: TrajectoryDataset, role: str) -> None:
         shared_meaning([(each.episodes.origin, each.meaning) for each in self.opened_datasets()])
         self._complete_statistics()
+        is_evaluated = role != "train" or bool(self.selection.held_out or self.overfit)
+        for training, is_used in ((True, role == "train"), (False, is_evaluated)):
+            seeded = self.training_transform if training else self.evaluation_transform
+            if is_used:
+                dataset.try_out(training=training)
+            if is_used and seeded is not None:
+                refuse_clamping(seeded.transform, dataset)
+
+    def describe_processing(self, dataset: TrajectoryDataset | None) -> dict[str, Any]:
+        options, normalization = self._options, self._normalization
+        layouts = self._known_layouts()
+        for name in normalization.modes:
+            normalization.scaling(name)  # which refuses to go without statistics
+        saved = self.saved_processing
+        if dataset is not None and ("train" in self.open_splits.opened or not saved):
+            tasks = set(dataset.frames.tasks.tolist())
+            fps = options.rates.of(dataset.episodes[0][0])
+            task = tasks.pop() if len(tasks) == 1 else None
+        else:
+            fps = options.rates.served or saved.get("fps")
+            task = saved.get("task")
+        resizing, cropping = options.pictures.resizing, options.pictures.cropping
+        return {
+            "fps": fps,
+            "task": task,
+            "keys": {name: asdict(layout) for name, layout in layouts.items()},
+            "named": self._named_keys(),
+            "reads_all": self._keys is None,
+            "columns": {name: stored_name for name, stored_name in self.columns.items() if stored_name is not None},
+            "window": {name: list(steps) for name, steps in options.window.items()},
+            "edges": options.edges,
+            "resize": resizing.resize and list(resizing.resize),
+            "keep_aspect": resizing.keep_aspect,
+            "crop": cropping.crop and list(cropping.crop),
+            "dtype": options.pictures.dtype,
+            "normalize": dict(normalization.modes),
+            "statistics": normalization.state_dict()["keys"],
+        }
+
+    def processing_arguments(self) -> dict[str, Any]:
+        return super().processing_arguments() | {"eval_augment": self._options.eval_augment or None}
+
+    def take_meaning(self, state: State) -> bool:
+        """A checkpoint that lacks these settings was trained without them, so its statistics do not fit them."""
+        if state.get("settings"):
+            state = {**state, "settings": dict.fromkeys(_ARRANGING) | state["settings"]}
+        return super().take_meaning(state)
 
     def learned(self) -> dict[str, Any]:
         return {"normalization": self._normalization.state_dict()}
 
     def take_learned(self, state: State) -> bool:
+        self._normalization.assign(self._saved_layouts(), self._options.pictures.dtype)
         if "normalization" in state:
             self._normalization.load_state_dict(state["normalization"])  # which the open splits share
-        elif self._normalization.modes.keys() & self._normalization.statistics.keys():
+        elif self._normalization.computed():
             self.split_for_statistics("normalize")
         return False
 
@@ -198,17 +319,50 @@ class TrajectoryDataModule(DataModule):
         """A deployed policy may read fewer keys than it was trained with."""
         if name != "normalize":
             return saved[name] == now[name]
-        modes, trained = self._normalization.modes, saved[name] or {}
-        read = trained if self._keys is None else [*self._keys, *self._options.window]
-        return all(modes.get(key) == trained.get(key) for key in (*modes, *read))
+        return self._normalization.agrees_with(saved[name], None if self._keys is None else self._named_keys())
+
+    def _changed_defaults(self) -> dict[str, Any]:
+        return self._newer_settings
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
-        dataset = self.opened_datasets()[0]
-        return preview_windows(batch, dataset.frames.keys, self._options, dataset.episodes.sets[0].fps)
+        return preview_windows(batch, self.opened_datasets()[0])
 
-    def _scaling(self, key: str, values: Any) -> tuple[Any, Any]:
-        self._complete_statistics()
-        return self._normalization.scaling_for(key, values)
+    def _named_keys(self) -> list[str]:
+        options = self._options
+        named = [*(self._keys or ()), *options.window, *self._normalization.named, *self._arrangement.keys()]
+        return list(dict.fromkeys([*named, *options.columns]))
+
+    def _layouts_of_sets(self, episodes: Episodes, stored_names: dict[str, str]) -> list[dict[str, Layout]]:
+        sets, pictures = episodes.chosen_sets(), self._options.pictures
+        of_sets = []
+        for each in sets:
+            stored = stored_layouts(each, stored_names, self._newer_settings["depth_maps"], pictures)
+            self._check_keys(stored)
+            of_sets.append(self._arrangement.arranged(stored, each.origin))
+        warn_of_other_meanings(sets, of_sets, self._options.rates)
+        if self._checkpoint is None:  # a deployed policy may read fewer keys
+            self._normalization.refuse_idle_patterns(of_sets[0], pictures.dtype)
+        self._normalization.assign(of_sets[0], pictures.dtype)
+        return of_sets
+
+    def _layouts(self) -> dict[str, Layout]:
+        """As `_known_layouts`, for which it opens a split unless a checkpoint stands in for the data."""
+        splits = [split for role in ROLES for split in self.sources.splits(role)]
+        if splits and self._checkpoint is None and not self.open_splits.opened:
+            self.dataset(splits[0])
+        return self._known_layouts()
+
+    def _known_layouts(self) -> dict[str, Layout]:
+        """Training's, from its data or a checkpoint, or else another open split's."""
+        opened: dict[str, Any] = self.open_splits.opened
+        if "train" in opened:
+            return opened["train"].dataset.layouts
+        return self._saved_layouts() or next((split.dataset.layouts for split in opened.values()), {})
+
+    def _saved_layouts(self) -> dict[str, Layout]:
+        saved = self.saved_processing.get("keys", {})
+        read = saved if self._keys is None else self._named_keys()
+        return {name: Layout(**layout) for name, layout in saved.items() if name in read}
 
     def _complete_statistics(self) -> None:
         """Without training data they must come from a checkpoint, which may be loaded after `setup`."""
@@ -222,17 +376,20 @@ class TrajectoryDataModule(DataModule):
             return []
         return ["train", *filter(self.sources.is_training_source, self.sources.evaluated())]
 
-    def _check_keys(self, keys: Mapping[str, ServedKey], numeric: list[str]) -> None:
-        pictures = self._options.pictures
-        for name, (_, key) in keys.items():
-            if key.is_text and name in numeric:
+    def _check_keys(self, layouts: Mapping[str, Layout]) -> None:
+        window, pictures = self._options.window, self._options.pictures
+        added = {f"{name}_mask": "a window's mask" for name in window}
+        added |= {f"{name}_dims": "the mask of pad_to" for name in self._arrangement.pad_to}
+        added |= {f"{name}_origin": "what relative subtracts" for name in self._arrangement.relative}
+        for name, layout in layouts.items():
+            if layout.kind == "text" and name in (*window, *self._normalization.named):
                 raise ConfigError(f"{name!r} holds text, so window and normalize cannot name it.")
-            if name.endswith("_mask") and name.removesuffix("_mask") in self._options.window:
-                raise ConfigError(f"The stored key {name!r} has the name of a window's mask. Leave it out of keys.")
-            if key.is_picture:
-                pictures.check_crop(name, key)
-            if key.is_picture and name in self._normalization.modes and pictures.dtype == "uint8":
+            if name in added:
+                raise ConfigError(f"The stored key {name!r} has the name of {added[name]}. Leave it out of keys.")
+            if layout.kind == "picture" and name in self._normalization.named and pictures.dtype == "uint8":
                 raise ConfigError(f"normalize names the pictures {name!r}, which dtype='uint8' cannot hold then.")
+            if layout.kind in ("picture", "depth"):
+                pictures.check_crop(name, Key((*resized_size(layout, pictures), 3), "uint8"))
 
     def _episodes_by_split(self, given: Any) -> dict[str, EpisodeChoice]:
         if not isinstance(given, Mapping):

@@ -1,107 +1,178 @@
 """Batches of windows."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from feedline.datamodules.trajectories.frames import Frames
-from feedline.datamodules.trajectories.likeness import meaning_of, shared_meaning
-from feedline.datamodules.trajectories.normalization import Normalization
-from feedline.datamodules.trajectories.pictures import Pictures
-from feedline.datamodules.trajectories.windows import Samples, Steps
+from feedline.datamodules.trajectories.layout import Layout
+from feedline.datamodules.trajectories.likeness import forms_of, meaning_of, shared_meaning, values_of
+from feedline.datamodules.trajectories.recipe import BatchOptions, Recipe
+from feedline.datamodules.trajectories.windows import Samples
 from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
 from feedline.kernels.memory import MemoryPool
+from feedline.storage.failures import result_or_damage
 from feedline.storage.fetching.blocks import KEPT_BYTES, BlockCache, Blocks
 from feedline.storage.fetching.spans import Span
+from feedline.util.indices import evenly_spaced
 
-
-class BatchOptions(NamedTuple):
-    window: Mapping[str, Steps]
-    edges: str
-    pictures: Pictures
-    normalization: Normalization
-    columns: list[str]
-    """The batch keys that `columns` names, which are fields too."""
-    mix_unlike: bool
+_TRIED_SAMPLES = 8
 
 
 class TrajectoryDataset(BatchDataset):
-    def __init__(self, frames: Frames, options: BatchOptions) -> None:
-        self.frames, self.episodes, self.options = frames, frames.episodes, options
-        self.samples = Samples(self.episodes.lengths, options.window, options.edges, list(frames.damaged))
-        self._steps = {steps: np.array(steps) for steps in [(0,), *options.window.values()]}
+    """The windows of one split.
+
+    Args:
+        of_sets: The layouts of each set that has a chosen episode.
+    """
+
+    def __init__(self, frames: Frames, of_sets: list[dict[str, Layout]], options: BatchOptions) -> None:
+        self.frames = frames
+        self.episodes = frames.episodes
+        self.options = options
+        widened = {name: replace(of_sets[0][name], dtype=key.dtype) for name, key in frames.keys.items()}
+        self.layouts = of_sets[0] | widened
+        """Those of the first set. The others give the same batches from theirs."""
+        self.recipe = Recipe(options, self.layouts)
+
+        sets = self.episodes.chosen_sets()
+        self._sets = np.unique(self.episodes.owners, return_inverse=True)[1]
+        """Each episode's place in `of_sets`."""
+        strides = [options.rates.stride(each) for each in sets]
+        damaged = list(frames.damaged)
+        self.samples = Samples(self.episodes.lengths, self._sets, strides, options.window, options.edges, damaged)
+        chosen = [name for name in self.layouts if any(own[name].chosen for own in of_sets)]
+        self.reordered = {name: _chosen_places(name, of_sets) for name in chosen}
+        """The stored places of the numbers that `joints` chooses."""
         self._memory = {name: MemoryPool() for name in frames.keys}
         self._report_short_episodes()
-        self.meaning = {} if options.mix_unlike else self._meaning_of_sets()
+
+        meanings = [meaning_of(options.rates.of(each), own, options) for each, own in zip(sets, of_sets, strict=True)]
+        origins = [each.origin for each in sets]
+        self.meaning = {} if options.mix_unlike else shared_meaning(list(zip(origins, meanings, strict=True)))
+        self._conventions = self.meaning | forms_of(self.layouts, options)
+        arguments = {name: each.argument for name, each in self._conventions.items()}
+        self.reconciled_by = {"shapes": "pad_to or resize"} | arguments
+        self._check_references(of_sets)
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
+        batch = self._gather(indices, draws, training=draws is not None)
+        return self.recipe.finish(batch, indices, draws, lambda row: self._describe(indices[row]))
+
+    def numbers(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """The values of an indexed key at these rows, with the numbers that `joints` chooses."""
+        values = self.frames.indexed(name).take(rows, 0)
+        places = self.reordered.get(name)
+        if places is None:
+            return values
+        if len(places) == 1:
+            return values.take(places[0], -1)
+        episodes = self.frames.starts.searchsorted(rows, "right") - 1
+        return np.take_along_axis(values, places[self._sets[episodes]], -1)
+
+    def origins(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """What `relative` subtracts from a key in the samples at these rows."""
+        layout = self.layouts[name]
+        assert layout.reference is not None
+        return layout.origin(self.numbers(layout.reference, rows))
+
+    def place_of(self, row: int) -> tuple[str, int]:
+        """For messages: a row's episode, and its frame there."""
+        episode = int(self.frames.starts.searchsorted(row, "right")) - 1
+        return self.episodes.describe(episode), int(row - self.frames.starts[episode])
+
+    def sound_index(self) -> int | None:
+        """A sample for trials, unless the first few that are looked at are all damaged."""
+        gather = partial(self._gather, draws=None, training=False)
+        for index in evenly_spaced(len(self), _TRIED_SAMPLES).tolist():
+            if not isinstance(result_or_damage(gather, np.array([index])), DataError):
+                return index
+        return None
+
+    def try_out(self, *, training: bool) -> None:
+        """Raise now what is wrong with an augmentation, and find out whether threads may share it."""
+        augmentation = self.recipe.augmentations.get(training)
+        index = None if augmentation is None else self.sound_index()
+        if augmentation is not None and index is not None:
+            batch = self._gather(np.array([index]), None, training=training)
+            augmentation.try_out(self.recipe.prepare(batch, None), self._describe(index))
+            self.thread_safe = self.thread_safe and augmentation.stage.thread_safe
+
+    def is_one_kernel(self, training: bool) -> bool:
+        return training not in self.recipe.augmentations and not self._decoded_keys()
+
+    def user_code(self) -> list[Any]:
+        return [transform for each in self.recipe.augmentations.values() for transform in each.stage.transforms]
+
+    def _gather(self, indices: np.ndarray, draws: Draws | None, *, training: bool) -> Batch:
         episodes, frames = self.samples.locate(indices)
-        if self.frames.damaged and (damaged := self.frames.damaged.keys() & episodes.tolist()):
+        damaged = self.frames.damaged and self.frames.damaged.keys() & episodes.tolist()
+        if damaged:
             raise DataError(self.frames.damaged[min(damaged)])
-        own_rows, windows = self.frames.starts.take(episodes) + frames, {}
+        own_rows = self.frames.starts.take(episodes) + frames
+        windows = {}
         batch: Batch = {"index": torch.from_numpy(indices)}
         for name, key in self.frames.keys.items():
             rows, real = own_rows, None
-            if steps := self.options.window.get(name):
+            steps = self.options.window.get(name)
+            if steps:
                 if steps not in windows:
-                    windows[steps] = self.samples.rows(episodes, frames, self._steps[steps], self.frames.starts)
+                    windows[steps] = self.samples.rows(episodes, frames, steps, self.frames.starts)
                 rows, real = windows[steps]
             if key.is_indexed:
-                batch[name] = torch.from_numpy(self.frames.indexed(name).take(rows, 0))
+                batch[name] = torch.from_numpy(self.numbers(name, rows))
             else:
-                batch[name] = self._gather_large(name, episodes, rows, draws)
-            if name in self.options.normalization.modes:
-                batch[name] = self._normalized(name, batch[name])
+                batch[name] = self._gather_large(name, episodes, rows, draws and draws.child(name), training)
             if real is not None:
-                if self.options.edges == "zero":
-                    batch[name].numpy()[~real] = 0
                 batch[f"{name}_mask"] = torch.from_numpy(real.copy())
+            if self.layouts[name].reference:
+                batch[f"{name}_origin"] = torch.from_numpy(self.origins(name, own_rows))
         batch["episode"] = torch.from_numpy(self.episodes.numbers.take(episodes))
-        batch["frame"], batch["task"] = torch.from_numpy(frames), self.frames.tasks_at(own_rows).tolist()
+        batch["frame"] = torch.from_numpy(frames)
+        batch["task"] = self.frames.tasks_at(own_rows).tolist()
         for name in self.frames.text_keys:
             batch[name] = self.frames.texts_at(name, own_rows).tolist()
         return batch
 
-    def is_one_kernel(self, training: bool) -> bool:
-        return not self._decoded_keys()
-
-    def _gather_large(self, name: str, episodes: np.ndarray, rows: np.ndarray, draws: Draws | None) -> torch.Tensor:
-        key, memory, draws = self.frames.keys[name], self._memory[name], draws and draws.child(name)
+    def _gather_large(
+        self, name: str, episodes: np.ndarray, rows: np.ndarray, draws: Draws | None, training: bool
+    ) -> torch.Tensor:
+        key = self.frames.keys[name]
+        memory = self._memory[name]
+        pictures = self.recipe.pictures(training=training)
         stored = self.frames.held(name)
         if stored is None:
             distinct, places = np.unique(rows, return_inverse=True)
             rows = places.reshape(rows.shape)
             if key.is_picture:
-                return self.options.pictures.spread(self.frames.decode_each(name, distinct), key, rows, draws, memory)
+                return pictures.spread(self.frames.decode_each(name, distinct), key, rows, draws, memory)
             stored = self.frames.decode(name, distinct)
         else:
             rows = (rows.T + self.frames.pack_starts[episodes] - self.frames.starts[episodes]).T
             if key.is_picture:
-                return self.options.pictures.gather(stored, rows, draws, memory)
+                return pictures.gather(stored, rows, draws, memory)
         values = memory.array((*rows.shape, *key.shape), stored.dtype)
         stored.take(rows, 0, values, mode="clip")  # under "raise", NumPy fills a copy first
         return torch.from_numpy(values)
 
-    def _normalized(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        shift, scale = self.options.normalization.scaling(name)
-        scaled = (values := values.float()).numpy()
-        scaled -= shift
-        scaled /= scale
-        return values
+    def _describe(self, index: int) -> str:
+        episodes, frames = self.samples.locate(np.array([index]))
+        return f"frame {frames[0]:,} of {self.episodes.describe(episodes[0])}"
 
     def spans(self, indices: np.ndarray) -> Iterable[Span]:
         episodes, frames = self.samples.locate(indices)
         for name in self._decoded_keys():
-            steps = self._steps[self.options.window.get(name, (0,))]
+            steps = self.options.window.get(name, (0,))
             yield from self.frames.spans(
                 name, np.unique(self.samples.rows(episodes, frames, steps, self.frames.starts)[0])
             )
@@ -127,7 +198,7 @@ class TrajectoryDataset(BatchDataset):
         return {index: reason for episode, reason in damaged for index in range(*starts[episode : episode + 2])}
 
     def conventions(self) -> dict[str, Any]:
-        return {"window": dict(self.options.window), "normalize": self.options.normalization.modes} | self.meaning
+        return values_of(self._conventions)
 
     def sample_fields(self) -> dict[str, Field]:
         fields: dict[str, Field] = {
@@ -164,25 +235,50 @@ class TrajectoryDataset(BatchDataset):
         values = [self.frames.indexed(indexed[name]) for name in names[:1]]
         return fingerprint_of(self.episodes.numbers, self.episodes.lengths, self.samples.starts, *values)
 
-    def _meaning_of_sets(self) -> dict[str, Any]:
-        spans_time = any(step != 0 for steps in self.options.window.values() for step in steps)
-        names = {name: self.frames.stored_names[name] for name, key in self.frames.keys.items() if not key.is_picture}
-        sets = [self.episodes.sets[owner] for owner in np.unique(self.episodes.owners).tolist()]
-        return shared_meaning([(each.origin, meaning_of(each, names, spans_time=spans_time)) for each in sets])
+    def _check_references(self, of_sets: list[dict[str, Layout]]) -> None:
+        for name, layout in self.layouts.items():
+            if layout.reference is None:
+                continue
+            if any(own[name].origins != layout.origins for own in of_sets):
+                raise ConfigError(
+                    f"The sets of {self.episodes.origin} pair the numbers of {name!r} and {layout.reference!r} "
+                    "differently. Give both keys one order, by joints."
+                )
+            if np.isfinite(self.frames.indexed(layout.reference)).all():
+                continue
+            finite = np.isfinite(self.origins(name, np.arange(self.frames.starts[-1]))).all(1)
+            if not finite.all():
+                episode, frame = self.place_of(finite.argmin())
+                raise DataError(
+                    f"{layout.reference!r} of {episode} is NaN or infinite at frame {frame:,}, so {name!r} cannot be "
+                    "relative to it. Repair it, or leave it out by episodes."
+                )
 
     def _decoded_keys(self) -> list[str]:
         return [name for name in self.frames.keys if self.frames.held(name) is None]
 
     def _report_short_episodes(self) -> None:
-        short, needs = np.flatnonzero(self.samples.counts == 0), f"A window needs {self.samples.span:,} frame(s)"
+        short = np.flatnonzero(self.samples.counts == 0)
+        if not len(short):
+            return
+        needs = f"A window needs {self.samples.spans[short[0]]:,} frame(s)"
         if len(short) == len(self.episodes):
             raise ConfigError(
                 f"{needs}, and the longest of the {len(short):,} episodes of {self.episodes.origin} has "
                 f"{self.episodes.lengths.max():,}. Shorten window, or set edges='repeat'."
             )
-        if len(short):
-            warnings.warn(
-                f"{needs}, so {len(short):,} of the {len(self.episodes):,} episodes are too short to give one, such as "
-                f"{self.episodes.describe(short[0])}.",
-                stacklevel=1,
-            )
+        warnings.warn(
+            f"{needs}, so {len(short):,} of the {len(self.episodes):,} episodes are too short to give one, such as "
+            f"{self.episodes.describe(short[0])}.",
+            stacklevel=1,
+        )
+
+
+def _chosen_places(name: str, of_sets: list[dict[str, Layout]]) -> np.ndarray:
+    """A row for each set, or one row if they all agree."""
+    places = [own[name].chosen or list(range(own[name].shape[0])) for own in of_sets]
+    if len(set(map(len, places))) > 1:
+        raise ConfigError(
+            f"joints[{name!r}] takes more numbers of one set than of another. Name each, with no pattern."
+        )
+    return np.array(places[:1] if all(each == places[0] for each in places) else places)

@@ -1,7 +1,6 @@
 """The frames of one split. Low-dimensional keys lie in an index, and the others are packed or decoded as needed."""
 
 import json
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,8 +34,6 @@ class ReadOptions(NamedTuple):
     thorough: bool
     """Whether every frame must be checked now."""
     workers: int
-    fills_chunks: bool
-    """Whether a missing chunk of actions is meant."""
 
 
 class Frames:
@@ -63,8 +60,6 @@ class Frames:
         self.decoded_bytes = int(self.starts[-1]) * sum(keys[name].nbytes for name in self._large)
         self.pack: Pack | None = None
         self.pack_starts = self.starts
-        if self._index.columns and (notes := self._index.columns["notes"].rows.tobytes().decode().splitlines()):
-            self._report_missing_chunks(list(map(json.loads, notes)))
         if not self.decoded_bytes or (self.damaged and not options.thorough):  # which makes setup fail
             return
         if options.packing.wants(self.decoded_bytes):
@@ -74,15 +69,14 @@ class Frames:
             found = scan(partial(self._check, pieces), range(len(pieces)), options.workers, "Checking pictures", 1)
             self.damaged |= {episode: reason for damage in found for episode, reason in damage.items()}
 
-    def _report_missing_chunks(self, notes: list[list[str]]) -> None:
-        """Zarr may leave out a chunk that holds only its fill value, as one of rewards often does."""
-        if self._options.fills_chunks:
-            return
-        advice = "Fetch an incomplete copy again. If all its values were the fill value, set missing_chunks='fill'."
-        for name, problem in notes:
-            if "action" in name:
-                raise DataError(f"{problem} {advice}")
-        warnings.warn(f"{notes[0][1]} {advice}", stacklevel=1)
+    def missing_chunks(self) -> dict[str, str]:
+        """A sentence for each stored key that lacks a chunk, and has its fill value there."""
+        if not self._index.columns:
+            return {}
+        problems: dict[str, str] = {}
+        for line in self._index.columns["notes"].rows.tobytes().splitlines():
+            problems.setdefault(*json.loads(line))
+        return problems
 
     def held(self, name: str) -> np.ndarray | None:
         """All rows of a key, unless it is decoded as needed. A pack's rows count from `pack_starts`."""

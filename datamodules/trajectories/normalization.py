@@ -1,4 +1,4 @@
-"""Statistics of the training episodes, and scaling by them."""
+"""What `normalize` asks for, and scaling by statistics."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.datamodules.trajectories.frames import Frames
-from feedline.errors import ConfigError, DataError, listed
+from feedline.datamodules.trajectories.layout import Layout
+from feedline.datamodules.trajectories.patterns import closest_first, is_pattern, matches
+from feedline.errors import ConfigError, listed
 from feedline.util.arguments import one_of
-from feedline.util.indices import evenly_spaced
 from feedline.util.versions import check_version
 
-MODES = ("mean_std", "min_max", "quantiles")
-SAMPLED_FRAMES = 512
-"""Of pictures and other large keys, which would be slow to decode whole."""
+PARTS_OF_MODE = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantiles": ("q01", "q99")}
 
+_IMAGENET = {"mode": "mean_std", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _VERSION = 1
 _LEAST_SCALE = 1e-8
-_MOST_VALUES_AT_ONCE, _SAMPLED_VALUES, _DECODED_AT_ONCE = 2**23, 2**14, 32
+_ROUNDING = 1e-6
+"""Of a value's size, which is about eight steps of float32."""
 
 Statistics = dict[str, torch.Tensor]
 """float32 "mean", "std", "min", "max", "q01" and "q99", each of which broadcasts over a batch's values."""
@@ -27,20 +27,66 @@ Statistics = dict[str, torch.Tensor]
 class Normalization:
     """One object serves all splits, so that a checkpoint's statistics reach those that are already open."""
 
-    def __init__(self, modes: Any) -> None:
-        if not isinstance(modes, Mapping | None) or not all(isinstance(name, str) for name in modes or ()):
-            raise ConfigError(f"normalize takes {{key: mode}}, such as {{'action': 'min_max'}}, but is {modes!r}.")
-        self.modes = {name: one_of(f"normalize[{name!r}]", mode, MODES) for name, mode in (modes or {}).items()}
+    def __init__(self, given: Any) -> None:
+        if isinstance(given, str) and given == "imagenet":
+            given = {"*": given}
+        if not isinstance(given, Mapping | None) or not all(isinstance(name, str) for name in given or ()):
+            raise ConfigError(f"normalize takes {{key: mode}}, such as {{'action': 'min_max'}}, but is {given!r}.")
+        self.asked = {name: _checked(f"normalize[{name!r}]", value) for name, value in (given or {}).items()}
+        """The argument, as plain values."""
+        self.named = [name for name, value in self.asked.items() if value is not None and not is_pattern(name)]
+        self.modes = {name: _mode_of(self.asked[name]) for name in self.named}
+        """Of each key, once `assign` has seen those that patterns match."""
         self.statistics: dict[str, Statistics] = {}
         self._scalings: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._given: set[str] = set()
+        self._patterns = closest_first(filter(is_pattern, self.asked))
+
+    def assign(self, layouts: Mapping[str, Layout], picture_dtype: str) -> None:
+        """Find each of these keys' mode, and take the statistics that were given for it."""
+        for name, layout in layouts.items():
+            entry = self._entry_of(name, layout, picture_dtype)
+            if entry is None or self.asked[entry] is None:
+                continue
+            asked = self.asked[entry]
+            self.modes[name] = _mode_of(asked)
+            if asked == "imagenet" and layout.kind != "picture":
+                raise ConfigError(f"normalize[{name!r}] is 'imagenet', which is for pictures. Choose 'mean_std'.")
+            if asked != self.modes[name]:
+                self._given.add(name)
+            if name in self.statistics:
+                self.update({name: self.statistics[name]})
+            elif name in self._given:
+                self.update({name: _fitted(entry, _IMAGENET if asked == "imagenet" else asked, name, layout)})
+
+    def refuse_idle_patterns(self, layouts: Mapping[str, Layout], picture_dtype: str) -> None:
+        for pattern in self._patterns:
+            if not any(self._takes(pattern, name, layout, picture_dtype) for name, layout in layouts.items()):
+                raise ConfigError(
+                    f"normalize has the pattern {pattern!r}, which matches none of {listed(map(repr, layouts))}. A "
+                    "pattern takes floats and depth maps, and pictures unless dtype='uint8'. 'imagenet' takes only "
+                    "pictures."
+                )
+
+    def agrees_with(self, trained: Any, read: Iterable[str] | None) -> bool:
+        """Whether the keys that are `read`, or all, are scaled as under this other value of the argument."""
+        other = Normalization(trained).asked
+        names = None if read is None else list(read)
+        needed = [entry for entry in other if names is None or any(matches(name, entry) for name in names)]
+        return all(self.asked.get(entry) == other.get(entry) for entry in (*self.asked, *needed))
 
     def missing(self) -> list[str]:
         return [name for name in self.modes if name not in self.statistics]
 
+    def computed(self) -> list[str]:
+        """The keys that are scaled by statistics which were not given."""
+        return [name for name in self._scalings if name not in self._given]
+
     def update(self, statistics: Mapping[str, Statistics]) -> None:
         self.statistics |= statistics
-        known = self.modes.keys() & statistics.keys()
-        self._scalings |= {name: _scaling(self.modes[name], statistics[name]) for name in known}
+        for name, own in statistics.items():
+            if name in self.modes and own.keys() >= set(PARTS_OF_MODE[self.modes[name]]):
+                self._scalings[name] = _scaling(self.modes[name], own)
 
     def scaling(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """What to subtract, and what to divide by."""
@@ -70,45 +116,100 @@ class Normalization:
         check_version("The checkpoint's normalisation", state, _VERSION)
         self.update({name: {part: each.cpu() for part, each in own.items()} for name, own in state["keys"].items()})
 
+    def _entry_of(self, name: str, layout: Layout, picture_dtype: str) -> str | None:
+        if name in self.asked:
+            return name
+        return next((each for each in self._patterns if self._takes(each, name, layout, picture_dtype)), None)
 
-def compute_statistics(frames: Frames, episodes: np.ndarray, names: Iterable[str]) -> dict[str, Statistics]:
-    """Over every frame of these episodes, also those that `edges="drop"` makes no sample of."""
-    chosen = np.isin(np.arange(len(frames.episodes)), episodes)
-    rows = np.flatnonzero(np.repeat(chosen, np.diff(frames.starts)))
-    return {
-        name: (_of_each_value if frames.keys[name].is_indexed else _of_channels)(frames, name, rows) for name in names
-    }
-
-
-def _of_each_value(frames: Frames, name: str, rows: np.ndarray) -> Statistics:
-    stored = frames.indexed(name)
-    flat, step = stored.reshape(len(stored), -1), max(_MOST_VALUES_AT_ONCE // len(rows), 1)
-    parts = [_summary(frames, name, rows, flat[rows, at : at + step]) for at in range(0, flat.shape[1], step)]
-    return {part: torch.cat([each[part] for each in parts]).reshape(stored.shape[1:]) for part in parts[0]}
-
-
-def _of_channels(frames: Frames, name: str, rows: np.ndarray) -> Statistics:
-    """From evenly spaced pixels of evenly spaced frames."""
-    key, rows = frames.keys[name], rows[evenly_spaced(len(rows), SAMPLED_FRAMES)]
-    channels = key.shape[-1] if len(key.shape) == 1 or key.shape[-1] < min(key.shape[:-1]) else 1  # as for [H, W]
-    pixels = evenly_spaced(int(np.prod(key.shape)) // channels, max(_SAMPLED_VALUES // channels, 1))
-    groups = (rows[start : start + _DECODED_AT_ONCE] for start in range(0, len(rows), _DECODED_AT_ONCE))
-    values = np.concatenate([frames.decode(name, own).reshape(len(own), -1, channels)[:, pixels] for own in groups])
-    summary = _summary(frames, name, rows.repeat(len(pixels)), values.reshape(-1, channels))
-    return {part: each[:, None, None] / 255 if key.is_picture else each for part, each in summary.items()}
+    def _takes(self, pattern: str, name: str, layout: Layout, picture_dtype: str) -> bool:
+        """Whole numbers, such as a frame's index, are scaled only by their own name."""
+        if not matches(name, pattern):
+            return False
+        if self.asked[pattern] is None:
+            return True
+        if layout.kind == "picture":
+            return picture_dtype == "float32"
+        return self.asked[pattern] != "imagenet" and (layout.dtype == "float32" or layout.kind == "depth")
 
 
-def _summary(frames: Frames, name: str, rows: np.ndarray, values: np.ndarray) -> Statistics:
-    if not (finite := np.isfinite(values).all(1)).all():
-        episode = frames.starts.searchsorted(row := rows[finite.argmin()], "right") - 1
-        raise DataError(
-            f"{name!r} of {frames.episodes.describe(episode)} is NaN or infinite at frame "
-            f"{row - frames.starts[episode]:,}, so it has no statistics. Repair it, or leave it out by episodes."
+def without_noise(parts: Mapping[str, np.ndarray], sizes: np.ndarray | float = 0) -> dict[str, np.ndarray]:
+    """float64 statistics in which a number that moves only by rounding has no spread.
+
+    Args:
+        sizes: Those of the values that the numbers were computed from, where they are larger.
+    """
+    sizes = np.maximum(np.abs(list(parts.values())).max(0), sizes)
+    # A number near 0 carries the rounding of the larger ones beside it, as in a quaternion.
+    noise = _ROUNDING * np.maximum(sizes, min(np.max(sizes), 1))
+    parts = dict(parts)
+    if "std" in parts:
+        parts["std"] = np.where(parts["std"] <= noise / 2, 0, parts["std"])
+    for low, high, within in (("q01", "q99", ()), ("min", "max", ("q01", "q99"))):
+        if low in parts and high in parts:
+            is_still, middle = parts[high] - parts[low] <= noise, (parts[high] + parts[low]) / 2
+            parts |= {part: np.where(is_still, middle, parts[part]) for part in (low, high, *within) if part in parts}
+    return parts
+
+
+def as_statistics(parts: Mapping[str, np.ndarray]) -> Statistics:
+    return {part: torch.from_numpy(np.array(values, np.float32)) for part, values in parts.items()}
+
+
+def _mode_of(asked: Any) -> str:
+    if isinstance(asked, dict):
+        return asked["mode"]
+    return "mean_std" if asked == "imagenet" else asked
+
+
+def _checked(argument: str, given: Any) -> Any:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        return one_of(argument, given if isinstance(given, str) else repr(given), (*PARTS_OF_MODE, "imagenet"))
+    possible = [mode for mode, parts in PARTS_OF_MODE.items() if all(part in given for part in parts)]
+    mode = given.get("mode", possible[0] if len(possible) == 1 else None)
+    if mode not in possible:
+        raise ConfigError(
+            f"{argument} has {listed(map(repr, given))}. Give 'mean' and 'std', 'min' and 'max', or 'q01' and 'q99'. "
+            "Beside several pairs, add 'mode': 'mean_std', 'min_max' or 'quantiles'."
         )
-    columns = np.ascontiguousarray(values.T, np.float64)
-    low, high = np.quantile(columns, [0.01, 0.99], axis=1)
-    parts = {"mean": columns.mean(1), "std": columns.std(1), "min": columns.min(1), "max": columns.max(1)}
-    return {part: torch.from_numpy(each).float() for part, each in (parts | {"q01": low, "q99": high}).items()}
+    known = [part for each in possible for part in PARTS_OF_MODE[each]]
+    parts = {part: _checked_numbers(f"{argument}[{part!r}]", given[part]) for part in known}
+    low, high = (parts[part] for part in PARTS_OF_MODE[mode])
+    if len({values.shape for values in parts.values() if values.ndim}) > 1:
+        raise ConfigError(f"The statistics of {argument} differ in their shapes. Give each one value for each number.")
+    if (high < (0 if mode == "mean_std" else low)).any():
+        raise ConfigError(f"{argument} has a negative spread, in {PARTS_OF_MODE[mode][1]!r}. Correct it.")
+    return {"mode": mode} | {part: values.tolist() for part, values in parts.items()}
+
+
+def _checked_numbers(argument: str, given: Any) -> np.ndarray:
+    try:
+        values = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float64)
+    except (TypeError, ValueError):
+        values = np.array(np.nan)
+    if not values.size or not (abs(values) <= np.finfo(np.float32).max).all():
+        raise ConfigError(f"{argument} takes a finite number or a list of them, but is {given!r}.")
+    return values
+
+
+def _fitted(entry: str, given: Mapping[str, Any], name: str, layout: Layout) -> Statistics:
+    """Given statistics, in the shape of a key's own."""
+    shape = {"picture": [3, 1, 1], "depth": [1]}.get(layout.kind, layout.chosen_shape)
+    parts = {part: np.array(values) for part, values in given.items() if part != "mode"}
+    for part, values in parts.items():
+        if values.size == np.prod(shape) and (values.ndim == 1 or values.shape == tuple(shape) or values.size == 1):
+            parts[part] = values.reshape(shape)
+        elif values.size == 1 or list(values.shape) == shape[-1:]:
+            parts[part] = np.broadcast_to(values.ravel() if shape else values, shape)
+        else:
+            raise ConfigError(
+                f"normalize[{entry!r}] has a {part!r} of the shape {list(values.shape)}, and {name!r} needs {shape}: "
+                "one value for each channel or number, in the order of joints and without padding."
+            )
+        if layout.kind == "picture" and values.max() > 1:
+            raise ConfigError(f"normalize[{entry!r}] is for pictures on 0 to 1, so divide its {part!r} by 255.")
+    return as_statistics(without_noise(parts))
 
 
 def _scaling(mode: str, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +218,8 @@ def _scaling(mode: str, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]
     if mode == "mean_std":
         shift, scale = own["mean"], own["std"]
     else:
-        low, high = (own["min"], own["max"]) if mode == "min_max" else (own["q01"], own["q99"])
+        low, high = (own[part] for part in PARTS_OF_MODE[mode])
         shift, scale = (high + low) / 2, (high - low) / 2
-        scale = np.where(scale < _LEAST_SCALE, np.maximum(own["max"] - shift, shift - own["min"]), scale)
+        farthest = np.maximum(own.get("max", high) - shift, shift - own.get("min", low))
+        scale = np.where(scale < _LEAST_SCALE, farthest, scale)
     return np.array(shift, np.float32), np.where(scale < _LEAST_SCALE, 1, scale).astype(np.float32)

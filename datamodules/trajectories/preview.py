@@ -2,7 +2,6 @@
 
 import colorsys
 import textwrap
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,27 +9,36 @@ import PIL.Image
 import torch
 from PIL import ImageDraw, ImageFont
 
-from feedline.datamodules.trajectories.dataset import BatchOptions
-from feedline.datamodules.trajectories.formats.base import Key
+from feedline.datamodules.trajectories.dataset import TrajectoryDataset
+from feedline.datamodules.trajectories.layout import Layout
 from feedline.media import Image, Media, Video, as_text, to_pillow
 from feedline.util.indices import evenly_spaced
 
-_MOST_SAMPLES, _MOST_CAMERAS, _MOST_MOMENTS, _MOST_CURVES, _MOST_FPS = 4, 4, 48, 16, 10
-_CAMERA_HEIGHT, _PLOT_HEIGHT, _LEAST_WIDTH, _LINE, _MARGIN = 144, 110, 300, 15, 6
+_MOST_SAMPLES = 4
+_MOST_CAMERAS = 4
+_MOST_MOMENTS = 48
+_MOST_CURVES = 16
+_MOST_FPS = 10
+_CAMERA_HEIGHT = 144
+_PLOT_HEIGHT = 110
+_LEAST_WIDTH = 300
+_LINE = 15
+_MARGIN = 6
 
 
-def preview_windows(
-    batch: Any, keys: Mapping[str, Key], options: BatchOptions, fps: float | None
-) -> dict[str, Media] | None:
+def preview_windows(batch: Any, dataset: TrajectoryDataset) -> dict[str, Media] | None:
     """One video for each of the first samples. It plays through the steps of their windows."""
     if not isinstance(batch, dict) or not {"episode", "frame", "task"} <= batch.keys():
         return None
-    present = [name for name in keys if isinstance(batch.get(name), torch.Tensor)]
-    cameras = [name for name in present if keys[name].is_picture][:_MOST_CAMERAS]
-    numbers = [name for name in present if keys[name].is_indexed]
+    layouts, options = dataset.layouts, dataset.options
+    fps = options.rates.of(dataset.episodes[0][0])
+    present = [name for name in dataset.frames.keys if isinstance(batch.get(name), torch.Tensor)]
+    views_of = {kind: [name for name in present if layouts[name].kind == kind] for kind in ("picture", "depth")}
+    cameras = [*views_of["picture"], *views_of["depth"]][:_MOST_CAMERAS]
+    numbers = [name for name in present if layouts[name].kind == "numbers" and dataset.frames.keys[name].is_indexed]
     plotted = sorted(numbers, key=lambda name: ("action" not in name, name not in options.window, len(name)))[:1]
     steps = {name: np.array(options.window.get(name, (0,))) for name in [*cameras, *plotted]}
-    if not steps or not all(_is_as_built(batch[name], keys[name], options.window.get(name)) for name in steps):
+    if not steps or not all(_is_as_built(batch[name], layouts[name], options.window.get(name)) for name in steps):
         return None
     moments = np.unique(np.concatenate(list(steps.values())))
     moments = moments[evenly_spaced(len(moments), _MOST_MOMENTS)]
@@ -38,7 +46,7 @@ def preview_windows(
     for sample in range(min(len(batch["task"]), _MOST_SAMPLES)):
         place = f"episode {int(batch['episode'][sample])}, frame {int(batch['frame'][sample])}"
         caption = " ".join(as_text(f"{place}: {batch['task'][sample]}").split()).removesuffix(":")
-        own = {name: _stored_values(batch[name][sample], name, options) for name in steps}
+        own = {name: _shown_values(batch, name, sample, dataset) for name in steps}
         pages = []
         for moment in moments.tolist():
             views = [_camera(own[name][abs(steps[name] - moment).argmin()]) for name in cameras]
@@ -49,21 +57,38 @@ def preview_windows(
     return videos
 
 
-def _is_as_built(values: torch.Tensor, key: Key, steps: tuple[int, ...] | None) -> bool:
+def _is_as_built(values: torch.Tensor, layout: Layout, steps: tuple[int, ...] | None) -> bool:
     """A transform may have changed it."""
-    has_steps = not steps or values.shape[1:2] == (len(steps),)
-    return (
-        has_steps and values.ndim == 1 + bool(steps) + len(key.shape) and (not key.is_picture or values.shape[-3] == 3)
-    )
+    leading = 2 if steps else 1
+    if values.ndim != leading + len(layout.shape) or (steps and values.shape[1] != len(steps)):
+        return False
+    if layout.kind == "numbers":
+        return list(values.shape[leading:]) == ([layout.padded_to] if layout.padded_to else layout.chosen_shape)
+    return layout.kind == "depth" or values.shape[-3] == 3
 
 
-def _stored_values(values: torch.Tensor, name: str, options: BatchOptions) -> torch.Tensor:
-    """[T, ...] in the stored units."""
-    values = values.detach().cpu() if name in options.window else values.detach().cpu()[None]
-    if name not in options.normalization.modes:
-        return values
-    shift, scale = map(torch.from_numpy, options.normalization.scaling(name))
-    return values * scale + shift
+def _shown_values(batch: dict[str, Any], name: str, sample: int, dataset: TrajectoryDataset) -> torch.Tensor:
+    """[T, ...] of one sample, unscaled and without padding. A depth map is a grey picture."""
+    layout, options = dataset.layouts[name], dataset.options
+    values = batch[name][sample].detach().cpu()
+    if name not in options.window:
+        values = values[None]
+    if layout.padded_to:
+        values = values[..., : layout.chosen_shape[0]]
+    if name in options.normalization.modes:
+        shift, scale = map(torch.from_numpy, options.normalization.scaling(name))
+        values = values * scale + shift
+    return _as_grey(values) if layout.kind == "depth" else values
+
+
+def _as_grey(maps: torch.Tensor) -> torch.Tensor:
+    """[T, 3, H, W], from black at a window's least value to white at its greatest. Holes are black."""
+    if maps.ndim == 4:
+        maps = maps[:, 0] if maps.shape[1] == 1 else maps[..., 0]
+    finite = maps[maps.isfinite()].float()
+    low, high = finite.aminmax() if len(finite) else (torch.tensor(0), torch.tensor(1))
+    grey = ((maps - low) / (high - low)).nan_to_num(0, 0, 0)
+    return grey[:, None].expand(-1, 3, -1, -1)
 
 
 def _camera(pixels: torch.Tensor) -> PIL.Image.Image:
@@ -75,7 +100,8 @@ def _plot(name: str, values: Any, steps: np.ndarray, moments: np.ndarray, moment
     """A curve for each number on one shared scale, and a line at the moment."""
     order = np.argsort(steps)
     curves = np.nan_to_num(values.double().numpy().reshape(len(steps), -1)[order, :_MOST_CURVES].T, posinf=0, neginf=0)
-    pen = ImageDraw.Draw(plot := PIL.Image.new("RGB", (width, _PLOT_HEIGHT), "white"))
+    plot = PIL.Image.new("RGB", (width, _PLOT_HEIGHT), "white")
+    pen = ImageDraw.Draw(plot)
     low, high = curves.min(), curves.max()
     title = f"{as_text(name)} from {low:.4g} to {high:.4g}, at step {moment:+d}"
     pen.text((_MARGIN, 0), title, "dimgray", ImageFont.load_default(12))
@@ -84,7 +110,8 @@ def _plot(name: str, values: Any, steps: np.ndarray, moments: np.ndarray, moment
     for number, curve in enumerate(curves):
         down = _PLOT_HEIGHT - _MARGIN - (curve - low) / (high - low or 1) * (_PLOT_HEIGHT - _LINE - 2 * _MARGIN)
         colour = tuple(int(255 * part) for part in colorsys.hsv_to_rgb(0.6 + number / len(curves), 0.9, 0.8))
-        pen.line(points := list(zip(across[1:], down.tolist(), strict=True)), colour, 2)
+        points = list(zip(across[1:], down.tolist(), strict=True))
+        pen.line(points, colour, 2)
         pen.circle(points[abs(steps[order] - moment).argmin()], 3, colour)
     return plot
 

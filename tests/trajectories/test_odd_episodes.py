@@ -81,15 +81,15 @@ def test_depth_maps_of_any_form_are_turned_upright(tmp_path, shape):
 @pytest.mark.parametrize(
     ("rate", "joints", "window", "refusal"),
     [
-        (30, "xy", {"action": range(2)}, "frames a second was 10 and is now 30"),
-        (10, "yx", None, r"was \['x', 'y'\] and is now \['y', 'x'\]"),
-        (30, "xy", None, None),
-        (10, "ab", {"action": range(2)}, None),
+        (30, "xyz", {"action": range(2)}, "frames a second was 10 and is now 30"),
+        (10, "yxz", None, r"was \['x', 'y', 'z'\] and is now \['y', 'x', 'z'\]"),
+        (30, "xyz", None, None),
+        (10, "abc", {"action": range(2)}, None),
     ],
 )
 def test_sets_with_other_rates_or_joint_orders_are_mixed_only_if_asked(tmp_path, rate, joints, window, refusal):
     roots = [write_lerobot(tmp_path / name, version="v2.1", video=False)[0] for name in "ab"]
-    for root, fps, names in zip(roots, (10, rate), ("xy", joints), strict=True):
+    for root, fps, names in zip(roots, (10, rate), ("xyz", joints), strict=True):
         info = json.loads((file := root / "meta/info.json").read_text())
         info["features"]["action"]["names"] = list(names)
         file.write_text(json.dumps(info | {"fps": fps}))

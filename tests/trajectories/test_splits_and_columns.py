@@ -184,7 +184,7 @@ def with_columns_in_zarr(root):
 @pytest.mark.parametrize("write", [with_columns_in_hdf5, with_columns_in_lerobot, with_columns_in_zarr])
 def test_one_number_or_text_a_frame_is_a_field(tmp_path, write):
     source, columns = write(tmp_path / "set"), {"operator": "who", "task": "phase", "desk": "table"}
-    assert "who" not in TrajectoryDataModule(train=source).batch("train", [0])
+    assert TrajectoryDataModule(train=source).batch("train", [0])["who"] == ["Zoë"]
     data = TrajectoryDataModule(train=source, columns=columns)
     batch = data.batch("train", range(sum(LENGTHS)))
     for name, stored in columns.items():

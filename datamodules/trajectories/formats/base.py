@@ -127,6 +127,10 @@ class EpisodeSet(ABC):
         """Named lists of episode numbers."""
         return {}
 
+    def is_upside_down(self, name: str) -> bool:
+        """Whether a key is stored so. It is read upright."""
+        return False
+
     @abstractmethod
     def files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
         """All whose change would change these keys."""

@@ -57,7 +57,9 @@ class _InHDF5(EpisodeSet):
         return self._upright(name, channels_last(rows) if self.keys[name].is_picture else rows)
 
     def _upright(self, name: str, rows: np.ndarray) -> np.ndarray:
-        return rows
+        if not self.is_upside_down(name):
+            return rows
+        return np.flip(rows, 2 if rows.ndim == 4 and rows.shape[1] == 1 else 1)
 
     def _survey(self) -> None:
         """Each episode's length, and the keys of a few, so that no single odd episode decides them."""
@@ -143,7 +145,7 @@ class Robomimic(_InHDF5):
         self.numbers = np.array([_number_of(name) for name in self._demos])
         if not names or len(set(self.numbers.tolist())) < len(names):
             raise DecodeError("it has no demos, or two of one number")
-        self._is_upside_down = file.attribute("data", "macros_image_convention") == "opengl"
+        self._is_opengl = file.attribute("data", "macros_image_convention") == "opengl"
         self.fps = _in_json(file.attribute("data", "env_args"), "env_kwargs", "control_freq", kind=int | float)
         if instruction := _in_json(file.attribute("data", "problem_info"), "language_instruction", kind=str | list):
             self.format, self.tasks = "LIBERO", ["".join(map(str, instruction)).strip('"')]
@@ -176,12 +178,12 @@ class Robomimic(_InHDF5):
     def _task_of(self, episode: int) -> int:
         return self._task_numbers.get(episode, 0)
 
-    def _upright(self, name: str, rows: np.ndarray) -> np.ndarray:
+    def is_upside_down(self, name: str) -> bool:
         """OpenGL counts rows from the bottom, in depth maps and segmentations too."""
-        is_image = rows.ndim == 4 or (rows.ndim == 3 and re.search("depth|segmentation", name))
-        if not (self._is_upside_down and is_image and name.startswith(("obs/", "next_obs/"))):
-            return rows
-        return np.flip(rows, 2 if rows.ndim == 4 and rows.shape[1] == 1 else 1)
+        if not (self._is_opengl and name.startswith(("obs/", "next_obs/"))):
+            return False
+        axes = len(self.keys[name].shape)
+        return axes == 3 or (axes == 2 and re.search("depth|segmentation", name) is not None)
 
 
 class Aloha(_InHDF5):

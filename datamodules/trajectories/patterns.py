@@ -1,0 +1,22 @@
+"""Names with `*` and `?`, which stand for several keys or joints."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A bracket is an ordinary character, as in `force[0]`."""
+    return fnmatchcase(name, pattern.replace("[", "[[]"))
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(matches(name, pattern) for pattern in patterns)
+
+
+def closest_first(patterns: Iterable[str]) -> list[str]:
+    """Those that spell out more come first, so that "*.top" wins over "*"."""
+    return sorted(patterns, key=lambda pattern: -len(pattern.replace("*", "")))

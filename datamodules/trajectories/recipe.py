@@ -1,0 +1,169 @@
+"""From gathered windows to a batch, and back to the stored units. Datasets and processors share it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from feedline.datamodules.trajectories.cameras import Augmentation
+from feedline.datamodules.trajectories.depth import cut_maps
+from feedline.datamodules.trajectories.layout import Layout, beside
+from feedline.datamodules.trajectories.normalization import Normalization
+from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.windows import Rates, Steps
+from feedline.dataset import Batch
+from feedline.draws import Draws
+from feedline.errors import ConfigError
+from feedline.geometry import Geometry
+from feedline.util.arguments import as_size, one_of
+
+
+class BatchOptions(NamedTuple):
+    window: Mapping[str, Steps]
+    edges: str
+    pictures: Pictures
+    normalization: Normalization
+    eval_augment: Any
+    evaluation_seed: int
+    augment: Any = None
+    rates: Rates = Rates(None, None)
+    columns: Sequence[str] = ()
+    """The batch keys that `columns` names, which are fields too."""
+    mix_unlike: bool = False
+
+
+def pictures_of(resize: Any, keep_aspect: bool, crop: Any, dtype: str) -> Pictures:
+    """From the arguments of these names."""
+    if crop is None and keep_aspect:
+        crop = resize
+    return Pictures(
+        resizing=Geometry(resize=as_size("resize", resize), keep_aspect=keep_aspect),
+        cropping=Geometry(crop=as_size("crop", crop)),
+        dtype=one_of("dtype", dtype, ("float32", "uint8")),
+    )
+
+
+class Recipe:
+    """A gathered batch has each key's chosen numbers or cropped pictures, its mask, and any `<key>_origin`."""
+
+    def __init__(self, options: BatchOptions, layouts: Mapping[str, Layout]) -> None:
+        self.options, self.layouts = options, layouts
+        self._depth = [name for name, layout in layouts.items() if layout.kind == "depth"]
+        self._relative = [name for name, layout in layouts.items() if layout.reference]
+        self._padded = [name for name, layout in layouts.items() if layout.padded_to]
+        self.augmentations: dict[bool, Augmentation] = {}
+        """By whether it is training's."""
+        for training, argument in ((True, "augment"), (False, "eval_augment")):
+            given = getattr(options, argument)
+            if given:
+                self.augmentations[training] = Augmentation(argument, given, layouts, options.pictures.dtype)
+        self._bytes = replace(options.pictures, dtype="uint8")
+
+    def pictures(self, *, training: bool) -> Pictures:
+        """What gathers them."""
+        return self._bytes if training in self.augmentations else self.options.pictures
+
+    def prepare(self, batch: Batch, draws: Draws | None) -> Batch:
+        """What augmentation takes, from a gathered batch, which it changes."""
+        for name in self._depth:
+            layout = self.layouts[name]
+            own = draws and draws.child(layout.camera or name)
+            batch[name] = torch.from_numpy(cut_maps(batch[name].numpy(), layout, self.options.pictures, own))
+        for name in self._relative:
+            values = batch[name].float()
+            batch[name] = values.sub_(beside(batch[f"{name}_origin"], values))
+        return batch
+
+    def finish(self, batch: Batch, indices: np.ndarray, draws: Draws | None, describe: Callable[[int], str]) -> Batch:
+        """The batch that is served, from a gathered one, which it changes."""
+        options = self.options
+        batch = self.prepare(batch, draws)
+        augmentation = self.augmentations.get(draws is not None)
+        if augmentation is not None:
+            batch = augmentation(batch, draws or Draws.for_evaluation(options.evaluation_seed, indices), describe)
+        for name in options.normalization.modes:
+            if name in self.layouts:
+                batch[name] = self._scaled(name, batch[name])
+        if options.edges == "zero":
+            for name in options.window.keys() & self.layouts.keys():
+                batch[name].numpy()[~batch[f"{name}_mask"].numpy()] = 0
+        for name in self._padded:
+            layout = self.layouts[name]
+            batch[name] = torch.from_numpy(layout.padded(batch[name].numpy()))
+            batch[f"{name}_dims"] = real_dimensions(layout, len(indices))
+            if layout.reference:
+                batch[f"{name}_origin"] = layout.padded(batch[f"{name}_origin"])
+        return batch
+
+    def _scaled(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        shift, scale = self.options.normalization.scaling(name)
+        values = values.float()
+        scaled = values.numpy()
+        scaled -= shift
+        scaled /= scale
+        return values
+
+
+def real_dimensions(layout: Layout, count: int) -> torch.Tensor:
+    """`<key>_dims` for so many samples."""
+    return torch.from_numpy(layout.padded(np.ones((count, *layout.chosen_shape), bool)))
+
+
+def to_batch_units(name: str, values: Any, layout: Layout | None, normalization: Normalization, batch: Any) -> Any:
+    """A tensor or an array of stored values, as a batch would hold them."""
+    values = values if isinstance(values, torch.Tensor) else np.asarray(values)
+    if layout is not None and _is_arranged(layout):
+        _check_width(name, values, layout.shape)
+        if layout.chosen is not None:
+            values = values[..., layout.chosen]
+        if layout.reference:
+            values = values - _origin(name, values, batch)
+    if name in normalization.modes or layout is None or not _is_arranged(layout):
+        shift, scale = normalization.scaling_for(name, values)
+        if shift.shape == (3, 1, 1) and values.dtype in (np.uint8, torch.uint8):  # its statistics are on 0 to 1
+            values = values / np.float32(255)
+        values = (values - shift) / scale
+    return values if layout is None else layout.padded(values)
+
+
+def to_stored_units(name: str, values: Any, layout: Layout | None, normalization: Normalization, batch: Any) -> Any:
+    """The reverse. The numbers that `joints` has chosen come in their stored order."""
+    values = values if isinstance(values, torch.Tensor) else np.asarray(values)
+    if layout is not None and _is_arranged(layout):
+        [count] = layout.chosen_shape
+        _check_width(name, values, sorted({count, layout.padded_to or count}))
+        values = values[..., :count]
+    if name in normalization.modes or layout is None:
+        shift, scale = normalization.scaling_for(name, values)
+        values = values * scale + shift
+    if layout is not None and layout.reference:
+        values = values + _origin(name, values, batch)
+    if layout is not None and layout.chosen is not None:
+        values = values[..., np.argsort(layout.chosen).tolist()]
+    return values
+
+
+def _is_arranged(layout: Layout) -> bool:
+    return bool(layout.chosen or layout.reference or layout.padded_to)
+
+
+def _check_width(name: str, values: Any, widths: list[int]) -> None:
+    if not values.ndim or values.shape[-1] not in widths:
+        expected = " or ".join(f"[{width}]" for width in widths)
+        raise ConfigError(f"Values of {name!r} must end in {expected}, but are {list(values.shape)}.")
+
+
+def _origin(name: str, values: Any, batch: Any) -> Any:
+    """What `relative` has subtracted, beside these values."""
+    key = f"{name}_origin"
+    if not isinstance(batch, Mapping) or key not in batch:
+        raise ConfigError(f"{name!r} is relative, so pass the batch too, which must have {key!r}.")
+    stored = torch.as_tensor(batch[key])[:, : values.shape[-1]]
+    origin = stored.to(values.device) if isinstance(values, torch.Tensor) else stored.numpy(force=True)
+    if len(origin) == 1:
+        return origin[0]
+    if values.ndim < 2 or len(values) != len(origin):
+        raise ConfigError(f"The batch has {len(origin)} samples, and the values of {name!r} are {list(values.shape)}.")
+    return beside(origin, values)

@@ -1,0 +1,28 @@
+"""Zarr leaves out a chunk of zeros, and a broken copy loses others."""
+
+import numpy as np
+import pytest
+import zarr
+
+from feedline import DataError
+from feedline.datamodules import TrajectoryDataModule
+from support.trajectories import write_zarr
+
+
+def test_a_lost_chunk_of_any_served_key_is_refused_unless_it_is_meant(tmp_path):
+    source, _ = write_zarr(tmp_path)
+    (source / "data/state/1.0").unlink()
+    with pytest.raises(DataError, match="state has no chunk 1.0.* leaves a chunk unwritten .* missing_chunks='fill'"):
+        TrajectoryDataModule(train=source).setup()
+    TrajectoryDataModule(train=source, keys=["action"]).setup()
+    assert TrajectoryDataModule(train=source, missing_chunks="fill").batch("train", [8])["state"].tolist() == [[0, -8]]
+
+
+def test_rewards_and_flags_as_zarr_writes_them_are_served(tmp_path):
+    source, _ = write_zarr(tmp_path)
+    last = np.arange(24) == 23
+    for name, values in {"rewards": np.float32(last), "n_contacts": np.float32(last), "grasped": last}.items():
+        zarr.open_group(source).create_array(f"data/{name}", data=values, chunks=(8,))
+    with pytest.warns(UserWarning, match="has no chunk"):
+        batch = TrajectoryDataModule(train=source).batch("train", [0, 23])
+    assert all(batch[name].tolist() == [0, 1] for name in ("rewards", "n_contacts", "grasped"))
