@@ -75,11 +75,11 @@ def choose_checkpoint(
         if not file.is_file():
             raise DataError(f"There is no checkpoint file at {file}. --ckpt_path takes one, or best, or last.")
         return _read(file, trusted).choice("the one that --ckpt_path names")
-    if not is_locked(folder):
-        return _choose(folder, other_folders, wanted, trusted)
     for _ in range(_TRIES):
         try:
             choice = _choose(folder, other_folders, wanted, trusted)
+            if not is_locked(folder):
+                return choice
             copy = Path(shutil.copyfile(choice.path, scratch / choice.path.name))
         except FileNotFoundError:  # training has just put another in its place
             continue

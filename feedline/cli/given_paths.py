@@ -1,6 +1,6 @@
 """Putting the PATH of `feedline validate`, `test` or `predict` into a config's DataModule."""
 
-from pydoc import locate
+import pydoc
 from typing import Any
 
 from jsonargparse import Namespace
@@ -9,13 +9,16 @@ from feedline.cli.evaluation import Evaluation
 from feedline.datamodules import SceneDataModule, ScenePairDataModule
 from feedline.datasets.sources import role_of
 from feedline.errors import ConfigError, listed
+from feedline.storage.network.urls import locate
 from feedline.storage.patterns import expand
 
 _HOLD_OUT = {"val": ("val_fraction", "fold"), "test": ("test_fraction",), "predict": ()}
 _BY_SPLIT = ("splits", "episodes", "images", "masks")
 """The arguments that may be {split: value}."""
-_OF_OTHER_DATA = ("episodes", "max_episodes_per_taskvar", "unique")
-"""Those that choose among the samples of a run's own data, and would drop some of PATH's unasked."""
+_OF_OTHER_DATA = ("episodes", "max_episodes_per_taskvar", "unique", "overfit", "audio_root")
+"""Those that are about a run's own data, and would drop or replace samples of PATH unasked."""
+_FOLDERS = ("images", "masks")
+"""Those that may name one folder for all splits, where files may have the same names as PATH's."""
 
 
 def forget_own_set(data: Any, role: str) -> None:
@@ -23,6 +26,9 @@ def forget_own_set(data: Any, role: str) -> None:
     arguments = data.get("init_args") or {}
     for module in _modules_of(arguments).values():
         forget_own_set(module, role)
+    for name in _FOLDERS:
+        if isinstance(arguments.get(name), str) and "{stem}" not in arguments[name]:
+            arguments[name] = dict.fromkeys(("train", "val", "test"), arguments[name])
     for name in _BY_SPLIT:
         if isinstance(arguments.get(name), dict):
             kept = {split: value for split, value in arguments[name].items() if role_of(split) != role}
@@ -88,10 +94,15 @@ def _drop_set(data: Namespace, role: str) -> None:
 
 
 def _source_for(class_path: str, paths: list[str]) -> Any:
-    kind = locate(class_path)
+    kind = pydoc.locate(class_path)
     if isinstance(kind, type) and issubclass(kind, SceneDataModule | ScenePairDataModule):  # a file is a whole set
-        files = expand(paths)
-        if len(files) > 1:
-            return {str(file): file for file in files}
-        return files[0]
+        paths = [file for path in paths for file in _files_of(path)]
+        if len(paths) > 1:
+            return {path: path for path in paths}
     return paths[0] if len(paths) == 1 else paths
+
+
+def _files_of(path: str) -> list[str]:
+    """A plain URL stays as it is given, with its keys."""
+    files = expand(path)
+    return [path] if files == [locate(path)] else list(map(str, files))

@@ -1,5 +1,6 @@
 """`feedline test` and `predict` with `--resume NAME`."""
 
+import json
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ import yaml
 from feedline.cli import main
 from feedline.cli.evaluation import Evaluation
 from feedline.cli.run_lock import lock_run
-from support import children, servers
+from support import children, objects, servers
 from support.pictures import CLASSES, class_files, encoded, write_files
 from support.predictions import column, read_rows
 
@@ -174,6 +175,19 @@ def test_each_way_to_give_a_path():
     with servers.python(Path.cwd(), None) as address:
         assert column(predicted("--resume=first", f"{address}/new/"), "name") == everything
         assert column(predicted("--resume=first", f"{address}/new/b.png"), "mean") == [1]
+
+
+@pytest.mark.slow
+def test_new_images_are_not_taken_for_training_images_of_the_same_name():
+    scenes = objects.scenes(6)
+    write_files(Path("set"), objects.coco(scenes))
+    arguments = {"train": "set/annotations/instances_train2017.json", "images": "set/train2017", "size": 64}
+    assert fit(data={"class_path": "DetectionDataModule", "init_args": arguments | {"num_workers": 0}}) == 0
+    black = encoded(np.zeros((*scenes[0].size, 3), np.uint8))
+    write_files(Path("others"), {"000.png": black, "objects.json": json.dumps(objects.coco_json(scenes[:1]))})
+    for path in ("others/objects.json", "others/000.png"):
+        assert column(predicted("--resume=first", path), "mean") == [0]
+    assert predicted("--resume=first", "others/objects.json", "--data.images=set/train2017")[0]["mean"] > 0
 
 
 @pytest.mark.slow
