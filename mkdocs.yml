@@ -17,6 +17,7 @@ nav:
       - images.md
       - image-sources.md
       - detection.md
+      - video.md
       - augmentation.md
       - sequences.md
       - speech-corpora.md

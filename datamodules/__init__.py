@@ -17,6 +17,7 @@ from feedline.datamodules.sequences.sound.augmentations import AddNoise, Reverb
 from feedline.datamodules.sequences.sound.log_mel import LogMel
 from feedline.datamodules.sequences.sound.spec_augment import SpecAugment
 from feedline.datamodules.trajectories.datamodule import TrajectoryDataModule
+from feedline.datamodules.video.datamodule import VideoDataModule
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
 
 __all__ = [
@@ -37,5 +38,6 @@ __all__ = [
     "SequenceDataModule",
     "SpecAugment",
     "TrajectoryDataModule",
+    "VideoDataModule",
     "VoxelDataModule",
 ]

@@ -10,6 +10,7 @@ from feedline.media import Image, Video
 DOCS = Path(__file__).absolute().parent
 SAMPLES = {"images": 4, "sequences": 4, "trajectories": 2, "episodes": 2, "point-clouds": 4, "voxels": 4, "scenes": 4}
 SAMPLES["detection"] = 4
+SAMPLES["video"] = 4
 
 
 def draw(page: str, count: int) -> Image:

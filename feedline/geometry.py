@@ -1,7 +1,7 @@
 """Which pixels of a stored image reach the batch: resize, pad, crop and mirror."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from feedline.util.arguments import one_of, whole_number
 
 _MOST_PAD = 1024
 _BOX_ATTEMPTS = 10
+_USUAL_CROP_SHARE = 0.875  # 224 of 256
 # A sample's draws: top, left, mirror, then an area and an aspect for each attempt at a box.
 _WINDOW_DRAWS = 3
 _BOX_DRAWS = _WINDOW_DRAWS + 2 * _BOX_ATTEMPTS
@@ -121,6 +122,29 @@ def fitting(size: Size, frame: Size, zoom: float = 1.0) -> Size:
     """The size of the same aspect that just fits inside the frame, times `zoom`."""
     shrinking = max(size[0] / frame[0], size[1] / frame[1]) / zoom
     return max(1, round(size[0] / shrinking)), max(1, round(size[1] / shrinking))
+
+
+def with_usual_resize(geometry: Geometry) -> Geometry:
+    """A random resized crop shows much of an image, so evaluation must not take a few stored pixels from its centre."""
+    if not geometry.random_resized_crop or geometry.resize or not geometry.crop:
+        return geometry
+    height, width = (int(side / _USUAL_CROP_SHARE) for side in geometry.crop)
+    return replace(geometry, resize=(height, width), keep_aspect=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Letterbox(Geometry):
+    """Scales an image to just fit inside `resize`, and centres it in the padding that the crop then needs."""
+
+    def resized_size(self, size: Size) -> Size:
+        assert self.resize is not None
+        return fitting(size, self.resize)
+
+    def windows(self, sizes: np.ndarray, output_size: Size, draws: Draws | None) -> np.ndarray:
+        padded = np.maximum(sizes, output_size)
+        windows = super().windows(padded, output_size, draws)
+        windows[:, :2] -= (padded - sizes) // 2
+        return windows
 
 
 class Placement(NamedTuple):

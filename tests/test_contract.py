@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
-from support import corpora, objects, shapes, trajectories
+from support import corpora, objects, shapes, trajectories, videos
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -283,6 +283,17 @@ class TestDetection(Contract):
 class TestDetectionAtOwnSizes(TestDetection):
     def arguments(self, folder):
         return super().arguments(folder) | {"size": None, "augment": v2.RandomRotation(20)}
+
+
+class TestVideo(Contract):
+    module = datamodules.VideoDataModule
+
+    def arguments(self, folder):
+        return everywhere(videos.write_classes(folder), frames=3, stride=2, crop=8, mirror=True, dtype="uint8")
+
+    def expected(self, index):
+        frames = videos.numbered_frames(9, index)[:5:2, :, 2:10]
+        return {"video": frames.transpose(0, 3, 1, 2), "video_mask": [True] * 3, "start": 0}
 
 
 class Noise(torch.utils.data.Dataset):

@@ -21,7 +21,7 @@ from feedline.examples.classifier import Classifier
 from feedline.examples.fine_tuning import fine_tune
 from feedline.examples.rehearsal import learn_in_turn
 from feedline.testing.probe import quiet_trainer
-from support import objects, shapes, trajectories
+from support import objects, shapes, trajectories, videos
 from support.labelled_clouds import write_parts
 from support.lmdbs import random_images, write_datums
 from support.pictures import class_files, encoded, picture, write_files
@@ -99,6 +99,10 @@ def annotated():
     return str(objects.write("YOLO", objects.scenes()))
 
 
+def clips():
+    return str(videos.write_classes(Path("clips"), 30))
+
+
 def demonstrations():
     rows, group = np.arange(40), zarr.open_group("push.zarr", mode="w", zarr_format=2)
     group["meta/episode_ends"], group["data/img"] = np.arange(10, 41, 10), trajectories.pictures(rows)
@@ -123,6 +127,7 @@ CONFIGS = {
     "segmentation": ("train", segmented),
     "shapenet_part": ("train", lambda: write_parts(Path("parts"), train=12)),
     "spoken_digits": ("root", recordings),
+    "video": ("train", clips),
 }
 SCRIPTS = {
     "action_chunking": demonstrations,
@@ -135,6 +140,7 @@ SCRIPTS = {
     "relations": scenes,
     "self_classifier": digits,
     "spoken_digits": recordings,
+    "video_classifier": clips,
 }
 
 
@@ -164,7 +170,7 @@ def test_shipped_configs(file):
 
 
 @pytest.mark.parametrize(
-    "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds, annotated]
+    "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds, annotated, clips]
 )
 @pytest.mark.sampled(4)
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):

@@ -17,7 +17,6 @@ from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.formats.detection_sets import refuse_detection_folder
 from feedline.datamodules.images.formats.pairing import STEM, Pattern
 from feedline.datamodules.images.formats.schema import ImageSchema, keys_of_listed_images, names_images
-from feedline.datamodules.images.framing import Letterbox, with_usual_resize
 from feedline.datamodules.images.learned import assumed_of_images, learned_of_images
 from feedline.datamodules.images.packing import pack_images
 from feedline.datamodules.images.palette import Palette
@@ -35,7 +34,7 @@ from feedline.datasets.sources import (
 )
 from feedline.datasets.transforms import Transforms
 from feedline.errors import ConfigError, DataError, StorageError
-from feedline.geometry import Geometry
+from feedline.geometry import Geometry, Letterbox, with_usual_resize
 from feedline.layouts.classes import misplaced_error, misplaced_name
 from feedline.layouts.finding import find_records
 from feedline.layouts.records import Records

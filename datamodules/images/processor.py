@@ -13,7 +13,6 @@ from feedline.datamodules.images.batches.dataset import ImageDataset, Output
 from feedline.datamodules.images.batches.recipe import Recipe
 from feedline.datamodules.images.batches.samples import dataset_for
 from feedline.datamodules.images.decoding import GivenImage, Record
-from feedline.datamodules.images.framing import Letterbox
 from feedline.datamodules.images.palette import Palette
 from feedline.datamodules.images.restoring import masks_as_stored
 from feedline.datamodules.images.steps import steps_of, torchvision_pipeline
@@ -22,7 +21,7 @@ from feedline.dataset import Batch
 from feedline.datasets.normalization import Statistic
 from feedline.datasets.vision import ImageKeys
 from feedline.errors import ConfigError, DataError
-from feedline.geometry import Geometry
+from feedline.geometry import Geometry, Letterbox
 from feedline.samples.stage import checked_transforms
 from feedline.samples.targets import Targets
 from feedline.serving.pictures import given_picture

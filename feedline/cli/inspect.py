@@ -23,6 +23,7 @@ from feedline.datamodules.point_clouds import inspection as point_clouds
 from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
 from feedline.datamodules.trajectories import inspection as trajectories
+from feedline.datamodules.video import inspection as video
 from feedline.datamodules.voxels import inspection as voxels
 from feedline.delivery.worker_count import default_workers
 from feedline.errors import DataError
@@ -35,7 +36,7 @@ from feedline.storage.patterns import expand
 from feedline.util.arguments import optional_whole_number
 
 # Each has DESCRIPTION, recognises(source) and inspect(source).
-_KINDS = (trajectories, episodes, scenes, detection, sequences, point_clouds, voxels, images)
+_KINDS = (trajectories, episodes, scenes, detection, video, sequences, point_clouds, voxels, images)
 _KNOWN = "; or ".join(kind.DESCRIPTION for kind in _KINDS)
 _MOST_LISTED = 20
 _NOT_CACHED = r"(?!feedline\.(storage|datamodules\.scenes\.readers))"
@@ -149,6 +150,8 @@ def _kind_of(source: Source) -> Any:
         return images
     if point_clouds.recognises_hdf5(source):  # robot demonstrations come in the same container
         return point_clouds
+    if video.is_list(source):
+        return video
     if detection.is_annotation_file(source):
         return detection
     if sequences.is_manifest(source):  # scenes take any JSON for theirs

@@ -70,6 +70,11 @@ class Schema:
     def endings(self) -> tuple[str, ...]:
         return tuple(self.suffixes)
 
+    @property
+    def is_sound(self) -> bool:
+        """Sound has channels, and one transcript. Other data may have a row for each of a sample's captions."""
+        return self.is_timed
+
     def unreadable(self) -> Mapping[str, str]:
         """For each of `suffixes` that cannot be read here, the reason."""
         return {}
@@ -149,7 +154,9 @@ class Request:
     def keys(self) -> list[str]:
         """Those to read a cell for: the schema's, the user's own, and a table's split."""
         schema = self.schema
-        others = (schema.key, *schema.other_files, *(TIME_KEYS if schema.is_timed else ()))
+        others = [schema.key, *schema.other_files]
+        if schema.is_timed:
+            others += [key for key in TIME_KEYS if key != "channel" or schema.is_sound]
         keys = [key for key in (*schema.titles, *self.named) if key not in others and self.named.get(key, key)]
         return list(dict.fromkeys([*keys, SPLIT]))
 

@@ -1,6 +1,7 @@
 """Which part of its recording a sample is. Each toolkit turns seconds into samples in its own way."""
 
 import math
+import re
 from enum import IntEnum
 from typing import Any
 
@@ -12,6 +13,7 @@ ALL_CHANNELS = -1
 MOST_SECONDS = 10**7
 
 _FLOAT_ERROR = 1e-6
+_CLOCK = re.compile(r"(\d{1,4}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 
 
 class Rule(IntEnum):
@@ -41,7 +43,10 @@ STRETCH = np.dtype(
 
 
 def seconds(value: Any) -> float:
-    """-1 for anything that is no time."""
+    """Of a number, or of a text such as "0:01:02.5". -1 for anything that is no time."""
+    clock = _CLOCK.fullmatch(value) if isinstance(value, str) and ":" in value else None
+    if clock:
+        value = 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3])
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

@@ -27,6 +27,7 @@ EXPECTED = {
     "scenes": ([], "prediction", None),
     "segmentation": ([*_TINY, "--data.crop=32"], "name mask", "*.png"),
     "shapenet_part": ([], "name point_index point_label", "*.txt"),
+    "video": (["--model.classes=3", "--data.crop=16"], "name label probability", "*.mp4"),
 }
 INSIDE = {"imagenet": "val", "cifar10": "cifar10_test_lmdb", "detection": "images/train"}
 

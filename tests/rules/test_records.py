@@ -99,7 +99,7 @@ def test_equal_names_in_two_sources_are_no_overlap(case):
         assert case.served(case.module(train=case.write(PETS), val=case.write(PETS)), "train") == [1, 2, 3]
 
 
-@cases("CSV", "JSON Lines", "Parquet", kinds=["images", "clouds", "voxels", "own"])
+@cases("CSV", "JSON Lines", "Parquet", kinds=["images", "videos", "clouds", "voxels", "own"])
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_of_one_file_stay_on_one_side(case, seed):
     source = case.write([Sample(number % 10, lang=f"row {number}") for number in range(30)])
@@ -182,7 +182,7 @@ def test_predict_ignores_the_names_of_folders(case):
 # Unread data
 
 
-@cases("folder", kinds=["images", "clouds", "voxels", "own"])
+@cases("folder", kinds=["images", "videos", "clouds", "voxels", "own"])
 def test_a_file_outside_the_class_folders_is_an_error_or_is_counted(case):
     source = write_files(case.write(PETS), {f"stray{case.kind.suffix}": case.kind.content(9)})
     with pytest.raises(DataError, match="stray.* (is in no class folder|has no label)"):

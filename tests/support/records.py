@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,14 @@ import pytest
 import torch
 
 from feedline import DataModule, RecordsDataset, Schema
-from feedline.datamodules import ImageDataModule, PointCloudDataModule, SequenceDataModule, VoxelDataModule
-from support import corpora
+from feedline.datamodules import (
+    ImageDataModule,
+    PointCloudDataModule,
+    SequenceDataModule,
+    VideoDataModule,
+    VoxelDataModule,
+)
+from support import corpora, videos
 from support.pictures import encoded, table_bytes, tar_bytes, write_files, zip_bytes
 
 
@@ -66,6 +73,14 @@ KINDS = {
         lambda number: corpora.encoded(np.full(8, number, np.int16)),
         lambda batch: batch["input"][:, 0, 0] * 32768,
         has_class_folders=False,
+    ),
+    "videos": Kind(
+        VideoDataModule,
+        "video",
+        ".mp4",
+        cache(lambda number: videos.numbered(2, number)),
+        lambda batch: batch["video"][:, 0, 1, 0, 0],
+        {"frames": 1},
     ),
     "clouds": Kind(
         PointCloudDataModule, "shape", ".xyz", _point, lambda batch: batch["points"][:, 0, 0], {"points": 2}

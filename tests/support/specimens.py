@@ -28,10 +28,11 @@ from feedline.datamodules import (
     ScenePairDataModule,
     SequenceDataModule,
     TrajectoryDataModule,
+    VideoDataModule,
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
-from support import labelled_clouds, objects, pictures, shapes, trajectories
+from support import labelled_clouds, objects, pictures, shapes, trajectories, videos
 from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
@@ -95,6 +96,11 @@ def audio(format):
 
 def corpus(layout, name):
     return Path(name), SequenceDataModule, {"train": write_corpus(layout, Path()), "pack": False}
+
+
+def video(name, format):
+    content = videos.h264(format, frames=videos.scene(12))
+    return written(f"videos/{name}", content), VideoDataModule, {"train": "videos", "frames": 12}
 
 
 def feature(name, content, dim):
@@ -236,6 +242,7 @@ SPECIMENS = {
     "Common Voice": partial(corpus, "Common Voice", "en/train.tsv"),
     "speech shard": partial(corpus, "shards", "shard-0.tar"),
     "speech table": partial(corpus, "Parquet", "set.parquet"),
+    **{f"{name} video": partial(video, f"a.{name}", name.replace("mkv", "matroska")) for name in ("mp4", "mkv", "avi")},
     "npy features": partial(feature, "a.npy", saved(np.save, POINTS), 3),
     "raw features": partial(feature, "a.mgc", POINTS.tobytes(), 3),
     "name list": partial(beside_audio, "names.txt", "a\nb\n", "train"),

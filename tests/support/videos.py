@@ -10,7 +10,7 @@ import numpy as np
 
 SIZE = (32, 48)
 COUNT = 40
-X264 = "keyint=10:bframes=3:b-adapt=0:scenecut=0"
+X264 = "keyint=10:bframes=3:b-adapt=0:scenecut=0:mbtree=0"  # with mbtree, equal frames give unequal files
 
 
 def scene(count=COUNT, size=SIZE, seed=0):

@@ -15,13 +15,12 @@ from feedline.datamodules.images.batches.gather import Gathered, gather_arrays
 from feedline.datamodules.images.batches.recipe import Recipe
 from feedline.datamodules.images.batches.windows import paint_padding, window_of
 from feedline.datamodules.images.decoding import DecodedImages
-from feedline.datamodules.images.framing import Letterbox
 from feedline.datamodules.images.targets import StoredTargets
 from feedline.dataset import Batch
 from feedline.datasets.vision import ImageKeys
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
-from feedline.geometry import Geometry, Size
+from feedline.geometry import Geometry, Letterbox, Size
 from feedline.kernels.memory import MemoryPool
 from feedline.kernels.resampling import resample
 from feedline.samples.joining import joined, values_of

@@ -13,7 +13,7 @@ from feedline.layouts.files import LooseFiles
 from feedline.layouts.readers.folders import sample_paths
 from feedline.layouts.readers.manifests import Manifest, Notes, Row, open_manifest
 from feedline.layouts.readers.paths import ListedPaths, named_files
-from feedline.layouts.readers.row_times import row_times
+from feedline.layouts.readers.row_times import evident_times, row_times
 from feedline.layouts.records import Records
 from feedline.layouts.schema import SPLIT, Request
 from feedline.layouts.split_names import is_split_word
@@ -61,12 +61,16 @@ def may_find_files(listing: Listing, request: Request) -> bool:
     return bool(schema.paths_start_anywhere or listing.count(schema.suffixes) or listing.names("", _ARCHIVES))
 
 
-def open_table(table: Entry, request: Request, listing: Listing | None = None) -> Records:
-    """The files that a table names: by their paths, or by less where the listing of its folder tells the rest."""
+def open_table(table: Entry, request: Request, listing: Listing | None = None, cells: Columns | None = None) -> Records:
+    """The files that a table names: by their paths, or by less where the listing of its folder tells the rest.
+
+    Args:
+        cells: The table's columns, where a source has read a form of its own.
+    """
     if not request.schema.paths_start_anywhere:
-        return _open_within(listing or list_files(_folder_of(table), request.cache_dir), table, request)
+        return open_within(listing or list_files(folder_of(table), request.cache_dir), table, request, cells)
     try:
-        records = open_manifest(manifest_of_paths(table, request), request)
+        records = open_manifest(manifest_of_paths(table, request, cells), request)
         if request.schema.root is None or _first_is_there(records):
             return records
         failure = None
@@ -74,22 +78,23 @@ def open_table(table: Entry, request: Request, listing: Listing | None = None) -
         raise
     except DataError as error:
         failure = error
-    root = open_source(request.schema.root, request.cache_dir) if request.schema.root else _folder_of(table)
+    root = open_source(request.schema.root, request.cache_dir) if request.schema.root else folder_of(table)
     with suppress(DataError):
-        return _open_within(list_files(root, request.cache_dir), table, request)
+        return open_within(list_files(root, request.cache_dir), table, request, cells)
     if failure:
         raise failure
     return records
 
 
-def manifest_of_paths(table: Entry, request: Request) -> Manifest:
+def manifest_of_paths(table: Entry, request: Request, cells: Columns | None = None) -> Manifest:
     """For a table whose cells are whole paths."""
     notes = Notes("a table")
-    rows = partial(_rows, table, request, notes, None)
+    rows = partial(_rows, table, request, notes, None, cells)
     return Manifest(notes, [table], rows, partial(named_files, table.parent, request), has_ids=False)
 
 
-def _open_within(listing: Listing, table: Entry, request: Request) -> Records:
+def open_within(listing: Listing, table: Entry, request: Request, cells: Columns | None = None) -> Records:
+    """As `open_table`, but only among the files of this listing."""
     schema = request.schema
     if not listing.count(schema.suffixes) and not listing.root.in_container:
         archives = {
@@ -101,10 +106,10 @@ def _open_within(listing: Listing, table: Entry, request: Request) -> Records:
     manifest = Manifest(
         notes,
         [table],
-        partial(_rows, table, request, notes, listing),
+        partial(_rows, table, request, notes, listing, cells),
         lambda paths, _: LooseFiles(paths, bare.file),
         has_ids=False,
-        repeats="error" if schema.is_timed else "usual",  # a picture has a row for each of its captions
+        repeats="error" if schema.is_sound else "usual",  # a picture has a row for each of its captions
         state=[str(listing), files, sorted(schema.unreadable())],
     )
     records = replace(open_manifest(manifest, request), prefix=listing.prefix)
@@ -113,7 +118,7 @@ def _open_within(listing: Listing, table: Entry, request: Request) -> Records:
     return records
 
 
-def _folder_of(table: Entry) -> Entry:
+def folder_of(table: Entry) -> Entry:
     return table.parent if table.in_container else entry_at(table.path.parent)
 
 
@@ -126,7 +131,9 @@ def _first_is_there(records: Records) -> bool:
     )
 
 
-def _rows(table: Entry, request: Request, notes: Notes, listing: Listing | None) -> Iterator[Row]:
+def _rows(
+    table: Entry, request: Request, notes: Notes, listing: Listing | None, cells: Columns | None
+) -> Iterator[Row]:
     """Without a listing, the paths are taken as they are written."""
     schema = request.schema
     paths = ListedPaths(listing, schema.endings, table) if listing else None
@@ -134,7 +141,7 @@ def _rows(table: Entry, request: Request, notes: Notes, listing: Listing | None)
     def knows(cell: str) -> bool:
         return paths.knows(cell) if paths else cell.strip().lower().endswith(schema.endings)
 
-    cells = _read(table, request, knows)
+    cells = _read(table, request, knows) if cells is None else dict(cells)
     if not cells:
         raise UnrelatedTableError(
             f"{table} is no table of samples, as none of its rows names a file beside or below it."
@@ -146,8 +153,11 @@ def _rows(table: Entry, request: Request, notes: Notes, listing: Listing | None)
         raise UnrelatedTableError(
             f"No column of {table} names a file in {listing}. Write paths relative to that folder."
         )
-    titles = _titles(cells, file_title, table, request, notes)
-    times = row_times(cells, request, table) if schema.is_timed else None
+    times = None
+    if schema.is_timed:
+        times = evident_times(cells, cells[file_title], request) or row_times(cells, request, table)
+    untimed = {title: own for title, own in cells.items() if schema.is_sound or not times or title not in times.titles}
+    titles = _titles(untimed, file_title, table, request, notes)
     unreadable, listed_paths = schema.unreadable(), set()
     for number, cell in enumerate(cells[file_title]):
         written = "" if cell is None else str(cell)

@@ -82,21 +82,23 @@ def named_files(
     Args:
         search: False where the format says that paths start at `folder`.
     """
+    root_argument = f"{request.schema.key}_root"
+    below = partial(_below, root_argument)
     if request.schema.root is not None:
         root = open_source(request.schema.root, request.cache_dir)
         if not root.is_folder and not root.storage.is_remote:
-            raise ConfigError(f"{request.schema.key}_root is {root}, which is no folder.")
-        return _below(root, paths)
+            raise ConfigError(f"{root_argument} is {root}, which is no folder.")
+        return below(root, paths)
     sound = np.setdiff1d(evenly_spaced(len(paths), _PROBED_PATHS + len(records.flaws)), list(records.flaws))
     probed = sound[:_PROBED_PATHS].astype(int).tolist()
     relative = [row for row in probed if not (os.path.isabs(paths[row]) or "://" in paths[row])]
     if not search or not relative:
-        return _below(folder, paths)
+        return below(folder, paths)
 
     best: dict[Any, Entry] = {}
     most = 1
     for base in _bases(folder):
-        files = _below(base, paths.select(np.array(relative))).looked_up()
+        files = below(base, paths.select(np.array(relative))).looked_up()
         found = tuple(entry.identity() for entry in map(files.entry, range(len(files))) if entry.is_file)
         if len(found) >= most:
             if len(found) > most:
@@ -105,7 +107,6 @@ def named_files(
             most = len(found)
             if folder.storage.is_remote:  # asking elsewhere on a server may be refused
                 break
-    root_argument = f"{request.schema.key}_root"
     if len(best) > 1:
         first, second = islice(best.values(), 2)
         raise DataError(f"The paths in {records} lead to files from both {first} and {second}. Set {root_argument}.")
@@ -114,26 +115,28 @@ def named_files(
             f"{records.describe(relative[0])} names {paths[relative[0]]}, which is not found from the working folder, "
             f"nor from the manifest's or those above it. Set {root_argument} to the folder where such paths start."
         )
-    return _below(next(iter(best.values())), paths)
+    return below(next(iter(best.values())), paths)
 
 
-def _below(base: Entry, paths: FlatTexts) -> NamedFiles:
+def _below(root_argument: str, base: Entry, paths: FlatTexts) -> NamedFiles:
     if base.storage.is_remote:  # from the server's root, so that a path may lead upwards
         base = Entry(RemoteFolder(base.path.parents[-1] if base.path.parents else base.path), base.path.key, FOLDER)
-    return NamedFiles(paths, partial(_entry_of, base))
+    return NamedFiles(paths, partial(_entry_of, root_argument, base))
 
 
-def _entry_of(base: Entry, path: str) -> Entry:
+def _entry_of(root_argument: str, base: Entry, path: str) -> Entry:
     storage, path = base.storage, path.removeprefix("file://").replace("\\", "/")
     if "://" in path:
         if without_keys(path) != path:
             raise DataError(
                 f"A manifest names {path} with a password or a query of its own, which is not sent. Leave that out, "
-                "and give the keys in audio_root or storage_options."
+                f"and give the keys in {root_argument} or storage_options."
             )
         server = f"{storage.path}/" if storage.is_remote else None
         if not server or not path.startswith(server):  # a manifest must not send the user's keys elsewhere
-            raise DataError(f"A manifest names {path}, on another server than its own. Set audio_root to that one.")
+            raise DataError(
+                f"A manifest names {path}, on another server than its own. Set {root_argument} to that one."
+            )
         return Entry(storage, path.removeprefix(server), FILE)
     key = posixpath.join(base.key, os.path.expanduser(path))
     if base.in_container or storage.is_remote:  # on a disk, ".." may follow a link

@@ -1,7 +1,7 @@
 """The columns of a table that say which part of its file a row is. No convention tells whether files are cut."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,8 @@ from feedline.layouts.schema import Request
 from feedline.layouts.stretches import ALL_CHANNELS, Rule, seconds
 
 _STARTS = ("start", "offset", "begin", "start_time", "begin_time", "start_seconds", "start_sec", "start_s", "start_ms")
+_STARTS_OF_VIDEO = (*_STARTS, "time_start", "start_timestamp", "start_frame")
+_ENDS = ("end", "stop", "end_time", "stop_time", "end_seconds", "end_sec", "end_s", "time_end", "stop_timestamp")
 _CHANNELS = {str(number): number for number in range(64)} | {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 
 
@@ -52,7 +54,8 @@ class RowTimes:
 
 
 def row_times(titles: Collection[str], request: Request, origin: object) -> RowTimes | None:
-    starts = titled(titles, _STARTS)
+    is_sound = request.schema.is_sound
+    starts = titled(titles, _STARTS if is_sound else _STARTS_OF_VIDEO)
     if starts and "start" not in request.columns:
         raise DataError(
             f"{origin} has the column {starts[0]!r}, so its rows may be parts of longer recordings. If so, give their "
@@ -60,8 +63,22 @@ def row_times(titles: Collection[str], request: Request, origin: object) -> RowT
             "set columns={'start': None}."
         )
     start, end, duration = (request.column(key, titles, origin, []) for key in ("start", "end", "duration"))
-    channel = request.column("channel", titles, origin, titled(titles, ["channel"]))
+    channel = request.column("channel", titles, origin, titled(titles, ["channel"])) if is_sound else None
     return RowTimes(start, end, duration, channel) if start or channel else None
+
+
+def evident_times(cells: Mapping[str, Sequence[Any]], files: Sequence[Any], request: Request) -> RowTimes | None:
+    """For videos: a file that has rows with different starts cannot have been cut already."""
+    if request.schema.is_sound or "start" in request.columns:
+        return None
+    starts = [title for title in titled(cells, _STARTS_OF_VIDEO) if not title.lower().endswith(("ms", "frame"))]
+    ends, durations = titled(cells, _ENDS), titled(cells, ["duration"])
+    if len(starts) != 1 or len(ends or durations) != 1:
+        return None
+    names = list(map(str, files))
+    if len(set(zip(names, map(str, cells[starts[0]]), strict=True))) == len(set(names)):
+        return None
+    return RowTimes(starts[0], ends[0], None, None) if ends else RowTimes(starts[0], None, durations[0], None)
 
 
 def check_times(columns: Mapping[str, Any]) -> None:

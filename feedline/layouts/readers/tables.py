@@ -154,7 +154,7 @@ def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
     records = Records(origin=origin, layout="Parquet or Arrow tables", names=names, files=dict(files))
     _read_cells(records, tables, request, partitions_of(paths, root))
     # A picture has a row for each of its captions, whereas speech has one transcript.
-    files[schema.key].may_repeat = "text" in records.cells and not schema.is_timed
+    files[schema.key].may_repeat = "text" in records.cells and not schema.is_sound
     return records
 
 
