@@ -104,10 +104,13 @@ class VideoDecoder:
 
     def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
         """uint8 RGB [H, W, 3] for each of these numbers, which ascend. No frame is decoded twice."""
+        return map(self._file.as_rgb, self._decoded(numbers))
+
+    def _decoded(self, numbers: Sequence[int]) -> Iterator[Any]:
         done, wanted = 0, set(numbers)
         for packets in self._runs(numbers):
             for frame in _picked(self._file, packets, islice(numbers, done, None), wanted):
-                yield self._file.as_rgb(frame)
+                yield frame
                 done += 1
         if done < len(numbers):
             raise DecodeError(f"its frame {numbers[done]:,} is damaged")

@@ -58,6 +58,12 @@ def with_nan(values):
     return values.tolist()
 
 
+def shorten_second_stretch(root):
+    write_video(root / f"videos/{CAMERA}/chunk-000/file-000.mp4", pictures([*range(12), *range(14, 17)]))
+    for end, times in {"from": [0, 0.5, 1.2, 0], "to": [0.5, 1.2, 1.5, 0.7]}.items():
+        edit_table(next(root.glob("meta/*/*/*")), f"videos/{CAMERA}/{end}_timestamp", lambda _, times=times: times)
+
+
 V2, V3 = "LeRobot v2.0 video", "LeRobot v3.0 video"
 IN_EPISODE_1 = {
     "no video": (V2, lambda root: (root / VIDEO).unlink(), f"{VIDEO}, of episode 1, is missing.*keys="),
@@ -88,9 +94,11 @@ IN_EPISODE_1 = {
     ),
     "order": (V2, lambda root: edit_table(root / ROWS, "frame_index", lambda rows: rows[::-1]), "out of order"),
     "trimmed": (
-        V2,
-        lambda root: edit_table(root / ROWS, "timestamp", lambda rows: np.add(rows, 1)),
-        "do not run from 0",
+        V3,
+        lambda root: edit_table(
+            root / "data/chunk-000/file-000.parquet", "timestamp", lambda rows: [*rows[:5], *np.add(rows[5:], 1)]
+        ),
+        "timestamps are not the times of its frames",
     ),
     "task": (
         V2,
@@ -99,10 +107,8 @@ IN_EPISODE_1 = {
     ),
     "short stretch": (
         V3,
-        lambda root: edit_table(
-            next(root.glob("meta/*/*/*")), f"videos/{CAMERA}/to_timestamp", lambda times: [times[0], 1.2, *times[2:]]
-        ),
-        "episode 1 in .*file-000.mp4: it has 7 frames there, and 9 rows",
+        shorten_second_stretch,
+        "episode 1 in .*file-000.mp4: it has 7 frames there, and its rows need 9",
     ),
     "unequal": (
         "robomimic",

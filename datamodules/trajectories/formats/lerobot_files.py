@@ -21,8 +21,8 @@ _UNSEEN, _ABSENT = -1, -2
 class SetFiles:
     """Keeps one number for each file, which every worker then shares. A file is named by one of its episodes."""
 
-    def __init__(self, origin: Entry, placing: Placing) -> None:
-        self._origin, self._placing = origin, placing
+    def __init__(self, origin: Entry, placing: Placing, numbers: np.ndarray) -> None:
+        self._origin, self._placing, self._numbers = origin, placing, numbers
         self.are_shared = len(placing.paths) < len(placing.files)
         """Whether a file may hold several episodes."""
         self._versions = np.full(len(placing.paths), _UNSEEN)
@@ -43,6 +43,13 @@ class SetFiles:
 
     def path(self, episode: int) -> str:
         return self._placing.paths[self._placing.files[episode]]
+
+    def describe(self, first: int, last: int | None = None) -> str:
+        """An episode, or those from it to another in the same file."""
+        which = f"episode {self._numbers[first]}"
+        if last not in (None, first):
+            which = f"episodes {self._numbers[first]} to {self._numbers[last]}"
+        return f"{which} in {self._origin}/{self.path(first)}"
 
     def was_absent(self, episode: int) -> bool:
         return bool(self._versions[self._placing.files[episode]] == _ABSENT)
