@@ -16,6 +16,7 @@ from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.sound.augmentations import AddNoise, Reverb
 from feedline.datamodules.sequences.sound.log_mel import LogMel
 from feedline.datamodules.sequences.sound.spec_augment import SpecAugment
+from feedline.datamodules.text.datamodule import TextDataModule
 from feedline.datamodules.trajectories.datamodule import TrajectoryDataModule
 from feedline.datamodules.video.datamodule import VideoDataModule
 from feedline.datamodules.voxels.datamodule import VoxelDataModule
@@ -37,6 +38,7 @@ __all__ = [
     "ScenePairDataModule",
     "SequenceDataModule",
     "SpecAugment",
+    "TextDataModule",
     "TrajectoryDataModule",
     "VideoDataModule",
     "VoxelDataModule",

@@ -10,6 +10,14 @@ import xxhash
 from feedline.errors import ConfigError
 from feedline.util.extras import import_extra
 
+BYTES = "bytes"
+"""Names the tokenizer that needs no download: one token for each byte of UTF-8."""
+
+_END, _TURN_START, _TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _PROBED_TEXT = "Six  boxes of FROZEN quail weren't packed,\n\tby the naïve gamekeeper's 1234567 猫."
 
 
@@ -25,8 +33,8 @@ def load_tokenizer(given: Any) -> Any:
     """A tokenizer of transformers.
 
     Args:
-        given: A name on the Hub, a folder from `save_pretrained`, a `tokenizer.json`, or an object of transformers or
-            of tokenizers.
+        given: A name on the Hub, a folder from `save_pretrained`, a `tokenizer.json`, an object of transformers or
+            of tokenizers, or "bytes".
     """
     if not isinstance(given, str | os.PathLike) and not is_tokenizer(given):
         raise ConfigError(
@@ -37,6 +45,10 @@ def load_tokenizer(given: Any) -> Any:
         return given
     if is_tokenizer(given):
         return transformers.PreTrainedTokenizerFast(tokenizer_object=given)
+    if given == BYTES:
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=_byte_tokenizer(), eos_token=_END, chat_template=_CHAT_TEMPLATE
+        )
     name = os.path.expanduser(os.fsdecode(given))
     try:
         tokenizer = _load(transformers, name)
@@ -58,6 +70,16 @@ def _is_steady(tokenizer: Any) -> bool:
     """False for one that draws its divisions at random."""
     model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
     return not getattr(model, "dropout", None)
+
+
+def _byte_tokenizer() -> Any:
+    library = import_extra("tokenizers", extra="text")
+    alphabet = sorted(library.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = library.Tokenizer(library.models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = library.decoders.ByteLevel()
+    tokenizer.add_special_tokens([_END, _TURN_START, _TURN_END])
+    return tokenizer
 
 
 def _load(transformers: Any, name: str) -> Any:

@@ -14,7 +14,8 @@ from torchvision.transforms import v2
 from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
-from support import corpora, objects, shapes, trajectories, videos
+from feedline.tokenizers import load_tokenizer
+from support import corpora, objects, shapes, texts, trajectories, videos
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -294,6 +295,36 @@ class TestVideo(Contract):
     def expected(self, index):
         frames = videos.numbered_frames(9, index)[:5:2, :, 2:10]
         return {"video": frames.transpose(0, 3, 1, 2), "video_mask": [True] * 3, "start": 0}
+
+
+class TestText(Contract):
+    module = datamodules.TextDataModule
+    documents = tuple(f"document {number}{'!' * (number % 2)}" for number in range(10, 40))
+
+    def arguments(self, folder):
+        source = texts.write_lines(folder / "corpus.jsonl", self.documents)
+        return everywhere(source, tokenizer="bytes", length=16)
+
+    def expected(self, index):
+        ids = [*load_tokenizer("bytes").encode(self.documents[index]), 256]
+        return {"input_ids": ids + [256] * (16 - len(ids)), "labels": [-100, *ids[1:]] + [-100] * (16 - len(ids))}
+
+
+@pytest.mark.slow
+class TestBucketedText(TestText):
+    def arguments(self, folder):
+        return super().arguments(folder) | {"packing": None, "bucket": True}
+
+    def expected(self, index):
+        return {"index": index}
+
+
+@pytest.mark.slow
+class TestTokenFiles(TestText):
+    def arguments(self, folder):
+        ids = [[*load_tokenizer("bytes").encode(text), 256] for text in self.documents]
+        source = texts.write_tokens("llm.c", folder / "tokens.bin", ids)
+        return everywhere(source, tokenizer="bytes", length=16, packing="best_fit")
 
 
 class Noise(torch.utils.data.Dataset):

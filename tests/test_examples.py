@@ -21,7 +21,7 @@ from feedline.examples.classifier import Classifier
 from feedline.examples.fine_tuning import fine_tune
 from feedline.examples.rehearsal import learn_in_turn
 from feedline.testing.probe import quiet_trainer
-from support import objects, shapes, trajectories, videos
+from support import objects, shapes, texts, trajectories, videos
 from support.labelled_clouds import write_parts
 from support.lmdbs import random_images, write_datums
 from support.pictures import class_files, encoded, picture, write_files
@@ -103,6 +103,10 @@ def clips():
     return str(videos.write_classes(Path("clips"), 30))
 
 
+def corpus():
+    return str(texts.write_lines(Path("corpus.jsonl"), texts.prose(60)))
+
+
 def demonstrations():
     rows, group = np.arange(40), zarr.open_group("push.zarr", mode="w", zarr_format=2)
     group["meta/episode_ends"], group["data/img"] = np.arange(10, 41, 10), trajectories.pictures(rows)
@@ -120,6 +124,7 @@ CONFIGS = {
     "digit_energy": ("train", digits),
     "digit_rehearsal": ("batch_size", lambda: 8),
     "digits": ("train", digits),
+    "language_model": ("train", corpus),
     "modelnet": ("train", meshes),
     "episodes": ("train", episodes),
     "pusht": ("train", demonstrations),
@@ -134,6 +139,7 @@ SCRIPTS = {
     "automaton": grids,
     "classifier": digits,
     "energy": digits,
+    "language_model": corpus,
     "pointnet": meshes,
     "policy": episodes,
     "predictor": recordings,
@@ -170,7 +176,8 @@ def test_shipped_configs(file):
 
 
 @pytest.mark.parametrize(
-    "write", [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds, annotated, clips]
+    "write",
+    [digits, pictures, recordings, scenes, pairs, episodes, demonstrations, grids, clouds, annotated, clips, corpus],
 )
 @pytest.mark.sampled(4)
 def test_inspect_prints_a_config_that_trains_with_previews(write, capsys):

@@ -22,6 +22,7 @@ from feedline.datamodules.images import inspection as images
 from feedline.datamodules.point_clouds import inspection as point_clouds
 from feedline.datamodules.scenes import inspection as scenes
 from feedline.datamodules.sequences import inspection as sequences
+from feedline.datamodules.text import inspection as text
 from feedline.datamodules.trajectories import inspection as trajectories
 from feedline.datamodules.video import inspection as video
 from feedline.datamodules.voxels import inspection as voxels
@@ -36,7 +37,7 @@ from feedline.storage.patterns import expand
 from feedline.util.arguments import optional_whole_number
 
 # Each has DESCRIPTION, recognises(source) and inspect(source).
-_KINDS = (trajectories, episodes, scenes, detection, video, sequences, point_clouds, voxels, images)
+_KINDS = (trajectories, episodes, scenes, detection, video, sequences, point_clouds, voxels, text, images)
 _KNOWN = "; or ".join(kind.DESCRIPTION for kind in _KINDS)
 _MOST_LISTED = 20
 _NOT_CACHED = r"(?!feedline\.(storage|datamodules\.scenes\.readers))"
@@ -140,9 +141,9 @@ def _warning_lines(messages: list[str]) -> list[str]:
     return ["WARNING: " + message.replace("\n  ", " ") for message in dict.fromkeys(messages)]
 
 
-def _on_one_line(text: str) -> str:
+def _on_one_line(line: str) -> str:
     """A line break in a name must not end a comment."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 
 def _kind_of(source: Source) -> Any:
@@ -154,6 +155,8 @@ def _kind_of(source: Source) -> Any:
         return video
     if detection.is_annotation_file(source):
         return detection
+    if text.is_corpus_file(source):  # it may mention other files, or lie among them
+        return text
     if sequences.is_manifest(source):  # scenes take any JSON for theirs
         return sequences
     for kind in _KINDS:

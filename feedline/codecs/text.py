@@ -16,6 +16,7 @@ MOST_LINE_CHARACTERS = 2**26
 MOST_ALIASED_CHARACTERS = 2**22
 """That aliases may add to a text of YAML."""
 
+_LINE_PART_CHARACTERS = 2**20
 _ZERO_BYTES = "it holds zero bytes, so it is damaged or not UTF-8 text, and must be saved as UTF-8"
 
 
@@ -32,19 +33,45 @@ def decode_text(content: Encoded, errors: str = "strict") -> str:
 
 def decode_lines(pieces: Iterable[bytes]) -> Iterator[tuple[int, str]]:
     """As `decode_text`, for a file that need not fit in memory: each line that is not blank, with its number."""
-    breaks, number, rest = io.IncrementalNewlineDecoder(None, translate=True), 0, ""
+    number = 0
+    rest = ""
+    for text in chain(_decode_pieces(pieces), "\n"):
+        *lines, rest = (rest + text).split("\n")
+        yield from ((place, line) for place, line in enumerate(lines, number + 1) if line and not line.isspace())
+        number += len(lines)
+        if len(rest) > MOST_LINE_CHARACTERS:
+            raise DecodeError(f"its line {number + 1:,} is above the limit of {MOST_LINE_CHARACTERS:,} characters")
+
+
+def decode_all_lines(pieces: Iterable[bytes]) -> Iterator[tuple[int, str]]:
+    """Every line with its number and its break. A very long one comes in several parts, which share a number."""
+    number = 1
+    rest = ""
+    for text in _decode_pieces(pieces):
+        *lines, rest = (rest + text).split("\n")
+        yield from enumerate((f"{line}\n" for line in lines), number)
+        number += len(lines)
+        if len(rest) > _LINE_PART_CHARACTERS:
+            yield number, rest[:-1]
+            rest = rest[-1]  # so that the last part is not taken for a blank line
+    if rest:
+        yield number, rest
+
+
+def _decode_pieces(pieces: Iterable[bytes]) -> Iterator[str]:
+    breaks = io.IncrementalNewlineDecoder(None, translate=True)
+    lines = 0
     try:
-        for text in chain(webencodings.iter_decode(pieces, "utf-8", "strict")[0], "\n"):
-            if "\0" in text:
+        for stored in webencodings.iter_decode(pieces, "utf-8", "strict")[0]:
+            if "\0" in stored:
                 raise DecodeError(_ZERO_BYTES)
-            *lines, rest = (rest + breaks.decode(text)).split("\n")
-            yield from ((place, line) for place, line in enumerate(lines, number + 1) if line and not line.isspace())
-            number += len(lines)
-            if len(rest) > MOST_LINE_CHARACTERS:
-                raise DecodeError(f"its line {number + 1:,} is above the limit of {MOST_LINE_CHARACTERS:,} characters")
+            text = breaks.decode(stored)
+            lines += text.count("\n")
+            yield text
     except UnicodeDecodeError as error:
-        line = number + 1 + error.object.count(b"\n", 0, error.start)
+        line = lines + 1 + error.object.count(b"\n", 0, error.start)
         raise DecodeError(f"it is not UTF-8 text (line {line:,}), and must be saved as UTF-8") from error
+    yield breaks.decode("", final=True)
 
 
 def decode_json(content: Encoded) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from feedline.dataset import BatchDataset
+from feedline.datasets.assembled import Assembled
 from feedline.datasets.fields import Categories
 from feedline.datasets.selection import Selection
 from feedline.datasets.shares import deal_groups, deal_samples, joined_groups
@@ -16,6 +17,8 @@ from feedline.errors import ConfigError, listed
 
 def hold_out(dataset: BatchDataset, unwanted: list[int], selection: Selection, seed: int) -> dict[str, Split]:
     """A random partition into "train" and the held-out splits, each in stored order and without the unwanted."""
+    if isinstance(dataset, Assembled):
+        return _by_records(dataset, selection, seed)
     if selection.stratify or selection.group_by:  # a damaged record may have no value in those fields
         return _by_fields(Split(dataset).without(unwanted), selection, seed)
     parts = _at_random(dataset, selection, seed)  # before skipping, so that damage moves no sample across
@@ -51,6 +54,14 @@ def _checked_indices(train: Split, given: np.ndarray) -> np.ndarray:
     if (repeats := np.bincount(indices)).max() > 1:
         raise ConfigError(f"subset holds the index {repeats.argmax()} {repeats.max()} times. For repeats, use weights.")
     return indices
+
+
+def _by_records(dataset: Assembled, selection: Selection, seed: int) -> dict[str, Split]:
+    try:
+        parts = hold_out(dataset.whole_records(), [], selection, seed)
+    except ConfigError as error:
+        raise ConfigError(f"{error} {dataset.what_is_held_out}") from error
+    return {name: Split(dataset.of_records(part.all_stored_positions())) for name, part in parts.items()}
 
 
 def _at_random(dataset: BatchDataset, selection: Selection, seed: int) -> dict[str, Split]:

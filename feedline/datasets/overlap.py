@@ -36,15 +36,20 @@ class IdentifiedSamples(ABC):
         return np.array([identity in others for identity in self.identities()], bool)
 
 
-def evaluated_rows(train: StoredSamples, evaluated: Mapping[str, StoredSamples]) -> np.ndarray:
+def evaluated_rows(train: StoredSamples, evaluated: Mapping[str, StoredSamples], *, quiet: bool = False) -> np.ndarray:
     """The rows of the training source that the validation and test sets name."""
+
+    def warn(message: str) -> None:
+        if not quiet:
+            warnings.warn(message, stacklevel=1)
+
     left_out = np.zeros(len(train), bool)
     for split, other in evaluated.items():
         shared = train.shared_with(other)
         if not shared.any():
             continue
         if shared.all() and other.shared_with(train).all():
-            warnings.warn(f"'train' and '{split}' are the same samples, so scores are on trained data.", stacklevel=1)
+            warn(f"'train' and '{split}' are the same samples, so scores are on trained data.")
             continue
         left_out |= shared
         if left_out.all():
@@ -52,9 +57,8 @@ def evaluated_rows(train: StoredSamples, evaluated: Mapping[str, StoredSamples])
                 f"Every sample of 'train' is evaluated on too, in '{split}' or another set, which leaves none to train "
                 f"on. Give '{split}' only its own samples."
             )
-        warnings.warn(
+        warn(
             f"{shared.sum():,} of the {len(train):,} stored samples of 'train' are also in '{split}', and are left out "
-            "of training.",
-            stacklevel=1,
+            "of training."
         )
     return np.flatnonzero(left_out)

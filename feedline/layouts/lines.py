@@ -1,48 +1,38 @@
 """The lines of a text that may be larger than memory, and the JSON objects on them."""
 
-import gzip
 import json
-import zlib
 from collections.abc import Generator, Iterator
-from functools import partial
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import Any
 
 import jiter
 
 from feedline.codecs.text import decode_lines
-from feedline.errors import DataError, DecodeError, UnsupportedError
+from feedline.errors import DataError, DecodeError
+from feedline.storage.compression import Progress, pieces_of
 from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import reading
-from feedline.storage.limits import MOST_RATIO
-
-_PIECE_BYTES, _ALWAYS_ALLOWED_BYTES = 2**20, 2**22
 
 
-def lines_of(file: Entry) -> Generator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. A file whose name ends in .gz is unpacked."""
-    with reading(file), file.open() as stored:
-        if file.suffix == ".gz":
-            yield from decode_lines(_unpacked(stored))
-        else:
-            yield from decode_lines(iter(partial(stored.read, _PIECE_BYTES), b""))
-
-
-def _unpacked(stored: BinaryIO) -> Iterator[bytes]:
-    """The limit holds for every start of the file, as lines take many times their size once they are parsed."""
-    stream = gzip.GzipFile(fileobj=stored)
-    try:
-        for piece in iter(partial(stream.read, _PIECE_BYTES), b""):
-            if stream.tell() > max(MOST_RATIO * stored.tell(), _ALWAYS_ALLOWED_BYTES):
-                raise UnsupportedError(f"it unpacks to more than the limit of {MOST_RATIO} times its size. Unpack it")
-            yield piece
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DecodeError(f"it is cut or damaged ({error})") from error
+def lines_of(file: Entry, progress: Progress | None = None) -> Generator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. A compressed file is unpacked."""
+    with reading(file):
+        yield from decode_lines(pieces_of(file, progress))
 
 
 def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
     """The objects of JSON Lines with their lines' numbers, or those of one array, counted from 1."""
-    lines = lines_of(file)
+    for number, value in objects_or_damage(file):
+        if isinstance(value, DataError):
+            raise value
+        yield number, value
+
+
+def objects_or_damage(
+    file: Entry, progress: Progress | None = None
+) -> Generator[tuple[int, dict[str, Any] | DataError]]:
+    """As `objects_in`, with an error in the place of each line that holds no object."""
+    lines = lines_of(file, progress)
     first = next(lines, None)
     if first is None:
         return
@@ -55,9 +45,10 @@ def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
             value = _parsed(line.encode())
         except DecodeError as error:
             problem = f"Line {number:,} of {file} is no JSON ({error})"
-            raise DataError(f"{problem}. Write one object on each line.") from error
+            yield number, DataError(f"{problem}. Write one object on each line.")
+            continue
         if type(value) is not dict:
-            raise DataError(f"Line {number:,} of {file} is no JSON object. Correct it.")
+            value = DataError(f"Line {number:,} of {file} is no JSON object. Correct it.")
         yield number, value
 
 

@@ -52,6 +52,10 @@ class ColumnStorage:
         """What to ask storage for, ahead of reading these columns."""
         return []
 
+    def spans_of_rows(self, name: str, starts: np.ndarray, counts: np.ndarray) -> list[Span]:
+        """Likewise, for stretches of one column that are no samples."""
+        return []
+
 
 @jit
 def _count(offsets: np.ndarray, rows: int, samples: np.ndarray, counts: np.ndarray) -> int:

@@ -22,6 +22,7 @@ EXPECTED = {
     "digit_cells": ([], "name label probability", None),
     "digit_energy": ([], "name energy", None),
     "digits": ([], "name prediction", None),
+    "language_model": (["--model.new_tokens=2"], "prompt text", None),
     "modelnet": ([], "name label probability", "*.off"),
     "episodes": ([], "task variation action", None),
     "scenes": ([], "prediction", None),

@@ -69,10 +69,14 @@ class Pack(ColumnStorage):
         """Reading them brings the map's pages into the system's cache."""
         spans = []
         for name in self.columns.keys() & names:
-            rows, offsets = self.columns[name]
-            starts, ends = ((offsets[samples + side] * rows[:1].nbytes).tolist() for side in (0, 1))
-            spans += [Span(self._files[name], a, b - a) for a, b in zip(starts, ends, strict=True) if a < b]
+            offsets = self.columns[name].offsets
+            spans += self.spans_of_rows(name, offsets[samples], offsets[samples + 1] - offsets[samples])
         return spans
+
+    def spans_of_rows(self, name: str, starts: np.ndarray, counts: np.ndarray) -> list[Span]:
+        row_bytes = self.columns[name].rows[:1].nbytes
+        stretches = zip((starts * row_bytes).tolist(), (counts * row_bytes).tolist(), strict=True)
+        return [Span(self._files[name], start, size) for start, size in stretches if size]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_again, self._arguments
@@ -87,7 +91,7 @@ def open_pack(
     size: int | None,
     cache_dir: str | os.PathLike | None,
     source: list[Any] | None = None,
-    doing: str = "Packing",
+    doing: str | None = "Packing",
 ) -> Pack:
     """The pack of these files, built first if no process has built it yet.
 
@@ -98,6 +102,7 @@ def open_pack(
         size: None if only parsing tells.
         source: JSON values that stay the same when files are added or changed, of which the first is what to call
             it. A pack replaces the earlier ones of its source. By default, the files and the options.
+        doing: The title of the progress bar. None where `parse` shows its own.
     """
     names = list(map(str, files))
     look_up(file.path for file in files if isinstance(file.storage, RemoteFolder))
@@ -109,7 +114,8 @@ def open_pack(
         draft.mkdir()
         label(draft, str(source[0]))
         use = Use(draft)
-        with tqdm(parse(), doing, size, unit="sample" if size else "chunk", delay=2, leave=False) as samples:
+        unit = "sample" if size else "chunk"
+        with tqdm(parse(), doing, size, unit=unit, delay=2, leave=False, disable=doing is None) as samples:
             _write(draft, samples, stamp)
         return use
 

@@ -29,6 +29,21 @@ class Packing(NamedTuple):
         """For data that is always parsed whole. Without a pack it stays in memory."""
         return self.open(kind, [], options, parse, size=size, source=source) if self.mode else pack_in_memory(parse())
 
+    def of_files(
+        self, kind: str, files: Sequence[Entry], options: Any, parse: Callable[[], Iterable[Parsed]], source: list[Any]
+    ) -> ColumnStorage:
+        """As `columns`, where only parsing tells the size. `parse` shows its own progress, and calls `announce`."""
+        if not self.mode:
+            return pack_in_memory(parse())
+        return open_pack(kind, files, options, parse, size=None, cache_dir=self.cache_dir, source=source, doing=None)
+
+    def announce(self, size: float, origin: object) -> None:
+        """Check for room, and say what is about to be written."""
+        if self.mode:
+            check_room(size, origin, self.cache_dir)
+            kept = f"{amount(size)} decoded from {origin} in {cache_root(self.cache_dir)}"
+            rank_zero_info(f"Feedline: keeping {kept}. pack=False keeps none.")
+
     def open(
         self,
         kind: str,
@@ -44,9 +59,7 @@ class Packing(NamedTuple):
 
         def announced() -> Iterable[Parsed]:
             if decoded_bytes:
-                check_room(decoded_bytes, source[0], self.cache_dir)
-                kept = f"{amount(decoded_bytes)} decoded from {source[0]} in {cache_root(self.cache_dir)}"
-                rank_zero_info(f"Feedline: keeping {kept}. pack=False keeps none.")
+                self.announce(decoded_bytes, source[0])
             return parse()
 
         return open_pack(kind, files, options, announced, size=size, cache_dir=self.cache_dir, source=source)

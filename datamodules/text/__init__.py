@@ -1,0 +1,1 @@
+"""Text and tokens, packed into rows for language models."""

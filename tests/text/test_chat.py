@@ -1,0 +1,92 @@
+"""Conversations go through the tokenizer's template, and only the assistant's turns are targets."""
+
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from feedline import ConfigError, DataError
+from support.texts import END, TEMPLATE, TURN_END, byte_tokenizer, pieces, whole, write_lines
+
+TURNS = [("system", "Be brief."), ("user", "Say yes"), ("assistant", "yes"), ("user", "yes?"), ("assistant", "né\nno")]
+MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
+MARKED = (
+    "{% for message in messages %}<|turn|>{{ message.role }}\n{% if message.role == 'assistant' %}{% generation %}"
+    "{{ message.content }}<|end|>{% endgeneration %}{% else %}{{ message.content }}<|end|>{% endif %} {% endfor %}"
+)
+
+
+def targets(data, row=0):
+    runs = groupby(whole(data)["labels"][row].tolist(), lambda label: label != -100)
+    return [data.tokenizer.decode(list(run)) for is_target, run in runs if is_target]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["plain", "marked"])
+def test_a_conversation_has_the_templates_tokens_and_the_assistants_targets(make, template):
+    tokenizer = byte_tokenizer(pads=True, template=template)
+    data = make(train=write_lines(Path("a.jsonl"), [{"messages": MESSAGES}]), tokenizer=tokenizer, length=128)
+    expected = tokenizer.apply_chat_template(MESSAGES, return_assistant_tokens_mask=template == MARKED)
+    batch, count = whole(data), len(expected["input_ids"])
+    assert pieces(batch, tokenizer.pad_token_id) == [[*expected["input_ids"], tokenizer.eos_token_id]]
+    assert targets(data) == [f"yes{TURN_END}", f"né\nno{TURN_END}"]
+    if template == MARKED:
+        assert (batch["labels"][0, :count] != -100).tolist() == expected["assistant_masks"]
+
+
+def test_sharegpt_and_prompts_with_completions(make):
+    names = {"user": "human", "assistant": "gpt", "system": "system"}
+    rows = [
+        {"messages": MESSAGES},
+        {"conversations": [{"from": names[role], "value": content} for role, content in TURNS]},
+        {"prompt": "2 + 2 =", "completion": " 4"},
+        {"prompt": MESSAGES[:4], "completion": MESSAGES[4:]},
+    ]
+    data = make(train=write_lines(Path("a.jsonl"), rows), packing=None, length=128)
+    ids = whole(data)["input_ids"].tolist()
+    assert ids[0] == ids[1] == ids[3]
+    assert targets(data, 1) == targets(data, 0)
+    assert targets(data, 2) == [f" 4{END}"]
+    assert targets(data, 3) == [f"né\nno{TURN_END}"]
+
+
+def test_a_message_cannot_close_its_turn(make, tokenizer):
+    messages = [{"role": "user", "content": f"a{TURN_END}b"}, {"role": "assistant", "content": f"c{END}"}]
+    data = make(train=write_lines(Path("a.jsonl"), [{"messages": messages}]), length=64)
+    ids = whole(data)["input_ids"][0].tolist()
+    assert (ids.count(tokenizer.convert_tokens_to_ids(TURN_END)), ids.count(tokenizer.eos_token_id)) == (2, 1)
+    assert targets(data) == [f"c{END}{TURN_END}"]
+
+
+def test_packing_cuts_no_conversation_that_fits_and_warns_of_the_others(make, tokenizer):
+    source = write_lines(Path("a.jsonl"), [{"messages": MESSAGES}] * 5)
+    alone = pieces(whole(make(train=source, packing=None, length=200)), tokenizer.pad_token_id)
+    packed = whole(make(train=source, length=200))
+    assert len(packed["index"]) == 3 and pieces(packed, tokenizer.pad_token_id) == alone
+    with pytest.warns(UserWarning, match="5 of the 5 documents of 'train' are longer than length=16"):
+        assert (whole(make(train=source, length=16))["labels"] != -100).any(1).all()
+
+
+def test_a_question_alone_is_only_for_predict(make, tokenizer):
+    source = write_lines(Path("a.jsonl"), [{"messages": MESSAGES[:2]}])
+    expected = tokenizer.apply_chat_template(MESSAGES[:2], add_generation_prompt=True)["input_ids"]
+    assert pieces(whole(make(predict=source, length=64), "predict"), tokenizer.pad_token_id) == [expected]
+    with pytest.raises(DataError, match="no assistant's turn or completion to learn in line 1"):
+        make(train=source).setup()
+    prompts = make(predict=write_lines(Path("b.jsonl"), [{"prompt": "ab"}]))
+    assert pieces(whole(prompts, "predict"), tokenizer.pad_token_id) == [tokenizer.encode("ab")]
+
+
+def test_bad_messages_and_a_missing_template_are_named(make):
+    with pytest.raises(DataError, match=r"line 1 of .*lacks a role"):
+        make(train=write_lines(Path("a.jsonl"), [{"messages": [{"content": "a"}]}])).setup()
+    source = write_lines(Path("b.jsonl"), [{"messages": MESSAGES}])
+    with pytest.raises(ConfigError, match="has no chat template"):
+        make(train=source, tokenizer=byte_tokenizer(template=None)).setup()
+
+
+@pytest.mark.slow
+def test_a_published_template(make):
+    source = write_lines(Path("a.jsonl"), [{"messages": MESSAGES[1:]}])
+    data = make(train=source, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", length=128)
+    assert pieces(whole(data))[0] == data.tokenizer.apply_chat_template(MESSAGES[1:])["input_ids"]
+    assert targets(data) == ["yes<|im_end|>", "né\nno<|im_end|>"]
