@@ -1,8 +1,8 @@
-"""Sending scalars and media to the loggers, on the x axis of Lightning's own metrics."""
+"""Sending media to the loggers, on the x axis of Lightning's own metrics."""
 
 import tempfile
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,6 @@ from feedline.media import Audio, Image, Media, PointCloud, Table, Video
 from feedline.previews.files import safe_name, save_media
 from feedline.util.indices import evenly_spaced
 from feedline.util.run_folder import run_folder
-
-
-def publish_scalars(trainer: Trainer, values: Mapping[str, Any], unlogged: Collection[str] = ()) -> None:
-    """Log at once, where `self.log` would wait and repeat, and let callbacks monitor the values."""
-    trainer.callback_metrics.update({name: torch.as_tensor(value) for name, value in values.items()})
-    logged = {name: float(value) for name, value in values.items() if name not in unlogged}
-    if logged and trainer.is_global_zero:
-        for logger in trainer.loggers:
-            logger.log_metrics(logged, logging_step(trainer))
-            logger.save()
 
 
 def publish_media(trainer: Trainer, media: Mapping[tuple[str, ...], list[Media]], step: int) -> None:

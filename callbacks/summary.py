@@ -11,13 +11,14 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.reporting import publish_scalars
 from feedline.callbacks.sets import datamodule_of
 from feedline.datamodule import DataModule
+from feedline.datamodule.metric_names import publish_scalars
 from feedline.sampling.ranks import from_all_ranks
 from feedline.util.effort import Stage
 
 _BOTTLENECK_SHARE = 0.1
+_MOST_PRINTED = 16  # a mixture adds two figures for each module
 _ADVICE: dict[Stage, str] = {
     "storage": "try shuffle='blocks', cache_limit or a nearer copy",
     "decoding": "try more workers",
@@ -99,7 +100,7 @@ class SummarizeEvery(Cadence):
             verdict = _bottleneck(causes) if share >= _BOTTLENECK_SHARE else "loading keeps up"
             parts = [f"{rate:,.0f} samples a second"] if rate else []
             parts += [] if figures["passes"] is None else [f"{figures['passes']:.2f} passes"]
-            parts += [f"{name.replace('_', ' ')} {round(value, 2):,}" for name, value in added.items()]
+            parts += [f"{name.replace('_', ' ')} {round(value, 2):,}" for name, value in added.items()][:_MOST_PRINTED]
             pl_module.print(f"Step {self.step}:", ", ".join([*parts, f"{share:.1%} waiting for data ({verdict})"]))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

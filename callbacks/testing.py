@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,13 +9,14 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.metric_names import MetricNamer, is_test_key, named_metric
 from feedline.callbacks.monitors import Monitors
 from feedline.callbacks.periodic_test import run_test_pass
-from feedline.callbacks.reporting import publish_scalars
 from feedline.callbacks.sets import load_test_sets, named_loaders
+from feedline.datamodule.metric_names import MetricNamer, named_metric, publish_scalars
 from feedline.errors import ConfigError
 from feedline.util import generators
+
+_TEST_WORD = re.compile(r"(?<![a-z])test", re.IGNORECASE)
 
 
 class TestEvery(Cadence):
@@ -34,7 +36,7 @@ class TestEvery(Cadence):
     def __init__(self, steps: int, start: int = 0, *, dataloaders: Any = None) -> None:
         super().__init__(steps, start)
         self.dataloaders = dataloaders
-        self._namer = MetricNamer("test")
+        self.namer = MetricNamer("test")
         self._sets: dict[str, Any] = {}
         self._test_only_names: list[str] = []
         self._monitors: Monitors | None = None
@@ -70,10 +72,10 @@ class TestEvery(Cadence):
         self._monitors.act_on(trainer, published)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._namer.start(trainer)
+        self.namer.start(trainer)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._namer.finish(trainer, trainer.test_dataloaders)
+        self.namer.finish(trainer, list(named_loaders(trainer, "test", trainer.test_dataloaders)))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._monitors is not None:
@@ -84,7 +86,8 @@ class TestEvery(Cadence):
         self.teardown(trainer, pl_module, "fit")
 
     def _is_test_key(self, key: str) -> bool:
-        return is_test_key(key, self._test_only_names)
+        """Whether the key itself says that it is a test's, so that it cannot be taken for a validation's."""
+        return bool(_TEST_WORD.search(key)) or any(key.endswith(f"/{name}") for name in self._test_only_names)
 
 
 def _check_testable(model: LightningModule, sets: dict[str, Any]) -> None:

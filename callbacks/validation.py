@@ -6,7 +6,8 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from feedline import lightning_internals as internals
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.metric_names import MetricNamer
+from feedline.callbacks.sets import named_loaders
+from feedline.datamodule.metric_names import MetricNamer
 from feedline.errors import ConfigError
 from feedline.util.versions import check_version
 
@@ -26,7 +27,7 @@ class ValidateEvery(Cadence):
 
     def __init__(self, steps: int, start: int = 0) -> None:
         super().__init__(steps, start)
-        self._namer = MetricNamer("val")
+        self.namer = MetricNamer("val")
         self._trainers_own: tuple[Any, float] | None = None
         self._plateaus: list[LRSchedulerConfig] = []
         self._validating = False
@@ -73,10 +74,10 @@ class ValidateEvery(Cadence):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validating = not trainer.sanity_checking or self._validating
-        self._namer.start(trainer)
+        self.namer.start(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._namer.finish(trainer, trainer.val_dataloaders)
+        self.namer.finish(trainer, list(named_loaders(trainer, "val", trainer.val_dataloaders)))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validating = False

@@ -85,11 +85,12 @@ class VisualizeEvery(Cadence):
         sets = {"train": named_loaders(trainer, "train", trainer.train_dataloader)}
         data = datamodule_of(trainer)
         overfit = data.overfit if isinstance(data, DataModule) else None
+        distinct = len(overfit) if overfit else None
         if not overfit:
             sets["val"] = named_loaders(trainer, "val", trainer.val_dataloaders)
             sets["test"] = load_test_sets(trainer, "VisualizeEvery(test=True)") if self.test else {}
         return {
-            (role,) if name == role else (role, name): _fixed_batch(loader, self.samples, overfit and len(overfit))
+            (role,) if name == role else (role, name): _fixed_batch(loader, self.samples, distinct)
             for role, loaders in sets.items()
             for name, loader in loaders.items()
         }

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from feedline.datamodule import DataModule
+from feedline.datamodule.states import State
 from feedline.dataset import BatchDataset
 from feedline.datasets.fields import as_values
 from feedline.datasets.probing import Probe, first_change, probe
@@ -97,12 +98,10 @@ class DatasetDataModule(DataModule):
     def learned(self) -> dict[str, Any]:
         return {"probed": self._probed._asdict()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        only_evaluates = self.running_trainer is not None and self.fitting_trainer is None
-        uses_train = bool(self.selection.held_out) or not only_evaluates
-        if "probed" in state_dict and uses_train and self.sources.splits("train"):
-            self._check_is_same_data(Probe(**state_dict["probed"]))
+    def refuse_other_data(self, state: State, *, training: bool) -> None:
+        uses_train = training or bool(self.selection.held_out)
+        if "probed" in state and uses_train and self.sources.splits("train"):
+            self._check_is_same_data(Probe(**state["probed"]))
 
     def _check_is_same_data(self, saved: Probe) -> None:
         self.whole_training_split()  # which probes it

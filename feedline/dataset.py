@@ -40,7 +40,7 @@ class BatchDataset(ABC):
     """The keys whose values are drawn even in evaluation, so that two copies of a sample differ in them."""
 
     optional_keys: tuple[str, ...] = ()
-    """The keys that are dropped when this is mixed with data that lacks them."""
+    """The keys that it has only where the data does, and that the entries of an older replay buffer may lack."""
 
     reconciled_by: Mapping[str, str] = MappingProxyType({})
     """For each of its `conventions`, and for "shapes": the argument that makes it agree with other data."""

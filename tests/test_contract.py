@@ -15,7 +15,7 @@ from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
 from feedline.tokenizers import load_tokenizer
-from support import corpora, objects, shapes, texts, trajectories, videos
+from support import corpora, objects, shapes, speech, texts, trajectories, videos
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -357,6 +357,57 @@ class TestCombined(Contract):
 
     def expected(self, index):
         return {"label": index}
+
+
+class TestBucketedMixture(Contract):
+    """Shares in proportion to the sizes, as the suite expects each sample once in an epoch."""
+
+    module = datamodules.CombinedDataModule
+
+    def arguments(self, folder):
+        folders = {name: speech.clips(folder / name, count, name) for name, count in (("a", 6), ("b", 4), ("c", 5))}
+        return self.mixture_of({name: {"train": each} for name, each in folders.items()})
+
+    def mixture_of(self, sources):
+        first = next(iter(sources))
+        sources[first] |= everywhere(sources[first]["train"])
+        modules = {name: datamodules.SequenceDataModule(**own, speeds=(0.9, 1.1)) for name, own in sources.items()}
+        return {"modules": modules, "temperature": 1, "bucket": True}
+
+    @pytest.fixture
+    def make(self, given):
+        """`balance` and `weights` decide the modules' shares only where `temperature` does not."""
+
+        def make(**options):
+            is_weighted = bool({"balance", "weights"} & set(options))
+            return self.module(**given | options | {"temperature": None if is_weighted else 1})
+
+        return make
+
+    def without_validation(self, given):
+        modules = {name: each.hparams | {"val": None} for name, each in given["modules"].items()}
+        return {"modules": {name: datamodules.SequenceDataModule(**own) for name, own in modules.items()}}
+
+    def expected(self, index):
+        return {"name": f"a{index}", "input_length": 20 + 3 * index}
+
+
+@pytest.mark.slow
+class TestRealBucketedMixture(TestBucketedMixture):
+    @pytest.fixture(autouse=True)
+    def real_corpora(self, real_data):
+        self.real = speech.real_corpora(real_data)
+
+    real = None
+
+    def arguments(self, folder):
+        if self.real is None:
+            return super().arguments(folder)
+        self.real["digits"]["subset"] = 11  # so that no step is too short for two ranks
+        return self.mixture_of(self.real)
+
+    def expected(self, index):
+        return {"source": 0}
 
 
 SUITES = [suite for name, suite in dict(globals()).items() if name.startswith("Test")]

@@ -8,100 +8,131 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.collates import merge_batches, take_samples
-from feedline.dataset import Batch, BatchDataset, Field, user_code_of
+from feedline.datamodules.combined.joining import Joiner, Piece
+from feedline.datamodules.combined.parts import Part
+from feedline.dataset import Batch, BatchDataset, Field
 from feedline.datasets.fields import read_field
-from feedline.datasets.split import Split
 from feedline.draws import Draws
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
 
 
 class Corpora(BatchDataset):
-    """Splits end to end. With no `pad_value`, their batches must have equal shapes."""
+    """Splits end to end.
 
-    def __init__(self, parts: dict[int, Split], pad_value: float | None, dropped: set[str]) -> None:
-        self.parts, self._pad_value, self._dropped = parts, pad_value, dropped
-        self._starts = np.cumsum([0, *map(len, parts.values())])
-        self.thread_safe = all(part.dataset.thread_safe for part in parts.values())
-        self.drawn_keys = tuple({key for part in parts.values() for key in part.dataset.drawn_keys})
+    Args:
+        joiners: By whether they are for training.
+    """
+
+    def __init__(self, parts: list[Part], joiners: dict[bool, Joiner]) -> None:
+        self.parts = parts
+        self.joiners = joiners
+        self.starts = np.cumsum([0, *(len(part.split) for part in parts)])
+        self._datasets = [part.split.dataset for part in parts]
+        self._has_transforms = any(part.transforms for part in parts)
+        # A transform borrows the global generators.
+        self.thread_safe = not self._has_transforms and all(dataset.thread_safe for dataset in self._datasets)
+        self.drawn_keys = tuple({key for dataset in self._datasets for key in dataset.drawn_keys})
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.starts[-1])
+
+    def owners(self, indices: np.ndarray) -> np.ndarray:
+        """Each sample's place in `parts`."""
+        return self.starts.searchsorted(indices, side="right") - 1
+
+    def _by_part(self, indices: np.ndarray) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+        """Each part that has any of these samples, with their rows and their indices in it."""
+        owners = self.owners(indices)
+        rows = owners.argsort(kind="stable")
+        first = 0
+        for place, count in enumerate(np.bincount(owners).tolist()):
+            if count:
+                own = rows[first : first + count]
+                yield self.parts[place], own, indices[own] - self.starts[place]
+                first += count
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
-        owners, batches = self._owners(indices), []
-        for place, (number, part) in enumerate(self.parts.items()):
-            if len(rows := np.flatnonzero(owners == place)):
-                own = part.stored_positions(indices[rows] - self._starts[place])
-                batch = part.dataset.build(own, draws and replace(draws, slots=draws.slots[rows]))
-                batch = {key: value for key, value in batch.items() if key not in self._dropped}
-                batches.append(batch | {"source": torch.full((len(rows),), number)})
-        if self._pad_value is None:
-            _check_same_shapes(batches)
-        merged = batches[0] if len(batches) == 1 else merge_batches(batches, self._pad_value or 0)
-        if (np.diff(owners) >= 0).all():
-            return merged
-        return take_samples(merged, np.argsort(np.argsort(owners, kind="stable")))
+        pieces = []
+        for part, rows, own in self._by_part(indices):
+            own_draws = None if draws is None else replace(draws, slots=draws.slots[rows])
+            pieces.append(Piece(part, rows, part.build(own, own_draws)))
+        return self.joiners[draws is not None](pieces, len(indices))
 
     def is_one_kernel(self, training: bool) -> bool:
-        return all(part.dataset.is_one_kernel(training) for part in self.parts.values())
+        return not self._has_transforms and all(dataset.is_one_kernel(training) for dataset in self._datasets)
 
     def prepare_for_workers(self) -> None:
-        for part in self.parts.values():
-            part.dataset.prepare_for_workers()
+        for dataset in self._datasets:
+            dataset.prepare_for_workers()
 
     def user_code(self) -> list[Any]:
-        return [code for part in self.parts.values() for code in user_code_of(part.dataset)]
+        return [code for part in self.parts for code in part.user_code()]
 
     def image_keys(self, training: bool) -> Any:
-        """The parts have the same keys."""
-        return next(iter(self.parts.values())).dataset.image_keys(training)
+        found = [keys for dataset in self._datasets if (keys := dataset.image_keys(training))]
+        return max(found, key=lambda keys: len(keys.targets), default=None)
 
     def spans(self, indices: np.ndarray) -> Iterator[Span]:
-        owners = self._owners(indices)
-        for place, part in enumerate(self.parts.values()):
-            yield from part.dataset.spans(part.stored_positions(indices[owners == place] - self._starts[place]))
+        for part, _, own in self._by_part(indices):
+            yield from part.split.dataset.spans(part.split.stored_positions(own))
 
     def read_in_blocks(self) -> Blocks | None:
-        found = [(part, part.dataset.read_in_blocks()) for part in self.parts.values()]
-        return Blocks.joined([(len(part), own and own.of(part.all_stored_positions())) for part, own in found])
+        found = [(part.split, part.split.dataset.read_in_blocks()) for part in self.parts]
+        return Blocks.joined([(len(split), own and own.of(split.all_stored_positions())) for split, own in found])
 
     def times_read_at_random(self) -> float:
-        return max(part.dataset.times_read_at_random() for part in self.parts.values())
+        return max(dataset.times_read_at_random() for dataset in self._datasets)
 
     def sample_fields(self) -> dict[str, Field]:
-        first, *others = (part.dataset.sample_fields() for part in self.parts.values())
-        shared = {name: partial(self._field, name) for name in first if all(name in each for each in others)}
-        return shared | {"source": lambda indices: np.array(list(self.parts))[self._owners(indices)]}
+        first, *others = (dataset.sample_fields() for dataset in self._datasets)
+        shared: dict[str, Field] = {
+            name: partial(self._field, name) for name in first if all(name in each for each in others)
+        }
+        numbers = np.array([part.number for part in self.parts])
+        return shared | {"source": lambda indices: numbers[self.owners(indices)]}
+
+    def longest_in_training(self, indices: np.ndarray) -> np.ndarray:
+        """The field "length", after each module's own cropping and changes of speed."""
+        lengths = self._field("length", indices)
+        for part, rows, _ in self._by_part(indices):
+            variation = part.split.dataset.length_variation()
+            if variation is not None:
+                lengths[rows] = variation.longest(lengths[rows])
+        return lengths
+
+    def steps_per_second(self) -> float | None:
+        rates = {dataset.steps_per_second() for dataset in self._datasets} - {None}
+        return rates.pop() if len(rates) == 1 else None
+
+    def padding(self) -> dict[str, float]:
+        return {key: form.pad_value for key, form in self.joiners[False].forms.items() if form.pad_value is not None}
 
     def groups(self) -> np.ndarray:
         numbered = []
-        for start, (number, part) in zip(self._starts, self.parts.items(), strict=False):
-            if type(part.dataset).divided is not BatchDataset.divided:
-                raise ConfigError(f"Module {number} makes its samples anew for each split, so let it hold them out.")
-            own = part.dataset.groups()
-            own = np.arange(len(part)) if own is None else own[part.all_stored_positions()]
+        for start, part in zip(self.starts, self.parts, strict=False):
+            split = part.split
+            if type(split.dataset).divided is not BatchDataset.divided:
+                raise ConfigError(f"The samples of {part.title} are made anew for each split, so let it hold them out.")
+            own = split.dataset.groups()
+            own = np.arange(len(split)) if own is None else own[split.all_stored_positions()]
             numbered.append(start + np.unique(own, return_inverse=True)[1])
         return np.concatenate(numbered)
 
-    def _owners(self, indices: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, indices, side="right") - 1
-
     def _field(self, name: str, indices: np.ndarray) -> np.ndarray:
-        owners, pieces = self._owners(indices), []
-        for place, part in enumerate(self.parts.values()):
-            if len(own := indices[owners == place] - self._starts[place]):
-                pieces.append(read_field(part.dataset, name, part.stored_positions(own)))
-        return np.concatenate(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+        all_rows = []
+        pieces = []
+        for part, rows, own in self._by_part(indices):
+            values = read_field(part.split.dataset, name, part.split.stored_positions(own))
+            if name == "label" and part.renumbering and values.dtype.kind in "iu":
+                values = part.renumbering.of(torch.from_numpy(values.astype(np.int64))).numpy()
+            all_rows.append(rows)
+            pieces.append(values)
+        joined = np.concatenate(pieces)
+        field = np.empty_like(joined)
+        field[np.concatenate(all_rows)] = joined
+        return field
 
     def fingerprint(self) -> str:
-        return ",".join(f"{len(part)}:{part.dataset.fingerprint()}" for part in self.parts.values())
-
-
-def _check_same_shapes(batches: list[Batch]) -> None:
-    for key in batches[0]:
-        shapes = {tuple(batch[key].shape[1:]) for batch in batches if isinstance(batch.get(key), torch.Tensor)}
-        if len(shapes) > 1:
-            raise DataError(f"The modules give '{key}' the shapes {sorted(shapes)}. Make them agree.")
+        return ",".join(f"{len(part.split)}:{part.split.dataset.fingerprint()}" for part in self.parts)

@@ -1,230 +1,356 @@
-"""The DataModule that combines others."""
+"""The DataModule that mixes others."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+from lightning.pytorch import Trainer
 
 from feedline.collates import take_samples
 from feedline.datamodule import DataModule
-from feedline.datamodule.states import State, data_states, state_among
+from feedline.datamodule.states import State, data_states
+from feedline.datamodules.combined.classes import Renumbering, shared_classes
 from feedline.datamodules.combined.corpora import Corpora
-from feedline.datamodules.combined.overlap import refuse_leaks
-from feedline.dataset import BatchDataset
-from feedline.datasets.sources import ROLES
-from feedline.datasets.split import Split
+from feedline.datamodules.combined.forms import Forms, plain_forms, stored_forms, with_companions
+from feedline.datamodules.combined.members import Member, member_for, members_of, refuse_ignored_arguments, sets_of
+from feedline.datamodules.combined.opening import Opener
+from feedline.datamodules.combined.overlap import refuse_leaking_statistics, refuse_leaks
+from feedline.datamodules.combined.processor import MixtureProcessor
+from feedline.datamodules.combined.shares import Mix, Portion, for_buckets, interleaved, portions_of, weights_within
+from feedline.datamodules.combined.states import states_of
+from feedline.datasets.by_length import Lengths
+from feedline.datasets.sources import ROLES, role_of
+from feedline.delivery.workers import WorkerOptions
 from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
-from feedline.sampling import make_sampler
 from feedline.sampling.merged import Merged
-from feedline.sampling.order import TrainingOrder
+from feedline.sampling.samplers import Sampler
+from feedline.serving.processor import Processor
 from feedline.util.arguments import one_of
-from feedline.util.hparams import describe_changes
 
 
 class CombinedDataModule(DataModule):
-    """Batches hold the modules' keys and `source`, each sample's module number. `index` counts in that module.
+    """Trains on several DataModules at once, each for its share of the samples.
 
-    The modules say what the samples are, and this one how they are ordered and batched. Evaluation sets of
-    the same name are put end to end.
+    The modules say what the samples are, with their own augmentation, transforms and statistics. This one says how
+    they are ordered and batched.
+
+    A batch holds the modules' keys and `source`, each sample's module number. `index` counts in that module. A key
+    that some module lacks is filled, and `<key>_present` (bool [B]) is True for the samples that have it.
 
     Args:
-        modules: Feedline DataModules whose batches have the same keys.
-        mode: "concatenate" trains on the corpora end to end. "merge" takes `batch_size` samples from each
-            in every step, and an epoch is that of the smallest.
+        modules: {name: module}, of which each is evaluated under its name. Or a list, whose evaluation sets of the
+            same name are put end to end.
+        mix: {name: share} of the training samples, or a list of shares. They need not add up to 1.
+        temperature: Give each module a share in proportion to its size to the power of 1 / temperature.
+        mode: Without shares, "concatenate" trains on the corpora end to end. "merge" takes `batch_size` samples from
+            each in every step, and an epoch is that of the smallest.
     """
 
+    reading_arguments = ("classes", "unknown_classes")
+    _cached = (*DataModule._cached, "_opener", "_portions", "shares", "_longest")
+
     def __init__(
-        self, *, modules: Sequence[DataModule], mode: Literal["concatenate", "merge"] = "concatenate", **common: Any
+        self,
+        *,
+        modules: Sequence[DataModule] | dict[str, DataModule],
+        mix: dict[str, float] | list[float] | None = None,
+        temperature: float | None = None,
+        mode: Literal["concatenate", "merge"] = "concatenate",
+        **common: Any,
     ) -> None:
-        if not modules or not all(isinstance(module, DataModule) for module in modules):
-            raise ConfigError("modules must be a list of Feedline DataModules.")
-        if given := [name for name in (*ROLES, "storage_options", "cache_limit") if common.get(name)]:
-            raise ConfigError(f"Give {given[0]} to the modules, not to CombinedDataModule.")
-        for module in modules:
-            names = ("device", "resident")
-            own = [name for name in names if getattr(module, name, None) not in (None, False, "auto")]
-            own += [name for name in module.selection.settings() if name in ("balance", "weights")]
-            transforms = (module.training_transform, module.evaluation_transform)
-            own += [each.transform.argument for each in transforms if each]
-            if module.bucketing.is_on:
-                own.append(module.bucketing.argument)
-            if module._counts_steps():
-                own.append("crop_schedule")
-            if own:
-                raise ConfigError(f"CombinedDataModule makes the batches, so a module's {own[0]} would be ignored.")
-        for name, role in {"val_fraction": "val", "fold": "val", "test_fraction": "test"}.items():
-            if common.get(name) and _sets_of(modules, role):
-                raise ConfigError(
-                    f"A module has a {role} set, so give {name} to the modules, not to CombinedDataModule."
-                )
-        common |= {role: _sets_of(modules, role) for role in ROLES}
+        members = members_of(modules)
+        _refuse_arguments_of_modules(common, members)
+        common |= {role: sets_of(members, role) for role in ROLES}
         super().__init__(**common)
         self.leave_unsaved(*ROLES)
-        self.modules, self.mode = list(modules), one_of("mode", mode, ("concatenate", "merge"))
-        self._module_streams: list[dict[str, Any]] = [{} for _ in modules]
-        self.mask_key = modules[0].mask_key
-        self.pad_value = modules[0].pad_value
-        if mode == "merge" and (self.overfit is not None or self.on_error == "skip"):
+        self.members = members
+        self.modules: Any = [member.module for member in members]
+        """As they were given: a dict or a list."""
+        if isinstance(modules, Mapping):
+            self.modules = {member.title: member.module for member in members}
+        self.mode = one_of("mode", mode, ("concatenate", "merge"))
+        self._mix = Mix.of(mix, temperature, members)
+        self._module_streams: list[dict[str, Any]] = [{} for _ in members]
+        self._lacked_in_checkpoint: Forms | None = None
+        padded = next((member.module for member in members if member.module.mask_key), members[0].module)
+        self.mask_key = padded.mask_key
+        self.pad_value = padded.pad_value
+        self._refuse_contradictions()
+
+    def _refuse_contradictions(self) -> None:
+        sharing = self._sharing_argument
+        for member in self.members:
+            refuse_ignored_arguments(member, has_own_order=self._mix is not None)
+        if self._mix and self.mode == "merge":
+            raise ConfigError(f"mode='merge' gives all modules the same share, so it cannot be used with {sharing}.")
+        if self.mode == "merge" and (self.overfit is not None or self.on_error == "skip"):
             raise ConfigError("Under mode='merge', give overfit and on_error to the modules.")
+        if self.mode == "merge" and self.bucketing.is_on:
+            raise ConfigError(f"{self.bucketing.argument} cannot be used with mode='merge'. Give equal shares in mix.")
+        if self._mix and self.selection.balance == "source":
+            raise ConfigError(f"balance='source' and {sharing} both give the modules' shares. Set one.")
+        if sharing and self.selection.samples_per_class:
+            raise ConfigError(f"samples_per_class takes each class equally often, so it cannot be used with {sharing}.")
+
+    @property
+    def _sharing_argument(self) -> str | None:
+        """The one under which each module runs through its own epochs."""
+        if self._mix:
+            return self._mix.argument
+        return "mode='merge'" if self.mode == "merge" else None
+
+    # Batches
+
+    def open_split(self, split: str) -> Corpora:
+        corpora = self._opener.corpora(role_of(split), self.sources[split])
+        if split == "train":
+            refuse_leaks(self.members, holds_out=bool(self.selection.held_out))
+            if self.selection.held_out and self._checkpoint is None:
+                refuse_leaking_statistics(self.members, next(iter(self.selection.held_out.values())))
+        return corpora
+
+    @cached_property
+    def _opener(self) -> Opener:
+        self.numbering.used = self.classes
+        return Opener(
+            members=self.members,
+            classes=self._class_vocabulary(),
+            as_tuple=self.as_tuple,
+            workers=self.worker_options(),
+            joins_samples=self.batch_size > 1 or self.mode == "merge",
+            lacked=self._lacked_in_checkpoint,
+        )
+
+    def _class_vocabulary(self) -> Vocabulary | None:
+        return shared_classes(self.members, self.numbering)
 
     @property
     def collate_fn(self) -> Callable[..., Any]:
-        return self.modules[0].collate_fn
+        ours = [member.module for member in self.members if not member.module.worker_options().isolates]
+        return (ours[0] if ours else self.members[0].module).collate_fn
+
+    def worker_options(self) -> WorkerOptions:
+        """A wrapped `Dataset` decides how workers start and last."""
+        options = super().worker_options()
+        for member in self.members:
+            own = member.module.worker_options()
+            if own.isolates:
+                return replace(options, isolates=True, start_method=own.start_method, persistent=own.persistent)
+        return options
+
+    def _counts_steps(self) -> bool:
+        return any(member.module._counts_steps() for member in self.members)
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
-        """Each module shows its own samples."""
+        """Each module shows its own samples, as it would have served them."""
         if not isinstance(batch, Mapping) or "source" not in batch:
             return None
         sources = batch["source"].cpu().numpy()
+        shown: dict[str, Media] = {}
+        for number in np.unique(sources).tolist():
+            member = self.members[number]
+            own = _without_filled_keys(take_samples(batch, np.flatnonzero(sources == number)))
+            own_classes = member.module.classes
+            back = Renumbering.between(self.classes, Vocabulary(own_classes) if own_classes else None)
+            previews = member.module.preview(back(own) if back else own)
+            shown |= {f"{name} {member.title}": item for name, item in previews.items()}
+        return shown
+
+    # Serving
+
+    def processor(self, source: str | int | None = None) -> Processor:
+        """Evaluation's preprocessing for the module of this name or number."""
+        member = member_for(source, self.members)
+        self.refuse_lost_arguments("evaluation")
+        if self._checkpoint is None:
+            self.setup()
+        own_transform = self.processing_arguments()["eval_transform"]
+        return MixtureProcessor(member.module.processor(), self._processing_around(member), own_transform)
+
+    def _processing_around(self, member: Member) -> dict[str, Any]:
+        """What the mixture adds to a module's batches. It reads no data."""
         return {
-            f"{name} {number}": item
-            for number in np.unique(sources).tolist()
-            for name, item in self.modules[number]
-            .preview(take_samples(batch, np.flatnonzero(sources == number)))
-            .items()
+            "source": member.number,
+            "classes": self.numbering.used or self.numbering.saved,
+            "filled": plain_forms(self._lacked or {}),
+            "split_seed": self.split_seed,
+            "as_tuple": self.as_tuple and list(self.as_tuple),
+            "has_transform": self.evaluation_transform is not None,
         }
 
-    def open_split(self, split: str) -> BatchDataset:
-        dataset = super().open_split(split)
-        if split == "train":
-            refuse_leaks(self.modules, holds_out=bool(self.selection.held_out))
-        return dataset
-
-    def open_dataset(self, source: list[tuple[int, str]]) -> Corpora:
-        parts = {number: self.modules[number].dataset(split) for number, split in source}
-        if any(self.modules[number].worker_options().isolates for number in parts):
-            raise ConfigError("CombinedDataModule cannot hold a DatasetDataModule. Give that a ConcatDataset instead.")
-        agreed: dict[str, Any] = {}
-        keys = {number: list(part[0]) for number, part in parts.items()}
-        optional = {key for part in parts.values() for key in part.dataset.optional_keys}
-        dropped = {key for key in optional if any(key not in own for own in keys.values())}
-        for number, part in parts.items():
-            own = {"keys": [key for key in keys[number] if key not in dropped]} | self._format_of(number, part)
-            if changes := describe_changes(agreed, own):
-                raise ConfigError(f"Module {number} does not fit the first: {changes}. Make them agree.")
-            agreed = own | agreed
-        return Corpora(parts, self.pad_value if self.mask_key else None, dropped)
-
-    def training_order(self) -> TrainingOrder:
-        order = super().training_order()
-        return order if self.mode == "concatenate" else replace(order, sampler=self._merged_sampler)
+    # Order
 
     @cached_property
-    def _merged_sampler(self) -> Merged:
+    def shares(self) -> dict[str, float]:
+        """Each module's share of the training samples, by its name or its number as text."""
         train = self.dataset("train")
-        if (np.diff(sources := train.field("source")) < 0).any():
-            raise ConfigError("Under mode='merge', the indices of subset must be sorted.")
+        titles = [member.title for member in self.members if member.is_trained]
+        if self.mode == "merge":
+            return dict.fromkeys(titles, 1 / len(titles))
+        if self._mix and self.overfit is None:
+            return dict(zip(titles, self._mix.shares([len(each.rows) for each in self._portions]), strict=True))
+        amounts = self._sizes(self.open_splits.weights(train))
+        return dict(zip(titles, (amounts / amounts.sum()).tolist(), strict=True))
+
+    @property
+    def module_passes(self) -> dict[str, float]:
+        """How many times training has been through each module's samples, by its share."""
+        samples_in_a_place = len(self.shares) if self.mode == "merge" else self.selection.samples_per_class or 1
+        drawn = self.cursor.position * samples_in_a_place
+        sizes = self._sizes().clip(min=1).tolist()
+        return {title: drawn * share / size for (title, share), size in zip(self.shares.items(), sizes, strict=True)}
+
+    def summary_figures(self, trainer: Trainer) -> dict[str, float]:
+        if not self.split_names("train"):
+            return {}
+        shares = {f"share/{title}": share for title, share in self.shares.items()}
+        return shares | {f"passes/{title}": passes for title, passes in self.module_passes.items()}
+
+    def _sizes(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """The training samples of each module that has a train, or the sum of their weights."""
+        train = self.dataset("train")
         corpora: Any = train.dataset
-        samplers = []
-        for number in corpora.parts:
-            if not len(own := np.flatnonzero(sources == number)):
-                raise ConfigError(f"mode='merge' takes samples from each module, but module {number} has none left.")
-            plain = make_sampler(len(own), shuffle=self.shuffle, replacement=self.replacement)
-            samplers.append(self._sampler_of(train.select(own)) or plain)
-        return Merged.of(samplers)
+        if train.is_whole and weights is None:
+            return np.diff(corpora.starts)
+        return np.bincount(corpora.owners(train.all_stored_positions()), weights, minlength=len(corpora.parts))
+
+    @cached_property
+    def _portions(self) -> list[Portion]:
+        return portions_of(self.dataset("train"), self.members, self._sharing_argument or "")
+
+    def _new_sampler(self) -> Sampler:
+        if self.mode == "merge":
+            return self._merged(super()._new_sampler())
+        if self._mix is None or self.overfit is not None:
+            return super()._new_sampler()
+        train = self.dataset("train")
+        shares = list(self.shares.values())
+        weights = [weights_within(portion, train, self.open_splits) for portion in self._portions]
+        if self.bucketing.is_on:
+            return self.ordering.by_blocks(train, for_buckets(self._portions, shares, weights, self.ordering))
+        return interleaved(self._portions, shares, weights, self.ordering)
+
+    def _merged(self, concatenated: Sampler) -> Merged:
+        train = self.dataset("train")
+        owns = [train.select(np.arange(portion.rows.start, portion.rows.stop)) for portion in self._portions]
+        samplers = [self.ordering.sampler(own, self.open_splits.weights(own)) for own in owns]
+        return Merged.of(samplers, described=concatenated.describe())
+
+    def _training_lengths(self) -> Lengths:
+        return Lengths(self._longest, None)
+
+    @cached_property
+    def _longest(self) -> np.ndarray:
+        train = self.dataset("train")
+        corpora: Any = train.dataset
+        for part in corpora.parts:
+            Lengths.of(part.split, f"{self.bucketing.argument}, for {part.title},")
+        return corpora.longest_in_training(train.all_stored_positions())
+
+    def describe_stream(self) -> dict[str, Any]:
+        described = super().describe_stream() | {"mode": self.mode}
+        if self._mix:
+            described["the modules' shares"] = [float(f"{share:.9g}") for share in self.shares.values()]
+        if self.bucketing.is_on:
+            described["the digest of the lengths"] = hashlib.blake2b(self._longest.data, digest_size=8).hexdigest()
+        for member in self.members:
+            if member.is_trained:
+                choice = member.module.open_splits.describe_choice()
+                described |= {f"{name} of module {member.number}": value for name, value in choice.items()}
+        return described
+
+    # Checkpoints
+
+    def describe_batches(self) -> dict[str, Any]:
+        described = super().describe_batches()
+        for member in self.members:
+            own = member.module.describe_batches()
+            described |= {f"{name} of module {member.number}": value for name, value in own.items()}
+        return described
 
     def note_held_out(self) -> None:
         super().note_held_out()
-        for module in self.modules:
-            if module.split_names("train"):
-                module.note_held_out()
-        self._module_streams = [
-            module.describe_data() if module.split_names("train") else {} for module in self.modules
-        ]
+        for member in self.members:
+            if member.is_trained:
+                member.module.note_held_out()
+                self._module_streams[member.number] = member.module.describe_data()
 
     def learned(self) -> dict[str, Any]:
-        """All that each module's batches mean."""
-        return {
-            "modules": [
-                module.meaning() | {"stream": stream, "train": module.hparams.get("train")}
-                for module, stream in zip(self.modules, self._module_streams, strict=True)
-            ]
-        }
+        """All that each module's batches mean, and the keys that are filled."""
+        modules = []
+        for member, stream in zip(self.members, self._module_streams, strict=True):
+            arguments = dict(member.module.hparams)
+            own = {"stream": stream, "train": arguments.get("train"), "arguments": arguments}
+            own |= {"in_mixture": self._processing_around(member)}
+            if member.name is not None:
+                own["name"] = member.name
+            modules.append(member.module.meaning() | member.module.describe_unsaved() | own)
+        return {"modules": modules} | ({} if self._lacked is None else {"filled": plain_forms(self._lacked)})
+
+    @property
+    def _lacked(self) -> Forms | None:
+        return self._opener.lacked if "_opener" in vars(self) else self._lacked_in_checkpoint
 
     def take_learned(self, state: State) -> bool:
-        states = state.get("modules") or _states_in_settings(state, len(self.modules))
         changes = []
-        for number, module in enumerate(self.modules):
-            own = state_among(states, module.kind(), module.hparams.get("train"))
-            if own is None and len(states) == len(self.modules):
-                own = states[number]
-            changes.append(module.take_meaning(own or {}))
-            self._module_streams[number] = (own or {}).get("stream", {})
-        return any(changes)
+        for member, own in zip(self.members, states_of(self.members, state), strict=True):
+            changes.append(member.module.take_meaning(own))
+            self._module_streams[member.number] = own.get("stream", {})
+        self.numbering.saved = state.get("settings", {}).get("classes")
+        changes.append(self.numbering.saved not in (None, self.numbering.used))
+        before = self._lacked
+        self._lacked_in_checkpoint = stored_forms(state["filled"]) if "filled" in state else None
+        return any(changes) or self._lacked_in_checkpoint not in (None, before)
 
     def follow_checkpoint(self, checkpoint: dict[str, Any]) -> bool:
         """That of a single module is followed by each."""
         states = data_states(checkpoint).values()
         if not states or any("modules" in state or "mode" in state["stream"] for state in states):
             return super().follow_checkpoint(checkpoint)
-        changes = [module.follow_checkpoint(checkpoint) for module in self.modules]
+        changes = [member.module.follow_checkpoint(checkpoint) for member in self.members]
         if any(changes):
             self.close_splits()
         return any(changes)
 
     def drop_meaning(self) -> None:
+        self._lacked_in_checkpoint = None
         super().drop_meaning()
-        for module in self.modules:
-            module.drop_meaning()
+        for member in self.members:
+            member.module.drop_meaning()
+
+    def refuse_other_data(self, state: State, *, training: bool) -> None:
+        for member, own in zip(self.members, states_of(self.members, state), strict=True):
+            member.module.refuse_other_data(own, training=training or bool(self.selection.held_out))
+
+    def refuse_lost_arguments(self, use: str) -> None:
+        super().refuse_lost_arguments(use)
+        for member in self.members:
+            try:
+                member.module.refuse_lost_arguments(use)
+            except ConfigError as error:
+                raise ConfigError(f"In {member}: {error}") from None
 
     def warn_of_other_settings(self) -> None:
-        for module in self.modules:
-            module.warn_of_other_settings()
-
-    def describe_batches(self) -> dict[str, Any]:
-        described = enumerate(module.describe_batches() for module in self.modules)
-        theirs = {f"{name} of module {number}": value for number, own in described for name, value in own.items()}
-        return super().describe_batches() | theirs
-
-    def describe_stream(self) -> dict[str, Any]:
-        described = super().describe_stream() | {"mode": self.mode}
-        trained = [(number, module) for number, module in enumerate(self.modules) if module.split_names("train")]
-        choices = {
-            f"{name} of module {number}": value
-            for number, module in trained
-            for name, value in module.open_splits.describe_choice().items()
-        }
-        return described | choices
-
-    def _format_of(self, number: int, part: Split) -> dict[str, Any]:
-        module = self.modules[number]
-        padding = module.pad_value if module.mask_key else None
-        shown: dict[str, Any] = {"pad_value": padding}
-        if vocabulary := module._class_vocabulary():  # labels that have no names fit any
-            shown["classes"] = vocabulary
-        return shown | part.dataset.conventions()
-
-    def _class_vocabulary(self) -> Vocabulary | None:
-        return next(filter(None, (module._class_vocabulary() for module in self.modules)), None)
+        for member in self.members:
+            member.module.warn_of_other_settings()
 
 
-def _of_module(values: State, number: int) -> dict[str, Any]:
-    ending = f" of module {number}"
-    return {name.removesuffix(ending): value for name, value in values.items() if name.endswith(ending)}
+def _refuse_arguments_of_modules(common: Mapping[str, Any], members: list[Member]) -> None:
+    for name in (*ROLES, "storage_options", "cache_limit"):
+        if common.get(name):
+            raise ConfigError(f"Give {name} to the modules, not to CombinedDataModule.")
+    for name, role in {"val_fraction": "val", "fold": "val", "test_fraction": "test"}.items():
+        if common.get(name) and sets_of(members, role):
+            raise ConfigError(f"A module has a {role} set, so give {name} to the modules, not to CombinedDataModule.")
 
 
-def _states_in_settings(state: State, count: int) -> list[State]:
-    """What a checkpoint of version 0.2 tells of each module: its settings, and the fingerprint of its data."""
-    fingerprints = state.get("stream", {}).get("data", "").split(",")
-    states: list[State] = []
-    for number in range(count):
-        settings = _of_module(state.get("settings", {}), number)
-        stream = {}
-        if settings and len(fingerprints) == count and ":" in fingerprints[number]:
-            samples, _, data = fingerprints[number].partition(":")
-            stream = settings | {"samples": int(samples), "data": data}
-        states.append({"settings": settings, "stream": stream})
-    return states
-
-
-def _sets_of(modules: Sequence[DataModule], role: str) -> Any:
-    """A source here is a list of (module number, that module's split)."""
-    sets: dict[str, list[tuple[int, str]]] = {}
-    for number, module in enumerate(modules):
-        for name in module.split_names(role):
-            sets.setdefault(name, []).append((number, role if name == role else f"{role}/{name}"))
-    return sets[role] if list(sets) == [role] else sets or None
+def _without_filled_keys(batch: dict[str, Any]) -> dict[str, Any]:
+    """For the samples of one module."""
+    marks = [key for key in batch if key.endswith("_present") and key.removesuffix("_present") in batch]
+    filled = with_companions(key.removesuffix("_present") for key in marks if not batch[key].any())
+    return {key: values for key, values in batch.items() if key not in marks and key not in filled}

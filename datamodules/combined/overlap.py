@@ -7,28 +7,44 @@ from typing import Any
 import numpy as np
 
 from feedline.datamodule import DataModule
+from feedline.datamodules.combined.members import Member
 from feedline.errors import ConfigError
 
 
-def refuse_leaks(modules: Sequence[DataModule], *, holds_out: bool) -> None:
+def refuse_leaks(members: Sequence[Member], *, holds_out: bool) -> None:
     """`holds_out` says whether the mixture takes a share of its own from the modules' training splits."""
-    for (number, module), (other_number, other) in permutations(enumerate(modules), 2):
-        trained = module.found("train") if module.split_names("train") else None
+    evaluated = [member.module.evaluated_samples() for member in members]
+    for member, other in permutations(members, 2):
+        trained = member.module.found("train") if member.is_trained else None
         if trained is None:
             continue
-        own = module.evaluated_samples().values()
-        left_out = np.any([np.zeros(len(trained), bool), *(_shared(trained, each) for each in own)], axis=0)
-        evaluated = other.evaluated_samples()
-        if other.split_names("train") and (holds_out or _holds_out_otherwise(other, module)):
-            evaluated["train"] = other.found("train")
-        for split, samples in evaluated.items():
-            leaked = int((_shared(trained, samples) & ~left_out).sum())
-            if leaked:
+        suspects = dict(evaluated[other.number])
+        if other.is_trained and (holds_out or other.module.selection.held_out):
+            suspects["train"] = other.module.found("train")
+        for split, samples in suspects.items():
+            leaked = _shared(trained, samples)
+            if not leaked.any() or (
+                split == "train" and not holds_out and _hold_out_alike(other.module, member.module)
+            ):
+                continue
+            for own in evaluated[member.number].values():
+                leaked = leaked & ~_shared(trained, own)
+            if leaked.any():
                 raise ConfigError(
-                    f"Module {number} trains on {leaked:,} sample(s) that may be evaluated on, as module "
-                    f"{other_number} has them in '{split}'. Give both the same val and test, or sources that share "
-                    "nothing."
+                    f"{leaked.sum():,} sample(s) that {member} trains on may be evaluated on, as {other} has them in "
+                    f"'{split}'. Give both the same val and test, or sources that share nothing."
                 )
+
+
+def refuse_leaking_statistics(members: Sequence[Member], argument: str) -> None:
+    """For a mixture that holds samples out with this argument, after the modules have learned from them all."""
+    for member in members:
+        learner = member.module.learns_from_training
+        if learner:
+            raise ConfigError(
+                f"The {learner} of {member} is computed from its training samples, and would include those that the "
+                f"mixture holds out. Give {argument} to the modules, not to CombinedDataModule."
+            )
 
 
 def _shared(trained: Any, other: Any) -> np.ndarray:
@@ -38,9 +54,7 @@ def _shared(trained: Any, other: Any) -> np.ndarray:
     return trained.shared_with(other)
 
 
-def _holds_out_otherwise(module: DataModule, other: DataModule) -> bool:
+def _hold_out_alike(module: DataModule, other: DataModule) -> bool:
     """Two modules that divide one source alike hold the same samples out."""
-    if not module.selection.held_out:
-        return False
     mine, theirs = module.describe_data(), other.describe_data()
-    return any(mine[name] != theirs.get(name) for name in mine if name != "data")
+    return all(mine[name] == theirs.get(name) for name in mine if name != "data")

@@ -16,7 +16,7 @@ from feedline.datamodules.sequences.segments import cut
 from feedline.datamodules.sequences.sound.form import Signals
 from feedline.datamodules.sequences.sound.stages import Stages
 from feedline.datamodules.sequences.statistics import Statistics
-from feedline.datamodules.sequences.tokens import Characters, Pretrained, Tokenizer, padded_tokens
+from feedline.datamodules.sequences.tokens import Characters, Pretrained, Tokenizer, padded_tokens, token_digest
 from feedline.datamodules.sequences.variation import Variation
 from feedline.dataset import Batch, BatchDataset, Field, FingerprintedRows, fingerprint_of, fingerprinted
 from feedline.draws import Draws
@@ -235,12 +235,16 @@ class SequenceDataset(BatchDataset):
         return self._damaged
 
     def conventions(self) -> dict[str, Any]:
-        # Labels that are numbers already do not fit those that number texts.
+        conventions: dict[str, Any] = {"sample rates": self.corpus.sample_rates}
+        conventions["front ends"] = self.recipe.frontend and repr(self.recipe.frontend)
         labels = self.records.labels
-        shared: dict[str, Any] = {"sample rates": self.corpus.sample_rates, "classes": labels and labels.vocabulary}
-        frontend = self.recipe.frontend
-        shared["front ends"] = frontend and repr(frontend)
-        return shared | {"characters": self.tokenizer.characters if isinstance(self.tokenizer, Characters) else None}
+        if labels is not None:
+            conventions["the kind of classes"] = "names" if labels.vocabulary else "numbers"
+        if isinstance(self.tokenizer, Characters):
+            conventions["the tokenizer's characters or digest"] = self.tokenizer.characters
+        elif self.tokenizer is not None:
+            conventions["the tokenizer's characters or digest"] = token_digest(self.tokenizer)
+        return conventions
 
     def sample_fields(self) -> dict[str, Field]:
         def of_utterances(field: Field, indices: np.ndarray) -> Any:

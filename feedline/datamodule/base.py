@@ -4,7 +4,6 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -14,6 +13,7 @@ import torch
 from feedline.datamodule.keys import KeepsNoKeys
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
 from feedline.datamodule.on_ranks import on_all_ranks
+from feedline.datamodule.ordered import OrdersSamples
 from feedline.dataset import Batch, BatchDataset, collate, user_code_of
 from feedline.datasets.by_length import Bucketing
 from feedline.datasets.damage import refuse_flaws, report_unread
@@ -21,7 +21,7 @@ from feedline.datasets.overlap import evaluated_rows
 from feedline.datasets.selection import Selection
 from feedline.datasets.sources import ROLES, Sources, name_of, role_of
 from feedline.datasets.split import Split
-from feedline.datasets.splits import Splits, blocks_of, needs_blocks
+from feedline.datasets.splits import Splits
 from feedline.datasets.transforms import Transform, Transforms
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.delivery.loaders import BatchFormat, Feeder, TrainingLoader
@@ -39,16 +39,8 @@ from feedline.lightning_internals import OptionalLoaders, constructor_arguments,
 from feedline.lightning_internals.checkpoints import after_loading
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
-from feedline.sampling import make_sampler, shuffle_mode
-from feedline.sampling.batchers import FixedBatcher, evaluation_batches
-from feedline.sampling.blocks import BlockShuffled
-from feedline.sampling.bucketing import budgeted_batches
-from feedline.sampling.mixed import Mixed
-from feedline.sampling.order import TrainingOrder
-from feedline.sampling.ranks import Ranks, current_ranks
-from feedline.sampling.samplers import Sampler
+from feedline.sampling import shuffle_mode
 from feedline.sampling.stream import Cursor
-from feedline.sampling.weighted import Weighted
 from feedline.serving.mixin import GivesProcessor
 from feedline.storage.cache.policy import Packing, PackMode
 from feedline.storage.network.urls import Access
@@ -65,7 +57,7 @@ from feedline.util.hparams import lost_arguments, plain_arguments, upgraded_argu
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class DataModule(GivesProcessor, KeepsNoKeys):
+class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
     """The base of every Feedline DataModule, which serves a `BatchDataset` to a Trainer.
 
     All its arguments are keyword-only, and every subclass takes them too. Its methods work with or without a Trainer.
@@ -93,6 +85,8 @@ class DataModule(GivesProcessor, KeepsNoKeys):
             file always are. False holds out each row alone.
         subset: Train on part of the training split: a share (float), a count (int) or indices into it.
         balance: A field. Training samples each of its values equally often.
+        samples_per_class: With `balance`: a training batch holds this many different samples, side by side, of each
+            of `batch_size / samples_per_class` different values.
         weights: One number for each sample of `train`. Training samples in proportion to them.
         split_seed: The random seed for which samples are held out, and for anything random in evaluation.
         batch_size: The training samples of one step, on each rank.
@@ -159,6 +153,7 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         group_by: str | Literal[False] | None = None,
         subset: int | float | Sequence[int] | None = None,
         balance: str | None = None,
+        samples_per_class: int | None = None,
         weights: Sequence[float] | None = None,
         split_seed: int = 0,
         batch_size: int = 32,
@@ -195,6 +190,7 @@ class DataModule(GivesProcessor, KeepsNoKeys):
             subset=subset,
             balance=balance,
             weights=weights,
+            samples_per_class=samples_per_class,
         )
         if isinstance(as_tuple, str):
             raise ConfigError(f"as_tuple takes a list of keys, such as ['image', 'label'], not {as_tuple!r}.")
@@ -218,6 +214,7 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         selection.refuse_contradictions(self.sources, shuffle=True if self.shuffle == "blocks" else self.shuffle)
         self.replacement = bool(replacement)
         self.bucketing = Bucketing.of(bucket, max_batch_steps, max_batch_seconds, replacement=self.replacement)
+        self._refuse_broken_runs()
         self.steps_per_epoch = optional_whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
         self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()
         self.num_workers = optional_whole_number("num_workers", num_workers, minimum=0)
@@ -299,10 +296,6 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         """None where a transform has made something else of the batch."""
         return None
 
-    def _counts_steps(self) -> bool:
-        """Whether its draws need their `step`."""
-        return False
-
     def worker_options(self) -> WorkerOptions:
         memory = memory_for_workers(self.running_trainer) if self.num_workers is None else None
         return WorkerOptions(count=self.workers, running=self.running, memory=memory)
@@ -315,21 +308,6 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         with self._access.in_force(self.cache_dir):
             vocabulary = self._class_vocabulary()
         return None if vocabulary is None else list(vocabulary.names)
-
-    @property
-    def passes(self) -> float:
-        """How many times training has been through its data, over all ranks and resumes."""
-        return self.cursor.position / self.training_order().size
-
-    @property
-    def seed(self) -> int:
-        """The random seed in force."""
-        return self.cursor.seed(self.given_seed)
-
-    @property
-    def step_size(self) -> int:
-        trainer = self.trainer
-        return self.batch_size * (trainer.world_size if trainer else 1)
 
     def split_names(self, role: str) -> list[str]:
         """The names of the "val", "test" or "predict" sets, in `dataloader_idx` order. An unnamed one is its role."""
@@ -404,9 +382,7 @@ class DataModule(GivesProcessor, KeepsNoKeys):
             self.has_new_step_size = False
         for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
             for split in self.sources.splits(role):
-                self.dataset(split)
-            if role == "train" and self.sources.splits(role):
-                _ = self._sampler  # so that a wrong field is named now
+                self._check_order_of(split)
 
     def train_dataloader(self) -> TrainingLoader:
         return training_loader(self)
@@ -424,8 +400,7 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         return evaluation_loaders(self, "predict")
 
     def state_dict(self) -> dict[str, Any]:
-        unsaved = {"unsaved": self._unsaved_names} if self._unsaved_names else {}
-        return self.cursor.state_dict() | {"step_size": self.step_size} | self.meaning() | unsaved
+        return self.cursor.state_dict() | {"step_size": self.step_size} | self.meaning() | self.describe_unsaved()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state_dict)
@@ -441,6 +416,7 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         )
         if lost:
             warnings.warn(f"The checkpoint was made with {lost}, which it cannot hold. Pass that again.", stacklevel=2)
+        self.refuse_other_data(state_dict, training=not evaluates)
 
     @classmethod
     def load_from_checkpoint(cls, *arguments: Any, **keywords: Any) -> Any:
@@ -463,25 +439,7 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         """What Lightning logs beside the model's hyperparameters, where it refuses two values for one name."""
         return {name: value for name, value in super().hparams_initial.items() if value is not None}
 
-    # Order
-
-    def training_order(self) -> TrainingOrder:
-        train = self.dataset("train")
-        fixed = FixedBatcher(self.batch_size, self.drop_last)
-        return TrainingOrder(
-            sampler=self._sampler or make_sampler(len(train), shuffle=self.shuffle, replacement=self.replacement),
-            batcher=self.bucketing.batcher(train, fixed, shuffle=bool(self.shuffle)),
-            seed=self.seed,
-            ranks=current_ranks(self.running_trainer),
-            numbered=self._counts_steps(),
-        )
-
-    def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
-        samples = self.dataset(split)
-        budget = self.bucketing.budget(samples.dataset)
-        if budget and not self.eval_batch_size:
-            return budgeted_batches(samples.field("length"), budget, ranks)
-        return evaluation_batches(len(samples), self.eval_batch_size or self.batch_size, ranks)
+    # For checkpoints
 
     def describe_batches(self) -> dict[str, Any]:
         """What trained weights depend on, as plain values. A loaded checkpoint's are compared with them."""
@@ -493,65 +451,16 @@ class DataModule(GivesProcessor, KeepsNoKeys):
             settings["classes"] = list(classes)
         return (chosen if selection.held_out else {}) | settings
 
+    def describe_unsaved(self) -> dict[str, Any]:
+        """The names of the arguments that a checkpoint cannot hold."""
+        return {"unsaved": self._unsaved_names} if self._unsaved_names else {}
+
     def note_held_out(self) -> None:
         """Now that training begins, so that saving a checkpoint reads no data."""
         with self._access.in_force(self.cache_dir):
             self.open_splits.note_held_out()
 
-    def describe_stream(self) -> dict[str, Any]:
-        """What a position counts in. A resume is refused if any of it has changed."""
-        return {
-            **self.training_order().describe(),
-            "shuffle": self.shuffle,
-            "replacement": self.replacement,
-            **self.describe_data(),
-            **(self._sampler.describe() if self._sampler else {}),
-        }
-
-    def describe_data(self) -> dict[str, Any]:
-        """Which samples are trained on."""
-        train = self.dataset("train")
-        return {
-            "val_fraction": self.val_fraction,
-            "split_seed": self.split_seed if self.selection.held_out else None,
-            "test_fraction": self.test_fraction,
-            "overfit": self.overfit,
-            "samples": len(train),
-            "data": train.dataset.fingerprint(),
-            "rules": sorted(self.open_splits.rules),
-            **self.open_splits.describe_choice(),
-        }
-
     # Handing the arguments to the engine, whose objects never call back
-
-    @cached_property
-    def _sampler(self) -> Sampler | None:
-        return self._sampler_of(self.dataset("train"))
-
-    def _sampler_of(self, train: Split) -> Sampler | None:
-        """One that depends on the data, if the arguments or the stored layout ask for that."""
-        weights = self.open_splits.weights(train)
-        weighted = None if weights is None else Weighted.of(weights, replacement=self.replacement)
-        is_asked = self.shuffle == "blocks"
-        is_random = self.shuffle is True or self.replacement
-        blocks = blocks_of(train) if is_asked or (is_random and needs_blocks(train)) else None
-        if blocks is None:
-            return weighted
-        chooser = weighted or make_sampler(len(train), shuffle=self.shuffle, replacement=self.replacement)
-        older_order = chooser
-        if is_asked and not weighted and not self.replacement:
-            older_order = BlockShuffled.of(blocks.numbers, blocks.window)
-        finest = blocks.finest or blocks
-        mixed = Mixed.of(chooser, finest.numbers, finest.lanes, older_order)
-        warning = None if is_asked else mixed.lack_of_blocks(self.batch_size)
-        with suppress(ConfigError):  # the samples have no labels, or not one class each
-            of_classes = mixed.lack_of_classes(
-                lambda picks: train.select(picks).categories("label").codes, self.batch_size
-            )
-            warning = of_classes or warning
-        if warning:
-            warnings.warn(warning, stacklevel=1)
-        return mixed
 
     def _seeded(self, argument: str, given: Any) -> SeededTransform | None:
         return None if given is None else SeededTransform(Transform(argument, given), self.split_seed)
@@ -588,7 +497,6 @@ class DataModule(GivesProcessor, KeepsNoKeys):
         if unread:
             self.skipped[split] |= unread
         self._tell_transforms(dataset, split)
-        self.bucketing.check(self.open_splits.stored(split), role_of(split))
 
     def _tell_transforms(self, dataset: BatchDataset, split: str) -> None:
         """Which keys follow the image, and whether a second axis counts views. Evaluation may be a share of `train`."""

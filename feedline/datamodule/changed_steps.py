@@ -18,5 +18,6 @@ def end_epoch_with_its_samples(data: "DataModule", trainer: Trainer) -> None:
         return
     order, position = data.training_order(), data.cursor.position
     if data.cursor.changes_layout(order) or (data.has_new_step_size and not overfits_batches(trainer)):
-        left = data.cursor.continued(order).steps_left_in_pass(position) if position % order.size else 0
-        set_batches_done_in_epoch(trainer, order.steps_left_in_pass(0) - left)
+        continued = data.cursor.continued(order)
+        left = continued.steps_left_in_pass(position) if position % order.size else 0
+        set_batches_done_in_epoch(trainer, continued.steps_left_in_pass(0) - left)

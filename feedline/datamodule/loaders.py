@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 def training_loader(data: "DataModule") -> TrainingLoader:
     data.refuse_lost_arguments("train")
+    data.refuse_other_numbers("train")
     order, settings = data.training_order(), data.describe_stream()
     data.note_held_out()
     stream = Stream(order=order, settings=settings, cursor=data.cursor, given_seed=data.given_seed)
@@ -39,6 +40,7 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
     loaders = []
     for split in data.sources.splits(role) or [role]:  # with no such split, the role's name brings the error
         data.refuse_other_fold(split)
+        data.refuse_other_numbers(split)
         parts = _parts(data, split)
         if data.running_trainer is None and data.constructor is not None:
             parts["check"] = partial(_refuse_other_meaning, data.constructor, split)

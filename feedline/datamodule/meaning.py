@@ -11,6 +11,7 @@ from feedline.datamodule.arguments import chosen_names, defaults_of
 from feedline.datamodule.reading import ListsSources
 from feedline.datamodule.states import State, state_for
 from feedline.datasets.held_out import SETTINGS, other_settings
+from feedline.datasets.sources import role_of
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
 from feedline.layouts.classes import LabelForm
@@ -40,6 +41,8 @@ class KeepsMeaning(ListsSources):
     checkpoint, in a subclass with any constructor too. A changed behaviour that no argument sets may be listed too.
     """
 
+    learns_from_training: str | None = None
+    """The argument whose statistics have been taken from the training samples, if any have."""
     _chosen: frozenset[str]
     """The arguments that the user has given, even if as their defaults."""
     constructor: Callable[..., Any] | None
@@ -75,6 +78,9 @@ class KeepsMeaning(ListsSources):
         """Follow what `learned` has put into a checkpoint's state. True if open splits must be opened again."""
         return False
 
+    def refuse_other_data(self, state: State, *, training: bool) -> None:
+        """Where a fingerprint cannot tell that `train` is not what a checkpoint was trained on."""
+
     def _changed_defaults(self) -> dict[str, Any]:
         """Where the values of `earlier_defaults` are kept, and written to. By default they are attributes."""
         return vars(self)
@@ -90,6 +96,7 @@ class KeepsMeaning(ListsSources):
                 f"{needed_by} needs training's statistics. Set train, or load a checkpoint that has them."
             )
         train = self.whole_training_split()
+        self.learns_from_training = needed_by
         if self._checkpoint is None:
             return train
         stream = self._checkpoint.get("stream", {})
@@ -195,6 +202,17 @@ class KeepsMeaning(ListsSources):
             and self.sources.is_training_source(split)
         ):
             raise ConfigError(f"The checkpoint was trained on the split {name!r}, as it had splits={saved}. Use those.")
+
+    def refuse_other_numbers(self, split: str) -> None:
+        """Where a mixture's checkpoint gives this module's classes other numbers, and its labels have no names."""
+        if not (self._checkpoint or {}).get("renumbered") or role_of(split) == "predict":
+            return
+        labels = getattr(self.found("train" if split in self.selection.held_out else split), "labels", None)
+        if labels is None or labels.vocabulary is None:
+            raise ConfigError(
+                f"The checkpoint is of a mixture, which has numbered this module's classes anew, and '{split}' does "
+                "not store their names. Give this module to a CombinedDataModule."
+            )
 
     def _differing(self, names: tuple[str, ...], saved: State) -> list[str]:
         now = self.describe_batches()

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from feedline.datamodule.changed_steps import end_epoch_with_its_samples
+from feedline.datamodule.metric_names import NamedSets
 from feedline.delivery.loaders import TrainingLoader
 from feedline.lightning_internals import before_fit_loop, restore_loaders
 from feedline.lightning_internals.checkpoints import checkpoint_before_setup
@@ -43,6 +44,9 @@ def on_all_ranks(setup: Callable[..., None]) -> Callable[..., None]:
             before_fit_loop(trainer, partial(_begin_training, data, trainer, {}))
             Stopper.attach_by_default(trainer)
             Keeper.attach(trainer)
+        if stage != TrainerFn.PREDICTING:
+            role = "test" if stage == TrainerFn.TESTING else "val"
+            NamedSets.attach(trainer, role, data.split_names(role))
 
     together.on_all_ranks = True  # type: ignore[attr-defined]
     return together

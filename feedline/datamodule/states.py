@@ -10,7 +10,7 @@ from feedline.lightning_internals.checkpoints import Checkpoint, loader_states
 
 State = Mapping[str, Any]
 
-_OF_ONE_SOURCE = ("stream", "held_out", "train", "splits")
+_OF_ONE_SOURCE = ("stream", "held_out", "train", "splits", "name", "arguments", "in_mixture", "renumbered")
 
 
 def data_states(checkpoint: Checkpoint) -> dict[str, State]:
@@ -24,11 +24,20 @@ def state_for(checkpoint: Checkpoint, own_class: type, kind: str, train: Any) ->
     for key, state in states.items():
         if key in names or state.get("kind") == kind:
             return state
-    modules = [module for state in states.values() for module in state.get("modules", ())]
+    modules = [as_alone(module, state) for state in states.values() for module in state.get("modules", ())]
     if any(module["kind"] == kind for module in modules):
         return state_among(modules, kind, train) or _shared_by([each for each in modules if each["kind"] == kind])
     streams = [each["stream"] for each in (*states.values(), *loader_states(checkpoint)) if "stream" in each]
     return {"stream": streams[0]} if len(streams) == 1 else {}
+
+
+def as_alone(module: State, mixture: State) -> State:
+    """The state of one of a mixture's modules, with the classes that the weights know."""
+    own = module["settings"].get("classes")
+    shared = mixture["settings"].get("classes")
+    if not own or not shared:
+        return module
+    return {**module, "settings": module["settings"] | {"classes": shared}, "renumbered": own != shared[: len(own)]}
 
 
 def state_among(modules: Sequence[State], kind: str, train: Any) -> State | None:
@@ -50,4 +59,4 @@ def _shared_by(modules: Sequence[State]) -> State:
             "The checkpoint is of a mixture whose modules prepare their data differently. To say which one to follow, "
             f"give its train too: {[each['train'] for each in modules]}."
         )
-    return meanings[0]
+    return meanings[0] | {"renumbered": any(module.get("renumbered") for module in modules)}

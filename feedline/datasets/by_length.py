@@ -4,7 +4,7 @@ import math
 import warnings
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from feedline.dataset import BatchDataset
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
 from feedline.sampling.batchers import Batcher, FixedBatcher
-from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher
+from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, Variation
 from feedline.util.arguments import optional_whole_number
 
 
@@ -52,33 +52,11 @@ class Bucketing:
             raise ConfigError("These samples do not tell how many time steps make a second. Set max_batch_steps.")
         return max(round(self.seconds * rate), 1)
 
-    def batcher(self, train: Split, fixed: FixedBatcher, *, shuffle: bool) -> Batcher:
-        if not self.is_on:
-            return fixed
-        lengths = train.field("length")
-        variation = train.dataset.length_variation()
-        budget = self.budget(train.dataset)
-        if budget:
-            return BudgetBatcher(lengths=lengths, variation=variation, shuffle=shuffle, budget=budget)
-        return BucketBatcher(lengths=lengths, variation=variation, shuffle=shuffle, fixed=fixed)
+    def batcher(self, lengths: "Lengths", budget: int | None, fixed: FixedBatcher, **common: Any) -> Batcher:
+        common |= {"lengths": lengths.stored, "variation": lengths.variation}
+        return BudgetBatcher(budget=budget, **common) if budget else BucketBatcher(fixed=fixed, **common)
 
-    def check(self, samples: Split, role: str) -> None:
-        """Refuse samples that have no lengths, and warn of those that pass the budget alone."""
-        budget = self.budget(samples.dataset)
-        is_needed = self.is_on if role == "train" else budget is not None
-        if not is_needed:
-            return
-        if "length" not in samples.dataset.sample_fields():
-            raise ConfigError(
-                f"{self.argument} needs the field 'length', which the '{role}' samples lack. Leave it out, or give "
-                "a DatasetDataModule fields={'length': ...}."
-            )
-        lengths = samples.field("length")
-        if lengths.dtype.kind not in "iuf" or not (np.isfinite(lengths) & (lengths >= 0)).all():
-            raise ConfigError("The field 'length' must hold a number of 0 or more for each sample.")
-        variation = samples.dataset.length_variation()
-        if role == "train" and variation is not None:
-            lengths = variation.longest(lengths)
+    def warn_of_oversize(self, lengths: np.ndarray, budget: int | None, role: str) -> None:
         over = np.count_nonzero(lengths > budget) if budget else 0
         if over:
             warnings.warn(
@@ -86,3 +64,31 @@ class Bucketing:
                 f"{lengths.max()} time steps. Each forms a batch alone.",
                 stacklevel=1,
             )
+
+
+class Lengths(NamedTuple):
+    """Those of a training split."""
+
+    stored: np.ndarray
+    variation: Variation | None
+
+    @classmethod
+    def of(cls, train: Split, needed_by: str) -> "Lengths":
+        if not has_lengths(train):
+            raise ConfigError(
+                f"{needed_by} needs the field 'length', which the training samples lack. Leave it out, or give a "
+                "DatasetDataModule fields={'length': ...}."
+            )
+        stored = train.field("length")
+        if stored.dtype.kind not in "iuf" or not (np.isfinite(stored) & (stored >= 0)).all():
+            raise ConfigError("The field 'length' must hold a number of 0 or more for each sample.")
+        return cls(stored, train.dataset.length_variation())
+
+    @property
+    def longest(self) -> np.ndarray:
+        """The most that each sample can have in training."""
+        return self.stored if self.variation is None else self.variation.longest(self.stored)
+
+
+def has_lengths(samples: Split) -> bool:
+    return "length" in samples.dataset.sample_fields()

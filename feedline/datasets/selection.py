@@ -9,7 +9,7 @@ import torch
 
 from feedline.datasets.sources import Sources
 from feedline.errors import ConfigError
-from feedline.util.arguments import whole_number
+from feedline.util.arguments import optional_whole_number, whole_number
 
 MOST_FOLDS = 1000
 
@@ -24,18 +24,42 @@ class Selection:
     subset: int | float | np.ndarray | None
     balance: str | None
     weights: np.ndarray | None
+    samples_per_class: int | None
 
     @classmethod
-    def of(cls, fractions: dict[str, float], *, fold: Any, subset: Any, weights: Any, **names: Any) -> "Selection":
+    def of(
+        cls,
+        fractions: dict[str, float],
+        *,
+        fold: Any,
+        subset: Any,
+        weights: Any,
+        samples_per_class: Any = None,
+        **names: Any,
+    ) -> "Selection":
         for argument, name in names.items():
             if name is not None and not (isinstance(name, str) and name):
                 raise ConfigError(f"{argument} takes the name of a field, such as 'label', but is {name!r}.")
-        return cls(fractions=fractions, fold=_fold(fold), subset=_subset(subset), weights=_weights(weights), **names)
+        return cls(
+            fractions=fractions,
+            fold=_fold(fold),
+            subset=_subset(subset),
+            weights=_weights(weights),
+            samples_per_class=optional_whole_number("samples_per_class", samples_per_class, minimum=1),
+            **names,
+        )
 
     @property
     def held_out(self) -> dict[str, str]:
         """The roles that are taken from the training source, each with the argument that asks for it."""
         return {role: f"{role}_fraction" for role in self.fractions} | ({"val": "fold"} if self.fold else {})
+
+    @property
+    def weighted_by(self) -> str | None:
+        """The argument that says how often to draw each sample, if any does."""
+        if self.balance:
+            return "balance"
+        return None if self.weights is None else "weights"
 
     def settings(self) -> dict[str, Any]:
         """Those that are set, as plain values."""
@@ -49,7 +73,7 @@ class Selection:
         return {name: value for name, value in plain.items() if value is not None}
 
     def refuse_contradictions(self, sources: Sources, *, shuffle: bool | str) -> None:
-        weighted = "balance" if self.balance else None if self.weights is None else "weights"
+        weighted = self.weighted_by
         if self.settings() and not sources.splits("train"):
             raise ConfigError(f"{next(iter(self.settings()))} chooses among the samples of train, which is not set.")
         if self.fold and "val" in self.fractions:
@@ -58,6 +82,8 @@ class Selection:
             raise ConfigError("balance and weights both say how often to draw a sample. Set one of them to None.")
         if weighted and shuffle is not True:
             raise ConfigError(f"{weighted} draws samples at random, so it cannot be used with {shuffle=}.")
+        if self.samples_per_class and not self.balance:
+            raise ConfigError("samples_per_class needs the field that holds the classes, as in balance='speaker'.")
         if self.stratify and not (self.held_out or isinstance(self.subset, int | float)):
             raise ConfigError("stratify needs something to split: set val_fraction, fold, or a share as subset.")
         if self.group_by and not (sources.splits("val") or sources.splits("test")):

@@ -37,6 +37,11 @@ class Split(Dataset[Any]):
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has each sample of its dataset once, in stored order."""
+        return self._members is None and self._length == self._distinct
+
     def __getitem__(self, index: int) -> Any:
         return self.dataset.sample(int(self.stored_positions(self.checked([operator.index(index)]))[0]))
 

@@ -17,9 +17,6 @@ from feedline.datasets.selection import Selection
 from feedline.datasets.sources import Sources, role_of
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError, DataError, listed
-from feedline.storage.fetching.blocks import Blocks
-
-MOST_TIMES_READ = 3
 
 
 @dataclass(kw_only=True, eq=False)
@@ -218,16 +215,6 @@ def shared_values(name: str, train: Split, split: str, other: Split) -> str | No
         if shared
         else None
     )
-
-
-def needs_blocks(train: Split) -> bool:
-    """Whether a shuffle over all samples would read the storage many times. The stored layout alone decides."""
-    return train.dataset.times_read_at_random() > MOST_TIMES_READ
-
-
-def blocks_of(train: Split) -> Blocks | None:
-    blocks = train.dataset.read_in_blocks()
-    return blocks and blocks.of(train.all_stored_positions())
 
 
 def _check_indices_are_clear(subset: Any, taken: np.ndarray) -> None:

@@ -1,13 +1,15 @@
 """A user's map-style `Dataset` as a `BatchDataset`, with random numbers of each sample's own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 from torch.utils.data import Dataset, Subset, default_collate
 from torch.utils.data._utils import worker as torch_worker
 
+from feedline.collates import pad_collate
 from feedline.dataset import BatchDataset, Field
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
@@ -18,12 +20,21 @@ from feedline.workers.worker import place_in_pool
 
 class SeededSamples(BatchDataset):
     thread_safe = False
+    reconciled_by: ClassVar[Mapping[str, str]] = {"shapes": "collate_fn=feedline.pad_collate if lengths vary"}
 
     def __init__(self, samples: Any, collate_fn: Callable[..., Any], evaluation_seed: int) -> None:
         self.samples, self._collate_fn, self._evaluation_seed = samples, collate_fn, evaluation_seed
         self._evaluated = samples
         self._fields: dict[str, np.ndarray] = {}
         self._read_one_by_one: set[int] = set()
+
+    @property
+    def pad_value(self) -> float | None:
+        """Known only where the samples are joined by `pad_collate`."""
+        collate = self._collate_fn
+        if isinstance(collate, partial) and collate.func is pad_collate:
+            return collate.keywords.get("pad_value", 0)
+        return 0 if collate is pad_collate else None
 
     def evaluate_on(self, samples: Any) -> None:
         if len(samples) != len(self):

@@ -35,25 +35,26 @@ class SeededTransform:
     has_warned: bool = False
 
     def __call__(self, batch: Any, split: Split, job: Job) -> Any:
-        """The first batches are transformed twice, which shows a state or a generator of the transform's own."""
         with Spending("transforms", split.effort):
-            own = self.transform.own_generators
-            if own:
-                changed = self.once(batch, split, job)
-                if own.doubt:
-                    self._warn(own.doubt)
-                return changed
-            self.trials_left -= 1
-            twin = _copy_of(batch) if self.trials_left >= 0 and not self.has_warned else []
-            if not twin:
-                return self.once(batch, split, job)
-            changed = map_tensors(torch.clone, self.once(batch, split, job))  # the second call may reuse its memory
-            difference = first_difference(_values(self.once(twin[0], split, job)), _values(changed))
-            if difference:
-                self._warn(
-                    f"gave two results for one batch ({difference}), so it has a state or a generator of its own"
-                )
+            return self.watched(batch, split, job)
+
+    def watched(self, batch: Any, split: Split, job: Job) -> Any:
+        """The first batches are transformed twice, which shows a state or a generator of the transform's own."""
+        own = self.transform.own_generators
+        if own:
+            changed = self.once(batch, split, job)
+            if own.doubt:
+                self._warn(own.doubt)
             return changed
+        self.trials_left -= 1
+        twin = _copy_of(batch) if self.trials_left >= 0 and not self.has_warned else []
+        if not twin:
+            return self.once(batch, split, job)
+        changed = map_tensors(torch.clone, self.once(batch, split, job))  # the second call may reuse its memory
+        difference = first_difference(_values(self.once(twin[0], split, job)), _values(changed))
+        if difference:
+            self._warn(f"gave two results for one batch ({difference}), so it has a state or a generator of its own")
+        return changed
 
     def once(self, batch: Any, split: Split, job: Job) -> Any:
         indices, draws = job

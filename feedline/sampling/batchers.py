@@ -34,6 +34,14 @@ class Batcher(ABC):
     def count(self, current: Pass, first: int) -> int:
         return len(self.stops(current, first))
 
+    def slots(self, first: int, stop: int, ranks: Ranks) -> range:
+        """A rank's part of the step that has these places."""
+        return range(first + ranks.rank, stop, ranks.world_size)
+
+    def places_in_a_step(self, world_size: int) -> int | None:
+        """None unless steps take the sampler's places as they come."""
+        return None
+
     def samples(self, current: Pass, draws: Draws) -> np.ndarray:
         """The samples at the places `draws.slots`."""
         return current.sampler.pick(draws)
@@ -58,6 +66,17 @@ class FixedBatcher(Batcher):
                 "batch_size, or set drop_last=False."
             )
         return range(first + step, size + (1 if self.drop_last else step), step)
+
+    def places_in_a_step(self, world_size: int) -> int:
+        return self.batch_size * world_size
+
+
+class UndealtBatcher(FixedBatcher):
+    """Each rank takes consecutive places too, as only those are sure to hold different classes."""
+
+    def slots(self, first: int, stop: int, ranks: Ranks) -> range:
+        size = stop - first
+        return range(first + size * ranks.rank // ranks.world_size, first + size * (ranks.rank + 1) // ranks.world_size)
 
 
 def evaluation_batches(size: int, batch_size: int, ranks: Ranks) -> Sequence[range]:

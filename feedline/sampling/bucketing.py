@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.draws import Draws
 from feedline.sampling.batchers import Batcher, FixedBatcher, Pass
+from feedline.sampling.hands import Cut, dealt, hands_within_budget, in_hands, spread_order
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.sampling.samplers import InOrder, InOrderOfBlocks
@@ -25,6 +26,9 @@ _BANDS = 32
 
 LAYOUT = ("bucketing", "variation")
 """The settings of a stream that say how its epochs are sorted and cut. A resume may change them."""
+
+COPIES_APART = "the spreading of copies"
+"""A setting of the stream. A run whose checkpoint lacks it goes on without."""
 
 
 class Variation(Protocol):
@@ -51,17 +55,19 @@ class SortingBatcher(Batcher):
     lengths: np.ndarray
     shuffle: bool
     variation: Variation | None = None
+    copies: int = 1
+    """The most that an epoch has of one sample. They are kept in different steps."""
     earlier_layouts: Sequence[Mapping[str, Any]] = ()
     """Each is what `describe` said before a resume, and under "until", the position of that resume."""
-    _sizes: dict[int, np.ndarray] = field(default_factory=dict, init=False)
+    _cuts: dict[int, Cut] = field(default_factory=dict, init=False)
     _plans: dict[Pass, Plan] = field(default_factory=dict, init=False)
 
     @abstractmethod
-    def step_sizes(self, current: Pass) -> np.ndarray:
-        """The samples in each step, from the shortest samples to the longest."""
+    def cut(self, current: Pass) -> Cut:
+        """The steps of any epoch."""
 
     @abstractmethod
-    def step_sizes_of_part(self, part: Pass) -> np.ndarray:
+    def cut_of_part(self, part: Pass) -> Cut:
         """Likewise for a part of an epoch, which may have any size."""
 
     @abstractmethod
@@ -78,13 +84,14 @@ class SortingBatcher(Batcher):
         return stops[stops > first].tolist()
 
     def count(self, current: Pass, first: int) -> int:
-        return super().count(current, first) if first else len(self._sizes_of(current))  # so len() sorts nothing
+        return super().count(current, first) if first else len(self._cut_of(current).sizes)  # so len() sorts nothing
 
     def samples(self, current: Pass, draws: Draws) -> np.ndarray:
         return self._plan(current).samples[draws.slots]
 
     def describe(self, world_size: int) -> dict[str, Any]:
-        return {"bucketing": self.describe_steps(world_size)} | plain_arguments({"variation": self.variation})
+        described = {"bucketing": self.describe_steps(world_size)} | plain_arguments({"variation": self.variation})
+        return described | {COPIES_APART: True} if self.copies > 1 else described
 
     def is_laid_out_as(self, layout: Mapping[str, Any], world_size: int) -> bool:
         """Whether it makes the same steps as the batcher that `layout` describes."""
@@ -97,19 +104,20 @@ class SortingBatcher(Batcher):
     def _laid_out_as(self, layout: Mapping[str, Any]) -> tuple["SortingBatcher", int]:
         """The batcher of the same samples that `layout` describes, and its number of ranks."""
         variation: Any = self.variation
-        if layout.get("variation"):
+        if variation is not None and layout.get("variation"):
             variation = replace(variation, **layout["variation"])
         common: dict[str, Any] = {"lengths": self.lengths, "shuffle": self.shuffle, "variation": variation}
+        common["copies"] = self.copies
         phrase = layout["bucketing"]
         numbers = [int(each) for each in re.findall(r"\d+", phrase)]
         if "rank" in phrase:
             return BudgetBatcher(budget=numbers[0], **common), numbers[1]
         return BucketBatcher(fixed=FixedBatcher(numbers[0], drop_last="dropping" in phrase), **common), 1
 
-    def _sizes_of(self, current: Pass) -> np.ndarray:
-        if current.world_size not in self._sizes:
-            self._sizes[current.world_size] = self.step_sizes(current)
-        return self._sizes[current.world_size]
+    def _cut_of(self, current: Pass) -> Cut:
+        if current.world_size not in self._cuts:
+            self._cuts[current.world_size] = self.cut(current)
+        return self._cuts[current.world_size]
 
     def _plan(self, current: Pass) -> Plan:
         plan = self._plans.get(current)
@@ -123,25 +131,40 @@ class SortingBatcher(Batcher):
         earlier = [layout for layout in self.earlier_layouts if layout["until"] // size == current.number]
         (batcher, world_size), *later = [*map(self._laid_out_as, earlier), (self, current.world_size)]
         start = current._replace(world_size=world_size)
-        plan = batcher._planned(start, batcher._sizes_of(start))
+        plan = batcher._planned(start, batcher._cut_of(start))
         for layout, (batcher, world_size) in zip(earlier, later, strict=True):
             plan = batcher._planned_from(plan, layout["until"] % size, current._replace(world_size=world_size))
         return plan
 
-    def _planned(self, current: Pass, sizes: np.ndarray) -> Plan:
+    def _planned(self, current: Pass, cut: Cut, samples: np.ndarray | None = None) -> Plan:
+        """`samples` says what each of the sampler's picks stands for, where they are places of another plan."""
         # From a seed of its own, so that the order says nothing about a sample's augmentation.
         seed = int(Draws(current.seed, current.number, np.array([-1])).seeds()[0])
-        sampler = current.sampler.for_bucketing(self.longest)[0]
-        members, dropped = np.split(sampler.pick(Draws(seed, 0, np.arange(sampler.size))), [sizes.sum()])
-        keys, order = self.longest[members], np.arange(len(sizes))
+        sampler = current.sampler.for_bucketing(self.longest)[0].in_epoch(current.seed, current.number)
+        members, dropped = np.split(sampler.pick(Draws(seed, 0, np.arange(sampler.size))), [cut.sizes.sum()])
+        if not len(members):
+            return Plan(dropped, cut.sizes)
+        identities = members if samples is None else samples[members]
+        keys = self.longest[members]
         if self.shuffle:
-            keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, sampler.keys_of_picks(members)).uniform(1)[:, 0])
-            order = Draws(seed, 1, order).shuffled(len(order))
+            jittered_by = identities if self.copies > 1 else sampler.keys_of_picks(members)
+            keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, jittered_by).uniform(1)[:, 0])
         places = np.argsort(keys, kind="stable")
-        if sampler.by_blocks and len(sizes):
-            places, order = _as_they_come(places, sizes)
-        steps = np.split(members[places], sizes.cumsum()[:-1])
-        return Plan(np.concatenate([*(steps[n] for n in order), dropped]), sizes[order].cumsum())
+        if sampler.by_blocks:
+            places, order = _as_they_come(places, cut)
+        else:
+            order = self._order_of_steps(cut, seed)
+        if self.copies > 1:
+            # In a random order of the samples, or the same ones would meet in each step of a hand, epoch after epoch.
+            places = places[dealt(cut, Draws(seed, 2, identities[places]).seeds())]
+        steps = np.split(members[places], cut.sizes.cumsum()[:-1])
+        return Plan(np.concatenate([*(steps[n] for n in order), dropped]), cut.sizes[order].cumsum())
+
+    def _order_of_steps(self, cut: Cut, seed: int) -> np.ndarray:
+        order = np.arange(len(cut.sizes))
+        if not self.shuffle:
+            return order
+        return spread_order(cut, seed) if self.copies > 1 else Draws(seed, 1, order).shuffled(len(order))
 
     def _planned_from(self, plan: Plan, first: int, current: Pass) -> Plan:
         """The slots before `first` are cut anew too, as a loop that starts its epoch again must keep to the budget."""
@@ -152,8 +175,10 @@ class SortingBatcher(Batcher):
     def _planned_part(self, members: np.ndarray, current: Pass) -> Plan:
         """As if these samples were a whole epoch."""
         in_order = InOrderOfBlocks if current.sampler.by_blocks else InOrder
-        batcher, part = replace(self, lengths=self.lengths[members]), current._replace(sampler=in_order(len(members)))
-        plan = batcher._planned(part, batcher.step_sizes_of_part(part))
+        part = current._replace(sampler=in_order(len(members)))
+        copies = min(self.copies, int(np.bincount(members).max()))
+        batcher = replace(self, lengths=self.lengths[members], copies=copies)
+        plan = batcher._planned(part, batcher.cut_of_part(part), members)
         return Plan(members[plan.samples], plan.stops)
 
 
@@ -163,13 +188,14 @@ class BucketBatcher(SortingBatcher):
 
     fixed: FixedBatcher
 
-    def step_sizes(self, current: Pass) -> np.ndarray:
-        return np.diff(as_array(self.fixed.stops(current, 0)).clip(max=current.sampler.size), prepend=0)
+    def cut(self, current: Pass) -> Cut:
+        sizes = np.diff(as_array(self.fixed.stops(current, 0)).clip(max=current.sampler.size), prepend=0)
+        return in_hands(sizes, self.copies) if self.copies > 1 else Cut.of_single_steps(sizes)
 
-    def step_sizes_of_part(self, part: Pass) -> np.ndarray:
+    def cut_of_part(self, part: Pass) -> Cut:
         if self.fixed.drop_last and part.sampler.size < self.fixed.batch_size * part.world_size:
-            return np.empty(0, np.int64)
-        return self.step_sizes(part)
+            return Cut.of_single_steps(np.empty(0, np.int64))
+        return self.cut(part)
 
     def describe_steps(self, world_size: int) -> str:
         rest = ", dropping the rest" if self.fixed.drop_last else ""
@@ -181,11 +207,19 @@ class BudgetBatcher(SortingBatcher):
     budget: int
     """The most that a rank's samples times its longest may come to."""
 
-    def step_sizes(self, current: Pass) -> np.ndarray:
+    def cut(self, current: Pass) -> Cut:
         # No jitter can bring a sample longer than `longest[n]` to place n of the sorted pass.
-        ordered, ceilings = np.sort(self.longest), current.sampler.for_bucketing(self.longest)[1]
+        ordered = np.sort(self.longest)
+        ceilings = current.sampler.for_bucketing(self.longest)[1]
         longest = ordered[np.searchsorted(ordered, ceilings * JITTER, side="right") - 1].tolist()
-        size, world_size, sizes, start = len(ordered), current.world_size, [], 0
+        if self.copies > 1:
+            return hands_within_budget(longest, self.budget, self.copies, current.world_size)
+        return Cut.of_single_steps(self._fullest_steps(longest, current.world_size))
+
+    def _fullest_steps(self, longest: list[int], world_size: int) -> np.ndarray:
+        size = len(longest)
+        sizes = []
+        start = 0
         while start < size:
             each = 1
             while start + each * world_size < size:
@@ -196,31 +230,35 @@ class BudgetBatcher(SortingBatcher):
             start += sizes[-1]
         return np.array(sizes)
 
-    def step_sizes_of_part(self, part: Pass) -> np.ndarray:
+    def cut_of_part(self, part: Pass) -> Cut:
         """A rank that the last step leaves empty would repeat a sample, so the nearest step that can spares some.
 
         The steps from there on have one sample for each rank, which any budget allows.
         """
-        sizes = self.step_sizes(part)
-        missing, can_spare = part.world_size - sizes[-1], np.flatnonzero(sizes > part.world_size)
-        if missing > 0 and len(can_spare):
-            sizes[can_spare[-1]] -= missing
-            sizes[-1] += missing
-        return sizes
+        cut = self.cut(part)
+        missing = part.world_size - cut.sizes[-1]
+        can_spare = np.flatnonzero(cut.sizes > part.world_size)
+        if missing > 0 and len(can_spare) and self.copies == 1:  # a hand's steps are of one size already
+            cut.sizes[can_spare[-1]] -= missing
+            cut.sizes[-1] += missing
+        return cut
 
     def describe_steps(self, world_size: int) -> str:
         return f"{self.budget} steps on {world_size} rank(s)"
 
 
-def _as_they_come(by_length: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places that fill these steps, and the order of the steps, such that each is taken as soon as it is full.
+def _as_they_come(by_length: np.ndarray, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+    """The places that fill these hands, and the order of the steps, such that each hand is taken as soon as it is full.
 
-    Neighbouring steps of one size form a band, whose samples any of them can take within its budget.
+    Neighbouring hands with steps of one size form a band, whose samples any of them can take within its budget.
     """
+    sizes = np.add.reduceat(cut.sizes, cut.first_steps)
+    widest_steps = np.maximum.reduceat(cut.sizes, cut.first_steps)
     numbers = np.arange(len(sizes)) * _BANDS // len(sizes)
-    bands = ((np.diff(numbers, prepend=0) != 0) | (np.diff(sizes, prepend=0) != 0)).cumsum()
+    bands = ((np.diff(numbers, prepend=0) != 0) | (np.diff(widest_steps, prepend=0) != 0)).cumsum()
     places = by_length[np.lexsort((by_length, np.repeat(bands, sizes)))]
-    return places, places[sizes.cumsum() - 1].argsort()
+    full_at = places[sizes.cumsum() - 1]
+    return places, full_at[cut.hands].argsort(kind="stable")
 
 
 def budgeted_batches(lengths: np.ndarray, budget: int, ranks: Ranks) -> list[range]:

@@ -16,10 +16,15 @@ class Merged(Sampler):
 
     corpora: tuple[Sampler, ...]
     """Their samples are numbered end to end."""
+    described: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def of(cls, corpora: Sequence[Sampler]) -> "Merged":
-        return cls(min(corpus.size for corpus in corpora), tuple(corpora))
+    def of(cls, corpora: Sequence[Sampler], described: dict[str, Any]) -> "Merged":
+        """`described` is what a sampler of all the samples has taken from the data."""
+        return cls(min(corpus.size for corpus in corpora), tuple(corpora), tuple(described.items()))
+
+    def describe(self) -> dict[str, Any]:
+        return dict(self.described)
 
     def pick(self, draws: Draws) -> np.ndarray:
         picks, start = [], 0

@@ -126,6 +126,17 @@ class Mixed(Sampler):
         chooser, ceilings = self.chooser.for_bucketing(lengths)
         return replace(self, chooser=chooser), ceilings
 
+    def in_epoch(self, seed: int, number: int) -> Sampler:
+        return replace(self, chooser=self.chooser.in_epoch(seed, number))
+
+    @property
+    def has_random_rounds(self) -> bool:
+        return self.chooser.has_random_rounds
+
+    @property
+    def most_copies(self) -> int:
+        return self.chooser.most_copies
+
     def keys_of_picks(self, picks: np.ndarray) -> np.ndarray:
         return self.chooser.keys_of_picks(picks)
 

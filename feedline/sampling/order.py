@@ -9,6 +9,7 @@ slots out like cards. With 11 samples and two ranks at batch size 2:
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 from feedline.draws import Draws
 from feedline.sampling.batchers import Batcher, Pass
 from feedline.sampling.ranks import Ranks
-from feedline.sampling.samplers import Sampler
+from feedline.sampling.samplers import SPACING, Sampler
 from feedline.util.indices import as_array
 
 
@@ -40,6 +41,8 @@ class TrainingOrder:
     ranks: Ranks
     numbered: bool = False
     """Whether draws carry their step, so that a batch depends on the size of the steps before it."""
+    spacing: int | None = None
+    """The places in a step when the run began, if it has."""
 
     @property
     def size(self) -> int:
@@ -59,13 +62,13 @@ class TrainingOrder:
 
     def steps(self, position: int) -> Iterator[Step]:
         """The endless stream of this rank's steps from `position` on."""
-        size, (rank, world_size) = self.size, self.ranks
+        size = self.size
         number, first = divmod(position, size)
         while True:
             stops = self.batcher.stops(self._pass(number), first)
             for stop in stops:
                 # A rank left empty repeats slot 0: with fewer steps than the others it would hang them.
-                slots = range(first + rank, min(stop, size), world_size) or range(1)
+                slots = self.batcher.slots(first, min(stop, size), self.ranks) or range(1)
                 yield Step(number, slots, number * size + (size if stop == stops[-1] else stop))
                 first = stop
             number, first = number + 1, 0
@@ -78,7 +81,8 @@ class TrainingOrder:
     def describe(self) -> dict[str, Any]:
         sizes = {"the samples in a step": next(self.steps(0)).end} if self.numbered else {}
         mixing = self.sampler.describe_mixing()
-        return {"seed": self.seed} | self.batcher.describe(self.ranks.world_size) | mixing | sizes
+        spacing = {SPACING: self._spacing} if self._spacing else {}
+        return {"seed": self.seed} | self.batcher.describe(self.ranks.world_size) | mixing | sizes | spacing
 
     def describe_for_ranks(self) -> dict[str, Any]:
         """What all ranks must share, of which a resume may change the batch size."""
@@ -90,4 +94,14 @@ class TrainingOrder:
         return (step.pass_number + 1) * self.batcher.count(current, 0) - left - 1
 
     def _pass(self, number: int) -> Pass:
-        return Pass(self.sampler, self.seed, number, self.ranks.world_size)
+        return Pass(self._spaced_sampler, self.seed, number, self.ranks.world_size)
+
+    @property
+    def _spacing(self) -> int | None:
+        if not self.sampler.is_spaced:
+            return None
+        return self.spacing or self.batcher.places_in_a_step(self.ranks.world_size)
+
+    @cached_property
+    def _spaced_sampler(self) -> Sampler:
+        return self.sampler.spaced_for(self._spacing) if self._spacing else self.sampler

@@ -10,6 +10,8 @@ from feedline.draws import Draws
 
 MIXING = "the mixing of blocks"
 """A setting of the stream. A run whose checkpoint lacks it goes on without."""
+SPACING = "the step that repeats are spaced for"
+"""A setting of the stream. A run keeps the value that it began with, so that a resume changes no order."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,18 @@ class Sampler(ABC):
     """The places in an epoch."""
     by_blocks: ClassVar[bool] = False
     """Whether samples are cheap to read only near their places, so that bucketing must not move them far."""
+    is_spaced: ClassVar[bool] = False
+    """Whether its order depends on `spaced_for`."""
+
+    @property
+    def has_random_rounds(self) -> bool:
+        """Whether each epoch is a new arrangement of its samples, and not their stored order or independent picks."""
+        return False
+
+    @property
+    def most_copies(self) -> int:
+        """Of one sample in a bucketed epoch."""
+        return 1
 
     @abstractmethod
     def pick(self, draws: Draws) -> np.ndarray:
@@ -30,6 +44,18 @@ class Sampler(ABC):
     def draws_of_picks(self, draws: Draws) -> Draws:
         """The draws that augment the picked samples."""
         return draws
+
+    def spaced_for(self, step: int) -> "Sampler":
+        """One that keeps the repeats of a sample out of any `step` consecutive places."""
+        return self
+
+    def with_copies_apart(self, gap: int) -> "Sampler":
+        """One with the same picks in each epoch, in which so many consecutive ones differ if they can."""
+        return self
+
+    def in_epoch(self, seed: int, number: int) -> "Sampler":
+        """For bucketing, which picks with a seed of the epoch's own: one that knows the run's seed and epoch too."""
+        return self
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple["Sampler", np.ndarray]:
         """One that draws alike, and for each n the most that the nth shortest sample of any of its epochs can be."""
@@ -61,6 +87,10 @@ class InOrderOfBlocks(InOrder):
 
 
 class Shuffled(Sampler):
+    @property
+    def has_random_rounds(self) -> bool:
+        return True
+
     def pick(self, draws: Draws) -> np.ndarray:
         return draws.shuffled(self.size)
 

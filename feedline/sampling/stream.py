@@ -8,10 +8,10 @@ from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.sampling.agreement import first_ranks_seed
-from feedline.sampling.bucketing import LAYOUT, SortingBatcher
+from feedline.sampling.bucketing import COPIES_APART, LAYOUT, SortingBatcher
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
-from feedline.sampling.samplers import MIXING
+from feedline.sampling.samplers import MIXING, SPACING
 from feedline.util.hparams import describe_changes
 from feedline.util.versions import check_version
 
@@ -50,6 +50,11 @@ class Cursor:
             return given
         return (self.stream or {}).get("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
 
+    @property
+    def spacing(self) -> int | None:
+        """That of the run so far."""
+        return self.stream.get(SPACING) if self.position and self.stream else None
+
     def follow(self, seed: int) -> None:
         """Take another rank's seed in place of the one from `seed_everything`, unless training has begun."""
         if not self.position:
@@ -57,8 +62,8 @@ class Cursor:
 
     def enter(self, stream: dict[str, Any]) -> None:
         """Refuse to continue in another stream, where the position would mean other samples."""
-        if self._began_without_mixing():
-            stream = {name: value for name, value in stream.items() if name != MIXING}
+        lacking = [name for name in (MIXING, COPIES_APART) if self._began_without(name)]
+        stream = {name: value for name, value in stream.items() if name not in lacking}
         if self.position and self.stream:
             defaults = {name: STREAM_DEFAULTS.get(name) for name in (*stream, *self.stream)}
             free = {"rules": None}  # they explain a change, and are none themselves
@@ -82,8 +87,11 @@ class Cursor:
 
     def continued(self, order: TrainingOrder) -> TrainingOrder:
         """`order`, such that the rest of this epoch holds just the samples that have not come up."""
-        if self._began_without_mixing():
+        order = replace(order, spacing=self.spacing)
+        if self._began_without(MIXING):
             order = replace(order, sampler=order.sampler.without_mixing())
+        if self._began_without(COPIES_APART) and isinstance(order.batcher, SortingBatcher) and order.batcher.copies > 1:
+            order = replace(order, batcher=replace(order.batcher, copies=1))
         start = self.position - self.position % order.size
         layouts = [each for each in self.earlier_layouts if start < each["until"] < start + order.size]
         if self.stream and self.position > start and self.changes_layout(order):
@@ -94,7 +102,7 @@ class Cursor:
 
     def warn_if_slow(self, order: TrainingOrder) -> None:
         """If a new run would shuffle by blocks, as `order` does, and this one cannot."""
-        if self._began_without_mixing() and order.sampler.describe_mixing() and not self.has_warned:
+        if self._began_without(MIXING) and order.sampler.describe_mixing() and not self.has_warned:
             self.has_warned = True
             warnings.warn(
                 "The checkpoint's run shuffles over all samples, and goes on in that order. That reads this set many "
@@ -103,8 +111,8 @@ class Cursor:
                 stacklevel=1,
             )
 
-    def _began_without_mixing(self) -> bool:
-        return bool(self.position and self.stream and MIXING not in self.stream)
+    def _began_without(self, setting: str) -> bool:
+        return bool(self.position and self.stream and setting not in self.stream)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"version": STATE_VERSION, "position": self.position, "stream": dict(self.stream or {})}

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.draws import Draws
 from feedline.kernels.jit import jit
+from feedline.sampling.evenly_spaced import EvenlySpaced
 from feedline.sampling.samplers import Sampler
 
 _COUNTED = 3  # most units hold so few samples, and counting them has no branch to mispredict
@@ -82,6 +83,18 @@ class Weighted(Sampler):
             sampler = Weighted.of(np.diff(self.ends, prepend=0)[order], replacement=False, order=order)
             self._by_length[:] = [(lengths, sampler, lengths[order[sampler.firsts[1:]]])]
         return self._by_length[0][1:]
+
+    @property
+    def has_random_rounds(self) -> bool:
+        return not self.replacement
+
+    @cached_property
+    def most_copies(self) -> int:
+        """A stretch may reach into one unit more than its length."""
+        return int(np.ceil(np.diff(self.ends, prepend=0).max())) + 1
+
+    def with_copies_apart(self, gap: int) -> Sampler:
+        return self if self.replacement else EvenlySpaced(self.size, chooser=self, gap=gap)
 
     def keys_of_picks(self, picks: np.ndarray) -> np.ndarray:
         return np.arange(len(picks))

@@ -12,6 +12,7 @@ import torch
 import feedline.datamodules as datamodules
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State, data_states
+from feedline.datamodules.combined.processor import MixtureProcessor
 from feedline.errors import ConfigError, DataError, listed
 from feedline.serving.mixin import check_settings, full_name, lost_argument, make_processor
 from feedline.serving.processor import Processor, Settings
@@ -48,6 +49,26 @@ def load_processor(
         )
     elif source is not None:
         raise ConfigError(f"source={source!r} names a module of a mixture, but the checkpoint is of one {writer}.")
+    if "in_mixture" not in state:
+        return _processor_of(content, writer, state, classes, given)
+    given = dict(given)
+    around = _mixtures_transform(state, given)
+    return MixtureProcessor(_processor_of(content, writer, state, classes, given), state["in_mixture"], around)
+
+
+def _mixtures_transform(module: State, given: dict[str, Any]) -> Any:
+    """Takes it out of `given`. It goes by `mixture_transform` where the module has an `eval_transform` too."""
+    name = "mixture_transform" if "eval_transform" in module.get("unsaved", ()) else "eval_transform"
+    if not module["in_mixture"]["has_transform"]:
+        return None
+    if name not in given:
+        raise lost_argument(name)
+    return given.pop(name)
+
+
+def _processor_of(
+    content: Mapping[str, Any], writer: str, state: State, classes: Sequence[str] | None, given: dict[str, Any]
+) -> Processor:
     settings = state.get("processor") or _earlier_settings(content, writer, state, given)
     check_settings(settings)
     if classes is not None and settings.get("classes") not in (None, list(classes)):

@@ -78,13 +78,13 @@ def test_names_that_contradict_are_refused(tmp_path):
         LMDBDataModule(train=pets, classes=["dog", "cat"]).setup()
 
 
-def test_databases_combine_only_if_their_named_classes_agree(tmp_path, database):
+def test_bare_numbers_combine_only_with_classes_that_keep_theirs(tmp_path, database):
     def combine(*paths):
         return len(CombinedDataModule(modules=[LMDBDataModule(train=path) for path in paths]).dataset("train"))
 
     pets, birds = converted(tmp_path / "pets", "cat", "dog"), converted(tmp_path / "birds", "hen", "owl")
     assert combine(database, pets, pets) == 26
-    with pytest.raises(ConfigError, match=r"Module 2 .* classes was \['cat', 'dog'\] and is now \['hen', 'owl'\]"):
+    with pytest.raises(ConfigError, match="labels of module 0 are bare numbers"):
         combine(database, pets, birds)
 
 
@@ -92,5 +92,5 @@ def test_numbered_speech_labels_do_not_combine_with_named_ones(tmp_path):
     folder = clips(tmp_path / "clips", 2, "yes_")
     modules = [SequenceDataModule(train=folder, labels=pattern) for pattern in (r"_(\d)", "^(...)")]
     for order in (modules, modules[::-1]):
-        with pytest.raises(ConfigError, match="classes was"):
+        with pytest.raises(ConfigError, match="differ in classes"):
             CombinedDataModule(modules=order).setup()

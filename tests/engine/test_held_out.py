@@ -38,7 +38,7 @@ def test_a_mixture_refuses_modules_that_train_on_what_another_evaluates():
 
     pictures("a", *range(8)), pictures("b", *range(8))
     for leaky in ({"train": "b", "val": "a"}, {"train": "a", "val_fraction": 0.5}):
-        with pytest.raises(ConfigError, match="Module 0 trains on 8 sample"):
+        with pytest.raises(ConfigError, match="8 sample.* that module 0 trains on"):
             opened({}, leaky)
     with pytest.raises(ConfigError, match="may be evaluated on"):
         opened({}, {"train": "a"}, val_fraction=0.5)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from feedline import ConfigError, Draws
 from feedline.datamodules import CombinedDataModule, ImageDataModule
-from feedline.datasets import splits
+from feedline.datasets import ordering
 from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, padding_share
@@ -174,7 +174,7 @@ def test_a_resume_keeps_the_order_that_the_run_began_in(large_groups, monkeypatc
     copy = shutil.copy(large_groups / "a.parquet", "copy.parquet")
     with monkeypatch.context() as patches:
         if not began_mixed:
-            patches.setattr(splits, "MOST_TIMES_READ", 10**9)
+            patches.setattr(ordering, "MOST_TIMES_READ", 10**9)
         quiet_trainer(max_steps=12, callbacks=[every_step("run")]).fit(unbroken := Probe(), make())
     quiet_trainer(max_steps=12, callbacks=[every_step("again")]).fit(resumed := Probe(), make(), ckpt_path="run/5.ckpt")
     quiet_trainer(max_steps=12).fit(twice := Probe(), make(), ckpt_path="again/9.ckpt")
@@ -199,7 +199,7 @@ def test_a_run_that_keeps_a_slow_order_is_told_so_once(large_groups, monkeypatch
         return data.state_dict()
 
     with monkeypatch.context() as patches:
-        patches.setattr(splits, "MOST_TIMES_READ", 10**9)
+        patches.setattr(ordering, "MOST_TIMES_READ", 10**9)
         older = begun()
         assert resumed_with_warnings(older)[0] == 0
     assert resumed_with_warnings(older)[0] == 1

@@ -1,24 +1,10 @@
 from collections import Counter
 
-import numpy as np
-import pytest
-import soundfile
 import torch
 
-from feedline import ConfigError
 from feedline.datamodules import CombinedDataModule, SequenceDataModule
 from feedline.testing import plain
 from support.speech import clips
-
-
-def test_modules_that_do_not_fit_are_refused_in_setup(tmp_path):
-    first, other = SequenceDataModule(train=clips(tmp_path / "a", 2), labels="(.)"), clips(tmp_path / "b", 1, "b")
-    for options, message in [({}, "keys was"), ({"labels": "(b)"}, "classes was")]:
-        with pytest.raises(ConfigError, match=message):
-            CombinedDataModule(modules=[first, SequenceDataModule(train=other, **options)]).setup()
-    soundfile.write(other / "b0.wav", np.zeros(9), 16000)
-    with pytest.raises(ConfigError, match="sample rates was"):
-        CombinedDataModule(modules=[first, SequenceDataModule(train=other, labels="(0)")]).setup()
 
 
 def test_combined_corpora(tmp_path):

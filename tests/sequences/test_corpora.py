@@ -11,7 +11,7 @@ import yaml
 
 from feedline import ConfigError, DataError
 from feedline.cli import main
-from feedline.datamodules import CombinedDataModule, Feature, SequenceDataModule
+from feedline.datamodules import Feature, SequenceDataModule
 from feedline.datamodules.sequences import audio_track
 from feedline.layouts.readers import manifests
 from support import corpora
@@ -294,12 +294,6 @@ def test_a_manifest_names_the_files_of_features(tmp_path):
     )
     batch = whole(SequenceDataModule(train=source, inputs=[Feature(tmp_path / "f0", ".f0")]))
     assert batch["input"][:, 0, 0].tolist() == list(range(16)) and batch["text"] == TEXTS
-
-
-def test_combining_drops_a_key_that_one_module_lacks(tmp_path):
-    modules = [SequenceDataModule(train=write_corpus(layout, tmp_path)) for layout in ("NeMo", "LJSpeech")]
-    batch = CombinedDataModule(modules=modules).batch("train", [17, 0])
-    assert batch["text"] == [TEXTS[1], TEXTS[0]] and "speaker" not in batch
 
 
 def test_speakers_are_a_field(tmp_path):

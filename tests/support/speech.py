@@ -37,3 +37,13 @@ def noises(folder, lengths, rate=16_000, seed=0):
         soundfile.write(f"{folder}/{number:02}.wav", samples, rate)
         written.append(samples / np.float32(32768))
     return written
+
+
+def real_corpora(real_data):
+    """The arguments of three modules: 8 long utterances, 5 of another rate, and 900 short ones."""
+    sources = {
+        "books": "speech-corpora/LibriSpeech/test-other",
+        "studio": "speech-corpora/LJSpeech-1.1",
+        "digits": "speech/fsdd/recordings",
+    }
+    return {name: {"train": real_data / path, "sample_rate": 8000} for name, path in sources.items()}

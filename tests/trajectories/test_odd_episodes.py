@@ -81,8 +81,8 @@ def test_depth_maps_of_any_form_are_turned_upright(tmp_path, shape):
 @pytest.mark.parametrize(
     ("rate", "joints", "window", "refusal"),
     [
-        (30, "xyz", {"action": range(2)}, "frames a second was 10 and is now 30"),
-        (10, "yxz", None, r"was \['x', 'y', 'z'\] and is now \['y', 'x', 'z'\]"),
+        (30, "xyz", {"action": range(2)}, "frames a second.* 10.* 30"),
+        (10, "yxz", None, r"\['x', 'y', 'z'\].*\['y', 'x', 'z'\]"),
         (30, "xyz", None, None),
         (10, "abc", {"action": range(2)}, None),
     ],

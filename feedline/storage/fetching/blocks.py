@@ -32,10 +32,9 @@ class Blocks(NamedTuple):
         """How many version 0.2 shuffled together. Checkpoints rely on it, so it follows from the data alone."""
         return self._fitting_in(_WINDOW_BYTES)
 
-    @property
-    def lanes(self) -> int:
-        """How many are read side by side. Checkpoints rely on that too."""
-        return self._fitting_in(2 * _WINDOW_BYTES)
+    def lanes_in(self, share: float) -> int:
+        """How many are read side by side, within a share of the memory. Checkpoints rely on that too."""
+        return self._fitting_in(int(2 * _WINDOW_BYTES * share))
 
     def of(self, samples: np.ndarray) -> "Blocks":
         return self._replace(numbers=self.numbers[samples], finest=self.finest and self.finest.of(samples))

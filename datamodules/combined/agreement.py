@@ -1,0 +1,70 @@
+"""Refusing modules whose samples mean different things under one key."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from feedline.datamodules.combined.classes import CLASS_KEYS
+from feedline.datamodules.combined.forms import Form, Forms
+from feedline.datamodules.combined.members import Member
+from feedline.datamodules.combined.parts import Part
+from feedline.errors import ConfigError
+
+
+def refuse_other_conventions(parts: Sequence[Part]) -> None:
+    """Such as rates and joint orders, which batches do not show."""
+    first: dict[str, tuple[Part, Any]] = {}
+    for part in parts:
+        for name, value in part.split.dataset.conventions().items():
+            earlier, agreed = first.setdefault(name, (part, value))
+            if earlier.number != part.number and value != agreed:
+                raise _disagreement(name, name, (earlier, repr(agreed)), (part, repr(value)))
+
+
+def refuse_other_forms(parts: Sequence[Part], forms: Sequence[Forms], *, shapes_too: bool) -> None:
+    first: dict[str, tuple[Part, Form]] = {}
+    for part, own in zip(parts, forms, strict=True):
+        for key, form in own.items():
+            earlier, agreed = first.setdefault(key, (part, form))
+            if earlier.number == part.number:
+                continue
+            if not form.can_join(agreed):
+                raise _disagreement(f"the type of {key!r}", "types", (earlier, str(agreed)), (part, str(form)))
+            if shapes_too and not form.has_shape_of(agreed):
+                raise shape_error(key, (earlier, agreed.shape), (part, form.shape))
+            pad_values = str(agreed.pad_value), str(form.pad_value)  # as NaN does not equal itself
+            if "None" not in pad_values and form.pad_value != agreed.pad_value and pad_values[0] != pad_values[1]:
+                raise _disagreement(
+                    f"the padding of {key!r}", "padding", (earlier, pad_values[0]), (part, pad_values[1])
+                )
+
+
+def refuse_unclear_classes(members: Sequence[Member], parts: Sequence[Part], forms: Sequence[Forms]) -> None:
+    """Where the modules' classes differ, each label must be known by its name."""
+    renumbered = [part for part in parts if part.renumbering]
+    for part, own in zip(parts, forms, strict=True):
+        has_labels = any(key in own for key in CLASS_KEYS)
+        classes = members[part.number].module.classes
+        if renumbered and has_labels and not classes:
+            raise ConfigError(
+                f"The labels of {part.title} are bare numbers, and those of {renumbered[0].title} are numbered anew by "
+                "their names. Give that module classes=[...], to say what its numbers stand for."
+            )
+        if part.renumbering and part.renumbering.moves_any and not has_labels and {"mask", "point_label"} & set(own):
+            raise ConfigError(
+                f"The classes of {part.title}, {classes}, have other numbers in the mixture, and the values of masks "
+                "and of points are not numbered anew. Store them with the same classes in all modules."
+            )
+
+
+def shape_error(key: str, first: tuple[Part, Sequence[int]], second: tuple[Part, Sequence[int]]) -> ConfigError:
+    sides = [(part, str(list(shape))) for part, shape in (first, second)]
+    return _disagreement(f"the shape of {key!r}", "shapes", *sides)
+
+
+def _disagreement(what: str, subject: str, *sides: tuple[Part, str]) -> ConfigError:
+    """`subject` is what the datasets' `reconciled_by` may have advice on."""
+    found = ", and ".join(f"{part.title} has {value}" for part, value in sides)
+    advice = [part.split.dataset.reconciled_by.get(subject) for part, _ in sides]
+    argument = next(filter(None, advice), None)
+    fix = f"Make them agree, with {argument}." if argument else "Make them agree."
+    return ConfigError(f"The modules differ in {what}: {found}. {fix}")
