@@ -72,6 +72,9 @@ class ChunkPolicy(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.evaluate("test", batch)
 
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
+        return {self.action_key: self(batch[self.state_key])}
+
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         """In the stored units, which for PushT are pixels of a 512x512 table."""
         data: TrajectoryDataModule = self.trainer.datamodule  # type: ignore[attr-defined]

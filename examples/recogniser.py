@@ -70,7 +70,10 @@ class Recogniser(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self._score("test", batch)
 
-    def predict_step(self, batch: dict[str, Any]) -> list[str]:
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, list[str]]:
+        return {"name": batch["name"], "text": self.transcribe(batch)}
+
+    def transcribe(self, batch: dict[str, Any]) -> list[str]:
         scores, frames = self(batch)
         best = (row[:count] for row, count in zip(scores.argmax(2).tolist(), frames.tolist(), strict=True))
         return [self.tokenizer.decode(row) for row in best]
@@ -81,7 +84,7 @@ class Recogniser(LightningModule):
     def _score(self, stage: str, batch: dict[str, Any]) -> None:
         """The metric sums errors and words over all ranks, where a mean of the batches' rates would be biased."""
         errors: Any = self.errors[stage]
-        errors.update(self.predict_step(batch), list(map(spoken, batch["text"])))
+        errors.update(self.transcribe(batch), list(map(spoken, batch["text"])))
         self.log(f"{stage}/wer", errors, batch_size=len(batch["index"]), prog_bar=True)
 
 

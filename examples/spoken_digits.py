@@ -14,6 +14,7 @@ from torch.nn import functional
 from feedline import DataError
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import Feature, SequenceDataModule
+from feedline.examples.shared import class_probabilities
 
 RATE, WINDOW, HOP, BANDS = 8000, 256, 80, 32
 
@@ -22,10 +23,13 @@ class SpokenDigits(SequenceDataModule):
     """The official split: takes 0 to 4 are for testing.
 
     Args:
-        root: The folder of `<digit>_<speaker>_<take>.wav` files.
+        root: The folder of `<digit>_<speaker>_<take>.wav` files. It is not read where there is `predict`.
     """
 
     def __init__(self, *, root: str | os.PathLike, **options: Any) -> None:
+        if options.get("predict"):  # new recordings, which may have any names
+            super().__init__(**options | {"val_fraction": None})
+            return
         names = [file.stem for file in Path(root).glob("[0-9]_*_*.wav")]
         if not names:
             raise DataError(f"{root} holds no files like 0_george_0.wav. Give the dataset's recordings folder.")
@@ -80,6 +84,9 @@ class SpeechClassifier(LightningModule):
 
     def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self.evaluate("test", batch)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return class_probabilities(self, self(batch["input"], batch["input_length"]))
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         correct = self(batch["input"], batch["input_length"]).argmax(1) == batch["label"]

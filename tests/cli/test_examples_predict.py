@@ -1,10 +1,12 @@
 """Every shipped config predicts from its run alone, for a whole source and for one file of it."""
 
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import yaml
+from lightning.pytorch import LightningModule
 from test_examples import CONFIGS, QUIET, ROOT
 
 from feedline.cli import main
@@ -25,11 +27,14 @@ EXPECTED = {
     "language_model": (["--model.new_tokens=2"], "prompt text", None),
     "modelnet": ([], "name label probability", "*.off"),
     "episodes": ([], "task variation action", None),
+    "pusht": ([], "episode frame task action", None),
     "scenes": ([], "prediction", None),
     "segmentation": ([*_TINY, "--data.crop=32"], "name mask", "*.png"),
     "shapenet_part": ([], "name point_index point_label", "*.txt"),
+    "spoken_digits": ([], "name label probability", "*.wav"),
     "video": (["--model.classes=3", "--data.crop=16"], "name label probability", "*.mp4"),
 }
+TESTED_APART = ("digit_rehearsal", "speech_recognition")
 INSIDE = {"imagenet": "val", "cifar10": "cifar10_test_lmdb", "detection": "images/train"}
 
 
@@ -43,6 +48,14 @@ def fit(name, *flags):
 def predicted(*arguments):
     assert main(["predict", "--resume=first", *arguments, "--output=out.jsonl", "--overwrite"]) == 0
     return read_rows("out.jsonl")
+
+
+def test_no_example_is_left_out():
+    assert {file.stem for file in ROOT.glob("configs/*.yaml")} == {*EXPECTED, *TESTED_APART}
+    for file in ROOT.glob("examples/[a-z]*.py"):
+        for kind in vars(import_module(f"feedline.examples.{file.stem}")).values():
+            if isinstance(kind, type) and LightningModule in kind.__mro__[1:]:
+                assert kind.predict_step is not LightningModule.predict_step, kind
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from feedline.examples.recogniser import MODEL, Recogniser, spoken
 from feedline.testing.probe import quiet_trainer
 from support.corpora import encoded
 from support.pictures import write_files
+from support.predictions import read_rows
 from support.ranks import on_two_ranks
 
 TEXTS = ["a", "b a, b!", "a a b b a a b", "b", "a b"]
@@ -51,16 +52,21 @@ def score(folder):
 @pytest.mark.slow
 def test_the_word_error_rate_is_exact_over_uneven_ranks(tiny):
     data = SequenceDataModule(predict=tiny / "set", batch_size=1)
-    heard = [text for texts in quiet_trainer().predict(Recogniser(str(tiny / "model")), data) for text in texts]
+    heard = [batch["text"][0] for batch in quiet_trainer().predict(Recogniser(str(tiny / "model")), data)]
     assert on_two_ranks(score, tiny) == [pytest.approx(float(word_error_rate(heard, list(map(spoken, TEXTS)))))] * 2
 
 
-def test_the_config_trains(tiny):
+def test_the_config_trains_and_predicts(tiny):
     names = [f"--{key}={tiny / 'model'}" for key in ("model.name", "data.tokenizer.name")]
     sources = [f"--data.{role}={tiny / 'set'}" for role in ("train", "val")]
-    assert main(["fit", "--config=speech_recognition", *names, *sources, "--trainer.max_steps=2"]) == 0
+    assert (
+        main(["fit", "--config=speech_recognition", *names, *sources, "--trainer.max_steps=2", "--resume=first"]) == 0
+    )
     before, after = Recogniser(str(tiny / "model")), Recogniser.load_from_checkpoint(next(Path().rglob("*.ckpt")))
     assert not torch.equal(before.network.lm_head.weight, after.network.lm_head.weight)
+    assert main(["predict", "--resume=first", str(tiny / "set/3.wav"), "--output=heard.csv"]) == 0
+    [row] = read_rows("heard.csv")
+    assert list(row) == ["index", "name", "text"] and row["name"] == "3"
 
 
 @pytest.mark.slow
@@ -76,5 +82,5 @@ def test_the_pretrained_model_hears_what_it_does_in_a_plain_loop(real_data):
             heard += processor.batch_decode(network(values).logits.argmax(2))
     sets, model = [root / "test-clean", root / "test-other"], Recogniser()
     data = SequenceDataModule(test=sets, predict=sets, sample_rate=16_000, mono=True, batch_size=1)
-    assert [texts[0] for texts in quiet_trainer().predict(model, data)] == heard and len(heard) == 12
+    assert [batch["text"][0] for batch in quiet_trainer().predict(model, data)] == heard and len(heard) == 12
     assert quiet_trainer().test(model, data)[0]["test/wer"] == pytest.approx(0.132, abs=0.0005)
