@@ -6,9 +6,11 @@ from typing import Any
 from jsonargparse import Namespace
 
 from feedline.cli.evaluation import Evaluation
+from feedline.codecs import AUDIO
 from feedline.datamodules import SceneDataModule, ScenePairDataModule
 from feedline.datasets.sources import role_of
 from feedline.errors import ConfigError, listed
+from feedline.storage import entry_at
 from feedline.storage.network.urls import locate
 from feedline.storage.patterns import expand
 
@@ -60,6 +62,8 @@ def put_paths(data: Namespace | None, asked: Evaluation) -> None:
     _drop_set(data, asked.role)
     _drop_set(chosen, asked.role)
     chosen.init_args[asked.role] = _source_for(chosen.class_path, asked.paths)
+    if asked.run and not any("inputs" in flag for flag, _ in asked.flags):
+        _read_audio_of_paths(chosen.init_args, asked)
 
 
 def _modules_of(arguments: Any) -> dict[str, Any]:
@@ -91,6 +95,26 @@ def _drop_set(data: Namespace, role: str) -> None:
     for name in dropped:
         if name in arguments:
             arguments[name] = None
+
+
+def _read_audio_of_paths(arguments: Namespace, asked: Evaluation) -> None:
+    """Speech's `inputs` look each name up in a folder, where the run's own recordings may have the names of PATH's."""
+    audio = [feature for feature in arguments.get("inputs") or () if _is_audio(feature["ext"])]
+    if len(audio) != 1:
+        return
+    entries = [entry_at(path) for path in expand(asked.paths)]
+    if all(entry.is_file and _is_audio(entry.name) for entry in entries):
+        folder = entries[0].path.parent
+        if any(entry.path.parent != folder for entry in entries):
+            raise ConfigError("The run has inputs, which are read from one folder. Give PATH as that folder.")
+        audio[0]["folder"] = str(folder)
+        arguments[asked.role] = [entry.path.stem for entry in entries]
+    elif len(entries) == 1 and entries[0].is_folder:
+        audio[0]["folder"] = asked.paths[0]
+
+
+def _is_audio(name: str) -> bool:
+    return name.lower().endswith(tuple(AUDIO))
 
 
 def _source_for(class_path: str, paths: list[str]) -> Any:

@@ -15,7 +15,7 @@ import yaml
 from feedline.cli import main
 from feedline.cli.evaluation import Evaluation
 from feedline.cli.run_lock import lock_run
-from support import children, objects, servers
+from support import children, corpora, objects, servers
 from support.pictures import CLASSES, class_files, encoded, write_files
 from support.predictions import column, read_rows
 
@@ -178,6 +178,22 @@ def test_each_way_to_give_a_path():
 
 
 @pytest.mark.slow
+def test_a_mixture_needs_its_module_named(capsys):
+    modules = {
+        name: {"class_path": "ImageDataModule", "init_args": IMAGES | {"train": name}} for name in ("day", "night")
+    }
+    write_files(Path("day"), class_files())
+    write_files(Path("night"), class_files())
+    assert fit(data={"class_path": "CombinedDataModule", "init_args": {"modules": modules, "num_workers": 0}}) == 0
+    shutil.rmtree("day")
+    shutil.rmtree("night")
+    assert main(["predict", "--resume=first", "new"]) == 1
+    assert "--source: day, night" in capsys.readouterr().err
+    rows = predicted("--resume=first", "new", "--source=night")
+    assert [(row["name"], row["label"], row["module"]) for row in rows] == [(f"{n}.png", CLASSES[2], 1) for n in "abc"]
+
+
+@pytest.mark.slow
 def test_new_images_are_not_taken_for_training_images_of_the_same_name():
     scenes = objects.scenes(6)
     write_files(Path("set"), objects.coco(scenes))
@@ -188,6 +204,19 @@ def test_new_images_are_not_taken_for_training_images_of_the_same_name():
     for path in ("others/objects.json", "others/000.png"):
         assert column(predicted("--resume=first", path), "mean") == [0]
     assert predicted("--resume=first", "others/objects.json", "--data.images=set/train2017")[0]["mean"] > 0
+
+
+@pytest.mark.slow
+def test_new_recordings_are_not_taken_for_those_in_the_folder_of_inputs():
+    for folder, level in (("wav", 0.25), ("others", 0.5)):
+        write_files(Path(folder), {f"{name}.wav": corpora.encoded(np.full(400, level)) for name in "ab"})
+    write_files(Path(), {"names.lst": "a\nb"})
+    arguments = {"train": "names.lst", "inputs": [{"folder": "wav", "ext": ".wav"}], "num_workers": 0}
+    assert fit(data={"class_path": "SequenceDataModule", "init_args": arguments}) == 0
+    for paths in (["others"], ["others/*.wav"], ["others/a.wav", "others/b.wav"]):
+        rows = predicted("--resume=first", *paths)
+        assert [(row["name"], row["mean"]) for row in rows] == [("a", 0.5), ("b", 0.5)]
+    assert column(predicted("--resume=first", "names.lst"), "mean") == [0.25, 0.25]
 
 
 @pytest.mark.slow

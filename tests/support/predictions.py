@@ -49,7 +49,7 @@ class Counter(LightningModule):
             "label": torch.full((count,), 2),
             "steps": self.steps.expand(count),
             "tag": [self.tag] * count,
-            "mean": batch["image"].flatten(1).mean(1),
+            "mean": batch.get("image", batch.get("input")).flatten(1).mean(1),
             "module": batch.get("source"),
         }
 
