@@ -1,6 +1,5 @@
 """What `predict_step` returns, as columns in the data's own terms."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
@@ -8,12 +7,13 @@ import numpy as np
 import torch
 
 from feedline.datamodule import DataModule
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError
 from feedline.predictions.cells import class_runs, column_of, object_runs
+from feedline.predictions.meaning import Meaning
+from feedline.predictions.mixtures import Part, rows_of
 from feedline.predictions.scores import ScoreColumn
 from feedline.ragged import Ragged
 from feedline.serving.labels import Labels
-from feedline.serving.processor import Processor
 
 _FORMS = "Return a tensor of class scores or numbers, a list of texts, or a dict of per-sample values."
 
@@ -23,13 +23,14 @@ class Columns:
 
     def __init__(self, data: DataModule | None) -> None:
         self._data = data
-        self._meanings: dict[int, _Meaning] = {}
+        self._meanings: dict[int | None, Meaning] = {}
         """By the number of a mixture's module."""
         self._scores = ScoreColumn()
 
-    def of(self, outputs: Any, batch: Mapping[str, Any], count: int) -> dict[str, list[Any]]:
-        meaning = self._meaning_for(batch)
-        given = dict(_flattened(outputs if isinstance(outputs, Mapping) else _titled(outputs, meaning.labels), ""))
+    def of(self, outputs: Any, batch: Mapping[str, Any], parts: list[Part]) -> dict[str, list[Any]]:
+        count = parts[-1].rows.stop
+        labels = self._meaning_of(parts[0]).labels  # a mixture's modules share their classes
+        given = dict(_flattened(outputs if isinstance(outputs, Mapping) else _titled(outputs, labels), ""))
         if not given:
             raise ConfigError(f"predict_step returned an empty dict. {_FORMS}")
         columns: dict[str, list[Any]] = {}
@@ -37,20 +38,26 @@ class Columns:
             what = f"predict_step's {key!r}"
             _check_count(values, count, what)
             if key == "label":
-                own = self._label_columns(values, meaning.labels, what)
+                own = self._label_columns(values, labels, what)
                 columns |= {title: cells for title, cells in own.items() if title == key or title not in given}
             else:
-                columns[key] = _compact(key, column_of(meaning.restored(key, values, batch), what))
+                columns[key] = _compact(key, self._restored(key, values, batch, parts, what))
         return columns
 
-    def _meaning_for(self, batch: Mapping[str, Any]) -> "_Meaning":
-        """A mixture predicts one module's set after another, so a batch is of one module."""
-        modules = getattr(self._data, "modules", None)
-        number = int(batch["source"][0]) if modules and "source" in batch else 0
-        if number not in self._meanings:
-            listed = list(modules.values()) if isinstance(modules, Mapping) else modules
-            self._meanings[number] = _Meaning(listed[number] if listed else self._data)
-        return self._meanings[number]
+    def _meaning_of(self, part: Part) -> Meaning:
+        if part.source not in self._meanings:
+            self._meanings[part.source] = Meaning(self._data, part.source)
+        return self._meanings[part.source]
+
+    def _restored(self, key: str, values: Any, batch: Mapping[str, Any], parts: list[Part], what: str) -> list[Any]:
+        """Each module of a mixture restores its own samples."""
+        if len(parts) == 1:
+            return column_of(self._meaning_of(parts[0]).restored(key, values, batch), what)
+        cells = []
+        for part in parts:
+            own = self._meaning_of(part).restored(key, rows_of(values, part.rows), rows_of(batch, part.rows))
+            cells += column_of(own, what)
+        return cells
 
     def _label_columns(self, values: Any, labels: Labels, what: str) -> dict[str, list[Any]]:
         if isinstance(values, Ragged):  # a label for each object
@@ -67,47 +74,10 @@ class Columns:
         return {"label": names} | self._scores.of(np.array(cells), getattr(values, "dtype", None))
 
 
-class _Meaning:
-    """What one module says of a model's outputs."""
-
-    def __init__(self, module: DataModule | None) -> None:
-        self._processor: Processor | None = None
-        self._refusal: ConfigError | None = None
-        if module is not None and module.processor_class is not None:
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "The processor does not run")  # it builds no batch here
-                    self._processor = module.processor()
-            except ConfigError as error:
-                self._refusal = error
-        self.labels = self._processor.labels if self._processor else _labels_of(module)
-
-    def restored(self, key: str, values: Any, batch: Mapping[str, Any]) -> Any:
-        if self._processor is not None and key in self._processor.restorable:
-            try:
-                return self._processor.restore(key, values, batch)
-            except DataError as error:
-                raise _not_restored(key, error) from error
-        if self._refusal is not None and isinstance(batch.get(key), torch.Tensor | Ragged) and key != "index":
-            raise _not_restored(key, self._refusal)
-        return values
-
-
-def _not_restored(key: str, reason: Exception) -> ConfigError:
-    return ConfigError(f"predict_step's {key!r} cannot be restored. {reason} To write it as it is, rename that key.")
-
-
 def sample_count(outputs: Any) -> int:
     """For a loader that does not tell."""
     values = next(_flattened(outputs, ""), (None, None))[1] if isinstance(outputs, Mapping) else outputs
     return len(column_of(values, "What predict_step returned"))
-
-
-def _labels_of(module: DataModule | None) -> Labels:
-    if module is None:
-        return Labels(None)
-    form = module.numbering.form
-    return Labels(module.classes, "several" if form and form.several else "class", module.numbering.unknown == "append")
 
 
 def _titled(outputs: Any, labels: Labels) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from feedline.datasets.sources import name_of
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.layouts.records import Records
 from feedline.predictions.cells import column_of
+from feedline.predictions.mixtures import Part, members_of
 
 _NAMING_KEYS = ("name", "start", "image_id", "episode", "frame", "task", "variation")
 
@@ -21,14 +22,20 @@ class Naming:
     def __init__(self, loaders: list[Any], data: DataModule | None) -> None:
         self._sets = [_name_of_set(loader, number) for number, loader in enumerate(loaders)]
         self._records = [_records_of(loader, data) for loader in loaders]
+        self._modules = [member.title for member in members_of(data)]
         are_whole = None not in self._records
         self._keys = [key for key in _NAMING_KEYS if key != "start" or not are_whole]
 
-    def of(self, batch: Mapping[str, Any], indices: np.ndarray, set_number: int) -> dict[str, list[Any]]:
+    def of(
+        self, batch: Mapping[str, Any], indices: np.ndarray, parts: list[Part], set_number: int
+    ) -> dict[str, list[Any]]:
         """`indices` are the samples' stored positions."""
         columns: dict[str, Any] = {"index": indices}
         if len(self._sets) > 1:
             columns["set"] = [self._sets[set_number]] * len(indices)
+        if parts[0].source is not None:
+            columns["index"] = batch.get("index", indices)  # which counts in the sample's own module
+            columns["source"] = self._module_of_each(parts)
         records = self._records[set_number]
         if records is not None and "name" not in batch:  # as where a transform has left it out
             columns["name"] = records.names.take(indices)
@@ -36,6 +43,13 @@ class Naming:
             if _has_one_value_each(batch.get(key), len(indices)):
                 columns[key] = batch[key]
         return {key: column_of(values, f"The batch's {key!r}") for key, values in columns.items()}
+
+    def _module_of_each(self, parts: list[Part]) -> list[str]:
+        titles = []
+        for source, rows in parts:
+            assert source is not None
+            titles += [self._modules[source]] * (rows.stop - rows.start)
+        return titles
 
 
 def _name_of_set(loader: Any, number: int) -> str:

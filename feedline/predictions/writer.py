@@ -19,6 +19,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.lightning_internals import shadowed
 from feedline.predictions.columns import Columns, sample_count
 from feedline.predictions.formats.text import plain
+from feedline.predictions.mixtures import parts_of
 from feedline.predictions.naming import Naming
 from feedline.predictions.ordering import Merger, Placed
 from feedline.predictions.output import Output, checked_path, refuse_existing
@@ -90,9 +91,9 @@ class _Run:
         self._trainer = trainer
         self._loaders = _loaders_of(trainer)
         data = _data_of(trainer)
-        data = data if isinstance(data, DataModule) else None
-        self._naming = Naming(self._loaders, data)
-        self._columns = Columns(data)
+        self._data = data if isinstance(data, DataModule) else None
+        self._naming = Naming(self._loaders, self._data)
+        self._columns = Columns(self._data)
         self._built: deque[Any] = deque()
         """The batches in flight, as they were before `as_tuple`, a change of precision or a transfer hook."""
         self._steps = 0
@@ -151,8 +152,9 @@ class _Run:
             positions = range(first, first + sample_count(outputs))
             indices = as_array(positions)
             self._counts[set_number] = positions.stop
-        columns = self._naming.of(batch, indices, set_number)
-        for title, cells in self._columns.of(outputs, batch, len(positions)).items():
+        parts = parts_of(self._data, loader, indices)
+        columns = self._naming.of(batch, indices, parts, set_number)
+        for title, cells in self._columns.of(outputs, batch, parts).items():
             if title not in columns:
                 columns[title] = cells
             elif title not in ("index", "name") or plain(cells) != columns[title]:  # or it was only handed on

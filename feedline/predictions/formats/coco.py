@@ -1,6 +1,6 @@
 """COCO's results format: one list of all the objects that were found."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from feedline.errors import ConfigError, listed
 from feedline.media import as_text
 from feedline.predictions.formats.base import Format, Row, begins_with
 from feedline.predictions.formats.text import as_json
+from feedline.predictions.mixtures import members_of
 
 _NEEDED = ("boxes", "labels", "scores")
 _INSTEAD = "Write to a .jsonl, .csv or .parquet file."
@@ -63,8 +64,7 @@ class CocoResults(Format):
 
 def _category_ids(data: Any) -> dict[str, Any]:
     """By the name of each class."""
-    modules = getattr(data, "modules", [data])
-    modules = modules.values() if isinstance(modules, Mapping) else modules
+    modules = [member.module for member in members_of(data)] or [data]
     detecting = [each for each in modules if hasattr(type(each), "category_ids") and each.split_names("predict")]
     if not detecting:
         raise ConfigError(f"A .json file is COCO's results, which need a DetectionDataModule. {_INSTEAD}")
