@@ -72,7 +72,7 @@ class Corpora(BatchDataset):
 
     def image_keys(self, training: bool) -> Any:
         found = [keys for dataset in self._datasets if (keys := dataset.image_keys(training))]
-        return max(found, key=lambda keys: len(keys.targets), default=None)
+        return max(found, key=lambda keys: len(keys.targets.keys), default=None)
 
     def spans(self, indices: np.ndarray) -> Iterator[Span]:
         for part, _, own in self._by_part(indices):

@@ -180,17 +180,26 @@ def test_each_way_to_give_a_path():
 @pytest.mark.slow
 def test_a_mixture_needs_its_module_named(capsys):
     modules = {
-        name: {"class_path": "ImageDataModule", "init_args": IMAGES | {"train": name}} for name in ("day", "night")
+        name: {"class_path": "ImageDataModule", "init_args": {"train": name, "resize": 8}} for name in ("day", "night")
     }
     write_files(Path("day"), class_files())
     write_files(Path("night"), class_files())
-    assert fit(data={"class_path": "CombinedDataModule", "init_args": {"modules": modules, "num_workers": 0}}) == 0
+    assert (
+        fit(
+            data={
+                "class_path": "CombinedDataModule",
+                "init_args": {"modules": modules, "mix": {"day": 1, "night": 3}, "num_workers": 0},
+            }
+        )
+        == 0
+    )
     shutil.rmtree("day")
     shutil.rmtree("night")
     assert main(["predict", "--resume=first", "new"]) == 1
     assert "--source: day, night" in capsys.readouterr().err
     rows = predicted("--resume=first", "new", "--source=night")
     assert [(row["name"], row["label"], row["module"]) for row in rows] == [(f"{n}.png", CLASSES[2], 1) for n in "abc"]
+    assert column(rows, "source") == ["night"] * 3
 
 
 @pytest.mark.slow
