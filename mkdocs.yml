@@ -21,6 +21,7 @@ nav:
       - augmentation.md
       - sequences.md
       - speech-corpora.md
+      - text.md
       - trajectories.md
       - episodes.md
       - point-clouds.md

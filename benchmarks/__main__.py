@@ -15,7 +15,7 @@ SUITES = (
     *("photographs", "augmenting", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
     *("predicting", "idle_callbacks", "replay", "speech", "scenes", "episodes", "trajectories", "voxels", "video"),
     *("workers", "many_workers", "large_manifests", "many_episodes", "mixing"),
-    *("point_clouds", "detection", "many_objects", "training", "gpu"),
+    *("point_clouds", "detection", "many_objects", "text", "training", "gpu"),
 )
 
 

@@ -45,6 +45,7 @@ UNCOUNTED = (
     "YOLO labels",
     "YOLO data file",
     "table of objects",
+    "text rows",
 )
 # A cut within the last number, or in what follows the data, cannot be seen.
 OPEN_ENDED = ("off", "concave off", "ASCII ply", "pcd", "sectioned scenes", "Kaldi segments")

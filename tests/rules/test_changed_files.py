@@ -10,7 +10,13 @@ import h5py
 import numpy as np
 import pytest
 
-from feedline.datamodules import EpisodeDataModule, LMDBDataModule, SceneDataModule, TrajectoryDataModule
+from feedline.datamodules import (
+    EpisodeDataModule,
+    LMDBDataModule,
+    SceneDataModule,
+    TextDataModule,
+    TrajectoryDataModule,
+)
 from feedline.datamodules.episodes import generate_episodes
 from feedline.testing import plain
 from support.lmdbs import write_entries
@@ -79,12 +85,18 @@ def trajectories():
     return TrajectoryDataModule, {"train": file}, file, (np.float32(7).tobytes(), np.float32(8).tobytes())
 
 
+def text():
+    file = Path("a.txt")
+    file.write_text("one text")
+    return TextDataModule, {"train": file, "tokenizer": "bytes"}, file, (b"one", b"two")
+
+
 def database():
     file = write_entries(Path("database"), {b"a": bitmap(1)}) / "data.mdb"
     return LMDBDataModule, {"train": "database", "pack": True}, file, (bitmap(1), bitmap(2))
 
 
-@pytest.mark.parametrize("write", [scenes, episodes, trajectories, database])
+@pytest.mark.parametrize("write", [scenes, episodes, trajectories, text, database])
 def test_sources_with_layouts_of_their_own(write):
     module, options, file, (old, new) = write()
 

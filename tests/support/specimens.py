@@ -27,12 +27,13 @@ from feedline.datamodules import (
     SceneDataModule,
     ScenePairDataModule,
     SequenceDataModule,
+    TextDataModule,
     TrajectoryDataModule,
     VideoDataModule,
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
-from support import labelled_clouds, objects, pictures, shapes, trajectories, videos
+from support import labelled_clouds, objects, pictures, shapes, texts, trajectories, videos
 from support.corpora import write_corpus
 from support.episodes import STORED_CAMERAS, episode_items, save_npy, write_root
 from support.lmdbs import bytes_field, datum, image_file, number_field, random_images, write_datums, write_entries
@@ -57,6 +58,16 @@ def saved(save, *arrays, **named):
 def annotations(kind, name, *targets):
     root = objects.write(kind, objects.scenes(2))
     return root / name, DetectionDataModule, {"train": root, "targets": targets, "size": 32}
+
+
+def documents(name, encode=bytes):
+    content = texts.write_lines(Path("rows.jsonl"), texts.prose(6)).read_bytes()
+    return written(name, encode(content)), TextDataModule, {"train": name, "tokenizer": "bytes", "length": 32}
+
+
+def tokens(form, name):
+    texts.write_tokens(form, Path("a.bin"), [range(5, 40), range(50, 60), range(90, 99)])
+    return Path(name), TextDataModule, {"train": "a.bin", "length": 16}
 
 
 def database(encode, count=6, side=8, extra=None, **options):
@@ -286,6 +297,10 @@ SPECIMENS = {
     "Zarr chunk": partial(demonstrations, "Zarr", "*/data/action/0.0"),
     "Zarr episode ends": partial(demonstrations, "Zarr", "*/meta/episode_ends/0"),
     "zipped Zarr": partial(demonstrations, "zipped Zarr", "*.zip"),
+    "text rows": partial(documents, "a.jsonl"),
+    "gzipped text rows": partial(documents, "a.jsonl.gz", partial(gzip.compress, mtime=0)),
+    "llm.c tokens": partial(tokens, "llm.c", "a.bin"),
+    "Megatron index": partial(tokens, "Megatron", "a.idx"),
     "RLDS shard": partial(demonstrations, "RLDS", "*.tfrecord-*"),
     "RLDS info": partial(demonstrations, "RLDS", "dataset_info.json"),
     "RLDS features": partial(demonstrations, "RLDS", "features.json"),
