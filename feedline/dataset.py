@@ -128,6 +128,9 @@ class BatchDataset(ABC):
         """The keys whose axis 1 is as long as the batch's longest sample, each with the value that pads it."""
         return {}
 
+    def pad_to_longest(self) -> None:  # noqa: B027
+        """Batches are bucketed, so from now on a dataset that pads them to a fixed width must not."""
+
     def groups(self) -> np.ndarray | None:
         """A number for each sample, where samples that share one must be held out together."""
         return None

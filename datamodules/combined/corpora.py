@@ -109,6 +109,10 @@ class Corpora(BatchDataset):
     def padding(self) -> dict[str, float]:
         return {key: form.pad_value for key, form in self.joiners[False].forms.items() if form.pad_value is not None}
 
+    def pad_to_longest(self) -> None:
+        for dataset in self._datasets:
+            dataset.pad_to_longest()
+
     def groups(self) -> np.ndarray:
         numbered = []
         for start, part in zip(self.starts, self.parts, strict=False):

@@ -94,7 +94,7 @@ class TextDataModule(DataModule):
         if packing and self.bucketing.is_on:
             raise ConfigError(f"{self.bucketing.argument} needs one document a row. Set packing=None.")
         if packing and self.selection.balance:
-            raise ConfigError("balance needs one document a row. Set packing=None.")
+            raise ConfigError("balance needs one document a row. Set packing=None, or mix one module for each value.")
 
     @property
     def tokenizer(self) -> Any:
@@ -114,7 +114,6 @@ class TextDataModule(DataModule):
             encoder=self.encoder,
             length=self.length,
             packing=None if role == "predict" else self.row_packing,
-            pads_to_longest=self.bucketing.is_on,
             groups_copies=self._groups_copies,
         )
 

@@ -51,7 +51,7 @@ class RowFormat:
 class TextRows(BatchDataset):
     """The rows of one split."""
 
-    reconciled_by: ClassVar = {"tokenizer": "one tokenizer for all", "shapes": "length"}
+    reconciled_by: ClassVar = {"tokenizer": "one tokenizer for all"}
 
     def __init__(self, documents: Documents, row_format: RowFormat) -> None:
         self.documents = documents
@@ -122,6 +122,9 @@ class SingleRows(TextRows):
             else:
                 batch[key] = torch.from_numpy(column[pieces.documents])
         return {"index": torch.from_numpy(indices), **batch}
+
+    def pad_to_longest(self) -> None:
+        self.format = replace(self.format, pads_to_longest=True)
 
     def sample_fields(self) -> dict[str, Field]:
         borders, documents = self.rows.borders, self.rows.documents

@@ -492,6 +492,8 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
             if split == "train" and self.selection.held_out and records.copies is not None:
                 self.open_splits.rules.add("copies")
         dataset = self.open_split(split)
+        if self.bucketing.is_on:
+            dataset.pad_to_longest()
         with self.open_splits.add(split, dataset, self.workers, evaluated):
             self.finish_dataset(dataset, role_of(split))  # which may take statistics from these very samples
         if unread:

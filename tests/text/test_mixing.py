@@ -50,5 +50,5 @@ def test_other_tokenizers_and_leaks_are_refused(make):
 
 def test_a_mixture_holds_no_rows_of_cut_documents_out(make):
     modules = [make(train=write_lines(Path(f"{seed}.jsonl"), prose(20, seed))) for seed in range(2)]
-    with pytest.raises(ConfigError, match="Give val_fraction to the modules"):
+    with pytest.raises(ConfigError, match="let it hold them out"):
         CombinedDataModule(modules=modules, val_fraction=0.2).setup()
