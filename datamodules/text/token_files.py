@@ -104,7 +104,7 @@ def _layout_of(file: Entry, dtype: str | None) -> TokenLayout:
     layout = stated_layout(file)
     if layout is None:
         if dtype is None:
-            raise ConfigError(
+            raise DataError(
                 f"{file} has no header and no .idx beside it, so its tokens' type is unknown. Set token_dtype, which "
                 "is 'uint16' for nanoGPT's files."
             )

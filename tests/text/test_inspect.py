@@ -78,8 +78,13 @@ def test_captions_are_left_to_images(form, capsys):
     pictures = {f"{number}.png": encoded(picture(number)) for number in range(12)}
     if form == "a.jsonl":
         write_files(Path(), pictures)
-        write_lines(Path(form), [{"file_name": name, "text": SENTENCES[0]} for name in pictures])
+        write_lines(Path(form), [{"image": name, "text": SENTENCES[0]} for name in pictures])
     else:
-        pq.write_table(pa.table({"jpg": list(pictures.values()), "text": SENTENCES[:12]}), form)
+        pq.write_table(
+            pa.table(
+                {"image": [{"bytes": each, "path": name} for name, each in pictures.items()], "text": SENTENCES[:12]}
+            ),
+            form,
+        )
     assert main(["inspect", form]) == 0
     assert "ImageDataModule" in capsys.readouterr().out

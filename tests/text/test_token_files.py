@@ -62,7 +62,7 @@ def test_documents_that_cross_shards_are_held_out_whole(make, documents, seed):
 
 def test_a_headerless_file_needs_its_type(make, documents):
     file = write_tokens("nanoGPT", Path("a.bin"), documents, "<u4")
-    with pytest.raises(ConfigError, match=r"a.bin has no header.*Set token_dtype"):
+    with pytest.raises(DataError, match=r"a.bin has no header.*Set token_dtype"):
         make(train=file).setup()
     with pytest.raises(ConfigError, match="Set a wider token_dtype"):
         make(train=file, token_dtype="uint16").setup()
