@@ -1,6 +1,7 @@
 """The DataModule that mixes others."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -20,12 +21,13 @@ from feedline.datamodules.combined.opening import Opener
 from feedline.datamodules.combined.overlap import refuse_leaking_statistics, refuse_leaks
 from feedline.datamodules.combined.processor import MixtureProcessor
 from feedline.datamodules.combined.shares import Mix, Portion, for_buckets, interleaved, portions_of, weights_within
-from feedline.datamodules.combined.states import states_of
+from feedline.datamodules.combined.states import public_class, rebuilt_modules, states_of
 from feedline.datasets.by_length import Lengths
 from feedline.datasets.sources import ROLES, role_of
 from feedline.delivery.workers import WorkerOptions
 from feedline.errors import ConfigError
 from feedline.layouts.vocabulary import Vocabulary
+from feedline.lightning_internals.checkpoints import supplying_arguments
 from feedline.media import Media
 from feedline.sampling.merged import Merged
 from feedline.sampling.samplers import Sampler
@@ -266,6 +268,14 @@ class CombinedDataModule(DataModule):
 
     # Checkpoints
 
+    @classmethod
+    def load_from_checkpoint(cls, *arguments: Any, **keywords: Any) -> Any:
+        """It rebuilds the modules too, unless they are given."""
+        if "modules" in keywords or "modules" not in inspect.signature(cls.__init__).parameters:
+            return super().load_from_checkpoint(*arguments, **keywords)
+        with supplying_arguments(lambda checkpoint: {"modules": rebuilt_modules(checkpoint)}):
+            return super().load_from_checkpoint(*arguments, **keywords)
+
     def describe_batches(self) -> dict[str, Any]:
         described = super().describe_batches()
         for member in self.members:
@@ -286,7 +296,7 @@ class CombinedDataModule(DataModule):
         for member, stream in zip(self.members, self._module_streams, strict=True):
             arguments = dict(member.module.hparams)
             own = {"stream": stream, "train": arguments.get("train"), "arguments": arguments}
-            own |= {"in_mixture": self._processing_around(member)}
+            own |= {"class": public_class(member.module), "in_mixture": self._processing_around(member)}
             if member.name is not None:
                 own["name"] = member.name
             modules.append(member.module.meaning() | member.module.describe_unsaved() | own)

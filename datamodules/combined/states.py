@@ -1,9 +1,12 @@
-"""Finding each module's state in a mixture's checkpoint."""
+"""Finding each module's state in a mixture's checkpoint, and making the modules again from those."""
 
 from typing import Any
 
-from feedline.datamodule.states import State, state_among
+import feedline.datamodules as datamodules
+from feedline.datamodule import DataModule
+from feedline.datamodule.states import State, data_states, state_among
 from feedline.datamodules.combined.members import Member
+from feedline.errors import ConfigError
 
 
 def states_of(members: list[Member], mixture: State) -> list[State]:
@@ -23,6 +26,30 @@ def states_of(members: list[Member], mixture: State) -> list[State]:
             own = states[member.number]
         found.append(own or {})
     return found
+
+
+def public_class(module: DataModule) -> str | None:
+    """The name of the module's class, if that is one of Feedline's own."""
+    name = type(module).__name__
+    return name if getattr(datamodules, name, None) is type(module) else None
+
+
+def rebuilt_modules(checkpoint: dict[str, Any]) -> list[DataModule] | dict[str, DataModule]:
+    """The argument `modules`, as it was given. Nothing is imported by a name that the checkpoint holds."""
+    states = next((state["modules"] for state in data_states(checkpoint).values() if "modules" in state), [])
+    if not states or not all(_can_be_rebuilt(state) for state in states):
+        raise ConfigError(
+            "The checkpoint cannot rebuild the mixture's modules: it is from version 0.2 or of no mixture, or a module "
+            "is of a class of your own or was given an object, such as a Dataset or a transform. Pass modules=... too."
+        )
+    modules = [getattr(datamodules, state["class"])(**state["arguments"]) for state in states]
+    if "name" not in states[0]:
+        return modules
+    return {state["name"]: module for state, module in zip(states, modules, strict=True)}
+
+
+def _can_be_rebuilt(state: State) -> bool:
+    return state.get("class") in datamodules.__all__ and not state.get("unsaved")
 
 
 def _states_in_settings(state: State, count: int) -> list[State]:

@@ -85,3 +85,13 @@ def after_loading(act: Callable[[Any, Checkpoint], object]) -> AbstractContextMa
         return built
 
     return patch.object(saving, "_load_state", load_and_act)
+
+
+def supplying_arguments(supply: Callable[[Checkpoint], dict[str, Any]]) -> AbstractContextManager[Any]:
+    """In this block, `load_from_checkpoint` also passes what this makes of the whole checkpoint."""
+    load = saving._load_state
+
+    def load_with_more(cls: type, checkpoint: Checkpoint, **keywords: Any) -> Any:
+        return load(cls, checkpoint, **supply(checkpoint) | keywords)
+
+    return patch.object(saving, "_load_state", load_with_more)

@@ -230,3 +230,16 @@ def test_a_wrapped_datasets_tuples_are_named_by_as_tuple():
         mixture().setup()
     ((image, label),) = mixture(as_tuple=["image", "label"]).train_dataloader()
     assert image.amax((1, 2, 3)).tolist() == [7, 7, 20, 20] and label.tolist() == [0] * 4
+
+
+def test_a_mixture_whose_module_was_given_an_object_asks_for_its_modules(databases):
+    def mixture():
+        own = ImageDataModule(train=databases[5], transform=lambda batch: batch)
+        return CombinedDataModule(modules=[own, ImageDataModule(train=databases[11])], num_workers=0)
+
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Probe(), mixture())
+    trainer.save_checkpoint("mixed.ckpt")
+    with pytest.raises(ConfigError, match="Pass modules="):
+        CombinedDataModule.load_from_checkpoint("mixed.ckpt")
+    assert len(CombinedDataModule.load_from_checkpoint("mixed.ckpt", modules=mixture().modules).dataset("train")) == 16
