@@ -15,7 +15,7 @@ from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
 from feedline.tokenizers import load_tokenizer
-from support import corpora, objects, shapes, speech, texts, trajectories, videos
+from support import corpora, objects, robots, shapes, speech, texts, trajectories, videos
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -226,6 +226,31 @@ class TestTrajectories(Contract):
             self.names.camera: np.float32(pictures.transpose(0, 3, 1, 2) / 255),
             "frame": index - rows[0],
         }
+
+
+@pytest.mark.slow
+class TestArrangedTrajectories(Contract):
+    module = datamodules.TrajectoryDataModule
+
+    def arguments(self, folder):
+        return everywhere(
+            robots.named_robot(folder, fps=20),
+            rename={"observation.state": "state", trajectories.CAMERA: "top"},
+            window={"action": range(3), "top": [-1, 0]},
+            fps=10,
+            joints={"action": ["gripper", "y"]},
+            relative={"action": "state"},
+            absolute={"action": ["gripper"]},
+            augment=v2.ColorJitter(0.5),
+            normalize={"state": "quantiles", "*": "imagenet"},
+            pad_to={"action": 3},
+        )
+
+    def expected(self, index):
+        rows = next(rows for rows in trajectories.rows_by_episode() if index in rows)
+        y = np.float32(np.sin(np.minimum(index + np.array([0, 2, 4]), rows[-1])))
+        action = np.stack([np.ones(3), y + np.float32(index), np.zeros(3)], 1)
+        return {"action": np.float32(action), "action_dims": [True, True, False]}
 
 
 class TestVoxels(Contract):

@@ -115,6 +115,7 @@ def demonstrations():
 
 
 RECOGNITION = ROOT / "configs/speech_recognition.yaml"  # tested beside its example, with a tiny model
+TWO_ROBOTS = ROOT / "configs/two_robots.yaml"  # which has two sources, and tests of its own
 CONFIGS = {
     "imagenet": ("train", pictures),
     "chairs": ("train", grids),
@@ -164,7 +165,9 @@ def fit_briefly(config, *arguments):
     return logged
 
 
-@pytest.mark.parametrize("file", sorted(set(ROOT.glob("configs/*.yaml")) - {RECOGNITION}), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file", sorted(set(ROOT.glob("configs/*.yaml")) - {RECOGNITION, TWO_ROBOTS}), ids=lambda file: file.stem
+)
 @pytest.mark.sampled(4)
 def test_shipped_configs(file):
     argument, write = CONFIGS[file.stem]
@@ -202,7 +205,7 @@ def test_rehearsal_keeps_the_first_task_that_plain_training_forgets():
     assert min(kept["val/task_1"], forgotten["val/task_1"]) >= 0.8
 
 
-TESTED_APART = ("detector", "fine_tuning", "recogniser", "rehearsal", "segmentation", "shared")
+TESTED_APART = ("co_training", "detector", "fine_tuning", "recogniser", "rehearsal", "segmentation", "shared")
 
 
 @pytest.mark.parametrize(

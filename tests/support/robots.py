@@ -1,6 +1,7 @@
 """Robots whose joints have names, and whose cameras have depth maps."""
 
 import json
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -40,3 +41,22 @@ def with_depth(path, shape=(40, 48), dtype="float32", **options):
 
 def whole(data, split="train", **options):
     return data.batch(split, range(len(data.dataset(split))), **options)
+
+
+def write_two_robots(root=Path(), lengths=(9, 12, 7, 10, 4, 5)):
+    """ACT's episodes and a robomimic file, whose actions follow from their states, in units that are far apart."""
+    rows = np.arange(sum(lengths))
+    joints = 100 + 50 * np.sin(rows[:, None] / 9 + np.arange(14))
+    (root / "aloha").mkdir()
+    for number, own in enumerate(made.rows_by_episode(lengths)):
+        with h5py.File(root / f"aloha/episode_{number}.hdf5", "w") as file:
+            file["observations/qpos"], file["action"] = joints[own], joints[own] + 3
+            file["observations/images/top"] = made.pictures(own)
+    hand = np.cos(rows[:, None] / 5 + np.arange(3))
+    observed = {
+        "obs__robot0_eef_pos": hand,
+        "obs__agentview_image": made.pictures(rows + 7),
+        "obs__robot0_eye_in_hand_image": made.pictures(rows)[:, ::-1],
+    }
+    actions = hand[:, np.arange(7) % 3] / 100
+    return root / "aloha", write_demos(root / "panda.hdf5", lengths, actions=actions, **observed)

@@ -1,7 +1,9 @@
 """From a live observation to evaluation's batch, and from a policy's output to the robot's units."""
 
 import json
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -12,8 +14,10 @@ from torchvision.transforms import v2
 import feedline
 from feedline import ConfigError, DataError
 from feedline.datamodules import TrajectoryDataModule
+from feedline.testing.probe import Probe
 from support import trajectories as made
-from support.robots import named_robot, with_depth
+from support.docs import ROOT
+from support.robots import named_robot, with_depth, write_demos
 from support.serving import assert_same_bits, check_processor, checkpoint_of
 from support.trajectories import CAMERA, TASKS
 
@@ -54,6 +58,33 @@ def test_it_equals_evaluation_where_the_data_is_gone(tmp_path, edges):
     restored = processor.restore("action", data.batch("train", [1])["action"], batch)
     np.testing.assert_allclose(restored[0], made.actions(np.arange(1, 4)), atol=1e-6)
     assert processor.needs == [STATE, "top"] and processor.history == 3
+
+
+class Reaching(Probe):
+    def forward(self, batch):
+        return torch.ones(len(batch["top"]), 16, 3)
+
+
+def test_the_manual_runs_a_policy_in_under_ten_lines():
+    training, serving = re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/policies.md").read_text(encoding="utf-8"))
+    root, names = named_robot(Path("so101_pick")), {"TrajectoryDataModule": TrajectoryDataModule}
+    exec(training, names)
+    checkpoint_of(names["data"], "last.ckpt")
+    root.rename("gone")
+    names = {"feedline": feedline, "torch": torch, "Policy": Reaching}
+    names |= {"camera": SimpleNamespace(read=lambda: made.pictures(0)), "robot": SimpleNamespace(joints=lambda: [5, 7])}
+    exec(serving, names)
+
+    rows = np.concatenate([np.minimum(own[:, None] + np.arange(16), own[-1]) for own in made.rows_by_episode()])
+    moves = made.actions(rows)[..., :2] - made.states(rows[:, :1])
+    farthest = np.quantile(moves, 0.99, axis=(0, 1))
+    np.testing.assert_allclose(names["actions"][:, :2], np.tile(farthest + np.array([5, 7]), (16, 1)), rtol=1e-5)
+    assert len(serving.splitlines()) < 10
+
+
+def test_what_a_robot_observes_of_its_last_action_is_needed(tmp_path):
+    path = write_demos(tmp_path / "a.hdf5", obs__last_action=np.zeros((6, 3)), next_obs__x=np.zeros(6))
+    assert TrajectoryDataModule(train=path).processor().needs == ["obs/last_action"]
 
 
 def test_pictures_and_joints_come_in_any_usual_form(data):
