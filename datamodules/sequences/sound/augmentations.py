@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class SoundAugmentation(ABC):
         return f"{type(self).__name__}({[without_keys(os.fsdecode(each)) for each in listed]}{settings})"
 
     @abstractmethod
-    def _changed(self, samples: np.ndarray, sounds: Sounds, random: np.random.Generator) -> np.ndarray: ...
+    def _changed(self, samples: np.ndarray, sounds: Sounds, random: Random) -> np.ndarray: ...
 
 
 class Reverb(SoundAugmentation):
@@ -73,8 +74,8 @@ class Reverb(SoundAugmentation):
     def __init__(self, source: Source, p: float = 0.5) -> None:
         super().__init__(source, p)
 
-    def _changed(self, samples: np.ndarray, sounds: Sounds, random: np.random.Generator) -> np.ndarray:
-        response = sounds.read(int(random.integers(len(sounds))))
+    def _changed(self, samples: np.ndarray, sounds: Sounds, random: Random) -> np.ndarray:
+        response = sounds.read(random.randrange(len(sounds)))
         peak = int(response.argmax())
         changed = samples.copy()
         for channel in changed.T:
@@ -102,14 +103,14 @@ class AddNoise(SoundAugmentation):
             raise ConfigError(f"AddNoise's snr must be (low, high) in dB, within ±{_MOST_DECIBELS}, but is {snr!r}.")
         self.snr = float(pair[0]), float(pair[1])
 
-    def _changed(self, samples: np.ndarray, sounds: Sounds, random: np.random.Generator) -> np.ndarray:
+    def _changed(self, samples: np.ndarray, sounds: Sounds, random: Random) -> np.ndarray:
         decibels = random.uniform(*self.snr)
         pieces: list[np.ndarray] = []
         missing = len(samples)
         while missing and len(pieces) < _MOST_NOISES:
-            number = int(random.integers(len(sounds)))
+            number = random.randrange(len(sounds))
             count = min(sounds.length(number), missing)
-            pieces.append(sounds.read(number, int(random.integers(sounds.length(number) - count + 1)), count))
+            pieces.append(sounds.read(number, random.randrange(sounds.length(number) - count + 1), count))
             missing -= count
         noise = np.concatenate(pieces)
         if missing:

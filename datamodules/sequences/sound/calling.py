@@ -1,6 +1,7 @@
 """What the augmentations share: their arguments and their random numbers."""
 
 from numbers import Real
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ def checked_chance(owner: object, p: Any) -> float:
     return float(p)
 
 
-def new_generator() -> np.random.Generator:
-    """From torch's, which the sample stage seeds for each sample, on threads too."""
-    return np.random.default_rng(int(torch.randint(2**62, ())))
+def new_generator() -> Random:
+    """From torch's, which the sample stage seeds for each sample, on threads too. NumPy's is far slower to seed."""
+    return Random(int(torch.randint(2**62, ())))
 
 
 def as_float_array(values: Any) -> np.ndarray:

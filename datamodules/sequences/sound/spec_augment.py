@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -72,10 +73,10 @@ class SpecAugment:
     def __repr__(self) -> str:
         return f"SpecAugment({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
 
-    def _warped(self, frames: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def _warped(self, frames: np.ndarray, random: Random) -> np.ndarray:
         last = len(frames) - 1
-        centre = random.integers(self.warp + 1, last - self.warp)
-        moved = centre + random.integers(-self.warp, self.warp + 1)
+        centre = random.randrange(self.warp + 1, last - self.warp)
+        moved = centre + random.randrange(-self.warp, self.warp + 1)
         places = np.interp(np.arange(len(frames)), [0, moved, last], [0, centre, last])
         before = np.minimum(places.astype(np.intp), last - 1)
         earlier, change = frames.take(before, 0), frames.take(before + 1, 0)
@@ -85,7 +86,7 @@ class SpecAugment:
         return earlier
 
 
-def _band(size: int, most: int, random: np.random.Generator) -> slice:
-    width = int(random.integers(min(most, size) + 1))
-    start = int(random.integers(size - width + 1))
+def _band(size: int, most: int, random: Random) -> slice:
+    width = random.randrange(min(most, size) + 1)
+    start = random.randrange(size - width + 1)
     return slice(start, start + width)
