@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from feedline.callbacks.per_rank import load_per_rank, save_per_rank
+from feedline.callbacks.replay.entries import ZEROS, Padding
 from feedline.callbacks.replay.fields import kinds_of
 from feedline.callbacks.replay.pool import Pool
 from feedline.callbacks.replay.rules import Rules
@@ -139,7 +140,7 @@ class ReplayBuffer(Callback):
             raise ConfigError("A ReplayBuffer cannot repeat batches for overfit_batches. Use the DataModule's overfit.")
         if stage == "fit" and trainer.global_step == 0:
             device = torch.device("cpu") if self.on_host else trainer.strategy.root_device
-            self._start_pool(device, data.pad_value if data.mask_key else 0)
+            self._start_pool(device, _padding_of(data))
         self._data, self._streams, self._rank, data.feeder = data, None, trainer.global_rank, self
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -199,12 +200,12 @@ class ReplayBuffer(Callback):
         refills = {} if self._refill_position is None else {"refill_position": self._refill_position}
         return self._streams.positions() if self._streams else {"position": data.cursor.position} | refills
 
-    def _start_pool(self, device: torch.device, pad_value: float) -> None:
+    def _start_pool(self, device: torch.device, padding: Padding) -> None:
         self._refill_position, self._carried_over = None, self._keeps and len(self.pool) > 0
         if not self._carried_over:
-            self.pool = Pool(self.rules, device, pad_value)
-        elif (device, pad_value) != (self.pool.device, self.pool.pad_value):
-            state, self.pool = self.pool.state_dict(contents=True), Pool(self.rules, device, pad_value)
+            self.pool = Pool(self.rules, device, padding)
+        elif (device, padding) != (self.pool.device, self.pool.padding):
+            state, self.pool = self.pool.state_dict(contents=True), Pool(self.rules, device, padding)
             self.pool.load_state_dict(state)
 
     def _begin_next_task(self, first: Batch) -> None:
@@ -220,6 +221,12 @@ class ReplayBuffer(Callback):
         self.pool.forget_waiting()
         self.pool.take_in(first)
         self._carried_over = False
+
+
+def _padding_of(data: DataModule) -> Padding:
+    if not data.mask_key:
+        return ZEROS
+    return Padding(data.pad_value, data.opened_datasets()[0].padding())
 
 
 def _with_fresh(batch: Batch, fresh: Batch) -> Batch:

@@ -1,6 +1,7 @@
 """The entries' fields and ages, in numbered slots. Which of them are in the buffer is the pool's affair."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,25 @@ from feedline.ragged import Ragged
 _MOST_SPARE, _LEDGER_BYTES = 256, 64
 
 
+@dataclass(frozen=True)
+class Padding:
+    """The values that fill a draw's shorter rows, as they fill those of the data's own batches."""
+
+    usual: float
+    by_key: Mapping[str, float]
+
+    def of(self, name: str, dtype: torch.dtype) -> float:
+        return padding_of(name, dtype, self.by_key.get(name, self.usual))
+
+
+ZEROS = Padding(0, {})
+
+
 class Entries:
     """Has slots for `capacity` entries and for what is left over of a fresh batch."""
 
-    def __init__(self, capacity: int, device: torch.device, pad_value: float) -> None:
-        self.capacity, self.device, self.pad_value = capacity, device, pad_value
+    def __init__(self, capacity: int, device: torch.device, padding: Padding) -> None:
+        self.capacity, self.device, self.padding = capacity, device, padding
         self.kinds: Kinds = {}
         self.stores: dict[str, Store] = {}
         self.phases, self.completed_at = np.empty(0, np.int64), np.empty(0, np.int64)
@@ -108,7 +123,7 @@ class Entries:
             store.rows = store.rows.to(torch.promote_types(store.rows.dtype, rows_of(field).dtype))
         if isinstance(store, Dense) and store.rows.shape[1:] != field.shape[1:]:
             filled = np.setdiff1d(np.arange(len(self.phases)), self._free)
-            self.stores[name] = Padded.from_dense(store, filled, padding_of(name, field.dtype, self.pad_value))
+            self.stores[name] = Padded.from_dense(store, filled, self.padding.of(name, field.dtype))
 
     def _new_store(self, field: Any) -> Store:
         if not isinstance(field, Tensor | Ragged):

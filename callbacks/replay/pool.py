@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from feedline.callbacks.replay.ageing import age
-from feedline.callbacks.replay.entries import Entries
+from feedline.callbacks.replay.entries import ZEROS, Entries, Padding
 from feedline.callbacks.replay.fields import kinds_of
 from feedline.callbacks.replay.outcome import Outcome, read_outcome
 from feedline.callbacks.replay.priorities import Priorities
@@ -37,14 +37,14 @@ class Pool:
     time in proportion to the batch, whatever the capacity. A draw picks places, and each place names a slot.
     """
 
-    def __init__(self, rules: Rules, device: torch.device, pad_value: float = 0) -> None:
-        self.rules, self.device, self.pad_value = rules, device, pad_value
+    def __init__(self, rules: Rules, device: torch.device, padding: Padding = ZEROS) -> None:
+        self.rules, self.device, self.padding = rules, device, padding
         self.steps = self.dropped = 0
         self._empty()
 
     def _empty(self) -> None:
         rules = self.rules
-        self.store = Entries(rules.capacity, self.device, self.pad_value)
+        self.store = Entries(rules.capacity, self.device, self.padding)
         self._slots, self._count = np.empty(rules.capacity, np.int64), 0
         self._waiting: deque[tuple[int, int]] = deque()
         """The slot and size of each that is left of the last fresh batch."""

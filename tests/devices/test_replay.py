@@ -8,6 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy
 import standin
 from feedline import Ragged
 from feedline.callbacks import ReplayBuffer
+from feedline.callbacks.replay.entries import Padding
 from feedline.callbacks.replay.pool import Pool
 from feedline.callbacks.replay.rules import Rules
 from feedline.datamodules import DatasetDataModule
@@ -22,7 +23,7 @@ GPU = torch.device("cuda", 0)
 
 
 def filled(device, batches, capacity):
-    (pool := Pool(Rules(capacity=capacity, key="state"), device, pad_value=7)).top_up(iter(batches), 1)
+    (pool := Pool(Rules(capacity=capacity, key="state"), device, Padding(7, {}))).top_up(iter(batches), 1)
     return pool
 
 
@@ -48,7 +49,7 @@ def test_draws_and_checkpoints_equal_the_hosts():
     assert plain(on_gpu.draw(16, 0)) == plain(on_host.draw(16, 0))
     state = on_gpu.state_dict(contents=True)
     assert plain(state) == plain(on_host.state_dict(contents=True))
-    (restored := Pool(on_gpu.rules, GPU, pad_value=7)).load_state_dict(state)
+    (restored := Pool(on_gpu.rules, GPU, Padding(7, {}))).load_state_dict(state)
     assert plain(restored.draw(16, 0)) == plain(on_host.draw(16, 0))
 
 
