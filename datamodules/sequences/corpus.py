@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from feedline.datamodules.sequences.alignment import Alignment
 from feedline.datamodules.sequences.audio_track import AudioTrack
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.headers import decoders
@@ -20,9 +21,6 @@ from feedline.storage.cache.policy import Packing
 from feedline.storage.columns import Column
 from feedline.storage.fetching.spans import scanning_threads
 from feedline.util.threads import map_on_threads
-
-_MOST_DISAGREEMENT = 0.1
-_SHORT = 40
 
 
 class Corpus:
@@ -57,8 +55,9 @@ class Corpus:
         return sum(int(each.sum()) for each in sizes)
 
     def audio_rate(self) -> int | None:
-        """That of the first feature that is sound."""
-        return next((int(track.rate) for track in self.tracks if track.feature.is_audio), None)
+        """That of the features that are sound. None if they differ, as in bandwidth extension."""
+        rates = {int(track.rate) for track in self.tracks if track.feature.is_audio}
+        return rates.pop() if len(rates) == 1 else None
 
     def rereads(self) -> bool:
         """Whether a part of some long utterance costs as much as all of it."""
@@ -117,24 +116,12 @@ class Corpus:
         return {f"{number}_{rows.dtype.name}": rows for number, rows in enumerate(streams)}
 
     def _align(self) -> np.ndarray:
-        """Each utterance's time steps: those of its shortest feature, in whole frames of the coarsest."""
-        steps = self.frames * np.array([[feature.resolution] for feature in self.features])
-        # A single frame describes the whole utterance, unless it is the odd one out and so a cut file.
-        single = self.frames == 1
-        timed = ~(single & (2 * single.sum(1, keepdims=True) >= (self.frames > 0).sum(1, keepdims=True)))
-        longest = np.where(timed, steps, 0).max(0)
-        shortest = np.where(timed.any(0), np.where(timed, steps, longest).min(0), self.unit)
-        disagrees = (longest > _SHORT) & (longest - shortest > _MOST_DISAGREEMENT * longest)
-        for utterance in np.flatnonzero(disagrees | (shortest < self.unit)).tolist():
-            if utterance in self.damaged:
-                continue
-            sizes = ", ".join(
-                f"{track.recordings.describe(utterance)} has {count:,}"
-                for track, count in zip(self.tracks, steps[:, utterance], strict=True)
-            )
-            problem = "disagree by more than 10%" if disagrees[utterance] else f"are below one frame of {self.unit}"
-            self.damaged[utterance] = f"Lengths in time steps {problem}: {sizes}. Check dim and resolution."
-        return shortest // self.unit * self.unit
+        alignment = Alignment.of(self.frames, [feature.resolution for feature in self.features])
+        for utterance in alignment.problems:
+            if utterance not in self.damaged:
+                files = [track.recordings.describe(utterance) for track in self.tracks]
+                self.damaged[utterance] = alignment.message(utterance, files)
+        return alignment.lengths
 
 
 def _track_of(feature: Feature | str, utterances: Records, options: Reading, *, follows_segments: bool) -> Track:

@@ -28,6 +28,8 @@ from feedline.storage.failures import result_or_damage
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
 
+_TOKEN_IDS = "the tokenizer's characters or digest"
+
 
 class Side(NamedTuple):
     """The inputs or the outputs, as they are stored."""
@@ -55,9 +57,10 @@ class SequenceDataset(BatchDataset):
     reconciled_by: ClassVar[Mapping[str, str]] = {
         "sample rates": "sample_rate",
         "front ends": "frontend",
-        "characters": "tokenizer",
-        "classes": "classes",
-        "shapes": "mono",
+        _TOKEN_IDS: "one tokenizer for all, such as a list of their characters",
+        "the kind of classes": "classes",
+        "shapes": "mono or frontend",
+        "padding": "pad_value and token_pad",
     }
     tokenizer: Tokenizer | None = None
 
@@ -100,7 +103,7 @@ class SequenceDataset(BatchDataset):
         """By feature number, with a front end's under 0. The others stay as they are."""
         self.statistics = statistics
         dims = [feature.dim for feature in self.corpus.features]
-        complete = [statistics.get(number, Statistics(np.zeros(dim), np.ones(dim))) for number, dim in enumerate(dims)]
+        complete = [statistics.get(number, Statistics.neutral(dim)) for number, dim in enumerate(dims)]
         self.preparation.statistics = {
             side.key: Statistics.joined([complete[number] for number in side.features])
             for side in self.sides
@@ -241,9 +244,9 @@ class SequenceDataset(BatchDataset):
         if labels is not None:
             conventions["the kind of classes"] = "names" if labels.vocabulary else "numbers"
         if isinstance(self.tokenizer, Characters):
-            conventions["the tokenizer's characters or digest"] = self.tokenizer.characters
+            conventions[_TOKEN_IDS] = self.tokenizer.characters
         elif self.tokenizer is not None:
-            conventions["the tokenizer's characters or digest"] = token_digest(self.tokenizer)
+            conventions[_TOKEN_IDS] = token_digest(self.tokenizer)
         return conventions
 
     def sample_fields(self) -> dict[str, Field]:

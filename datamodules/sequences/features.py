@@ -61,7 +61,7 @@ class Feature:
 def decode_frames(feature: Feature, time_last: bool, content: Encoded) -> np.ndarray:
     """float32 [frames, dim], of a feature that is not audio."""
     codec = FRAMES.get(_suffix(feature))
-    return usable(_oriented(codec(content), feature.dim, time_last) if codec else _raw_floats(content, feature.dim))
+    return usable(oriented(codec(content), feature.dim, time_last) if codec else _raw_floats(content, feature.dim))
 
 
 def count_frames(feature: Feature, time_last: bool, stream: BinaryIO) -> int:
@@ -125,7 +125,8 @@ def _are_denormal(values: np.ndarray) -> bool:
     return not (values.view("<u4") & _EXPONENT_BITS).any()
 
 
-def _oriented(array: np.ndarray, dim: int, time_last: bool) -> np.ndarray:
+def oriented(array: np.ndarray, dim: int, time_last: bool) -> np.ndarray:
+    """float32 [frames, dim]. `time_last` decides for a square array."""
     if array.ndim == 1 and dim in (1, len(array)):
         array = array.reshape(-1, dim)
     if array.ndim != 2 or dim not in array.shape or array.dtype.kind not in "biuf":

@@ -23,6 +23,11 @@ class Statistics(NamedTuple):
     std: np.ndarray
 
     @classmethod
+    def neutral(cls, dim: int) -> "Statistics":
+        """Those that leave values as they are."""
+        return cls(np.zeros(dim), np.ones(dim))
+
+    @classmethod
     def joined(cls, parts: Sequence["Statistics"]) -> "Statistics":
         """Of features that lie side by side."""
         return cls(np.concatenate([each.mean for each in parts]), np.concatenate([each.std for each in parts]))

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import ConfigError, MissingExtraError, listed
+from feedline.errors import ConfigError, listed
 from feedline.storage.cache.indexes import digest_of
+from feedline.tokenizers import load_tokenizer
 from feedline.util import generators
 from feedline.util.indices import evenly_spaced
 from feedline.util.texts import Texts
@@ -48,14 +49,7 @@ class Pretrained:
     """A Hugging Face tokenizer, by its name on the Hub or its folder."""
 
     def __init__(self, name: str) -> None:
-        try:
-            from transformers import AutoTokenizer
-        except ImportError as error:
-            raise MissingExtraError(f"tokenizer={name!r} needs transformers: pip install transformers") from error
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"tokenizer={name!r} does not load as a Hugging Face tokenizer. {error}") from error
+        self.tokenizer = load_tokenizer(name)
         self.name = name
 
     def __call__(self, text: str) -> list[int]:

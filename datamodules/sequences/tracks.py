@@ -40,8 +40,10 @@ class Track(ABC):
     damaged: dict[int, str]
     """Those that cannot be read."""
     misfits: dict[int, str]
-    """Those that can, but not into one batch with the others."""
+    """The utterances that can be read, but not into one batch with the others."""
     rate = 0
+    time_last = False
+    """Whether its files are [dim, frames]."""
 
     def __init__(self, feature: Feature, recordings: Files, utterances: Records, options: Reading) -> None:
         self.feature, self.recordings, self._utterances, self._options = feature, recordings, utterances, options
@@ -106,7 +108,7 @@ class FrameTrack(Track):
 
     def __init__(self, feature: Feature, files: list[Entry], utterances: Records, options: Reading) -> None:
         super().__init__(feature, as_column(files), utterances, options)
-        self._time_last = is_time_last(feature, files)
+        self.time_last = is_time_last(feature, files)
         headers, self.damaged = self._all_headers()
         self.frames, self.is_int16, self.misfits = headers["frames"], headers["is_int16"], {}
 
@@ -116,12 +118,12 @@ class FrameTrack(Track):
         return frames[part]
 
     def _header(self, number: int) -> Header:
-        count = partial(count_frames, self.feature, self._time_last)
+        count = partial(count_frames, self.feature, self.time_last)
         frames = len(self._decoded(number)) if self._options.thorough else self.recordings.read_in_parts(number, count)
         return Header(frames, 0, self.feature.dim, is_int16=False)
 
     def _decoded(self, number: int) -> np.ndarray:
-        return decode_frames(self.feature, self._time_last, self.recordings.read(number))
+        return decode_frames(self.feature, self.time_last, self.recordings.read(number))
 
 
 def changed(file: str) -> StorageError:

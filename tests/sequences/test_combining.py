@@ -1,9 +1,12 @@
 from collections import Counter
 
+import pytest
 import torch
 
-from feedline.datamodules import CombinedDataModule, SequenceDataModule
+from feedline import ConfigError
+from feedline.datamodules import CombinedDataModule, LogMel, SequenceDataModule
 from feedline.testing import plain
+from support.corpora import write_corpus
 from support.speech import clips
 
 
@@ -29,3 +32,18 @@ def test_combined_corpora(tmp_path):
     assert len(loader) == 2 and [batch["source"].tolist() for batch in batches[:2]] == [[0, 0, 0, 1, 1, 1], [0, 1]]
     counts = Counter(name for batch in batches for name in batch["name"])
     assert counts == {f"a{n}": 4 for n in range(9)} | {f"b{n}": 9 for n in range(4)}
+
+
+@pytest.mark.parametrize(
+    ("other", "fix"),
+    [
+        ({"sample_rate": 16_000}, "sample_rate"),
+        ({"frontend": LogMel()}, "frontend"),
+        ({"tokenizer": "characters"}, "one tokenizer for all"),
+        ({"token_pad": -100}, "pad_value and token_pad"),
+    ],
+)
+def test_a_disagreement_names_the_argument_that_settles_it(tmp_path, other, fix):
+    usual = {"train": write_corpus("NeMo", tmp_path), "tokenizer": lambda text: list(text.encode())}
+    with pytest.raises(ConfigError, match=f"Make them agree, with {fix}"):
+        CombinedDataModule(modules=[SequenceDataModule(**usual), SequenceDataModule(**usual | other)]).setup()
