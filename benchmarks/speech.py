@@ -67,14 +67,19 @@ def _feedline(root: Path, rate: int, pack: bool = False) -> Pass:
     return lambda: ((batch["input"][..., 0], batch["input_length"], batch["text"]) for batch in loader)
 
 
-def _lhotse(root: Path, rate: int) -> Pass:
+def lhotse_cuts(root: Path) -> Any:
     from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
-    from lhotse.dataset import AudioSamples, K2SpeechRecognitionDataset, SimpleCutSampler
 
     texts = dict(line.split(" ", 1) for line in (root / "1-1.trans.txt").read_text().splitlines())
     recordings = RecordingSet.from_recordings(map(Recording.from_file, sorted(root.glob("*.flac"))))
     supervisions = (SupervisionSegment(each.id, each.id, 0, each.duration, text=texts[each.id]) for each in recordings)
-    cuts = CutSet.from_manifests(recordings, SupervisionSet.from_segments(supervisions))
+    return CutSet.from_manifests(recordings, SupervisionSet.from_segments(supervisions))
+
+
+def _lhotse(root: Path, rate: int) -> Pass:
+    from lhotse.dataset import AudioSamples, K2SpeechRecognitionDataset, SimpleCutSampler
+
+    cuts = lhotse_cuts(root)
     cuts = (cuts if rate == RATE else cuts.resample(rate)).to_eager()
     dataset = K2SpeechRecognitionDataset(input_strategy=AudioSamples())
     sampler = SimpleCutSampler(cuts, max_cuts=BATCH_SIZE, shuffle=True)
