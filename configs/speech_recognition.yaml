@@ -8,7 +8,7 @@ data:
     sample_rate: 16000
     mono: true
     speeds: [0.9, 1.0, 1.1]
-    max_batch_steps: 800000  # 50 seconds
+    max_batch_seconds: 50
     eval_batch_size: 1  # this model hears the padding
     tokenizer:
       class_path: feedline.examples.recogniser.Letters

@@ -19,6 +19,7 @@ from support import corpora, objects, robots, shapes, speech, texts, trajectorie
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
+from support.speech import noises
 
 QUICK_KINDS = ("class folders", "zip", "shards", "Parquet")
 QUICK_TRAJECTORIES = ("LeRobot v3.0 video", False)
@@ -147,6 +148,22 @@ class TestCorpora(Contract):
 
     def expected(self, index):
         return {"input_length": len(corpora.CLIPS[index]), "text": corpora.TEXTS[index]}
+
+
+@pytest.mark.slow
+class TestSpeechRecipe(Contract):
+    module = datamodules.SequenceDataModule
+
+    def arguments(self, folder):
+        noises(folder / "set", range(1000, 3250, 150))
+        noises(folder / "sounds", [300, 5000], 8000, seed=1)
+        augment = [datamodules.Reverb(folder / "sounds"), datamodules.AddNoise(folder / "sounds")]
+        augment.append(datamodules.SpecAugment(frequency_width=3, warp=2))
+        options = {"frontend": datamodules.LogMel(8, normalize="global"), "speeds": (0.9, 1.0, 1.1), "pack": False}
+        return everywhere(folder / "set", augment=augment, **options)
+
+    def expected(self, index):
+        return {"name": f"{index:02}", "input_length": 1 + (1000 + 150 * index - 400) // 160}
 
 
 class TestScenes(Contract):

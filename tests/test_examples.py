@@ -25,6 +25,7 @@ from support import objects, shapes, texts, trajectories, videos
 from support.labelled_clouds import write_parts
 from support.lmdbs import random_images, write_datums
 from support.pictures import class_files, encoded, picture, write_files
+from support.speech import noises
 from support.wandb_runs import history
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +49,12 @@ def recordings():
     for take in range(30):
         soundfile.write(f"recordings/{take % 10}_tone_{take}.wav", np.sin(np.arange(900 + take) / (take + 2)) / 2, 8000)
     return "recordings"
+
+
+def voices():
+    for speaker in range(40):
+        noises(f"voices/id{speaker}", [900, 1200], seed=speaker)
+    return "voices"
 
 
 def grids():
@@ -115,6 +122,7 @@ def demonstrations():
 
 
 RECOGNITION = ROOT / "configs/speech_recognition.yaml"  # tested beside its example, with a tiny model
+WHISPER = ROOT / "configs/whisper.yaml"  # tested beside its example, with the published model
 TWO_ROBOTS = ROOT / "configs/two_robots.yaml"  # which has two sources, and tests of its own
 CONFIGS = {
     "imagenet": ("train", pictures),
@@ -132,6 +140,7 @@ CONFIGS = {
     "scenes": ("train", scenes),
     "segmentation": ("train", segmented),
     "shapenet_part": ("train", lambda: write_parts(Path("parts"), train=12)),
+    "speakers": ("train", voices),
     "spoken_digits": ("root", recordings),
     "video": ("train", clips),
 }
@@ -146,6 +155,7 @@ SCRIPTS = {
     "predictor": recordings,
     "relations": scenes,
     "self_classifier": digits,
+    "speakers": voices,
     "spoken_digits": recordings,
     "video_classifier": clips,
 }
@@ -166,7 +176,7 @@ def fit_briefly(config, *arguments):
 
 
 @pytest.mark.parametrize(
-    "file", sorted(set(ROOT.glob("configs/*.yaml")) - {RECOGNITION, TWO_ROBOTS}), ids=lambda file: file.stem
+    "file", sorted(set(ROOT.glob("configs/*.yaml")) - {RECOGNITION, WHISPER, TWO_ROBOTS}), ids=lambda file: file.stem
 )
 @pytest.mark.sampled(4)
 def test_shipped_configs(file):
@@ -205,7 +215,16 @@ def test_rehearsal_keeps_the_first_task_that_plain_training_forgets():
     assert min(kept["val/task_1"], forgotten["val/task_1"]) >= 0.8
 
 
-TESTED_APART = ("co_training", "detector", "fine_tuning", "recogniser", "rehearsal", "segmentation", "shared")
+TESTED_APART = (
+    "co_training",
+    "detector",
+    "fine_tuning",
+    "recogniser",
+    "rehearsal",
+    "segmentation",
+    "shared",
+    "whisper",
+)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ EXPECTED = {
     "pusht": ([], "episode frame task action", None),
     "scenes": ([], "prediction", None),
     "segmentation": ([*_TINY, "--data.crop=32"], "name mask", "*.png"),
+    "speakers": ([], "name embedding", "*.wav"),
     "shapenet_part": ([], "name point_index point_label", "*.txt"),
     "spoken_digits": ([], "name label probability", "*.wav"),
     "video": (["--model.classes=3", "--data.crop=16"], "name label probability", "*.mp4"),
