@@ -25,6 +25,8 @@ from feedline.datamodules.detection.numbering import (
     stored_classes,
 )
 from feedline.datamodules.detection.preview import preview_objects
+from feedline.datamodules.detection.processor import DetectionProcessor
+from feedline.datamodules.detection.restoring import boxes_as_stored
 from feedline.datamodules.detection.styles import STYLES, targets_in
 from feedline.datasets.scaling import Scaling, StatisticArgument
 from feedline.datasets.sources import PathListSource, PathListSources, PathSources, for_split, role_of
@@ -81,6 +83,7 @@ class DetectionDataModule(DataModule):
     fixed_settings = ("mean", "std", "pixel_range")
     adjustable_settings = ("size", "targets", "dtype", "exif")
     schema = DetectionSchema()
+    processor_class = DetectionProcessor
 
     def __init__(
         self,
@@ -147,8 +150,7 @@ class DetectionDataModule(DataModule):
 
     def restore_boxes(self, boxes: Sequence[Tensor], batch: Mapping[str, Any]) -> list[Tensor]:
         """Each image's [N, 4] corners, from the pixels of an evaluation batch to those of the stored image."""
-        factors = (batch["stored_size"] / batch["image_size"]).flip(1).repeat(1, 2)
-        return [own * factor.to(own.device) for own, factor in zip(boxes, factors, strict=True)]
+        return boxes_as_stored(boxes, batch)
 
     @property
     def category_ids(self) -> list[Any]:
@@ -262,7 +264,7 @@ class DetectionDataModule(DataModule):
             )
             if mean.pixel_size or std.pixel_size:
                 raise ConfigError("mean and std must give one value for each channel, as images move and vary in size.")
-            dataset.mean, dataset.factor = (each.ravel().astype(np.float32) for each in (mean.values, 1 / std.values))
+            dataset.normalize(mean.values.ravel().tolist(), std.values.ravel().tolist())
         dataset.try_out(probed, training=role == "train")
         if role == "train" and (self.selection.held_out or self.overfit):
             dataset.try_out(probed, training=False)
@@ -282,6 +284,29 @@ class DetectionDataModule(DataModule):
         self._trained_ids = dict(state.get("category_ids", {}))
         self._scaling.take(state.get("statistics"), state.get("settings", {}))
         return self._scaling.computes and self._scaling.computed != before
+
+    def describe_processing(self, dataset: DetectionDataset | None) -> dict[str, Any]:
+        recipe, saved = self._recipe, self.saved_processing
+        learned: dict[str, Any] = {"has_floats": False, "keypoints": 0, "mirrored_keypoints": []}
+        learned |= {name: saved[name] for name in (*learned, "mean", "std") if name in saved}
+        if dataset is not None:
+            learned |= dataset.statistics | {"has_floats": dataset.has_floats}
+            if dataset.sides.count:  # which a set to predict may not tell
+                learned |= {"keypoints": dataset.sides.count, "mirrored_keypoints": dataset.sides.flips}
+        elif recipe.dtype != "uint8" and saved.get("dtype", "uint8") == "uint8":
+            mean, std = self._scaling.without_data(list(range(CHANNELS)))
+            learned |= {"mean": mean.plain(), "std": std.plain()}
+        classes = self.describe_batches().get("classes") or []
+        return learned | {
+            "targets": list(recipe.targets),
+            "size": list(recipe.fit.frame) if recipe.fit.frame else None,
+            "dtype": recipe.dtype,
+            "exif": recipe.exif,
+            "category_ids": [self._trained_ids.get(name, label) for label, name in enumerate(classes)],
+        }
+
+    def processing_arguments(self) -> dict[str, Any]:
+        return super().processing_arguments() | {"eval_augment": self._recipe.eval_augment or None}
 
     def _agrees(self, name: str, saved: State, now: State) -> bool:
         if name in self.fixed_settings and self._recipe.dtype == "uint8":

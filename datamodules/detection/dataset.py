@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -61,14 +62,22 @@ class DetectionDataset(RecordsDataset):
         self, records: Records, recipe: Recipe, labels: list[np.ndarray], sides: Sides, evaluation_seed: int
     ) -> None:
         super().__init__(records)
-        self.recipe, self.indexes, self.labels = recipe, indexes_of(records), labels
-        self._sides, self._evaluation_seed = sides, evaluation_seed
-        self.mean, self.factor = np.zeros(CHANNELS, np.float32), np.ones(CHANNELS, np.float32)
+        self.recipe, self.labels, self.sides = recipe, labels, sides
+        self._evaluation_seed = evaluation_seed
+        self.normalize([0.0] * CHANNELS, [1.0] * CHANNELS)
         self.has_floats = False
         """Whether the images are numbers that have no white."""
         self._memory = {"image": MemoryPool(), "masks": MemoryPool()}
         self._stages: dict[bool, Stage] = {}
         """By whether they are training's."""
+
+    @cached_property
+    def indexes(self) -> list[ObjectIndex]:
+        return indexes_of(self.records)
+
+    def normalize(self, mean: list[float], std: list[float]) -> None:
+        self.statistics = {"mean": mean, "std": std}
+        self.mean, self.factor = np.array(mean, np.float32), (1 / np.array(std)).astype(np.float32)
 
     def prepare(self, *, skips_damage: bool) -> list[int]:
         """Read a few images, so that what is wrong with all of them is raised now. Returns the sound ones."""
@@ -80,20 +89,24 @@ class DetectionDataset(RecordsDataset):
                 sound.append(row)
             elif not skips_damage:
                 raise found
+        self.make_stages()
+        return sound
+
+    def make_stages(self) -> None:
+        """Once `has_floats` is known."""
         form = Objects(
             targets=ObjectTargets(names=self.recipe.targets),
             frame=self.recipe.fit.frame,
-            mirrored=self._sides.mirrored,
+            mirrored=self.sides.mirrored,
             white=1 if self.has_floats else 255,
         )
         for training, argument in ((True, "augment"), (False, "eval_augment")):
             if getattr(self.recipe, argument):
                 self._stages[training] = Stage(argument, getattr(self.recipe, argument), form)
-        return sound
 
     def try_out(self, rows: list[int], *, training: bool) -> None:
         if training and self.recipe.fit.mirror and "keypoints" in self.recipe.targets:
-            self._sides.check()
+            self.sides.check()
         stage = self._stages.get(training)
         if stage is not None and rows:
             samples, others = self._samples(np.array(rows[:1]), None)
@@ -136,15 +149,19 @@ class DetectionDataset(RecordsDataset):
     def read(self, row: int) -> tuple[Picture, StoredObjects]:
         """As stored, but upright and with the DataModule's labels."""
         picture = self.records.decode("image", row, lambda content: decode_picture(content, self._asked))
-        height, width, channels = picture.pixels.shape
+        self.check_picture(row, picture)
+        height, width, _ = picture.pixels.shape
         index, own_row = located(self.records, row)
+        self._check_size(row, index, own_row, (height, width))
+        objects = index.objects(own_row, (height, width))
+        return picture, objects._replace(labels=self.labels[self.indexes.index(index)][objects.labels])
+
+    def check_picture(self, row: int, picture: Picture) -> None:
+        channels = picture.pixels.shape[2]
         if channels != CHANNELS:
             raise DataError(f"{self.records.describe(row)} has {channels} bands, and detection takes grey or colour.")
         if picture.depth is not Depth.BYTES and self.recipe.dtype == "uint8":
             raise DataError(f"{self.records.describe(row)} has {picture.depth.in_words}. Use dtype='float32'.")
-        self._check_size(row, index, own_row, (height, width))
-        objects = index.objects(own_row, (height, width))
-        return picture, objects._replace(labels=self.labels[self.indexes.index(index)][objects.labels])
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         samples, others = self._samples(indices, draws)
@@ -227,7 +244,7 @@ class DetectionDataset(RecordsDataset):
         if "keypoints" in self.recipe.targets:
             own = objects.keypoints[is_there]
             keypoints = placed_keypoints(placement.points(own[..., :2]), own[..., 2], placement.size)
-            sample["keypoints"] = self._sides.mirrored(keypoints, sample["labels"]) if placement.mirrored else keypoints
+            sample["keypoints"] = self.sides.mirrored(keypoints, sample["labels"]) if placement.mirrored else keypoints
         return sample
 
     def _for_stage(self, stage: Stage, samples: list[Sample], others: Batch) -> list[Sample]:

@@ -66,6 +66,8 @@ class Sides:
     """
 
     def __init__(self, flips: Sequence[Sequence[int] | None], count: int, origin: str) -> None:
+        self.flips = [None if own is None else [int(point) for point in own] for own in flips]
+        self.count = count
         self._origin, self._is_known = origin, None not in flips
         self._table = np.tile(np.arange(count), (len(flips) + 1, 1))  # whose last row serves the label -1
         for label, own in enumerate(flips):

@@ -11,6 +11,7 @@ from feedline.datamodules.episodes.containers import MOST_ITEMS
 from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, Options
 from feedline.datamodules.episodes.instructions import by_taskvar, read_instructions
 from feedline.datamodules.episodes.preview import caption_of, preview_episodes
+from feedline.datamodules.episodes.processor import EpisodeProcessor
 from feedline.datamodules.episodes.selection import FoundEpisodes
 from feedline.datamodules.episodes.stores import RowReader, open_store
 from feedline.errors import ConfigError, DataError
@@ -33,6 +34,7 @@ NamedRoots = dict[str, list[Root] | Root] | Roots
 
 CAMERAS = ("wrist", "left_shoulder", "right_shoulder")
 _MOST_SCALE = 16
+_LEARNED = ("cameras", "frame_shape", "length", "longest_trajectory", "instruction_shape", "has_instruction_mask")
 
 
 class EpisodeDataModule(DataModule):
@@ -70,6 +72,7 @@ class EpisodeDataModule(DataModule):
     )
     fixed_settings = ("cameras", "unit_rgb")
     adjustable_settings = ("max_episode_length", "gripper_map", "ragged")
+    processor_class = EpisodeProcessor
     mask_key = "padding_mask"
     reading_arguments = ("splits", "pack")
     default_pack = True
@@ -140,6 +143,29 @@ class EpisodeDataModule(DataModule):
         store = open_store([each.location for each in found], self.reader, self.packing, self.workers, chosen)
         return EpisodeDataset(found, store, instructions, self.options)
 
+    def describe_processing(self, dataset: EpisodeDataset | None) -> dict[str, Any]:
+        options = self.options
+        learned = self._learned_without_data() if dataset is None else _learned_of(dataset)
+        return learned | {
+            "length": options.max_episode_length or learned["length"],
+            "has_fixed_length": options.max_episode_length is not None,
+            "unit_rgb": options.unit_rgb,
+            "gripper_map": options.gripper_map,
+            "ragged": options.ragged,
+        }
+
+    def _learned_without_data(self) -> dict[str, Any]:
+        if self.saved_processing:
+            return {name: self.saved_processing[name] for name in _LEARNED}
+        unsaved = (self._checkpoint or {}).get("unsaved", ())
+        if self.instructions is not None or "instructions" in unsaved:
+            raise ConfigError(
+                "The checkpoint does not hold the shape of its instructions. Make the DataModule again with its data, "
+                "and call its processor()."
+            )
+        longest = 0 if self.options.trajectories else None
+        return dict.fromkeys(_LEARNED) | {"cameras": self.reader.cameras, "length": 1, "longest_trajectory": longest}
+
     def finish_dataset(self, dataset: EpisodeDataset, role: str) -> None:
         first = self.opened_datasets()[0]
         if changes := describe_changes(first.views, dataset.views):
@@ -147,6 +173,18 @@ class EpisodeDataModule(DataModule):
                 f"{dataset.found[0].location} does not fit {first.found[0].location}: {changes}. Give splits of one "
                 "image size, and set cameras."
             )
+
+
+def _learned_of(dataset: EpisodeDataset) -> dict[str, Any]:
+    instructions = dataset.instructions
+    return {
+        "cameras": dataset.cameras,
+        "frame_shape": list(dataset.frame_shape),
+        "length": dataset.length,
+        "longest_trajectory": dataset.longest_trajectory if dataset.options.trajectories else None,
+        "instruction_shape": list(instructions.embeddings.shape[1:]) if instructions else None,
+        "has_instruction_mask": instructions is not None and instructions.masks is not None,
+    }
 
 
 def _as_names(taskvars: Any) -> Any:

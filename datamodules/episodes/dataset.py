@@ -58,6 +58,8 @@ class Plan(NamedTuple):
 class EpisodeDataset(BatchDataset):
     device_builder = EpisodeBuilder
     drawn_keys = ("instr", "instr_mask")
+    first_position = 0
+    """The stored position of the first sample, by which evaluation draws. A processor's one episode may have any."""
 
     def __init__(
         self, found: list[Found], store: ColumnStorage, instructions: Instructions | None, options: Options
@@ -70,6 +72,7 @@ class EpisodeDataset(BatchDataset):
         self.frame_shape = tuple(store.columns["frame_shape"].rows[0].tolist())
         self.has_byte_colours = bool(store.columns["has_byte_colours"].rows.all())
         cameras = store.columns["cameras"].of(int(self.lengths.argmax())).tobytes().decode()
+        self.cameras = cameras.split(", ") if cameras else None
         self.views = {"the camera order": cameras, "(cameras, channels, height, width)": self.frame_shape}
         poses, pose_counts = store.columns["trajectory"].rows, store.columns["trajectory_length"].rows
         self._trajectories, self.longest_trajectory = Column.of_counts(poses, pose_counts), int(pose_counts.max())
@@ -125,7 +128,8 @@ class EpisodeDataset(BatchDataset):
         places = np.arange(len(steps)) if self.options.ragged else samples * self.length + within
         slots = len(steps) if self.options.ragged else len(indices) * self.length
 
-        uniform = (draws or Draws.for_evaluation(self.options.evaluation_seed, indices)).uniform(4)
+        own_draws = draws or Draws.for_evaluation(self.options.evaluation_seed, indices + self.first_position)
+        uniform = own_draws.uniform(4)
         least, most = self.options.rescale if draws else (1.0, 1.0)
         scales = least + uniform[:, 0] * (most - least)
         cameras, channels, height, width = self.rgb_shape

@@ -28,6 +28,15 @@ class Instructions(NamedTuple):
     bounds: np.ndarray
     """[episodes, 2]: the first of an episode's phrasings, and their number."""
 
+    @classmethod
+    def of(cls, phrasings: Sequence[np.ndarray], tokens: int, bounds: np.ndarray) -> "Instructions":
+        """With each phrasing padded to this many tokens."""
+        masks = np.arange(tokens) < np.array([len(phrasing) for phrasing in phrasings])[:, None]
+        embeddings = np.zeros((*masks.shape, phrasings[0].shape[1]), np.float32)
+        for embedding, phrasing in zip(embeddings, phrasings, strict=True):
+            embedding[: len(phrasing)] = phrasing
+        return cls(embeddings, masks, bounds)
+
     def choose(self, episodes: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         first, count = self.bounds[episodes].T
         return first + (uniform * count).astype(np.int64)
@@ -68,14 +77,11 @@ def read_instructions(source: Path | Mapping[str, Any], taskvars: Sequence[str])
         if {len(shape) for shape in shapes} != {2} or len({shape[1] for shape in shapes}) > 1:
             raise DecodeError(f"its phrasings should be (tokens, width) of one width, but are {sorted(shapes)[:3]}")
 
-        lengths = np.array([len(phrasing) for phrasing in phrasings])
-        tokens = max(lengths.max(), _USUAL_TOKENS if is_lmdb else 0)
-        masks = np.arange(tokens) < lengths[:, None]
-        embeddings = np.zeros((*masks.shape, phrasings[0].shape[1]), np.float32)
-        for embedding, phrasing in zip(embeddings, phrasings, strict=True):
-            embedding[: len(phrasing)] = phrasing
-    padded_here = is_lmdb or not masks.all()
-    return Instructions(embeddings, masks if padded_here else None, np.array([bounds[name] for name in taskvars]))
+        lengths = [len(phrasing) for phrasing in phrasings]
+        tokens = max(*lengths, _USUAL_TOKENS if is_lmdb else 0)
+        padded = Instructions.of(phrasings, tokens, np.array([bounds[name] for name in taskvars]))
+    is_padded_here = is_lmdb or min(lengths) < tokens
+    return padded if is_padded_here else padded._replace(masks=None)
 
 
 def _open_lmdb(path: Path) -> tuple[list[str], Callable[[str], Any]]:

@@ -126,5 +126,8 @@ def _gripper_pixels(steps: list[Any]) -> tuple[tuple[str, ...], np.ndarray | Non
         raise DecodeError("a gripper pixel should be two numbers")
     if not all(isinstance(camera, str) for camera in cameras):
         raise DecodeError("the cameras' names should be text")
-    pixels = [round(number) if abs(number) < _FAR else -_FAR for number in numbers]
-    return cameras, np.array(pixels, np.int64).reshape(len(steps), -1, 2)
+    return cameras, whole_pixels(numbers).reshape(len(steps), -1, 2)
+
+
+def whole_pixels(numbers: list[Any]) -> np.ndarray:
+    return np.array([round(number) if abs(number) < _FAR else -_FAR for number in numbers], np.int64)

@@ -12,6 +12,7 @@ import numpy as np
 from cachetools.keys import hashkey
 from tqdm.auto import tqdm
 
+from feedline.datamodules.episodes.episode import Episode
 from feedline.datamodules.episodes.readers import Location
 from feedline.errors import DataError, StorageError
 from feedline.storage.base import Storage
@@ -52,33 +53,36 @@ class RowReader:
         return self.cache.get(hashkey(location)) or self._latest_rows(location)
 
     def rows(self, location: Location) -> dict[str, np.ndarray]:
-        episode = location.read()
-        if missing := [name for name in self.cameras or () if name not in episode.cameras]:
-            has = f"It has {', '.join(episode.cameras)}" if episode.cameras else "It does not name its cameras"
-            raise _Mismatch(
-                f"{location} has no camera {missing[0]!r}. {has}. Set cameras, or None for the stored ones."
-            )
-        order: Any = slice(None) if self.cameras is None else list(map(episode.cameras.index, self.cameras))
-        rgb, pixels = episode.rgb[:, order], episode.gripper_pixels
-        trajectories = episode.trajectories or np.stack([episode.gripper, episode.action], 1)
-        rows = {
-            "rgb_bytes" if rgb.dtype == np.uint8 else "rgb_floats": rgb,
-            "points": episode.points[:, order],
-            "action": episode.action,
-            "gripper": episode.gripper,
-            "frame_id": episode.frame_ids,
-            "pixels": np.full((*rgb.shape[:2], 2), _OFF_IMAGE) if pixels is None else pixels[:, order],
-            "trajectory": np.concatenate(trajectories),
-            "trajectory_length": np.array([len(poses) for poses in trajectories]),
-            "frame_shape": np.array([rgb.shape[1:]]),
-            "has_pixels": np.array([pixels is not None]),
-            "has_byte_colours": np.array([rgb.dtype == np.uint8]),
-            "cameras": np.frombuffer(", ".join(self.cameras or episode.cameras).encode(errors="replace"), np.uint8),
-        }
-        return {name: np.array(values, order="C") for name, values in rows.items()}  # so no view holds more alive
+        return rows_of(location.read(), self.cameras, location)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowReader, (self.cameras, self._cache_bytes)
+
+
+def rows_of(episode: Episode, cameras: Sequence[str] | None, origin: object) -> dict[str, np.ndarray]:
+    """An episode as the rows of a store, seen by these cameras."""
+    missing = [name for name in cameras or () if name not in episode.cameras]
+    if missing:
+        has = f"It has {', '.join(episode.cameras)}" if episode.cameras else "It does not name its cameras"
+        raise _Mismatch(f"{origin} has no camera {missing[0]!r}. {has}. Set cameras, or None for the stored ones.")
+    order: Any = slice(None) if cameras is None else list(map(episode.cameras.index, cameras))
+    rgb, pixels = episode.rgb[:, order], episode.gripper_pixels
+    trajectories = episode.trajectories or np.stack([episode.gripper, episode.action], 1)
+    rows = {
+        "rgb_bytes" if rgb.dtype == np.uint8 else "rgb_floats": rgb,
+        "points": episode.points[:, order],
+        "action": episode.action,
+        "gripper": episode.gripper,
+        "frame_id": episode.frame_ids,
+        "pixels": np.full((*rgb.shape[:2], 2), _OFF_IMAGE) if pixels is None else pixels[:, order],
+        "trajectory": np.concatenate(trajectories),
+        "trajectory_length": np.array([len(poses) for poses in trajectories]),
+        "frame_shape": np.array([rgb.shape[1:]]),
+        "has_pixels": np.array([pixels is not None]),
+        "has_byte_colours": np.array([rgb.dtype == np.uint8]),
+        "cameras": np.frombuffer(", ".join(cameras or episode.cameras).encode(errors="replace"), np.uint8),
+    }
+    return {name: np.array(values, order="C") for name, values in rows.items()}  # so no view holds more alive
 
 
 class _Mismatch(DataError):

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,13 @@ from feedline.errors import ConfigError, DataError
 from feedline.geometry import Geometry, Letterbox
 from feedline.samples.stage import checked_transforms
 from feedline.samples.targets import Targets
-from feedline.serving.pictures import given_picture
+from feedline.serving.pictures import check_depth, given_picture
 from feedline.serving.processor import Processor, Restorer, Settings, as_json
-from feedline.serving.samples import Given, as_array, check_shape, column_of, given_records, read_given, require_keys
+from feedline.serving.samples import Given, as_array, check_shape, given_records, read_given, require_keys
 from feedline.util.arguments import as_size
+
+_TRIALS, _TRIAL_SIZE = 8, (256, 320)
+_STORED_TYPES = {Depth.BYTES: np.uint8, Depth.DEEP: np.uint16, Depth.FLOATS: np.float32}
 
 
 class ImageProcessor(Processor):
@@ -63,7 +67,7 @@ class ImageProcessor(Processor):
             if key in parts:
                 files[key] = _as_file(read_given(parts.pop(key), f"the given {key}"))
         record = self._record_of(files["image"])
-        records = given_records(files, index, {key: self._field(key, value) for key, value in parts.items()})
+        records = given_records(files, index, self.columns_of(parts))
         images = GivenImage(records, record, self._asked, has_bands=self.settings["has_bands"])
         return self._dataset_of(images).build(np.array([index]), None)
 
@@ -92,20 +96,14 @@ class ImageProcessor(Processor):
         )
         return ImageKeys(targets, False)
 
-    def _field(self, key: str, value: Any) -> Any:
-        if key == "label" and not (isinstance(value, str) and self.classes is None):
-            return self.labels.column_of(value)
-        return column_of(value, key)
-
     def _record_of(self, given: Given) -> Record:
         settings = self.settings
-        pixels, depth, has_bands = given_picture(given, self._asked, has_bands=settings["has_bands"])
+        picture = given_picture(given, self._asked, has_bands=settings["has_bands"])
+        check_depth(given, picture, has_floats=settings["has_floats"])
+        pixels, depth, has_bands = picture
         height, width, channels = pixels.shape
         if settings["channels"] not in (None, channels):
             raise DataError(f"There are {channels} channel(s) in {given.origin}. Expected {settings['channels']}.")
-        if settings["has_floats"] not in (None, depth is Depth.FLOATS):
-            expected = Depth.FLOATS.in_words if settings["has_floats"] else "uint8 or uint16"
-            raise DataError(f"There are {depth.in_words} in {given.origin}. Expected {expected}, as in training.")
         takes_any_size = self._geometry.output_size or self._recipe.eval_augment or not settings["sizes"]
         if not takes_any_size and [height, width] not in settings["sizes"]:
             expected = " or ".join(f"{size[0]}x{size[1]}" for size in settings["sizes"])
@@ -149,12 +147,33 @@ class ImageProcessor(Processor):
         return Statistic(values, f"training's {name}")
 
     def _masks_as_stored(self, values: Any, batch: Batch) -> list[torch.Tensor]:
-        if self._recipe.eval_augment:
+        if self._own_code_moves_masks:
             raise ConfigError(
-                "eval_augment may have moved the pixels, so masks cannot be put back on the stored image. Use resize "
-                "and crop in its place."
+                "eval_augment or eval_transform moves the pixels, so masks cannot be put back on the stored image. Use "
+                "resize and crop in its place."
             )
         return masks_as_stored(values, batch, self._geometry)
+
+    @cached_property
+    def _own_code_moves_masks(self) -> bool:
+        """Whether a mask comes out otherwise than without that code, but for new numbers of its classes."""
+        if all(each is None for each in self.given.values()):
+            return False
+        settings: Settings = {**self.settings, "palette": None}
+        plain, own = ImageProcessor(settings), ImageProcessor(settings, **self.given)
+        size = self._geometry.resize or self._geometry.crop or next(iter(settings["sizes"]), _TRIAL_SIZE)
+        image = np.zeros((*size, settings["channels"] or 3), np.float32 if settings["has_floats"] else np.uint8)
+        sample = {"image": image, "mask": np.random.default_rng(0).integers(0, 2, size, np.uint8)}
+        for key, second in settings["second_images"].items():
+            sample[key] = np.zeros((*size, second["channels"]), _STORED_TYPES[second["depth"]])
+        before = plain.whole_batch(sample, 0)["mask"]
+        for trial in range(_TRIALS):
+            after = own.whole_batch(sample, trial)["mask"]
+            if after.squeeze().shape != before.squeeze().shape:
+                return True
+            if any(len(after.flatten()[before.flatten() == number].unique()) > 1 for number in (0, 1)):
+                return True
+        return False
 
     def _unnormalized(self, values: Any, _: Batch) -> torch.Tensor:
         """float32 [B, C, H, W] on the stored scale, in RGB."""

@@ -8,6 +8,7 @@ import torch
 from feedline.dataset import Batch
 from feedline.errors import DataError
 from feedline.geometry import Geometry, Size
+from feedline.serving.pictures import nearest_lines
 from feedline.serving.samples import as_array, check_shape
 
 UNSEEN = -100
@@ -46,15 +47,9 @@ def _stored_sizes(batch: Batch, geometry: Geometry) -> list[Any]:
 def _as_stored(mask: np.ndarray, stored: Size, geometry: Geometry) -> torch.Tensor:
     resized, window = geometry.resized_size(stored), geometry.output_size or stored
     top, left, _ = geometry.windows(np.array([resized]), window, None)[0]
-    rows = _lines(stored[0], resized[0], top, window[0], mask.shape[0])
-    columns = _lines(stored[1], resized[1], left, window[1], mask.shape[1])
+    rows = nearest_lines(stored[0], resized[0], top, window[0], mask.shape[0])
+    columns = nearest_lines(stored[1], resized[1], left, window[1], mask.shape[1])
     restored = mask.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip").astype(np.int64)
     restored[(rows < 0) | (rows >= mask.shape[0])] = UNSEEN
     restored[:, (columns < 0) | (columns >= mask.shape[1])] = UNSEEN
     return torch.from_numpy(restored)
-
-
-def _lines(stored: int, resized: int, first: int, window: int, predicted: int) -> np.ndarray:
-    """The line of the prediction on which the centre of each stored line falls."""
-    centres = (np.arange(stored) + 0.5) * resized / stored
-    return np.floor((centres - first) * predicted / window).astype(np.int64)

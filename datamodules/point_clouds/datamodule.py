@@ -12,6 +12,7 @@ from feedline.datamodules.point_clouds.dataset import PointCloudDataset
 from feedline.datamodules.point_clouds.packing import Contents, pack_shapes
 from feedline.datamodules.point_clouds.point_values import has_point_labels, shared_features
 from feedline.datamodules.point_clouds.preview import preview_clouds
+from feedline.datamodules.point_clouds.processor import PointCloudProcessor
 from feedline.datasets.sources import PathListSource, PathListSources, role_of
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.finding import find_records
@@ -19,6 +20,7 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.shapes.label_files import LABELS
 from feedline.layouts.shapes.schema import ShapeSchema, check_labelled
+from feedline.layouts.shapes.text_sets import TextClouds
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.storage.columns import ColumnStorage
@@ -61,6 +63,7 @@ class PointCloudDataModule(DataModule):
     adjustable_settings = ("points", "normals", "fields")
     earlier_defaults: Mapping[str, Any] = {"features": [], "point_index": False, "recentre": False}
     schema = ShapeSchema()
+    processor_class = PointCloudProcessor
     default_pack = True
     reading_arguments = ("pack",)
     _cached = (*DataModule._cached, "_trained_features")
@@ -176,6 +179,25 @@ class PointCloudDataModule(DataModule):
         if saved is not None and "features" in self._chosen and self.features not in (None, saved):
             raise ConfigError(f"The checkpoint was trained with features={saved}, and not {self.features}. Give those.")
         return saved not in (None, self._trained_features) and bool(self.open_splits.opened)
+
+    def describe_processing(self, dataset: PointCloudDataset | None) -> dict[str, Any]:
+        saved = self.saved_processing
+        opened: list[Any] = [split.dataset for split in self.open_splits.opened.values()]
+        files = dataset.records.main.locate(0)[0] if dataset is not None else None
+        has_picks = saved.get("has_point_index") or any(each.has_picks for each in opened)
+        return {
+            "points": self.points,
+            "normals": self.normals,
+            "unit_ball": self.unit_ball,
+            "recentre": self.recentre,
+            "fields": self.fields,
+            "layout_fields": list(files.fields) if isinstance(files, TextClouds) else saved.get("layout_fields"),
+            "point_label": self._label_field(),
+            "features": (self._known_features() or []) if dataset is None else dataset.feature_names,
+            "point_index": self.point_index,
+            "has_point_index": bool(self.point_index and has_picks),
+            "has_origin": bool(saved.get("has_origin") or any("origin" in each.pack.columns for each in opened)),
+        }
 
     def _known_features(self) -> list[str] | None:
         """The argument's, else the checkpoint's, else those that training has found."""

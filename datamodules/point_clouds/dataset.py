@@ -43,7 +43,7 @@ class PointCloudDataset(PackedDataset):
         columns = self.pack.columns
         has_points = np.diff(columns["points"].offsets) > 0 if "points" in columns else False
         is_mesh = np.diff(columns["faces"].offsets) > 0 if "faces" in columns else False
-        self._has_picks = "rows" in columns or bool(np.any(has_points > is_mesh))
+        self.has_picks = "rows" in columns or bool(np.any(has_points > is_mesh))
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         for index in self.pack.damaged.keys() & indices.tolist():
@@ -51,8 +51,9 @@ class PointCloudDataset(PackedDataset):
         shape = len(indices), self.points, 3
         points = self._memory.array(shape, _FLOAT)
         normals = self._memory.array(shape, _FLOAT) if self.normals else np.empty((len(indices), 0, 3), _FLOAT)
-        picks = self._memory.array(shape[:2], _WHOLE) if self._has_picks else np.empty((len(indices), 0), _WHOLE)
-        self._sample(indices, draws or Draws.for_evaluation(self.evaluation_seed, indices), points, normals, picks)
+        picks = self._memory.array(shape[:2], _WHOLE) if self.has_picks else np.empty((len(indices), 0), _WHOLE)
+        own_draws = draws or Draws.for_evaluation(self.evaluation_seed, indices + self.first_position)
+        self._sample(indices, own_draws, points, normals, picks)
         if draws:
             self.augmentation.apply(points, normals, draws)
         batch: Batch = {"index": torch.from_numpy(indices), "points": torch.from_numpy(points)}
@@ -62,7 +63,7 @@ class PointCloudDataset(PackedDataset):
             batch["features"] = self._picked("features", indices, picks, len(self.feature_names))
         if self.has_point_labels:
             batch["point_label"] = self._picked("point_label", indices, picks, 1)[..., 0]
-        if self.point_index and self._has_picks:
+        if self.point_index and self.has_picks:
             batch["point_index"] = self._as_stored(indices, picks)
         if "origin" in self.pack.columns:
             batch["origin"] = self._origins(indices)

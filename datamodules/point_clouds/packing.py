@@ -57,7 +57,7 @@ class Contents:
 
 def pack_shapes(records: Records, packing: Packing, workers: int, contents: Contents) -> ColumnStorage:
     named = [name for name in (contents.label, *(contents.features or ())) if isinstance(name, str)]
-    parse = partial(parse_shapes, records, partial(_columns, contents), workers, contents.fields, named)
+    parse = partial(parse_shapes, records, partial(columns_of, contents), workers, contents.fields, named)
     source = [records.origin, records.split_name, *astuple(contents)]
     stamps = [files.stamp() for files in records.files.values()]
     if not packing.mode:
@@ -85,7 +85,7 @@ def _scan_size(records: Records, row: int) -> int:
     return sum(span.size for span in files.spans(own_row))
 
 
-def _columns(contents: Contents, shape: Mesh | Cloud) -> Columns:
+def columns_of(contents: Contents, shape: Mesh | Cloud) -> Columns:
     return _of_mesh(contents, shape) if isinstance(shape, Mesh) else _of_cloud(contents, shape)
 
 

@@ -12,10 +12,11 @@ from feedline.collates import join_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.scenes.dataset import SceneDataset
 from feedline.datamodules.scenes.examples import Examples, Labelling, checked_configurations, from_python
-from feedline.datamodules.scenes.objects import Configurations
+from feedline.datamodules.scenes.objects import WIDTH, Configurations
 from feedline.datamodules.scenes.packing import open_scene_file
 from feedline.datamodules.scenes.pairs import PairDataset, unit_scenes
 from feedline.datamodules.scenes.preview import preview_scenes
+from feedline.datamodules.scenes.processor import SceneProcessor
 from feedline.datamodules.scenes.rendering import SPANS, Renderer
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.vocabulary import Vocabulary
@@ -51,6 +52,7 @@ class SceneDataModule(DataModule):
     batch_settings = (*DataModule.batch_settings, "task", "label_type", "labelled_side", "render", "view")
     fixed_settings = ("task", "label_type", "labelled_side")
     adjustable_settings = ("render", "view")
+    processor_class = SceneProcessor
 
     def __init__(
         self,
@@ -91,6 +93,21 @@ class SceneDataModule(DataModule):
     def _class_vocabulary(self) -> Vocabulary | None:
         return Vocabulary(self._given_classes) if self._given_classes else None
 
+    def describe_processing(self, dataset: SceneDataset | None) -> dict[str, Any]:
+        learned = {name: self.saved_processing.get(name) for name in ("width", "ref_width", "has_refs")}
+        if dataset is not None:
+            targets, refs, _ = dataset.examples
+            learned = {
+                "width": targets.rows.shape[1],
+                "ref_width": refs.rows.shape[1],
+                "has_refs": bool(len(refs.rows)),
+            }
+        labels = {
+            "classes": self._given_classes or self.saved_processing.get("classes"),
+            "label_kind": "numbers" if self.labelling.label_type == "float" else "class",
+        }
+        return learned | labels | _rendering(self.renderer) | {"scales_colours": False}
+
     def open_dataset(self, source: Any) -> SceneDataset:
         if isinstance(source, str | os.PathLike):
             origin, scenes = str(path := locate(source)), open_scene_file(path, self.cache_dir)
@@ -121,6 +138,7 @@ class ScenePairDataModule(DataModule):
 
     batch_settings = (*DataModule.batch_settings, "epsilon", "one_hot", "render", "view")
     adjustable_settings = ("epsilon", "one_hot", "render", "view")
+    processor_class = SceneProcessor
 
     def __init__(
         self,
@@ -150,6 +168,10 @@ class ScenePairDataModule(DataModule):
     def _class_vocabulary(self) -> Vocabulary:
         return Vocabulary(["different", "same"])
 
+    def describe_processing(self, dataset: PairDataset | None) -> dict[str, Any]:
+        objects = {"width": WIDTH, "ref_width": WIDTH, "has_refs": True, "scales_colours": True}
+        return objects | _rendering(self.renderer) | {"classes": self._class_vocabulary().names}
+
     def open_dataset(self, source: Any) -> PairDataset:
         if isinstance(source, Configurations):
             origin, content = "The source", checked_configurations(source)
@@ -167,6 +189,10 @@ class ScenePairDataModule(DataModule):
             one_hot=self.one_hot,
             renderer=self.renderer,
         )
+
+
+def _rendering(renderer: Renderer | None) -> dict[str, Any]:
+    return {"render": renderer and renderer.pixels, "view": renderer and renderer.view}
 
 
 def _renderer(pixels: int | None, view: str) -> Renderer | None:

@@ -14,6 +14,7 @@ from feedline.datamodules.voxels.dataset import Views, VoxelDataset
 from feedline.datamodules.voxels.grids import GridFile
 from feedline.datamodules.voxels.packing import pack_shapes
 from feedline.datamodules.voxels.preview import preview_shapes
+from feedline.datamodules.voxels.processor import VoxelProcessor
 from feedline.datamodules.voxels.schema import VoxelSchema, check_targets
 from feedline.datasets.sources import PathListSource, PathListSources, role_of
 from feedline.errors import ConfigError, DataError
@@ -59,6 +60,7 @@ class VoxelDataModule(DataModule):
     """
 
     schema = VoxelSchema()
+    processor_class = VoxelProcessor
     default_pack = True
     reading_arguments = ("pack",)
     batch_settings = (
@@ -136,6 +138,42 @@ class VoxelDataModule(DataModule):
             views=self.views,
             features=self.features,
             unique=self.unique,
+        )
+
+    def describe_processing(self, dataset: VoxelDataset | None) -> dict[str, Any]:
+        saved = self.saved_processing
+        if dataset is not None:
+            features = dataset.pack.columns.get("target_feat") if self.features else None
+            files = dataset.records.main
+            learned = {
+                "voxel_size": dataset.voxel_size,
+                "grid_sides": list(files.sides) if isinstance(files, GridFile) else None,
+                "feature_width": features.rows.shape[1] if features else saved.get("feature_width", 0),
+            }
+        elif saved:
+            learned = {name: saved[name] for name in ("voxel_size", "grid_sides", "feature_width")}
+        else:
+            self._refuse_unknown_cells()
+            learned = {"voxel_size": self.voxel_size or DEFAULT_VOXEL_SIZE, "grid_sides": None, "feature_width": 0}
+        return learned | {
+            "sphere_radius": self.views.radius,
+            "max_sphere_centers": self.views.most_centers,
+            "surface_count": self.views.count,
+            "has_stored_targets": self.targets is not None or saved.get("has_stored_targets", False),
+        }
+
+    def _refuse_unknown_cells(self) -> None:
+        """For a checkpoint from before processors, whose data is not at hand."""
+        source = str(self.hparams.get("train")).lower()
+        if self.voxel_size is None and (source == "none" or source.endswith((".npy", ".npy.gz"))):
+            lacking = "the size of its grids' cells"
+        elif self.targets is not None and self.features:
+            lacking = "the width of its targets' features"
+        else:
+            return
+        raise ConfigError(
+            f"The checkpoint does not hold {lacking}. Make the DataModule again with its data, and call its "
+            "processor()."
         )
 
     def finish_dataset(self, dataset: VoxelDataset, role: str) -> None:

@@ -42,9 +42,8 @@ class VoxelDataset(PackedDataset):
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
         views, columns = self.views, self.pack.columns
         # A sample's draws: its target copy, then its view.
-        uniform = (draws or Draws.for_evaluation(views.evaluation_seed, indices)).uniform(
-            2 + views.most_centers + views.count
-        )
+        own_draws = draws or Draws.for_evaluation(views.evaluation_seed, indices + self.first_position)
+        uniform = own_draws.uniform(2 + views.most_centers + views.count)
         states, targets = [], []
         for index, drawn in zip(indices.tolist(), uniform, strict=True):
             self.check(index)

@@ -24,6 +24,20 @@ def is_array_file(file: Entry) -> bool:
     return not file.is_folder and file.name.lower().endswith((".npy", ".npy.gz"))
 
 
+def grid_points(grid: np.ndarray, voxel_size: float, origin: str) -> np.ndarray | DataError:
+    """The occupied cells as points, placed so that rounding pools whole cells."""
+    values = grid[grid != 0]
+    if not len(values):
+        return DataError(f"{origin} is empty.")
+    if values[0] not in (1, 255) or (values != values[0]).any():
+        return DataError(
+            f"{origin} holds values other than 0 and 1. Threshold it, or if these are point clouds, save each as a "
+            "file of a folder."
+        )
+    cells = np.argwhere(grid) - np.array(grid.shape) // 2
+    return ((cells + 0.5) * (2 / max(grid.shape)) - voxel_size / 2).astype(np.float32, order="C")
+
+
 class GridFile(ArrayRows):
     """[N, D, H, W], the same with one channel first or last, or a single [D, H, W]."""
 
@@ -57,24 +71,14 @@ class GridFile(ArrayRows):
         """The longest side spans -1 to 1."""
 
     def surfaces(self, voxel_size: float) -> Iterator[np.ndarray | DataError]:
-        """Each grid's occupied cells as points, placed so that rounding pools whole cells."""
+        """The `grid_points` of each grid."""
         if voxel_size < self.cell_size * (1 - 1e-6):
             raise ConfigError(
                 f"voxel_size={voxel_size:g} is finer than the cells of {self.file} ({self.cell_size:g}), which would "
                 "leave holes. Raise it, or leave it unset."
             )
         for number, grid in enumerate(self._grids()):
-            values = grid[grid != 0]
-            if not len(values):
-                yield DataError(f"Grid {number} of {self.file} is empty.")
-            elif values[0] not in (1, 255) or (values != values[0]).any():
-                yield DataError(
-                    f"Grid {number} of {self.file} holds values other than 0 and 1. Threshold it, or if "
-                    "these are point clouds, save each as a file of a folder."
-                )
-            else:
-                cells = np.argwhere(grid) - np.array(self.sides) // 2
-                yield ((cells + 0.5) * self.cell_size - voxel_size / 2).astype(np.float32, order="C")
+            yield grid_points(grid, voxel_size, f"Grid {number} of {self.file}")
 
     def _grids(self) -> Iterator[np.ndarray]:
         together = self.count if self._fortran else 1  # in Fortran order the grids interleave

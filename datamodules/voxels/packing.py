@@ -43,31 +43,31 @@ def pack_shapes(
         files = records.main
         if isinstance(files, GridFile):
             return (
-                each if isinstance(each, DataError) else _of_points(voxel_size, each)
+                each if isinstance(each, DataError) else columns_of_points(voxel_size, each)
                 for each in files.surfaces(voxel_size)
             )
         if isinstance(files.locate(0)[0], HDF5Clouds):
-            return parse_shapes(records, partial(_of_shape, voxel_size), workers)
-        return map_on_cores(partial(result_or_damage, _read_shape, voxel_size, records), range(len(records)), workers)
+            return parse_shapes(records, partial(columns_of_shape, voxel_size), workers)
+        return map_on_cores(partial(result_or_damage, read_shape, voxel_size, records), range(len(records)), workers)
 
     source = [records.origin, records.split_name, voxel_size, *options]
     return packing.columns(_KIND, records.main.stamp(), parse, size=len(records), source=source)
 
 
-def _of_shape(voxel_size: float, shape: Mesh | Cloud) -> Columns:
-    return _of_points(voxel_size, surface_points(shape, voxel_size))
+def columns_of_shape(voxel_size: float, shape: Mesh | Cloud) -> Columns:
+    return columns_of_points(voxel_size, surface_points(shape, voxel_size))
 
 
-def _of_points(voxel_size: float, surface: np.ndarray) -> Columns:
-    _check_reach(surface, voxel_size)
+def columns_of_points(voxel_size: float, surface: np.ndarray) -> Columns:
+    check_reach(surface, voxel_size)
     return {"surface": surface, **_own_target(surface, voxel_size)}
 
 
-def _read_shape(voxel_size: float, records: Records, number: int) -> Columns:
+def read_shape(voxel_size: float, records: Records, number: int) -> Columns:
     files, row = records.main.locate(number)
     if isinstance(files, TextClouds):
         with reading(files.describe(row)):
-            return _of_shape(voxel_size, files.cloud(row, None))
+            return columns_of_shape(voxel_size, files.cloud(row, None))
     shape = files.companions[row] if isinstance(files, Surfaces) else Companions()
     columns = {}
     if shape.partial is not None:
@@ -81,7 +81,7 @@ def _read_shape(voxel_size: float, records: Records, number: int) -> Columns:
         if shape.partial is None and files.suffix(row) == ".npz":
             columns |= {key: checked_points(points) for key, points in decode_npz(content, ("partial",)).items()}
         for points in (surface, *columns.values()):
-            _check_reach(points, voxel_size)
+            check_reach(points, voxel_size)
     if not shape.targets:
         return columns | _own_target(surface, voxel_size)
     copies = [_read_target(file, voxel_size) for file in shape.targets]
@@ -104,7 +104,7 @@ def _read_target(file: Entry, voxel_size: float) -> Columns:
         if arrays["coord"].shape[1] != 3 or (cells != cells.round()).any() or abs(cells).max() > FARTHEST_CELL:
             raise DecodeError("its 'coord' must be [M, 3] whole numbers")
         shift = checked_points(arrays.get("translation", np.zeros(3)).ravel()[None])
-        _check_reach(shift, voxel_size)
+        check_reach(shift, voxel_size)
         copy = {"target": cells.astype(np.int32), "copy_rows": np.array([len(cells)]), "shift": shift}
         if "feat" in arrays:
             if arrays["feat"].ndim != 2 or len(arrays["feat"]) != len(cells) or arrays["feat"].dtype.kind not in "biuf":
@@ -125,7 +125,7 @@ def _check_same_place(surface: np.ndarray, target: np.ndarray, voxel_size: float
         )
 
 
-def _check_reach(points: np.ndarray, voxel_size: float) -> None:
+def check_reach(points: np.ndarray, voxel_size: float) -> None:
     if (reach := float(abs(points).max()) / voxel_size) > FARTHEST_CELL // 2:  # half, to leave room for a shift
         raise DecodeError(
             f"a point lies {reach:,.0f} cells from the origin, above the limit of {FARTHEST_CELL // 2:,}. Centre the "

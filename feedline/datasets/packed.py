@@ -14,6 +14,8 @@ from feedline.storage.fetching.spans import Span
 class PackedDataset(BatchDataset, ABC):
     pack: ColumnStorage
     records: Records
+    first_position = 0
+    """The stored position of the first row, by which evaluation draws. A processor's one shape may have any."""
 
     def __len__(self) -> int:
         return self.pack.size

@@ -9,6 +9,7 @@ import torch
 from feedline.errors import DataError
 from feedline.layouts.classes import NO_LABEL, LabelForm
 from feedline.layouts.label_columns import LabelColumn
+from feedline.ragged import Ragged
 from feedline.serving.samples import as_array
 from feedline.util.indices import evenly_spaced
 
@@ -42,6 +43,8 @@ class Labels:
 
     def names_of(self, values: Any) -> list[Any]:
         """One entry for each sample. Numbers that have no names stay numbers, and the label -1 becomes None."""
+        if isinstance(values, Ragged):  # a label for each object
+            return [self.names_of(own) for own in values]
         if isinstance(values, list | tuple) and all(isinstance(each, str) for each in values):
             return list(values)
         array = as_array(values, "The labels")

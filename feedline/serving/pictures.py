@@ -8,7 +8,7 @@ from PIL import Image
 
 from feedline.codecs import decode_picture
 from feedline.codecs.images import convert_image
-from feedline.codecs.rasters import Asked, Picture, Raster, check_raster_size
+from feedline.codecs.rasters import Asked, Depth, Picture, Raster, check_raster_size
 from feedline.errors import DataError
 from feedline.serving.samples import Given, as_array
 from feedline.storage.failures import reading
@@ -34,6 +34,22 @@ def given_picture(given: Given, asked: Asked, *, has_bands: bool = False) -> Pic
         f"An image is a path, a file's bytes, a Pillow image, an [H, W, C] array or a [C, H, W] tensor, and not a "
         f"{type(content).__name__}."
     )
+
+
+def check_depth(given: Given, picture: Picture, *, has_floats: bool | None) -> None:
+    """Floats on 0-1, given to a model of bytes, would be a black picture. None allows either."""
+    if has_floats not in (None, picture.depth is Depth.FLOATS):
+        expected = Depth.FLOATS.in_words if has_floats else "uint8 or uint16"
+        raise DataError(f"There are {picture.depth.in_words} in {given.origin}. Expected {expected}, as in training.")
+
+
+def nearest_lines(stored: int, resized: int, first: int, window: int, predicted: int) -> np.ndarray:
+    """For each stored row or column, the line of a prediction on which its centre falls. It may lie outside.
+
+    The stored lines were resized, a window was taken from `first` on, and the prediction spans that window.
+    """
+    centres = (np.arange(stored) + 0.5) * resized / stored
+    return np.floor((centres - first) * predicted / window).astype(np.int64)
 
 
 def _raster_of(content: Any, origin: str, channels: int | None, has_bands: bool) -> Raster:

@@ -15,6 +15,7 @@ from feedline.delivery.transforming import SeededTransform
 from feedline.draws import Draws
 from feedline.errors import ConfigError, listed
 from feedline.serving.labels import Labels
+from feedline.serving.samples import column_of
 from feedline.util.arguments import whole_number
 
 Settings = Mapping[str, Any]
@@ -73,10 +74,7 @@ class Processor(ABC):
         Args:
             index: The sample's stored position, where evaluation draws by it, as for the points of a shape.
         """
-        index = whole_number("index", index, minimum=0)
-        batch = {"index": torch.tensor([index])} | self.build(sample, index)
-        if self.given["eval_transform"] is not None:
-            batch = self._transformed(batch, index)
+        batch = self.whole_batch(sample, whole_number("index", index, minimum=0))
         if self.settings["as_tuple"] is not None:
             return tuple(batch.get(key) for key in self.settings["as_tuple"])
         return {key: values for key, values in batch.items() if key != "index"}
@@ -125,6 +123,22 @@ class Processor(ABC):
         return f"{type(self).__name__}({', '.join(step['step'] for step in self.steps())})"
 
     # For sources
+
+    def whole_batch(self, sample: Any, index: int) -> Batch:
+        """After `eval_transform`, as a dict with `index`."""
+        built = {key: values for key, values in self.build(sample, index).items() if key != "index"}
+        batch = {"index": torch.tensor([index])} | built
+        return batch if self.given["eval_transform"] is None else self._transformed(batch, index)
+
+    def columns_of(self, fields: Mapping[str, Any]) -> Batch:
+        """The label and the other fields that came with a sample, as a batch of one holds them."""
+        columns = {}
+        for key, value in fields.items():
+            is_free_text = isinstance(value, str) and self.classes is None
+            columns[key] = (
+                self.labels.column_of(value) if key == "label" and not is_free_text else column_of(value, key)
+            )
+        return columns
 
     def draws(self, index: int) -> Draws:
         """Evaluation's random numbers for the sample at this stored position."""

@@ -23,7 +23,7 @@ def checkpoint_of(data, path="run.ckpt"):
     return Path(path).absolute()
 
 
-def check_processor(data, samples, *, keys, gone, split="train", checkpoint=None, source=None, **given):
+def check_processor(data, samples, *, keys, gone, split="train", ignored=(), checkpoint=None, source=None, **given):
     """Asserts that `data.processor()`, and in a child its pickle and the checkpoint's, give evaluation's batches.
 
     Every key of the processor's batch that evaluation has too is compared, but for `name`.
@@ -32,6 +32,7 @@ def check_processor(data, samples, *, keys, gone, split="train", checkpoint=None
         samples: {place in `data.dataset(split)`: the raw sample}. Files that a `Path` names are copied out first.
         keys: Those that the processor's batch must have.
         gone: The folders and files of the data, which the child does not find. Nor does it find a cache.
+        ignored: Keys that only the stored annotations could fill.
         checkpoint: By default, `data` is trained for one step.
         given: For `load_processor`. They must pickle.
 
@@ -52,7 +53,7 @@ def check_processor(data, samples, *, keys, gone, split="train", checkpoint=None
     for batches in found:
         for batch, evaluated in zip(batches, expected, strict=True):
             assert "index" not in batch and set(keys) <= batch.keys() & evaluated.keys(), list(batch)
-            for key in (batch.keys() & evaluated.keys()) - {"name"}:
+            for key in (batch.keys() & evaluated.keys()) - {"name", *ignored}:
                 assert_same_bits(batch[key], evaluated[key], key)
     return feedline.load_processor(checkpoint, source, **given)
 

@@ -1,0 +1,93 @@
+"""Every specimen of a source that has a processor, and every checkpoint of the releases."""
+
+import json
+import pickle
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import feedline
+from feedline import ConfigError, datamodules
+from support.raw_samples import ANNOTATED, raw_sample
+from support.released_v2 import RUNS
+from support.serving import assert_same_bits, check_processor
+from support.specimens import SPECIMENS
+
+RELEASED = Path(__file__).parents[1] / "released"
+REFUSED = {
+    "dataset": "has no preprocessing of its own",
+    "concatenated": "of a mixture from before processors",
+    "merged": "of a mixture from before processors",
+    "voxels_grids": "does not hold the size of its grids' cells",
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:feedline")
+
+
+@pytest.mark.sampled(24)
+@pytest.mark.parametrize("name", SPECIMENS)
+def test_a_processor_gives_evaluations_batch_where_the_data_is_gone(name):
+    _, kind, arguments = SPECIMENS[name]()
+    if kind.processor_class is None:
+        pytest.skip(f"{kind.__name__} has no processor")
+    stored = list(Path().iterdir())
+    data = kind(**arguments | {"num_workers": 0})
+    places = {0, len(data.dataset("train")) - 1}
+    samples = {place: raw_sample(data, place) for place in places}
+    batch = data.batch("train", [0])
+    main = next(key for key in batch if key != "index")
+    processor = check_processor(data, samples, keys=[main], gone=stored, ignored=ANNOTATED)
+    assert json.loads(json.dumps(processor.to_dict(), allow_nan=False)) == data.processor().to_dict()
+    assert len(pickle.dumps(processor)) < 20_000
+    if data.classes and "label" in batch and "label" in processor.restorable and batch["label"].ndim == 1:
+        assert processor.restore("label", batch["label"]) == [data.classes[batch["label"][0]]]
+
+
+def test_every_source_with_preprocessing_has_a_processor():
+    kinds = [getattr(datamodules, name) for name in datamodules.__all__ if name.endswith("DataModule")]
+    lacking = {kind.__name__ for kind in kinds if kind.processor_class is None}
+    assert lacking <= {"CombinedDataModule", "DatasetDataModule", "SequenceDataModule", "TrajectoryDataModule"}
+
+
+@pytest.fixture(scope="module")
+def released_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(RELEASED / "v2/data.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("run", [run for run in RUNS if not run.startswith(("speech", "trajectories"))])
+def test_a_released_checkpoint_gives_its_batches_or_says_what_it_lacks(run, released_data, monkeypatch):
+    checkpoint = RELEASED / f"v2/checkpoints/{run}.ckpt"
+    if run in REFUSED:
+        with pytest.raises(ConfigError, match=REFUSED[run]):
+            feedline.load_processor(checkpoint)
+        return
+    processor = feedline.load_processor(checkpoint)  # in an empty folder
+    monkeypatch.chdir(released_data)
+    data = RUNS[run]()
+    data.follow_checkpoint(torch.load(checkpoint))
+    expected = data.batch("train", [0])
+    sample = raw_sample(data, 0)
+    if run == "episodes":  # whose samples are the first two steps
+        sample = {key: getattr(sample["episode"], key)[:2] for key in ("rgb", "points", "gripper", "gripper_pixels")}
+        order = [raw_sample(data, 0)["episode"].cameras.index(name) for name in data.reader.cameras]
+        sample |= {key: sample[key][:, order] for key in ("rgb", "points", "gripper_pixels")}
+    batch = processor(sample, index=int(expected["index"]))
+    main = next(key for key in expected if key != "index")
+    if run == "images_statistics":  # of which that release kept six digits
+        torch.testing.assert_close(batch[main], expected[main], atol=2e-5, rtol=0)
+    else:
+        assert_same_bits(batch[main], expected[main])
+
+
+def test_the_first_releases_checkpoints_load_too():
+    processor = feedline.load_processor(RELEASED / "v1/cifar10.ckpt")
+    assert processor.restore("label", [3, 9]) == ["cat", "truck"]
+    white = processor(torch.full((3, 6, 6), 255, dtype=torch.uint8))["image"]
+    torch.testing.assert_close(white[0, :, 0, 0], torch.tensor([129.7 / 63, 132 / 62.1, 141.1 / 66.7]))
+    assert white.shape == (1, 3, 4, 4)
