@@ -15,7 +15,7 @@ from feedline import datamodules
 from feedline.datamodules.scenes import generate_configurations, generate_scenes, write_scenes
 from feedline.testing import DataModuleContract, plain
 from feedline.tokenizers import load_tokenizer
-from support import corpora, objects, robots, shapes, speech, texts, trajectories, videos
+from support import corpora, objects, raw_samples, robots, shapes, speech, texts, trajectories, videos
 from support.episodes import write_root
 from support.lmdbs import random_images, write_datums
 from support.pictures import KINDS, picture, write_kind
@@ -30,6 +30,7 @@ ENGINE_ONLY = (
     "test_balance_draws_each_value_equally_often_and_resumes",
     "test_a_sample_of_weight_zero_is_never_drawn",
     "test_transforms_repeat_for_any_worker_count",
+    "test_the_processor_equals_evaluation_where_the_data_is_gone",  # tests/serving has quick ones for each source
     "test_the_trainers_debugging_flags",
     "test_predict_keeps_the_stored_order",
     "test_two_ranks_share_the_steps_of_one_process",
@@ -44,6 +45,10 @@ def everywhere(source, **options):
 class Contract(DataModuleContract):
     start_method = "forkserver"  # seconds quicker, and the last test here covers "spawn"
     slow_tests = ENGINE_ONLY
+    annotated_keys = raw_samples.ANNOTATED
+
+    def raw_sample(self, data, place):
+        return raw_samples.raw_sample(data, place, "val")
 
 
 class TestLMDB(Contract):

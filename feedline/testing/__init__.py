@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("feedline.testing.contract")  # so that a failure shows its values
+pytest.register_assert_rewrite("feedline.testing.contract", "feedline.testing.processors")  # to show the values
 
 from feedline.testing.contract import DataModuleContract  # noqa: E402
 from feedline.testing.probe import plain  # noqa: E402

@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 from feedline.datamodule import DataModule
 from feedline.errors import ConfigError
 from feedline.testing.probe import Probe, digest, every_step, fit_and_validate_as_rank, plain, quiet_trainer, sample_ids
+from feedline.testing.processors import check_processor, checkpoint_of
 from feedline.testing.ranks import on_two_ranks
 
 Make = Callable[..., DataModule]
@@ -25,6 +27,8 @@ class DataModuleContract:
     module: type[DataModule]
     """Child processes import it and its dataset, so define them in an importable file."""
     start_method = "spawn"
+    annotated_keys: tuple[str, ...] = ()
+    """The keys of a processor's batch that stay empty, as only stored annotations could fill them."""
 
     def arguments(self, folder: Path) -> dict[str, Any]:
         """Write small data into the folder, and return the arguments that serve it.
@@ -39,6 +43,14 @@ class DataModuleContract:
         Without this, the suite can only compare the module with itself.
         """
         return None
+
+    def raw_sample(self, data: DataModule, place: int) -> Any:
+        """What the processor takes for the sample at this place of the `val` set. By default, its file's bytes."""
+        if data.schema is None:
+            pytest.skip("raw_sample(data, place) is not written")
+        (position,) = data.dataset("val").stored_positions(np.array([place]))
+        files, row = data.records("val").main.locate(int(position))
+        return bytes(files.read(row))
 
     def without_validation(self, given: dict[str, Any]) -> dict[str, Any]:
         """The changes to the given arguments that take the validation set away."""
@@ -204,6 +216,29 @@ class DataModuleContract:
         unsaved = {name: value for name, value in given.items() if name not in saved}
         data = self.module.load_from_checkpoint(tmp_path / "run/1.ckpt", **unsaved)
         assert "batch_size" in saved and digest(next(iter(data.train_dataloader()))) == probe.trained[1]
+
+    def test_the_processor_equals_evaluation_where_the_data_is_gone(self, make: Make, tmp_path: Path) -> None:
+        data = make()
+        if data.processor_class is None:
+            pytest.skip("it has no processor")
+        checkpoint = checkpoint_of(data, tmp_path / "run.ckpt")
+        samples = {place: self.raw_sample(data, place) for place in (0, len(data.dataset("val")) - 1)}
+        served = data.processor()(samples[0])
+        processor = check_processor(
+            data,
+            samples,
+            split="val",
+            keys=[next(key for key in served if key != "name")],
+            ignored=self.annotated_keys,
+            gone=[path for path in (tmp_path / "data", tmp_path / "cache") if path.exists()],
+            checkpoint=checkpoint,
+            start_method=self.start_method,
+            **{name: own for name, own in data.processing_arguments().items() if own is not None},
+        )
+        assert json.loads(json.dumps(processor.to_dict(), allow_nan=False)) == data.processor().to_dict()
+        labels = data.batch("val", list(samples)).get("label")
+        if data.classes and isinstance(labels, torch.Tensor) and labels.ndim == 1:
+            assert processor.restore("label", labels) == [data.classes[label] for label in labels]
 
     def test_the_trainers_debugging_flags(self, make: Make) -> None:
         quiet_trainer(fast_dev_run=True).fit(probe := Probe(), make(eval_batch_size=1))

@@ -146,6 +146,7 @@ def test_version_1_state_keeps_its_meaning(module, stopped):
         "split_seed": None,
     }
     assert state.pop("settings")["split_seed"] == 0
+    assert state.pop("processor")["version"] == 1  # which has a version of its own
     assert state == {
         "version": 1,
         "kind": "ImageDataModule",

@@ -1,4 +1,4 @@
-"""The raw sample that a processor takes, for a sample of any DataModule's training split.
+"""The raw sample that a processor takes, for a sample of any DataModule.
 
 By default it is a copy of the stored file. A source whose samples are something else registers a function here.
 """
@@ -27,8 +27,8 @@ ANNOTATED = ("boxes", "labels", "crowd", "masks", "keypoints", "image_id")
 """The keys that a processor leaves empty, as only stored annotations could fill them."""
 
 
-def position_of(data, place):
-    return int(data.dataset("train").stored_positions(np.array([place]))[0])
+def position_of(data, place, split):
+    return int(data.dataset(split).stored_positions(np.array([place]))[0])
 
 
 def copy_of(content, suffix):
@@ -38,14 +38,14 @@ def copy_of(content, suffix):
 
 
 @singledispatch
-def raw_sample(data, place):
-    files, row = data.records("train").main.locate(position_of(data, place))
+def raw_sample(data, place, split="train"):
+    files, row = data.records(split).main.locate(position_of(data, place, split))
     return copy_of(files.read(row), files.suffix(row))
 
 
 @raw_sample.register
-def _image(data: ImageDataModule, place):
-    files, row = data.records("train").main.locate(position_of(data, place))
+def _image(data: ImageDataModule, place, split="train"):
+    files, row = data.records(split).main.locate(position_of(data, place, split))
     stored = files.record(row)[0] if hasattr(files, "record") else files.read(row)
     if not isinstance(stored, np.ndarray):
         return bytes(stored)
@@ -54,8 +54,8 @@ def _image(data: ImageDataModule, place):
 
 
 @raw_sample.register
-def _shape(data: PointCloudDataModule | VoxelDataModule, place):
-    files, row = data.records("train").main.locate(position_of(data, place))
+def _shape(data: PointCloudDataModule | VoxelDataModule, place, split="train"):
+    files, row = data.records(split).main.locate(position_of(data, place, split))
     if isinstance(files, GridFile):
         return list(files._grids())[row].copy()
     if not isinstance(files, HDF5Clouds):
@@ -66,9 +66,9 @@ def _shape(data: PointCloudDataModule | VoxelDataModule, place):
 
 
 @raw_sample.register
-def _episode(data: EpisodeDataModule, place):
-    dataset = data.dataset("train").dataset
-    owner = dataset.windows.owners[position_of(data, place)]
+def _episode(data: EpisodeDataModule, place, split="train"):
+    dataset = data.dataset(split).dataset
+    owner = dataset.windows.owners[position_of(data, place, split)]
     found = dataset.found[owner]
     sample = {"episode": found.location.read(), "task": found.task, "variation": found.variation}
     if dataset.instructions:
@@ -80,14 +80,17 @@ def _episode(data: EpisodeDataModule, place):
 
 
 @raw_sample.register
-def _scene(data: SceneDataModule, place):
-    targets, refs, _ = data.dataset("train").dataset.examples
-    return {"targets": targets.of(position_of(data, place)).copy(), "refs": refs.of(position_of(data, place)).copy()}
+def _scene(data: SceneDataModule, place, split="train"):
+    targets, refs, _ = data.dataset(split).dataset.examples
+    return {
+        "targets": targets.of(position_of(data, place, split)).copy(),
+        "refs": refs.of(position_of(data, place, split)).copy(),
+    }
 
 
 @raw_sample.register
-def _pair(data: ScenePairDataModule, place):
+def _pair(data: ScenePairDataModule, place, split="train"):
     stored = read_scenes(data.sources["train"])
     scenes = np.split(stored.objects, stored.counts.cumsum()[:-1])
-    first, second = divmod(int(data.batch("train", [place])["index"]), len(scenes))
+    first, second = divmod(int(data.batch(split, [place])["index"]), len(scenes))
     return {"targets": scenes[first], "refs": scenes[second]}
