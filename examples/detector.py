@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss, logsigmoid, max_pool2d
 from torchvision.ops import batched_nms, box_iou
+from torchvision.transforms.v2.functional import normalize
 
 from feedline.examples.shared import with_one_cycle
 from feedline.media import Media
@@ -20,7 +21,7 @@ LEAST_SCORE = 0.3
 
 
 class Detector(LightningModule):
-    """Needs `pip install timm`. It takes pixels on 0-1, and its classes from the DataModule.
+    """Needs `pip install timm`. It normalises pixels on 0-1 as its backbone expects, and takes the data's classes.
 
     Args:
         name: Any of timm's models that gives feature maps at the strides 8, 16 and 32.
@@ -37,6 +38,7 @@ class Detector(LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.backbone = timm.create_model(name, pretrained=pretrained, features_only=True, out_indices=(-3, -2, -1))
+        self.mean, self.std = (list(self.backbone.pretrained_cfg[key]) for key in ("mean", "std"))
         self.laterals = nn.ModuleList(nn.Conv2d(each, width, 1) for each in self.backbone.feature_info.channels())
         self.head = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(8, width), nn.ReLU())
         self.reaches = nn.Conv2d(width, 4, 1)
@@ -50,7 +52,7 @@ class Detector(LightningModule):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """For each cell, logits [B, classes, h, w] that an object is centred in it, and its box [B, 4, h, w]."""
-        features = self.backbone((images - 0.45) / 0.225)
+        features = self.backbone(normalize(images, self.mean, self.std))
         maps = [lateral(each) for lateral, each in zip(self.laterals, features, strict=True)]
         merged = maps.pop()
         for finer in reversed(maps):

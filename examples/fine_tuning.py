@@ -1,4 +1,4 @@
-"""A timm model on photographs: fine-tuned from its pretrained weights, or trained from the start.
+"""A timm or transformers model on photographs: fine-tuned from its pretrained weights, or trained from the start.
 
 python -m feedline.examples.fine_tuning FOLDER   # FOLDER/cat/1.jpg, FOLDER/dog/2.jpg, ...
 """
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from feedline.callbacks import GracefulStop, SummarizeEvery, ValidateEvery, VisualizeEvery
 from feedline.datamodules import ImageDataModule
@@ -19,37 +19,22 @@ _KEEP_ASPECT = {"center": True, "squash": False, "border": "pad"}
 """For each of timm's crop modes."""
 
 
-class TimmClassifier(LightningModule):
-    """Needs `pip install timm`.
+class FineTuned(LightningModule):
+    """Trains a network that scores the classes of images."""
 
-    Args:
-        name: Any of timm's models.
-        classes: The size of the new head.
-        pretrained: Start from the weights on the Hugging Face Hub.
-        learning_rate: Of AdamW, at the schedule's peak.
-        weight_decay: On weights, and not on biases or norms.
-    """
-
-    def __init__(
-        self,
-        name: str = "resnet18.a1_in1k",
-        classes: int = 1000,
-        pretrained: bool = True,
-        learning_rate: float = 1e-3,
-        weight_decay: float = 0.05,
-    ) -> None:
-        import timm
-
+    def __init__(self, network: Any, learning_rate: float, weight_decay: float, several_labels: bool) -> None:
         super().__init__()
-        self.save_hyperparameters()
-        self.network = timm.create_model(name, pretrained=pretrained, num_classes=classes)
+        self.network, self.several_labels = network, several_labels
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        loss = cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
+        if self.several_labels:
+            loss = binary_cross_entropy_with_logits(self(batch["image"]), batch["label"])
+        else:
+            loss = cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
@@ -60,10 +45,15 @@ class TimmClassifier(LightningModule):
         self.evaluate("test", batch)
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        if self.several_labels:
+            return {"label": self(batch["image"]).float().sigmoid()}
         return class_probabilities(self, self(batch["image"]))
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
-        accuracy = (self(batch["image"]).argmax(1) == batch["label"]).float().mean()
+        """With several labels, an image is right if its best class is one of them."""
+        label, best = batch["label"], self(batch["image"]).argmax(1)
+        is_right = best == label if label.ndim == 1 else label.gather(1, best[:, None])
+        accuracy = is_right.float().mean()
         self.log(f"{stage}/accuracy", accuracy, batch_size=len(batch["index"]), sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
@@ -71,6 +61,65 @@ class TimmClassifier(LightningModule):
         groups: Any = [{"params": weights}, {"params": others, "weight_decay": 0}]
         optimizer = torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
         return with_one_cycle(self, optimizer, self.learning_rate)
+
+
+class TimmClassifier(FineTuned):
+    """Needs `pip install timm`.
+
+    Args:
+        name: Any of timm's models.
+        classes: The size of the new head.
+        pretrained: Start from the weights on the Hugging Face Hub.
+        learning_rate: Of AdamW, at the schedule's peak.
+        weight_decay: On weights, and not on biases or norms.
+        several_labels: Whether an image may be of several classes.
+    """
+
+    def __init__(
+        self,
+        name: str = "resnet18.a1_in1k",
+        classes: int = 1000,
+        pretrained: bool = True,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.05,
+        several_labels: bool = False,
+    ) -> None:
+        import timm
+
+        network = timm.create_model(name, pretrained=pretrained, num_classes=classes)
+        super().__init__(network, learning_rate, weight_decay, several_labels)
+        self.save_hyperparameters()
+
+
+class TransformersClassifier(FineTuned):
+    """Needs `pip install transformers`.
+
+    Args:
+        name: A model that transformers classifies images with, on the Hugging Face Hub or in a folder.
+        classes: The size of the head, which is new unless the pretrained one has that size.
+        learning_rate: Of AdamW, at the schedule's peak.
+        weight_decay: On weights, and not on biases or norms.
+        several_labels: Whether an image may be of several classes.
+    """
+
+    def __init__(
+        self,
+        name: str = "facebook/dinov2-small",
+        classes: int = 1000,
+        learning_rate: float = 5e-5,
+        weight_decay: float = 0.05,
+        several_labels: bool = False,
+    ) -> None:
+        from transformers import AutoModelForImageClassification
+
+        network = AutoModelForImageClassification.from_pretrained(
+            name, num_labels=classes, ignore_mismatched_sizes=True, trust_remote_code=False
+        )
+        super().__init__(network.train(), learning_rate, weight_decay, several_labels)
+        self.save_hyperparameters()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(pixel_values=images).logits
 
 
 def recipe_of(network: Any) -> dict[str, Any]:

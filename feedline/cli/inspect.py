@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from feedline.cli.configs import PlainParser, data_parser, datamodule_from, prepared, yaml_value
+from feedline.cli.pretrained import find_model, fine_tune
 from feedline.cli.split_report import class_counts, describe_splits, left_out, open_splits
 from feedline.cli.validation import NoValidationError, held_out_share
 from feedline.datamodule import DataModule
@@ -55,6 +56,7 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("path", help=_KNOWN)
     parser.add_argument("--val", help="a validation source, in place of its own or a held-out share")
+    parser.add_argument("--model", metavar="NAME", help="fine-tune this pretrained model of timm or transformers")
     parser.add_argument("--sample", **_SAMPLE)
     parser.add_argument("--output", type=Path, help="the folder for the preview; by default runs/inspect/PARENT-NAME")
     parser.add_argument("--storage_options", type=yaml_value, metavar="YAML", help="for fsspec, if it is a URL")
@@ -68,6 +70,7 @@ def _inspect_source(options: argparse.Namespace) -> None:
     entry = next((entry for entry in map(open_source, expand(options.path)) if entry.exists), None)
     if entry is None:
         raise DataError(f"Cannot read {path}: {os.strerror(errno.ENOENT)}. Check the path.")
+    pretrained = None if options.model is None else find_model(options.model)
     source = Source(
         path=str(path),
         entry=entry,
@@ -78,6 +81,8 @@ def _inspect_source(options: argparse.Namespace) -> None:
     with _recording(source.warnings):
         warnings.filterwarnings("ignore", category=UserWarning, module=_NOT_CACHED)
         report = _kind_of(source).inspect(source)
+        if pretrained:
+            fine_tune(report, pretrained)
         tried = None if report.damaged else result_or_damage(_try_config, report, source)
         if not isinstance(tried, tuple):
             report.arguments["on_error"] = "skip"
@@ -85,6 +90,8 @@ def _inspect_source(options: argparse.Namespace) -> None:
         data, split_lines, problems = tried
         damaged, unread = left_out(data)
         config = _config(report, data)
+    if pretrained and "model" not in config:
+        raise DataError(f"{path} has no classes for {options.model} to learn. Put the samples in a folder for each.")
     damaged = [reason for reason in dict.fromkeys(report.damaged + damaged) if reason not in unread]
     folder = options.output or Path("runs", "inspect", safe_name(f"{path.parent.name}-{path.name}"))
 
@@ -180,6 +187,8 @@ def _model(report: Report, data: DataModule) -> dict[str, Any]:
         if not all(classes):
             return {}
         arguments[report.class_count_argument] = max(len(data.classes or ()), max(map(max, classes)) + 1)
+        if report.several_labels_argument and data.processor().labels.kind == "several":
+            arguments[report.several_labels_argument] = True
     return {"model": _instance(f"feedline.examples.{report.model}", **arguments)} if report.model else {}
 
 

@@ -1,0 +1,155 @@
+"""`feedline inspect --model`, against the models' own preprocessing."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+import feedline
+from feedline.cli import main
+from feedline.datamodules import ImageDataModule
+from support import objects, shapes
+
+pytestmark = pytest.mark.slow  # as importing either library takes seconds
+
+QUICKLY = ["--trainer.max_steps=2", "--trainer.logger=false", "--data.batch_size=2", "--data.num_workers=0"]
+PROCESSORS = {
+    "squashed": ("ViTImageProcessor", {"size": {"height": 32, "width": 32}}),
+    "cropped": ("BitImageProcessor", {"size": {"shortest_edge": 37}, "crop_size": 32}),
+    "by a share": ("ConvNextImageProcessor", {"size": {"shortest_edge": 32}, "crop_pct": 0.9}),
+    "large": ("ConvNextImageProcessor", {"size": {"shortest_edge": 384}}),
+    "both": ("DeiTImageProcessor", {"size": {"height": 37, "width": 37}, "crop_size": 32}),
+    "BGR": ("MobileViTImageProcessor", {"size": {"shortest_edge": 37}, "crop_size": 32}),
+}
+
+
+@pytest.fixture
+def photos():
+    noise = np.random.default_rng(0)
+    for number in range(12):
+        file = Path(f"photos/{('ant', 'bee')[number % 2]}/{number:02}.png")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise.integers(0, 256, (40 + 3 * number, 67 - number, 3), np.uint8)).save(file)
+    return Path("photos")
+
+
+def small_transformer(kind, options):
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", num_labels=5)
+    transformers.ResNetForImageClassification(config).save_pretrained("model")
+    getattr(transformers, kind)(**options).save_pretrained("model")
+    return "model"
+
+
+def small_timm():
+    import timm
+
+    overlay = {"input_size": (3, 32, 32), "crop_pct": 0.9, "mean": (0.1, 0.2, 0.3)}
+    network = timm.create_model("test_resnet", pretrained_cfg_overlay=overlay)
+    timm.models._hub.save_for_hf(network, "model", safe_serialization=True)
+    return "model"
+
+
+def own_preprocessing(model):
+    name = model["init_args"]["name"]
+    if "Timm" in model["class_path"]:
+        import timm
+
+        return timm.data.create_transform(**timm.data.resolve_model_data_config(timm.create_model(name)))
+    from transformers import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(name, backend="pil")
+    return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
+
+
+def config_of(capsys, source, model):
+    capsys.readouterr()
+    assert main(["inspect", str(source), "--model", model]) == 0
+    Path("mine.yaml").write_text(printed := capsys.readouterr().out)
+    return yaml.safe_load(printed)
+
+
+def check_preprocessing(config, files):
+    processor, own = ImageDataModule(**config["data"]["init_args"]).processor(), own_preprocessing(config["model"])
+    for file in files:
+        torch.testing.assert_close(processor(file)["image"][0], own(Image.open(file).convert("RGB")))
+
+
+def predictions(source):
+    assert main(["fit", "--config=mine.yaml", "--resume=first", *QUICKLY]) == 0
+    assert main(["predict", "--resume=first", str(source), "--output=found.csv"]) == 0
+    with open("found.csv", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_the_config_equals_an_image_processor(name, photos, capsys):
+    check_preprocessing(config_of(capsys, photos, small_transformer(*PROCESSORS[name])), photos.glob("*/*"))
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_three_commands_go_from_a_folder_to_predictions(library, photos, capsys):
+    name = small_timm() if library == "timm" else small_transformer(*PROCESSORS["cropped"])
+    config = config_of(capsys, photos, name)
+    rows = predictions(shutil.copytree(photos / "ant", "new"))
+    assert [row["name"] for row in rows] == [f"{number:02}.png" for number in range(0, 12, 2)]
+    assert {row["label"] for row in rows} <= {"ant", "bee"}
+    served = feedline.load_processor(next(Path().glob("**/first/**/*.ckpt")))("new/00.png")["image"][0]
+    torch.testing.assert_close(served, own_preprocessing(config["model"])(Image.open("new/00.png")))
+
+
+def test_several_labels_are_each_predicted(photos, capsys):
+    cells = ["ant", '"ant,bee"', '"bee,cat"']
+    rows = [f"{file.relative_to(photos)},{cells[number % 3]}" for number, file in enumerate(photos.glob("*/*"))]
+    (photos / "all.csv").write_text("\n".join(["image,labels", *rows]))
+    model = config_of(capsys, photos / "all.csv", small_timm())["model"]["init_args"]
+    assert model["several_labels"] and model["classes"] == 3
+    assert {len(yaml.safe_load(row["scores"])) for row in predictions(photos / "ant")} == {3}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18.a1_in1k",
+        "timm/resnet50.a1_in1k",
+        "microsoft/resnet-50",
+        "google/vit-base-patch16-224",
+        "facebook/dinov2-small",
+    ],
+)
+def test_published_models_get_their_own_pixels_of_real_photographs(name, photos, real_data, capsys):
+    check_preprocessing(config_of(capsys, photos, name), sorted(real_data.glob("photos/*.JPEG")))
+
+
+def test_a_timm_model_becomes_a_detectors_backbone(capsys):
+    source = objects.write("COCO", objects.scenes())
+    config = config_of(capsys, source, small_timm())
+    assert config["model"]["init_args"] == {"name": f"local-dir:{Path('model').absolute()}"}
+    assert len(predictions(source / "train2017")) == len(objects.scenes())
+
+
+def test_what_cannot_be_fine_tuned_is_refused(photos, capsys):
+    import transformers
+
+    small_transformer("LevitImageProcessor", {"size": {"shortest_edge": 32}, "crop_size": 32})
+    transformers.GPT2Config().save_pretrained("words")
+    Path("empty").mkdir()
+    for source, model, message in [
+        (photos, "model", "cannot equal"),
+        (photos, "words", "cannot classify those"),
+        (photos, "empty", "Cannot load the model"),
+        (photos, "resnet18.no_such_tag", "Invalid pretrained tag"),
+        (photos / "ant", "resnet18", "has no classes"),
+        (objects.write("COCO", objects.scenes()), "test_vit", "takes a timm backbone"),
+        (shapes.write_modelnet(Path("shapes")), "resnet18", "knows no pretrained models"),
+    ]:
+        capsys.readouterr()
+        assert main(["inspect", str(source), "--model", model]) == 1
+        printed = capsys.readouterr()
+        assert message in printed.err and not printed.out
