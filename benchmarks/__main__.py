@@ -14,7 +14,7 @@ from benchmarks.harness import RECORDS
 SUITES = (
     *("photographs", "augmenting", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
     *("predicting", "idle_callbacks", "replay", "speech", "scenes", "episodes", "trajectories", "voxels", "video"),
-    *("speech_recipe", "workers", "many_workers", "large_manifests", "many_episodes", "mixing"),
+    *("speech_recipe", "workers", "many_workers", "large_manifests", "many_episodes", "mixing", "serving"),
     *("point_clouds", "detection", "many_objects", "text", "training", "gpu"),
 )
 
