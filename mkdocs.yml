@@ -42,6 +42,7 @@ nav:
       - gpu.md
       - cli.md
       - predicting.md
+      - serving.md
       - examples.md
   - Trust:
       - trust.md
