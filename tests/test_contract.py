@@ -48,7 +48,7 @@ class Contract(DataModuleContract):
     annotated_keys = raw_samples.ANNOTATED
 
     def raw_sample(self, data, place):
-        return raw_samples.raw_sample(data, place, "val")
+        return raw_samples.raw_sample(data, place, "predict")
 
 
 class TestLMDB(Contract):
@@ -355,6 +355,9 @@ class TestText(Contract):
     def expected(self, index):
         ids = [*load_tokenizer("bytes").encode(self.documents[index]), 256]
         return {"input_ids": ids + [256] * (16 - len(ids)), "labels": [-100, *ids[1:]] + [-100] * (16 - len(ids))}
+
+    def raw_sample(self, data, place):
+        return self.documents[place]
 
 
 @pytest.mark.slow

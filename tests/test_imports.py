@@ -55,7 +55,7 @@ MAY_IMPORT = {
     "datamodules": {"a source"},
     "predictions": {*ENGINE, "lightning_internals"},
     "callbacks": {*ENGINE, "lightning_internals", "resuming", "predictions"} - READING,
-    "testing": {*ENGINE, "serving.loading"},
+    "testing": {*ENGINE, "serving.loading", "datamodules"},
     "__init__": {*ENGINE, "serving.loading"},
     "examples": {"__init__", "errors", "util", "media", "metrics", "callbacks", "datamodules", "a source"},
     "cli": {

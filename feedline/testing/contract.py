@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from feedline.datamodule import DataModule
+from feedline.datamodules import CombinedDataModule
 from feedline.errors import ConfigError
 from feedline.testing.probe import Probe, digest, every_step, fit_and_validate_as_rank, plain, quiet_trainer, sample_ids
 from feedline.testing.processors import check_processor, checkpoint_of
@@ -45,11 +46,11 @@ class DataModuleContract:
         return None
 
     def raw_sample(self, data: DataModule, place: int) -> Any:
-        """What the processor takes for the sample at this place of the `val` set. By default, its file's bytes."""
+        """What the processor takes for the sample at this place of `predict`. By default, its file's bytes."""
         if data.schema is None:
             pytest.skip("raw_sample(data, place) is not written")
-        (position,) = data.dataset("val").stored_positions(np.array([place]))
-        files, row = data.records("val").main.locate(int(position))
+        (position,) = data.dataset("predict").stored_positions(np.array([place]))
+        files, row = data.records("predict").main.locate(int(position))
         return bytes(files.read(row))
 
     def without_validation(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -218,25 +219,29 @@ class DataModuleContract:
         assert "batch_size" in saved and digest(next(iter(data.train_dataloader()))) == probe.trained[1]
 
     def test_the_processor_equals_evaluation_where_the_data_is_gone(self, make: Make, tmp_path: Path) -> None:
-        data = make()
-        if data.processor_class is None:
+        data: Any = make()
+        is_mixture = isinstance(data, CombinedDataModule)
+        module = data.members[0].module if is_mixture else data
+        if module.processor_class is None:
             pytest.skip("it has no processor")
         checkpoint = checkpoint_of(data, tmp_path / "run.ckpt")
-        samples = {place: self.raw_sample(data, place) for place in (0, len(data.dataset("val")) - 1)}
-        served = data.processor()(samples[0])
+        own = data.processor(0) if is_mixture else data.processor()
+        places = [place for place, (source, _) in enumerate(_stored_ids(data, "predict")) if source == 0]
+        samples = {place: self.raw_sample(data, place) for place in (places[0], places[-1])}
         processor = check_processor(
             data,
             samples,
-            split="val",
-            keys=[next(key for key in served if key != "name")],
+            split="predict",
+            keys=[next(key for key in own(samples[places[0]]) if key != "name")],
             ignored=self.annotated_keys,
             gone=[path for path in (tmp_path / "data", tmp_path / "cache") if path.exists()],
             checkpoint=checkpoint,
+            source=0 if is_mixture else None,
             start_method=self.start_method,
-            **{name: own for name, own in data.processing_arguments().items() if own is not None},
+            **{name: given for name, given in own.given.items() if given is not None},
         )
-        assert json.loads(json.dumps(processor.to_dict(), allow_nan=False)) == data.processor().to_dict()
-        labels = data.batch("val", list(samples)).get("label")
+        assert json.loads(json.dumps(processor.to_dict(), allow_nan=False)) == own.to_dict()
+        labels = data.batch("val", [0, 1]).get("label")
         if data.classes and isinstance(labels, torch.Tensor) and labels.ndim == 1:
             assert processor.restore("label", labels) == [data.classes[label] for label in labels]
 

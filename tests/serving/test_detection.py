@@ -53,7 +53,7 @@ def test_restoring_a_batchs_own_objects_gives_the_annotations(options):
         assert restored["labels"][row] == [objects.CLASSES[label] for label, _ in scene.objects]
         torch.testing.assert_close(restored["boxes"][row], torch.tensor(boxes).float().view(-1, 4))
         poses = torch.tensor([objects.pose(*box) for box in boxes]).view(-1, 3, 3)
-        drift = 0.5 if "eval_augment" in options else 1e-4  # torchvision scales keypoints about the first pixel's centre
+        drift = 0.5 if "eval_augment" in options else 1e-4  # torchvision scales about the first pixel's centre
         torch.testing.assert_close(restored["keypoints"][row], poses, atol=drift, rtol=0)
         assert restored["masks"][row].shape == masks.shape
         assert (restored["masks"][row] != masks).sum() <= (20 * len(boxes) if "eval_augment" in options else 0)

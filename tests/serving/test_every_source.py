@@ -46,7 +46,7 @@ def test_a_processor_gives_evaluations_batch_where_the_data_is_gone(name):
 def test_every_source_with_preprocessing_has_a_processor():
     kinds = [getattr(datamodules, name) for name in datamodules.__all__ if name.endswith("DataModule")]
     lacking = {kind.__name__ for kind in kinds if kind.processor_class is None}
-    assert lacking <= {"CombinedDataModule", "DatasetDataModule", "SequenceDataModule", "TrajectoryDataModule"}
+    assert lacking <= {"CombinedDataModule", "DatasetDataModule", "SequenceDataModule"}
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +71,6 @@ def test_a_released_checkpoint_gives_its_batches_or_says_what_it_lacks(run, rele
     data.follow_checkpoint(torch.load(checkpoint))
     expected = data.batch("train", [0])
     sample = raw_sample(data, 0)
-    if run == "episodes":  # whose samples are the first two steps
-        sample = {key: getattr(sample["episode"], key)[:2] for key in ("rgb", "points", "gripper", "gripper_pixels")}
-        order = [raw_sample(data, 0)["episode"].cameras.index(name) for name in data.reader.cameras]
-        sample |= {key: sample[key][:, order] for key in ("rgb", "points", "gripper_pixels")}
     batch = processor(sample, index=int(expected["index"]))
     main = next(key for key in expected if key != "index")
     if run == "images_statistics":  # of which that release kept six digits

@@ -5,6 +5,7 @@ By default it is a copy of the stored file. A source whose samples are something
 
 import os
 import tempfile
+from dataclasses import replace
 from functools import singledispatch
 from pathlib import Path
 
@@ -12,11 +13,13 @@ import h5py
 import numpy as np
 
 from feedline.datamodules import (
+    CombinedDataModule,
     EpisodeDataModule,
     ImageDataModule,
     PointCloudDataModule,
     SceneDataModule,
     ScenePairDataModule,
+    TrajectoryDataModule,
     VoxelDataModule,
 )
 from feedline.datamodules.scenes import read_scenes
@@ -60,7 +63,9 @@ def _shape(data: PointCloudDataModule | VoxelDataModule, place, split="train"):
         return list(files._grids())[row].copy()
     if not isinstance(files, HDF5Clouds):
         return copy_of(files.read(row), files.suffix(row))
-    with h5py.File(files.files[0].path) as file:
+    number = int(np.searchsorted(np.cumsum(files.counts), row, side="right"))
+    row -= sum(files.counts[:number])
+    with h5py.File(files.files[number].path) as file:
         points = file["data"][row]
         return {"points": points, "normals": file["normal"][row]} if getattr(data, "normals", False) else points
 
@@ -68,9 +73,13 @@ def _shape(data: PointCloudDataModule | VoxelDataModule, place, split="train"):
 @raw_sample.register
 def _episode(data: EpisodeDataModule, place, split="train"):
     dataset = data.dataset(split).dataset
-    owner = dataset.windows.owners[position_of(data, place, split)]
+    windows, position = dataset.windows, position_of(data, place, split)
+    owner, steps = windows.owners[position], slice(windows.starts[position], None)
     found = dataset.found[owner]
-    sample = {"episode": found.location.read(), "task": found.task, "variation": found.variation}
+    whole = found.location.read()
+    arrays = {name: values for name, values in vars(whole).items() if name != "cameras" and values is not None}
+    episode = replace(whole, **{name: values[steps][: windows.lengths[position]] for name, values in arrays.items()})
+    sample = {"episode": episode, "task": found.task, "variation": found.variation}
     if dataset.instructions:
         embeddings, masks, bounds = dataset.instructions
         first, count = bounds[owner]
@@ -94,3 +103,25 @@ def _pair(data: ScenePairDataModule, place, split="train"):
     scenes = np.split(stored.objects, stored.counts.cumsum()[:-1])
     first, second = divmod(int(data.batch(split, [place])["index"]), len(scenes))
     return {"targets": scenes[first], "refs": scenes[second]}
+
+
+@raw_sample.register
+def _observations(data: TrajectoryDataModule, place, split="train"):
+    """The episode so far, from a module that leaves all values as they are, but for turning pictures upright."""
+    chosen = {name: data.hparams[name] for name in (split, "splits") if name in data.hparams}
+    if "splits" in chosen:
+        chosen["splits"] = {name: stored for name, stored in (chosen["splits"] or {}).items() if name == split}
+    plain = TrajectoryDataModule(**chosen, dtype="uint8", pack=False, num_workers=0)
+    frame = int(plain.batch(split, [place])["frame"])
+    history = plain.batch(split, range(place - frame, place + 1))
+    processor = data.processor()
+    columns = {name: history[name] for name in processor.needs}
+    for name in columns:
+        if processor.settings["keys"][name]["flipped"]:
+            columns[name] = columns[name].flip(-2)
+    return [{name: values[step] for name, values in columns.items()} for step in range(frame + 1)]
+
+
+@raw_sample.register
+def _of_first_module(data: CombinedDataModule, place, split="train"):
+    return raw_sample(data.members[0].module, place, split)
