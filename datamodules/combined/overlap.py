@@ -9,31 +9,49 @@ import numpy as np
 from feedline.datamodule import DataModule
 from feedline.datamodules.combined.members import Member
 from feedline.errors import ConfigError
+from feedline.util.texts import repeated_rows
 
 
 def refuse_leaks(members: Sequence[Member], *, holds_out: bool) -> None:
     """`holds_out` says whether the mixture takes a share of its own from the modules' training splits."""
     evaluated = [member.module.evaluated_samples() for member in members]
+    trained = [member.module.found("train") if member.is_trained else None for member in members]
+    suspects = [dict(each) for each in evaluated]
+    for member in members:
+        if member.is_trained and (holds_out or member.module.selection.held_out):
+            suspects[member.number]["train"] = trained[member.number]
+    if not any(suspects):
+        return
+
+    common = _common_marks([[own, *others.values()] for own, others in zip(trained, evaluated, strict=True)])
     for member, other in permutations(members, 2):
-        trained = member.module.found("train") if member.is_trained else None
-        if trained is None:
+        own = trained[member.number]
+        if own is None or common[member.number].isdisjoint(common[other.number]):
             continue
-        suspects = dict(evaluated[other.number])
-        if other.is_trained and (holds_out or other.module.selection.held_out):
-            suspects["train"] = other.module.found("train")
-        for split, samples in suspects.items():
-            leaked = _shared(trained, samples)
-            if not leaked.any() or (
-                split == "train" and not holds_out and _hold_out_alike(other.module, member.module)
-            ):
+        for split, samples in suspects[other.number].items():
+            leaked = _shared(own, samples)
+            if not leaked.any():
                 continue
-            for own in evaluated[member.number].values():
-                leaked = leaked & ~_shared(trained, own)
+            if split == "train" and not holds_out and _hold_out_alike(other.module, member.module):
+                continue
+            for left_out in evaluated[member.number].values():
+                leaked = leaked & ~_shared(own, left_out)
             if leaked.any():
                 raise ConfigError(
                     f"{leaked.sum():,} sample(s) that {member} trains on may be evaluated on, as {other} has them in "
                     f"'{split}'. Give both the same val and test, or sources that share nothing."
                 )
+
+
+def _common_marks(tables: list[list[Any]]) -> list[set[int]]:
+    """For each module's tables, the marks that another module has too. This spares comparing all pairs row by row."""
+    marks = []
+    for own in tables:
+        each = [table.marks() for table in own if table is not None]
+        marks.append(np.unique(np.concatenate([np.empty(0, np.int64), *each])))
+    everything = np.concatenate(marks)
+    repeated = everything[repeated_rows(everything)]
+    return [set(own[np.isin(own, repeated)].tolist()) for own in marks]
 
 
 def refuse_leaking_statistics(members: Sequence[Member], argument: str) -> None:

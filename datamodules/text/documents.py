@@ -58,6 +58,10 @@ class Documents:
             return np.isin(self.places, other.places)
         return np.isin(self.hashes, other.hashes)
 
+    def marks(self) -> np.ndarray:
+        known = [self.places] if self.hashes is None else [self.places, self.hashes]
+        return np.concatenate([each.astype(np.int64) for each in known])
+
     def copies(self) -> np.ndarray | None:
         """A number for each, equal for equal documents. None if all differ."""
         if self.hashes is None or not len(repeated_rows(self.hashes)):

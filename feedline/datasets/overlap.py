@@ -23,6 +23,9 @@ class StoredSamples(Protocol):
     def shared_with(self, other: Any) -> np.ndarray:
         """Whether each row is stored in `other` too, which is of the same type."""
 
+    def marks(self) -> np.ndarray:
+        """int64 hashes, of which it has some in common with any table that shares a row with it."""
+
 
 class IdentifiedSamples(ABC):
     """`StoredSamples` that are few enough to compare one by one, such as episodes."""
@@ -34,6 +37,9 @@ class IdentifiedSamples(ABC):
     def shared_with(self, other: "IdentifiedSamples") -> np.ndarray:
         others = set(other.identities())
         return np.array([identity in others for identity in self.identities()], bool)
+
+    def marks(self) -> np.ndarray:
+        return np.array([hash(identity) for identity in self.identities()], np.int64)
 
 
 def evaluated_rows(train: StoredSamples, evaluated: Mapping[str, StoredSamples], *, quiet: bool = False) -> np.ndarray:

@@ -146,6 +146,11 @@ class Records:
             return np.fromiter((name in theirs for name in self.names), bool, len(self))
         return sameness.shared_rows(self.main, self.stretches, other.main, other.stretches)
 
+    def marks(self) -> np.ndarray:
+        if not self.files or not len(self):
+            return np.empty(0, np.int64)
+        return self.main.places(np.arange(len(self))).astype(np.int64)
+
     @cached_property
     def copies(self) -> np.ndarray | None:
         """A number for each row, equal for the same picture or the same stretch of sound. None if all differ."""
