@@ -1,6 +1,5 @@
 """The lists of Kinetics, UCF101 and Something-Something, which name their videos by ids and keep them elsewhere."""
 
-import csv
 import posixpath
 import re
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from feedline.codecs.text import decode_json, decode_text
 from feedline.errors import DataError
 from feedline.layouts import text_tables
 from feedline.layouts.cells import Cells
+from feedline.layouts.columns import titled
 from feedline.layouts.lines import lines_of, objects_in
 from feedline.layouts.readers.listed import folder_of, open_table, open_within
 from feedline.layouts.records import Records
@@ -21,10 +21,15 @@ from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing, list_files
 
 _START_BYTES = 4096
-_KINETICS = re.compile(r"""(?:"?label"?,)?"?youtube_id"?,"?time_start"?,"?time_end\b""")
+_KINETICS_TITLES = ("youtube_id", "time_start", "time_end")
+_KINETICS = re.compile(r"(?:.*\n)*?(?=.*youtube[_ ]id)(?=.*time[_ ]start).*time[_ ]end", re.IGNORECASE)
 _UCF = re.compile(r"[^/\s]+/v_\w+_g\d+_c\d+\.\w+( +\d+)?\s*$", re.MULTILINE)
-_SOMETHING_V1 = re.compile(r"\d+;[^;\n]*[a-zA-Z][^;\n]*$", re.MULTILINE)
-_SOMETHING_V2 = re.compile(r'\[\s*\{\s*"id"\s*:\s*"\d+"\s*(\}|,[^{}]*"template")')
+_SOMETHING_V1 = re.compile(r'"?\d+"?;(?=[^;\n]*[a-zA-Z])[^;\n]*;*\s*$', re.MULTILINE)
+_SOMETHING_V2 = re.compile(
+    r"""\[?\s*\{(?=[^{}]*"id"\s*:\s*"?\d+)  # the first object has a number for its id,
+    (?:[^{}]*"template"|[^{},]*\})  # and a template, or in the test list nothing else""",
+    re.VERBOSE,
+)
 _PATH_AND_NUMBER = re.compile(r'[^\t"]+\.[a-zA-Z3]\w+ +-?\d+')
 _LABEL_FILES = ("labels.json", "something-something-v2-labels.json", "something-something-v1-labels.csv")
 
@@ -101,11 +106,18 @@ def _videos_of(table: Entry, request: Request) -> Listing:
 
 def _kinetics(table: Entry, request: Request) -> Listed:
     """The files are cut already, and are named by their times."""
-    header, *rows = csv.reader(line for _, line in lines_of(table))
-    rows = [row + [""] * (len(header) - len(row)) for row in rows]
-    cells = {title: [row[place].strip() for row in rows] for place, title in enumerate(header)}
-    times = zip(cells["youtube_id"], map(seconds, cells["time_start"]), map(seconds, cells["time_end"]), strict=True)
-    cells["video"] = [f"{name}_{int(start):06}_{int(end):06}" for name, start, end in times]
+    cells = text_tables.read_table(table, lambda cell: seconds(cell) >= 0, _KINETICS_TITLES)
+    for title in (*_KINETICS_TITLES, "label"):
+        for spelled in titled(cells, [title]):
+            cells[title] = cells.pop(spelled)
+    if not cells.keys() >= set(_KINETICS_TITLES):
+        raise DataError(f"{table} has no rows under the titles youtube_id, time_start and time_end. Correct it.")
+    cells["video"] = []
+    for name, *times in zip(*(cells[title] for title in _KINETICS_TITLES), strict=True):
+        start, end = map(seconds, times)
+        if start < 0 or end < 0:
+            raise DataError(f"The row of {name!r} in {table} has the times {times}. Write both in seconds.")
+        cells["video"].append(f"{name}_{int(start):06}_{int(end):06}")
     known = set(request.classes() or ())
     cells["label"] = [name if name in known else name.replace(" ", "_") for name in cells.get("label", ())]
     return Listed("a list of Kinetics", cells)
@@ -122,8 +134,8 @@ def _ucf(table: Entry, _: Request) -> Listed:
 
 
 def _something_v1(table: Entry, _: Request) -> Listed:
-    rows = [line.strip().partition(";") for _, line in lines_of(table)]
-    cells = {"video": [row[0] for row in rows], "label": [row[2] for row in rows]}
+    columns = text_tables.read_columns(table, str.isdecimal, (), has_stray_quotes=True)
+    cells = {key: own for key, (_, own) in zip(("video", "label"), columns, strict=False)}
     return Listed("a list of Something-Something", cells, _something_classes(table))
 
 

@@ -89,10 +89,26 @@ def test_kinetics_names_its_files_by_their_times():
     assert served(data, key="free") == [(1, 0), (2, 1)] and served(data) == [(1, 0), (2, 1)]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Label;Time End;Time Start;YouTube ID\r\nair drumming;10;0;bbbbbbbbbbb\r\n;;;\r\n",
+        "Kinetics, cleaned\n\nlabel, youtube_id, time_start, time_end\nair drumming, bbbbbbbbbbb, 0.0, 10.0\n",
+    ],
+)
+def test_kinetics_as_a_spreadsheet_saves_it(text):
+    lists = write_files(kinetics(), {"train.csv": text})
+    data = module(train=lists / "train.csv")
+    assert served(data) == [(2, 0)] and data.classes == ["air_drumming"]
+    write_files(lists, {"train.csv": text.replace("10", "soon")})
+    with pytest.raises(DataError, match="'bbbbbbbbbbb' in .*train.csv has the times .*soon"):
+        module(train=lists / "train.csv").setup()
+
+
 def test_something_something_has_templates_and_its_own_numbers():
     classes = ["Pulling something from right to left", "Pulling something, but it stays", "Pulling something"]
     rows = [
-        {"id": "7", "label": "pulling a cup", "template": "Pulling [something]", "placeholders": ["a cup"]},
+        {"label": "pulling a cup", "template": "Pulling [something]", "id": "7", "placeholders": ["a cup"]},
         {"id": "12", "label": "pulling a car", "template": "Pulling [something], but it stays", "placeholders": []},
     ]
     files = {
@@ -122,6 +138,15 @@ def test_a_video_may_have_a_row_for_each_caption():
     root = write_files(Path("set"), {"a.mp4": numbered(2, 1), "b.mp4": numbered(2, 2), "metadata.csv": table})
     assert served(module(train=root), key="text") == [(1, "one"), (1, "two"), (2, "three")]
     assert served(module(train=root, columns={"channel": "channel"}), key="channel") == [(1, 1), (1, 2), (2, 1)]
+
+
+def test_the_captions_of_a_video_that_lies_elsewhere_are_held_out_together():
+    root = write_files(Path("far").absolute(), {f"{number}.mp4": numbered(2, number) for number in range(4)})
+    rows = [f"{root}/{number % 4}.mp4,caption {number}" for number in range(12)]
+    write_files(Path("lists"), {"all.csv": "\n".join(["video,caption", *rows])})
+    data = module(train="lists/all.csv", val_fraction=0.5)
+    train, val = ([video for video, _ in served(data, split, "text")] for split in ("train", "val"))
+    assert len(train) == len(val) == 6 and not set(train) & set(val)
 
 
 def stretches(*rows, header="video,start,end,label"):

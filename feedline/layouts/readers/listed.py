@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from feedline.errors import DataError, StorageError, listed
 from feedline.layouts.columns import titled
@@ -90,7 +90,13 @@ def manifest_of_paths(table: Entry, request: Request, cells: Columns | None = No
     """For a table whose cells are whole paths."""
     notes = Notes("a table")
     rows = partial(_rows, table, request, notes, None, cells)
-    return Manifest(notes, [table], rows, partial(named_files, table.parent, request), has_ids=False)
+    locate = partial(named_files, table.parent, request)
+    return Manifest(notes, [table], rows, locate, has_ids=False, repeats=_repeats(request))
+
+
+def _repeats(request: Request) -> Literal["error", "usual"]:
+    """A picture or a video has a row for each of its captions."""
+    return "error" if request.schema.is_sound else "usual"
 
 
 def open_within(listing: Listing, table: Entry, request: Request, cells: Columns | None = None) -> Records:
@@ -109,7 +115,7 @@ def open_within(listing: Listing, table: Entry, request: Request, cells: Columns
         partial(_rows, table, request, notes, listing, cells),
         lambda paths, _: LooseFiles(paths, bare.file),
         has_ids=False,
-        repeats="error" if schema.is_sound else "usual",  # a picture has a row for each of its captions
+        repeats=_repeats(request),
         state=[str(listing), files, sorted(schema.unreadable())],
     )
     records = replace(open_manifest(manifest, request), prefix=listing.prefix)

@@ -78,7 +78,9 @@ def evident_times(cells: Mapping[str, Sequence[Any]], files: Sequence[Any], requ
     names = list(map(str, files))
     if len(set(zip(names, map(str, cells[starts[0]]), strict=True))) == len(set(names)):
         return None
-    return RowTimes(starts[0], ends[0], None, None) if ends else RowTimes(starts[0], None, durations[0], None)
+    if ends:
+        return RowTimes(starts[0], ends[0], None, None)
+    return RowTimes(starts[0], None, durations[0], None)
 
 
 def check_times(columns: Mapping[str, Any]) -> None:
