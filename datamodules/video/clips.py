@@ -34,7 +34,7 @@ class ClipChoice:
         if fps is not None and not (isinstance(fps, Real) and 0 < fps < math.inf):
             raise ConfigError(f"fps must be a number above 0, but is {fps!r}.")
         stride = optional_whole_number("stride", stride, minimum=1)
-        return cls(frames=frames, stride=stride, fps=fps and float(fps), eval_clips=eval_clips)
+        return cls(frames=frames, stride=stride, fps=None if fps is None else float(fps), eval_clips=eval_clips)
 
     def of(
         self, index: FrameIndex, start: float, duration: float, uniform: float | None
@@ -62,7 +62,7 @@ class ClipChoice:
         else:
             places, end = bounds[first:stop], bounds[stop]
             steps = np.arange(self.frames) / self.fps
-        count = max(int((places + steps[-1] + slack < end).sum()), 1)
-        starts = np.linspace(0, count - 1, self.eval_clips) if uniform is None else np.array([uniform * count])
+        fitting = max(int((places + steps[-1] + slack < end).sum()), 1)
+        starts = np.linspace(0, fitting - 1, self.eval_clips) if uniform is None else np.array([uniform * fitting])
         moments = places[starts.astype(np.int64), None] + steps + slack
         return first + places.searchsorted(moments, "right") - 1, moments < end

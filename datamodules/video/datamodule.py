@@ -57,7 +57,8 @@ class VideoDataModule(DataModule):
         keep_aspect: Scale frames to just cover `resize` instead. "pad" fits them inside it, on the mean colour.
         crop: A side, or (height, width). Random in training and central in evaluation.
         pad: Pixels of the mean colour added on every side before a training crop.
-        mirror: Flip half of the training clips. Classes whose names differ by "left" and "right" change places.
+        mirror: Flip half of the training clips. Classes whose names differ by "left" and "right" change places. A
+            clip whose class has no such twin, or whose text alone names a side, is not flipped.
         center: Which way a central crop's offset is rounded.
         interpolation: How frames are resized, with Pillow's values.
         random_resized_crop: Train on a random box, resized to `crop`. Without `resize`, evaluation scales frames to

@@ -11,7 +11,8 @@ import torch
 
 from feedline.codecs.video import IndexedDecoder
 from feedline.datamodules.video.clips import ClipChoice
-from feedline.datamodules.video.names import mirrored_classes, origins_of
+from feedline.datamodules.video.mirroring import Mirror
+from feedline.datamodules.video.names import origins_of
 from feedline.dataset import Batch
 from feedline.datasets.frame_stacks import Framing
 from feedline.datasets.pixel_statistics import channel_statistics
@@ -58,7 +59,7 @@ class VideoDataset(RecordsDataset):
         self.videos, self.recipe, self._keeps_together = videos, recipe, keeps_together
         self.normalize([0, 0, 0], [1, 1, 1], 1)
         self._memory = MemoryPool()
-        self._mirrored = mirrored_classes(records.labels)
+        self._mirror = Mirror(records.labels)
         form = Clips(keys=("video",), keeps_size=recipe.geometry.output_size is not None)
         self._augment = ClipStage("augment", recipe.augment, form) if recipe.augment else None
         self._eval_augment = ClipStage("eval_augment", recipe.eval_augment, form) if recipe.eval_augment else None
@@ -74,10 +75,10 @@ class VideoDataset(RecordsDataset):
         planes = np.empty(0)
         rest: list[Sample] = []
         for place, row in enumerate(indices.tolist()):
-            own_draws = draws and replace(draws, slots=draws.slots[place : place + 1])
+            own_draws = None if draws is None else replace(draws, slots=draws.slots[place : place + 1])
             clips, mirrors = self.videos.read(row, partial(self._clips, row, own_draws))
             if mirrors:
-                self._mirror_label(stored, place)
+                mirrors = self._mirror.exchange(stored, place)
             if stage is not None:
                 clips = [self._for_stage(stage, clip, mirrors, values_of(stored, place)) for clip in clips]
                 clips = stage.apply(clips, seeds[place] ^ np.arange(count), partial(self._describe, row))
@@ -150,12 +151,16 @@ class VideoDataset(RecordsDataset):
 
     def _clips(self, row: int, draws: Draws | None, decoder: IndexedDecoder) -> tuple[list[Sample], bool]:
         """Each with its [T, H, W, 3] frames, and whether those are still to be mirrored."""
-        numbers, masks = self._chosen(row, None if draws is None else draws.child("clip").uniform(1).item(), decoder)
-        framing, distinct = self._framing(draws, decoder), np.unique(numbers)
-        frames, padding = np.empty((len(distinct), *framing.size, 3), np.uint8), self.shift.round().clip(0, 255)
+        uniform = None if draws is None else draws.child("clip").uniform(1).item()
+        numbers, masks = self._chosen(row, uniform, decoder)
+        distinct = np.unique(numbers)
+        framing = self._framing(draws, decoder)
+        padding = self.shift.round().clip(0, 255)
+        frames = np.empty((len(distinct), *framing.size, 3), np.uint8)
         for frame, target in zip(decoder.frames(distinct.tolist()), frames, strict=True):
             framing.place(frame, target, padding)
-        stacks = frames[None] if numbers.shape == (1, len(distinct)) else frames[distinct.searchsorted(numbers)]
+        is_one_plain_clip = numbers.shape == (1, len(distinct))  # which needs no copy
+        stacks = frames[None] if is_one_plain_clip else frames[distinct.searchsorted(numbers)]
         parts = zip(stacks, map(torch.from_numpy, masks), torch.tensor(numbers[:, 0]), strict=True)
         return [{"video": stack, "video_mask": mask, "start": start} for stack, mask, start in parts], framing.mirrors
 
@@ -163,15 +168,6 @@ class VideoDataset(RecordsDataset):
         if mirrors:
             clip = clip | {"video": torch.from_numpy(clip["video"]).flip(2).numpy()}
         return clip | values if stage.takes_whole_samples else clip
-
-    def _mirror_label(self, stored: Batch, place: int) -> None:
-        if self._mirrored is None:
-            return
-        labels = stored["label"]
-        if labels.ndim == 2:
-            labels[place] = labels[place, self._mirrored]
-        elif labels[place] >= 0:
-            labels[place] = self._mirrored[labels[place]]
 
     def _empty(self, count: int, shape: tuple[int, ...]) -> np.ndarray:
         frames, height, width, _ = shape

@@ -1,12 +1,9 @@
-"""What the names of videos and of their classes tell."""
+"""Which files were cut from one video, as the names of published sets tell."""
 
 import re
 from collections.abc import Iterable
 
 import numpy as np
-import torch
-
-from feedline.layouts.label_columns import LabelColumn
 
 _CUT_FROM = re.compile(
     r"""(?:^|/)(?:
@@ -16,8 +13,6 @@ _CUT_FROM = re.compile(
     )(?:\.\w+)?$""",
     re.VERBOSE,
 )
-_SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])|(Left|Right)(?![a-z])|(?<![A-Z])(LEFT|RIGHT)(?![A-Z])")
-_OTHER_SIDE = {"left": "right", "right": "left", "Left": "Right", "Right": "Left", "LEFT": "RIGHT", "RIGHT": "LEFT"}
 
 
 def origins_of(names: Iterable[str]) -> np.ndarray:
@@ -28,13 +23,3 @@ def origins_of(names: Iterable[str]) -> np.ndarray:
         found = _CUT_FROM.search(name)
         origins.append(numbers.setdefault(found.groups() if found else row, len(numbers)))
     return np.array(origins)
-
-
-def mirrored_classes(labels: LabelColumn | None) -> torch.Tensor | None:
-    """The label that each one has in a mirror, where "Swiping Left" is "Swiping Right". None if none changes."""
-    if labels is None or labels.vocabulary is None:
-        return None
-    vocabulary, own = labels.vocabulary, list(range(len(labels.vocabulary.names)))
-    twins = [vocabulary.number_of(_SIDE.sub(lambda side: _OTHER_SIDE[side[0]], name)) for name in vocabulary.names]
-    mirrored = [number if twin is None else twin for number, twin in enumerate(twins)]
-    return None if mirrored == own else torch.tensor(mirrored)

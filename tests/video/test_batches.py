@@ -116,6 +116,29 @@ def test_a_mirror_exchanges_left_and_right():
     assert torch.equal(batch["label"], torch.tensor([1, 0, 3, 2, 4])[batch["index"]].where(is_mirrored, batch["index"]))
 
 
+@pytest.mark.parametrize(
+    ("stored", "mirrored"),
+    [
+        (("go left", "a cup goes left"), ("go right", "a cup goes right")),
+        (("go left;sit", "a cup"), ("go right;sit", "a cup")),
+        (("go left;go right", "a cup"), ("go left;go right", "a cup")),
+        (("sit", "upright"), ("sit", "upright")),
+        (("sit", "she has left"), None),
+        (("right hook", "a punch"), None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*lacks the classes")
+def test_a_mirror_leaves_no_label_or_text_wrong(stored, mirrored):
+    files = {"a.mp4": numbered(4), "metadata.csv": 'video,label,text\na.mp4,"{}",{}\n'.format(*stored)}
+    data = module(files, mirror=True, classes=["go left", "go right", "right hook", "sit"])
+    batch = data.batch("train", [0] * 12, augment=True)
+    found = set()
+    for label, text, blue in zip(batch["label"], batch["text"], batch["video"][:, 0, 2, 0, 0], strict=True):
+        numbers = label.nonzero().flatten() if label.ndim else [label]
+        found.add((bool(blue), ";".join(data.classes[number] for number in numbers), text))
+    assert found == {(False, *stored)} | ({(True, *mirrored)} if mirrored else set())
+
+
 def test_statistics_are_of_the_stored_pixels():
     data = module({"a.mp4": numbered(4, 10), "b.mp4": numbered(4, 30)}, mean="compute", std="compute", dtype="float32")
     pixels = np.stack([numbered_frames(4, 10), numbered_frames(4, 30)])
@@ -183,6 +206,31 @@ def test_two_sets_mix():
     assert torch.equal(batch["video"][:, 0, 1, 0, 0].long(), batch["label"])
 
 
+def test_sets_mix_by_shares_and_mirrored_clips_keep_true_labels():
+    sets = {"hands": ["wave left", "wave right"], "feet": ["kick", "wave right"]}
+    modules = {}
+    for number, (name, classes) in enumerate(sets.items()):
+        root = write_files(Path(name), {f"{each}/{n}.mp4": numbered(3, number) for each in classes for n in range(6)})
+        modules[name] = VideoDataModule(train=root, frames=2, mirror=True, dtype="uint8")
+    data = CombinedDataModule(modules=modules, mix={"hands": 3, "feet": 1}, batch_size=4, num_workers=0)
+    for batch in data.train_dataloader():
+        assert batch["video"][:, 0, 1, 0, 0].bincount().tolist() == batch["source"].bincount().tolist() == [3, 1]
+        for name, label, blue in zip(batch["name"], batch["label"], batch["video"][:, 0, 2, 0, 0], strict=True):
+            stored = name.partition("/")[0]
+            mirrored = {"wave left": "wave right", "wave right": "wave left", "kick": "kick"}[stored]
+            assert data.classes[label] == (mirrored if blue else stored)
+
+
+@pytest.mark.slow
+def test_clips_of_real_files_equal_pyavs(real_data):
+    data = VideoDataModule(train=real_data / "video", stride=3, eval_clips=3, crop=224, dtype="uint8", num_workers=0)
+    for row, name in enumerate(data.field("train", "name").tolist()):
+        frames = torch.from_numpy(in_order((real_data / "video" / name).read_bytes())).permute(0, 3, 1, 2)
+        numbers = torch.linspace(0, len(frames) - 46, 3).int()[:, None] + torch.arange(0, 48, 3)
+        assert torch.equal(data.batch("train", [row])["video"][0], v2.CenterCrop(224)(frames[numbers])), name
+
+
+@pytest.mark.filterwarnings("ignore:.*stride was 2")
 def test_evaluation_follows_the_checkpoint_unless_it_is_given_its_own_spacing():
     root = write_classes(Path("set"), 3)
     options = {"frames": 3, "stride": 2, "crop": 8, "random_resized_crop": True, "mean": "compute"}
