@@ -13,20 +13,9 @@ from benchmarks.harness import RECORDS
 
 SUITES = (
     *("photographs", "augmenting", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
-    *(
-        "predicting",
-        "idle_callbacks",
-        "replay",
-        "speech",
-        "scenes",
-        "episodes",
-        "trajectories",
-        "rlds",
-        "voxels",
-        "video",
-    ),
+    *("predicting", "idle_callbacks", "replay", "speech", "scenes", "episodes", "trajectories", "voxels", "video"),
     *("speech_recipe", "workers", "many_workers", "large_manifests", "many_episodes", "mixing", "serving"),
-    *("point_clouds", "detection", "many_objects", "text", "training", "gpu"),
+    *("rlds", "point_clouds", "detection", "many_objects", "text", "training", "gpu"),
 )
 
 

@@ -53,7 +53,7 @@ _ARRANGING = ("joints", "relative", "absolute", "pad_to")
 
 
 class TrajectoryDataModule(DataModule):
-    """Windows over LeRobot, RLDS, robomimic, ALOHA, Diffusion Policy and UMI demonstrations, read in place.
+    """Windows over LeRobot, GR00T, RLDS, robomimic, ALOHA, Diffusion Policy and UMI demonstrations, read in place.
 
     Every frame is a sample. A batch holds `index`, each key under its stored name, `<key>_mask` for each key of
     `window` (True on real steps), `episode`, `frame`, and `task`, which is a list of instructions. Numbers are float32,
@@ -85,7 +85,7 @@ class TrajectoryDataModule(DataModule):
         keep_aspect: Scale pictures to just cover `resize` instead, and crop the rest.
         crop: Drawn once for all frames of a window in training, and centred otherwise.
         depth_maps: The keys or patterns of [H, W] numbers that follow `resize`, `crop` and their camera's `augment`, by
-            nearest values. By default those with "depth" in their names.
+            nearest values. By default those with "depth" in their names, or that LeRobot marks as depth.
         augment: For each camera of a training sample, after cropping and before normalising, with one draw for its
             whole window: a function of a Pillow image, a torchvision or albumentations transform, a `WholeSample`, or a
             list of these.

@@ -32,11 +32,11 @@ def map_size(shape: Sequence[int]) -> tuple[int, int] | None:
     return sides[0], sides[1]
 
 
-def is_depth_map(name: str, layout: Layout, patterns: list[str] | None) -> bool:
+def is_depth_map(name: str, layout: Layout, patterns: list[str] | None, *, is_marked: bool) -> bool:
     if layout.kind != "numbers" or map_size(layout.shape) is None:
         return False
     if patterns is None:
-        return "depth" in f"{name} {layout.stored_name}".lower()
+        return is_marked or "depth" in f"{name} {layout.stored_name}".lower()
     return matches_any(name, patterns)
 
 

@@ -107,7 +107,7 @@ def stored_layouts(
     """How one set holds these keys."""
     layouts = {name: _stored_layout(episodes, stored_name) for name, stored_name in stored_names.items()}
     for name, layout in layouts.items():
-        if is_depth_map(name, layout, depth_maps):
+        if is_depth_map(name, layout, depth_maps, is_marked=layout.stored_name in episodes.marked_as_depth):
             layouts[name] = replace(layout, kind="depth", camera=camera_of(layout, layouts, pictures))
     for pattern in depth_maps or ():
         if not any(layout.kind == "depth" and matches(name, pattern) for name, layout in layouts.items()):

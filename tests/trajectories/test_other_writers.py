@@ -164,7 +164,7 @@ def test_texts_are_served_from_strings_subtasks_and_language_columns(v3):
         subtask_index=lambda columns: np.array(columns["index"]) % 2,
         language_events=lambda columns: [[{"style": "vqa", "content": f"{row}?"}] for row in columns["index"]],
     )
-    batch = whole(v3, keys=["action", "note", "subtask", "language_events"])
+    batch = whole(v3)
     assert (batch["note"][:2], batch["subtask"][:3]) == (["", "ö1"], ["reach", "grasp", "reach"])
     assert json.loads(batch["language_events"][7]) == [{"style": "vqa", "content": "7?"}]
 
@@ -193,7 +193,9 @@ def test_a_depth_video_gives_millimetres(details, metres, v2):
             for frame in codes(rows):
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray12le")))
             output.mux(stream.encode())
-    np.testing.assert_allclose(whole(v2)[CAMERA], 1000 * metres(codes(ROWS)[:, None] / 4095), atol=0.51)
+    millimetres = 1000 * metres(codes(ROWS)[:, None] / 4095)
+    np.testing.assert_allclose(whole(v2)[CAMERA], millimetres, atol=0.51)
+    assert whole(v2, crop=8)[CAMERA].shape == (len(ROWS), 1, 8, 8)  # although its name does not say "depth"
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,8 @@ class EpisodeSet(ABC):
         """Keys that it would be unsafe or wrong to read, with a clause that says why."""
         self.parts: dict[str, Any] = {}
         """What the set calls the numbers of a key, such as its joints."""
+        self.marked_as_depth: set[str] = set()
+        """Keys that the set itself calls depth maps."""
         self.damaged: dict[int, str] = {}
         """Episodes whose length is not even known, with a message."""
         self.placeholder_steps = 0

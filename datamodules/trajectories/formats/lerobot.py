@@ -25,7 +25,7 @@ from feedline.datamodules.trajectories.formats.base import (
 )
 from feedline.datamodules.trajectories.formats.lerobot_cameras import Camera
 from feedline.datamodules.trajectories.formats.lerobot_meta import Meta
-from feedline.datamodules.trajectories.formats.lerobot_pictures import decode_planes, picture_key, sides_of
+from feedline.datamodules.trajectories.formats.lerobot_pictures import decode_planes, is_depth, picture_key, sides_of
 from feedline.datamodules.trajectories.formats.lerobot_rows import Rows
 from feedline.errors import DataError, DecodeError
 from feedline.storage.arrays import as_numbers
@@ -85,6 +85,8 @@ class LeRobot(EpisodeSet):
         sides = sides_of(tuple(shape))
         if kind not in ("image", "video") or sides is None:
             return f"it holds {kind} {shape}, and not numbers, pictures or one text"
+        if is_depth(feature):
+            self.marked_as_depth.add(name)
         if kind == "image":
             return picture_key(feature, sides)
         try:
