@@ -23,6 +23,7 @@ nav:
       - speech-corpora.md
       - text.md
       - trajectories.md
+      - robot-formats.md
       - policies.md
       - episodes.md
       - point-clouds.md
