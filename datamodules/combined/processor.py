@@ -44,5 +44,11 @@ class MixtureProcessor(Processor):
     def image_keys(self, batch: Batch) -> ImageKeys:
         return self.module.image_keys(batch)
 
+    def __getattr__(self, name: str) -> Any:
+        """What only the module's kind of processor has, such as a robot's `needs`."""
+        if name == "module" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self.given), (self.module, self._mixture)

@@ -113,7 +113,7 @@ def real_dimensions(layout: Layout, count: int) -> torch.Tensor:
 
 def to_batch_units(name: str, values: Any, layout: Layout | None, normalization: Normalization, batch: Any) -> Any:
     """A tensor or an array of stored values, as a batch would hold them."""
-    values = values if isinstance(values, torch.Tensor) else np.asarray(values)
+    values = _precise(values)
     if layout is not None and _is_arranged(layout):
         _check_width(name, values, layout.shape)
         if layout.chosen is not None:
@@ -130,7 +130,7 @@ def to_batch_units(name: str, values: Any, layout: Layout | None, normalization:
 
 def to_stored_units(name: str, values: Any, layout: Layout | None, normalization: Normalization, batch: Any) -> Any:
     """The reverse. The numbers that `joints` has chosen come in their stored order."""
-    values = values if isinstance(values, torch.Tensor) else np.asarray(values)
+    values = _precise(values)
     if layout is not None and _is_arranged(layout):
         [count] = layout.chosen_shape
         _check_width(name, values, sorted({count, layout.padded_to or count}))
@@ -143,6 +143,13 @@ def to_stored_units(name: str, values: Any, layout: Layout | None, normalization
     if layout is not None and layout.chosen is not None:
         values = values[..., np.argsort(layout.chosen).tolist()]
     return values
+
+
+def _precise(values: Any) -> Any:
+    """A tensor or an array. Half precision is too coarse for a robot's units."""
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
 def _is_arranged(layout: Layout) -> bool:

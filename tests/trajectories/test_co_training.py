@@ -82,6 +82,7 @@ def test_it_resumes_exactly_and_gives_each_robots_units_without_the_data(is_real
     for robot, stride, size in (("aloha", 2.5, 14), ("panda", 1, 7)):
         actions, observed = episodes[robot]
         processor = feedline.load_processor(resumed[STEPS], robot)
+        assert sorted(processor.needs) == ["scene", "state", "wrist"][: len(observed)]
         batch = processor({key: values[1] for key, values in observed.items()})
         for key in ("state", "scene", "wrist", "wrist_present", "source", "action_dims", "action_origin"):
             assert_same_bits(batch[key], batches[robot][key], key)

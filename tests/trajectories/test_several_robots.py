@@ -102,6 +102,41 @@ def test_relative_actions_are_scaled_then_padded_and_come_back(tmp_path, edges):
         deployed.denormalize("action", batch["action"])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_any_arrangement_is_undone(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    size, steps = int(random.integers(2, 9)), sorted(random.choice(np.arange(-3, 6), 3, replace=False).tolist())
+    actions, states = np.float32(random.normal(20, 10, (2, len(ROWS), size)))
+    chosen = random.permutation(size)[: random.integers(2, size + 1)].tolist()
+    still = int(random.integers(len(chosen)))
+    data = TrajectoryDataModule(
+        train=write_demos(tmp_path / "a.hdf5", LENGTHS, actions=actions, obs__state=states),
+        window={"actions": steps},
+        joints={"actions": chosen, "obs/state": chosen},
+        relative={"actions": "obs/state"},
+        absolute={"actions": [still]},
+        normalize={"*": ["mean_std", "min_max", "quantiles"][seed % 3]},
+        pad_to={"actions": 8, "obs/state": 9},
+    )
+    batch, processor = whole(data), data.processor()
+    stored = actions[window_rows(steps)]
+    moves = stored[..., chosen] - states[:, None, chosen] * (np.arange(len(chosen)) != still)
+    np.testing.assert_allclose(data.statistics()["actions"]["max"], moves.max((0, 1)), rtol=1e-6)
+    np.testing.assert_allclose(
+        processor.restore("actions", batch["actions"], batch), stored[..., sorted(chosen)], atol=1e-5
+    )
+    live = processor({"obs/state": states[7]})
+    np.testing.assert_allclose(
+        processor.restore("actions", batch["actions"][7].numpy(), live), stored[7][:, sorted(chosen)], atol=1e-5
+    )
+
+
+def test_half_precision_comes_back_as_float32(tmp_path):
+    path = write_demos(tmp_path / "a.hdf5", actions=1000.0 + np.arange(6))
+    data = TrajectoryDataModule(train=path, normalize={"actions": "min_max"})
+    assert data.denormalize("actions", torch.tensor([-1, 1], dtype=torch.bfloat16)).tolist() == [1000, 1005]
+
+
 def test_without_names_numbers_are_paired_by_place(tmp_path):
     state = np.arange(24.0).reshape(6, 4) ** 2
     path = write_demos(tmp_path / "a.hdf5", obs__state=state)
