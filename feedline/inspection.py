@@ -38,7 +38,9 @@ class Report:
     """Counts, shapes and ranges, each ready to print."""
     datamodule: type[DataModule]
     arguments: dict[str, Any]
-    """Plain arguments that make `datamodule` train. The command adds a held-out share and `on_error`."""
+    """The arguments that make `datamodule` train. The command adds a held-out share and `on_error`."""
+    spelled: dict[str, Any] = field(default_factory=dict)
+    """How a config spells those of the arguments that are objects."""
     preview: dict[str, Media]
     damaged: list[str] = field(default_factory=list)
     """What `setup` would not come upon by itself."""
@@ -65,6 +67,8 @@ class Source:
     val: str | None
     most_records: int | None
     workers: int
+    tokenizer: str | None = None
+    """That of the language model which is to be fine-tuned."""
     warnings: list[str] = field(default_factory=list)
     """Why a split is not used."""
 

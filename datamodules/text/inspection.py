@@ -66,7 +66,7 @@ def inspect(source: Source) -> Report:
     """Tokenises all text whatever `--sample` says, since training needs the same pack."""
     file = _first_file(source)
     assert file is not None
-    options, facts = _token_options(file) if is_token_file(file) else _text_options()
+    options, facts = _token_options(file) if is_token_file(file) else _text_options(source.tokenizer)
     arguments = source.splits(TextDataModule, **options, length=_LENGTH, batch_size=16)
     documents: Documents = TextDataModule(**arguments, num_workers=source.workers).found("train")
     if len(documents.unlearned):  # a conversation should fit in a row
@@ -141,9 +141,11 @@ def _is_media(cell: Any) -> bool:
     return isinstance(cell, bytes) or (isinstance(cell, str) and cell.lower().endswith(_MEDIA_SUFFIXES))
 
 
-def _text_options() -> tuple[dict[str, Any], dict[str, str]]:
+def _text_options(tokenizer: str | None) -> tuple[dict[str, Any], dict[str, str]]:
     """Arguments, and the facts that explain them."""
-    return {"tokenizer": BYTES}, {"tokenizer": "one token a byte. For a pretrained model, give its name below"}
+    if tokenizer:
+        return {"tokenizer": tokenizer}, {"tokenizer": "the model's"}
+    return {"tokenizer": BYTES}, {"tokenizer": "one token a byte. For a pretrained model, give its name as --model"}
 
 
 def _token_options(file: Entry) -> tuple[dict[str, Any], dict[str, str]]:

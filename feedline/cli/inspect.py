@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from feedline.cli.configs import PlainParser, data_parser, datamodule_from, prepared, yaml_value
-from feedline.cli.pretrained import find_model, fine_tune
+from feedline.cli.pretrained import find_model, fine_tune, text_tokenizer
 from feedline.cli.split_report import class_counts, describe_splits, left_out, open_splits
 from feedline.cli.validation import NoValidationError, held_out_share
 from feedline.datamodule import DataModule
@@ -77,12 +77,13 @@ def _inspect_source(options: argparse.Namespace) -> None:
         val=options.val and str(locate(options.val)),
         most_records=optional_whole_number("--sample", options.sample, minimum=1),
         workers=default_workers(None) + 1,
+        tokenizer=text_tokenizer(pretrained),
     )
     with _recording(source.warnings):
         warnings.filterwarnings("ignore", category=UserWarning, module=_NOT_CACHED)
         report = _kind_of(source).inspect(source)
         if pretrained:
-            fine_tune(report, pretrained)
+            fine_tune(report, pretrained, source)
         tried = None if report.damaged else result_or_damage(_try_config, report, source)
         if not isinstance(tried, tuple):
             report.arguments["on_error"] = "skip"
@@ -204,7 +205,7 @@ def _config(report: Report, data: DataModule) -> dict[str, Any]:
     return {
         "seed_everything": 0,
         **_model(report, data),
-        "data": _instance(f"feedline.datamodules.{report.datamodule.__name__}", **report.arguments),
+        "data": _instance(f"feedline.datamodules.{report.datamodule.__name__}", **report.arguments | report.spelled),
         "trainer": {
             "max_steps": 1000,
             "logger": _instance(

@@ -6,18 +6,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import yaml
 from PIL import Image
 
 import feedline
 from feedline.cli import main
+from feedline.cli.configs import data_parser, datamodule_from
 from feedline.datamodules import ImageDataModule
-from support import objects, shapes
+from feedline.examples.recogniser import spoken
+from support import objects, shapes, texts
 
 pytestmark = pytest.mark.slow  # as importing either library takes seconds
 
 QUICKLY = ["--trainer.max_steps=2", "--trainer.logger=false", "--data.batch_size=2", "--data.num_workers=0"]
+SMALL_BATCHES = {
+    "openai/whisper-tiny": ["--data.batch_size=1"],
+    "facebook/wav2vec2-base-960h": ["--data.max_batch_seconds=12"],
+}
 PROCESSORS = {
     "squashed": ("ViTImageProcessor", {"size": {"height": 32, "width": 32}}),
     "cropped": ("BitImageProcessor", {"size": {"shortest_edge": 37}, "crop_size": 32}),
@@ -81,8 +88,8 @@ def check_preprocessing(config, files):
         torch.testing.assert_close(processor(file)["image"][0], own(Image.open(file).convert("RGB")))
 
 
-def predictions(source):
-    assert main(["fit", "--config=mine.yaml", "--resume=first", *QUICKLY]) == 0
+def predictions(source, *flags):
+    assert main(["fit", "--config=mine.yaml", "--resume=first", *QUICKLY, *flags]) == 0
     assert main(["predict", "--resume=first", str(source), "--output=found.csv"]) == 0
     with open("found.csv", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
@@ -132,6 +139,50 @@ def test_a_timm_model_becomes_a_detectors_backbone(capsys):
     config = config_of(capsys, source, small_timm())
     assert config["model"]["init_args"] == {"name": f"local-dir:{Path('model').absolute()}"}
     assert len(predictions(source / "train2017")) == len(objects.scenes())
+
+
+def served():
+    """The DataModule that the command line makes of the config."""
+    parser = data_parser("inspect", "")
+    return datamodule_from(parser, parser.parse_args(["--config=mine.yaml"]))
+
+
+@pytest.mark.parametrize("name", SMALL_BATCHES)
+def test_speech_gets_the_models_own_features_and_tokens(name, real_data, capsys):
+    from transformers import AutoProcessor
+
+    corpus = real_data / "speech-corpora/LibriSpeech/test-clean/1089"
+    config_of(capsys, corpus, name)
+    batch, own = served().batch("train", [0]), AutoProcessor.from_pretrained(name)
+    file = next(corpus.glob(f"*/{Path(batch['name'][0]).stem}.flac"))
+    sound, rate = soundfile.read(file, dtype="float32")
+    assert own.tokenizer.decode(batch["tokens"][0], skip_special_tokens=True, group_tokens=False) == batch["text"][0]
+    if "whisper" in name:
+        theirs = own.feature_extractor(sound, sampling_rate=rate, return_tensors="pt")["input_features"]
+        torch.testing.assert_close(batch["input"].mT, theirs, atol=1e-3, rtol=0)
+    else:
+        assert np.array_equal(batch["input"][0, :, 0], sound)
+    (row,) = predictions(file, "--trainer.max_steps=1", "--trainer.limit_val_batches=0", *SMALL_BATCHES[name])
+    assert spoken(row["text"]).split()[:2] == batch["text"][0].split()[:2]
+
+
+def test_text_gets_the_models_own_tokens(capsys):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.save_pretrained("model")
+    transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1, n_positions=96)
+    ).save_pretrained("model")
+    documents = [f"Document {number} tells of quails." for number in range(300)]
+    config_of(capsys, texts.write_lines(Path("corpus.jsonl"), documents), "model")
+    batch = served().processor()(documents[0])
+    ids = tokenizer(documents[0]).input_ids
+    assert batch["input_ids"].shape == (1, 96) and batch["input_ids"][0, : len(ids)].tolist() == ids
+    assert predictions(texts.write_lines(Path("new.jsonl"), documents[:1]))[0]["prompt"] == documents[0]
+    transformers.BertConfig().save_pretrained("encoder")
+    assert main(["inspect", "corpus.jsonl", "--model=encoder"]) == 1
+    assert "no causal language model" in capsys.readouterr().err
 
 
 def test_what_cannot_be_fine_tuned_is_refused(photos, capsys):

@@ -13,7 +13,7 @@ from feedline.cli.pretrained.models import Pretrained
 from feedline.datamodules import ImageDataModule
 from feedline.errors import ConfigError
 from feedline.examples.fine_tuning import recipe_of
-from feedline.inspection import Report
+from feedline.inspection import Report, Source
 
 Arguments = dict[str, Any]
 
@@ -25,7 +25,7 @@ _TRIAL_SIZES = ((333, 500), (481, 359), (97, 131))
 _MOST_MEAN_LEVELS = 0.5  # torchvision's resizing of tensors rounds a few pixels otherwise than Pillow's
 
 
-def classify(report: Report, model: Pretrained) -> None:
+def classify(report: Report, model: Pretrained, source: Source) -> None:
     if model.library == "timm":
         import timm
 
@@ -52,7 +52,7 @@ def classify(report: Report, model: Pretrained) -> None:
     report.class_count_argument, report.several_labels_argument = "classes", "several_labels"
 
 
-def detect(report: Report, model: Pretrained) -> None:
+def detect(report: Report, model: Pretrained, source: Source) -> None:
     """The model becomes the backbone of the example, which normalises as that expects."""
     features = getattr(model.description, "feature_info", None) if model.library == "timm" else None
     strides = [each["reduction"] for each in getattr(features, "info", features) or ()]
