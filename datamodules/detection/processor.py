@@ -120,8 +120,8 @@ class DetectionProcessor(Processor):
         check_shape("the boxes", boxes.shape, ("N", 4))
         if not np.isfinite(boxes).all():
             raise DataError("The boxes hold a NaN or an infinity. Expected left, top, right and bottom in pixels.")
+        check_shape("the labels", np.shape(given_labels), (len(boxes),))
         labels = np.array([int(self.labels.column_of(each)) for each in given_labels], np.int64)
-        check_shape("the labels", labels.shape, (len(boxes),))
         keypoints = np.zeros((len(boxes), self.settings["keypoints"], 3), np.float32)
         return StoredObjects(boxes, labels, np.zeros(len(boxes), bool), keypoints, [[] for _ in boxes], {})
 

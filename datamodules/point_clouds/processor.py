@@ -87,10 +87,22 @@ class PointCloudProcessor(Processor):
         return [*steps, {"step": "sample", "rule": rule, **served}]
 
     def restorers(self) -> dict[str, Restorer]:
-        own: dict[str, Restorer] = {LABELS: _point_labels}
+        own: dict[str, Restorer] = {LABELS: self._point_labels}
         if self.settings["has_origin"]:
             own["points"] = _at_their_origin
         return super().restorers() | own
+
+    def _point_labels(self, values: Any, _: Batch) -> torch.Tensor:
+        """int64 [B, N], from class numbers, or from scores [B, N, K] or [B, K, N]. If K equals N, it is the last."""
+        array, count = as_array(values, "The points' labels"), self.settings["points"]
+        if array.ndim == 3 and count in array.shape[1:]:
+            array = array.argmax(2 if array.shape[1] == count else 1)
+        if array.shape[1:] != (count,) or (array != array.round()).any():
+            raise DataError(
+                f"The points' labels are {array.dtype} {list(array.shape)}. Expected whole class numbers [B, {count}], "
+                f"or scores [B, {count}, K] or [B, K, {count}]."
+            )
+        return torch.tensor(array, dtype=torch.int64)
 
     def _decoded(self, given: Given) -> Mesh | Cloud:
         """Some published sets have text files whose columns only their layout names."""
@@ -139,13 +151,6 @@ class PointCloudProcessor(Processor):
             if isinstance(shape, Cloud):  # a mesh has its triangles' own
                 shape = Cloud(with_normals(shape.points[:, :3], normals))
         return shape._replace(values=values)
-
-
-def _point_labels(values: Any, _: Batch) -> Any:
-    """Class numbers stay as they are, and scores [B, N, K] become those."""
-    if isinstance(values, torch.Tensor | np.ndarray) and values.ndim == 3:
-        return values.argmax(-1)
-    return values
 
 
 def _at_their_origin(values: Any, batch: Batch) -> torch.Tensor:

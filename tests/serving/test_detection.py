@@ -88,5 +88,7 @@ def test_bad_input_is_told_what_was_expected():
     ]:
         with pytest.raises(DataError, match=message):
             processor.restore(key, values, given)
+    with pytest.raises(DataError, match=r"the labels is \[\]. Expected \[1\]"):
+        processor({"image": SCENES[0].file, "boxes": [[1, 1, 4, 4]], "labels": 2})
     with pytest.raises(DataError, match="Expected uint8 or uint16"):
         processor(torch.rand(3, 8, 8))

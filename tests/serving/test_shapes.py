@@ -44,6 +44,16 @@ def test_every_form_of_a_cloud_gives_the_batch_of_its_file():
         processor({"points": points, "features": features[:, :2]})
 
 
+def test_scores_for_each_point_may_have_their_classes_on_either_axis():
+    processor, labels = clouds().processor(), torch.arange(16).view(2, 8) % 3
+    scores = torch.nn.functional.one_hot(labels).float()
+    for values in (labels, scores, scores.mT):
+        assert_same_bits(processor.restore("point_label", values), labels)
+    for values in (scores[:, :5], labels / 2):
+        with pytest.raises(DataError, match=r"Expected whole class numbers \[B, 8\]"):
+            processor.restore("point_label", values)
+
+
 def test_a_mesh_may_be_arrays_and_keeps_the_keys_of_a_mixed_set():
     box, far = trimesh.creation.box((1, 2, 4)), np.random.default_rng(0).random((20, 3)) + 5e6
     Path("set").mkdir()
