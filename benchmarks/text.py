@@ -4,7 +4,7 @@ import json
 import multiprocessing
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -45,12 +45,15 @@ def compare_rows(folder: Path, documents: list[str], ids: list[list[int]]) -> No
         rows = batch["input_ids"]
         assert rows.dtype == torch.int64 and rows.shape == (BATCH_SIZE, LENGTH), name
         assert sum(row.numpy().astype(np.uint16).tobytes() in tokens for row in rows) >= BATCH_SIZE - 1, name
+        if "labels" in batch:
+            assert torch.equal(batch["labels"], rows.where(batch["position_ids"] > 0, -100)), name
 
     for workers in (0, 2):
         contenders = {
             "Feedline": partial(_feedline, corpus, copies, workers),
-            "`datasets`, whole batches as Arrow": partial(_arrow_batches, corpus, copies, workers),
-            "`datasets`, `with_format('torch')`": partial(_torch_rows, corpus, copies, workers),
+            "`datasets` through Arrow": partial(_arrow_batches, corpus, copies, workers, _whole_batch),
+            "`datasets` through Arrow, ids alone": partial(_arrow_batches, corpus, copies, workers, _ids_alone),
+            "`datasets` with_format('torch'), ids alone": partial(_torch_rows, corpus, copies, workers),
         }
         compare(
             f"{COPIES * sum(map(len, ids)):,} tokens in rows of {LENGTH:,}, {workers} workers",
@@ -89,25 +92,36 @@ def _tokenised(corpus: Path, copies: Path) -> Any:
 def _torch_rows(corpus: Path, copies: Path, workers: int) -> Pass:
     rows = _tokenised(corpus, copies).with_format("torch", dtype=torch.int64)
     loader = DataLoader(rows, BATCH_SIZE, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
-    return partial(_with_labels, loader)
+    return lambda: loader
 
 
-def _arrow_batches(corpus: Path, copies: Path, workers: int) -> Pass:
+def _arrow_batches(corpus: Path, copies: Path, workers: int, finish: Callable[[Any], Any]) -> Pass:
     """Its quickest way, which converts no row apart."""
     rows = _tokenised(corpus, copies).with_format("arrow")
     sampler = BatchSampler(RandomSampler(rows), BATCH_SIZE, drop_last=False)
-    options: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0}
-    return partial(_with_labels, DataLoader(rows, None, sampler=sampler, collate_fn=_from_arrow, **options))
+    loader = DataLoader(
+        rows, None, sampler=sampler, collate_fn=finish, num_workers=workers, persistent_workers=workers > 0
+    )
+    return lambda: loader
 
 
-def _from_arrow(table: Any) -> dict[str, torch.Tensor]:
+def _ids_alone(table: Any) -> dict[str, torch.Tensor]:
+    """For a model that takes them as their own labels, and attends across documents."""
     ids = table["input_ids"].combine_chunks().flatten().to_numpy()
     return {"input_ids": torch.from_numpy(ids.astype(np.int64).reshape(-1, LENGTH))}
 
 
-def _with_labels(loader: DataLoader) -> Iterator[dict[str, torch.Tensor]]:
-    """It makes no positions, and masks no label, which is less than Feedline does."""
-    return (batch | {"labels": batch["input_ids"]} for batch in loader)
+def _whole_batch(table: Any) -> dict[str, torch.Tensor]:
+    """With Feedline's labels and positions."""
+    ids = _ids_alone(table)["input_ids"].numpy()
+    is_first = np.ones(ids.shape, bool)
+    is_first[:, 1:] = ids[:, :-1] == END
+    firsts = np.flatnonzero(is_first)
+    positions = np.arange(ids.size) - np.repeat(firsts, np.diff(firsts, append=ids.size))
+    labels = ids.copy()
+    labels.flat[firsts] = -100
+    batch = {"input_ids": ids, "labels": labels, "position_ids": positions.reshape(ids.shape)}
+    return {key: torch.from_numpy(values) for key, values in batch.items()}
 
 
 def open_token_files(folder: Path, ids: list[list[int]]) -> None:
