@@ -27,6 +27,11 @@ _SKIPPING_CODECS = ("h264", "mpeg2video", "mpeg1video")
 MPEG-4 may pack one with the next."""
 _MOST_PARTS = 100_000
 _EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_ASF_HEADER, _ASF_DATA = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("3626b2758e66cf11")
+_FLV_TAGS = (8, 9, 18)  # sound, video and script
+_TRANSPORT_PACKETS = ((188, 0), (192, 4))
+"""The length of a packet in TS and in M2TS, and where in it the letter G marks it."""
+_START_BYTES, _HEAD_BYTES = 1024, 24
 _RIFF_SLACK = 8  # some writers count the chunk's own header
 
 
@@ -106,17 +111,32 @@ def pyav() -> Any:
 
 
 def refuse_cut(stream: BinaryIO) -> None:
-    """FFmpeg reads a cut MP4, Matroska or AVI file as a shorter one, although their parts state their sizes."""
+    """FFmpeg reads a cut file as a shorter one, although the parts of most formats state their sizes."""
     size, place = stream.seek(0, io.SEEK_END), 0
+    stream.seek(0)
+    start = stream.read(_START_BYTES)
+    for length, mark in _TRANSPORT_PACKETS:
+        if start[mark::length][:4] == b"GGGG" and size % length:
+            raise DecodeError(f"it is cut, with {size:,} bytes in packets of {length}")
+    length_of = _length_of_flv_part if start.startswith(b"FLV") else _length_of_part
     for _ in range(_MOST_PARTS):
         stream.seek(place)
-        head = stream.read(16).ljust(16, b"\0")
-        length = _length_of_part(head)
+        head = stream.read(_HEAD_BYTES).ljust(_HEAD_BYTES, b"\0")
+        length = length_of(head)
         if length is None:
             return
         place += length
         if place > size + (_RIFF_SLACK if head.startswith(b"RIFF") else 0):
             raise DecodeError(f"it is cut, with {size:,} of at least {place:,} bytes")
+
+
+def _length_of_flv_part(head: bytes) -> int | None:
+    """Of the header or a tag, with the four bytes after it that repeat its size."""
+    if head.startswith(b"FLV"):
+        return int.from_bytes(head[5:9]) + 4
+    if head[0] in _FLV_TAGS:
+        return 11 + int.from_bytes(head[1:4]) + 4
+    return None
 
 
 def _length_of_part(head: bytes) -> int | None:
@@ -129,7 +149,9 @@ def _length_of_part(head: bytes) -> int | None:
         unknown = 2 ** (7 * digits) - 1
         length = int.from_bytes(head[4 : 4 + digits]) & unknown
         return None if length == unknown else 4 + digits + length
-    length, kind, long_length = struct.unpack(">I4sQ", head)
+    if head.startswith((_ASF_HEADER, _ASF_DATA)):
+        return int.from_bytes(head[16:24], "little") or None
+    length, kind, long_length = struct.unpack_from(">I4sQ", head)
     if length == 1:
         length = long_length
     is_known = kind in (b"ftyp", b"moov", b"moof", b"mdat", b"free", b"skip", b"wide", b"uuid", b"sidx", b"styp")

@@ -76,6 +76,7 @@ TRAPS = {
     "Matroska": partial(h264, "matroska", ":open-gop=1"),
     "a live recording": partial(h264, "matroska", muxing={"live": "1"}),
     "a transport stream": partial(h264, "mpegts"),
+    "M2TS": partial(h264, "mpegts", muxing={"mpegts_m2ts_mode": "1"}),
     "FLV": partial(h264, "flv"),
     "MPEG-2": lambda: encoded(scene(), "mpeg", "mpeg2video", g="9", bf="2"),
     "WMV": lambda: encoded(scene(), "asf", "wmv2", g="9"),
@@ -178,6 +179,13 @@ def test_a_cut_file_is_refused(format, tmp_path):
     assert len(index_of(content + b"trailing bytes, as phones add")) == COUNT
     with pytest.raises(DecodeError, match="it is cut, with"):
         index_of(content[:-900])
+
+
+@pytest.mark.parametrize("trap", ["a transport stream", "M2TS", "FLV", "WMV"])
+def test_a_cut_stream_is_refused(trap):
+    content = TRAPS[trap]()
+    with pytest.raises(DecodeError, match="it is cut, with"):
+        index_of(content[: len(content) * 3 // 5 + 1])
 
 
 @pytest.mark.parametrize(
