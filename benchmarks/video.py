@@ -1,5 +1,6 @@
 """Clips of 16 frames cropped to 224, on real videos and by processor time, beside torchcodec and PyAV alone."""
 
+import gc
 import statistics
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any
 
 import av
 import torch
+from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 from benchmarks.harness import median_ratio, print_table
@@ -25,50 +27,85 @@ Clip = tuple[str, int, int]
 def run(folder: Path) -> None:
     root = _copies(folder / "videos")
     ways: dict[str, Callable[[Clip], torch.Tensor]] = {"PyAV, decoding alone": _decoded_alone}
-    if find_spec("torchcodec"):
+    if not find_spec("torchcodec"):
+        print("torchcodec is missing")
+    else:
+        _check_values(root)
         ways = {"torchcodec, cropping after": _cropped_after, "torchcodec, with its own crop": _own_crop} | ways
     for stride in (1, 4):
         _compare(root, stride, ways)
 
 
 def _compare(root: Path, stride: int, ways: dict[str, Callable[[Clip], torch.Tensor]]) -> None:
+    """A first epoch includes indexing and starting workers. The very first compiles, and does not count."""
+    firsts = []
+    for number in range(1 + ROUNDS):
+        race = _Race(root, stride, ways, root.parent / f"cache-{stride}-{number}")
+        firsts.append(race.epoch())
+    later = [race.epoch() for _ in range(ROUNDS)]
+    rows = [[name, *_cells(later, name), *_cells(firsts[1:], name)] for name in later[0]]
+    title = f"Clips of {FRAMES} frames at stride {stride}, cropped to {CROP}; batch {BATCH_SIZE}; {WORKERS} workers"
+    header = ["Contender", "Clips a processor second", "Feedline is", "In the first epoch", "Feedline is"]
+    print_table(title, header, rows)
+
+
+def _cells(rounds: list[dict[str, float]], name: str) -> list[str]:
+    own, others = ([rates[each] for rates in rounds] for each in ("Feedline", name))
+    return [f"{statistics.median(others):.1f}", "" if name == "Feedline" else median_ratio(own, others)]
+
+
+class _Race:
     """A clip's cost depends on how far it lies from a key frame, so the others get the very clips that we drew."""
-    ours = VideoDataModule(
-        train=root,
-        frames=FRAMES,
-        stride=stride,
-        crop=CROP,
-        mirror=True,
-        mean=MEAN,
-        std=STD,
-        batch_size=BATCH_SIZE,
-        num_workers=WORKERS,
-        cache_dir=root.parent / "packs",
-    ).train_dataloader()
-    clips: list[Clip] = []
-    options: dict[str, Any] = {"sampler": clips, "num_workers": WORKERS, "persistent_workers": True}
-    loaders = {name: torch.utils.data.DataLoader(_Clips(way), BATCH_SIZE, **options) for name, way in ways.items()}
-    rates: dict[str, list[float]] = {name: [] for name in ("Feedline", *loaders)}
-    for _ in range(1 + ROUNDS):  # the first is the warm-up
-        clips.clear()
+
+    def __init__(self, root: Path, stride: int, ways: dict[str, Callable[[Clip], torch.Tensor]], cache: Path) -> None:
+        self._root, self._stride = root, stride
+        self._data = VideoDataModule(
+            train=root,
+            frames=FRAMES,
+            stride=stride,
+            crop=CROP,
+            mirror=True,
+            mean=MEAN,
+            std=STD,
+            batch_size=BATCH_SIZE,
+            num_workers=WORKERS,
+            cache_dir=cache,
+        )
+        self._ours: Any = None
+        self._clips: list[Clip] = []
+        options: dict[str, Any] = {"sampler": self._clips, "num_workers": WORKERS, "persistent_workers": True}
+        self._others = {name: DataLoader(_Clips(way), BATCH_SIZE, **options) for name, way in ways.items()}
+
+    def epoch(self) -> dict[str, float]:
+        """Each contender's clips for a second of processor time."""
+        self._clips.clear()
+        gc.collect()  # which ends earlier workers, whose exit is no contender's work
         start = processor_seconds()
-        for batch in ours:
+        if self._ours is None:
+            self._ours = self._data.train_dataloader()
+        for batch in self._ours:
             _check("Feedline", batch["video"])
             firsts = zip(batch["name"], batch["start"].tolist(), strict=True)
-            clips += [(str(root / name), first, stride) for name, first in firsts]
-        rates["Feedline"].append(len(clips) / (processor_seconds() - start))
-        for name, loader in loaders.items():
+            self._clips += [(str(self._root / name), first, self._stride) for name, first in firsts]
+        rates = {"Feedline": len(self._clips) / (processor_seconds() - start)}
+        for name, loader in self._others.items():
             start = processor_seconds()
             for video in loader:
                 _check(name, video)
-            rates[name].append(len(clips) / (processor_seconds() - start))
-    own = rates.pop("Feedline")[1:]
-    rows = [["Feedline", f"{statistics.median(own):.1f}", ""]]
-    rows += [[name, f"{statistics.median(each[1:]):.1f}", median_ratio(own, each[1:])] for name, each in rates.items()]
-    title = (
-        f"Clips of {FRAMES} frames at a stride of {stride}, cropped to {CROP}; batch {BATCH_SIZE}; {WORKERS} workers"
+            rates[name] = len(self._clips) / (processor_seconds() - start)
+        return rates
+
+
+def _check_values(root: Path) -> None:
+    """Builds of FFmpeg may round colours differently. In AVI, torchcodec's frames are not those of PyAV in order."""
+    data = VideoDataModule(
+        train=root / "0_*.mp4", stride=2, eval_clips=2, crop=CROP, dtype="uint8", cache_dir=root.parent
     )
-    print_table(title, ["Contender", "Clips a processor second", "Feedline is"], rows)
+    batch = data.batch("train", range(len(data.dataset("train"))))
+    for name, starts, clips in zip(batch["name"], batch["start"].tolist(), batch["video"], strict=True):
+        expected = v2.CenterCrop(CROP)(_by_torchcodec((str(root / name), starts[1], 2), []))
+        if (clips[1].float() - expected).abs().mean() > 1:
+            raise AssertionError(f"Feedline and torchcodec give different clips of {name}")
 
 
 def _check(name: str, video: torch.Tensor) -> None:
