@@ -99,6 +99,13 @@ def test_rows_without_a_task_index_take_their_episodes_task(v2):
     assert whole(v2, keys=["action"])["task"] == [f"t{episode}" for episode in EPISODES]
 
 
+def test_whole_numbers_may_have_a_point(v2):
+    for file in v2.glob("meta/*.jsonl"):
+        records = [json.loads(line, parse_int=float) for line in file.read_text().splitlines()]
+        file.write_text("\n".join(map(json.dumps, records)))
+    assert assert_aligned(v2)["task"] == [TASKS[episode % 2] for episode in EPISODES]
+
+
 def test_a_video_with_a_frame_for_each_row_needs_no_true_times_rate_or_size(v2):
     edit_tables(v2, timestamp=lambda columns: np.multiply(columns["timestamp"], 1.13))
     edit_info(v2, {CAMERA: {"dtype": "video", "shape": [480, 640, 3]}}, codebase_version="2.1")

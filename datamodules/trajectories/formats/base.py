@@ -216,6 +216,8 @@ def json_field(record: Any, name: str, kind: Any, holder: str = "it") -> Any:
     value = record.get(name) if isinstance(record, dict) else None
     if value is None:
         raise DecodeError(f"{holder} has no {name!r}")
+    if kind is int and isinstance(value, float) and value.is_integer():  # as pandas and JavaScript may write one
+        value = int(value)
     if not isinstance(value, kind) or (kind is int and not 0 <= value < 2**48):
         raise DecodeError(f"{holder} has {value!r:.80} for {name!r}")
     return value
