@@ -216,14 +216,8 @@ def test_rehearsal_keeps_the_first_task_that_plain_training_forgets():
 
 
 TESTED_APART = (
-    "co_training",
-    "detector",
-    "fine_tuning",
-    "recogniser",
-    "rehearsal",
-    "segmentation",
-    "shared",
-    "whisper",
+    *("co_training", "detector", "fine_tuning", "recogniser"),
+    *("rehearsal", "segmentation", "shared", "whisper"),
 )
 
 

@@ -26,9 +26,13 @@ class MixtureProcessor(Processor):
 
     def build(self, sample: Any, index: int) -> Batch:
         own = self.module(sample, index=index)
-        blanks = {key: form.blank(key, 1) for key, form in self._filled.items() if key not in own}
-        marks = {f"{key}_present": torch.tensor([key in own]) for key in marked_keys(self._filled)}
-        return own | blanks | {"source": torch.tensor([self._mixture["source"]])} | marks
+        count = self.rows_in(own)
+        blanks = {key: form.blank(key, count) for key, form in self._filled.items() if key not in own}
+        marks = {f"{key}_present": torch.tensor([key in own] * count) for key in marked_keys(self._filled)}
+        return own | blanks | {"source": torch.tensor([self._mixture["source"]] * count)} | marks
+
+    def rows_in(self, batch: Batch) -> int:
+        return self.module.rows_in(batch)
 
     def steps(self) -> list[dict[str, Any]]:
         filled = {

@@ -24,8 +24,11 @@ from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.opening import as_stored, features_of
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.recipe import Lengths, Padding, Recipe, checked_features, checked_frontend
+from feedline.datamodules.sequences.serving.processor import SequenceProcessor
+from feedline.datamodules.sequences.serving.settings import processor_settings
 from feedline.datamodules.sequences.sound.log_mel import WHISPER_SAMPLES, LogMel
 from feedline.datamodules.sequences.statistics import Statistics
+from feedline.datamodules.sequences.tokenizer_names import TokenizerName
 from feedline.datamodules.sequences.tokenizing import Tokenizing
 from feedline.datamodules.sequences.tracks import Reading
 from feedline.datamodules.sequences.variation import Variation, checked_speeds
@@ -95,6 +98,7 @@ class SequenceDataModule(DataModule):
     adjustable_settings = ("mono", "sample_rate")
     mask_key = "input_mask"
     schema = SpeechSchema()
+    processor_class = SequenceProcessor
     default_pack = "auto"
     reading_arguments = ("pack",)
     _cached = (*DataModule._cached, "_labels", "characters")
@@ -125,7 +129,7 @@ class SequenceDataModule(DataModule):
         frontend: LogMel | None = None,
         augment: Transforms = None,
         eval_augment: Transforms = None,
-        tokenizer: list[str] | Callable[[str], Any] | str | os.PathLike | None = None,
+        tokenizer: TokenizerName | list[str] | Callable[[str], Any] | str | os.PathLike | None = None,
         **common: Any,
     ) -> None:
         keyed = with_a_key_for_each_target(columns)
@@ -304,6 +308,13 @@ class SequenceDataModule(DataModule):
         if self._tokenizing.characters:
             settings["characters"] = self._tokenizing.characters
         return settings
+
+    def describe_processing(self, dataset: SequenceDataset | None) -> dict[str, Any]:
+        return processor_settings(self.recipe, self._learned, self._tokenizing, dataset, self.saved_processing)
+
+    def processing_arguments(self) -> dict[str, Any]:
+        own = {"eval_augment": self.recipe.eval_augment or None, "tokenizer": self._tokenizing.users_own}
+        return super().processing_arguments() | own
 
     def learned(self) -> dict[str, Any]:
         opened: list[Any] = [split.dataset for split in self.open_splits.opened.values()]

@@ -4,7 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.datamodules.sequences.dataset import SequenceDataset
-from feedline.datamodules.sequences.tokens import Characters, check_unknown, checked_tokenizer, token_digest
+from feedline.datamodules.sequences.tokens import (
+    Characters,
+    Pretrained,
+    Tokenizer,
+    check_unknown,
+    checked_tokenizer,
+    token_digest,
+)
 from feedline.errors import ConfigError, DataError
 
 
@@ -21,6 +28,11 @@ class Tokenizing:
     @property
     def characters(self) -> list[str] | None:
         return self.tokenizer.characters if isinstance(self.tokenizer, Characters) else None
+
+    @property
+    def users_own(self) -> Tokenizer | None:
+        """The tokenizer, if it is an object that no checkpoint holds."""
+        return None if isinstance(self.tokenizer, Characters | Pretrained) else self.tokenizer
 
     def give_to(self, dataset: SequenceDataset, role: str, training_split: Callable[[], Any]) -> None:
         if not self.is_set or (role == "predict" and "text" not in dataset.texts):

@@ -64,13 +64,13 @@ def checked_tokenizer(given: Any) -> Any:
         return Characters(given)
     if given is None or callable(given) or given == "characters":
         return given
-    if isinstance(given, str | os.PathLike):
-        name = os.path.expanduser(given)
-        if "/" in name or os.path.isdir(name):
-            return Pretrained(name)
+    if isinstance(given, os.PathLike):
+        return Pretrained(os.path.abspath(os.path.expanduser(given)))
+    if isinstance(given, str) and ("/" in given or os.sep in given):
+        return Pretrained(given)
     raise ConfigError(
-        "tokenizer takes 'characters', a list of them, a Hugging Face folder or name such as 'openai/whisper-tiny', or "
-        f"a function from text to ids, not {given!r}."
+        "tokenizer takes 'characters', a list of them, a Hugging Face name such as 'openai/whisper-tiny', a folder "
+        f"such as './tokenizer', or a function from text to ids, not {given!r}."
     )
 
 

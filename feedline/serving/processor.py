@@ -64,6 +64,10 @@ class Processor(ABC):
         """Which keys of a built batch follow its image through torchvision's transforms."""
         return ImageKeys()
 
+    def rows_in(self, batch: Batch) -> int:
+        """Of a built batch. More than one where evaluation cuts a file into several samples."""
+        return 1
+
     # What users call
 
     def __call__(self, sample: Any, *, index: int = 0) -> Any:
@@ -127,8 +131,9 @@ class Processor(ABC):
     def whole_batch(self, sample: Any, index: int) -> Batch:
         """After `eval_transform`, as a dict with `index`."""
         built = {key: values for key, values in self.build(sample, index).items() if key != "index"}
-        batch = {"index": torch.tensor([index])} | built
-        return batch if self.given["eval_transform"] is None else self._transformed(batch, index)
+        indices = index + np.arange(self.rows_in(built))
+        batch = {"index": torch.from_numpy(indices)} | built
+        return batch if self.given["eval_transform"] is None else self._transformed(batch, indices)
 
     def columns_of(self, fields: Mapping[str, Any]) -> Batch:
         """The label and the other fields that came with a sample, as a batch of one holds them."""
@@ -144,13 +149,14 @@ class Processor(ABC):
         """Evaluation's random numbers for the sample at this stored position."""
         return Draws.for_evaluation(self.settings["split_seed"], np.array([index]))
 
-    def _transformed(self, batch: Batch, index: int) -> Batch:
+    def _transformed(self, batch: Batch, indices: np.ndarray) -> Batch:
         transform = Transform("eval_transform", self.given["eval_transform"])
         transform.image_keys = self.image_keys(batch)
         seeded = SeededTransform(transform, self.settings["split_seed"])
+        draws = Draws.for_evaluation(self.settings["split_seed"], indices)
         keys = list(batch)
         try:
-            return seeded.once(batch, cast(Any, None), (np.array([index]), self.draws(index)))
+            return seeded.once(batch, cast(Any, None), (indices, draws))
         except KeyError as error:
             error.add_note(f"eval_transform raised this for a raw sample, whose batch has only {listed(keys)}.")
             raise

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import soxr
 import torch
+import yaml
+from jsonargparse import ArgumentParser
 
 from feedline import ConfigError, DataError, StorageError
 from feedline.codecs import AUDIO
@@ -218,3 +220,12 @@ def test_a_file_of_tokens_is_not_read_as_floats(tmp_path):
     assert not whole(SequenceDataModule(train=["zeros"], inputs=[Feature(tmp_path, ".bin")]))["input"].any()
     with pytest.raises(DataError, match="tokens.bin.* holds whole numbers"):
         whole(SequenceDataModule(train=["tokens"], inputs=[Feature(tmp_path, ".bin")]))
+
+
+@pytest.mark.parametrize("given", ["characters", "openai/whisper-tiny", "os.fsencode", ["a", "b"]])
+def test_a_tokenizer_in_a_config_is_saved_as_it_was_given(given):
+    parser = ArgumentParser()
+    parser.add_class_arguments(SequenceDataModule, "data")
+    parsed = parser.parse_object({"data": {"tokenizer": given}})
+    assert callable(parsed.data.tokenizer) == (given == "os.fsencode")
+    assert yaml.safe_load(parser.dump(parsed))["data"]["tokenizer"] == given

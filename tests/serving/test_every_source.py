@@ -46,7 +46,7 @@ def test_a_processor_gives_evaluations_batch_where_the_data_is_gone(name):
 def test_every_source_with_preprocessing_has_a_processor():
     kinds = [getattr(datamodules, name) for name in datamodules.__all__ if name.endswith("DataModule")]
     lacking = {kind.__name__ for kind in kinds if kind.processor_class is None}
-    assert lacking <= {"CombinedDataModule", "DatasetDataModule", "SequenceDataModule"}
+    assert lacking <= {"CombinedDataModule", "DatasetDataModule"}
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from feedline.datamodules import (
     PointCloudDataModule,
     SceneDataModule,
     ScenePairDataModule,
+    SequenceDataModule,
     TrajectoryDataModule,
     VoxelDataModule,
 )
@@ -54,6 +55,17 @@ def _image(data: ImageDataModule, place, split="train"):
         return bytes(stored)
     pixels = stored.transpose(1, 2, 0)
     return (pixels[..., ::-1] if data.stored_order == "bgr" else pixels).copy()
+
+
+@raw_sample.register
+def _utterance(data: SequenceDataModule, place, split="train"):
+    """A segment's sound is given as its samples."""
+    dataset = data.dataset(split).dataset
+    utterance, start, length = dataset.segments[position_of(data, place, split)].tolist()
+    track = dataset.corpus.tracks[0]
+    if data.segment_length or dataset.records.stretches is not None:
+        return {"input": (track.read(utterance, start, length), track.rate), "start": start}
+    return copy_of(track.recordings.read(utterance), track.recordings.suffix(utterance))
 
 
 @raw_sample.register
