@@ -16,6 +16,7 @@ from feedline.datamodules.trajectories.choice import (
     choose_episodes,
     remaining_episodes,
 )
+from feedline.datamodules.trajectories.clamping import refuse_clamping
 from feedline.datamodules.trajectories.dataset import TrajectoryDataset
 from feedline.datamodules.trajectories.depth import checked_depth_maps, resized_size
 from feedline.datamodules.trajectories.formats.base import Key
@@ -33,12 +34,13 @@ from feedline.datamodules.trajectories.keys import (
 from feedline.datamodules.trajectories.layout import Layout
 from feedline.datamodules.trajectories.likeness import shared_meaning
 from feedline.datamodules.trajectories.missing_chunks import refuse_missing_chunks
-from feedline.datamodules.trajectories.normalization import Normalization, Statistics
+from feedline.datamodules.trajectories.normalization import Normalization
 from feedline.datamodules.trajectories.preview import preview_windows
 from feedline.datamodules.trajectories.processor import RobotProcessor
-from feedline.datamodules.trajectories.recipe import BatchOptions, pictures_of, to_batch_units, to_stored_units
+from feedline.datamodules.trajectories.recipe import BatchOptions, pictures_of
+from feedline.datamodules.trajectories.scaling import Statistics
 from feedline.datamodules.trajectories.statistics import compute_statistics
-from feedline.datamodules.trajectories.undoing import refuse_clamping
+from feedline.datamodules.trajectories.units import to_batch_units, to_stored_units
 from feedline.datamodules.trajectories.windows import EDGES, Rates, checked_window
 from feedline.datasets.sources import ROLES, PathListSource, PathListSources, for_split
 from feedline.datasets.transforms import Transforms

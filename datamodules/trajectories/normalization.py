@@ -1,4 +1,4 @@
-"""What `normalize` asks for, and scaling by statistics."""
+"""What `normalize` asks for, and the statistics of each key that it scales."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,20 +8,19 @@ import torch
 
 from feedline.datamodules.trajectories.layout import Layout
 from feedline.datamodules.trajectories.patterns import closest_first, is_pattern, matches
+from feedline.datamodules.trajectories.scaling import (
+    PARTS_OF_MODE,
+    Statistics,
+    as_statistics,
+    shift_and_scale,
+    without_noise,
+)
 from feedline.errors import ConfigError, listed
 from feedline.util.arguments import one_of
 from feedline.util.versions import check_version
 
-PARTS_OF_MODE = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantiles": ("q01", "q99")}
-
 _IMAGENET = {"mode": "mean_std", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _VERSION = 1
-_LEAST_SCALE = 1e-8
-_ROUNDING = 1e-6
-"""Of a value's size, which is about eight steps of float32."""
-
-Statistics = dict[str, torch.Tensor]
-"""float32 "mean", "std", "min", "max", "q01" and "q99", each of which broadcasts over a batch's values."""
 
 
 class Normalization:
@@ -86,7 +85,7 @@ class Normalization:
         self.statistics |= statistics
         for name, own in statistics.items():
             if name in self.modes and own.keys() >= set(PARTS_OF_MODE[self.modes[name]]):
-                self._scalings[name] = _scaling(self.modes[name], own)
+                self._scalings[name] = shift_and_scale(self.modes[name], own)
 
     def scaling(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """What to subtract, and what to divide by."""
@@ -130,29 +129,6 @@ class Normalization:
         if layout.kind == "picture":
             return picture_dtype == "float32"
         return self.asked[pattern] != "imagenet" and (layout.dtype == "float32" or layout.kind == "depth")
-
-
-def without_noise(parts: Mapping[str, np.ndarray], sizes: np.ndarray | float = 0) -> dict[str, np.ndarray]:
-    """float64 statistics in which a number that moves only by rounding has no spread.
-
-    Args:
-        sizes: Those of the values that the numbers were computed from, where they are larger.
-    """
-    sizes = np.maximum(np.abs(list(parts.values())).max(0), sizes)
-    # A number near 0 carries the rounding of the larger ones beside it, as in a quaternion.
-    noise = _ROUNDING * np.maximum(sizes, min(np.max(sizes), 1))
-    parts = dict(parts)
-    if "std" in parts:
-        parts["std"] = np.where(parts["std"] <= noise / 2, 0, parts["std"])
-    for low, high, within in (("q01", "q99", ()), ("min", "max", ("q01", "q99"))):
-        if low in parts and high in parts:
-            is_still, middle = parts[high] - parts[low] <= noise, (parts[high] + parts[low]) / 2
-            parts |= {part: np.where(is_still, middle, parts[part]) for part in (low, high, *within) if part in parts}
-    return parts
-
-
-def as_statistics(parts: Mapping[str, np.ndarray]) -> Statistics:
-    return {part: torch.from_numpy(np.array(values, np.float32)) for part, values in parts.items()}
 
 
 def _mode_of(asked: Any) -> str:
@@ -210,16 +186,3 @@ def _fitted(entry: str, given: Mapping[str, Any], name: str, layout: Layout) -> 
         if layout.kind == "picture" and values.max() > 1:
             raise ConfigError(f"normalize[{entry!r}] is for pictures on 0 to 1, so divide its {part!r} by 255.")
     return as_statistics(without_noise(parts))
-
-
-def _scaling(mode: str, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
-    """A value that never changes is only shifted. One that rarely does is scaled by its extremes."""
-    own = {part: values.double().numpy() for part, values in statistics.items()}
-    if mode == "mean_std":
-        shift, scale = own["mean"], own["std"]
-    else:
-        low, high = (own[part] for part in PARTS_OF_MODE[mode])
-        shift, scale = (high + low) / 2, (high - low) / 2
-        farthest = np.maximum(own.get("max", high) - shift, shift - own.get("min", low))
-        scale = np.where(scale < _LEAST_SCALE, farthest, scale)
-    return np.array(shift, np.float32), np.where(scale < _LEAST_SCALE, 1, scale).astype(np.float32)

@@ -17,7 +17,8 @@ from feedline.datamodules.trajectories.observations import (
     live_picture,
     value_in,
 )
-from feedline.datamodules.trajectories.recipe import BatchOptions, Recipe, pictures_of, real_dimensions, to_stored_units
+from feedline.datamodules.trajectories.recipe import BatchOptions, Recipe, pictures_of, real_dimensions
+from feedline.datamodules.trajectories.units import to_stored_units
 from feedline.datamodules.trajectories.windows import checked_window
 from feedline.dataset import Batch
 from feedline.errors import DataError

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.datamodules.trajectories.dataset import TrajectoryDataset
 from feedline.datamodules.trajectories.layout import Layout, beside
-from feedline.datamodules.trajectories.normalization import PARTS_OF_MODE, Statistics, as_statistics, without_noise
+from feedline.datamodules.trajectories.scaling import PARTS_OF_MODE, Statistics, as_statistics, without_noise
 from feedline.errors import DataError
 from feedline.util.indices import evenly_spaced
 
