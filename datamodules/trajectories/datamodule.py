@@ -25,6 +25,7 @@ from feedline.datamodules.trajectories.frames import Frames, ReadOptions
 from feedline.datamodules.trajectories.joints import Arrangement
 from feedline.datamodules.trajectories.keys import (
     KeyChoice,
+    ServedKey,
     check_columns,
     checked_rename,
     choose_keys,
@@ -32,7 +33,7 @@ from feedline.datamodules.trajectories.keys import (
     warn_of_other_meanings,
 )
 from feedline.datamodules.trajectories.layout import Layout
-from feedline.datamodules.trajectories.likeness import shared_meaning
+from feedline.datamodules.trajectories.likeness import meaning_of, shared_meaning
 from feedline.datamodules.trajectories.missing_chunks import refuse_missing_chunks
 from feedline.datamodules.trajectories.normalization import Normalization
 from feedline.datamodules.trajectories.preview import preview_windows
@@ -80,6 +81,7 @@ class TrajectoryDataModule(DataModule):
         relative: {key: another}, such as {"action": "observation.state"}. The other's value at the sample's frame is
             subtracted from every step before statistics are taken, and served as `<key>_origin`, float32 [B, D].
         absolute: {key: names, patterns or places} of the numbers that `relative` leaves alone, such as a gripper's.
+            Places count among the numbers that `joints` chooses.
         normalize: {key or pattern: "mean_std", "min_max" or "quantiles"}, by statistics of the training episodes. A
             value may also be "imagenet", statistics such as {"mean": [...], "std": [...]}, or None for no scaling.
         pad_to: {key: size}. Zeros follow the normalised numbers, and `<key>_dims`, bool [B, size], marks the real ones.
@@ -96,7 +98,7 @@ class TrajectoryDataModule(DataModule):
         mix_unlike: Serve sets as they are stored, although they order the same joints differently, or a window
             spans their different frame rates.
         missing_chunks: "fill" says that a Zarr set leaves out the chunks that hold only its fill value. Otherwise a
-            missing chunk is an "error", but in rewards and flags, where it is usual.
+            missing chunk is an "error", but in a reward or a flag, where it is usual.
     """
 
     batch_settings = (
@@ -183,7 +185,7 @@ class TrajectoryDataModule(DataModule):
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, Statistics]:
         """{key: {"mean", "std", "min", "max", "q01", "q99"}} of the training episodes, or those of a loaded checkpoint.
 
-        They are of the numbers that `joints` chooses, after `relative`. Those that `normalize` was given stay as given.
+        They are of the numbers that `joints` chooses, after `relative`, unless `normalize` was given them.
 
         Args:
             keys: By default those of `normalize`, or without it, every low-dimensional key.
@@ -196,7 +198,10 @@ class TrajectoryDataModule(DataModule):
             names = names or [name for name, key in dataset.frames.keys.items() if key.is_indexed]
             unknown = [name for name in names if name not in dataset.frames.keys]
             if unknown:
-                raise ConfigError(f"The key {unknown[0]!r} is not read. These are: {listed(dataset.frames.keys)}.")
+                raise ConfigError(
+                    f"The key {unknown[0]!r} is not read from train, so it has no statistics. Leave it out. These are "
+                    f"read: {listed(dataset.frames.keys)}."
+                )
             missing = [name for name in names if name not in self._normalization.statistics]
             if missing:
                 episodes = np.unique(dataset.groups()[train.all_stored_positions()])
@@ -215,6 +220,8 @@ class TrajectoryDataModule(DataModule):
 
     def denormalize(self, key: str, values: Any, batch: Any = None) -> Any:
         """Bring a batch's or a policy's values, on any device, back to the stored units and order, without padding.
+
+        Where `joints` gives several sets one order, the stored order is that of the first training set.
 
         Args:
             batch: For a relative key, the one that the values belong to.
@@ -237,10 +244,10 @@ class TrajectoryDataModule(DataModule):
 
     def open_split(self, split: str) -> TrajectoryDataset:
         episodes: Episodes = self.found(split)
-        needed = [*self._options.window, *self._normalization.named, *self._arrangement.keys()]
-        choice = KeyChoice(self._keys, needed, self.columns, self._rename, self._newer_settings["serves_texts"])
+        serves_texts = self._newer_settings["serves_texts"]
+        choice = KeyChoice(self._keys, self._needed_keys(), self.columns, self._rename, serves_texts)
         keys = choose_keys(episodes, choice, self._options.pictures)
-        of_sets = self._layouts_of_sets(episodes, {name: each.stored_name for name, each in keys.items()})
+        of_sets = self._layouts_of_sets(episodes, keys)
         options = ReadOptions(self.packing, self.on_error == "skip", self.workers)
         frames = Frames(episodes, keys, options)
         if not self._fills_chunks:
@@ -256,8 +263,8 @@ class TrajectoryDataModule(DataModule):
         return TrajectoryDataset(frames, of_sets, self._options)
 
     def finish_dataset(self, dataset: TrajectoryDataset, role: str) -> None:
-        shared_meaning([(each.episodes.origin, each.meaning) for each in self.opened_datasets()])
         self._complete_statistics()
+        self._refuse_other_meanings()
         is_evaluated = role != "train" or bool(self.selection.held_out or self.overfit)
         for training, is_used in ((True, role == "train"), (False, is_evaluated)):
             seeded = self.training_transform if training else self.evaluation_transform
@@ -304,7 +311,9 @@ class TrajectoryDataModule(DataModule):
         """A checkpoint that lacks these settings was trained without them, so its statistics do not fit them."""
         if state.get("settings"):
             state = {**state, "settings": dict.fromkeys(_ARRANGING) | state["settings"]}
-        return super().take_meaning(state)
+        has_closed_splits = super().take_meaning(state)
+        self._refuse_other_meanings()
+        return has_closed_splits
 
     def learned(self) -> dict[str, Any]:
         return {"normalization": self._normalization.state_dict()}
@@ -318,10 +327,22 @@ class TrajectoryDataModule(DataModule):
         return False
 
     def _agrees(self, name: str, saved: State, now: State) -> bool:
-        """A deployed policy may read fewer keys than it was trained with."""
-        if name != "normalize":
-            return saved[name] == now[name]
-        return self._normalization.agrees_with(saved[name], None if self._keys is None else self._named_keys())
+        if name == "normalize":  # a deployed policy may read fewer keys than it was trained with
+            return self._normalization.agrees_with(saved[name], None if self._keys is None else self._named_keys())
+        if name == "joints":
+            return self._arrangement.agrees_with(saved[name], self._saved_layouts())
+        return saved[name] == now[name]
+
+    def _refuse_other_meanings(self) -> None:
+        """The open splits must fit each other, and what a loaded checkpoint was trained on."""
+        datasets: list[Any] = [split.dataset for split in self.open_splits.opened.values()]
+        rate = self._options.rates.served or self.saved_processing.get("fps")
+        trained = ("the checkpoint's training data", meaning_of(rate, self._saved_layouts(), self._options))
+        opened = [(each.episodes.origin, each.meaning) for each in datasets]
+        shared_meaning([trained, *opened])
+        for each in datasets:
+            indexed = {name: each.layouts[name] for name, key in each.frames.keys.items() if key.is_indexed}
+            self._normalization.refuse_other_shapes(indexed, each.episodes.origin)
 
     def _changed_defaults(self) -> dict[str, Any]:
         return self._newer_settings
@@ -329,21 +350,24 @@ class TrajectoryDataModule(DataModule):
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
         return preview_windows(batch, self.opened_datasets()[0])
 
-    def _named_keys(self) -> list[str]:
-        options = self._options
-        named = [*(self._keys or ()), *options.window, *self._normalization.named, *self._arrangement.keys()]
-        return list(dict.fromkeys([*named, *options.columns]))
+    def _needed_keys(self) -> list[str]:
+        """Those that arguments other than `keys` and `columns` name."""
+        return [*self._options.window, *self._normalization.named, *self._arrangement.keys()]
 
-    def _layouts_of_sets(self, episodes: Episodes, stored_names: dict[str, str]) -> list[dict[str, Layout]]:
+    def _named_keys(self) -> list[str]:
+        return list(dict.fromkeys([*(self._keys or ()), *self._needed_keys(), *self._options.columns]))
+
+    def _layouts_of_sets(self, episodes: Episodes, keys: Mapping[str, ServedKey]) -> list[dict[str, Layout]]:
         sets, pictures = episodes.chosen_sets(), self._options.pictures
         of_sets = []
         for each in sets:
-            stored = stored_layouts(each, stored_names, self._newer_settings["depth_maps"], pictures)
+            stored = stored_layouts(each, keys, self._newer_settings["depth_maps"], pictures)
             self._check_keys(stored)
             of_sets.append(self._arrangement.arranged(stored, each.origin))
         warn_of_other_meanings(sets, of_sets, self._options.rates)
         if self._checkpoint is None:  # a deployed policy may read fewer keys
             self._normalization.refuse_idle_patterns(of_sets[0], pictures.dtype)
+            self._normalization.refuse_patterns_of_stored_names(of_sets[0], pictures.dtype)
         self._normalization.assign(of_sets[0], pictures.dtype)
         return of_sets
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,8 +36,7 @@ class TrajectoryDataset(BatchDataset):
         self.frames = frames
         self.episodes = frames.episodes
         self.options = options
-        widened = {name: replace(of_sets[0][name], dtype=key.dtype) for name, key in frames.keys.items()}
-        self.layouts = of_sets[0] | widened
+        self.layouts = of_sets[0]
         """Those of the first set. The others give the same batches from theirs."""
         self.recipe = Recipe(options, self.layouts)
 

@@ -46,12 +46,18 @@ def resized_size(layout: Layout, pictures: Pictures) -> tuple[int, int]:
 
 
 def camera_of(depth: Layout, layouts: Mapping[str, Layout], pictures: Pictures) -> str | None:
-    """The camera of the same size and, but for words such as "rgb" and "depth", of the same stored name."""
-    for name, layout in layouts.items():
-        is_namesake = layout.kind == "picture" and _view_of(layout) == _view_of(depth)
-        if is_namesake and resized_size(layout, pictures) == resized_size(depth, pictures):
-            return name
-    return None
+    """The camera of the same size and, but for words such as "rgb" and "depth", of the same stored name.
+
+    Failing that, the only one whose name goes on from the map's, as `obs/front_image` does from `obs/depth`.
+    """
+    size, view = resized_size(depth, pictures), _view_of(depth)
+    cameras = {name: each for name, each in layouts.items() if each.kind == "picture"}
+    views = {name: _view_of(each) for name, each in cameras.items() if resized_size(each, pictures) == size}
+    namesakes = [name for name in views if views[name] == view]
+    if namesakes:
+        return namesakes[0]
+    longer = [name for name in views if views[name].startswith(view)]
+    return longer[0] if len(longer) == 1 else None
 
 
 def cut_shape(layout: Layout, pictures: Pictures) -> list[int]:

@@ -27,6 +27,19 @@ class Arrangement:
     def keys(self) -> list[str]:
         return list(dict.fromkeys([*self.joints, *self.relative, *self.relative.values(), *self.pad_to]))
 
+    def agrees_with(self, trained: Mapping[str, Any] | None, layouts: Mapping[str, Layout]) -> bool:
+        """Whether `joints` serves what this other value of it did, which gave these layouts.
+
+        Naming the joints that were served does, so a set that stores them in another order can be evaluated.
+        """
+        trained = trained or {}
+        for name in {*self.joints, *trained}:
+            wanted = self.joints.get(name)
+            served = layouts[name].served_joints if name in layouts else None
+            if wanted != trained.get(name) and (wanted is None or wanted != served):
+                return False
+        return True
+
     def arranged(self, stored: Mapping[str, Layout], origin: object) -> dict[str, Layout]:
         """The layouts of one set's keys under these arguments."""
         layouts = dict(stored)

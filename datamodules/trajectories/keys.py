@@ -102,10 +102,10 @@ def choose_keys(episodes: Episodes, choice: KeyChoice, pictures: Pictures) -> di
 
 
 def stored_layouts(
-    episodes: EpisodeSet, stored_names: Mapping[str, str], depth_maps: list[str] | None, pictures: Pictures
+    episodes: EpisodeSet, keys: Mapping[str, ServedKey], depth_maps: list[str] | None, pictures: Pictures
 ) -> dict[str, Layout]:
-    """How one set holds these keys."""
-    layouts = {name: _stored_layout(episodes, stored_name) for name, stored_name in stored_names.items()}
+    """How one set holds these keys. Each has the type that it is served in, which holds all sets' values."""
+    layouts = {name: _stored_layout(episodes, each.stored_name, each.key.dtype) for name, each in keys.items()}
     for name, layout in layouts.items():
         if is_depth_map(name, layout, depth_maps, is_marked=layout.stored_name in episodes.marked_as_depth):
             layouts[name] = replace(layout, kind="depth", camera=camera_of(layout, layouts, pictures))
@@ -117,9 +117,9 @@ def stored_layouts(
     return layouts
 
 
-def _stored_layout(episodes: EpisodeSet, name: str) -> Layout:
+def _stored_layout(episodes: EpisodeSet, name: str, dtype: str) -> Layout:
     key = episodes.keys[name]
-    layout = Layout(stored_name=name, kind="numbers", shape=list(map(int, key.shape)), dtype=key.dtype)
+    layout = Layout(stored_name=name, kind="numbers", shape=list(map(int, key.shape)), dtype=dtype)
     if key.is_text:
         return replace(layout, kind="text")
     joints = joint_names(episodes.parts.get(name))

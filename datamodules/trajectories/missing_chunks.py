@@ -3,6 +3,7 @@
 import re
 import warnings
 
+from feedline.datamodules.trajectories.formats.base import Key
 from feedline.datamodules.trajectories.frames import Frames
 from feedline.errors import DataError
 
@@ -12,7 +13,7 @@ _MOSTLY_ZERO = re.compile(r"reward|done|terminal|terminat|truncat|timeout|succes
 def refuse_missing_chunks(frames: Frames) -> None:
     """Only in a key that is zero for long stretches, such as a reward or a flag, is a missing chunk ordinary."""
     problems = frames.missing_chunks()
-    are_flags = {frames.stored_names[name] for name, key in frames.keys.items() if key.dtype == "bool"}
+    keys = {frames.stored_names[name]: key for name, key in frames.keys.items()}
     advice = (
         "The copy may be incomplete, so fetch it again. But Zarr also leaves a chunk unwritten if it holds only the "
         "fill value, which is usually 0. If that is so here, set missing_chunks='fill'."
@@ -20,7 +21,12 @@ def refuse_missing_chunks(frames: Frames) -> None:
     for name, problem in problems.items():
         if "action" in name.lower():
             raise DataError(f"{problem} {advice}")
-        if name not in are_flags and not _MOSTLY_ZERO.search(name):
+        if name not in keys or not _is_mostly_zero(name, keys[name]):
             raise DataError(f"{problem} {advice} Or name the other keys in keys.")
     if problems:
         warnings.warn(f"{next(iter(problems.values()))} {advice}", stacklevel=1)
+
+
+def _is_mostly_zero(name: str, key: Key) -> bool:
+    """Several numbers a frame are a measurement whatever their name, as `contact_force` is."""
+    return key.dtype == "bool" or (key.is_one_number and bool(_MOSTLY_ZERO.search(name)))

@@ -67,6 +67,28 @@ class Normalization:
                     "pictures."
                 )
 
+    def refuse_patterns_of_stored_names(self, layouts: Mapping[str, Layout], picture_dtype: str) -> None:
+        """A renamed key would drop out of a pattern unseen, as long as that matches another key."""
+        for name, layout in layouts.items():
+            if self._entry_of(name, layout, picture_dtype) is not None:
+                continue
+            entry = self._entry_of(layout.stored_name, layout, picture_dtype)
+            if entry in self._patterns and self.asked[entry] is not None:
+                raise ConfigError(
+                    f"normalize has the pattern {entry!r}, which matches {layout.stored_name!r}, but a batch calls "
+                    f"that {name!r}. Give {name!r} an entry of its own, which is None if it is not to be scaled."
+                )
+
+    def refuse_other_shapes(self, layouts: Mapping[str, Layout], origin: object) -> None:
+        """For keys with a statistic for each number, which might otherwise be broadcast over more numbers."""
+        for name, (shift, _) in self._scalings.items():
+            layout = layouts.get(name)
+            if layout is not None and layout.kind == "numbers" and list(shift.shape) != layout.chosen_shape:
+                raise ConfigError(
+                    f"{name!r} of {origin} is {layout.chosen_shape} a frame, and training's statistics are for "
+                    f"{list(shift.shape)}. Give another robot a module of its own."
+                )
+
     def agrees_with(self, trained: Any, read: Iterable[str] | None) -> bool:
         """Whether the keys that are `read`, or all, are scaled as under this other value of the argument."""
         other = Normalization(trained).asked

@@ -165,3 +165,11 @@ def test_a_transform_that_clamps_normalised_cameras_is_refused_and_others_are_no
 def test_wrong_arguments(stored, options, message):
     with pytest.raises(ConfigError, match=message):
         TrajectoryDataModule(train=stored[0], **options).setup()
+
+
+def test_a_map_that_names_no_camera_goes_with_the_only_one(tmp_path, stored):
+    pixels = stored[1]
+    path = write_demos(tmp_path / "a.hdf5", obs__front_image=pixels, obs__depth=pixels[..., 0] + 1000.0)
+    data = TrajectoryDataModule(train=path, crop=24, dtype="uint8", augment=v2.RandomHorizontalFlip())
+    batch = data.batch("train", [0] * 8, augment=True)
+    assert torch.equal(batch["obs/depth"], batch["obs/front_image"][:, 0] + 1000.0)

@@ -26,3 +26,11 @@ def test_rewards_and_flags_as_zarr_writes_them_are_served(tmp_path):
     with pytest.warns(UserWarning, match="has no chunk"):
         batch = TrajectoryDataModule(train=source).batch("train", [0, 23])
     assert all(batch[name].tolist() == [0, 1] for name in ("rewards", "n_contacts", "grasped"))
+
+
+def test_a_measurement_is_no_flag_whatever_its_name(tmp_path):
+    source, _ = write_zarr(tmp_path)
+    forces = np.float32(np.arange(24)[:, None] // 8 * np.ones(6))
+    zarr.open_group(source).create_array("data/contact_force", data=forces, chunks=(8, 6))
+    with pytest.raises(DataError, match="contact_force has no chunk"):
+        TrajectoryDataModule(train=source).setup()

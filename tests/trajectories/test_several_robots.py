@@ -213,3 +213,30 @@ def test_conventions_differ_only_where_an_argument_mends_it(tmp_path, robot, sto
     if argument:
         with pytest.raises(ConfigError, match="does not fit|differ"):
             CombinedDataModule(modules=modules).setup()
+
+
+@pytest.mark.parametrize(
+    ("stored", "mend", "expected"),
+    [
+        ({"action": ("gripper", "x", "y")}, {"joints": {"action": ["x", "y", "gripper"]}}, ACTIONS[:2, [1, 2, 0]]),
+        ({"fps": 30}, {"fps": 10}, ACTIONS[[0, 3]]),
+    ],
+)
+def test_a_checkpoint_refuses_a_set_of_another_order_or_rate_until_it_is_mended(
+    tmp_path, robot, stored, mend, expected
+):
+    options = {"keys": ["action"], "window": {"action": [0, 1]}, "normalize": {"action": "min_max"}}
+    trained = TrajectoryDataModule(train=robot, **options)
+    checkpoint, other = checkpoint_of(trained), named_robot(tmp_path / "other", **stored)
+    refusal = f"does not fit the checkpoint's training data.* Set {next(iter(mend))}"
+    with pytest.raises(ConfigError, match=refusal):
+        TrajectoryDataModule.load_from_checkpoint(checkpoint, train=None, test=other).setup()
+    opened_first = TrajectoryDataModule(test=other, **options)
+    opened_first.setup()
+    with pytest.raises(ConfigError, match=refusal):
+        opened_first.load_state_dict(torch.load(checkpoint)["TrajectoryDataModule"])
+
+    mended = TrajectoryDataModule.load_from_checkpoint(checkpoint, train=None, test=other, **mend)
+    np.testing.assert_allclose(mended.denormalize("action", whole(mended, "test")["action"][0]), expected, atol=1e-5)
+    with pytest.raises(ConfigError, match="joints was None"):
+        TrajectoryDataModule.load_from_checkpoint(checkpoint, joints={"action": ["y", "x", "gripper"]})

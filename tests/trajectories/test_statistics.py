@@ -109,3 +109,28 @@ def test_a_checkpoints_statistics_are_used_as_they_are(tmp_path):
 def test_wrong_arguments(robot, normalize, message):
     with pytest.raises(ConfigError, match=message):
         TrajectoryDataModule(train=robot, normalize=normalize).setup()
+
+
+def test_a_pattern_does_not_lose_a_renamed_key_unseen(robot):
+    options = {"train": robot, "rename": {STATE: "state"}}
+    with pytest.raises(ConfigError, match="matches 'observation.state', but a batch calls that 'state'"):
+        TrajectoryDataModule(**options, normalize={"observation.*": "min_max"}).setup()
+    batch = whole(TrajectoryDataModule(**options, normalize={"observation.*": "min_max", "state": None}))
+    assert np.array_equal(batch["state"], np.float32(made.states(np.arange(len(batch["state"])))))
+
+
+def test_a_pattern_takes_a_key_that_only_the_first_set_stores_as_whole_numbers(tmp_path):
+    sets = [
+        write_demos(tmp_path / "a.hdf5", actions=np.arange(6)),
+        write_demos(tmp_path / "b.hdf5", actions=np.arange(6.0, 12)),
+    ]
+    batch = whole(TrajectoryDataModule(train=sets, normalize={"*": "min_max"}))
+    np.testing.assert_allclose(batch["actions"], np.linspace(-1, 1, 12), atol=1e-6)
+
+
+@pytest.mark.parametrize("trained_size", [1, 4])
+def test_statistics_are_not_spread_over_another_number_of_joints(tmp_path, trained_size):
+    train = write_demos(tmp_path / "a.hdf5", actions=np.ones((6, trained_size)))
+    data = TrajectoryDataModule(train=train, test=write_demos(tmp_path / "b.hdf5"), normalize={"actions": "min_max"})
+    with pytest.raises(ConfigError, match=rf"b.hdf5 is \[3\] a frame, .* are for \[{trained_size}\]"):
+        whole(data, "test")
