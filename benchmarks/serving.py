@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import torch
 from PIL import Image
@@ -14,10 +15,11 @@ from torchvision.transforms import v2
 
 from benchmarks.harness import Pass, compare
 from benchmarks.real_data import real_files
-from feedline.datamodules import ImageDataModule
+from feedline.datamodules import ImageDataModule, TrajectoryDataModule
 
 _WIDTH, _HEIGHT, _COUNT = 640, 480, 16
 _MEAN, _STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
+_CAMERA, _STATE, _JOINTS = "obs/front_image", "obs/joints", 7
 _MOST_LEVELS = 2  # by which torchvision's resizing of tensors differs from Pillow's
 
 Call = Callable[[Any], torch.Tensor]
@@ -50,11 +52,31 @@ def comparisons(folder: Path) -> list[tuple[str, dict[str, Call], list[Any]]]:
         "Pillow and torchvision": lambda file: on_pillow(Image.open(io.BytesIO(file)))[None],
         "torchvision on tensors": lambda file: on_tensor(_decoded(file))[None],
     }
+    robot = _robots_processor(frames, folder)
+    state = np.linspace(0, 1, _JOINTS, dtype=np.float32)
+    observation = dict(from_array)
+    observation["Feedline"] = lambda frame: robot({_CAMERA: frame, _STATE: state})[_CAMERA]
     work = "resized to 256, cropped to 224 and normalised"
     return [
         (f"A camera's 640x480 array, {work}", from_array, frames),
+        (f"A robot's 640x480 observation, {work}. Only Feedline normalises a state too", observation, frames),
         (f"A 640x480 JPEG's bytes, {work}", from_file, list(map(_as_jpeg, frames))),
     ]
+
+
+def _robots_processor(frames: list[np.ndarray], folder: Path) -> Any:
+    """Of one demonstration in robomimic's layout."""
+    joints = np.random.default_rng(0).random((len(frames), _JOINTS), np.float32)
+    with h5py.File(folder / "observations.hdf5", "w") as file:
+        file.create_group("data/demo_0").update({"actions": joints, _STATE: joints, _CAMERA: np.stack(frames)})
+    return TrajectoryDataModule(
+        train=folder / "observations.hdf5",
+        resize=256,
+        keep_aspect=True,
+        crop=224,
+        normalize={_CAMERA: "imagenet", _STATE: "mean_std"},
+        cache_dir=folder / "packs",
+    ).processor()
 
 
 def _as_jpeg(frame: np.ndarray) -> bytes:
