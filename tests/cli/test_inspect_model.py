@@ -111,6 +111,15 @@ def test_three_commands_go_from_a_folder_to_predictions(library, photos, capsys)
     torch.testing.assert_close(served, own_preprocessing(config["model"])(Image.open("new/00.png")))
 
 
+def test_float_files_never_get_statistics_for_bytes(capsys):
+    for number in range(12):
+        file = Path(f"depths/{('near', 'far')[number % 2]}/{number}.tif")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(number).random((40, 40), np.float32)).save(file)
+    assert main(["inspect", "depths", "--model", "test_resnet"]) == 1
+    assert "has images of floats" in capsys.readouterr().err
+
+
 def test_several_labels_are_each_predicted(photos, capsys):
     cells = ["ant", '"ant,bee"', '"bee,cat"']
     rows = [f"{file.relative_to(photos)},{cells[number % 3]}" for number, file in enumerate(photos.glob("*/*"))]

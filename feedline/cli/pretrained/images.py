@@ -11,7 +11,7 @@ from PIL import Image
 
 from feedline.cli.pretrained.models import Pretrained
 from feedline.datamodules import ImageDataModule
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, DataError
 from feedline.examples.fine_tuning import recipe_of
 from feedline.inspection import Report, Source
 
@@ -26,6 +26,7 @@ _MOST_MEAN_LEVELS = 0.5  # torchvision's resizing of tensors rounds a few pixels
 
 
 def classify(report: Report, model: Pretrained, source: Source) -> None:
+    _refuse_floats(report, model, source)
     if model.library == "timm":
         import timm
 
@@ -64,6 +65,16 @@ def detect(report: Report, model: Pretrained, source: Source) -> None:
             "LightningModule that gives it data.targets(batch, 'transformers')."
         )
     report.model_arguments = {"name": model.name}
+
+
+def _refuse_floats(report: Report, model: Pretrained, source: Source) -> None:
+    """Float files keep their values, which statistics for 0 to 255 would flatten into one grey."""
+    dataset: Any = report.datamodule(**report.arguments).open_split("train")
+    if dataset.images.has_float_files:
+        raise DataError(
+            f"{source.path} has images of floats, and the preprocessing of {model.name} is for 0 to 255. Save them "
+            "with 8 or 16 bits, or leave out --model for a config with the data's own mean and std."
+        )
 
 
 def _recipe_of_processor(processor: Any, model: Pretrained) -> Arguments:
