@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -93,14 +93,11 @@ def assert_same_bits(found: Any, expected: Any, key: str = "") -> None:
 @contextmanager
 def hidden(paths: Iterable[str | Path]) -> Iterator[None]:
     """Files and folders go by other names during the block."""
-    moved = {Path(path).absolute(): Path(f"{Path(path).absolute()}.hidden") for path in paths}
-    for path, elsewhere in moved.items():
-        path.rename(elsewhere)
-    try:
+    with ExitStack() as undo:
+        for path in {Path(each).absolute() for each in paths}:
+            elsewhere = path.rename(f"{path}.hidden")
+            undo.callback(elsewhere.rename, path)
         yield
-    finally:
-        for path, elsewhere in moved.items():
-            elsewhere.rename(path)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -38,7 +38,9 @@ def test_a_processor_gives_evaluations_batch_where_the_data_is_gone(name):
     samples = {place: raw_sample(data, place) for place in places}
     batch = data.batch("train", [0])
     main = next(key for key in batch if key != "index")
-    processor = check_processor(data, samples, keys=[main], gone=stored, ignored=ANNOTATED)
+    keys = getattr(data.processor(), "needs", [main])  # a robot's first key is its action
+    ignored = ANNOTATED if kind is datamodules.DetectionDataModule else ()  # text has labels too
+    processor = check_processor(data, samples, keys=keys, gone=stored, ignored=ignored)
     json.dumps(processor.to_dict(), allow_nan=False)
     assert len(pickle.dumps(processor)) < 20_000
 
