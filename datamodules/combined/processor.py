@@ -42,6 +42,13 @@ class MixtureProcessor(Processor):
         mixing = {"step": "mix", "source": self._mixture["source"], "filled_where_lacking": filled}
         return [*self.module.to_dict()["steps"], mixing]
 
+    def to_dict(self) -> dict[str, Any]:
+        """With what only the module's kind of processor states, such as the equal torchvision pipeline."""
+        stated = self.module.to_dict() | super().to_dict()
+        if "torchvision" in stated and self.given["eval_transform"] is not None:
+            stated["torchvision"] = None
+        return stated
+
     def restorers(self) -> dict[str, Restorer]:
         return self.module.restorers()
 

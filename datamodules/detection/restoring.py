@@ -11,7 +11,7 @@ from feedline.errors import DataError
 from feedline.geometry import Size
 from feedline.ragged import Ragged
 from feedline.serving.pictures import nearest_lines
-from feedline.serving.samples import as_array, check_shape, require_keys
+from feedline.serving.samples import are_logits, as_array, check_shape, refuse_nan, require_keys
 
 
 def per_image(values: Any, what: str, batch: Mapping[str, Any] | None = None) -> list[Any]:
@@ -63,12 +63,12 @@ def masks_as_stored(masks: Any, batch: Mapping[str, Any], frame: Size | None) ->
         if values.ndim == 4 and values.shape[1] == 1:
             values = values[:, 0]
         check_shape("an image's masks", values.shape, ("N", "H", "W"))
-        are_logits = values.dtype.kind == "f" and ((values < 0) | (values > 1)).any()
+        refuse_nan(values, "The masks")
         # Without a frame, a batch's own masks are as large as its largest image.
         span = frame or (largest if values.shape[1:] == largest else size)
         rows = nearest_lines(stored[0], size[0], 0, span[0], values.shape[1])
         columns = nearest_lines(stored[1], size[1], 0, span[1], values.shape[2])
-        is_inside = values > (0 if are_logits else 0.5)
+        is_inside = values > (0 if are_logits(values) else 0.5)
         restored.append(torch.from_numpy(is_inside.take(rows, axis=1).take(columns, axis=2)))
     return restored
 

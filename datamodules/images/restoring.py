@@ -9,7 +9,7 @@ from feedline.dataset import Batch
 from feedline.errors import DataError
 from feedline.geometry import Geometry, Size
 from feedline.serving.pictures import nearest_lines
-from feedline.serving.samples import as_array, check_shape
+from feedline.serving.samples import as_array, check_shape, refuse_nan
 
 UNSEEN = -100
 """The class of the stored pixels that a crop has left out."""
@@ -21,7 +21,8 @@ def masks_as_stored(values: Any, batch: Batch, geometry: Geometry) -> list[torch
     They span the batch's images, at any resolution.
     """
     masks = as_array(values, "The masks")
-    if masks.ndim == 4 and masks.shape[1] > 1:
+    refuse_nan(masks, "The masks")
+    if masks.ndim == 4 and masks.shape[1] > 1 and not _has_classes_last(masks, batch):
         masks = masks.argmax(axis=1)
     if masks.ndim != 3 or not masks.size or (masks != masks.round()).any():
         raise DataError(
@@ -31,6 +32,12 @@ def masks_as_stored(values: Any, batch: Batch, geometry: Geometry) -> list[torch
     sizes = _stored_sizes(batch, geometry)
     check_shape("the masks", masks.shape, (len(sizes), "H", "W"))
     return [_as_stored(mask, (height, width), geometry) for mask, (height, width) in zip(masks, sizes, strict=True)]
+
+
+def _has_classes_last(scores: np.ndarray, batch: Batch) -> bool:
+    """[B, H, W, K] would pass for H classes at a resolution of W by K."""
+    size = tuple(batch["image"][0].shape[-2:]) if "image" in batch else None
+    return scores.shape[1:3] == size and scores.shape[2:] != size
 
 
 def _stored_sizes(batch: Batch, geometry: Geometry) -> list[Any]:

@@ -17,7 +17,7 @@ from feedline.errors import DataError
 from feedline.layouts.shapes.files import TEXT_SUFFIXES, decode_shape
 from feedline.layouts.shapes.label_files import LABELS
 from feedline.serving.processor import Processor, Restorer, Settings
-from feedline.serving.samples import Given, as_array, check_shape, given_records, read_given, require_keys
+from feedline.serving.samples import Given, as_array, check_shape, given_records, read_given, refuse_nan, require_keys
 from feedline.storage.cache.packs import pack_in_memory
 from feedline.storage.failures import reading
 
@@ -95,6 +95,7 @@ class PointCloudProcessor(Processor):
     def _point_labels(self, values: Any, _: Batch) -> torch.Tensor:
         """int64 [B, N], from class numbers, or from scores [B, N, K] or [B, K, N]. If K equals N, it is the last."""
         array, count = as_array(values, "The points' labels"), self.settings["points"]
+        refuse_nan(array, "The points' labels")
         if array.ndim == 3 and count in array.shape[1:]:
             array = array.argmax(2 if array.shape[1] == count else 1)
         if array.shape[1:] != (count,) or (array != array.round()).any():

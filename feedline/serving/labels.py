@@ -10,7 +10,7 @@ from feedline.errors import DataError
 from feedline.layouts.classes import NO_LABEL, LabelForm
 from feedline.layouts.label_columns import LabelColumn
 from feedline.ragged import Ragged
-from feedline.serving.samples import as_array
+from feedline.serving.samples import are_logits, as_array, refuse_nan
 from feedline.util.indices import evenly_spaced
 
 _PROBED_ROWS = 1024
@@ -52,28 +52,34 @@ class Labels:
             raise self._wrong_shape(array)
         if self.kind == "numbers":
             return array.tolist()
-        if np.isnan(array).any():
-            raise DataError("The labels hold NaN, which is no class. Check the model's weights and its input.")
+        refuse_nan(array, "The labels")
         if array.ndim == 1:
             return self._named(array)
         self._check_width(array)
         if self.kind == "class":
             return self._named(array.argmax(axis=1))
-        are_logits = ((array < 0) | (array > 1)).any(axis=1, keepdims=True)
-        is_present = array > np.where(are_logits, 0, 0.5)
+        is_present = array > (0 if are_logits(array) else 0.5)
         return [self._named(np.flatnonzero(row)) for row in is_present]
 
     def column_of(self, label: Any) -> torch.Tensor:
         """The `label` of a batch of one, from a name, a list of names, or what a batch holds for one sample."""
         if isinstance(label, str) and self.kind != "several":
             return torch.tensor([self._number_of(label)])
+        if self.kind == "class":
+            return torch.tensor([self._checked_number(label)])
         names = [label] if isinstance(label, str) else label
         if isinstance(names, list | tuple | set) and all(isinstance(name, str) for name in names):
             column = torch.zeros(1, len(self.classes or ()))
             column[0, [self._number_of(name) for name in names]] = 1
             return column
-        dtype = torch.int64 if self.kind == "class" else torch.float32
-        return torch.tensor(as_array(label, "The label"), dtype=dtype)[None]
+        return torch.tensor(as_array(label, "The label"), dtype=torch.float32)[None]
+
+    def _checked_number(self, label: Any) -> int:
+        number = np.asarray(label.cpu() if isinstance(label, torch.Tensor) else label)
+        if number.ndim or number.dtype.kind not in "biuf" or not float(number).is_integer():
+            raise DataError(f"The label is {label!r}. Expected one class, by its name or its whole number.")
+        self._check_range(number[None])
+        return int(number)
 
     def _number_of(self, name: str) -> int:
         if name not in (self.classes or ()):
@@ -83,10 +89,7 @@ class Labels:
     def _named(self, numbers: np.ndarray) -> list[Any]:
         if not (np.isfinite(numbers) & (numbers == numbers.round())).all():
             raise self._wrong_shape(numbers)
-        count = np.inf if self.classes is None else len(self.classes)
-        outside = numbers[(numbers < NO_LABEL) | (numbers >= count)]
-        if outside.size:
-            raise DataError(f"The label {outside[0]} is no class. Expected a number from 0 to {count - 1}.")
+        self._check_range(numbers)
         names: list[Any] = []
         for number in numbers.astype(np.int64).tolist():
             if number == NO_LABEL:
@@ -94,6 +97,12 @@ class Labels:
             else:
                 names.append(number if self.classes is None else self.classes[number])
         return names
+
+    def _check_range(self, numbers: np.ndarray) -> None:
+        count = np.inf if self.classes is None else len(self.classes)
+        outside = numbers[(numbers < NO_LABEL) | (numbers >= count)]
+        if outside.size:
+            raise DataError(f"The label {outside[0]} is no class. Expected a number from 0 to {count - 1}.")
 
     def _check_width(self, scores: np.ndarray) -> None:
         width = scores.shape[1]

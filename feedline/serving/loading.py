@@ -38,6 +38,8 @@ def load_processor(
         classes: The names of the labels, for a checkpoint that has none.
         given: What evaluation had and a checkpoint cannot hold, such as `eval_transform`. None does without one.
     """
+    if classes is not None:
+        classes = _checked_classes(classes)
     content = checkpoint if isinstance(checkpoint, Mapping) else _read(checkpoint)
     writer, state = _only_state(content)
     if "modules" in state:
@@ -54,6 +56,14 @@ def load_processor(
     given = dict(given)
     around = _mixtures_transform(state, given)
     return MixtureProcessor(_processor_of(content, writer, state, classes, given), state["in_mixture"], around)
+
+
+def _checked_classes(classes: Any) -> list[str]:
+    """A text would give its letters, and a set or a dict no sure order."""
+    is_ordered = isinstance(classes, Sequence) and not isinstance(classes, str)
+    if not is_ordered or not all(isinstance(name, str) for name in classes):
+        raise ConfigError(f"classes must be a list of names in the order of their numbers, but is {classes!r}.")
+    return list(classes)
 
 
 def _mixtures_transform(module: State, given: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from feedline.datasets.transforms import Transform
 from feedline.datasets.vision import ImageKeys
 from feedline.delivery.transforming import SeededTransform
 from feedline.draws import Draws
-from feedline.errors import ConfigError, listed
+from feedline.errors import ConfigError, DataError, listed
 from feedline.serving.labels import Labels
 from feedline.serving.samples import column_of
 from feedline.util.arguments import whole_number
@@ -87,7 +87,7 @@ class Processor(ABC):
         """Turn a model's output for a whole batch back into the data's own terms.
 
         For "label", class numbers [B] or scores [B, K] become a list of names. With several labels, each sample gets
-        the names whose probability is above a half, and a row with a score outside 0 to 1 is taken for logits.
+        the names whose probability is above a half. Scores are logits if any lies outside 0 to 1.
 
         Args:
             key: One of `restorable`.
@@ -100,7 +100,11 @@ class Processor(ABC):
         if isinstance(batch, list | tuple) and self.settings["as_tuple"] is not None:
             named = zip(self.settings["as_tuple"], batch, strict=False)
             batch = {name: column for name, column in named if column is not None}
-        return restorers[key](values, batch or {})
+        if batch is None:
+            batch = {}
+        if not isinstance(batch, Mapping):
+            raise DataError(f"The batch is a {type(batch).__name__}. Expected the whole batch, with all its keys.")
+        return restorers[key](values, dict(batch))
 
     @property
     def classes(self) -> list[str] | None:

@@ -65,6 +65,17 @@ def as_array(values: Any, what: str) -> np.ndarray:
     return array
 
 
+def refuse_nan(output: np.ndarray, what: str) -> None:
+    """The largest of scores that are NaN would pass for class 0."""
+    if np.isnan(output).any():
+        raise DataError(f"{what} hold NaN, which is no class. Check the model's weights and its input.")
+
+
+def are_logits(scores: np.ndarray) -> bool:
+    """One score outside 0 to 1 tells it of all that the model gave with it."""
+    return scores.dtype.kind == "f" and bool(((scores < 0) | (scores > 1)).any())
+
+
 def require_keys(found: Collection[str], needed: Iterable[str], what: str = "The sample") -> None:
     needed = list(needed)
     missing = [key for key in needed if key not in found]

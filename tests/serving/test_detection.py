@@ -84,6 +84,7 @@ def test_bad_input_is_told_what_was_expected():
         ("boxes", [torch.ones(2, 4)], None, "The batch lacks 'image_size', 'stored_size'"),
         ("boxes", torch.ones(2, 4), batch, "2 entries, and the batch 1 image"),
         ("boxes", [torch.ones(2, 5)], batch, r"is \[2, 5\]. Expected \[N, 4\]"),
+        ("masks", [torch.full((1, 8, 8), torch.nan)], batch, "hold NaN"),
         ("labels", [torch.tensor([3])], batch, "from 0 to 2"),
     ]:
         with pytest.raises(DataError, match=message):

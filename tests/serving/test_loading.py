@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 import feedline
 from feedline import ConfigError, DataError, Ragged
-from feedline.datamodules import DatasetDataModule, ImageDataModule
+from feedline.datamodules import CombinedDataModule, DatasetDataModule, ImageDataModule
 from feedline.datamodules.images.batches.dataset import ImageDataset
 from feedline.serving.labels import Labels
 from support.checkpoints import fit, pictures
@@ -34,7 +34,9 @@ def module(kind=ImageDataModule, **options):
         (Labels(ANIMALS), Ragged.from_sets([torch.tensor([1, 2]), torch.tensor([0])]), [["bee", "cat"], ["ant"]]),
         (Labels(ANIMALS, has_appended_classes=True), [[0.2, 0.8]], ["bee"]),
         (Labels(None), np.array([[0.2, 0.8]]), [1]),
-        (Labels(ANIMALS, "several"), [[1, 0, 1], [0.4, 0.6, 0.1], [0.3, -2, 4]], [ANIMALS[::2], ["bee"], ANIMALS[::2]]),
+        (Labels(ANIMALS, "several"), [[1, 0, 1], [0.4, 0.6, 0.1]], [ANIMALS[::2], ["bee"]]),
+        (Labels(ANIMALS, "several"), [[0.4, 0.6, 0.1], [0.3, -2, 4]], [ANIMALS, ANIMALS[::2]]),
+        (Labels(ANIMALS, "several"), [[1.0, 0, 1], [-1, -1, -1]], [ANIMALS[::2], []]),
         (Labels(["age", "weight"], "numbers"), [[2.5, 7.0]], [[2.5, 7.0]]),
     ],
 )
@@ -64,6 +66,39 @@ def test_a_checkpoint_tells_several_labels_from_measurements(cells, restored):
     Path("set/all.csv").write_text(f"image,tame,wild\nant/010.png,{cells}\nbee/021.png,1,1\n")
     data = ImageDataModule(train="set/all.csv", columns={"label": ["tame", "wild"]}, num_workers=0)
     assert feedline.load_processor(checkpoint_of(data)).restore("label", [[0.25, 0.75]]) == restored
+
+
+@pytest.mark.parametrize("label", [1.5, 3, ["ant", "bee"], [0, 1], None])
+def test_a_given_label_is_one_known_class(label):
+    assert Labels(ANIMALS).column_of(torch.tensor(2)).tolist() == [2]
+    with pytest.raises(DataError, match="Expected (one class|a number from 0 to 2)"):
+        Labels(ANIMALS).column_of(label)
+
+
+@pytest.mark.parametrize("classes", ["ant,bee", {"ant", "bee"}, {"bee": 1, "ant": 0}, [0, 1]])
+def test_given_classes_are_a_list_of_names(classes):
+    with pytest.raises(ConfigError, match="classes must be a list of names"):
+        feedline.load_processor(Path(__file__).parents[1] / "released/v1/cifar10.ckpt", classes=classes)
+
+
+def test_masks_are_restored_only_from_scores_that_tell_a_class():
+    processor = module().processor()
+    batch = processor(GREY)
+    with pytest.raises(DataError, match="hold NaN"):
+        processor.restore("mask", torch.full((1, 3, 8, 8), torch.nan), batch)
+    with pytest.raises(DataError, match=r"\[1, 8, 8, 3\].*scores \[B, K, H, W\]"):
+        processor.restore("mask", torch.rand(1, 8, 8, 3), batch)
+    with pytest.raises(DataError, match="Expected the whole batch"):
+        processor.restore("mask", torch.rand(1, 3, 8, 8), batch["image"])
+    assert processor.restore("mask", torch.rand(1, 8, 8, 8), batch)[0].shape == (8, 8)
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_a_mixture_states_its_modules_torchvision_pipeline(transform):
+    own = module(crop=4)
+    mixture = CombinedDataModule(modules={"own": own}, eval_transform=transform, num_workers=0)
+    expected = None if transform else own.processor().to_dict()["torchvision"]
+    assert mixture.processor("own").to_dict()["torchvision"] == expected
 
 
 def test_as_tuple_has_none_for_what_a_sample_lacks():

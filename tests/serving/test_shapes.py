@@ -52,6 +52,8 @@ def test_scores_for_each_point_may_have_their_classes_on_either_axis():
     for values in (scores[:, :5], labels / 2):
         with pytest.raises(DataError, match=r"Expected whole class numbers \[B, 8\]"):
             processor.restore("point_label", values)
+    with pytest.raises(DataError, match="hold NaN"):
+        processor.restore("point_label", scores * torch.nan)
 
 
 def test_a_mesh_may_be_arrays_and_keeps_the_keys_of_a_mixed_set():
