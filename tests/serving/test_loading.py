@@ -93,7 +93,7 @@ def test_masks_are_restored_only_from_scores_that_tell_a_class():
     assert processor.restore("mask", torch.rand(1, 8, 8, 8), batch)[0].shape == (8, 8)
 
 
-@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize("transform", [None, lambda batch: batch])
 def test_a_mixture_states_its_modules_torchvision_pipeline(transform):
     own = module(crop=4)
     mixture = CombinedDataModule(modules={"own": own}, eval_transform=transform, num_workers=0)
