@@ -7,6 +7,7 @@ from feedline.datamodules.combined.classes import CLASS_KEYS
 from feedline.datamodules.combined.forms import Form, Forms
 from feedline.datamodules.combined.members import Member
 from feedline.datamodules.combined.parts import Part
+from feedline.datasets.wrapped import SeededSamples
 from feedline.errors import ConfigError
 
 
@@ -47,12 +48,14 @@ def refuse_unclear_classes(members: Sequence[Member], parts: Sequence[Part], for
         if renumbered and has_labels and not classes:
             raise ConfigError(
                 f"The labels of {part.title} are bare numbers, and those of {renumbered[0].title} are numbered anew by "
-                "their names. Give that module classes=[...], to say what its numbers stand for."
+                "their names. Say what its numbers stand for: give that module classes=[...], or a wrapped Dataset an "
+                "attribute classes."
             )
-        if part.renumbering and part.renumbering.moves_any and not has_labels and {"mask", "point_label"} & set(own):
+        may_hide_labels = isinstance(part.split.dataset, SeededSamples) or bool({"mask", "point_label"} & set(own))
+        if part.renumbering and part.renumbering.moves_any and may_hide_labels and not has_labels:
             raise ConfigError(
-                f"The classes of {part.title}, {classes}, have other numbers in the mixture, and the values of masks "
-                "and of points are not numbered anew. Store them with the same classes in all modules."
+                f"The classes of {part.title}, {classes}, have other numbers in the mixture, and only the key 'label' "
+                "is numbered anew. Serve them under that key, or give all modules the same classes."
             )
 
 

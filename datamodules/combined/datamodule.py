@@ -21,7 +21,7 @@ from feedline.datamodules.combined.opening import Opener
 from feedline.datamodules.combined.overlap import refuse_leaking_statistics, refuse_leaks
 from feedline.datamodules.combined.processor import MixtureProcessor
 from feedline.datamodules.combined.shares import Mix, Portion, for_buckets, interleaved, portions_of, weights_within
-from feedline.datamodules.combined.states import public_class, rebuilt_modules, states_of
+from feedline.datamodules.combined.states import public_class, rebuilt_modules, refuse_other_places, states_of
 from feedline.datasets.by_length import Lengths
 from feedline.datasets.sources import ROLES, role_of
 from feedline.delivery.workers import WorkerOptions
@@ -307,8 +307,10 @@ class CombinedDataModule(DataModule):
         return self._opener.lacked if "_opener" in vars(self) else self._lacked_in_checkpoint
 
     def take_learned(self, state: State) -> bool:
+        states = states_of(self.members, state)
+        refuse_other_places(self.members, states)
         changes = []
-        for member, own in zip(self.members, states_of(self.members, state), strict=True):
+        for member, own in zip(self.members, states, strict=True):
             changes.append(member.module.take_meaning(own))
             self._module_streams[member.number] = own.get("stream", {})
         self.numbering.saved = state.get("settings", {}).get("classes")

@@ -69,6 +69,8 @@ def refuse_ignored_arguments(member: Member, *, has_own_order: bool) -> None:
     if module.selection.weighted_by and not has_own_order:
         ignored.append(module.selection.weighted_by)
     ignored += [name for name in ("mix", "temperature") if module.hparams.get(name) is not None]
+    if module.hparams.get("mode") == "merge":
+        ignored.append("mode")
     if ignored:
         raise ConfigError(
             f"CombinedDataModule makes the batches, so the {ignored[0]} of {member} would be ignored. Give it to the "

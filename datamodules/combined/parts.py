@@ -99,6 +99,11 @@ class Part:
         batch = self.split.dataset.build(positions, draws)
         if isinstance(self.split.dataset, SeededSamples):
             batch = {"index": torch.from_numpy(positions), **self._as_dict(batch)}
+            if "source" in batch:
+                raise ConfigError(
+                    f"The samples of {self.title} have the key 'source', under which a mixture serves each sample's "
+                    "module number. Give that key another name."
+                )
         return self.renumbering(batch) if self.renumbering else batch
 
     def _as_dict(self, batch: Any) -> Batch:

@@ -110,13 +110,10 @@ def for_buckets(
     portions: list[Portion], shares: list[float], weights: list[np.ndarray | None], ordering: Ordering
 ) -> Sampler:
     """Buckets sort a whole epoch, so this need only say which samples each has."""
-    if all(own is None for own in weights):
-        return Interleaved.of([ordering.plain(len(portion.rows)) for portion in portions], shares)
-    scaled = []
-    for portion, own, share in zip(portions, weights, shares, strict=True):
-        within = np.ones(len(portion.rows)) if own is None else own / own.max()
-        scaled.append(within * share / within.sum())
-    return Weighted.of(np.concatenate(scaled), replacement=False)
+    samplers = []
+    for portion, own in zip(portions, weights, strict=True):
+        samplers.append(ordering.plain(len(portion.rows)) if own is None else Weighted.of(own, replacement=False))
+    return Interleaved.of(samplers, shares)
 
 
 def _given_shares(mix: Any, members: list[Member]) -> tuple[float, ...]:

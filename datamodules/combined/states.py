@@ -28,6 +28,17 @@ def states_of(members: list[Member], mixture: State) -> list[State]:
     return found
 
 
+def refuse_other_places(members: list[Member], states: list[State]) -> None:
+    """A model may have learned what each number in `source` stands for."""
+    for member, state in zip(members, states, strict=True):
+        trained_as = state.get("in_mixture", {}).get("source", member.number)
+        if trained_as != member.number:
+            raise ConfigError(
+                f"The checkpoint was trained with {member} as source {trained_as}, and it is now source "
+                f"{member.number}. Keep the modules in training's order, with new ones last, or use that module alone."
+            )
+
+
 def public_class(module: DataModule) -> str | None:
     """The name of the module's class, if that is one of Feedline's own."""
     name = type(module).__name__

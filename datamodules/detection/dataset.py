@@ -133,9 +133,6 @@ class DetectionDataset(RecordsDataset):
         _, firsts, codes = np.unique(copies, return_index=True, return_inverse=True)
         return originals[firsts[codes]]
 
-    def conventions(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "std": (1 / self.factor).tolist()}
-
     def fingerprint(self) -> str:
         rows = evenly_spaced(len(self), _FINGERPRINTED_IMAGES).tolist()
         objects = [index.read(own_row) for index, own_row in (located(self.records, row) for row in rows)]

@@ -74,6 +74,10 @@ class FixedBatcher(Batcher):
 class UndealtBatcher(FixedBatcher):
     """Each rank takes consecutive places too, as only those are sure to hold different classes."""
 
+    def places_in_a_step(self, world_size: int) -> int:
+        """One rank's. Keeping all ranks' classes apart would leave little room to shuffle them."""
+        return self.batch_size
+
     def slots(self, first: int, stop: int, ranks: Ranks) -> range:
         size = stop - first
         return range(first + size * ranks.rank // ranks.world_size, first + size * (ranks.rank + 1) // ranks.world_size)

@@ -144,27 +144,28 @@ class SortingBatcher(Batcher):
         members, dropped = np.split(sampler.pick(Draws(seed, 0, np.arange(sampler.size))), [cut.sizes.sum()])
         if not len(members):
             return Plan(dropped, cut.sizes)
-        identities = members if samples is None else samples[members]
         keys = self.longest[members]
         if self.shuffle:
-            jittered_by = identities if self.copies > 1 else sampler.keys_of_picks(members)
-            keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, jittered_by).uniform(1)[:, 0])
+            keys = keys * (1 + (JITTER - 1) * Draws(seed, 0, sampler.keys_of_picks(members)).uniform(1)[:, 0])
         places = np.argsort(keys, kind="stable")
         if sampler.by_blocks:
             places, order = _as_they_come(places, cut)
         else:
-            order = self._order_of_steps(cut, seed)
+            order = self._order_of_steps(len(cut.sizes), seed, has_shares=current.sampler.is_spaced)
         if self.copies > 1:
-            # In a random order of the samples, or the same ones would meet in each step of a hand, epoch after epoch.
-            places = places[dealt(cut, Draws(seed, 2, identities[places]).seeds())]
+            identities = members if samples is None else samples[members]
+            places = places[dealt(cut, identities[places], keys[places])]
         steps = np.split(members[places], cut.sizes.cumsum()[:-1])
         return Plan(np.concatenate([*(steps[n] for n in order), dropped]), cut.sizes[order].cumsum())
 
-    def _order_of_steps(self, cut: Cut, seed: int) -> np.ndarray:
-        order = np.arange(len(cut.sizes))
+    def _order_of_steps(self, count: int, seed: int, *, has_shares: bool) -> np.ndarray:
+        """Corpora differ in their lengths, so shares hold over a stretch only if it has steps of all lengths."""
+        order = np.arange(count)
         if not self.shuffle:
             return order
-        return spread_order(cut, seed) if self.copies > 1 else Draws(seed, 1, order).shuffled(len(order))
+        if has_shares or self.copies > 1:
+            return spread_order(count, seed)
+        return Draws(seed, 1, order).shuffled(count)
 
     def _planned_from(self, plan: Plan, first: int, current: Pass) -> Plan:
         """The slots before `first` are cut anew too, as a loop that starts its epoch again must keep to the budget."""

@@ -1,4 +1,4 @@
-"""The samplers that give each of several corpora its share of the stream."""
+"""The sampler that gives each of several corpora its share of the stream."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from feedline.draws import Draws, seed_for_rank
+from feedline.sampling.combed import Comb, Combed
 from feedline.sampling.rounds import Rounds
-from feedline.sampling.samplers import MIXING, Sampler
+from feedline.sampling.samplers import Sampler, mixing_of
 from feedline.sampling.turns import MOST_WEIGHT, Fork, Party, schedule_of
+from feedline.sampling.weighted import Weighted
 
 _CHUNK = 4096
 """The slots that are worked out together, as the work for each corpus would slow a single step."""
@@ -81,49 +83,32 @@ class Interleaved(Sampler):
 
     @property
     def most_copies(self) -> int:
-        return max(-(-count // corpus.size) for count, corpus in zip(self._counts, self.corpora, strict=True))
+        copies = []
+        for corpus, count in zip(self.corpora, self._counts, strict=True):
+            weights = _weights_of(corpus)
+            if weights is None:
+                copies.append(-(-count // corpus.size))
+            else:
+                copies.append(int(weights.max() / weights.sum() * count) + 1)
+        return max(copies)
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple[Sampler, np.ndarray]:
-        by_length = []
-        ceilings = []
+        combs = []
         for start, corpus, count in zip(self._starts, self.corpora, self._counts, strict=False):
-            order = start + np.argsort(lengths[start : start + corpus.size], kind="stable")
-            latest_ranks = -(-np.arange(1, count + 1) * corpus.size // count) - 1
-            by_length.append(order)
-            ceilings.append(lengths[order[latest_ranks]])
-        sampler = Combed(self.size, by_length=tuple(by_length), counts=tuple(self._counts))
-        return sampler, np.sort(np.concatenate(ceilings))
+            combs.append(Comb.of(start, lengths[start : start + corpus.size], count, _weights_of(corpus)))
+        ceilings = lengths[np.concatenate([comb.longest_picks() for comb in combs])]
+        return Combed(self.size, combs=tuple(combs)), np.sort(ceilings)
 
     def describe(self) -> dict[str, Any]:
         described = enumerate(corpus.describe() for corpus in self.corpora)
         return {f"{name} of module {number}": value for number, own in described for name, value in own.items()}
 
     def describe_mixing(self) -> dict[str, Any]:
-        each = [corpus.describe_mixing().get(MIXING) for corpus in self.corpora]
-        return {MIXING: ", ".join(map(str, each))} if any(each) else {}
+        return mixing_of(self.corpora)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Combed(Sampler):
-    """The samples of one bucketed epoch: each corpus in order of length, under a comb with a tooth for each place.
-
-    So all epochs have nearly the same lengths, and need equally many steps. The comb moves on by one sample an epoch,
-    and at the end of each, no sample of a corpus has come up twice more than another.
-    """
-
-    by_length: tuple[np.ndarray, ...]
-    counts: tuple[int, ...]
-    shift: int = 0
-
-    def in_epoch(self, seed: int, number: int) -> Sampler:
-        return replace(self, shift=seed_for_rank(seed, -2) % 2**32 + number)
-
-    def pick(self, draws: Draws) -> np.ndarray:
-        members = []
-        for order, count in zip(self.by_length, self.counts, strict=True):
-            teeth = np.arange(count) * len(order) // count
-            members.append(order[(teeth + self.shift) % len(order)])
-        return np.concatenate(members)[draws.shuffled(self.size)]
+def _weights_of(corpus: Sampler) -> np.ndarray | None:
+    return np.diff(corpus.ends, prepend=0) if isinstance(corpus, Weighted) else None
 
 
 def apportioned(total: int, shares: Sequence[float]) -> list[int]:

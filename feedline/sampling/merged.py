@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline.draws import Draws, seed_for_rank
-from feedline.sampling.samplers import MIXING, Sampler
+from feedline.sampling.rounds import Rounds
+from feedline.sampling.samplers import Sampler, mixing_of
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,16 @@ class Merged(Sampler):
         return dict(self.described)
 
     def pick(self, draws: Draws) -> np.ndarray:
-        picks, start = [], 0
+        turns = draws.pass_number * self.size + draws.slots
+        picks = []
+        start = 0
         for number, corpus in enumerate(self.corpora):
-            passes, places = np.divmod(draws.pass_number * self.size + draws.slots, corpus.size)
-            for pass_number in np.unique(passes).tolist():
-                own = Draws(seed_for_rank(draws.seed, number), pass_number, places[passes == pass_number])
-                picks.append(start + corpus.pick(own))
+            picks.append(start + Rounds(corpus, gap=0).pick(seed_for_rank(draws.seed, number), turns))
             start += corpus.size
         return np.concatenate(picks)
 
     def describe_mixing(self) -> dict[str, Any]:
-        each = [corpus.describe_mixing().get(MIXING) for corpus in self.corpora]
-        return {MIXING: ", ".join(map(str, each))} if any(each) else {}
+        return mixing_of(self.corpora)
 
     def without_mixing(self) -> Sampler:
         return replace(self, corpora=tuple(corpus.without_mixing() for corpus in self.corpora))

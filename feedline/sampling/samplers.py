@@ -1,6 +1,7 @@
 """Samplers: which sample fills each place of an epoch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -75,6 +76,12 @@ class Sampler(ABC):
     def without_mixing(self) -> "Sampler":
         """The sampler of a run that began before blocks were mixed."""
         return self
+
+
+def mixing_of(corpora: Sequence[Sampler]) -> dict[str, Any]:
+    """`describe_mixing` for a sampler that is made of these."""
+    each = [corpus.describe_mixing().get(MIXING) for corpus in corpora]
+    return {MIXING: ", ".join(map(str, each))} if any(each) else {}
 
 
 class InOrder(Sampler):

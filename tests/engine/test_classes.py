@@ -92,5 +92,5 @@ def test_numbered_speech_labels_do_not_combine_with_named_ones(tmp_path):
     folder = clips(tmp_path / "clips", 2, "yes_")
     modules = [SequenceDataModule(train=folder, labels=pattern) for pattern in (r"_(\d)", "^(...)")]
     for order in (modules, modules[::-1]):
-        with pytest.raises(ConfigError, match="differ in classes"):
+        with pytest.raises(ConfigError, match="differ in the kind of classes"):
             CombinedDataModule(modules=order).setup()

@@ -90,14 +90,15 @@ def test_several_labels_are_joined_by_name():
     assert data.batch("train", range(4))["label"].tolist() == [[1, 1, 0], [0, 1, 0], [0, 1, 1], [0, 0, 1]]
 
 
-def test_the_checkpoints_numbers_hold_in_another_order_alone_and_in_serving():
+def test_the_checkpoints_numbers_hold_without_training_data_alone_and_in_serving():
     checkpoint = fit(animals(wild={"mean": "compute"}))
     expected = animals(wild={"mean": "compute"}).batch("test/wild", [0])
     shutil.rmtree("farm"), shutil.rmtree("wild")
     wild = partial(ImageDataModule, test="wild test", pixel_range=255)
-    loaded = CombinedDataModule.load_from_checkpoint(
-        checkpoint, modules={"wild": wild(), "farm": wild(test="farm test")}
-    )
+    load = partial(CombinedDataModule.load_from_checkpoint, checkpoint)
+    with pytest.raises(ConfigError, match="module 'wild' as source 1, and it is now source 0"):
+        load(modules={"wild": wild(), "farm": wild(test="farm test")})
+    loaded = load(modules={"farm": wild(test="farm test"), "wild": wild()})
     assert loaded.batch("test/wild", range(6))["label"].tolist() == [2, 2, 1, 1, 3, 3]
     assert torch.equal(loaded.batch("test/wild", [0])["image"], expected["image"])
     alone = wild(train="wild")
@@ -243,3 +244,16 @@ def test_a_mixture_whose_module_was_given_an_object_asks_for_its_modules(databas
     with pytest.raises(ConfigError, match="Pass modules="):
         CombinedDataModule.load_from_checkpoint("mixed.ckpt")
     assert len(CombinedDataModule.load_from_checkpoint("mixed.ckpt", modules=mixture().modules).dataset("train")) == 16
+
+
+class Named(list):
+    def __init__(self, classes, key):
+        super().__init__({"image": torch.zeros(1), key: number} for number in range(len(classes)))
+        self.classes = classes
+
+
+@pytest.mark.parametrize(("key", "refusal"), [("target", "only the key 'label'"), ("source", "another name")])
+def test_wrapped_keys_that_would_lose_their_meaning_are_refused(key, refusal):
+    modules = [DatasetDataModule(train=Named(classes, key)) for classes in (["cat", "dog"], ["dog", "fox"])]
+    with pytest.raises(ConfigError, match=refusal):
+        CombinedDataModule(modules=modules, num_workers=0).setup()

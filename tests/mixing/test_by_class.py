@@ -75,3 +75,9 @@ def test_real_speakers(real_data):
     for batch in SequenceDataModule(train=real_data / "speech/fsdd/recordings", **options).train_dataloader():
         speakers = Counter(name.split("_")[1] for name in set(batch["name"]))
         assert set(speakers.values()) == {4}
+
+
+def test_classes_meet_all_others_on_many_ranks(make):
+    order = replace(make(batch_size=6).training_order(), ranks=Ranks(0, 4))
+    met = {frozenset(LABELS[index] for index in order.samples(step)[0]) for step in islice(order.steps(0), 300)}
+    assert len({pair for pair in met if len(pair) == 2}) == 15

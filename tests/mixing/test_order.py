@@ -145,7 +145,7 @@ def test_the_copies_of_a_bucketed_sample_are_spread_over_the_epoch():
         steps = [number for number, batch in enumerate(served) if sample in batch]
         assert len(steps) == 5
     gaps = [b - a for sample in range(1800, 2000) for a, b in pairwise(n for n in range(200) if sample in served[n])]
-    assert np.quantile(gaps, 0.1) > 15  # of 40, were they even
+    assert np.quantile(gaps, 0.1) > 10  # 40 if they were even, and 4 at random
 
 
 @few
@@ -165,3 +165,36 @@ def test_the_rest_of_an_epoch_is_laid_out_anew_for_other_ranks(corpora, budget, 
     served, left = Counter(np.concatenate(rest)), Counter(whole[position:])
     assert not left - served and (served - left).total() <= 1  # a rank that the last step leaves empty repeats one
     assert not budget or all(len(batch) * lengths[batch].max() <= budget for batch in rest)
+
+
+def padding_of(served, lengths):
+    return 1 - sum(lengths[batch].sum() for batch in served) / sum(
+        len(batch) * lengths[batch].max() for batch in served
+    )
+
+
+def test_one_heavy_sample_leaves_the_other_buckets_as_they_are():
+    lengths = np.random.default_rng(0).integers(100, 1000, 4000)
+    weights = np.where(np.arange(4000) == np.argsort(lengths)[1000], 200.0, 1)
+    served = batches(bucketed(Weighted.of(weights, replacement=False), lengths, None, batch_size=16), 250)
+    assert all(len(set(batch)) == 16 for batch in served)
+    assert padding_of(served, lengths) < 0.1
+
+
+def test_under_buckets_one_corpus_with_weights_leaves_the_others_epochs_whole():
+    weights = np.where(np.arange(300) < 30, 9.0, 1)
+    sampler = Interleaved.of([Shuffled(300), Weighted.of(weights.copy(), replacement=False)], [1, 1])
+    lengths = np.random.default_rng(0).integers(10, 100, 600)
+    for epoch in range(3):
+        order = bucketed(sampler, lengths, 400)
+        served = batches(order, order.steps_left_in_pass(0), epoch * 600)
+        assert all(len(set(batch)) == len(batch) and len(batch) * lengths[batch].max() <= 400 for batch in served)
+        counts = np.bincount(np.concatenate(served), minlength=600)
+        assert (counts[:300] == 1).all() and np.abs(counts[300:] - weights * 300 / 540).max() <= 1
+
+
+def test_under_buckets_a_short_stretch_has_the_shares_of_corpora_with_other_lengths():
+    sampler, owners, _ = mixture([(5000, 1), (5000, 1)])
+    lengths = np.random.default_rng(0).integers(100, 200, 10_000) * (1 + 2 * owners)
+    counted = owners[np.concatenate(batches(bucketed(sampler, lengths, None, batch_size=16), 625))].cumsum()
+    assert np.abs((counted[1000:] - counted[:-1000]) / 1000 - 0.5).max() < 0.08
