@@ -15,6 +15,15 @@ from feedline.datamodules import TextDataModule
 from feedline.examples.shared import with_one_cycle
 
 
+@torch.no_grad()
+def keeps_documents_apart(network: Any) -> bool:
+    """Whether a row's second document scores the same after two different first ones. Not every architecture's does."""
+    ids = torch.tensor([[10, 11, 12, 13], [20, 21, 12, 13]])
+    positions = torch.tensor([[0, 1, 0, 1], [0, 1, 0, 1]])
+    scores = network.eval()(input_ids=ids, position_ids=positions, use_cache=False).logits[:, -1]
+    return torch.allclose(scores[0], scores[1], atol=1e-4)
+
+
 class LanguageModel(LightningModule):
     """Needs the `text` extra.
 
@@ -43,13 +52,18 @@ class LanguageModel(LightningModule):
             )
             self.network = AutoModelForCausalLM.from_config(config)
         else:
-            self.network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+            self.network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.keeps_documents_apart = name is None or keeps_documents_apart(self.network)
+        self.network.train()
         self.learning_rate = learning_rate or (5e-5 if name else 3e-3)
         self.new_tokens = new_tokens
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
         """The mean loss of the batch's targets."""
         rows = {key: batch[key] for key in ("input_ids", "labels", "position_ids")}
+        has_later_documents = (batch["position_ids"][:, 2:] == 1).any()
+        if not self.keeps_documents_apart and has_later_documents:
+            raise ConfigError("This model lets a document see those before it in its row. Set the data's packing=None.")
         # With a cache or an attention mask, each document would see those before it in its row.
         return self.network(**rows, use_cache=False).loss
 
