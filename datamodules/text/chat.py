@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +18,20 @@ Stretch = tuple[int, int]
 _OPEN, _CLOSE, _BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
 _OWN_CHARACTERS = re.compile(f"[{_OPEN}{_CLOSE}{_BREAK}]")
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SPACES = re.compile(r"\s*")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_TODAY = datetime(2024, 7, 26)
+"""For templates that write the date, as a row must be the same on every day. Llama 3's falls back on this one."""
 _MOST_TURNS, _MOST_DEPTH = 2000, 32
 
 
 class Chat(NamedTuple):
     messages: list[Message]
     tools: Any = None
-    prompt_turns: int = 0
-    """The first messages, where they are stored as a prompt. Not even the assistant's are learned."""
+    given_turns: frozenset[int] = frozenset()
+    """The messages that are not learned even if they are the assistant's: a prompt's, and those of weight 0."""
 
 
 class Completion(NamedTuple):
@@ -37,13 +42,26 @@ class Completion(NamedTuple):
     """None for a prompt that waits for it."""
 
 
-def chat_of(stored: Any, tools: Any = None) -> Chat:
-    """From messages with `role` and `content`, or with ShareGPT's `from` and `value`."""
+def chat_of(stored: Any, tools: Any = None, *, system: Any = None, prompt_turns: int = 0) -> Chat:
+    """From messages with `role` and `content`, or with ShareGPT's `from` and `value`.
+
+    Args:
+        system: A system prompt that is stored beside the messages.
+        prompt_turns: How many of the first messages are stored as a prompt.
+    """
     if not isinstance(stored, list | tuple) or not stored or not all(isinstance(each, Mapping) for each in stored):
         raise DecodeError("its messages are no list of objects with a role and a content")
     if len(stored) > _MOST_TURNS:
         raise DecodeError(f"it has more messages than the limit of {_MOST_TURNS:,}")
-    return Chat(list(map(_message_of, stored)), tools or None)
+    messages = list(map(_message_of, stored))
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, _message_of({"role": "system", "content": system}))
+    weightless = [
+        number
+        for number, message in enumerate(messages)
+        if message["role"] == "assistant" and message.get("weight") == 0
+    ]
+    return Chat(messages, tools or None, frozenset([*range(prompt_turns), *weightless]))
 
 
 def _message_of(stored: Mapping[str, Any]) -> Message:
@@ -54,26 +72,31 @@ def _message_of(stored: Mapping[str, Any]) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise DecodeError(f"its message {str(dict(stored))[:80]} lacks a role, or a content that is text")
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content, **message}
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": content, **message}
 
 
 def encode_completion(encoder: Encoder, pair: Completion) -> tuple[list[int], np.ndarray]:
     """The ids, and whether each is learned. The two are tokenised together, as a token may span both."""
     prompt = whole_characters(pair.prompt)
-    ids, offsets = _plain_tokens(encoder, prompt + whole_characters(pair.completion or ""), 0)
+    text = prompt + whole_characters(pair.completion or "")
+    ids, offsets = _tokens(encoder, text) if encoder.spelled == "tokens" else _plain_tokens(encoder, text, 0)
+    begin = encoder.begin_for(ids)
     if pair.completion is None:
-        return [*encoder.begin, *ids], np.zeros(len(encoder.begin) + len(ids), bool)
-    is_learned = [False] * len(encoder.begin) + [end > len(prompt) for _, end in offsets] + [True]
-    return [*encoder.begin, *ids, encoder.end], np.array(is_learned)
+        return begin + ids, np.zeros(len(begin) + len(ids), bool)
+    end = encoder.end_for(ids)
+    is_learned = [False] * len(begin) + [stop > len(prompt) for _, stop in offsets] + [True] * len(end)
+    return begin + ids + end, np.array(is_learned)
 
 
 def encode_chat(encoder: Encoder, chat: Chat) -> tuple[list[int], np.ndarray]:
     """The ids, and whether each is learned. A conversation that waits for an answer ends with the prompt for it."""
     renderer = _Renderer(encoder, chat)
-    if _GENERATION_TAG.search(renderer.template) and not chat.prompt_turns:
+    if _GENERATION_TAG.search(renderer.template) and not chat.given_turns:
         text, answers = renderer.by_marks()
     else:
-        text, answers = renderer.by_differences(chat.prompt_turns)
+        text, answers = renderer.by_differences(chat.given_turns)
+    renderer.refuse_dropped_turns()
     ids, offsets = _tokens(encoder, text)
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     is_learned = np.zeros(len(ids), bool)
@@ -100,7 +123,8 @@ class _Renderer:
         self._encoder = encoder
         self._messages = self._escaped(chat.messages)
         self._tools = self._escaped(chat.tools)
-        self.template = encoder.tokenizer.get_chat_template(tools=self._tools)
+        template = encoder.tokenizer.get_chat_template(tools=self._tools)
+        self.template = _DATE_CALL.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
         self.is_waiting = chat.messages[-1]["role"] != "assistant"
 
     def by_marks(self) -> tuple[str, list[Stretch]]:
@@ -118,7 +142,7 @@ class _Renderer:
             text += part
         return text, answers
 
-    def by_differences(self, first: int) -> tuple[str, list[Stretch]]:
+    def by_differences(self, given_turns: frozenset[int]) -> tuple[str, list[Stretch]]:
         """An answer is what changes when it is swapped for another, and the special token that closes it.
 
         The conversation's beginnings would not tell, as many templates write the last turn in a way of its own.
@@ -126,15 +150,30 @@ class _Renderer:
         text = self._rendered(self._messages, self.template)
         answers = []
         for number, message in enumerate(self._messages):
-            if message["role"] != "assistant" or number < first:
+            if message["role"] != "assistant" or number in given_turns:
                 continue
-            other = self._rendered([*self._messages[:number], _swapped(message), *self._messages[number + 1 :]])
+            other = self._with_swapped(number)
             start = len(os.path.commonprefix([text, other]))  # noqa: RUF071 (these are no paths)
             end = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))  # noqa: RUF071
             spaces: Any = _SPACES.match(text, end)
             closing = self._encoder.special_pattern.match(text, spaces.end())
             answers.append((start, closing.end() if closing else end))
         return text, answers
+
+    def refuse_dropped_turns(self) -> None:
+        """Many templates write nothing for a role that they do not know."""
+        for number, message in enumerate(self._messages):
+            if message["role"] not in _USUAL_ROLES and _OPEN not in self._with_swapped(number):
+                raise DecodeError(
+                    f"the chat template leaves out its message of the role {message['role']!r}, where the usual roles "
+                    f"are {', '.join(_USUAL_ROLES)}"
+                )
+
+    def _with_swapped(self, number: int) -> str:
+        """The conversation, with a character of ours in the place of one message's content."""
+        messages = list(self._messages)
+        messages[number] = {"role": messages[number]["role"], "content": _OPEN}
+        return self._rendered(messages)
 
     def _rendered(self, messages: list[Message], template: str | None = None) -> str:
         try:
@@ -162,10 +201,6 @@ class _Renderer:
         if isinstance(value, list | tuple):
             return [self._escaped(item, depth + 1) for item in value]
         return value
-
-
-def _swapped(answer: Message) -> Message:
-    return {"role": answer["role"], "content": _OPEN}
 
 
 def _tokens(encoder: Encoder, text: str) -> tuple[list[int], list[Stretch]]:

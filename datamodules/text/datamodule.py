@@ -52,14 +52,16 @@ class TextDataModule(DataModule):
             than a row. None gives each document its own row, as `predict` always does. With None, `bucket` pads a
             batch only to its longest row.
         document: What a document of a plain text file is.
+        special_tokens: Whether one that a text or a completion spells out is "text" or one of the "tokens". By default
+            it is text, and a source that a template seems to have written is refused.
         token_dtype: The type of the tokens in a file that has no header, such as "uint16" for nanoGPT's.
     """
 
     processor_class = TextProcessor
     default_pack = True
     reading_arguments = ("splits", "columns", "pack")
-    batch_settings = (*DataModule.batch_settings, "length", "packing", "document")
-    adjustable_settings = ("length", "packing", "document")
+    batch_settings = (*DataModule.batch_settings, "length", "packing", "document", "special_tokens")
+    adjustable_settings = ("length", "packing", "document", "special_tokens")
 
     def __init__(
         self,
@@ -72,6 +74,7 @@ class TextDataModule(DataModule):
         length: int = 1024,
         packing: Literal["concatenate", "best_fit"] | None = "concatenate",
         document: Literal["file", "paragraph", "line"] = "file",
+        special_tokens: Literal["text", "tokens"] | None = None,
         token_dtype: str | None = None,
         **common: Any,
     ) -> None:
@@ -81,6 +84,7 @@ class TextDataModule(DataModule):
             raise ConfigError(f"length={length} is above the limit of {MOST_LENGTH:,} tokens.")
         self.row_packing = one_of("packing", packing, PACKINGS)
         self.document = one_of("document", document, ("file", "paragraph", "line"))
+        self.special_tokens = one_of("special_tokens", special_tokens, ("text", "tokens", None))
         self.token_dtype = None if token_dtype is None else one_of("token_dtype", _name_of(token_dtype), TOKEN_TYPES)
         self._given_tokenizer = tokenizer
         self._encoder: Encoder | None = None
@@ -125,7 +129,7 @@ class TextDataModule(DataModule):
         if self.encoder is None:
             raise ConfigError("Token files that were given no tokenizer have no processor. Set tokenizer.")
         return {
-            "tokenizer": self.encoder.settings,
+            "tokenizer": self.encoder.taking_spelled_as(self.special_tokens).settings,
             "length": self.length,
             "pads_to_longest": dataset.format.pads_to_longest if dataset else self.bucketing.is_on,
             "columns": {**self._trained_columns, **self.columns},
@@ -166,7 +170,8 @@ class TextDataModule(DataModule):
         elif self.encoder is None:
             raise ConfigError(f"{found.origin} is text, so set tokenizer: a name on the Hub, a folder, or 'bytes'.")
         else:
-            documents = tokenised(found, request, self.encoder, self.document, self.packing)
+            encoder = self.encoder.taking_spelled_as(self.special_tokens)
+            documents = tokenised(found, request, encoder, self.document, self.packing)
         documents.unread = found.unread
         return documents
 

@@ -23,6 +23,8 @@ class Encoder:
         self.end: int = settings["end"]
         self.pad: int = settings["pad"]
         self.size: int = settings["size"]
+        self.spelled: str | None = settings["spelled"]
+        """Whether a special token that a text spells out is "text" or one of the "tokens". None is "text", unchosen."""
 
     @classmethod
     def of(cls, given: Any) -> "Encoder":
@@ -45,11 +47,15 @@ class Encoder:
             "begin": marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)],
             "end": end,
             "pad": end if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+            "spelled": None,
             "special_tokens": {key: each for key, each in tokenizer.special_tokens_map.items() if type(each) is str},
             "chat_template": tokenizer.chat_template,
             "definition": json.dumps(definition, ensure_ascii=False, separators=(",", ":")),
         }
         return cls(settings)
+
+    def taking_spelled_as(self, spelled: str | None) -> "Encoder":
+        return self if spelled == self.spelled else Encoder(self.settings | {"spelled": spelled})
 
     @property
     def meaning(self) -> list[Any]:
@@ -96,10 +102,29 @@ class Encoder:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text alone, of which none is a special token but the unknown one."""
-        encodings = self.plain.encode_batch_fast(list(map(whole_characters, texts)), add_special_tokens=False)
-        rows = [encoding.ids for encoding in encodings]
+        """The ids of each text alone, with nothing before or after it."""
+        texts = list(map(whole_characters, texts))
+        if self.spelled == "tokens":
+            return [encoding.ids for encoding in self.marked.encode_batch_fast(texts, add_special_tokens=False)]
+        rows = [encoding.ids for encoding in self.plain.encode_batch_fast(texts, add_special_tokens=False)]
         return [row if self.spellings.keys().isdisjoint(row) else self._spelled_out(row) for row in rows]
+
+    def begin_for(self, ids: list[int]) -> list[int]:
+        """What goes before a document, unless it has that already."""
+        return [] if ids[: len(self.begin)] == self.begin else self.begin
+
+    def end_for(self, ids: list[int]) -> list[int]:
+        return [] if ids[-1:] == [self.end] else [self.end]
+
+    def framing_token(self, text: str) -> str | None:
+        """A special token that begins or ends a line, as in text that a template has written."""
+        unknown = self.settings["special_tokens"].get("unk_token")
+        for found in self.special_pattern.finditer(text):
+            before, after = text[found.start() - 1 : found.start()], text[found.end() : found.end() + 1]
+            is_at_border = before in ("", "\n") or after in ("", "\r", "\n")
+            if is_at_border and (found[0] != unknown or self.special[found[0]] == self.end):
+                return found[0]
+        return None
 
     def decode(self, ids: Sequence[int], *, special: bool = True) -> str:
         return self.plain.decode(ids, skip_special_tokens=not special)

@@ -65,7 +65,7 @@ class TextProcessor(Processor):
         encoder = self._encoder
         return [
             {"step": "chat_template", "only_for": "conversations", "template": encoder.settings["chat_template"]},
-            {"step": "tokenise", "tokenizer": encoder.settings["name"], "special_tokens_in_text": "stay text"},
+            {"step": "tokenise", "tokenizer": encoder.settings["name"], "special_tokens": encoder.spelled or "text"},
             {"step": "frame", "begin": encoder.begin, "end": encoder.end},
             {"step": "cut", "length": self._format.length},
             {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -22,14 +22,17 @@ PLAIN_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TOKEN_SUFFIX = ".bin"
 
+_SPREADSHEETS = (".csv", ".tsv")
 _TITLES = {
     "text": ("text", "content", "document"),
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt",),
     "completion": ("completion",),
     "tools": ("tools",),
+    "system": ("system",),
 }
 _PART_CHARACTERS, _CONTEXT_CHARACTERS = 2**17, 64
+_PROBED_LINES = 16
 _SAFE_CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\S)"))
 """Places that tokenizers do not join across, from the surest on."""
 
@@ -39,7 +42,7 @@ class TextSchema(Schema):
     batch_keys = ("input_ids", "labels", "position_ids", "length")
 
     def unreadable(self) -> Mapping[str, str]:
-        return dict.fromkeys((".csv", ".tsv"), "is a kind of table that is not read. Save it as JSON Lines or Parquet.")
+        return dict.fromkeys(_SPREADSHEETS, "is a kind of table that is not read. Save it as JSON Lines or Parquet.")
 
     def samples_among(self, names: list[str], request: Request) -> list[str]:
         """Token files were made from the text beside them."""
@@ -47,8 +50,8 @@ class TextSchema(Schema):
 
 
 _STREAMED = (*PLAIN_SUFFIXES, *JSON_SUFFIXES)
-_COMPRESSED = tuple(inner + outer for inner in _STREAMED for outer in COMPRESSED_SUFFIXES)
-SCHEMA = TextSchema("text", (*_STREAMED, ".parquet", ".arrow", TOKEN_SUFFIX, ".csv", ".tsv", *_COMPRESSED), _TITLES)
+_COMPRESSED = tuple(inner + outer for inner in (*_STREAMED, *_SPREADSHEETS) for outer in COMPRESSED_SUFFIXES)
+SCHEMA = TextSchema("text", (*_STREAMED, ".parquet", ".arrow", TOKEN_SUFFIX, *_SPREADSHEETS, *_COMPRESSED), _TITLES)
 
 Content = str | Chat | Completion
 
@@ -117,7 +120,10 @@ class Reader:
             return numbered[0] if self._unit == "line" else border
 
         lines = decode_all_lines(pieces_of(file, self._progress))
-        for place, own in groupby(lines, document_of):
+        first_lines = list(islice(lines, _PROBED_LINES))
+        if _is_row(next((line for _, line in first_lines if line.strip()), "")):
+            raise DataError(f"{file} holds JSON Lines, which its name does not say. Give it the suffix .jsonl.")
+        for place, own in groupby(chain(first_lines, lines), document_of):
             if place is not None:
                 first = Part(number, place if self._unit == "line" else place + 1, "")
                 yield from cut_text(first, map(itemgetter(1), own), keeps_break=self._unit == "file")
@@ -185,6 +191,8 @@ def titles_among(stored: Sequence[str], request: Request, origin: object) -> dic
     others = [*own_keys(request.columns), SPLIT]
     if kind != "text":
         others.append("tools")
+    if kind == "messages":
+        others.append("system")
     titles = found[kind] | {key: request.column(key, stored, origin) for key in others}
     return {key: title for key, title in titles.items() if title}
 
@@ -197,13 +205,19 @@ def content_of(values: Mapping[str, Any]) -> Content:
             raise DecodeError(f"its text is {str(values['text'])[:80]}, where a string is expected")
         return values["text"]
     if "messages" in values:
-        return chat_of(_parsed(values["messages"]), tools)
+        return chat_of(_parsed(values["messages"]), tools, system=values.get("system"))
     prompt, completion = values["prompt"], values.get("completion")
     if isinstance(prompt, str) and isinstance(completion, str | None) and (prompt or completion):
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list | None):
-        return chat_of(prompt + (completion or []), tools)._replace(prompt_turns=len(prompt))
+        return chat_of(prompt + (completion or []), tools, prompt_turns=len(prompt))
     raise DecodeError("its prompt and its completion are neither two strings nor two lists of messages")
+
+
+def _is_row(line: str) -> bool:
+    """Whether it is a JSON object that has a document."""
+    row = _parsed(line)
+    return isinstance(row, dict) and any(title.lower() in titles for title in row for titles in _TITLES.values())
 
 
 def _parsed(cell: Any) -> Any:

@@ -18,7 +18,7 @@ from feedline.datamodules.text.chat import Chat, Completion, encode_chat, encode
 from feedline.datamodules.text.documents import NO_STRETCHES, Documents, as_number, place_of
 from feedline.datamodules.text.encoding import Encoder
 from feedline.datamodules.text.reading import Part, Reader, describe, own_keys
-from feedline.errors import DataError, DecodeError
+from feedline.errors import ConfigError, DataError, DecodeError
 from feedline.layouts.cells import Cells
 from feedline.layouts.corpus_files import CorpusFiles, is_table, rows_in_split
 from feedline.layouts.schema import Request
@@ -153,12 +153,27 @@ def _chunks(found: CorpusFiles, request: Request, encoder: Encoder, unit: str, p
         first_job = next(jobs, None)
         if first_job is None:
             raise DataError(f"{found.origin} holds no text.")
+        if encoder.spelled is None:
+            _refuse_framed_texts(encoder, first_job, found.origin)
         first = encode(first_job)  # here, so that the workers inherit the tokenizer
         characters = sum(len(str(part.content)) for part in first_job)
         packing.announce(text_bytes * sum(rows.nbytes for rows in first.values()) / characters, found.origin)
         yield first
         with closing(map_on_processes(encode, jobs, processes)) as others:
             yield from others
+
+
+def _refuse_framed_texts(encoder: Encoder, parts: Sequence[Part], origin: str) -> None:
+    """A stray special token is text, but where most documents have them they are likely meant as tokens."""
+    texts = [part.content for part in parts if isinstance(part.content, str)]
+    pairs = [part.content for part in parts if isinstance(part.content, Completion)]
+    texts += [pair.prompt + (pair.completion or "") for pair in pairs]
+    tokens = list(filter(None, map(encoder.framing_token, texts)))
+    if 2 * len(tokens) > len(texts):
+        raise ConfigError(
+            f"The documents of {origin} spell out special tokens, such as {tokens[0]}. Set special_tokens='tokens' if "
+            "they are meant as those tokens, or special_tokens='text' to keep them as text."
+        )
 
 
 def _swelling(file: Entry) -> float:
@@ -237,11 +252,11 @@ def _encode_exchange(encoder: Encoder, content: Chat | Completion) -> tuple[list
 def _framed(encoder: Encoder, part: Part, ids: list[int]) -> list[int]:
     """A later part was tokenised after the end of the one before, as many tokenizers treat a text's start apart."""
     if part.before is None:
-        ids = encoder.begin + ids
+        ids = encoder.begin_for(ids) + ids
     else:
         [context] = encoder.encode([part.before])
         ids = ids[len(context) :] if ids[: len(context)] == context else encoder.encode([str(part.content)])[0]
-    return [*ids, encoder.end] if part.is_last else ids
+    return ids + encoder.end_for(ids) if part.is_last else ids
 
 
 def _as_json(value: Any) -> np.ndarray:

@@ -17,7 +17,7 @@ from feedline.layouts.schema import Request
 from feedline.layouts.split_names import by_name, by_split_word, is_split_word
 from feedline.storage import look_up, open_source
 from feedline.storage.array_files import parquet_file
-from feedline.storage.compression import Progress
+from feedline.storage.compression import Progress, inner_suffix
 from feedline.storage.containers.tables import SUFFIXES as TABLE_SUFFIXES
 from feedline.storage.containers.tables import Tables
 from feedline.storage.containers.tar_archive import SUFFIXES as TAR_SUFFIXES
@@ -76,8 +76,10 @@ def find_files(source: Any, request: Request, *, implied_suffix: str) -> CorpusF
         else:
             found.unread[str(path)] = f"There is no file at {path}. Check the pattern, or fetch it again."
     reasons = request.schema.unreadable()
-    found.unread |= {str(file): f"{file} {reasons[file.suffix]}" for file in found.files if file.suffix in reasons}
-    found.files = [file for file in found.files if file.suffix not in reasons]
+    for file in found.files:
+        if inner_suffix(file) in reasons:
+            found.unread[str(file)] = f"{file} {reasons[inner_suffix(file)]}"
+    found.files = [file for file in found.files if inner_suffix(file) not in reasons]
     if not found.files:
         raise DataError(next(iter(found.unread.values())))
     return found

@@ -34,7 +34,7 @@ def test_a_conversation_has_the_templates_tokens_and_the_assistants_targets(make
 
 
 def test_sharegpt_and_prompts_with_completions(make):
-    names = {"user": "human", "assistant": "gpt", "system": "system"}
+    names = {"user": "human", "assistant": "GPT ", "system": "system"}
     rows = [
         {"messages": MESSAGES},
         {"conversations": [{"from": names[role], "value": content} for role, content in TURNS]},
@@ -90,3 +90,31 @@ def test_a_published_template(make):
     data = make(train=source, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", length=128)
     assert pieces(whole(data))[0] == data.tokenizer.apply_chat_template(MESSAGES[1:])["input_ids"]
     assert targets(data) == ["yes<|im_end|>", "né\nno<|im_end|>"]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["plain", "marked"])
+def test_a_turn_of_weight_0_is_not_learned(make, template):
+    messages = [*MESSAGES[:2], MESSAGES[2] | {"weight": 0}, MESSAGES[3], MESSAGES[4] | {"weight": 1}]
+    source = write_lines(Path("a.jsonl"), [{"messages": messages}])
+    assert targets(make(train=source, tokenizer=byte_tokenizer(template=template), length=128)) == [f"né\nno{TURN_END}"]
+
+
+def test_a_system_prompt_may_stand_beside_the_messages(make):
+    rows = [{"messages": MESSAGES}, {"system": "Be brief.", "messages": MESSAGES[1:]}]
+    inside, beside = whole(make(train=write_lines(Path("a.jsonl"), rows), packing=None, length=128))["input_ids"]
+    assert inside.equal(beside)
+
+
+def test_a_role_that_the_template_leaves_out_is_named(make):
+    source = write_lines(Path("a.jsonl"), [{"messages": [{"role": "observation", "content": "rain"}, *MESSAGES[1:3]]}])
+    data = make(train=source, length=128)
+    assert "rain" in data.tokenizer.decode(whole(data)["input_ids"][0])
+    template = TEMPLATE.replace("in messages", "in messages if message.role in ['user', 'assistant']")
+    with pytest.raises(DataError, match=r"line 1 of .*leaves out its message of the role 'observation'"):
+        make(train=source, tokenizer=byte_tokenizer(template=template)).setup()
+
+
+def test_a_template_writes_the_same_date_on_every_day(make):
+    tokenizer = byte_tokenizer(template="{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
+    data = make(train=write_lines(Path("a.jsonl"), [{"messages": MESSAGES}]), tokenizer=tokenizer, length=128)
+    assert tokenizer.decode(whole(data)["input_ids"][0]).startswith("2024-07-26")

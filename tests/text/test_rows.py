@@ -13,7 +13,7 @@ from feedline import ConfigError
 from feedline.datamodules.text.rows import _best_fit
 from feedline.examples.language_model import LanguageModel
 from feedline.testing import plain
-from support.texts import END, byte_tokenizer, pieces, prose, texts_of, whole, write_lines
+from support.texts import BEGIN, END, TURN, byte_tokenizer, pieces, prose, texts_of, whole, write_lines
 
 PACKINGS = ("concatenate", "best_fit", None)
 
@@ -115,6 +115,37 @@ def test_documents_begin_as_the_tokenizer_begins_them_and_the_end_token_pads_wit
 def test_a_special_tokens_spelling_in_a_document_stays_text(make, tokenizer):
     ids = whole(make(train=write_lines(Path("a.jsonl"), [f"a{END}b"])))["input_ids"][0].tolist()
     assert ids.index(tokenizer.eos_token_id) == len(f"a{END}b")
+
+
+@pytest.mark.parametrize(
+    "row", [{"text": f"{BEGIN}a{TURN}b{END}"}, {"prompt": f"{BEGIN}a{TURN}", "completion": f"b{END}"}]
+)
+def test_text_that_a_template_has_written_needs_a_choice(make, row):
+    tokenizer = byte_tokenizer(begins=True, pads=True)
+    options = {"train": write_lines(Path("a.jsonl"), [row]), "tokenizer": tokenizer}
+    with pytest.raises(ConfigError, match="such as <s>. Set special_tokens='tokens'"):
+        make(**options).setup()
+    data = make(**options, special_tokens="tokens")
+    expected = [tokenizer.convert_tokens_to_ids([BEGIN, "a", TURN, "b", END])]
+    assert pieces(whole(data), tokenizer.pad_token_id) == expected
+    assert pieces(data.processor()(row), tokenizer.pad_token_id) == expected
+    [as_text] = pieces(whole(make(**options, special_tokens="text")), tokenizer.pad_token_id)
+    assert len(as_text) == len(f"{BEGIN}a{TURN}b{END}") + 2
+
+
+@torch.no_grad()
+def test_the_example_refuses_packed_rows_for_a_model_that_mixes_their_documents(make, tokenizer):
+    from transformers import BloomConfig, BloomForCausalLM
+
+    torch.manual_seed(0)
+    config = BloomConfig(vocab_size=len(tokenizer), hidden_size=16, n_layer=1, n_head=2, initializer_range=0.3)
+    BloomForCausalLM(config).save_pretrained("bloom")
+    model = LanguageModel("bloom")
+    source = write_lines(Path("a.jsonl"), ["one", "three"])
+    with pytest.raises(ConfigError, match="packing=None"):
+        model(whole(make(train=source)))
+    expected = loss_one_by_one(model, [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in ("one", "three")])
+    assert float(model(whole(make(train=source, packing=None)))) == pytest.approx(expected, rel=1e-5)
 
 
 def test_buckets_pad_only_to_the_longest_and_need_one_document_a_row(make):

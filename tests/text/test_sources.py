@@ -175,8 +175,10 @@ def test_a_bad_row_is_named_or_counted(make, line, message):
         ("b.jsonl.gz", gzip.compress(b'{"text": "b"}\n' * 99, mtime=0)[:-9], "cut or damaged"),
         ("b.parquet", b"PAR1 and no more", "b.parquet"),
         ("b.csv", b"text\nb\n", "Save it as JSON Lines"),
+        ("b.csv.gz", gzip.compress(b"text\nb\n", mtime=0), "Save it as JSON Lines"),
+        ("b.jsonl.txt", b'\n{"text": "b"}\n', "Give it the suffix .jsonl"),
     ],
-    ids=["Latin-1", "cut", "Parquet", "CSV"],
+    ids=["Latin-1", "cut", "Parquet", "CSV", "gzipped CSV", "misnamed JSON Lines"],
 )
 def test_a_bad_file_is_named_or_counted(make, name, content, message):
     written("set/a.txt", "a")
