@@ -45,7 +45,8 @@ class SpecAugment:
         self.time_width = whole_number("SpecAugment's time_width", time_width, minimum=0)
         if max(frequency_masks, time_masks) > _MOST_MASKS:
             raise ConfigError(f"SpecAugment's masks of each kind are above the limit of {_MOST_MASKS:,}.")
-        if not (isinstance(time_share, Real) and 0 <= time_share <= 1):
+        share: Any = time_share  # mypy takes no float for a Real
+        if not (isinstance(share, Real) and 0 <= float(share) <= 1):
             raise ConfigError(f"SpecAugment's time_share must be from 0 to 1, but is {time_share!r}.")
         self.time_share = float(time_share)
         self.warp = whole_number("SpecAugment's warp", warp, minimum=0)
