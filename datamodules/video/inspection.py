@@ -26,7 +26,7 @@ from feedline.util.threads import scan
 DESCRIPTION = "videos (class folders, a list, a table or shards)"
 
 _CROP, _FRAMES, _MOST_STRIDE = 112, 16, 4
-_PLAIN_SUFFIXES = sorted(set(VIDEO_SUFFIXES) - {".ts"})  # which is TypeScript's too
+_PLAIN_SUFFIXES = sorted(set(VIDEO_SUFFIXES) - {".ts", ".264", ".265"})  # which also end TypeScript and numbers
 _NAMES_A_VIDEO = re.compile(rf"({'|'.join(map(re.escape, _PLAIN_SUFFIXES))})\b", re.IGNORECASE)
 _OF_SPEECH = re.compile(r"audio_filepath|recording_id|client_id|\.(wav|flac)\b")
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from feedline.codecs.video import VIDEO_SUFFIXES
+from feedline.codecs.video import RARER_VIDEO_SUFFIXES, VIDEO_SUFFIXES
 from feedline.datamodules.video.lists import open_list
 from feedline.errors import ConfigError
 from feedline.layouts.records import Records
@@ -23,6 +23,7 @@ class VideoSchema(Schema):
     root: Any = None  # type: ignore[misc]
 
     batch_keys: ClassVar[tuple[str, ...]] = ("video_mask",)
+    rarer_suffixes: ClassVar[Collection[str]] = RARER_VIDEO_SUFFIXES
     sidecars: ClassVar[Mapping[str, str]] = {"text": "txt"}
     is_timed: ClassVar[bool] = True
     paths_start_anywhere: ClassVar[bool] = True

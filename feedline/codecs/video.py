@@ -10,9 +10,14 @@ from feedline.codecs.video_files import TIMED_FORMATS, VideoFile
 from feedline.codecs.video_index import FrameIndex, index_frames, packets_from
 from feedline.errors import DecodeError
 
+RARER_VIDEO_SUFFIXES = (
+    *(".qt", ".f4v", ".divx", ".vob", ".mxf", ".dv", ".rm", ".rmvb", ".y4m", ".ivf"),
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".m2v"),
+)
 VIDEO_SUFFIXES = (
     *(".mp4", ".webm", ".mkv", ".avi", ".mov", ".m4v", ".3gp", ".3g2", ".wmv", ".asf", ".flv", ".ogv"),
     *(".mpg", ".mpeg", ".mts", ".m2ts", ".ts"),
+    *RARER_VIDEO_SUFFIXES,
 )
 
 _MOST_RATE_ERROR = 5e-4  # which tells 29.97 frames a second from 30
@@ -49,7 +54,7 @@ class IndexedDecoder:
                 if not run:
                     break
             if run:
-                raise DecodeError(f"its frame {run[0]:,} is damaged")
+                raise DecodeError(f"its frame {run[0]:,} is damaged, or is stored after one that is")
 
     def _runs(self, numbers: Sequence[int]) -> list[tuple[int, list[int]]]:
         """Each with its key. A run goes on into the next group, but passes over no whole one."""
@@ -113,7 +118,7 @@ class VideoDecoder:
                 yield frame
                 done += 1
         if done < len(numbers):
-            raise DecodeError(f"its frame {numbers[done]:,} is damaged")
+            raise DecodeError(f"its frame {numbers[done]:,} is damaged, or is stored after one that is")
 
     def _runs(self, numbers: Sequence[int]) -> list[list[Any]]:
         """The packets to decode, in runs that start at keyframes. Two stretches that share a keyframe share a run."""
@@ -165,10 +170,19 @@ class VideoDecoder:
 def _picked(
     file: VideoFile, packets: Iterable[Any], order: Iterable[int], needed: Container[int] | None
 ) -> Iterator[Any]:
-    """The frames whose packets have these `pts`, up to the first that is absent or damaged."""
+    """The frames whose packets have these `pts`. They fall short if one is absent, or if any packet is damaged.
+
+    A codec marks a damaged frame, but not those that it then builds on it, which may be shown earlier. So the last
+    frame waits until all packets have proved sound.
+    """
     order = iter(order)
     due = next(order, None)
+    held: list[Any] = []
     for frame in file.decoded(packets, needed):
-        if due is not None and frame.pts == due and not frame.is_corrupt:
-            yield frame
+        if frame.is_corrupt:
+            return
+        if due is not None and frame.pts == due:
+            yield from held
+            held = [frame]
             due = next(order, None)
+    yield from held

@@ -17,7 +17,12 @@ from feedline.util.extras import import_extra
 # FFmpeg's names. There are no playlists among them, which would open other files.
 TIMED_FORMATS = ("mov", "matroska")
 """Those that store the time at which each frame is shown."""
-FORMATS = (*TIMED_FORMATS, "avi", "asf", "flv", "mpeg", "mpegts", "ogg")
+_BARE_STREAMS = ("h264", "hevc", "mpegvideo")
+FORMATS = (
+    *TIMED_FORMATS,
+    *("avi", "asf", "flv", "mpeg", "mpegts", "ogg", "mxf", "dv", "rm", "yuv4mpegpipe", "ivf"),
+    *_BARE_STREAMS,
+)
 
 _DAMAGED = "it is cut, damaged or no video"
 _LEAST_PYAV = (17, 1)  # before 17 it ignores colour tags, and 17.0 crashes on options for FLV

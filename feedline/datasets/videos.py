@@ -46,9 +46,12 @@ class Videos:
         self.probed = {row: content for row, (_, content) in ends.items()}
         """The first and last bytes of a few files."""
         self._reads_whole = all(size <= _MOST_WHOLE_BYTES for size, _ in ends.values())
+        self._long_rows: set[int] = set()
+        """Those that have turned out long among short ones."""
 
     def spans(self, rows: np.ndarray) -> list[Span]:
-        return self._records.spans([self._key], rows) if self._reads_whole else []
+        short = [row for row in rows.tolist() if self._seems_short(row)]
+        return self._records.spans([self._key], np.array(short, np.int64))
 
     def read(self, row: int, use: Callable[[IndexedDecoder], Result], *, checks: bool = False) -> Result:
         """What `use` makes of a row's decoder. After a failed read, it is called again.
@@ -62,16 +65,24 @@ class Videos:
             size, ends = _ends_of(stream)
             return decode(stream, xxhash.xxh3_64_digest(ends, seed=size))
 
-        content = self._whole(row) if self._reads_whole else None
+        content = self._whole(row) if self._seems_short(row) else None
         if content is None:
             return self._in_parts(row, from_stream)
         with reading(self._records.files[self._key].describe(row)):
             return decode(io.BytesIO(content), xxhash.xxh3_64_digest(content))
 
+    def _seems_short(self, row: int) -> bool:
+        return self._reads_whole and row not in self._long_rows
+
     def _whole(self, row: int) -> Encoded | None:
         """None for a file that is too large for that. Whatever else is wrong shows again when it is read in parts."""
         content = result_or_damage(self._records.decode, self._key, row, lambda content: content)
-        return None if isinstance(content, DataError) else content
+        if isinstance(content, DataError):
+            return None
+        if len(content) > _MOST_WHOLE_BYTES:
+            self._long_rows.add(row)
+            return None
+        return content
 
     def _in_parts(self, row: int, read: Callable[[BinaryIO], Result]) -> Result:
         with reading(self._records.files[self._key].describe(row)):

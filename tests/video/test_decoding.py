@@ -11,7 +11,7 @@ import av
 import numpy as np
 import pytest
 
-from feedline.codecs.video import IndexedDecoder
+from feedline.codecs.video import IndexedDecoder, VideoDecoder
 from feedline.codecs.video_index import FrameIndex
 from feedline.errors import DecodeError
 from support.videos import COUNT, copied, encoded, h264, in_order, scene, sound_alone
@@ -84,6 +84,14 @@ TRAPS = {
     "VP9": lambda: encoded(scene(), "webm", "libvpx-vp9", g="10", deadline="realtime"),
     "AV1": lambda: encoded(scene(size=(64, 64)), "mp4", "libsvtav1", g="10", preset="12"),
     "HEVC": lambda: encoded(scene(size=(64, 128)), "mp4", "libx265", **X265),
+    "bare H.264": partial(h264, "h264"),
+    "bare HEVC": lambda: encoded(scene(size=(64, 128)), "hevc", "libx265", **X265),
+    "bare MPEG-2": lambda: encoded(scene(), "mpeg2video", "mpeg2video", g="9", bf="2"),
+    "MXF": lambda: encoded(scene(), "mxf", "mpeg2video", g="9", bf="2"),
+    "DV": lambda: encoded(scene(3, (576, 720)), "dv", "dvvideo"),
+    "RealMedia": lambda: encoded(scene(), "rm", "rv20", g="9"),
+    "Y4M": lambda: encoded(scene(), "yuv4mpegpipe", "rawvideo"),
+    "IVF": lambda: encoded(scene(), "ivf", "libvpx-vp9", g="10", deadline="realtime"),
     "an odd size": lambda: encoded(scene(size=(31, 45)), "mov", "mjpeg"),
     "one frame": lambda: h264(frames=scene(1)),
 }
@@ -186,6 +194,19 @@ def test_a_cut_stream_is_refused(trap):
     content = TRAPS[trap]()
     with pytest.raises(DecodeError, match="it is cut, with"):
         index_of(content[: len(content) * 3 // 5 + 1])
+
+
+@pytest.mark.parametrize("decoder", [IndexedDecoder, partial(VideoDecoder, fps=25)])
+@pytest.mark.parametrize(("packet", "frame"), [(0, 8), (1, 8), (1, 1)])  # the last is shown before the damaged one
+def test_a_frame_that_is_built_on_a_damaged_one_is_refused(decoder, packet, frame):
+    sound = h264(more=":cabac=0", frames=scene(size=(64, 96)))  # CABAC decodes zeros without noticing
+    spoiled = list(av.open(io.BytesIO(sound)).demux())[packet]
+    end, count = spoiled.pos + spoiled.size - 2, spoiled.size // 3
+    content = sound[: end - count] + bytes(count) + sound[end:]
+    assert not np.array_equal(in_order(content)[frame], in_order(sound)[frame])
+    with pytest.raises(DecodeError, match=f"frame {frame} is damaged"):
+        list(decoder(io.BytesIO(content)).frames([frame]))
+    assert np.array_equal(next(decoder(io.BytesIO(content)).frames([25])), in_order(sound)[25])
 
 
 @pytest.mark.parametrize(
