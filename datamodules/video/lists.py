@@ -1,4 +1,4 @@
-"""The lists of Kinetics, UCF101 and Something-Something, which name their videos by ids and keep them elsewhere."""
+"""The lists of Kinetics, UCF101, HMDB51 and Something-Something, which name videos that they keep elsewhere."""
 
 import posixpath
 import re
@@ -23,7 +23,9 @@ from feedline.storage.listing import Listing, list_files
 _START_BYTES = 4096
 _KINETICS_TITLES = ("youtube_id", "time_start", "time_end")
 _KINETICS = re.compile(r"(?:.*\n)*?(?=.*youtube[_ ]id)(?=.*time[_ ]start).*time[_ ]end", re.IGNORECASE)
-_UCF = re.compile(r"[^/\s]+/v_\w+_g\d+_c\d+\.\w+( +\d+)?\s*$", re.MULTILINE)
+_UCF = re.compile(r"(\w+)/v_\1_g\d+_c\d+\.\w+( +\d+)?\s*$", re.MULTILINE | re.IGNORECASE)
+_HMDB_NAME = re.compile(r"(.+)_test_split\d\.txt", re.IGNORECASE)
+_HMDB_SPLITS = {"0": None, "1": "train", "2": "test"}
 _SOMETHING_V1 = re.compile(r'"?\d+"?;(?=[^;\n]*[a-zA-Z])[^;\n]*;*\s*$', re.MULTILINE)
 _SOMETHING_V2 = re.compile(
     r"""\[?\s*\{(?=[^{}]*"id"\s*:\s*"?\d+)  # the first object has a number for its id,
@@ -44,6 +46,8 @@ class Listed(NamedTuple):
 
 def form_of(table: Entry) -> Callable[[Entry, Request], Listed] | None:
     start = _start_of(table)
+    if start and _HMDB_NAME.fullmatch(table.name):
+        return _hmdb
     forms = {_KINETICS: _kinetics, _UCF: _ucf, _SOMETHING_V1: _something_v1, _SOMETHING_V2: _something_v2}
     return next((read for pattern, read in forms.items() if pattern.match(start)), None)
 
@@ -51,7 +55,7 @@ def form_of(table: Entry) -> Callable[[Entry, Request], Listed] | None:
 def open_list(table: Entry, request: Request) -> Records | None:
     """None for any other file, and where `columns` says how to read it as a plain table."""
     read = None if request.columns.get("video") or request.columns.get("start") else form_of(table)
-    if read is None:
+    if read is None or (read is _ucf and _is_relabelled(table)):
         return _open_spaced_paths(table, request)
     layout, cells, classes = read(table, request)
     if not any(cells.get("label", ())):
@@ -131,6 +135,29 @@ def _ucf(table: Entry, _: Request) -> Listed:
     numbers = folder_of(table) / "classInd.txt"
     classes = [line.split()[-1] for _, line in lines_of(numbers)] if numbers.is_file else None
     return Listed("a list of UCF101", cells, classes)
+
+
+def _is_relabelled(table: Entry) -> bool:
+    """Whether a list of UCF101's files has numbers that say something else than their folders do."""
+    rows = [line.split() for _, line in lines_of(table)]
+    pairs = {(posixpath.dirname(row[0]), row[1]) for row in rows if len(row) > 1}
+    folders, numbers = {folder for folder, _ in pairs}, {number for _, number in pairs}
+    return not len(pairs) == len(folders) == len(numbers)
+
+
+def _hmdb(table: Entry, _: Request) -> Listed:
+    """Each class has a list, whose numbers are no labels: they give each video's split."""
+    label = _HMDB_NAME.sub(r"\1", table.name)
+    cells: text_tables.Columns = {"video": [], "label": [], "split": []}
+    for _, line in lines_of(table):
+        *name, number = line.strip().rsplit(None, 1)
+        if not name or number not in _HMDB_SPLITS:
+            raise DataError(f"{table} has the line {line!r}. Write a video's name, and then 0, 1 or 2, as HMDB51 does.")
+        if _HMDB_SPLITS[number]:
+            cells["video"].append(name[0])
+            cells["label"].append(label)
+            cells["split"].append(_HMDB_SPLITS[number])
+    return Listed("the lists of HMDB51", cells)
 
 
 def _something_v1(table: Entry, _: Request) -> Listed:

@@ -9,6 +9,7 @@ from feedline.layouts.label_columns import LabelColumn
 
 _SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])|(Left|Right)(?![a-z])|(?<![A-Z])(LEFT|RIGHT)(?![A-Z])")
 _OTHER_SIDE = {"left": "right", "right": "left", "Left": "Right", "Right": "Left", "LEFT": "RIGHT", "RIGHT": "LEFT"}
+_TURNING = re.compile("clockwise", re.IGNORECASE)  # which a mirror reverses too
 
 
 class Mirror:
@@ -19,12 +20,16 @@ class Mirror:
         """For each class that names a side, the class of its mirror image, if there is one."""
         if labels is not None and labels.vocabulary is not None:
             for number, name in enumerate(labels.vocabulary.names):
-                if _SIDE.search(name):
+                if _TURNING.search(name):
+                    self._twins[number] = None
+                elif _SIDE.search(name):
                     self._twins[number] = labels.vocabulary.number_of(_exchanged(name))
 
     def exchange(self, batch: Batch, place: int) -> bool:
         """Change one sample in place. False, with nothing changed, if its mirror image would be wrongly described."""
         text = batch["text"][place] if "text" in batch else ""
+        if _TURNING.search(text):
+            return False
         sided = self._sided_classes(batch["label"][place]) if self._twins else []
         if not sided:
             return not _SIDE.search(text)  # where "left" may be a verb

@@ -125,12 +125,14 @@ def test_a_mirror_exchanges_left_and_right():
         (("sit", "upright"), ("sit", "upright")),
         (("sit", "she has left"), None),
         (("right hook", "a punch"), None),
+        (("turn clockwise", "a hand"), None),
+        (("go left", "it spins Anticlockwise"), None),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*lacks the classes")
 def test_a_mirror_leaves_no_label_or_text_wrong(stored, mirrored):
     files = {"a.mp4": numbered(4), "metadata.csv": 'video,label,text\na.mp4,"{}",{}\n'.format(*stored)}
-    data = module(files, mirror=True, classes=["go left", "go right", "right hook", "sit"])
+    data = module(files, mirror=True, classes=["go left", "go right", "right hook", "sit", "turn clockwise"])
     batch = data.batch("train", [0] * 12, augment=True)
     found = set()
     for label, text, blue in zip(batch["label"], batch["text"], batch["video"][:, 0, 2, 0, 0], strict=True):
@@ -155,6 +157,17 @@ def test_a_video_is_indexed_once_for_all_runs_and_again_when_it_changes(most_who
         assert module({"a.mp4": numbered(9)}, eval_clips=2).batch("train", [0, 0])["start"].tolist() == [[0, 5]] * 2
     assert len(indexed) == 1
     assert module({"a.mp4": numbered(7)}, eval_clips=2).batch("train", [0])["start"].tolist() == [[0, 3]]
+
+
+def test_a_long_video_among_short_ones_is_read_whole_only_once(monkeypatch):
+    files = {f"{number:02}.mp4": numbered(40 if number == 1 else 4, number) for number in range(20)}
+    monkeypatch.setattr(videos, "_MOST_WHOLE_BYTES", len(files["01.mp4"]) - 1)
+    data = module(files)
+    dataset = data.dataset("train").dataset
+    whole, read = [], dataset.records.read
+    monkeypatch.setattr(dataset.records, "read", lambda key, row: whole.append(row) or read(key, row))
+    assert data.batch("train", [0, 1] * 3)["video"][:, 0, 1, 0, 0].tolist() == [0, 1] * 3
+    assert whole == [0, 1, 0, 0] and len(dataset.spans(np.array([0, 1]))) == 1
 
 
 def spoiled():

@@ -51,6 +51,36 @@ def test_ucf101_counts_classes_from_one():
         assert len(module(train=root / "UCF-101", test=root / "lists/testlist01.txt").dataset("train")) == 2
 
 
+@pytest.mark.parametrize(("folder", "labels"), [("videos", [0, 1, 1]), ("{}", [1, 0, 1])])
+def test_a_list_of_ucf101s_files_keeps_labels_that_its_folders_do_not_give(folder, labels):
+    paths = [f"{folder.format(name)}/v_{name}_g01_c01.avi" for name in ("Archery", "Biking", "Diving")]
+    lines = "".join(f"{path} {label}\n" for path, label in zip(paths, labels, strict=True))
+    root = write_files(Path("set"), {path: numbered(2, n) for n, path in enumerate(paths)} | {"list.txt": lines})
+    assert served(module(train=root / "list.txt")) == list(enumerate(labels))
+
+
+def test_the_numbers_of_hmdb51_are_splits():
+    files = {}
+    for first, label in ((0, "brush_hair"), (10, "golf")):
+        names = [f"Film_#{split}_[a;b]_{label}_u_nm_np1_ba_goo_0.avi" for split in range(3)]
+        files |= {f"videos/{label}/{name}": numbered(2, first + split) for split, name in enumerate(names)}
+        files[f"splits/{label}_test_split1.txt"] = "".join(f"{name} {n} \r\n" for n, name in enumerate(names))
+    lists = write_files(Path("hmdb"), files) / "splits/*_split1.txt"
+    data = module(train=lists, test=lists)
+    assert served(data) == [(1, 0), (11, 1)] and served(data, "test") == [(2, 0), (12, 1)]
+    assert data.classes == ["brush_hair", "golf"]
+    write_files(lists.parent, {"golf_test_split1.txt": "a.avi 7\n"})
+    with pytest.raises(DataError, match="has the line 'a.avi 7'"):
+        module(train=lists).setup()
+
+
+def test_rarer_formats_are_read_unless_they_lie_beside_a_converted_copy():
+    bare = numbered(2, 2, format="h264")
+    files = {"a.h264": bare, "a.mp4": numbered(2, 1), "b.h264": bare, "c.QT": numbered(2, 3, format="mov")}
+    data = module(train=write_files(Path("set"), files))
+    assert served(data, key="name") == [(1, "a.mp4"), (2, "b.h264"), (3, "c.QT")]
+
+
 def test_a_list_finds_its_videos_from_its_own_folder_or_by_video_root(monkeypatch):
     root = ucf().absolute()
     monkeypatch.chdir(root / "lists")
