@@ -1,6 +1,7 @@
 """Which pixels of a stored image reach the batch: resize, pad, crop and mirror."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from feedline.draws import Draws
 from feedline.errors import ConfigError
 from feedline.kernels.jit import jit
 from feedline.kernels.resampling import INTERPOLATIONS, Box, Cut, Size, covering
-from feedline.util.arguments import one_of, whole_number
+from feedline.util.arguments import as_size, one_of, whole_number
 
 _MOST_PAD = 1024
 _BOX_ATTEMPTS = 10
@@ -34,6 +35,28 @@ class Geometry:
     crop_area: tuple[float, float] = (0.08, 1.0)
     crop_aspect: tuple[float, float] = (3 / 4, 4 / 3)
     interpolation: str = "bilinear"
+
+    @staticmethod
+    def of(*, resize: Any, keep_aspect: bool | str, crop: Any, mirror: bool = False, **others: Any) -> "Geometry":
+        """From a DataModule's arguments of the same names."""
+        kind = Letterbox if one_of("keep_aspect", keep_aspect, (False, True, "pad")) == "pad" else Geometry
+        resize, crop = as_size("resize", resize), as_size("crop", crop)
+        return kind(resize=resize, keep_aspect=bool(keep_aspect), crop=crop, mirror=bool(mirror), **others)
+
+    @staticmethod
+    def from_settings(settings: Mapping[str, Any]) -> "Geometry":
+        """For evaluation, from a mapping that holds what `settings()` gave."""
+        return Geometry.of(**{name: settings[name] for name in Geometry().settings()})
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that evaluation depends on, as plain JSON."""
+        return {
+            "resize": list(self.resize) if self.resize else None,
+            "keep_aspect": "pad" if isinstance(self, Letterbox) else self.keep_aspect,
+            "crop": list(self.crop) if self.crop else None,
+            "center": self.center,
+            "interpolation": self.interpolation,
+        }
 
     def __post_init__(self) -> None:
         if whole_number("pad", self.pad, minimum=0) > _MOST_PAD:

@@ -34,7 +34,7 @@ from feedline.datasets.sources import (
 )
 from feedline.datasets.transforms import Transforms
 from feedline.errors import ConfigError, DataError, StorageError
-from feedline.geometry import Geometry, Letterbox, with_usual_resize
+from feedline.geometry import Geometry, with_usual_resize
 from feedline.layouts.classes import misplaced_error, misplaced_name
 from feedline.layouts.finding import find_records
 from feedline.layouts.records import Records
@@ -187,13 +187,12 @@ class ImageDataModule(DataModule):
         }
         """Those of `earlier_defaults`, which as attributes might be a subclass's own."""
         self._blend = _checked_blend(blend, self.columns)
-        framing = Letterbox if one_of("keep_aspect", keep_aspect, (False, True, "pad")) == "pad" else Geometry
-        self.geometry = framing(
-            resize=as_size("resize", resize),
-            keep_aspect=bool(keep_aspect),
+        self.geometry = Geometry.of(
+            resize=resize,
+            keep_aspect=keep_aspect,
             crop=as_size("crop", crop) or next(reversed(self._recipe.schedule.values()), None),
             pad=pad,
-            mirror=bool(mirror),
+            mirror=mirror,
             center=center,
             random_resized_crop=random_resized_crop,
             crop_area=crop_area,
@@ -429,11 +428,7 @@ class ImageDataModule(DataModule):
             "exif": self._newer_settings["exif"],
             "stored_order": self.stored_order or "rgb",
             "output_order": self.output_order,
-            "resize": list(geometry.resize) if geometry.resize else None,
-            "keep_aspect": "pad" if isinstance(geometry, Letterbox) else geometry.keep_aspect,
-            "crop": list(geometry.crop) if geometry.crop else None,
-            "center": geometry.center,
-            "interpolation": geometry.interpolation,
+            **geometry.settings(),
             **self._statistics_in_force(dataset, channels or 1, swap),
             "scale": self.scale,
             "pad_value": self.pad_value,

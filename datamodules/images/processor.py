@@ -22,13 +22,12 @@ from feedline.dataset import Batch
 from feedline.datasets.normalization import Statistic
 from feedline.datasets.vision import ImageKeys
 from feedline.errors import ConfigError, DataError
-from feedline.geometry import Geometry, Letterbox
+from feedline.geometry import Geometry
 from feedline.samples.stage import checked_transforms
 from feedline.samples.targets import Targets
 from feedline.serving.pictures import check_depth, given_picture
 from feedline.serving.processor import Processor, Restorer, Settings, as_json
 from feedline.serving.samples import Given, as_array, check_shape, given_records, read_given, require_keys
-from feedline.util.arguments import as_size
 
 _TRIALS, _TRIAL_SIZE = 8, (256, 320)
 _STORED_TYPES = {Depth.BYTES: np.uint8, Depth.DEEP: np.uint16, Depth.FLOATS: np.float32}
@@ -45,14 +44,7 @@ class ImageProcessor(Processor):
 
     def __init__(self, settings: Settings, **given: Any) -> None:
         super().__init__(settings, **given)
-        framing = Letterbox if settings["keep_aspect"] == "pad" else Geometry
-        self._geometry = framing(
-            resize=as_size("resize", settings["resize"]),
-            keep_aspect=bool(settings["keep_aspect"]),
-            crop=as_size("crop", settings["crop"]),
-            center=settings["center"],
-            interpolation=settings["interpolation"],
-        )
+        self._geometry = Geometry.from_settings(settings)
         augment = checked_transforms("eval_augment", self.given["eval_augment"])
         self._recipe = Recipe(augment=[], eval_augment=augment, erase=0, views=1, schedule={})
         self._palette = Palette(settings["palette"]) if settings["palette"] else None

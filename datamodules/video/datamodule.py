@@ -20,7 +20,7 @@ from feedline.datasets.sources import PathListSource, PathListSources, PathSourc
 from feedline.datasets.transforms import Transforms
 from feedline.datasets.videos import Videos
 from feedline.errors import ConfigError, DataError
-from feedline.geometry import Geometry, Letterbox, with_usual_resize
+from feedline.geometry import Geometry, with_usual_resize
 from feedline.layouts.readers.row_times import check_times
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
@@ -28,7 +28,7 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.samples.stage import checked_transforms
 from feedline.storage.failures import result_or_damage
-from feedline.util.arguments import as_size, one_of
+from feedline.util.arguments import one_of
 
 _RGB = [0, 1, 2]
 
@@ -118,13 +118,12 @@ class VideoDataModule(DataModule):
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         check_times(self.columns)
-        framing = Letterbox if one_of("keep_aspect", keep_aspect, (False, True, "pad")) == "pad" else Geometry
-        geometry = framing(
-            resize=as_size("resize", resize),
-            keep_aspect=bool(keep_aspect),
-            crop=as_size("crop", crop),
+        geometry = Geometry.of(
+            resize=resize,
+            keep_aspect=keep_aspect,
+            crop=crop,
             pad=pad,
-            mirror=bool(mirror),
+            mirror=mirror,
             center=center,
             random_resized_crop=random_resized_crop,
             crop_area=crop_area,
@@ -208,15 +207,7 @@ class VideoDataModule(DataModule):
         return self._scaling.computes and self._scaling.computed != before
 
     def _clip_settings(self) -> dict[str, Any]:
-        geometry = self._recipe.geometry
-        return asdict(self._recipe.choice) | {
-            "resize": geometry.resize and list(geometry.resize),
-            "keep_aspect": "pad" if isinstance(geometry, Letterbox) else geometry.keep_aspect,
-            "crop": geometry.crop and list(geometry.crop),
-            "center": geometry.center,
-            "interpolation": geometry.interpolation,
-            "dtype": self._recipe.dtype,
-        }
+        return asdict(self._recipe.choice) | self._recipe.geometry.settings() | {"dtype": self._recipe.dtype}
 
     def _agrees(self, name: str, saved: State, now: State) -> bool:
         if name in self.fixed_settings and self._recipe.dtype == "uint8":

@@ -10,12 +10,11 @@ from feedline.datamodules.video.dataset import Recipe, VideoDataset
 from feedline.dataset import Batch
 from feedline.datasets.videos import Videos
 from feedline.errors import DataError
-from feedline.geometry import Geometry, Letterbox
+from feedline.geometry import Geometry
 from feedline.layouts.stretches import Rule, seconds, whole_recordings
 from feedline.samples.stage import checked_transforms
 from feedline.serving.processor import Processor, Settings, own_step
 from feedline.serving.samples import column_of, given_records, read_given, require_keys
-from feedline.util.arguments import as_size
 
 _RESIZING = {
     False: "to exactly size",
@@ -35,16 +34,9 @@ class VideoProcessor(Processor):
 
     def __init__(self, settings: Settings, **given: Any) -> None:
         super().__init__(settings, **given)
-        framing = Letterbox if settings["keep_aspect"] == "pad" else Geometry
         self._recipe = Recipe(
             choice=ClipChoice(**{name: settings[name] for name in ("frames", "stride", "fps", "eval_clips")}),
-            geometry=framing(
-                resize=as_size("resize", settings["resize"]),
-                keep_aspect=bool(settings["keep_aspect"]),
-                crop=as_size("crop", settings["crop"]),
-                center=settings["center"],
-                interpolation=settings["interpolation"],
-            ),
+            geometry=Geometry.from_settings(settings),
             augment=[],
             eval_augment=checked_transforms("eval_augment", self.given["eval_augment"]),
             dtype=settings["dtype"],
