@@ -123,5 +123,5 @@ class LanguageModel(LightningModule):
 
 
 if __name__ == "__main__":
-    data = TextDataModule(train=sys.argv[1:], tokenizer="bytes", length=256, val_fraction=0.05, batch_size=16)
+    data = TextDataModule(train=[*sys.argv[1:]], tokenizer="bytes", length=256, val_fraction=0.05, batch_size=16)
     Trainer(max_steps=600, gradient_clip_val=1.0, logger=False).fit(LanguageModel(), data)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class RowFormat:
 class TextRows(BatchDataset):
     """The rows of one split."""
 
-    reconciled_by: ClassVar = {"tokenizer": "one tokenizer for all"}
+    reconciled_by = MappingProxyType({"tokenizer": "one tokenizer for all"})
 
     def __init__(self, documents: Documents, row_format: RowFormat) -> None:
         self.documents = documents
@@ -182,7 +183,7 @@ def _fields_of(documents: Documents) -> dict[str, Field]:
 
 
 def collate_rows(samples: Sequence[Mapping[str, Any]], *, padding: Mapping[str, float]) -> Batch:
-    batch = {}
+    batch: Batch = {}
     for key, first in samples[0].items():
         values = [sample[key] for sample in samples]
         if key in padding:

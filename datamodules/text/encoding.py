@@ -133,7 +133,7 @@ class Encoder:
     def spellings(self) -> dict[int, list[int]]:
         """Each special token as single letters. T5's vocabulary has "</s>" among its ordinary pieces too."""
         unknown = self.special.get(self.settings["special_tokens"].get("unk_token"))
-        spellings = {}
+        spellings: dict[int, list[Any]] = {}
         for token, number in self.special.items():
             letters = [self.plain.token_to_id(letter) for letter in token]
             if number != unknown and (unknown is not None or None not in letters):

@@ -1,7 +1,7 @@
 """Which pieces of which documents make each row."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -190,7 +190,7 @@ def fill_rows(
         own_positions = positions[place, column : column + count]
         is_odd = has_separator = False
         for step in range(count):  # without a branch, so that it is vectorised
-            token = np.int64(source[step])
+            token: Any = np.int64(source[step])
             own_ids[step] = token
             own_labels[step] = token
             own_positions[step] = step

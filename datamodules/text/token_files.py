@@ -97,7 +97,7 @@ def stated_layout(file: Entry) -> TokenLayout | None:
 def has_wider_tokens(start: bytes, dtype: np.dtype) -> bool:
     """Whether every second number is 0, as the upper halves of wider ones are."""
     tokens = np.frombuffer(start, dtype, len(start) // dtype.itemsize)
-    return len(tokens) >= _LEAST_PROBED_TOKENS and tokens[::2].any() and np.mean(tokens[1::2] <= 3) > 0.99
+    return bool(len(tokens) >= _LEAST_PROBED_TOKENS and tokens[::2].any() and np.mean(tokens[1::2] <= 3) > 0.99)
 
 
 def _layout_of(file: Entry, dtype: str | None) -> TokenLayout:
