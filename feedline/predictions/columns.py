@@ -16,6 +16,7 @@ from feedline.ragged import Ragged
 from feedline.serving.labels import Labels
 
 _FORMS = "Return a tensor of class scores or numbers, a list of texts, or a dict of per-sample values."
+_OF_EACH_OBJECT = ("labels", "scores", "masks", "keypoints")
 
 
 class Columns:
@@ -42,6 +43,8 @@ class Columns:
                 columns |= {title: cells for title, cells in own.items() if title == key or title not in given}
             else:
                 columns[key] = _compact(key, self._restored(key, values, batch, parts, what))
+        if "boxes" in columns and "labels" in columns:
+            _check_objects(columns)
         return columns
 
     def _meaning_of(self, part: Part) -> Meaning:
@@ -91,9 +94,10 @@ def _titled(outputs: Any, labels: Labels) -> dict[str, Any]:
         )
     if not isinstance(outputs, torch.Tensor | np.ndarray | Ragged | list):
         raise ConfigError(f"predict_step returned {type(outputs).__name__}. {_FORMS}")
-    if isinstance(outputs, torch.Tensor) and labels.classes and labels.kind != "numbers":
-        are_numbers = outputs.ndim == 1 and outputs.dtype in (torch.int32, torch.int64)
-        are_scores = outputs.is_floating_point() and outputs.shape[1:] == (len(labels.classes),)
+    if isinstance(outputs, torch.Tensor | np.ndarray) and labels.classes and labels.kind != "numbers":
+        is_float = outputs.is_floating_point() if isinstance(outputs, torch.Tensor) else outputs.dtype.kind == "f"
+        are_numbers = outputs.ndim == 1 and str(outputs.dtype).removeprefix("torch.") in ("int32", "int64")
+        are_scores = is_float and outputs.shape[1:] == (len(labels.classes),)
         if are_numbers or are_scores:
             return {"label": outputs}
     return {"prediction": outputs}
@@ -115,6 +119,17 @@ def _check_count(values: Any, count: int, what: str) -> None:
             f"{what} has {len(values):,} entries for a batch of {count:,} samples. Put the samples first, or where "
             "they have several rows each, give a list or a Ragged."
         )
+
+
+def _check_objects(columns: dict[str, list[Any]]) -> None:
+    """A model that drops some boxes but none of their scores would give each box another's."""
+    for key in _OF_EACH_OBJECT:
+        for boxes, own in zip(columns["boxes"], columns.get(key, ()), strict=False):
+            if np.ndim(boxes) == 2 and isinstance(own, Sized) and len(own) != len(boxes):
+                raise ConfigError(
+                    f"predict_step gave an image {len(boxes):,} 'boxes' and {len(own):,} {key!r}. "
+                    "Give one of each for every object."
+                )
 
 
 def _compact(key: str, cells: list[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from feedline.datamodule import DataModule
 from feedline.errors import ConfigError, DataError
 from feedline.predictions.mixtures import members_of
 from feedline.ragged import Ragged
-from feedline.serving.labels import Labels
+from feedline.serving.labels import Labels, label_kind
 from feedline.serving.processor import Processor
 
 
@@ -60,7 +60,7 @@ def _labels_of(data: DataModule | None, source: int | None) -> Labels:
     if data is None:
         return Labels(None)
     numbering = _module_of(data, source).numbering
-    kind = "several" if numbering.form and numbering.form.several else "class"
+    kind = label_kind(None, numbering.form)
     return Labels(data.classes, kind, has_appended_classes="append" in (numbering.unknown, data.numbering.unknown))
 
 

@@ -4,18 +4,18 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from feedline.errors import ConfigError, DataError, FeedlineError, listed
+from feedline.errors import ConfigError, DataError, listed
 from feedline.predictions.formats import FORMATS, Format
 from feedline.predictions.formats.base import Row
+from feedline.storage.writing import scratch_prefix, write_errors
 from feedline.util.arguments import is_url
 
-_LONGEST_PREFIX = 50  # characters of up to 4 bytes each, in a name of at most 255
 _ROWS_AT_ONCE = 256
 
 
@@ -34,7 +34,7 @@ def refuse_existing(path: Path, data: Any, *, overwrite: bool) -> None:
         return
     if not overwrite:
         raise DataError(f"{path} already exists. Choose another path, or give --overwrite (overwrite=True in Python).")
-    with _write_errors(path):
+    with write_errors(path):
         is_ours = path.is_file() and (not path.stat().st_size or FORMATS[path.suffix.lower()].has_written(path))
     if not is_ours or any(_names(text, path) for text in _texts_in(data)):
         raise DataError(f"{path} is data, and only earlier predictions are ever overwritten. Choose another path.")
@@ -49,9 +49,9 @@ class Output:
         self._titles: list[str] = []
         self._is_kept = False
         refuse_existing(path, data, overwrite=overwrite)
-        with _write_errors(path):
+        with write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self.scratch = Path(tempfile.mkdtemp(prefix=f".{path.name[:_LONGEST_PREFIX]}.unfinished-", dir=path.parent))
+            self.scratch = Path(tempfile.mkdtemp(prefix=scratch_prefix(path), dir=path.parent))
             try:
                 self._file: Format = FORMATS[path.suffix.lower()](self.scratch / "part", data)
             except BaseException:
@@ -60,14 +60,14 @@ class Output:
 
     def write(self, rows: Iterable[Row]) -> None:
         fitted = map(self._fitted, rows)
-        with _write_errors(self.path):
+        with write_errors(self.path):
             for some in iter(lambda: list(islice(fitted, _ROWS_AT_ONCE)), []):
                 self._file.write(some)
                 self.count += len(some)
 
     def finish(self) -> None:
         draft = self._file.path
-        with _write_errors(self.path):
+        with write_errors(self.path):
             self._file.finish()
             self._file.close()
             with draft.open("rb+") as file:
@@ -95,16 +95,6 @@ class Output:
                 "Make predict_step return the same keys for every batch."
             )
         return {title: row.get(title) for title in self._titles}
-
-
-@contextmanager
-def _write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FeedlineError:
-        raise
-    except OSError as error:
-        raise DataError(f"Cannot write {path}: {error}. Choose a writable place with enough space.") from error
 
 
 def _texts_in(value: Any) -> Iterator[str]:

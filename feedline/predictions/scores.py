@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.errors import ConfigError
+
 _COARSE_TYPES = (torch.float16, torch.bfloat16, np.float16)
 
 
@@ -21,9 +23,17 @@ class ScoreColumn:
     def of(self, scores: np.ndarray, dtype: Any) -> dict[str, list[Any]]:
         """`scores` is [B, K], and was computed in `dtype`."""
         probabilities = _probabilities(scores, tolerance=2e-2 if dtype in _COARSE_TYPES else 1e-4)
+        add_up = not np.isnan(probabilities).any()
         if self._title is None:
-            self._title = "score" if np.isnan(probabilities).any() else "probability"
-        return {self._title: list(scores.max(axis=1) if self._title == "score" else probabilities)}
+            self._title = "probability" if add_up else "score"
+        if self._title == "score":
+            return {"score": list(scores.max(axis=1))}
+        if not add_up:
+            raise ConfigError(
+                "predict_step's scores added up to 1 in the first batch, as probabilities do, but later ones do not. "
+                'Return logits.softmax(1), or name the columns: {"label": scores.argmax(1), "score": scores.amax(1)}.'
+            )
+        return {"probability": list(probabilities)}
 
 
 def _probabilities(scores: np.ndarray, tolerance: float) -> np.ndarray:

@@ -23,14 +23,23 @@ def new_path(path: str | os.PathLike) -> Iterator[Path]:
     """Where to make the file or folder. It moves to `path` once the block ends well."""
     path = Path(path).expanduser()
     refuse_to_overwrite(path)
-    try:
+    with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=f".{path.name[:_LONGEST_PREFIX]}.unfinished-", dir=path.parent
-        ) as scratch:
+        with tempfile.TemporaryDirectory(prefix=scratch_prefix(path), dir=path.parent) as scratch:
             yield (draft := Path(scratch, path.name))
             refuse_to_overwrite(path)
             draft.rename(path)
+
+
+def scratch_prefix(path: Path) -> str:
+    """How the name of the hidden folder begins, in which `path` is made."""
+    return f".{path.name[:_LONGEST_PREFIX]}.unfinished-"
+
+
+@contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except FeedlineError:  # such as a failure to read what is being written
         raise
     except (OSError, lmdb.Error) as error:

@@ -72,6 +72,8 @@ def test_each_format_holds_a_named_row_for_each_sample(path):
         (lambda batch: logits(batch).log_softmax(1), {"label": "dog", "probability": pytest.approx(0.786986)}),
         (lambda batch: logits(batch).softmax(1).bfloat16(), {"label": "dog", "probability": pytest.approx(0.78, 0.01)}),
         (lambda batch: numbers(batch) % 3, {"label": "dog"}),
+        (lambda batch: logits(batch).numpy(), {"label": "dog", "score": 1.5}),
+        (lambda batch: numbers(batch).numpy() % 3, {"label": "dog"}),
         (lambda batch: numbers(batch) / 8, {"prediction": 0.5}),
         (lambda batch: numbers(batch)[:, None].float().repeat(1, 2), {"prediction": [4, 4]}),
         (lambda batch: {"embedding": logits(batch)}, {"embedding": [-0.5, 1.5, -0.5]}),
@@ -84,6 +86,13 @@ def test_each_format_holds_a_named_row_for_each_sample(path):
 )
 def test_only_a_distribution_is_called_a_probability_and_only_classes_get_names(step, last):
     assert predict(step, pictures())[-1] == {"index": 4, "name": "4.png"} | last
+
+
+def test_scores_that_only_began_like_probabilities_are_not_left_blank():
+    sigmoids = torch.tensor([[1, 0, 0], [0, 1, 0], [0.9, 0.8, 0], [0, 0, 1], [0, 0, 1]])
+    with pytest.raises(ConfigError, match="added up to 1 in the first batch"):
+        predict(lambda batch: sigmoids[numbers(batch)], pictures())
+    assert left_behind() == []
 
 
 def test_several_labels_give_names_and_scores_but_no_probability():
