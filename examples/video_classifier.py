@@ -13,6 +13,7 @@ from torch.nn import functional
 from feedline import ConfigError
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import VideoDataModule
+from feedline.examples.shared import class_probabilities
 
 
 class VideoClassifier(LightningModule):
@@ -62,9 +63,8 @@ class VideoClassifier(LightningModule):
     def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.evaluate("test", batch)
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> torch.Tensor:
-        """Each class's probability, as [B, classes]."""
-        return self(batch["video"]).exp()
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return class_probabilities(self, self(batch["video"]))
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         scores, labels = self(batch["video"]), self.labels_of(batch)

@@ -7,7 +7,8 @@ from jsonargparse import Namespace
 
 from feedline.cli.evaluation import Evaluation
 from feedline.codecs import AUDIO
-from feedline.datamodules import SceneDataModule, ScenePairDataModule
+from feedline.datamodules import Feature, SceneDataModule, ScenePairDataModule
+from feedline.datamodules.sequences.names import files_by_name
 from feedline.datasets.sources import role_of
 from feedline.errors import ConfigError, listed
 from feedline.storage import entry_at
@@ -15,9 +16,9 @@ from feedline.storage.network.urls import locate
 from feedline.storage.patterns import expand
 
 _HOLD_OUT = {"val": ("val_fraction", "fold"), "test": ("test_fraction",), "predict": ()}
-_BY_SPLIT = ("splits", "episodes", "images", "masks")
+_BY_SPLIT = ("splits", "episodes", "images", "masks", "video_root")
 """The arguments that may be {split: value}."""
-_OF_OTHER_DATA = ("episodes", "max_episodes_per_taskvar", "unique", "overfit", "audio_root")
+_OF_OTHER_DATA = ("episodes", "taskvars", "max_episodes_per_taskvar", "unique", "overfit", "audio_root", "video_root")
 """Those that are about a run's own data, and would drop or replace samples of PATH unasked."""
 _FOLDERS = ("images", "masks")
 """Those that may name one folder for all splits, where files may have the same names as PATH's."""
@@ -63,7 +64,7 @@ def put_paths(data: Namespace | None, asked: Evaluation) -> None:
     _drop_set(chosen, asked.role)
     chosen.init_args[asked.role] = _source_for(chosen.class_path, asked.paths)
     if asked.run and not any("inputs" in flag for flag, _ in asked.flags):
-        _read_audio_of_paths(chosen.init_args, asked)
+        _read_inputs_from_paths(chosen.init_args, asked)
 
 
 def _modules_of(arguments: Any) -> dict[str, Any]:
@@ -97,24 +98,38 @@ def _drop_set(data: Namespace, role: str) -> None:
             arguments[name] = None
 
 
-def _read_audio_of_paths(arguments: Namespace, asked: Evaluation) -> None:
-    """Speech's `inputs` look each name up in a folder, where the run's own recordings may have the names of PATH's."""
-    audio = [feature for feature in arguments.get("inputs") or () if _is_audio(feature["ext"])]
-    if len(audio) != 1:
+def _read_inputs_from_paths(arguments: Namespace, asked: Evaluation) -> None:
+    """Speech's `inputs` look each name up in a folder, where the run's own files may have the names of PATH's."""
+    inputs = arguments.get("inputs")
+    if not inputs:
         return
+    endings = (*(feature["ext"].lower() for feature in inputs), *AUDIO)
     entries = [entry_at(path) for path in expand(asked.paths)]
-    if all(entry.is_file and _is_audio(entry.name) for entry in entries):
-        folder = entries[0].path.parent
-        if any(entry.path.parent != folder for entry in entries):
+    if all(entry.is_file and entry.name.lower().endswith(endings) for entry in entries):
+        if len({entry.path.parent for entry in entries}) > 1:
             raise ConfigError("The run has inputs, which are read from one folder. Give PATH as that folder.")
-        audio[0]["folder"] = str(folder)
-        arguments[asked.role] = [entry.path.stem for entry in entries]
+        folder = str(entries[0].path.parent)
+        arguments[asked.role] = list(dict.fromkeys(_without_ending(entry.name, endings) for entry in entries))
     elif len(entries) == 1 and entries[0].is_folder:
-        audio[0]["folder"] = asked.paths[0]
+        folder = asked.paths[0]
+        features = [Feature(folder, feature["ext"]) for feature in inputs]
+        if not any(feature.is_audio for feature in features):  # only a folder of audio is a corpus by itself
+            arguments[asked.role] = sorted(files_by_name(features[0])) or folder
+    else:  # a list of names, which are meant to be looked up in the run's folders
+        return
+    own_folders = sorted({str(feature["folder"]) for feature in inputs})
+    if len(own_folders) > 1:
+        raise ConfigError(
+            f"The run reads its inputs from several folders, {listed(own_folders)}, and PATH can replace only one. "
+            "Name the new ones in --data.inputs."
+        )
+    for feature in inputs:
+        feature["folder"] = folder
 
 
-def _is_audio(name: str) -> bool:
-    return name.lower().endswith(tuple(AUDIO))
+def _without_ending(name: str, endings: tuple[str, ...]) -> str:
+    """An ending may have several dots, as ".mel.npy" has."""
+    return name[: -max(len(ending) for ending in endings if name.lower().endswith(ending))]
 
 
 def _source_for(class_path: str, paths: list[str]) -> Any:

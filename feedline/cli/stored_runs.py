@@ -24,6 +24,8 @@ _USUAL_PLACES = ("", "runs/", "runs/*/", "lightning_logs/")
 _OTHER_PLACES = ("*/", "*/*/")
 _ON_ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto", "logger": False}
 """Training's machines may be far away, and its logger must not write into a run that goes on."""
+_LIMITS = ("limit_val_batches", "limit_test_batches", "limit_predict_batches", "overfit_batches")
+"""They were chosen for the run's own sets, and would cut PATH short."""
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,11 @@ def _for_evaluation(config: dict[str, Any], asked: Evaluation) -> dict[str, Any]
     trainer = config["trainer"] = dict(config.get("trainer") or {}) | _ON_ONE_DEVICE
     if trainer.get("accelerator") != "cpu":
         trainer["accelerator"] = "auto"
-    if asked.paths and isinstance(config.get("data"), dict):
-        forget_own_set(config["data"], asked.role)
+    if asked.paths:
+        for name in _LIMITS:
+            trainer.pop(name, None)
+        if isinstance(config.get("data"), dict):
+            forget_own_set(config["data"], asked.role)
     return config
 
 

@@ -229,6 +229,49 @@ def test_new_recordings_are_not_taken_for_those_in_the_folder_of_inputs():
 
 
 @pytest.mark.slow
+def test_new_frames_are_not_taken_for_those_in_the_folder_of_inputs(capsys):
+    for folder, level in (("mel", 1), ("pitch", 2), ("others", 3)):
+        Path(folder).mkdir()
+        for name in "ab":
+            np.save(f"{folder}/{name}.npy", np.full((20, 1), level, np.float32))
+    write_files(Path(), {"names.lst": "a\nb"})
+
+    def fit_on(*folders):
+        inputs = [{"folder": folder, "ext": ".npy"} for folder in folders]
+        arguments = {"train": "names.lst", "inputs": inputs, "num_workers": 0}
+        assert fit(name=f"of{len(folders)}", data={"class_path": "SequenceDataModule", "init_args": arguments}) == 0
+
+    fit_on("mel")
+    for path in ("others", "others/*.npy"):
+        assert column(predicted("--resume=of1", path), "mean") == [3, 3]
+    fit_on("mel", "pitch")
+    assert main(["predict", "--resume=of2", "others"]) == 1
+    assert "--data.inputs" in capsys.readouterr().err
+    assert column(predicted("--resume=of2", "names.lst"), "mean") == [1.5, 1.5]
+
+
+@pytest.mark.slow
+def test_a_path_is_taken_whole_whatever_limits_the_run_had(capsys):
+    assert fit("--trainer.limit_predict_batches=1", "--trainer.limit_test_batches=1", "--data.eval_batch_size=2") == 0
+    assert len(predicted("--resume=first", "new")) == 3
+    assert len(predicted("--resume=first", "new", "--trainer.limit_predict_batches=1")) == 2
+    capsys.readouterr()
+    assert main(["test", "--resume=first", "pictures"]) == 0
+    assert float(re.search(r"samples\D+([\d.]+)", capsys.readouterr().out)[1]) == len(class_files())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+def test_predictions_may_lie_among_the_pictures(suffix):
+    assert fit() == 0
+    command = ["predict", "--resume=first", "new", f"--output=new/predictions{suffix}", "--overwrite"]
+    assert main(command) == 0
+    shutil.copy("new/a.png", "new/d.png")
+    assert main(command) == 0
+    assert column(read_rows(f"new/predictions{suffix}"), "name") == ["a.png", "b.png", "c.png", "d.png"]
+
+
+@pytest.mark.slow
 def test_runs_are_found_where_fit_put_them(tmp_path, capsys):
     assert fit(f"--trainer.logger.save_dir={tmp_path}") == 0
     assert len(predicted("--resume=first", "new", f"--trainer.default_root_dir={tmp_path}")) == 3

@@ -4,6 +4,7 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from lightning.pytorch import LightningModule
@@ -11,6 +12,7 @@ from test_examples import CONFIGS, QUIET, ROOT
 
 from feedline.cli import main
 from support.predictions import column, read_rows
+from support.robots import write_two_robots
 
 _TINY = ["--model.name=resnet10t", "--model.pretrained=false", "--data.batch_size=4"]
 _HELD_OUT = "{class_path: feedline.examples.rehearsal.Digits, init_args: {tasks: [0], held_out: true}}"
@@ -33,9 +35,9 @@ EXPECTED = {
     "speakers": ([], "name embedding", "*.wav"),
     "shapenet_part": ([], "name point_index point_label", "*.txt"),
     "spoken_digits": ([], "name label probability", "*.wav"),
-    "video": (["--model.classes=3", "--data.crop=16"], "name label probability", "*.mp4"),
+    "video": (["--data.crop=16"], "name label probability", "*.mp4"),
 }
-TESTED_APART = ("digit_rehearsal", "speech_recognition")
+TESTED_APART = ("digit_rehearsal", "speech_recognition", "two_robots", "whisper")
 INSIDE = {"imagenet": "val", "cifar10": "cifar10_test_lmdb", "detection": "images/train"}
 
 
@@ -92,3 +94,37 @@ def test_scenes_take_a_pattern():
     for name in ("a.txt", "b.txt"):
         shutil.copy(source, name)
     assert [Path(name).name for name in column(predicted("?.txt"), "set")] == ["a.txt"] * 40 + ["b.txt"] * 40
+
+
+@pytest.mark.slow
+def test_each_of_two_robots_gets_its_own_actions():
+    aloha, panda = write_two_robots()
+    fit("two_robots", f"--data.modules.aloha.train={aloha}", f"--data.modules.panda.train={panda}")
+    new = {"aloha": aloha.rename("new"), "panda": panda.rename("new.hdf5")}
+    for robot, size in (("aloha", 14), ("panda", 7)):
+        rows = predicted(str(new[robot]), f"--source={robot}")
+        assert list(rows[0]) == ["index", "source", "episode", "frame", "task", "action"]
+        assert set(column(rows, "episode")) == set(range(6))
+        assert np.shape(column(rows, "action"))[1:] == (8, size)
+
+
+@pytest.mark.slow
+def test_a_path_of_episodes_keeps_the_tasks_that_the_run_left_out():
+    source = Path(CONFIGS["episodes"][1]())
+    folders = sorted(path.name for path in source.glob("*+*"))
+    flags = [f"--data.train={source}", f"--data.instructions={source / 'instructions.pkl'}"]
+    fit("episodes", *flags, f"--data.taskvars=[{folders[0]}]", "--data.val_fraction=0.2", "--data.test_fraction=0.2")
+    assert len(folders) > 1
+    assert sorted({f"{row['task']}+{row['variation']}" for row in predicted(str(source))}) == folders
+
+
+@pytest.mark.slow
+def test_a_list_of_new_clips_is_not_read_from_the_video_root_of_the_run():
+    source = Path(CONFIGS["video"][1]())
+    names = [str(path.relative_to(source)) for path in sorted(source.rglob("*.mp4"))]
+    Path("own.csv").write_text("video,label\n" + "".join(f"{name},{Path(name).parent.name}\n" for name in names))
+    fit("video", "--data.train=own.csv", f"--data.video_root={source}", "--data.crop=16", "--model.classes=5")
+    new = source.rename("new")
+    (new / "list.csv").write_text(f"video\n{names[0]}\n")
+    [row] = predicted("new/list.csv")
+    assert row["label"] in {Path(name).parent.name for name in names}
