@@ -346,6 +346,7 @@ class TestVideo(Contract):
 
 class TestText(Contract):
     module = datamodules.TextDataModule
+    annotated_keys = ()  # its labels are no detection's
     documents = tuple(f"document {number}{'!' * (number % 2)}" for number in range(10, 40))
 
     def arguments(self, folder):

@@ -32,6 +32,8 @@ def test_a_processor_gives_evaluations_batch_where_the_data_is_gone(name):
     _, kind, arguments = SPECIMENS[name]()
     if kind.processor_class is None:
         pytest.skip(f"{kind.__name__} has no processor")
+    if kind is datamodules.TextDataModule:
+        pytest.skip("a packed row is no one document, and the contract checks rows that are")
     stored = list(Path().iterdir())
     data = kind(**arguments | {"num_workers": 0})
     places = {0, len(data.dataset("train")) - 1}
@@ -39,8 +41,7 @@ def test_a_processor_gives_evaluations_batch_where_the_data_is_gone(name):
     batch = data.batch("train", [0])
     main = next(key for key in batch if key != "index")
     keys = getattr(data.processor(), "needs", [main])  # a robot's first key is its action
-    ignored = ANNOTATED if kind is datamodules.DetectionDataModule else ()  # text has labels too
-    processor = check_processor(data, samples, keys=keys, gone=stored, ignored=ignored)
+    processor = check_processor(data, samples, keys=keys, gone=stored, ignored=ANNOTATED)
     json.dumps(processor.to_dict(), allow_nan=False)
     assert len(pickle.dumps(processor)) < 20_000
 

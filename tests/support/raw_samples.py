@@ -127,11 +127,14 @@ def _observations(data: TrajectoryDataModule, place, split="train"):
     frame = int(plain.batch(split, [place])["frame"])
     history = plain.batch(split, range(place - frame, place + 1))
     processor = data.processor()
-    columns = {name: history[name] for name in processor.needs}
+    stored_names = {name: processor.settings["keys"][name]["stored_name"] for name in processor.needs}
+    columns = {name: history[name if name in history else stored] for name, stored in stored_names.items()}
     for name in columns:
         if processor.settings["keys"][name]["flipped"]:
             columns[name] = columns[name].flip(-2)
-    return [{name: values[step] for name, values in columns.items()} for step in range(frame + 1)]
+    stride = round(plain.processor().settings["fps"] / data.hparams["fps"]) if data.hparams.get("fps") else 1
+    steps = range(frame % stride, frame + 1, stride)  # a robot is observed at the policy's rate
+    return [{name: values[step] for name, values in columns.items()} for step in steps]
 
 
 @raw_sample.register
