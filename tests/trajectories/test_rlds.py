@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import zlib
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import torch
 
 from feedline import DataError
 from feedline.datamodules import TrajectoryDataModule
+from feedline.testing import DataModuleContract
+from support import raw_samples
 from support import trajectories as made
 from support.rlds import TEXT, example, framed, group, image, read_examples, sequence, tensor, write_set
 from support.trajectories import pictures, png
@@ -299,3 +302,29 @@ def test_an_epoch_reads_little_more_than_its_pictures(bridge):
     before = psutil.Process().io_counters().read_chars
     list(loader)
     assert 0.8 < (psutil.Process().io_counters().read_chars - before) / needed_bytes(bridge) < 1.1
+
+
+@pytest.mark.slow
+class TestBridge(DataModuleContract):
+    module = TrajectoryDataModule
+    start_method = "forkserver"
+
+    @pytest.fixture(autouse=True)
+    def stored(self, bridge):
+        self.shard = next(bridge.glob("*/*-train.*"))
+
+    def arguments(self, folder):
+        """A copy, as one test takes the data away."""
+        source = shutil.copytree(self.shard.parent, folder / "bridge", copy_function=shutil.copyfile) / self.shard.name
+        source.parent.chmod(0o755)
+        window = {"observation/image_0": [-1, 0], "action": range(3)}
+        options = {"keys": list(window), "window": window, "episodes": [0, 1], "pack": False}
+        return {"train": source, "val": source, "predict": source, "splits": {"train": None, "val": None}, **options}
+
+    def raw_sample(self, data, place):
+        return raw_samples.raw_sample(data, place, "predict")
+
+    def expected(self, index):
+        episode, step = divmod(index, 10)
+        actions = np.float32(read_examples(self.shard)[episode]["steps/action"]).reshape(10, -1)
+        return {"action": actions[np.minimum(step + np.arange(3), 9)], "frame": step}
