@@ -11,9 +11,9 @@ from torch.utils.data import default_collate
 
 from feedline.datasets.device_builder import DeviceBuilder
 from feedline.draws import Draws
-from feedline.sampling.bucketing import Variation
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
+from feedline.util.lengths import LengthVariation
 
 Batch = dict[str, Any]
 Partition = Callable[[int, str], dict[str, np.ndarray]]
@@ -116,7 +116,7 @@ class BatchDataset(ABC):
         """What is known of each sample without decoding it, such as its "label", for `balance` and the like."""
         return {}
 
-    def length_variation(self) -> Variation | None:
+    def length_variation(self) -> LengthVariation | None:
         """How training changes the field "length", by which batches are bucketed."""
         return None
 

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from feedline.collates import take_samples
 from feedline.datamodule import DataModule
+from feedline.datamodule.by_length import Lengths
 from feedline.datamodule.states import State, data_states
 from feedline.datamodules.combined.classes import Renumbering, shared_classes
 from feedline.datamodules.combined.corpora import Corpora
@@ -22,7 +23,6 @@ from feedline.datamodules.combined.overlap import refuse_leaking_statistics, ref
 from feedline.datamodules.combined.processor import MixtureProcessor
 from feedline.datamodules.combined.shares import Mix, Portion, for_buckets, interleaved, portions_of, weights_within
 from feedline.datamodules.combined.states import public_class, rebuilt_modules, refuse_other_places, states_of
-from feedline.datasets.by_length import Lengths
 from feedline.datasets.sources import ROLES, role_of
 from feedline.delivery.workers import WorkerOptions
 from feedline.errors import ConfigError

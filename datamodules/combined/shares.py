@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.datamodule.ordering import Ordering
 from feedline.datamodules.combined.corpora import Corpora
 from feedline.datamodules.combined.members import Member
-from feedline.datasets.ordering import Ordering
 from feedline.datasets.split import Split
 from feedline.datasets.splits import Splits
 from feedline.errors import ConfigError, listed

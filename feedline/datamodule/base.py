@@ -10,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from feedline.datamodule.by_length import Bucketing
 from feedline.datamodule.keys import KeepsNoKeys
 from feedline.datamodule.loaders import evaluation_loaders, training_loader
 from feedline.datamodule.on_ranks import on_all_ranks
 from feedline.datamodule.ordered import OrdersSamples
 from feedline.dataset import Batch, BatchDataset, collate, user_code_of
-from feedline.datasets.by_length import Bucketing
 from feedline.datasets.damage import refuse_flaws, report_unread
 from feedline.datasets.overlap import evaluated_rows
 from feedline.datasets.selection import Selection

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from feedline.datamodule.by_length import Bucketing, Lengths, has_lengths
+from feedline.datamodule.ordering import Ordering
 from feedline.datamodule.reading import ListsSources
-from feedline.datasets.by_length import Bucketing, Lengths, has_lengths
-from feedline.datasets.ordering import Ordering
 from feedline.datasets.sources import role_of
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from feedline.sampling.ranks import Ranks
 from feedline.sampling.samplers import InOrder, InOrderOfBlocks
 from feedline.util.hparams import plain_arguments
 from feedline.util.indices import as_array
+from feedline.util.lengths import LengthVariation
 
 JITTER = 1.12
 """Each epoch sorts by lengths stretched at random by up to this, so that batches get new members."""
@@ -29,12 +30,6 @@ LAYOUT = ("bucketing", "variation")
 
 COPIES_APART = "the spreading of copies"
 """A setting of the stream. A run whose checkpoint lacks it goes on without."""
-
-
-class Variation(Protocol):
-    """A dataclass of the settings by which training changes the lengths of samples."""
-
-    def longest(self, lengths: np.ndarray) -> np.ndarray: ...
 
 
 class Plan(NamedTuple):
@@ -54,7 +49,7 @@ class SortingBatcher(Batcher):
 
     lengths: np.ndarray
     shuffle: bool
-    variation: Variation | None = None
+    variation: LengthVariation | None = None
     copies: int = 1
     """The most that an epoch has of one sample. They are kept in different steps."""
     earlier_layouts: Sequence[Mapping[str, Any]] = ()

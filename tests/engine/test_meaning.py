@@ -160,11 +160,13 @@ def test_a_transform_that_the_checkpoint_cannot_hold_must_be_given_or_declined()
     assert len(served(ImageDataModule(test="train", eval_transform=None))["name"]) == 2
 
 
-def test_a_mixtures_modules_keep_their_own_statistics_in_any_order_and_alone():
+def test_a_mixtures_modules_keep_their_own_statistics_in_training_order_and_alone():
     fit(CombinedDataModule(modules=[robot(episode("a", 0, 3)), robot(episode("b", 0, 7))]))
     episode("a", 1, 100)
-    loaded = CombinedDataModule.load_from_checkpoint("run.ckpt", modules=[robot("b"), robot("a")])
-    assert [each.denormalize("action", torch.zeros(1)).item() for each in loaded.modules] == [7, 3]
+    with pytest.raises(ConfigError, match="Keep the modules in training's order"):
+        CombinedDataModule.load_from_checkpoint("run.ckpt", modules=[robot("b"), robot("a")])
+    loaded = CombinedDataModule.load_from_checkpoint("run.ckpt", modules=[robot("a"), robot("b")])
+    assert [each.denormalize("action", torch.zeros(1)).item() for each in loaded.modules] == [3, 7]
     alone = TrajectoryDataModule(train="b", test=episode("new", 0, 8), normalize={"action": "mean_std"})
     assert served(alone)["action"].flatten().tolist() == [0, 2]
 

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline import ConfigError, Draws
+from feedline.datamodule import ordering
 from feedline.datamodules import CombinedDataModule, ImageDataModule
-from feedline.datasets import ordering
 from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, padding_share

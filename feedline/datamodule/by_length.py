@@ -12,8 +12,9 @@ from feedline.dataset import BatchDataset
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
 from feedline.sampling.batchers import Batcher, FixedBatcher
-from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, Variation
+from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher
 from feedline.util.arguments import optional_whole_number
+from feedline.util.lengths import LengthVariation
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Lengths(NamedTuple):
     """Those of a training split."""
 
     stored: np.ndarray
-    variation: Variation | None
+    variation: LengthVariation | None
 
     @classmethod
     def of(cls, train: Split, needed_by: str) -> "Lengths":
