@@ -30,6 +30,12 @@ Module = TypeVar("Module", bound=DataModule)
 _SAMPLE_SUFFIXES = {*IMAGE_SUFFIXES, *AUDIO, *SHAPES, ".npz"}
 _START_BYTES = 16_384
 _MOST_PICTURES_A_SAMPLE = 20  # covers, textures and renderings
+_CAPTION = re.compile(r'"(?:text|caption)"\s*:\s*"(?:[^"\\]|\\.)*"?')
+
+
+def without_captions(start: str) -> str:
+    """The start of a JSON file without its prose, which may mention files of any kind."""
+    return _CAPTION.sub("", start)
 
 
 @dataclass(kw_only=True)
@@ -85,7 +91,7 @@ class Source:
             folder = open_source(self.entry.path.parent)
             if self.entry.suffix not in (*text_tables.SUFFIXES, ".lst"):
                 return Listing.of_paths(folder, [self.entry.name])
-            named = Listing.of_paths(folder, re.findall(r"\.\w+", self.start))
+            named = Listing.of_paths(folder, re.findall(r"\.\w+", without_captions(self.start)))
             if named.count(_SAMPLE_SUFFIXES):
                 return named
         listing = list_files(folder, None)

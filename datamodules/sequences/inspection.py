@@ -17,7 +17,7 @@ from feedline.datamodules.sequences.names import canonical
 from feedline.datamodules.sequences.preview import preview_sequences
 from feedline.datamodules.sequences.statistics import feature_statistics
 from feedline.errors import DataError
-from feedline.inspection import Report, Source, spread, tally
+from feedline.inspection import Report, Source, spread, tally, without_captions
 from feedline.layouts.lines import lines_of
 from feedline.layouts.names import composed, read_names
 from feedline.layouts.vocabulary import Vocabulary
@@ -50,7 +50,7 @@ def is_manifest(source: Source) -> bool:
     if file.is_file and file.name.lower().endswith((*json_manifests.SUFFIXES, *text_manifests.SUFFIXES)):
         with suppress(DataError):
             start = " ".join(text for _, text in islice(lines_of(file), _PROBED_LINES)).lower()
-            names_audio = not _MANIFEST_WORDS.isdisjoint(re.findall(r"\.?\w+", start))
+            names_audio = not _MANIFEST_WORDS.isdisjoint(re.findall(r"\.?\w+", without_captions(start)))
             return names_audio or ("|" in start and (file.parent / "wavs").exists)
     return False
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.codecs import is_image_file
 from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_json
 from feedline.errors import DataError, DecodeError, listed
@@ -160,7 +161,20 @@ def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
 
 def file_columns(path: Place, request: Request) -> list[str]:
     """The columns of a table that may hold the requested kind of file."""
-    return _file_columns(Tables([path]), request)
+    tables = Tables([path])
+    columns = _file_columns(tables, request)
+    if request.schema.key == "image" or not len(tables):
+        return columns
+    return [name for name in columns if not _starts_with_picture(tables, name)]
+
+
+def _starts_with_picture(tables: Tables, column: str) -> bool:
+    """Only Hugging Face's tables note what kind of file a column holds."""
+    try:
+        first = tables.cell(column, 0)
+    except DecodeError:  # the source reports it
+        return False
+    return isinstance(first, bytes | memoryview) and is_image_file(first)
 
 
 def names_files(path: Place, request: Request) -> bool:
