@@ -53,7 +53,8 @@ class Cadence(Callback):
         checkpoint[_KEY] = {"version": _VERSION, "step": self.step, "global_step": self._counted_global_step}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(_KEY):
+        state = checkpoint.get(_KEY)
+        if state:
             check_version("The checkpoint's step count", state, _VERSION)
             self.step, self._counted_global_step = state["step"], state["global_step"]
 

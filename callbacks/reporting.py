@@ -64,7 +64,8 @@ def _for_wandb(item: Media, stem: Path, step: int) -> Any:
     if isinstance(item, PointCloud):
         return wandb.Object3D(np.hstack([item.points, item.colors]), caption=caption)
     # From a file, a video needs none of W&B's optional encoders.
-    item.save(path := stem.with_suffix(item.suffix))
+    path = stem.with_suffix(item.suffix)
+    item.save(path)
     if isinstance(item, Video):
         return wandb.Video(str(path), caption=caption, format="gif")
     if isinstance(item, Audio):

@@ -34,7 +34,8 @@ def load_test_sets(trainer: Trainer, wanted_by: str) -> dict[str, Any]:
     provider = owner or trainer.lightning_module
     if owner or is_overridden("test_dataloader", provider, LightningModule):
         _set_up_for_tests(provider)
-        if named := named_loaders(trainer, "test", provider.test_dataloader()):
+        named = named_loaders(trainer, "test", provider.test_dataloader())
+        if named:
             return named
     raise ConfigError(f"{wanted_by} found no test data. Give the DataModule a test set, or define test_dataloader.")
 

@@ -90,7 +90,8 @@ class SummarizeEvery(Cadence):
         causes = {stage: effort.get(stage, 0) / sum(effort.values()) for stage in _ADVICE if effort}
         figures = {"samples_per_second": rate or None, "data_wait_share": share, "passes": _passes(trainer)}
         added: dict[str, float] = {}
-        if places := sum(window.places for window in windows):
+        places = sum(window.places for window in windows)
+        if places:
             added["padding_share"] = 1 - sum(window.real for window in windows) / places
         for reporter in (datamodule_of(trainer), *internals.callbacks(trainer)):
             added |= getattr(reporter, "summary_figures", lambda _: {})(trainer)
@@ -118,7 +119,8 @@ class SummarizeEvery(Cadence):
 
 def _take_effort(trainer: Trainer) -> dict[Stage, float]:
     """Since the last call. Empty where a device or another loader build the batches."""
-    if not isinstance(data := datamodule_of(trainer), DataModule) or not data.split_names("train"):
+    data = datamodule_of(trainer)
+    if not isinstance(data, DataModule) or not data.split_names("train"):
         return {}
     effort = data.dataset("train").effort
     taken = {stage: effort.pop(stage) for stage in list(effort)}

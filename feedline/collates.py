@@ -149,7 +149,8 @@ def _join_scalars(items: Sequence[Any], name: str) -> Any:
         return items
     if not isinstance(items[0], Tensor | np.ndarray | np.generic | int | float):
         return ENTER
-    if series := [item for item in items if _is_series(item)]:
+    series = [item for item in items if _is_series(item)]
+    if series:
         raise DataError(f"{name} has the shape () in one sample and {tuple(series[0].shape)} in another.")
     return default_collate(list(items))
 
@@ -164,7 +165,8 @@ def _as_tensors(items: Sequence[Any], name: str, *, free_axis: int) -> list[Tens
             raise DataError(
                 f"{name} has the shapes {shapes[0]} and {shape}, which may differ on axis {free_axis} only."
             )
-    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) > 1:
         return [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors]
     return tensors
 

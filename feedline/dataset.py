@@ -174,7 +174,8 @@ def fingerprint_of(*arrays: np.ndarray | FingerprintedRows) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for array in arrays:
         if not isinstance(array, FingerprintedRows):
-            array = FingerprintedRows((whole := np.atleast_1d(array)).shape, whole[fingerprinted(len(whole))])
+            whole = np.atleast_1d(array)
+            array = FingerprintedRows(whole.shape, whole[fingerprinted(len(whole))])
         digest.update(repr(array.shape).encode() + array.rows.tobytes())
     return digest.hexdigest()
 

@@ -80,7 +80,8 @@ class Audio(Media):
         self.samples, self.sample_rate, self.caption = values.astype("<i2"), int(sample_rate), as_text(caption)
 
     def save(self, path: Path) -> None:
-        soundfile.write(file := io.BytesIO(), self.samples, self.sample_rate, "PCM_16", format="WAV")
+        file = io.BytesIO()
+        soundfile.write(file, self.samples, self.sample_rate, "PCM_16", format="WAV")
         Path(path).write_bytes(file.getvalue())  # soundfile takes no path that is not UTF-8
 
 

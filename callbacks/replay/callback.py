@@ -96,7 +96,8 @@ class ReplayBuffer(Callback):
 
     def next_batch(self) -> Batch:
         data = self._data
-        if self not in (active := callbacks(data.trainer)):  # a Tuner runs its trials without the user's callbacks
+        active = callbacks(data.trainer)
+        if self not in active:  # a Tuner runs its trials without the user's callbacks
             active.append(self)
         self._streams = self._streams or Streams(data, shows=self._shows, refill_position=self._refill_position)
         if self._carried_over:
@@ -231,6 +232,7 @@ def _padding_of(data: DataModule) -> Padding:
 
 def _with_fresh(batch: Batch, fresh: Batch) -> Batch:
     added = {f"fresh_{name}": value for name, value in fresh.items()}
-    if taken := sorted(added.keys() & batch.keys()):
+    taken = sorted(added.keys() & batch.keys())
+    if taken:
         raise ConfigError(f"With fresh=True, ReplayBuffer uses the names {taken} itself. Rename them in the batch.")
     return batch | added

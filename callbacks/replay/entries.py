@@ -134,7 +134,9 @@ class Entries:
 
     def _check_memory(self, batch: Batch) -> None:
         dense = sum(field[:1].nbytes for field in batch.values() if isinstance(field, Tensor))
-        if (needed := self.capacity * (dense + _LEDGER_BYTES)) > (total := device_at(self.device).memory().total):
+        needed = self.capacity * (dense + _LEDGER_BYTES)
+        total = device_at(self.device).memory().total
+        if needed > total:
             raise ConfigError(
                 f"ReplayBuffer's capacity={self.capacity:,} needs {amount(needed)}, and the {self.device.type} device "
                 f"has {amount(total)}. Lower it{'' if self.device.type == 'cpu' else ', or set on_host=True'}."

@@ -38,7 +38,8 @@ def read_outcome(outputs: Any, drawn: Batch, count: int, *, prioritized: bool) -
     listed = _to_host(numbers | {name: value.counts for name, value in sets.items()})
     counts = {name: listed.pop(name) for name in sets}
     for name, each in counts.items():  # a Ragged on a GPU has not been checked yet
-        if sum(sizes := each.tolist()) != (rows := sets[name].values.shape[0]) or min(sizes) < 0:
+        sizes = each.tolist()
+        if sum(sizes) != (rows := sets[name].values.shape[0]) or min(sizes) < 0:
             raise ConfigError(f"The counts of replay[{name!r}] do not add up to its {rows:,} rows.")
     flags = np.zeros((len(FLAGS), count), bool)
     for name in listed.keys() & FLAGS:
@@ -78,7 +79,8 @@ def _flag(name: str, value: Any, count: int) -> Tensor:
 def _priorities(value: Any, count: int) -> Tensor:
     if value is None:
         raise ConfigError("With prioritized=True, training_step must return replay['priority'], one number a sample.")
-    if (priorities := torch.as_tensor(value)).shape != (count,):
+    priorities = torch.as_tensor(value)
+    if priorities.shape != (count,):
         raise ConfigError(
             f"replay['priority'] has the shape {tuple(priorities.shape)}, but the batch has {count} samples. Give one "
             "number for each, such as its loss with reduction='none'."

@@ -108,7 +108,8 @@ class Pool:
             if not self._admits(slot, size):
                 continue
             is_full = self._count == self.rules.capacity
-            if (place := int(uniform * self._seen) if is_full else self._count) >= self.rules.capacity:
+            place = int(uniform * self._seen) if is_full else self._count
+            if place >= self.rules.capacity:
                 leaving.append(slot)
                 continue
             leaving += [self._slots[place]] * is_full
@@ -129,7 +130,8 @@ class Pool:
         if self.rules.mean_size is not None:
             count = max(bisect(list(accumulate(self._sizes(slots).tolist())), self.rules.mean_size * batch_size), 1)
             places, slots = places[:count], slots[:count]
-        self._drawn = places, slots, (fields := self.store.read(slots))
+        fields = self.store.read(slots)
+        self._drawn = places, slots, fields
         batch = fields | {"phase": on_device(self.store.phases[slots], self.device)}
         if self._priorities:
             batch["weight"] = on_device(self._priorities.weights(places, beta), self.device)
@@ -190,7 +192,8 @@ class Pool:
 
     def _admits(self, slot: int, size: int) -> bool:
         """Drops a fresh sample where it says no."""
-        if admits := 0 < size <= (self.rules.max_size or size):
+        admits = 0 < size <= (self.rules.max_size or size)
+        if admits:
             self._seen += 1
         else:
             self.dropped += 1

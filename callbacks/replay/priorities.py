@@ -23,7 +23,8 @@ class Priorities:
         self._most = 10 ** (290 / max(alpha, 1))  # so that their sum stays finite
 
     def check(self, priorities: np.ndarray) -> None:
-        if (sample := _first_outside(priorities, self._most)) >= 0:
+        sample = _first_outside(priorities, self._most)
+        if sample >= 0:
             raise ConfigError(
                 f"replay['priority'] is {priorities[sample]} for sample {sample} of the batch. A priority is a finite "
                 "number from 0 on, such as the absolute error."

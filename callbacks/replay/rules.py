@@ -29,5 +29,6 @@ class Rules:
         if kinds.get(self.key) not in ("Ragged", "tensor"):
             raise ConfigError(f"ReplayBuffer's key={self.key!r} must name a tensor or Ragged among {kinds}.")
         own = {"phase", "complete", "done"} | (set() if self.alpha is None else {"priority", "weight"})
-        if reserved := own & set(kinds):
+        reserved = own & set(kinds)
+        if reserved:
             raise ConfigError(f"ReplayBuffer uses the names {sorted(reserved)} itself. Rename them in the batch.")

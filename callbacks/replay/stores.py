@@ -91,7 +91,8 @@ class Padded(Arena, Store):
     @classmethod
     def from_dense(cls, dense: Dense, filled: np.ndarray, padding: float) -> "Padded":
         slots, _, *shape = dense.rows.shape
-        (padded := cls(dense.rows.new_empty((0, *shape)), slots, padding)).write(filled, dense.rows, filled, None)
+        padded = cls(dense.rows.new_empty((0, *shape)), slots, padding)
+        padded.write(filled, dense.rows, filled, None)
         return padded
 
     def read(self, slots: np.ndarray) -> Tensor:

@@ -37,7 +37,8 @@ def load_pickled(content: Encoded) -> Any:
             content = blosc.decompress(content)
     stream = io.BytesIO(content)
     if content.startswith(_NPY):
-        if not (header := decode_header(content)).dtype.hasobject:
+        header = decode_header(content)
+        if not header.dtype.hasobject:
             raise DecodeError(f"it holds a plain array of {header.dtype}, not an array of objects")
         stream.seek(header.offset)
     return load_with_arrays(stream)
@@ -65,7 +66,8 @@ def items_of(value: Any, what: str) -> list[Any]:
 
 def arrays_of(items: list[Any], what: str) -> list[np.ndarray]:
     """Checks the size that copying them would take, as a small file can repeat or stretch its arrays."""
-    if odd := [item for item in items if not isinstance(item, np.ndarray)]:
+    odd = [item for item in items if not isinstance(item, np.ndarray)]
+    if odd:
         raise DecodeError(f"{what} should be arrays, but one is a {type(odd[0]).__name__}")
     if 4 * sum(math.prod(item.shape) for item in items) > MOST_ARRAY_BYTES:
         raise DecodeError(f"{what} are above the limit of {MOST_ARRAY_BYTES:,} bytes")
@@ -73,7 +75,8 @@ def arrays_of(items: list[Any], what: str) -> list[np.ndarray]:
 
 
 def stacked(items: list[Any], what: str, dtype: type = np.float32) -> np.ndarray:
-    if len(shapes := {item.shape for item in arrays_of(items, what)}) != 1:
+    shapes = {item.shape for item in arrays_of(items, what)}
+    if len(shapes) != 1:
         raise DecodeError(f"{what} should have one shape, but have {sorted(shapes)[:3]}")
     with np.errstate(over="ignore", invalid="ignore"):
         return np.stack(items, dtype=dtype, casting="unsafe")

@@ -168,7 +168,8 @@ class EpisodeDataModule(DataModule):
 
     def finish_dataset(self, dataset: EpisodeDataset, role: str) -> None:
         first = self.opened_datasets()[0]
-        if changes := describe_changes(first.views, dataset.views):
+        changes = describe_changes(first.views, dataset.views)
+        if changes:
             raise DataError(
                 f"{dataset.found[0].location} does not fit {first.found[0].location}: {changes}. Give splits of one "
                 "image size, and set cameras."

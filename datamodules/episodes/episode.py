@@ -44,7 +44,8 @@ class Episode:
         if len(self.cameras) or self.gripper_pixels is not None:
             expected |= {"cameras": (cameras,), "gripper_pixels": (steps, cameras, 2)}
         for name, wanted in expected.items():
-            if (found := np.shape(getattr(self, name))) != wanted:
+            found = np.shape(getattr(self, name))
+            if found != wanted:
                 raise DecodeError(f"'{name}' has the shape {found}, but the colours {shape} ask for {wanted}")
         shapes = [np.shape(poses) for poses in self.trajectories]
         if len(shapes) not in (0, steps) or any(each[1:] != (POSE_WIDTH,) for each in shapes):

@@ -46,7 +46,8 @@ def read_episode(path: str | os.PathLike, key: str | None = None) -> Episode:
     """An episode file, or a record such as "episode0" of an LMDB. Colours are bytes where that loses nothing."""
     if key is None:
         return Location(entry_at(as_path(path))).read()
-    if not (record := Entry.find(open_database(path), str(key))).is_file:
+    record = Entry.find(open_database(path), str(key))
+    if not record.is_file:
         raise DataError(f"{record.storage.path} has no key {key!r}. Give one like 'episode0'.")
     return record.decode(decode_episode_record, math.inf)
 
@@ -87,7 +88,8 @@ def decode_episode_record(content: Encoded) -> Episode:
     if not isinstance(record, dict) or not all(name in record for name in _LMDB_FIELDS):
         raise DecodeError(f"it should be a map with the keys {', '.join(_LMDB_FIELDS)}")
     rgb, points, poses, pixels = (items_of(record[name], f"the keyframes of '{name}'") for name in _LMDB_FIELDS)
-    if len(counts := {len(rgb), len(points), len(poses), len(pixels)}) > 1 or len(rgb) < 2:
+    counts = {len(rgb), len(points), len(poses), len(pixels)}
+    if len(counts) > 1 or len(rgb) < 2:
         raise DecodeError(f"its fields have {sorted(counts)} keyframes, and should all have the same two or more")
     for image in arrays_of(rgb, "the colours") + arrays_of(points, "the points"):
         if image.ndim != 4:

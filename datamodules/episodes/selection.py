@@ -66,7 +66,8 @@ class FoundEpisodes(IdentifiedSamples):
         names = folder.names()
         numbered = []
         for name in filter(_may_be_episode, names):
-            if match := _FILE.fullmatch(name):
+            match = _FILE.fullmatch(name)
+            if match:
                 numbered.append((int(match[1]), Location(folder / name)))
             else:
                 self._leave_unread(folder / name, "is not named like ep0.npy. Rename or move it.")
@@ -74,7 +75,8 @@ class FoundEpisodes(IdentifiedSamples):
             database = folder / "data.mdb"
             names = key_names(open_database(database.path))
             for key in names:
-                if match := _KEY.fullmatch(key):
+                match = _KEY.fullmatch(key)
+                if match:
                     numbered.append((int(match[1]), Location(database, key)))
                 elif key.lower().startswith("ep"):
                     self._leave_unread(
@@ -125,7 +127,8 @@ def _chosen_folders(root: Entry, taskvars: Sequence[str] | None) -> list[Entry]:
     wanted = {composed(taskvar): taskvar for taskvar in taskvars or ()}
     folders = taskvar_folders(root, lambda name: not wanted or composed(name) in wanted)
     present = {composed(folder.name) for folder in folders}
-    if missing := [taskvar for name, taskvar in wanted.items() if name not in present]:
+    missing = [taskvar for name, taskvar in wanted.items() if name not in present]
+    if missing:
         has = listed(folder.name for folder in taskvar_folders(root))
         raise DataError(f"{root} has no folder {missing[0]!r}. It has {has}. Correct taskvars.")
     if not folders:

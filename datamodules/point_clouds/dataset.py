@@ -83,7 +83,8 @@ class PointCloudDataset(PackedDataset):
     ) -> None:
         rows, spans = dict(_ABSENT), np.zeros((len(indices), 3, 2), np.int64)
         for place, name in enumerate(rows):
-            if column := self.pack.columns.get(name):
+            column = self.pack.columns.get(name)
+            if column:
                 rows[name], spans[:, place] = column.rows, column.offsets[indices[:, None] + [0, 1]]
         counts = spans[..., 1] - spans[..., 0]
         swaps = np.zeros(counts[counts[:, 2] == 0, 0].max(initial=0), np.uint32)

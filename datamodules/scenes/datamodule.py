@@ -110,7 +110,8 @@ class SceneDataModule(DataModule):
 
     def open_dataset(self, source: Any) -> SceneDataset:
         if isinstance(source, str | os.PathLike):
-            origin, scenes = str(path := locate(source)), open_scene_file(path, self.cache_dir)
+            path = locate(source)
+            origin, scenes = str(path), open_scene_file(path, self.cache_dir)
         else:
             origin, scenes = "the source", from_python(source, labels_of_objects=self.labelling.task == "object")
         if isinstance(scenes, Configurations):

@@ -79,7 +79,8 @@ def from_python(arrays: Any, *, labels_of_objects: bool = False) -> Scenes:
         optional_whole_number("examples", given.examples),
     )
     for rows, owners in (("targets", "t_batch"), ("refs", "r_batch")):
-        if (counts := [len(getattr(scenes, name)) for name in (rows, owners)])[0] != counts[1]:
+        counts = [len(getattr(scenes, name)) for name in (rows, owners)]
+        if counts[0] != counts[1]:
             raise DataError(f"{rows} has {counts[0]:,} rows and {owners} has {counts[1]:,}. Give one number a row.")
     seen, labels = examples_seen(scenes), 0 if scenes.labels is None else len(scenes.labels)
     if given.examples is None and not labels_of_objects and labels > seen and labels not in (len(targets), len(refs)):
@@ -126,7 +127,8 @@ def examples_seen(scenes: Scenes) -> int:
 def _typed(labels: np.ndarray, label_type: str, origin: str) -> np.ndarray:
     if label_type == "float":
         return labels.astype(np.float32)
-    if len(odd := labels[(labels != np.floor(labels)) | (abs(labels) >= 2.0**63)]):
+    odd = labels[(labels != np.floor(labels)) | (abs(labels) >= 2.0**63)]
+    if len(odd):
         raise DataError(f"{origin} has the label {odd[0]:g}, which is no whole number. Set label_type='float'.")
     return labels.astype(np.int64)
 
@@ -144,6 +146,7 @@ def _array(name: str, values: Any, ndim: int) -> np.ndarray:
     if array.ndim != ndim or array.dtype.kind not in "biuf":
         shape = "[rows, features]" if ndim == 2 else "[rows]"
         raise DataError(f"{name} must be numbers of the shape {shape}, but is {array.dtype} {list(array.shape)}.")
-    if not (finite := abs(array.astype(float)) <= MOST_FLOAT32).all():
+    finite = abs(array.astype(float)) <= MOST_FLOAT32
+    if not finite.all():
         raise DataError(f"{name}[{np.argwhere(~finite)[0, 0]}] holds a NaN or an infinity. Give finite values.")
     return array.astype(np.int64 if array.dtype.kind == "b" else array.dtype)  # a copy, safe from later changes

@@ -89,7 +89,8 @@ def generate_configurations(
     for _ in range(object_sets):
         members = maker.scene(colour_scale=1)
         for _ in range(remixes):
-            scenes.append(first := maker.remixed(members))
+            first = maker.remixed(members)
+            scenes.append(first)
             for _ in range(versions - 1):
                 scenes.append(maker.transformed(maker.random.permutation(first) if shuffle else first))
     return Configurations(np.vstack(scenes), np.array(list(map(len, scenes))), np.arange(len(scenes)) // versions)

@@ -38,12 +38,15 @@ def read_scene_file(file: Entry) -> Scenes | Configurations:
 def _read_sections(origin: str, lines: list[str], headers: list[int]) -> Scenes:
     spans: dict[str, range] = {}
     for header, end in pairwise([*headers, len(lines)]):
-        if (name := lines[header].lower()) in spans:
+        name = lines[header].lower()
+        if name in spans:
             raise DataError(f"{origin}, line {header + 1} opens a second '{name}' section. Keep one set to a file.")
         spans[name] = range(header + 1, end)
-    if stray := [place for place in range(headers[0]) if not is_title(lines[place])]:
+    stray = [place for place in range(headers[0]) if not is_title(lines[place])]
+    if stray:
         raise DataError(f"{origin}, line {stray[0] + 1} holds numbers before any section. Put 'targets' above them.")
-    if missing := [name for name in SECTIONS[:3] if name not in spans]:
+    missing = [name for name in SECTIONS[:3] if name not in spans]
+    if missing:
         found = ", ".join(f"'{name}' on line {span.start}" for name, span in spans.items())
         raise DataError(f"{origin} has no '{missing[0]}' section, only {found}. Add it, or copy a cut file again.")
 
@@ -60,7 +63,8 @@ def _read_sections(origin: str, lines: list[str], headers: list[int]) -> Scenes:
     scenes = Scenes(targets[:, 1:], targets[:, 0], refs[:, 1:], refs[:, 0], labels)
     for name, side in (("t_idx", "targets"), ("r_idx", "refs")):
         entries = sum(len(lines[place].split()) for place in spans.get(name, ()))
-        if entries not in (0, objects := len(rows[side].chosen)):
+        objects = len(rows[side].chosen)
+        if entries not in (0, objects):
             raise DataError(
                 f"In {origin}, '{name}' lists {entries:,} rows, but '{side}' has {objects:,}. Copy a cut file again, "
                 f"or if '{side}' is right, remove '{name}', which is optional."
@@ -99,7 +103,8 @@ def _check_gaps(origin: str, filled: np.ndarray, is_id: np.ndarray) -> None:
     gaps, opens = np.diff(filled), is_id[1:]
     if opens.all() or not opens.any() or np.median(gaps[opens]) <= (usual := np.median(gaps[~opens])):
         return
-    if (odd := (gaps > usual) != opens).any():
+    odd = (gaps > usual) != opens
+    if odd.any():
         row = odd.argmax()
         fault = "is one value with no blank line above: a cut object" if opens[row] else "starts a scene with no id"
         raise DataError(f"{origin}, line {filled[row + 1] + 1} {fault}. Each scene is an id, objects and a blank line.")
@@ -116,7 +121,8 @@ def _read_json(origin: str, text: str) -> Scenes:
         raise DataError(
             f"{origin} must be a JSON object with the lists 'data' and 'labels'. Its keys are {list(fields)}."
         )
-    if (odd := next((row for row, label in enumerate(labels) if not _is_number(label)), None)) is not None:
+    odd = next((row for row, label in enumerate(labels) if not _is_number(label)), None)
+    if odd is not None:
         raise DataError(f"{origin}: labels[{odd}] is no finite number. Give one flat list of them.")
 
     # By depth, not by length: a scene of two objects is as long as a pair of scenes.

@@ -38,7 +38,8 @@ class Rows(NamedTuple):
         table = np.empty((len(self.chosen), width))
         for start in range(0, len(table), _CHUNK):
             texts = [self.lines[place] for place in self.chosen[start : start + _CHUNK].tolist()]
-            if (values := _numbers(texts, width)) is None:
+            values = _numbers(texts, width)
+            if values is None:
                 row, text = next((row, text) for row, text in enumerate(texts) if _numbers([text], width) is None)
                 raise DataError(
                     f"{self.where(start + row)} has {_fault(text)}, but should hold {expected}. Repair the line."
@@ -57,6 +58,7 @@ def _numbers(texts: list[str], width: int) -> np.ndarray | None:
 
 def _fault(text: str) -> str:
     words = text.split(maxsplit=100)
-    if odd := [word for word in words[:100] if _numbers([word], 1) is None]:
+    odd = [word for word in words[:100] if _numbers([word], 1) is None]
+    if odd:
         return f"{odd[0][:40]!r}, which is no finite number"
     return f"{'over 100' if len(words) > 100 else len(words)} value(s), counting a comma as a separator"

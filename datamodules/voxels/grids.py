@@ -86,7 +86,8 @@ class GridFile(ArrayRows):
         with self._open() as read:
             read(self._offset)
             for number in range(0, self.count, together or 1):
-                if len(content := read(size)) < size:
+                content = read(size)
+                if len(content) < size:
                     raise DecodeError(f"it is cut short in grid {number} of {self.count:,}")
                 grids = np.frombuffer(content, self._dtype)
                 yield from grids.reshape(together, *self.sides, order="F" if self._fortran else "C")

@@ -126,7 +126,8 @@ def _check_same_place(surface: np.ndarray, target: np.ndarray, voxel_size: float
 
 
 def check_reach(points: np.ndarray, voxel_size: float) -> None:
-    if (reach := float(abs(points).max()) / voxel_size) > FARTHEST_CELL // 2:  # half, to leave room for a shift
+    reach = float(abs(points).max()) / voxel_size
+    if reach > FARTHEST_CELL // 2:  # half, to leave room for a shift
         raise DecodeError(
             f"a point lies {reach:,.0f} cells from the origin, above the limit of {FARTHEST_CELL // 2:,}. Centre the "
             "points or raise voxel_size"

@@ -121,7 +121,8 @@ def _room(scene: Entry, stored: Entry, obj_min_rate: float | None) -> tuple[Entr
 def _target_folder(targets: Path, group: Path) -> Entry:
     """Objects have <class>/<split>/<name>, and rooms <room>/<id without leading zeros>."""
     candidates = (open_source(targets) / part.as_posix() for part in (group, group.parent))
-    if (folder := next((each for each in candidates if each.is_folder), None)) is None:
+    folder = next((each for each in candidates if each.is_folder), None)
+    if folder is None:
         raise DataError(f"targets={targets} has no folder {group} or {group.parent}. Give the folder that holds it.")
     return folder
 

@@ -32,8 +32,10 @@ Decode = Callable[[Encoded], Sound]
 def decode_audio(content: Encoded) -> Sound:
     """Any format that its first bytes tell."""
     content = memoryview(content)[tag_bytes(content) :]  # behind a tag, libsndfile reads the wrong samples of a stream
-    least = least_frames(stream := _Bytes(content)) or least_mp3_frames(content)
-    if (file := open_sound_file(stream)) is not None:
+    stream = _Bytes(content)
+    least = least_frames(stream) or least_mp3_frames(content)
+    file = open_sound_file(stream)
+    if file is not None:
         with file, suppress(soundfile.LibsndfileError):
             check_decoded_size(file.frames * file.channels * 4)
             samples = np.empty((file.frames, file.channels), kind := sample_type(file))
@@ -51,7 +53,8 @@ def decode_mp3(content: Encoded) -> Sound:
     least_mp3_frames(content)  # or the rest of a cut file could pass for one with padding
     frames = (found.start() for found in _MP3_FRAME.finditer(content, 0, _MOST_JUNK_BYTES))
     for start in () if content[4:8] == b"ftyp" else (0, *islice(frames, _MOST_FALSE_FRAMES)):
-        if (file := open_sound_file(_Bytes(content[start:]))) is not None:
+        file = open_sound_file(_Bytes(content[start:]))
+        if file is not None:
             file.close()
             return decode_audio(content[start:])
     return decode_audio(content)
@@ -60,7 +63,8 @@ def decode_mp3(content: Encoded) -> Sound:
 def open_sound_file(stream: Any) -> soundfile.SoundFile | None:
     """None if libsndfile does not know the format or the length."""
     with suppress(soundfile.LibsndfileError):
-        if (file := soundfile.SoundFile(stream)).frames < _UNKNOWN_LENGTH:
+        file = soundfile.SoundFile(stream)
+        if file.frames < _UNKNOWN_LENGTH:
             return file
         file.close()
     return None

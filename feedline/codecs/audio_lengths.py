@@ -117,7 +117,8 @@ def _check_chunks(stream: BinaryIO, head: bytes, size: int) -> int:
     order: Literal["big", "little"] = "big" if head.startswith((b"RIFX", b"FORM")) else "little"
     place = 12
     for _ in range(_MOST_CHUNKS):
-        if len(chunk := _at(stream, place, 8)) < 8:
+        chunk = _at(stream, place, 8)
+        if len(chunk) < 8:
             return 0
         length = int.from_bytes(chunk[4:], order)
         if chunk[:4] in (b"data", b"SSND"):
@@ -129,7 +130,8 @@ def _check_chunks(stream: BinaryIO, head: bytes, size: int) -> int:
         length = int.from_bytes(head[28:36], order)
     elif length >= _STREAMED_SIZE and size - place <= length:
         return 0
-    if (end := place + 8 + length) > size:
+    end = place + 8 + length
+    if end > size:
         raise DecodeError("it is truncated")
     after = _at(stream, end, _HEAD_BYTES)
     follows = (_is_chunk(after[pad:], order, size - end) for pad in (0, 1))
@@ -152,7 +154,8 @@ def _check_last_page(head: bytes, tail: bytes) -> None:
     streams = {head[14:18], *(page[2] for page in first_pages)}
     for page in reversed([found.start() for found in _OGG_PAGE.finditer(tail)]):
         lacing = tail[page + 27 : page + 27 + sum(tail[page + 26 : page + 27])]
-        if (end := page + 27 + len(lacing) + sum(lacing)) > len(tail):
+        end = page + 27 + len(lacing) + sum(lacing)
+        if end > len(tail):
             continue
         if tail[page + 14 : page + 18] not in streams:
             raise UnsupportedError("it holds several streams, of which only the first would be read, so split it")
@@ -164,7 +167,8 @@ def _check_last_page(head: bytes, tail: bytes) -> None:
 
 def _flac_frames(stream: BinaryIO, head: bytes, size: int) -> int:
     """The header's count, or more if the number of the last frame says so."""
-    if not (declared := int.from_bytes(head[21:26]) % 2**36):
+    declared = int.from_bytes(head[21:26]) % 2**36
+    if not declared:
         return 0
     block, reach = int.from_bytes(head[10:12]), min(2 * int.from_bytes(head[15:18]) + 256, 2**17)
     before: dict[int, tuple[int, int]] = {}
@@ -172,7 +176,8 @@ def _flac_frames(stream: BinaryIO, head: bytes, size: int) -> int:
     for frame in _flac_frames_in(_at(stream, max(size - reach, 0), reach)):
         with suppress(UnicodeError):
             number, (code, rate) = ord(frame[2].decode(errors="surrogatepass")), divmod(frame[1][0], 16)
-            if (earlier := before.get(number - 1)) and earlier[1] == rate:  # one match alone may be chance
+            earlier = before.get(number - 1)
+            if earlier and earlier[1] == rate:  # one match alone may be chance
                 stated = int.from_bytes(frame[3][: code - 5]) + 1 if code in (6, 7) else 1
                 end = number * block + (block if code == earlier[0] and code not in (6, 7) else stated)
             before[number] = code, rate
@@ -183,7 +188,8 @@ def _flac_frames_in(content: bytes) -> Iterator[re.Match[bytes]]:
     """`find` is several times quicker than the expression's own search."""
     place = -1
     while (place := content.find(b"\xff\xf8", place + 1)) >= 0:
-        if frame := _FLAC_FRAME.match(content, place):
+        frame = _FLAC_FRAME.match(content, place)
+        if frame:
             yield frame
 
 

@@ -53,7 +53,8 @@ class AudioFile:
 
     def header(self) -> Header:
         """With the exact length, which for an MP3 takes decoding it."""
-        if (file := self._file) is None or not self._knows_length():
+        file = self._file
+        if file is None or not self._knows_length():
             return Header.of(self._whole)
         return Header(file.frames, file.samplerate, file.channels, sample_type(file) == "int16", self._seeks())
 
@@ -63,7 +64,8 @@ class AudioFile:
         Args:
             roughly: Seek in a lossy file too. Its values may then differ slightly from a whole decode's.
         """
-        if (file := self._file) is not None and self._seeks():
+        file = self._file
+        if file is not None and self._seeks():
             return _Part(self, range(file.frames)[start:stop])
         if file is not None and roughly and stop is not None and (file.format == "MP3" or self._knows_length()):
             run_up = min(start, _RUN_UP_SECONDS * file.samplerate)
@@ -76,7 +78,8 @@ class AudioFile:
         if self._decoded is None:
             with suppress(soundfile.LibsndfileError):
                 file.seek(start)
-                if len(samples := file.read(stop - start, sample_type(file), always_2d=True)) == stop - start:
+                samples = file.read(stop - start, sample_type(file), always_2d=True)
+                if len(samples) == stop - start:
                     self._guarded.raise_failure()
                     return samples
         return self._whole.samples[start:stop]

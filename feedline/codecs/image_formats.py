@@ -113,7 +113,8 @@ def refuse_raw(tags: Tags, content: Encoded) -> None:
 
 
 def _why_unknown(content: Encoded) -> DecodeError:
-    if found := _UNDECODED.match(content):
+    found = _UNDECODED.match(content)
+    if found:
         return _undecoded(list(_UNDECODED_STARTS)[(found.lastindex or 1) - 1])
     if bytes(content[:4]) in TiffImagePlugin.PREFIXES:
         with parsing("an image file with a damaged header"):

@@ -32,7 +32,8 @@ def tidy(content: Encoded) -> str:
 
 
 def plain_off(text: str) -> str:
-    if not (header := re.search(r"(?i)(4?n?)OFF\s*(?:(BINARY)|(\d{1,20}) +(\d{1,20}).*)?", text)):
+    header = re.search(r"(?i)(4?n?)OFF\s*(?:(BINARY)|(\d{1,20}) +(\d{1,20}).*)?", text)
+    if not header:
         return text
     if header[2] or header[1] not in ("", "N"):  # N stands for normals, and n for any number of dimensions
         stored = "in binary" if header[2] else f"with other than three coordinates ({header[1]}OFF)"
@@ -56,13 +57,15 @@ def plain_obj(text: str) -> str:
     lines, vertices, faces, keywords = text.replace("\\\n", " ").split("\n"), [], {}, set()
     for number, line in enumerate(lines):
         keyword, _, rest = line.partition(" ")
-        keywords.add(keyword := keyword.lower())
+        keyword = keyword.lower()
+        keywords.add(keyword)
         lines[number] = f"{keyword} {rest}" if keyword in ("v", "vn", "usemtl") else ""
         if keyword == "v":
             vertices.append(rest)
         elif keyword in ("f", "fo"):
             faces[number] = len(vertices), re.sub(r"/\S*", "", rest).split()
-    if stored := [what for keyword, what in _OBJ_REFUSED.items() if keyword in keywords]:
+    stored = [what for keyword, what in _OBJ_REFUSED.items() if keyword in keywords]
+    if stored:
         raise UnsupportedError(f"it stores {stored[0]}, which is not read. Export it as polygons")
     if not faces and (stored := [what for keyword, what in _OBJ_NO_CLOUD.items() if keyword in keywords]):
         raise UnsupportedError(f"it has {stored[0]} and no faces, so it is neither a surface nor a point cloud")
@@ -89,8 +92,11 @@ def obj_normals(text: str) -> np.ndarray | None:
 
 
 def plain_stl(text: str) -> str:
-    words = (text := text.lower()).split()
-    if (corners := words.count("vertex")) != 3 * (facets := words.count("endfacet")):
+    text = text.lower()
+    words = text.split()
+    corners = words.count("vertex")
+    facets = words.count("endfacet")
+    if corners != 3 * facets:
         raise DecodeError(f"its {facets:,} facets have {corners:,} corners, so it is cut short or not of triangles")
     if words.count("endsolid") < len(re.findall(r"(?m)^solid\b", text)):
         raise DecodeError("it is cut short: a solid has no endsolid")

@@ -16,7 +16,8 @@ def decode_mesh(content: Encoded, kind: str) -> Shape:
     """The mesh, or the points of a file that has no faces."""
     trimesh, content, text = import_extra("trimesh", extra="voxels"), bytes(content), ""
     if kind != "stl" or b"endfacet" in content[:1000].lower():
-        content = (text := PLAIN_FORMS[kind](tidy(content))).encode()
+        text = PLAIN_FORMS[kind](tidy(content))
+        content = text.encode()
     # From memory, so that it opens no material or texture that the file names.
     with parsing(unreadable := f"it is no readable {kind.upper()} file"):
         scene = trimesh.load_scene(io.BytesIO(content), kind, process=False, skip_materials=True)

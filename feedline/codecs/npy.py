@@ -47,7 +47,8 @@ def decode_npy(content: Encoded) -> np.ndarray:
     shape, fortran, dtype, offset = decode_header(content)
     if dtype.hasobject:
         raise UnsupportedError("it holds Python objects, where numbers are expected")
-    if (size := offset + math.prod(shape) * dtype.itemsize) > len(content):
+    size = offset + math.prod(shape) * dtype.itemsize
+    if size > len(content):
         raise DecodeError(f"it is cut short: {dtype} {shape} takes {size:,} bytes, and it has {len(content):,}")
     with parsing(f"its header gives the shape {shape}"):
         return np.ndarray(shape, dtype, content, offset, order="F" if fortran else "C")

@@ -44,7 +44,8 @@ class _Unpickler(pickle.Unpickler):
         self._allowed = allowed
 
     def find_class(self, module: str, name: str) -> Any:
-        if (found := self._allowed.get(f"{module}.{name}")) is None:
+        found = self._allowed.get(f"{module}.{name}")
+        if found is None:
             raise Refusal(
                 f"a pickle that names {module[:100]}.{name[:100]}, and could run code. Only plain values and these "
                 f"are unpickled: {', '.join(self._allowed)}"

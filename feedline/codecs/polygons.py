@@ -27,7 +27,8 @@ def cut_concave(vertices: np.ndarray, faces: Sequence[Any]) -> dict[int, np.ndar
             fan = np.cross(spokes[:, :-1], spokes[:, 1:])
             normals = fan.sum(1)
             turns = np.einsum("ftc,fc->ft", fan, normals)
-            overshoots = np.isfinite(total := turns.sum(1)) & (np.minimum(turns, 0).sum(1) < -_SLACK * total)
+            total = turns.sum(1)
+            overshoots = np.isfinite(total) & (np.minimum(turns, 0).sum(1) < -_SLACK * total)
         for place in np.flatnonzero(overshoots):
             triangles[int(numbers[place])] = corners[place][_ears(points[place], normals[place])]
     return triangles

@@ -124,7 +124,8 @@ def normals_of(points: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         normals = np.array(points[:, 3:6], np.float32, order="C")
         lengths = np.linalg.norm(normals, axis=1)
-    if not (finite := np.isfinite(lengths)).all():
+    finite = np.isfinite(lengths)
+    if not finite.all():
         raise DecodeError(f"the normal of point {finite.argmin()} is NaN or infinite")
     if not _are_unit_vectors(normals):
         raise UnsupportedError(
@@ -137,7 +138,8 @@ def checked_points(points: np.ndarray, dtype: type = np.float32) -> np.ndarray:
     """Columns after the third, such as normals or colours, are left out."""
     _check_form(points)
     with np.errstate(all="ignore"):
-        if not (finite := np.isfinite(points[:, :3].astype(np.float32)).all(axis=1)).all():
+        finite = np.isfinite(points[:, :3].astype(np.float32)).all(axis=1)
+        if not finite.all():
             raise DecodeError(f"point {finite.argmin()} is NaN or infinite")
     return np.array(points[:, :3], dtype, order="C")
 

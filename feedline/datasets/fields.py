@@ -27,7 +27,8 @@ def read_field(dataset: BatchDataset, name: str, positions: np.ndarray) -> np.nd
 
 
 def _what_there_is(dataset: BatchDataset) -> str:
-    if fields := dataset.sample_fields():
+    fields = dataset.sample_fields()
+    if fields:
         return f"They have {listed(map(repr, fields))}."
     return "They have none: give a DatasetDataModule fields={name: values}, or write the dataset's sample_fields."
 
@@ -64,4 +65,5 @@ def categories(dataset: BatchDataset, name: str, positions: np.ndarray) -> Categ
         raise ConfigError(f"The field {name!r} has missing values, or mixes kinds of them ({error}).") from error
     ranks = np.empty(len(values), np.min_scalar_type(len(values)))
     ranks[[numbers[value] for value in values]] = np.arange(len(values))
-    return Categories(values, codes := ranks[codes], np.bincount(codes))
+    codes = ranks[codes]
+    return Categories(values, codes, np.bincount(codes))

@@ -41,7 +41,8 @@ def take_subset(train: Split, selection: Selection, seed: int) -> Split:
         return train.select(pick_subset(size, count, seed))
     classes = train.categories(selection.stratify)
     chosen = np.flatnonzero(deal_samples(classes.codes, [count / size, 1 - count / size], seed) == 0)
-    if lost := [repr(classes.values[n]) for n in np.setdiff1d(np.arange(len(classes.values)), classes.codes[chosen])]:
+    lost = [repr(classes.values[n]) for n in np.setdiff1d(np.arange(len(classes.values)), classes.codes[chosen])]
+    if lost:
         warnings.warn(f"subset={subset} is too small to hold any sample of {listed(lost)}.", stacklevel=1)
     return train.select(chosen)
 
@@ -51,7 +52,8 @@ def _checked_indices(train: Split, given: np.ndarray) -> np.ndarray:
         indices = train.checked(given)
     except IndexError as error:
         raise ConfigError(f"subset counts within the training split, without what is held out. {error}") from None
-    if (repeats := np.bincount(indices)).max() > 1:
+    repeats = np.bincount(indices)
+    if repeats.max() > 1:
         raise ConfigError(f"subset holds the index {repeats.argmax()} {repeats.max()} times. For repeats, use weights.")
     return indices
 
@@ -66,7 +68,8 @@ def _by_records(dataset: Assembled, selection: Selection, seed: int) -> dict[str
 
 def _at_random(dataset: BatchDataset, selection: Selection, seed: int) -> dict[str, Split]:
     partition = partial(_partition, selection=selection, seed=seed)
-    if parts := dataset.divided(partition):
+    parts = dataset.divided(partition)
+    if parts:
         return {split: Split(part) for split, part in parts.items()}
     groups = dataset.groups()
     if groups is None:
@@ -102,7 +105,8 @@ def _by_fields(sound: Split, selection: Selection, seed: int) -> dict[str, Split
         stratified = sound.categories(selection.stratify)
         _check_classes(stratified, len(shares), selection)
         classes = stratified.codes
-    if (groups := _groups(sound, selection.group_by)) is None:
+    groups = _groups(sound, selection.group_by)
+    if groups is None:
         _check_enough(len(sound), "samples", len(shares), selection)
         parts = deal_samples(classes, shares, seed)
     else:
@@ -135,7 +139,8 @@ def _deal_test_first(
 def _parts(selection: Selection) -> tuple[list[str], list[float]]:
     """Each part's role and share. All the folds are dealt at once, so that each run finds the same ones."""
     number, count = selection.fold or (None, 1)
-    if (rest := 1 - sum(selection.fractions.values())) <= 0:
+    rest = 1 - sum(selection.fractions.values())
+    if rest <= 0:
         raise ConfigError(f"{_asked(selection)} leave nothing to train on.")
     folds = ["val" if each == number else "train" for each in range(count)]
     return [*selection.fractions, *folds], [*selection.fractions.values(), *[rest / count] * count]
@@ -144,14 +149,16 @@ def _parts(selection: Selection) -> tuple[list[str], list[float]]:
 def _groups(sound: Split, field: str | None) -> np.ndarray | None:
     """Those of the field, joined with the source's own, such as an utterance's segments. None if all are single."""
     groups = sound.categories(field).codes if field else None
-    if (own := sound.dataset.groups()) is not None:
+    own = sound.dataset.groups()
+    if own is not None:
         own = np.unique(own[sound.all_stored_positions()], return_inverse=True)[1]
         groups = own if groups is None else joined_groups(own, groups)
     return None if groups is None or int(groups.max()) + 1 == len(groups) else groups
 
 
 def _check_classes(classes: Categories, parts: int, selection: Selection) -> None:
-    if (small := np.flatnonzero(classes.counts < parts)).size:
+    small = np.flatnonzero(classes.counts < parts)
+    if small.size:
         raise ConfigError(
             f"stratify={selection.stratify!r} with {_asked(selection)} needs at least {parts} samples of each value, "
             f"but {classes.values[small[0]]!r} has {classes.counts[small[0]]}. Of {len(classes.values):,} values, "

@@ -130,7 +130,8 @@ def _weights(value: Any) -> np.ndarray | None:
     weights = _array(value)
     if weights.ndim != 1 or weights.dtype.kind not in "biuf":
         raise ConfigError(f"weights takes one number for each sample, but is {weights.dtype} of shape {weights.shape}.")
-    if (wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+    wrong = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if wrong.size:
         raise ConfigError(
             f"weights must be finite and not negative, but {len(wrong):,} of the {len(weights):,} are not: "
             f"weights[{wrong[0]}] is {weights[wrong[0]]}."

@@ -91,7 +91,8 @@ class Splits:
             return (1 / classes.counts)[classes.codes]
         if self.selection.weights is None:
             return None
-        if not (weights := self.selection.weights[train.all_stored_positions()]).any():
+        weights = self.selection.weights[train.all_stored_positions()]
+        if not weights.any():
             raise ConfigError(f"The weights of all {len(train):,} samples that are left to train on are 0.")
         return weights
 
@@ -187,7 +188,8 @@ class Splits:
 
     def _warn_of_shared_groups(self, added: str) -> None:
         """Holding out keeps groups apart, but a set with a source of its own may share some with training."""
-        if not (name := self.selection.group_by) or "train" not in self.opened:
+        name = self.selection.group_by
+        if not name or "train" not in self.opened:
             return
         for split in self.opened if added == "train" else [added]:
             own_source = role_of(split) in ("val", "test") and split not in self.selection.held_out

@@ -152,9 +152,11 @@ class Delivery:
 
     def _choose(self, device: Device, batch_size: int) -> None:
         options, residency, name, required = self._options, self._residency, self._name, self._options.resident is True
-        if (builder := self._builder(device)) is None:
+        builder = self._builder(device)
+        if builder is None:
             raise ConfigError(f"The samples of '{name}' cannot be resident. Leave resident unset.")
-        if (obstacle := self._obstacle(device)) is None and self._check.trusts(*_DEVICE_BUILT):
+        obstacle = self._obstacle(device)
+        if obstacle is None and self._check.trusts(*_DEVICE_BUILT):
             with self._check.catching((_RESIDENT, name, device.place)):
                 obstacle = residency.load(
                     name, builder, device, required=required, batch_size=batch_size, workers=options.workers.count

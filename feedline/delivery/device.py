@@ -77,7 +77,8 @@ class Gpu(Device):
             return torch.empty_like(tensor, pin_memory=True)
 
     def upload(self, tensor: Tensor) -> Tensor:
-        if (pinned := self.pinned_like(tensor)) is not None:
+        pinned = self.pinned_like(tensor)
+        if pinned is not None:
             tensor = copy_on_host(tensor, pinned)
         return tensor.to(self.place, non_blocking=True)
 
@@ -119,7 +120,8 @@ class _OnSideStream(Queued):
         self._user: Any = None
 
     def hand_over(self, batch: Any) -> Any:
-        if (user := torch.cuda.current_stream(self._place)) != self._user:
+        user = torch.cuda.current_stream(self._place)
+        if user != self._user:
             self._user = user
             user.wait_event(self._done)
             map_tensors(self._keep_for_user, batch)

@@ -207,6 +207,7 @@ class BatchFormat:
         if self.as_tuple is None:
             return batch
         keys = list(batch) if isinstance(batch, Mapping) else []
-        if missing := [key for key in self.as_tuple if key not in keys]:
+        missing = [key for key in self.as_tuple if key not in keys]
+        if missing:
             raise ConfigError(f"as_tuple names {missing}, but the keys of a batch are {keys}.")
         return tuple(batch[key] for key in self.as_tuple)

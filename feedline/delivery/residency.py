@@ -65,7 +65,8 @@ class Residency:
         allowed, free = self._room(device, required=required)
         try:
             stored, per_sample = builder.resident_bytes(), _BUILDS_ALIVE * builder.working_bytes()
-            if (needed := stored + batch_size * per_sample) > allowed:
+            needed = stored + batch_size * per_sample
+            if needed > allowed:
                 working = f", and {amount(needed - stored)} to build batches" * (stored <= allowed)
                 return (
                     f"it needs {amount(stored)}{working}, and may take {amount(max(allowed, 0))} of the "
@@ -131,5 +132,6 @@ class Residency:
 
 
 def _log_advice(residency: Callable[[], Residency | None]) -> None:
-    if (alive := residency()) and (advice := alive.advice()):
+    alive = residency()
+    if alive and (advice := alive.advice()):
         logging.getLogger("feedline").warning(advice)

@@ -44,7 +44,8 @@ def pinned(device: Device, batches: Iterator[Any]) -> Generator[Any]:
         copies: list[tuple[Tensor, Tensor]] = []
 
         def reserve(tensor: Tensor) -> Tensor:
-            if (target := device.pinned_like(tensor)) is None:
+            target = device.pinned_like(tensor)
+            if target is None:
                 return tensor
             copies.append((tensor, target))
             return target

@@ -73,7 +73,8 @@ class SelfCheck:
         with self.catching(key):
             batch.append(next(batches))
         if batch and expected:
-            if difference := first_difference(batch[0], expected[0]):
+            difference = first_difference(batch[0], expected[0])
+            if difference:
                 self._fail(key, f"gave another batch than the host: {difference}")
                 return []
             self.results[key] = SAME

@@ -23,7 +23,8 @@ def map_tensors(change: Callable[[Tensor], Any], batch: Any, others: Callable[[A
     """
 
     def visit(values: Sequence[Any], _name: str) -> Any:
-        if is_plain(value := values[0]):
+        value = values[0]
+        if is_plain(value):
             return change(value)
         if type(value) is Ragged:
             rows = value.values

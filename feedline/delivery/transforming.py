@@ -91,7 +91,8 @@ def _values(batch: Any) -> list[Any]:
     found: list[Any] = []
 
     def visit(one: Sequence[Any], _: str) -> Any:
-        if isinstance(value := one[0], torch.Tensor | str | int | float):
+        value = one[0]
+        if isinstance(value, torch.Tensor | str | int | float):
             found.append(repr(value) if isinstance(value, float) else value)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             found.append(value.tobytes())

@@ -91,7 +91,8 @@ def separated_lists(texts: list[str], title: str, known: set[str], origin: objec
 def _items_of(text: str) -> list[str]:
     with suppress(ValueError, RecursionError):
         return list(map(str, json.loads(text)))
-    if quoted := _QUOTED.findall(text):
+    quoted = _QUOTED.findall(text)
+    if quoted:
         return [name for _, name in quoted]
     return text[1:-1].split("," if "," in text else None)
 

@@ -34,7 +34,8 @@ def read_names(file: Entry) -> list[str]:
 
 
 def refuse_repeats(names: Iterable[str], origin: object) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
         raise DataError(f"{origin} has the name {repeated[0]!r} more than once. Keep one.")
 
 

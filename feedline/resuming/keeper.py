@@ -122,7 +122,8 @@ class Keeper(internals.FitLoopRunner):
         if self.is_accumulating(trainer) and self.place is not None:
             own["gradients"] = moment.pending_gradients(trainer)
         shared: dict[str, Any] = self._flags.changed()
-        if scheduled := self._schedules.changed():
+        scheduled = self._schedules.changed()
+        if scheduled:
             shared["scheduled"] = scheduled
         if self.place is not None and not is_interrupted:
             place, epoch = fit_loop.place_to_go_on_from(trainer, self.place)

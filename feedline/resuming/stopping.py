@@ -99,7 +99,8 @@ class Stopper(Companion):
         self._stop_if_signalled(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if too_late := self._release():
+        too_late = self._release()
+        if too_late:
             signal.raise_signal(too_late)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -225,7 +226,8 @@ def _close_logs(trainer: Trainer, status: int) -> None:
 
 def _requeue() -> bool:
     job = os.environ["SLURM_JOB_ID"]
-    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    if array:
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)

@@ -37,7 +37,8 @@ def check_ranks_agree(trainer: Trainer, own: Mapping[str, Any]) -> None:
     """All ranks must call this together, and all get the same error."""
     first, *others = from_all_ranks(trainer, own)
     for rank, other in enumerate(others, start=1):
-        if refusal := _differences(rank, other, first):
+        refusal = _differences(rank, other, first)
+        if refusal:
             raise refusal
 
 
@@ -74,6 +75,7 @@ def first_ranks_seed(own: Mapping[str, Any], *, may_follow: bool) -> int:
             warnings.warn("Rank 0 has not begun to train, so its seed and data were not compared.", stacklevel=1)
             return own["seed"]
         first = json.loads(store.get(key))
-        if not (found := _differences(rank, compared, first)):
+        found = _differences(rank, compared, first)
+        if not found:
             return first["seed"]
         refusal, number = found, next(_streams)  # that one may have been rank 0's alone

@@ -63,7 +63,8 @@ class Weighted(Sampler):
         if self.replacement:
             return _search(self.ends, self.firsts, draws.with_replacement(self.size), draws.offsets())
         units, latest = draws.shuffled(self.size), self._latest
-        if latest.key != (key := (draws.seed, draws.pass_number)):
+        key = (draws.seed, draws.pass_number)
+        if latest.key != key:
             latest.key, latest.picks, latest.table = key, 0, None
         latest.picks += len(units)
         if latest.table is None and latest.picks * _TABLE_AFTER > self.size:

@@ -41,7 +41,8 @@ def open_source(source: Any, cache_dir: CacheDir = None) -> Entry:
     path: Any = locate(source)
     outer = next(filter(_holds_others, path.parents), path)
     entry = entry_at(outer)
-    if (container := None if entry.is_folder else open_container(outer)) is None:
+    container = None if entry.is_folder else open_container(outer)
+    if container is None:
         return entry_at(path)
     container.cache_dir = cache_dir or current_access().cache_dir
     return Entry(container, "", FOLDER) if outer == path else Entry.find(container, path.relative_to(outer).as_posix())

@@ -25,7 +25,8 @@ class StoredArray(NamedTuple):
     """How many rows are decoded in order to read any of them."""
 
     def check_read(self, name: str, rows: int) -> None:
-        if (size := max(rows, self.chunk_rows) * prod(self.shape[1:]) * self.dtype.itemsize) > MOST_READ_BYTES:
+        size = max(rows, self.chunk_rows) * prod(self.shape[1:]) * self.dtype.itemsize
+        if size > MOST_READ_BYTES:
             raise DecodeError(f"reading its {name!r} takes {size:,} bytes, above the limit of {MOST_READ_BYTES:,}")
 
 

@@ -71,7 +71,8 @@ class Storage(ABC):
     def whole(self, key: bytes, most_bytes: float) -> Buffer:
         """`get`, for a value that must be there, in full and within a limit."""
         check_size(self.describe(key), size := self.size(key), most_bytes)
-        if (content := self.get(key)) is None:
+        content = self.get(key)
+        if content is None:
             raise FileNotFoundError
         if len(content) < size:
             raise OSError(errno.EIO, f"only {len(content):,} of its {size:,} bytes arrived")
@@ -87,7 +88,8 @@ class Storage(ABC):
 
     def open(self, key: bytes) -> BinaryIO:
         """The value as a seekable stream."""
-        if (value := self.get(key)) is None:
+        value = self.get(key)
+        if value is None:
             raise FileNotFoundError
         return io.BytesIO(value)
 

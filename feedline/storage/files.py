@@ -88,7 +88,8 @@ class LocalFile(File):
         began = time.perf_counter()
         with self.open() as stream:
             stream.seek(where)
-            if len(content := stream.read(size)) < size:
+            content = stream.read(size)
+            if len(content) < size:
                 raise OSError(errno.EIO, f"only {len(content):,} of {size:,} bytes arrived")
         self._latency.note(time.perf_counter() - began, size)
         return content
@@ -215,7 +216,8 @@ class _Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         self._position = position
         return position
@@ -225,7 +227,8 @@ class _Stream(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         left = max(self._size - self._position, 0)
-        if not (size := left if size is None or size < 0 else min(size, left)):
+        size = left if size is None or size < 0 else min(size, left)
+        if not size:
             return b""
         content = self._fetch(self._position, size)
         self._position += size

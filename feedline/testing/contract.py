@@ -63,7 +63,8 @@ class DataModuleContract:
 
     @pytest.fixture
     def given(self, tmp_path: Path) -> dict[str, Any]:
-        (folder := tmp_path / "data").mkdir()
+        folder = tmp_path / "data"
+        folder.mkdir()
         return self.arguments(folder) | {"cache_dir": tmp_path / "cache", "batch_size": BATCH_SIZE, "num_workers": 0}
 
     @pytest.fixture
@@ -89,22 +90,26 @@ class DataModuleContract:
         loader: Any = make().predict_dataloader()
         for batch in loader:
             for row, index in enumerate(batch["index"].tolist()):
-                if (expected := self.expected(index)) is None:
+                expected = self.expected(index)
+                if expected is None:
                     pytest.skip("expected(index) is not written")
                 for key, value in expected.items():
-                    if isinstance(found := batch[key][row], torch.Tensor):
+                    found = batch[key][row]
+                    if isinstance(found, torch.Tensor):
                         torch.testing.assert_close(found, torch.as_tensor(value), check_dtype=False)
                     else:
                         assert found == value
 
     def test_passes_differ_and_evaluation_does_not(self, make: Make) -> None:
-        train, val = (data := make()).train_dataloader(), data.val_dataloader()
+        data = make()
+        train, val = data.train_dataloader(), data.val_dataloader()
         assert _ids(train) != _ids(train)
         assert _digests(val) == _digests(val) == _digests(make(seed=5).val_dataloader())
 
     def test_a_partial_pass_leaves_a_clean_start(self, make: Make) -> None:
         for name in ("train_dataloader", "val_dataloader"):
-            next(iter(loader := getattr(make(num_workers=2), name)()))
+            loader = getattr(make(num_workers=2), name)()
+            next(iter(loader))
             assert _digests(loader) == _digests(getattr(make(), name)())
 
     def test_the_worker_count_changes_nothing_and_kept_batches_stay(self, make: Make) -> None:
@@ -119,7 +124,8 @@ class DataModuleContract:
             assert plain(data.collate_fn([samples[index] for index in indices])) == plain(data.batch(split, indices))
 
     def test_a_used_dataset_serves_a_new_process(self, make: Make) -> None:
-        expected = plain((data := make()).batch("train", range(BATCH_SIZE)))
+        data = make()
+        expected = plain(data.batch("train", range(BATCH_SIZE)))
         options: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": self.start_method}
         loader = torch.utils.data.DataLoader(data.dataset("train"), BATCH_SIZE, collate_fn=data.collate_fn, **options)
         assert plain(next(iter(loader))) == expected
@@ -144,12 +150,14 @@ class DataModuleContract:
         """The one with the fewest values, but at least two."""
         train = make().dataset("train")
         counts = {name: len(set(train.field(name).tolist())) for name in train.dataset.sample_fields()}
-        if not (varied := [name for name, count in counts.items() if count > 1]):
+        varied = [name for name, count in counts.items() if count > 1]
+        if not varied:
             pytest.skip("the samples have no field that varies")
         return min(varied, key=counts.__getitem__)
 
     def test_fields_agree_with_batches(self, make: Make) -> None:
-        train = (data := make()).dataset("train")
+        data = make()
+        train = data.dataset("train")
         batch = data.batch("train", range(len(train)))
         for name in train.dataset.sample_fields():
             values = data.field("train", name).tolist()
@@ -161,7 +169,8 @@ class DataModuleContract:
 
     def test_a_subset_narrows_training_alone(self, make: Make) -> None:
         whole, part = make(), make(subset=6)
-        assert len(set(ids := _ids(part.train_dataloader()))) == 6 and set(ids) < set(_stored_ids(whole, "train"))
+        ids = _ids(part.train_dataloader())
+        assert len(set(ids)) == 6 and set(ids) < set(_stored_ids(whole, "train"))
         assert _digests(part.val_dataloader()) == _digests(whole.val_dataloader())
         assert _stored_ids(make(subset=[1, 12]), "train") == _stored_ids(whole, "train")[1:13:11]
 
@@ -195,7 +204,8 @@ class DataModuleContract:
             quiet_trainer(max_steps=6).fit(Probe(), make(), ckpt_path=tmp_path / "run/2.ckpt")
 
     def test_a_sample_of_weight_zero_is_never_drawn(self, undivided: Make) -> None:
-        ids = _stored_ids(whole := undivided(), "train")
+        whole = undivided()
+        ids = _stored_ids(whole, "train")
         weights = np.zeros(len(whole.dataset("train").dataset))
         weights[whole.dataset("train").stored_positions(np.array([0, len(ids) - 1]))] = 1
         assert set(_ids(undivided(weights=weights).train_dataloader())) == {ids[0], ids[-1]}
@@ -259,7 +269,8 @@ class DataModuleContract:
         assert list(map(tuple, chain(*predictions))) == _stored_ids(data, "predict")
 
     def test_two_ranks_share_the_steps_of_one_process(self, make: Make, tmp_path: Path) -> None:
-        (data := make(batch_size=BATCH_SIZE // 2)).setup()
+        data = make(batch_size=BATCH_SIZE // 2)
+        data.setup()
         first, second = on_two_ranks(
             partial(fit_and_validate_as_rank, data, tmp_path / "run", 3), self.start_method, tmp_path
         )

@@ -99,9 +99,8 @@ def resident_mode(value: Any) -> bool | str:
 
 def byte_count(name: str, value: Any) -> int:
     """From a number, or a text such as "50GB" or "1.5 GiB". None counts as 0."""
-    if not (
-        found := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) *(?:([kmgt])(i?))?b?", str(value or 0).strip().lower())
-    ):
+    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) *(?:([kmgt])(i?))?b?", str(value or 0).strip().lower())
+    if not (found):
         raise ConfigError(f"{name} takes a number of bytes, or a text such as '50GB', but is {value!r}.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 

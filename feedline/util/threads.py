@@ -62,7 +62,8 @@ def map_on_threads(build: Callable[[Job], Result], jobs: Iterable[Job], workers:
     waiting = iter(jobs)
 
     def submit(count: int) -> None:
-        if group := list(islice(waiting, count)):
+        group = list(islice(waiting, count))
+        if group:
             ahead.append(pool.submit(_run, build, group))
 
     try:

@@ -19,7 +19,8 @@ def walk(trees: Sequence[Any], visit: Visit, name: str, *, keep_tuples: bool = F
 
     Containers come out as from `default_collate`, which turns tuples into lists unless `keep_tuples` is set.
     """
-    if (visited := visit(trees, name)) is not ENTER:
+    visited = visit(trees, name)
+    if visited is not ENTER:
         return visited
     first, below = trees[0], partial(walk, visit=visit, keep_tuples=keep_tuples)
     if isinstance(first, Mapping):
@@ -30,7 +31,8 @@ def walk(trees: Sequence[Any], visit: Visit, name: str, *, keep_tuples: bool = F
         items = {key: below([tree[key] for tree in trees], name=f"{name}[{key!r}]") for key in first}
         if type(first) is dict or not isinstance(first, MutableMapping):
             return items
-        (result := copy.copy(first)).update(items)
+        result = copy.copy(first)
+        result.update(items)
         return result
     if is_dataclass(first):
         instance: Any = copy.copy(first)
@@ -39,7 +41,8 @@ def walk(trees: Sequence[Any], visit: Visit, name: str, *, keep_tuples: bool = F
             object.__setattr__(instance, field.name, value)  # it may be frozen
         return instance
     if isinstance(first, Sequence):
-        if len(lengths := sorted({len(tree) for tree in trees})) > 1:
+        lengths = sorted({len(tree) for tree in trees})
+        if len(lengths) > 1:
             raise DataError(f"{name} is a list of {lengths[0]} and of {lengths[-1]} items. Make it a tensor or array.")
         labels = getattr(first, "_fields", range(len(first)))
         columns = zip(labels, zip(*trees, strict=True), strict=True)

@@ -210,12 +210,14 @@ class ImageDataset(RecordsDataset):
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         """Through the catalog where there is one, so that no batch has to parse these records again."""
-        if (catalog := self._catalog) is None or not len(indices):
+        catalog = self._catalog
+        if catalog is None or not len(indices):
             return self.images.labels(indices)
 
         def read(chunk: np.ndarray) -> Any:
             self.images.check_unchanged()
-            return gathered.labels if (gathered := catalog.gather(chunk)) else self.images.labels(chunk)
+            gathered = catalog.gather(chunk)
+            return gathered.labels if gathered else self.images.labels(chunk)
 
         return np.concatenate(list(scan(read, indices, scanning_threads(), "Reading labels", chunk=4096)))
 

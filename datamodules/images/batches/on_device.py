@@ -106,7 +106,8 @@ class ImageBuilder(DeviceBuilder):
         with fetched(partial(self.dataset.spans, indices)):
             gathered = self.dataset.gather(indices, None, whole=True)
         size = self._stored_shape[2], self._stored_shape[3]
-        if (odd := (gathered.images[:, 1:] != size).any(1)).any():
+        odd = (gathered.images[:, 1:] != size).any(1)
+        if odd.any():
             raise _mixed_sizes(size, gathered.images[odd.argmax(), 1:])
         if gathered.itemsize > self._stored_type.itemsize:
             row = next(row for row in range(len(indices)) if row not in gathered.widened)

@@ -105,15 +105,18 @@ def _as_tiff(pixels: np.ndarray, picture: Picture) -> bytes:
 def class_folders(root: Entry, vocabulary: Vocabulary | None = None) -> tuple[list[Original], list[str]]:
     """The images below each folder of `root`, and the class names, in sorted order unless `vocabulary` gives one."""
     entries = list(root.children())
-    if not (folders := [entry for entry in entries if entry.is_folder]):
+    folders = [entry for entry in entries if entry.is_folder]
+    if not folders:
         raise DataError(f"{root} holds no folders. Put each class's images in a folder named after the class.")
     vocabulary = vocabulary or Vocabulary(folder.name for folder in folders)
     originals, others = [], [entry for entry in entries if not entry.is_folder]
     places: dict[Any, Entry] = {root.identity(): root}
     for folder in folders:
-        if (twin := places.setdefault(folder.identity(), folder)) is not folder:
+        twin = places.setdefault(folder.identity(), folder)
+        if twin is not folder:
             raise DataError(f"{folder} and {twin} are one folder through a link, which would add a class. Remove it.")
-        if (label := vocabulary.number_of(folder.name)) is None:
+        label = vocabulary.number_of(folder.name)
+        if label is None:
             raise DataError(f"{folder} is none of the classes that --classes names. Rename it, or move it away.")
         files = folder.files()
         images = [file for file in files if file.suffix in IMAGE_SUFFIXES]

@@ -177,7 +177,8 @@ def _stylegan_keys(storage: Storage) -> Iterator[bytes]:
     """Each picture is stored at several sizes, and this takes the largest."""
     by_size: dict[int, list[bytes]] = {}
     for key in storage.keys():  # noqa: SIM118
-        if (found := _STYLEGAN_KEY.fullmatch(key)) is None:
+        found = _STYLEGAN_KEY.fullmatch(key)
+        if found is None:
             raise DecodeError(f"StyleGAN2's keys, and also {key!r}")
         if found[1]:
             by_size.setdefault(int(found[1]), []).append(key)

@@ -124,7 +124,8 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
 def _by_names(paths: list[str]) -> Splits:
     held: Splits = {}
     for path in paths:
-        if found := _HUB_SPLIT.match(path):
+        found = _HUB_SPLIT.match(path)
+        if found:
             held.setdefault(found[1], []).append(path)
     words = ((path, split_word_in(_without_classes(path))) for path in paths)
     return held or by_name((path, word) for path, word in words if word)
@@ -150,7 +151,8 @@ def _check_numbered(listing: Listing, chosen: list[str]) -> None:
                 f"{listing} has {count:,} of the {total:,} files {stem}-*. Fetch the others, or give a glob."
             )
     names = Counter(_name_in_set(path) for path in chosen if _NUMBERED.match(path) or path.endswith(".arrow"))
-    if twins := [path for path in chosen if names[_name_in_set(path)] > 1]:
+    twins = [path for path in chosen if names[_name_in_set(path)] > 1]
+    if twins:
         folders = listed(sorted({posixpath.dirname(path) for path in twins}))
         raise DataError(f"{listing} holds that split several times, in {folders}. Give one of those folders.")
 

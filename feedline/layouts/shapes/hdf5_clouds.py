@@ -205,7 +205,8 @@ class HDF5Clouds(ArrayRows):
 
 
 def _count(file: ArrayGroups) -> int:
-    if (data := file.array("data")) is None:
+    data = file.array("data")
+    if data is None:
         raise DecodeError(f"it holds {listed(map(repr, file.names()))}, and no array 'data' of point clouds")
     if len(data.shape) != 3 or data.dtype.kind not in "iuf" or not 3 <= data.shape[2] <= 16 or not data.shape[0]:
         raise DecodeError(f"its 'data' is {data.dtype} {data.shape}, where [clouds, points, 3] was expected")

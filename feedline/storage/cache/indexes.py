@@ -77,10 +77,12 @@ def kept_index(
         build: Returns the index, and whether it is worth keeping.
     """
     file = cache_root(cache_dir) / f"{kind}-{digest_of([_VERSION, identity])}.npz"
-    if (index := _load(file)) and is_current(index):
+    index = _load(file)
+    if index and is_current(index):
         return index
     with _alone(file):
-        if (index := _load(file)) and is_current(index):  # another rank built it while this one waited
+        index = _load(file)
+        if index and is_current(index):  # another rank built it while this one waited
             return index
         index, worth_keeping = build()
         if worth_keeping:

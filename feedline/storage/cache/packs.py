@@ -155,7 +155,9 @@ def _remove_if_replaced(folder: Path, use: Use) -> None:
 
 def check_room(size: float, origin: object, cache_dir: CacheDir) -> None:
     """Before a pack of about this many bytes is written."""
-    if size > (free := shutil.disk_usage(root := cache_root(cache_dir)).free):
+    root = cache_root(cache_dir)
+    free = shutil.disk_usage(root).free
+    if size > free:
         raise ConfigError(
             f"pack=True would write about {amount(size)} for {origin}, and {root} has {amount(free)} free. Set "
             "cache_dir to a folder with room, or set pack=False."
@@ -177,7 +179,8 @@ def _load(folder: Path, stamp: str) -> Pack | None:
 
 
 def _open_again(folder: Path, stamp: str) -> Pack:
-    if pack := _load(folder, stamp):
+    pack = _load(folder, stamp)
+    if pack:
         return pack
     raise StorageError(f"The pack in {folder} has vanished or changed while in use. Restart, and it is built again.")
 

@@ -67,7 +67,8 @@ class Archive(Storage):
         return self._index[0].all_raw()
 
     def get(self, key: bytes) -> Buffer | None:
-        return None if (place := self._place_of(key)) is None else self.unpack(*place)
+        place = self._place_of(key)
+        return None if place is None else self.unpack(*place)
 
     def size(self, key: bytes) -> int:
         return (self._place_of(key) or [0])[0]

@@ -56,7 +56,9 @@ class HDF5File(ArrayGroups):
             name, visited = waiting.popleft(), visited + 1
             check_search(name.count("/"), visited + len(waiting))
             try:
-                if array := self.array(path := posixpath.join(group, name)):
+                path = posixpath.join(group, name)
+                array = self.array(path)
+                if array:
                     found[name] = array
                 else:
                     waiting += (f"{name}/{inner}" for inner in self.names(path))
@@ -75,7 +77,8 @@ class HDF5File(ArrayGroups):
 
     def read(self, path: str, rows: np.ndarray | None = None) -> np.ndarray:
         with self._in_h5py(f"its {path!r} is damaged, or needs a filter that h5py lacks"):
-            array = _described(dataset := self._dataset(path))
+            dataset = self._dataset(path)
+            array = _described(dataset)
             array.check_read(path, prod(array.shape[:1]) if rows is None else len(rows))
             if rows is None:
                 self._check_written(path, dataset)
@@ -99,7 +102,8 @@ class HDF5File(ArrayGroups):
             raise DecodeError(f"its {path!r} was declared, and never written whole")
 
     def _dataset(self, path: str) -> Any:
-        if not isinstance(found := self._find(path), self._h5py.Dataset):
+        found = self._find(path)
+        if not isinstance(found, self._h5py.Dataset):
             raise DecodeError(f"it has no {path!r}")
         return found
 
@@ -114,11 +118,13 @@ class HDF5File(ArrayGroups):
         """One name at a time, as h5py would follow any link on the way."""
         h5py, names, hops = self._h5py, deque([name]), 0
         while names:
-            if (name := names.popleft()) in ("", "."):
+            name = names.popleft()
+            if name in ("", "."):
                 continue
             if not isinstance(found, h5py.Group) or not found.id.links.exists(encoded := name.encode()):
                 return None
-            if (kind := found.id.links.get_info(encoded).type) == h5py.h5l.TYPE_HARD:
+            kind = found.id.links.get_info(encoded).type
+            if kind == h5py.h5l.TYPE_HARD:
                 found = found[name]
             elif kind != h5py.h5l.TYPE_SOFT:
                 raise ElsewhereError(f"its {path!r} is a link to another file, and such links are not followed")

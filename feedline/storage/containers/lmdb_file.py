@@ -55,7 +55,8 @@ def _shared_handle(file: Path) -> "LMDBFile":
 
 def reopen_lmdb(path: Path, name: str | None = None) -> "LMDBFile":
     """For a database that opened during `setup`, so that whatever is wrong now has happened since."""
-    if isinstance(database := result_or_damage(open_lmdb, path), DataError):
+    database = result_or_damage(open_lmdb, path)
+    if isinstance(database, DataError):
         raise StorageError(f"{path} has vanished or changed since setup. {database}")
     return database if name is None else database.named(name)
 
@@ -74,7 +75,8 @@ class LMDBFile(Storage):
         weakref.finalize(self, os.close, self._descriptor)
         self._size = os.fstat(self._descriptor).st_size
         # Read here, as the library's errors do not tell a failed read from a damaged header.
-        if not (header := os.read(self._descriptor, _HEADER_BYTES)):
+        header = os.read(self._descriptor, _HEADER_BYTES)
+        if not header:
             raise DataError(f"{file} is empty (0 bytes). Copy or write the database again.")
         if header[12:16] == _MAGIC:  # after a page number of four bytes
             raise DataError(f"{file} was written on a 32-bit system. Move it with mdb_dump there and mdb_load here.")
@@ -126,7 +128,8 @@ class LMDBFile(Storage):
         return [os.fsdecode(key) for key in keys if self._open_named(key) is not None]
 
     def named(self, name: str) -> "LMDBFile":
-        if (database := self._open_named(os.fsencode(name))) is None:
+        database = self._open_named(os.fsencode(name))
+        if database is None:
             raise DataError(
                 f"{self.path} has no database {name!r}. It has {listed(map(repr, self.named_databases()))}."
             )

@@ -32,7 +32,8 @@ def checked_index(file: Path, page_size: int) -> Index:
         DecodeError: With what is wrong.
     """
     with suppress(IndexError, struct.error):  # an offset led out of the file
-        if (screen := _Screen(file, page_size)).passes():
+        screen = _Screen(file, page_size)
+        if screen.passes():
             keys, key_sizes, places = map(np.concatenate, zip(*screen.leaves, strict=True))
             return {"keys": keys, "keys_sizes": key_sizes.astype(np.int32), "places": places}
     try:
@@ -66,7 +67,8 @@ class _Screen:
         for level in range(depth):
             below = []
             for chunk in self._chunks(pages):
-                if (found := self._visit(chunk, _LEAF if level == depth - 1 else _BRANCH)) is None:
+                found = self._visit(chunk, _LEAF if level == depth - 1 else _BRANCH)
+                if found is None:
                     return False
                 below.append(found[1])
                 leaves += found[0] * (level == depth - 1)
@@ -79,7 +81,8 @@ class _Screen:
 
     def _chunks(self, pages: np.ndarray) -> Iterator[np.ndarray]:
         for start in range(0, len(pages), _PAGES_AT_ONCE):
-            ordered = np.sort(chunk := pages[start : start + _PAGES_AT_ONCE]) * self._page_size
+            chunk = pages[start : start + _PAGES_AT_ONCE]
+            ordered = np.sort(chunk) * self._page_size
             for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > self._page_size) + 1):
                 will_need(self._bytes[run[0] : run[-1] + self._page_size])
             yield chunk

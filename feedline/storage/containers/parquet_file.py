@@ -30,7 +30,8 @@ class ParquetFile(RowGroups):
         self._stream.close()
 
     def columns(self, names: Sequence[str], group: int | None = None) -> Any:
-        if absent := [name for name in names if name not in self.names]:
+        absent = [name for name in names if name not in self.names]
+        if absent:
             raise DecodeError(f"it has no column {absent[0]!r}")
         groups = range(len(self.group_starts) - 1) if group is None else range(group, group + 1)
         arrow = import_extra("pyarrow", extra="tables")

@@ -41,7 +41,8 @@ class RemoteFolder(Storage):
         return RemoteFile(self._url(key)).open(scanning=True)
 
     def open_at_random(self, key: bytes) -> BinaryIO:
-        return (file := RemoteFile(self._url(key))).stretch(0, file.size)
+        file = RemoteFile(self._url(key))
+        return file.stretch(0, file.size)
 
     def size(self, key: bytes) -> int:
         return (self.stamp(key) or [0])[0]

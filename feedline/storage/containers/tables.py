@@ -58,7 +58,8 @@ class Tables:
         self.schemas = [_attempt(path, partial(_schema, each)) for path, each in zip(paths, self._opened, strict=True)]
         self.schema = self.schemas[0]
         for path, schema in zip(paths, self.schemas, strict=True):
-            if (names := schema.names) != self.schema.names:
+            names = schema.names
+            if names != self.schema.names:
                 raise DataError(
                     f"{path} has the columns {names}, and {paths[0]} has {self.schema.names}. Give one set."
                 )
@@ -128,7 +129,8 @@ class Tables:
 
     def place_of(self, row: int) -> tuple[Place, int]:
         """Its file, and its number there."""
-        file, group = self._blocks[block := self._block_of(row)]
+        block = self._block_of(row)
+        file, group = self._blocks[block]
         return self.paths[file], row - int(self._starts[block - (group or 0)])
 
     def read_in_blocks(self) -> Blocks | None:
@@ -199,8 +201,10 @@ class Tables:
         return self._kept.part(key, row - int(self._pieces.starts[key]), partial(self._load, key), size)
 
     def _cell(self, name: str, row: int) -> Any:
-        file, group = self._blocks[block := self._block_of(row)]
-        if isinstance(stored := self._files[file], LocalFile):
+        block = self._block_of(row)
+        file, group = self._blocks[block]
+        stored = self._files[file]
+        if isinstance(stored, LocalFile):
             stored.check_unchanged()
         place = row - int(self._starts[block])
         if group is not None:

@@ -75,7 +75,8 @@ class TarArchive(Archive):
             return [key_of(member.name, self.path) for _, member in near if not member.isdir()]
 
     def open_at_random(self, key: bytes) -> BinaryIO:
-        if (place := self._place_of(key)) is None:
+        place = self._place_of(key)
+        if place is None:
             raise FileNotFoundError
         return self.plain.stretch(place[1], place[0])
 
@@ -181,7 +182,8 @@ def _headers(file: BinaryIO, start: int, end: int) -> Iterator[tarfile.TarInfo]:
                     raise DecodeError(f"it is cut within its member {member.name}")
                 archive.members.clear()  # type: ignore[attr-defined]
                 yield member
-            file.seek(last := archive.offset)
+            last = archive.offset
+            file.seek(last)
     except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         if isinstance(error, DecodeError | DataError):
             raise

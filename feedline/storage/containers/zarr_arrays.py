@@ -40,7 +40,8 @@ def find_arrays(group: Entry) -> dict[str, Entry]:
     found, waiting, visited = {}, [group], 0
     while waiting:
         for child in (each for each in waiting.pop().children() if each.is_folder):
-            check_search((name := child.name_below(group)).count("/"), visited := visited + 1)
+            name = child.name_below(group)
+            check_search(name.count("/"), visited := visited + 1)
             if is_array(child):
                 found[name] = child
             elif (child / ".zgroup").is_file or (child / "zarr.json").is_file or not _holds_chunks(child):
@@ -65,7 +66,8 @@ class ZarrArray(ChunkedArray):
         self.header = next(file for name in _HEADERS if (file := folder / name).is_file)
         self._header_bytes = bytes(self.header.read(_MOST_HEADER_BYTES))
         self._codecs = set(_codec_names(_parsed(self._header_bytes)))
-        if unknown := self._codecs - _CODECS:
+        unknown = self._codecs - _CODECS
+        if unknown:
             raise DecodeError(
                 f"its {self._name!r} needs the codec {min(unknown)!r}, and only codecs for plain numbers and pictures "
                 "are run"
@@ -85,7 +87,8 @@ class ZarrArray(ChunkedArray):
         self.stored.check_read(self._name, len(rows))
         chunks = {name: self._fetch(name) for name in self._chunks_of(rows)}
         present = {name: content for name, content in chunks.items() if content is not None}
-        if cut := next(filter(lambda name: self._is_cut(present[name]), present), None):
+        cut = next(filter(lambda name: self._is_cut(present[name]), present), None)
+        if cut:
             raise DecodeError(f"the chunk {cut} of its {self._name!r} is cut or damaged")
         for name, content in present.items():
             self._check_unpacked(name, content)
@@ -157,11 +160,13 @@ def _codec_names(header: dict[str, Any]) -> Iterator[str]:
     """Format 3 nests the codecs of shards, and may take numcodecs' under a prefix."""
     waiting = [header.get(part) for part in ("compressor", "filters", "codecs", "index_codecs")]
     while waiting:
-        if isinstance(codec := waiting.pop(), list):
+        codec = waiting.pop()
+        if isinstance(codec, list):
             waiting += codec
         elif isinstance(codec, dict):
             yield from (str(codec[field]).removeprefix("numcodecs.") for field in ("id", "name") if field in codec)
-            if isinstance(options := codec.get("configuration"), dict):
+            options = codec.get("configuration")
+            if isinstance(options, dict):
                 waiting += [options.get("codecs"), options.get("index_codecs"), options.get("id")]
         elif codec is not None:
             yield str(codec)

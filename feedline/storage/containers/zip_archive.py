@@ -56,8 +56,10 @@ class ZipArchive(Archive):
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
             raise UnsupportedError(f"a member packed by method {member.compress_type}, where only deflate is read")
         # The local header's lengths may differ from those in the central directory.
-        magic, *lengths = _LOCAL_HEADER.unpack_from(stored := self.span_at(*place).read())
-        end = (header := _LOCAL_HEADER.size + sum(lengths)) + member.compress_size
+        stored = self.span_at(*place).read()
+        magic, *lengths = _LOCAL_HEADER.unpack_from(stored)
+        header = _LOCAL_HEADER.size + sum(lengths)
+        end = header + member.compress_size
         if magic != b"PK\x03\x04" or start + end > self.file.size:
             raise DecodeError("a damaged member")
         packed = io.BytesIO(stored if end <= len(stored) else self.file.read(start, end))

@@ -41,7 +41,8 @@ class _Pace:
 
     def is_slow(self, samples: int = 0) -> bool:
         """Ask once a batch. The system counts what it had to fetch from a disk or a network, for any kind of read."""
-        if (now := perf_counter()) > self._next_look:  # a system call is a twentieth of the quickest batches
+        now = perf_counter()
+        if now > self._next_look:  # a system call is a twentieth of the quickest batches
             self._next_look = now + _SECONDS_BETWEEN_LOOKS
             self._look(needs_two_looks=samples > 0 and not self.was_slow)
         self._samples += samples

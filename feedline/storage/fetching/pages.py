@@ -28,6 +28,7 @@ def will_need(buffer: Any) -> None:
     """Have the system start on all the pages of a stretch of a map."""
     if sys.platform != "win32":
         stretch = np.frombuffer(buffer, np.uint8)
-        end = (start := stretch.ctypes.data) + len(stretch)
+        start = stretch.ctypes.data
+        end = start + len(stretch)
         for place in range(start - start % mmap.PAGESIZE, end, _AT_ONCE):
             _advise(place, min(_AT_ONCE, end - place), mmap.MADV_WILLNEED)

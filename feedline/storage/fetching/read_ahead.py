@@ -65,7 +65,8 @@ class ReadAhead:
             if not (PACE.was_slow or waiting or self._reads_remotely(job[0])):
                 yield job
                 continue
-            waiting.append((job, self._ask(job[0], pool) if (is_slow := self._is_slow(job[0])) else 0))
+            is_slow = self._is_slow(job[0])
+            waiting.append((job, self._ask(job[0], pool) if is_slow else 0))
             most = lead if is_slow and self._usual_size is not None else 0
             while len(waiting) > most or sum(size for _, size in waiting) > MOST_BYTES // processes:
                 lead = min(len(waiting), batches_ahead(processes))

@@ -43,10 +43,12 @@ class Span(NamedTuple):
 
     def read(self) -> Any:
         """What was fetched for this thread's batch, or else what the storage gives now."""
-        if not (at_hand := _at_hand.get()) or self not in at_hand:
+        at_hand = _at_hand.get()
+        if not at_hand or self not in at_hand:
             with Spending("storage"):
                 return self.fetcher.fetch(self.where, self.size)
-        if isinstance(found := at_hand[self], Exception):
+        found = at_hand[self]
+        if isinstance(found, Exception):
             raise at_hand.pop(self)
         return found
 
