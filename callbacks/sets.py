@@ -16,7 +16,9 @@ def named_loaders(trainer: Trainer, role: str, loaders: Any) -> dict[str, Any]:
     loaders = loaders.iterables if isinstance(loaders, CombinedLoader) else loaders
     if isinstance(loaders, Mapping):
         return {str(name): loader for name, loader in loaders.items()}
-    listed = [] if loaders is None else list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+    if loaders is None:
+        return {}
+    listed = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
     data = datamodule_of(trainer)
     if isinstance(data, DataModule) and len(data.split_names(role)) == len(listed):
         return dict(zip(data.split_names(role), listed, strict=True))

@@ -133,7 +133,10 @@ def _by_name(drawn: Any) -> dict[Key, list[Media]]:
     named = {(str(name),): items for name, items in drawn.items()} if isinstance(drawn, Mapping) else {(): drawn}
     media: dict[Key, list[Media]] = {}
     for name, value in named.items():
-        items = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+        if isinstance(value, list | tuple):
+            items = list(value)
+        else:
+            items = [] if value is None else [value]
         types = {type(item) for item in items}
         if len(types) > 1 or not all(issubclass(kind, Media) for kind in types) or (len(items) > 1 and Table in types):
             raise ConfigError(

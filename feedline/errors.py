@@ -53,7 +53,8 @@ class UnsupportedError(DecodeError):
 def listed(names: Iterable[str]) -> str:
     """For a message that says what is there."""
     shown = list(islice(names, _MOST_LISTED + 1))
-    return (", ".join(shown[:_MOST_LISTED]) or "nothing") + " and more" * (len(shown) > _MOST_LISTED)
+    text = ", ".join(shown[:_MOST_LISTED]) or "nothing"
+    return f"{text} and more" if len(shown) > _MOST_LISTED else text
 
 
 def amount(size: float) -> str:

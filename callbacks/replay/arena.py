@@ -51,7 +51,8 @@ class Arena:
         self._repack(int(_rooms(counts).sum()))
 
     def _allocate(self, rooms: np.ndarray) -> np.ndarray:
-        starts = np.array([vacant.pop() if (vacant := self._vacant.get(room)) else -1 for room in rooms.tolist()])
+        vacancies = map(self._vacant.get, rooms.tolist())
+        starts = np.array([vacant.pop() if vacant else -1 for vacant in vacancies])
         if self._end + rooms[starts < 0].sum() > len(self.rows):
             self._repack(int(rooms.sum()))
             starts[:] = -1

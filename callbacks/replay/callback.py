@@ -145,7 +145,8 @@ class ReplayBuffer(Callback):
         self._data, self._streams, self._rank, data.feeder = data, None, trainer.global_rank, self
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.rules.capacity < (batch_size := self._data.batch_size):  # only now, as a BatchSizeFinder may raise it
+        batch_size = self._data.batch_size  # only now, as a BatchSizeFinder may raise it
+        if self.rules.capacity < batch_size:
             raise ConfigError(f"ReplayBuffer's capacity={self.rules.capacity} is below {batch_size=}.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -157,8 +158,10 @@ class ReplayBuffer(Callback):
         self.pool.push(outputs)
         rules, flags, streams = self.rules, outputs["replay"], self._streams
         shown = streams and streams.end_step()
-        if streams and rules.reservoir and (offered := shown if self._shows else next(streams.refills)):
-            self.pool.offer(offered, seed_for_rank(self._data.seed, self._rank))
+        if streams and rules.reservoir:
+            offered = shown if self._shows else next(streams.refills)
+            if offered:
+                self.pool.offer(offered, seed_for_rank(self._data.seed, self._rank))
         retires = rules.max_phase is not None or "done" in flags
         settles = rules.settle_steps is not None and "complete" in flags
         if self.pool.steps == 1 and not (retires or settles or rules.reservoir or (self._shows and not self._keeps)):
@@ -193,7 +196,8 @@ class ReplayBuffer(Callback):
     def _like_entries(self, fresh: Batch) -> Batch:
         """Entries from a checkpoint may be older than a key that the source has gained."""
         kinds, optional = self.pool.store.kinds, self._data.dataset("train").dataset.optional_keys
-        if not kinds or not (gained := set(optional) - kinds.keys()):
+        gained = set(optional) - kinds.keys()
+        if not kinds or not gained:
             return fresh
         return {name: each for name, each in fresh.items() if name not in gained}
 

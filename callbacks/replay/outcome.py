@@ -39,7 +39,8 @@ def read_outcome(outputs: Any, drawn: Batch, count: int, *, prioritized: bool) -
     counts = {name: listed.pop(name) for name in sets}
     for name, each in counts.items():  # a Ragged on a GPU has not been checked yet
         sizes = each.tolist()
-        if sum(sizes) != (rows := sets[name].values.shape[0]) or min(sizes) < 0:
+        rows = sets[name].values.shape[0]
+        if sum(sizes) != rows or min(sizes) < 0:
             raise ConfigError(f"The counts of replay[{name!r}] do not add up to its {rows:,} rows.")
     flags = np.zeros((len(FLAGS), count), bool)
     for name in listed.keys() & FLAGS:

@@ -88,8 +88,11 @@ class Pool:
                 slot, size = self._waiting.popleft()
                 if self._admits(slot, size):
                     self._slots[self._count] = slot
-                    self._count, misses = self._count + 1, 0
-                elif (misses := misses + 1) >= patience:
+                    self._count += 1
+                    misses = 0
+                    continue
+                misses += 1
+                if misses >= patience:
                     raise ConfigError(
                         f"ReplayBuffer dropped {misses:,} fresh samples in a row, as their {self.rules.key!r} was "
                         f"empty or above max_size={self.rules.max_size}. The last had {size:,} rows. Raise max_size."
@@ -112,8 +115,11 @@ class Pool:
             if place >= self.rules.capacity:
                 leaving.append(slot)
                 continue
-            leaving += [self._slots[place]] * is_full
-            self._slots[place], self._count = slot, self._count + (not is_full)
+            if is_full:
+                leaving.append(self._slots[place])
+            else:
+                self._count += 1
+            self._slots[place] = slot
             places.append(place)
         self.store.remove(_array(leaving))
         if self._priorities:

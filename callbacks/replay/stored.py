@@ -52,12 +52,14 @@ def _stored_field(store: Store, slots: np.ndarray) -> Any:
         (store.read, np.ones_like(slots)) if isinstance(store, Dense) else (store.joined, store.counts[slots])
     )
     row_shape = store.rows.shape[1:]
-    values = torch.empty(int(counts.sum()) * (width := prod(row_shape)), dtype=store.rows.dtype)
+    width = prod(row_shape)
+    values = torch.empty(int(counts.sum()) * width, dtype=store.rows.dtype)
     starts = end_to_end(counts) * width
     for part in in_parts(counts * width):
         flat = read(slots[part]).flatten()
         values[starts[part.start] :][: len(flat)] = flat
-    shapes = {count: [*[1] * isinstance(store, Padded), count, *row_shape] for count in np.unique(counts).tolist()}
+    batch_axis = [1] if isinstance(store, Padded) else []
+    shapes = {count: [*batch_axis, count, *row_shape] for count in np.unique(counts).tolist()}
     return {"values": values, "shapes": [shapes[count] for count in counts.tolist()]}
 
 

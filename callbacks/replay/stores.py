@@ -97,7 +97,8 @@ class Padded(Arena, Store):
 
     def read(self, slots: np.ndarray) -> Tensor:
         counts = self.counts[slots]
-        field = self.rows.new_empty((len(slots), longest := int(counts.max()), *self.rows.shape[1:]))
+        longest = int(counts.max())
+        field = self.rows.new_empty((len(slots), longest, *self.rows.shape[1:]))
         if counts.min() < longest:
             field.fill_(self._padding)
         copy_runs(self.rows, self.starts[slots], field.flatten(0, 1), np.arange(len(slots)) * longest, counts)

@@ -50,15 +50,18 @@ class Instructions(NamedTuple):
 
 def read_instructions(source: Path | Mapping[str, Any], taskvars: Sequence[str]) -> Instructions:
     """From a pickle, an LMDB, or the dict that such a pickle holds. `taskvars` holds each episode's."""
-    origin, is_lmdb = source if isinstance(source, Path) else "the dict of instructions", False
+    origin = source if isinstance(source, Path) else "the dict of instructions"
     with reading(origin):
+        is_lmdb = isinstance(source, Path) and (
+            entry_at(source).is_folder or source.suffix.lower() in (".mdb", ".lmdb")
+        )
         if not isinstance(source, Path):
             given = by_taskvar(source)
             stored, fetch = list(given), lambda taskvar: _as_arrays(given[taskvar])
-        elif is_lmdb := (file := entry_at(source)).is_folder or file.suffix in (".mdb", ".lmdb"):
+        elif is_lmdb:
             stored, fetch = _open_lmdb(source)
         else:
-            given = by_taskvar(load_pickled(file.read(MOST_FILE_BYTES)))
+            given = by_taskvar(load_pickled(entry_at(source).read(MOST_FILE_BYTES)))
             stored, fetch = list(given), given.__getitem__
         names = Vocabulary(stored)
         phrasings: list[np.ndarray] = []

@@ -47,8 +47,10 @@ def caption_of(datasets: list[Any], texts: Mapping[str, Sequence[str]], batch: A
     embedding = batch["instr"][sample].float().numpy(force=True)
     for dataset in datasets:
         episode = next((number for number, each in enumerate(dataset.found) if each.taskvar == taskvar), None)
-        known = episode is not None and dataset.instructions
-        if known and (number := dataset.instructions.phrasing_of(episode, embedding)) is not None:
+        if episode is None or not dataset.instructions:
+            return taskvar
+        number = dataset.instructions.phrasing_of(episode, embedding)
+        if number is not None:
             own = texts.get(taskvar, ())
             return f"{taskvar}: {own[number] if number < len(own) else f'phrasing {number}'}"
     return taskvar

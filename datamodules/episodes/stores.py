@@ -139,7 +139,8 @@ class DirectStore(ColumnStorage):
         return all(hashkey(location) in self._reader.cache for location in sound)
 
     def rows(self, sample: int, names: Sequence[str]) -> dict[str, np.ndarray]:
-        rows = self._reader.rows_for_batch(location := self._locations[sample])
+        location = self._locations[sample]
+        rows = self._reader.rows_for_batch(location)
         if not all(np.array_equal(rows[name], column.of(sample)) for name, column in self.columns.items()):
             raise StorageError(f"{location} has changed since setup. Let its writer finish, then restart.")
         return {name: rows[name] for name in names if name in rows}

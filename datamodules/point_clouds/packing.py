@@ -116,7 +116,8 @@ def _of_mesh(contents: Contents, mesh: Mesh) -> Columns:
     else:
         columns = {"points": checked_points(fitted)}
     areas = _areas(fitted, faces)
-    if not areas.sum() > _LEAST_AREA or not (real := _areas(columns["points"], faces) > 0).any():
+    real = _areas(columns["points"], faces) > 0
+    if not areas.sum() > _LEAST_AREA or not real.any():
         raise DecodeError("the mesh has no area")
     table = columns["faces"] = np.empty((real.sum(), 5), np.uint32)
     table[:, :3] = faces[real]

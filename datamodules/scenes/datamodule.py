@@ -176,10 +176,12 @@ class ScenePairDataModule(DataModule):
     def open_dataset(self, source: Any) -> PairDataset:
         if isinstance(source, Configurations):
             origin, content = "The source", checked_configurations(source)
-        elif isinstance(opened := open_scene_file(path := locate(source), self.cache_dir), Configurations):
-            origin, content = str(path), opened
         else:
-            raise DataError(f"{path} holds labelled examples, and is no configuration list. Use SceneDataModule.")
+            path = locate(source)
+            opened = open_scene_file(path, self.cache_dir)
+            if not isinstance(opened, Configurations):
+                raise DataError(f"{path} holds labelled examples, and is no configuration list. Use SceneDataModule.")
+            origin, content = str(path), opened
         return PairDataset(
             scenes=unit_scenes(content, origin),
             ids=content.ids,

@@ -101,7 +101,10 @@ def _read_configurations(origin: str, lines: list[str]) -> Configurations:
 def _check_gaps(origin: str, filled: np.ndarray, is_id: np.ndarray) -> None:
     """Where blank lines part the scenes, they show a lost id, or a row cut so short that it passes for one."""
     gaps, opens = np.diff(filled), is_id[1:]
-    if opens.all() or not opens.any() or np.median(gaps[opens]) <= (usual := np.median(gaps[~opens])):
+    if opens.all() or not opens.any():
+        return
+    usual = np.median(gaps[~opens])
+    if np.median(gaps[opens]) <= usual:
         return
     odd = (gaps > usual) != opens
     if odd.any():

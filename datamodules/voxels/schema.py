@@ -109,7 +109,8 @@ def _room(scene: Entry, stored: Entry, obj_min_rate: float | None) -> tuple[Entr
     """Its surface and its stored input. A scene's ten clouds sample the same surface, so the first will do."""
     places = [(stored, "surface.npz"), (scene, "pointcloud/pointcloud_00.npz"), (scene, "pointcloud.npz")]
     places += [(scene, "models/model_normalized.obj"), (scene, "model.obj")]  # ShapeNet has such lists too
-    surface = next((file for folder, key in places if (file := folder / key).is_file), None) or scene / places[1][1]
+    candidates = [folder / key for folder, key in places]
+    surface = next((file for file in candidates if file.is_file), candidates[1])
     inputs = [each for each in stored.names() if fnmatchcase(each, "pointcloud_*.npz")] if stored.is_folder else []
     if inputs and obj_min_rate is not None:
         inputs = [f"pointcloud_{obj_min_rate}.npz"]
@@ -130,7 +131,10 @@ def _target_folder(targets: Path, group: Path) -> Entry:
 def _target_files(folder: Entry, name: str) -> tuple[Entry, ...]:
     for spelling in (name, name.lstrip("0") or "0"):
         copies: list[Entry] = []
-        while len(copies) < _MOST_COPIES and (copy := folder / f"{spelling}_{len(copies)}.npz").is_file:
+        for number in range(_MOST_COPIES):
+            copy = folder / f"{spelling}_{number}.npz"
+            if not copy.is_file:
+                break
             copies.append(copy)
         if copies or (folder / f"{spelling}.npz").is_file:
             return tuple(copies) or (folder / f"{spelling}.npz",)

@@ -85,8 +85,10 @@ def _write(
                 yield sample
                 continue
             damaged.append(sample)
-            if not skip or len(damaged) == len(originals):
-                raise DataError(f"{sample}{' Or add --skip-damaged.' * (not skip)}")
+            if not skip:
+                raise DataError(f"{sample} Or add --skip-damaged.")
+            if len(damaged) == len(originals):
+                raise DataError(str(sample))
 
     with (
         closing(
@@ -97,5 +99,7 @@ def _write(
         write_lmdb(path, sound(progress), bgr=conversion.bgr, classes=classes)
     for error in damaged:
         print(f"Left out: {as_text(error)}")
-    listed = ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
+    listed = ", ".join(map(repr, classes[:10]))
+    if len(classes) > 10:
+        listed += ", ..."
     print(f"Wrote {len(originals) - len(damaged):,} images to {as_text(path)}, in {len(classes):,} classes: {listed}")

@@ -38,7 +38,8 @@ def decode_audio(content: Encoded) -> Sound:
     if file is not None:
         with file, suppress(soundfile.LibsndfileError):
             check_decoded_size(file.frames * file.channels * 4)
-            samples = np.empty((file.frames, file.channels), kind := sample_type(file))
+            kind = sample_type(file)
+            samples = np.empty((file.frames, file.channels), kind)
             count = file.buffer_read_into(samples.data, kind) if samples.size else 0
             if count < file.frames and file.format != "MP3":
                 least = max(least, file.frames)

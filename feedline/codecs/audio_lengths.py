@@ -42,8 +42,9 @@ def least_frames(stream: BinaryIO) -> int:
         _check_last_page(head, _at(stream, max(size - 2 * _MOST_OGG_PAGE_BYTES, 0), size))
     elif head.startswith(b"fLaC"):
         least = _flac_frames(stream, head, size)
-    elif head.startswith(b"NIST") and (count := _SAMPLE_COUNT.search(head)):
-        least = int(count[1])
+    elif head.startswith(b"NIST"):
+        count = _SAMPLE_COUNT.search(head)
+        least = int(count[1]) if count else 0
     stream.seek(0)
     return least
 
@@ -52,15 +53,21 @@ def least_mp3_frames(content: memoryview) -> int:
     """By walking its frames, as the length that libsndfile gives is a guess from the first."""
     place, count, samples = 0, 0, 0
     while True:
-        place += tag_bytes(content[place:]) if content[place : place + 1] != b"\xff" else 0
+        if content[place : place + 1] != b"\xff":
+            place += tag_bytes(content[place:])
         if content[place : place + 3] == b"TAG":  # between files that were joined
             place += 128
-        elif (frame := _mp3_frame(content[place : place + 3])) and place + frame[0] <= len(content):
-            place, count, samples = place + frame[0], count + 1, frame[1]
-        else:
+            continue
+        frame = _mp3_frame(content[place : place + 3])
+        if not frame or place + frame[0] > len(content):
             break
+        place += frame[0]
+        samples = frame[1]
+        count += 1
+    declared = _XING.match(content)
     # Encoders differ in whether they count the frame that holds the count.
-    if count and (declared := _XING.match(content)) and int.from_bytes(declared[1]) >= count + (place == len(content)):
+    most_declared = count if place == len(content) else count - 1
+    if count and declared and int.from_bytes(declared[1]) > most_declared:
         raise DecodeError(f"it is truncated or damaged after {count:,} of its {int.from_bytes(declared[1]):,} frames")
     return max(count - _MP3_TRIMMED_FRAMES, 0) * samples
 

@@ -41,7 +41,8 @@ def plain_off(text: str) -> str:
     if not header[3]:
         return text
     vertex_count, face_count, rows = int(header[3]), int(header[4]), text[header.end() :].split("\n")[1:-1]
-    if len(rows) < (declared := vertex_count + face_count):
+    declared = vertex_count + face_count
+    if len(rows) < declared:
         raise DecodeError(f"it is cut short: its header counts {declared:,} rows, and {len(rows):,} follow")
     if len(rows) > declared and re.match(r"\d+( +\d+){3}", rows[declared]):
         raise DecodeError(f"its header counts {declared:,} rows, and {len(rows):,} follow")
@@ -67,7 +68,8 @@ def plain_obj(text: str) -> str:
     stored = [what for keyword, what in _OBJ_REFUSED.items() if keyword in keywords]
     if stored:
         raise UnsupportedError(f"it stores {stored[0]}, which is not read. Export it as polygons")
-    if not faces and (stored := [what for keyword, what in _OBJ_NO_CLOUD.items() if keyword in keywords]):
+    stored = [what for keyword, what in _OBJ_NO_CLOUD.items() if keyword in keywords]
+    if stored and not faces:
         raise UnsupportedError(f"it has {stored[0]} and no faces, so it is neither a surface nor a point cloud")
 
     if any("0" in corners for _, corners in faces.values()):
@@ -127,7 +129,10 @@ def _triangles_and_quads(vertex_rows: list[str], faces: list[list[int]]) -> list
 def _in_parts(vertex_rows: list[str], faces: list[list[int]]) -> list[list[Sequence[int]]]:
     """Each face as itself, as triangles if it is concave, or as nothing if it is a line or a point."""
     cut = cut_concave(_coordinates(vertex_rows), faces) if any(len(face) > 3 for face in faces) else {}
-    return [cut[number].tolist() if number in cut else [face] * (len(face) > 2) for number, face in enumerate(faces)]
+    parts: list[list[Sequence[int]]] = [[face] if len(face) > 2 else [] for face in faces]
+    for number, triangles in cut.items():
+        parts[number] = triangles.tolist()
+    return parts
 
 
 def _coordinates(rows: list[str]) -> np.ndarray:

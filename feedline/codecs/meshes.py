@@ -18,8 +18,9 @@ def decode_mesh(content: Encoded, kind: str) -> Shape:
     if kind != "stl" or b"endfacet" in content[:1000].lower():
         text = PLAIN_FORMS[kind](tidy(content))
         content = text.encode()
+    unreadable = f"it is no readable {kind.upper()} file"
     # From memory, so that it opens no material or texture that the file names.
-    with parsing(unreadable := f"it is no readable {kind.upper()} file"):
+    with parsing(unreadable):
         scene = trimesh.load_scene(io.BytesIO(content), kind, process=False, skip_materials=True)
     parts: list[Any] = list(scene.geometry.values())
     meshes = [part for part in parts if len(getattr(part, "faces", ()))]

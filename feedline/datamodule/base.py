@@ -430,7 +430,8 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         self.residency.release()
 
     def on_exception(self, exception: BaseException) -> None:
-        if isinstance(exception, torch.OutOfMemoryError) and (advice := self.residency.advice()):
+        advice = self.residency.advice() if isinstance(exception, torch.OutOfMemoryError) else None
+        if advice:
             exception.add_note(advice)
         DataModule.teardown(self)
 

@@ -54,8 +54,12 @@ def categories(dataset: BatchDataset, name: str, positions: np.ndarray) -> Categ
     codes = np.empty(len(positions), np.int32)
     for start in range(0, len(positions), _CHUNK):
         chunk = read_field(dataset, name, positions[start : start + _CHUNK])
-        if chunk.dtype.kind == "f" and (odd := chunk[~np.isfinite(chunk) | (chunk != chunk.round())]).size:
-            raise ConfigError(f"The field {name!r} holds measurements such as {odd[0]:g}, not classes. Bin it first.")
+        if chunk.dtype.kind == "f":
+            odd = chunk[~np.isfinite(chunk) | (chunk != chunk.round())]
+            if odd.size:
+                raise ConfigError(
+                    f"The field {name!r} holds measurements such as {odd[0]:g}, not classes. Bin it first.",
+                )
         distinct, places = np.unique(chunk, return_inverse=True) if chunk.dtype.kind in "biuf" else (chunk, slice(None))
         found = [numbers.setdefault(value, len(numbers)) for value in distinct.tolist()]
         codes[start : start + _CHUNK] = np.array(found)[places]

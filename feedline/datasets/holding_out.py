@@ -85,7 +85,8 @@ def _partition(size: int, things: str, *, selection: Selection, seed: int) -> di
     """Each split takes a stretch of one random order. The folds share what the test set leaves of it."""
     spans, taken = {}, 0
     for split, fraction in selection.fractions.items():
-        spans[split] = range(taken, taken := taken + round(size * fraction))
+        spans[split] = range(taken, taken + round(size * fraction))
+        taken = spans[split].stop
     if selection.fold:
         number, count = selection.fold
         _check_enough(size - taken, things, count, selection)

@@ -44,7 +44,9 @@ class Splits:
     def missing(self, split: str) -> str | None:
         """The split whose source must be opened before this one can be served, if any."""
         split = self.sources.resolve(split)
-        return None if split in self.opened else "train" if split in self.selection.held_out else split
+        if split in self.opened:
+            return None
+        return "train" if split in self.selection.held_out else split
 
     def stored(self, split: str) -> Split:
         """The split's own samples, whatever `subset` and `overfit` say."""
@@ -193,7 +195,10 @@ class Splits:
             return
         for split in self.opened if added == "train" else [added]:
             own_source = role_of(split) in ("val", "test") and split not in self.selection.held_out
-            if own_source and (warning := shared_values(name, self.opened["train"], split, self.opened[split])):
+            if not own_source:
+                continue
+            warning = shared_values(name, self.opened["train"], split, self.opened[split])
+            if warning:
                 warnings.warn(warning, stacklevel=1)
 
     def _damaged(self, split: str, dataset: BatchDataset, workers: int) -> dict[int, str]:

@@ -85,7 +85,9 @@ class Builders:
         while self._wants_processes() and jobs:
             if self._batch_bytes is None:
                 yield self._first_batch(jobs)
-            elif crew := self._crew():
+                continue
+            crew = self._crew()
+            if crew:
                 yield from self._on_processes(crew, jobs)
         yield from self._in_this_process(jobs.rest())
 

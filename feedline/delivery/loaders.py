@@ -130,7 +130,8 @@ class TrainingLoader(Loader):
         """The stream from the DataModule's cursor on, or from another, as dicts."""
         if cursor is not None:
             return replace(self, stream=replace(self.stream, cursor=cursor)).endless()
-        self.stream.enter(order := self._order())  # now, as a full buffer may not ask for a while
+        order = self._order()
+        self.stream.enter(order)  # now, as a full buffer may not ask for a while
         return self.running.add(self._hand_out(order, order.steps(self.stream.cursor.position)))
 
     def _order(self) -> TrainingOrder:

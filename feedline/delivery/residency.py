@@ -67,7 +67,7 @@ class Residency:
             stored, per_sample = builder.resident_bytes(), _BUILDS_ALIVE * builder.working_bytes()
             needed = stored + batch_size * per_sample
             if needed > allowed:
-                working = f", and {amount(needed - stored)} to build batches" * (stored <= allowed)
+                working = f", and {amount(needed - stored)} to build batches" if stored <= allowed else ""
                 return (
                     f"it needs {amount(stored)}{working}, and may take {amount(max(allowed, 0))} of the "
                     f"{amount(free)} that {'are free' if required else 'the model leaves'}"
@@ -133,5 +133,6 @@ class Residency:
 
 def _log_advice(residency: Callable[[], Residency | None]) -> None:
     alive = residency()
-    if alive and (advice := alive.advice()):
+    advice = alive.advice() if alive else None
+    if advice:
         logging.getLogger("feedline").warning(advice)

@@ -51,7 +51,10 @@ class SelfCheck:
         key = route.name, route.split, route.device.place
         try:
             with closing(route.run(inputs)) as batches:
-                while inputs and (checked := self._next_checked(key, route, batches, inputs.oldest)):
+                while inputs:
+                    checked = self._next_checked(key, route, batches, inputs.oldest)
+                    if not checked:
+                        break
                     yield route.complete(inputs.delivered(), checked.pop())
         finally:
             inputs.rewind()

@@ -95,7 +95,11 @@ def first_difference(batch: Any, expected: Any) -> str | None:
 def _tensor_difference(ours: Tensor, theirs: Tensor) -> Iterator[str]:
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         yield f"is {ours.dtype} {list(ours.shape)} in place of {theirs.dtype} {list(theirs.shape)}"
-    elif not torch.equal(ours, theirs) and (wrong := (ours != theirs) & ~(ours.isnan() & theirs.isnan())).any():
+        return
+    if torch.equal(ours, theirs):
+        return
+    wrong = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+    if wrong.any():
         yield (
             f"differs in {int(wrong.sum()):,} of {wrong.numel():,} values, first {ours[wrong][0].item()!r} in place "
             f"of {theirs[wrong][0].item()!r}"

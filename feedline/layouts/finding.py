@@ -108,9 +108,10 @@ def _open_listing(listing: Listing, request: Request) -> list[Records]:
         parts[0].unread |= chosen_folders.unread
         parts[0].split_name += chosen_folders.name
         _by_rule("splits", parts)
-    elif table := table_of_split(listing, request):
-        return _by_rule("splits", _open_one(table.path, request.inside()))
     else:
+        table = table_of_split(listing, request)
+        if table:
+            return _by_rule("splits", _open_one(table.path, request.inside()))
         parts = [completed(_open_folder(listing, request), request)]
         parts[0].unread |= passed_over
     _warn_of_unread_table(listing, parts[0], request)
@@ -126,8 +127,10 @@ def _open_split_folder(listing: Listing, root: Listing, request: Request) -> Rec
 def _open_folder(listing: Listing, request: Request) -> Records:
     schema = request.schema
     records = schema.open_folder(listing, request)
-    if records is None and (table := listed.table_in(listing)) and listed.may_find_files(listing, request):
-        records = listed.open_table(table, request, listing)
+    if records is None:
+        table = listed.table_in(listing)
+        if table and listed.may_find_files(listing, request):
+            records = listed.open_table(table, request, listing)
     if records is None and listing.count(schema.suffixes):
         records = folders.by_folders(listing, request)
     if records is None:

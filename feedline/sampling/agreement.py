@@ -67,8 +67,9 @@ def first_ranks_seed(own: Mapping[str, Any], *, may_follow: bool) -> int:
     compared = {name: value for name, value in json.loads(posted).items() if name != "seed" or not may_follow}
     refusal = None
     while True:
+        key = f"feedline/stream/{number}"
         try:
-            store.wait([key := f"feedline/stream/{number}"], SECOND_CHANCE if refusal else _PATIENCE)
+            store.wait([key], SECOND_CHANCE if refusal else _PATIENCE)
         except torch.distributed.DistError:
             if refusal:
                 raise refusal from None

@@ -49,7 +49,8 @@ class BlockShuffled(Sampler):
 
     def _plan(self, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
         """The blocks in this epoch's order, and the place at which each would start."""
-        plan = self._plans.get(key := (draws.seed, draws.pass_number))
+        key = draws.seed, draws.pass_number
+        plan = self._plans.get(key)
         if plan is None:
             count = len(self.bounds) - 1
             order = Draws(*key, np.arange(count)).child("blocks").shuffled(count)

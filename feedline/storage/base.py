@@ -70,7 +70,8 @@ class Storage(ABC):
 
     def whole(self, key: bytes, most_bytes: float) -> Buffer:
         """`get`, for a value that must be there, in full and within a limit."""
-        check_size(self.describe(key), size := self.size(key), most_bytes)
+        size = self.size(key)
+        check_size(self.describe(key), size, most_bytes)
         content = self.get(key)
         if content is None:
             raise FileNotFoundError

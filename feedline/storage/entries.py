@@ -207,7 +207,8 @@ class Entry:
 
     def _check_readable(self) -> None:
         if not self.is_file:
-            raise DataError(f"There is no file at {self}{', but a folder' * self.exists}. Check the path.")
+            instead = ", but a folder" if self.exists else ""
+            raise DataError(f"There is no file at {self}{instead}. Check the path.")
 
     def _ask(self, question: Callable[[bytes], Result]) -> Result:
         with reading(self):

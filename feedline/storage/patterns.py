@@ -29,8 +29,8 @@ def expand(source: Any) -> list[Place]:
     """A path, a glob, a brace pattern, several joined by `::`, or a list of these. A path that exists is itself."""
     if isinstance(source, list | tuple):
         paths = [path for each in source for path in expand(each)]
-    elif not is_url(source) and os.path.lexists(path := as_path(source)):
-        paths = [path]
+    elif not is_url(source) and os.path.lexists(as_path(source)):
+        paths = [as_path(source)]
     else:
         patterns = with_escaped_logins(os.fspath(source)).split("::")
         paths = [path for pattern in patterns for path in _matches(pattern)]

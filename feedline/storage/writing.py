@@ -26,7 +26,8 @@ def new_path(path: str | os.PathLike) -> Iterator[Path]:
     with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=scratch_prefix(path), dir=path.parent) as scratch:
-            yield (draft := Path(scratch, path.name))
+            draft = Path(scratch, path.name)
+            yield draft
             refuse_to_overwrite(path)
             draft.rename(path)
 

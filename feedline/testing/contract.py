@@ -120,7 +120,8 @@ class DataModuleContract:
     def test_collated_samples_equal_the_fast_batch(self, make: Make) -> None:
         data = make()
         for split in ("train", "val"):
-            indices = [len(samples := data.dataset(split)) - 1, 0, 1, 0]
+            samples = data.dataset(split)
+            indices = [len(samples) - 1, 0, 1, 0]
             assert plain(data.collate_fn([samples[index] for index in indices])) == plain(data.batch(split, indices))
 
     def test_a_used_dataset_serves_a_new_process(self, make: Make) -> None:
@@ -132,11 +133,11 @@ class DataModuleContract:
 
     def test_a_resume_is_exact(self, make: Make, tmp_path: Path) -> None:
         epoch = len(make().train_dataloader())
-        quiet_trainer(max_steps=epoch + 3, callbacks=[every_step(tmp_path / "run")]).fit(unbroken := Probe(), make())
+        unbroken = Probe()
+        quiet_trainer(max_steps=epoch + 3, callbacks=[every_step(tmp_path / "run")]).fit(unbroken, make())
         for step in (1, epoch, epoch + 1):
-            quiet_trainer(max_steps=epoch + 3).fit(
-                probe := Probe(), make(num_workers=2), ckpt_path=tmp_path / f"run/{step}.ckpt"
-            )
+            probe = Probe()
+            quiet_trainer(max_steps=epoch + 3).fit(probe, make(num_workers=2), ckpt_path=tmp_path / f"run/{step}.ckpt")
             assert probe.trained == unbroken.trained[step:] and torch.equal(probe.weight, unbroken.weight)
 
     def test_a_resume_in_another_order_is_refused(self, make: Make, tmp_path: Path) -> None:
@@ -195,10 +196,10 @@ class DataModuleContract:
         drawn = Counter(values[each] for each in _ids(chain(*[data.train_dataloader()] * 60)))
         assert drawn.total() == 60 * len(values) and len(drawn) == len(set(values.values()))
         assert list(drawn.values()) == pytest.approx([drawn.total() / len(drawn)] * len(drawn), rel=0.25)
-        quiet_trainer(max_steps=6, callbacks=[every_step(tmp_path / "run")]).fit(
-            unbroken := Probe(), make(balance=field)
-        )
-        quiet_trainer(max_steps=6).fit(probe := Probe(), make(balance=field), ckpt_path=tmp_path / "run/2.ckpt")
+        unbroken = Probe()
+        quiet_trainer(max_steps=6, callbacks=[every_step(tmp_path / "run")]).fit(unbroken, make(balance=field))
+        probe = Probe()
+        quiet_trainer(max_steps=6).fit(probe, make(balance=field), ckpt_path=tmp_path / "run/2.ckpt")
         assert probe.trained == unbroken.trained[2:]
         with pytest.raises(ConfigError, match="balance"):
             quiet_trainer(max_steps=6).fit(Probe(), make(), ckpt_path=tmp_path / "run/2.ckpt")
@@ -222,7 +223,8 @@ class DataModuleContract:
     def test_a_checkpoint_loads_weights_only_and_rebuilds_the_module(
         self, make: Make, given: dict[str, Any], tmp_path: Path
     ) -> None:
-        quiet_trainer(max_steps=2, callbacks=[every_step(tmp_path / "run")]).fit(probe := Probe(), make())
+        probe = Probe()
+        quiet_trainer(max_steps=2, callbacks=[every_step(tmp_path / "run")]).fit(probe, make())
         saved = torch.load(tmp_path / "run/1.ckpt", weights_only=True)[DataModule.CHECKPOINT_HYPER_PARAMS_KEY]
         unsaved = {name: value for name, value in given.items() if name not in saved}
         data = self.module.load_from_checkpoint(tmp_path / "run/1.ckpt", **unsaved)
@@ -256,16 +258,20 @@ class DataModuleContract:
             assert processor.restore("label", labels) == [data.classes[label] for label in labels]
 
     def test_the_trainers_debugging_flags(self, make: Make) -> None:
-        quiet_trainer(fast_dev_run=True).fit(probe := Probe(), make(eval_batch_size=1))
+        probe = Probe()
+        quiet_trainer(fast_dev_run=True).fit(probe, make(eval_batch_size=1))
         assert (len(probe.trained), len(probe.evaluated_ids)) == (1, 1)
-        quiet_trainer(overfit_batches=2, max_epochs=2).fit(probe := Probe(), make())
+        probe = Probe()
+        quiet_trainer(overfit_batches=2, max_epochs=2).fit(probe, make())
         assert len(set(probe.trained)) == 2 and probe.trained[:2] == probe.trained[2:]
         limits = {"limit_train_batches": 2, "limit_val_batches": 1, "num_sanity_val_steps": 0}
-        quiet_trainer(max_epochs=2, **limits).fit(probe := Probe(), make(eval_batch_size=1))
+        probe = Probe()
+        quiet_trainer(max_epochs=2, **limits).fit(probe, make(eval_batch_size=1))
         assert probe.trained == _digests(make().train_dataloader())[:4] and len(probe.evaluated_ids) == 2
 
     def test_predict_keeps_the_stored_order(self, make: Make) -> None:
-        predictions: Any = quiet_trainer().predict(Probe(), data := make())
+        data = make()
+        predictions: Any = quiet_trainer().predict(Probe(), data)
         assert list(map(tuple, chain(*predictions))) == _stored_ids(data, "predict")
 
     def test_two_ranks_share_the_steps_of_one_process(self, make: Make, tmp_path: Path) -> None:
@@ -274,13 +280,13 @@ class DataModuleContract:
         first, second = on_two_ranks(
             partial(fit_and_validate_as_rank, data, tmp_path / "run", 3), self.start_method, tmp_path
         )
-        quiet_trainer(max_steps=3, limit_val_batches=0).fit(single := Probe(), make())
+        single = Probe()
+        quiet_trainer(max_steps=3, limit_val_batches=0).fit(single, make())
         assert [sorted(a + b) for a, b in zip(first[0], second[0], strict=True)] == list(
             map(sorted, single.trained_ids)
         )
-        quiet_trainer(max_steps=3, limit_val_batches=0).fit(
-            resumed := Probe(), make(), ckpt_path=tmp_path / "run/1.ckpt"
-        )
+        resumed = Probe()
+        quiet_trainer(max_steps=3, limit_val_batches=0).fit(resumed, make(), ckpt_path=tmp_path / "run/1.ckpt")
         assert resumed.trained == single.trained[1:]
         [metrics] = quiet_trainer().validate(single, make(), verbose=False)
         assert sorted(first[1] + second[1]) == sorted(single.evaluated_ids)

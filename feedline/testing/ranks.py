@@ -26,7 +26,10 @@ def on_ranks(count: int, function: Callable[[], Any], start_method: str, folder:
     ranks = [context.Process(target=_run, args=(function, rank, port, file)) for rank, file in enumerate(files)]
     for rank in ranks:
         rank.start()
-    while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+    while True:
+        codes = [rank.exitcode for rank in ranks]
+        if None not in codes or any(codes) or time.monotonic() >= deadline:
+            break
         time.sleep(0.05)
     for rank in ranks:
         rank.kill()

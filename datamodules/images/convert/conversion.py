@@ -92,8 +92,9 @@ def _as_tiff(pixels: np.ndarray, picture: Picture) -> bytes:
     if picture.depth is Depth.DEEP:
         pixels = (pixels.clip(0, 255) * 257).round().astype(np.uint16)
     is_rgb = len(pixels) == 3 and not picture.has_bands
+    file = io.BytesIO()
     import_extra("tifffile", extra="deep").imwrite(
-        file := io.BytesIO(),
+        file,
         pixels,
         photometric="rgb" if is_rgb else "minisblack",
         planarconfig="separate" if len(pixels) > 1 else None,

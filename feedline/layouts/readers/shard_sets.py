@@ -144,7 +144,7 @@ def _name_in_set(path: str) -> tuple[str, ...]:
 
 def _check_numbered(listing: Listing, chosen: list[str]) -> None:
     """A download may be partial, and a folder may hold several configurations or versions."""
-    series = Counter((found[1], int(found[3])) for path in chosen if (found := _NUMBERED.match(path)))
+    series = Counter((found[1], int(found[3])) for found in map(_NUMBERED.match, chosen) if found)
     for (stem, total), count in series.items():
         if count != total:
             raise DataError(

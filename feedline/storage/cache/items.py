@@ -45,7 +45,8 @@ def label(folder: Path, source: str) -> None:
 def remove_unless_used(item: Path) -> bool:
     """Whether it is gone."""
     with suppress(OSError), ExitStack() as held:
-        if sys.platform != "win32" and (marked := _marked(item)).exists():
+        marked = _marked(item)
+        if sys.platform != "win32" and marked.exists():
             fcntl.flock(held.enter_context(marked.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(item) if item.is_dir() else item.unlink()
     return not item.exists()

@@ -107,7 +107,9 @@ def open_pack(
     names = list(map(str, files))
     look_up(file.path for file in files if isinstance(file.storage, RemoteFolder))
     stamp = digest_of([_VERSION, options, names, [file.stamp() for file in files]])
-    source = source or [names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1), names, options]
+    if not source:
+        others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        source = [names[0] + others, names, options]
     folder = cache_root(cache_dir) / f"{kind}-{digest_of(source)}-{stamp}"
 
     def write(draft: Path) -> Use:

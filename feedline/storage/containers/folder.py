@@ -99,7 +99,7 @@ class Folder(Storage):
 
     def listing(self, folder: bytes) -> dict[bytes, Kind | None]:
         with os.scandir(self._place(folder)) as found:
-            return {each.name: None if each.is_symlink() else FOLDER if each.is_dir() else FILE for each in found}
+            return {each.name: _listed_kind(each) for each in found}
 
     def identity(self, key: bytes) -> Hashable:
         return self._resolved(key)
@@ -118,3 +118,10 @@ class Folder(Storage):
 
     def _resolved(self, key: bytes) -> Path:
         return Path(os.path.realpath(self.describe(key)))
+
+
+def _listed_kind(entry: os.DirEntry[bytes]) -> Kind | None:
+    """None for a link, whose kind a listing does not tell."""
+    if entry.is_symlink():
+        return None
+    return FOLDER if entry.is_dir() else FILE

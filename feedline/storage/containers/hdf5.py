@@ -121,16 +121,18 @@ class HDF5File(ArrayGroups):
             name = names.popleft()
             if name in ("", "."):
                 continue
-            if not isinstance(found, h5py.Group) or not found.id.links.exists(encoded := name.encode()):
+            encoded = name.encode()
+            if not isinstance(found, h5py.Group) or not found.id.links.exists(encoded):
                 return None
             kind = found.id.links.get_info(encoded).type
             if kind == h5py.h5l.TYPE_HARD:
                 found = found[name]
             elif kind != h5py.h5l.TYPE_SOFT:
                 raise ElsewhereError(f"its {path!r} is a link to another file, and such links are not followed")
-            elif (hops := hops + 1) > MOST_DEPTH:
+            elif hops == MOST_DEPTH:
                 raise DecodeError(f"the links of its {path!r} lead in a circle")
             else:
+                hops += 1
                 target = found.id.links.get_val(encoded).decode()
                 found = self._root if target.startswith("/") else found
                 names.extendleft(reversed(target.split("/")))

@@ -158,10 +158,12 @@ class LMDBFile(Storage):
         Raises:
             DecodeError: The pages that hold the value are damaged.
         """
-        if self._located and (self._glances or PACE.was_slow) and (value := self._located.value(key)):
-            if self._glances:
+        if self._located and (self._glances or PACE.was_slow):
+            value = self._located.value(key)
+            if value and self._glances:
                 return value
-            will_need(value)
+            if value:
+                will_need(value)
         try:
             with self._environment.begin(self._database, buffers=True) as transaction:
                 return transaction.get(key)

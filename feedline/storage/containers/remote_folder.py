@@ -34,7 +34,8 @@ class RemoteFolder(Storage):
         return Read(self.describe(where))
 
     def whole(self, key: bytes, most_bytes: float) -> bytes:
-        check_size(self.describe(key), len(content := Span(self, key).read()), most_bytes)
+        content = Span(self, key).read()
+        check_size(self.describe(key), len(content), most_bytes)
         return content
 
     def open(self, key: bytes) -> BinaryIO:

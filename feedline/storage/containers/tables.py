@@ -219,7 +219,8 @@ class Tables:
                 return self._kept.part((name, block), found.row, load, self._sizes[block])
             return found
         cell = self._opened[file].column(name)[place]
-        if hasattr(cell, "get") and cell.is_valid and (inside := cell.get("bytes")) is not None and inside.is_valid:
+        inside = cell.get("bytes") if hasattr(cell, "get") and cell.is_valid else None
+        if inside is not None and inside.is_valid:
             cell = inside
         if hasattr(cell, "as_buffer") and cell.is_valid:
             will_need(cell.as_buffer())

@@ -41,7 +41,8 @@ def find_arrays(group: Entry) -> dict[str, Entry]:
     while waiting:
         for child in (each for each in waiting.pop().children() if each.is_folder):
             name = child.name_below(group)
-            check_search(name.count("/"), visited := visited + 1)
+            visited += 1
+            check_search(name.count("/"), visited)
             if is_array(child):
                 found[name] = child
             elif (child / ".zgroup").is_file or (child / "zarr.json").is_file or not _holds_chunks(child):
@@ -52,10 +53,10 @@ def find_arrays(group: Entry) -> dict[str, Entry]:
 
 
 def is_array(folder: Entry) -> bool:
-    return (folder / ".zarray").is_file or (
-        (header := folder / "zarr.json").is_file
-        and _parsed(header.read(_MOST_HEADER_BYTES)).get("node_type") == "array"
-    )
+    if (folder / ".zarray").is_file:
+        return True
+    header = folder / "zarr.json"
+    return header.is_file and _parsed(header.read(_MOST_HEADER_BYTES)).get("node_type") == "array"
 
 
 class ZarrArray(ChunkedArray):
@@ -63,7 +64,7 @@ class ZarrArray(ChunkedArray):
         if not is_array(folder):
             raise _lost_header(folder.name)
         self.folder, self._name = folder, folder.name
-        self.header = next(file for name in _HEADERS if (file := folder / name).is_file)
+        self.header = next(folder / name for name in _HEADERS if (folder / name).is_file)
         self._header_bytes = bytes(self.header.read(_MOST_HEADER_BYTES))
         self._codecs = set(_codec_names(_parsed(self._header_bytes)))
         unknown = self._codecs - _CODECS

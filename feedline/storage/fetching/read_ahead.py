@@ -51,7 +51,8 @@ class ReadAhead:
 
     def reading(self, indices: np.ndarray) -> AbstractContextManager[None]:
         """The block builds these samples. If nobody has asked for them yet, they are asked for together."""
-        if self._asked and (asked := self._asked.pop((os.getpid(), id(indices)), None)):
+        asked = self._asked.pop((os.getpid(), id(indices)), None)
+        if asked:
             return self._arrived(asked[1])
         if len(indices) > 1 and self._is_slow(indices):
             return self._asked_now(indices)

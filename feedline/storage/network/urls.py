@@ -81,7 +81,8 @@ class Access:
     def of(cls, options: Any, cache_limit: Any) -> "Access":
         if not isinstance(options, Mapping | None):
             raise ConfigError(f"storage_options takes a dict of fsspec's options, but is a {type(options).__name__}.")
-        if options is None and (outer := _access.get(None)):  # made while another source is being opened
+        outer = _access.get(None)
+        if options is None and outer:  # made while another source is being opened
             return replace(outer)
         return cls(options=dict(options or {}), cache_limit=byte_count("cache_limit", cache_limit))
 
