@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,20 @@ def shared_classes(members: list[Member], numbering: Classes) -> Vocabulary | No
         names += unknown
         known = Vocabulary(names)
     return known if names else None
+
+
+def refuse_shared_ids(field: str, values: np.ndarray, sources: np.ndarray, members: list[Member]) -> None:
+    """For `samples_per_class`. Corpora number their speakers and identities alike, so a bare number names nobody."""
+    first_users: dict[Any, Member] = {}
+    for member in members:
+        for value in np.unique(values[sources == member.number]).tolist():
+            other = first_users.setdefault(value, member)
+            if other is not member and str(value).isdecimal():
+                raise ConfigError(
+                    f"Both {other} and {member} have the {field} {value}, and samples_per_class would pair their "
+                    "samples. If these differ, give them different names. If they are the same, give both sources to "
+                    "one module, or balance by 'label' and give CombinedDataModule its classes."
+                )
 
 
 @dataclass(frozen=True, eq=False)

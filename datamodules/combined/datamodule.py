@@ -14,7 +14,7 @@ from feedline.collates import take_samples
 from feedline.datamodule import DataModule
 from feedline.datamodule.by_length import Lengths
 from feedline.datamodule.states import State, data_states
-from feedline.datamodules.combined.classes import Renumbering, shared_classes
+from feedline.datamodules.combined.classes import Renumbering, refuse_shared_ids, shared_classes
 from feedline.datamodules.combined.corpora import Corpora
 from feedline.datamodules.combined.forms import Forms, plain_forms, stored_forms, with_companions
 from feedline.datamodules.combined.members import Member, member_for, members_of, refuse_ignored_arguments, sets_of
@@ -226,6 +226,8 @@ class CombinedDataModule(DataModule):
         return portions_of(self.dataset("train"), self.members, self._sharing_argument or "")
 
     def _new_sampler(self) -> Sampler:
+        if self.selection.samples_per_class:
+            self._refuse_shared_ids()
         if self.mode == "merge":
             return self._merged(super()._new_sampler())
         if self._mix is None or self.overfit is not None:
@@ -236,6 +238,15 @@ class CombinedDataModule(DataModule):
         if self.bucketing.is_on:
             return self.ordering.by_blocks(train, for_buckets(self._portions, shares, weights, self.ordering))
         return interleaved(self._portions, shares, weights, self.ordering)
+
+    def _refuse_shared_ids(self) -> None:
+        field = str(self.selection.balance)
+        if field == "label" and self.numbering.given:
+            return
+        values = self.field("train", field)
+        if field == "label" and self.classes and values.dtype.kind in "iu":
+            values = np.array([*self.classes, ""])[values]  # the last is for samples without a label
+        refuse_shared_ids(field, values, self.field("train", "source"), self.members)
 
     def _merged(self, concatenated: Sampler) -> Merged:
         train = self.dataset("train")

@@ -4,6 +4,7 @@ from typing import Any
 
 import feedline.datamodules as datamodules
 from feedline.datamodule import DataModule
+from feedline.datamodule.meaning import CHANGE_VALUES
 from feedline.datamodule.states import State, data_states, state_among
 from feedline.datamodules.combined.members import Member
 from feedline.errors import ConfigError
@@ -47,20 +48,26 @@ def public_class(module: DataModule) -> str | None:
 
 def rebuilt_modules(checkpoint: dict[str, Any]) -> list[DataModule] | dict[str, DataModule]:
     """The argument `modules`, as it was given. Nothing is imported by a name that the checkpoint holds."""
-    states = next((state["modules"] for state in data_states(checkpoint).values() if "modules" in state), [])
-    if not states or not all(_can_be_rebuilt(state) for state in states):
-        raise ConfigError(
-            "The checkpoint cannot rebuild the mixture's modules: it is from version 0.2 or of no mixture, or a module "
-            "is of a class of your own or was given an object, such as a Dataset or a transform. Pass modules=... too."
-        )
+    mixtures = [state for state in data_states(checkpoint).values() if "modules" in state]
+    states: list[State] = mixtures[0]["modules"] if mixtures else []
+    if not states:
+        raise ConfigError("The checkpoint is from version 0.2 or of no mixture, and has no modules. Pass modules=...")
+    for number, state in enumerate(states):
+        _check_rebuildable(state, repr(state.get("name", number)))
     modules = [getattr(datamodules, state["class"])(**state["arguments"]) for state in states]
     if "name" not in states[0]:
         return modules
     return {state["name"]: module for state, module in zip(states, modules, strict=True)}
 
 
-def _can_be_rebuilt(state: State) -> bool:
-    return state.get("class") in datamodules.__all__ and not state.get("unsaved")
+def _check_rebuildable(state: State, title: str) -> None:
+    """A module does without its transforms, until a loader needs them."""
+    if state.get("class") not in datamodules.__all__:
+        raise ConfigError(f"The checkpoint cannot rebuild module {title}, whose class is your own. Pass modules=...")
+    transforms = {name for names in CHANGE_VALUES.values() for name in names}
+    lost = [name for name in state.get("unsaved", ()) if name not in transforms]
+    if lost:
+        raise ConfigError(f"The checkpoint cannot hold the {lost[0]} of module {title}. Pass modules=...")
 
 
 def _states_in_settings(state: State, count: int) -> list[State]:

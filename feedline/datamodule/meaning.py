@@ -23,7 +23,7 @@ _ENGINE = ("feedline.datamodule.", "feedline.serving.")
 _WEIGHTS_ALONE = (
     "To use its weights on other batches, take them with the model's load_from_checkpoint, and no ckpt_path."
 )
-_CHANGE_VALUES = {"train": ("transform", "augment"), "evaluation": ("eval_transform", "eval_augment", "collate_fn")}
+CHANGE_VALUES = {"train": ("transform", "augment"), "evaluation": ("eval_transform", "eval_augment", "collate_fn")}
 """The arguments that no checkpoint can hold, and without which batches would have the same keys and other values."""
 
 
@@ -183,7 +183,7 @@ class KeepsMeaning(ListsSources):
     def refuse_lost_arguments(self, use: str) -> None:
         """Before a loader is made for "train" or "evaluation"."""
         unsaved = (self._checkpoint or {}).get("unsaved", ())
-        for name in _CHANGE_VALUES[use]:
+        for name in CHANGE_VALUES[use]:
             if name in unsaved and name not in self._chosen and self.hparams.get(name, "given") is None:
                 raise ConfigError(
                     f"The checkpoint was made with {name}, which it cannot hold. Pass that again, or {name}=None to do "

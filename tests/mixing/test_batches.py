@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from feedline import ConfigError, load_processor, pad_collate
 from feedline.datamodules import CombinedDataModule, DatasetDataModule, ImageDataModule, SequenceDataModule
+from feedline.datamodules.combined.states import rebuilt_modules
 from feedline.testing import plain
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support.corpora import TEXTS, write_corpus
@@ -233,7 +234,7 @@ def test_a_wrapped_datasets_tuples_are_named_by_as_tuple():
     assert image.amax((1, 2, 3)).tolist() == [7, 7, 20, 20] and label.tolist() == [0] * 4
 
 
-def test_a_mixture_whose_module_was_given_an_object_asks_for_its_modules(databases):
+def test_a_rebuilt_module_asks_for_its_transform_only_to_train(databases):
     def mixture():
         own = ImageDataModule(train=databases[5], transform=lambda batch: batch)
         return CombinedDataModule(modules=[own, ImageDataModule(train=databases[11])], num_workers=0)
@@ -241,8 +242,10 @@ def test_a_mixture_whose_module_was_given_an_object_asks_for_its_modules(databas
     trainer = quiet_trainer(max_steps=1)
     trainer.fit(Probe(), mixture())
     trainer.save_checkpoint("mixed.ckpt")
-    with pytest.raises(ConfigError, match="Pass modules="):
-        CombinedDataModule.load_from_checkpoint("mixed.ckpt")
+    rebuilt = CombinedDataModule.load_from_checkpoint("mixed.ckpt")
+    assert len(rebuilt.dataset("train")) == 16
+    with pytest.raises(ConfigError, match="In module 0: The checkpoint was made with transform"):
+        rebuilt.train_dataloader()
     assert len(CombinedDataModule.load_from_checkpoint("mixed.ckpt", modules=mixture().modules).dataset("train")) == 16
 
 
@@ -257,3 +260,12 @@ def test_wrapped_keys_that_would_lose_their_meaning_are_refused(key, refusal):
     modules = [DatasetDataModule(train=Named(classes, key)) for classes in (["cat", "dog"], ["dog", "fox"])]
     with pytest.raises(ConfigError, match=refusal):
         CombinedDataModule(modules=modules, num_workers=0).setup()
+
+
+def test_a_wrapped_dataset_cannot_be_rebuilt():
+    data = CombinedDataModule(
+        modules={"pets": DatasetDataModule(train=TensorDataset(torch.zeros(2, 1)))}, num_workers=0
+    )
+    checkpoint = {"CombinedDataModule": data.state_dict()}
+    with pytest.raises(ConfigError, match="cannot hold the train of module 'pets'"):
+        rebuilt_modules(checkpoint)

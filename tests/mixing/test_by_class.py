@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from feedline import ConfigError
-from feedline.datamodules import LMDBDataModule, SequenceDataModule
+from feedline.datamodules import CombinedDataModule, LMDBDataModule, SequenceDataModule
 from feedline.sampling.ranks import Ranks
 from feedline.testing.probe import Probe, every_step, quiet_trainer
 from support.lmdbs import random_images, write_datums
@@ -81,3 +81,19 @@ def test_classes_meet_all_others_on_many_ranks(make):
     order = replace(make(batch_size=6).training_order(), ranks=Ranks(0, 4))
     met = {frozenset(LABELS[index] for index in order.samples(step)[0]) for step in islice(order.steps(0), 300)}
     assert len({pair for pair in met if len(pair) == 2}) == 15
+
+
+def test_numbered_identities_of_two_corpora_are_paired_only_if_they_are_said_to_be_the_same(tmp_path):
+    def mixture(first, second, **options):
+        modules = [
+            LMDBDataModule(train=path, classes=names) for path, names in zip(paths, (first, second), strict=True)
+        ]
+        return CombinedDataModule(modules=modules, balance="label", samples_per_class=2, batch_size=4, **options)
+
+    paths = [write_datums(tmp_path / str(count), random_images(count), [0, 1] * (count // 2)) for count in (8, 10)]
+    for names in (None, ["19", "26"]):
+        with pytest.raises(ConfigError, match="Both module 0 and module 1 have the label (0|19)"):
+            mixture(names, names).train_dataloader()
+    assert len(mixture(["19", "26"], ["19", "26"], classes=["19", "26"]).train_dataloader())
+    for batch in mixture(["a19", "a26"], ["b19", "b26"]).train_dataloader():
+        assert batch["source"][::2].tolist() == batch["source"][1::2].tolist()
