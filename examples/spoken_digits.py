@@ -28,7 +28,8 @@ class SpokenDigits(SequenceDataModule):
 
     def __init__(self, *, root: str | os.PathLike, **options: Any) -> None:
         if options.get("predict"):  # new recordings, which may have any names
-            super().__init__(**options | {"val_fraction": None})
+            options["val_fraction"] = None
+            super().__init__(**options)
             return
         names = [file.stem for file in Path(root).glob("[0-9]_*_*.wav")]
         if not names:

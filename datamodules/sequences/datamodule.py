@@ -183,7 +183,7 @@ class SequenceDataModule(DataModule):
     def statistics(self) -> dict[str, torch.Tensor]:
         """The training split's `input_mean`, `input_std`, `output_mean` and `output_std`, each float32 [D]."""
         dataset: Any = self.whole_training_split().dataset if self.split_names("train") else self.opened_datasets()[0]
-        statistics = {}
+        statistics: dict[str, Any] = {}
         for side in dataset.sides:
             mean, std = Statistics.joined([self._statistics_of(number) for number in side.features])
             statistics |= {f"{side.key}_mean": torch.tensor(mean).float(), f"{side.key}_std": torch.tensor(std).float()}

@@ -1,8 +1,9 @@
 """Sequence batches. A sample is a segment of an utterance, or all of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,14 +55,16 @@ class Plan(NamedTuple):
 
 class SequenceDataset(BatchDataset):
     optional_keys = ("text", "speaker")
-    reconciled_by: ClassVar[Mapping[str, str]] = {
-        "sample rates": "sample_rate",
-        "front ends": "frontend",
-        _TOKEN_IDS: "one tokenizer for all, such as a list of their characters",
-        "the kind of classes": "classes",
-        "shapes": "mono or frontend",
-        "padding": "pad_value and token_pad",
-    }
+    reconciled_by = MappingProxyType(
+        {
+            "sample rates": "sample_rate",
+            "front ends": "frontend",
+            _TOKEN_IDS: "one tokenizer for all, such as a list of their characters",
+            "the kind of classes": "classes",
+            "shapes": "mono or frontend",
+            "padding": "pad_value and token_pad",
+        }
+    )
     tokenizer: Tokenizer | None = None
 
     def __init__(
@@ -188,7 +191,7 @@ class SequenceDataset(BatchDataset):
         return others | values
 
     def _from_pack(self, windows: np.ndarray) -> Batch:
-        batch = {}
+        batch: dict[str, Any] = {}
         for side in self.sides:
             spans, lengths, longest = look_up(windows, side.resolution)
             values = self.preparation.empty(len(windows), longest, side.dim)

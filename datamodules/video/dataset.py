@@ -1,10 +1,10 @@
 """Batches of clips."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,7 +52,7 @@ class VideoDataset(RecordsDataset):
     """Builds `index`, `video`, `video_mask`, `start`, `name`, and what else the records hold."""
 
     optional_keys = ("text",)
-    reconciled_by: ClassVar[Mapping[str, str]] = {"shapes": "frames, eval_clips and crop"}
+    reconciled_by = MappingProxyType({"shapes": "frames, eval_clips and crop"})
 
     def __init__(self, records: Records, videos: Videos, recipe: Recipe, *, keeps_together: bool = True) -> None:
         super().__init__(records)

@@ -145,7 +145,7 @@ def _is_relabelled(table: Entry) -> bool:
     return not len(pairs) == len(folders) == len(numbers)
 
 
-def _hmdb(table: Entry, _: Request) -> Listed:
+def _hmdb(table: Entry, request: Request) -> Listed:
     """Each class has a list, whose numbers are no labels: they give each video's split."""
     label = _HMDB_NAME.sub(r"\1", table.name)
     cells: text_tables.Columns = {"video": [], "label": [], "split": []}

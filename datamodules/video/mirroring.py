@@ -46,7 +46,7 @@ class Mirror:
         return True
 
     def _sided_classes(self, label: torch.Tensor) -> list[int]:
-        numbers = (label > 0).nonzero().flatten().tolist() if label.ndim else [label.item()]
+        numbers = (label > 0).nonzero().flatten().tolist() if label.ndim else [int(label.item())]
         return [number for number in numbers if number in self._twins]
 
 

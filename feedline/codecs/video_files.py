@@ -120,9 +120,9 @@ def refuse_cut(stream: BinaryIO) -> None:
     size, place = stream.seek(0, io.SEEK_END), 0
     stream.seek(0)
     start = stream.read(_START_BYTES)
-    for length, mark in _TRANSPORT_PACKETS:
-        if start[mark::length][:4] == b"GGGG" and size % length:
-            raise DecodeError(f"it is cut, with {size:,} bytes in packets of {length}")
+    for packet_bytes, mark in _TRANSPORT_PACKETS:
+        if start[mark::packet_bytes][:4] == b"GGGG" and size % packet_bytes:
+            raise DecodeError(f"it is cut, with {size:,} bytes in packets of {packet_bytes}")
     length_of = _length_of_flv_part if start.startswith(b"FLV") else _length_of_part
     for _ in range(_MOST_PARTS):
         stream.seek(place)

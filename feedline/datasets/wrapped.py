@@ -1,9 +1,10 @@
 """A user's map-style `Dataset` as a `BatchDataset`, with random numbers of each sample's own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset, Subset, default_collate
@@ -20,7 +21,7 @@ from feedline.workers.worker import place_in_pool
 
 class SeededSamples(BatchDataset):
     thread_safe = False
-    reconciled_by: ClassVar[Mapping[str, str]] = {"shapes": "collate_fn=feedline.pad_collate if lengths vary"}
+    reconciled_by = MappingProxyType({"shapes": "collate_fn=feedline.pad_collate if lengths vary"})
 
     def __init__(self, samples: Any, collate_fn: Callable[..., Any], evaluation_seed: int) -> None:
         self.samples, self._collate_fn, self._evaluation_seed = samples, collate_fn, evaluation_seed

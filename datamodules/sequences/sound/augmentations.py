@@ -136,8 +136,8 @@ def _convolved(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
     blocks[:, :step] = np.pad(samples, (0, count * step - len(samples))).reshape(count, step)
     # NumPy keeps to float32 only where it scales. The caller sets the power anyway.
     spectra = np.fft.rfft(blocks, norm="ortho") * np.fft.rfft(response, size, norm="ortho")
-    blocks = np.fft.irfft(spectra, size, norm="ortho")
+    convolved = np.fft.irfft(spectra, size, norm="ortho")
     joined = np.zeros((count + 1, step), np.float32)
-    joined[:-1] = blocks[:, :step]
-    joined[1:, : len(response)] += blocks[:, step:]
+    joined[:-1] = convolved[:, :step]
+    joined[1:, : len(response)] += convolved[:, step:]
     return joined.ravel()

@@ -18,7 +18,11 @@ from feedline.inspection import Report, Source
 Arguments = dict[str, Any]
 
 _TRAINING = {"random_resized_crop": True, "crop_area": [0.4, 1.0]}
-_INTERPOLATIONS = {Image.NEAREST: "nearest", Image.BILINEAR: "bilinear", Image.BICUBIC: "bicubic"}
+_INTERPOLATIONS = {
+    Image.Resampling.NEAREST: "nearest",
+    Image.Resampling.BILINEAR: "bilinear",
+    Image.Resampling.BICUBIC: "bicubic",
+}
 _CONVNEXT_SQUASHES_FROM = 384
 _DETECTOR_STRIDES = [8, 16, 32]
 _TRIAL_SIZES = ((333, 500), (481, 359), (97, 131))
