@@ -93,6 +93,15 @@ def test_reverberation_is_a_convolution_shifted_back_at_the_same_power(clips, le
         assert np.array_equal(batch["output"][row, : len(clip), 0], clip)
 
 
+def test_an_inverted_response_moves_no_sound(clips):
+    response = np.zeros(1000)
+    response[[30, 900]] = -0.8, 0.1
+    soundfile.write("room.wav", response, 16_000, "FLOAT")
+    batch = augmented(module(Reverb("room.wav", p=1), outputs=CLEAN))
+    for heard, clean in zip(batch["input"], batch["output"], strict=True):
+        assert torch.cosine_similarity(heard, clean, dim=0) < -0.95
+
+
 def test_silence_stays_finite(clips):
     soundfile.write("silence.wav", np.zeros(500), 16_000)
     data = module([Reverb("silence.wav", p=1), AddNoise("silence.wav", p=1)])

@@ -149,6 +149,42 @@ def test_speechbrains_json(indent):
     assert batch["label"].tolist() == [0, 1, 0]
 
 
+SEGMENT = {"wav": "{data_root}/mix/a.wav", "duration": 0.5, "wrd": "a b", "speaker_id": "x"}
+SPEECHBRAIN_SEGMENTS = {
+    "samples.json": json.dumps({"one": SEGMENT | {"start": 2000, "stop": 6000}}),
+    "samples.csv": "ID,duration,wav,start,stop,spk_id,wrd\none,0.5,mix/a.wav,2000,6000,x,a b\n",
+    "options.csv": (
+        "\ufeffID, duration, wav, wav_format, wav_opts, spk_id, wrd\r\n\r\n"
+        "one, 0.5, $data_root/mix/a.wav, wav, start:2000 stop:6000, x, a b\r\n"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPEECHBRAIN_SEGMENTS)
+def test_speechbrains_segments_in_samples(name):
+    write_files(Path(), {name: SPEECHBRAIN_SEGMENTS[name]})
+    batch = whole(SequenceDataModule(train=name))
+    assert values(batch) == [ramps(2000, 6000, 0)]
+    assert (batch["name"], batch["text"], batch["speaker"]) == (["one"], ["a b"], ["x"])
+
+
+def test_speechbrains_segments_in_seconds_must_be_named():
+    write_files(Path(), {"m.json": json.dumps({"one": SEGMENT | {"start": 0.25, "stop": 0.75}})})
+    with pytest.raises(DataError, match="has the column 'start'"):
+        SequenceDataModule(train="m.json").setup()
+    named = SequenceDataModule(train="m.json", columns={"start": "start", "end": "stop"})
+    assert values(whole(named)) == [ramps(2000, 6000, 0)]
+    assert values(whole(SequenceDataModule(train="m.json", columns={"start": None}))) == [ramps(0, 8000, 0)]
+
+
+@pytest.mark.parametrize("options", ["", "start:5 stop:9"])
+def test_speechbrains_csv_gives_its_texts_and_speakers(options):
+    table = f"ID,duration,wav,wav_opts,spk_id,wrd\n1,1.0,s1/a.wav,,x,a\n2,1.0,mix/a.wav,{options},y,b\n"
+    batch = whole(SequenceDataModule(train=write_files(Path(), {"m.csv": table}) / "m.csv"))
+    assert values(batch) == [ramps(0, 8000, 1), ramps(5, 9, 0) if options else ramps(0, 8000, 0)]
+    assert (batch["text"], batch["speaker"]) == (["a", "b"], ["x", "y"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

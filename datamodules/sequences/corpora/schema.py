@@ -101,7 +101,7 @@ class SpeechSchema(Schema):
         if entry.is_folder or (entry.suffix in AUDIO and entry.is_file):
             return None
         records = None
-        if speechbrain.is_manifest(entry):
+        if speechbrain.is_json_manifest(entry) or speechbrain.needs_its_own_reader(entry, request):
             records = speechbrain.open_speechbrain(entry, request, has_inputs=self.has_inputs)
         elif name.endswith(json_manifests.SUFFIXES):
             manifest = json_manifests.json_manifest(entry, request, has_inputs=self.has_inputs)

@@ -1,4 +1,4 @@
-"""SpeechBrain's JSON: one object, with an entry for each utterance's id."""
+"""SpeechBrain's manifests: a JSON object with an entry for each utterance's id, or a CSV file with a row for each."""
 
 import io
 import json
@@ -7,8 +7,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,13 +22,16 @@ from feedline.datamodules.sequences.corpora.targets import with_targets, with_us
 from feedline.datamodules.sequences.headers import kept_headers, read_headers
 from feedline.errors import DataError, listed
 from feedline.layouts.cells import first_value
+from feedline.layouts.columns import titled
 from feedline.layouts.files import Files
 from feedline.layouts.lines import lines_of
 from feedline.layouts.readers.manifests import Manifest, Notes, Row, open_manifest
 from feedline.layouts.readers.paths import named_files
+from feedline.layouts.readers.row_times import RowTimes, row_times
 from feedline.layouts.records import Records
 from feedline.layouts.schema import SPLIT, SPLIT_TITLES, Request
-from feedline.layouts.stretches import Rule
+from feedline.layouts.stretches import Rule, seconds
+from feedline.layouts.text_tables import read_table
 from feedline.storage.cache.indexes import digest_of
 from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import reading
@@ -35,14 +39,21 @@ from feedline.storage.failures import reading
 Item = dict[str, Any]
 
 _START = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')
-_ROOT = re.compile(r"^\{\w+\}[/\\]*")
-"""Such as "{data_root}/", which a recipe fills in."""
-_USUAL = {"text": ("words", "wrd", "transcription", "transcript", "text"), "speaker": ("spk_id", "speaker", "spk")}
+_CSV_HEADER = re.compile(r"\s*ID\s*,\s*duration\s*,", re.IGNORECASE)
+_ROOT = re.compile(r"^(\{\w+\}|\$\w+(?=[/\\]))[/\\]*")
+"""Such as "{data_root}/" or "$data_root/", which a recipe fills in."""
+_OPTION = re.compile(r"\b(start|stop):(\d{1,15})\b")
+"""In a column such as `wav_opts`."""
+_USUAL = {
+    "text": ("words", "wrd", "transcription", "transcript", "text"),
+    "speaker": ("spk_id", "speaker", "spk", "speaker_id"),
+}
+_LEAST_RATE = 4000
 _MOST_SAMPLES = 2**40
 _RATE_OF_UNREAD_FILES = 16_000
 
 
-def is_manifest(file: Entry) -> bool:
+def is_json_manifest(file: Entry) -> bool:
     """A line of JSON Lines may start in the same way, but it is whole, and holds more than objects."""
     if not file.name.lower().removesuffix(".gz").endswith(".json"):
         return False
@@ -57,8 +68,37 @@ def is_manifest(file: Entry) -> bool:
     return len(first) == 1 and all(isinstance(each, dict) for each in whole.values())
 
 
+def needs_its_own_reader(file: Entry, request: Request) -> bool:
+    """Whether a CSV file has placeholders in its paths, or segments in samples, which no other table has."""
+    if not file.name.lower().endswith(".csv"):
+        return False
+    with closing(lines_of(file)) as lines:
+        texts = (text for _, text in lines)
+        header = next(texts, "")
+        if not _CSV_HEADER.match(header):
+            return False
+        line = next(texts, "")
+        titles = [title.strip() for title in header.split(",")]
+        cells = [cell.strip() for cell in line.split(",")]
+        if any(map(_ROOT.match, cells)) or _counts_samples(dict(zip(titles, cells, strict=False)), request):
+            return True
+        return "_opts" in header and any(map(_OPTION.search, chain([line], texts)))
+
+
+def with_its_titles(request: Request, titles: list[str]) -> Request:
+    """For a CSV file that is read as any table is. SpeechBrain's has titles of its own for the text and the speaker."""
+    if not _CSV_HEADER.match(",".join(titles)):
+        return request
+    preferred = {}
+    for key, usual in _USUAL.items():
+        found = titled(titles, usual)
+        if found and not titled(titles, request.schema.titles[key]):
+            preferred[key] = found[0]
+    return replace(request, preferred={**preferred, **request.preferred})
+
+
 def open_speechbrain(file: Entry, request: Request, *, has_inputs: bool) -> Records:
-    entries = _entries(file)
+    entries = _csv_entries(file) if file.suffix == ".csv" else _json_entries(file)
     first = next(iter(entries.values()))
     request = with_usual_targets(request, first)
     holding = [title for title, value in first.items() if _is_audio(_place_of(value)[0])]
@@ -68,15 +108,63 @@ def open_speechbrain(file: Entry, request: Request, *, has_inputs: bool) -> Reco
             f"{file} is laid out as SpeechBrain's manifests are, but its first entry has only "
             f"{listed(map(repr, first))}. Name the key of the audio's path in columns['audio']."
         )
+    counts_samples = _counts_samples(first, request)
+    if counts_samples:
+        entries = {name: _with_segments_in_paths(entry) for name, entry in entries.items()}
+        request = replace(request, columns=request.columns | {"start": None})
+    times = row_times(first, request, file)
+
     notes = Notes("SpeechBrain", label_title=request.named.get("label"))
     locate = partial(named_files, file.parent, request, search=not has_inputs)
-    rows = partial(_rows, entries, own, request)
-    records = open_manifest(Manifest(notes, [file], rows, locate), request)
-    _count_in_seconds(records, request)
+    rows = partial(_rows, entries, own, times, request)
+    state = [own, counts_samples]
+    records = open_manifest(Manifest(notes, [file], rows, locate, state=state), request)
+    if not (times and times.start):
+        _count_in_seconds(records, request)
     return records
 
 
-def _entries(file: Entry) -> dict[str, Item]:
+def _counts_samples(entry: Item, request: Request) -> bool:
+    """Some recipes give `start` and `stop` in seconds. The entry's duration tells which."""
+    if "start" in request.columns:
+        return False
+    start, stop = _whole_number(entry.get("start")), _whole_number(entry.get("stop"))
+    duration = seconds(entry.get("duration"))
+    return start is not None and stop is not None and 0 < duration * _LEAST_RATE <= stop - start
+
+
+def _whole_number(value: Any) -> int | None:
+    return int(value) if re.fullmatch(r"[0-9]{1,15}", str(value)) else None
+
+
+def _with_segments_in_paths(entry: Any) -> Any:
+    """An entry whose `start` and `stop` hold for all its audio, in the form that gives each file its own."""
+    if not isinstance(entry, dict):
+        return entry
+    segment = {key: _whole_number(entry.get(key)) for key in ("start", "stop")}
+    paths = [key for key, value in entry.items() if isinstance(value, str) and _is_audio(value)]
+    return entry | {key: {"file": entry[key], **segment} for key in paths}
+
+
+def _csv_entries(file: Entry) -> dict[str, Item]:
+    columns = read_table(file, _is_audio, ["id", "duration"])
+    if not columns:
+        raise DataError(f"{file} is laid out as SpeechBrain's manifests are, but names no audio files.")
+    entries: dict[str, Item] = {}
+    for cells in zip(*columns.values(), strict=True):
+        name = cells[0]
+        if name in entries:
+            raise DataError(f"{name!r} of {file} repeats an earlier entry. Keep one.")
+        entry = {title: cell or None for title, cell in zip(columns, cells, strict=True)}
+        for title in columns:
+            options = _OPTION.findall(entry.get(f"{title}_opts") or "")
+            if options:
+                entry[title] = {"file": entry[title]} | {key: int(number) for key, number in options}
+        entries[name] = entry
+    return entries
+
+
+def _json_entries(file: Entry) -> dict[str, Item]:
     def once_each(pairs: list[tuple[str, Any]]) -> Item:
         item = dict(pairs)
         if len(item) < len(pairs):
@@ -96,8 +184,8 @@ def _entries(file: Entry) -> dict[str, Item]:
     return entries
 
 
-def _rows(entries: dict[str, Item], own: str, request: Request) -> Iterator[Row]:
-    """Their times count samples."""
+def _rows(entries: dict[str, Item], own: str, times: RowTimes | None, request: Request) -> Iterator[Row]:
+    """Their times count samples, unless `times` names a start."""
     usual = {**_USUAL, "label": ("label",), SPLIT: SPLIT_TITLES}
     keys = [request.names_for(key, usual) for key in request.keys]
     for name, entry in entries.items():
@@ -113,6 +201,8 @@ def _rows(entries: dict[str, Item], own: str, request: Request) -> Iterator[Row]
         targets = {key: _place_of(item.get(request.columns[key])) for key in request.schema.other_files}
         if not row.flaw and any(target[0] and target[1:] != (start, stop) for target in targets.values()):
             row = row._replace(flaw="has target audio with another start or stop than its own. Make them agree")
+        if times:
+            row = times.applied(row, item.get)._replace(name=name)
         yield with_targets(row, {key: target[0] for key, target in targets.items()}, request)
 
 

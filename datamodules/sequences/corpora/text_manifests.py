@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 
 from feedline.codecs import AUDIO
+from feedline.datamodules.sequences.corpora import speechbrain
 from feedline.datamodules.sequences.corpora.targets import with_usual_targets
 from feedline.errors import DataError
 from feedline.layouts.columns import titled
@@ -34,7 +35,8 @@ def open_text_manifest(file: Entry, request: Request, *, has_inputs: bool) -> Re
     manifest = table_manifest(file, request, has_inputs=has_inputs)
     if manifest and manifest.notes.layout == "a table" and not has_inputs:
         with closing(lines_of(file)) as lines:
-            request = with_usual_targets(request, _header_of(next(lines, (0, ""))[1]))
+            titles = _header_of(next(lines, (0, ""))[1])
+        request = speechbrain.with_its_titles(with_usual_targets(request, titles), titles)
         return open_table(file, request)  # which also finds files that are named by less than their paths
     return manifest and open_manifest(manifest, request)
 

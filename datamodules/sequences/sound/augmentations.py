@@ -23,6 +23,9 @@ from feedline.storage.network.urls import current_access
 Source = list[str] | str | os.PathLike
 
 _MOST_DECIBELS = 200
+_INVERTED_FROM = 1.5
+_MOST_RINGING = 40
+"""In samples. A direct path swings both ways for about this long."""
 _MOST_NOISES = 16
 """In one sample. They are repeated where even so many are too short."""
 
@@ -76,7 +79,7 @@ class Reverb(SoundAugmentation):
 
     def _changed(self, samples: np.ndarray, sounds: Sounds, random: Random) -> np.ndarray:
         response = sounds.read(random.randrange(len(sounds)))
-        peak = int(response.argmax())
+        peak = _direct_path(response)
         changed = samples.copy()
         for channel in changed.T:
             heard = _convolved(channel, response[: peak + len(channel)])[peak : peak + len(channel)]
@@ -120,6 +123,15 @@ class AddNoise(SoundAugmentation):
             return samples
         noise *= math.sqrt(_power(samples) / power * 10 ** (-decibels / 10))
         return samples + noise[:, None]
+
+
+def _direct_path(response: np.ndarray) -> int:
+    """Its time: that of the highest sample, as in Kaldi and lhotse. In an inverted response, that is a reflection."""
+    highest, lowest = int(response.argmax()), int(response.argmin())
+    is_inverted = -response[lowest] > _INVERTED_FROM * response[highest]
+    if is_inverted and highest - lowest > _MOST_RINGING:
+        return lowest
+    return highest
 
 
 def _power(samples: np.ndarray) -> float:
