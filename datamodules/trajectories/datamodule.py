@@ -280,9 +280,8 @@ class TrajectoryDataModule(DataModule):
             normalization.scaling(name)  # which refuses to go without statistics
         saved = self.saved_processing
         if dataset is not None and ("train" in self.open_splits.opened or not saved):
-            tasks = set(dataset.frames.tasks.tolist())
             fps = options.rates.of(dataset.episodes[0][0])
-            task = tasks.pop() if len(tasks) == 1 else None
+            task = dataset.frames.only_task
         else:
             fps = options.rates.served or saved.get("fps")
             task = saved.get("task")

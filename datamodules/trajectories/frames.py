@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +89,14 @@ class Frames:
 
     def tasks_at(self, rows: np.ndarray) -> np.ndarray:
         return self.tasks.take(self._index.columns["tasks"].rows.take(rows))
+
+    @cached_property
+    def only_task(self) -> str | None:
+        """The task of all frames, if they have the same. A set may list others, which no chosen episode has."""
+        is_used = np.zeros(len(self.tasks), bool)
+        is_used[self._index.columns["tasks"].rows] = True
+        used = set(self.tasks[is_used].tolist())
+        return used.pop() if len(used) == 1 else None
 
     def texts_at(self, name: str, rows: np.ndarray) -> np.ndarray:
         texts, firsts = self._texts[name]

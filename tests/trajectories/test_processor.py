@@ -159,3 +159,11 @@ def test_restore_refuses_what_it_would_get_wrong(data):
         processor.restore("action", torch.zeros(1, 3, 4), processor(observation(0)))
     with pytest.raises(ConfigError, match="The batch has 2 samples"):
         processor.restore("action", torch.zeros(3, 6), data.batch("train", [0, 1]))
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_the_only_task_that_was_trained_on_need_not_be_given(tmp_path, version):
+    source, _ = made.write_lerobot(tmp_path, version=version, video=False)
+    data = TrajectoryDataModule(train=source, keys=[STATE], episodes=[1, 3])
+    processor = feedline.load_processor(checkpoint_of(data))
+    assert processor({STATE: [0, 0]})["task"] == [TASKS[1]]
