@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.datamodules.trajectories.formats.base import MOST_INDEXED_VALUES
 from feedline.datamodules.trajectories.layout import Layout
-from feedline.datamodules.trajectories.patterns import matches
+from feedline.datamodules.trajectories.patterns import matches, without_case
 from feedline.errors import ConfigError, listed
 from feedline.util.arguments import whole_number
 
@@ -68,16 +68,17 @@ class Arrangement:
     def _origins(self, name: str, layout: Layout, reference: Layout, origin: object) -> list[int]:
         """A number is paired with the one of its name, or where the two keys share no names, with that at its place."""
         [count], [available] = layout.chosen_shape, reference.chosen_shape
-        own, theirs = layout.served_joints, reference.served_joints
-        absolute = _places(f"absolute[{name!r}]", self.absolute.get(name, []), own, count, origin)
+        joints = layout.served_joints or []
+        own, theirs = without_case(joints), without_case(reference.served_joints or [])
+        absolute = _places(f"absolute[{name!r}]", self.absolute.get(name, []), joints, count, origin)
         moving = [place for place in range(count) if place not in absolute]
         pairs = {place: place for place in moving}
         if own and theirs and own != theirs[:count] and any(own[place] in theirs for place in moving):
-            unpaired = [own[place] for place in moving if theirs.count(own[place]) != 1]
+            unpaired = [joints[place] for place in moving if theirs.count(own[place]) != 1]
             if unpaired:
                 raise ConfigError(
                     f"relative cannot pair {listed(map(repr, unpaired))} of {name!r} with one number of "
-                    f"{self.relative[name]!r} in {origin}, which has {theirs}. Name them in absolute."
+                    f"{self.relative[name]!r} in {origin}, which has {reference.served_joints}. Name them in absolute."
                 )
             pairs = {place: theirs.index(own[place]) for place in moving}
         beyond = [place for place, paired in pairs.items() if paired >= available]
@@ -121,12 +122,19 @@ def _places(argument: str, wanted: list[Any], names: list[str] | None, count: in
         if isinstance(each, int):
             found = [each % count] if -count <= each < count else []
         else:
-            found = [place for place, name in enumerate(names or ()) if matches(name, each)]
+            found = _named_places(each, names or [])
         if not found:
             there = f"Its numbers are {names}." if names else f"It has {count} numbers without names: give places."
             raise ConfigError(f"{argument} asks for {each!r}, which {origin} lacks. {there}")
         places += found
     return places
+
+
+def _named_places(pattern: str, names: list[str]) -> list[int]:
+    """A whole name that is spelled exactly takes no other."""
+    if pattern in names:
+        return [place for place, name in enumerate(names) if name == pattern]
+    return [place for place, name in enumerate(names) if matches(name.casefold(), pattern.casefold())]
 
 
 def _by_key(argument: str, given: Any, check: Callable[[str, Any], Any], example: str) -> dict[str, Any]:

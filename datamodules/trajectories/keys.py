@@ -10,7 +10,7 @@ from feedline.datamodules.trajectories.depth import camera_of, is_depth_map
 from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, widest
 from feedline.datamodules.trajectories.joints import joint_names
 from feedline.datamodules.trajectories.layout import Layout
-from feedline.datamodules.trajectories.patterns import matches
+from feedline.datamodules.trajectories.patterns import matches, without_case
 from feedline.datamodules.trajectories.pictures import Pictures
 from feedline.datamodules.trajectories.windows import Rates
 from feedline.errors import ConfigError, DataError, listed
@@ -168,7 +168,7 @@ def _what_there_is(sets: list[EpisodeSet]) -> str:
 def warn_of_other_meanings(sets: list[EpisodeSet], layouts: list[dict[str, Layout]], rates: Rates) -> None:
     """Equal shapes may still stand for other times or other joints."""
     told: dict[str, list[Any]] = {"frames a second": [rates.of(each) for each in sets]}
-    told |= {f"as the numbers of {name!r}": [own[name].served_joints for own in layouts] for name in layouts[0]}
+    told |= {f"as the numbers of {name!r}": _joints_of(name, layouts) for name in layouts[0]}
     for what, values in told.items():
         known = [(value, each.origin) for value, each in zip(values, sets, strict=True) if value]
         other = next((each for each in known if each[0] != known[0][0]), None)
@@ -177,3 +177,7 @@ def warn_of_other_meanings(sets: list[EpisodeSet], layouts: list[dict[str, Layou
                 f"{known[0][1]} has {known[0][0]} {what}, and {other[1]} has {other[0]}. They are mixed as they are.",
                 stacklevel=1,
             )
+
+
+def _joints_of(name: str, layouts: list[dict[str, Layout]]) -> list[list[str]]:
+    return [without_case(own[name].served_joints or []) for own in layouts]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from feedline.datamodules.trajectories.depth import cut_shape, resized_size
 from feedline.datamodules.trajectories.layout import Layout
+from feedline.datamodules.trajectories.patterns import without_case
 from feedline.datamodules.trajectories.recipe import BatchOptions
 from feedline.errors import ConfigError
 from feedline.util.hparams import describe_changes
@@ -28,7 +29,7 @@ def meaning_of(rate: float | None, layouts: Mapping[str, Layout], options: Batch
     if rate and any(step != 0 for steps in options.window.values() for step in steps):
         meaning["the number of frames a second"] = Convention(round(rate, 1) if rate < 10 else round(rate), "fps")
     for name, layout in layouts.items():
-        joints = layout.served_joints
+        joints = without_case(layout.served_joints or [])
         if joints:
             meaning[f"the order of {sorted(joints)} in {name!r}"] = Convention(joints, "joints")
     return meaning

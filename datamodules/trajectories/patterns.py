@@ -1,6 +1,7 @@
 """Names with `*` and `?`, which stand for several keys or joints."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 
@@ -15,6 +16,13 @@ def matches(name: str, pattern: str) -> bool:
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
     return any(matches(name, pattern) for pattern in patterns)
+
+
+def without_case(names: Sequence[str]) -> list[str]:
+    """Joints' names as they are compared. Case counts only where it alone tells two of them apart."""
+    folded = [name.casefold() for name in names]
+    spellings = Counter(name.casefold() for name in set(names))
+    return [plain if spellings[plain] == 1 else name for name, plain in zip(names, folded, strict=True)]
 
 
 def closest_first(patterns: Iterable[str]) -> list[str]:

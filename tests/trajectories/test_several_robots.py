@@ -240,3 +240,21 @@ def test_a_checkpoint_refuses_a_set_of_another_order_or_rate_until_it_is_mended(
     np.testing.assert_allclose(mended.denormalize("action", whole(mended, "test")["action"][0]), expected, atol=1e-5)
     with pytest.raises(ConfigError, match="joints was None"):
         TrajectoryDataModule.load_from_checkpoint(checkpoint, joints={"action": ["y", "x", "gripper"]})
+
+
+@pytest.mark.parametrize(
+    ("action", "state"),
+    [(("x", "y", "Gripper"), ("Y", "X")), (("X", "y", "gripper"), ("y", "x")), (("q", "Q", "gripper"), ("Q", "q"))],
+)
+def test_relative_pairs_joints_whatever_their_case(tmp_path, action, state):
+    robot = named_robot(tmp_path, action, state)
+    data = TrajectoryDataModule(train=robot, relative={"action": STATE}, absolute={"action": ["grip*"]})
+    np.testing.assert_allclose(whole(data)["action"], ACTIONS - np.pad(STATES[:, ::-1], [(0, 0), (0, 1)]))
+
+
+def test_another_case_hides_no_other_order_of_joints(tmp_path):
+    sets = [named_robot(tmp_path / "a"), named_robot(tmp_path / "b", action=("Y", "X", "Gripper"))]
+    with pytest.warns(UserWarning, match="as the numbers of"), pytest.raises(ConfigError, match="Set joints"):
+        TrajectoryDataModule(train=sets).setup()
+    batch = whole(TrajectoryDataModule(train=sets, joints={"action": ["x", "y", "gripper"]}))
+    assert np.array_equal(batch["action"], np.concatenate([ACTIONS, ACTIONS[:, [1, 0, 2]]]))
