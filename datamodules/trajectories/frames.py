@@ -45,6 +45,8 @@ class Frames:
         self.keys = keys = {name: each.key for name, each in served.items() if not each.key.is_text}
         """Those of numbers and pictures, by their names in a batch."""
         self.text_keys = [name for name in served if name not in keys]
+        self.actions = {each.stored_name for name, each in served.items() if _is_action(name, each.stored_name)}
+        """Their stored names."""
         self._columns = {name: str(number) for number, name in enumerate(served)}  # as a pack names its files by them
         self._large = [name for name, key in keys.items() if not key.is_indexed]
         self.tasks = np.array([task for each in episodes.sets for task in each.tasks], object)
@@ -150,13 +152,13 @@ class Frames:
         scanned = {self.stored_names[name]: key for name, key in (self.keys | indexed).items()}
         unresized = {name: self.episodes[0][0].keys[self.stored_names[name]] for name in self._large}
         files = [file for owner, places in self._sets() for file in owner.scanned_files(places, list(scanned))]
-        source, size = self._source(unresized | indexed), len(self.episodes)
+        source = [*self._source(unresized | indexed), sorted(self.actions)]
         return open_pack(
             "trajectory-index-2",
             files,
             self._state(),
             parse,
-            size=size,
+            size=len(self.episodes),
             cache_dir=cache_dir,
             source=source,
             doing="Reading",
@@ -176,6 +178,8 @@ class Frames:
                 if stored_name in values:
                     check_rows(stored_name, len(values[stored_name]), length)
                     rows |= _index_rows(column, stored_name, values[stored_name], keys[stored_name])
+                    if stored_name in self.actions:
+                        _check_finite(stored_name, values[stored_name], rows[column])
         rows["tasks"] = (np.zeros(length) + tasks + self._first_tasks[self.episodes.owners[episode]]).astype(np.int32)
         rows["notes"] = _json_lines(notes)
         return rows
@@ -239,11 +243,17 @@ def _index_rows(column: str, name: str, stored: np.ndarray, key: Key) -> dict[st
             np.array([_as_text(name, each) for each in stored.tolist()], object), return_inverse=True
         )
         return {column: places.astype(np.int32), f"{column}-texts": _json_lines(texts)}
-    values = _converted(name, stored, key)
-    if "action" in name.lower() and not np.isfinite(values).all():
+    return {column: _converted(name, stored, key)}
+
+
+def _is_action(name: str, stored_name: str) -> bool:
+    return "action" in name.lower() or "action" in stored_name.lower()
+
+
+def _check_finite(name: str, stored: np.ndarray, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
         odd = np.argwhere(~np.isfinite(values))[0]
         raise DecodeError(f"its {name!r} is {stored[tuple(odd)]} at frame {odd[0]:,}")
-    return {column: values}
 
 
 def _as_text(name: str, value: object) -> str:

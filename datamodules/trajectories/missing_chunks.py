@@ -19,7 +19,7 @@ def refuse_missing_chunks(frames: Frames) -> None:
         "fill value, which is usually 0. If that is so here, set missing_chunks='fill'."
     )
     for name, problem in problems.items():
-        if "action" in name.lower():
+        if name in frames.actions:
             raise DataError(f"{problem} {advice}")
         if name not in keys or not _is_mostly_zero(name, keys[name]):
             raise DataError(f"{problem} {advice} Or name the other keys in keys.")

@@ -337,3 +337,15 @@ def test_files_that_vanish_in_a_run_are_a_storage_error(format, tmp_path):
     shutil.rmtree(tmp_path / "set")
     with pytest.raises(StorageError, match="vanished"):
         data.batch("train", [10])
+
+
+@pytest.mark.parametrize("naming", [{"rename": {"obs/state": "action"}}, {"columns": {"action": "obs/state"}}])
+def test_a_key_that_is_served_as_an_action_may_not_be_nan(tmp_path, naming):
+    source, _ = made.write_robomimic(tmp_path)
+    replace(source, "data/demo_1/obs/state", with_nan(np.ones((9, 2))))
+    TrajectoryDataModule(train=source, keys=["obs/state"]).setup()  # whose index must not stand in
+    with pytest.raises(DataError, match="demo_1 .*'obs/state' is nan at frame 4"):
+        TrajectoryDataModule(train=source, keys=["action"], **naming).setup()
+    data = TrajectoryDataModule(train=source, keys=["action"], on_error="skip", **naming)
+    served = torch.cat([batch["action"][:, 1] for batch in data.train_dataloader()])
+    assert sorted((-served).tolist()) == [*range(5), *range(14, 24)]
