@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from feedline.datamodules.trajectories.layout import Layout
-from feedline.datamodules.trajectories.patterns import closest_first, is_pattern, matches
+from feedline.datamodules.trajectories.patterns import closest_first, is_pattern, matches, without_next
 from feedline.datamodules.trajectories.scaling import (
     PARTS_OF_MODE,
     Statistics,
@@ -138,9 +138,17 @@ class Normalization:
         self.update({name: {part: each.cpu() for part, each in own.items()} for name, own in state["keys"].items()})
 
     def _entry_of(self, name: str, layout: Layout, picture_dtype: str) -> str | None:
+        """Under patterns `next_obs/x` is scaled as `obs/x` is, unless an entry singles it out."""
         if name in self.asked:
             return name
-        return next((each for each in self._patterns if self._takes(each, name, layout, picture_dtype)), None)
+        earlier = without_next(name)
+        own = [each for each in self._patterns if self._takes(each, name, layout, picture_dtype)]
+        of_earlier = [each for each in self._patterns if self._takes(each, earlier, layout, picture_dtype)]
+        if own and own[0] not in of_earlier:
+            return own[0]
+        if not of_earlier:
+            return None
+        return earlier if earlier in self.asked else of_earlier[0]
 
     def _takes(self, pattern: str, name: str, layout: Layout, picture_dtype: str) -> bool:
         """Whole numbers, such as a frame's index, are scaled only by their own name."""

@@ -1,8 +1,11 @@
-"""Names with `*` and `?`, which stand for several keys or joints."""
+"""Names with `*` and `?`, which stand for several keys or joints, and other names that mean the same."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+
+_NEXT = re.compile(r"(?<![^/.])next[_./]")
 
 
 def is_pattern(name: str) -> bool:
@@ -23,6 +26,11 @@ def without_case(names: Sequence[str]) -> list[str]:
     folded = [name.casefold() for name in names]
     spellings = Counter(name.casefold() for name in set(names))
     return [plain if spellings[plain] == 1 else name for name, plain in zip(names, folded, strict=True)]
+
+
+def without_next(name: str) -> str:
+    """The key that holds this one's values a step earlier, as `obs/x` does for `next_obs/x`. Others are unchanged."""
+    return _NEXT.sub("", name)
 
 
 def closest_first(patterns: Iterable[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """Statistics of the training episodes, as their values are before they are scaled."""
 
-import re
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from feedline.datamodules.trajectories.dataset import TrajectoryDataset
 from feedline.datamodules.trajectories.layout import Layout, beside
+from feedline.datamodules.trajectories.patterns import without_next
 from feedline.datamodules.trajectories.scaling import PARTS_OF_MODE, Statistics, as_statistics, without_noise
 from feedline.errors import DataError
 from feedline.util.indices import evenly_spaced
@@ -21,7 +21,6 @@ SAMPLED_STEPS = 2**20
 _MOST_VALUES_AT_ONCE = 2**23
 _SAMPLED_VALUES = 2**14
 _DECODED_AT_ONCE = 32
-_NEXT = re.compile(r"(?<![^/.])next[_./]")
 
 
 class _Table(NamedTuple):
@@ -61,7 +60,7 @@ def _same_quantity(name: str, layouts: Mapping[str, Layout]) -> list[str]:
     """This key, and any that holds its values one step earlier or later, as robomimic's `next_obs` does."""
 
     def quantity(layout: Layout) -> tuple[object, ...]:
-        return _NEXT.sub("", layout.stored_name), layout.kind, layout.shape, layout.chosen, layout.reference
+        return without_next(layout.stored_name), layout.kind, layout.shape, layout.chosen, layout.reference
 
     own = layouts[name]
     if own.reference is not None:

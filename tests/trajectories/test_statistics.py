@@ -72,6 +72,26 @@ def test_obs_and_next_obs_share_the_statistics_of_both(tmp_path):
     assert np.array_equal(given["next_obs/x"], states[1:] - 1)
 
 
+@pytest.mark.parametrize(
+    ("normalize", "is_scaled"),
+    [
+        ({"obs/*": "min_max"}, True),
+        ({"obs/*": "min_max", "*": "mean_std"}, True),
+        ({"obs/*": "mean_std", "obs/x": "min_max"}, True),
+        ({"obs/*": "min_max", "next*": None}, False),
+        ({"obs/*": "min_max", "obs/x": None}, False),
+    ],
+)
+def test_next_obs_follows_the_pattern_of_obs(tmp_path, normalize, is_scaled):
+    states = np.arange(7.0)[:, None] ** 3
+    path = write_demos(tmp_path / "a.hdf5", obs__x=states[:-1], next_obs__x=states[1:])
+    data = TrajectoryDataModule(train=path, normalize=normalize)
+    loaded = TrajectoryDataModule.load_from_checkpoint(checkpoint_of(data), weights_only=True)
+    expected = states[1:] / 108 - 1 if is_scaled else states[1:]
+    for each in (data, loaded):
+        np.testing.assert_allclose(whole(each)["next_obs/x"], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_rounding_noise_is_constant_and_a_small_motion_is_not(tmp_path, mode):
     odd = np.arange(6) % 2
