@@ -236,7 +236,7 @@ class TrajectoryDataModule(DataModule):
         numbered = [each for each in sharing if for_split(each, self._episodes) is not None]
         if split == "train":  # masks apply only if evaluation takes one of them
             choice = choice._replace(alone=set(sharing) <= {"train", *numbered})
-        found = FoundSets(self.sources[split], choice)
+        found = FoundSets(self.sources[split], choice, fills_chunks=self._fills_chunks)
         is_unchosen = split not in numbered and choice.name is None and not choice.whole
         if split in sharing and is_unchosen and "train" in numbered:
             return remaining_episodes(found, map(self.found, numbered))

@@ -196,10 +196,11 @@ class Frames:
     def _open_pack(self) -> None:
         pieces = self._pieces()
         names = [self.stored_names[name] for name in self._large]
+        fills_chunks = self.episodes.sets[0].shared.fills_chunks
         self.pack = self._options.packing.open(
             "trajectories-1",
             [file for owner, places in self._sets() for file in owner.files(places, names)],
-            self._state(),
+            [*self._state(), fills_chunks],
             partial(parse_each, self._decode_piece, pieces, self._options.workers),
             size=len(pieces),
             source=self._source({name: self.keys[name] for name in self._large}),

@@ -34,3 +34,17 @@ def test_a_measurement_is_no_flag_whatever_its_name(tmp_path):
     zarr.open_group(source).create_array("data/contact_force", data=forces, chunks=(8, 6))
     with pytest.raises(DataError, match="contact_force has no chunk"):
         TrajectoryDataModule(train=source).setup()
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("chunk_rows", [1, 8])
+def test_fill_reaches_large_arrays_and_no_later_run_inherits_it(tmp_path, pack, chunk_rows):
+    source, _ = write_zarr(tmp_path)
+    clouds = np.float32(np.arange(24)[:, None, None] // 8 * np.ones((512, 3)))
+    zarr.open_group(source).create_array("data/cloud", data=clouds, chunks=(chunk_rows, 512, 3))
+    options = {"train": source, "keys": ["cloud"], "pack": pack}
+    for _ in range(2):
+        with pytest.raises(DataError, match="'cloud' is missing.* missing_chunks='fill'"):
+            TrajectoryDataModule(**options).batch("train", range(24))
+        batch = TrajectoryDataModule(**options, missing_chunks="fill").batch("train", range(24))
+        assert np.array_equal(batch["cloud"], clouds)

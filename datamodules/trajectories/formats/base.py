@@ -69,10 +69,12 @@ TEXT = Key((), "str", is_indexed=True)
 
 @dataclass
 class Shared:
-    """What bounds the open files and the memory of all sets of one split together."""
+    """What all sets of one split have in common, such as the bounds of their open files and memory."""
 
     files: OpenFiles = field(default_factory=OpenFiles)
     blocks: BlockCache = field(default_factory=BlockCache)
+    fills_chunks: bool = False
+    """Whether a missing chunk of numbers is meant."""
 
 
 class Scanned(NamedTuple):

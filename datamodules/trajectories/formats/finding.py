@@ -29,13 +29,13 @@ _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 class FoundSets:
     """The sets of one split: in the order given, and within a folder by name, with numbers taken as numbers."""
 
-    def __init__(self, source: Any, choice: SplitChoice) -> None:
+    def __init__(self, source: Any, choice: SplitChoice, *, fills_chunks: bool = False) -> None:
         self.sets: list[EpisodeSet] = []
         self.choices: list[SplitChoice] = []
         """For each set, what is still to be chosen inside it."""
         self.unread: dict[str, str] = {}
         self.leaves_out_splits = False
-        self._shared = Shared()
+        self._shared = Shared(fills_chunks=fills_chunks)
         self._seen: dict[Hashable, Entry] = {}
 
         chosen: dict[Entry, SplitChoice] = {}

@@ -158,9 +158,15 @@ class ZarrBuffer(EpisodeSet):
         first, last = self._starts.searchsorted(rows[[0, -1]], "right") - 1
         with reading(self.describe(first) if first == last else f"episodes {first} to {last} of {self.origin}"):
             values, absent = self._arrays[name].read(rows)
-            if absent:
+            is_picture = self.keys[name].is_picture
+            if absent and is_picture:
                 raise DecodeError(f"the chunk {absent[0]} of its {name!r} is missing")
-            if not self.keys[name].is_picture:
+            if absent and not self.shared.fills_chunks:
+                raise DecodeError(
+                    f"the chunk {absent[0]} of its {name!r} is missing. If Zarr left it unwritten because it holds "
+                    "only the fill value, set missing_chunks='fill'"
+                )
+            if not is_picture:
                 return values
             if (pixels := _as_bytes(values)) is None:
                 raise DecodeError(f"its {name!r} starts as pictures on 0 to 255, and goes on with other values")
