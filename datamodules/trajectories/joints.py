@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.datamodules.trajectories.formats.base import MOST_INDEXED_VALUES
 from feedline.datamodules.trajectories.layout import Layout
-from feedline.datamodules.trajectories.patterns import matches, without_case
+from feedline.datamodules.trajectories.patterns import matches
 from feedline.errors import ConfigError, listed
 from feedline.util.arguments import whole_number
 
@@ -69,7 +69,8 @@ class Arrangement:
         """A number is paired with the one of its name, or where the two keys share no names, with that at its place."""
         [count], [available] = layout.chosen_shape, reference.chosen_shape
         joints = layout.served_joints or []
-        own, theirs = without_case(joints), without_case(reference.served_joints or [])
+        theirs = reference.served_joints or []
+        own = [_spelled_as_in(theirs, joint) for joint in joints]
         absolute = _places(f"absolute[{name!r}]", self.absolute.get(name, []), joints, count, origin)
         moving = [place for place in range(count) if place not in absolute]
         pairs = {place: place for place in moving}
@@ -78,7 +79,7 @@ class Arrangement:
             if unpaired:
                 raise ConfigError(
                     f"relative cannot pair {listed(map(repr, unpaired))} of {name!r} with one number of "
-                    f"{self.relative[name]!r} in {origin}, which has {reference.served_joints}. Name them in absolute."
+                    f"{self.relative[name]!r} in {origin}, which has {theirs}. Name them in absolute."
                 )
             pairs = {place: theirs.index(own[place]) for place in moving}
         beyond = [place for place, paired in pairs.items() if paired >= available]
@@ -128,6 +129,12 @@ def _places(argument: str, wanted: list[Any], names: list[str] | None, count: in
             raise ConfigError(f"{argument} asks for {each!r}, which {origin} lacks. {there}")
         places += found
     return places
+
+
+def _spelled_as_in(names: list[str], joint: str) -> str:
+    if joint in names:
+        return joint
+    return next((name for name in names if name.casefold() == joint.casefold()), joint)
 
 
 def _named_places(pattern: str, names: list[str]) -> list[int]:

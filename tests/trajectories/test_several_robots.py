@@ -252,6 +252,12 @@ def test_relative_pairs_joints_whatever_their_case(tmp_path, action, state):
     np.testing.assert_allclose(whole(data)["action"], ACTIONS - np.pad(STATES[:, ::-1], [(0, 0), (0, 1)]))
 
 
+def test_relative_prefers_a_joint_of_the_same_case(tmp_path):
+    robot = named_robot(tmp_path, action=("Q", "a", "b"), state=("q", "Q"))
+    data = TrajectoryDataModule(train=robot, relative={"action": STATE}, absolute={"action": ["a", "b"]})
+    np.testing.assert_allclose(whole(data)["action"][:, 0], ACTIONS[:, 0] - STATES[:, 1])
+
+
 def test_another_case_hides_no_other_order_of_joints(tmp_path):
     sets = [named_robot(tmp_path / "a"), named_robot(tmp_path / "b", action=("Y", "X", "Gripper"))]
     with pytest.warns(UserWarning, match="as the numbers of"), pytest.raises(ConfigError, match="Set joints"):
