@@ -306,7 +306,7 @@ def test_an_absent_chunk_of_actions_is_refused_at_every_start_unless_it_is_meant
 
 def test_an_absent_chunk_of_other_numbers_is_the_fill_value_with_a_warning(tmp_path):
     source, _ = made.write_zarr(tmp_path)
-    (source / "data/action").rename(source / "data/reward")
+    zarr.open_group(source).create_array("data/reward", data=np.ones((24, 1), np.float32), chunks=(10, 1))
     (source / "data/reward/1.0").unlink()
     with pytest.warns(UserWarning, match="data/reward has no chunk 1.0"):
         assert not TrajectoryDataModule(train=source).batch("train", [12])["reward"].any()
