@@ -347,5 +347,6 @@ def test_a_key_that_is_served_as_an_action_may_not_be_nan(tmp_path, naming):
     with pytest.raises(DataError, match="demo_1 .*'obs/state' is nan at frame 4"):
         TrajectoryDataModule(train=source, keys=["action"], **naming).setup()
     data = TrajectoryDataModule(train=source, keys=["action"], on_error="skip", **naming)
-    served = torch.cat([batch["action"][:, 1] for batch in data.train_dataloader()])
+    with pytest.warns(UserWarning, match="Skipping 9 of the 24"):
+        served = torch.cat([batch["action"][:, 1] for batch in data.train_dataloader()])
     assert sorted((-served).tolist()) == [*range(5), *range(14, 24)]
