@@ -18,6 +18,8 @@ _LOG_SIGNATURE = inspect.signature(LightningModule.log)
 
 @dataclass
 class _Series:
+    """The values that a test has logged under one name, and how they are reduced."""
+
     reduction: str
     logged: bool
     values: list[Any] = field(default_factory=list)
@@ -28,6 +30,8 @@ class _Series:
 
 
 class Collector:
+    """Gathers what a model logs during one test pass."""
+
     def __init__(self, trainer: Trainer, tally: Tally) -> None:
         self._trainer, self._model = trainer, trainer.lightning_module
         self._tally = tally

@@ -11,7 +11,10 @@ from feedline.util.versions import check_version
 
 
 def save_per_rank(trainer: Trainer, state: Any, version: int, *, large: bool = False) -> dict[str, Any]:
-    """Only rank 0 writes the checkpoint, so it collects everyone's state."""
+    """Every rank's state, as a checkpoint holds it.
+
+    Only rank 0 writes the checkpoint, so it collects everyone's state.
+    """
     # After an exception the other ranks may never arrive, and after a spawned run they are gone.
     alone = trainer.state.status == TrainerStatus.INTERRUPTED or not has_peers(trainer)
     gather = to_first_rank if large else from_all_ranks

@@ -66,7 +66,7 @@ def _test_step(trainer: Trainer, *arguments: Any) -> None:
 
 
 def _in_step(trainer: Trainer, loader: Any, waiting: Waiting) -> Iterator[tuple[Any, bool]]:
-    """This rank's batches, and then repeats while another rank has more. With each, whether it is a repeat."""
+    """This rank's batches, and then repeats while another rank has more. Each comes with whether it is a repeat."""
     share = _own_share(trainer, loader)
     batches = islice(loader, share.start, share.stop, share.step)
     while True:
@@ -99,7 +99,7 @@ def _own_share(trainer: Trainer, loader: Any) -> slice:
 
 @contextmanager
 def _averaged_weights(trainer: Trainer) -> Iterator[None]:
-    """Those that validation and checkpoints get. Lightning's callback swaps them in and out in these two hooks."""
+    """Swaps in the averaged weights that validation and checkpoints get, by the two hooks of Lightning's callback."""
     with ExitStack() as undo:
         for averaging in callbacks(trainer):
             if isinstance(averaging, WeightAveraging):

@@ -19,7 +19,7 @@ from feedline.util.run_folder import run_folder
 
 
 def publish_media(trainer: Trainer, media: Mapping[tuple[str, ...], list[Media]], step: int) -> None:
-    """To W&B and TensorBoard, and to files unless W&B is the only logger. A key lists the parts of a name."""
+    """Sends media to W&B and TensorBoard, and to files unless W&B is the only logger. A key lists a name's parts."""
     named = {"/".join(map(safe_name, key)): items for key, items in media.items()}
     wandb_loggers = [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)]
     if not wandb_loggers or len(wandb_loggers) < len(trainer.loggers):

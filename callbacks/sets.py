@@ -12,7 +12,7 @@ from feedline.errors import ConfigError
 
 
 def named_loaders(trainer: Trainer, role: str, loaders: Any) -> dict[str, Any]:
-    """In `dataloader_idx` order. A lone unnamed loader goes by its role, and those of a list by number."""
+    """The loaders by name, in `dataloader_idx` order. A lone unnamed one goes by its role, and a list's by number."""
     loaders = loaders.iterables if isinstance(loaders, CombinedLoader) else loaders
     if isinstance(loaders, Mapping):
         return {str(name): loader for name, loader in loaders.items()}

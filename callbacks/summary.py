@@ -28,6 +28,8 @@ _ADVICE: dict[Stage, str] = {
 
 @dataclass
 class _Window:
+    """The totals since the last summary."""
+
     samples: int = 0
     seconds: float = 0.0
     waited: float = 0.0

@@ -133,7 +133,7 @@ class DatasetDataModule(DataModule):
             )
 
     def _probe(self, samples: Any) -> Probe:
-        """In a worker, if batches are built there: many datasets open their files at the first reading."""
+        """Probes the samples where batches are built, as many datasets open their files at the first reading."""
         if self.workers == 0:
             return probe(samples)
         work = partial(map_in_caller, partial(_probe_job, samples))
@@ -153,7 +153,10 @@ class DatasetDataModule(DataModule):
 
 
 def _start_method_of_program() -> str | None:
-    """None for the platform's default, which any use of `multiprocessing` sets, as a progress bar's does."""
+    """The start method that the program chose.
+
+    None for the platform's default, which any use of `multiprocessing` sets.
+    """
     chosen = multiprocessing.get_start_method(allow_none=True)
     return None if chosen == multiprocessing.get_all_start_methods()[0] else chosen
 

@@ -76,7 +76,7 @@ class ChunkPolicy(LightningModule):
         return {self.action_key: self(batch[self.state_key])}
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
-        """In the stored units, which for PushT are pixels of a 512x512 table."""
+        """Logs the error in the stored units, which for PushT are pixels of a 512x512 table."""
         data: TrajectoryDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
         actions = data.denormalize(self.action_key, batch[self.action_key])
         guesses = {"error": data.denormalize(self.action_key, self.guess(batch))}

@@ -108,6 +108,8 @@ class Classifier(LightningModule):
 
 
 class Residual(nn.Module):
+    """A residual block."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(convolution(width, width), convolution(width, width))

@@ -25,7 +25,7 @@ def add_noise(batch: dict[str, Any], generator: torch.Generator | None = None) -
 
 
 class EnergyModel(LightningModule):
-    """For images on -1 to 1.
+    """A network that gives the energy of images on -1 to 1.
 
     Args:
         pixels: Of an image.

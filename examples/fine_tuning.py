@@ -50,7 +50,7 @@ class FineTuned(LightningModule):
         return class_probabilities(self, self(batch["image"]))
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
-        """With several labels, an image is right if its best class is one of them."""
+        """Logs the accuracy. With several labels, an image is right if its best class is one of them."""
         label, best = batch["label"], self(batch["image"]).argmax(1)
         is_right = best == label if label.ndim == 1 else label.gather(1, best[:, None])
         accuracy = is_right.float().mean()

@@ -109,7 +109,7 @@ class LanguageModel(LightningModule):
         return first.tokenizer
 
     def _continuation(self, prompt: Tensor, tokenizer: Any) -> Tensor:
-        """It ends at any special token, such as the one that closes a turn."""
+        """The tokens after a prompt, up to any special token, such as the one that closes a turn."""
         ends = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
         written = self.network.generate(
             prompt[None],

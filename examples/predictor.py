@@ -14,7 +14,7 @@ from feedline.datamodules import SequenceDataModule
 
 
 class FramePredictor(LightningModule):
-    """Its loss is the squared error over the signal's own power, so silence as a guess scores 1.
+    """A causal network. Its loss is the squared error over the signal's own power, so silence as a guess scores 1.
 
     Args:
         dim: Values in a frame, or audio channels.

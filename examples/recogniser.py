@@ -30,7 +30,7 @@ class Letters:
 
 
 class Recogniser(LightningModule):
-    """It takes mono audio at 16 kHz.
+    """A CTC model for mono audio at 16 kHz.
 
     Args:
         name: A wav2vec 2.0 model with a CTC head, on the Hugging Face Hub or in a folder.
@@ -89,7 +89,7 @@ class Recogniser(LightningModule):
 
 
 def spoken(text: str) -> str:
-    """In upper case and without punctuation, as LibriSpeech writes it."""
+    """The text in upper case and without punctuation, as LibriSpeech writes it."""
     return " ".join("".join(each if each.isalnum() or each == "'" else " " for each in text.upper()).split())
 
 

@@ -43,6 +43,8 @@ class Digits(Dataset):
 
 
 class Learner(LightningModule):
+    """A small classifier of digits."""
+
     def __init__(self, learning_rate: float = 0.003) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -53,7 +55,10 @@ class Learner(LightningModule):
         return self.network(image)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Any]:
-        """With a buffer, the plain keys are the rehearsed samples, and the task at hand comes as `fresh_`."""
+        """Trains on both tasks.
+
+        With a buffer, the plain keys are the rehearsed samples, and the new task's start with `fresh_`.
+        """
         prefixes = ["", "fresh_"] if "fresh_image" in batch else [""]
         images, labels = (torch.cat([batch[prefix + key] for prefix in prefixes]) for key in ("image", "label"))
         loss = functional.cross_entropy(self(images), labels)

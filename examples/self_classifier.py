@@ -28,6 +28,8 @@ def add_state(batch: dict[str, Any], generator: torch.Generator | None = None) -
 
 
 class SelfClassifier(LightningModule):
+    """A cellular automaton in which each pixel votes for a digit."""
+
     def __init__(self, updates: int = 2, learning_rate: float = 0.002) -> None:
         super().__init__()
         self.save_hyperparameters()

@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 
 
 def with_falling_rate(model: LightningModule, optimizer: Optimizer) -> Any:
-    """For `configure_optimizers`: the rate falls in a straight line to zero at the run's last step."""
+    """An optimiser whose rate falls in a straight line to zero at the run's last step, for `configure_optimizers`."""
     steps = int(model.trainer.estimated_stepping_batches)
     return _each_step(torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps))
 
 
 def with_one_cycle(model: LightningModule, optimizer: Optimizer, peak: float | list[float]) -> Any:
-    """For `configure_optimizers`: the rate rises to its peak over a tenth of the run, and then falls."""
+    """An optimiser whose rate rises to its peak over a tenth of the run and then falls, for `configure_optimizers`."""
     steps = max(int(model.trainer.estimated_stepping_batches), 20)
     return _each_step(torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, steps, pct_start=0.1))
 

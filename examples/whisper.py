@@ -22,7 +22,9 @@ IGNORED = -100
 
 
 class Whisper(LightningModule):
-    """It takes `LogMel(style="whisper")`, and to train, the same model's `tokenizer` with `token_pad=-100`.
+    """Fine-tunes Whisper.
+
+    It takes `LogMel(style="whisper")`, and to train, the same model's `tokenizer` with `token_pad=-100`.
 
     Args:
         name: A Whisper model, on the Hugging Face Hub or in a folder.

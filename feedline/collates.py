@@ -74,7 +74,7 @@ def ragged_collate(samples: Sequence[Any]) -> Any:
 
 
 def join_samples(samples: Sequence[Mapping[str, Any]], *, ragged: Collection[str]) -> dict[str, Any]:
-    """For samples that are dicts: the fields named in `ragged` become `Ragged`, and the others are stacked."""
+    """A batch of samples that are dicts. The fields named in `ragged` become `Ragged`, and the others are stacked."""
     columns = {key: [sample[key] for sample in samples] for key in samples[0]}
     return {key: (Ragged.from_sets if key in ragged else default_collate)(items) for key, items in columns.items()}
 
@@ -156,7 +156,7 @@ def _join_scalars(items: Sequence[Any], name: str) -> Any:
 
 
 def _as_tensors(items: Sequence[Any], name: str, *, free_axis: int) -> list[Tensor]:
-    """Of one dtype, and of one shape after `free_axis`."""
+    """The items as tensors of one dtype, and of one shape after `free_axis`."""
     tensors = [item if type(item) is Tensor else _as_tensor(item, name) for item in items]
     shapes = [tuple(tensor.shape) for tensor in tensors]
     ndim, rest = len(shapes[0]), shapes[0][free_axis + 1 :]

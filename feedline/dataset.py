@@ -81,7 +81,7 @@ class BatchDataset(ABC):
         return ()
 
     def read_in_blocks(self) -> Blocks | None:
-        """For a shuffle by blocks: which samples are cheap to read together. From now on they may be read so."""
+        """Which samples are cheap to read together, for a shuffle by blocks. From now on they may be read so."""
         return None
 
     def times_read_at_random(self) -> float:
@@ -145,14 +145,17 @@ class BatchDataset(ABC):
 
 
 def user_code_of(dataset: BatchDataset) -> list[Any]:
-    """With the dataset itself, if its class is the user's."""
+    """The user's code that a dataset runs, with the dataset itself if its class is the user's."""
     if type(dataset).__module__.startswith("feedline."):
         return dataset.user_code()
     return [*dataset.user_code(), dataset]
 
 
 def device_builder_of(dataset: BatchDataset) -> type[DeviceBuilder] | None:
-    """None also for a subclass that changes `build`, whose batches the inherited builder would not give."""
+    """A dataset's device builder.
+
+    A subclass that changes `build` has none, as the inherited one would give other batches.
+    """
     owner = next(each for each in type(dataset).__mro__ if {"build", "device_builder"} & vars(each).keys())
     return dataset.device_builder if "device_builder" in vars(owner) else None
 
@@ -170,7 +173,7 @@ def fingerprinted(size: int) -> np.ndarray:
 
 
 def fingerprint_of(*arrays: np.ndarray | FingerprintedRows) -> str:
-    """From the shapes, and rows spread over each array."""
+    """A digest of the arrays' shapes, and of rows spread over each."""
     digest = hashlib.blake2b(digest_size=8)
     for array in arrays:
         if not isinstance(array, FingerprintedRows):

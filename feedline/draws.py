@@ -87,7 +87,7 @@ def pick_subset(size: int, count: int, seed: int, *, after: int = 0) -> np.ndarr
 
 
 def seed_for_rank(seed: int, rank: int) -> int:
-    """For draws that each rank makes on its own."""
+    """The seed of the draws that each rank makes on its own."""
     return int(_integers(seed & _SEED_MASK, 0, _RANK, np.array([rank]), _SEED_MASK)[0])
 
 
@@ -118,7 +118,10 @@ def _uniform(seed: int, pass_number: int, slots: np.ndarray, count: int) -> np.n
 
 @jit
 def _offsets(seed: int, pass_number: int, slots: np.ndarray) -> np.ndarray:
-    """Of 22 bits, so that a float holds their sum with any position below two billion."""
+    """A random fraction for each slot.
+
+    It has 22 bits, so that a float holds its sum with any position below two billion.
+    """
     key, values = _key(seed, pass_number, _WITHIN), np.empty(len(slots))
     for row in range(len(slots)):
         values[row] = np.int64(_absorb(key, slots[row]) & np.uint64(2**22 - 1)) * 2.0**-22

@@ -51,7 +51,7 @@ class UnsupportedError(DecodeError):
 
 
 def listed(names: Iterable[str]) -> str:
-    """For a message that says what is there."""
+    """The first few names, for a message that says what is there."""
     shown = list(islice(names, _MOST_LISTED + 1))
     text = ", ".join(shown[:_MOST_LISTED]) or "nothing"
     return f"{text} and more" if len(shown) > _MOST_LISTED else text

@@ -23,7 +23,7 @@ _BOX_DRAWS = _WINDOW_DRAWS + 2 * _BOX_ATTEMPTS
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
-    """By default it keeps every pixel where it is."""
+    """How an image is resized, padded, cropped and mirrored. By default every pixel stays where it is."""
 
     resize: Size | None = None
     keep_aspect: bool = False
@@ -38,14 +38,14 @@ class Geometry:
 
     @staticmethod
     def of(*, resize: Any, keep_aspect: bool | str, crop: Any, mirror: bool = False, **others: Any) -> "Geometry":
-        """From a DataModule's arguments of the same names."""
+        """The geometry of a DataModule's arguments of the same names."""
         kind = Letterbox if one_of("keep_aspect", keep_aspect, (False, True, "pad")) == "pad" else Geometry
         resize, crop = as_size("resize", resize), as_size("crop", crop)
         return kind(resize=resize, keep_aspect=bool(keep_aspect), crop=crop, mirror=bool(mirror), **others)
 
     @staticmethod
     def from_settings(settings: Mapping[str, Any]) -> "Geometry":
-        """For evaluation, from a mapping that holds what `settings()` gave."""
+        """Evaluation's geometry, from a mapping that holds what `settings()` gave."""
         return Geometry.of(**{name: settings[name] for name in Geometry().settings()})
 
     def settings(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Geometry:
 
     @property
     def output_size(self) -> Size | None:
-        """None where images keep their stored size."""
+        """The size of the batch's images, or None where they keep their stored size."""
         return self.crop or self.resize
 
     def resamples(self, training: bool) -> bool:
@@ -202,7 +202,7 @@ class Placement(NamedTuple):
 
 
 def _borders(stored: int, resized: int, first: int, count: int) -> np.ndarray:
-    """Before each stored border, how many of the window's pixels have their centre."""
+    """How many of the window's pixels have their centre before each stored border."""
     before = (2 * resized * np.arange(stored + 1) + stored - 1) // (2 * stored)
     return np.minimum(np.maximum(before - first, 0), count)
 

@@ -40,6 +40,8 @@ def without_captions(start: str) -> str:
 
 @dataclass(kw_only=True)
 class Report:
+    """What `feedline inspect` has found, and the config that it suggests."""
+
     facts: dict[str, str]
     """Counts, shapes and ranges, each ready to print."""
     datamodule: type[DataModule]
@@ -122,7 +124,7 @@ class Source:
         return arguments
 
     def splits(self, module: type[DataModule], **options: Any) -> dict[str, Any]:
-        """Those of `training`, and the ones that evaluate on `--val` or on the splits that it holds for that."""
+        """The arguments of `training`, and those that evaluate on `--val` or on the source's own splits."""
         arguments = self.training(module, **options)
         for role, path in (("val", self.val), ("val", self.path), ("test", self.path)):
             if path is None or role in arguments:
@@ -170,7 +172,7 @@ class Source:
 
 
 def preview_of(data: DataModule, count: int) -> dict[str, Media]:
-    """Of evenly spaced training samples."""
+    """A preview of evenly spaced training samples."""
     return data.preview(data.batch("train", evenly_spaced(len(data.dataset("train")), count)))
 
 

@@ -142,7 +142,7 @@ def _possible_servers(scheme: str, text: str) -> list[re.Match[str]]:
 
 
 def _belongs_to_path(server: re.Match[str], path: str) -> bool:
-    """As in `/a@2x.png`, or `/a.tar?mail=me@example.org`."""
+    """Whether an `@` is part of the path, as in `/a@2x.png` or `/a.tar?mail=me@example.org`."""
     if server["port"] or _has_path(server):
         return False
     return bool(_FILE_NAME.fullmatch(server["host"].rstrip(".,")) or re.search(r"/.*\?[\w.-]+=", path))
@@ -153,7 +153,7 @@ def _has_path(server: re.Match[str]) -> bool:
 
 
 def _is_surely_a_server(server: re.Match[str]) -> bool:
-    """At the start, `name:123` may as well be a user and the beginning of a password."""
+    """Whether this can only be a server. At the start, `name:123` may as well be a user and part of a password."""
     has_own_port = server["port"] and server.start() > 0
     return bool(has_own_port or _ADDRESS.fullmatch(server["host"]) or _DOMAIN.fullmatch(server["host"]))
 

@@ -136,7 +136,7 @@ def as_text(value: Any) -> str:
 
 
 def to_pillow(pixels: np.ndarray) -> PIL.Image.Image:
-    """From uint8 [C, H, W]."""
+    """A Pillow image of uint8 [C, H, W]."""
     return PIL.Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
@@ -171,6 +171,9 @@ def _cell(value: Any) -> Any:
 
 
 def never_a_formula(cell: Any) -> Any:
-    """For a CSV file. Text that has apostrophes there already gets one more, so that it can be taken off again."""
+    """A CSV cell that no spreadsheet runs.
+
+    Text that has apostrophes there already gets one more, so that it can be taken off again.
+    """
     is_formula = isinstance(cell, str) and cell.lstrip("'").startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell

@@ -35,7 +35,7 @@ def unidirectional_hausdorff_distance(partial: Tensor, completions: Iterable[Ten
 
 
 def _squared_gaps(points: Tensor, others: Tensor) -> Tensor:
-    """From each of `points` to the nearest of `others`."""
+    """The squared distance from each of `points` to the nearest of `others`."""
     points, others = torch.as_tensor(points), torch.as_tensor(others)
     if points.ndim != 2 or points.shape[1:] != others.shape[1:] or not len(points) or not len(others):
         raise ValueError(

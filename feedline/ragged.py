@@ -39,7 +39,7 @@ class Ragged:
 
     @classmethod
     def unchecked(cls, values: Tensor, counts: Tensor) -> "Ragged":
-        """For callers whose counts are right by construction. Checking costs as much as a small batch."""
+        """Makes one from counts that are right by construction. Checking costs as much as a small batch."""
         ragged = cls.__new__(cls)
         ragged.values, ragged.counts = values, counts
         return ragged

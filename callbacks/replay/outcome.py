@@ -15,6 +15,8 @@ from feedline.ragged import Ragged
 
 
 class Outcome(NamedTuple):
+    """The new states that a training step has returned, with their sizes, flags and priorities."""
+
     fields: Batch
     counts: dict[str, np.ndarray]
     """Of each `Ragged` field."""
@@ -49,7 +51,7 @@ def read_outcome(outputs: Any, drawn: Batch, count: int, *, prioritized: bool) -
 
 
 def _like_drawn(name: str, value: Any, drawn: Batch, count: int) -> Any:
-    """In the drawn field's dtype, so that replayed and fresh samples can share a batch."""
+    """A returned field in the drawn field's dtype, so that replayed and fresh samples can share a batch."""
     if name not in drawn:
         fix = "Set prioritized=True" if name == "priority" else "Add it with the DataModule's transform"
         raise ConfigError(f"replay has the field {name!r}, but fresh batches have only {list(drawn)}. {fix}.")
@@ -90,7 +92,7 @@ def _priorities(value: Any, count: int) -> Tensor:
 
 
 def _to_host(numbers: dict[str, Tensor]) -> dict[str, np.ndarray]:
-    """With one wait for the device, however many there are. Floats travel as their bits."""
+    """The tensors as arrays, with one wait for the device however many there are. Floats travel as their bits."""
     remote = {name: values for name, values in numbers.items() if not values.is_cpu}
     if remote:
         bits = [(each.view(torch.int32) if each.is_floating_point() else each).long() for each in remote.values()]

@@ -24,6 +24,8 @@ from feedline.ragged import Ragged
 
 
 class Entry(NamedTuple):
+    """One sample in the buffer."""
+
     fields: dict[str, Any]
     """Of a `Ragged` its set of rows, of a tensor a slice of length 1, and of a list an item."""
     size: int
@@ -67,7 +69,7 @@ class Pool:
         return list(map(entry, self._slots[: len(self), None]))
 
     def totals(self) -> tuple[int, int]:
-        """Of the entries' sizes, and of their phases."""
+        """The sum of the entries' sizes, and that of their phases."""
         slots = self._slots[: len(self)]
         return (int(self._sizes(slots).sum()), int(self.store.phases[slots].sum())) if len(slots) else (0, 0)
 

@@ -31,7 +31,7 @@ class Priorities:
             )
 
     def set(self, places: np.ndarray, priorities: np.ndarray) -> None:
-        """Of a place that is named twice, the later counts."""
+        """Sets the priorities of these places. If one is named twice, the later counts."""
         self.largest = max(self.largest, _set(self._sums, self.values, places, priorities, self.alpha))
 
     def renew(self, places: np.ndarray) -> None:

@@ -25,7 +25,7 @@ def end_to_end(counts: np.ndarray) -> np.ndarray:
 
 
 def empty_rows(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On the host from NumPy, which asks for huge pages. They make reading at random quicker."""
+    """An uninitialised tensor. Host memory comes from NumPy, whose huge pages make reading at random quicker."""
     if device.type != "cpu" or not all(shape):
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)

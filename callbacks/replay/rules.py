@@ -10,6 +10,8 @@ from feedline.errors import ConfigError
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
+    """The checked arguments of a replay buffer."""
+
     capacity: int
     key: str
     mean_size: float | None = None

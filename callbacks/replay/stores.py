@@ -15,6 +15,8 @@ from feedline.ragged import Ragged
 
 
 class Store(ABC):
+    """Holds one field of every entry, by slot."""
+
     @abstractmethod
     def add_slots(self, count: int) -> None: ...
 

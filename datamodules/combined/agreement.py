@@ -40,7 +40,7 @@ def refuse_other_forms(parts: Sequence[Part], forms: Sequence[Forms], *, shapes_
 
 
 def refuse_unclear_classes(members: Sequence[Member], parts: Sequence[Part], forms: Sequence[Forms]) -> None:
-    """Where the modules' classes differ, each label must be known by its name."""
+    """Refuses labels that are not known by their names, where the modules' classes differ."""
     renumbered = [part for part in parts if part.renumbering]
     for part, own in zip(parts, forms, strict=True):
         has_labels = any(key in own for key in CLASS_KEYS)

@@ -39,7 +39,7 @@ def shared_classes(members: list[Member], numbering: Classes) -> Vocabulary | No
 
 
 def refuse_shared_ids(field: str, values: np.ndarray, sources: np.ndarray, members: list[Member]) -> None:
-    """For `samples_per_class`. Corpora number their speakers and identities alike, so a bare number names nobody."""
+    """Refuses to pair samples by a bare number that two modules use, as corpora number their speakers alike."""
     first_users: dict[Any, Member] = {}
     for member in members:
         for value in np.unique(values[sources == member.number]).tolist():
@@ -54,7 +54,7 @@ def refuse_shared_ids(field: str, values: np.ndarray, sources: np.ndarray, membe
 
 @dataclass(frozen=True, eq=False)
 class Renumbering:
-    """From one numbering of classes to another."""
+    """A map from one numbering of classes to another."""
 
     numbers: Tensor
     """The new number of each old one."""
@@ -63,7 +63,7 @@ class Renumbering:
 
     @classmethod
     def between(cls, old: list[str] | None, new: Vocabulary | None) -> "Renumbering | None":
-        """None if nothing changes."""
+        """The map from `old` to `new`, or None if nothing changes."""
         if not old or new is None or Vocabulary(old) == new:
             return None
         found = map(new.number_of, old)
@@ -89,7 +89,7 @@ class Renumbering:
 
 
 def _with_columns_moved(labels: Tensor, numbers: Tensor, count: int) -> Tensor:
-    """For several labels a sample. One that has none is -1 throughout."""
+    """Rows of several labels, renumbered. A sample that has none is -1 throughout."""
     moved = labels.new_zeros((*labels.shape[:-1], count))
     moved[..., numbers[numbers >= 0]] = labels[..., numbers >= 0]
     moved[(labels == NO_LABEL).all(-1)] = NO_LABEL

@@ -281,7 +281,7 @@ class CombinedDataModule(DataModule):
 
     @classmethod
     def load_from_checkpoint(cls, *arguments: Any, **keywords: Any) -> Any:
-        """It rebuilds the modules too, unless they are given."""
+        """Loads a mixture, and rebuilds its modules too unless they are given."""
         if "modules" in keywords or "modules" not in inspect.signature(cls.__init__).parameters:
             return super().load_from_checkpoint(*arguments, **keywords)
         with supplying_arguments(lambda checkpoint: {"modules": rebuilt_modules(checkpoint)}):
@@ -331,7 +331,7 @@ class CombinedDataModule(DataModule):
         return any(changes) or self._lacked_in_checkpoint not in (None, before)
 
     def follow_checkpoint(self, checkpoint: dict[str, Any]) -> bool:
-        """That of a single module is followed by each."""
+        """Takes a checkpoint's meaning. Each module follows the checkpoint of a single module."""
         states = data_states(checkpoint).values()
         if not states or any("modules" in state or "mode" in state["stream"] for state in states):
             return super().follow_checkpoint(checkpoint)
@@ -373,7 +373,7 @@ def _refuse_arguments_of_modules(common: Mapping[str, Any], members: list[Member
 
 
 def _without_filled_keys(batch: dict[str, Any]) -> dict[str, Any]:
-    """For the samples of one module."""
+    """A batch of one module's samples, without the keys that the mixture has filled in."""
     marks = [key for key in batch if key.endswith("_present") and key.removesuffix("_present") in batch]
     filled = with_companions(key.removesuffix("_present") for key in marks if not batch[key].any())
     return {key: values for key, values in batch.items() if key not in marks and key not in filled}

@@ -39,7 +39,7 @@ class Form(NamedTuple):
         return torch.full((count, *self.shape), self.fill(key), dtype=dtype)
 
     def fill(self, key: str) -> float:
-        """For a tensor of a sample that lacks the key."""
+        """The value that fills the tensor of a sample that lacks the key."""
         if self.pad_value is not None:
             return self.pad_value
         return _NO_TARGET.get(key, 0) if getattr(torch, self.dtype).is_signed else 0
@@ -72,7 +72,7 @@ def stored_forms(plain: Mapping[str, Any]) -> Forms:
 
 
 def form_of(key: str, values: Any, pad_value: float | None, owner: str) -> Form:
-    """From a batch of one sample."""
+    """The form of a key's values in a batch of one sample."""
     if isinstance(values, Ragged):
         return Form("sets", tuple(values.values.shape[1:]), _name_of(values.values.dtype))
     if isinstance(values, torch.Tensor) and values.shape[:1] == (1,):
@@ -86,7 +86,7 @@ def form_of(key: str, values: Any, pad_value: float | None, owner: str) -> Form:
 
 
 def lacked_by_some(forms: Sequence[Mapping[str, Form]]) -> dict[str, Form]:
-    """From each module's forms."""
+    """The forms of the keys that not every module has."""
     lacked: dict[str, Form] = {}
     for own in forms:
         for key, form in own.items():

@@ -11,6 +11,8 @@ SetOfModules = list[tuple[int, str]]
 
 
 class Member(NamedTuple):
+    """A module of a mixture, with its number and any name."""
+
     number: int
     name: str | None
     """None where the modules are a list."""
@@ -48,7 +50,7 @@ def members_of(modules: Any) -> list[Member]:
 
 
 def member_for(source: str | int | None, members: list[Member]) -> Member:
-    """By its name or its number."""
+    """The member of this name or number."""
     if source is None and len(members) == 1:
         return members[0]
     for member in members:

@@ -14,6 +14,8 @@ from feedline.layouts.vocabulary import Vocabulary
 
 
 class Opened(NamedTuple):
+    """A module's split, and the forms of its keys in training and in evaluation."""
+
     part: Part
     forms: dict[bool, Forms]
     """By whether they are those of training."""
@@ -21,7 +23,7 @@ class Opened(NamedTuple):
 
 @dataclass(kw_only=True, eq=False)
 class Opener:
-    """It opens a role's sets together, as the batches of each need the keys of the others."""
+    """Opens a role's sets together, as the batches of each need the keys of the others."""
 
     members: list[Member]
     classes: Vocabulary | None

@@ -55,7 +55,7 @@ def _common_marks(tables: list[list[Any]]) -> list[set[int]]:
 
 
 def refuse_leaking_statistics(members: Sequence[Member], argument: str) -> None:
-    """For a mixture that holds samples out with this argument, after the modules have learned from them all."""
+    """Refuses this argument for holding samples out of a mixture, if a module has learned from them all."""
     for member in members:
         learner = member.module.learns_from_training
         if learner:

@@ -28,7 +28,7 @@ from feedline.workers.pool import Pool
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Part:
-    """Its batches are the module's own, with the mixture's class numbers, and then through the module's transform."""
+    """One module's split. Its batches take the mixture's class numbers, and then go through the module's transform."""
 
     number: int
     title: str
@@ -72,7 +72,7 @@ class Part:
         return [*user_code_of(self.split.dataset), *(each.transform.given for each in self.transforms.values())]
 
     def forms(self, training: bool, workers: WorkerOptions) -> dict[str, Form]:
-        """Of its keys, from its first sample. A wrapped `Dataset` is read in a worker, as it may open files late."""
+        """The forms of the first sample's keys. A wrapped `Dataset` is read in a worker, as it may open files late."""
         if not (isinstance(self.split.dataset, SeededSamples) and workers.count):
             return self._forms(training)
         work = partial(map_in_caller, self._forms)

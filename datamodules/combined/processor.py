@@ -43,7 +43,7 @@ class MixtureProcessor(Processor):
         return [*self.module.to_dict()["steps"], mixing]
 
     def to_dict(self) -> dict[str, Any]:
-        """With what only the module's kind of processor states, such as the equal torchvision pipeline."""
+        """The steps, with what only the module's processor states, such as the equal torchvision pipeline."""
         stated = self.module.to_dict() | super().to_dict()
         if "torchvision" in stated and self.given["eval_transform"] is not None:
             stated["torchvision"] = None

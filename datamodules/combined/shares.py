@@ -44,7 +44,7 @@ class Mix:
         return "temperature" if self.given is None else "mix"
 
     def shares(self, sizes: list[int]) -> list[float]:
-        """They add up to 1."""
+        """Each module's share. They add up to 1."""
         if self.given is not None:
             weights = np.array(self.given) / max(self.given)
         else:
@@ -63,7 +63,7 @@ class Portion(NamedTuple):
 
 
 def portions_of(train: Split, members: list[Member], argument: str) -> list[Portion]:
-    """It makes no table unless the mixture itself leaves samples out."""
+    """Each module's portion of the training split. No table is made unless the mixture itself leaves samples out."""
     corpora: Any = train.dataset
     assert isinstance(corpora, Corpora)
     positions = None if train.is_whole else train.all_stored_positions()
@@ -86,7 +86,7 @@ def portions_of(train: Split, members: list[Member], argument: str) -> list[Port
 
 
 def weights_within(portion: Portion, train: Split, of_mixture: Splits) -> np.ndarray | None:
-    """By the module's `balance` or `weights`, or else by the mixture's."""
+    """The weights of a module's samples, by its own `balance` or `weights`, or else by the mixture's."""
     own = portion.member.module
     if own.selection.weighted_by:
         return own.open_splits.weights(portion.samples)

@@ -11,7 +11,7 @@ from feedline.errors import ConfigError
 
 
 def states_of(members: list[Member], mixture: State) -> list[State]:
-    """By name, else by kind and training source, else by place. Empty for a module that the checkpoint lacks."""
+    """Each module's state, found by name, else by kind and training source, else by place. Empty if there is none."""
     states = mixture.get("modules") or _states_in_settings(mixture, len(members))
     by_name = {state.get("name"): state for state in states}
     names = {member.name for member in members if member.name is not None}

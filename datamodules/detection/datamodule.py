@@ -196,7 +196,7 @@ class DetectionDataModule(DataModule):
         return stored_classes(found[split], only_used=only_used) if found else None
 
     def _class_vocabulary(self) -> Vocabulary | None:
-        """Without training labels, those of the first evaluation set, in its own order."""
+        """The classes of training, or without training labels those of the first evaluation set, in its own order."""
         trained = None if self.numbering.fixed else self.stored_labels("train")
         others = [self.stored_labels(split) for split in self._splits_that_name_classes(trained)]
         named = [replace(labels, by_name=True) for labels in others if labels and self._may_add(labels, trained)]

@@ -93,7 +93,7 @@ class DetectionDataset(RecordsDataset):
         return sound
 
     def make_stages(self) -> None:
-        """Once `has_floats` is known."""
+        """Makes the stages of `augment` and `eval_augment`, once `has_floats` is known."""
         form = Objects(
             targets=ObjectTargets(names=self.recipe.targets),
             frame=self.recipe.fit.frame,
@@ -144,7 +144,7 @@ class DetectionDataset(RecordsDataset):
         )
 
     def read(self, row: int) -> tuple[Picture, StoredObjects]:
-        """As stored, but upright and with the DataModule's labels."""
+        """An image and its objects as stored, but upright and with the DataModule's labels."""
         picture = self.records.decode("image", row, lambda content: decode_picture(content, self._asked))
         self.check_picture(row, picture)
         height, width, _ = picture.pixels.shape
@@ -298,7 +298,7 @@ def _largest(sizes: Sequence[Sequence[int]]) -> Size:
 
 
 def collate_objects(samples: Sequence[Sample], *, stacks_images: bool) -> Batch:
-    """As `build` joins them."""
+    """Joins samples into a batch, as `build` does."""
     if "masks" in samples[0]:
         height, width = _largest([each["masks"].shape[1:] for each in samples])
         paddings = [(0, width - each["masks"].shape[2], 0, height - each["masks"].shape[1]) for each in samples]

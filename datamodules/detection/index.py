@@ -92,7 +92,7 @@ class ObjectIndex(Files):
         return flaw_of(self.notes.unit, self.column("places")[number], self.describe(row), problem, fix)
 
     def objects(self, row: int, size: Size) -> StoredObjects:
-        """For the image that has turned out to be of this size."""
+        """The objects of an image that has turned out to be of this size."""
         own = {name: self._columns[name].of(row) for name in ("boxes", "labels", "crowd", "keypoints", "pieces")}
         scale = np.array([size[1], size[0]] if self.notes.in_fractions else [1, 1], np.float64)
         boxes = (own["boxes"].reshape(-1, 2) * scale).reshape(-1, 4)
@@ -135,7 +135,7 @@ class ObjectIndex(Files):
 
 
 def indexes_of(records: Records) -> list[ObjectIndex]:
-    """That of each source of a split."""
+    """The index of each source of a split."""
     starts = accumulate((part.size for part in records.parts[:-1]), initial=0)
     return [located(records, start)[0] for start in starts]
 

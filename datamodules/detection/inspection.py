@@ -89,7 +89,7 @@ def inspect(source: Source) -> Report:
 
 
 def _survey(dataset: DetectionDataset, rows: np.ndarray) -> list[Any]:
-    """Of each image: its size, its boxes' areas, its labels and its number of crowds. Or what is wrong with it."""
+    """Each image's size, its boxes' areas, its labels and its number of crowds, or what is wrong with it."""
 
     def measure(row: int) -> tuple[Any, ...]:
         picture, objects = dataset.read(row)

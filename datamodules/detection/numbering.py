@@ -59,7 +59,7 @@ def check_keypoint_order(known: dict[str, list[str]], records: Records) -> None:
 
 
 class Sides:
-    """Which keypoints change places in a mirror.
+    """The keypoints that change places in a mirror, for each class.
 
     Args:
         flips: For each label, the keypoint that takes each one's place. None if that is not known.

@@ -27,7 +27,7 @@ Skeletons = Mapping[str, Sequence[Sequence[int]]]
 def preview_objects(
     batch: Any, dataset: DetectionDataset, classes: Vocabulary, predictions: Sequence[Mapping[str, Any]] | None = None
 ) -> dict[str, Media] | None:
-    """With `predictions`, those in place of the batch's own objects."""
+    """A sheet of images with their objects drawn in, or with `predictions` in their place."""
     if not isinstance(batch, dict) or not {"image", "boxes", "labels"} <= batch.keys():
         return None
     images = list(batch["image"][:MOST_SHOWN])

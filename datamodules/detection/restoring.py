@@ -15,7 +15,7 @@ from feedline.serving.samples import are_logits, as_array, check_shape, refuse_n
 
 
 def per_image(values: Any, what: str, batch: Mapping[str, Any] | None = None) -> list[Any]:
-    """From a `Ragged`, a list, or a tensor whose first axis counts images."""
+    """A list with an entry for each image, from a `Ragged`, a list, or a tensor whose first axis counts images."""
     if not isinstance(values, Ragged | list | tuple) and not getattr(values, "ndim", 0):
         raise DataError(f"The {what} are a {type(values).__name__}. Expected a list with an entry for each image.")
     if batch is not None:

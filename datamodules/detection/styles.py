@@ -34,7 +34,7 @@ def targets_in(batch: Mapping[str, Any], style: str) -> list[dict[str, Tensor]]:
 
 
 def _for_torchvision(own: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Its label 0 is the background."""
+    """One image's targets for torchvision, whose label 0 is the background."""
     masks = {"masks": own["masks"].view(torch.uint8)} if "masks" in own else {}
     return own | masks | {"labels": own["labels"] + 1}
 

@@ -29,6 +29,8 @@ _FLOAT = np.dtype(np.float32)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The arguments that decide what a batch holds of an episode."""
+
     max_episode_length: int | None
     too_long: str
     rescale: tuple[float, float]
@@ -56,6 +58,8 @@ class Plan(NamedTuple):
 
 
 class EpisodeDataset(BatchDataset):
+    """Builds batches of episodes."""
+
     device_builder = EpisodeBuilder
     drawn_keys = ("instr", "instr_mask")
     first_position = 0
@@ -119,7 +123,7 @@ class EpisodeDataset(BatchDataset):
         return EpisodeImages(*(images[steps] for images in frames_of(self.store, self.windows.owners[index])))
 
     def plan(self, indices: np.ndarray, draws: Draws | None) -> tuple[Plan, dict[str, Any]]:
-        """And the small fields, with those of `STEP_KEYS` as [slots, ...]."""
+        """A batch's plan and its small fields, with those of `STEP_KEYS` as [slots, ...]."""
         episodes, counts = self.windows.owners[indices], self.windows.lengths[indices]
         if not counts.all():
             raise DataError(self.store.damaged[int(episodes[counts.argmin()])])

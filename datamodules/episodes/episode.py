@@ -59,7 +59,7 @@ def as_floats(rgb: np.ndarray) -> np.ndarray:
 
 
 def as_bytes_if_lossless(rgb: np.ndarray) -> np.ndarray:
-    """Of float32 on -1 to 1."""
+    """Colours of float32 on -1 to 1, as bytes where that loses nothing."""
     if not -1.001 <= rgb.min() <= rgb.max() <= 1.001:
         raise DecodeError(f"the colours run from {rgb.min():g} to {rgb.max():g}, and should lie on -1 to 1")
     candidate = (rgb * 127.5 + 128).astype(np.uint8)

@@ -27,6 +27,8 @@ _POINTING_DOWN = (0.0, 1.0, 0.0, 0.0)
 
 
 class _Camera(NamedTuple):
+    """A pinhole camera."""
+
     eye: np.ndarray
     axes: np.ndarray
     """Rows: the picture's right, its down, and ahead."""

@@ -69,6 +69,6 @@ def inspect(source: Source) -> Report:
 
 
 def _stored_cameras(found: list[Found]) -> tuple[str, ...]:
-    """Of the first sound episode."""
+    """The cameras of the first sound episode."""
     episodes = (result_or_damage(each.location.read) for each in found)
     return next((tuple(episode.cameras) for episode in episodes if not isinstance(episode, DataError)), ())

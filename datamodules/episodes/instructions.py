@@ -21,6 +21,8 @@ _USUAL_TOKENS = 53
 
 
 class Instructions(NamedTuple):
+    """The embeddings of all phrasings, and which of them belong to each episode."""
+
     embeddings: np.ndarray
     """float32 [phrasings, tokens, width]"""
     masks: np.ndarray | None
@@ -30,7 +32,7 @@ class Instructions(NamedTuple):
 
     @classmethod
     def of(cls, phrasings: Sequence[np.ndarray], tokens: int, bounds: np.ndarray) -> "Instructions":
-        """With each phrasing padded to this many tokens."""
+        """Instructions with each phrasing padded to this many tokens."""
         masks = np.arange(tokens) < np.array([len(phrasing) for phrasing in phrasings])[:, None]
         embeddings = np.zeros((*masks.shape, phrasings[0].shape[1]), np.float32)
         for embedding, phrasing in zip(embeddings, phrasings, strict=True):
@@ -42,14 +44,14 @@ class Instructions(NamedTuple):
         return first + (uniform * count).astype(np.int64)
 
     def phrasing_of(self, episode: int, embedding: np.ndarray) -> int | None:
-        """Which of the episode's own this is, if any."""
+        """The number of this embedding among the episode's own, if it is one."""
         first, count = self.bounds[episode]
         own = enumerate(self.embeddings[first : first + count])
         return next((number for number, each in own if np.array_equal(each, embedding)), None)
 
 
 def read_instructions(source: Path | Mapping[str, Any], taskvars: Sequence[str]) -> Instructions:
-    """From a pickle, an LMDB, or the dict that such a pickle holds. `taskvars` holds each episode's."""
+    """The instructions in a pickle, an LMDB, or the dict that such a pickle holds. `taskvars` holds each episode's."""
     origin = source if isinstance(source, Path) else "the dict of instructions"
     with reading(origin):
         is_lmdb = isinstance(source, Path) and (

@@ -22,7 +22,7 @@ _ROWS_AHEAD = 8
 
 @partial(jit, nogil=True)
 def gather(stored: np.ndarray, rows: np.ndarray, columns: np.ndarray, to_unit: bool, batch: np.ndarray) -> None:
-    """From [T, N, 3, H, W] to float32 [L, N, C, H, W], with zeros in the steps and channels beyond.
+    """Copies [T, N, 3, H, W] to float32 [L, N, C, H, W], with zeros in the steps and channels beyond.
 
     Bytes come to lie on -1 to 1, and `to_unit` then moves all values from there to 0 to 1.
     """

@@ -21,6 +21,8 @@ _BYTES_A_CHUNK = 2**26
 
 
 class EpisodeBuilder(DeviceBuilder):
+    """Builds batches of episodes on a device."""
+
     dataset: "EpisodeDataset"
     _stored: dict[str, Tensor] | None = None
     _first_steps: np.ndarray

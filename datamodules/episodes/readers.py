@@ -29,6 +29,8 @@ _FAR = 2**30  # a gripper in the camera's own plane projects to infinity
 
 
 class Location(NamedTuple):
+    """An episode's file, and its key if the file is a database."""
+
     file: Entry
     key: str | None = None
     """Within the LMDB that `file` belongs to. That is opened only to read, as a source may have thousands."""

@@ -25,6 +25,8 @@ _KEY = re.compile(r"episode([0-9]+)")
 
 
 class Found(NamedTuple):
+    """An episode that a source holds, with its task and variation."""
+
     task: str
     variation: int
     location: Location
@@ -123,7 +125,7 @@ def taskvar_folders(root: Entry, wanted: Callable[[str], bool] = bool) -> list[E
 
 
 def _chosen_folders(root: Entry, taskvars: Sequence[str] | None) -> list[Entry]:
-    """In the folders' order, so that the order of `taskvars` does not change what is held out."""
+    """The folders of `taskvars`, in stored order, so that the argument's order does not change what is held out."""
     wanted = {composed(taskvar): taskvar for taskvar in taskvars or ()}
     folders = taskvar_folders(root, lambda name: not wanted or composed(name) in wanted)
     present = {composed(folder.name) for folder in folders}

@@ -105,7 +105,10 @@ def open_store(
 
 
 def _estimated_bytes(locations: list[Location], reader: RowReader) -> float:
-    """From a few episodes, as the files' own sizes say little: some repeat their images, and some are compressed."""
+    """The decoded size, estimated from a few episodes.
+
+    Files' sizes say little, as some repeat their images or are compressed.
+    """
     read = [result_or_damage(reader.rows, locations[place]) for place in evenly_spaced(len(locations), _MEASURED)]
     sizes = [_bytes_of(rows) for rows in read if not isinstance(rows, DataError)]
     return len(locations) * sum(sizes) / max(len(sizes), 1)

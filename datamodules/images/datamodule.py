@@ -280,7 +280,7 @@ class ImageDataModule(DataModule):
         return super()._class_vocabulary() or self._noted_classes()
 
     def _noted_classes(self) -> Vocabulary | None:
-        """Those of training, or else of the first source, where that is a database from `feedline convert`."""
+        """The classes of training, or else of the first source if that is a database from `feedline convert`."""
         if self._trained_classes:
             return Vocabulary(self._trained_classes)
         roles = [role for role in ROLES if self.sources.splits(role)]
@@ -468,7 +468,7 @@ def _checked_blend(blend: Any, columns: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def _refuse_fuller_images(images: DecodedImages) -> None:
-    """For a run from when files were cut to 8 bits, three bands and one page."""
+    """Refuses to resume a run from when files were cut to 8 bits, three bands and one page, if these hold more."""
     if images.has_bands or (images.has_float_pixels and not images.has_raw_pixels):
         raise ConfigError(
             "Training cannot continue where it stopped. The checkpoint is older than the rule for 'deep images', "

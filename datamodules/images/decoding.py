@@ -33,6 +33,8 @@ _ADVICE = "Repair or remove it, or set on_error='skip' to leave damaged samples 
 
 
 class Record(NamedTuple):
+    """A decoded image, with its label and its stored size."""
+
     pixels: np.ndarray
     """uint8 or float32 [C, H, W] in the stored colour order. May be a view of a memory map."""
     label: Label
@@ -114,7 +116,7 @@ class DecodedImages:
         return self._fitting(index, self.decode(index))
 
     def read_parts(self, indices: list[int], box_of: Callable[[int, Size], Box]) -> Iterator[tuple[Record, Corner]]:
-        """As `read`, but a record may hold little more than the box that is needed of it, and comes with its corner.
+        """The records with their corners. Each may hold little more than the box that is needed of it.
 
         Args:
             box_of: Gives that box, from a place in `indices` and the whole image's size.
@@ -134,7 +136,7 @@ class DecodedImages:
         self._jpeg_index.save(new)
 
     def load_jpeg_kernels(self) -> None:
-        """If `read_parts` is likely to need them."""
+        """Loads the kernels of `read_parts`, if it is likely to need them."""
         has_jpegs = any(JPEG_START in start[:64] for start in self.probed_starts)
         has_large_images = any(height * width > LEAST_BYTES for height, width in self.probed_sizes.values())
         if has_jpegs and has_large_images and self.pack is None and not self.has_raw_pixels:
@@ -166,7 +168,7 @@ class DecodedImages:
         return record._replace(label=0) if record.label is None else record
 
     def decode(self, index: int) -> Record:
-        """As stored, whether or not it fits the others."""
+        """A record as stored, whether or not it fits the others."""
         if self.pack is not None:
             return self._unpacked(self.pack, index)
         return self._naming(index, self._decode, index, self.asked)

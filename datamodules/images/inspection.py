@@ -31,7 +31,7 @@ _LEAST_SIDE, _LARGEST_SUGGESTED = 8, 224
 
 
 def is_lmdb(entry: Entry) -> bool:
-    """Also near misses, for which opening gives better advice than a list of formats."""
+    """Whether this is an LMDB, or a near miss for which opening gives better advice than a list of formats."""
     return is_database(entry) or (entry.is_folder and bool(databases_inside(entry)))
 
 

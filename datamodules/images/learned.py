@@ -12,7 +12,10 @@ _NAMES = ("channels", "has_bands", "depth", "has_floats", "sizes", "second_image
 
 
 def learned_of_images(main: ImageDataset, opened: list[ImageDataset], saved: Settings) -> dict[str, Any]:
-    """From the open datasets. A checkpoint's settings add what only training had, such as second images."""
+    """What the open datasets have learned.
+
+    A checkpoint's settings add what only training had, such as second images.
+    """
     images = main.images
     stored = [each.stored for each in opened if isinstance(each, SampleDataset)]
     second_images = dict(saved.get("second_images", {}))
@@ -32,7 +35,7 @@ def learned_of_images(main: ImageDataset, opened: list[ImageDataset], saved: Set
 
 
 def assumed_of_images(saved: Settings, channels: int | None, scaling: Scaling) -> dict[str, Any]:
-    """Without data. A checkpoint from before processors may not tell the channels, and images then keep their own."""
+    """The same settings without data. An old checkpoint may not tell the channels, and images then keep their own."""
     if saved:
         return {name: saved[name] for name in _NAMES} | {"channels": channels or saved["channels"]}
     return {

@@ -13,7 +13,7 @@ from feedline.storage.cache.policy import Packing
 
 
 def pack_images(images: DecodedImages, packing: Packing, workers: int) -> Pack | None:
-    """None where the policy wants none, or the pixels are stored raw."""
+    """The pack of these images. None where the policy wants none, or the pixels are stored raw."""
     pixels = np.prod(list(images.probed_sizes.values()), axis=1).mean()
     pixel_bytes = images.channels * images.depth.dtype.itemsize
     decoded_bytes = float(pixels) * pixel_bytes * len(images)  # an estimate, from the images that were probed

@@ -13,7 +13,10 @@ _SHIFTS = (16, 8, 0)
 
 
 class Palette:
-    """From the classes' colours in order, or {colour: class}. A colour is (r, g, b), "#rrggbb" or a grey level."""
+    """The classes of colours, given in order or as {colour: class}.
+
+    A colour is (r, g, b), "#rrggbb" or a grey level.
+    """
 
     def __init__(self, given: Any) -> None:
         if isinstance(given, np.ndarray):
@@ -31,7 +34,7 @@ class Palette:
         self._classes = np.array([classes[code] for code in sorted(classes)], np.int32)
 
     def plain(self) -> dict[str, int]:
-        """As a checkpoint holds it."""
+        """The palette as a checkpoint holds it."""
         return {f"#{code:06x}": number for code, number in zip(self._codes, self._classes.tolist(), strict=True)}
 
     def classes_of(self, colours: np.ndarray, *, is_lossy: bool = False) -> np.ndarray:

@@ -67,7 +67,7 @@ class ImageProcessor(Processor):
         return steps_of(self.settings, self.given["eval_augment"])
 
     def to_dict(self) -> dict[str, Any]:
-        """Also "torchvision": the equal pipeline, as the names and arguments of `transforms.v2`, or None if none is."""
+        """The steps, and under "torchvision" the equal pipeline of `transforms.v2` as names and arguments, or None."""
         has_own_code = any(each is not None for each in self.given.values())
         pipeline = None if has_own_code else torchvision_pipeline(self.settings)
         return super().to_dict() | {"torchvision": as_json(pipeline)}

@@ -28,6 +28,8 @@ _PNG_COLOUR_TYPE, _INDEXED = slice(25, 26), b"\x03"
 
 
 class SecondImage(NamedTuple):
+    """An image that goes with a sample's own, such as a depth map."""
+
     pixels: np.ndarray
     """The stored values as [C, H, W]: uint8, or float32 for a deeper file."""
     depth: Depth
@@ -124,7 +126,7 @@ class StoredTargets:
 
 
 def _warn_of_jpeg(mask: str) -> None:
-    """It is no error, as a model may threshold the levels itself."""
+    """Warns of a mask that is a JPEG. It is no error, as a model may threshold the levels itself."""
     if mask.lower().endswith((".jpg", ".jpeg")):
         warnings.warn(
             f"The mask {mask} is a JPEG, whose blurred edges hold numbers that are no class. For black and white, set "

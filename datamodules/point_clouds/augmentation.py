@@ -15,13 +15,15 @@ _QUANTILES = 2**14
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
+    """The arguments that turn, rescale and jitter a cloud."""
+
     degrees: float
     up: str
     rescale: tuple[float, float]
     jitter: float
 
     def apply(self, points: np.ndarray, normals: np.ndarray, draws: Draws) -> None:
-        """In place. Normals only turn."""
+        """Changes the points in place. Normals only turn."""
         if self.degrees or self.rescale != (1, 1):
             turn, zoom = draws.child("pose").uniform(2).T
             axes, angles = np.array(AXES_WITH_UP_LAST[self.up]), np.radians(self.degrees * (2 * turn - 1))

@@ -26,6 +26,8 @@ _ABSENT = {
 
 @dataclass(kw_only=True, eq=False)
 class PointCloudDataset(PackedDataset):
+    """Builds batches of points from a pack of shapes."""
+
     records: Records
     pack: ColumnStorage
     points: int

@@ -102,7 +102,7 @@ def inspect(source: Source) -> Report:
 
 
 def _drop_absent_splits(arguments: dict[str, Any], source: Source) -> None:
-    """Those whose list names only shapes that are not there, as in a part of a set."""
+    """Drops the splits whose list names only shapes that are not there, as in a part of a set."""
     data = PointCloudDataModule(**arguments)
     for role in ("val", "test"):
         if role in arguments and len(data.found(role).flaws) == len(data.found(role)):

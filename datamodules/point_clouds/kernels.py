@@ -119,7 +119,7 @@ def take_rows(
 
 @partial(jit, nogil=True)
 def turn_and_scale(vectors: np.ndarray, axes: np.ndarray, angles: np.ndarray, factors: np.ndarray) -> None:
-    """In place, about the last of `axes`."""
+    """Turns vectors about the last of `axes` and scales them, in place."""
     first, second, up = axes
     for shape in range(len(vectors)):
         own, factor = vectors[shape], factors[shape]

@@ -78,7 +78,7 @@ def preview_clouds(batch: Any, up: str | None, classes: Vocabulary, features: Se
 
 
 def _for_each_point(batch: dict[str, Any], key: str, dimensions: int) -> np.ndarray | None:
-    """None where a transform has made something else of it."""
+    """A key's value for each point, or None where a transform has made something else of it."""
     values = batch.get(key)
     if not isinstance(values, torch.Tensor) or values.ndim != dimensions:
         return None

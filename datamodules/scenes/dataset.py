@@ -15,6 +15,8 @@ from feedline.storage.columns import Column
 
 @dataclass(eq=False)
 class SceneDataset(BatchDataset):
+    """Builds batches of examples, each a target scene and a reference scene."""
+
     examples: Examples
     renderer: Renderer | None
 

@@ -16,19 +16,23 @@ MOST_EMPTY_EXAMPLES = 10**6
 
 
 class Labelling(NamedTuple):
+    """What the labels of scenes count, and their type."""
+
     task: str
     label_type: str
     side: str | None
 
 
 class Examples(NamedTuple):
+    """The objects and labels of all examples."""
+
     targets: Column
     refs: Column
     labels: np.ndarray | Column | None
 
     @classmethod
     def of(cls, scenes: Scenes, labelling: Labelling, origin: str) -> "Examples":
-        """From arrays that have passed `checked`."""
+        """The examples in arrays that have passed `checked`."""
         targets, refs = (
             Column.of_counts(np.asarray(rows, np.float32), np.bincount(owners, minlength=scenes.examples or 0))
             for rows, owners in ((scenes.targets, scenes.t_batch), (scenes.refs, scenes.r_batch))
@@ -92,7 +96,10 @@ def from_python(arrays: Any, *, labels_of_objects: bool = False) -> Scenes:
 
 
 def checked(scenes: Scenes, where: Callable[[str, int], str]) -> Scenes:
-    """With int64 example numbers, and `examples` set. `where` names a row of "t_batch", "r_batch" or "labels"."""
+    """The scenes with int64 example numbers, and `examples` set.
+
+    `where` names a row of "t_batch", "r_batch" or "labels".
+    """
     most = len(scenes.targets) + len(scenes.refs) + MOST_EMPTY_EXAMPLES
     for name in ("t_batch", "r_batch"):
         owners = getattr(scenes, name)

@@ -97,6 +97,8 @@ def generate_configurations(
 
 
 class _Maker:
+    """Draws the scenes of each task."""
+
     def __init__(self, seed: int, size: int, counts: tuple[int, int], max_rotation: float = 0) -> None:
         if not 0 <= max_rotation <= 2:
             raise ConfigError(f"max_rotation is in multiples of pi, from 0 to 2, but is {max_rotation!r}.")

@@ -77,6 +77,8 @@ def unit_scenes(configurations: Configurations, origin: str) -> Column:
 
 @dataclass(kw_only=True, eq=False)
 class PairDataset(BatchDataset):
+    """Builds batches of pairs of scenes."""
+
     scenes: Column
     ids: np.ndarray
     members: np.ndarray
@@ -124,7 +126,7 @@ class PairDataset(BatchDataset):
         return {"label": lambda indices: self.pairs.look_up(indices)[1].astype(np.int64)}
 
     def divided(self, partition: Partition) -> dict[str, BatchDataset]:
-        """By id, so that no scene is on both sides."""
+        """The dataset of each split. They are divided by id, so that no scene is on both sides."""
         return {
             split: replace(
                 self,

@@ -99,7 +99,7 @@ def _read_configurations(origin: str, lines: list[str]) -> Configurations:
 
 
 def _check_gaps(origin: str, filled: np.ndarray, is_id: np.ndarray) -> None:
-    """Where blank lines part the scenes, they show a lost id, or a row cut so short that it passes for one."""
+    """Refuses a lost id, or a row cut so short that it passes for one, where blank lines part the scenes."""
     gaps, opens = np.diff(filled), is_id[1:]
     if opens.all() or not opens.any():
         return

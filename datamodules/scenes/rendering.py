@@ -26,6 +26,8 @@ _RED = 4
 
 @dataclass(frozen=True)
 class Renderer:
+    """Draws scenes as pictures."""
+
     pixels: int
     view: str
     """A key of `SPANS`, or "fit" for each scene's own bounding square."""
@@ -93,7 +95,7 @@ def _reach(centre: float, radius: float, pixels: int) -> range:
 
 @jit
 def _covers(shape: int, radius: float, ahead: float, aside: float) -> bool:
-    """For a point given along and across the object's orientation."""
+    """Whether a shape covers a point that is given along and across its orientation."""
     if shape == _SQUARE:
         return max(abs(ahead), abs(aside)) <= radius / math.sqrt(2)
     if shape == _CIRCLE:

@@ -10,6 +10,8 @@ _SHORT = 40
 
 
 class Alignment(NamedTuple):
+    """The length of each utterance, and what is wrong with those whose features disagree."""
+
     lengths: np.ndarray
     """Each utterance's time steps: those of its shortest feature, in whole frames of the coarsest."""
     steps: np.ndarray

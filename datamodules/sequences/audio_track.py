@@ -38,6 +38,8 @@ _PROBED = 64
 
 
 class AudioTrack(Track):
+    """One audio feature of every utterance."""
+
     def __init__(
         self,
         feature: Feature,
@@ -101,7 +103,7 @@ class AudioTrack(Track):
     # Lengths
 
     def _trusted_headers(self) -> Headers | None:
-        """Where a large manifest gives all durations, and a few of its files agree in the rest."""
+        """The headers that a large manifest implies, if it gives all durations and a few files agree in the rest."""
         size, stated = len(self._stretches), self._stretches["rate"]
         sound = np.ones(size, bool)
         sound[list(self._utterances.flaws)] = False
@@ -132,13 +134,13 @@ class AudioTrack(Track):
         return self.recordings.read_in_parts(number, read)
 
     def _take_cut_files_whole(self) -> None:
-        """Those that are too short to be the recording, and as long as its segment."""
+        """Reads those files whole that are too short to be the recording, and as long as its segment."""
         stored, (first, stop) = self.headers["frames"], in_samples(self._stretches, self.headers["rate"])
         is_segment = (stored < stop) & (abs(stop - first - stored) < np.minimum(stop - stored, (stop - first) / 10))
         self._stretches = np.where(is_segment, whole_recordings(len(stored)), self._stretches)
 
     def _stored_frames(self) -> np.ndarray:
-        """Of each stretch. Those that do not lie within their recordings count as damaged."""
+        """The stored length of each stretch. Those that do not lie within their recordings count as damaged."""
         stored, rates = self.headers["frames"], self.headers["rate"]
         if not self._is_cut:
             return stored.copy()
@@ -151,7 +153,7 @@ class AudioTrack(Track):
         return np.where(stored >= 0, np.minimum(stop, stored), stop) - first
 
     def _long_recordings(self) -> np.ndarray:
-        """Those that are better read in parts."""
+        """Which recordings are better read in parts."""
         if (self.headers["frames"] >= 0).all():
             return self.headers["frames"] > LONG_SECONDS * self.headers["rate"]
         is_later = self._stretches["start"] > 0

@@ -24,7 +24,10 @@ from feedline.util.threads import map_on_threads
 
 
 class Corpus:
-    """In a pack, each feature has a column of int16 rows, of float32 rows, or both where files differ."""
+    """All features of a split.
+
+    In a pack, each has a column of int16 rows, of float32 rows, or both where files differ.
+    """
 
     def __init__(
         self, utterances: Records, features: Sequence[Feature | str], options: Reading, packing: Packing
@@ -55,7 +58,7 @@ class Corpus:
         return sum(int(each.sum()) for each in sizes)
 
     def audio_rate(self) -> int | None:
-        """That of the features that are sound. None if they differ, as in bandwidth extension."""
+        """The rate of the features that are sound. None if they differ, as in bandwidth extension."""
         rates = {int(track.rate) for track in self.tracks if track.feature.is_audio}
         return rates.pop() if len(rates) == 1 else None
 
@@ -64,12 +67,12 @@ class Corpus:
         return self.pack is None and any(isinstance(each, AudioTrack) and each.rereads() for each in self.tracks)
 
     def columns(self, feature: int) -> list[Column]:
-        """Those of the pack."""
+        """The pack's columns for a feature."""
         held = self.pack.columns if self.pack else {}
         return [held[key] for key in (f"{feature}_int16", f"{feature}_float32") if key in held]
 
     def rows(self, feature: int, utterance: int, first: int = 0, count: int | None = None) -> np.ndarray:
-        """As `Track.read`, from the pack if there is one."""
+        """An utterance's rows of one feature, from the pack if there is one."""
         if self.pack is None:
             return self.tracks[feature].read(utterance, first, count)
         rows = max((column.of(utterance) for column in self.columns(feature)), key=len)
@@ -100,7 +103,7 @@ class Corpus:
                     yield FingerprintedRows((size, track.feature.dim), np.concatenate(list(rows)))
 
     def _is_worth_packing(self, options: Reading) -> bool:
-        """Not where setup is about to fail."""
+        """Whether there is anything to pack, and `setup` is not about to fail."""
         return bool(self.frames.any()) and (options.thorough or not self.damaged)
 
     def _open_pack(self, options: Reading, packing: Packing) -> Pack:

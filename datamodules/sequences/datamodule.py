@@ -345,6 +345,6 @@ class SequenceDataModule(DataModule):
         return agrees(name, saved, now)
 
     def _keep_characters(self) -> None:
-        """So that a module that is loaded from a checkpoint has these ids."""
+        """Puts the characters in `hparams`, so that a module that is loaded from a checkpoint has these ids."""
         if self._tokenizing.learns and self._tokenizing.characters and "tokenizer" in self.hparams:
             self.hparams["tokenizer"] = self._tokenizing.characters

@@ -54,6 +54,8 @@ class Plan(NamedTuple):
 
 
 class SequenceDataset(BatchDataset):
+    """Builds padded batches of utterances or their segments."""
+
     optional_keys = ("text", "speaker")
     reconciled_by = MappingProxyType(
         {
@@ -103,7 +105,7 @@ class SequenceDataset(BatchDataset):
             self.drawn_keys = ("input", "input_length", "input_mask")
 
     def normalize(self, statistics: dict[int, Statistics]) -> None:
-        """By feature number, with a front end's under 0. The others stay as they are."""
+        """Sets the statistics by feature number, with a front end's under 0. The other features stay as they are."""
         self.statistics = statistics
         dims = [feature.dim for feature in self.corpus.features]
         complete = [statistics.get(number, Statistics.neutral(dim)) for number, dim in enumerate(dims)]
@@ -218,7 +220,7 @@ class SequenceDataset(BatchDataset):
         return values
 
     def spans(self, indices: np.ndarray) -> list[Span]:
-        """Of a pack, only whole utterances, as a segment may be a small part of a long recording."""
+        """The bytes to read ahead. Of a pack only whole utterances, as a segment may be a small part of a recording."""
         pack, utterances = self.corpus.pack, self.segments[indices, 0]
         if pack is None:
             return [span for track in self.corpus.tracks for each in utterances.tolist() for span in track.spans(each)]
@@ -301,6 +303,6 @@ def _side(key: str, corpus: Corpus, numbers: range) -> Side:
 
 
 def _terms(stored: np.dtype, statistics: Statistics) -> np.ndarray:
-    """As `fill_feature` takes them."""
+    """The scale, mean and deviation, as `fill_feature` takes them."""
     scale = INT16_SCALE if stored == np.int16 else 1
     return np.array([np.full(len(statistics.mean), scale), *statistics], np.float32)

@@ -65,7 +65,7 @@ def decode_frames(feature: Feature, time_last: bool, content: Encoded) -> np.nda
 
 
 def count_frames(feature: Feature, time_last: bool, stream: BinaryIO) -> int:
-    """As many as `decode_frames` would give, from the start and the size of the file where they tell."""
+    """The number of frames that `decode_frames` would give, from the file's start and size where they tell."""
     start, size = stream.read(MOST_HEADER_BYTES if _suffix(feature) == ".npy" else 8), stream.seek(0, os.SEEK_END)
     if _suffix(feature) == ".npy":
         shape, _, dtype, offset = decode_header(start)
@@ -102,7 +102,7 @@ def _stored_shape(file: Entry) -> tuple[int, ...]:
 
 
 def _suffix(feature: Feature) -> str:
-    """Of an `ext` such as ".mel.npy" too."""
+    """The last suffix of a feature's `ext`, which may have several, as ".mel.npy" does."""
     return "." + feature.ext.lower().rpartition(".")[2]
 
 

@@ -20,6 +20,8 @@ HEADER = np.dtype([("frames", "i8"), ("rate", "i4"), ("channels", "i4"), ("is_in
 
 
 class Headers(NamedTuple):
+    """The recordings' headers, and what is wrong with those that have none."""
+
     values: np.ndarray
     damaged: dict[int, str]
 
@@ -30,7 +32,7 @@ def decoders() -> list[str]:
 
 
 def read_headers(read: Callable[[int], Header], originals: np.ndarray, workers: int) -> Headers:
-    """Of each of `originals`, which are numbers for `read`, and may repeat."""
+    """The header of each of `originals`, which are numbers for `read`, and may repeat."""
     distinct, places = np.unique(originals, return_inverse=True)
     values, reasons = np.zeros(len(distinct), HEADER), {}
     headers = map_on_cores(partial(result_or_damage, read), distinct.tolist(), workers)

@@ -56,7 +56,7 @@ def is_manifest(source: Source) -> bool:
 
 
 def inspect(source: Source) -> Report:
-    """With `--sample`, it reads headers alone, and so finds less damage."""
+    """The report on a corpus. With `--sample`, it reads headers alone, and so finds less damage."""
     arguments = source.splits(SequenceDataModule, bucket=True)
     nearby = _files_of_first_name(source.entry)
     audio = next((file for file in nearby if file.suffix in AUDIO), None)
@@ -117,7 +117,7 @@ def inspect(source: Source) -> Report:
 
 
 def _datasets(arguments: dict[str, Any], source: Source) -> list[Any]:
-    """Those of training and evaluation, which are not yet required to agree in their rates and channels."""
+    """The datasets of training and evaluation, which need not yet agree in their rates and channels."""
     on_error = "raise" if source.most_records else "skip"
     data = SequenceDataModule(**arguments, on_error=on_error, num_workers=source.workers, pack=False)
     return [data.open_split(role) for role in ("train", "val", "test") if role in arguments]
@@ -131,7 +131,7 @@ def _order(lengths: np.ndarray, *, bucket: bool) -> TrainingOrder:
 
 
 def _files_of_first_name(names_file: Entry) -> dict[Entry, Entry]:
-    """With their folders, among those beside a list of names and beside its own folder."""
+    """The files of a list's first name, with their folders. They are sought beside the list and beside its folder."""
     if not names_file.is_file or names_file.suffix not in _LIST_SUFFIXES or names_file.name == RECORDINGS:
         return {}
     inside, _, stem = canonical(read_names(names_file)[0]).rpartition("/")

@@ -111,7 +111,7 @@ class NamedLabels:
         return LabelColumn(values, self.vocabulary, self.vocabulary is not None, rules), dict(sorted(flaws.items()))
 
     def added_to(self, records: Records, columns: Mapping[str, str], text_keys: Collection[str]) -> Records:
-        """With their labels, and with those of `columns` that only the label files have."""
+        """The records with their labels, and with those of `columns` that only the label files have."""
         labels, flaws = self.column_for(records.names)
         fields = dict(records.fields)
         for key, title in columns.items():
@@ -236,7 +236,10 @@ def _one_label_each(tables: list[_Table]) -> dict[str, Any]:
 
 
 def _with_one_bona_fide(cells: list[Any], classes: Sequence[Any] | None) -> list[Any]:
-    """In-the-Wild writes "bona-fide", which would be sorted before "spoof", whereas ASVspoof's "bonafide" is 1."""
+    """The labels with one spelling of "bona fide".
+
+    In-the-Wild writes "bona-fide", which would be sorted before "spoof", whereas ASVspoof's "bonafide" is 1.
+    """
     texts = set(map(str, cells))
     own = set(filter(_BONA_FIDE.fullmatch, texts))
     listed = [name for name in map(str, classes or ()) if _BONA_FIDE.fullmatch(name)]

@@ -15,6 +15,8 @@ from feedline.errors import ConfigError
 
 @dataclass
 class Learned:
+    """The statistics and the sample rate of training."""
+
     statistics: dict[int, Statistics] = field(default_factory=dict)
     """By feature number. With a front end, 0 has those of its features."""
     trained_rate: int | None = None
@@ -50,7 +52,10 @@ class Learned:
 
 
 def agrees(name: str, saved: State, now: State) -> bool:
-    """Of features, the weights depend unseen only on which are normalised. Predicting needs no outputs."""
+    """Whether the weights suit a setting.
+
+    Of features, only which are normalised matters, and predicting needs no outputs.
+    """
     if name == "sample_rate":  # which `Learned.take` settles
         return True
     if name == "mono":

@@ -70,7 +70,10 @@ def paired_files(feature: Feature, segments: Records) -> tuple[list[Entry], np.n
 
 
 def as_column(files: list[Entry]) -> LooseFiles:
-    """Of one storage. It keeps no object for each file, of which every worker would come to hold a copy."""
+    """The files of one storage as a column.
+
+    It keeps no object for each, of which every worker would come to hold a copy.
+    """
     others = {file.key: file for file in files if not file.is_file}
     return LooseFiles(FlatTexts.of(file.key for file in files), partial(_entry_of, files[0].storage, others))
 

@@ -33,7 +33,7 @@ def features_of(records: Records, recipe: Recipe, sources: Sources, split: str) 
 
 
 def as_stored(records: Records) -> Records:
-    """In a plain folder, a file that only lacks its transcript or its label still counts in the fingerprint."""
+    """The records for the fingerprint, in which a plain folder's file counts even without its transcript or label."""
     if not records.is_plain:
         return records
     return replace(records, flaws={row: records.flaws[row] for row in records.unlabelled if row in records.flaws})

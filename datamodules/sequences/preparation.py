@@ -22,7 +22,7 @@ _TRIALS = 4
 
 @dataclass(kw_only=True, eq=False)
 class Preparation:
-    """It holds no data, so that a processor runs the very code that evaluation does.
+    """Makes a batch of samples' values. It holds no data, so that a processor runs the very code that evaluation does.
 
     A sample has float32 [T, D] under "input" and any "output".
     """

@@ -17,12 +17,16 @@ Kind = TypeVar("Kind")
 
 
 class Lengths(NamedTuple):
+    """The length of a segment, and the least and most that are served."""
+
     segment: int | None = None
     least: int | None = None
     most: int | None = None
 
 
 class Padding(NamedTuple):
+    """The values that pad the features and the tokens."""
+
     values: float
     tokens: int
 
@@ -40,6 +44,8 @@ class Padding(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """What becomes of an utterance on its way to a batch."""
+
     inputs: list[Feature]
     outputs: list[Feature]
     frontend: LogMel | None
@@ -85,7 +91,7 @@ class Recipe:
 
     @property
     def rate(self) -> int | None:
-        """That to which sound is resampled, if the arguments decide it."""
+        """The rate to which sound is resampled, if the arguments decide it."""
         return WHISPER_RATE if self.is_whisper else self.sample_rate
 
     @property
@@ -134,7 +140,7 @@ def checked_frontend(given: Any) -> LogMel | None:
 
 
 def _made(kind: type[Kind], given: Any, argument: str) -> Kind:
-    """From its arguments, as a checkpoint or a config holds them."""
+    """An object from its arguments, as a checkpoint or a config holds them."""
     try:
         return kind(**given) if isinstance(given, Mapping) else given
     except TypeError as error:

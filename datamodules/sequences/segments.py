@@ -8,7 +8,7 @@ from feedline.layouts.windows import Windows
 
 
 def cut(lengths: np.ndarray, unit: int, limits: Lengths) -> tuple[Windows, dict[str, int]]:
-    """In whole frames of `unit` steps. Also returns how many utterances each limit has left nothing of."""
+    """The segments, in whole frames of `unit` steps, and how many utterances each limit has left nothing of."""
     step = limits.segment // unit * unit if limits.segment else max(int(lengths.max()), 1)
     if not step:
         raise ConfigError(f"segment_length={limits.segment} is below one frame of {unit} steps. Raise it.")

@@ -19,26 +19,28 @@ _LEAST_DEVIATION = 1e-8
 
 
 class Statistics(NamedTuple):
+    """A mean and a deviation for each dimension."""
+
     mean: np.ndarray
     std: np.ndarray
 
     @classmethod
     def neutral(cls, dim: int) -> "Statistics":
-        """Those that leave values as they are."""
+        """Statistics that leave values as they are."""
         return cls(np.zeros(dim), np.ones(dim))
 
     @classmethod
     def joined(cls, parts: Sequence["Statistics"]) -> "Statistics":
-        """Of features that lie side by side."""
+        """The statistics of features that lie side by side."""
         return cls(np.concatenate([each.mean for each in parts]), np.concatenate([each.std for each in parts]))
 
     def normalized(self, values: np.ndarray) -> np.ndarray:
-        """In float32, as the kernel for packs computes it."""
+        """The normalised values in float32, as the kernel for packs computes them."""
         return (values - self.mean.astype(np.float32)) / self.std.astype(np.float32)
 
 
 def feature_statistics(corpus: Corpus, feature: int, utterances: np.ndarray) -> Statistics:
-    """Of F0, only the voiced frames count. A constant dimension gets the deviation 1."""
+    """A feature's statistics. Of F0, only the voiced frames count, and a constant dimension gets the deviation 1."""
     moments, is_f0 = Moments(corpus.features[feature].dim), corpus.features[feature].ext.lower().endswith(".f0")
     for utterance in utterances.tolist():
         by_dimension = np.ascontiguousarray(corpus.values(feature, utterance).T)
@@ -65,7 +67,7 @@ def frontend_statistics(corpus: Corpus, frontend: LogMel, utterances: np.ndarray
 
 
 def own_statistics(frames: np.ndarray) -> Statistics:
-    """Of one utterance's [T, D]."""
+    """The statistics of one utterance's [T, D]."""
     deviations = frames.std(0, dtype=np.float64)
     return Statistics(frames.mean(0, dtype=np.float64), np.where(deviations < _LEAST_DEVIATION, 1, deviations))
 

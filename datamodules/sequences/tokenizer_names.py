@@ -9,7 +9,10 @@ _IMPORT_PATH = re.compile(r"\w+(\.\w+)+")
 
 
 class TokenizerName(str):
-    """For annotations alone. Before `Callable`, `str` would take a function's path, and after it, not be saved."""
+    """A text, for annotations alone.
+
+    Before `Callable`, `str` would take a function's path, and after it, not be saved.
+    """
 
 
 def _is_name(value: Any, _: type | None = None) -> bool:

@@ -25,6 +25,8 @@ from feedline.storage.fetching.spans import Span
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """The arguments that decide how a feature's files are read."""
+
     sample_rate: int | None = None
     mono: bool = False
     thorough: bool = False
@@ -34,6 +36,8 @@ class Reading:
 
 
 class Track(ABC):
+    """One feature of every utterance."""
+
     frames: np.ndarray
     """Of each utterance, as it is served. 0 where nothing can be read."""
     is_int16: np.ndarray

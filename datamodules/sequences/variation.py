@@ -12,6 +12,8 @@ from feedline.errors import ConfigError
 
 @dataclass(frozen=True)
 class Variation:
+    """The arguments that make a training sample's length differ from the stored one."""
+
     crop: int | None = None
     speeds: tuple[float, ...] | None = None
     repeats: bool = False
@@ -23,7 +25,7 @@ class Variation:
         return bool(self.crop or self.speeds)
 
     def longest(self, lengths: np.ndarray) -> np.ndarray:
-        """That samples of these lengths can become."""
+        """The most that samples of these lengths can become."""
         if self.speeds:
             lengths = _at_speed(lengths, min(self.speeds))
         if self.crop:

@@ -28,6 +28,8 @@ _MOST_TURNS, _MOST_DEPTH = 2000, 32
 
 
 class Chat(NamedTuple):
+    """A conversation, and the turns of the assistant that are not trained on."""
+
     messages: list[Message]
     tools: Any = None
     given_turns: frozenset[int] = frozenset()
@@ -43,7 +45,7 @@ class Completion(NamedTuple):
 
 
 def chat_of(stored: Any, tools: Any = None, *, system: Any = None, prompt_turns: int = 0) -> Chat:
-    """From messages with `role` and `content`, or with ShareGPT's `from` and `value`.
+    """A conversation from messages with `role` and `content`, or with ShareGPT's `from` and `value`.
 
     Args:
         system: A system prompt that is stored beside the messages.
@@ -190,7 +192,7 @@ class _Renderer:
             raise DecodeError(f"the chat template refuses it ({str(error)[:200]})") from error
 
     def _escaped(self, value: Any, depth: int = 0) -> Any:
-        """With a break inside each special token's spelling, so that only the template's own become tokens."""
+        """The value with a break inside each special token, so that only the template's own become tokens."""
         if depth > _MOST_DEPTH:
             raise DecodeError(f"its messages are nested deeper than the limit of {_MOST_DEPTH}")
         if isinstance(value, str):

@@ -87,7 +87,7 @@ class TextRows(BatchDataset):
         return {}
 
     def record_rows(self) -> np.ndarray:
-        """None of them, as the documents that evaluation has are left out before there are rows."""
+        """No row stands for a record, as the documents that evaluation has are left out before there are rows."""
         return np.broadcast_to(-1, len(self))
 
     def conventions(self) -> dict[str, Any]:

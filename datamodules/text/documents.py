@@ -85,7 +85,7 @@ def _selected(column: Any, rows: np.ndarray) -> Column:
 
 
 def as_number(digest: Any) -> int:
-    """Of xxhash, within int64."""
+    """An xxhash digest as a number within int64."""
     return digest.intdigest() >> 1
 
 

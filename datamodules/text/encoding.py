@@ -69,7 +69,7 @@ class Encoder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """As an object of transformers."""
+        """The tokenizer as an object of transformers."""
         return import_extra("transformers", extra="text").PreTrainedTokenizerFast(
             tokenizer_object=self._new_backend(),
             chat_template=self.settings["chat_template"],

@@ -114,7 +114,7 @@ def _is_word(word: str) -> bool:
 
 
 def _has_documents(file: Entry) -> bool:
-    """By its first row. A text beside a picture or a sound is a caption."""
+    """Whether a table's first row is a document. A text beside a picture or a sound is a caption."""
     try:
         row = _first_row(file)
         titles = titles_among(list(row), _request(), file)

@@ -98,7 +98,7 @@ class TextProcessor(Processor):
         return content_of(values), {key: values[key] for key in own_keys(self._request.columns) if key in values}
 
     def _as_texts(self, values: Any, _: Batch) -> list[str]:
-        """From ids [B, T] or scores [B, T, vocabulary], without special tokens."""
+        """The texts of ids [B, T] or scores [B, T, vocabulary], without special tokens."""
         ids = as_array(values, "The tokens")
         if ids.ndim == 3 and ids.dtype.kind == "f":
             ids = ids.argmax(axis=2)

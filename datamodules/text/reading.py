@@ -39,6 +39,8 @@ _SAFE_CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\S)"))
 
 @dataclass(frozen=True)
 class TextSchema(Schema):
+    """Documents and conversations."""
+
     batch_keys = ("input_ids", "labels", "position_ids", "length")
 
     def unreadable(self) -> Mapping[str, str]:
@@ -111,7 +113,7 @@ class Reader:
         border = 0
 
         def document_of(numbered: tuple[int, str]) -> int | None:
-            """None between documents."""
+            """The number of a line's document, or None between documents."""
             nonlocal border
             text = numbered[1].strip()
             if text == self._separator or (not text and self._unit != "file"):
@@ -198,7 +200,7 @@ def titles_among(stored: Sequence[str], request: Request, origin: object) -> dic
 
 
 def content_of(values: Mapping[str, Any]) -> Content:
-    """From a row's cells, by their keys."""
+    """The text or conversation in a row's cells, which are given by their keys."""
     tools = _parsed(values.get("tools"))
     if "text" in values:
         if not isinstance(values["text"], str):

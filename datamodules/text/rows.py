@@ -18,6 +18,8 @@ _ROOMS_A_BLOCK = 128
 
 
 class Pieces(NamedTuple):
+    """Runs of tokens, each from one document."""
+
     documents: np.ndarray
     starts: np.ndarray
     counts: np.ndarray
@@ -59,7 +61,7 @@ class Rows:
             self.size = max(len(self._cuts) - 1, 0)
 
     def pieces(self, rows: np.ndarray) -> tuple[np.ndarray, Pieces]:
-        """Those of these rows in order, each with its row's place among them."""
+        """The pieces of these rows in order, each with its row's place among them."""
         places, numbers, starts, counts = _pieces(self.borders, self.starts, self._cuts, self._length, rows)
         return places, Pieces(self.documents[numbers], starts, counts)
 
@@ -79,7 +81,7 @@ def pieces_within(documents: Documents, length: int) -> Pieces:
 
 
 def _with_targets(pieces: Pieces, documents: Documents) -> Pieces:
-    """Without the pieces of a long conversation that hold nothing to learn, whose loss would be NaN."""
+    """The pieces without those of a long conversation that hold nothing to learn, whose loss would be NaN."""
     if not len(documents.unlearned):
         return pieces
     starts, ends = documents.unlearned.T

@@ -29,6 +29,8 @@ _LEAST_PROBED_TOKENS = 32
 
 
 class StoredTokens(NumberFiles):
+    """The tokens of token files, end to end."""
+
     def gather(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.read(starts, counts), counts.cumsum() - counts
 
@@ -47,7 +49,10 @@ def beyond_vocabulary(token: int, place: str, size: int) -> str:
 def open_token_files(
     found: CorpusFiles, encoder: Encoder | None, dtype: str | None, packing: Packing, *, workers: int, searched: bool
 ) -> Documents:
-    """Only headers and indexes are read, unless the files are to be `searched` for documents, copies and damage."""
+    """The documents of token files.
+
+    Only headers and indexes are read, unless the files are to be `searched` for documents, copies and damage.
+    """
     entries, layouts, flaws = [], [], {}
     for file in {str(each): each for each in (beside(file, TOKEN_SUFFIX) for file in found.files)}.values():
         layout = result_or_damage(_layout_of, file, dtype)
@@ -86,7 +91,7 @@ def beside(file: Entry, suffix: str) -> Entry:
 
 
 def stated_layout(file: Entry) -> TokenLayout | None:
-    """None for a file that has neither an index nor a header."""
+    """The layout that a file's index or header states, or None if it has neither."""
     index = beside(file, INDEX_SUFFIX)
     if index.is_file:
         return index.decode(decode_megatron_index)
@@ -159,7 +164,7 @@ class _Search:
             yield {"documents": table}
 
     def _table_of(self, number: int) -> np.ndarray:
-        """For each document its length, its hash, and the place and value of a token outside the vocabulary or -1."""
+        """Each document's length, its hash, and the place and value of a token outside the vocabulary or -1."""
         file, borders = self._tokens.files[number], self._borders[number][1:-1]
         tables = []
         digest = xxhash.xxh3_64()

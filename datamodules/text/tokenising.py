@@ -40,6 +40,8 @@ _PARALLELISM = "TOKENIZERS_PARALLELISM"
 
 
 class _State(IntEnum):
+    """What tokenising has made of a document."""
+
     SOUND = 0
     UNANSWERED = 1
     DAMAGED = 2
@@ -49,6 +51,8 @@ class _State(IntEnum):
 
 @dataclass(frozen=True)
 class PackedTokens:
+    """The tokens in a pack."""
+
     pack: ColumnStorage
     is_mapped = True
 
@@ -142,7 +146,7 @@ def _cells(pack: ColumnStorage, count: int) -> list[Cells]:
 
 
 def _chunks(found: CorpusFiles, request: Request, encoder: Encoder, unit: str, packing: Packing) -> Iterator[Chunk]:
-    """This process reads, and the workers tokenise."""
+    """The tokens, chunk by chunk. This process reads, and the workers tokenise."""
     sizes = [file.size() for file in found.files]
     text_bytes = sum(size * _swelling(file) for file, size in zip(found.files, sizes, strict=True))
     processes = request.workers + 1 if request.workers and text_bytes >= _LEAST_BYTES_FOR_PROCESSES else 0

@@ -56,16 +56,16 @@ class Episodes(IdentifiedSamples):
         return self.sets[self.owners[episode]].describe(self.places[episode])
 
     def chosen_sets(self) -> list[EpisodeSet]:
-        """Those that have a chosen episode."""
+        """The sets that have a chosen episode."""
         return [self.sets[owner] for owner in np.unique(self.owners).tolist()]
 
     def by_set(self, episodes: np.ndarray) -> Iterator[tuple[EpisodeSet, np.ndarray, slice]]:
-        """For episodes that ascend: each set, its own places of them, and where they lie among those given."""
+        """Each set of these ascending episodes, its own places of them, and where they lie among those given."""
         return ((self.sets[owner], self.places[episodes[run]], run) for owner, run in runs_of(self.owners[episodes]))
 
 
 def choose_episodes(found: FoundSets, wanted: EpisodeChoice, *, is_trained_on: bool) -> Episodes:
-    """Those that are wanted, or else those of each set's own split.
+    """The episodes that are wanted, or else those of each set's own split.
 
     Args:
         is_trained_on: Whether this source is also the training source.

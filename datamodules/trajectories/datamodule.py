@@ -350,7 +350,7 @@ class TrajectoryDataModule(DataModule):
         return preview_windows(batch, self.opened_datasets()[0])
 
     def _needed_keys(self) -> list[str]:
-        """Those that arguments other than `keys` and `columns` name."""
+        """The keys that arguments other than `keys` and `columns` name."""
         return [*self._options.window, *self._normalization.named, *self._arrangement.keys()]
 
     def _named_keys(self) -> list[str]:
@@ -371,7 +371,7 @@ class TrajectoryDataModule(DataModule):
         return of_sets
 
     def _layouts(self) -> dict[str, Layout]:
-        """As `_known_layouts`, for which it opens a split unless a checkpoint stands in for the data."""
+        """The keys' layouts, for which it opens a split unless a checkpoint stands in for the data."""
         splits = [split for role in ROLES for split in self.sources.splits(role)]
         if splits and self._checkpoint is None and not self.open_splits.opened:
             self.dataset(splits[0])
@@ -390,7 +390,10 @@ class TrajectoryDataModule(DataModule):
         return {name: Layout(**layout) for name, layout in saved.items() if name in read}
 
     def _complete_statistics(self) -> None:
-        """Without training data they must come from a checkpoint, which may be loaded after `setup`."""
+        """Computes the missing statistics.
+
+        Without training data they must come from a checkpoint, which may be loaded after `setup`.
+        """
         if self._normalization.missing() and self.sources.splits("train"):
             self.split_for_statistics("normalize")
             self.statistics()

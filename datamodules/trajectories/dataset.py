@@ -85,7 +85,7 @@ class TrajectoryDataset(BatchDataset):
         return layout.origin(self.numbers(layout.reference, rows))
 
     def place_of(self, row: int) -> tuple[str, int]:
-        """For messages: a row's episode, and its frame there."""
+        """A row's episode and its frame there, for messages."""
         episode = int(self.frames.starts.searchsorted(row, "right")) - 1
         return self.episodes.describe(episode), int(row - self.frames.starts[episode])
 

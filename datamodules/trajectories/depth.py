@@ -41,7 +41,7 @@ def is_depth_map(name: str, layout: Layout, patterns: list[str] | None, *, is_ma
 
 
 def resized_size(layout: Layout, pictures: Pictures) -> tuple[int, int]:
-    """Of a picture or a depth map, before it is cropped."""
+    """The size of a picture or a depth map, before it is cropped."""
     return pictures.resizing.resized_size(map_size(layout.shape) or (layout.shape[0], layout.shape[1]))
 
 

@@ -30,6 +30,8 @@ _SCANNED_BYTES = 2**27
 
 
 class ReadOptions(NamedTuple):
+    """The arguments that decide how frames are read."""
+
     packing: Packing
     thorough: bool
     """Whether every frame must be checked now."""
@@ -113,7 +115,7 @@ class Frames:
         return values
 
     def decode_each(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """As `decode`, one at a time."""
+        """The values of these ascending rows, one at a time."""
         key, (episodes, frames) = self.keys[name], self._locate(rows)
         name, dtype = self.stored_names[name], np.dtype(key.dtype)
         for owner, places, run in self.episodes.by_set(episodes):

@@ -30,7 +30,10 @@ _SEARCHED_CHILDREN = (8, 2, 2)  # of a folder at each level
 
 
 def recognises(source: Source) -> bool:
-    """It looks into a few folders only, as the source may be a million photographs."""
+    """Whether a source holds demonstrations.
+
+    It looks into a few folders only, as there may be a million photographs.
+    """
     first = next(_first_sets(source.entry, _SEARCHED_CHILDREN), None)
     if first is None:
         return False
@@ -46,7 +49,7 @@ def _first_sets(entry: Entry, widths: tuple[int, ...]) -> Iterator[Entry]:
 
 
 def inspect(source: Source) -> Report:
-    """It reads every number. Of the pictures, it decodes those of as many episodes as `--sample` says."""
+    """The report on a set. It reads every number, and decodes the pictures of as many episodes as `--sample` says."""
     whole = partial(source.opened, TrajectoryDataModule, train=source.path, splits={"train": None}, pack=False)
     every: Episodes = whole().found("train")
     sets = every.sets

@@ -117,7 +117,7 @@ def _with_joints(name: str, layout: Layout, wanted: list[Any], origin: object) -
 
 
 def _places(argument: str, wanted: list[Any], names: list[str] | None, count: int, origin: object) -> list[int]:
-    """Of these names, patterns and places, among `count` numbers."""
+    """The places of these names, patterns and places, among `count` numbers."""
     places = []
     for each in wanted:
         if isinstance(each, int):

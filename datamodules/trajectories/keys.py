@@ -19,6 +19,8 @@ _OWN_KEYS = ("index", "episode", "frame", "task")
 
 
 class ServedKey(NamedTuple):
+    """A key of a batch, and its name in the set."""
+
     stored_name: str
     key: Key
     """With the shape that it has after resizing."""
@@ -64,7 +66,7 @@ class KeyChoice(NamedTuple):
 
 
 def choose_keys(episodes: Episodes, choice: KeyChoice, pictures: Pictures) -> dict[str, ServedKey]:
-    """By their names in a batch."""
+    """The served keys, by their names in a batch."""
     sets = episodes.chosen_sets()
     stored = [name for each in sets for name in (*each.keys, *each.refused, *each.unserved)]
     columns = {name: stored_name for name, stored_name in choice.columns.items() if stored_name is not None}

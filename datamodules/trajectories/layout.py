@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """It holds plain values only, as checkpoints keep it for use without the data."""
+    """One key's form. It holds plain values only, as checkpoints keep it for use without the data."""
 
     stored_name: str
     kind: Literal["picture", "depth", "numbers", "text"]
@@ -32,7 +32,7 @@ class Layout:
 
     @property
     def chosen_shape(self) -> list[int]:
-        """That of a frame's numbers before they are padded."""
+        """The shape of a frame's numbers before they are padded."""
         return self.shape if self.chosen is None else [len(self.chosen)]
 
     @property

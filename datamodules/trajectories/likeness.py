@@ -12,6 +12,8 @@ from feedline.util.hparams import describe_changes
 
 
 class Convention(NamedTuple):
+    """Something that sets must share, and the argument that reconciles it."""
+
     value: Any
     argument: str
     """The one that makes it agree with another's."""
@@ -62,7 +64,7 @@ def values_of(conventions: Conventions) -> dict[str, Any]:
 
 
 def shared_meaning(meanings: Sequence[tuple[object, Conventions]]) -> Conventions:
-    """That of all these origins together."""
+    """The conventions of all these origins together."""
     shared: Conventions = {}
     for number, (origin, meaning) in enumerate(meanings):
         differing = [name for name, each in meaning.items() if shared.get(name, each) != each]

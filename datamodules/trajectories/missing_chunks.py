@@ -11,7 +11,7 @@ _MOSTLY_ZERO = re.compile(r"reward|done|terminal|terminat|truncat|timeout|succes
 
 
 def refuse_missing_chunks(frames: Frames) -> None:
-    """Only in a key that is zero for long stretches, such as a reward or a flag, is a missing chunk ordinary."""
+    """Refuses missing chunks, except in a key that is zero for long stretches, such as a reward or a flag."""
     problems = frames.missing_chunks()
     keys = {frames.stored_names[name]: key for name, key in frames.keys.items()}
     advice = (

@@ -80,7 +80,7 @@ class Normalization:
                 )
 
     def refuse_other_shapes(self, layouts: Mapping[str, Layout], origin: object) -> None:
-        """For keys with a statistic for each number, which might otherwise be broadcast over more numbers."""
+        """Refuses keys of another shape than their statistics, which might otherwise be broadcast."""
         for name, (shift, _) in self._scalings.items():
             layout = layouts.get(name)
             if layout is not None and layout.kind == "numbers" and list(shift.shape) != layout.chosen_shape:
@@ -121,7 +121,7 @@ class Normalization:
         )
 
     def scaling_for(self, name: str, values: Any) -> tuple[Any, Any]:
-        """As tensors on the device of a tensor."""
+        """A key's shift and scale, on the device of `values` if that is a tensor."""
         shift, scale = self.scaling(name)
         tail = np.shape(values)[len(np.shape(values)) - shift.ndim :]
         if len(tail) != shift.ndim or any(own not in (1, side) for own, side in zip(shift.shape, tail, strict=True)):

@@ -35,14 +35,14 @@ def is_observed(name: str, layout: Layout | None, steps: tuple[int, ...], *, is_
 
 
 def value_in(observation: Mapping[str, Any], name: str, layout: Layout, names: Mapping[str, Layout]) -> Any:
-    """Under the key's name in a batch, or else its stored one. None if it has neither."""
+    """An observation's value under the key's name in a batch, or else its stored one. None if it has neither."""
     if name in observation or layout.stored_name in names:
         return observation.get(name)
     return observation.get(layout.stored_name)
 
 
 def guessed_layout(name: str, stored_name: str, value: Any) -> Layout:
-    """For a checkpoint that does not describe its keys."""
+    """A layout from a value, for a checkpoint that does not describe its keys."""
     layout = Layout(stored_name=stored_name, kind="text", shape=[], dtype="str")
     if isinstance(value, str):
         return layout

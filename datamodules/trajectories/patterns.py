@@ -34,5 +34,5 @@ def without_next(name: str) -> str:
 
 
 def closest_first(patterns: Iterable[str]) -> list[str]:
-    """Those that spell out more come first, so that "*.top" wins over "*"."""
+    """The patterns with those that spell out more first, so that "*.top" wins over "*"."""
     return sorted(patterns, key=lambda pattern: -len(pattern.replace("*", "")))

@@ -46,7 +46,7 @@ class Pictures:
     def spread(
         self, pictures: Iterable[np.ndarray], key: Key, rows: np.ndarray, draws: Draws | None, memory: MemoryPool
     ) -> torch.Tensor:
-        """As `gather`, for rows that come one by one. Each goes to its places while the processor's cache has it."""
+        """A batch from pictures that come one by one. Each goes to its places while the processor's cache has it."""
         batch, planes, windows = self._unfilled(key.shape[:2], rows, draws, memory)
         places = rows.argsort(axis=None)
         ordered, first = rows.ravel()[places], 0
@@ -104,7 +104,7 @@ def _cut_rows(stored: np.ndarray, rows: np.ndarray, places: np.ndarray, windows:
 
 @jit
 def _cut(picture: np.ndarray, top: int, left: int, planes: np.ndarray) -> None:
-    """From [H, W * 3] to [3, height, width]."""
+    """Copies a window of [H, W * 3] to [3, height, width]."""
     _, height, width = planes.shape
     top_level = np.float32(255)
     for y in range(height):

@@ -196,7 +196,10 @@ class RobotProcessor(Processor):
         return values
 
     def _own_keys(self, observation: Observation) -> Batch:
-        """Where training had several tasks and none is given, the batch has none, rather than a wrong one."""
+        """An observation's episode, frame and task.
+
+        Where training had several tasks and none is given, there is none.
+        """
         batch = {key: column_of(observation[key], key) for key in ("episode", "frame") if key in observation}
         task = observation.get("task", self.settings["task"])
         if task is not None and "task" not in self._layouts:

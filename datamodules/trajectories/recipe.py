@@ -20,6 +20,8 @@ from feedline.util.arguments import as_size, one_of
 
 
 class BatchOptions(NamedTuple):
+    """The arguments that decide what a batch holds of a window."""
+
     window: Mapping[str, Steps]
     edges: str
     pictures: Pictures
@@ -34,7 +36,7 @@ class BatchOptions(NamedTuple):
 
 
 def pictures_of(resize: Any, keep_aspect: bool, crop: Any, dtype: str) -> Pictures:
-    """From the arguments of these names."""
+    """The cameras' geometry, from the arguments of these names."""
     if crop is None and keep_aspect:
         crop = resize
     return Pictures(

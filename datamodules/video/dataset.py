@@ -109,7 +109,7 @@ class VideoDataset(RecordsDataset):
             self.thread_safe = self.thread_safe and stage.thread_safe
 
     def channel_statistics(self, indices: np.ndarray, workers: int) -> dict[str, np.ndarray]:
-        """Of the stored pixels of each video's middle clip."""
+        """The statistics of the stored pixels of each video's middle clip."""
 
         def middle(row: int, decoder: IndexedDecoder) -> np.ndarray:
             numbers, _ = self._chosen(row, 0.5, decoder)

@@ -95,7 +95,7 @@ def _shows_frames(source: Source, *, or_else: bool) -> bool:
 
 
 def _survey(dataset: VideoDataset, rows: np.ndarray) -> list[Any]:
-    """Of each video: its number of frames, its rate and its size. Or what is wrong with it."""
+    """Each video's number of frames, its rate and its size, or what is wrong with it."""
 
     def measure(row: int) -> tuple[Any, ...]:
         dataset.check(row)

@@ -37,6 +37,8 @@ _LABEL_FILES = ("labels.json", "something-something-v2-labels.json", "something-
 
 
 class Listed(NamedTuple):
+    """A dataset's own list of videos, as a table."""
+
     layout: str
     cells: text_tables.Columns
     """With the file's name or stem under "video", and any class's name under "label"."""
@@ -53,7 +55,7 @@ def form_of(table: Entry) -> Callable[[Entry, Request], Listed] | None:
 
 
 def open_list(table: Entry, request: Request) -> Records | None:
-    """None for any other file, and where `columns` says how to read it as a plain table."""
+    """The records of a known dataset's list. None for any other file, and where `columns` makes it a plain table."""
     read = None if request.columns.get("video") or request.columns.get("start") else form_of(table)
     if read is None or (read is _ucf and _is_relabelled(table)):
         return _open_spaced_paths(table, request)
@@ -97,7 +99,7 @@ def _number_classes(records: Records, classes: list[str] | None, table: Entry) -
 
 
 def _videos_of(table: Entry, request: Request) -> Listing:
-    """These sets unpack their lists into a folder beside that of their videos."""
+    """The listing of a list's videos. These sets unpack their lists into a folder beside that of their videos."""
     folders = [open_source(request.schema.root, request.cache_dir) if request.schema.root else folder_of(table)]
     if not request.schema.root:
         folders.append(table.parent.parent if table.in_container else entry_at(folders[0].path.parent))
@@ -167,7 +169,7 @@ def _something_v1(table: Entry, _: Request) -> Listed:
 
 
 def _something_v2(table: Entry, _: Request) -> Listed:
-    """Its "label" names the objects, and so is a caption."""
+    """Something-Something's second version, whose "label" names the objects, and so is a caption."""
     rows = [row for _, row in objects_in(table)]
     cells = {"video": [str(row.get("id", "")) for row in rows]}
     cells["label"] = [re.sub(r"[][]", "", str(row.get("template", ""))) for row in rows]

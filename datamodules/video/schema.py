@@ -16,6 +16,8 @@ _TEXT_TITLES = ("text", "caption", "txt", "prompt", "description", "sentence")
 
 @dataclass(frozen=True)
 class VideoSchema(Schema):
+    """Videos, with their labels and captions."""
+
     key: str = "video"
     suffixes: Collection[str] = VIDEO_SUFFIXES
     titles: Usual = field(default_factory=lambda: {"label": LABEL_TITLES, "text": _TEXT_TITLES})

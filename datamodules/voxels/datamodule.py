@@ -163,7 +163,7 @@ class VoxelDataModule(DataModule):
         }
 
     def _refuse_unknown_cells(self) -> None:
-        """For a checkpoint from before processors, whose data is not at hand."""
+        """Refuses a checkpoint from before processors that lacks the size of the cells, if its data is not at hand."""
         source = str(self.hparams.get("train")).lower()
         if self.voxel_size is None and (source == "none" or source.endswith((".npy", ".npy.gz"))):
             lacking = "the size of its grids' cells"

@@ -21,6 +21,8 @@ from feedline.storage.columns import ColumnStorage
 
 @dataclass(frozen=True, kw_only=True)
 class Views:
+    """The arguments that cut a partial view out of a shape."""
+
     radius: float
     most_centers: int
     count: int
@@ -29,6 +31,8 @@ class Views:
 
 @dataclass(kw_only=True, eq=False)
 class VoxelDataset(PackedDataset):
+    """Builds batches of voxels from a pack of shapes."""
+
     records: Records
     pack: ColumnStorage
     voxel_size: float

@@ -90,7 +90,7 @@ class VoxelSchema(ShapeSchema):
     def _with_companions(
         self, records: Records, shapes: list[tuple[str, Entry, Entry | None]], groups: list[Path]
     ) -> Records:
-        """From each shape's name, surface and stored input, and the folder of its targets."""
+        """The shapes' records, from each one's name, surface and stored input, and the folder of its targets."""
         folders = {group: _target_folder(self.targets, group) for group in dict.fromkeys(groups) if self.targets}
         companions = [
             Companions(partial, _target_files(folders[group], name) if folders else ())
@@ -106,7 +106,7 @@ def check_targets(records: Records) -> None:
 
 
 def _room(scene: Entry, stored: Entry, obj_min_rate: float | None) -> tuple[Entry, Entry | None]:
-    """Its surface and its stored input. A scene's ten clouds sample the same surface, so the first will do."""
+    """A room's surface and its stored input. A scene's ten clouds sample the same surface, so the first will do."""
     places = [(stored, "surface.npz"), (scene, "pointcloud/pointcloud_00.npz"), (scene, "pointcloud.npz")]
     places += [(scene, "models/model_normalized.obj"), (scene, "model.obj")]  # ShapeNet has such lists too
     candidates = [folder / key for folder, key in places]

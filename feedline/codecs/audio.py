@@ -21,6 +21,8 @@ _MOST_JUNK_BYTES, _MOST_FALSE_FRAMES = 2**16, 64
 
 
 class Sound(NamedTuple):
+    """Decoded samples, and their rate."""
+
     samples: np.ndarray
     """[T, channels]: int16 where that loses nothing, else float32 on -1 to 1."""
     rate: int
@@ -62,7 +64,7 @@ def decode_mp3(content: Encoded) -> Sound:
 
 
 def open_sound_file(stream: Any) -> soundfile.SoundFile | None:
-    """None if libsndfile does not know the format or the length."""
+    """The opened file, or None if libsndfile does not know its format or its length."""
     with suppress(soundfile.LibsndfileError):
         file = soundfile.SoundFile(stream)
         if file.frames < _UNKNOWN_LENGTH:

@@ -50,7 +50,7 @@ def least_frames(stream: BinaryIO) -> int:
 
 
 def least_mp3_frames(content: memoryview) -> int:
-    """By walking its frames, as the length that libsndfile gives is a guess from the first."""
+    """The fewest samples that an MP3 must give. Its frames are walked, as libsndfile guesses from the first."""
     place, count, samples = 0, 0, 0
     while True:
         if content[place : place + 1] != b"\xff":
@@ -73,7 +73,7 @@ def least_mp3_frames(content: memoryview) -> int:
 
 
 def tag_bytes(content: bytes | memoryview) -> int:
-    """Of the ID3 tags at its start."""
+    """The size of the ID3 tags at a file's start."""
     place = 0
     while tag := _ID3_TAG.match(content, place):
         place = tag.end() + sum((byte & 0x7F) << shift for byte, shift in zip(tag[1], (21, 14, 7, 0), strict=True))

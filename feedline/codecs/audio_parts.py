@@ -17,6 +17,8 @@ _RUN_UP_SECONDS = 1  # for a lossy decoder to settle after a seek
 
 
 class Header(NamedTuple):
+    """What is known of an audio file without its samples."""
+
     frames: int
     rate: int
     channels: int
@@ -52,7 +54,7 @@ class AudioFile:
         return self._whole.rate if self._file is None else self._file.samplerate
 
     def header(self) -> Header:
-        """With the exact length, which for an MP3 takes decoding it."""
+        """The header with the exact length, which for an MP3 takes decoding it."""
         file = self._file
         if file is None or not self._knows_length():
             return Header.of(self._whole)
@@ -106,6 +108,8 @@ class AudioFile:
 
 
 class _Part:
+    """A stretch of an open file, whose frames are read when it is sliced."""
+
     def __init__(self, file: AudioFile, frames: range) -> None:
         self._file, self._frames = file, frames
 

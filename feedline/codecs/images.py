@@ -83,12 +83,12 @@ def decode_raster(content: Encoded, *, exif: bool, indices: bool = False) -> Ras
 
 
 def has_known_start(content: Encoded) -> bool:
-    """Of the formats that hold pictures which Pillow cannot open."""
+    """Whether a file starts as one of the formats that may hold pictures which Pillow cannot open."""
     return bytes(content[:_LONGEST_START]).startswith((PNG_START, *TIFF_STARTS, *deep_images.JPEG_2000_STARTS))
 
 
 def _decode_with_turbo(content: Encoded, asked: Asked) -> np.ndarray | None:
-    """None for a file that Pillow must judge: print colours, unusual subsampling or a harmless quirk."""
+    """A JPEG's pixels, or None where Pillow must judge: print colours, unusual subsampling or a harmless quirk."""
     simplejpeg = import_extra("simplejpeg", extra="images")
     try:
         height, width, stored, _ = simplejpeg.decode_jpeg_header(content)

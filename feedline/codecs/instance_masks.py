@@ -27,7 +27,7 @@ def decode_runs(counts: str | list[int], pixels: int) -> np.ndarray:
 
 
 def on_fine_grid(coordinates: np.ndarray) -> np.ndarray:
-    """As float32 values that give the mask of the float64 ones."""
+    """The coordinates as float32 values that give the same mask as the float64 ones."""
     fine = coordinates * _FINE + 0.5
     return (np.where(fine < 0, np.ceil(fine) - 1, np.floor(fine)) / _FINE).astype(np.float32)
 

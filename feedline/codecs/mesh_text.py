@@ -26,7 +26,7 @@ _OBJ_NO_CLOUD = {"l": "lines", "curv": "curves", "vt": "texture coordinates"}
 
 
 def tidy(content: Encoded) -> str:
-    """Without comments, blank lines or tabs."""
+    """The text without comments, blank lines or tabs."""
     text = re.sub(r"#.*", "", decode_text(content, errors="replace")).replace("\t", " ")
     return "\n".join(filter(None, map(str.strip, text.split("\n")))) + "\n"
 

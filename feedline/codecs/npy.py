@@ -18,6 +18,8 @@ _MOST_TRIES = 100
 
 
 class Header(NamedTuple):
+    """The shape and type of a stored array, and where its values start."""
+
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype
@@ -55,7 +57,7 @@ def decode_npy(content: Encoded) -> np.ndarray:
 
 
 def decode_npz(content: Encoded, keys: Iterable[str]) -> dict[str, np.ndarray]:
-    """Those of `keys` that the archive has."""
+    """The arrays of those `keys` that the archive has."""
     with parsing("it is no readable .npz archive"):
         archive = zipfile.ZipFile(io.BytesIO(content))
     members = {key: archive.getinfo(f"{key}.npy") for key in keys if f"{key}.npy" in archive.namelist()}

@@ -82,7 +82,7 @@ def turn_of(orientation: object) -> Turn:
 
 
 def noted_turn(exif: Encoded, xmp: Encoded = b"") -> Turn:
-    """By the EXIF block, or where that has no orientation, by the XMP packet. A damaged note turns nothing."""
+    """The turn that the EXIF block asks for, or else the XMP packet. A damaged note turns nothing."""
     orientation = _exif_orientation(exif) if exif else None
     if orientation is None and xmp:
         found = _IN_XMP.search(xmp)

@@ -27,6 +27,8 @@ Header = dict[str, list[str]]
 
 
 class _Field(NamedTuple):
+    """One of the fields that a PCD header declares."""
+
     name: str
     dtype: np.dtype
     width: int
@@ -144,7 +146,7 @@ def _from_compressed(body: memoryview, fields: list[_Field], count: int) -> list
 
 
 def _colours(field: _Field, stored: np.ndarray) -> dict[str, np.ndarray]:
-    """From the bytes of one number."""
+    """The colour channels that are packed in the bytes of one number."""
     bits = stored.copy().view("<u4") if stored.dtype.itemsize == 4 else _bits_in_text(field, stored)
     shifts = dict(zip(COLOURS, (16, 8, 0), strict=True)) | ({"alpha": 24} if field.name == "rgba" else {})
     return {name: (bits >> shift & 255).astype(np.uint8) for name, shift in shifts.items()}

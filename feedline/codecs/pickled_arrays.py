@@ -46,6 +46,8 @@ def number_type(code: Any) -> np.dtype:
 
 
 class _Type:
+    """Stands in for a NumPy dtype while it is unpickled."""
+
     def __init__(self, code: str, *_: Any) -> None:
         self.code, self.order = code, "|"
 

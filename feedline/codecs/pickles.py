@@ -39,6 +39,8 @@ class Refusal(DecodeError):
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that knows only the allowed names."""
+
     def __init__(self, stream: io.BytesIO, allowed: Mapping[str, Any]) -> None:
         super().__init__(stream, encoding="bytes")
         self._allowed = allowed

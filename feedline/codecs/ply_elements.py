@@ -41,6 +41,8 @@ Element = dict[str, np.ndarray | Lists]
 
 
 class _Property(NamedTuple):
+    """A column of a PLY element. A list has the type of its length too."""
+
     name: str
     kind: str
     length_kind: str | None
@@ -48,13 +50,15 @@ class _Property(NamedTuple):
 
 
 class _Declared(NamedTuple):
+    """An element as the header declares it."""
+
     name: str
     rows: int
     properties: list[_Property]
 
 
 def decode_elements(content: Encoded) -> dict[str, Element]:
-    """Those that have rows, with all names in lower case."""
+    """The elements that have rows, with all names in lower case."""
     content = bytes(content)
     is_text = not re.search(rb"(?im)^\s?format +binary", content[: 2**16])
     content = tidy(content).encode() if is_text else content

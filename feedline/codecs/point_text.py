@@ -103,7 +103,7 @@ def header_count(field: str) -> int:
 
 
 def content_lines(text: str, first_line: int = 1) -> Iterator[tuple[int, str]]:
-    """Those that are neither blank nor comments, with their numbers."""
+    """The lines that are neither blank nor comments, with their numbers."""
     for number, match in enumerate(re.finditer(r"(?m)^.*", text), first_line):
         line = match[0].strip()
         if line.strip(",; \t") and not line.startswith("#"):
@@ -111,7 +111,7 @@ def content_lines(text: str, first_line: int = 1) -> Iterator[tuple[int, str]]:
 
 
 def _column_names(header: list[str], width: int) -> list[str] | None:
-    """From the last line that names x, y and z."""
+    """The names in the header's last line that has x, y and z."""
     for line in reversed(header):
         names = _names_in(line)
         if line.startswith((",", ";", "\t", '"",')) and len(names) < width:  # pandas leaves its index unnamed

@@ -19,6 +19,8 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in JPEG and Pillow
 
 
 class Depth(IntEnum):
+    """What a picture's values are: bytes, levels of over 8 bits, or floats."""
+
     BYTES = 0
     """uint8."""
     DEEP = 1
@@ -47,6 +49,8 @@ class Asked(NamedTuple):
 
 
 class Picture(NamedTuple):
+    """Decoded pixels, in the form that was asked for."""
+
     pixels: np.ndarray
     """[H, W, C]."""
     depth: Depth = Depth.BYTES
@@ -55,6 +59,8 @@ class Picture(NamedTuple):
 
 
 class Raster(NamedTuple):
+    """An image's values as stored, with the value of white and the meaning of its bands."""
+
     values: np.ndarray
     """[H, W, bands], in the stored type."""
     white: int | None
@@ -65,7 +71,7 @@ class Raster(NamedTuple):
 
     @classmethod
     def of_colours(cls, values: np.ndarray, white: int | None) -> "Raster":
-        """From grey or RGB values, which alpha may follow."""
+        """A raster of grey or RGB values, which alpha may follow."""
         values = np.atleast_3d(values)
         bands = values.shape[2]
         return cls(values, white, colours=3 if bands >= 3 else 1, has_alpha=bands in (2, 4))
@@ -121,7 +127,7 @@ def swapped_channels(channels: int) -> list[int]:
 
 
 def in_order(pixels: np.ndarray, bgr: bool) -> np.ndarray:
-    """From [H, W, C] in RGB order."""
+    """RGB pixels [H, W, C], in the channel order that is asked for."""
     return np.ascontiguousarray(pixels[..., swapped_channels(pixels.shape[2])]) if bgr else pixels
 
 
@@ -131,7 +137,7 @@ def check_size(height: int, width: int) -> None:
 
 
 def check_raster_size(height: int, width: int, bands: int, value_bytes: int = 4) -> None:
-    """With what a header states, before any memory is taken."""
+    """Refuses a header's size if it is empty or past the limits, before any memory is taken."""
     if min(height, width, bands) < 1:
         raise DecodeError(f"an image of {height}x{width} pixels and {bands} band(s)")
     check_size(height, width)

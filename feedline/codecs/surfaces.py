@@ -31,6 +31,8 @@ _NO_VALUES: Values = {}
 
 
 class Mesh(NamedTuple):
+    """Vertices and faces, with any values that are stored for each."""
+
     vertices: np.ndarray
     faces: np.ndarray
     """[F, 3]: each triangle's vertices."""
@@ -39,6 +41,8 @@ class Mesh(NamedTuple):
 
 
 class Cloud(NamedTuple):
+    """Points, with any values that are stored for each."""
+
     points: np.ndarray
     """[N, 3], or wider where normals may follow the coordinates."""
     values: Values = _NO_VALUES
@@ -48,7 +52,7 @@ Shape = Mesh | Cloud | np.ndarray
 
 
 def cloud_of(fields: Values) -> Cloud:
-    """From all of a file's fields, with the coordinates and any normals among them."""
+    """A cloud from all of a file's fields, which hold the coordinates and any normals."""
     if not set(AXES) <= set(fields):
         raise DecodeError(f"its fields {listed(map(repr, fields))} lack x, y or z")
     normal_names = next((names for names in NORMAL_NAMES if set(names) <= set(fields)), ())
@@ -81,7 +85,7 @@ def as_cloud(stored: Cloud | np.ndarray, fields: Sequence[str] | None = None, *,
 
 
 def measured(cloud: Cloud) -> tuple[Cloud, np.ndarray | None]:
-    """Without the points whose coordinates are all NaN, and the rows that remain if there were such."""
+    """The cloud without the points whose coordinates are all NaN, and the rows that remain if there were such."""
     _check_form(cloud.points)
     if not np.isnan(cloud.points[:, 0]).any():
         return cloud, None
@@ -151,7 +155,7 @@ def is_far(coordinates: np.ndarray) -> bool:
 
 
 def in_unit_ball(points: np.ndarray, used: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """With the box of the used points centred, and the farthest of them at distance 1."""
+    """The points moved and scaled, so that the box of the used ones is centred and the farthest is at distance 1."""
     own = checked_points(points[used], np.float64)
     centre = (own.min(0) + own.max(0)) / 2
     with np.errstate(all="ignore"):  # the others may be anything

@@ -32,7 +32,7 @@ def decode_text(content: Encoded, errors: str = "strict") -> str:
 
 
 def decode_lines(pieces: Iterable[bytes]) -> Iterator[tuple[int, str]]:
-    """As `decode_text`, for a file that need not fit in memory: each line that is not blank, with its number."""
+    """Each line that is not blank, with its number, of a file that need not fit in memory."""
     number = 0
     rest = ""
     for text in chain(_decode_pieces(pieces), "\n"):
@@ -81,7 +81,7 @@ def decode_json(content: Encoded) -> Any:
 
 
 def decode_yaml(text: str) -> Any:
-    """Its aliases are measured first, as each can stand for many others."""
+    """The values in a YAML text. Its aliases are measured first, as each can stand for many others."""
     anchored: dict[str | None, int] = {}
     unfinished: list[tuple[str | None, int]] = []
     with parsing("it is damaged YAML"):

@@ -40,7 +40,7 @@ class ValueList(NamedTuple):
 
 
 def record_size(header: bytes) -> int:
-    """Of the content that follows this header."""
+    """The size of the content that follows this header."""
     size, checksum = _HEADER.unpack(header)
     if checksum != _masked_checksum(header[:8]):
         raise DecodeError("its record's header does not match its checksum, so the file is damaged or no TFRecord")
@@ -59,7 +59,7 @@ def _masked_checksum(content: bytes) -> int:
 
 
 def example_lists(content: bytes) -> dict[str, ValueList]:
-    """By their features' names. A feature without a list is left out."""
+    """An example's lists by their features' names. A feature without a list is left out."""
     lists = {}
     features = _only_field(content, 0, len(content))
     for count, (_, start, stop) in enumerate(_fields(content, *features)):
@@ -132,7 +132,7 @@ def _fields(content: Encoded, position: int, stop: int) -> Iterator[tuple[int, i
 
 
 def _varint(content: Encoded, start: int, stop: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """The value of the integer at `start`, and where it ends."""
     value = 0
     for place, byte in enumerate(content[start : min(start + _MOST_VARINT_BYTES, stop)]):
         value |= (byte % _MORE) << (7 * place)

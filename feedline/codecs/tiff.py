@@ -110,7 +110,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _pages(file: Any, content: Encoded) -> list[Any]:
-    """Those that hold the picture, without its previews."""
+    """The pages that hold the picture, without its previews."""
     with parsing(_DAMAGED):
         listed = [page.aspage() for page in islice(file.pages, MOST_BANDS + _MOST_PREVIEWS)]
         pages = [page for page in listed if not page.subfiletype & _PREVIEW_OR_MASK] or listed[:1]
@@ -140,7 +140,7 @@ def _values_of(page: Any) -> tuple[Any, ...]:
 
 
 def _is_smaller_copy(size: tuple[int, ...], full: tuple[int, int]) -> bool:
-    """Not every writer marks the levels of a pyramid as previews."""
+    """Whether a page is a lower level of a pyramid, which not every writer marks as a preview."""
     (height, width), (full_height, full_width) = size, full
     has_its_aspect = abs(height * full_width - width * full_height) <= full_height + full_width
     return has_its_aspect and 2 * height <= full_height + 1 and 2 * width <= full_width + 1 and size != full

@@ -18,6 +18,8 @@ _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 class TokenLayout(NamedTuple):
+    """The type of a file's tokens, where they start, and any borders of its documents."""
+
     dtype: np.dtype
     header_bytes: int = 0
     count: int | None = None  # type: ignore[assignment]
@@ -27,7 +29,7 @@ class TokenLayout(NamedTuple):
 
 
 def decode_llm_c_header(start: bytes) -> TokenLayout | None:
-    """None for the start of a file that has no such header."""
+    """The layout that llm.c's header states, or None for a file that has no such header."""
     magic, version, count = struct.unpack_from("<3i", start.ljust(12, b"\0"))
     if all(magic != known for known, _ in _LLM_C_TYPES):
         return None

@@ -28,7 +28,7 @@ _MOST_REORDERED = 32
 
 
 class IndexedDecoder:
-    """For any video. Frame n is the nth that decoding from the start gives, turned upright.
+    """Decodes any video by its index. Frame n is the nth that decoding from the start gives, turned upright.
 
     Args:
         index: One that was made of this file before.
@@ -77,7 +77,7 @@ class IndexedDecoder:
 
 
 class VideoDecoder:
-    """For a camera of a known rate, which needs no index. Frame n is the one shown n / fps seconds after the first.
+    """Decodes a video of a known rate, with no index. Frame n is the one shown n / fps seconds after the first.
 
     Whole ticks are counted, so no length is too long.
     """
@@ -132,7 +132,7 @@ class VideoDecoder:
         return [list(run.values()) for run in runs]
 
     def _packets(self, stretch: list[int]) -> dict[int, Any]:
-        """By their frames' numbers, in stored order: from a keyframe to the last one of these neighbours."""
+        """The packets from a key frame to the last of these frames, by frame number and in stored order."""
         packets, missing = {}, set(stretch)
         for packet in self._from_keyframe(stretch[0]):
             number = packet.pts

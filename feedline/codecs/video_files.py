@@ -75,7 +75,10 @@ class VideoFile:
         self._container.close()
 
     def packets(self, tick: int | None = None) -> Iterator[Any]:
-        """In stored order, from about this time on, or from the very start, to which not every format can seek."""
+        """The packets in stored order, from about this time on.
+
+        None is the start, to which not every format can seek.
+        """
         if tick is not None:
             _parsed(self._container.seek, tick, stream=self.video)
         elif not self._is_at_start:
@@ -136,7 +139,7 @@ def refuse_cut(stream: BinaryIO) -> None:
 
 
 def _length_of_flv_part(head: bytes) -> int | None:
-    """Of the header or a tag, with the four bytes after it that repeat its size."""
+    """The length of FLV's header or of a tag, with the four bytes after it that repeat its size."""
     if head.startswith(b"FLV"):
         return int.from_bytes(head[5:9]) + 4
     if head[0] in _FLV_TAGS:
@@ -145,7 +148,10 @@ def _length_of_flv_part(head: bytes) -> int | None:
 
 
 def _length_of_part(head: bytes) -> int | None:
-    """With its header. None where that is not stated, as in a live recording, or is no part that we know."""
+    """The length of a container's part, with its header.
+
+    None for an unknown part, or an open one of a live recording.
+    """
     if head.startswith(b"RIFF"):
         length = int.from_bytes(head[4:8], "little")
         return 8 + length if 0 < length < 2**32 - 1 else None

@@ -43,7 +43,7 @@ class Picture(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        """As it is shown."""
+        """The height and width as shown."""
         return (self.width, self.height) if self.is_transposed else (self.height, self.width)
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
@@ -73,7 +73,7 @@ class FrameIndex:
 
     @property
     def times(self) -> np.ndarray:
-        """In seconds."""
+        """The time of each frame, in seconds."""
         return self.ticks * self.tick_seconds
 
     @property
@@ -89,7 +89,7 @@ class FrameIndex:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "FrameIndex | None":
-        """None if the bytes are torn."""
+        """The index that these bytes hold, or None if they are torn."""
         try:
             values = io.BytesIO(zlib.decompress(content))
         except zlib.error:
@@ -106,7 +106,7 @@ class FrameIndex:
 
 
 def index_frames(file: VideoFile, *, checks: bool = False) -> FrameIndex:
-    """From the packets alone where they tell, and else by decoding them all.
+    """A video's index, from its packets alone where they tell, and else by decoding them all.
 
     Args:
         checks: Decode every frame anyway, and refuse a damaged one.
@@ -129,7 +129,7 @@ def index_frames(file: VideoFile, *, checks: bool = False) -> FrameIndex:
 
 
 def numbered(packets: Iterable[Any], first: int = 0) -> Iterator[Any]:
-    """With each one's number as its `pts`, which the codec hands on to its frame."""
+    """The packets with their numbers as `pts`, which the codec hands on to each one's frame."""
     for number, packet in enumerate(packets, first):
         packet.pts = number
         yield packet
@@ -184,7 +184,10 @@ def _ticks(file: VideoFile, shown: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def _keys(table: np.ndarray, packets: np.ndarray) -> np.ndarray:
-    """In an open group, the frames that are shown before its key frame need the group before."""
+    """The table of key frames.
+
+    In an open group, the frames that are shown before its key frame need the group before.
+    """
     frames = np.full(len(table), -1)
     frames[packets] = np.arange(len(packets))
     numbers = np.flatnonzero((table["is_key"] != 0) & (frames > 0))

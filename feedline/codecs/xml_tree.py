@@ -9,6 +9,8 @@ from feedline.errors import UnsupportedError
 
 @dataclass
 class Element:
+    """An XML element, and the line on which it starts."""
+
     tag: str
     line: int
     text: str = ""
@@ -19,7 +21,7 @@ class Element:
         return [child for child in self.children if child.tag == tag]
 
     def text_of(self, *tags: str) -> str:
-        """That of the first element at this path below, or "" if there is none."""
+        """The text of the first element at this path below, or "" if there is none."""
         if not tags:
             return self.text.strip()
         children = self.all(tags[0])

@@ -270,7 +270,10 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         return self.open_records(self.records(split), split)
 
     def open_records(self, records: Records, split: str) -> BatchDataset:
-        """With a `schema`, write this instead: the dataset that decodes a split's records."""
+        """The dataset that decodes a split's records.
+
+        A source with a `schema` writes this in place of `open_dataset`.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} has a schema, so it must define open_records(records, split)."
         )
@@ -293,7 +296,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
             self.hparams.pop(name, None)
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
-        """None where a transform has made something else of the batch."""
+        """The source's preview of a batch, or None where a transform has made something else of it."""
         return None
 
     def worker_options(self) -> WorkerOptions:
@@ -334,7 +337,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         return self._stored_split("train")
 
     def opened_datasets(self) -> list[Any]:
-        """At least one, for what they all share or must agree on."""
+        """The open datasets. There is at least one, to ask for what they all share or must agree on."""
         if not self.open_splits.opened:
             self.setup()
         return [split.dataset for split in self.open_splits.opened.values()]
@@ -502,7 +505,10 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         self._tell_transforms(dataset, split)
 
     def _tell_transforms(self, dataset: BatchDataset, split: str) -> None:
-        """Which keys follow the image, and whether a second axis counts views. Evaluation may be a share of `train`."""
+        """Tells the transforms which keys follow the image, and whether a second axis counts views.
+
+        Evaluation may be a share of `train`.
+        """
         if self.training_transform and split == "train" and dataset.image_keys(True):
             self.training_transform.transform.image_keys = dataset.image_keys(True)
         evaluated = dataset.image_keys(False)

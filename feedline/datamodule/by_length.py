@@ -45,7 +45,7 @@ class Bucketing:
         return "max_batch_steps" if self.steps else "bucket"
 
     def budget(self, dataset: BatchDataset) -> int | None:
-        """In time steps."""
+        """A batch's budget in time steps, if it has one."""
         if self.seconds is None:
             return self.steps
         rate = dataset.steps_per_second()
@@ -68,7 +68,7 @@ class Bucketing:
 
 
 class Lengths(NamedTuple):
-    """Those of a training split."""
+    """The lengths of a training split's samples, and how augmentation varies them."""
 
     stored: np.ndarray
     variation: LengthVariation | None

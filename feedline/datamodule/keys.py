@@ -23,7 +23,7 @@ class KeepsNoKeys(LightningDataModule):
     _option_texts: frozenset[str] = frozenset()
 
     def save_hyperparameters(self, *names: Any, frame: Any = None, **options: Any) -> None:
-        """As Lightning's, but without any key."""
+        """Saves the arguments as Lightning does, but without any key."""
         own_frame: Any = inspect.currentframe()
         super().save_hyperparameters(*names, frame=frame or own_frame.f_back, **options)
         self._clear_hparams()
@@ -33,7 +33,10 @@ class KeepsNoKeys(LightningDataModule):
         return self._arguments_without_keys(super().hparams_initial)
 
     def _keep_keys_out(self, storage_options: Mapping[str, Any]) -> None:
-        """For the constructor, once the arguments are in `hparams`."""
+        """Clears keys from `hparams` and from W&B's record of the command.
+
+        The constructor calls it once `hparams` is set.
+        """
         texts = [each for each in _leaves(storage_options) if isinstance(each, str)]
         words = [word for text in texts for word in text.split()]  # as in "Bearer KEY"
         self._option_texts = frozenset(each for each in (*texts, *words) if len(each) >= _SHORTEST_KEY)

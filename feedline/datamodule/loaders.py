@@ -57,7 +57,7 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
 def _refuse_other_meaning(
     make: Callable[[], "DataModule"], split: str, loader: EvaluationLoader, trainer: Trainer
 ) -> None:
-    """For a loader that a Trainer gets with a checkpoint, but without its DataModule."""
+    """Refuses a loader that a Trainer gets without its DataModule, if the checkpoint would give it other samples."""
     if getattr(trainer, "datamodule", None) or trainer.state.fn == "fit":
         return
     checkpoint = checkpoint_again(trainer)

@@ -79,10 +79,10 @@ class KeepsMeaning(ListsSources):
         return False
 
     def refuse_other_data(self, state: State, *, training: bool) -> None:
-        """Where a fingerprint cannot tell that `train` is not what a checkpoint was trained on."""
+        """Refuses a `train` that is not the checkpoint's, in a source where a fingerprint cannot tell."""
 
     def _changed_defaults(self) -> dict[str, Any]:
-        """Where the values of `earlier_defaults` are kept, and written to. By default they are attributes."""
+        """The dict in which the values of `earlier_defaults` are kept and changed. By default they are attributes."""
         return vars(self)
 
     def _agrees(self, name: str, saved: State, now: State) -> bool:
@@ -170,7 +170,7 @@ class KeepsMeaning(ListsSources):
         return any(changes)
 
     def warn_of_other_settings(self) -> None:
-        """Of those that are neither fixed nor asked for anew, such as a subclass's own."""
+        """Warns of differing settings that are neither fixed nor asked for anew, such as a subclass's own."""
         saved = (self._checkpoint or {}).get("settings", {})
         asked = self._chosen & set(self.adjustable_settings)
         settled = {"classes", "characters", *SETTINGS, *self.fixed_settings, *asked}
@@ -181,7 +181,7 @@ class KeepsMeaning(ListsSources):
             warnings.warn(message, stacklevel=1)
 
     def refuse_lost_arguments(self, use: str) -> None:
-        """Before a loader is made for "train" or "evaluation"."""
+        """Refuses a loader for "train" or "evaluation" that lacks an argument which the checkpoint could not hold."""
         unsaved = (self._checkpoint or {}).get("unsaved", ())
         for name in CHANGE_VALUES[use]:
             if name in unsaved and name not in self._chosen and self.hparams.get(name, "given") is None:
@@ -191,7 +191,7 @@ class KeepsMeaning(ListsSources):
                 )
 
     def refuse_other_fold(self, split: str) -> None:
-        """Where training took all of a source but the named splits that were evaluated on."""
+        """Refuses to evaluate on a named split that the checkpoint was trained on."""
         saved = (self._checkpoint or {}).get("splits", {})
         name = self.split_choice(split).name
         if saved.get("train", "") is not None or name is None or name in map(str, saved.values()):
@@ -204,7 +204,7 @@ class KeepsMeaning(ListsSources):
             raise ConfigError(f"The checkpoint was trained on the split {name!r}, as it had splits={saved}. Use those.")
 
     def refuse_other_numbers(self, split: str) -> None:
-        """Where a mixture's checkpoint gives this module's classes other numbers, and its labels have no names."""
+        """Refuses labels without names, where a mixture's checkpoint gives this module's classes other numbers."""
         if not (self._checkpoint or {}).get("renumbered") or role_of(split) == "predict":
             return
         labels = getattr(self.found("train" if split in self.selection.held_out else split), "labels", None)
@@ -220,7 +220,7 @@ class KeepsMeaning(ListsSources):
         return [name for name in shared if not self._agrees(name, saved, now)]
 
     def _take_settings(self, saved: State) -> bool:
-        """Those that were not given."""
+        """Takes the checkpoint's settings for those that were not given, and says whether any changed."""
         differing = self._differing((*self.fixed_settings, *self.adjustable_settings), saved)
         taken = {name: saved[name] for name in differing if name not in self._chosen}
         # A loader of the user's own loop would keep what it was made with.
@@ -231,7 +231,7 @@ class KeepsMeaning(ListsSources):
         return True
 
     def _take_changed_defaults(self, saved: State) -> bool:
-        """Those that were not given. A checkpoint that has settings, but not these, is from before them."""
+        """Takes the earlier defaults for arguments that were not given, if the checkpoint is from before them."""
         before = {name: self._changed_defaults()[name] for name in self.earlier_defaults}
         own = self._own_values = self._own_values or before
         source = next(each for each in type(self).__mro__ if "earlier_defaults" in vars(each))

@@ -135,7 +135,7 @@ class OrdersSamples(ListsSources):
         return self.bucketing.budget(samples.dataset)
 
     def _check_order_of(self, split: str) -> None:
-        """So that a wrong field is named in `setup`."""
+        """Builds a split's order now, so that a wrong field is named in `setup`."""
         samples = self.dataset(split)
         if split == "train":
             _ = self._sampler

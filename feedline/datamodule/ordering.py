@@ -63,7 +63,7 @@ class Ordering:
             warnings.warn(warning, stacklevel=1)
 
     def by_class(self, train: Split, field: str, run: int) -> ByClass:
-        """For `samples_per_class=run`."""
+        """The sampler for `samples_per_class=run`."""
         classes = train.categories(field)
         small = np.flatnonzero(classes.counts < run)
         if len(small):

@@ -164,7 +164,7 @@ class ListsSources(LightningDataModule):
         return found[split].labels if found else None
 
     def _found_of(self, splits: list[str]) -> dict[str, Any]:
-        """Those that can be listed. Training needs no test set, and testing no training set."""
+        """The records of those splits that can be listed. Training needs no test set, and testing no training set."""
         found = {}
         for split in splits:
             try:

@@ -14,12 +14,12 @@ _OF_ONE_SOURCE = ("stream", "held_out", "train", "splits", "name", "arguments", 
 
 
 def data_states(checkpoint: Checkpoint) -> dict[str, State]:
-    """By the name of the class that has written each."""
+    """The DataModules' states in a checkpoint, by the name of the class that has written each."""
     return {key: each for key, each in checkpoint.items() if isinstance(each, Mapping) and "settings" in each}
 
 
 def state_for(checkpoint: Checkpoint, own_class: type, kind: str, train: Any) -> State:
-    """Without one that fits, at most the stream, which tells the data that was trained on."""
+    """The state that fits a DataModule. Failing that, at most the stream, which tells the data that was trained on."""
     names, states = [each.__qualname__ for each in own_class.__mro__], data_states(checkpoint)
     for key, state in states.items():
         if key in names or state.get("kind") == kind:
@@ -41,7 +41,7 @@ def as_alone(module: State, mixture: State) -> State:
 
 
 def state_among(modules: Sequence[State], kind: str, train: Any) -> State | None:
-    """Of a mixture's modules: that of the only one of this kind, or else of the one with this training source."""
+    """The state of a mixture's only module of this kind, or else of the one with this training source."""
     found = [each for each in modules if each.get("kind") == kind]
     if len(found) > 1:
         found = [each for each in found if train and each["train"] == train]

@@ -31,7 +31,10 @@ class WholeRecords(BatchDataset):
 
 
 class Assembled(BatchDataset, ABC):
-    """Its records are held out, also by their fields, and each split's samples are then made anew."""
+    """A dataset of samples that are made of records.
+
+    The records are held out, and each split's samples are then made anew.
+    """
 
     what_is_held_out = ""
     """A sentence for the errors of holding out, which call the records samples."""

@@ -50,11 +50,11 @@ class DeviceBuilder(ABC):
 
     @abstractmethod
     def prepare(self, indices: np.ndarray, draws: Draws | None) -> dict[str, Any]:
-        """On the host, on any thread: the parts that `finish` needs."""
+        """The parts that `finish` needs. It runs on the host, on any thread."""
 
     @abstractmethod
     def finish(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """From those parts on the device, in whole-batch operations that do not wait for it."""
+        """The batch from those parts on the device, in whole-batch operations that do not wait for it."""
 
     def constant(self, values: np.ndarray) -> Tensor:
         """A few values on the device, sent without waiting for it."""

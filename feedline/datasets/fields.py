@@ -12,6 +12,8 @@ _CHUNK = 2**18  # keeps the working memory small beside millions of samples
 
 
 class Categories(NamedTuple):
+    """A field's different values, each sample's place among them, and how many have each."""
+
     values: list[Any]
     """The different ones, sorted."""
     codes: np.ndarray

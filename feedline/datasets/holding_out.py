@@ -125,7 +125,7 @@ def _by_fields(sound: Split, selection: Selection, seed: int) -> dict[str, Split
 def _deal_test_first(
     groups: np.ndarray, classes: np.ndarray, roles: list[str], shares: list[float], seed: int
 ) -> np.ndarray:
-    """So that a last run without validation is tested on the same groups."""
+    """Each group's part, with the test set dealt first, so that a last run without validation has the same one."""
     if "test" not in roles:
         return deal_groups(groups, classes, shares, seed)
     tested, others = roles.index("test"), np.flatnonzero(np.array(roles) != "test")
@@ -148,7 +148,7 @@ def _parts(selection: Selection) -> tuple[list[str], list[float]]:
 
 
 def _groups(sound: Split, field: str | None) -> np.ndarray | None:
-    """Those of the field, joined with the source's own, such as an utterance's segments. None if all are single."""
+    """The field's groups, joined with the source's own, such as an utterance's segments. None if all are single."""
     groups = sound.categories(field).codes if field else None
     own = sound.dataset.groups()
     if own is not None:

@@ -8,6 +8,8 @@ from feedline.kernels.jit import jit
 
 
 class Moments:
+    """Running sums for a mean and a deviation."""
+
     def __init__(self, channels: int) -> None:
         self._moments = np.zeros((3, channels))
 
@@ -24,7 +26,7 @@ class Moments:
         return self._moments[1]
 
     def std(self, least: float = 0) -> np.ndarray:
-        """Of the population. It is 1 where it would be 0 or below `least`, so that it can be divided by."""
+        """The population's deviation. It is 1 where it would be 0 or below `least`, so that it can be divided by."""
         count, _, squares = self._moments
         deviations = np.sqrt(np.maximum(squares, 0) / np.maximum(count, 1))
         return np.where((deviations == 0) | (deviations < least), 1.0, deviations)

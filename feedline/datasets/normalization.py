@@ -19,6 +19,8 @@ _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 
 @dataclass(frozen=True)
 class Statistic:
+    """A mean or a deviation, and what messages call it."""
+
     values: np.ndarray
     """float64 in output channel order: [C, 1, 1], or [C, H, W] per pixel."""
     origin: str
@@ -30,7 +32,7 @@ class Statistic:
         return None if self.values.shape[1:] == (1, 1) else self.values.shape[1:]
 
     def plain(self) -> list[float] | torch.Tensor:
-        """As a checkpoint holds it: one number for each channel, or a tensor for a value at each pixel."""
+        """The values as a checkpoint holds them: one number for each channel, or a tensor for a value at each pixel."""
         return torch.tensor(self.values) if self.pixel_size else self.values.ravel().tolist()
 
 
@@ -74,7 +76,7 @@ def check_scales(mean: np.ndarray | None, std: np.ndarray | None, scale: float) 
 
 
 def read_statistic(name: str, argument: Any, channel_order: list[int]) -> Statistic:
-    """From a number, one per output channel, or a file in stored order.
+    """A statistic from a number, one for each output channel, or a file in stored order.
 
     Args:
         channel_order: The stored channel that each output channel shows.

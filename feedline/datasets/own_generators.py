@@ -28,7 +28,7 @@ class MadeGenerators:
 
 
 def _code_of(value: Any, depth: int = 3) -> Iterator[Any]:
-    """Its own, and that of the functions that it names."""
+    """The code of a callable, and that of the functions that it names."""
     if isinstance(value, partial):
         yield from _code_of(value.func, depth)
     elif inspect.ismethod(value):

@@ -12,6 +12,8 @@ from feedline.storage.fetching.spans import Span
 
 
 class PackedDataset(BatchDataset, ABC):
+    """A dataset that reads its samples from a pack."""
+
     pack: ColumnStorage
     records: Records
     first_position = 0

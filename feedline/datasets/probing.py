@@ -22,6 +22,8 @@ Marks = dict[int, dict[str, Mark]]
 
 
 class Probe(NamedTuple):
+    """The marks of a few samples, and the part of them that is random, if any."""
+
     marks: Marks
     """Of the parts that no seed changes, or if there are none, of those that one seed repeats."""
     seeded_marks: Marks
@@ -85,7 +87,7 @@ def _are_close(before: Mark, now: Mark) -> bool:
 
 
 def _parts(value: Any, name: str) -> Iterator[tuple[str, Mark]]:
-    """Its texts, numbers, arrays and pictures. Other objects may differ in nothing but their identity."""
+    """The marks of a sample's texts, numbers, arrays and pictures. Other objects may differ only in their identity."""
     if isinstance(value, str):
         file_name = value.rpartition("/")[2]  # as the data may move
         yield name, _exact(file_name.encode(errors="surrogatepass"))
@@ -108,7 +110,7 @@ def _parts(value: Any, name: str) -> Iterator[tuple[str, Mark]]:
 
 
 def _mark_of(array: np.ndarray) -> Mark:
-    """Under random weights, the sums of two arrays differ by about the distance between them."""
+    """An array's mark. Under random weights, the sums of two arrays differ by about the distance between them."""
     is_picture = array.dtype == np.uint8 and array.size > _FEW_NUMBERS
     if array.dtype.kind in "biu" and not is_picture:
         return _exact(array.astype(np.int64).tobytes())

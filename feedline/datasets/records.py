@@ -46,7 +46,7 @@ class RecordsDataset(BatchDataset, ABC):
         return self.records.copies
 
     def fingerprint(self) -> str:
-        """Of the names, the labels and the first bytes of a few files."""
+        """A digest of the names, the labels and the first bytes of a few files."""
         rows = evenly_spaced(len(self), _FINGERPRINTED_FILES).tolist()
         starts = (result_or_damage(self.records.decode, next(iter(self.records.files)), row, _start_of) for row in rows)
         return self._fingerprint_with([start for start in starts if isinstance(start, bytes)])

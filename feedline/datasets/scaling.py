@@ -73,7 +73,9 @@ class Scaling:
     def mean_and_std(
         self, order: list[int], *, is_vouched_for: bool, float_files: str | None
     ) -> tuple[Statistic, Statistic]:
-        """After `compute`, if it `computes`. Values that plainly do not suit bytes need someone to vouch for them.
+        """The two statistics, once any are computed.
+
+        Values that plainly do not suit bytes need someone to vouch for them.
 
         Args:
             order: The stored channel that each output channel shows.
@@ -130,7 +132,7 @@ class Scaling:
         return {f"the computed {name}": [float(f"{value:.6g}") for value in self.computed[name]] for name in used}
 
     def take(self, computed: Computed | None, settings: Mapping[str, Any]) -> None:
-        """From a checkpoint. Those that it lacks are to be computed again."""
+        """Takes a checkpoint's statistics. Those that it lacks are to be computed again."""
         self.computed = computed
         rounded = {name: settings.get(f"the computed {name}") for name in self._arguments}
         self._rounded = {name: values for name, values in rounded.items() if values}

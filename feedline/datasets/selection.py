@@ -16,6 +16,8 @@ MOST_FOLDS = 1000
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Selection:
+    """Which samples are held out, trained on and weighted."""
+
     fractions: dict[str, float]
     """The share of the training source that goes to "val" or "test"."""
     fold: tuple[int, int] | None
@@ -62,7 +64,7 @@ class Selection:
         return None if self.weights is None else "weights"
 
     def settings(self) -> dict[str, Any]:
-        """Those that are set, as plain values."""
+        """The arguments that are set, as plain values."""
         subset = f"{len(self.subset):,} indices" if isinstance(self.subset, np.ndarray) else self.subset
         plain: dict[str, Any] = {
             "fold": self.fold and list(self.fold),

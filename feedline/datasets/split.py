@@ -51,7 +51,7 @@ class Split(Dataset[Any]):
     def built_by(
         self, build: Callable[[np.ndarray, Draws | None], Any], indices: np.ndarray, draws: Draws | None
     ) -> Any:
-        """With the samples' bytes at hand, and the time counted."""
+        """The batch that `build` makes, with the samples' bytes at hand and the time counted."""
         with Spending("decoding", self.effort), self.read_ahead.reading(indices):
             return build(self.stored_positions(indices), draws)
 
@@ -92,5 +92,5 @@ class Split(Dataset[Any]):
 
 
 def _spans(dataset: BatchDataset, members: np.ndarray | None, distinct: int, indices: np.ndarray) -> Iterable[Span]:
-    """Not a method, as a cycle would keep a dropped split's files open."""
+    """The bytes of these samples. It is no method, as a cycle would keep a dropped split's files open."""
     return dataset.spans(indices % distinct if members is None else members[indices % distinct])

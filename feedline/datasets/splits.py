@@ -81,7 +81,7 @@ class Splits:
         self._contradictions = self.lost = ""
 
     def subset(self) -> Split:
-        """Of the open training split."""
+        """The chosen samples of the open training split."""
         if self._subset is None:
             self._subset = take_subset(self.opened["train"], self.selection, self.split_seed)
         return self._subset
@@ -108,7 +108,7 @@ class Splits:
         return described
 
     def describe_choice(self) -> dict[str, Any]:
-        """For the resume check. Fields and `split_seed` may change the samples under the same settings."""
+        """The chosen samples, for the resume check. Fields and `split_seed` may change them under the same settings."""
         settings = self.selection.settings()
         if not settings and "copies" not in self.rules:
             return {}
@@ -173,7 +173,7 @@ class Splits:
         self._warn_of_shared_groups(split)
 
     def _as_in_checkpoint(self, parts: dict[str, Split]) -> dict[str, Split]:
-        """Where that cannot be, the parts as they are, of which only "train" is then served."""
+        """The parts as the checkpoint had them. Where that cannot be, they stay, and only "train" is then served."""
         stream, self.lost = self._trained_on, self._contradictions
         if stream is None or self.lost:
             return parts

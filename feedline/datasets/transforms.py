@@ -23,7 +23,9 @@ Transforms = list[Callable[..., Any]] | Callable[..., Any] | None
 
 
 class Transform:
-    """Its draws from torch's global generator, and from any that it keeps, are keyed.
+    """A user's transforms of a batch.
+
+    Their draws from torch's global generator, and from any that they keep, are keyed.
 
     Args:
         argument: Its name, for messages.
@@ -62,7 +64,7 @@ class Transform:
 
 
 def _takes_generator(function: Callable[..., Any]) -> bool:
-    """Not if its second parameter is an option, as in `flip=False`."""
+    """Whether a function's second parameter is a generator, and no option such as `flip=False`."""
     try:
         signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except ValueError:  # a built-in that does not tell

@@ -75,7 +75,7 @@ class Videos:
         return self._reads_whole and row not in self._long_rows
 
     def _whole(self, row: int) -> Encoded | None:
-        """None for a file that is too large for that. Whatever else is wrong shows again when it is read in parts."""
+        """A video's bytes, or None if it is too large. Whatever else is wrong shows again when it is read in parts."""
         content = result_or_damage(self._records.decode, self._key, row, lambda content: content)
         if isinstance(content, DataError):
             return None

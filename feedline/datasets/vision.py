@@ -90,6 +90,8 @@ def _mixes(argument: str, transform: Any) -> bool:
 
 
 class _OnBatch(Step):
+    """Transforms that get the whole batch."""
+
     def __call__(self, batch: Any, draws: Draws, known: ImageKeys) -> Any:
         argument, transforms = self._argument, self._transforms
         keys = _keys(argument, batch, Targets())
@@ -111,6 +113,8 @@ class _OnBatch(Step):
 
 
 class _OnEachSample(Step):
+    """Transforms that get each sample apart, with its own draws."""
+
     _was_tried = False
 
     def __call__(self, batch: Any, draws: Draws, known: ImageKeys) -> Any:
@@ -253,7 +257,7 @@ def _are_coordinates(value: Any, key: str) -> bool:
 
 
 def _holds_points(value: Any) -> bool:
-    """By its shape: [B, N, 4] boxes or [B, N, ..., 2] points."""
+    """Whether a value has the shape of [B, N, 4] boxes or [B, N, ..., 2] points."""
     return isinstance(value, Tensor) and value.ndim > 2 and value.shape[-1] in (2, 4)
 
 

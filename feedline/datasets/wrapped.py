@@ -20,6 +20,8 @@ from feedline.workers.worker import place_in_pool
 
 
 class SeededSamples(BatchDataset):
+    """A user's `Dataset`, whose samples are read under seeds of their own."""
+
     thread_safe = False
     reconciled_by = MappingProxyType({"shapes": "collate_fn=feedline.pad_collate if lengths vary"})
 
@@ -120,7 +122,7 @@ class _Seeder:
 
 @contextmanager
 def as_torch_worker(source: Any) -> Iterator[None]:
-    """In a worker, `get_worker_info()` answers as it would in a `DataLoader`'s.
+    """A block in which a worker's `get_worker_info()` answers as it would in a `DataLoader`'s.
 
     Not while collating, as `default_collate` would then take memory from /dev/shm, which may be small.
     """

@@ -6,6 +6,8 @@ from typing import Any
 
 
 class Backlog(Iterator[Any]):
+    """An iterator that remembers the items whose batches have not been delivered."""
+
     def __init__(self, items: Iterable[Any]) -> None:
         self._items = iter(items)
         self._undelivered: deque[Any] = deque()

@@ -154,7 +154,7 @@ class Builders:
         return _Crew(self._options.running.add(pool), work, watches)
 
     def _on_processes(self, crew: _Crew, jobs: Backlog) -> Generator[Any]:
-        """Until the jobs end, or the crew can no longer give what this process would."""
+        """The batches of worker processes, until the jobs end or they can no longer give what this process would."""
         is_fit = True
         try:
             with closing(crew.pool.map(jobs)) as outcomes:
@@ -172,12 +172,12 @@ class Builders:
                 crew.pool.close()
 
     def _may_last(self, crew: _Crew) -> bool:
-        """Only those of a wrapped `Dataset` can have a blind spot."""
+        """Whether workers may serve another epoch. Only those of a wrapped `Dataset` can have a blind spot."""
         persistent = self._options.persistent
         return not crew.has_blind_spot() if persistent is None else persistent
 
     def _next_batch(self, crew: _Crew, outcomes: Iterator[Any], jobs: Backlog) -> list[Any]:
-        """In a list, which is empty if the crew is of no more use."""
+        """The next batch in a list, which is empty if the crew is of no more use."""
         changed = crew.outdated_part()
         if changed:
             self._note_change(changed, crew.batches)

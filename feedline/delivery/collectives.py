@@ -33,7 +33,7 @@ class _Attempted(BaseException):
 
 @contextmanager
 def checking_shapes(trainer: Trainer) -> Iterator[None]:
-    """In this block, ranks compare shapes before they gather or reduce. `self.all_gather` comes this way too."""
+    """A block in which ranks compare shapes before they gather or reduce. `self.all_gather` comes this way too."""
     with ExitStack() as stack:
         if has_peers(trainer):
             for name in _OF_ONE_SHAPE:
@@ -43,7 +43,7 @@ def checking_shapes(trainer: Trainer) -> Iterator[None]:
 
 @contextmanager
 def refusing_collectives(trainer: Trainer, refusal: str) -> Iterator[None]:
-    """For a block that some ranks skip. All must enter it, and all raise if one calls a collective there."""
+    """A block that some ranks skip. All must enter it, and all raise if one calls a collective there."""
 
     def attempt(*_arguments: Any, **_keywords: Any) -> None:
         raise _Attempted

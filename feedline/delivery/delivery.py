@@ -40,6 +40,8 @@ _FAILED = "building on the device failed its check"
 
 @dataclass(frozen=True, kw_only=True)
 class DeliveryOptions:
+    """Where batches go, and the arguments that decide how they get there."""
+
     device: torch.device
     """Without an index, the GPU that is current at the first batch."""
     resident: bool | str
@@ -105,7 +107,10 @@ class Delivery:
         return self._name != "train" and self._options.awaits_training
 
     def _may_choose(self, device: Device) -> bool:
-        """Under "auto", not before the model has shown what it needs, and training has had the first pick."""
+        """Whether the route may be chosen.
+
+        Under "auto" the model first shows what it needs, and training has the first pick.
+        """
         options, residency = self._options, self._residency
         if options.resident is True:
             return True

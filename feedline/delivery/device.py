@@ -18,6 +18,8 @@ from feedline.errors import amount
 
 
 class Memory(NamedTuple):
+    """A device's memory, in bytes."""
+
     total: int
     free: int
     """What this process could allocate now."""
@@ -47,7 +49,7 @@ class Device:
         return None
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """In the order of the current stream."""
+        """A copy on the device, made in the order of the current stream."""
         return tensor.to(self.place)
 
     def catch_up(self) -> None:
@@ -99,7 +101,7 @@ class Gpu(Device):
             return Memory(total, ours - torch.cuda.memory_allocated(), ours - torch.cuda.max_memory_reserved())
 
     def on_running_out(self, notify: Callable[[], None]) -> None:
-        """Through an undocumented call of torch's, which a test pins."""
+        """Calls `notify` when memory runs out, through an undocumented call of torch's, which a test pins."""
 
         def observe(index: int, *_: int) -> None:
             if index == self.place.index:
@@ -114,6 +116,8 @@ class Gpu(Device):
 
 
 class _OnSideStream(Queued):
+    """A batch that is queued on another stream than the model's."""
+
     def __init__(self, result: Any, done: Any, place: torch.device) -> None:
         super().__init__(result)
         self._done, self._place = done, place
@@ -151,7 +155,7 @@ def is_lost_in_fork(tensor: Tensor) -> bool:
 
 
 def pin_all(batch: Any) -> Any:
-    """As `DataLoader(pin_memory=True)` does, which also asks any object that has a `pin_memory` method."""
+    """The batch in pinned memory. Like `DataLoader`, it also asks any object that has a `pin_memory` method."""
 
     def pin(value: Any) -> Any:
         return value.pin_memory() if hasattr(value, "pin_memory") else value
@@ -162,7 +166,7 @@ def pin_all(batch: Any) -> Any:
 
 
 def copy_on_host(source: Tensor, target: Tensor) -> Tensor:
-    """On any thread. `target` must come from `pinned_like`."""
+    """Copies into a `target` that comes from `pinned_like`, on any thread."""
     if source.stride() == target.stride() and not (source.is_conj() or source.is_neg()):
         ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)  # torch would start a team of threads
         return target

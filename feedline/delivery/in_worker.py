@@ -18,6 +18,8 @@ BUILDING, TRANSFORMING = "building", "transforming"
 
 
 class Built(NamedTuple):
+    """A worker's batch, and the time that each stage took."""
+
     batch: Any
     effort: dict[Stage, float]
 
@@ -31,6 +33,8 @@ class Refusal(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
+    """All that a worker needs in order to build a split's batches."""
+
     split: Split
     build: Callable[[Job], Any]
     transform: SeededTransform | None
@@ -38,7 +42,7 @@ class Work:
     workers: int = 1
 
     def user_code(self) -> dict[str, list[Any]]:
-        """By the part that runs it."""
+        """The user's code, by the part that runs it."""
         parts = {
             BUILDING: user_code_of(self.split.dataset),
             TRANSFORMING: [self.transform.transform.given] if self.transform else [],

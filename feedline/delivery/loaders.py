@@ -52,6 +52,8 @@ class Epochs(SequentialSampler, DistributedSampler[int]):
 
 @dataclass(kw_only=True, eq=False)
 class Loader:
+    """What the training and evaluation loaders share."""
+
     dataset: Split
     delivery: Workers
     """Turns indices and their draws into batches."""
@@ -77,7 +79,7 @@ class Loader:
 
 @dataclass(kw_only=True, eq=False)
 class TrainingLoader(Loader):
-    """For a plain `for` loop: a finished epoch is followed by the next, an unfinished one restarts."""
+    """The loader for a plain `for` loop. A finished epoch is followed by the next, and an unfinished one restarts."""
 
     stream: Stream
     steps_per_epoch: int | None
@@ -105,7 +107,7 @@ class TrainingLoader(Loader):
             yield from map(formatted, reversed(range(self._left)), batches)
 
     def _next_epoch(self, order: TrainingOrder) -> tuple[int, int]:
-        """Its first position, and its batches."""
+        """The next epoch's first position, and its number of batches."""
         cursor, epoch = self.stream.cursor, self.sampler.epoch
         goes_on, self._restored, self._epoch = self._restored and epoch == self._epoch, False, epoch
         if goes_on and self._left is not None:
@@ -156,7 +158,7 @@ class TrainingLoader(Loader):
 
 @dataclass(kw_only=True, eq=False)
 class FitLoader(TrainingLoader):
-    """For `Trainer.fit`: each epoch continues the stream, wherever the one before was cut."""
+    """The loader for `Trainer.fit`. Each epoch continues the stream, wherever the one before was cut."""
 
     trainer: Trainer
     feeder: Feeder | None

@@ -71,7 +71,7 @@ class Tally:
             self.closing_weight = 0
 
     def check_own_mean(self, name: str, value: Tensor) -> None:
-        """For a mean that has got the closing weight. All ranks must call this together."""
+        """Checks a mean that has got the closing weight. All ranks must call this together."""
         if self._sets_are_unlike:
             self.check_means(name, from_all_ranks(self._trainer, float(value)))
 

@@ -28,6 +28,8 @@ _GROUP_SHARE = 0.25  # of the rest of the budget, so that later splits get some
 
 
 class Held(NamedTuple):
+    """A split that is kept on a device."""
+
     builder: DeviceBuilder
     working_bytes: int
 
@@ -38,6 +40,8 @@ class Held(NamedTuple):
 
 @dataclass(eq=False)
 class Residency:
+    """The splits that are kept on each device, and the memory that is left for more."""
+
     choices: dict[str, str] = field(default_factory=dict)
     """What was chosen for each split, and why."""
     training_has_chosen: bool = False
@@ -93,7 +97,7 @@ class Residency:
         self.training_has_chosen, self._first_step = False, None
 
     def advice(self) -> str | None:
-        """For an out-of-memory error, if any split is resident."""
+        """What to add to an out-of-memory error, if any split is resident."""
         held = {key: each for key, each in self._held.items() if each}
         if not held:
             return None
@@ -105,7 +109,7 @@ class Residency:
         )
 
     def advise_when_memory_runs_out(self, device: Device) -> None:
-        """For a plain loop, whose errors never pass through Feedline."""
+        """Logs that advice in a plain loop too, whose errors never pass through Feedline."""
         if device.place not in self._watched:
             self._watched.add(device.place)
             device.on_running_out(partial(_log_advice, weakref.ref(self)))

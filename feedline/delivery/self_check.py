@@ -39,6 +39,8 @@ class Route:
 
 @dataclass
 class SelfCheck:
+    """The result of each route's comparison with the host."""
+
     results: dict[Key, str] = field(default_factory=dict)
     """`SAME`, or what went wrong."""
     warned: bool = False

@@ -62,7 +62,7 @@ def is_container(value: Any) -> bool:
 
 
 def move_as_lightning_would(place: torch.device, value: Any) -> Any:
-    """For what `map_tensors` leaves to `others`."""
+    """Moves a value that `map_tensors` leaves to `others`."""
     may_hold_tensors = isinstance(value, Mapping | MutableSequence | tuple) and type(value) not in (list, tuple)
     return move_data_to_device(value, place) if may_hold_tensors or hasattr(value, "to") else value
 
@@ -107,7 +107,7 @@ def _tensor_difference(ours: Tensor, theirs: Tensor) -> Iterator[str]:
 
 
 def plain(batch: Any) -> Any:
-    """With every tensor as its type, shape and bytes, so that `==` compares bit for bit."""
+    """The batch with every tensor as its type, shape and bytes, so that `==` compares bit for bit."""
     if isinstance(batch, Mapping):
         return [(key, plain(value)) for key, value in batch.items()]
     if isinstance(batch, Ragged):

@@ -79,7 +79,7 @@ def build_now(split: Split, transform: SeededTransform | None, indices: np.ndarr
 
 
 def _copy_of(batch: Any) -> list[Any]:
-    """In a list, which is empty if the batch holds something that cannot be copied."""
+    """A copy of the batch in a list, which is empty if it holds something that cannot be copied."""
     try:
         return [deepcopy(batch)]
     except (TypeError, RuntimeError):
@@ -87,7 +87,7 @@ def _copy_of(batch: Any) -> list[Any]:
 
 
 def _values(batch: Any) -> list[Any]:
-    """Its tensors, arrays, texts and numbers. Other objects may differ in nothing but their identity."""
+    """A batch's tensors, arrays, texts and numbers. Other objects may differ in nothing but their identity."""
     found: list[Any] = []
 
     def visit(one: Sequence[Any], _: str) -> Any:

@@ -48,6 +48,8 @@ _OPENED_DATA = ("feedline.storage", "feedline.layouts", "feedline.kernels", "fee
 
 
 class _Seen(NamedTuple):
+    """What an object held, and how to look again."""
+
     look: Callable[[], list[Any]]
     contents: list[Any]
 
@@ -220,7 +222,7 @@ def _is_same(now: Any, before: Any) -> bool:
 
 
 def _held_by(value: Any) -> list[Any]:
-    """Its items, attributes and class, whatever kind of object it is."""
+    """An object's items, attributes and class, whatever its kind."""
     if isinstance(value, bytearray):
         return [zlib.crc32(value)]
     keys = list(value) if isinstance(value, dict) else []

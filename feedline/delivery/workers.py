@@ -36,6 +36,8 @@ class Running:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
+    """How many workers a loader has, and how they start and last."""
+
     count: int
     running: Running
     memory: float | None = None

@@ -28,7 +28,7 @@ def keep_on_disk(kernel: Any) -> None:
 
 
 def describe_cache(kernel: Any) -> str:
-    """Of a kernel that has run in this process."""
+    """Where a kernel that has run in this process is cached, in words."""
     if not isinstance(getattr(kernel, "_cache", None), _KernelCache):
         return "none, so each process compiles its kernels again. Set NUMBA_CACHE_DIR to a writable folder."
     return f"{kernel.stats.cache_path}, which {'held' if kernel.stats.cache_hits else 'did not hold'} that kernel"

@@ -94,7 +94,7 @@ def store_word(_: Any, array: Any, start: Any, word: Any) -> Any:
 
 
 def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """Under NUMBA_BOUNDSCHECK, both ends are checked as any index is."""
+    """A pointer to eight bytes of an array. Under NUMBA_BOUNDSCHECK, both ends are checked as any index is."""
     array, start = context.make_array(signature.args[0])(context, builder, arguments[0]), arguments[1]
     if context.enable_boundscheck:
         for index in (start, builder.add(start, start.type(7))):

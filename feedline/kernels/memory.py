@@ -22,7 +22,7 @@ _lend_shared: Callable[[int], np.ndarray] | None = None
 
 
 def share_large_tensors(lend: Callable[[int], np.ndarray]) -> None:
-    """In a worker process: from now on, every pool takes its large tensors from `lend(size)`."""
+    """Makes every pool of this worker process take its large tensors from `lend(size)`."""
     global _lend_shared
     _lend_shared = lend
 
@@ -39,7 +39,10 @@ class MemoryPool:
         return torch.from_numpy(self.array(shape, dtype))
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """For a kernel to fill. Hand out only `torch.from_numpy` of it, as NumPy views do not keep it alive."""
+        """An array for a kernel to fill.
+
+        Hand out only `torch.from_numpy` of it, as NumPy views do not keep it alive.
+        """
         size = prod(shape) * dtype.itemsize
         if _lend_shared is not None and size >= LEAST_SHARED_BYTES:
             return np.ndarray(shape, dtype, buffer=_lend_shared(size))

@@ -39,6 +39,8 @@ _PILLOW_CHOOSES_THE_ORDER = int(PIL.__version__.partition(".")[0]) >= 13
 
 
 class Box(NamedTuple):
+    """A rectangle of pixels."""
+
     top: int
     left: int
     height: int
@@ -139,7 +141,7 @@ def _with_pillow(image: np.ndarray, size: Size, interpolation: str) -> np.ndarra
 
 @jit
 def _weights(stored: int, size: int, first: int, count: int, reach: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For `count` outputs from `first` on: the first stored line of each, their number, and their weights."""
+    """The first stored line, the number of lines and their weights, for each of `count` outputs from `first` on."""
     scale = stored / size
     support, inverse = reach * max(scale, 1.0), 1.0 / max(scale, 1.0)
     most = 2 * math.ceil(support) + 1

@@ -52,7 +52,7 @@ class Cells:
         return np.flatnonzero(is_wanted[self.codes])
 
     def select(self, rows: np.ndarray) -> "Cells":
-        """Without the values that only other rows have."""
+        """The cells of these rows, without the values that only other rows have."""
         codes = self.codes[rows]
         is_used = np.bincount(codes, minlength=len(self.values)) > 0
         values = [self.values[place] for place in np.flatnonzero(is_used).tolist()]
@@ -83,7 +83,7 @@ class CellWriter:
         self._places: dict[str, dict[Any, int]] = {key: {} for key in request.keys}
 
     def arrays(self, columns: Sequence[Sequence[Any]], origin: object) -> dict[str, np.ndarray]:
-        """From a column for each of the request's keys."""
+        """The arrays for some rows, from a column for each of the request's keys."""
         arrays: dict[str, np.ndarray] = {}
         for number, (key, cells) in enumerate(zip(self._request.keys, columns, strict=True)):
             if self._request.is_text(key):
@@ -122,14 +122,14 @@ def checked_texts(key: str, cells: Sequence[Any], origin: object) -> Sequence[st
 
 
 def as_text(value: Any) -> str | None:
-    """Of a cell that should hold a name or a sentence."""
+    """The text in a cell that should hold a name or a sentence."""
     if value is None or type(value) is str:
         return value
     return str(value) if type(value) in (int, float, bool) else None
 
 
 def first_value(item: Mapping[str, Any], names: Sequence[str]) -> Any:
-    """That of the first of these names that the item has."""
+    """The value of the first of these names that the item has."""
     for name in names:
         if name in item:
             return item[name]
@@ -149,7 +149,7 @@ def _coded(cells: Sequence[Any], places: dict[Any, int]) -> tuple[list[Any], np.
 
 
 def _as_numbers(values: list[Any]) -> np.ndarray | None:
-    """None unless all are numbers, numerals or lists of equally many numbers. An empty cell is NaN."""
+    """The cells as an array, or None unless all are numbers, numerals or equally long lists. An empty cell is NaN."""
     numbers: list[Any] = []
     for value in values:
         if value is None or value == "":

@@ -165,7 +165,7 @@ class Classes:
 
 
 def _are_numerals(labels: LabelColumn) -> bool:
-    """As the folders 1/ and 4/ are."""
+    """Whether the classes' names are numbers, as those of the folders 1/ and 4/ are."""
     names = labels.vocabulary.names if labels.vocabulary else []
     return labels.by_name and labels.values.ndim == 1 and all(name.isdecimal() and len(name) < 16 for name in names)
 
@@ -211,7 +211,7 @@ def renumbered(labels: LabelColumn, wanted: Vocabulary) -> LabelColumn:
 
 
 def joined_labels(parts: list[tuple[LabelColumn, object]]) -> LabelColumn:
-    """From each source's labels and its name. Classes that are stored by name are numbered anew over all."""
+    """The labels of several named sources, end to end. Classes that are stored by name are numbered anew over all."""
     if all(labels.by_name for labels, _ in parts):
         names = {name for labels, _ in parts if labels.vocabulary for name in labels.vocabulary.names}
         widest = max((labels for labels, _ in parts), key=lambda labels: labels.values.ndim)
@@ -230,7 +230,7 @@ def joined_labels(parts: list[tuple[LabelColumn, object]]) -> LabelColumn:
 
 
 def _like(labels: LabelColumn, trained: LabelColumn, origin: object) -> LabelColumn:
-    """In the type and shape of the training set's, which one split's values alone may not show."""
+    """The labels in the type and shape of the training set's, which one split's values alone may not show."""
     ours, theirs = labels.values, trained.values
     if labels.vocabulary is None and trained.by_name and trained.vocabulary and ours.dtype.kind == "i":
         labels = _by_numerals(labels, trained.vocabulary, origin)
@@ -248,7 +248,7 @@ def _like(labels: LabelColumn, trained: LabelColumn, origin: object) -> LabelCol
 
 
 def _one_hot(labels: LabelColumn, classes: Vocabulary, origin: object) -> LabelColumn:
-    """For a set in which each sample happens to have one of the class numbers."""
+    """Class numbers as rows of several labels, for a set in which each sample happens to have one."""
     if labels.values.max() >= len(classes.names):
         raise DataError(f"{origin} has the label {labels.values.max()}, which is not among {classes}.")
     return LabelColumn((labels.values[:, None] == np.arange(len(classes.names))).astype(np.float32), classes)

@@ -75,7 +75,7 @@ def _rows_of_split(records: Records, request: Request) -> Records:
 
 
 def _report_other_rows(records: Records, stored: Cells, held: dict[str, list[int]]) -> None:
-    """Those that may have been meant for training."""
+    """Reports the rows of no usual split, which may have been meant for training."""
     for row in stored.rows_of(held.get("", [])).tolist():
         records.unread[records.names[row]] = f"{records.describe(row)} names no split. Give it one."
     others = [name for name in held if name and not is_split_word(name)]

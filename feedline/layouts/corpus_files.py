@@ -86,7 +86,7 @@ def find_files(source: Any, request: Request, *, implied_suffix: str) -> CorpusF
 
 
 def data_files(listing: Listing, endings: tuple[str, ...]) -> list[str]:
-    """Without the notes and descriptions that come with a set."""
+    """The files of a set, without the notes and descriptions that come with it."""
 
     def is_data(path: str) -> bool:
         name = posixpath.basename(path).lower()
@@ -139,7 +139,7 @@ def _of_split(listing: Listing, paths: list[str], request: Request) -> tuple[lis
 
 
 def rows_in_split(stored: Cells, found: CorpusFiles, request: Request) -> np.ndarray | None:
-    """Where a column names each row's split, whether each is in the requested one. Rows that name none are unread."""
+    """Whether each row is in the requested split, where a column names it. Rows that name none are unread."""
     split = request.split.inside() if found.is_chosen else request.split
     held = by_name((place, (as_text(value) or "").strip()) for place, value in enumerate(stored.values))
     unnamed = held.pop("", [])

@@ -61,11 +61,11 @@ class Files(ABC):
         return self.places(np.arange(len(self)))
 
     def content_hints(self) -> np.ndarray:
-        """As `hints`, but also equal for the rows that `contents` may find to be copies."""
+        """Numbers like `hints`, but also equal for the rows that `contents` may find to be copies."""
         return self.hints()
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
-        """As `places`, but also equal for the copies that a container holds of one file."""
+        """Numbers like `places`, but also equal for the copies that a container holds of one file."""
         return self.places(rows)
 
     def suffix(self, row: int) -> str:

@@ -29,6 +29,8 @@ _FIX = "Correct it, or list the classes in classes=[...]."
 
 @dataclass(frozen=True)
 class LabelColumn:
+    """Every sample's label, and the names of the classes."""
+
     values: np.ndarray
     """int64 [N] for classes, float32 [N] for measurements, or float32 [N, K] for several labels."""
     vocabulary: Vocabulary | None = None

@@ -31,7 +31,7 @@ def objects_in(file: Entry) -> Generator[tuple[int, dict[str, Any]]]:
 def objects_or_damage(
     file: Entry, progress: Progress | None = None
 ) -> Generator[tuple[int, dict[str, Any] | DataError]]:
-    """As `objects_in`, with an error in the place of each line that holds no object."""
+    """The objects on a file's lines, with an error in the place of each line that holds none."""
     lines = lines_of(file, progress)
     first = next(lines, None)
     if first is None:

@@ -11,7 +11,7 @@ from feedline.storage.entries import Entry
 
 
 def composed(name: str) -> str:
-    """With each accent and its letter as one character. macOS stores them apart, and editors do not."""
+    """The name with each accent and its letter as one character. macOS stores them apart, and editors do not."""
     return unicodedata.normalize("NFC", name)
 
 

@@ -170,7 +170,7 @@ class Records:
         )
 
     def typed_like(self, trained: "Records") -> "Records":
-        """With the user's own keys in training's types, which the values of one split alone may not show."""
+        """The records with the user's own keys in training's types, which one split's values may not show."""
         fields = {key: cells.as_field(trained.fields.get(key)) for key, cells in self.cells.items()}
         return replace(self, fields=self.fields | fields) if fields else self
 

@@ -47,7 +47,7 @@ def shared_rows(own: Files, own_parts: np.ndarray | None, other: Files, other_pa
 
 
 def copy_groups(files: Files, stretches: np.ndarray | None) -> np.ndarray | None:
-    """For each row, the first that is the same sample. None if all differ."""
+    """The first row that is the same sample, for each row. None if all differ."""
     rows = repeated_rows(files.content_hints())
     if not len(rows):
         return None

@@ -76,7 +76,7 @@ class Schema:
         return self.is_timed
 
     def unreadable(self) -> Mapping[str, str]:
-        """For each of `suffixes` that cannot be read here, the reason."""
+        """The reason, for each of `suffixes` that cannot be read here."""
         return {}
 
     def name_of(self, path: str) -> str:
@@ -84,7 +84,7 @@ class Schema:
         return path
 
     def samples_among(self, names: list[str], request: "Request") -> list[str]:
-        """Of the files of this kind in one folder, those that are not another one's `other_files`."""
+        """The files of this kind in one folder that are not another one's `other_files`."""
         return names
 
     def text_of(self, member: Any) -> Any:
@@ -133,11 +133,11 @@ class Request:
     workers: int = 0
 
     def inside(self) -> "Request":
-        """For the part of a source that `split` has chosen."""
+        """The request for the part of a source that `split` has chosen."""
         return replace(self, split=self.split.inside())
 
     def with_other_files(self, keys: Sequence[str]) -> "Request":
-        """With these keys read as files, and not as cells."""
+        """The request with these keys read as files, and not as cells."""
         return replace(self, schema=replace(self.schema, other_files=(*self.schema.other_files, *keys)))
 
     @cached_property
@@ -152,7 +152,7 @@ class Request:
 
     @cached_property
     def keys(self) -> list[str]:
-        """Those to read a cell for: the schema's, the user's own, and a table's split."""
+        """The keys to read a cell for: the schema's, the user's own, and a table's split."""
         schema = self.schema
         others = [schema.key, *schema.other_files]
         if schema.is_timed:

@@ -37,7 +37,7 @@ class SplitChoice(NamedTuple):
     """Whether a split has been chosen already, so that what lies inside it need not hold one of this role."""
 
     def choose(self, held: Mapping[str, Part], origin: object) -> Part | None:
-        """None where the source is to be read whole."""
+        """The chosen one of a source's splits, or None where it is to be read whole."""
         if self.whole:
             return None
         spellings = [self.name] if self.name in held else _spellings(self.name or self.role)
@@ -56,11 +56,11 @@ class SplitChoice(NamedTuple):
         raise error
 
     def inside(self) -> "SplitChoice":
-        """For the part of the source that has been chosen."""
+        """The choice within the part of the source that has been chosen."""
         return self._replace(name=None, narrowed=True)
 
     def refuse_name(self, origin: object) -> None:
-        """For a source that holds no splits."""
+        """Refuses a split's name for a source that holds no splits."""
         if self.name is not None:
             raise ConfigError(f"splits asks for {self.name!r} of {origin}, which holds no named splits.")
 
@@ -76,7 +76,7 @@ def are_splits(folders: Collection[str]) -> bool:
 
 
 def by_split_word(paths: Iterable[str]) -> dict[str, list[str]]:
-    """By the word in a folder's name, or else in the file's. Empty if none has one."""
+    """The paths by the split that a folder's name gives, or else the file's. Empty if none has one."""
     words = ((path, split_word_in(path)) for path in paths)
     return by_name((path, word) for path, word in words if word)
 

@@ -17,6 +17,8 @@ _CLOCK = re.compile(r"(\d{1,4}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 
 
 class Rule(IntEnum):
+    """Whose way of rounding turns a stretch's seconds into samples."""
+
     WHOLE = 0
     """All of the recording. A duration only says about how long that is."""
     NEMO = 1
@@ -43,7 +45,7 @@ STRETCH = np.dtype(
 
 
 def seconds(value: Any) -> float:
-    """Of a number, or of a text such as "0:01:02.5". -1 for anything that is no time."""
+    """The seconds in a number, or in a text such as "0:01:02.5". -1 for anything that is no time."""
     clock = _CLOCK.fullmatch(value) if isinstance(value, str) and ":" in value else None
     if clock:
         value = 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3])

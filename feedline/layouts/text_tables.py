@@ -49,7 +49,7 @@ def read_table(file: Entry, is_file_name: IsName, usual_titles: Collection[str])
 def read_columns(
     file: Entry, is_name: IsName, usual_titles: Collection[str], *, has_stray_quotes: bool = False
 ) -> list[tuple[str, list[Any]]]:
-    """As `read_table`, but in order and with the untitled columns.
+    """A table's columns in order, with the untitled ones.
 
     Args:
         has_stray_quotes: Whether to take a quotation mark that does not close for text, rather than refuse it.

@@ -41,7 +41,7 @@ def write_classes_file(folder: Path, names: Sequence[str]) -> None:
 
 
 def read_classes_file(database: Path) -> Vocabulary | None:
-    """None where Feedline wrote no such file. Another program's file of that name is left alone."""
+    """The classes that Feedline wrote beside a database, or None. Another program's file of that name is left alone."""
     file = entry_at(database / CLASSES_FILE)
     match file.decode(decode_json) if file.is_file else None:
         case {"version": version, "classes": list(names)}:

@@ -47,7 +47,7 @@ def resumed_in_finished_epoch(trainer: Trainer) -> bool:
 
 
 def batches_spent_before_resume(trainer: Trainer) -> int:
-    """Of this epoch, where Lightning would go on asking a loader that is shorter than its partners until it ends."""
+    """This epoch's batches so far, where Lightning would go on asking a loader that is shorter than its partners."""
     loop, combined = trainer.fit_loop, trainer.fit_loop._combined_loader
     runs_to_its_end = combined is not None and combined._mode == "max_size"
     return batches_begun_in_epoch(trainer) if runs_to_its_end and loop.is_resuming else 0
@@ -209,7 +209,7 @@ def in_place_of_signal_handlers(trainer: Trainer, install: Callable[[], None]) -
 
 
 def requeue_signal(trainer: Trainer) -> int | None:
-    """None unless this is a SLURM job that Lightning would requeue."""
+    """The signal on which Lightning would requeue this SLURM job, if it is one."""
     cluster = trainer._accelerator_connector.cluster_environment
     return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
 
@@ -236,7 +236,7 @@ def constructor_arguments(base: type) -> dict[str, Any]:
 
 
 def upgrading_arguments(upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> AbstractContextManager[Any]:
-    """In this block, `load_from_checkpoint` passes a checkpoint's arguments through `upgrade`."""
+    """A block in which `load_from_checkpoint` passes a checkpoint's arguments through `upgrade`."""
     convert = saving._convert_loaded_hparams
     return patch.object(saving, "_convert_loaded_hparams", lambda *stored: upgrade(convert(*stored)))
 

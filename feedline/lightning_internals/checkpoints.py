@@ -14,7 +14,7 @@ Checkpoint = dict[str, Any]
 
 
 def checkpoint_before_setup(trainer: Trainer) -> Checkpoint | None:
-    """From a DataModule's `setup`: the checkpoint that Lightning would load only afterwards. It is read once.
+    """The checkpoint that Lightning would load only after a DataModule's `setup`. It is read once.
 
     None without one, and under a sharded strategy, which reads a checkpoint straight into the model.
     """
@@ -35,7 +35,7 @@ def checkpoint_before_setup(trainer: Trainer) -> Checkpoint | None:
 
 
 def checkpoint_again(trainer: Trainer) -> Checkpoint | None:
-    """From inside a loop, when Lightning has dropped it. None as for `checkpoint_before_setup`."""
+    """The run's checkpoint, read again from inside a loop, when Lightning has dropped it."""
     path, weights_only = _checkpoint_argument(trainer)
     return trainer.strategy.load_checkpoint(path, weights_only=weights_only) if path else None
 
@@ -51,7 +51,7 @@ def _checkpoint_argument(trainer: Trainer) -> tuple[Any, bool | None]:
 
 
 def loader_states(checkpoint: Checkpoint) -> list[Any]:
-    """Those of the training loaders."""
+    """The states of the training loaders."""
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
 
 
@@ -65,7 +65,7 @@ class Monitored(NamedTuple):
 
 
 def monitored_scores(checkpoint: Checkpoint) -> list[Monitored]:
-    """In the order of the callbacks. Only the key of a state has its mode."""
+    """The scores of each callback that monitors one, in their order. Only the key of a state has its mode."""
     found = []
     for key, state in checkpoint.get("callbacks", {}).items():
         mode = re.search(r"'mode': '(min|max)'", str(key))
@@ -76,7 +76,7 @@ def monitored_scores(checkpoint: Checkpoint) -> list[Monitored]:
 
 
 def after_loading(act: Callable[[Any, Checkpoint], object]) -> AbstractContextManager[Any]:
-    """In this block, `load_from_checkpoint` calls this with what it has built and the whole checkpoint."""
+    """A block in which `load_from_checkpoint` calls `act` with what it has built and the whole checkpoint."""
     load = saving._load_state
 
     def load_and_act(cls: type, checkpoint: Checkpoint, **keywords: Any) -> Any:
@@ -88,7 +88,7 @@ def after_loading(act: Callable[[Any, Checkpoint], object]) -> AbstractContextMa
 
 
 def supplying_arguments(supply: Callable[[Checkpoint], dict[str, Any]]) -> AbstractContextManager[Any]:
-    """In this block, `load_from_checkpoint` also passes what this makes of the whole checkpoint."""
+    """A block in which `load_from_checkpoint` also passes what `supply` makes of the whole checkpoint."""
     load = saving._load_state
 
     def load_with_more(cls: type, checkpoint: Checkpoint, **keywords: Any) -> Any:

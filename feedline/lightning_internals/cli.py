@@ -15,7 +15,7 @@ def stored_model(checkpoint: Mapping[str, Any]) -> tuple[str | None, dict[str, A
 
 
 def filter_saved_config(change: Callable[[Any], Any]) -> None:
-    """If a `LightningCLI` is making the caller, its callback gets `change(config)` to save.
+    """Has the `LightningCLI` that is making the caller, if any, save `change(config)`.
 
     It makes the Trainer and that callback after the model and the data.
     """
@@ -34,7 +34,10 @@ def instantiating_command_line() -> list[str] | None:
 
 
 def _instantiating_cli() -> Any:
-    """It tells the objects that it makes nothing of itself, so only the call stack has it."""
+    """The `LightningCLI` that is making the caller.
+
+    It tells its objects nothing of itself, so only the stack has it.
+    """
     module = sys.modules.get("lightning.pytorch.cli")  # importing it would change jsonargparse's settings
     frame = inspect.currentframe()
     while module is not None and frame is not None:

@@ -21,7 +21,7 @@ _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 class BatchIndices(_IndexBatchSamplerWrapper):
-    """As a loader's `batch_sampler`, it tells a `BasePredictionWriter` the indices of each batch."""
+    """A loader's `batch_sampler`, which tells a `BasePredictionWriter` the indices of each batch."""
 
     def __init__(self, batches: Sequence[Sequence[int]]) -> None:
         self._batch_sampler, self._iterator = batches, None

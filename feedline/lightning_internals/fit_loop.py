@@ -42,7 +42,7 @@ class Place(StrEnum):
 
 
 def preceded(owner: Any, name: str, act: Action) -> AbstractContextManager[None]:
-    """In this block, `act` runs before each call of a method."""
+    """A block in which `act` runs before each call of a method."""
     method = getattr(owner, name)
 
     def act_first(*arguments: Any) -> Any:
@@ -53,7 +53,7 @@ def preceded(owner: Any, name: str, act: Action) -> AbstractContextManager[None]
 
 
 def followed(owner: Any, name: str, act: Action) -> AbstractContextManager[None]:
-    """In this block, `act` runs after each call of a method that takes no arguments and returns nothing."""
+    """A block in which `act` runs after each call of a method that takes no arguments and returns nothing."""
     method = getattr(owner, name)
 
     def act_last() -> None:
@@ -94,7 +94,10 @@ def reporting_places(trainer: Trainer, report: Callable[[Place | None], None]) -
 
 
 def place_to_go_on_from(trainer: Trainer, place: Place) -> tuple[Place, int]:
-    """With its epoch. Lightning ends an epoch that `max_steps` or a stop has cut short, but the rest is still to do."""
+    """Where to resume, and in which epoch.
+
+    Lightning ends an epoch that `max_steps` or a stop has cut short, but the rest is still to do.
+    """
     steps = trainer.fit_loop.epoch_loop
     at_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
     if place.is_in_epoch or not at_limit or steps._num_ready_batches_reached():
@@ -105,7 +108,7 @@ def place_to_go_on_from(trainer: Trainer, place: Place) -> tuple[Place, int]:
 
 
 def run_from(trainer: Trainer, place: Place, epoch: int, restore: Action) -> None:
-    """In place of the loop's `run`, once a checkpoint is loaded. `restore` is called after every `on_train_start`."""
+    """Runs the loop from a checkpoint's place. `restore` is called after every `on_train_start`."""
     loop = trainer.fit_loop
     begun = epoch if place is Place.BEFORE_EPOCH else epoch + 1
     for epochs in (loop.epoch_progress.total, loop.epoch_progress.current):
@@ -229,7 +232,10 @@ def _step_plateaus(trainer: Trainer) -> None:
 
 
 def run_as_lightning_does(trainer: Trainer, restore: Action) -> None:
-    """For a new run, or a checkpoint that names no place. `restore` is called after every `on_train_start`."""
+    """Runs the loop for a new run, or a checkpoint that names no place.
+
+    `restore` is called after every `on_train_start`.
+    """
     loop = trainer.fit_loop
 
     def end_restart() -> None:
@@ -271,7 +277,7 @@ def around_fetches(trainer: Trainer, before: Action, after: Action) -> Iterator[
 
 
 def set_batches_done_in_epoch(trainer: Trainer, count: int) -> None:
-    """For an epoch that has begun, between loading a checkpoint and the fit loop. The run's totals stay as they are."""
+    """Corrects the count of an epoch that has begun, before the fit loop starts. The run's totals stay as they are."""
     batches = trainer.fit_loop.epoch_loop.batch_progress.current
     if batches.ready:
         shift = count - batches.ready
@@ -288,7 +294,7 @@ def call_model_hook(trainer: Trainer, name: str, *arguments: Any) -> None:
 
 
 def replace_checkpoint_io(trainer: Trainer, old: type[CheckpointIO], new: CheckpointIO) -> None:
-    """If the plugin that writes checkpoints is of exactly that type, also inside one that writes in the background."""
+    """Replaces the plugin that writes checkpoints if it is of exactly that type, also inside an asynchronous one."""
     owner: Any = trainer.strategy
     while isinstance(owner.checkpoint_io, _WrappingCheckpointIO):
         owner = owner.checkpoint_io

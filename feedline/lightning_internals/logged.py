@@ -60,7 +60,7 @@ def restore_epoch_sums(trainer: Trainer, sums: dict[str, dict[str, Any]]) -> Non
 
 
 def forget_restored_sums(trainer: Trainer) -> None:
-    """Once their epoch has ended."""
+    """Drops the restored sums, once their epoch has ended."""
     results = trainer.fit_loop.epoch_loop._results
     for key in [key for key, logged in results.items() if isinstance(logged.meta, _Restored)]:
         del results[key]
@@ -82,7 +82,7 @@ def _epoch_end_logs(trainer: Trainer) -> dict[str, Any]:
 
 
 def _copied(state: Any) -> Tensor | list[Tensor] | None:
-    """None for a state that a weights-only checkpoint might not hold."""
+    """A copy of a metric's state, or None for one that a weights-only checkpoint might not hold."""
     if isinstance(state, Tensor):
         return state.detach().clone()
     if all(isinstance(each, Tensor) for each in state):

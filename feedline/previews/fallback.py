@@ -36,7 +36,10 @@ def preview_anything(batch: Any) -> dict[str, Media]:
 
 
 def _note_field(found: dict[str, Any], values: Sequence[Any], name: str) -> Any:
-    """Under a name such as "batch.image". Of a long list of containers or tensors, only the first count."""
+    """Notes a value under a name such as "batch.image".
+
+    Of a long list of containers or tensors, only the first count.
+    """
     value = values[0]
     if isinstance(value, list | tuple) and not all(isinstance(item, str | int | float) for item in value):
         return walk([dict(enumerate(value[:MOST_SHOWN]))], partial(_note_field, found), name)

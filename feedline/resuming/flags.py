@@ -24,7 +24,10 @@ class FlagRecord:
         self._training = [each.training for each in self._modules.values()]
 
     def changed(self) -> Flags:
-        """Only these are saved, so that a resumed run may build its model with other parts frozen."""
+        """The flags that training has changed.
+
+        Only these are saved, so that a resumed run may build its model with other parts frozen.
+        """
         return {
             kind: {name: flag for name, flag in flags.items() if self._first[kind].get(name) != flag}
             for kind, flags in self._by_name().items()

@@ -30,7 +30,7 @@ def is_sharded(trainer: Trainer) -> bool:
 
 
 def pending_gradients(trainer: Trainer) -> dict[str, torch.Tensor] | None:
-    """This rank's, in the middle of accumulation. None for a sharded model, whose strategy keeps them to itself."""
+    """This rank's gradients in the middle of accumulation. None for a sharded model, whose strategy keeps them."""
     if is_sharded(trainer):
         return None
     parameters = trainer.lightning_module.named_parameters()
@@ -76,7 +76,10 @@ class Moment:
         return Place(self.state["place"]) if "place" in self.state else None
 
     def restore(self, trainer: Trainer) -> None:
-        """After every `on_train_start`, as hooks and loaders draw random numbers until then."""
+        """Restores the loaders, metrics and generators.
+
+        It follows every `on_train_start`, as hooks and loaders draw random numbers until then.
+        """
         model, device = trainer.lightning_module, trainer.strategy.root_device
         state = move_data_to_device(self.state, device)
         internals.restore_loaders(trainer, TrainingLoader)
@@ -99,7 +102,7 @@ def has_stopped_early(trainer: Trainer) -> bool:
 
 
 def _own_part(trainer: Trainer, ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    """On another number of ranks, each gets rank 0's metrics and the mean of the gradients."""
+    """This rank's state. On another number of ranks, each gets rank 0's metrics and the mean of the gradients."""
     if len(ranks) == trainer.world_size:
         return ranks[trainer.global_rank]
     if not ranks:

@@ -17,6 +17,8 @@ _NOT_ENTERED = (type, ModuleType, Trainer, LightningModule, LightningDataModule)
 
 
 class _Setting(NamedTuple):
+    """One setting's value, and how to change it."""
+
     value: Any
     change: Callable[[Any], None]
 

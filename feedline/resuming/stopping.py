@@ -44,7 +44,7 @@ class Stopper(Companion):
 
     @classmethod
     def attach_by_default(cls, trainer: Trainer) -> None:
-        """Before the callbacks are set up. One that the user has added wins."""
+        """Adds a stopper before the callbacks are set up, unless the user has added one."""
         others = [each for each in internals.callbacks(trainer) if type(each) is not cls]
         saves = trainer.checkpoint_callback is not None and not trainer.fast_dev_run  # type: ignore[attr-defined]
         can_agree = trainer.world_size == 1 or has_peers(trainer)

@@ -40,7 +40,7 @@ class News(NamedTuple):
 
 
 class Watch:
-    """After each wait the ranks exchange their news. A thread speaks for a rank whose wait goes on and on.
+    """Exchanges the ranks' news after each wait. A thread speaks for a rank whose wait goes on and on.
 
     Args:
         stop: Is called on every rank, in either thread, with the news and this rank's own error. It returns the
@@ -67,7 +67,7 @@ class Watch:
         self._outer_error, self._waits_since = sys.exception(), time.monotonic()
 
     def end_wait(self) -> None:
-        """From a `finally` clause, where it sees what the wait has raised."""
+        """Ends a wait. Call it from a `finally` clause, where it sees what the wait has raised."""
         if self._waits_since is None:
             return
         error = sys.exception()
@@ -92,7 +92,7 @@ class Watch:
             self.end_wait()
 
     def wait_for_other_ranks(self) -> None:
-        """At the end of a validation set, as they may have more batches."""
+        """Waits at the end of a validation set, as the other ranks may have more batches."""
         while self._group is not None and self._speak(None, fetching=False).fetching:
             if self._ending is not None:
                 raise self._ending

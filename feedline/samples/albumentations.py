@@ -32,7 +32,7 @@ def moves_targets(transform: Any) -> bool:
 
 
 def own_leaves(transform: Any) -> list[Any]:
-    """Those that run the user's code, which may move the image alone."""
+    """The transforms that run the user's code, which may move the image alone."""
     return [
         leaf
         for leaf in _leaves(transform)
@@ -111,7 +111,7 @@ class Pipeline:
             self._settings.append((self._transform, "strict", False))  # which refuses a key that it was not told of
 
     def _mark_padding(self) -> None:
-        """Where the mask is to get `mask_fill`, or a second image must not get the mask's fill."""
+        """Marks the padding where the mask is to get `mask_fill`, or a second image must not get the mask's fill."""
         for leaf in filter(_is_geometry, _leaves(self._transform)):
             for name in vars(leaf).keys() & _MASK_FILLS:
                 fill = int(np.max(getattr(leaf, name) or 0))

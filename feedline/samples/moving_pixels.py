@@ -12,7 +12,7 @@ _LEAST_CHANGE = 16
 
 
 class Outcome(NamedTuple):
-    """Of one step."""
+    """What one step has made of a test picture."""
 
     pixels: np.ndarray
     """[H, W, C]."""
@@ -78,7 +78,10 @@ def _has_moved(before: np.ndarray, after: np.ndarray) -> bool:
 
 
 def _has_shifted(before: np.ndarray, after: np.ndarray) -> bool:
-    """By less than a dot's side. Erasing a part moves the dots' centre too, but no shift then brings them to match."""
+    """Whether the dots have moved by less than their side.
+
+    Erasing a part moves their centre too, but no shift then brings them to match.
+    """
     were, are = before >= before.max() / 2, after >= after.max() / 2
     if not (were.any() and (are & ~were).any()):
         return False

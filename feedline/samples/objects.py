@@ -32,6 +32,8 @@ _CENTRE = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectTargets(Targets):
+    """The keys of a sample's objects, which move with its image."""
+
     names: tuple[str, ...]
     """Of "boxes", "masks" and "keypoints"."""
 
@@ -170,7 +172,7 @@ def _has_pixels(sample: Sample, rows: np.ndarray) -> np.ndarray | None:
 
 
 def _within(sample: Sample, size: tuple[int, ...], had_pixels: np.ndarray | None = None) -> Sample:
-    """Without the objects that have left the picture, by their box or by their mask."""
+    """The sample without the objects that have left the picture, by their box or by their mask."""
     boxes, is_there, _ = clipped(sample["boxes"], size)
     sample = sample | {"boxes": boxes}
     if had_pixels is not None:
@@ -181,7 +183,7 @@ def _within(sample: Sample, size: tuple[int, ...], had_pixels: np.ndarray | None
 
 
 def _has_mirrored(before: np.ndarray, after: np.ndarray, size: tuple[int, ...]) -> bool:
-    """By the affine map that fits best. A point on the edge may have been clamped there."""
+    """Whether the affine map that fits best is a mirror. A point on the edge may have been clamped there."""
     is_clamped = (np.isclose(after, _CENTRE) | np.isclose(after, (size[1] - _CENTRE, size[0] - _CENTRE))).any(axis=1)
     is_known = np.isfinite(after).all(axis=1) & ~is_clamped
     if is_known.sum() < 3:

@@ -37,7 +37,10 @@ class Form(ABC):
 
     @abstractmethod
     def steps_of(self, argument: str, transform: Any) -> list[Step]:
-        """For any transform but a `WholeSample`. It is asked for each batch, as training may change a transform."""
+        """The steps of any transform but a `WholeSample`.
+
+        It is asked for each batch, as training may change a transform.
+        """
 
     def started(self, sample: Sample) -> Sample:
         """The sample as the first step takes it."""

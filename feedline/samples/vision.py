@@ -20,7 +20,7 @@ OVERSHOOT = 0.25
 
 
 def is_torchvision(transform: Any) -> bool:
-    """By the names of its classes, as importing torchvision takes seconds."""
+    """Whether a transform is torchvision's, by the names of its classes, as importing it takes seconds."""
     if type(transform) is torch.nn.Sequential:
         return any(map(is_torchvision, transform))
     return bool(class_names(transform))
@@ -31,7 +31,7 @@ def class_names(transform: Any, package: str = "torchvision.transforms") -> set[
 
 
 def name_of(transform: Any) -> str:
-    """For messages."""
+    """What messages call a transform."""
     return getattr(transform, "__name__", type(transform).__name__)
 
 

@@ -7,7 +7,7 @@ from feedline.errors import ConfigError
 
 
 class WholeSample:
-    """For `augment` and `eval_augment`: a function that gets a sample's dict, and returns it changed.
+    """A function for `augment` or `eval_augment` that gets a sample's dict, and returns it changed.
 
     The dict has the batch's keys, with one sample's values before normalising. Pictures are [C, H, W] tensors and a
     mask is [H, W], in torchvision's types. The function moves the targets itself, and may add keys.

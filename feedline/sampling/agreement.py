@@ -20,7 +20,7 @@ _streams = count()
 
 @contextmanager
 def failing_together(trainer: Trainer) -> Iterator[None]:
-    """If the block raises on one rank, the others raise too, and do not wait for it."""
+    """A block that raises on every rank if it raises on one, so that the others do not wait for it."""
     try:
         yield
     except Exception as error:
@@ -54,7 +54,7 @@ def _differences(rank: int, own: Mapping[str, Any], first: Mapping[str, Any]) ->
 
 
 def first_ranks_seed(own: Mapping[str, Any], *, may_follow: bool) -> int:
-    """For a loop of the user's own, where rank 0 may look at batches alone. So it posts, and never waits.
+    """Rank 0's seed, in a loop of the user's own. Rank 0 may look at batches alone, so it posts and never waits.
 
     Args:
         may_follow: Whether this rank's seed may differ, as it is going to take rank 0's.

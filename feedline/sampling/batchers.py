@@ -24,6 +24,8 @@ class Pass(NamedTuple):
 
 
 class Batcher(ABC):
+    """Cuts an epoch's places into steps."""
+
     @abstractmethod
     def stops(self, current: Pass, first: int) -> Sequence[int]:
         """The place at which each of the job's steps ends, from the step that starts at `first` on.
@@ -39,7 +41,7 @@ class Batcher(ABC):
         return range(first + ranks.rank, stop, ranks.world_size)
 
     def places_in_a_step(self, world_size: int) -> int | None:
-        """None unless steps take the sampler's places as they come."""
+        """The number of places in a step, or None unless steps take the sampler's places as they come."""
         return None
 
     def samples(self, current: Pass, draws: Draws) -> np.ndarray:
@@ -159,7 +161,7 @@ class Share:
 
 @dataclass(frozen=True)
 class _Chunks(Sequence[range]):
-    """Not a list, as pairs can make millions of batches."""
+    """A range in chunks. It is no list, as pairs can make millions of batches."""
 
     whole: range
     size: int

@@ -26,7 +26,7 @@ class BlockShuffled(Sampler):
 
     @classmethod
     def of(cls, blocks: np.ndarray, window: int) -> "BlockShuffled":
-        """From each sample's block."""
+        """The sampler for each sample's block."""
         bounds = np.pad(np.unique(blocks, return_counts=True)[1].cumsum(), (1, 0))
         return cls(len(blocks), members=np.argsort(blocks, kind="stable"), bounds=bounds, window=window)
 

@@ -33,6 +33,8 @@ COPIES_APART = "the spreading of copies"
 
 
 class Plan(NamedTuple):
+    """An epoch's samples in their order, and where each step ends."""
+
     samples: np.ndarray
     """The sample at each slot. Those that `drop_last` leaves out come last."""
     stops: np.ndarray
@@ -169,7 +171,7 @@ class SortingBatcher(Batcher):
         return Plan(np.concatenate([seen.samples, unseen.samples]), stops)
 
     def _planned_part(self, members: np.ndarray, current: Pass) -> Plan:
-        """As if these samples were a whole epoch."""
+        """The plan for these samples, as if they were a whole epoch."""
         in_order = InOrderOfBlocks if current.sampler.by_blocks else InOrder
         part = current._replace(sampler=in_order(len(members)))
         copies = min(self.copies, int(np.bincount(members).max()))
@@ -200,6 +202,8 @@ class BucketBatcher(SortingBatcher):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BudgetBatcher(SortingBatcher):
+    """Fills each batch up to a budget of padded steps."""
+
     budget: int
     """The most that a rank's samples times its longest may come to."""
 
@@ -270,7 +274,7 @@ def budgeted_batches(lengths: np.ndarray, budget: int, ranks: Ranks) -> list[ran
 
 
 def padding_share(order: TrainingOrder, lengths: np.ndarray) -> float:
-    """Of the steps in the first epoch's batches."""
+    """The share of padding in the first epoch's batches."""
     steps = order.steps(0)
     batches = [lengths[order.samples(next(steps))[0]] for _ in range(order.steps_left_in_pass(0))]
     return 1 - sum(int(batch.sum()) for batch in batches) / sum(len(batch) * int(batch.max()) for batch in batches)

@@ -32,7 +32,7 @@ class ByClass(Sampler):
 
     @classmethod
     def of(cls, classes: np.ndarray, run: int) -> "ByClass":
-        """From each sample's class number."""
+        """The sampler for each sample's class number."""
         bounds = np.pad(np.bincount(classes).cumsum(), (1, 0))
         return cls(len(classes) // run, run=run, members=np.argsort(classes, kind="stable"), bounds=bounds)
 

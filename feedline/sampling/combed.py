@@ -41,7 +41,7 @@ class Comb(NamedTuple):
         return self.by_length[self.ends.searchsorted((teeth + offset) / self.teeth, side="right")]
 
     def longest_picks(self) -> np.ndarray:
-        """For each n, a sample that is no shorter than the nth shortest pick of any epoch."""
+        """An upper bound for each n: a sample that is no shorter than the nth shortest pick of any epoch."""
         following = np.arange(1, self.teeth + 1)
         if self.ends is None:
             return self.by_length[-(-following * len(self.by_length) // self.teeth) - 1]

@@ -35,12 +35,12 @@ class Cut(NamedTuple):
 
     @property
     def first_steps(self) -> np.ndarray:
-        """Of each hand."""
+        """The first step of each hand."""
         return np.flatnonzero(np.diff(self.hands, prepend=-1))
 
 
 def in_hands(sizes: np.ndarray, copies: int) -> Cut:
-    """For steps of one size, but for a shorter one at the end."""
+    """The hands of steps that have one size, but for a shorter one at the end."""
     full_steps = max(int((sizes == sizes.max(initial=0)).sum()), 1)
     hand_count = max(full_steps // copies, 1)
     return Cut(sizes, np.minimum(np.arange(len(sizes)) * hand_count // full_steps, hand_count - 1))
@@ -61,7 +61,7 @@ def hands_within_budget(longest: Sequence[float], budget: int, copies: int, worl
 
 
 def dealt(cut: Cut, samples: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """For places that are in the order of their hands and hold these samples: that order, changed to step by step."""
+    """The order, step by step, of places that are in the order of their hands and hold these samples."""
     hands = np.repeat(cut.hands, cut.sizes)
     by_length = np.lexsort((lengths, hands))
     samples = samples[by_length]

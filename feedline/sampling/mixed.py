@@ -69,7 +69,7 @@ class Mixed(Sampler):
         return picks[turns[blocks].argsort(kind="stable")][self._places(draws)]
 
     def _places(self, draws: Draws) -> np.ndarray:
-        """For each slot, its place along the lanes when those lie end to end."""
+        """Each slot's place along the lanes, when those lie end to end."""
         rounds, rest = divmod(self.size, self.lanes)
         seats = replace(draws, slots=np.arange(self.lanes)).child("lanes").shuffled(self.lanes)
         lengths = rounds + (seats < rest)

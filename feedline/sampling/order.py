@@ -49,7 +49,7 @@ class TrainingOrder:
         return self.sampler.size
 
     def steps_left_in_pass(self, position: int) -> int:
-        """Those of the next epoch, where this one has no step left."""
+        """The steps that this epoch has left, or if there are none, those of the next."""
         number, first = divmod(position, self.size)
         return self.batcher.count(self._pass(number), first) or self.batcher.count(self._pass(number + 1), 0)
 

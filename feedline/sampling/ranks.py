@@ -13,12 +13,14 @@ _host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 
 
 class Ranks(NamedTuple):
+    """This process's rank, and how many there are."""
+
     rank: int = 0
     world_size: int = 1
 
 
 def current_ranks(trainer: Trainer | None) -> Ranks:
-    """From the running Trainer if there is one, else from `torch.distributed`."""
+    """The ranks of the running Trainer if there is one, and else those of `torch.distributed`."""
     if trainer is not None:
         sharding = trainer.distributed_sampler_kwargs
         return Ranks(sharding["rank"], sharding["num_replicas"]) if sharding else Ranks()

@@ -17,6 +17,8 @@ SPACING = "the step that repeats are spaced for"
 
 @dataclass(frozen=True)
 class Sampler(ABC):
+    """Picks the sample for each place of an epoch."""
+
     size: int
     """The places in an epoch."""
     by_blocks: ClassVar[bool] = False
@@ -31,7 +33,7 @@ class Sampler(ABC):
 
     @property
     def most_copies(self) -> int:
-        """Of one sample in a bucketed epoch."""
+        """The most times that one sample comes in a bucketed epoch."""
         return 1
 
     @abstractmethod
@@ -55,7 +57,7 @@ class Sampler(ABC):
         return self
 
     def in_epoch(self, seed: int, number: int) -> "Sampler":
-        """For bucketing, which picks with a seed of the epoch's own: one that knows the run's seed and epoch too."""
+        """This sampler, knowing the run's seed and epoch, for bucketing, which picks with a seed of the epoch's own."""
         return self
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple["Sampler", np.ndarray]:
@@ -85,15 +87,21 @@ def mixing_of(corpora: Sequence[Sampler]) -> dict[str, Any]:
 
 
 class InOrder(Sampler):
+    """Each sample once, in stored order."""
+
     def pick(self, draws: Draws) -> np.ndarray:
         return draws.slots.copy()
 
 
 class InOrderOfBlocks(InOrder):
+    """Stored order, for samples that are read by blocks."""
+
     by_blocks = True
 
 
 class Shuffled(Sampler):
+    """Each sample once, in a new order for each epoch."""
+
     @property
     def has_random_rounds(self) -> bool:
         return True
@@ -103,5 +111,7 @@ class Shuffled(Sampler):
 
 
 class WithReplacement(Sampler):
+    """Independent, uniform draws."""
+
     def pick(self, draws: Draws) -> np.ndarray:
         return draws.with_replacement(self.size)

@@ -52,7 +52,7 @@ class Cursor:
 
     @property
     def spacing(self) -> int | None:
-        """That of the run so far."""
+        """The spacing of copies in the run so far."""
         return self.stream.get(SPACING) if self.position and self.stream else None
 
     def follow(self, seed: int) -> None:
@@ -101,7 +101,7 @@ class Cursor:
         return order
 
     def warn_if_slow(self, order: TrainingOrder) -> None:
-        """If a new run would shuffle by blocks, as `order` does, and this one cannot."""
+        """Warns if a new run would shuffle by blocks, as `order` does, and this one cannot."""
         if self._began_without(MIXING) and order.sampler.describe_mixing() and not self.has_warned:
             self.has_warned = True
             warnings.warn(
@@ -149,7 +149,10 @@ class Stream:
     given_seed: int | None
 
     def order_now(self, ranks: Ranks) -> TrainingOrder:
-        """After a loader is made, a checkpoint may still restore the seed, and ranks may still join."""
+        """The order as it is now.
+
+        After a loader is made, a checkpoint may still restore the seed, and ranks may still join.
+        """
         return self.cursor.continued(replace(self.order, seed=self.cursor.seed(self.given_seed), ranks=ranks))
 
     def enter(self, order: TrainingOrder) -> None:
@@ -160,7 +163,10 @@ class Stream:
             self.cursor.earlier_layouts = tuple(map(dict, order.batcher.earlier_layouts))
 
     def agree_with_first_rank(self, ranks: Ranks, steps_per_epoch: int | None) -> None:
-        """For a loop of the user's own. Under a Trainer, the DataModule sees to it."""
+        """Checks the stream against rank 0's, in a loop of the user's own.
+
+        Under a Trainer, the DataModule sees to it.
+        """
         if ranks.world_size > 1 and not self.cursor.compared:
             own = self.settings | self.order_now(ranks).describe_for_ranks() | {"steps_per_epoch": steps_per_epoch}
             self.cursor.follow(first_ranks_seed(own, may_follow=self.given_seed is None and not self.cursor.position))

@@ -14,7 +14,7 @@ MOST_WEIGHT = 2**31
 
 
 class Turns(NamedTuple):
-    """Those of one party, among some positions."""
+    """The turns of one party among some positions."""
 
     party: int
     rows: np.ndarray
@@ -25,6 +25,8 @@ class Turns(NamedTuple):
 
 @dataclass(frozen=True)
 class Party:
+    """One party, with its weight."""
+
     number: int
     weight: int
 
@@ -66,7 +68,7 @@ class Fork:
         yield from self.common.turns(seed, of_common[~is_rare], rows[~is_rare])
 
     def most_turns(self, stretch: int) -> dict[int, int]:
-        """That each party can have in so many consecutive positions."""
+        """The most turns that each party can have in so many consecutive positions."""
         touched_periods = -(-(stretch - 1) * self.rare.weight // self.weight) + 1
         whole_periods = max((stretch + 1) * self.rare.weight // self.weight - 1, 0)
         return self.rare.most_turns(min(touched_periods, stretch)) | self.common.most_turns(stretch - whole_periods)

@@ -18,7 +18,10 @@ _TABLE_AFTER = 16
 
 @dataclass
 class _LatestPass:
-    """Once a 16th of an epoch has been picked, all its units are searched in order, which spares the cache misses."""
+    """The latest epoch's picks.
+
+    Once a 16th has been picked, all its units are searched in order, which spares the cache misses.
+    """
 
     key: tuple[int, int] | None = None
     picks: int = 0
@@ -47,7 +50,7 @@ class Weighted(Sampler):
 
     @classmethod
     def of(cls, weights: np.ndarray, *, replacement: bool, order: np.ndarray | None = None) -> "Weighted":
-        """It takes `weights` over."""
+        """The sampler for these weights, which it overwrites."""
         size = len(weights)
         weights /= weights.max()  # or the sum could overflow
         ends = weights.cumsum(out=weights)
@@ -78,7 +81,10 @@ class Weighted(Sampler):
         return places if self.order is None else self.order[places]
 
     def for_bucketing(self, lengths: np.ndarray) -> tuple[Sampler, np.ndarray]:
-        """With the samples in order of length, a unit's point is never longer than the unit's last sample."""
+        """The sampler with its samples in order of length.
+
+        A unit's point is then never longer than the unit's last sample.
+        """
         if not self._by_length or not np.array_equal(self._by_length[0][0], lengths):
             order = np.argsort(lengths, kind="stable")
             sampler = Weighted.of(np.diff(self.ends, prepend=0)[order], replacement=False, order=order)

@@ -19,6 +19,8 @@ MOST_DEPTH, MOST_ARRAYS = 8, 4096
 
 
 class StoredArray(NamedTuple):
+    """An array's shape, type and chunking."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     chunk_rows: int = 1

@@ -84,7 +84,7 @@ class Storage(ABC):
         return [Span(self, key)]
 
     def fetch(self, where: bytes, size: int) -> Buffer | None:
-        """For `spans`. By default it only brings the value into the system's cache."""
+        """The bytes of one of `spans`. By default it only brings the value into the system's cache."""
         return self.get(where)
 
     def open(self, key: bytes) -> BinaryIO:
@@ -95,7 +95,7 @@ class Storage(ABC):
         return io.BytesIO(value)
 
     def open_at_random(self, key: bytes) -> BinaryIO:
-        """As `open`, for reading small parts of a large value."""
+        """A stream like `open`'s, for reading small parts of a large value."""
         return self.open(key)
 
     def for_glances(self) -> "Storage":
@@ -112,7 +112,7 @@ class Storage(ABC):
         return [status.st_size, status.st_mtime_ns]
 
     def kind(self, key: bytes) -> Kind | None:
-        """None if there is nothing under the key."""
+        """What lies under the key, or None if nothing does."""
         folder, _, name = key.rpartition(b"/")
         return self.listing(folder).get(name) if key else FOLDER
 

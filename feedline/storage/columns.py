@@ -17,6 +17,8 @@ _WARMED_BYTES = 512
 
 
 class Column(NamedTuple):
+    """The rows of all samples, and where each sample's start."""
+
     rows: np.ndarray
     offsets: np.ndarray
     """int64 [samples + 1]"""
@@ -59,7 +61,10 @@ class ColumnStorage:
 
 @jit
 def _count(offsets: np.ndarray, rows: int, samples: np.ndarray, counts: np.ndarray) -> int:
-    """These kernels fill arrays, as numba is slow to return new ones."""
+    """Fills in each sample's count, and gives their sum.
+
+    These kernels fill arrays, as numba is slow to return new ones.
+    """
     for place, sample in enumerate(samples):
         if not (0 <= sample < len(offsets) - 1 and 0 <= offsets[sample] <= offsets[sample + 1] <= rows):
             raise IndexError("A sample lies outside its column.")

@@ -33,7 +33,7 @@ COMPRESSED_SUFFIXES = tuple(_UNPACKERS)
 
 
 def inner_suffix(file: Entry) -> str:
-    """That of its content: ".jsonl" for `a.jsonl.gz`."""
+    """The suffix of a file's content: ".jsonl" for `a.jsonl.gz`."""
     name = file.name.lower()
     if file.suffix in _UNPACKERS:
         name = name.removesuffix(file.suffix)
@@ -41,7 +41,10 @@ def inner_suffix(file: Entry) -> str:
 
 
 def pieces_of(file: Entry, progress: Progress | None = None) -> Iterator[bytes]:
-    """Its content. The limit holds for every start of the file, as text takes many times its size once it is parsed."""
+    """A file's content, piece by piece.
+
+    The limit holds for every start of the file, as text takes many times its size once it is parsed.
+    """
     with file.open() as stored:
         stream = _UNPACKERS[file.suffix](stored) if file.suffix in _UNPACKERS else stored
         unpacked = told = 0

@@ -77,7 +77,7 @@ class Entry:
 
     @property
     def suffix(self) -> str:
-        """In lower case."""
+        """The extension, in lower case."""
         return posixpath.splitext(self.name)[1].lower()
 
     @property
@@ -154,7 +154,7 @@ class Entry:
             return codec(self.read(most_bytes))
 
     def open(self) -> BinaryIO:
-        """For reading a file from its start, in pieces. A piece that fails is tried again."""
+        """A stream for reading the file from its start, in pieces. A piece that fails is tried again."""
         self._check_readable()
         return io.BufferedReader(_Resuming(self))
 
@@ -184,7 +184,10 @@ class Entry:
         return [self._ask(self._status_time), *self._ask(self.storage.stamp)]
 
     def _status_time(self, key: bytes) -> int | None:
-        """That of the local file that holds this entry. Unlike the modification time, no program can set it."""
+        """The status time of the local file that holds this entry.
+
+        Unlike the modification time, no program can set it.
+        """
         path = self.storage.path
         if not isinstance(path, Path):
             return None

@@ -28,7 +28,7 @@ _MOST_SMALL_BYTES = 2**20
 
 
 class File(ABC):
-    """It stays the file that it was when this object was made: a change is a `StorageError`."""
+    """A file as it was when this object was made. A change to it is a `StorageError`."""
 
     path: Place
     stamp: list[Any]
@@ -58,7 +58,7 @@ class File(ABC):
         """A seekable stream for a library to keep. A failed read is retried, and then raised as a `StorageError`."""
 
     def check_unchanged(self) -> None:  # noqa: B027
-        """For a reader that keeps the file open. A server's every reply is checked anyway."""
+        """Raises if the file has changed, for a reader that keeps it open. A server's every reply is checked anyway."""
 
     def stretch(self, start: int, size: int) -> BinaryIO:
         """These bytes as a seekable stream."""
@@ -78,6 +78,8 @@ def file_at(path: Place) -> File:
 
 
 class LocalFile(File):
+    """A file on a disk."""
+
     path: Path
 
     def __init__(self, path: Path) -> None:
@@ -138,6 +140,8 @@ class CachedFile(LocalFile):
 
 
 class RemoteFile(File):
+    """A file on a server."""
+
     path: Url
     is_remote = True
     _blocks: tuple[np.ndarray, BlockCache] | None = None

@@ -36,6 +36,8 @@ class FileNames(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
+    """The names of the files in a folder and in each below it."""
+
     root: Entry
     folders: dict[str, FileNames]
     """By each one's path below the root, which is ""."""
@@ -63,7 +65,7 @@ class Listing:
         return str(self.root)
 
     def names(self, folder: str = "", endings: Suffixes | None = None) -> list[str]:
-        """Those directly in a folder that end in one of these, in any letter case."""
+        """The names directly in a folder that end in one of these, in any letter case."""
         joined, counts = self.folders[folder]
         if endings is None or all(suffix in endings for suffix in counts):
             return joined.split("\0") if joined else []
@@ -76,7 +78,7 @@ class Listing:
             yield from (posixpath.join(folder, name) for name in self.names(folder, endings))
 
     def counts(self, suffixes: Collection[str]) -> dict[str, int]:
-        """For each folder that holds files of these suffixes, how many."""
+        """How many files of these suffixes each folder holds, if it holds any."""
         wanted = set(suffixes)
         counts = {
             folder: sum(own.counts[each] for each in wanted & own.counts.keys()) for folder, own in self.folders.items()
@@ -119,7 +121,7 @@ class Listing:
 
 
 def suffix_of(path: str) -> str:
-    """In lower case. Several times quicker than `splitext`."""
+    """A path's extension in lower case. It is several times quicker than `splitext`."""
     _, dot, extension = path.rpartition(".")
     return f".{extension.lower()}" if dot and "/" not in extension else ""
 

@@ -21,6 +21,8 @@ _MOST_MAPPED_FILES = 128
 
 
 class NumberFile(NamedTuple):
+    """One file, the type of its numbers, and where they start."""
+
     file: File
     dtype: np.dtype
     header_bytes: int

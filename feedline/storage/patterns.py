@@ -43,7 +43,7 @@ def expand(source: Any) -> list[Place]:
 
 
 def names_in_braces(pattern: str, most: int = MOST_PATHS, *, escape: bool = False) -> list[str] | None:
-    """None if they are more than `most`, or than fit in memory at their length."""
+    """The names that braces stand for. None if they are more than `most`, or than fit in memory at their length."""
     most, ranges = min(most, _MOST_CHARACTERS // max(len(pattern), 1)), _RANGE.findall(pattern)
     if any(len(first + last) > _MOST_DIGITS for first, last in ranges):
         return None

@@ -25,7 +25,7 @@ def sample_ids(batch: Mapping[str, Any]) -> list[tuple[int, int]]:
 
 
 class Probe(LightningModule):
-    """Its weight depends on every bit of every training batch, and on their order."""
+    """A model whose weight depends on every bit of every training batch, and on their order."""
 
     def __init__(self) -> None:
         super().__init__()

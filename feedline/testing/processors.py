@@ -117,7 +117,10 @@ def _batches_of(processor: Processor, raws: list[Any], indices: list[int]) -> li
 
 
 def _without_data(job: bytes, folder: str) -> bytes:
-    """In bytes both ways, as torch would share a tensor through the process that ends."""
+    """Runs a processor where there is no data.
+
+    Both ways are bytes, as torch would share a tensor through the process that ends.
+    """
     os.chdir(folder)
     os.environ["XDG_CACHE_HOME"] = cache = os.path.join(folder, "cache")
     own, checkpoint, source, given, raws, indices = pickle.loads(job)

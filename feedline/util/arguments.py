@@ -49,7 +49,7 @@ def number_from_zero(name: str, value: Any) -> float:
 
 
 def scale_range(name: str, value: Any, most: float) -> tuple[float, float]:
-    """None stands for no change of size."""
+    """The checked (least, most) of an argument, for which None stands for no change of size."""
     pair = (1, 1) if value is None else value
     is_pair = isinstance(pair, Sequence) and len(pair) == 2 and all(isinstance(each, Real) for each in pair)
     if not is_pair or not 0 < pair[0] <= pair[1] <= most:
@@ -98,7 +98,7 @@ def resident_mode(value: Any) -> bool | str:
 
 
 def byte_count(name: str, value: Any) -> int:
-    """From a number, or a text such as "50GB" or "1.5 GiB". None counts as 0."""
+    """The bytes in a number, or in a text such as "50GB" or "1.5 GiB". None counts as 0."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) *(?:([kmgt])(i?))?b?", str(value or 0).strip().lower())
     if not (found):
         raise ConfigError(f"{name} takes a number of bytes, or a text such as '50GB', but is {value!r}.")

@@ -12,7 +12,7 @@ _CPU = torch.device("cpu")
 
 
 def capture(device: torch.device = _CPU) -> dict[str, Any]:
-    """Their states, with that of `device`, in types that a weights-only checkpoint accepts."""
+    """The generators' states, with that of `device`, in types that a weights-only checkpoint accepts."""
     name, key, *rest = np.random.get_state()
     states = {
         "python": random.getstate(),

@@ -16,7 +16,7 @@ _LONGEST_LIST = 4096  # a longer one is data, not a setting
 
 
 def upgraded_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of an earlier release's checkpoint or saved config, under today's names."""
+    """The arguments of an earlier release's checkpoint or saved config, under today's names."""
     arguments = dict(stored)
     names = arguments.pop("class_names", None)
     return arguments | {"classes": names} if names and not arguments.get("classes") else arguments
@@ -29,7 +29,7 @@ def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 
 def lost_arguments(unsaved: list[str], given: list[str], *, training: bool) -> str:
-    """Those that shape batches, that a checkpoint had to leave out, and that nobody has given again."""
+    """The arguments that shape batches, that a checkpoint had to leave out, and that nobody has given again."""
     shaping = (
         "eval_transform",
         "eval_augment",
@@ -61,7 +61,7 @@ def data_with_plain_urls(arguments: Any) -> Any:
 
 
 def _cleared(value: Any, clear: Callable[[str], str]) -> Any:
-    """With `clear` applied to the texts at any depth. The value itself, if that changes nothing."""
+    """The value with `clear` applied to its texts at any depth. It is the same object if that changes nothing."""
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
         plain = clear(text)

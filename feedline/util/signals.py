@@ -37,7 +37,7 @@ class Deferral:
         self._earlier = {number: signal.signal(number, note) for number in signals}
 
     def interrupt(self, exception: BaseException) -> None:
-        """From another thread: raise this in the main one, even if that is waiting for something."""
+        """Raises this in the main thread from another, even if that is waiting for something."""
         main = threading.main_thread().ident
         if self._earlier and main is not None and hasattr(signal, "pthread_kill"):
             self._interruption = exception

@@ -122,6 +122,8 @@ class FlatTexts(Texts):
 
 
 class JoinedTexts(Texts):
+    """Several sequences of texts, end to end."""
+
     def __init__(self, parts: Sequence[Texts]) -> None:
         self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
 
@@ -147,7 +149,7 @@ def text_arrays(name: str, texts: Sequence[str | None]) -> dict[str, np.ndarray]
 
 
 def _in_chunks(flatten: Callable[[list[Any]], Any], items: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """So that few Python objects live at once."""
+    """The flattened items, made in chunks so that few Python objects live at once."""
     waiting, joined, sizes = iter(items), bytearray(), bytearray()
     while chunk := list(islice(waiting, _CHUNK)):
         own_joined, own_sizes = flatten(chunk)

@@ -38,6 +38,8 @@ def scan(
 
 
 class _Outcome(NamedTuple):
+    """The results of one chunk of work, its time, and any error that ended it."""
+
     results: deque[Any]
     seconds: float
     error: Exception | None

@@ -24,7 +24,7 @@ def package_of(module: str | None) -> str:
 
 
 def is_known_library(module: str | None) -> bool:
-    """Its objects may hold a state or a generator, but its code and globals need not be searched."""
+    """Whether a module is a usual library, whose objects may hold a state but whose code need not be searched."""
     return package_of(module) in _LIBRARIES
 
 
@@ -37,7 +37,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def names_in(code: CodeType) -> Iterator[str]:
-    """Its globals and attributes, and its texts, which may be given to `getattr`."""
+    """The globals and attributes that code names, and its texts, which may be given to `getattr`."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -23,7 +23,7 @@ _STANDARD_STREAMS = 3
 
 @contextmanager
 def starting_worker() -> Iterator[None]:
-    """In the training process. No garbage is collected until the worker has set the parent's aside.
+    """The block in which a worker is forked. No garbage is collected until the worker has set the parent's aside.
 
     A daemon may start workers too. `multiprocessing` forbids it for fear of orphans, and these end with their parent.
     """
@@ -42,7 +42,7 @@ def starting_worker() -> Iterator[None]:
 
 @contextmanager
 def as_in_a_worker() -> Iterator[None]:
-    """So that code gives the same bits in the training process: several threads round a sum differently.
+    """A block in which the training process gives a worker's bits, as several threads round a sum differently.
 
     `torch.set_num_threads` would also empty the caches of a model that trains on the CPU.
     """
@@ -59,7 +59,10 @@ def in_plain_modes() -> Iterator[None]:
 
 
 def keep_to_one_thread() -> None:
-    """In a worker. The other cores have workers of their own, and a fork leaves the pools' threads behind."""
+    """Limits a worker to one thread.
+
+    The other cores have workers of their own, and a fork leaves the pools' threads behind.
+    """
     torch.set_num_threads(1)
     os.environ["OPENCV_FOR_THREADS_NUM"] = "1"  # for when it is imported later
     if "cv2" in sys.modules:
@@ -73,7 +76,7 @@ def open_descriptors() -> list[int]:
 
 
 def let_go_of(descriptors: list[int], *, keeps_pipes: bool) -> None:
-    """In a worker. They are replaced and not closed, as objects here still hold their numbers.
+    """Frees a worker of inherited files. They are replaced and not closed, as objects here still hold their numbers.
 
     A file that is read or locked is opened anew, so it has a position of its own, and its lock ends when the program
     closes it. A pipe that is written is dropped, so that its reader sees the end when the program closes it.

@@ -12,6 +12,8 @@ _shown_warnings: dict[Any, Any] = {}
 
 
 class Order(NamedTuple):
+    """Jobs for a worker, and the memory that it may use again."""
+
     loop: int
     """Counts the loops over one pool. An order of a new loop cancels what is left of the one before."""
     jobs: list[Any]
@@ -24,21 +26,25 @@ class Order(NamedTuple):
 
 
 class Warned(NamedTuple):
+    """A warning that a worker has given."""
+
     text: str
     category: type[Warning]
     file: str
     line: int
 
     def repeat(self) -> None:
-        """Here, where the program's filters are, and once however many workers have given it."""
+        """Warns here, where the program's filters are, and once however many workers have given it."""
         warnings.warn_explicit(*self, registry=_shown_warnings)
 
 
 class WorkerTraceback(Exception):
-    """Its text is the traceback that an error had in a worker."""
+    """The traceback that an error had in a worker."""
 
 
 class Failure(NamedTuple):
+    """A worker's error and its causes, pickled."""
+
     errors: list[bytes]
     """An exception and its causes, each pickled, up to the first that cannot be."""
     traceback: str
@@ -62,6 +68,8 @@ class Failure(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A worker's result for one job."""
+
     loop: int
     outcome: Parcel | Failure
     warnings: list[Warned]

@@ -25,6 +25,8 @@ class Fork:
 
 
 class Listener(Protocol):
+    """An object that is told of each fork."""
+
     def note_fork(self, fork: Fork) -> None: ...
 
 
@@ -35,7 +37,7 @@ _this_thread = threading.local()
 
 @contextmanager
 def own_fork() -> Iterator[None]:
-    """That of a worker, which does not look at batches."""
+    """The block in which Feedline forks a worker, which does not look at batches."""
     _this_thread.is_own = True
     try:
         yield

@@ -17,12 +17,16 @@ class UnsendableError(TypeError):
 
 
 class Part(NamedTuple):
+    """Some bytes of a block of shared memory."""
+
     block: Block
     start: int
     size: int
 
 
 class Parcel(NamedTuple):
+    """A pickle, and the shared memory that it refers to."""
+
     pickled: bytes | Part
     """A long pickle is shared too, or the worker would wait for the pipe to be read."""
     parts: list[Part]
@@ -71,7 +75,7 @@ def _shared(value: Any, memory: WorkerSide) -> Parcel:
 
 
 def _placed(contents: list[np.ndarray], memory: WorkerSide) -> list[Part]:
-    """Where each lies in shared memory. Those that were built elsewhere are copied into one more block."""
+    """Where each content lies in shared memory. Those that were built elsewhere are copied into one more block."""
     private_bytes = sum(_padded(len(content)) for content in contents if memory.find(content) is None)
     room = memory.lend(private_bytes) if private_bytes else np.empty(0, np.uint8)
     parts = []

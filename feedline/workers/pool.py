@@ -160,7 +160,7 @@ class _Handle:
         self.order(next_loop, [], is_last=False)
 
     def reply(self, loop: int) -> Reply | None:
-        """Its next reply in this loop, or None if it has died."""
+        """The worker's next reply in this loop, or None if it has died."""
         while (reply := self._receive()) is not None and reply.loop != loop:
             if self._memory and not isinstance(reply.outcome, Failure):
                 self._memory.give_back(reply.outcome.blocks())
@@ -183,7 +183,7 @@ class _Handle:
         return f"{who} was killed by {name} while {doing}. {_CAUSES.get(name, _ANY_CAUSE)}."
 
     def clear_away(self) -> None:
-        """Once it has been killed."""
+        """Frees what a killed worker has left."""
         self.process.join(_SECONDS_TO_END)
         self._connection.close()
         if self._memory:
@@ -204,7 +204,7 @@ class _Handle:
 
 
 def _end_all(workers: list[_Handle]) -> None:
-    """They hold nothing that could be lost, and one may be stuck in a read."""
+    """Kills the workers. They hold nothing that could be lost, and one may be stuck in a read."""
     for worker in workers:
         worker.process.kill()
     while workers:

@@ -24,6 +24,8 @@ _MOST_RECYCLED = 32
 
 
 class Block(NamedTuple):
+    """A stretch of a worker's shared file."""
+
     segment: tuple[int, int]
     """The start and size of a stretch of the file that is mapped as one. Each map takes a file descriptor."""
     offset: int
@@ -31,11 +33,13 @@ class Block(NamedTuple):
 
 
 def new_file() -> int | None:
-    """Its descriptor, or None where the system has no such files."""
+    """The descriptor of a new file in memory, or None where the system has no such files."""
     return os.memfd_create("feedline") if hasattr(os, "memfd_create") else None
 
 
 class _Mapped:
+    """A shared file, whose segments are mapped as they are needed."""
+
     def __init__(self, file: int) -> None:
         self._file = file
         self._maps: dict[tuple[int, int], mmap.mmap] = {}
@@ -49,6 +53,8 @@ class _Mapped:
 
 
 class WorkerSide(_Mapped):
+    """The worker's end, which lends blocks and takes them back."""
+
     def __init__(self, file: int) -> None:
         super().__init__(file)
         self._idle: defaultdict[int, deque[Block]] = defaultdict(deque)
@@ -106,7 +112,7 @@ class WorkerSide(_Mapped):
             return self._idle[rounded].pop()  # the latest is the likeliest to have its pages
 
     def _add_segment(self, block_size: int) -> None:
-        """As large as all earlier ones of such blocks together, so that there are few."""
+        """Adds a segment as large as all earlier ones of such blocks together, so that there are few."""
         count = max(_BLOCKS_A_SEGMENT, self._counts[block_size])
         segment = self._file_size, count * block_size
         os.ftruncate(self._file, sum(segment))
@@ -116,6 +122,8 @@ class WorkerSide(_Mapped):
 
 
 class TrainingSide(_Mapped):
+    """The training process's end, which notes when a batch's blocks are free again."""
+
     def __init__(self, file: int) -> None:
         super().__init__(file)
         self._held: set[Block] = set()
@@ -133,11 +141,11 @@ class TrainingSide(_Mapped):
         return array
 
     def give_back(self, blocks: Iterable[Block]) -> None:
-        """Those of a result that nobody wants."""
+        """Frees the blocks of a result that nobody wants."""
         self._released.extend(blocks)
 
     def given_back(self) -> list[Block]:
-        """Those that have become free since the last call."""
+        """The blocks that have become free since the last call."""
         released = {self._released.popleft() for _ in range(len(self._released))}
         in_forks = self._in_forks()
         self._released.extend(released & in_forks)
@@ -149,7 +157,10 @@ class TrainingSide(_Mapped):
             self._forks.append((fork, set(self._held)))
 
     def close(self) -> None:
-        """Once the worker has ended. A batch that is kept then keeps its own pages, and not the whole file's."""
+        """Closes the file of a worker that has ended.
+
+        A batch that is kept then keeps its own pages, and not the whole file's.
+        """
         self._is_closed = True
         size = os.fstat(self._file).st_size
         kept = sorted((block.segment[0] + block.offset, block.size) for block in self._held | self._in_forks())

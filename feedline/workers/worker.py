@@ -32,6 +32,8 @@ _place: tuple[int, int] | None = None
 
 
 class Start(NamedTuple):
+    """What a worker is started with."""
+
     work: Serving
     number: int
     workers: int
@@ -41,7 +43,7 @@ class Start(NamedTuple):
 
 
 def place_in_pool() -> tuple[int, int] | None:
-    """In a worker, its number and its pool's size."""
+    """This worker's number and its pool's size, or None outside a worker."""
     return _place
 
 
@@ -123,13 +125,15 @@ class _Loop:
 
 
 class _Worker:
+    """Takes orders, builds their jobs and sends the replies."""
+
     def __init__(self, work: Serving, connection: Connection, memory: WorkerSide | None) -> None:
         self._work, self._connection, self._memory = work, connection, memory
         self._loops: SimpleQueue[_Loop] = SimpleQueue()
         self._warnings: list[Warned] = []
 
     def listen(self) -> None:
-        """On a thread of its own, so that the training process never waits to give an order."""
+        """Takes orders on a thread of its own, so that the training process never waits to give one."""
         loop = _Loop(-1)
         try:
             while True:

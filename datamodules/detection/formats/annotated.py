@@ -22,6 +22,8 @@ _LEAST_OUTLINED_SIDE = 2  # in pixels
 
 
 class Object(NamedTuple):
+    """One annotated object of an image."""
+
     place: int
     """Its line or id, for messages."""
     label: int
@@ -131,7 +133,10 @@ def stated_size(height: Any, width: Any) -> Size:
 
 
 def with_segmentation(found: Object, segmentation: Any, size: Size) -> Object:
-    """From COCO's polygons or run lengths. A polygon of under three corners covers nothing."""
+    """The object with its outline, from COCO's polygons or run lengths.
+
+    A polygon of under three corners covers nothing.
+    """
     match segmentation:
         case {"counts": str() | list() as counts, "size": [height, width]}:
             if stated_size(height, width) != size:

@@ -91,7 +91,7 @@ def _distinct(categories: list[dict[str, Any]], file: Entry) -> list[dict[str, A
 
 
 def _without_parent(categories: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """In the order of their ids. Roboflow adds a category 0 that only groups the others."""
+    """The categories in the order of their ids, without the category 0 with which Roboflow groups the others."""
     ordered = sorted(categories, key=lambda each: (isinstance(each["id"], str), each["id"]))
     if len(ordered) > 1 and ordered[0]["id"] == 0 and ordered[0].get("supercategory") == "none":
         is_parent = all(each.get("supercategory") == ordered[0]["name"] for each in ordered[1:])
@@ -101,7 +101,7 @@ def _without_parent(categories: list[dict[str, Any]], annotations: list[dict[str
 
 
 def _note_categories(categories: list[dict[str, Any]], notes: Notes) -> None:
-    """Of categories that share a name, the last keeps it, so that it is the same with or without Roboflow's parent."""
+    """Notes the classes. Of categories that share a name the last keeps it, with or without Roboflow's parent."""
     notes.unit, notes.ids = _UNIT, [each["id"] for each in categories]
     last = {each["name"]: each for each in categories}
     for each in categories:
@@ -125,7 +125,10 @@ def _note_keypoints(categories: list[dict[str, Any]], annotations: list[dict[str
 
 
 def _flips(names: list[str]) -> list[int] | None:
-    """From names such as "left_eye" and "RKnee". None if no name tells a side, or one may and has no partner."""
+    """Each keypoint's partner, from names such as "left_eye" and "RKnee".
+
+    None if no name tells a side, or one may and has no partner.
+    """
     words = [[word.lower() for word in _WORDS.findall(name)] for name in names]
     flips = []
     for number, own in enumerate(words):
@@ -140,7 +143,7 @@ def _flips(names: list[str]) -> list[int] | None:
 
 
 def _may_have_side(name: str, names: list[str]) -> bool:
-    """As "lefteye" has, and "lhip" beside "rhip" or "FL_paw" beside "FR_paw"."""
+    """Whether a name may tell a side, as "lefteye" does, and "lhip" beside "rhip" or "FL_paw" beside "FR_paw"."""
     name = name.lower()
     twins = {f"{name[:place]}r{name[place + 1 :]}" for place, letter in enumerate(name) if letter == "l"}
     return "left" in name or "right" in name or not twins.isdisjoint(map(str.lower, names))

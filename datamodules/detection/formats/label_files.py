@@ -110,6 +110,8 @@ def open_list(file: Entry, options: Options, request: Request, config: Config | 
 
 
 class _LabelFiles:
+    """Finds each image's label file."""
+
     def __init__(self, listing: Listing, suffix: str) -> None:
         self.listing, self.suffix = listing, suffix
         self._by_folder: dict[str, dict[str, str]] = {}
@@ -185,7 +187,10 @@ def _records(
 
 
 def _image_folders(listing: Listing, below: str) -> list[str]:
-    """Where some lie in a folder such as "images", the others hold figures or masks."""
+    """The folders of a split's images.
+
+    Where some lie in a folder such as "images", the others hold figures or masks.
+    """
     folders = sorted(
         each for each in listing.counts(IMAGE_SUFFIXES) if f"{each}/".startswith(posixpath.join(below, ""))
     )

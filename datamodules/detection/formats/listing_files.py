@@ -85,7 +85,7 @@ def open_json_lines(file: Entry, options: Options, request: Request) -> Records:
 
 
 def add_objects(part: Records, options: Options, request: Request) -> None:
-    """Those of a Parquet or Arrow table. Images to predict need none."""
+    """Adds the objects of a Parquet or Arrow table to its records. Images to predict need none."""
     files = part.main.locate(0)[0]
     stored = files.titles() if isinstance(files, CellFiles) else []
     _check_column(options.objects, set(stored), part, request)
@@ -183,7 +183,7 @@ def _spare_folders(folder: Entry, names: FlatTexts) -> int | None:
 
 
 def _images_in(folder: Entry, names: FlatTexts, request: Request) -> Listing:
-    """Where a web server lists nothing, the named images are taken to exist until they are read."""
+    """A folder's listing. Where a web server lists nothing, the named images are taken to exist until they are read."""
     try:
         return list_files(folder, request.cache_dir)
     except (StorageError, DataError):
@@ -194,7 +194,7 @@ def _images_in(folder: Entry, names: FlatTexts, request: Request) -> Listing:
 
 
 def _usual_folders(file: Entry, request: Request) -> Iterator[Entry]:
-    """Those named after the split come first, as another split may use the same names for other images."""
+    """The folders that may hold the images. Those named after the split come first, as splits may share file names."""
     own = folder_above(file, request.cache_dir).path
     stem = posixpath.splitext(file.name)[0]
     tags = dict.fromkeys([stem.rpartition("_")[2], stem, stem.partition("_")[0] or stem])

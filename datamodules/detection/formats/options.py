@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Which annotations to read, and where their images lie."""
+
     targets: tuple[str, ...] = ("boxes",)
     images: Any = None
     """The folder of this split's images, if the user has named it."""

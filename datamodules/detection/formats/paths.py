@@ -38,7 +38,10 @@ class ImagePaths:
         return found[0] if len(found) == 1 else None
 
     def find_all(self, written: list[str]) -> list[str | None]:
-        """As `find`, but paths in two folders are two images, even if they end alike."""
+        """The file of each written path, as `find` gives it.
+
+        Paths in two folders are two images, even if they end alike.
+        """
         found = list(map(self.find, written))
         guessed = [row for row, path in enumerate(found) if path not in (None, written[row])]
         if guessed:
@@ -66,7 +69,10 @@ def tails(written: str) -> Iterator[str]:
 
 
 def by_split(paths: Iterable[str]) -> dict[str, list[str]]:
-    """By the word in each. "trainval" is a split of its own, and so never stands for val or lets test be trained on."""
+    """The paths by the split that each names.
+
+    "trainval" is a split of its own, so it never stands for val or lets test be trained on.
+    """
     words = ((path, _split_of(path)) for path in paths)
     held = by_name((path, word) for path, word in words if word)
     return held if held.keys() != {"trainval"} else {}

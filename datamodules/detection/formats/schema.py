@@ -17,6 +17,8 @@ from feedline.storage.listing import Listing, list_files
 
 @dataclass(frozen=True)
 class DetectionSchema(Schema):
+    """Images with objects, in any format of annotations."""
+
     key: str = "image"
     suffixes: Collection[str] = IMAGE_SUFFIXES
     titles: Usual = field(default_factory=dict)
@@ -55,7 +57,7 @@ class DetectionSchema(Schema):
             listing_files.add_objects(part, self.options, request)
 
     def _open_root(self, listing: Listing, request: Request) -> Records | None:
-        """None for tables, and for images without annotations."""
+        """The records of a dataset's root folder. None for tables, and for images without annotations."""
         options = self.options
         configs = annotations.yolo_configs(listing)
         if configs:
@@ -73,6 +75,6 @@ class DetectionSchema(Schema):
 
 
 def _of_split(records: Records, request: Request) -> Records:
-    """For a source that has chosen among its splits itself."""
+    """The records with their split's name, for a source that has chosen among its splits itself."""
     records.split_name = request.split.name or ""
     return records

@@ -91,7 +91,7 @@ def _first(stored: Mapping[str, Any], names: Sequence[str]) -> Any:
 
 
 def _class_names(feature: Any) -> list[str] | None:
-    """Those of a `ClassLabel`, however `datasets` has nested it."""
+    """The names in a `ClassLabel`, however `datasets` has nested it."""
     match feature:
         case {"names": list(names)}:
             return list(map(str, names))
@@ -130,7 +130,10 @@ def _probed(images: Sequence[Annotated], rows: list[list[dict[str, Any]]]) -> np
 
 
 def _are_fractions(boxes: np.ndarray) -> bool:
-    """By most boxes, so that a stray one is named and does not change the meaning of the others."""
+    """Whether most boxes are fractions of their image.
+
+    A stray one is then named, and does not change the others' meaning.
+    """
     largest = boxes.max(axis=1)
     small, large = (largest > 0) & (largest <= MOST_FRACTION), largest > MOST_FRACTION
     return bool(small.sum() > large.sum())

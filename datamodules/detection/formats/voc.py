@@ -14,7 +14,7 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_voc(labelled: Iterable[tuple[str, Entry | None]], notes: Notes) -> Iterator[Annotated]:
-    """From each image's name and its XML, if it has one."""
+    """Each image's objects, from its name and its XML, if it has one."""
     labels: dict[str, int] = {}
     for image, names in map_on_threads(_read, labelled, scanning_threads()):
         numbered = (labels.setdefault(name, len(labels)) for name in names)

@@ -94,7 +94,7 @@ def _names(stored: Any, file: Entry) -> list[str] | None:
 def read_yolo(
     labelled: Iterable[tuple[str, Entry | None]], config: Config, targets: Collection[str], notes: Notes
 ) -> Iterator[Annotated]:
-    """From each image's name and its label file. An image without one shows nothing."""
+    """Each image's objects, from its name and its label file. An image without one shows nothing."""
 
     def read(pair: tuple[str, Entry | None]) -> Annotated:
         name, file = pair
@@ -147,7 +147,7 @@ def _object(line: int, row: np.ndarray, config: Config, targets: Collection[str]
 
 
 def _is_pose(values: np.ndarray) -> bool:
-    """By its visibilities, as no polygon has the coordinate 2."""
+    """Whether a line is a pose. Its visibilities tell, as no polygon has the coordinate 2."""
     visibilities = set(values[6::3].tolist())
     return len(values) % 3 == 1 and _VISIBLE in visibilities and visibilities <= {0, 1, _VISIBLE}
 

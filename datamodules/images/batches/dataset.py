@@ -31,6 +31,8 @@ _ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), to
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
+    """The type, memory layout and channel order of a batch's images."""
+
     dtype: torch.dtype
     channels_last: bool
     channel_order: np.ndarray
@@ -39,7 +41,7 @@ class Output:
 
     @classmethod
     def of(cls, *, dtype: str, channels_last: bool, channels: int, swap: bool, pad_value: float) -> "Output":
-        """With `swap`, RGB becomes BGR, or the reverse."""
+        """The output for these arguments. With `swap`, RGB becomes BGR, or the reverse."""
         return cls(
             dtype=getattr(torch, dtype),
             channels_last=channels_last,
@@ -135,7 +137,7 @@ class ImageDataset(RecordsDataset):
         return image if dtype == output.dtype else image.to(output.dtype)
 
     def gather(self, indices: np.ndarray, draws: Draws | None, *, whole: bool = False) -> Gathered:
-        """With `whole`, the resized images and not only their windows."""
+        """The pixels of a batch's windows, or with `whole`, of its resized images."""
         self.images.check_unchanged()
         resamples = self.geometry.resamples(training=draws is not None)
         raw = self._catalog.gather(indices) if self._catalog and not resamples else None
@@ -209,7 +211,7 @@ class ImageDataset(RecordsDataset):
         return self._fingerprint
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
-        """Through the catalog where there is one, so that no batch has to parse these records again."""
+        """The labels, through the catalog where there is one, so that no batch has to parse these records again."""
         catalog = self._catalog
         if catalog is None or not len(indices):
             return self.images.labels(indices)

@@ -9,6 +9,8 @@ from feedline.kernels.jit import jit
 
 
 class Gathered(NamedTuple):
+    """Where a batch's pixels lie, and its labels."""
+
     images: np.ndarray
     """int64 [B, 3]: each image's address, rows and columns."""
     labels: np.ndarray | list[Any]
@@ -43,7 +45,7 @@ class Catalog:
         self._entries = np.zeros((len(images), 4), np.int64)  # address, rows, columns, label
 
     def gather(self, indices: np.ndarray) -> Gathered | None:
-        """None if some record is not plain raw pixels after all."""
+        """These records' pixels, or None if one of them is not plain raw pixels after all."""
         images, labels, complete = _look_up(self._entries, indices)
         if not complete:
             unvisited = indices[images[:, 0] == 0]

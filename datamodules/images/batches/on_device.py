@@ -21,6 +21,8 @@ _VALUES_AT_ONCE = 2**24
 
 
 class ImageBuilder(DeviceBuilder):
+    """Builds batches of images on a device."""
+
     dataset: "ImageDataset"
     _stored: Tensor | None = None
     """[members, C, H, W]: resized, in output channel order."""

@@ -16,6 +16,8 @@ MOST_VIEWS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """What is done to an image after its crop."""
+
     augment: list[Any]
     eval_augment: list[Any]
     erase: float
@@ -49,6 +51,6 @@ class Recipe:
         return bool(self.augment or self.eval_augment or self.erase or self.views > 1 or self.schedule)
 
     def crop_at(self, step: int | None) -> Size:
-        """Of the schedule. Outside a run, where there is no step, its last."""
+        """The schedule's crop at this step. Outside a run, where there is no step, its last."""
         steps = list(self.schedule)
         return self.schedule[steps[-1 if step is None else bisect_right(steps, step) - 1]]

@@ -43,7 +43,7 @@ class Views(NamedTuple):
 
 
 class SampleDataset(ImageDataset):
-    """It has no device builder, so a GPU gets its finished batches."""
+    """Builds batches of images sample by sample. It has no device builder, so a GPU gets its finished batches."""
 
     tells_stored_size = False
     """Whether batches have `stored_size`, by which predicted masks are put back onto their images."""
@@ -77,7 +77,7 @@ class SampleDataset(ImageDataset):
             self.stored.read(index, self.images.decode(index).size)
 
     def check_probed_sizes(self, *, training: bool) -> None:
-        """Also tries the stage, if there is one."""
+        """Checks the sizes of the probed images, and tries the stage if there is one."""
         stage = self._augment if training else self._eval_augment
         if not self._takes_any_size(stage):
             super().check_probed_sizes(training=training)
@@ -192,7 +192,7 @@ class SampleDataset(ImageDataset):
         return fills
 
     def _padding_colour(self) -> np.ndarray:
-        """In the output's order: the colour that is nearest to `pad_value` once normalised."""
+        """The colour that is nearest to `pad_value` once normalised, in the output's channel order."""
         colour = (self.output.pad_value / self.terms[1] + self.terms[0])[:, 0, 0]
         if self.images.depth is Depth.FLOATS:
             return colour

@@ -26,6 +26,8 @@ from feedline.util.extras import import_extra
 
 
 class Original(NamedTuple):
+    """An image to convert, with its label."""
+
     image: Entry | np.ndarray
     """A file, or uint8 [H, W, 3] or [H, W] pixels."""
     label: int
@@ -34,6 +36,8 @@ class Original(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
+    """The arguments of `feedline convert` that change an image."""
+
     channels: int
     resize: Size | None
     encoded: bool
@@ -88,7 +92,7 @@ class Conversion:
 
 
 def _as_tiff(pixels: np.ndarray, picture: Picture) -> bytes:
-    """From [C, H, W]."""
+    """A TIFF file of pixels [C, H, W]."""
     if picture.depth is Depth.DEEP:
         pixels = (pixels.clip(0, 255) * 257).round().astype(np.uint16)
     is_rgb = len(pixels) == 3 and not picture.has_bands

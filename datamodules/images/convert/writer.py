@@ -18,6 +18,8 @@ _BYTES_A_COMMIT = 2**26
 
 
 class Sample(NamedTuple):
+    """An image as it will be stored, with its label."""
+
     image: np.ndarray | bytes
     """uint8 or float32 [C, H, W] pixels, or an image file."""
     label: int

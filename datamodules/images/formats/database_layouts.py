@@ -51,6 +51,8 @@ def _itself(key: bytes) -> tuple[bytes, ...]:
 
 @dataclass(frozen=True)
 class Layout:
+    """One program's way to store images in a database."""
+
     name: str
     keys: Callable[[Storage], Iterator[bytes]]
     """The samples' keys, in stored order."""

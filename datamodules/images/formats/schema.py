@@ -23,6 +23,8 @@ _TEXT_TITLES = ("text", "caption", "txt", "prompt", "description")
 
 @dataclass(frozen=True)
 class ImageSchema(Schema):
+    """Images, with their labels, captions and masks."""
+
     key: str = "image"
     suffixes: Collection[str] = IMAGE_SUFFIXES
     titles: Usual = field(default_factory=lambda: {"label": LABEL_TITLES, "text": _TEXT_TITLES})
@@ -90,7 +92,7 @@ def holds_labels(records: Records) -> bool:
 
 
 def keys_of_listed_images(records: Records) -> tuple[str, ...]:
-    """Those of the user's own keys whose column in a table holds the paths of other images."""
+    """The user's own keys whose column in a table holds the paths of other images."""
     if not records.parts[0].is_manifest:
         return ()
     firsts = {key: column[0] for key, column in records.fields.items() if key in records.cells}

@@ -140,7 +140,7 @@ def _tables(listing: Listing, request: Request) -> tuple[str, Described]:
 
 
 def _placed(file: Entry, folder: str, row: Row) -> tuple[str, Row]:
-    """Its key, and the row with its place for a name."""
+    """A row's key, and the row with its place in the file for a name."""
     place = f"{row.name!r} on line {row.line:,} of {file}" if row.line else f"{row.name!r} of {file}"
     if row.flaw:
         raise DataError(f"{place} {row.flaw}.")

@@ -25,7 +25,7 @@ _REJECTED = "_skipme"
 
 
 def json_manifest(file: Entry, request: Request, *, has_inputs: bool = False) -> Manifest | None:
-    """None for a list of names."""
+    """The manifest in a JSON file, or None for a list of names."""
     with closing(lines_of(file)) as lines:
         if has_inputs and not next(lines, (0, "{"))[1].lstrip().startswith(("{", "[")):
             return None

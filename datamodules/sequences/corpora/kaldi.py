@@ -107,7 +107,7 @@ def _rows(
 def _with_targets(
     rows: Callable[[], Iterator[Row]], segments: Entry | None, targets: dict[str, Entry], request: Request
 ) -> Iterator[Row]:
-    """Their files are lists of recordings, as ESPnet's `spk1.scp` is."""
+    """The rows with their target audio, which files such as ESPnet's `spk1.scp` list by recording."""
     listed = {key: _Table(file).rest() for key, file in targets.items()}
     recording_of = {key: rest.split()[0] for _, key, rest in _entries(segments) if rest} if segments else {}
     for row in rows():
@@ -148,7 +148,7 @@ def _segments(segments: Entry, recordings: Entry) -> Iterator[Row]:
 
 
 def _recording(entry: str) -> tuple[str | None, int, int, str | None]:
-    """Its file, its channel, the rate to read it at, and why it cannot be read."""
+    """The file of an entry of `wav.scp`, its channel, the rate to read it at, and why it cannot be read."""
     if not entry.endswith("|"):
         if not entry or entry == "-" or _IN_ARCHIVE.fullmatch(entry):
             return (

@@ -37,13 +37,15 @@ class _Refusal(Exception):
 
 
 class Listed(NamedTuple):
+    """The rows of a manifest of lhotse's, and the files that they come from."""
+
     notes: Notes
     files: list[Entry]
     rows: Callable[[], Iterator[Row]]
 
 
 def listed_in(file: Entry, first: Item, request: Request) -> Listed | None:
-    """None if the first line is nothing of lhotse's."""
+    """The manifest that starts with this line, or None if that is nothing of lhotse's."""
     supervisions: Entry | None
     recordings: Entry | None
     keys = [request.names_for(key, _USUAL) for key in request.keys]
@@ -119,7 +121,7 @@ def _of_cuts(file: Entry, keys: Keys, request: Request, notes: Notes) -> Iterato
 
 
 def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> _Place:
-    """Of a supervision, or of a cut that has none."""
+    """The stretch of a supervision, or of a cut that has none."""
     kind, recording = cut.get("type", "MonoCut"), cut.get("recording")
     if kind not in _PLAIN_CUTS:
         raise _Refusal(f"is a {kind}, which is not read. {_SAVE_IT}")

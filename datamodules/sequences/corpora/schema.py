@@ -48,6 +48,8 @@ _SOURCE_FILES = (*BULK_SUFFIXES, *_MANIFESTS, ".zip")
 
 @dataclass(frozen=True)
 class SpeechSchema(Schema):
+    """Recordings, with their transcripts, speakers and labels."""
+
     key: str = "audio"
     suffixes: Collection[str] = field(default_factory=lambda: AUDIO)
     titles: Usual = field(default_factory=lambda: _TITLES)
@@ -77,7 +79,7 @@ class SpeechSchema(Schema):
         return path[: len(path) - len(suffix_of(path))]
 
     def samples_among(self, names: list[str], request: Request) -> list[str]:
-        """Not the targets that lie beside them, as "a.clean.wav" beside "a.wav"."""
+        """The names without the targets that lie beside them, as "a.clean.wav" beside "a.wav"."""
         endings = tuple(f".{request.columns[key].lstrip('.')}".lower() for key in self.other_files)
         return [name for name in names if not name.lower().endswith(endings)] if endings else names
 

@@ -86,7 +86,7 @@ def needs_its_own_reader(file: Entry, request: Request) -> bool:
 
 
 def with_its_titles(request: Request, titles: list[str]) -> Request:
-    """For a CSV file that is read as any table is. SpeechBrain's has titles of its own for the text and the speaker."""
+    """The request for a CSV file that is read as a table, with SpeechBrain's titles for the text and the speaker."""
     if not _CSV_HEADER.match(",".join(titles)):
         return request
     preferred = {}
@@ -185,7 +185,7 @@ def _json_entries(file: Entry) -> dict[str, Item]:
 
 
 def _rows(entries: dict[str, Item], own: str, times: RowTimes | None, request: Request) -> Iterator[Row]:
-    """Their times count samples, unless `times` names a start."""
+    """A row for each entry. Their times count samples, unless `times` names a start."""
     usual = {**_USUAL, "label": ("label",), SPLIT: SPLIT_TITLES}
     keys = [request.names_for(key, usual) for key in request.keys]
     for name, entry in entries.items():

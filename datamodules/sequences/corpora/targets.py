@@ -17,12 +17,12 @@ _USUAL_PAIRS = {"mixture_path": r"source_(\d+)_path", "mix_wav": r"s(\d+)_wav", 
 
 
 def target_keys(keys: Collection[str]) -> list[str]:
-    """Those among the keys of `columns`, or of a table's files."""
+    """The keys of target audio among those of `columns`, or of a table's files."""
     return [key for key in keys if _TARGET_KEY.fullmatch(key)]
 
 
 def with_a_key_for_each_target(columns: Any) -> Any:
-    """As the readers take `columns`, where the user may have listed several names under "output"."""
+    """`columns` as the readers take it, where the user may have listed several names under "output"."""
     names = columns.get(OUTPUT) if isinstance(columns, Mapping) else None
     if not isinstance(names, list | tuple):
         return columns
@@ -32,7 +32,7 @@ def with_a_key_for_each_target(columns: Any) -> Any:
 
 
 def with_usual_targets(request: Request, titles: Collection[str]) -> Request:
-    """For a table with these titles. What `columns` names stays."""
+    """The request with the usual columns of target audio among these titles. What `columns` names stays."""
     spelled = {title.lower(): title for title in titles}
     for own, pattern in _USUAL_PAIRS.items():
         if own not in spelled or (request.columns.get("audio") or own).lower() != own:

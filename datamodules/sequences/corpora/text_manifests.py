@@ -31,7 +31,7 @@ _PROBED_LINES = 20
 
 
 def open_text_manifest(file: Entry, request: Request, *, has_inputs: bool) -> Records | None:
-    """None for a list of names."""
+    """The records of a CSV or TSV file, or None for a list of names."""
     manifest = table_manifest(file, request, has_inputs=has_inputs)
     if manifest and manifest.notes.layout == "a table" and not has_inputs:
         with closing(lines_of(file)) as lines:
@@ -42,7 +42,7 @@ def open_text_manifest(file: Entry, request: Request, *, has_inputs: bool) -> Re
 
 
 def table_manifest(file: Entry, request: Request, *, has_inputs: bool = False) -> Manifest | None:
-    """None for a list of names."""
+    """The manifest in a CSV or TSV file, or None for a list of names."""
     with closing(lines_of(file)) as lines:
         first = [text for _, text in islice(lines, _PROBED_LINES)]
     clips = file.parent / "clips"
@@ -93,7 +93,7 @@ def _is_audio(cell: str) -> bool:
 
 
 def _common_voice(file: Entry, request: Request) -> Iterator[Row]:
-    """Its quotation marks are text, and need not close."""
+    """The rows of Common Voice's table, whose quotation marks are text and need not close."""
     lines = lines_of(file)
     titles = next(titles for _, text in lines if {"client_id", "path"} <= set(titles := _titles(text)))
     chosen = [request.column(key, titles, file) or "" for key in request.keys]
@@ -109,7 +109,7 @@ def _common_voice(file: Entry, request: Request) -> Iterator[Row]:
 
 
 def _ljspeech(file: Entry, request: Request) -> Iterator[Row]:
-    """Its quotation marks are text."""
+    """The rows of LJSpeech's table, whose quotation marks are text."""
     chosen = [request.column(key, _LJSPEECH_PLACES, file) for key in request.keys]
     for line, text in lines_of(file):
         name, *_ = cells = [cell.strip() for cell in text.split("|")]

@@ -55,7 +55,7 @@ def _streams_of_data(dataset: SequenceDataset) -> list[Stream]:
 
 
 def _streams_of_arguments(inputs: Sequence[Feature], rate: int) -> list[Stream]:
-    """For a checkpoint from before processors."""
+    """The inputs' streams, for a checkpoint from before processors."""
     if not rate and any(each.is_audio for each in inputs):
         raise ConfigError(
             "The checkpoint does not hold the sample rate of its sound. Use "

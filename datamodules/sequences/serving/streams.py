@@ -65,7 +65,7 @@ class Stream:
 
 
 def _decoded_sound(given: Given, expected_rate: int) -> Sound:
-    """From `(samples, rate)`, or from a cell of Hugging Face's, which has those as "array" and "sampling_rate"."""
+    """The sound in `(samples, rate)`, or in a cell of Hugging Face's, with its "array" and "sampling_rate"."""
     pair = given.content
     if isinstance(pair, Mapping):
         pair = pair.get("array"), pair.get("sampling_rate")

@@ -11,7 +11,7 @@ from feedline.serving.samples import as_array
 
 
 def texts_of(values: Any, batch: Batch, tokenizer: Any, padding: int) -> list[str]:
-    """Of ids [B, L], or of a list with each sample's. Repeats are kept, so collapse those of CTC first."""
+    """The texts of ids [B, L], or of a list with each sample's. Repeats are kept, so collapse those of CTC first."""
     if isinstance(values, list | tuple):
         rows = [_checked(each, 1) for each in values]
     else:

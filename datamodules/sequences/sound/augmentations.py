@@ -42,7 +42,10 @@ class SoundAugmentation(ABC):
         self._sounds: dict[int, Sounds] = {}
 
     def __call__(self, samples: Any, sample_rate: int) -> torch.Tensor:
-        """Of [T] or [T, channels]. It draws from torch's generator, so a function of your own may call it."""
+        """Changes sound of [T] or [T, channels].
+
+        It draws from torch's generator, so a function of your own may call it.
+        """
         values = as_float_array(samples)
         random = new_generator()
         if sample_rate not in self._sounds:
@@ -126,7 +129,7 @@ class AddNoise(SoundAugmentation):
 
 
 def _direct_path(response: np.ndarray) -> int:
-    """Its time: that of the highest sample, as in Kaldi and lhotse. In an inverted response, that is a reflection."""
+    """The time of the highest sample, as in Kaldi and lhotse, unless that is a reflection in an inverted response."""
     highest, lowest = int(response.argmax()), int(response.argmin())
     is_inverted = -response[lowest] > _INVERTED_FROM * response[highest]
     if is_inverted and highest - lowest > _MOST_RINGING:
@@ -135,12 +138,12 @@ def _direct_path(response: np.ndarray) -> int:
 
 
 def _power(samples: np.ndarray) -> float:
-    """Not by `dot`, whose last bits depend on the number of threads."""
+    """The mean square. It avoids `dot`, whose last bits depend on the number of threads."""
     return float(np.square(samples).mean())
 
 
 def _convolved(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
-    """By overlapping blocks, whose transforms NumPy runs side by side. Zeros follow the result."""
+    """The convolution, by overlapping blocks whose transforms NumPy runs side by side. Zeros follow it."""
     size = max(1 << (3 * len(response)).bit_length(), 1024)
     step = size - len(response)
     count = -(-len(samples) // step)

@@ -17,7 +17,7 @@ def checked_chance(owner: object, p: Any) -> float:
 
 
 def new_generator() -> Random:
-    """From torch's, which the sample stage seeds for each sample, on threads too. NumPy's is far slower to seed."""
+    """A generator seeded from torch's, which the sample stage seeds for each sample. NumPy's is far slower to seed."""
     return Random(int(torch.randint(2**62, ())))
 
 

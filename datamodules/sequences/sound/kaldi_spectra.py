@@ -109,7 +109,7 @@ def _transform(real: np.ndarray, imag: np.ndarray, turns: np.ndarray) -> None:
 
 @_kernel
 def _powers(real: np.ndarray, imag: np.ndarray, unpacking: np.ndarray) -> np.ndarray:
-    """Without the last line, which no filter reaches."""
+    """The power spectra without their last line, which no filter reaches."""
     size, count = real.shape
     powers, quarter = np.empty((size, count), np.float32), np.float32(0.25)
     powers[0] = (real[0] + imag[0]) ** 2

@@ -74,13 +74,15 @@ class LogMel:
             raise ConfigError(f"LogMel's top_hz is {self.top_hz}, but sound at {rate} Hz ends at {rate / 2:g}.")
 
     def features(self, samples: np.ndarray, rate: int) -> "Features":
-        """Of float32 [T] sound, before `normalize`."""
+        """The features of float32 [T] sound, before `normalize`."""
         if self.is_whisper:
             return _whisper_features(samples, self.bins)
         return Features(_kaldi_features(samples, rate, self), None)
 
 
 class Features(NamedTuple):
+    """The frames of a sound, and any in which it fades into Whisper's padding."""
+
     frames: np.ndarray
     """float32 [T, bins]."""
     fading: np.ndarray | None
@@ -127,7 +129,7 @@ def _whisper_tables(bins: int) -> tuple[np.ndarray, Filters]:
 
 
 def _whisper_features(samples: np.ndarray, bins: int) -> Features:
-    """Of the silence up to 30 s, only the frames that reach the sound are computed."""
+    """Whisper's features. Of the silence up to 30 s, only the frames that reach the sound are computed."""
     width, hop = framing(WHISPER_RATE)
     window, filters = _whisper_tables(bins)
     silence = min(max(WHISPER_SAMPLES - len(samples), 0), 2 * width)

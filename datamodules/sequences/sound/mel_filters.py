@@ -12,6 +12,8 @@ _SLANEY_LOG_STEP = np.log(6.4) / 27
 
 
 class Filters(NamedTuple):
+    """Mel filters, each as the weights of a run of spectral lines."""
+
     firsts: np.ndarray
     """Each filter's first line of the spectrum."""
     counts: np.ndarray
@@ -19,19 +21,22 @@ class Filters(NamedTuple):
     """float32 [bins, lines]."""
 
     def apply(self, powers: np.ndarray, floor: np.float32, energies: np.ndarray) -> None:
-        """From [lines, frames] into [frames, bins]."""
+        """Sums powers [lines, frames] into energies [frames, bins]."""
         _apply(powers, self.firsts, self.counts, self.weights, floor, energies)
 
 
 def kaldi_filters(bins: int, rate: int, fft_size: int, lowest_hz: float, top_hz: float) -> Filters:
-    """Of height 1, and straight on the mel scale."""
+    """Kaldi's triangles, which have the height 1 and are straight on the mel scale."""
     lowest, top = np.log1p(np.array([lowest_hz, top_hz]) / 700)
     lines = np.log1p(np.fft.rfftfreq(fft_size, 1 / rate) / 700)
     return _sparse(_triangles(np.linspace(lowest, top, bins + 2), lines[:-1]))
 
 
 def slaney_filters(bins: int, rate: int, fft_size: int) -> Filters:
-    """Of area 1, and straight in Hz. Their corners are evenly spaced below 1 kHz, and in even ratios above."""
+    """Slaney's triangles, which have the area 1 and are straight in Hz.
+
+    Their corners are evenly spaced below 1 kHz, and in even ratios above.
+    """
     top = _SLANEY_KNEE + np.log(rate / 2 / _SLANEY_KNEE_HZ) / _SLANEY_LOG_STEP
     mels = np.linspace(0, top, bins + 2)
     above = np.exp(_SLANEY_LOG_STEP * (mels - _SLANEY_KNEE))

@@ -19,7 +19,7 @@ from feedline.storage.cache.policy import Packing
 
 
 class Sounds:
-    """Of several channels it takes the first, as the mean of an array of microphones would be another room.
+    """The first channel of each file of a source. The mean of an array of microphones would be another room.
 
     Args:
         owner: What messages call the augmentation that reads them.

@@ -53,7 +53,7 @@ class SpecAugment:
         self.p = checked_chance(self, p)
 
     def __call__(self, frames: Any, *, may_warp: bool = True) -> torch.Tensor:
-        """Of [T, bins]. It draws from torch's generator, so a function of your own may call it."""
+        """Masks features of [T, bins]. It draws from torch's generator, so a function of your own may call it."""
         values = as_float_array(frames)
         if values.ndim != 2:
             raise ConfigError(f"SpecAugment takes [frames, bins], not {list(values.shape)}. Set frontend=LogMel().")

@@ -78,6 +78,8 @@ class Shared:
 
 
 class Scanned(NamedTuple):
+    """What reading one episode's numbers has given."""
+
     values: dict[str, np.ndarray]
     """Of the indexed keys, as they are stored."""
     tasks: np.ndarray | int = 0
@@ -167,7 +169,7 @@ class EpisodeSet(ABC):
 
 
 def key_of(array: StoredArray) -> Key | str | DecodeError:
-    """For a typed array whose first axis is time. Or else why it is not served, or why it is refused."""
+    """The key of a typed array whose first axis is time, or else why it is not served or is refused."""
     details: Mapping[str, Any] = array.dtype.metadata or {}  # where h5py marks its strings of any length
     is_text = array.dtype.kind in "SU" or details.get("vlen") in (str, bytes)
     if is_text and len(array.shape) == 1:

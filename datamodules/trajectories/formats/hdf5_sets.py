@@ -43,12 +43,14 @@ _SURVEYED = 5
 
 
 class _InHDF5(EpisodeSet):
+    """A set whose episodes are groups of HDF5 files."""
+
     gains_from_threads = False  # h5py has one lock
     _not_keys: tuple[str, ...] = ()
 
     @abstractmethod
     def _place_of(self, episode: int) -> tuple[ArrayFile[ArrayGroups], str]:
-        """Its file, and its group there."""
+        """An episode's file, and its group there."""
 
     @abstractmethod
     def _length_of(self, episode: int, file: ArrayGroups) -> int: ...
@@ -127,6 +129,8 @@ class _InHDF5(EpisodeSet):
 
 
 class Robomimic(_InHDF5):
+    """A file of robomimic or LIBERO, with many demonstrations."""
+
     format = "robomimic"
     masks_are_filters = True
 
@@ -187,6 +191,8 @@ class Robomimic(_InHDF5):
 
 
 class Aloha(_InHDF5):
+    """A folder of ALOHA's files, with one demonstration each."""
+
     format = "ALOHA"
     _not_keys = ("compress_len",)  # it does not say which camera is which, and a JPEG marks its own end
 
@@ -237,7 +243,7 @@ class Aloha(_InHDF5):
 
 
 def _commonest(found: list[Key | str | DecodeError]) -> Key | str | DecodeError:
-    """By their shapes, and in the widest type, as a recorder may store rewards that are all whole as integers."""
+    """The key of the commonest shape, in the widest type, as a recorder may store whole rewards as integers."""
     forms = [each.form if isinstance(each, Key) else type(each) for each in found]
     alike = [each for each, form in zip(found, forms, strict=True) if form == max(forms, key=forms.count)]
     return widest(keys) if (keys := [each for each in alike if isinstance(each, Key)]) else alike[0]

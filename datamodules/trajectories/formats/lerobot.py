@@ -45,6 +45,8 @@ def holds_lerobot(folder: Entry) -> bool:
 
 
 class LeRobot(EpisodeSet):
+    """A LeRobot or GR00T set."""
+
     def __init__(self, origin: Entry, shared: Shared) -> None:
         super().__init__(origin, shared)
         self._meta = meta = Meta(origin / "meta")
@@ -120,7 +122,7 @@ class LeRobot(EpisodeSet):
                 self.unserved.pop(name, None)
 
     def identity(self, episode: int) -> Hashable:
-        """By its rows' file, as a set may be only a `meta` of its own beside links to another's data."""
+        """An episode's file of rows and its number, as a set may be only a `meta` beside links to another's data."""
         key = posixpath.join(self.origin.key, self._rows.files.path(episode))
         return Entry(self.origin.storage, key, FILE).identity(), int(self.numbers[episode])
 

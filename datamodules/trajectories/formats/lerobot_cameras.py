@@ -25,7 +25,9 @@ _MOST_FRAME_NUMBER = 2**40
 
 
 class Camera:
-    """Where an episode has a frame for each row, they pair up in order. Where it has more, timestamps pick them.
+    """One camera's videos.
+
+    Where an episode has a frame for each row, they pair up in order. Where it has more, timestamps pick them.
 
     Args:
         declared: Its sides in `info.json`. Neither LeRobot nor GR00T heeds those, or the rate, so the videos' own win.
@@ -58,7 +60,7 @@ class Camera:
         """The frames that are each episode's. LeRobot ignores `to_timestamp`, which some writers set one early."""
 
     def _usual_recording(self, declared: Recording) -> Recording:
-        """That of the first video if the last agrees, so that no single odd one decides."""
+        """The size and rate of the first video if the last agrees, so that no single odd one decides."""
         first = self._recording_at(0, declared)
         is_usable = 0 < 3 * first.height * first.width <= MOST_FRAME_VALUES
         if is_usable and first != declared and first == self._recording_at(len(self._lengths) - 1, declared):
@@ -76,7 +78,10 @@ class Camera:
     # Scanning
 
     def check(self, episode: int, times: np.ndarray | None, blocks: BlockCache) -> None:
-        """If a file holds the last frame of its last episode, it is long enough for all that count their frames."""
+        """Checks that an episode's frames are there.
+
+        A file that holds its last episode's last frame is long enough for all that count their frames.
+        """
         length = int(self._lengths[episode])
         with reading(self.files.describe(episode)):
             if self._is_alone[episode] or self._has_spare_frames[episode]:
@@ -124,7 +129,7 @@ class Camera:
         return bool(self._has_spare_frames[episode])
 
     def _offsets(self, episode: int, times: np.ndarray | None) -> np.ndarray:
-        """Of each row's frame, from the episode's first, by its timestamp."""
+        """The number of each row's frame, from the episode's first, by its timestamp."""
         if times is None or self._are_regular(times):
             return np.arange(self._lengths[episode])
         exact = times.astype(np.float64) * self._recording.fps

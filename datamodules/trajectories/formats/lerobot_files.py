@@ -75,6 +75,6 @@ class SetFiles:
 
 
 def _version_of(file: Entry) -> int:
-    """From its size and its time of writing. A new link or owner is no change."""
+    """A file's version, from its size and its time of writing. A new link or owner is no change."""
     stamp = retried(file, partial(file.storage.stamp, os.fsencode(file.key)))
     return zlib.crc32(repr(stamp).encode())

@@ -250,7 +250,10 @@ class Meta:
         return [self._path(camera, chunk_index=chunk, file_index=file) for chunk, file in pairs.tolist()], files.ravel()
 
     def _path(self, camera: str | None, **numbers: int) -> str:
-        """Not by `str.format`, with which a template could reach attributes or ask for any width."""
+        """A file's path from its template.
+
+        `str.format` would let the template reach attributes or ask for any width.
+        """
         template = json_field(self._info, "video_path" if camera else "data_path", str)
         if len(template) + template.count("{video_key") * len(camera or "") > _MOST_PATH_CHARACTERS:
             raise DecodeError(f"its path {template!r:.80} passes the limit of {_MOST_PATH_CHARACTERS:,} characters")
@@ -280,7 +283,7 @@ def _records(file: Entry) -> Iterator[tuple[str, Any]]:
 
 
 def _read_table(file: Entry, names: list[str]) -> Any:
-    """Those of these columns that it has."""
+    """A Parquet file as a table, with those of these columns that it has."""
 
     def read(opened: RowGroups) -> Any:
         if opened.group_starts[-1] > MOST_EPISODES:

@@ -16,13 +16,15 @@ _USUAL_RANGE = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}
 
 
 class Sides(NamedTuple):
+    """The size of a stored picture."""
+
     height: int
     width: int
     channels: int
 
 
 def sides_of(shape: tuple[int, ...]) -> Sides | None:
-    """From a declared shape, which has its channels last, first or not at all."""
+    """The sides in a declared shape, which has its channels last, first or not at all."""
     if len(shape) == 2:
         return Sides(shape[0], shape[1], 1)
     if len(shape) != 3:

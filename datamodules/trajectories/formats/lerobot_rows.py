@@ -26,6 +26,8 @@ _FILES_AT_ONCE = 8
 
 
 class Rows:
+    """Reads each episode's rows from a set's Parquet files."""
+
     def __init__(self, origin: Entry, meta: Meta, shared: Shared) -> None:
         self._shared, self._lengths, self._numbers = shared, meta.lengths, meta.numbers
         self._may_go_on = meta.is_groot
@@ -55,7 +57,7 @@ class Rows:
         return rows
 
     def times(self, episode: int) -> np.ndarray | None:
-        """Its timestamps, if there are any."""
+        """An episode's timestamps, if there are any."""
 
         def read() -> np.ndarray:
             table = self._columns(episode, [], ["timestamp"])
@@ -66,7 +68,7 @@ class Rows:
         return times[start : start + self._lengths[episode]] if len(times) else None
 
     def first_row(self, names: list[str]) -> dict[str, Any] | None:
-        """Those of these columns that the first episode has, or None if it cannot be read."""
+        """The first episode's first row in those of these columns that it has, or None if it cannot be read."""
         table = result_or_damage(self._columns, 0, [], names)
         if isinstance(table, DataError) or not len(table):
             return None

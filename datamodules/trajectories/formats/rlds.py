@@ -99,7 +99,7 @@ class Rlds(EpisodeSet):
         return f"episode {self.numbers[episode]} in {self._entries[self._shard_of[episode]]}"
 
     def identity(self, episode: int) -> Hashable:
-        """By its values, so that an episode which two splits both hold is never trained on."""
+        """A digest of an episode's values, so that one which two splits both hold is never trained on."""
         if episode in self.damaged:
             return super().identity(episode)
         return self.format, *self._column("record", episode)[0].tolist()

@@ -34,7 +34,7 @@ class Feature:
 
     @cached_property
     def key(self) -> Key | str | DecodeError:
-        """As `key_of`."""
+        """The feature's key, or else why it is not served or is refused."""
         if self.is_text:
             return TEXT
         key = key_of(StoredArray((1, *self.shape), self.dtype))
@@ -52,7 +52,7 @@ class Feature:
 
     @cached_property
     def kind(self) -> int:
-        """Of its list in a record. Even float64 is stored as floats of 32 bits."""
+        """The kind of its list in a record. Even float64 is stored as floats of 32 bits."""
         if self.is_text or self.encoding != "none":
             return BYTES
         return FLOATS if self.dtype.kind == "f" else INTEGERS

@@ -37,6 +37,8 @@ _INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instru
 
 
 class _Episode(NamedTuple):
+    """What the index holds of one episode."""
+
     columns: dict[str, np.ndarray]
     instructions: list[str]
     """Of each step."""
@@ -171,7 +173,7 @@ class _Record:
         return table
 
     def digest(self) -> int:
-        """Not of the record's bytes, as TensorFlow writes the features in any order."""
+        """A digest of the features, and not of the record's bytes, as TensorFlow writes them in any order."""
         digest = xxhash.xxh3_64()
         for content in self._bytes.values():
             digest.update(content)

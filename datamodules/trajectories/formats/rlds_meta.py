@@ -41,6 +41,8 @@ Declared = Feature | str | DecodeError
 
 
 class Shard(NamedTuple):
+    """A shard's file name, and the numbers of its episodes."""
+
     name: str
     numbers: range
     """Of its episodes, which are counted through all splits."""
@@ -100,7 +102,7 @@ def _shard_name(template: str, dataset: str, split: str, place: int, count: int)
 
 
 def read_features(folder: Entry) -> dict[str, Declared]:
-    """Those of the steps are named without `steps/`."""
+    """The declared features. Those of the steps are named without `steps/`."""
     file = folder / FEATURES
     stored = file.decode(decode_json, _MOST_JSON_BYTES)
     with reading(file):
@@ -174,7 +176,7 @@ def _leaf(kind: str, content: dict[str, Any], path: str, lengths: tuple[int, ...
 
 
 def _kind_and_content(stored: Any) -> tuple[str, dict[str, Any]]:
-    """From the JSON of today's TensorFlow Datasets, or from that of the older ones, which has a `type`."""
+    """A feature's kind and content, from the JSON of today's TensorFlow Datasets or the older one with a `type`."""
     if not isinstance(stored, dict):
         raise DecodeError(f"it has {stored!r:.80} for a feature")
     class_name = str(stored.get("type") or stored.get("pythonClassName", "an unknown kind")).rpartition(".")[2]
@@ -193,7 +195,7 @@ def _kind_and_content(stored: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _members(content: dict[str, Any]) -> dict[str, Any]:
-    """By name, as the stored order differs from one writing to the next."""
+    """A dict's features in the order of their names, as the stored order differs from one writing to the next."""
     members = json_field(content, "features", dict, "a dict of features") if content else {}
     return dict(sorted(members.items()))
 

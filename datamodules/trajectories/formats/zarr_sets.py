@@ -37,6 +37,8 @@ def holds_buffer(folder: Entry) -> bool:
 
 
 class ZarrBuffer(EpisodeSet):
+    """A replay buffer in Zarr."""
+
     format = "Zarr"
 
     def __init__(self, origin: Entry, shared: Shared) -> None:
@@ -116,7 +118,7 @@ class ZarrBuffer(EpisodeSet):
         return [*(array.header for array in arrays), *(file for folder in folders for file in folder.files())]
 
     def scanned_files(self, episodes: list[int], names: list[str]) -> Iterable[Entry]:
-        """Not the chunks of pictures, of which there may be millions."""
+        """The files that indexing reads, which leaves out the chunks of pictures, as there may be millions."""
         return self.files(episodes, [name for name in names if self.keys[name].is_indexed])
 
     def scan(self, episode: int, keys: Mapping[str, Key], blocks: BlockCache) -> Scanned:
@@ -174,6 +176,8 @@ class ZarrBuffer(EpisodeSet):
 
 
 class _Block:
+    """Consecutive frames of one Zarr array."""
+
     def __init__(self, array: ChunkedArray, number: int, size: int) -> None:
         self.values, self.absent = array.read(np.arange(number * size, min((number + 1) * size, array.stored.shape[0])))
 
@@ -183,7 +187,7 @@ class _Block:
 
 
 def _as_bytes(values: np.ndarray) -> np.ndarray | None:
-    """None unless uint8 holds them exactly."""
+    """The values as uint8, or None unless that holds them exactly."""
     with np.errstate(invalid="ignore"):
         pixels = values.astype(np.uint8, copy=False)
     return pixels if pixels is values or (pixels == values).all() else None

@@ -67,7 +67,7 @@ class Header(NamedTuple):
 
 
 def read_header(content: Encoded) -> Header | None:
-    """None for any file but a grey or three-colour JPEG of a usual sampling, with one sequential scan."""
+    """The header of a grey or three-colour JPEG of a usual sampling with one sequential scan, or else None."""
     if content[:2] != _START:
         return None
     file, starts = np.frombuffer(memoryview(content).toreadonly(), np.uint8), np.zeros(_TABLES, np.int64)
@@ -243,7 +243,7 @@ def _complete(tables: np.ndarray, table: int, symbols: int, target: np.ndarray, 
 
 @jit
 def _fill_dc_codes(source: np.ndarray, start: int, dc_codes: np.ndarray, table: int) -> None:
-    """From the complete table at `start`."""
+    """Fills in the DC codes from the complete Huffman table at `start`."""
     code, place = 0, start + LONGEST_CODE
     for length in range(1, LONGEST_CODE + 1):
         for _ in range(source[start + length - 1]):

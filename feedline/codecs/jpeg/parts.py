@@ -42,6 +42,8 @@ _END = b"\xff\xd9"
 
 
 class Part(NamedTuple):
+    """The decoded part of a JPEG, and where it lies in the whole picture."""
+
     pixels: np.ndarray
     """uint8 [H, W, C], which cover at least the box."""
     corner: Corner
@@ -98,7 +100,7 @@ def decode_part(
 
 @cache
 def load_kernels() -> None:
-    """By decoding a part of some noise, which is a large enough file."""
+    """Loads the kernels, by decoding a part of a picture of noise, which makes a large enough file."""
     noise = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
     content = import_extra("simplejpeg", extra="images").encode_jpeg(noise)
     decode_part(content, 3, False, lambda _: Box(0, 0, 8, 8))
@@ -121,7 +123,7 @@ def _in_whole_units(box: Box, header: Header) -> Box:
 
 
 def _read_scan(content: Encoded, header: Header) -> Scan | None:
-    """None unless the tables and the markers are sound."""
+    """The file's scan, or None unless its tables and markers are sound."""
     stored = np.frombuffer(memoryview(content).toreadonly(), np.uint8, offset=header.data_offset)
     all_blocks = _blocks_across(header.width, header) * _ceiling(header.height, header.unit_height)
     interval_blocks = header.restart_interval * header.unit_blocks or all_blocks

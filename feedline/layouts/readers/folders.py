@@ -75,7 +75,7 @@ def sample_names(listing: Listing, folder: str, request: Request, unread: dict[s
 
 
 def sample_paths(listing: Listing, request: Request, unread: dict[str, str]) -> Iterator[str]:
-    """In the order of torchvision's `ImageFolder`, with the root's own files last."""
+    """The samples' paths in the order of torchvision's `ImageFolder`, with the root's own files last."""
     filled = listing.counts(request.schema.suffixes)
     for folder in sorted(filled, key=lambda folder: (not folder, folder.partition("/")[0], folder)):
         start = f"{folder}/" if folder else ""
@@ -128,7 +128,7 @@ def by_folders(listing: Listing, request: Request) -> Records:
 
 
 def label_of_lone_class(listing: Listing, count: int, request: Request) -> LabelColumn | None:
-    """For the files of one folder that has the name of a known class."""
+    """The labels of the files of one folder, if that has the name of a known class."""
     name = listing.root.path.name
     if request.split.narrowed or Vocabulary(request.classes() or ()).number_of(name) is None:
         return None
@@ -184,7 +184,7 @@ def _class_labels(listing: Listing, paths: FlatTexts) -> LabelColumn:
 
 
 def _sidecar_paths(listing: Listing, paths: FlatTexts, name: str) -> FlatTexts:
-    """Of "a.jpg", the sidecar is "a.txt" or "a.jpg.txt"."""
+    """Each file's sidecar. That of "a.jpg" is "a.txt" or "a.jpg.txt"."""
     ending = f".{field_of(name)}"
     by_stem = {path[: -len(ending)]: path for path in listing.paths((ending,))}
     return FlatTexts.of(by_stem.get(path.rpartition(".")[0]) or by_stem.get(path) for path in paths)

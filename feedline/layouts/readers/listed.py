@@ -87,7 +87,7 @@ def open_table(table: Entry, request: Request, listing: Listing | None = None, c
 
 
 def manifest_of_paths(table: Entry, request: Request, cells: Columns | None = None) -> Manifest:
-    """For a table whose cells are whole paths."""
+    """The manifest of a table whose cells are whole paths."""
     notes = Notes("a table")
     rows = partial(_rows, table, request, notes, None, cells)
     locate = partial(named_files, table.parent, request)
@@ -100,7 +100,7 @@ def _repeats(request: Request) -> Literal["error", "usual"]:
 
 
 def open_within(listing: Listing, table: Entry, request: Request, cells: Columns | None = None) -> Records:
-    """As `open_table`, but only among the files of this listing."""
+    """The files that a table names, among those of this listing."""
     schema = request.schema
     if not listing.count(schema.suffixes) and not listing.root.in_container:
         archives = {
@@ -140,7 +140,7 @@ def _first_is_there(records: Records) -> bool:
 def _rows(
     table: Entry, request: Request, notes: Notes, listing: Listing | None, cells: Columns | None
 ) -> Iterator[Row]:
-    """Without a listing, the paths are taken as they are written."""
+    """The table's rows. Without a listing, the paths are taken as they are written."""
     schema = request.schema
     paths = ListedPaths(listing, schema.endings, table) if listing else None
 
@@ -233,7 +233,10 @@ def _titles(cells: Columns, file_title: str, table: Entry, request: Request, not
 def _label_title(
     cells: Columns, stored: list[str], taken: dict[str, str | None], table: Entry, request: Request, notes: Notes
 ) -> str | None:
-    """Where samples usually have classes, the only column that is left is the label, whatever its title."""
+    """The label's column.
+
+    Where samples usually have classes, the only column that is left is it, whatever its title.
+    """
     if "label" in request.named or not request.schema.class_folders:
         return request.column("label", stored, table)
     usual = request.column("label", [title for title in stored if title != taken.get("text")], table)

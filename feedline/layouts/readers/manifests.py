@@ -27,6 +27,8 @@ _CHUNK = 512  # few rows live at once, or the garbage collector would keep walki
 
 
 class Row(NamedTuple):
+    """One sample of a manifest."""
+
     name: str
     path: str | None = None
     cells: Sequence[Any] = ()
@@ -60,6 +62,8 @@ class Notes:
 
 
 class Manifest(NamedTuple):
+    """A manifest that is ready to be read."""
+
     notes: Notes
     files: list[Entry]
     """All that its rows come from. Lines count in the first."""

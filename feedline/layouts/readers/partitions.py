@@ -16,7 +16,7 @@ def partition_title(folder: str) -> str:
 
 
 def partitions_of(paths: Sequence[Place], root: Place) -> dict[str, list[str | None]]:
-    """For each such column, the value of each file.
+    """The value of each file, for each column that the folders stand for.
 
     Partitions directly above the source count too, so that a part of a set has the columns of the whole.
     """

@@ -28,7 +28,7 @@ _PROBED_PATHS, _FOLDERS_ABOVE = 16, 4
 
 
 class ListedPaths:
-    """From a table's cell to a file of a listing, so that no path leads out of the folder."""
+    """Finds a table's cell among the files of a listing, so that no path leads out of the folder."""
 
     def __init__(self, listing: Listing, endings: tuple[str, ...], table: Entry) -> None:
         self._table, self._archives = table, listing.archives

@@ -68,7 +68,7 @@ def row_times(titles: Collection[str], request: Request, origin: object) -> RowT
 
 
 def evident_times(cells: Mapping[str, Sequence[Any]], files: Sequence[Any], request: Request) -> RowTimes | None:
-    """For videos: a file that has rows with different starts cannot have been cut already."""
+    """The columns of times in a table of videos. A file that has rows with different starts cannot have been cut."""
     if request.schema.is_sound or "start" in request.columns:
         return None
     starts = [title for title in titled(cells, _STARTS_OF_VIDEO) if not title.lower().endswith(("ms", "frame"))]

@@ -34,7 +34,7 @@ def hub_snapshot(listing: Listing) -> Listing:
 
 
 def files_of_split(listing: Listing, paths: list[str], split: SplitChoice) -> tuple[list[str] | None, dict[str, str]]:
-    """Of these shards or tables, the split's or None for all, and a message for each that is in no split."""
+    """The split's shards or tables, or None for all, and a message for each that is in no split."""
     declared = _declared(listing, paths)
     held = declared or _by_names(paths)
     chosen = split.choose(held, listing) if held else None
@@ -52,7 +52,7 @@ def files_of_split(listing: Listing, paths: list[str], split: SplitChoice) -> tu
 
 
 def _declared(listing: Listing, paths: list[str]) -> Splits:
-    """By `save_to_disk`, by timm's `_info.json`, or by a dataset card."""
+    """The splits that `save_to_disk`, timm's `_info.json` or a dataset card declares."""
     own = set(listing.names())
     match "dataset_dict.json" in own and _json(listing, "dataset_dict.json"):
         case {"splits": list(names)}:
@@ -109,7 +109,7 @@ def _from_card(listing: Listing, paths: list[str]) -> Splits:
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """As a glob does: `*` stops at a slash, and `**` stands for any number of folders."""
+    """Whether a path matches a glob, in which `*` stops at a slash and `**` stands for any number of folders."""
     reached = {0}  # how many parts the pattern so far can stand for
     for piece in [*pattern, "*"] if pattern[-1] == "**" else pattern:
         if piece == "**":

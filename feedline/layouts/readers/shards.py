@@ -242,6 +242,8 @@ def _scan_all(shards: list[TarArchive], request: Request) -> Iterator["_Scan"]:
 
 
 class _Row(NamedTuple):
+    """One sample of a shard."""
+
     name: str
     suffix: str
     places: list[Any]

@@ -19,6 +19,8 @@ _NOT_SPLITS = ("reported", "clip_durations", "validated_sentences", "unvalidated
 
 
 class SplitFolders(NamedTuple):
+    """The folders of one split, and the files that belong to none."""
+
     listings: list[Listing]
     unread: dict[str, str]
     """The samples that lie beside the splits."""
@@ -42,7 +44,7 @@ def unwrapped(listing: Listing, request: Request) -> Listing:
 
 
 def folders_of_split(listing: Listing, request: Request) -> SplitFolders | None:
-    """None where the folders name no splits, or all are to be read."""
+    """The requested split's folders. None where the folders name no splits, or all are to be read."""
     held = _top_splits(listing, request)
     if not held:
         return _inner_split(listing, request)
@@ -62,7 +64,7 @@ def folders_of_split(listing: Listing, request: Request) -> SplitFolders | None:
 
 
 def table_of_split(listing: Listing, request: Request) -> Entry | None:
-    """Where a root has tables such as train.csv and test.csv, or Common Voice's."""
+    """The split's table, where a root has tables such as train.csv and test.csv, or Common Voice's."""
     names = listing.names("", (".csv", ".tsv", ".jsonl", *request.schema.manifest_suffixes))
     held = {name.partition(".")[0]: name for name in reversed(names) if name.partition(".")[0] not in _NOT_SPLITS}
     if request.split.name not in held and not (len(held) > 1 and are_splits(held)):
@@ -101,7 +103,7 @@ def _top_splits(listing: Listing, request: Request) -> dict[str, list[str]]:
 
 
 def _inner_split(listing: Listing, request: Request) -> SplitFolders | None:
-    """Where each class or language has its own train/ and test/, as in ModelNet."""
+    """The split's folders, where each class or language has its own train/ and test/, as in ModelNet."""
     filled = listing.counts(request.schema.suffixes)
     split_of: dict[str, str] = {}
     siblings: dict[str, set[str]] = defaultdict(set)

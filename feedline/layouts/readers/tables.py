@@ -100,7 +100,7 @@ class CellFiles(Files):
         return self._tables.times_read_at_random()
 
     def titles(self) -> list[str]:
-        """Of all the table's columns, for a source that reads one in its own way."""
+        """The titles of all the table's columns, for a source that reads one in its own way."""
         return list(self._tables.schema.names)
 
     def values(self, title: str) -> list[Any]:
@@ -115,7 +115,7 @@ class CellFiles(Files):
         return noted[0]
 
     def _named_files(self) -> LooseFiles | None:
-        """Where the cells hold paths alone."""
+        """The files that the cells name, where they hold paths alone."""
         first = result_or_damage(self._first_cell)
         return LooseFiles(self.paths, self._entry_of) if isinstance(first, dict) else None
 
@@ -169,7 +169,7 @@ def file_columns(path: Place, request: Request) -> list[str]:
 
 
 def _starts_with_picture(tables: Tables, column: str) -> bool:
-    """Only Hugging Face's tables note what kind of file a column holds."""
+    """Whether a column's first cell is a picture. Only Hugging Face's tables note what kind of file a column holds."""
     try:
         first = tables.cell(column, 0)
     except DecodeError:  # the source reports it
@@ -256,7 +256,7 @@ def _noted(tables: Tables, number: int) -> dict[str, Any]:
 
 
 def _class_names(feature: Any) -> list[str] | None:
-    """Of a `ClassLabel`, or a list of them."""
+    """The names in a `ClassLabel`, or in a list of them."""
     match feature:
         case {"names": list(names)} | {"feature": {"names": list(names)}}:
             return names

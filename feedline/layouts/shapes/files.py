@@ -104,7 +104,7 @@ def folder_of_list(names_file: Entry) -> Entry:
 
 
 def files_by_name(folder: Entry, suffixes: tuple[str, ...]) -> dict[str, Entry]:
-    """With and without the extension, and both as stored and as people type it."""
+    """A folder's shapes by their names, with and without the extension, both as stored and as people type them."""
     listing = list_files(folder, None)
     paths = shape_paths(listing.paths(suffixes))
     paths.sort(key=lambda path: suffixes.index(suffix_of(path)), reverse=True)

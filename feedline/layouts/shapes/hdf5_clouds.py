@@ -108,6 +108,8 @@ def listed_clouds(names_file: Entry) -> list[Entry]:
 
 
 class HDF5Clouds(ArrayRows):
+    """The clouds of some HDF5 files, end to end."""
+
     def __init__(self, files: list[Entry]) -> None:
         super().__init__(files, [hdf5_file(file).ask(_count) for file in files])
 

@@ -24,7 +24,7 @@ _NOT_SCANS = ("semantic_mask", "instance_mask", "voxels", "velodyne_reduced")
 
 
 def scans_among(paths: Iterable[str]) -> list[str]:
-    """Without the `.bin` files that lie beside a folder of scans, and hold labels or were made from the scans."""
+    """The paths without the `.bin` files that lie beside a folder of scans, and hold labels or were made from it."""
     split = [(path, *posixpath.split(posixpath.dirname(path))) for path in paths]
     homes = {home for _, home, folder in split if folder in _SCAN_FOLDERS}
     return [
@@ -41,7 +41,7 @@ def are_in_scan_folders(paths: list[str]) -> bool:
 
 
 def add_label_files(records: Records) -> None:
-    """Those that lie beside the clouds, or in the usual folder beside theirs."""
+    """Adds the label files that lie beside the clouds, or in the usual folder beside theirs."""
     if LABELS in records.files or not records.files or not len(records):
         return
     homes: dict[str, tuple[Entry, str] | None] = {}

@@ -43,7 +43,7 @@ def parse_shapes(
 
 
 def read_shape(records: Records, row: int, fields: Sequence[str] | None = None) -> Mesh | Cloud:
-    """With the labels that have a file of their own."""
+    """A row's shape, with the labels that have a file of their own."""
     files, own_row = records.main.locate(row)
     if isinstance(files, TextClouds):
         shape: Mesh | Cloud = files.cloud(own_row, fields)

@@ -62,7 +62,7 @@ def open_scene_arrays(listing: Listing) -> Records | None:
 
 
 def labelled_meshes_among(paths: list[str]) -> list[str]:
-    """Without ScanNet's other meshes of the scenes that have a labelled one."""
+    """The paths without ScanNet's other meshes of the scenes that have a labelled one."""
     scenes = [path.removesuffix(_LABELLED_MESH) for path in paths if path.endswith(_LABELLED_MESH)]
     plain = {scene + ending for scene in scenes for ending in _PLAIN_MESHES}
     return [path for path in paths if path not in plain]

@@ -47,6 +47,8 @@ _PROBED_FILES, _PROBED_BYTES = 4, 2**13
 
 @dataclass(frozen=True)
 class ShapeSchema(Schema):
+    """Meshes and point clouds, with their labels."""
+
     key: str = "shape"
     suffixes: Collection[str] = SHAPE_SUFFIXES
     has_fields: bool = False
@@ -185,7 +187,7 @@ class ShapeSchema(Schema):
         return records
 
     def _suffixes_of_text_clouds(self, listing: Listing) -> tuple[str, ...]:
-        """Those under which one of the first files is a cloud."""
+        """The suffixes of text under which one of the first files is a cloud."""
         found = []
         for suffix in TEXT_SUFFIXES:
             probed = map(listing.file, islice(listing.paths((suffix,)), _PROBED_FILES))

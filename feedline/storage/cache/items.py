@@ -19,6 +19,8 @@ _KINDS = {".npz": "index", ".tar": "unpacked tar", ".draft": "unfinished"}
 
 
 class Item(NamedTuple):
+    """One pack, index or set of kept bytes."""
+
     path: Path
     kind: str
     size: int
@@ -53,7 +55,7 @@ def remove_unless_used(item: Path) -> bool:
 
 
 def cache_items(root: Path) -> list[Item]:
-    """Only what has a name of ours, as the folder may hold the user's own files too."""
+    """The items that have a name of ours, as the folder may hold the user's own files too."""
     items = []
     for path in sorted(root.glob("*-*")):
         if _OURS.fullmatch(path.name) and not path.is_symlink():

@@ -80,7 +80,7 @@ class KeptBytes:
 
     @property
     def _threads(self) -> threading.Lock:
-        """They queue here, as a file lock only polls. A forked process gets one of its own."""
+        """The lock at which threads queue, as a file lock only polls. A forked process gets one of its own."""
         return self._turns.setdefault(os.getpid(), threading.Lock())
 
     def _lock(self) -> FileLock:

@@ -156,7 +156,7 @@ def _remove_if_replaced(folder: Path, use: Use) -> None:
 
 
 def check_room(size: float, origin: object, cache_dir: CacheDir) -> None:
-    """Before a pack of about this many bytes is written."""
+    """Refuses a pack of about this many bytes if the disk has no room for it."""
     root = cache_root(cache_dir)
     free = shutil.disk_usage(root).free
     if size > free:
@@ -202,6 +202,8 @@ def _write(folder: Path, samples: Iterable[Parsed], stamp: str) -> None:
 
 
 class _WrittenColumn(NamedTuple):
+    """A column while it is written."""
+
     output: Any
     dtype: np.dtype
     row_shape: tuple[int, ...]
@@ -215,6 +217,8 @@ class _WrittenColumn(NamedTuple):
 
 
 class _Written(NamedTuple):
+    """What writing a pack has given."""
+
     size: int
     columns: dict[str, _WrittenColumn]
     damaged: dict[int, str]
@@ -249,7 +253,7 @@ def _own_files(folder: Path) -> dict[str, list[Any]]:
 
 
 def _checksum(file: Path) -> int:
-    """Of all offsets, which kernels trust. Large rows are sampled, so that opening stays quick."""
+    """A checksum of all offsets, which kernels trust. Large rows are sampled, so that opening stays quick."""
     blocks, checksum = -(-file.stat().st_size // _BLOCK), 0
     with file.open("rb") as stream:
         for block in evenly_spaced(blocks, blocks if file.suffix == ".offsets" else _MOST_CHECKED_BLOCKS):

@@ -26,13 +26,13 @@ class Packing(NamedTuple):
     def columns(
         self, kind: str, options: Any, parse: Callable[[], Iterable[Parsed]], *, size: int, source: list[Any]
     ) -> ColumnStorage:
-        """For data that is always parsed whole. Without a pack it stays in memory."""
+        """The columns of data that is always parsed whole. Without a pack they stay in memory."""
         return self.open(kind, [], options, parse, size=size, source=source) if self.mode else pack_in_memory(parse())
 
     def of_files(
         self, kind: str, files: Sequence[Entry], options: Any, parse: Callable[[], Iterable[Parsed]], source: list[Any]
     ) -> ColumnStorage:
-        """As `columns`, where only parsing tells the size. `parse` shows its own progress, and calls `announce`."""
+        """The columns, where only parsing tells the size. `parse` shows its own progress, and calls `announce`."""
         if not self.mode:
             return pack_in_memory(parse())
         return open_pack(kind, files, options, parse, size=None, cache_dir=self.cache_dir, source=source, doing=None)

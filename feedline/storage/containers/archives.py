@@ -31,6 +31,8 @@ Member = tuple[bytes, tuple[int, ...]]
 
 
 class Archive(Storage):
+    """An archive whose members are read in place."""
+
     reads_urls = True
     suffixes: tuple[str, ...]
 
@@ -78,11 +80,17 @@ class Archive(Storage):
 
     @cached_property
     def version(self) -> list[Any]:
-        """For what the cache keeps of it. Unlike the file's stamp, it tells a copy that has kept its size and time."""
+        """The version for what the cache keeps of it.
+
+        Unlike the file's stamp, it tells a copy that has kept its size and time.
+        """
         return [status_time(self.path) if isinstance(self.path, Path) else None, *self.file.stamp]
 
     def _place_of(self, key: bytes) -> list[int] | None:
-        """By sorted hashes, as a dict of millions of keys would take ten times the memory."""
+        """Where a member lies.
+
+        It searches sorted hashes, as a dict of millions of keys would take ten times the memory.
+        """
         keys, index = self._index
         hashes, wanted = index["hashes"], np.uint32(zlib.crc32(key))
         for row in index["rows"][hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")][::-1].tolist():
@@ -115,7 +123,7 @@ class Archive(Storage):
 
 
 def key_of(name: str, archive: Place) -> bytes:
-    """Without a leading `/` or `./`, as tar and unzip extract it."""
+    """A member's key, without a leading `/` or `./`, as tar and unzip extract it."""
     key = posixpath.normpath(name.lstrip("/") or ".")
     if len(key) > MOST_NAME_CHARACTERS or key.count("/") > MOST_DEPTH:
         raise DataError(

@@ -72,7 +72,7 @@ def _in_stream(content: Any) -> Iterator[Any]:
 
 
 def _in_file(content: Any) -> Iterator[Any]:
-    """Those that the footer lists, which may be one many times."""
+    """The messages that an Arrow file's footer lists, which may be one many times."""
     (length,) = struct.unpack("<I", memoryview(content)[-10:-6])
     footer = _Table.root_of(memoryview(content)[-10 - length : -10])
     blocks = [*footer.structs(2, _BLOCK), *footer.structs(3, _BLOCK)]

@@ -23,7 +23,7 @@ _SPECIAL_FILES = {stat.S_IFIFO: "named pipe", stat.S_IFSOCK: "socket", stat.S_IF
 
 
 def status_of_file(path: Path | bytes) -> os.stat_result:
-    """It refuses a pipe or a device, where opening or reading may never end."""
+    """A file's status. It refuses a pipe or a device, where opening or reading may never end."""
     status = os.stat(path)
     special = _SPECIAL_FILES.get(stat.S_IFMT(status.st_mode))
     if special:
@@ -121,7 +121,7 @@ class Folder(Storage):
 
 
 def _listed_kind(entry: os.DirEntry[bytes]) -> Kind | None:
-    """None for a link, whose kind a listing does not tell."""
+    """An entry's kind, or None for a link, whose kind a listing does not tell."""
     if entry.is_symlink():
         return None
     return FOLDER if entry.is_dir() else FILE

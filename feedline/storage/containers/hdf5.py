@@ -26,6 +26,8 @@ class ElsewhereError(DecodeError):
 
 
 class HDF5File(ArrayGroups):
+    """One open HDF5 file."""
+
     def __init__(self, file: File) -> None:
         self._h5py = import_extra("h5py", extra="hdf5")
         self._found: Any = cachetools.LRUCache(_KEPT_OBJECTS)

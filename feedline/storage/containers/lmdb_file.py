@@ -54,7 +54,7 @@ def _shared_handle(file: Path) -> "LMDBFile":
 
 
 def reopen_lmdb(path: Path, name: str | None = None) -> "LMDBFile":
-    """For a database that opened during `setup`, so that whatever is wrong now has happened since."""
+    """Opens a database again after `setup`, so that whatever is wrong now has happened since."""
     database = result_or_damage(open_lmdb, path)
     if isinstance(database, DataError):
         raise StorageError(f"{path} has vanished or changed since setup. {database}")
@@ -107,7 +107,7 @@ class LMDBFile(Storage):
         return self._keys_from_the_library() if self._located is None else self._located.keys.all_raw()
 
     def _keys_from_the_library(self) -> Iterator[bytes]:
-        """It looks at the first page of each large value, and no more."""
+        """The keys, from LMDB's own cursor. It looks at the first page of each large value, and no more."""
         with self._walking_the_index(), self._environment.begin(self._database) as transaction:
             yield from transaction.cursor().iternext(values=False)
 
@@ -119,7 +119,7 @@ class LMDBFile(Storage):
             raise DataError(f"{self.path} has a damaged index ({error}). Copy or write it again.") from error
 
     def named_databases(self) -> list[str]:
-        """Those among the first keys. Each is a record of the main database."""
+        """The named databases among the first keys. Each is a record of the main database."""
         if self._located is not None:  # a file that has any counts as unusual
             return []
         with self._walking_the_index(), self._environment.begin(buffers=True) as transaction:
@@ -251,7 +251,7 @@ def is_leveldb(folder: Entry) -> bool:
 
 
 def lmdbs_inside(folder: Entry) -> list[str]:
-    """For advice only, so what cannot be read is passed over."""
+    """The databases in a folder. It is for advice only, so what cannot be read is passed over."""
     return [name for name in folder.names() if os.path.isfile(f"{folder.path}/{name}/data.mdb")]
 
 

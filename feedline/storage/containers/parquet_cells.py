@@ -17,7 +17,7 @@ _MOST_TEXT_RATIO, _ALWAYS_ALLOWED_TEXT_BYTES = 2000, 384 * 2**20
 
 
 class SameAs(NamedTuple):
-    """It stands for the cell of an earlier row."""
+    """Stands for the cell of an earlier row."""
 
     row: int
 

@@ -17,6 +17,8 @@ _DAMAGED = "it is cut, damaged or no Parquet file"
 
 
 class ParquetFile(RowGroups):
+    """The row groups of one Parquet file."""
+
     def __init__(self, file: File) -> None:
         self._stream = file.hold()
         with container_damage(_DAMAGED):

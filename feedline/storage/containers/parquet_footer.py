@@ -32,6 +32,8 @@ _CHUNKS = np.dtype([(name, np.int64) for name in (*_OF_A_CHUNK, "encodings")])
 
 
 class Footer(NamedTuple):
+    """The rows, sizes and column chunks of each row group."""
+
     metadata: Any
     """pyarrow's."""
     rows: np.ndarray

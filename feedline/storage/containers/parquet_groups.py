@@ -25,7 +25,10 @@ _NUMBER_BYTES = {"BOOLEAN": 1, "INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 
 
 
 class GroupReader:
-    """Of one open file. It checks the pages' own headers, as pyarrow believes those and not the footer."""
+    """Reads the row groups of one open file.
+
+    It checks the pages' own headers, as pyarrow believes those and not the footer.
+    """
 
     def __init__(self, stream: Any, footer: Footer, *, is_remote: bool) -> None:
         self._footer, self._is_remote, self._columns = footer, is_remote, footer.columns()

@@ -26,6 +26,8 @@ _PAGE_START, _FIRST_ROW = path(1, 1), path(1, 3)
 
 
 class Page(NamedTuple):
+    """What a page's header declares."""
+
     kind: int
     start: int
     """Of what follows its header."""
@@ -90,7 +92,7 @@ def longest_row(read: ReadAt, pages: list[Page], codec: int, depth: int) -> int:
 
 @jit
 def _row_lengths(encoded: np.ndarray, width: int, left: int, longest: int, current: int) -> tuple[int, int]:
-    """Those of the longest row and of the last, after `left` more values. Each level of 0 starts a row."""
+    """The lengths of the longest row and of the last, after `left` more values. Each level of 0 starts a row."""
     position = 0
     while left > 0 and position < len(encoded):
         header = shift = 0
@@ -126,7 +128,7 @@ def have_plain_pages(chunks: np.ndarray) -> np.ndarray:
 
 
 def page_starts(read: ReadAt, size: int, chunks: np.ndarray) -> list[np.ndarray]:
-    """For each of these chunks, the offset and the first row of each page, from the page index."""
+    """The offset and the first row of each page of each of these chunks, from the page index."""
     starts, ends = chunks["index_start"], chunks["index_start"] + chunks["index_bytes"]
     first, last = int(starts.min()), int(ends.max())
     if not 0 < first < last <= size:
@@ -184,7 +186,7 @@ def _unpacked(stored: memoryview, codec: str | None, size: int) -> memoryview:
 
 
 def _levels(encoded: memoryview, depth: int, count: int) -> np.ndarray:
-    """From runs, each of one repeated level or of packed bits."""
+    """The levels in some runs, each of one repeated level or of packed bits."""
     levels, width, filled, stream = np.zeros(count, np.int64), depth.bit_length(), 0, iter(encoded)
     while depth and filled < count:
         header = 0

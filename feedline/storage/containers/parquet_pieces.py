@@ -16,7 +16,7 @@ PIECE = np.dtype([(name, np.int64) for name in ("group", "rows", "start", "store
 
 
 def pieces_of(file: File, footer: Footer, name: str | None) -> np.ndarray:
-    """Of the column `name`. Without one, each row group is a piece."""
+    """The pieces of the column `name`. Without one, each row group is a piece."""
     column, pages = _column_number(footer, name), {}
     if column is not None:
         chunks = footer.chunks[:, column]

@@ -14,6 +14,8 @@ from feedline.storage.network.urls import Url
 
 
 class RemoteFolder(Storage):
+    """The files below a URL."""
+
     path: Url
     is_remote = True
     holds_members = False
@@ -26,7 +28,10 @@ class RemoteFolder(Storage):
 
     @property
     def server(self) -> Remote | None:
-        """With kept bytes, each file's version is asked for first, by a thread of its own."""
+        """The server, if it can be asked for many files together.
+
+        With kept bytes, each file's version is asked for first, by a thread of its own.
+        """
         remote = self.path.remote
         return remote if remote.client.reads_together and not remote.kept else None
 

@@ -16,7 +16,7 @@ def shard_at(path: Place) -> File:
 
 
 class _LocalShard(LocalFile):
-    """It also notices a copy that has kept the size and the modification time."""
+    """A local shard, which also notices a copy that has kept the size and the modification time."""
 
     def __init__(self, path: Path) -> None:
         self._status = status_of_file(path)

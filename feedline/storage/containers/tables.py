@@ -47,7 +47,10 @@ _MOST_LOCAL_THREADS = 2  # of each worker, as they keep what they have allocated
 
 
 class Tables:
-    """Their rows end to end. A block is a Parquet row group, or a whole Arrow file, which is memory-mapped."""
+    """The rows of some files, end to end.
+
+    A block is a Parquet row group, or a whole Arrow file, which is memory-mapped.
+    """
 
     merges = False
 
@@ -105,7 +108,10 @@ class Tables:
         return retried(self.place_of(row)[0], self._span_of_cell(name, row).read)
 
     def spans(self, name: str, row: int) -> list[Span]:
-        """Of a large set, only absent blocks are asked for ahead, or each worker would hold copies of cells."""
+        """The bytes to read ahead for a cell.
+
+        Of a large set, only absent blocks are, or each worker would hold copies of cells.
+        """
         key, size = self._holder_of(name, row)
         if self._fits or not size:
             return [self._span_of_cell(name, row)]
@@ -128,7 +134,7 @@ class Tables:
         return _guarded(partial(self._cell, *where))
 
     def place_of(self, row: int) -> tuple[Place, int]:
-        """Its file, and its number there."""
+        """A row's file, and its number there."""
         block = self._block_of(row)
         file, group = self._blocks[block]
         return self.paths[file], row - int(self._starts[block - (group or 0)])
@@ -155,7 +161,7 @@ class Tables:
         return int(self._starts.searchsorted(row, "right")) - 1
 
     def _make_cache(self, most_bytes: int, block_bytes: int) -> None:
-        """It also settles how many blocks of this size are loaded at once."""
+        """Makes the cache of blocks, and settles how many of this size are loaded at once."""
         self.at_once = MOST_REQUESTS
         if block_bytes:
             least = _LEAST_REMOTE_BLOCKS_AT_ONCE if self.is_remote else 1
@@ -194,7 +200,7 @@ class Tables:
         return files_of_piece(self._files[file], self._opened[file], str(self._file_column), pieces.table[key])
 
     def _from_piece(self, name: str, row: int) -> bytes | None:
-        """None where it takes the whole row group to tell."""
+        """A cell from its piece, or None where it takes the whole row group to tell."""
         key, size = self._holder_of(name, row)
         if self._pieces is None or isinstance(key, tuple):
             return None
@@ -275,17 +281,21 @@ class Tables:
 
 
 class _WholeBlock(NamedTuple):
+    """A request for a block, and not for one of its cells."""
+
     key: _Key
 
 
 class _Pieces(NamedTuple):
+    """The pieces of all files, and the first row of each."""
+
     table: np.ndarray
     starts: np.ndarray
     """Each one's first row among those of all files."""
 
     @property
     def usual_bytes(self) -> int:
-        """Of the piece that a byte lies in."""
+        """The mean size of the piece that a byte lies in."""
         sizes = self.table["size"].astype(np.float64)
         return int((sizes**2).sum() / sizes.sum())
 

@@ -68,7 +68,7 @@ class TarArchive(Archive):
         return self._with_links_followed(found) if any(isinstance(place, str) for _, place in found) else found
 
     def first_keys(self) -> list[bytes]:
-        """Of up to 200 members, and fewer where they are large."""
+        """The keys of up to 200 members, and of fewer where they are large."""
         with self.plain.open(scanning=True) as file:
             first = enumerate(islice(_headers(file, 0, self.plain.size), 200))
             near = takewhile(lambda found: found[0] < 8 or found[1].offset_data < 3 * _PIECE, first)
@@ -113,7 +113,7 @@ class TarArchive(Archive):
         return self._plain
 
     def _is_compressed(self) -> bool:
-        """By its name where its first bytes cannot be read alone."""
+        """Whether it is compressed. Its name tells, where its first bytes cannot be read alone."""
         if isinstance(self.file, RemoteFile) and not self.file.serves_ranges and self.path.suffix.lower() != ".tar":
             return True
         return _unpacker_for(self.file.read(0, min(self.file.size, _MAGIC_BYTES))) is not None

@@ -60,6 +60,8 @@ def is_array(folder: Entry) -> bool:
 
 
 class ZarrArray(ChunkedArray):
+    """One Zarr array."""
+
     def __init__(self, folder: Entry) -> None:
         if not is_array(folder):
             raise _lost_header(folder.name)
@@ -115,7 +117,10 @@ class ZarrArray(ChunkedArray):
         return compressors if is_plain else compressors - {"blosc", "lz4"}
 
     def _is_cut(self, chunk: Buffer) -> bool:
-        """For the two codecs that do not notice: Blosc reads on past the end, and JPEG fills in grey."""
+        """Whether a chunk is cut, for the two codecs that do not notice:
+
+        Blosc reads past the end, and JPEG fills in grey.
+        """
         if not self._codecs.isdisjoint(_CHECKSUMS):
             return False
         if "blosc" in self._codecs:
@@ -130,7 +135,10 @@ class ZarrArray(ChunkedArray):
         return Entry(self.folder.storage, posixpath.join(self.folder.key, name), FILE)
 
     def _fetch(self, name: str) -> Buffer | None:
-        """It looks for the chunk only after a failure, which saves a server one request for each."""
+        """A chunk's bytes, or None if it is absent.
+
+        Asking that only after a failure saves a server one request for each.
+        """
         try:
             return self._file(name).read()
         except StorageError:

@@ -32,7 +32,7 @@ def unpacks_beyond(chunk: Buffer, codecs: Collection[str], most_bytes: int) -> b
 
 
 def _streams_beyond(chunk: Buffer, start: Callable[[], Any], most_bytes: int) -> bool:
-    """These declare no size, so they are unpacked on trial."""
+    """Whether streams that declare no size unpack to more than the limit, which is found by trial."""
     left = most_bytes
     with suppress(zlib.error, lzma.LZMAError, OSError):  # the codec will say what is wrong
         while chunk and left >= 0:
@@ -43,7 +43,7 @@ def _streams_beyond(chunk: Buffer, start: Callable[[], Any], most_bytes: int) ->
 
 
 def _zstd_bytes(chunk: Buffer) -> int:
-    """At most, from the headers of its frames and blocks (RFC 8878)."""
+    """The most that a chunk unpacks to, from the headers of its frames and blocks (RFC 8878)."""
     total = position = 0
     while chunk[position : position + 4] == _ZSTD_MAGIC and position + 4 < len(chunk):
         flags = chunk[position + 4]

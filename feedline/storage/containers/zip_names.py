@@ -15,7 +15,10 @@ _SURE_SEPARATOR = re.compile(rb"/|(?<![\x81-\xfe])\\")
 
 
 def names_of(members: list[ZipInfo]) -> list[str]:
-    """With slashes, where old Windows tools wrote backslashes. One folder has one name in all its members."""
+    """The members' names, with slashes where old Windows tools wrote backslashes.
+
+    One folder has one name in all its members.
+    """
     names = list(map(_unicode_name, members))
     legacy = [_stored_name(member) for member, name in zip(members, names, strict=True) if name is None]
     if not any("/" in member.orig_filename for member in members):
@@ -26,7 +29,10 @@ def names_of(members: list[ZipInfo]) -> list[str]:
 
 
 def _unicode_name(member: ZipInfo) -> str | None:
-    """None if the name is stored only in a code page. Info-ZIP and macOS write UTF-8 without saying so."""
+    """A member's name, or None if it is stored only in a code page.
+
+    Info-ZIP and macOS write UTF-8 without saying so.
+    """
     if member.flag_bits & _UTF8:
         return member.filename.replace("\\", "/")
     stored = _stored_name(member)

@@ -21,6 +21,8 @@ _WHOLE = slice(None)
 
 
 class Blocks(NamedTuple):
+    """Each sample's block."""
+
     numbers: np.ndarray
     """Each sample's block."""
     most_bytes: int
@@ -41,7 +43,10 @@ class Blocks(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[tuple[int, "Blocks | None"]]) -> "Blocks | None":
-        """From each part's number of samples, and its blocks. One that has none gets runs as long as the others'."""
+        """The blocks of several parts, from each one's size and blocks.
+
+        One that has none gets runs as long as the others'.
+        """
         known = [blocks for _, blocks in parts if blocks and len(blocks.numbers)]
         if not known:
             return None
@@ -126,6 +131,8 @@ class ArchiveBlocks(BlockCache):
 
 
 class _Parts(list[Any]):
+    """The parts of a block, which know their size."""
+
     @property
     def nbytes(self) -> int:
         return sum(getattr(part, "nbytes", 0) or sys.getsizeof(part) for part in self)

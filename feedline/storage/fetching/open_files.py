@@ -15,6 +15,8 @@ MOST_IDLE, MOST_IDLE_BYTES = 64, 2**27
 
 
 class Closable(Protocol):
+    """A reader that can be closed."""
+
     def close(self) -> None: ...
 
 
@@ -22,6 +24,8 @@ Reader = TypeVar("Reader", bound=Closable)
 
 
 class _Idle(NamedTuple):
+    """An open reader that nobody is using."""
+
     version: tuple[Any, ...]
     """Its file's path and stamp."""
     reader: Any

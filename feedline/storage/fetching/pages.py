@@ -16,7 +16,7 @@ if sys.platform != "win32":
 
 
 def mapped_at_random(path: Path) -> np.ndarray:
-    """Its bytes. Touching one would otherwise read up to megabytes around it."""
+    """A file's bytes, mapped so that touching one does not read up to megabytes around it."""
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if sys.platform != "win32":

@@ -26,7 +26,7 @@ def batches_ahead(processes: int) -> int:
 
 
 class ReadAhead:
-    """For one split. It changes when bytes are read, and never which."""
+    """Reads ahead for one split. It changes when bytes are read, and never which."""
 
     def __init__(self, spans_of: Callable[[np.ndarray], Iterable[Span]]) -> None:
         self._spans_of = spans_of
@@ -59,7 +59,10 @@ class ReadAhead:
         return NotingIdleTime() if PACE.is_fetching else _NOTHING  # its clocks would slow the quickest batches
 
     def _ahead_of(self, jobs: Iterator[Job], pool: Executor, processes: int) -> Iterator[Job]:
-        """It gains one batch with each that it hands on, so that the first does not wait for the others."""
+        """The jobs, with their bytes asked for.
+
+        The lead grows by one batch with each, so that the first does not wait for the others.
+        """
         waiting: deque[tuple[Job, int]] = deque()
         lead = 0
         for job in jobs:

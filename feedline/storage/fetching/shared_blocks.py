@@ -251,5 +251,5 @@ class SharedBlocks:
 
 
 def _name_of(key: Hashable) -> int:
-    """Also the place of the block's lock, beyond the others."""
+    """A key's number, which is also the place of the block's lock, beyond the others."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 2 | 2**61

@@ -35,6 +35,8 @@ class Fetcher(Protocol):
 
 
 class Span(NamedTuple):
+    """Some bytes, and who fetches them."""
+
     fetcher: Fetcher
     where: Any
     """An offset, or a key."""
@@ -89,7 +91,7 @@ def fetched(spans: Callable[[], Iterable[Span]]) -> Iterator[None]:
 
 
 def scanning_threads() -> int:
-    """For a scan that only touches each record. They pay only where storage is slow."""
+    """The threads for a scan that only touches each record. They pay only where storage is slow."""
     return MOST_REQUESTS // 4 * PACE.is_slow()
 
 
@@ -103,6 +105,8 @@ def abandonment() -> threading.Event:
 
 
 class _Pool(ThreadPoolExecutor):
+    """Threads that wait for storage."""
+
     def __init__(self) -> None:
         self._abandoned = threading.Event()
         super().__init__(MOST_REQUESTS, READING_AHEAD, setattr, (_of_thread, "abandoned", self._abandoned))
@@ -149,7 +153,7 @@ def _fetch_together(server: Any, runs: list[list[Span]]) -> list[tuple[Span, Any
 
 
 def _extent(run: list[Span]) -> tuple[Any, int]:
-    """Where it starts, and its size."""
+    """Where a run of spans starts, and its size."""
     _, start, size = run[0]
     if len(run) > 1:
         size = max(span.where + span.size for span in run) - start

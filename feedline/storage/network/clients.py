@@ -22,7 +22,7 @@ _systems: dict[tuple[int, str, str], Any] = {}
 
 
 class Client(ABC):
-    """It tries each thing once. It must pickle, and serve several threads and forked processes."""
+    """Asks a server, and tries each thing once. It must pickle, and serve several threads and forked processes."""
 
     reads_together = True
     """Whether the reads of one call are under way at the same time."""

@@ -12,7 +12,7 @@ _LASTING_NAMES = ("Credential", "Certificate", "InvalidURL", "InvalidUrl", "Para
 
 
 class Explainer:
-    """It knows one server's keys, to leave them out."""
+    """Puts one server's failures into words, and leaves its keys out."""
 
     def __init__(self, options: Mapping[str, Any], user: str, query: str) -> None:
         secrets = {*_texts(options), query, *user.split(":"), *unquote(user).split(":")}

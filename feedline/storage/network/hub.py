@@ -33,6 +33,8 @@ _turns: dict[int, threading.Lock] = {}
 
 
 class _Revision(NamedTuple):
+    """A repository, and its branch, tag or commit."""
+
     kind: str
     name: str
     revision: str

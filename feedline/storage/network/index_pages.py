@@ -58,7 +58,7 @@ def not_a_listing() -> LastingError:
 
 
 def _names_in_json(text: str) -> dict[str, Kind]:
-    """As nginx writes them."""
+    """The names in a listing in JSON, as nginx writes it."""
     try:
         entries = json.loads(text, strict=False)
         return {
@@ -87,6 +87,8 @@ def _is_name(name: object) -> bool:
 
 @dataclass
 class _Element:
+    """An HTML element that may be a link."""
+
     tag: str
     href: str
     text: str = ""

@@ -96,5 +96,5 @@ class Links:
 
 @cache
 def _shared() -> SharedTable:
-    """Only the pages that are used take memory."""
+    """The table of links that workers share. Only the pages that are used take memory."""
     return SharedTable(slots=2**14, slot_bytes=2**12)

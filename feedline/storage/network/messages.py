@@ -27,6 +27,8 @@ Stamp = list[Any]
 
 
 class Facts(NamedTuple):
+    """What a server says of a path: whether it is a file, its size and version, and whether it serves ranges."""
+
     kind: Kind | None
     stamp: Stamp | None = None
     serves_ranges: bool = True
@@ -67,6 +69,8 @@ class Route(NamedTuple):
 
 
 class Request(NamedTuple):
+    """One HTTP request."""
+
     route: Route
     url: str
     """Sent as it is spelled."""
@@ -80,7 +84,7 @@ class Request(NamedTuple):
 
     @property
     def limit(self) -> int:
-        """It leaves room for an error's page."""
+        """The most bytes that the reply may have, with room for an error's page."""
         return len(self.span) + _PAGE_BYTES if self.span else self.most_bytes
 
     @property
@@ -89,6 +93,8 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """One HTTP reply."""
+
     url: str
     status: int
     reason: str
@@ -186,7 +192,7 @@ def version_in(info: Mapping[str, Any]) -> str:
 
 
 def check_span(headers: Mapping[str, str], span: range, size: int) -> None:
-    """By `Content-Range` and not by the status, which is 200 from rclone's S3."""
+    """Checks that a reply is the asked range, by `Content-Range`, as the status is 200 from rclone's S3."""
     if "content-range" not in headers:
         if len(span) < size:
             raise LastingError(
@@ -238,7 +244,10 @@ class VersionCheck:
 
 
 def _contradicts(headers: Mapping[str, str], stamp: Stamp) -> bool:
-    """For a whole file. Its reply need not tell a size, and a server that packs it on the way weakens its ETag."""
+    """Whether a whole file's reply is of another version.
+
+    It need not tell a size, and a server that packs it on the way weakens its ETag.
+    """
     size, version = stamp
     length = headers.get("content-length", "")
     if length.isdecimal() and "content-encoding" not in headers and int(length) != size:

@@ -19,6 +19,8 @@ _FORM = struct.Struct("<4d")
 
 
 class _Limit(NamedTuple):
+    """One server's rate, and when it was last slowed and served."""
+
     rate: float
     next_turn: float
     slowed_at: float
@@ -27,7 +29,7 @@ class _Limit(NamedTuple):
 
 @cache
 def limits() -> SharedTable:
-    """By origins. Workers may overwrite each other's notes, which costs no more than a refusal."""
+    """The limits by origins. Workers may overwrite each other's notes, which costs no more than a refusal."""
     return SharedTable(slots=1024, slot_bytes=64)
 
 

@@ -69,7 +69,7 @@ class Remote:
         limits()
 
     def facts(self, url: Any) -> Facts:
-        """As they were when first asked for."""
+        """What the server said of a URL when it was first asked."""
         if url.key not in self._facts:
             kind, stamp, serves_ranges = self._ask(self.client.facts, str(url))
             if stamp and stamp[0] and not stamp[1]:
@@ -122,7 +122,7 @@ class Remote:
         return outcomes
 
     def _with_servers_stamp(self, read: Read) -> Read:
-        """Without the version that was made up for a file whose server tells none."""
+        """The read without the version that was made up for a file whose server tells none."""
         if read.stamp and read.stamp[1] == self._no_version:
             return read._replace(stamp=[read.stamp[0], ""])
         return read
@@ -133,7 +133,7 @@ class Remote:
     def _ask_all(
         self, attempt: Callable[[Sequence[Read]], list[Result | Exception]], reads: Sequence[Read]
     ) -> list[Result | Exception]:
-        """Those that fail in a way that may pass are tried again, together."""
+        """The result of each read. Those that fail in a way that may pass are tried again, together."""
         if not reads:
             return []
         PACE.note_waiting()
@@ -171,7 +171,10 @@ class Remote:
         return not abandonment().wait(pause)
 
     def _pause_after_a_try(self, spent: _Spent) -> float | None:
-        """None if it is time to give up. Once one request has, those behind it do not each wait as long."""
+        """The pause before the next try, or None to give up.
+
+        Once one request has, those behind it do not each wait as long.
+        """
         spent.tries += 1
         now = time.monotonic()
         seconds = now - spent.began - spent.throttled_seconds

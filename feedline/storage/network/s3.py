@@ -55,7 +55,7 @@ class _RefusedError(Exception):
 
 
 class S3Client(FileSystemClient):
-    """For one bucket."""
+    """The client of one bucket."""
 
     reads_together = True
 

@@ -55,7 +55,7 @@ class Site:
         raise LastingError(f"its server redirects more than {_MOST_REDIRECTS} times. Check the URL and the keys")
 
     def get_span(self, address: str, span: range, *, resolves_first: bool = False) -> Exchange[Reply]:
-        """As `get`, but straight from where the address has led before, until that link expires.
+        """Gets a range straight from where the address has led before, until that link expires.
 
         Args:
             resolves_first: Get a link by HEAD and without a range, so that it cannot be signed for that range alone.
@@ -98,7 +98,7 @@ class Site:
 
 
 def _only_adds_a_slash(address: str, target: str) -> bool:
-    """That is how a server tells a folder."""
+    """Whether a redirect only adds a slash, which is how a server tells a folder."""
     return target.partition("?")[0] == address.partition("?")[0] + "/"
 
 

@@ -34,12 +34,17 @@ _PACKED_NAMES = (".gz", ".tgz", ".tar")
 
 
 class WebClient(Client):
+    """The client of one web server."""
+
     def __init__(self, root: str, options: WebOptions) -> None:
         self._site, self._versions = Site(root, options), VersionCheck()
         self._spellings: dict[str, str] = {}
 
     def note_spelling(self, url: str) -> None:
-        """To a server, `%2F` is not `/`, and a signature covers the path as it was written."""
+        """Notes how a path was written.
+
+        To a server, `%2F` is not `/`, and a signature covers the path as it was written.
+        """
         written = "".join(url.split("/", 3)[3:]).rstrip("/")
         while written:
             path = posixpath.normpath(unquote(written, errors="surrogateescape"))
@@ -47,7 +52,7 @@ class WebClient(Client):
             written = written.rpartition("/")[0]
 
     def facts(self, url: str) -> Facts:
-        """From a request for one byte, as signed URLs refuse HEAD."""
+        """What a request for one byte tells of a URL, as signed URLs refuse HEAD."""
         reply = alone(self._site.get(self._address(url), span=range(1)))
         self._versions.note_time(reply.headers)
         if reply.url.partition("?")[0].endswith("/") and reply.status in (200, 206, 403, 416):  # 416: an empty page
@@ -130,7 +135,7 @@ def decoded_body(reply: Reply, limit: int = MOST_FILE_BYTES) -> bytes:
 
 
 def _try_unpacking(packed: bytes, limit: int) -> None:
-    """It keeps nothing, so that a bomb takes no memory."""
+    """Checks that a body unpacks within the limit. It keeps nothing, so that a bomb takes no memory."""
     unpacker, size = zlib.decompressobj(_GZIP_OR_ZLIB), 0
     for start in range(0, len(packed), _PACKED_BYTES_A_STEP):
         size += len(unpacker.decompress(packed[start : start + _PACKED_BYTES_A_STEP]))

@@ -69,7 +69,7 @@ class WebOptions:
         self._routes: dict[str, Route] = {}
 
     def with_query(self, address: str) -> str:
-        """With the URL's own query and `params`, unless a server has already put them there."""
+        """The address with the URL's own query and `params`, unless a server has already put them there."""
         present = address.partition("?")[2]
         if not self._query or f"&{self._query}&" in f"&{present}&":
             return address
@@ -95,7 +95,10 @@ class WebOptions:
 
 
 def header_lines(headers: Mapping[str, Any]) -> list[str]:
-    """Of two names that differ only in case, the last counts. Encodings are never asked for, as ranges count bytes."""
+    """The headers as lines.
+
+    Of two names that differ only in case, the last counts. Encodings are never asked for, as ranges count bytes.
+    """
     lines = {name.lower(): f"{name}: {value}".strip() for name, value in headers.items()}
     for name, line in lines.items():
         if not line.isascii() or "\r" in line or "\n" in line:
@@ -104,7 +107,7 @@ def header_lines(headers: Mapping[str, Any]) -> list[str]:
 
 
 def escaped_as_written(text: str) -> str:
-    """With its escapes as they are, and new ones only for what no URL may hold."""
+    """The text with its escapes as they are, and new ones only for what no URL may hold."""
     text = re.sub(r"%(?![0-9a-fA-F]{2})", "%25", text)
     return quote(text, "/%!$&'()*+,;=:@?[]", errors="surrogateescape")
 
