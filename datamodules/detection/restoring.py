@@ -29,13 +29,15 @@ def per_image(values: Any, what: str, batch: Mapping[str, Any] | None = None) ->
 
 
 def boxes_as_stored(boxes: Any, batch: Mapping[str, Any]) -> list[Tensor]:
-    """Each image's [N, 4] corners."""
+    """Each image's [N, 4] corners, clipped to it, as a model's boxes may reach into the padding and beyond."""
     restored = []
-    for own, factor in zip(per_image(boxes, "boxes", batch), _factors(batch), strict=True):
+    of_images = per_image(boxes, "boxes", batch)
+    for own, factor, (height, width) in zip(of_images, _factors(batch), batch["stored_size"].tolist(), strict=True):
         corners = _as_floats(own, "boxes")
         corners = corners if corners.numel() else corners.reshape(0, 4)
         check_shape("an image's boxes", corners.shape, ("N", 4))
-        restored.append(corners * factor.repeat(2).to(corners.device))
+        scaled = corners * factor.repeat(2).to(corners.device)
+        restored.append(scaled.clamp(min=0).minimum(scaled.new_tensor([width, height, width, height])))
     return restored
 
 

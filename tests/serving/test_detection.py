@@ -59,6 +59,13 @@ def test_restoring_a_batchs_own_objects_gives_the_annotations(options):
         assert (restored["masks"][row] != masks).sum() <= (20 * len(boxes) if "eval_augment" in options else 0)
 
 
+def test_boxes_end_at_the_stored_images_edges():
+    processor = module(size=64).processor()
+    batch = processor(np.zeros((100, 200, 3), np.uint8))  # which fills the frame's upper half
+    (boxes,) = processor.restore("boxes", [torch.tensor([[-3, -1, 70, 48], [16, 8, 32, 33]])], batch)
+    assert boxes.tolist() == [[0, 0, 200, 100], [50, 25, 100, 100]]
+
+
 def test_masks_may_be_coarse_logits_and_boxes_half_precision():
     processor = module(size=64).processor()
     batch = processor(np.zeros((1000, 2000, 3), np.uint8))
