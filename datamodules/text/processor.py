@@ -61,6 +61,9 @@ class TextProcessor(Processor):
             batch[key] = column * len(rows) if isinstance(column, list) else column.repeat_interleave(len(rows), 0)
         return batch
 
+    def rows_in(self, batch: Batch) -> int:
+        return len(batch["input_ids"])
+
     def steps(self) -> list[dict[str, Any]]:
         encoder = self._encoder
         return [

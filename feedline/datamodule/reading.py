@@ -110,6 +110,8 @@ class ListsSources(LightningDataModule):
 
     def records(self, split: str) -> Records:
         """The records of a split's source, with their classes numbered as in every other split."""
+        if self.schema is None:
+            raise ConfigError(f"{type(self).__name__} has no records. For its samples, use dataset() or batch().")
         if split not in self._records:
             self._records[split] = self._numbered(split)
         return self._records[split]

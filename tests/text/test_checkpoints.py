@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from feedline import ConfigError, DataError
-from feedline.datamodules import TextDataModule
+from feedline.datamodules import CombinedDataModule, TextDataModule
 from feedline.testing.probe import Probe, quiet_trainer
 from support.serving import check_processor, checkpoint_of
 from support.texts import byte_tokenizer, pieces, prose, texts_of, write_lines
@@ -61,6 +61,23 @@ def test_the_processor_reads_trainings_columns_restores_texts_and_states_its_ste
     assert [len(each) for each in pieces(processor("x" * 40), tokenizer.pad_token_id)] == [32, 9]
     steps = {step["step"]: step for step in json.loads(json.dumps(processor.to_dict()))["steps"]}
     assert (steps["frame"]["end"], steps["pad"]["to"]) == (tokenizer.eos_token_id, 32)
+
+
+def numbered_rows(batch):
+    return batch | {"row": batch["index"]}
+
+
+def test_each_row_of_a_long_document_has_its_own_index_and_source(make):
+    source = write_lines(Path("a.jsonl"), ["x" * 40])
+    data = make(train=source, packing=None, eval_transform=numbered_rows)
+    assert data.processor()("x" * 40)["row"].tolist() == [0, 1]
+    mixture = CombinedDataModule(modules=[make(train=source, packing=None) for _ in "ab"], num_workers=0)
+    assert mixture.processor(1)("x" * 40)["source"].tolist() == [1, 1]
+
+
+def test_asking_for_records_names_what_there_is(make):
+    with pytest.raises(ConfigError, match=r"TextDataModule has no records.*dataset\(\)"):
+        make(train=write_lines(Path("a.jsonl"), TEXTS)).records("train")
 
 
 @pytest.mark.parametrize(
