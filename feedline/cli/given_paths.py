@@ -6,12 +6,10 @@ from typing import Any
 from jsonargparse import Namespace
 
 from feedline.cli.evaluation import Evaluation
-from feedline.codecs import AUDIO
-from feedline.datamodules import Feature, SceneDataModule, ScenePairDataModule
-from feedline.datamodules.sequences.names import files_by_name
+from feedline.cli.given_speech import look_up_in_paths
+from feedline.datamodules import SceneDataModule, ScenePairDataModule
 from feedline.datasets.sources import role_of
 from feedline.errors import ConfigError, listed
-from feedline.storage import entry_at
 from feedline.storage.network.urls import locate
 from feedline.storage.patterns import expand
 
@@ -60,11 +58,12 @@ def put_paths(data: Namespace | None, asked: Evaluation) -> None:
         return
     if f"init_args.{asked.role}" not in chosen:
         raise ConfigError(f"{chosen.class_path} has no argument {asked.role!r} to take {asked.paths[0]}.")
+    own_sources = [chosen.init_args.get(role) for role in ("train", "val", "test")]
     _drop_set(data, asked.role)
     _drop_set(chosen, asked.role)
     chosen.init_args[asked.role] = _source_for(chosen.class_path, asked.paths)
-    if asked.run and not any("inputs" in flag for flag, _ in asked.flags):
-        _read_inputs_from_paths(chosen.init_args, asked)
+    if asked.run and "inputs" in chosen.init_args:
+        look_up_in_paths(chosen.init_args, asked, own_sources)
 
 
 def _modules_of(arguments: Any) -> dict[str, Any]:
@@ -96,40 +95,6 @@ def _drop_set(data: Namespace, role: str) -> None:
     for name in dropped:
         if name in arguments:
             arguments[name] = None
-
-
-def _read_inputs_from_paths(arguments: Namespace, asked: Evaluation) -> None:
-    """Speech's `inputs` look each name up in a folder, where the run's own files may have the names of PATH's."""
-    inputs = arguments.get("inputs")
-    if not inputs:
-        return
-    endings = (*(feature["ext"].lower() for feature in inputs), *AUDIO)
-    entries = [entry_at(path) for path in expand(asked.paths)]
-    if all(entry.is_file and entry.name.lower().endswith(endings) for entry in entries):
-        if len({entry.path.parent for entry in entries}) > 1:
-            raise ConfigError("The run has inputs, which are read from one folder. Give PATH as that folder.")
-        folder = str(entries[0].path.parent)
-        arguments[asked.role] = list(dict.fromkeys(_without_ending(entry.name, endings) for entry in entries))
-    elif len(entries) == 1 and entries[0].is_folder:
-        folder = asked.paths[0]
-        features = [Feature(folder, feature["ext"]) for feature in inputs]
-        if not any(feature.is_audio for feature in features):  # only a folder of audio is a corpus by itself
-            arguments[asked.role] = sorted(files_by_name(features[0])) or folder
-    else:  # a list of names, which are meant to be looked up in the run's folders
-        return
-    own_folders = sorted({str(feature["folder"]) for feature in inputs})
-    if len(own_folders) > 1:
-        raise ConfigError(
-            f"The run reads its inputs from several folders, {listed(own_folders)}, and PATH can replace only one. "
-            "Name the new ones in --data.inputs."
-        )
-    for feature in inputs:
-        feature["folder"] = folder
-
-
-def _without_ending(name: str, endings: tuple[str, ...]) -> str:
-    """An ending may have several dots, as ".mel.npy" has."""
-    return name[: -max(len(ending) for ending in endings if name.lower().endswith(ending))]
 
 
 def _source_for(class_path: str, paths: list[str]) -> Any:

@@ -250,6 +250,56 @@ def test_new_frames_are_not_taken_for_those_in_the_folder_of_inputs(capsys):
     assert column(predicted("--resume=of2", "names.lst"), "mean") == [1.5, 1.5]
 
 
+def write_recordings(folder, level):
+    write_files(Path(folder), {f"{name}.wav": corpora.encoded(np.full(400, level)) for name in "ab"})
+
+
+def fit_speech(name, **arguments):
+    assert fit(name=name, data={"class_path": "SequenceDataModule", "init_args": arguments | {"num_workers": 0}}) == 0
+
+
+def scored(capsys, metric, *arguments):
+    capsys.readouterr()
+    assert main(["test", *arguments]) == 0
+    return float(re.search(rf"{metric}\D+([\d.]+)", capsys.readouterr().out)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_inputs", [True, False])
+def test_new_recordings_are_not_scored_against_the_runs_outputs(has_inputs, capsys):
+    for folder, level in (("wav", 0.125), ("clean", 0.25), ("others", 0.5), ("their_clean", 0.75)):
+        write_recordings(folder, level)
+        for name in "ab":
+            np.full(400, level, np.float32).tofile(f"{folder}/{name}.f0")
+    write_files(Path(), {"names.lst": "a\nb"})
+    source = {"train": "names.lst", "inputs": [{"folder": "wav", "ext": ".wav"}]} if has_inputs else {"train": "wav"}
+    fit_speech("apart", **source, outputs=[{"folder": "clean", "ext": ".wav"}])
+    assert main(["test", "--resume=apart", "others"]) == 1 and "--data.outputs" in capsys.readouterr().err
+    theirs = "--data.outputs=[{folder: their_clean, ext: .wav}]"
+    assert scored(capsys, "mean_output", "--resume=apart", "others", theirs) == 0.75
+    assert scored(capsys, "mean_output", "--resume=apart", source["train"]) == 0.25
+    fit_speech("among", **source, outputs=[{"folder": "wav", "ext": ".f0"}])
+    assert scored(capsys, "mean_output", "--resume=among", "others") == 0.5
+
+
+@pytest.mark.slow
+def test_new_recordings_do_not_get_the_runs_labels(capsys):
+    write_recordings("wav", 0.25)
+    write_recordings("others", 0.5)
+    write_files(Path("wav"), {"c.wav": corpora.encoded(np.full(400, 0.75))})
+    write_files(Path(), {"own.csv": "name,label\na,x\nb,y\nc,z", "theirs.csv": "name,label\na,z\nb,z"})
+    fit_speech("table", train="wav", labels="own.csv")
+    assert main(["test", "--resume=table", "others"]) == 1 and "--data.labels" in capsys.readouterr().err
+    assert scored(capsys, "mean_label", "--resume=table", "others", "--data.labels=theirs.csv") == 2
+    assert scored(capsys, "mean_label", "--resume=table", "./wav") == 1
+    fit_speech("names", train="wav", labels="^(.)")
+    assert scored(capsys, "mean_label", "--resume=names", "others") == 0.5
+    shutil.rmtree("wav")
+    os.remove("own.csv")
+    for run, label in (("table", "z"), ("names", "c")):
+        assert column(predicted(f"--resume={run}", "others"), "label") == [label, label]
+
+
 @pytest.mark.slow
 def test_a_path_is_taken_whole_whatever_limits_the_run_had(capsys):
     assert fit("--trainer.limit_predict_batches=1", "--trainer.limit_test_batches=1", "--data.eval_batch_size=2") == 0

@@ -42,6 +42,8 @@ class Counter(LightningModule):
 
     def test_step(self, batch, batch_idx):
         self.log("samples", float(len(batch["index"])), batch_size=1, reduce_fx="sum")
+        for key in batch.keys() & {"output", "label"}:
+            self.log(f"mean_{key}", batch[key].float().mean(), batch_size=len(batch["index"]))
 
     def predict_step(self, batch, batch_idx, dataloader_idx=0):
         count = len(batch["index"])
