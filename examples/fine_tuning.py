@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from feedline.callbacks import GracefulStop, SummarizeEvery, ValidateEvery, VisualizeEvery
 from feedline.datamodules import ImageDataModule
-from feedline.examples.shared import class_probabilities, with_one_cycle
+from feedline.examples.shared import class_loss, class_probabilities, with_one_cycle
 
 _KEEP_ASPECT = {"center": True, "squash": False, "border": "pad"}
 """For each of timm's crop modes."""
@@ -22,19 +21,16 @@ _KEEP_ASPECT = {"center": True, "squash": False, "border": "pad"}
 class FineTuned(LightningModule):
     """Trains a network that scores the classes of images."""
 
-    def __init__(self, network: Any, learning_rate: float, weight_decay: float, several_labels: bool) -> None:
+    def __init__(self, network: Any, learning_rate: float, weight_decay: float) -> None:
         super().__init__()
-        self.network, self.several_labels = network, several_labels
+        self.network = network
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        if self.several_labels:
-            loss = binary_cross_entropy_with_logits(self(batch["image"]), batch["label"])
-        else:
-            loss = cross_entropy(self(batch["image"]), batch["label"], label_smoothing=0.1)
+        loss = class_loss(self, self(batch["image"]), batch["label"], smoothing=0.1)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
@@ -45,8 +41,6 @@ class FineTuned(LightningModule):
         self.evaluate("test", batch)
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        if self.several_labels:
-            return {"label": self(batch["image"]).float().sigmoid()}
         return class_probabilities(self, self(batch["image"]))
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
@@ -72,7 +66,6 @@ class TimmClassifier(FineTuned):
         pretrained: Start from the weights on the Hugging Face Hub.
         learning_rate: Of AdamW, at the schedule's peak.
         weight_decay: On weights, and not on biases or norms.
-        several_labels: Whether an image may be of several classes.
     """
 
     def __init__(
@@ -82,12 +75,11 @@ class TimmClassifier(FineTuned):
         pretrained: bool = True,
         learning_rate: float = 1e-3,
         weight_decay: float = 0.05,
-        several_labels: bool = False,
     ) -> None:
         import timm
 
         network = timm.create_model(name, pretrained=pretrained, num_classes=classes)
-        super().__init__(network, learning_rate, weight_decay, several_labels)
+        super().__init__(network, learning_rate, weight_decay)
         self.save_hyperparameters()
 
 
@@ -99,7 +91,6 @@ class TransformersClassifier(FineTuned):
         classes: The size of the head, which is new unless the pretrained one has that size.
         learning_rate: Of AdamW, at the schedule's peak.
         weight_decay: On weights, and not on biases or norms.
-        several_labels: Whether an image may be of several classes.
     """
 
     def __init__(
@@ -108,14 +99,13 @@ class TransformersClassifier(FineTuned):
         classes: int = 1000,
         learning_rate: float = 5e-5,
         weight_decay: float = 0.05,
-        several_labels: bool = False,
     ) -> None:
         from transformers import AutoModelForImageClassification
 
         network = AutoModelForImageClassification.from_pretrained(
             name, num_labels=classes, ignore_mismatched_sizes=True, trust_remote_code=False
         )
-        super().__init__(network.train(), learning_rate, weight_decay, several_labels)
+        super().__init__(network.train(), learning_rate, weight_decay)
         self.save_hyperparameters()
 
     def forward(self, images: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import PointCloudDataModule
-from feedline.examples.shared import class_probabilities, with_falling_rate
+from feedline.examples.shared import class_loss, class_probabilities, with_falling_rate
 
 
 class PointNet(LightningModule):
@@ -44,7 +44,7 @@ class PointNet(LightningModule):
         return self.head(rearrange(features, "(b n) c -> b n c", b=len(points)).max(1).values)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        loss = functional.cross_entropy(self(batch), batch["label"])
+        loss = class_loss(self, self(batch), batch["label"])
         self.log("train/loss", loss, prog_bar=True)
         return loss
 

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.data import Dataset
 
 from feedline.callbacks import ReplayBuffer
 from feedline.datamodules import DatasetDataModule
-from feedline.examples.shared import class_probabilities
+from feedline.examples.shared import class_loss, class_probabilities
 from feedline.util.extras import import_extra
 
 
@@ -61,7 +60,7 @@ class Learner(LightningModule):
         """
         prefixes = ["", "fresh_"] if "fresh_image" in batch else [""]
         images, labels = (torch.cat([batch[prefix + key] for prefix in prefixes]) for key in ("image", "label"))
-        loss = functional.cross_entropy(self(images), labels)
+        loss = class_loss(self, self(images), labels)
         self.log("train/loss", loss, prog_bar=True)
         return {"loss": loss, "replay": {}}
 

@@ -12,11 +12,10 @@ import torch
 from einops import reduce, repeat
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn import functional
 
 from feedline.callbacks import ReplayBuffer, ValidateEvery
 from feedline.datamodules import LMDBDataModule
-from feedline.examples.shared import class_probabilities
+from feedline.examples.shared import class_loss, class_probabilities
 
 CHANNELS, CLASSES = 24, 10
 
@@ -47,7 +46,7 @@ class SelfClassifier(LightningModule):
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Any]:
         state = self(batch["image"], batch["state"], self.updates)
         labels = repeat(batch["label"], "b -> b h w", h=state.shape[2], w=state.shape[3])
-        loss = functional.cross_entropy(self.vote(state), labels)
+        loss = class_loss(self, self.vote(state), labels)
         self.log("train/loss", loss, prog_bar=True)
         return {"loss": loss, "replay": {"state": state}}
 

@@ -5,7 +5,11 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.optim import Optimizer
+
+from feedline.datamodule import DataModule
+from feedline.datamodules import CombinedDataModule
 
 
 def with_falling_rate(model: LightningModule, optimizer: Optimizer) -> Any:
@@ -20,10 +24,33 @@ def with_one_cycle(model: LightningModule, optimizer: Optimizer, peak: float | l
     return _each_step(torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, steps, pct_start=0.1))
 
 
+def class_loss(model: LightningModule, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Cross-entropy over the classes, or for each class alone where samples have several labels."""
+    if _has_several_labels(_data_of(model)):
+        return binary_cross_entropy_with_logits(logits[:, : labels.shape[1]], labels)
+    return cross_entropy(logits, labels, label_smoothing=smoothing)
+
+
 def class_probabilities(model: LightningModule, logits: Tensor) -> dict[str, Tensor]:
     """For `predict_step`. A head may be wider than the data's classes, and its spare outputs stand for none."""
-    classes = getattr(getattr(model.trainer, "datamodule", None), "classes", None)
-    return {"label": logits[:, : len(classes) if classes else None].float().softmax(1)}
+    data = _data_of(model)
+    classes = getattr(data, "classes", None)
+    logits = logits[:, : len(classes) if classes else None].float()
+    if _has_several_labels(data):
+        return {"label": logits.sigmoid()}
+    return {"label": logits.softmax(1)}
+
+
+def _data_of(model: LightningModule) -> Any:
+    return getattr(model.trainer, "datamodule", None)
+
+
+def _has_several_labels(data: Any) -> bool:
+    """A batch cannot tell: mixup gives one class a vector too, and new samples have no labels."""
+    if isinstance(data, CombinedDataModule):
+        return any(_has_several_labels(member.module) for member in data.members)
+    form = data.numbering.form if isinstance(data, DataModule) else None
+    return form is not None and form.several
 
 
 def _each_step(schedule: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from feedline import DataError
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import Feature, SequenceDataModule
-from feedline.examples.shared import class_probabilities
+from feedline.examples.shared import class_loss, class_probabilities
 
 RATE, WINDOW, HOP, BANDS = 8000, 256, 80, 32
 
@@ -74,9 +74,7 @@ class SpeechClassifier(LightningModule):
         return self.head(features.masked_fill(~real, -1).amax(2))
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        loss = functional.cross_entropy(
-            self(batch["input"], batch["input_length"]), batch["label"], label_smoothing=0.1
-        )
+        loss = class_loss(self, self(batch["input"], batch["input_length"]), batch["label"], smoothing=0.1)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 

@@ -57,8 +57,6 @@ class Report:
     model_arguments: dict[str, Any] = field(default_factory=dict)
     class_count_argument: str | None = None
     """Where the model needs classes, the argument that takes their number."""
-    several_labels_argument: str | None = None
-    """Where the model must be told that a sample has several labels, the argument for that."""
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Those of `feedline.callbacks` that the model needs, with their arguments."""
     for_comparing: dict[str, Any] = field(default_factory=dict)

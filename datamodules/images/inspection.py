@@ -11,6 +11,7 @@ from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.codecs.rasters import Depth, swapped_channels
 from feedline.datamodules.images.datamodule import ImageDataModule
 from feedline.datamodules.images.decoding import DecodedImages, Record
+from feedline.datamodules.images.mask_inspection import arguments_with_masks, mask_classes
 from feedline.datamodules.images.presets import LMDBDataModule
 from feedline.datamodules.images.preview import preview_images
 from feedline.datasets.moments import Moments
@@ -58,8 +59,23 @@ class _Survey:
 
 
 def inspect(source: Source) -> Report:
-    module = LMDBDataModule if is_lmdb(source.entry) else ImageDataModule
-    return _report(module, source.splits(module), source)
+    if is_lmdb(source.entry):
+        return _report(LMDBDataModule, source.splits(LMDBDataModule), source)
+    with_masks = arguments_with_masks(source)
+    if with_masks:
+        return _segmentation_report(with_masks, source)
+    return _report(ImageDataModule, source.splits(ImageDataModule), source)
+
+
+def _segmentation_report(arguments: dict[str, Any], source: Source) -> Report:
+    classes, palette = mask_classes(arguments, source)
+    if palette:
+        arguments["palette"] = palette
+    report = _report(ImageDataModule, arguments, source)
+    report.facts["masks"] = "black and white" if palette else f"class numbers up to {classes - 1}"
+    report.model, report.class_count_argument = "segmentation.Segmenter", None
+    report.model_arguments = {"classes": classes, "pretrained": False}
+    return report
 
 
 def _report(module: type[ImageDataModule], arguments: dict[str, Any], source: Source) -> Report:
@@ -94,7 +110,8 @@ def _report(module: type[ImageDataModule], arguments: dict[str, Any], source: So
         arguments |= {"mean": _rounded(survey.moments.mean[order]), "std": _rounded(survey.moments.std()[order])}
     side = int(np.median([min(shape[1:]) for shape in shapes.elements()]))
     if len(shapes) > 1:
-        arguments |= {"resize": min(side, _LARGEST_SUGGESTED), "keep_aspect": True}
+        # A crop would leave a part of each image without a predicted mask.
+        arguments |= {"resize": min(side, _LARGEST_SUGGESTED), "keep_aspect": "masks" not in arguments}
 
     # Not through `data.batch`, which would first check every record where some are to be skipped.
     dataset: Any = module(**arguments).open_split("train")

@@ -80,7 +80,7 @@ class StoredTargets:
         """[C, H, W] arrays: the int32 mask, and each second image in RGB order, with its stored values."""
         found = {key: self._second_image(key, index) for key in self._formats}
         if self.targets.has_mask:
-            found = {"mask": self._decode("mask", index, partial(_decode_mask, self._palette))[None]} | found
+            found = {"mask": self._decode("mask", index, partial(decode_mask, self._palette))[None]} | found
         for key, values in found.items():
             if values.shape[1:] != size:
                 raise DataError(
@@ -144,7 +144,7 @@ def _is_like(images: DecodedImages, second: SecondImage) -> bool:
     return second.depth is images.depth and len(second.pixels) == images.channels
 
 
-def _decode_mask(palette: Palette | None, content: Encoded, exif: bool) -> np.ndarray:
+def decode_mask(palette: Palette | None, content: Encoded, exif: bool) -> np.ndarray:
     """int32 [H, W]: the classes of its colours, or else the stored numbers, which for a palette are its indices."""
     raster = decode_raster(content, exif=exif, indices=palette is None)
     values = raster.without_alpha()

@@ -188,8 +188,6 @@ def _model(report: Report, data: DataModule) -> dict[str, Any]:
         if not all(classes):
             return {}
         arguments[report.class_count_argument] = max(len(data.classes or ()), max(map(max, classes)) + 1)
-        if report.several_labels_argument and data.processor().labels.kind == "several":
-            arguments[report.several_labels_argument] = True
     return {"model": _instance(f"feedline.examples.{report.model}", **arguments)} if report.model else {}
 
 

@@ -14,6 +14,7 @@ from feedline.storage.entries import Entry
 from support import corpora
 from support.lmdbs import random_images, write_datums
 from support.pictures import encoded, tar_bytes, write_files, zip_bytes
+from support.predictions import read_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -273,6 +274,64 @@ def test_each_of_several_labels_is_on_both_sides(suffix, capsys):
     data = Inspected(capsys, several_labels(suffix), "set/labels.csv").data
     for split in ("train", "val"):
         assert data.batch(split, range(len(data.dataset(split))))["label"].any(0).tolist() == [True] * 3
+
+
+@pytest.mark.slow
+def test_the_example_for_shapes_learns_and_predicts_several_labels(capsys):
+    rows = [(f"{n}.xyz", ["a|b", "a|b", "a|b|c"][n % 3]) for n in range(12)]
+    members = loose("xyz") | {"labels.csv": table([("file", "label")], rows)}
+    Path("mine.yaml").write_text(Inspected(capsys, members, "set/labels.csv").text)
+    quick = ["--trainer.max_steps=20", "--trainer.logger=false", "--data.num_workers=0"]
+    assert main(["fit", "--config=mine.yaml", "--resume=first", *quick]) == 0
+    write_files(Path("new"), {"0.xyz": KINDS["xyz"](3)})
+    assert main(["predict", "--resume=first", "new", "--output=out.jsonl"]) == 0
+    (row,) = read_rows("out.jsonl")
+    assert row["label"][:2] == ["a", "b"] and min(row["scores"][:2]) > 0.8
+
+
+def with_masks(images, masks, level, numbers=range(12), ending=".png", kind="PNG"):
+    """The left half of each mask has this level."""
+    mask = np.zeros((16, 16, *np.shape(level)), np.uint8)
+    mask[:, :8] = level
+    pictures = {f"{images}/{n}.png": photo(n) for n in numbers}
+    return pictures | {f"{masks}/{n}{ending}": encoded(mask, kind) for n in numbers}
+
+
+# The files, and the class of each mask's left half.
+SEGMENTATION = {
+    "class numbers": (lambda: with_masks("images", "masks", 3), 3),
+    "black and white": (lambda: with_masks("Images", "Labels", 255, ending="_mask.png"), 1),
+    "JPEG": (lambda: with_masks("images", "masks", 255, ending=".jpg", kind="JPEG"), 1),
+    "in each split": (
+        lambda: with_masks("train/images", "train/masks", 2) | with_masks("val/images", "val/masks", 2, (20, 21)),
+        2,
+    ),
+    "splits in each": (
+        lambda: with_masks("images/train", "masks/train", 2) | with_masks("images/val", "masks/val", 2, (20, 21)),
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", SEGMENTATION)
+def test_images_and_masks_are_no_two_classes(layout, capsys):
+    members, number = SEGMENTATION[layout]
+    seen = Inspected(capsys, members())
+    model = seen.config["model"]
+    assert model["class_path"].endswith("Segmenter") and model["init_args"]["classes"] == number + 1
+    assert len(seen.data.dataset("train")) + len(seen.data.dataset("val")) == len(members()) // 2
+    for split in ("train", "val"):
+        batch = seen.data.batch(split, [0])
+        assert "label" not in batch and batch["mask"][0, 0].tolist() == [number] * 8 + [0] * 8
+
+
+def test_masks_in_colour_are_told_to_get_a_palette(capsys):
+    write_files(Path("set"), with_masks("images", "masks", (128, 0, 0)))
+    assert main(["inspect", "set"]) == 1 and "--data.palette" in capsys.readouterr().err
+
+
+def test_people_with_and_without_a_mask_are_two_classes(capsys):
+    assert Inspected(capsys, files("png", {"mask": 6, "no_mask": 6})).data.classes == ["mask", "no_mask"]
 
 
 def test_recognising_lists_a_folder_once(monkeypatch, capsys):

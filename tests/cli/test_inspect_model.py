@@ -15,6 +15,7 @@ import feedline
 from feedline.cli import main
 from feedline.cli.configs import data_parser, datamodule_from
 from feedline.datamodules import ImageDataModule
+from feedline.examples.fine_tuning import TimmClassifier
 from feedline.examples.recogniser import spoken
 from support import objects, shapes, texts
 
@@ -125,8 +126,24 @@ def test_several_labels_are_each_predicted(photos, capsys):
     rows = [f"{file.relative_to(photos)},{cells[number % 3]}" for number, file in enumerate(photos.glob("*/*"))]
     (photos / "all.csv").write_text("\n".join(["image,labels", *rows]))
     model = config_of(capsys, photos / "all.csv", small_timm())["model"]["init_args"]
-    assert model["several_labels"] and model["classes"] == 3
-    assert {len(yaml.safe_load(row["scores"])) for row in predictions(photos / "ant")} == {3}
+    assert model["classes"] == 3
+    scores = torch.tensor([yaml.safe_load(row["scores"]) for row in predictions(photos / "ant")])
+    checkpoint = next(Path().rglob("*.ckpt"))
+    network, processor = TimmClassifier.load_from_checkpoint(checkpoint).eval(), feedline.load_processor(checkpoint)
+    images = torch.cat([processor(file)["image"] for file in sorted(photos.glob("ant/*"))])
+    torch.testing.assert_close(scores, network(images).sigmoid())
+
+
+def test_a_timm_model_becomes_a_segmenters_backbone(photos, capsys):
+    Path("set/masks").mkdir(parents=True)
+    shutil.copytree(photos / "ant", "set/images")
+    for file in Path("set/images").iterdir():
+        Image.open(file).convert("1").save(Path("set/masks", file.name))
+    config = config_of(capsys, "set", small_timm())
+    assert config["model"]["class_path"].endswith("Segmenter") and config["model"]["init_args"]["pretrained"]
+    assert config["data"]["init_args"]["mean"] == [25.5, 51, 76.5]
+    sizes = [yaml.safe_load(row["mask"])["size"] for row in predictions(photos / "bee")]
+    assert sizes == [list(Image.open(file).size[::-1]) for file in sorted(photos.glob("bee/*"))]
 
 
 @pytest.mark.parametrize(

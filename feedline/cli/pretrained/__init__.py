@@ -9,7 +9,7 @@ from feedline.inspection import Report, Source
 __all__ = ["find_model", "fine_tune", "text_tokenizer"]
 
 _BY_MODULE = {
-    ImageDataModule: images.classify,
+    ImageDataModule: images.classify_or_segment,
     DetectionDataModule: images.detect,
     SequenceDataModule: speech.transcribe,
     TextDataModule: text.continue_text,

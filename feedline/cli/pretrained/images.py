@@ -25,12 +25,32 @@ _INTERPOLATIONS = {
 }
 _CONVNEXT_SQUASHES_FROM = 384
 _DETECTOR_STRIDES = [8, 16, 32]
+_SEGMENTER_MAPS = 4
 _TRIAL_SIZES = ((333, 500), (481, 359), (97, 131))
 _MOST_MEAN_LEVELS = 0.5  # torchvision's resizing of tensors rounds a few pixels otherwise than Pillow's
 
 
-def classify(report: Report, model: Pretrained, source: Source) -> None:
+def classify_or_segment(report: Report, model: Pretrained, source: Source) -> None:
     _refuse_floats(report, model, source)
+    if "masks" in report.arguments:
+        _segment(report, model)
+    else:
+        _classify(report, model)
+
+
+def _segment(report: Report, model: Pretrained) -> None:
+    """The model becomes the backbone of the example. Its crop is not taken, as every pixel needs a class."""
+    if len(_strides_of(model)) < _SEGMENTER_MAPS:
+        raise ConfigError(
+            f"The images have masks, so --model takes a timm backbone for images of any size, with {_SEGMENTER_MAPS} "
+            f"feature maps, such as resnet18.a1_in1k. {model.name} is none."
+        )
+    recipe = recipe_of(model.description)
+    report.arguments |= {name: _tidy(recipe[name]) for name in ("mean", "std")}
+    report.model_arguments |= {"name": model.name, "pretrained": True}
+
+
+def _classify(report: Report, model: Pretrained) -> None:
     if model.library == "timm":
         import timm
 
@@ -54,21 +74,26 @@ def classify(report: Report, model: Pretrained, source: Source) -> None:
             "facebook/dinov2-small, or one of timm's."
         )
     report.arguments |= {name: _tidy(value) for name, value in recipe.items()} | _TRAINING
-    report.class_count_argument, report.several_labels_argument = "classes", "several_labels"
+    report.class_count_argument = "classes"
 
 
 def detect(report: Report, model: Pretrained, source: Source) -> None:
     """The model becomes the backbone of the example, which normalises as that expects."""
-    features = getattr(model.description, "feature_info", None) if model.library == "timm" else None
-    strides = [each["reduction"] for each in getattr(features, "info", features) or ()]
-    has_one_size = model.library == "timm" and model.description.pretrained_cfg.get("fixed_input_size")
-    if strides[-3:] != _DETECTOR_STRIDES or has_one_size:
+    if _strides_of(model)[-3:] != _DETECTOR_STRIDES:
         raise ConfigError(
             "For detection, --model takes a timm backbone for images of any size, with feature maps at the strides 8, "
             f"16 and 32, such as resnet18.a1_in1k. {model.name} is none. For a detector of transformers, write a "
             "LightningModule that gives it data.targets(batch, 'transformers')."
         )
     report.model_arguments = {"name": model.name}
+
+
+def _strides_of(model: Pretrained) -> list[int]:
+    """Those of its feature maps, if it is a timm backbone for images of any size."""
+    if model.library != "timm" or model.description.pretrained_cfg.get("fixed_input_size"):
+        return []
+    features = getattr(model.description, "feature_info", None)
+    return [each["reduction"] for each in getattr(features, "info", features) or ()]
 
 
 def _refuse_floats(report: Report, model: Pretrained, source: Source) -> None:
