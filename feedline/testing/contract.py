@@ -29,7 +29,7 @@ class DataModuleContract:
     """Child processes import it and its dataset, so define them in an importable file."""
     start_method = "spawn"
     annotated_keys: tuple[str, ...] = ()
-    """The keys of a processor's batch that stay empty, as only stored annotations could fill them."""
+    """The keys of your own that a processor leaves out or empty, as only stored annotations could fill them."""
 
     def arguments(self, folder: Path) -> dict[str, Any]:
         """Write small data into the folder, and return the arguments that serve it.
@@ -244,7 +244,6 @@ class DataModuleContract:
             data,
             samples,
             split="predict",
-            keys=[next(key for key in own(samples[places[0]]) if key != "name")],
             ignored=self.annotated_keys,
             gone=[path for path in (tmp_path / "data", tmp_path / "cache") if path.exists()],
             checkpoint=checkpoint,

@@ -19,6 +19,10 @@ from feedline.serving.loading import load_processor
 from feedline.serving.processor import Processor
 from feedline.testing.probe import Probe, quiet_trainer
 
+_ANNOTATIONS = ("label", "point_label", "text", "speaker", "tokens", "tokens_length", "task", "task_index")
+_ACTIONS = ("action", "action_mask", "actions", "actions_mask")
+_PLACES = ("index", "name", "episode", "frame", "timestamp", "episode_index", "frame_index", "is_last")
+
 
 def checkpoint_of(data: DataModule, path: str | Path = "run.ckpt") -> Path:
     """A checkpoint after one step with the real Trainer."""
@@ -32,8 +36,8 @@ def check_processor(
     data: Any,
     samples: Mapping[int, Any],
     *,
-    keys: Collection[str],
     gone: Iterable[str | Path],
+    keys: Collection[str] = (),
     split: str = "train",
     ignored: Collection[str] = (),
     checkpoint: Path | None = None,
@@ -43,13 +47,14 @@ def check_processor(
 ) -> Processor:
     """Asserts that `data.processor()`, and in a child its pickle and the checkpoint's, give evaluation's batches.
 
-    Every key of the processor's batch that evaluation has too is compared, but for `name`.
+    Both must have the same keys, but for those of a stored sample's place and its usual annotations, such as `episode`
+    and `label`, which the processor's may lack. All of the processor's are compared, but for `name`.
 
     Args:
         samples: {place in `data.dataset(split)`: the raw sample}. Files that a `Path` names are copied out first.
-        keys: Those that the processor's batch must have.
         gone: The folders and files of the data, which the child does not find. Nor does it find a cache.
-        ignored: Keys that only the stored annotations could fill.
+        keys: Those that the processor's batch must have in any case.
+        ignored: Further keys that only the stored annotations could fill, which either may lack.
         checkpoint: By default, `data` is trained for one step.
         source: The module of a mixture.
         given: For `load_processor`. They must pickle.
@@ -69,11 +74,20 @@ def check_processor(
             found += pickle.loads(child.submit(_without_data, job, folder).result())
     for batches in found:
         for batch, evaluated in zip(batches, expected, strict=True):
-            shared = batch.keys() & evaluated.keys()
-            assert "index" not in batch and set(keys) <= shared, f"the processor gives {list(batch)}"
-            for key in shared - {"name", *ignored}:
-                assert_same_bits(batch[key], evaluated[key], key)
+            assert_same_batch(batch, evaluated, keys, ignored)
     return load_processor(checkpoint, source, **given)
+
+
+def assert_same_batch(
+    batch: Mapping[str, Any], evaluated: Mapping[str, Any], keys: Collection[str] = (), ignored: Collection[str] = ()
+) -> None:
+    needed = (evaluated.keys() - {*_ANNOTATIONS, *_ACTIONS, *_PLACES, *ignored}) | set(keys)
+    lacking = needed - batch.keys()
+    assert not lacking, f"the processor's batch lacks {sorted(lacking)}"
+    spare = batch.keys() - (evaluated.keys() - {"index"}) - {"name", *ignored}
+    assert not spare, f"the processor's batch should not have {sorted(spare)}"
+    for key in batch.keys() - {"name", *ignored}:
+        assert_same_bits(batch[key], evaluated[key], key)
 
 
 def assert_same_bits(found: Any, expected: Any, key: str = "") -> None:

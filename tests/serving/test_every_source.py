@@ -10,6 +10,7 @@ import torch
 
 import feedline
 from feedline import ConfigError, datamodules
+from feedline.testing.processors import assert_same_batch
 from support.raw_samples import ANNOTATED, raw_sample
 from support.released_v2 import RUNS
 from support.serving import assert_same_bits, check_processor
@@ -44,6 +45,16 @@ def test_a_processor_gives_evaluations_batch_where_the_data_is_gone(name):
     processor = check_processor(data, samples, keys=keys, gone=stored, ignored=ANNOTATED)
     json.dumps(processor.to_dict(), allow_nan=False)
     assert len(pickle.dumps(processor)) < 20_000
+
+
+def test_the_check_misses_no_key_that_only_one_batch_has():
+    served = {"input": torch.ones(1, 4), "input_mask": torch.ones(1, 4, dtype=torch.bool)}
+    evaluated = served | {"index": torch.tensor([0]), "label": torch.tensor([1])}
+    assert_same_batch(served, evaluated)
+    with pytest.raises(AssertionError, match=r"lacks \['input_mask'\]"):
+        assert_same_batch({"input": served["input"]}, evaluated)
+    with pytest.raises(AssertionError, match=r"should not have \['start'\]"):
+        assert_same_batch(served | {"start": torch.tensor([0])}, evaluated)
 
 
 def test_every_source_with_preprocessing_has_a_processor():

@@ -152,7 +152,8 @@ def test_masks_and_second_images_move_as_in_evaluation():
     flip = v2.RandomHorizontalFlip(1)
     options = {"masks": "mask", "palette": [0, 255], "columns": {"depth": "depth/{stem}.png"}, "eval_transform": flip}
     data = module(resize=32, keep_aspect="pad", **options)
-    check_processor(data, samples, keys=["image", "mask", "depth"], gone=["set", "mask", "depth"], eval_transform=flip)
+    keys = {"keys": ["image", "mask", "depth"], "ignored": ["stored_size"]}  # which only the predict split has
+    check_processor(data, samples, gone=["set", "mask", "depth"], eval_transform=flip, **keys)
 
 
 @pytest.mark.parametrize("geometry", [{"resize": 128, "keep_aspect": "pad"}, {"resize": (130, 150)}, {"crop": 20}])
