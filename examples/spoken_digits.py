@@ -14,6 +14,7 @@ from torch.nn import functional
 from feedline import DataError
 from feedline.callbacks import ValidateEvery
 from feedline.datamodules import Feature, SequenceDataModule
+from feedline.datamodules.sequences.datamodule import NameSources
 from feedline.examples.shared import class_loss, class_probabilities
 
 RATE, WINDOW, HOP, BANDS = 8000, 256, 80, 32
@@ -24,25 +25,33 @@ class SpokenDigits(SequenceDataModule):
 
     Args:
         root: The folder of `<digit>_<speaker>_<take>.wav` files. It is not read where there is `predict`.
+        predict: New recordings.
+        val_fraction: The share of the training takes to validate on.
     """
 
-    def __init__(self, *, root: str | os.PathLike, **options: Any) -> None:
-        if options.get("predict"):  # new recordings, which may have any names
-            options["val_fraction"] = None
-            super().__init__(**options)
-            return
-        names = [file.stem for file in Path(root).glob("[0-9]_*_*.wav")]
-        if not names:
-            raise DataError(f"{root} holds no files like 0_george_0.wav. Give the dataset's recordings folder.")
-        test = {name for name in names if name[-2:] in ("_0", "_1", "_2", "_3", "_4")}
+    def __init__(
+        self, *, root: str | os.PathLike, predict: NameSources = None, val_fraction: float | None = None, **options: Any
+    ) -> None:
+        train = test = inputs = labels = None
+        if predict:  # new recordings, which may have any names
+            val_fraction = None
+        else:
+            train, test = _official_split(root)
+            inputs, labels = [Feature(root, ".wav")], r"^(\d)_"
+        # LightningCLI offers every argument that any call leaves open, so there is only one.
         super().__init__(
-            train=sorted(set(names) - test),
-            test=sorted(test),
-            inputs=[Feature(root, ".wav")],
-            labels=r"^(\d)_",
-            **options,
+            train=train, test=test, predict=predict, inputs=inputs, labels=labels, val_fraction=val_fraction, **options
         )
         self.leave_unsaved("train", "test", "inputs", "labels")
+
+
+def _official_split(root: str | os.PathLike) -> tuple[list[str], list[str]]:
+    """The names for training, and those for testing."""
+    names = [file.stem for file in Path(root).glob("[0-9]_*_*.wav")]
+    if not names:
+        raise DataError(f"{root} holds no files like 0_george_0.wav. Give the dataset's recordings folder.")
+    test = {name for name in names if name[-2:] in ("_0", "_1", "_2", "_3", "_4")}
+    return sorted(set(names) - test), sorted(test)
 
 
 class SpeechClassifier(LightningModule):
