@@ -445,6 +445,8 @@ class TestBucketedMixture(Contract):
 
 @pytest.mark.slow
 class TestRealBucketedMixture(TestBucketedMixture):
+    annotated_keys = ("text", "text_present", "speaker", "speaker_present")  # which the mixture fills for sound alone
+
     @pytest.fixture(autouse=True)
     def real_corpora(self, real_data):
         self.real = speech.real_corpora(real_data)

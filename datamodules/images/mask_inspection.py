@@ -77,7 +77,7 @@ def mask_classes(arguments: dict[str, Any], source: Source) -> tuple[int, list[i
     if levels.keys() <= {0, _WHITE}:
         return 2, [0, _WHITE]
     if max(levels) >= _WHITE:
-        raise _needs_palette(source, f"hold {listed(sorted(levels))}, which are not just class numbers")
+        raise _needs_palette(source, f"hold {listed(map(str, sorted(levels)))}, which are not just class numbers")
     return max(levels) + 1, None
 
 
