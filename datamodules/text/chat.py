@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from feedline.datamodules.text.encoding import Encoder, whole_characters
+from feedline.datamodules.text.messages import Chat, Completion, Message, for_template
 from feedline.errors import ConfigError, DecodeError
 
-Message = dict[str, Any]
 Stretch = tuple[int, int]
 
 # Unicode keeps these for a program's own use, so no text has them.
@@ -20,62 +20,10 @@ _OWN_CHARACTERS = re.compile(f"[{_OPEN}{_CLOSE}{_BREAK}]")
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SPACES = re.compile(r"\s*")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _TODAY = datetime(2024, 7, 26)
 """For templates that write the date, as a row must be the same on every day. Llama 3's falls back on this one."""
-_MOST_TURNS, _MOST_DEPTH = 2000, 32
-
-
-class Chat(NamedTuple):
-    """A conversation, and the turns of the assistant that are not trained on."""
-
-    messages: list[Message]
-    tools: Any = None
-    given_turns: frozenset[int] = frozenset()
-    """The messages that are not learned even if they are the assistant's: a prompt's, and those of weight 0."""
-
-
-class Completion(NamedTuple):
-    """Two plain texts, of which the second is learned."""
-
-    prompt: str
-    completion: str | None
-    """None for a prompt that waits for it."""
-
-
-def chat_of(stored: Any, tools: Any = None, *, system: Any = None, prompt_turns: int = 0) -> Chat:
-    """A conversation from messages with `role` and `content`, or with ShareGPT's `from` and `value`.
-
-    Args:
-        system: A system prompt that is stored beside the messages.
-        prompt_turns: How many of the first messages are stored as a prompt.
-    """
-    if not isinstance(stored, list | tuple) or not stored or not all(isinstance(each, Mapping) for each in stored):
-        raise DecodeError("its messages are no list of objects with a role and a content")
-    if len(stored) > _MOST_TURNS:
-        raise DecodeError(f"it has more messages than the limit of {_MOST_TURNS:,}")
-    messages = list(map(_message_of, stored))
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, _message_of({"role": "system", "content": system}))
-    weightless = [
-        number
-        for number, message in enumerate(messages)
-        if message["role"] == "assistant" and message.get("weight") == 0
-    ]
-    return Chat(messages, tools or None, frozenset([*range(prompt_turns), *weightless]))
-
-
-def _message_of(stored: Mapping[str, Any]) -> Message:
-    message = {key: value for key, value in stored.items() if value is not None}  # a table fills every key in
-    role = message.pop("role", None) or message.pop("from", None)
-    content = message.pop("content" if "content" in message else "value", "" if "tool_calls" in message else None)
-    if isinstance(content, list) and all(isinstance(part, dict) and type(part.get("text")) is str for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise DecodeError(f"its message {str(dict(stored))[:80]} lacks a role, or a content that is text")
-    role = role.strip().lower()
-    return {"role": _ROLES.get(role, role), "content": content, **message}
+_MOST_DEPTH = 32
 
 
 def encode_completion(encoder: Encoder, pair: Completion) -> tuple[list[int], np.ndarray]:
@@ -123,10 +71,10 @@ class _Renderer:
                 "that of an instruction-tuned model, or load it, set its chat_template, and pass it."
             )
         self._encoder = encoder
-        self._messages = self._escaped(chat.messages)
         self._tools = self._escaped(chat.tools)
         template = encoder.tokenizer.get_chat_template(tools=self._tools)
         self.template = _DATE_CALL.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+        self._messages = self._escaped(for_template(chat.messages, template))
         self.is_waiting = chat.messages[-1]["role"] != "assistant"
 
     def by_marks(self) -> tuple[str, list[Stretch]]:

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from feedline.codecs.text import decode_all_lines, decode_json
-from feedline.datamodules.text.chat import Chat, Completion, chat_of
+from feedline.codecs.text import decode_all_lines
+from feedline.datamodules.text.messages import Chat, Completion, chat_of, chat_of_instruction, parsed
 from feedline.errors import DataError, DecodeError, StorageError, listed
 from feedline.layouts.corpus_files import is_table, table_rows
 from feedline.layouts.lines import objects_or_damage
@@ -28,9 +27,28 @@ _TITLES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt",),
     "completion": ("completion",),
+    "instruction": ("instruction",),
+    "input": ("input", "context"),
+    "output": ("output", "response"),
+    "history": ("history",),
     "tools": ("tools",),
     "system": ("system",),
 }
+_KINDS = {
+    "text": ["text"],
+    "messages": ["messages"],
+    "completion": ["prompt", "completion"],
+    "instruction": ["instruction", "output"],
+}
+"""The keys that each kind of document needs."""
+_OPTIONAL_KEYS = {
+    "messages": ["tools", "system"],
+    "completion": ["tools"],
+    "instruction": ["tools", "system", "input", "history"],
+}
+_VERDICT = "label"
+"""The title under which preference sets for KTO say whether an answer is a good one."""
+_VERDICT_KEY = "is a good answer"
 _PART_CHARACTERS, _CONTEXT_CHARACTERS = 2**17, 64
 _PROBED_LINES = 16
 _SAFE_CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\S)"))
@@ -70,6 +88,8 @@ class Part(NamedTuple):
     before: str | None = None
     """The end of the part before it. None for a document's first."""
     is_last: bool = True
+    is_rejected: bool = False
+    """Whether its row marks the answer as a bad one."""
 
 
 def own_keys(columns: Mapping[str, Any]) -> list[str]:
@@ -149,7 +169,7 @@ class Reader:
             titles = self._titles.get(tuple(row)) or self._titles_among(tuple(row), describe(file, line))
             values = {key: row[title] for key, title in titles.items()}
             cells = tuple(map(values.get, self._cell_keys))
-            return Part(number, line, content_of(values), cells)
+            return Part(number, line, content_of(values), cells, is_rejected=values.get(_VERDICT_KEY) is False)
         except DecodeError as error:
             return Part(number, line, DataError(f"Cannot use {describe(file, line)}: {error}. Correct it."), cells)
         except DataError as error:
@@ -161,21 +181,26 @@ class Reader:
     def _titles_among(self, stored: tuple[str, ...], origin: object) -> dict[str, str]:
         if len(self._titles) > 1000:  # rows may each have keys of their own
             self._titles.clear()
-        self._titles[stored] = titles_among(stored, self._request, origin)
-        return self._titles[stored]
+        titles = titles_among(stored, self._request, origin)
+        if _VERDICT in stored and "text" not in titles and _VERDICT not in titles.values():
+            titles[_VERDICT_KEY] = _VERDICT
+        self._titles[stored] = titles
+        return titles
 
 
 def titles_among(stored: Sequence[str], request: Request, origin: object) -> dict[str, str]:
     """The stored title of each key that is read: those of one kind of document, and the user's own."""
-    kinds = {"text": ["text"], "messages": ["messages"], "completion": ["prompt", "completion"]}
-    named = {kind: keys for kind, keys in kinds.items() if any(map(request.columns.get, keys))}
+    named = {kind: keys for kind, keys in _KINDS.items() if any(map(request.columns.get, keys))}
     found = {}
-    for kind, keys in (named or kinds).items():
+    for kind, keys in (named or _KINDS).items():
         titles = {key: request.column(key, stored, origin) for key in keys}
         if all(titles.values()):
             found[kind] = titles
-    if not found and request.may_lack_columns and request.column("prompt", stored, origin):
-        found["prompt"] = {"prompt": request.column("prompt", stored, origin)}
+    if len(found) > 1 and not named:  # a text or messages beside an instruction were made from it
+        found.pop("instruction", None)
+    for kind, key in (("completion", "prompt"), ("instruction", "instruction")):
+        if not found and request.may_lack_columns and request.column(key, stored, origin):
+            found[kind] = {key: request.column(key, stored, origin)}
     if not found and named and request.may_lack_columns:  # new samples need not have training's titles
         usual = replace(request, columns={key: request.columns[key] for key in own_keys(request.columns)})
         return titles_among(stored, usual, origin)
@@ -187,27 +212,25 @@ def titles_among(stored: Sequence[str], request: Request, origin: object) -> dic
     if not found:
         raise DataError(
             f"There is no text in {origin}, which has {listed(map(repr, stored))}. Set columns={{'text': NAME}}, or "
-            "name its 'messages', or its 'prompt' and 'completion'."
+            "name its 'messages', its 'prompt' and 'completion', or its 'instruction', 'input' and 'output'."
         )
     kind = next(iter(trained or found))
-    others = [*own_keys(request.columns), SPLIT]
-    if kind != "text":
-        others.append("tools")
-    if kind == "messages":
-        others.append("system")
+    others = [*own_keys(request.columns), SPLIT, *_OPTIONAL_KEYS.get(kind, [])]
     titles = found[kind] | {key: request.column(key, stored, origin) for key in others}
     return {key: title for key, title in titles.items() if title}
 
 
 def content_of(values: Mapping[str, Any]) -> Content:
     """The text or conversation in a row's cells, which are given by their keys."""
-    tools = _parsed(values.get("tools"))
+    tools = parsed(values.get("tools"))
     if "text" in values:
         if not isinstance(values["text"], str):
             raise DecodeError(f"its text is {str(values['text'])[:80]}, where a string is expected")
         return values["text"]
     if "messages" in values:
-        return chat_of(_parsed(values["messages"]), tools, system=values.get("system"))
+        return chat_of(parsed(values["messages"]), tools, system=values.get("system"))
+    if "instruction" in values:
+        return chat_of_instruction(values, tools)
     prompt, completion = values["prompt"], values.get("completion")
     if isinstance(prompt, str) and isinstance(completion, str | None) and (prompt or completion):
         return Completion(prompt, completion)
@@ -218,16 +241,8 @@ def content_of(values: Mapping[str, Any]) -> Content:
 
 def _is_row(line: str) -> bool:
     """Whether it is a JSON object that has a document."""
-    row = _parsed(line)
+    row = parsed(line)
     return isinstance(row, dict) and any(title.lower() in titles for title in row for titles in _TITLES.values())
-
-
-def _parsed(cell: Any) -> Any:
-    """A table may hold a list as JSON."""
-    if isinstance(cell, str):
-        with suppress(DecodeError):
-            return decode_json(cell.encode(errors="replace"))
-    return cell
 
 
 def cut_text(first: Part, pieces: Iterable[str], *, keeps_break: bool) -> Iterator[Part]:

@@ -14,9 +14,10 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
-from feedline.datamodules.text.chat import Chat, Completion, encode_chat, encode_completion
+from feedline.datamodules.text.chat import encode_chat, encode_completion
 from feedline.datamodules.text.documents import NO_STRETCHES, Documents, as_number, place_of
 from feedline.datamodules.text.encoding import Encoder
+from feedline.datamodules.text.messages import Chat, Completion
 from feedline.datamodules.text.reading import Part, Reader, describe, own_keys
 from feedline.errors import ConfigError, DataError, DecodeError
 from feedline.layouts.cells import Cells
@@ -32,7 +33,7 @@ from feedline.workers import map_on_processes
 
 Chunk = dict[str, np.ndarray]
 
-_KIND = "text-1"
+_KIND = "text-2"
 _CHUNK_CHARACTERS, _CHARACTERS_A_PART, _CHARACTERS_A_CHAT = 2**17, 32, 2048
 _LEAST_BYTES_FOR_PROCESSES = 2**20
 _USUAL_COMPRESSION = 2.5
@@ -47,6 +48,8 @@ class _State(IntEnum):
     DAMAGED = 2
     CONTINUED = 3
     """A later part of a long text."""
+    REJECTED = 4
+    """An answer that its row marks as a bad one."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,12 @@ def tokenised(found: CorpusFiles, request: Request, encoder: Encoder, unit: str,
         for row in np.flatnonzero(is_wanted & (states == _State.UNANSWERED)).tolist():
             place = describe(found.files[files[row]], lines[row])
             flaws[row] = f"There is no assistant's turn or completion to learn in {place}. Add one."
+        for row in np.flatnonzero(is_wanted & (states == _State.REJECTED)).tolist():
+            place = describe(found.files[files[row]], lines[row])
+            flaws[row] = (
+                f"The label of {place} is false, which marks an answer not to imitate. For a loss that reads it, "
+                "such as KTO, set columns={'label': 'label'}."
+            )
     for row, message in sorted(flaws.items()):
         file = found.files[files[row]]
         documents.flaws[describe(file, lines[row]) if lines[row] else str(file)] = message
@@ -231,6 +240,8 @@ def encode_parts(encoder: Encoder, files: Sequence[Entry], parts: Sequence[Part]
                 ids, is_learned = _encode_exchange(encoder, part.content)
                 unlearned.append(start + np.flatnonzero(np.diff(np.r_[True, is_learned, True])).reshape(-1, 2))
                 state = _State.SOUND if is_learned.any() else _State.UNANSWERED
+                if part.is_rejected:
+                    state = _State.REJECTED
         except DecodeError as error:
             origin = describe(files[part.file], part.line) if files else "the given sample"
             flaws.append(f"Cannot use {origin}: {error}. Correct it.")

@@ -118,3 +118,76 @@ def test_a_template_writes_the_same_date_on_every_day(make):
     tokenizer = byte_tokenizer(template="{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
     data = make(train=write_lines(Path("a.jsonl"), [{"messages": MESSAGES}]), tokenizer=tokenizer, length=128)
     assert tokenizer.decode(whole(data)["input_ids"][0]).startswith("2024-07-26")
+
+
+CALLING = (
+    "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls %}{{ call.function.name }}({{ call.function.arguments | tojson }}){% endfor %}"
+    "<|end|>{% endfor %}"
+)
+CALL = '{"name": "sky", "arguments": {"at": "Oslo"}}'
+SHAREGPT_CALL = [
+    {"from": role, "value": value}
+    for role, value in [("human", "Wet?"), ("function_call", CALL), ("observation", "rain"), ("gpt", "yes")]
+]
+OPENAI_CALL = [
+    {"role": "user", "content": "Wet?"},
+    {"role": "assistant", "tool_calls": [{"function": {"name": "sky", "arguments": '{"at": "Oslo"}'}}]},
+    {"role": "tool", "content": "rain"},
+    {"role": "assistant", "content": "yes"},
+]
+
+
+@pytest.mark.parametrize("messages", [SHAREGPT_CALL, OPENAI_CALL], ids=["sharegpt", "openai"])
+def test_the_call_of_a_tool_is_learned_as_the_template_writes_it(make, messages):
+    source = write_lines(Path("a.jsonl"), [{"messages": messages}])
+    data = make(train=source, tokenizer=byte_tokenizer(template=CALLING), length=128)
+    assert targets(data) == [f'sky({{"at": "Oslo"}}){TURN_END}', f"yes{TURN_END}"]
+    assert "<|turn|>tool\nrain" in data.tokenizer.decode(whole(data)["input_ids"][0])
+
+
+def test_a_template_without_tools_loses_no_call(make):
+    data = make(train=write_lines(Path("a.jsonl"), [{"conversations": SHAREGPT_CALL}]), length=256)
+    assert targets(data) == [CALL + TURN_END, f"yes{TURN_END}"]
+    with pytest.raises(DataError, match=r"line 1 of .*leaves out its tool_calls"):
+        make(train=write_lines(Path("b.jsonl"), [{"messages": OPENAI_CALL}])).setup()
+
+
+def test_an_instruction_is_a_conversation_with_its_input_and_history(make, tokenizer):
+    earlier = {"system": "Be brief.", "history": [["Say yes", "yes"]]}
+    rows = [
+        {"instruction": "yes?", "input": "", "output": "né\nno", **earlier},
+        {"instruction": "Add", "input": "2, 2", "output": "4"},
+        {"instruction": "Add", "context": "2, 2", "response": "4"},
+    ]
+    sums = [{"role": "user", "content": "Add\n2, 2"}, {"role": "assistant", "content": "4"}]
+    chats = [{"messages": each} for each in (MESSAGES, sums, sums)]
+    served = whole(make(train=write_lines(Path("a.jsonl"), rows), packing=None, length=128))
+    expected = whole(make(train=write_lines(Path("b.jsonl"), chats), packing=None, length=128))
+    assert served["input_ids"].equal(expected["input_ids"]) and served["labels"].equal(expected["labels"])
+    asked = make(predict=write_lines(Path("c.jsonl"), [{"instruction": "Add", "input": "2, 2"}]), length=64)
+    waiting = tokenizer.apply_chat_template(sums[:1], add_generation_prompt=True)["input_ids"]
+    assert pieces(whole(asked, "predict"), tokenizer.pad_token_id) == [waiting]
+
+
+def test_an_answer_that_is_labelled_bad_is_not_imitated(make):
+    rows = [{"prompt": "2 + 2 =", "completion": answer, "label": answer == "4"} for answer in "54"]
+    source = write_lines(Path("a.jsonl"), rows)
+    with pytest.raises(DataError, match=r"label of line 1 of .* is false"):
+        make(train=source).setup()
+    with pytest.warns(UserWarning):
+        assert targets(make(train=source, on_error="skip", length=64)) == [f"4{END}"]
+    assert whole(make(train=source, columns={"label": "label"}, packing=None))["label"].tolist() == [False, True]
+    assert len(whole(make(predict=source, length=64), "predict")["index"]) == 2
+
+
+def test_parts_with_a_value_and_a_loss_weight(make):
+    messages = [
+        {"role": role, "content": [{"type": "text", "value": text}], "loss_weight": float(text == "né\nno")}
+        for role, text in TURNS
+    ]
+    data = make(train=write_lines(Path("a.jsonl"), [{"messages": messages}]), length=128)
+    assert targets(data) == [f"né\nno{TURN_END}"]
+    messages[-1]["content"][0]["type"] = "reasoning"
+    with pytest.raises(DataError, match=r"has the part .*'reasoning'"):
+        make(train=write_lines(Path("b.jsonl"), [{"messages": messages}])).setup()
