@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Corpus:
         self.is_converted = bool(options.mono or options.sample_rate)
         self.features = [track.feature for track in self.tracks]
         self.sample_rates = [track.rate for track in self.tracks]
+        self._refuse_drift()
         self.frames = np.stack([track.frames for track in self.tracks])
         self.damaged = {n: reason for track in self.tracks[::-1] for n, reason in track.damaged.items()}
         self.frames[:, list(self.damaged)] = 0
@@ -101,6 +103,17 @@ class Corpus:
                         partial(_rows_at, track, kind), groups, max(self._workers, scanning_threads())
                     )
                     yield FingerprintedRows((size, track.feature.dim), np.concatenate(list(rows)))
+
+    def _refuse_drift(self) -> None:
+        """Rates that differ by little, as 44.1 and 48 kHz do, would pass for lengths that nearly agree."""
+        sounds = [track for track in self.tracks if track.feature.is_audio and track.rate]
+        for first, other in pairwise(sounds):
+            if first.rate * first.feature.resolution != other.rate * other.feature.resolution:
+                raise DataError(
+                    f"{first.recordings.describe(0)} is at {first.rate} Hz and {other.recordings.describe(0)} at "
+                    f"{other.rate} Hz, so they would drift apart. Set sample_rate, or give each Feature a resolution "
+                    "that makes up for its rate."
+                )
 
     def _is_worth_packing(self, options: Reading) -> bool:
         """Whether there is anything to pack, and `setup` is not about to fail."""
