@@ -108,6 +108,7 @@ class Recipe:
             "max_length": self.lengths.most,
             "mono": self.mono or None,
             "crop": self.variation.crop,
+            "short": "repeat" if self.variation.repeats else "pad",
             "speeds": self.variation.speeds,
             "frontend": self.frontend,
         }

@@ -121,3 +121,9 @@ def test_a_state_that_has_its_speeds_only_among_its_settings(corpus):
     first, state = job(corpus, 1, {"max_batch_steps": 300, "speeds": (0.7, 1.0)}, steps=5)
     del state["stream"]["variation"]
     assert counts(first) + counts(job(corpus, 1, {"max_batch_steps": 300}, state)[0]) == Counter(range(COUNT))
+
+
+def test_resuming_with_another_way_to_fill_a_crop_is_reported(corpus):
+    _, state = job(corpus, 1, {"crop": 40, "batch_size": 3}, steps=1)
+    with pytest.warns(UserWarning, match="short was 'pad' and is now 'repeat'"):
+        job(corpus, 1, {"crop": 40, "batch_size": 3, "short": "repeat"}, state, steps=1)
