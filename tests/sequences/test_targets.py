@@ -168,6 +168,16 @@ def test_speechbrains_segments_in_samples(name):
     assert (batch["name"], batch["text"], batch["speaker"]) == (["one"], ["a b"], ["x"])
 
 
+def test_speechbrains_chunks_may_state_the_duration_of_their_whole_file():
+    long = np.resize(RAMP, 20 * 8000)
+    table = "ID,duration,wav,start,stop,spk_id\na,20.0,long.wav,0,24000,x\nb,20.0,long.wav,24001,48001,x\n"
+    write_files(Path(), {"long.wav": encoded(long), "m.csv": table})
+    assert values(whole(SequenceDataModule(train="m.csv"))) == [[long[:24000].tolist()], [long[24001:48001].tolist()]]
+    write_files(Path(), {"ms.csv": "ID,duration,wav,start,stop\na,5.0,long.wav,1000,6000\n"})
+    with pytest.raises(DataError, match="has the column 'start'"):
+        SequenceDataModule(train="ms.csv").setup()
+
+
 def test_speechbrains_segments_in_seconds_must_be_named():
     write_files(Path(), {"m.json": json.dumps({"one": SEGMENT | {"start": 0.25, "stop": 0.75}})})
     with pytest.raises(DataError, match="has the column 'start'"):
@@ -214,6 +224,53 @@ def test_windows_that_share_a_supervision():
     batch = whole(SequenceDataModule(train="cuts.jsonl", columns={"text": None}))
     assert values(batch) == [ramps(1000, 2000, 0), ramps(2000, 4000, 0), ramps(4000, 5000, 0)]
     assert batch["name"] == ["w-0", "w-1", "w-2"] and batch["speaker"] == ["x"] * 3
+
+
+def stereo(offset):
+    path = f"stereo-{offset}.wav"
+    write_files(Path(), {path: encoded(np.stack([RAMP + offset, RAMP + offset + 1], 1))})
+    return recording(path) | {"sources": [{"type": "file", "channels": [0, 1], "source": path}]}
+
+
+@pytest.mark.parametrize("duration", [0.5, 1.0])
+def test_channels_that_share_a_supervision_are_all_read(duration):
+    said = {"id": "said", "start": 0, "duration": 0.5, "text": "two words"}
+    cuts = [cut(f"c-{n}", 0, duration, [said | {"channel": n}], recording=stereo(0), channel=n) for n in range(2)]
+    batch = whole(SequenceDataModule(train=write_files(Path(), {"cuts.jsonl": lines(cuts)}) / "cuts.jsonl"))
+    assert values(batch) == [ramps(0, 4000, 0), ramps(0, 4000, 1)] and batch["name"] == ["said", "said:1"]
+
+
+def test_lhotses_marks_on_a_target_are_followed_or_refused():
+    def batch(**custom):
+        write_files(Path(), {"cuts.jsonl": lines([cut("u", 0.25, 0.125, recording=stereo(0), custom=custom)])})
+        return whole(SequenceDataModule(train="cuts.jsonl", columns={"output": "x"}))
+
+    assert values(batch(x=stereo(5), x_channel_selector=[0]), "output") == [ramps(2000, 3000, 5)]
+    files = [{"type": "file", "channels": [n], "source": f"s{n + 1}/a.wav"} for n in range(2)]
+    assert values(batch(x=stereo(5) | {"sources": files}, x_channel_selector=1), "output") == [ramps(2000, 3000, 2)]
+    with pytest.raises(DataError, match="selects other channels"):
+        batch(x=stereo(5), x_channel_selector=[1])
+    with pytest.raises(DataError, match="marks 'x' as unaligned"):
+        batch(x=recording("s1/a.wav"), x_unaligned=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"train": "m.csv", "columns": {"output": "x"}},
+        {"train": "cuts.jsonl", "columns": {"output": "x"}},
+        {"train": "mix", "outputs": [Feature("fast", ".wav")]},
+    ],
+)
+def test_a_target_at_another_rate_does_not_drift(options):
+    fast = np.arange(8400, dtype=np.int16)
+    cuts = [cut("u", 0, 1.0, custom={"x": recording("fast/a.wav", 8400)})]
+    files = {"m.csv": "path,x\nmix/a.wav,fast/a.wav", "cuts.jsonl": lines(cuts)}
+    write_files(Path(), files | {"fast/a.wav": encoded(fast, rate=8400)})
+    with pytest.raises(DataError, match="8000 Hz .* 8400 Hz, so they would drift apart. Set sample_rate"):
+        SequenceDataModule(**options).setup()
+    batch = whole(SequenceDataModule(**options, sample_rate=8400))
+    assert values(batch, "output") == [[fast.tolist()]] and batch["input_length"].tolist() == [8400]
 
 
 @pytest.mark.parametrize("trusted", [False, True])

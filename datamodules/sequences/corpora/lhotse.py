@@ -14,7 +14,7 @@ from feedline.layouts.schema import Request
 from feedline.layouts.stretches import ALL_CHANNELS, MOST_SECONDS, Rule
 from feedline.storage.entries import Entry
 
-VERSION = 2
+VERSION = 3
 """Of the rows that are made of a manifest, which a large one keeps in the cache."""
 
 Item = dict[str, Any]
@@ -87,13 +87,15 @@ def _of_cuts(file: Entry, keys: Keys, request: Request, notes: Notes) -> Iterato
     """Windows share supervisions. One with a transcript is read whole and once, as the text fits no part of it."""
     text_at = request.keys.index("text") if "text" in request.keys else None
     seen: set[int] = set()
+    first_channels: dict[str, int] = {}
     for line, cut in objects_in(file):
         supervisions = cut.get("supervisions")
         listed = supervisions if isinstance(supervisions, list) and supervisions else [cut]
         for item in listed:
             try:
-                row = _row(line, item, keys, *_place_in_cut(cut, item, len(listed) > 1))
-                paths = {key: _target_of(cut, request.columns[key]) for key in request.schema.other_files}
+                place = _place_in_cut(cut, item, len(listed) > 1)
+                row = _with_targets_of(cut, _row(line, item, keys, *place), request)
+                row = _named_by_channel(row, place, first_channels)
             except _Refusal as refusal:
                 row = refusal.row(line, item if isinstance(item, dict) else cut)
                 yield with_targets(row, dict.fromkeys(request.schema.other_files), request)
@@ -101,23 +103,33 @@ def _of_cuts(file: Entry, keys: Keys, request: Request, notes: Notes) -> Iterato
             start, duration = _times(cut)
             first, last = max(start, row.start), min(start + duration, row.start + row.duration)
             is_part = last - first < row.duration - 2 * _SLACK_SECONDS
-            if is_part and (text_at is None or not row.cells[text_at]):
-                if last - first <= _SLACK_SECONDS:
-                    continue
-                name = f"{cut.get('id')}/{row.name}" if len(listed) > 1 else str(cut.get("id"))
-                row = row._replace(name=name, start=first, duration=last - first)
-            elif is_part or row.duration < duration - _SLACK_SECONDS:  # other windows may hold it too
-                if is_part and not notes.warnings:
-                    notes.warnings.append(
-                        f"Cuts of {file}, such as on line {line:,}, hold only a part of a supervision. Each "
-                        "supervision is read whole and once, so that its text fits. For the cuts, set "
-                        "columns={'text': None}."
-                    )
+            has_text = text_at is not None and bool(row.cells[text_at])
+            if is_part and not has_text:
+                if last - first > _SLACK_SECONDS:
+                    name = f"{cut.get('id')}/{row.name}" if len(listed) > 1 else str(cut.get("id"))
+                    yield row._replace(name=name, start=first, duration=last - first)
+                continue
+            if is_part and not notes.warnings:
+                notes.warnings.append(
+                    f"Cuts of {file}, such as on line {line:,}, hold only a part of a supervision. Each supervision is "
+                    "read whole and once, so that its text fits. For the cuts, set columns={'text': None}."
+                )
+            may_be_shared = is_part or row.duration < duration - _SLACK_SECONDS
+            if may_be_shared:
                 identity = hash((row.name, row.path, round(row.start, 5), row.duration))
                 if identity in seen:
                     continue
                 seen.add(identity)
-            yield with_targets(row, paths, request)
+            yield row
+
+
+def _named_by_channel(row: Row, place: _Place, first_channels: dict[str, int]) -> Row:
+    """lhotse's `to_mono` gives a supervision to each channel under one id. All but the first get their number."""
+    if type(place.channels) is not int or len(_channels_of(place.recording)) == 1:
+        return row
+    if first_channels.setdefault(row.name, place.channels) == place.channels:
+        return row
+    return row._replace(name=f"{row.name}:{place.channels}")
 
 
 def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> _Place:
@@ -139,12 +151,33 @@ def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> _Place:
     return _Place(recording, start, length, item.get("channel", channels) if is_one_of_several else channels)
 
 
-def _target_of(cut: Item, name: str) -> str | None:
-    """The file of a recording among the cut's custom fields, such as "target_recording"."""
-    match cut.get("custom"):
-        case dict(custom) if type(custom.get(name)) is dict and not custom[name].get("transforms"):
-            return _source_of(custom[name], _channels_of(custom[name]))[0]
-    return None
+def _with_targets_of(cut: Item, row: Row, request: Request) -> Row:
+    """The row with the files of recordings among the cut's custom fields, such as "target_recording"."""
+    custom = cut["custom"] if type(cut.get("custom")) is dict else {}
+    paths: dict[str, str | None] = dict.fromkeys(request.schema.other_files)
+    for key in paths:
+        name = request.columns[key]
+        target = custom.get(name)
+        if type(target) is not dict or target.get("transforms"):
+            continue
+        if custom.get(f"{name}_unaligned"):
+            raise _Refusal(f"marks {name!r} as unaligned, but an output shares its input's time. Leave it out")
+        paths[key] = _target_file(target, custom.get(f"{name}_channel_selector"), row.channel)
+        if target.get("sampling_rate") != row.rate:  # or the target would be resampled to the input's rate, unasked
+            row = row._replace(rate=0)
+    return with_targets(row, paths, request)
+
+
+def _target_file(target: Item, selector: Any, input_channel: int) -> str:
+    """Of a file with several channels, those of the input are read, so a selector may name no others."""
+    if selector is None:
+        return _source_of(target, _channels_of(target))[0]
+    wanted = selector if type(selector) is list else [selector]
+    path, channel = _source_of(target, wanted)
+    is_mono_file = channel == ALL_CHANNELS and len(wanted) == 1
+    if channel != input_channel and not is_mono_file:
+        raise _Refusal(f"selects other channels of its target, {wanted}, than of its input. Save them as a file")
+    return path
 
 
 def _channels_of(recording: Item) -> list[Any]:

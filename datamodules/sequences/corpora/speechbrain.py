@@ -49,6 +49,8 @@ _USUAL = {
     "speaker": ("spk_id", "speaker", "spk", "speaker_id"),
 }
 _LEAST_RATE = 4000
+_OTHER_UNITS = (100, 1000)
+"""Frames and milliseconds in a second."""
 _MOST_SAMPLES = 2**40
 _RATE_OF_UNREAD_FILES = 16_000
 
@@ -125,12 +127,19 @@ def open_speechbrain(file: Entry, request: Request, *, has_inputs: bool) -> Reco
 
 
 def _counts_samples(entry: Item, request: Request) -> bool:
-    """Some recipes give `start` and `stop` in seconds. The entry's duration tells which."""
+    """Some recipes give `start` and `stop` in seconds. The entry's duration tells which.
+
+    It may be that of the whole file, as VoxCeleb's is, so any span that cannot be seconds may count samples.
+    """
     if "start" in request.columns:
         return False
     start, stop = _whole_number(entry.get("start")), _whole_number(entry.get("stop"))
     duration = seconds(entry.get("duration"))
-    return start is not None and stop is not None and 0 < duration * _LEAST_RATE <= stop - start
+    if start is None or stop is None or not duration > 0:
+        return False
+    per_second = (stop - start) / duration
+    is_other_unit = any(math.isclose(per_second, unit, rel_tol=0.02) for unit in _OTHER_UNITS)
+    return per_second >= _LEAST_RATE or (stop - start >= _LEAST_RATE and per_second > 2 and not is_other_unit)
 
 
 def _whole_number(value: Any) -> int | None:
