@@ -136,9 +136,8 @@ class SequenceDataset(BatchDataset):
         return len(self.segments)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
-        if self._damaged:
-            for index in self._damaged.keys() & indices.tolist():
-                raise DataError(self._damaged[index])
+        if self._damaged and (damaged := self._damaged.keys() & indices.tolist()):
+            raise DataError(self._damaged[min(damaged)])
         plan, stages = self._plan(indices, draws), self._stages(draws is not None)
         others = self._others(indices, plan.windows)
         if self._only_copies(training=draws is not None):
@@ -162,7 +161,7 @@ class SequenceDataset(BatchDataset):
         return [*tokenizers, *self.recipe.augment, *self.recipe.eval_augment]
 
     def prepare_for_workers(self) -> None:
-        """Or each would load the front end's kernels for itself."""
+        """Loads the front end's kernels once, or each worker would for itself."""
         if self.recipe.frontend:
             self.recipe.frontend.features(np.zeros(1, np.float32), self.form.rate)
 
@@ -224,9 +223,9 @@ class SequenceDataset(BatchDataset):
         pack, utterances = self.corpus.pack, self.segments[indices, 0]
         if pack is None:
             return [span for track in self.corpus.tracks for each in utterances.tolist() for span in track.spans(each)]
-        return (
-            [] if len(self.segments) > pack.size or self.recipe.variation.crop else pack.spans(utterances, pack.columns)
-        )
+        if len(self.segments) > pack.size or self.recipe.variation.crop:
+            return []
+        return pack.spans(utterances, pack.columns)
 
     def read_in_blocks(self) -> Blocks | None:
         """Whether or not there is a pack, which must not change the order."""
@@ -299,7 +298,8 @@ class SequenceDataset(BatchDataset):
 
 def _side(key: str, corpus: Corpus, numbers: range) -> Side:
     dims = np.cumsum([0, *(corpus.features[number].dim for number in numbers)]).tolist()
-    return Side(key, corpus.features[numbers[0]].resolution, dims[-1], dict(zip(numbers, dims, strict=False)))
+    first_dims = dict(zip(numbers, dims[:-1], strict=True))
+    return Side(key, corpus.features[numbers[0]].resolution, dims[-1], first_dims)
 
 
 def _terms(stored: np.dtype, statistics: Statistics) -> np.ndarray:

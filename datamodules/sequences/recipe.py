@@ -60,9 +60,9 @@ class Recipe:
     has_budget: bool
 
     def __post_init__(self) -> None:
-        resolutions = sorted(side[0].resolution if side else 1 for side in (self.inputs, self.outputs))
-        if resolutions[1] % resolutions[0]:
-            raise ConfigError(f"Of the resolutions of inputs and outputs, {resolutions}, one must divide the other.")
+        fine, coarse = sorted(side[0].resolution if side else 1 for side in (self.inputs, self.outputs))
+        if coarse % fine:
+            raise ConfigError(f"Of the resolutions of inputs and outputs, {[fine, coarse]}, one must divide the other.")
         if self.sample_rate is not None and not LEAST_SAMPLE_RATE <= self.sample_rate <= MOST_SAMPLE_RATE:
             raise ConfigError(
                 f"sample_rate is in Hz, from {LEAST_SAMPLE_RATE} to the limit of {MOST_SAMPLE_RATE:,}, but is "

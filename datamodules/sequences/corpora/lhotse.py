@@ -144,7 +144,8 @@ def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> _Place:
     if item is cut:
         return _Place(recording, start, duration, channels)
     later, length = _times(item)
-    if abs(later) > _SLACK_SECONDS or later > 0:
+    is_rounding = -_SLACK_SECONDS <= later < 0
+    if not is_rounding:
         start += later
     if -_SLACK_SECONDS < start < 0:
         start = 0
@@ -243,6 +244,7 @@ def _field(item: Any, key: str, kind: type) -> Any:
 def _times(item: Any) -> tuple[float, float]:
     times: Any = (item.get("start"), item.get("duration")) if type(item) is dict else (None, None)
     start, duration = times
-    if type(start) in _NUMBERS and type(duration) in _NUMBERS and abs(start) < MOST_SECONDS > duration > 0:
+    are_numbers = type(start) in _NUMBERS and type(duration) in _NUMBERS
+    if are_numbers and abs(start) < MOST_SECONDS and 0 < duration < MOST_SECONDS:
         return times
     raise _Refusal("is not as lhotse writes it, in its start or its duration. Write the manifest again")
