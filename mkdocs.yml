@@ -54,6 +54,18 @@ nav:
       - reference/callbacks.md
       - reference/batches.md
       - reference/extending.md
+  - Formats and rules:
+      - reference/sources.md
+      - reference/images.md
+      - reference/detection.md
+      - reference/video.md
+      - reference/speech.md
+      - reference/text.md
+      - reference/robots.md
+      - reference/shapes.md
+      - reference/storage.md
+      - reference/training.md
+      - reference/faults.md
   - Extending:
       - extending.md
       - development.md

@@ -49,8 +49,9 @@ def names_imported_by(block):
 
 def read_manual(root):
     """Reads the checkout at `root`, which must be the one that is imported."""
-    pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
-    texts = {page.name: page.read_text(encoding="utf-8") for page in pages if page.name != "development.md"}
+    pages = [root / "README.md", *sorted(root.glob("docs/**/*.md"))]
+    pages.remove(root / "docs/development.md")
+    texts = {page.relative_to(root).as_posix().removeprefix("docs/"): page.read_text("utf-8") for page in pages}
     programs = {name: re.findall(r"(?s)```python\n(.*?)```", text) for name, text in texts.items()}
     fragments = [block for text in texts.values() for block in re.findall(r"(?s)```py\n(.*?)```", text)]
 
