@@ -91,6 +91,7 @@ plugins:
           options:
             docstring_options: {warn_unknown_params: false}
             docstring_section_style: list
+            extensions: [docs/group_arguments.py]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

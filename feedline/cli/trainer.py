@@ -19,6 +19,7 @@ from feedline.callbacks import GracefulStop, PredictionWriter
 from feedline.cli import named_runs
 from feedline.cli.best_checkpoint import SameCheckpoint
 from feedline.cli.configs import Parser, constructor_errors, prepared
+from feedline.cli.data_help import data_help
 from feedline.cli.evaluation import Evaluation
 from feedline.cli.given_paths import put_paths
 from feedline.cli.last_checkpoint import LastCheckpoint
@@ -35,6 +36,10 @@ from feedline.util.run_folder import logger_folder, run_folder
 
 
 def run(command: str, arguments: list[str]) -> None:
+    asked_help = data_help(arguments)
+    if asked_help:
+        print(asked_help)
+        return
     started_by_caller = wandb.run is not None
     if holds_keys(arguments):
         os.environ["WANDB_X_DISABLE_META"] = "true"  # or W&B would record the command line

@@ -9,10 +9,12 @@ import torch
 import wandb
 import yaml
 
+from feedline import datamodules
 from feedline.cli import main
 from feedline.cli.demo import write_digits
 from feedline.datamodules import CIFAR10DataModule
 from support.lmdbs import random_images, write_datums
+from support.manual import arguments_of
 from support.wandb_runs import history
 
 QUIET = ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
@@ -49,7 +51,7 @@ def test_the_cifar10_config_through_every_command(cifar, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_classes_are_found_by_name_alone():
-    command = [sys.executable, "-m", "feedline", "fit", "--data.help", "LMDBDataModule"]
+    command = [sys.executable, "-m", "feedline", "fit", "--data", "LMDBDataModule", "--print_config"]
     assert "stored_order" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
@@ -120,6 +122,15 @@ def test_a_misspelling_gets_one_line_with_the_nearest_name(cifar, capsys, mistak
     with pytest.raises(SystemExit, match="2"):
         main(["fit", *cifar, mistake])
     assert capsys.readouterr().err == f"feedline fit: error: {line}\n"
+
+
+@pytest.mark.parametrize("name", [name for name in datamodules.__all__ if name.endswith("DataModule")])
+def test_a_datamodules_help_has_each_argument_once_under_its_purpose(name, capsys):
+    assert main(["fit", f"--data.help={name}"]) == 0
+    text = capsys.readouterr().out
+    listed = re.findall(r"(?m)^  --data\.(\w+)", text)
+    assert sorted(listed) == sorted(arguments_of(getattr(datamodules, name))["defaults"])
+    assert "--data.batch_size (default: " in text.partition("\nBatches:\n")[2].partition("\n\n")[0]
 
 
 def test_the_help_is_short_and_says_where_the_rest_is(capsys):
