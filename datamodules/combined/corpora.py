@@ -22,7 +22,7 @@ class Corpora(BatchDataset):
     """Splits end to end.
 
     Args:
-        joiners: By whether they are for training.
+        joiners: What joins the modules' batches, by whether they are for training.
     """
 
     def __init__(self, parts: list[Part], joiners: dict[bool, Joiner]) -> None:

@@ -69,14 +69,14 @@ class DetectionDataModule(DataModule):
         mirrored_keypoints: Each keypoint's counterpart in a mirror, where the annotations do not tell.
         augment: For each training sample, before padding and normalising: a transform of torchvision v2 or
             albumentations, a `WholeSample`, a function of a Pillow image that moves no pixels, or a list of these.
-        eval_augment: Likewise, outside training.
+        eval_augment: The same as `augment`, outside training.
         mean: A number, one for each channel, "imagenet" or "compute". A pixel on 0-255 becomes `(pixel - mean) / std`,
             and the padding is 0.
         std: Like `mean`. 255 gives the range that torchvision's detectors take.
         pixel_range: 1 takes `mean` and `std` to be for pixels on 0-1, as in torchvision.
         dtype: "uint8" gives the pixels unnormalised.
         exif: Turn images upright by their EXIF orientation, as annotation tools show them.
-        box_format: That of a table's boxes, where their numbers leave it open.
+        box_format: The format of a table's boxes, where their numbers leave it open.
     """
 
     batch_settings = (*DataModule.batch_settings, "mean", "std", "pixel_range", "dtype", "exif")

@@ -53,7 +53,7 @@ class EpisodeDataModule(DataModule):
         taskvars: Such as ["pick_up_cup+0"] or [("pick_up_cup", 0)]. By default every folder.
         instructions: Embedded phrasings as {task: {variation: [phrasings, tokens, width]}}, or a pickle or an LMDB.
         instruction_texts: Their words for previews, as {task: {variation: [text of each phrasing]}}.
-        cameras: In the order wanted. None gives all, in their stored order.
+        cameras: The cameras to serve, in order. None gives all, in their stored order.
         max_episode_length: L. By default the longest episode of the source.
         max_episodes_per_taskvar: Keep this many of the lowest numbers, in each root.
         rescale: The least and most zoom of a training episode, or None for no augmentation.

@@ -94,7 +94,7 @@ class ImageDataModule(DataModule):
         crop_schedule: {step: crop}, the training crop from each batch on.
         augment: For each training sample, after the crop and before normalising: a function of a Pillow image, a
             transform of torchvision or albumentations, a `WholeSample`, or a list of these.
-        eval_augment: Likewise, outside training.
+        eval_augment: The same as `augment`, outside training.
         erase: The probability that a training image has a random box erased.
         views: Train on this many crops of each image, as [B, views, C, H, W].
         stored_order: The colour order of raw records and mean files. RGB if unset, unless the keys suggest BGR.

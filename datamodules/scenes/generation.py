@@ -52,7 +52,7 @@ def generate_scenes(
 
     Args:
         objects: A number or (least, most): of a scene, of a Parts query, or of look-alikes.
-        max_rotation: In multiples of pi.
+        max_rotation: The largest rotation, in multiples of pi.
         reference_seed: Fixes Identification's hidden scene. Sets that belong together share it and differ in `seed`.
     """
     one_of("task", task, TASKS)

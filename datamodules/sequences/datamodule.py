@@ -71,7 +71,7 @@ class SequenceDataModule(DataModule):
         columns: {key: stored name} for "audio", "text", "speaker", "label" or a key of your own. "output" takes one or
             a list for target audio. A table's segments take "channel", and "start" with "end" or "duration" in seconds.
         inputs: Features joined along D. By default the corpus's own audio.
-        outputs: Likewise.
+        outputs: The features to serve as `output`, given as `inputs` are.
         labels: An ASVspoof protocol, a table, a list of these, or a regular expression whose group is the class.
         label_column: The title of the table's label column or its number from 0, where that is not plain.
         segment_length: Split utterances into segments of this many time steps, and a remainder.
@@ -88,7 +88,7 @@ class SequenceDataModule(DataModule):
         frontend: `LogMel(...)` makes `input` the features of the sound.
         augment: For each training sample: `Reverb`, `AddNoise`, `SpecAugment`, a function of the input, a
             `WholeSample`, or a list of these. Outputs stay as they are.
-        eval_augment: Likewise, outside training.
+        eval_augment: The same as `augment`, outside training.
         tokenizer: A Hugging Face tokenizer's name or folder, a function from text to ids, "characters" for those of
             the training split, or a list of characters.
     """

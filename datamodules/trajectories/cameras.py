@@ -100,7 +100,7 @@ class Augmentation:
     """One of `augment` and `eval_augment`, for batches whose pictures are bytes.
 
     Args:
-        dtype: Of the pictures that it gives.
+        dtype: The type of the pictures that it gives.
     """
 
     def __init__(self, argument: str, given: Any, layouts: Mapping[str, Layout], dtype: str) -> None:

@@ -93,8 +93,8 @@ class TrajectoryDataModule(DataModule):
         augment: For each camera of a training sample, after cropping and before normalising, with one draw for its
             whole window: a function of a Pillow image, a torchvision or albumentations transform, a `WholeSample`, or a
             list of these.
-        eval_augment: Likewise, outside training.
-        dtype: Of pictures: "float32" on 0 to 1, or "uint8".
+        eval_augment: The same as `augment`, outside training.
+        dtype: The type of pictures: "float32" on 0 to 1, or "uint8".
         mix_unlike: Serve sets as they are stored, although they order the same joints differently, or a window
             spans their different frame rates.
         missing_chunks: "fill" says that a Zarr set leaves out the chunks that hold only its fill value. Otherwise a

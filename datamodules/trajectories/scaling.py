@@ -19,7 +19,7 @@ def without_noise(parts: Mapping[str, np.ndarray], sizes: np.ndarray | float = 0
     """float64 statistics in which a number that moves only by rounding has no spread.
 
     Args:
-        sizes: Those of the values that the numbers were computed from, where they are larger.
+        sizes: The sizes of the values that the numbers were computed from, where they are larger.
     """
     sizes = np.maximum(np.abs(list(parts.values())).max(0), sizes)
     # A number near 0 carries the rounding of the larger ones beside it, as in a quaternion.

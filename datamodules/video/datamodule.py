@@ -48,7 +48,7 @@ class VideoDataModule(DataModule):
         test: A source, or {name: source}.
         predict: A source, or {name: source}.
         video_root: The folder of the videos that a list or a table names, or {split: folder}.
-        frames: Of a clip.
+        frames: The number of frames in a clip.
         stride: Take every nth frame. By default every one.
         fps: Take the frames that are shown at this rate instead, whatever a video's own is.
         eval_clips: The evenly spaced clips of each video outside training, from its start to its end. Above 1,
@@ -67,7 +67,7 @@ class VideoDataModule(DataModule):
         crop_aspect: That box's least and most width over height.
         augment: For each training clip, after the crop and before normalising: a transform of torchvision or
             albumentations, a function of a Pillow image, a `WholeSample`, or a list of these.
-        eval_augment: Likewise, outside training.
+        eval_augment: The same as `augment`, outside training.
         mean: A number, one for each channel, "imagenet" or "compute". A pixel on 0-255 becomes
             `(pixel - mean) * scale / std`.
         std: Like `mean`.

@@ -94,7 +94,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         bucket: Train on batches of samples with similar lengths, as the field "length" gives them.
         max_batch_steps: Bucket, and fill each batch up to this many samples times the length of its longest, in place
             of `batch_size`.
-        max_batch_seconds: The same in seconds, padding included.
+        max_batch_seconds: The budget of `max_batch_steps` in seconds, padding included.
         drop_last: Leave out the short last batch of each training epoch.
         seed: The random seed for order and augmentation. None follows `seed_everything`, else 0, and is
             restored on resume.
@@ -116,7 +116,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
             `skipped`. Later damage, and any failed read, still raises.
         transform: For training batches: a function of the batch, or of the batch and a generator, that returns
             the batch; a torchvision transform; or a list of these.
-        eval_transform: Likewise, outside training.
+        eval_transform: The same as `transform`, outside training.
         as_tuple: Keys to yield as a tuple: ["image", "label"] suits a model written as `x, y = batch`.
         device: Where loaders deliver batches. By default the Trainer's GPU if it has one, else the CPU. It is not saved
             in checkpoints.

@@ -16,7 +16,7 @@ class Stages:
     """A function gets the stored values, or the features if it follows a `SpecAugment` in the list.
 
     Args:
-        form: For the stored values.
+        form: How the stored values are handed to transforms.
     """
 
     def __init__(self, argument: str, transforms: list[Any], form: Signals, *, has_frontend: bool) -> None:

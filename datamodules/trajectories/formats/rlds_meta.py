@@ -124,7 +124,7 @@ def _leaves(stored: Any, path: str, lengths: tuple[int, ...] = ()) -> Iterator[t
     """The features at and below this one, by their paths.
 
     Args:
-        lengths: Of the sequences around it, apart from the steps. -1 stands for any.
+        lengths: The lengths of the sequences around it, apart from the steps. -1 stands for any.
     """
     if path.count("/") + len(lengths) > _MOST_DEPTH:
         raise UnsupportedError(f"its features pass the limit of {_MOST_DEPTH} nested levels")
