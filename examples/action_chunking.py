@@ -57,7 +57,8 @@ class ChunkPolicy(LightningModule):
 
     def guess(self, batch: dict[str, Any]) -> Tensor:
         states, actions = batch[self.state_key], batch[self.action_key]
-        if (steps := (states.shape[1], actions.shape[1])) != (self.history, self.horizon):
+        steps = (states.shape[1], actions.shape[1])
+        if steps != (self.history, self.horizon):
             raise ConfigError("For these windows, set the model's history={} and horizon={}.".format(*steps))
         return self(states).view_as(actions)
 

@@ -129,7 +129,8 @@ class Entries:
         if not isinstance(field, Tensor | Ragged):
             return Items(len(self.phases), self.device)
         rows, is_dense = rows_of(field), isinstance(field, Tensor)
-        empty = empty_rows((len(self.phases) * is_dense, *rows.shape[1:]), rows.dtype, self.device)
+        slots = len(self.phases) if is_dense else 0
+        empty = empty_rows((slots, *rows.shape[1:]), rows.dtype, self.device)
         return Dense(empty) if is_dense else Sets(empty, len(self.phases))
 
     def _check_memory(self, batch: Batch) -> None:

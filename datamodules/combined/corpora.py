@@ -71,7 +71,7 @@ class Corpora(BatchDataset):
         return [code for part in self.parts for code in part.user_code()]
 
     def image_keys(self, training: bool) -> Any:
-        found = [keys for dataset in self._datasets if (keys := dataset.image_keys(training))]
+        found = filter(None, (dataset.image_keys(training) for dataset in self._datasets))
         return max(found, key=lambda keys: len(keys.targets.keys), default=None)
 
     def spans(self, indices: np.ndarray) -> Iterator[Span]:

@@ -55,7 +55,9 @@ def torchvision_pipeline(settings: Settings) -> list[Step] | None:
     """
     if not _suits_torchvision(settings):
         return None
-    pipeline = [_call("RGB" if settings["channels"] == 3 else "Grayscale")] if settings["channels"] else []
+    pipeline = []
+    if settings["channels"]:
+        pipeline.append(_call("RGB" if settings["channels"] == 3 else "Grayscale"))
     resize, size = settings["resize"], _output_size(settings)
     if resize:
         target = resize[0] if settings["keep_aspect"] else resize

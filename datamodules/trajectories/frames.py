@@ -210,7 +210,8 @@ class Frames:
         )
         owners = self._locate(np.array([piece.start for piece in pieces]))[0]
         self.damaged |= {int(owners[piece]): reason for piece, reason in reversed(self.pack.damaged.items())}
-        if column := next(iter(self.pack.columns.values()), None):
+        column = next(iter(self.pack.columns.values()), None)
+        if column:
             self.pack_starts = column.offsets[owners.searchsorted(np.arange(len(self.episodes)))]
 
     def _pieces(self) -> list[range]:
@@ -222,7 +223,8 @@ class Frames:
         return {self._columns[name]: self.decode(name, np.array(rows)) for name in self._large}
 
     def _check(self, pieces: list[range], chosen: range) -> dict[int, str]:
-        found = result_or_damage(self._decode_piece, rows := pieces[chosen[0]])
+        rows = pieces[chosen[0]]
+        found = result_or_damage(self._decode_piece, rows)
         return {int(self._locate(np.array(rows[:1]))[0][0]): str(found)} if isinstance(found, DataError) else {}
 
     def _source(self, keys: dict[str, Key]) -> list[Any]:

@@ -76,7 +76,8 @@ class PlainParser(argparse.ArgumentParser):
 
 def _exit_with(parser: argparse.ArgumentParser, message: str) -> NoReturn:
     problem = without_keys(in_short(message, flags_of(parser)))
-    if shown := re.search(r"storage_options(?!=None|: null)", problem):  # what follows may be its value
+    shown = re.search(r"storage_options(?!=None|: null)", problem)  # what follows may be its value
+    if shown:
         problem = f"{problem[: shown.end()]} … (it takes a mapping, such as '{{anon: true}}')"
     parser.exit(2, f"{parser.prog.replace(' [options]', '')}: error: {problem}\n")
 
@@ -159,7 +160,8 @@ def _find_config(name: str) -> str:
     """A user's file wins over a shipped config of the same name. A folder, such as ./cifar10, does not."""
     if (os.path.exists(name) and not os.path.isdir(name)) or name == "-" or name.startswith("{"):
         return name
-    if name not in (shipped := shipped_configs()):
+    shipped = shipped_configs()
+    if name not in shipped:
         raise ConfigError(
             f"There is no config file {name}. Give a YAML file, or a shipped config: {', '.join(shipped)}."
         )

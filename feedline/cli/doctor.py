@@ -35,7 +35,8 @@ def run(command: str, arguments: list[str]) -> None:
 
     _print("Versions", _versions())
     _print("Devices", _devices())
-    _print("Kernels", kernels := _kernels())
+    kernels = _kernels()
+    _print("Kernels", kernels)
     if kernels["a trial"] != "right":
         raise FeedlineError("A kernel gives wrong values on this machine. Please report the lines above.")
     if not config.get("data"):
@@ -44,7 +45,8 @@ def run(command: str, arguments: list[str]) -> None:
     data = datamodule_from(parser, config)
     results = dict(_compared(data))
     _print("First batches", {name: result for name, (result, _) in results.items()} or {"none": "there is no GPU"})
-    if failed := sum(not sound for _, sound in results.values()):
+    failed = sum(not sound for _, sound in results.values())
+    if failed:
         raise FeedlineError(f"{failed} route(s) failed. Training would avoid them. Please report the lines above.")
 
 

@@ -38,7 +38,8 @@ def _add_command(commands: Any, name: str, output: str, write: Any, **keywords: 
 
 def _add_task(commands: Any, task: str) -> None:
     def write(output: Path, **options: Any) -> str:
-        write_scenes(output, scenes := generate_scenes(task, **options))
+        scenes = generate_scenes(task, **options)
+        write_scenes(output, scenes)
         return f"{scenes.examples:,} examples"
 
     add = _add_command(commands, task, "a new file: JSON if it ends in .json, else sectioned text", write)
@@ -52,7 +53,8 @@ def _add_task(commands: Any, task: str) -> None:
 
 def _add_configurations(commands: Any) -> None:
     def write(output: Path, **options: Any) -> str:
-        write_scenes(output, configurations := generate_configurations(**options))
+        configurations = generate_configurations(**options)
+        write_scenes(output, configurations)
         return f"{len(configurations.ids):,} scenes"
 
     add = _add_command(commands, "configurations", "a new configuration list", write)

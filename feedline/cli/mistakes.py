@@ -31,20 +31,23 @@ def flags_of(parser: argparse.ArgumentParser) -> list[str]:
 
 def in_short(message: str, flags: list[str]) -> str:
     place = ".".join(dict.fromkeys(_KEY.findall(message)))
-    if found := _UNKNOWN_FLAG.search(message):
+    found = _UNKNOWN_FLAG.search(message)
+    if found:
         name = found[1].lstrip("-")
         flags = [*flags, *(f"data.{option}" for option in _options_of("feedline.datamodule.DataModule"))]
         whole_names = [flag for flag in flags if flag.rpartition(".")[2] == name]
         return f"There is no option {found[1]}.{_suggestion(name, whole_names or flags, '--', bool(whole_names))}"
     if re.search(r"unrecognized arguments:.*@", message, re.IGNORECASE):  # the rest of a password, cut at a space
         return "A word with an @ belongs to no option. Put quotes around a URL that holds a space."
-    if found := _UNKNOWN_OPTION.search(message):
+    found = _UNKNOWN_OPTION.search(message)
+    if found:
         name, classes = found[1] or found[2], _CLASS.findall(message[: found.start()])
         if not classes:
             return f"There is no option {name!r}.{_suggestion(name, flags)}"
         owner = classes[-1]
         return f"{owner.rpartition('.')[2]} has no option {name!r}.{_suggestion(name, _options_of(owner))}"
-    if found := _UNKNOWN_CLASS.search(message):
+    found = _UNKNOWN_CLASS.search(message)
+    if found:
         classes = [
             each.__name__ for base in (LightningModule, LightningDataModule, Callback, Logger) for each in _below(base)
         ]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from types import NoneType
@@ -74,7 +74,9 @@ def labels_from(
 def _distinct(cells: Sequence[Any], origin: object, *, has_lists: bool) -> tuple[list[Any], np.ndarray]:
     """The different cells, with tuples for lists, and the place of each cell among them."""
     places: dict[Any, int] = defaultdict(count().__next__)
-    keys = (tuple(cell) if type(cell) is list else cell for cell in cells) if has_lists else cells
+    keys: Iterable[Any] = cells
+    if has_lists:
+        keys = (tuple(cell) if type(cell) is list else cell for cell in cells)
     try:
         codes = np.fromiter(map(places.__getitem__, keys), np.intp, len(cells))
     except TypeError as error:

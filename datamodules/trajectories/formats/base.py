@@ -178,7 +178,8 @@ def key_of(array: StoredArray) -> Key | str | DecodeError:
         return f"it holds {array.dtype} {list(array.shape)}, and not numbers for each frame"
     if prod(array.shape[1:]) > MOST_FRAME_VALUES:
         return DecodeError(f"its frames of {list(array.shape[1:])} pass the limit of {MOST_FRAME_VALUES:,} values")
-    if array.dtype == np.uint8 and (shape := picture_shape(array.shape[1:])):
+    shape = picture_shape(array.shape[1:])
+    if array.dtype == np.uint8 and shape:
         return Key(shape, "uint8")
     return numbers_key(array.shape[1:], array.dtype, prod(array.shape[1:]) <= MOST_INDEXED_VALUES)
 
@@ -189,7 +190,8 @@ def widest(keys: Iterable[Key]) -> Key:
 
 
 def numbers_key(shape: tuple[int, ...], dtype: np.dtype, is_indexed: bool = True) -> Key:
-    return Key(shape, "bool" if dtype.kind == "b" else "float32" if dtype.kind == "f" else "int64", is_indexed)
+    served_type = {"b": "bool", "f": "float32"}.get(dtype.kind, "int64")
+    return Key(shape, served_type, is_indexed)
 
 
 def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -80,7 +80,8 @@ class _InHDF5(EpisodeSet):
             self._add_key(name, "few episodes have it" if is_rare else _commonest(found))
 
     def _unless_damaged(self, episode: int, question: Callable[[int, ArrayGroups], Result]) -> Result | None:
-        if isinstance(answer := result_or_damage(self._ask, episode, question), DataError):
+        answer = result_or_damage(self._ask, episode, question)
+        if isinstance(answer, DataError):
             self.damaged[episode] = str(answer)
             return None
         return answer
@@ -104,7 +105,9 @@ class _InHDF5(EpisodeSet):
     def _scan(self, keys: Mapping[str, Key], episode: int, file: ArrayGroups) -> Scanned:
         values = {}
         for name, key in keys.items():
-            if (array := file.array(path := posixpath.join(self._place_of(episode)[1], name))) is None:
+            path = posixpath.join(self._place_of(episode)[1], name)
+            array = file.array(path)
+            if array is None:
                 raise DecodeError(f"it has no {name!r}, which other episodes have")
             check_rows(name, (*array.shape, 0)[0], self.lengths[episode])
             if key.is_indexed:
@@ -143,7 +146,8 @@ class Robomimic(_InHDF5):
 
     def _read_header(self, file: ArrayGroups) -> None:
         names = file.names("data")
-        if strays := [name for name in names if not _DEMO.fullmatch(name)]:
+        strays = [name for name in names if not _DEMO.fullmatch(name)]
+        if strays:
             raise DecodeError(f"its group 'data' holds {listed(strays)}, where each episode is named like demo_0")
         self._demos = sorted(names, key=_number_of)
         self.numbers = np.array([_number_of(name) for name in self._demos])
@@ -151,7 +155,8 @@ class Robomimic(_InHDF5):
             raise DecodeError("it has no demos, or two of one number")
         self._is_opengl = file.attribute("data", "macros_image_convention") == "opengl"
         self.fps = _in_json(file.attribute("data", "env_args"), "env_kwargs", "control_freq", kind=int | float)
-        if instruction := _in_json(file.attribute("data", "problem_info"), "language_instruction", kind=str | list):
+        instruction = _in_json(file.attribute("data", "problem_info"), "language_instruction", kind=str | list)
+        if instruction:
             self.format, self.tasks = "LIBERO", ["".join(map(str, instruction)).strip('"')]
 
     def describe(self, episode: int) -> str:
@@ -172,7 +177,8 @@ class Robomimic(_InHDF5):
 
     def _length_of(self, episode: int, file: ArrayGroups) -> int:
         group = self._place_of(episode)[1]
-        if instruction := _in_json(file.attribute(group, "ep_meta"), "lang", kind=str):
+        instruction = _in_json(file.attribute(group, "ep_meta"), "lang", kind=str)
+        if instruction:
             if instruction not in self.tasks:
                 self.tasks.append(instruction)
             self._task_numbers[episode] = self.tasks.index(instruction)
@@ -246,7 +252,8 @@ def _commonest(found: list[Key | str | DecodeError]) -> Key | str | DecodeError:
     """The key of the commonest shape, in the widest type, as a recorder may store whole rewards as integers."""
     forms = [each.form if isinstance(each, Key) else type(each) for each in found]
     alike = [each for each, form in zip(found, forms, strict=True) if form == max(forms, key=forms.count)]
-    return widest(keys) if (keys := [each for each in alike if isinstance(each, Key)]) else alike[0]
+    keys = [each for each in alike if isinstance(each, Key)]
+    return widest(keys) if keys else alike[0]
 
 
 def _are_encoded(array: StoredArray | np.ndarray) -> bool:
@@ -259,13 +266,16 @@ def _decoded(row: np.ndarray | bytes) -> np.ndarray:
 
 
 def _rows_of(path: str, file: ArrayGroups) -> int:
-    if (array := file.array(path)) is None or not array.shape:
+    array = file.array(path)
+    if array is None or not array.shape:
         raise DecodeError(f"it has no {path!r}")
     return array.shape[0]
 
 
 def _number_of(demo: object) -> int:
-    if not (match := _DEMO.fullmatch(demo.decode(errors="replace") if isinstance(demo, bytes) else str(demo))):
+    name = demo.decode(errors="replace") if isinstance(demo, bytes) else str(demo)
+    match = _DEMO.fullmatch(name)
+    if not match:
         raise DecodeError(f"{demo!r} is no name of a demo")
     return int(match[1])
 

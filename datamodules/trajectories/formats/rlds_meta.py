@@ -202,7 +202,9 @@ def _members(content: dict[str, Any]) -> dict[str, Any]:
 
 def _whole_numbers(stored: Any, name: str) -> tuple[int, ...]:
     """Protobuf's JSON has them as strings. Older files have null for -1."""
-    texts = ["-1" if each is None else str(each) for each in stored] if isinstance(stored, list) else [""]
+    if not isinstance(stored, list):
+        raise DecodeError(f"it has {stored!r:.80} for {name!r}")
+    texts = ["-1" if each is None else str(each) for each in stored]
     if not all(map(_WHOLE_NUMBER.fullmatch, texts)):
         raise DecodeError(f"it has {stored!r:.80} for {name!r}")
     return tuple(map(int, texts))

@@ -84,7 +84,8 @@ class ZarrBuffer(EpisodeSet):
         if absent:
             raise DecodeError(f"the chunk {absent[0]} of its episode_ends is missing")
         starts = np.pad(ends.astype(np.int64), (1, 0))
-        if (odd := np.flatnonzero((starts[1:] < starts[:-1]) | (np.diff(starts) > MOST_FRAMES))).size:
+        odd = np.flatnonzero((starts[1:] < starts[:-1]) | (np.diff(starts) > MOST_FRAMES))
+        if odd.size:
             raise DecodeError(
                 f"its episode {odd[0]} runs from row {starts[odd[0]]:,} to row {starts[odd[0] + 1]:,}. episode_ends "
                 f"must ascend, by at most {MOST_FRAMES:,} at a time"
@@ -105,7 +106,8 @@ class ZarrBuffer(EpisodeSet):
                 f"row {self._starts[-1]:,}"
             )
         self._arrays[name] = array
-        if stored.dtype.kind == "f" and (shape := picture_shape(stored.shape[1:])):  # as PushT stores its pictures
+        shape = picture_shape(stored.shape[1:])
+        if stored.dtype.kind == "f" and shape:  # as PushT stores its pictures
             first = array.read(np.array([0]))[0]
             if _as_bytes(first) is not None and (first.max() > 1 or _PICTURE_NAME.search(name)):
                 self.keys[name] = Key(shape, "uint8")
@@ -170,7 +172,8 @@ class ZarrBuffer(EpisodeSet):
                 )
             if not is_picture:
                 return values
-            if (pixels := _as_bytes(values)) is None:
+            pixels = _as_bytes(values)
+            if pixels is None:
                 raise DecodeError(f"its {name!r} starts as pictures on 0 to 255, and goes on with other values")
             return channels_last(pixels)
 

@@ -89,7 +89,8 @@ class _Screen:
 
     def _visit(self, pages: np.ndarray, kind: int) -> tuple[int, np.ndarray] | None:
         """The number of nodes, and the pages that they point to."""
-        size, header, base = self._page_size, self._header, self._header * self._is_v1
+        size, header = self._page_size, self._header
+        base = header if self._is_v1 else 0
         starts = pages * size
         kinds, lower = self._word(starts + header - 6), self._word(starts + header - 4)
         counts = (lower + base - header) // 2
@@ -102,7 +103,9 @@ class _Screen:
         owners = np.repeat(starts, counts)
         nodes = owners + base + self._word(owners + header + 2 * count_within(counts))
         low, high, flags, key_size = (self._word(nodes + offset) for offset in range(0, _NODE_HEADER, 2))
-        values, lengths = nodes + _NODE_HEADER + key_size + (key_size % 2 * self._is_v1), low | high << 16
+        key_padding = key_size % 2 if self._is_v1 else 0
+        values = nodes + _NODE_HEADER + key_size + key_padding
+        lengths = low | high << 16
         if (nodes % 2).any() or (nodes < owners + header).any() or (values > owners + size).any():
             return None
         if kind == _BRANCH:

@@ -92,7 +92,7 @@ def fetched(spans: Callable[[], Iterable[Span]]) -> Iterator[None]:
 
 def scanning_threads() -> int:
     """The threads for a scan that only touches each record. They pay only where storage is slow."""
-    return MOST_REQUESTS // 4 * PACE.is_slow()
+    return MOST_REQUESTS // 4 if PACE.is_slow() else 0
 
 
 def new_pool() -> ThreadPoolExecutor:
