@@ -215,9 +215,20 @@ def titles_among(stored: Sequence[str], request: Request, origin: object) -> dic
             "name its 'messages', its 'prompt' and 'completion', or its 'instruction', 'input' and 'output'."
         )
     kind = next(iter(trained or found))
+    if kind == "messages" and not named and not request.may_lack_columns:
+        _refuse_preference_pairs(found[kind][kind], stored, origin)
     others = [*own_keys(request.columns), SPLIT, *_OPTIONAL_KEYS.get(kind, [])]
     titles = found[kind] | {key: request.column(key, stored, origin) for key in others}
     return {key: title for key, title in titles.items() if title}
+
+
+def _refuse_preference_pairs(title: str, stored: Sequence[str], origin: object) -> None:
+    """In ShareGPT's form of them, the conversation ends before the answers that are compared."""
+    if title.lower() != "messages" and {"chosen", "rejected"} <= set(stored):
+        raise DataError(
+            f"{origin} holds preference pairs, whose 'chosen' answers are not read. Append each to its {title!r}, or "
+            f"set columns={{'messages': {title!r}}} to learn only the turns before them."
+        )
 
 
 def content_of(values: Mapping[str, Any]) -> Content:

@@ -191,3 +191,10 @@ def test_parts_with_a_value_and_a_loss_weight(make):
     messages[-1]["content"][0]["type"] = "reasoning"
     with pytest.raises(DataError, match=r"has the part .*'reasoning'"):
         make(train=write_lines(Path("b.jsonl"), [{"messages": messages}])).setup()
+
+
+def test_preference_pairs_are_not_learned_without_their_answers(make):
+    source = write_lines(Path("a.jsonl"), [{"conversations": MESSAGES[:4], "chosen": MESSAGES[4], "rejected": {}}])
+    with pytest.raises(DataError, match="preference pairs"):
+        make(train=source).setup()
+    assert targets(make(train=source, columns={"messages": "conversations"}, length=128)) == [f"yes{TURN_END}"]
