@@ -95,10 +95,10 @@ def test_a_new_sampler(tmp_path):
 
 
 def test_a_new_codec_renews_the_pack_of_files_that_were_read_as_raw_floats(tmp_path, monkeypatch):
-    (tmp_path / "a.be").write_bytes(np.arange(3, dtype=">f4").tobytes())
+    (tmp_path / "a.be").write_bytes(np.array([0.3, 1, 2], ">f4").tobytes())
     SequenceDataModule(**(options := {"train": ["a"], "inputs": [Feature(tmp_path, ".be")]})).setup()
     monkeypatch.setitem(codecs.FRAMES, ".be", lambda content: np.frombuffer(content, ">f4"))
-    assert SequenceDataModule(**options).batch("train", [0])["input"].flatten().tolist() == [0, 1, 2]
+    assert SequenceDataModule(**options).batch("train", [0])["input"].flatten().tolist() == pytest.approx([0.3, 1, 2])
 
 
 def test_a_container_whose_keys_would_pass_for_hidden_is_refused(tmp_path):

@@ -34,6 +34,7 @@ from feedline.util.indices import evenly_spaced
 DESCRIPTION = "text (plain, JSON Lines or Parquet, or the token files of nanoGPT, llm.c or Megatron)"
 
 _MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO, *SHAPES, ".npy", ".npz", ".mp4", ".mkv", ".avi", ".mov")
+_MEDIA_WORDS = ("audio", "image", "video", "wav", "recording")
 _LEAST_WORDS_A_LINE = 4
 _LENGTH, _MOST_CHAT_LENGTH = 256, 2048
 _SHOWN_ROWS = 4
@@ -124,7 +125,7 @@ def _has_documents(file: Entry) -> bool:
     except (DataError, DecodeError):
         return False
     others = {title: cell for title, cell in row.items() if title not in titles.values() and title != "url"}
-    names_files = any(word in title.lower() for title in others for word in ("audio", "image", "video", "wav"))
+    names_files = any(word in title.lower() for title in others for word in _MEDIA_WORDS)
     return not names_files and not any(map(_is_media, others.values()))
 
 

@@ -214,6 +214,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         selection.refuse_contradictions(self.sources, shuffle=True if self.shuffle == "blocks" else self.shuffle)
         self.replacement = bool(replacement)
         self.bucketing = Bucketing.of(bucket, max_batch_steps, max_batch_seconds, replacement=self.replacement)
+        self._measured_splits = set()
         self._refuse_broken_runs()
         self.steps_per_epoch = optional_whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
         self.overfit = None if overfit is None else np.atleast_1d(overfit).tolist()

@@ -26,6 +26,7 @@ def training_loader(data: "DataModule") -> TrainingLoader:
     data.refuse_lost_arguments("train")
     data.refuse_other_numbers("train")
     order, settings = data.training_order(), data.describe_stream()
+    data.warn_of_oversize("train")
     data.note_held_out()
     stream = Stream(order=order, settings=settings, cursor=data.cursor, given_seed=data.given_seed)
     parts = _parts(data, "train")
@@ -42,6 +43,7 @@ def evaluation_loaders(data: "DataModule", role: str) -> EvaluationLoader | list
         data.refuse_other_fold(split)
         data.refuse_other_numbers(split)
         parts = _parts(data, split)
+        data.warn_of_oversize(split)
         if data.running_trainer is None and data.constructor is not None:
             parts["check"] = partial(_refuse_other_meaning, data.constructor, split)
         is_overfitted = data.open_splits.is_overfitted(split)

@@ -33,6 +33,7 @@ class OrdersSamples(ListsSources):
     val_fraction: float | None
     test_fraction: float | None
     cursor: Cursor
+    _measured_splits: set[str]
 
     def dataset(self, split: str) -> Split:
         raise NotImplementedError
@@ -136,14 +137,22 @@ class OrdersSamples(ListsSources):
 
     def _check_order_of(self, split: str) -> None:
         """Builds a split's order now, so that a wrong field is named in `setup`."""
-        samples = self.dataset(split)
+        self.dataset(split)
         if split == "train":
             _ = self._sampler
-            if self.bucketing.is_on:
-                budget = self.bucketing.budget(samples.dataset)
-                self.bucketing.warn_of_oversize(self._training_lengths().longest, budget, "train")
-        elif self._evaluation_budget(samples):
+        self.warn_of_oversize(split)
+
+    def warn_of_oversize(self, split: str) -> None:
+        """Warns once for each split of samples that are longer than a whole batch's budget."""
+        if split in self._measured_splits:
+            return
+        samples = self.dataset(split)
+        if split == "train" and self.bucketing.is_on:
+            budget = self.bucketing.budget(samples.dataset)
+            self.bucketing.warn_of_oversize(self._training_lengths().longest, budget, "train")
+        elif split != "train" and self._evaluation_budget(samples):
             self.bucketing.warn_of_oversize(samples.field("length"), self._evaluation_budget(samples), role_of(split))
+        self._measured_splits.add(split)
 
     def _refuse_broken_runs(self) -> None:
         run = self.selection.samples_per_class

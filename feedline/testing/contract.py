@@ -2,7 +2,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,8 @@ class DataModuleContract:
                 assert len(_ids(batches)) == len(data.dataset(split))
 
     def test_batches_are_dicts_with_index_first_and_one_item_a_sample(self, make: Make) -> None:
-        batch = next(iter(make().train_dataloader()))
+        first_two = islice(make().train_dataloader(), 2)  # buckets may put the short batch first
+        batch = max(first_two, key=lambda each: len(each["index"]))
         assert next(iter(batch)) == "index" and batch["index"].dtype == torch.int64
         assert {len(values) for values in batch.values()} == {BATCH_SIZE}
 

@@ -337,6 +337,6 @@ def test_people_with_and_without_a_mask_are_two_classes(capsys):
 def test_recognising_lists_a_folder_once(monkeypatch, capsys):
     walks, walk = [], Entry.walk
     monkeypatch.setattr(Entry, "walk", lambda folder: walks.append(folder) or walk(folder))
-    write_files(Path("set"), {"a/notes.md": b""})
+    write_files(Path("set"), {"a/notes.odt": b""})
     assert main(["inspect", "set"]) == 1 and "no source that Feedline knows" in capsys.readouterr().err
     assert len(walks) == 1

@@ -142,7 +142,7 @@ def test_segments_say_where_they_start():
 
 def test_any_dataset_and_any_loader():
     expected = [{"index": number, "prediction": 2 * number} for number in range(5)]
-    assert predict(lambda batch: 2 * batch, DataLoader(range(5), 2)) == expected
+    assert predict(lambda batch: 2 * batch, DataLoader(range(5), batch_size=2)) == expected
     data = DatasetDataModule(predict=range(5), batch_size=2, num_workers=0)
     assert predict(lambda batch: 2 * batch, data, "other.jsonl") == expected
 
@@ -153,7 +153,9 @@ TEXTS = ["=1+1", "-x", "@a", "'=a", "'tis", "007", "2024-01-02", "MARCH1", 'a,"b
 
 
 def write_texts(path):
-    return column(predict(lambda batch: [TEXTS[n] for n in batch], DataLoader(range(len(TEXTS)), 4), path), "text")
+    return column(
+        predict(lambda batch: [TEXTS[n] for n in batch], DataLoader(range(len(TEXTS)), batch_size=4), path), "text"
+    )
 
 
 @pytest.mark.parametrize("path", TABLES[1:])
@@ -286,7 +288,7 @@ def stopped_by(number, folder):
         return batch
 
     os.chdir(folder)
-    yield predict(step, DataLoader(range(5000), 1000))
+    yield predict(step, DataLoader(range(5000), batch_size=1000))
 
 
 @pytest.mark.slow

@@ -48,7 +48,9 @@ def test_every_datamodule_of_the_release_has_a_checkpoint():
         "DetectionDataModule",
         "ImageDataModule",
         "PointCloudDataModule",
+        "TextDataModule",
         "TrajectoryDataModule",
+        "VideoDataModule",
     }
 
 

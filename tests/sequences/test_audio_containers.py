@@ -107,7 +107,10 @@ def test_the_samples_are_ffmpegs(suffix):
     content = encoded(*KINDS[suffix], layout="stereo")
     samples, rate = AUDIO[suffix](content)
     assert rate == KINDS[suffix][2]
-    np.testing.assert_allclose(as_floats(samples), ffmpegs_samples(content), atol=1e-4)
+    expected = ffmpegs_samples(content)
+    if suffix in (".mp4", ".3gp"):  # these state their length, and FFmpeg adds the encoder's padding
+        expected = expected[: len(tones(rate, 2))]
+    np.testing.assert_allclose(as_floats(samples), expected, atol=1e-4)
     if suffix in LOSSLESS:
         assert np.array_equal(as_floats(samples) * 32768, tones(rate, 2))
     with AudioFile(io.BytesIO(content), AUDIO[suffix]) as file:
