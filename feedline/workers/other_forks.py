@@ -15,7 +15,8 @@ class Fork:
     def __init__(self) -> None:
         self._pipe, self.childs_end = os.pipe()
         os.set_blocking(self._pipe, False)
-        weakref.finalize(self, os.close, self._pipe)
+        closing = weakref.finalize(self, os.close, self._pipe)
+        closing.atexit = False  # workers that are ended at exit still ask
 
     def is_alive(self) -> bool:
         try:
