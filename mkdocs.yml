@@ -65,6 +65,7 @@ nav:
       - reference/shapes.md
       - reference/storage.md
       - reference/training.md
+      - reference/commands.md
       - reference/faults.md
   - Extending:
       - extending.md
