@@ -14,7 +14,7 @@ from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
 from feedline.dataset import BatchDataset
 from feedline.datasets.fields import as_values
-from feedline.datasets.probing import Probe, first_change, probe
+from feedline.datasets.probing import SampleMarks, first_change, probe
 from feedline.datasets.sources import ROLES
 from feedline.datasets.wrapped import SeededSamples, as_torch_worker
 from feedline.delivery.workers import WorkerOptions
@@ -70,7 +70,7 @@ class DatasetDataModule(DataModule):
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self.leave_unsaved(*ROLES, "eval_dataset")  # a list of samples would pass for a plain value
         self._eval_dataset = eval_dataset
-        self._probed = Probe({}, {}, None)
+        self._probed = SampleMarks({}, {}, None)
         if fields is not None and (train is None or not isinstance(fields, Mapping)):
             raise ConfigError("fields takes {name: values}, with one value for each sample of train.")
         self._given_fields = {name: as_values(name, values) for name, values in (fields or {}).items()}
@@ -101,9 +101,9 @@ class DatasetDataModule(DataModule):
     def refuse_other_data(self, state: State, *, training: bool) -> None:
         uses_train = training or bool(self.selection.held_out)
         if "probed" in state and uses_train and self.sources.splits("train"):
-            self._check_is_same_data(Probe(**state["probed"]))
+            self._check_is_same_data(SampleMarks(**state["probed"]))
 
-    def _check_is_same_data(self, saved: Probe) -> None:
+    def _check_is_same_data(self, saved: SampleMarks) -> None:
         self.whole_training_split()  # which probes it
         changed = first_change(saved.marks, self._probed.marks)
         if changed:
@@ -132,7 +132,7 @@ class DatasetDataModule(DataModule):
                 "samples with the evaluation transform, or train itself if they are meant to be random."
             )
 
-    def _probe(self, samples: Any) -> Probe:
+    def _probe(self, samples: Any) -> SampleMarks:
         """Probes the samples where batches are built, as many datasets open their files at the first reading."""
         if self.workers == 0:
             return probe(samples)
@@ -161,7 +161,7 @@ def _start_method_of_program() -> str | None:
     return None if chosen == multiprocessing.get_all_start_methods()[0] else chosen
 
 
-def _probe_job(samples: Any, _job: int) -> Probe:
+def _probe_job(samples: Any, _job: int) -> SampleMarks:
     with as_torch_worker(samples):
         return probe(samples)
 

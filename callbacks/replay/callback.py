@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from feedline.callbacks.per_rank import load_per_rank, save_per_rank
-from feedline.callbacks.replay.entries import ZEROS, Padding
+from feedline.callbacks.replay.entries import ZEROS, DrawPadding
 from feedline.callbacks.replay.fields import kinds_of
-from feedline.callbacks.replay.pool import Pool
+from feedline.callbacks.replay.pool import EntryPool
 from feedline.callbacks.replay.rules import Rules
 from feedline.callbacks.replay.streams import Streams
 from feedline.callbacks.sets import datamodule_of
@@ -83,7 +83,7 @@ class ReplayBuffer(Callback):
             reservoir=reservoir,
         )
         self.on_host, self.save_contents, self.beta = on_host, save_contents, number_from_zero("beta", beta)
-        self.pool = Pool(self.rules, torch.device("cpu"))
+        self.pool = EntryPool(self.rules, torch.device("cpu"))
         self._shows, self._keeps = fresh, keep
         self._data: Any = None
         self._streams: Streams | None = None
@@ -205,12 +205,12 @@ class ReplayBuffer(Callback):
         refills = {} if self._refill_position is None else {"refill_position": self._refill_position}
         return self._streams.positions() if self._streams else {"position": data.cursor.position} | refills
 
-    def _start_pool(self, device: torch.device, padding: Padding) -> None:
+    def _start_pool(self, device: torch.device, padding: DrawPadding) -> None:
         self._refill_position, self._carried_over = None, self._keeps and len(self.pool) > 0
         if not self._carried_over:
-            self.pool = Pool(self.rules, device, padding)
+            self.pool = EntryPool(self.rules, device, padding)
         elif (device, padding) != (self.pool.device, self.pool.padding):
-            state, self.pool = self.pool.state_dict(contents=True), Pool(self.rules, device, padding)
+            state, self.pool = self.pool.state_dict(contents=True), EntryPool(self.rules, device, padding)
             self.pool.load_state_dict(state)
 
     def _begin_next_task(self, first: Batch) -> None:
@@ -228,10 +228,10 @@ class ReplayBuffer(Callback):
         self._carried_over = False
 
 
-def _padding_of(data: DataModule) -> Padding:
+def _padding_of(data: DataModule) -> DrawPadding:
     if not data.mask_key:
         return ZEROS
-    return Padding(data.pad_value, data.opened_datasets()[0].padding())
+    return DrawPadding(data.pad_value, data.opened_datasets()[0].padding())
 
 
 def _with_fresh(batch: Batch, fresh: Batch) -> Batch:

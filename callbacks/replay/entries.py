@@ -23,7 +23,7 @@ _MOST_SPARE, _LEDGER_BYTES = 256, 64
 
 
 @dataclass(frozen=True)
-class Padding:
+class DrawPadding:
     """The values that fill a draw's shorter rows, as they fill those of the data's own batches."""
 
     usual: float
@@ -33,13 +33,13 @@ class Padding:
         return padding_of(name, dtype, self.by_key.get(name, self.usual))
 
 
-ZEROS = Padding(0, {})
+ZEROS = DrawPadding(0, {})
 
 
 class Entries:
     """Has slots for `capacity` entries and for what is left over of a fresh batch."""
 
-    def __init__(self, capacity: int, device: torch.device, padding: Padding) -> None:
+    def __init__(self, capacity: int, device: torch.device, padding: DrawPadding) -> None:
         self.capacity, self.device, self.padding = capacity, device, padding
         self.kinds: Kinds = {}
         self.stores: dict[str, Store] = {}

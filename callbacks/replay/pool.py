@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from feedline.callbacks.replay.ageing import age
-from feedline.callbacks.replay.entries import ZEROS, Entries, Padding
+from feedline.callbacks.replay.entries import ZEROS, DrawPadding, Entries
 from feedline.callbacks.replay.fields import kinds_of
 from feedline.callbacks.replay.outcome import Outcome, read_outcome
 from feedline.callbacks.replay.priorities import Priorities
@@ -23,7 +23,7 @@ from feedline.errors import ConfigError
 from feedline.ragged import Ragged
 
 
-class Entry(NamedTuple):
+class BufferEntry(NamedTuple):
     """One sample in the buffer."""
 
     fields: dict[str, Any]
@@ -32,14 +32,14 @@ class Entry(NamedTuple):
     phase: int
 
 
-class Pool:
+class EntryPool:
     """Drawing changes nothing, and the step's outcome is applied by `push`.
 
     So a hook that looks at a batch, or a checkpoint in the middle of a step, loses no entry. Both cost
     time in proportion to the batch, whatever the capacity. A draw picks places, and each place names a slot.
     """
 
-    def __init__(self, rules: Rules, device: torch.device, padding: Padding = ZEROS) -> None:
+    def __init__(self, rules: Rules, device: torch.device, padding: DrawPadding = ZEROS) -> None:
         self.rules, self.device, self.padding = rules, device, padding
         self.steps = self.dropped = 0
         self._empty()
@@ -58,13 +58,13 @@ class Pool:
         return self._count
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[BufferEntry]:
         """A copy of each, one by one."""
 
-        def entry(slot: np.ndarray) -> Entry:
+        def entry(slot: np.ndarray) -> BufferEntry:
             batch = self.store.read(slot)
             fields = {name: each[0] if isinstance(each, Ragged | list) else each for name, each in batch.items()}
-            return Entry(fields, len(fields[self.rules.key]), int(self.store.phases[slot[0]]))
+            return BufferEntry(fields, len(fields[self.rules.key]), int(self.store.phases[slot[0]]))
 
         return list(map(entry, self._slots[: len(self), None]))
 

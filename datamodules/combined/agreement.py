@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.datamodules.combined.classes import CLASS_KEYS
-from feedline.datamodules.combined.forms import Form, Forms
+from feedline.datamodules.combined.forms import Forms, KeyForm
 from feedline.datamodules.combined.members import Member
-from feedline.datamodules.combined.parts import Part
+from feedline.datamodules.combined.parts import ModuleSplit
 from feedline.datasets.wrapped import SeededSamples
 from feedline.errors import ConfigError
 
 
-def refuse_other_conventions(parts: Sequence[Part]) -> None:
+def refuse_other_conventions(parts: Sequence[ModuleSplit]) -> None:
     """Such as rates and joint orders, which batches do not show."""
-    first: dict[str, tuple[Part, Any]] = {}
+    first: dict[str, tuple[ModuleSplit, Any]] = {}
     for part in parts:
         for name, value in part.split.dataset.conventions().items():
             earlier, agreed = first.setdefault(name, (part, value))
@@ -21,8 +21,8 @@ def refuse_other_conventions(parts: Sequence[Part]) -> None:
                 raise _disagreement(name, name, (earlier, repr(agreed)), (part, repr(value)))
 
 
-def refuse_other_forms(parts: Sequence[Part], forms: Sequence[Forms], *, shapes_too: bool) -> None:
-    first: dict[str, tuple[Part, Form]] = {}
+def refuse_other_forms(parts: Sequence[ModuleSplit], forms: Sequence[Forms], *, shapes_too: bool) -> None:
+    first: dict[str, tuple[ModuleSplit, KeyForm]] = {}
     for part, own in zip(parts, forms, strict=True):
         for key, form in own.items():
             earlier, agreed = first.setdefault(key, (part, form))
@@ -39,7 +39,7 @@ def refuse_other_forms(parts: Sequence[Part], forms: Sequence[Forms], *, shapes_
                 )
 
 
-def refuse_unclear_classes(members: Sequence[Member], parts: Sequence[Part], forms: Sequence[Forms]) -> None:
+def refuse_unclear_classes(members: Sequence[Member], parts: Sequence[ModuleSplit], forms: Sequence[Forms]) -> None:
     """Refuses labels that are not known by their names, where the modules' classes differ."""
     renumbered = [part for part in parts if part.renumbering]
     for part, own in zip(parts, forms, strict=True):
@@ -59,12 +59,14 @@ def refuse_unclear_classes(members: Sequence[Member], parts: Sequence[Part], for
             )
 
 
-def shape_error(key: str, first: tuple[Part, Sequence[int]], second: tuple[Part, Sequence[int]]) -> ConfigError:
+def shape_error(
+    key: str, first: tuple[ModuleSplit, Sequence[int]], second: tuple[ModuleSplit, Sequence[int]]
+) -> ConfigError:
     sides = [(part, str(list(shape))) for part, shape in (first, second)]
     return _disagreement(f"the shape of {key!r}", "shapes", *sides)
 
 
-def _disagreement(what: str, subject: str, *sides: tuple[Part, str]) -> ConfigError:
+def _disagreement(what: str, subject: str, *sides: tuple[ModuleSplit, str]) -> ConfigError:
     """`subject` is what the datasets' `reconciled_by` may have advice on."""
     found = ", and ".join(f"{part.title} has {value}" for part, value in sides)
     advice = [part.split.dataset.reconciled_by.get(subject) for part, _ in sides]

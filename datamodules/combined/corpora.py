@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from feedline.datamodules.combined.joining import Joiner, Piece
-from feedline.datamodules.combined.parts import Part
+from feedline.datamodules.combined.parts import ModuleSplit
 from feedline.dataset import Batch, BatchDataset, Field
 from feedline.datasets.fields import read_field
 from feedline.draws import Draws
@@ -25,7 +25,7 @@ class Corpora(BatchDataset):
         joiners: What joins the modules' batches, by whether they are for training.
     """
 
-    def __init__(self, parts: list[Part], joiners: dict[bool, Joiner]) -> None:
+    def __init__(self, parts: list[ModuleSplit], joiners: dict[bool, Joiner]) -> None:
         self.parts = parts
         self.joiners = joiners
         self.starts = np.cumsum([0, *(len(part.split) for part in parts)])
@@ -42,7 +42,7 @@ class Corpora(BatchDataset):
         """Each sample's place in `parts`."""
         return self.starts.searchsorted(indices, side="right") - 1
 
-    def _by_part(self, indices: np.ndarray) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+    def _by_part(self, indices: np.ndarray) -> Iterator[tuple[ModuleSplit, np.ndarray, np.ndarray]]:
         """Each part that has any of these samples, with their rows and their indices in it."""
         owners = self.owners(indices)
         rows = owners.argsort(kind="stable")

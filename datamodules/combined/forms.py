@@ -15,7 +15,7 @@ _NO_TARGET = {"label": NO_LABEL, "labels": _IGNORED, "point_label": _IGNORED, "m
 _COMPANIONS = ("_length", "_mask", "_dims")
 
 
-class Form(NamedTuple):
+class KeyForm(NamedTuple):
     """What one sample has under a key, in values that a checkpoint can hold."""
 
     kind: Literal["tensor", "sets", "texts", "objects"]
@@ -44,11 +44,11 @@ class Form(NamedTuple):
             return self.pad_value
         return _NO_TARGET.get(key, 0) if getattr(torch, self.dtype).is_signed else 0
 
-    def can_join(self, other: "Form") -> bool:
+    def can_join(self, other: "KeyForm") -> bool:
         """Whatever their shapes are."""
         return self.kind == other.kind and _family(self.dtype) == _family(other.dtype)
 
-    def has_shape_of(self, other: "Form") -> bool:
+    def has_shape_of(self, other: "KeyForm") -> bool:
         if self.pad_value is None and other.pad_value is None:
             return self.shape == other.shape
         return len(self.shape) == len(other.shape) and self.shape[1:] == other.shape[1:]
@@ -60,7 +60,7 @@ class Form(NamedTuple):
         return f"sets of {values}" if self.kind == "sets" else values
 
 
-Forms = dict[str, Form]
+Forms = dict[str, KeyForm]
 
 
 def plain_forms(forms: Forms) -> dict[str, Any]:
@@ -68,26 +68,26 @@ def plain_forms(forms: Forms) -> dict[str, Any]:
 
 
 def stored_forms(plain: Mapping[str, Any]) -> Forms:
-    return {key: Form(**form | {"shape": tuple(form["shape"])}) for key, form in plain.items()}
+    return {key: KeyForm(**form | {"shape": tuple(form["shape"])}) for key, form in plain.items()}
 
 
-def form_of(key: str, values: Any, pad_value: float | None, owner: str) -> Form:
+def form_of(key: str, values: Any, pad_value: float | None, owner: str) -> KeyForm:
     """The form of a key's values in a batch of one sample."""
     if isinstance(values, Ragged):
-        return Form("sets", tuple(values.values.shape[1:]), _name_of(values.values.dtype))
+        return KeyForm("sets", tuple(values.values.shape[1:]), _name_of(values.values.dtype))
     if isinstance(values, torch.Tensor) and values.shape[:1] == (1,):
-        return Form("tensor", tuple(values.shape[1:]), _name_of(values.dtype), pad_value)
+        return KeyForm("tensor", tuple(values.shape[1:]), _name_of(values.dtype), pad_value)
     if isinstance(values, list) and len(values) == 1:
-        return Form("texts" if isinstance(values[0], str) else "objects")
+        return KeyForm("texts" if isinstance(values[0], str) else "objects")
     raise ConfigError(
         f"A mixture joins tensors, Ragged and lists that have one item a sample, and the {key!r} of {owner} is a "
         f"{type(values).__name__} that has not. Give each of its parts a key of its own."
     )
 
 
-def lacked_by_some(forms: Sequence[Mapping[str, Form]]) -> dict[str, Form]:
+def lacked_by_some(forms: Sequence[Mapping[str, KeyForm]]) -> dict[str, KeyForm]:
     """The forms of the keys that not every module has."""
-    lacked: dict[str, Form] = {}
+    lacked: dict[str, KeyForm] = {}
     for own in forms:
         for key, form in own.items():
             if key not in lacked and not all(key in other for other in forms):
@@ -95,7 +95,7 @@ def lacked_by_some(forms: Sequence[Mapping[str, Form]]) -> dict[str, Form]:
     return lacked
 
 
-def marked_keys(lacked: Mapping[str, Form]) -> list[str]:
+def marked_keys(lacked: Mapping[str, KeyForm]) -> list[str]:
     """A key's lengths and masks go by the mark of the key itself."""
     companions = {key + ending for key in lacked for ending in _COMPANIONS}
     return [key for key in lacked if key not in companions]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from feedline.datamodules.combined.agreement import shape_error
-from feedline.datamodules.combined.forms import Form, marked_keys
-from feedline.datamodules.combined.parts import Part
+from feedline.datamodules.combined.forms import KeyForm, marked_keys
+from feedline.datamodules.combined.parts import ModuleSplit
 from feedline.dataset import Batch
 from feedline.errors import DataError
 from feedline.kernels.memory import MemoryPool
@@ -22,7 +22,7 @@ from feedline.ragged import Ragged
 class Piece(NamedTuple):
     """One module's samples of a batch."""
 
-    part: Part
+    part: ModuleSplit
     rows: np.ndarray
     batch: Batch
 
@@ -31,9 +31,9 @@ class Piece(NamedTuple):
 class Joiner:
     """Gives every batch the same keys, whichever modules it has samples of."""
 
-    forms: dict[str, Form]
+    forms: dict[str, KeyForm]
     """Of all keys, in their order."""
-    lacked: dict[str, Form]
+    lacked: dict[str, KeyForm]
     """Those of them that some module lacks."""
     _memory: dict[str, MemoryPool] = field(default_factory=lambda: defaultdict(MemoryPool))
 

@@ -8,7 +8,7 @@ from feedline.datamodules.combined.corpora import Corpora
 from feedline.datamodules.combined.forms import Forms, lacked_by_some
 from feedline.datamodules.combined.joining import Joiner
 from feedline.datamodules.combined.members import Member, SetOfModules
-from feedline.datamodules.combined.parts import Part
+from feedline.datamodules.combined.parts import ModuleSplit
 from feedline.delivery.workers import WorkerOptions
 from feedline.layouts.vocabulary import Vocabulary
 
@@ -16,7 +16,7 @@ from feedline.layouts.vocabulary import Vocabulary
 class Opened(NamedTuple):
     """A module's split, and the forms of its keys in training and in evaluation."""
 
-    part: Part
+    part: ModuleSplit
     forms: dict[bool, Forms]
     """By whether they are those of training."""
 
@@ -65,7 +65,7 @@ class Opener:
         return self._roles[role]
 
     def _open(self, member: Member, split: str) -> Opened:
-        part = Part.of(member, split, self.classes, self.as_tuple)
+        part = ModuleSplit.of(member, split, self.classes, self.as_tuple)
         uses = (True, False) if split == "train" else (False,)
         return Opened(part, {training: part.forms(training, self.workers) for training in uses})
 

@@ -11,7 +11,7 @@ import torch
 
 from feedline.collates import padding_of
 from feedline.datamodules.combined.classes import Renumbering
-from feedline.datamodules.combined.forms import Form, form_of
+from feedline.datamodules.combined.forms import KeyForm, form_of
 from feedline.datamodules.combined.members import Member
 from feedline.dataset import Batch, user_code_of
 from feedline.datasets.split import Split
@@ -27,7 +27,7 @@ from feedline.workers.pool import Pool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Part:
+class ModuleSplit:
     """One module's split. Its batches take the mixture's class numbers, and then go through the module's transform."""
 
     number: int
@@ -43,7 +43,9 @@ class Part:
     """Where the module pads all keys alike."""
 
     @classmethod
-    def of(cls, member: Member, split: str, classes: Vocabulary | None, as_tuple: tuple[str, ...] | None) -> "Part":
+    def of(
+        cls, member: Member, split: str, classes: Vocabulary | None, as_tuple: tuple[str, ...] | None
+    ) -> "ModuleSplit":
         module = member.module
         samples = module.dataset(split)
         transforms = {True: module.training_transform, False: module.evaluation_transform}
@@ -71,7 +73,7 @@ class Part:
     def user_code(self) -> list[Any]:
         return [*user_code_of(self.split.dataset), *(each.transform.given for each in self.transforms.values())]
 
-    def forms(self, training: bool, workers: WorkerOptions) -> dict[str, Form]:
+    def forms(self, training: bool, workers: WorkerOptions) -> dict[str, KeyForm]:
         """The forms of the first sample's keys. A wrapped `Dataset` is read in a worker, as it may open files late."""
         if not (isinstance(self.split.dataset, SeededSamples) and workers.count):
             return self._forms(training)
@@ -80,7 +82,7 @@ class Part:
             (forms,) = pool.map([training])
         return forms
 
-    def _forms(self, training: bool) -> dict[str, Form]:
+    def _forms(self, training: bool) -> dict[str, KeyForm]:
         first = np.zeros(1, np.int64)
         draws = Draws(0, 0, first, step=0) if training else None
         batch = self._untransformed(first, draws)

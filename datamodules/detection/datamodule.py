@@ -11,14 +11,14 @@ from torch import Tensor
 
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
-from feedline.datamodules.detection.dataset import CHANNELS, DetectionDataset, Recipe, collate_objects
-from feedline.datamodules.detection.formats.options import Options
+from feedline.datamodules.detection.dataset import CHANNELS, DetectionDataset, DetectionRecipe, collate_objects
+from feedline.datamodules.detection.formats.options import AnnotationOptions
 from feedline.datamodules.detection.formats.schema import DetectionSchema
 from feedline.datamodules.detection.formats.tables import BOX_FORMATS
 from feedline.datamodules.detection.formats.yolo import is_permutation
 from feedline.datamodules.detection.index import OBJECTS, indexes_of
 from feedline.datamodules.detection.numbering import (
-    Sides,
+    MirroredKeypoints,
     check_keypoint_order,
     label_table,
     refuse_unknown,
@@ -111,7 +111,7 @@ class DetectionDataModule(DataModule):
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         asked = {one_of("targets", each, _TARGETS) for each in ([targets] if isinstance(targets, str) else targets)}
         zoom = scale_range("scale_jitter", scale_jitter, _MOST_ZOOM)
-        self._recipe = Recipe(
+        self._recipe = DetectionRecipe(
             targets=tuple(each for each in _TARGETS if each in {"boxes", *asked}),
             fit=Fit(frame=as_size("size", size), zoom=zoom, mirror=bool(mirror)),
             dtype=one_of("dtype", dtype, ("float32", "float16", "bfloat16", "uint8")),
@@ -180,7 +180,7 @@ class DetectionDataModule(DataModule):
     # Opening
 
     def request_for(self, split: str) -> Request:
-        options = Options(
+        options = AnnotationOptions(
             targets=self._recipe.targets,
             images=for_split(split, self._images) if isinstance(self._images, Mapping) else self._images,
             objects=self.columns.get(OBJECTS) or OBJECTS,
@@ -234,7 +234,7 @@ class DetectionDataModule(DataModule):
                 ids = list(range(len(notes.names)))
             self._trained_ids = dict(zip(notes.names, ids, strict=False)) | self._trained_ids
 
-    def _sides(self, records: Records, tables: list[np.ndarray], role: str) -> Sides:
+    def _sides(self, records: Records, tables: list[np.ndarray], role: str) -> MirroredKeypoints:
         notes = [index.notes for index in indexes_of(records)]
         count = notes[0].keypoints
         if any(each.keypoints != count for each in notes):
@@ -250,7 +250,7 @@ class DetectionDataModule(DataModule):
             for name, label in zip(own.names, table.tolist(), strict=True):
                 if name in own.flips and label >= 0:
                     flips[label] = given or own.flips[name]
-        return Sides(flips, count, str(records))
+        return MirroredKeypoints(flips, count, str(records))
 
     def finish_dataset(self, dataset: DetectionDataset, role: str) -> None:
         probed = dataset.prepare(skips_damage=self.on_error == "skip")

@@ -15,7 +15,7 @@ from feedline.codecs.rasters import Asked, Depth, Picture
 from feedline.collates import join_samples
 from feedline.datamodules.detection.index import ObjectIndex, StoredObjects, indexes_of, located
 from feedline.datamodules.detection.kernel import place
-from feedline.datamodules.detection.numbering import Sides
+from feedline.datamodules.detection.numbering import MirroredKeypoints
 from feedline.dataset import Batch, Field
 from feedline.datasets.pixel_statistics import channel_statistics
 from feedline.datasets.records import RecordsDataset
@@ -40,7 +40,7 @@ _ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9A-Za-z]{20,}(?=\.\w+$)")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class DetectionRecipe:
     """The arguments that decide what becomes of a stored sample."""
 
     targets: tuple[str, ...]
@@ -59,7 +59,12 @@ class DetectionDataset(RecordsDataset):
     """
 
     def __init__(
-        self, records: Records, recipe: Recipe, labels: list[np.ndarray], sides: Sides, evaluation_seed: int
+        self,
+        records: Records,
+        recipe: DetectionRecipe,
+        labels: list[np.ndarray],
+        sides: MirroredKeypoints,
+        evaluation_seed: int,
     ) -> None:
         super().__init__(records)
         self.recipe, self.labels, self.sides = recipe, labels, sides

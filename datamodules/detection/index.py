@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.codecs.instance_masks import on_fine_grid
-from feedline.datamodules.detection.formats.annotated import MOST_FRACTION, UNSTATED, Annotated, Notes, flaw_of
+from feedline.datamodules.detection.formats.annotated import (
+    MOST_FRACTION,
+    UNSTATED,
+    Annotated,
+    AnnotationNotes,
+    flaw_of,
+)
 from feedline.errors import DataError
 from feedline.geometry import Size
 from feedline.layouts.files import Files
@@ -46,7 +52,7 @@ class ObjectIndex(Files):
 
     def __init__(self, pack: Pack) -> None:
         self._pack, self._columns = pack, pack.columns
-        self.notes = Notes(**json.loads(self._columns["notes"].rows.tobytes()))
+        self.notes = AnnotationNotes(**json.loads(self._columns["notes"].rows.tobytes()))
 
     @classmethod
     def of(
@@ -54,7 +60,7 @@ class ObjectIndex(Files):
         origin: Sequence[Any],
         files: Sequence[Entry],
         state: Any,
-        read: Callable[[Notes], Iterable[Annotated]],
+        read: Callable[[AnnotationNotes], Iterable[Annotated]],
         cache_dir: CacheDir,
     ) -> "ObjectIndex":
         """The kept index, unless the files or the state have changed.
@@ -146,8 +152,8 @@ def located(records: Records, row: int) -> tuple[ObjectIndex, int]:
     return index, own_row
 
 
-def _samples(read: Callable[[Notes], Iterable[Annotated]]) -> Iterator[dict[str, np.ndarray]]:
-    notes = Notes()
+def _samples(read: Callable[[AnnotationNotes], Iterable[Annotated]]) -> Iterator[dict[str, np.ndarray]]:
+    notes = AnnotationNotes()
     has_pixels, in_fractions = False, None
     for image in read(notes):
         if not has_pixels and not notes.in_fractions:
@@ -188,7 +194,7 @@ def _shown(box: Sequence[float]) -> str:
     return ", ".join(f"{value:g}" for value in box)
 
 
-def _arrays(image: Annotated, notes: Notes) -> dict[str, np.ndarray]:
+def _arrays(image: Annotated, notes: AnnotationNotes) -> dict[str, np.ndarray]:
     objects = image.objects
     keypoints = np.zeros((len(objects), notes.keypoints, 3), np.float32)
     pieces, polygons, edges = [], [np.empty(0)], [np.empty(0, np.int32)]

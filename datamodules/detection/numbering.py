@@ -58,7 +58,7 @@ def check_keypoint_order(known: dict[str, list[str]], records: Records) -> None:
                 )
 
 
-class Sides:
+class MirroredKeypoints:
     """The keypoints that change places in a mirror, for each class.
 
     Args:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from feedline.codecs.rasters import Asked, Depth, Picture
-from feedline.datamodules.detection.dataset import CHANNELS, DetectionDataset, Recipe
+from feedline.datamodules.detection.dataset import CHANNELS, DetectionDataset, DetectionRecipe
 from feedline.datamodules.detection.index import StoredObjects
-from feedline.datamodules.detection.numbering import Sides
+from feedline.datamodules.detection.numbering import MirroredKeypoints
 from feedline.datamodules.detection.restoring import boxes_as_stored, keypoints_as_stored, masks_as_stored, per_image
 from feedline.dataset import Batch
 from feedline.errors import ConfigError, DataError
@@ -39,7 +39,7 @@ class DetectionProcessor(Processor):
 
     def __init__(self, settings: Settings, **given: Any) -> None:
         super().__init__(settings, **given)
-        self._recipe = Recipe(
+        self._recipe = DetectionRecipe(
             targets=tuple(settings["targets"]),
             fit=Fit(frame=as_size("size", settings["size"])),
             dtype=settings["dtype"],
@@ -58,7 +58,7 @@ class DetectionProcessor(Processor):
         recipe = replace(self._recipe, targets=("boxes",)) if "boxes" in parts else self._recipe
         objects = self._objects(parts.pop("boxes", ()), parts.pop("labels", ()))
         records = given_records({"image": given}, index, self.columns_of(parts))
-        sides = Sides(settings["mirrored_keypoints"], settings["keypoints"], "the checkpoint")
+        sides = MirroredKeypoints(settings["mirrored_keypoints"], settings["keypoints"], "the checkpoint")
         dataset = _GivenDataset(records, recipe, [], sides, settings["split_seed"])
         dataset.hold(picture, objects)
         if settings["dtype"] != "uint8":

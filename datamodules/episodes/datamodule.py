@@ -8,7 +8,7 @@ from typing import Any, Literal
 from feedline.collates import join_samples
 from feedline.datamodule import DataModule
 from feedline.datamodules.episodes.containers import MOST_ITEMS
-from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, Options
+from feedline.datamodules.episodes.dataset import STEP_KEYS, EpisodeDataset, EpisodeOptions
 from feedline.datamodules.episodes.instructions import by_taskvar, read_instructions
 from feedline.datamodules.episodes.preview import caption_of, preview_episodes
 from feedline.datamodules.episodes.processor import EpisodeProcessor
@@ -108,7 +108,7 @@ class EpisodeDataModule(DataModule):
         self.max_episodes = optional_whole_number("max_episodes_per_taskvar", max_episodes_per_taskvar, minimum=1)
         if (optional_whole_number("max_episode_length", max_episode_length, minimum=1) or 0) > MOST_ITEMS:
             raise ConfigError(f"max_episode_length={max_episode_length} is above the limit of {MOST_ITEMS:,} steps.")
-        self.options = Options(
+        self.options = EpisodeOptions(
             max_episode_length=max_episode_length,
             too_long=one_of("too_long", too_long, ("chunk", "error")),
             rescale=scale_range("rescale", rescale, _MOST_SCALE),

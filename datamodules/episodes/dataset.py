@@ -11,7 +11,7 @@ from feedline.datamodules.episodes.instructions import Instructions
 from feedline.datamodules.episodes.kernel import gather
 from feedline.datamodules.episodes.on_device import EpisodeBuilder
 from feedline.datamodules.episodes.rescaling import marked_lines, source_lines
-from feedline.datamodules.episodes.selection import Found
+from feedline.datamodules.episodes.selection import FoundEpisode
 from feedline.datamodules.episodes.stores import IMAGES, DirectStore, EpisodeImages, frames_of
 from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
@@ -28,7 +28,7 @@ _FLOAT = np.dtype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class EpisodeOptions:
     """The arguments that decide what a batch holds of an episode."""
 
     max_episode_length: int | None
@@ -41,7 +41,7 @@ class Options:
     evaluation_seed: int
 
 
-class Plan(NamedTuple):
+class EpisodePlan(NamedTuple):
     """What a batch's images show. Its S real steps lie in `slots` places, padding included."""
 
     counts: np.ndarray
@@ -66,7 +66,11 @@ class EpisodeDataset(BatchDataset):
     """The stored position of the first sample, by which evaluation draws. A processor's one episode may have any."""
 
     def __init__(
-        self, found: list[Found], store: ColumnStorage, instructions: Instructions | None, options: Options
+        self,
+        found: list[FoundEpisode],
+        store: ColumnStorage,
+        instructions: Instructions | None,
+        options: EpisodeOptions,
     ) -> None:
         if len(store.damaged) == len(found):
             raise DataError(f"All {len(found):,} episode(s) are damaged. The first: {store.damaged[0]}")
@@ -110,7 +114,7 @@ class EpisodeDataset(BatchDataset):
     def is_one_kernel(self, training: bool) -> bool:
         return not isinstance(self.store, DirectStore) or self.store.is_cached_whole()
 
-    def instruction_field(self, plan: Plan) -> Batch:
+    def instruction_field(self, plan: EpisodePlan) -> Batch:
         if not self.instructions or plan.phrasings is None:
             return {}
         stored = self.instructions.embeddings
@@ -122,7 +126,7 @@ class EpisodeDataset(BatchDataset):
         steps = slice(self.windows.starts[index], self.windows.starts[index] + self.windows.lengths[index])
         return EpisodeImages(*(images[steps] for images in frames_of(self.store, self.windows.owners[index])))
 
-    def plan(self, indices: np.ndarray, draws: Draws | None) -> tuple[Plan, dict[str, Any]]:
+    def plan(self, indices: np.ndarray, draws: Draws | None) -> tuple[EpisodePlan, dict[str, Any]]:
         """A batch's plan and its small fields, with those of `STEP_KEYS` as [slots, ...]."""
         episodes, counts = self.windows.owners[indices], self.windows.lengths[indices]
         if not counts.all():
@@ -158,7 +162,9 @@ class EpisodeDataset(BatchDataset):
         found = [self.found[episode] for episode in episodes.tolist()]
         arrays["variation"] = np.array([each.variation for each in found])
         fields = {name: torch.from_numpy(values) for name, values in arrays.items()}
-        return Plan(counts, slots, places, rows, columns, marks, phrasings), fields | {"task": [f.task for f in found]}
+        return EpisodePlan(counts, slots, places, rows, columns, marks, phrasings), fields | {
+            "task": [f.task for f in found]
+        }
 
     def assemble(self, fields: dict[str, Any]) -> Batch:
         def by_sample(values: torch.Tensor) -> Any:

@@ -26,7 +26,7 @@ _BALL_COLOURS = ((230, 40, 40), (40, 80, 230))  # variation 0 reaches for the fi
 _POINTING_DOWN = (0.0, 1.0, 0.0, 0.0)
 
 
-class _Camera(NamedTuple):
+class _Pinhole(NamedTuple):
     """A pinhole camera."""
 
     eye: np.ndarray
@@ -34,7 +34,7 @@ class _Camera(NamedTuple):
     """Rows: the picture's right, its down, and ahead."""
 
     @classmethod
-    def looking(cls, eye: Any, at: Any) -> "_Camera":
+    def looking(cls, eye: Any, at: Any) -> "_Pinhole":
         ahead = np.subtract(at, eye)
         right = np.cross(ahead, (0.3, 0, 1))
         axes = np.array([right, np.cross(ahead, right), ahead])
@@ -111,12 +111,12 @@ def reaching_episode(variation: int, size: int, random: np.random.Generator) -> 
     )
 
 
-def _cameras(gripper: np.ndarray) -> dict[str, _Camera]:
+def _cameras(gripper: np.ndarray) -> dict[str, _Pinhole]:
     middle = (0.22, 0, _TABLE_HEIGHT + 0.05)
     return {
-        "left_shoulder": _Camera.looking((-0.2, 0.3, 1.65), middle),
-        "right_shoulder": _Camera.looking((-0.2, -0.3, 1.65), middle),
-        "wrist": _Camera.looking(gripper + np.array([-0.06, 0, 0.3]), gripper - np.array([0, 0, 0.3])),
+        "left_shoulder": _Pinhole.looking((-0.2, 0.3, 1.65), middle),
+        "right_shoulder": _Pinhole.looking((-0.2, -0.3, 1.65), middle),
+        "wrist": _Pinhole.looking(gripper + np.array([-0.06, 0, 0.3]), gripper - np.array([0, 0, 0.3])),
     }
 
 

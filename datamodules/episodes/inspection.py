@@ -5,7 +5,7 @@ from typing import Any
 
 from feedline.datamodules.episodes.datamodule import CAMERAS, EpisodeDataModule
 from feedline.datamodules.episodes.instructions import read_instructions
-from feedline.datamodules.episodes.selection import Found, split_roots, taskvar_folders
+from feedline.datamodules.episodes.selection import FoundEpisode, split_roots, taskvar_folders
 from feedline.errors import DataError, listed
 from feedline.inspection import Report, Source, preview_of, spread
 from feedline.storage import entry_at
@@ -68,7 +68,7 @@ def inspect(source: Source) -> Report:
     )
 
 
-def _stored_cameras(found: list[Found]) -> tuple[str, ...]:
+def _stored_cameras(found: list[FoundEpisode]) -> tuple[str, ...]:
     """The cameras of the first sound episode."""
     episodes = (result_or_damage(each.location.read) for each in found)
     return next((tuple(episode.cameras) for episode in episodes if not isinstance(episode, DataError)), ())

@@ -7,11 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from feedline.datamodules.episodes.dataset import EpisodeDataset, Options
+from feedline.datamodules.episodes.dataset import EpisodeDataset, EpisodeOptions
 from feedline.datamodules.episodes.episode import POSE_WIDTH, Episode, as_bytes_if_lossless
 from feedline.datamodules.episodes.instructions import Instructions
 from feedline.datamodules.episodes.readers import Location, decode_episode_file, whole_pixels
-from feedline.datamodules.episodes.selection import TASKVAR, Found
+from feedline.datamodules.episodes.selection import TASKVAR, FoundEpisode
 from feedline.datamodules.episodes.stores import rows_of
 from feedline.dataset import Batch
 from feedline.errors import DataError
@@ -44,7 +44,7 @@ class EpisodeProcessor(Processor):
         check_shape(f"the images of {origin}", rows["points"].shape, ("T", *self._frame_shape))
         if settings["has_fixed_length"] and steps > settings["length"]:
             raise DataError(f"There are {steps} steps in {origin}. Expected at most {settings['length']}.")
-        options = Options(
+        options = EpisodeOptions(
             max_episode_length=max(steps, settings["length"]),
             too_long="error",
             rescale=(1, 1),
@@ -55,7 +55,7 @@ class EpisodeProcessor(Processor):
             evaluation_seed=settings["split_seed"],
         )
         variation = whole_number("variation", parts.get("variation", 0), minimum=0)
-        found = Found(str(parts.get("task", "")), variation, cast(Location, origin))
+        found = FoundEpisode(str(parts.get("task", "")), variation, cast(Location, origin))
         dataset = EpisodeDataset([found], pack_in_memory([rows]), self._instructions(parts), options)
         dataset.first_position = index
         dataset.longest_trajectory = max(dataset.longest_trajectory, settings["longest_trajectory"] or 0)

@@ -24,7 +24,7 @@ _MISPLACED = "is in no folder named like pick_up_cup+0. Move it, or set taskvars
 _KEY = re.compile(r"episode([0-9]+)")
 
 
-class Found(NamedTuple):
+class FoundEpisode(NamedTuple):
     """An episode that a source holds, with its task and variation."""
 
     task: str
@@ -40,7 +40,7 @@ class FoundEpisodes(IdentifiedSamples):
     """A split's `StoredSamples`: by root, then task variation, then episode number."""
 
     def __init__(self, source: Any, choice: SplitChoice, taskvars: Sequence[str] | None, most: int | None) -> None:
-        self.episodes: list[Found] = []
+        self.episodes: list[FoundEpisode] = []
         self.unread: dict[str, str] = {}
         self.rules: set[str] = set()  # a root of splits used to be refused, so no checkpoint has other samples
         given = source if isinstance(source, list | tuple) else [source]
@@ -54,7 +54,7 @@ class FoundEpisodes(IdentifiedSamples):
                 if twin is not folder:
                     raise ConfigError(f"{folder} is in the source twice, also as {twin}. Give it once.")
                 task, variation = folder.name.rsplit("+", 1)
-                self.episodes += [Found(task, int(variation), each) for each in self._episodes_in(folder)[:most]]
+                self.episodes += [FoundEpisode(task, int(variation), each) for each in self._episodes_in(folder)[:most]]
             if not taskvars and not TASKVAR.fullmatch(root.name):
                 self._note_misplaced(root)
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, cast
 from feedline.codecs.rasters import Depth, swapped_channels
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
-from feedline.datamodules.images.batches.dataset import ImageDataset, Output
-from feedline.datamodules.images.batches.recipe import Recipe
+from feedline.datamodules.images.batches.dataset import ImageDataset, OutputFormat
+from feedline.datamodules.images.batches.recipe import ImageRecipe
 from feedline.datamodules.images.batches.samples import dataset_for
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
@@ -174,7 +174,7 @@ class ImageDataModule(DataModule):
         **common: Any,
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
-        self._recipe = Recipe.of(
+        self._recipe = ImageRecipe.of(
             augment=augment, eval_augment=eval_augment, erase=erase, views=views, schedule=crop_schedule
         )
         self._masks, self._database_options = masks, {"database": database, "read_record": read_record}
@@ -368,7 +368,7 @@ class ImageDataModule(DataModule):
                 f"The keys of {images.origin} look like those of convert_imageset or DIGITS, which store BGR. Set "
                 "stored_order='bgr', or 'rgb' if it is not."
             )
-        output = Output.of(
+        output = OutputFormat.of(
             dtype=self.dtype,
             channels_last=self.channels_last,
             channels=images.channels,

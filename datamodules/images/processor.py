@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from feedline.codecs.rasters import Asked, Depth, swapped_channels
-from feedline.datamodules.images.batches.dataset import ImageDataset, Output
-from feedline.datamodules.images.batches.recipe import Recipe
+from feedline.datamodules.images.batches.dataset import ImageDataset, OutputFormat
+from feedline.datamodules.images.batches.recipe import ImageRecipe
 from feedline.datamodules.images.batches.samples import dataset_for
 from feedline.datamodules.images.decoding import GivenImage, Record
 from feedline.datamodules.images.palette import Palette
@@ -46,7 +46,7 @@ class ImageProcessor(Processor):
         super().__init__(settings, **given)
         self._geometry = Geometry.from_settings(settings)
         augment = checked_transforms("eval_augment", self.given["eval_augment"])
-        self._recipe = Recipe(augment=[], eval_augment=augment, erase=0, views=1, schedule={})
+        self._recipe = ImageRecipe(augment=[], eval_augment=augment, erase=0, views=1, schedule={})
         self._palette = Palette(settings["palette"]) if settings["palette"] else None
         bgr = settings["stored_order"] == "bgr"
         self._asked = Asked(settings["converts_to"], bgr, settings["exif"], settings["keeps_bands"])
@@ -111,7 +111,7 @@ class ImageProcessor(Processor):
         blend = {key: each["blend"] for key, each in settings["second_images"].items()}
         stored = StoredTargets(images, palette=self._palette, mask_fill=settings["mask_fill"], blend=blend)
         stored.expect(settings["second_images"])
-        output = Output.of(
+        output = OutputFormat.of(
             dtype=settings["dtype"],
             channels_last=settings["channels_last"],
             channels=channels,

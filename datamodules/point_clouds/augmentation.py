@@ -14,7 +14,7 @@ _QUANTILES = 2**14
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augmentation:
+class CloudAugmentation:
     """The arguments that turn, rescale and jitter a cloud."""
 
     degrees: float

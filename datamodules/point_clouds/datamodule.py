@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
-from feedline.datamodules.point_clouds.augmentation import Augmentation
+from feedline.datamodules.point_clouds.augmentation import CloudAugmentation
 from feedline.datamodules.point_clouds.dataset import PointCloudDataset
 from feedline.datamodules.point_clouds.packing import Contents, pack_shapes
 from feedline.datamodules.point_clouds.point_values import has_point_labels, shared_features
@@ -97,7 +97,7 @@ class PointCloudDataModule(DataModule):
             one_of("up", up, ("x", "y", "z", None)),
             one_of("unit_ball", unit_ball, (None, True, False)),
         )
-        self.augmentation = Augmentation(
+        self.augmentation = CloudAugmentation(
             degrees=180 if rotate is True else number_from_zero("rotate", rotate),
             up=up or "z",
             rescale=scale_range("rescale", rescale, _MOST_SCALE),

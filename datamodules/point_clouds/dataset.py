@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from feedline.datamodules.point_clouds.augmentation import Augmentation
+from feedline.datamodules.point_clouds.augmentation import CloudAugmentation
 from feedline.datamodules.point_clouds.kernels import sample_shapes, take_rows
 from feedline.dataset import Batch, fingerprint_of
 from feedline.datasets.packed import PackedDataset
@@ -35,7 +35,7 @@ class PointCloudDataset(PackedDataset):
     has_point_labels: bool
     feature_names: list[str]
     point_index: bool
-    augmentation: Augmentation
+    augmentation: CloudAugmentation
     evaluation_seed: int
     _memory: MemoryPool = field(default_factory=MemoryPool, init=False)
     drawn_keys = ("points", "normals", "features", "point_label", "point_index", "origin")

@@ -9,7 +9,7 @@ import torch
 
 from feedline.codecs.point_text import decode_xyz
 from feedline.codecs.surfaces import Cloud, Mesh, as_cloud, with_normals
-from feedline.datamodules.point_clouds.augmentation import Augmentation
+from feedline.datamodules.point_clouds.augmentation import CloudAugmentation
 from feedline.datamodules.point_clouds.dataset import PointCloudDataset
 from feedline.datamodules.point_clouds.packing import Contents, columns_of
 from feedline.dataset import Batch
@@ -21,7 +21,7 @@ from feedline.serving.samples import Given, as_array, check_shape, given_records
 from feedline.storage.cache.packs import pack_in_memory
 from feedline.storage.failures import reading
 
-_UNCHANGED = Augmentation(degrees=0, up="z", rescale=(1, 1), jitter=0)
+_UNCHANGED = CloudAugmentation(degrees=0, up="z", rescale=(1, 1), jitter=0)
 _WHICH_ARE_SCALED = {None: "meshes", True: "meshes and clouds"}
 
 

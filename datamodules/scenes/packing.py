@@ -10,10 +10,10 @@ from feedline.datamodules.scenes.readers import read_scene_file
 from feedline.storage import entry_at
 from feedline.storage.cache.packs import Parsed, open_pack
 from feedline.storage.failures import reading
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 
 
-def open_scene_file(path: Place, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:
+def open_scene_file(path: PathOrUrl, cache_dir: str | os.PathLike | None) -> Scenes | Configurations:
     """Like `read_scenes`, but mapped from a pack, with float32 objects."""
 
     file = entry_at(path)

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.codecs.text import decode_text
 from feedline.datamodules.scenes.examples import checked, examples_seen
 from feedline.datamodules.scenes.objects import WIDTH, Configurations, Scenes
-from feedline.datamodules.scenes.rows import MOST_FLOAT32, Rows, is_title, split_lines
+from feedline.datamodules.scenes.rows import MOST_FLOAT32, SceneLines, is_title, split_lines
 from feedline.errors import DataError
 from feedline.storage import entry_at
 from feedline.storage.entries import Entry
@@ -50,7 +50,9 @@ def _read_sections(origin: str, lines: list[str], headers: list[int]) -> Scenes:
         found = ", ".join(f"'{name}' on line {span.start}" for name, span in spans.items())
         raise DataError(f"{origin} has no '{missing[0]}' section, only {found}. Add it, or copy a cut file again.")
 
-    rows = {name: Rows(origin, lines, np.array([n for n in spans[name] if lines[n]], int)) for name in SECTIONS[:3]}
+    rows = {
+        name: SceneLines(origin, lines, np.array([n for n in spans[name] if lines[n]], int)) for name in SECTIONS[:3]
+    }
     expected = f"an example number and {WIDTH} features"
     targets, refs = rows["targets"].parse(1 + WIDTH, expected), rows["refs"].parse(1 + WIDTH, expected)
     labels = rows["labels"].parse(1, "one label")[:, 0]
@@ -92,7 +94,9 @@ def _read_configurations(origin: str, lines: list[str]) -> Configurations:
         )
     filled = np.array([place for place in range(first, len(lines)) if lines[place]])
     is_id = np.array([_ID.fullmatch(lines[place]) is not None for place in filled.tolist()])
-    objects = Rows(origin, lines, filled[~is_id]).parse(WIDTH, f"the {WIDTH} features of an object, or a whole id")
+    objects = SceneLines(origin, lines, filled[~is_id]).parse(
+        WIDTH, f"the {WIDTH} features of an object, or a whole id"
+    )
     _check_gaps(origin, filled, is_id)
     counts = np.diff(np.flatnonzero(is_id), append=len(filled)) - 1
     return Configurations(objects, counts, np.array([int(lines[place]) for place in filled[is_id].tolist()]))

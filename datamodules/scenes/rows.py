@@ -22,7 +22,7 @@ def is_title(line: str) -> bool:
     return not line or line[0].isalpha() or any(word.isalpha() for word in line.split())
 
 
-class Rows(NamedTuple):
+class SceneLines(NamedTuple):
     """Some lines of a file."""
 
     origin: str

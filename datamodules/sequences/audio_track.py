@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.codecs import AUDIO
 from feedline.codecs.audio import Decode, decode_audio
-from feedline.codecs.audio_parts import AudioFile, Header
+from feedline.codecs.audio_parts import AudioFile, AudioHeader
 from feedline.codecs.guard import MOST_DECODED_BYTES
 from feedline.datamodules.sequences.features import Feature, usable
 from feedline.datamodules.sequences.headers import HEADER, Headers, read_headers
@@ -119,8 +119,8 @@ class AudioTrack(Track):
         values["rate"][stated > 0], values["is_int16"] = stated[stated > 0], found["is_int16"].all()
         return Headers(values, {})
 
-    def _header(self, number: int) -> Header:
-        def read(stream: BinaryIO) -> Header:
+    def _header(self, number: int) -> AudioHeader:
+        def read(stream: BinaryIO) -> AudioHeader:
             with AudioFile(stream, decode) as file:
                 return file.header()
 
@@ -130,7 +130,7 @@ class AudioTrack(Track):
             usable(decode(content).samples)
             return read(io.BytesIO(content))
         if (known := self.recordings.header(number)) is not None:
-            return Header(*map(int, known))  # type: ignore[arg-type]
+            return AudioHeader(*map(int, known))  # type: ignore[arg-type]
         return self.recordings.read_in_parts(number, read)
 
     def _take_cut_files_whole(self) -> None:

@@ -23,7 +23,13 @@ from feedline.datamodules.sequences.learned import Learned, agrees
 from feedline.datamodules.sequences.names import canonical, files_by_name
 from feedline.datamodules.sequences.opening import as_stored, features_of
 from feedline.datamodules.sequences.preview import preview_sequences
-from feedline.datamodules.sequences.recipe import Lengths, Padding, Recipe, checked_features, checked_frontend
+from feedline.datamodules.sequences.recipe import (
+    LengthLimits,
+    Padding,
+    SpeechRecipe,
+    checked_features,
+    checked_frontend,
+)
 from feedline.datamodules.sequences.serving.processor import SequenceProcessor
 from feedline.datamodules.sequences.serving.settings import processor_settings
 from feedline.datamodules.sequences.sound.log_mel import WHISPER_SAMPLES, LogMel
@@ -143,13 +149,13 @@ class SequenceDataModule(DataModule):
         self._learned = Learned()
         frontend = checked_frontend(frontend)
         has_waveform = frontend is None and all(each.is_audio for each in self.inputs)
-        self.recipe = Recipe(
+        self.recipe = SpeechRecipe(
             inputs=self.inputs,
             outputs=self.outputs,
             frontend=frontend,
             sample_rate=optional_whole_number("sample_rate", sample_rate),
             mono=one_of("mono", mono, (True, False)),
-            lengths=Lengths(
+            lengths=LengthLimits(
                 self.segment_length, self.min_length, optional_whole_number("max_length", max_length, minimum=1)
             ),
             variation=Variation(
@@ -236,7 +242,7 @@ class SequenceDataModule(DataModule):
         if split != "train" and not self.fitting_trainer:
             rate = self._learned.trained_rate or rate
         corpus = Corpus(as_stored(records), features, self._reading(rate), self.packing)
-        lengths = Lengths(self.segment_length) if role_of(split) == "predict" else self.recipe.lengths
+        lengths = LengthLimits(self.segment_length) if role_of(split) == "predict" else self.recipe.lengths
         return SequenceDataset(records, corpus, self.recipe, lengths=lengths, evaluation_seed=self.split_seed)
 
     def finish_dataset(self, dataset: SequenceDataset, role: str) -> None:

@@ -11,13 +11,19 @@ import torch
 from feedline.datamodules.sequences.corpus import Corpus
 from feedline.datamodules.sequences.kernel import fill_feature, look_up
 from feedline.datamodules.sequences.preparation import Preparation, side_by_side
-from feedline.datamodules.sequences.recipe import Lengths, Recipe
+from feedline.datamodules.sequences.recipe import LengthLimits, SpeechRecipe
 from feedline.datamodules.sequences.resampling import INT16_SCALE, as_floats, fitted, resampled
 from feedline.datamodules.sequences.segments import cut
 from feedline.datamodules.sequences.sound.form import Signals
 from feedline.datamodules.sequences.sound.stages import Stages
 from feedline.datamodules.sequences.statistics import Statistics
-from feedline.datamodules.sequences.tokens import Characters, Pretrained, Tokenizer, padded_tokens, token_digest
+from feedline.datamodules.sequences.tokens import (
+    Characters,
+    PretrainedTokenizer,
+    Tokenizer,
+    padded_tokens,
+    token_digest,
+)
 from feedline.datamodules.sequences.variation import Variation
 from feedline.dataset import Batch, BatchDataset, Field, FingerprintedRows, fingerprint_of, fingerprinted
 from feedline.draws import Draws
@@ -42,7 +48,7 @@ class Side(NamedTuple):
     """Each feature's number in the corpus, and its first dimension in the batch."""
 
 
-class Plan(NamedTuple):
+class ReadPlan(NamedTuple):
     """What to read for a batch."""
 
     windows: np.ndarray
@@ -70,7 +76,7 @@ class SequenceDataset(BatchDataset):
     tokenizer: Tokenizer | None = None
 
     def __init__(
-        self, records: Records, corpus: Corpus, recipe: Recipe, *, lengths: Lengths, evaluation_seed: int
+        self, records: Records, corpus: Corpus, recipe: SpeechRecipe, *, lengths: LengthLimits, evaluation_seed: int
     ) -> None:
         self.records, self.corpus, self.recipe = records, corpus, recipe
         self._evaluation_seed = evaluation_seed
@@ -157,7 +163,7 @@ class SequenceDataset(BatchDataset):
         return self._only_copies(training=training) and isinstance(self.tokenizer, Characters | None)
 
     def user_code(self) -> list[Any]:
-        tokenizers = [] if isinstance(self.tokenizer, Characters | Pretrained | None) else [self.tokenizer]
+        tokenizers = [] if isinstance(self.tokenizer, Characters | PretrainedTokenizer | None) else [self.tokenizer]
         return [*tokenizers, *self.recipe.augment, *self.recipe.eval_augment]
 
     def prepare_for_workers(self) -> None:
@@ -174,12 +180,12 @@ class SequenceDataset(BatchDataset):
         is_varied = training and (variation.speeds or variation.repeats)
         return self.corpus.pack is not None and not (is_varied or self.recipe.frontend or self._stages(training))
 
-    def _plan(self, indices: np.ndarray, draws: Draws | None) -> Plan:
+    def _plan(self, indices: np.ndarray, draws: Draws | None) -> ReadPlan:
         variation, unit = self.recipe.variation, self.corpus.unit
         if draws is None or not variation:
-            return Plan(self.segments.take(indices, 0))
+            return ReadPlan(self.segments.take(indices, 0))
         repeated_to = (variation.crop or 0) // unit * unit if variation.repeats else 0
-        return Plan(*variation.drawn(self.segments[indices], unit, draws), repeated_to)
+        return ReadPlan(*variation.drawn(self.segments[indices], unit, draws), repeated_to)
 
     def _others(self, indices: np.ndarray, windows: np.ndarray) -> Batch:
         """All of a batch but what is decoded."""
@@ -202,11 +208,11 @@ class SequenceDataset(BatchDataset):
             batch |= self.preparation.tensors(side.key, values, lengths)
         return batch
 
-    def _read(self, plan: Plan) -> list[Sample]:
+    def _read(self, plan: ReadPlan) -> list[Sample]:
         rows = range(len(plan.windows))
         return [{side.key: self._read_side(side, plan, row) for side in self.sides} for row in rows]
 
-    def _read_side(self, side: Side, plan: Plan, row: int) -> np.ndarray:
+    def _read_side(self, side: Side, plan: ReadPlan, row: int) -> np.ndarray:
         utterance, start, steps = plan.windows[row].tolist()
         first, count = start // side.resolution, steps // side.resolution
         parts = [as_floats(self.corpus.rows(number, utterance, first, count)) for number in side.features]

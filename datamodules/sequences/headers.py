@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from feedline.codecs.audio_parts import Header
+from feedline.codecs.audio_parts import AudioHeader
 from feedline.errors import DataError
 from feedline.storage.cache.indexes import CacheDir, Index, as_bytes, from_bytes, kept_index
 from feedline.storage.failures import result_or_damage
 from feedline.storage.indexing import map_on_cores
 
 HEADER = np.dtype([("frames", "i8"), ("rate", "i4"), ("channels", "i4"), ("is_int16", "?"), ("seeks", "?")])
-"""A `Header`. Where `frames` is -1, nobody has read it, and the rest is that of the other recordings."""
+"""A `AudioHeader`. Where `frames` is -1, nobody has read it, and the rest is that of the other recordings."""
 
 
 class Headers(NamedTuple):
@@ -31,7 +31,7 @@ def decoders() -> list[str]:
     return ["libsndfile", "FFmpeg 2"] if find_spec("av") else ["libsndfile"]
 
 
-def read_headers(read: Callable[[int], Header], originals: np.ndarray, workers: int) -> Headers:
+def read_headers(read: Callable[[int], AudioHeader], originals: np.ndarray, workers: int) -> Headers:
     """The header of each of `originals`, which are numbers for `read`, and may repeat."""
     distinct, places = np.unique(originals, return_inverse=True)
     values, reasons = np.zeros(len(distinct), HEADER), {}

@@ -28,7 +28,7 @@ _BONA_FIDE = re.compile(r"bona[-_ ]?fide", re.IGNORECASE)
 
 
 @dataclass
-class _Table:
+class _LabelTable:
     """The rows of one label file. Its columns are under their titles in lower case."""
 
     origin: object
@@ -138,7 +138,7 @@ class NamedLabels:
         return [cells.get(name) for name in names]
 
 
-def _matched(pattern: str, names: Collection[str]) -> _Table:
+def _matched(pattern: str, names: Collection[str]) -> _LabelTable:
     try:
         expression = re.compile(pattern)
     except re.error as error:
@@ -148,19 +148,21 @@ def _matched(pattern: str, names: Collection[str]) -> _Table:
     matches = [match for match in map(expression.search, sorted(names)) if match and match[1]]
     if not matches:
         raise ConfigError(f"labels={pattern!r} is no file, and as a regular expression it matches none of the names.")
-    return _Table(pattern, [match.string for match in matches], [match[1] for match in matches])
+    return _LabelTable(pattern, [match.string for match in matches], [match[1] for match in matches])
 
 
-def _read(file: Entry, known: Collection[str], canonical: Callable[[str], str], column: int | str | None) -> _Table:
+def _read(
+    file: Entry, known: Collection[str], canonical: Callable[[str], str], column: int | str | None
+) -> _LabelTable:
     table = _protocol(file) if column is None else None
     table = table or _table(file, lambda cell: canonical(str(cell)) in known, column)
     table.names = list(map(canonical, table.names))
     return table
 
 
-def _protocol(file: Entry) -> _Table | None:
+def _protocol(file: Entry) -> _LabelTable | None:
     """An ASVspoof protocol. The name is second. The class is last in 2019's files, and earlier in 2021's."""
-    table = _Table(file, [], [])
+    table = _LabelTable(file, [], [])
     lines = [line for _, line in lines_of(file)]
     for words in map(str.split, lines):
         for word in map(str.lower, words[2:]):
@@ -170,7 +172,7 @@ def _protocol(file: Entry) -> _Table | None:
     return table if len(table.names) > len(lines) / 2 else None
 
 
-def _table(file: Entry, is_known: Callable[[Any], bool], column: int | str | None) -> _Table:
+def _table(file: Entry, is_known: Callable[[Any], bool], column: int | str | None) -> _LabelTable:
     label_titles = (column.casefold(),) if column and isinstance(column, str) else _LABEL_TITLES
     usual = {*_NAME_TITLES, *label_titles}
     stored = read_columns(file, is_known, {*usual, *_LIST_TITLES}, has_stray_quotes=True)
@@ -207,7 +209,7 @@ def _table(file: Entry, is_known: Callable[[Any], bool], column: int | str | Non
         )
     label_at = labelled[0] if labelled else 1 - name_at
     names = list(map(str, columns[name_at]))
-    return _Table(file, names, columns[label_at], titles[label_at], dict(zip(titles, columns, strict=True)))
+    return _LabelTable(file, names, columns[label_at], titles[label_at], dict(zip(titles, columns, strict=True)))
 
 
 def _place_of_names(titles: list[str], hits: list[int], file: Entry) -> int:
@@ -222,7 +224,7 @@ def _place_of_names(titles: list[str], hits: list[int], file: Entry) -> int:
     return best[0]
 
 
-def _one_label_each(tables: list[_Table]) -> dict[str, Any]:
+def _one_label_each(tables: list[_LabelTable]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for table in tables:
         for name, stored in zip(table.names, table.labels, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.datamodule.states import State
 from feedline.datamodules.sequences.corpus import Corpus
-from feedline.datamodules.sequences.recipe import Recipe
+from feedline.datamodules.sequences.recipe import SpeechRecipe
 from feedline.datamodules.sequences.statistics import Statistics, feature_statistics, frontend_statistics
 from feedline.datasets.split import Split
 from feedline.errors import ConfigError
@@ -36,7 +36,7 @@ class Learned:
         statistics = {number: [part.tolist() for part in each] for number, each in self.statistics.items()}
         return {"statistics": statistics, "sample_rate": opened.audio_rate() if opened else self.trained_rate}
 
-    def take(self, state: State, recipe: Recipe) -> bool:
+    def take(self, state: State, recipe: SpeechRecipe) -> bool:
         """True if statistics are in use that the checkpoint lacks."""
         self.resampled_to = state.get("settings", {}).get("sample_rate")
         self.trained_rate = state.get("sample_rate") or self.resampled_to

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline.datamodules.sequences.corpora.targets import target_keys
 from feedline.datamodules.sequences.features import Feature
-from feedline.datamodules.sequences.recipe import Recipe
+from feedline.datamodules.sequences.recipe import SpeechRecipe
 from feedline.datasets.sources import ROLES, Sources, role_of
 from feedline.errors import ConfigError, DataError
 from feedline.layouts.records import Records
@@ -14,7 +14,7 @@ from feedline.storage.network.urls import Url, locate
 from feedline.util.arguments import is_url
 
 
-def features_of(records: Records, recipe: Recipe, sources: Sources, split: str) -> list[Feature | str]:
+def features_of(records: Records, recipe: SpeechRecipe, sources: Sources, split: str) -> list[Feature | str]:
     """The inputs and then the outputs, as `Corpus` takes them."""
     if not recipe.inputs and not records.files:
         raise ConfigError(

@@ -16,7 +16,7 @@ LEAST_SAMPLE_RATE, MOST_SAMPLE_RATE = 100, 768_000
 Kind = TypeVar("Kind")
 
 
-class Lengths(NamedTuple):
+class LengthLimits(NamedTuple):
     """The length of a segment, and the least and most that are served."""
 
     segment: int | None = None
@@ -43,7 +43,7 @@ class Padding(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class SpeechRecipe:
     """What becomes of an utterance on its way to a batch."""
 
     inputs: list[Feature]
@@ -51,7 +51,7 @@ class Recipe:
     frontend: LogMel | None
     sample_rate: int | None
     mono: bool
-    lengths: Lengths
+    lengths: LengthLimits
     variation: Variation
     padding: Padding
     augment: list[Any]

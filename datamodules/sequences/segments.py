@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from feedline.datamodules.sequences.recipe import Lengths
+from feedline.datamodules.sequences.recipe import LengthLimits
 from feedline.errors import ConfigError
 from feedline.layouts.windows import Windows
 
 
-def cut(lengths: np.ndarray, unit: int, limits: Lengths) -> tuple[Windows, dict[str, int]]:
+def cut(lengths: np.ndarray, unit: int, limits: LengthLimits) -> tuple[Windows, dict[str, int]]:
     """The segments, in whole frames of `unit` steps, and how many utterances each limit has left nothing of."""
     step = limits.segment // unit * unit if limits.segment else max(int(lengths.max()), 1)
     if not step:

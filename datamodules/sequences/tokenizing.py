@@ -6,7 +6,7 @@ from typing import Any
 from feedline.datamodules.sequences.dataset import SequenceDataset
 from feedline.datamodules.sequences.tokens import (
     Characters,
-    Pretrained,
+    PretrainedTokenizer,
     Tokenizer,
     check_unknown,
     checked_tokenizer,
@@ -32,7 +32,7 @@ class Tokenizing:
     @property
     def users_own(self) -> Tokenizer | None:
         """The tokenizer, if it is an object that no checkpoint holds."""
-        return None if isinstance(self.tokenizer, Characters | Pretrained) else self.tokenizer
+        return None if isinstance(self.tokenizer, Characters | PretrainedTokenizer) else self.tokenizer
 
     def give_to(self, dataset: SequenceDataset, role: str, training_split: Callable[[], Any]) -> None:
         if not self.is_set or (role == "predict" and "text" not in dataset.texts):

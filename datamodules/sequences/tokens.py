@@ -45,7 +45,7 @@ class Characters:
         return [self._ids.get(character, 1) for character in text]
 
 
-class Pretrained:
+class PretrainedTokenizer:
     """A Hugging Face tokenizer, by its name on the Hub or its folder."""
 
     def __init__(self, name: str) -> None:
@@ -56,7 +56,7 @@ class Pretrained:
         return self.tokenizer(text).input_ids
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pretrained, (self.name,)
+        return PretrainedTokenizer, (self.name,)
 
 
 def checked_tokenizer(given: Any) -> Any:
@@ -65,9 +65,9 @@ def checked_tokenizer(given: Any) -> Any:
     if given is None or callable(given) or given == "characters":
         return given
     if isinstance(given, os.PathLike):
-        return Pretrained(os.path.abspath(os.path.expanduser(given)))
+        return PretrainedTokenizer(os.path.abspath(os.path.expanduser(given)))
     if isinstance(given, str) and ("/" in given or os.sep in given):
-        return Pretrained(given)
+        return PretrainedTokenizer(given)
     raise ConfigError(
         "tokenizer takes 'characters', a list of them, a Hugging Face name such as 'openai/whisper-tiny', a folder "
         f"such as './tokenizer', or a function from text to ids, not {given!r}."

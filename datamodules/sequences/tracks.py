@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.codecs.audio_parts import Header
+from feedline.codecs.audio_parts import AudioHeader
 from feedline.datamodules.sequences.corpora.schema import UNSAVED
 from feedline.datamodules.sequences.features import Feature, count_frames, decode_frames, is_time_last
 from feedline.datamodules.sequences.headers import Headers, kept_headers, read_headers
@@ -79,7 +79,7 @@ class Track(ABC):
     def _read(self, number: int, part: slice) -> np.ndarray: ...
 
     @abstractmethod
-    def _header(self, number: int) -> Header: ...
+    def _header(self, number: int) -> AudioHeader: ...
 
     def _all_headers(self) -> Headers:
         self.recordings, options = self.recordings.looked_up(), self._options
@@ -92,7 +92,7 @@ class Track(ABC):
             identity, digest_of([self._stamp, size, zlib.crc32(originals.data)]), read, options.cache_dir
         )
 
-    def _named_header(self, number: int) -> Header:
+    def _named_header(self, number: int) -> AudioHeader:
         with reading(self.recordings.describe(number)):
             if not (header := self._header(number)).frames:
                 raise DecodeError("it is empty")
@@ -121,10 +121,10 @@ class FrameTrack(Track):
             raise changed(self.recordings.describe(number))
         return frames[part]
 
-    def _header(self, number: int) -> Header:
+    def _header(self, number: int) -> AudioHeader:
         count = partial(count_frames, self.feature, self.time_last)
         frames = len(self._decoded(number)) if self._options.thorough else self.recordings.read_in_parts(number, count)
-        return Header(frames, 0, self.feature.dim, is_int16=False)
+        return AudioHeader(frames, 0, self.feature.dim, is_int16=False)
 
     def _decoded(self, number: int) -> np.ndarray:
         return decode_frames(self.feature, self.time_last, self.recordings.read(number))

@@ -41,7 +41,7 @@ def encode_completion(encoder: Encoder, pair: Completion) -> tuple[list[int], np
 
 def encode_chat(encoder: Encoder, chat: Chat) -> tuple[list[int], np.ndarray]:
     """The ids, and whether each is learned. A conversation that waits for an answer ends with the prompt for it."""
-    renderer = _Renderer(encoder, chat)
+    renderer = _ChatWriter(encoder, chat)
     if _GENERATION_TAG.search(renderer.template) and not chat.given_turns:
         text, answers = renderer.by_marks()
     else:
@@ -61,7 +61,7 @@ def encode_chat(encoder: Encoder, chat: Chat) -> tuple[list[int], np.ndarray]:
     return [*ids, encoder.end], np.append(is_learned, ids[last] not in encoder.special.values())
 
 
-class _Renderer:
+class _ChatWriter:
     """Writes one conversation out, and finds the stretches of characters that are the assistant's."""
 
     def __init__(self, encoder: Encoder, chat: Chat) -> None:

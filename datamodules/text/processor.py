@@ -9,7 +9,15 @@ import numpy as np
 from feedline.codecs.text import decode_all_lines
 from feedline.datamodules.text.dataset import RowFormat
 from feedline.datamodules.text.encoding import Encoder
-from feedline.datamodules.text.reading import SCHEMA, Content, Part, content_of, cut_text, own_keys, titles_among
+from feedline.datamodules.text.reading import (
+    SCHEMA,
+    Content,
+    DocumentPart,
+    content_of,
+    cut_text,
+    own_keys,
+    titles_among,
+)
 from feedline.datamodules.text.rows import IGNORED
 from feedline.datamodules.text.tokenising import given_document
 from feedline.dataset import Batch
@@ -48,7 +56,7 @@ class TextProcessor(Processor):
             content, fields = self._read(sample)
         except DecodeError as error:
             raise DataError(f"Cannot use the given sample: {error}. Correct it.") from error
-        parts = [Part(0, 1, content)]
+        parts = [DocumentPart(0, 1, content)]
         if isinstance(content, str):
             parts = list(cut_text(parts[0], [content], keeps_break=True))
         if not parts:

@@ -76,7 +76,7 @@ SCHEMA = TextSchema("text", (*_STREAMED, ".parquet", ".arrow", TOKEN_SUFFIX, *_S
 Content = str | Chat | Completion
 
 
-class Part(NamedTuple):
+class DocumentPart(NamedTuple):
     """A document, or a part of a long text."""
 
     file: int
@@ -117,7 +117,7 @@ class Reader:
         self._cell_keys = [*own_keys(request.columns), SPLIT]
         self._titles: dict[tuple[str, ...], dict[str, str]] = {}
 
-    def parts(self, files: Sequence[Entry]) -> Iterator[Part]:
+    def parts(self, files: Sequence[Entry]) -> Iterator[DocumentPart]:
         for number, file in enumerate(files):
             is_plain = not is_table(file) and inner_suffix(file) not in JSON_SUFFIXES
             try:
@@ -126,9 +126,9 @@ class Reader:
             except StorageError:
                 raise
             except DataError as error:
-                yield Part(number, 0, error)
+                yield DocumentPart(number, 0, error)
 
-    def _plain(self, number: int, file: Entry) -> Iterator[Part]:
+    def _plain(self, number: int, file: Entry) -> Iterator[DocumentPart]:
         self._titles_among(("text",), file)  # which refuses the columns that plain text cannot have
         border = 0
 
@@ -147,33 +147,39 @@ class Reader:
             raise DataError(f"{file} holds JSON Lines, which its name does not say. Give it the suffix .jsonl.")
         for place, own in groupby(chain(first_lines, lines), document_of):
             if place is not None:
-                first = Part(number, place if self._unit == "line" else place + 1, "")
+                first = DocumentPart(number, place if self._unit == "line" else place + 1, "")
                 yield from cut_text(first, map(itemgetter(1), own), keeps_break=self._unit == "file")
 
-    def _rows(self, number: int, file: Entry) -> Iterator[Part]:
+    def _rows(self, number: int, file: Entry) -> Iterator[DocumentPart]:
         rows: Iterable[tuple[int, Any]]
         if is_table(file):
             rows = enumerate(table_rows(file, lambda stored: self._wanted(stored, file), self._progress), 1)
         else:
             rows = objects_or_damage(file, self._progress)
         for line, row in rows:
-            part = Part(number, line, row) if isinstance(row, DataError) else self._part_of(number, file, line, row)
+            part = (
+                DocumentPart(number, line, row)
+                if isinstance(row, DataError)
+                else self._part_of(number, file, line, row)
+            )
             if isinstance(part.content, str):
                 yield from cut_text(part, [part.content], keeps_break=True)
             else:
                 yield part
 
-    def _part_of(self, number: int, file: Entry, line: int, row: dict[str, Any]) -> Part:
+    def _part_of(self, number: int, file: Entry, line: int, row: dict[str, Any]) -> DocumentPart:
         cells: tuple[Any, ...] = ()
         try:
             titles = self._titles.get(tuple(row)) or self._titles_among(tuple(row), describe(file, line))
             values = {key: row[title] for key, title in titles.items()}
             cells = tuple(map(values.get, self._cell_keys))
-            return Part(number, line, content_of(values), cells, is_rejected=values.get(_VERDICT_KEY) is False)
+            return DocumentPart(number, line, content_of(values), cells, is_rejected=values.get(_VERDICT_KEY) is False)
         except DecodeError as error:
-            return Part(number, line, DataError(f"Cannot use {describe(file, line)}: {error}. Correct it."), cells)
+            return DocumentPart(
+                number, line, DataError(f"Cannot use {describe(file, line)}: {error}. Correct it."), cells
+            )
         except DataError as error:
-            return Part(number, line, error)
+            return DocumentPart(number, line, error)
 
     def _wanted(self, stored: Sequence[str], file: Entry) -> list[str]:
         return list(dict.fromkeys(self._titles_among(tuple(stored), file).values()))
@@ -216,7 +222,7 @@ def titles_among(stored: Sequence[str], request: Request, origin: object) -> dic
         )
     kind = next(iter(trained or found))
     if kind == "messages" and not named and not request.may_lack_columns:
-        _refuse_preference_pairs(found[kind][kind], stored, origin)
+        _refuse_preference_pairs(str(found[kind][kind]), stored, origin)
     others = [*own_keys(request.columns), SPLIT, *_OPTIONAL_KEYS.get(kind, [])]
     titles = found[kind] | {key: request.column(key, stored, origin) for key in others}
     return {key: title for key, title in titles.items() if title}
@@ -256,7 +262,7 @@ def _is_row(line: str) -> bool:
     return isinstance(row, dict) and any(title.lower() in titles for title in row for titles in _TITLES.values())
 
 
-def cut_text(first: Part, pieces: Iterable[str], *, keeps_break: bool) -> Iterator[Part]:
+def cut_text(first: DocumentPart, pieces: Iterable[str], *, keeps_break: bool) -> Iterator[DocumentPart]:
     """A text in parts that are tokenised apart, so that a long one takes all cores and little memory."""
     before = None
     waiting: list[str] = []

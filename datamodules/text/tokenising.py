@@ -18,7 +18,7 @@ from feedline.datamodules.text.chat import encode_chat, encode_completion
 from feedline.datamodules.text.documents import NO_STRETCHES, Documents, as_number, place_of
 from feedline.datamodules.text.encoding import Encoder
 from feedline.datamodules.text.messages import Chat, Completion
-from feedline.datamodules.text.reading import Part, Reader, describe, own_keys
+from feedline.datamodules.text.reading import DocumentPart, Reader, describe, own_keys
 from feedline.errors import ConfigError, DataError, DecodeError
 from feedline.layouts.cells import Cells
 from feedline.layouts.corpus_files import CorpusFiles, is_table, rows_in_split
@@ -111,7 +111,7 @@ def tokenised(found: CorpusFiles, request: Request, encoder: Encoder, unit: str,
     return documents
 
 
-def given_document(encoder: Encoder, parts: Sequence[Part]) -> Documents:
+def given_document(encoder: Encoder, parts: Sequence[DocumentPart]) -> Documents:
     """One that comes from no file."""
     pack = pack_in_memory([encode_parts(encoder, [], parts)])
     flaws = next(_values(pack, "flaws"))
@@ -176,7 +176,7 @@ def _chunks(found: CorpusFiles, request: Request, encoder: Encoder, unit: str, p
             yield from others
 
 
-def _refuse_framed_texts(encoder: Encoder, parts: Sequence[Part], origin: str) -> None:
+def _refuse_framed_texts(encoder: Encoder, parts: Sequence[DocumentPart], origin: str) -> None:
     """A stray special token is text, but where most documents have them they are likely meant as tokens."""
     texts = [part.content for part in parts if isinstance(part.content, str)]
     pairs = [part.content for part in parts if isinstance(part.content, Completion)]
@@ -207,8 +207,8 @@ def one_thread() -> Iterator[None]:
             os.environ[_PARALLELISM] = before
 
 
-def _jobs(parts: Iterable[Part]) -> Iterator[list[Part]]:
-    job: list[Part] = []
+def _jobs(parts: Iterable[DocumentPart]) -> Iterator[list[DocumentPart]]:
+    job: list[DocumentPart] = []
     size = 0
     for part in parts:
         job.append(part)
@@ -221,7 +221,7 @@ def _jobs(parts: Iterable[Part]) -> Iterator[list[Part]]:
         yield job
 
 
-def encode_parts(encoder: Encoder, files: Sequence[Entry], parts: Sequence[Part]) -> Chunk:
+def encode_parts(encoder: Encoder, files: Sequence[Entry], parts: Sequence[DocumentPart]) -> Chunk:
     """The columns of a pack for these parts."""
     texts = iter(encoder.encode([(part.before or "") + part.content for part in parts if type(part.content) is str]))
     arrays, table, flaws = [], [], []
@@ -264,7 +264,7 @@ def _encode_exchange(encoder: Encoder, content: Chat | Completion) -> tuple[list
     return encode_chat(encoder, content) if isinstance(content, Chat) else encode_completion(encoder, content)
 
 
-def _framed(encoder: Encoder, part: Part, ids: list[int]) -> list[int]:
+def _framed(encoder: Encoder, part: DocumentPart, ids: list[int]) -> list[int]:
     """A later part was tokenised after the end of the one before, as many tokenizers treat a text's start apart."""
     if part.before is None:
         ids = encoder.begin_for(ids) + ids

@@ -16,7 +16,7 @@ from feedline.kernels.memory import MemoryPool
 from feedline.samples.clips import Clips, ClipStage
 from feedline.samples.joining import joined, values_of
 from feedline.samples.pictures import Pictures
-from feedline.samples.stage import Sample, Stage, Step, WrongResult
+from feedline.samples.stage import Sample, SampleStep, Stage, WrongResult
 from feedline.samples.targets import Targets
 from feedline.samples.whole import WholeSample
 
@@ -37,11 +37,11 @@ class Cameras(Clips):
     def map_keys(self) -> list[str]:
         return [key for keys in self.maps.values() for key in keys]
 
-    def steps_of(self, argument: str, transform: Any) -> list[Step]:
+    def steps_of(self, argument: str, transform: Any) -> list[SampleStep]:
         steps = self._alone().steps_of(argument, transform)
         for camera in self.maps:
             change = partial(self._with_maps, camera, self._one_frame(camera).steps_of(argument, transform))
-            steps.append(Step(change, transform, sees_targets=True))
+            steps.append(SampleStep(change, transform, sees_targets=True))
         return steps
 
     def as_whole(self, sample: Sample) -> Sample:
@@ -80,7 +80,7 @@ class Cameras(Clips):
         stacks = {"image": sample[camera]} | {key: sample[key] for key in self.maps[camera]}
         return {key: stack[min(step, len(stack) - 1)].copy() for key, stack in stacks.items()}
 
-    def _with_maps(self, camera: str, steps: list[Step], sample: Sample) -> Sample:
+    def _with_maps(self, camera: str, steps: list[SampleStep], sample: Sample) -> Sample:
         if self.seed is None:
             raise TypeError("Cameras runs in a ClipStage, and not in a plain Stage.")
         names = {"image": camera} | {key: key for key in self.maps[camera]}
@@ -96,7 +96,7 @@ class Cameras(Clips):
         return sample | {name: np.stack(stack) for name, stack in changed.items()}
 
 
-class Augmentation:
+class CameraAugmentation:
     """One of `augment` and `eval_augment`, for batches whose pictures are bytes.
 
     Args:

@@ -11,7 +11,7 @@ import torch
 from feedline.datamodules.trajectories.frames import Frames
 from feedline.datamodules.trajectories.layout import Layout
 from feedline.datamodules.trajectories.likeness import forms_of, meaning_of, shared_meaning, values_of
-from feedline.datamodules.trajectories.recipe import BatchOptions, Recipe
+from feedline.datamodules.trajectories.recipe import BatchOptions, WindowRecipe
 from feedline.datamodules.trajectories.windows import Samples
 from feedline.dataset import Batch, BatchDataset, Field, fingerprint_of
 from feedline.draws import Draws
@@ -38,7 +38,7 @@ class TrajectoryDataset(BatchDataset):
         self.options = options
         self.layouts = of_sets[0]
         """Those of the first set. The others give the same batches from theirs."""
-        self.recipe = Recipe(options, self.layouts)
+        self.recipe = WindowRecipe(options, self.layouts)
 
         sets = self.episodes.chosen_sets()
         self._sets = np.unique(self.episodes.owners, return_inverse=True)[1]

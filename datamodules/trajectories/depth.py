@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.datamodules.trajectories.layout import Layout
 from feedline.datamodules.trajectories.patterns import matches_any
-from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.pictures import CameraGeometry
 from feedline.draws import Draws
 from feedline.errors import ConfigError
 
@@ -40,12 +40,12 @@ def is_depth_map(name: str, layout: Layout, patterns: list[str] | None, *, is_ma
     return matches_any(name, patterns)
 
 
-def resized_size(layout: Layout, pictures: Pictures) -> tuple[int, int]:
+def resized_size(layout: Layout, pictures: CameraGeometry) -> tuple[int, int]:
     """The size of a picture or a depth map, before it is cropped."""
     return pictures.resizing.resized_size(map_size(layout.shape) or (layout.shape[0], layout.shape[1]))
 
 
-def camera_of(depth: Layout, layouts: Mapping[str, Layout], pictures: Pictures) -> str | None:
+def camera_of(depth: Layout, layouts: Mapping[str, Layout], pictures: CameraGeometry) -> str | None:
     """The camera of the same size and, but for words such as "rgb" and "depth", of the same stored name.
 
     Failing that, the only one whose name goes on from the map's, as `obs/front_image` does from `obs/depth`.
@@ -60,13 +60,13 @@ def camera_of(depth: Layout, layouts: Mapping[str, Layout], pictures: Pictures) 
     return longer[0] if len(longer) == 1 else None
 
 
-def cut_shape(layout: Layout, pictures: Pictures) -> list[int]:
+def cut_shape(layout: Layout, pictures: CameraGeometry) -> list[int]:
     """The shape of one map in a batch."""
     sides = iter(pictures.cropping.output_size or resized_size(layout, pictures))
     return [side if side == 1 else next(sides) for side in layout.shape]
 
 
-def cut_maps(values: np.ndarray, layout: Layout, pictures: Pictures, draws: Draws | None) -> np.ndarray:
+def cut_maps(values: np.ndarray, layout: Layout, pictures: CameraGeometry, draws: Draws | None) -> np.ndarray:
     """[B, ...] maps, resized by their nearest values and cropped as pictures are under these draws."""
     stored, resized = map_size(layout.shape), resized_size(layout, pictures)
     size = pictures.cropping.output_size or resized

@@ -11,7 +11,7 @@ from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, wide
 from feedline.datamodules.trajectories.joints import joint_names
 from feedline.datamodules.trajectories.layout import Layout
 from feedline.datamodules.trajectories.patterns import matches, without_case
-from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.pictures import CameraGeometry
 from feedline.datamodules.trajectories.windows import Rates
 from feedline.errors import ConfigError, DataError, listed
 
@@ -65,7 +65,7 @@ class KeyChoice(NamedTuple):
     """Whether texts are among all."""
 
 
-def choose_keys(episodes: Episodes, choice: KeyChoice, pictures: Pictures) -> dict[str, ServedKey]:
+def choose_keys(episodes: Episodes, choice: KeyChoice, pictures: CameraGeometry) -> dict[str, ServedKey]:
     """The served keys, by their names in a batch."""
     sets = episodes.chosen_sets()
     stored = [name for each in sets for name in (*each.keys, *each.refused, *each.unserved)]
@@ -104,7 +104,7 @@ def choose_keys(episodes: Episodes, choice: KeyChoice, pictures: Pictures) -> di
 
 
 def stored_layouts(
-    episodes: EpisodeSet, keys: Mapping[str, ServedKey], depth_maps: list[str] | None, pictures: Pictures
+    episodes: EpisodeSet, keys: Mapping[str, ServedKey], depth_maps: list[str] | None, pictures: CameraGeometry
 ) -> dict[str, Layout]:
     """How one set holds these keys. Each has the type that it is served in, which holds all sets' values."""
     layouts = {name: _stored_layout(episodes, each.stored_name, each.key.dtype) for name, each in keys.items()}
@@ -143,7 +143,7 @@ def _renaming(choice: KeyChoice, stored: list[str], named: list[str], sets: list
     return rename
 
 
-def _shared_key(name: str, sets: list[EpisodeSet], pictures: Pictures) -> Key | str:
+def _shared_key(name: str, sets: list[EpisodeSet], pictures: CameraGeometry) -> Key | str:
     """The key that all sets have under this stored name, or a clause that says why there is none."""
     refusing = next((each for each in sets if name in each.refused), None)
     if refusing:

@@ -12,7 +12,7 @@ import torch
 from feedline.codecs.rasters import Asked
 from feedline.datamodules.trajectories.formats.base import Key, channels_last, numbers_key, picture_shape
 from feedline.datamodules.trajectories.layout import Layout
-from feedline.datamodules.trajectories.pictures import Pictures, resize_picture
+from feedline.datamodules.trajectories.pictures import CameraGeometry, resize_picture
 from feedline.errors import DataError
 from feedline.serving.pictures import given_picture
 from feedline.serving.samples import as_array, check_shape, is_path, read_given
@@ -58,7 +58,7 @@ def guessed_layout(name: str, stored_name: str, value: Any) -> Layout:
     return replace(layout, kind="numbers", shape=list(array.shape), dtype=numbers_key((), array.dtype).dtype)
 
 
-def live_picture(name: str, value: Any, layout: Layout, pictures: Pictures) -> np.ndarray:
+def live_picture(name: str, value: Any, layout: Layout, pictures: CameraGeometry) -> np.ndarray:
     """uint8 [H, W, 3]: upright and resized."""
     what = f"the observation's {name!r}"
     if isinstance(value, PIL.Image.Image) and value.mode == "RGB":

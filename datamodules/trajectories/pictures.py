@@ -20,7 +20,7 @@ _GROUP_BYTES, _LEAST_GROUPED = 2**18, 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pictures:
+class CameraGeometry:
     """A picture is resized as it is decoded, which a pack can keep, and cropped for each batch."""
 
     resizing: Geometry

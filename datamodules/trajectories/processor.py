@@ -17,7 +17,7 @@ from feedline.datamodules.trajectories.observations import (
     live_picture,
     value_in,
 )
-from feedline.datamodules.trajectories.recipe import BatchOptions, Recipe, pictures_of, real_dimensions
+from feedline.datamodules.trajectories.recipe import BatchOptions, WindowRecipe, pictures_of, real_dimensions
 from feedline.datamodules.trajectories.units import to_stored_units
 from feedline.datamodules.trajectories.windows import checked_window
 from feedline.dataset import Batch
@@ -73,7 +73,7 @@ class RobotProcessor(Processor):
                 f"The policy was trained on whole windows, under edges='drop', and has {len(history)} observation(s). "
                 f"Give a list of the last {self.history}."
             )
-        recipe = Recipe(self._options, layouts)
+        recipe = WindowRecipe(self._options, layouts)
         batch: Batch = {"index": torch.tensor([index])}
         for name, layout in layouts.items():
             batch |= self._gathered(name, layout, history, recipe)
@@ -166,7 +166,7 @@ class RobotProcessor(Processor):
     def _value(self, observation: Observation, name: str, layout: Layout) -> Any:
         return value_in(observation, name, layout, self._layouts)
 
-    def _gathered(self, name: str, layout: Layout, history: Sequence[Observation], recipe: Recipe) -> Batch:
+    def _gathered(self, name: str, layout: Layout, history: Sequence[Observation], recipe: WindowRecipe) -> Batch:
         """A key and its mask. The history stands for an episode whose last frame is the sample's."""
         if layout.kind == "text":
             return {name: [_text(name, self._value(history[-1], name, layout))]}

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.datamodules.trajectories.cameras import Augmentation
+from feedline.datamodules.trajectories.cameras import CameraAugmentation
 from feedline.datamodules.trajectories.depth import cut_maps
 from feedline.datamodules.trajectories.layout import Layout, beside
 from feedline.datamodules.trajectories.normalization import Normalization
-from feedline.datamodules.trajectories.pictures import Pictures
+from feedline.datamodules.trajectories.pictures import CameraGeometry
 from feedline.datamodules.trajectories.windows import Rates, Steps
 from feedline.dataset import Batch
 from feedline.draws import Draws
@@ -24,7 +24,7 @@ class BatchOptions(NamedTuple):
 
     window: Mapping[str, Steps]
     edges: str
-    pictures: Pictures
+    pictures: CameraGeometry
     normalization: Normalization
     eval_augment: Any
     evaluation_seed: int
@@ -35,18 +35,18 @@ class BatchOptions(NamedTuple):
     mix_unlike: bool = False
 
 
-def pictures_of(resize: Any, keep_aspect: bool, crop: Any, dtype: str) -> Pictures:
+def pictures_of(resize: Any, keep_aspect: bool, crop: Any, dtype: str) -> CameraGeometry:
     """The cameras' geometry, from the arguments of these names."""
     if crop is None and keep_aspect:
         crop = resize
-    return Pictures(
+    return CameraGeometry(
         resizing=Geometry(resize=as_size("resize", resize), keep_aspect=keep_aspect),
         cropping=Geometry(crop=as_size("crop", crop)),
         dtype=one_of("dtype", dtype, ("float32", "uint8")),
     )
 
 
-class Recipe:
+class WindowRecipe:
     """A gathered batch has each key's chosen numbers or cropped pictures, its mask, and any `<key>_origin`."""
 
     def __init__(self, options: BatchOptions, layouts: Mapping[str, Layout]) -> None:
@@ -54,15 +54,15 @@ class Recipe:
         self._depth = [name for name, layout in layouts.items() if layout.kind == "depth"]
         self._relative = [name for name, layout in layouts.items() if layout.reference]
         self._padded = [name for name, layout in layouts.items() if layout.padded_to]
-        self.augmentations: dict[bool, Augmentation] = {}
+        self.augmentations: dict[bool, CameraAugmentation] = {}
         """By whether it is training's."""
         for training, argument in ((True, "augment"), (False, "eval_augment")):
             given = getattr(options, argument)
             if given:
-                self.augmentations[training] = Augmentation(argument, given, layouts, options.pictures.dtype)
+                self.augmentations[training] = CameraAugmentation(argument, given, layouts, options.pictures.dtype)
         self._bytes = replace(options.pictures, dtype="uint8")
 
-    def pictures(self, *, training: bool) -> Pictures:
+    def pictures(self, *, training: bool) -> CameraGeometry:
         """What gathers them."""
         return self._bytes if training in self.augmentations else self.options.pictures
 

@@ -23,7 +23,7 @@ _SAMPLED_VALUES = 2**14
 _DECODED_AT_ONCE = 32
 
 
-class _Table(NamedTuple):
+class _CountedValues(NamedTuple):
     """The values of one key that count."""
 
     name: str
@@ -68,19 +68,19 @@ def _same_quantity(name: str, layouts: Mapping[str, Layout]) -> list[str]:
     return [other for other, layout in layouts.items() if quantity(layout) == quantity(own)]
 
 
-def _table(dataset: TrajectoryDataset, name: str, rows: np.ndarray) -> _Table:
+def _table(dataset: TrajectoryDataset, name: str, rows: np.ndarray) -> _CountedValues:
     layout = dataset.layouts[name]
     if layout.kind != "numbers" or not dataset.frames.keys[name].is_indexed:
         return _sampled_channels(dataset, name, rows)
     if layout.reference is not None:
         return _sampled_differences(dataset, name, rows)
     if name in dataset.reordered:
-        return _Table(name, dataset.numbers(name, rows), np.arange(len(rows)), rows, layout.chosen_shape)
+        return _CountedValues(name, dataset.numbers(name, rows), np.arange(len(rows)), rows, layout.chosen_shape)
     stored = dataset.frames.indexed(name)
-    return _Table(name, stored.reshape(len(stored), -1), rows, rows, layout.shape)
+    return _CountedValues(name, stored.reshape(len(stored), -1), rows, rows, layout.shape)
 
 
-def _sampled_differences(dataset: TrajectoryDataset, name: str, rows: np.ndarray) -> _Table:
+def _sampled_differences(dataset: TrajectoryDataset, name: str, rows: np.ndarray) -> _CountedValues:
     """Each window's steps as a batch has them. Those that are served as zeros, or not at all, are left out."""
     steps = dataset.options.window.get(name, (0,))
     rows = rows[evenly_spaced(len(rows), max(SAMPLED_STEPS // len(steps), 1))]
@@ -91,10 +91,12 @@ def _sampled_differences(dataset: TrajectoryDataset, name: str, rows: np.ndarray
     values -= beside(origins, values)
     counted = real if dataset.options.edges != "repeat" and real.any() else np.ones_like(real)
     picks = np.flatnonzero(counted)
-    return _Table(name, values.reshape(read.size, -1), picks, read.take(picks), values.shape[2:], abs(origins).max(0))
+    return _CountedValues(
+        name, values.reshape(read.size, -1), picks, read.take(picks), values.shape[2:], abs(origins).max(0)
+    )
 
 
-def _sampled_channels(dataset: TrajectoryDataset, name: str, rows: np.ndarray) -> _Table:
+def _sampled_channels(dataset: TrajectoryDataset, name: str, rows: np.ndarray) -> _CountedValues:
     """Evenly spaced pixels of evenly spaced frames."""
     frames, kind = dataset.frames, dataset.layouts[name].kind
     key, rows = frames.keys[name], rows[evenly_spaced(len(rows), SAMPLED_FRAMES)]
@@ -110,10 +112,12 @@ def _sampled_channels(dataset: TrajectoryDataset, name: str, rows: np.ndarray) -
     picks = np.arange(len(values))
     if kind == "depth" and np.isfinite(values).any():  # a sensor may mark a hole as NaN or infinite
         picks = np.flatnonzero(np.isfinite(values))
-    return _Table(name, values, picks, rows.repeat(len(pixels))[picks], (3, 1, 1) if key.is_picture else (channels,))
+    return _CountedValues(
+        name, values, picks, rows.repeat(len(pixels))[picks], (3, 1, 1) if key.is_picture else (channels,)
+    )
 
 
-def _summary(dataset: TrajectoryDataset, tables: list[_Table]) -> Statistics:
+def _summary(dataset: TrajectoryDataset, tables: list[_CountedValues]) -> Statistics:
     first = tables[0]
     step = max(_MOST_VALUES_AT_ONCE // sum(len(table.picks) for table in tables), 1)
     blocks = []
@@ -132,7 +136,7 @@ def _summary(dataset: TrajectoryDataset, tables: list[_Table]) -> Statistics:
     return statistics
 
 
-def _finite(dataset: TrajectoryDataset, table: _Table, columns: slice) -> np.ndarray:
+def _finite(dataset: TrajectoryDataset, table: _CountedValues, columns: slice) -> np.ndarray:
     values = table.values[table.picks, columns]
     finite = np.isfinite(values).all(1)
     if not finite.all():

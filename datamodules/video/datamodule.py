@@ -11,7 +11,7 @@ import numpy as np
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
 from feedline.datamodules.video.clips import ClipChoice
-from feedline.datamodules.video.dataset import Recipe, VideoDataset
+from feedline.datamodules.video.dataset import ClipRecipe, VideoDataset
 from feedline.datamodules.video.preview import preview_clips
 from feedline.datamodules.video.processor import VideoProcessor
 from feedline.datamodules.video.schema import VideoSchema
@@ -130,7 +130,7 @@ class VideoDataModule(DataModule):
             crop_aspect=crop_aspect,
             interpolation=interpolation,
         )
-        self._recipe = Recipe(
+        self._recipe = ClipRecipe(
             choice=ClipChoice.checked(frames, stride, fps, eval_clips),
             geometry=with_usual_resize(geometry),
             augment=checked_transforms("augment", augment),

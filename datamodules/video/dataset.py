@@ -37,7 +37,7 @@ _RESIZE = "Set crop or resize, or end augment with one, to batch videos of sever
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class ClipRecipe:
     """The arguments that make a clip of a video."""
 
     choice: ClipChoice
@@ -54,7 +54,7 @@ class VideoDataset(RecordsDataset):
     optional_keys = ("text",)
     reconciled_by = MappingProxyType({"shapes": "frames, eval_clips and crop"})
 
-    def __init__(self, records: Records, videos: Videos, recipe: Recipe, *, keeps_together: bool = True) -> None:
+    def __init__(self, records: Records, videos: Videos, recipe: ClipRecipe, *, keeps_together: bool = True) -> None:
         super().__init__(records)
         self.videos, self.recipe, self._keeps_together = videos, recipe, keeps_together
         self.normalize([0, 0, 0], [1, 1, 1], 1)

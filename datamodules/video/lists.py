@@ -36,7 +36,7 @@ _PATH_AND_NUMBER = re.compile(r'[^\t"]+\.[a-zA-Z3]\w+ +-?\d+')
 _LABEL_FILES = ("labels.json", "something-something-v2-labels.json", "something-something-v1-labels.csv")
 
 
-class Listed(NamedTuple):
+class VideoList(NamedTuple):
     """A dataset's own list of videos, as a table."""
 
     layout: str
@@ -46,7 +46,7 @@ class Listed(NamedTuple):
     """In the order of the set's own numbers, if it has a file of them."""
 
 
-def form_of(table: Entry) -> Callable[[Entry, Request], Listed] | None:
+def form_of(table: Entry) -> Callable[[Entry, Request], VideoList] | None:
     start = _start_of(table)
     if start and _HMDB_NAME.fullmatch(table.name):
         return _hmdb
@@ -110,7 +110,7 @@ def _videos_of(table: Entry, request: Request) -> Listing:
     raise DataError(f"There are no videos for {table} below {folders[-1]}. Set video_root to their folder.")
 
 
-def _kinetics(table: Entry, request: Request) -> Listed:
+def _kinetics(table: Entry, request: Request) -> VideoList:
     """The files are cut already, and are named by their times."""
     cells = text_tables.read_table(table, lambda cell: seconds(cell) >= 0, _KINETICS_TITLES)
     for title in (*_KINETICS_TITLES, "label"):
@@ -126,17 +126,17 @@ def _kinetics(table: Entry, request: Request) -> Listed:
         cells["video"].append(f"{name}_{int(start):06}_{int(end):06}")
     known = set(request.classes() or ())
     cells["label"] = [name if name in known else name.replace(" ", "_") for name in cells.get("label", ())]
-    return Listed("a list of Kinetics", cells)
+    return VideoList("a list of Kinetics", cells)
 
 
-def _ucf(table: Entry, _: Request) -> Listed:
+def _ucf(table: Entry, _: Request) -> VideoList:
     """A class is its folder. Only training lists have numbers, which count from 1."""
     paths = [line.split()[0] for _, line in lines_of(table)]
     cells = {"video": [posixpath.basename(path).partition(".")[0] for path in paths]}
     cells["label"] = list(map(posixpath.dirname, paths))
     numbers = folder_of(table) / "classInd.txt"
     classes = [line.split()[-1] for _, line in lines_of(numbers)] if numbers.is_file else None
-    return Listed("a list of UCF101", cells, classes)
+    return VideoList("a list of UCF101", cells, classes)
 
 
 def _is_relabelled(table: Entry) -> bool:
@@ -147,7 +147,7 @@ def _is_relabelled(table: Entry) -> bool:
     return not len(pairs) == len(folders) == len(numbers)
 
 
-def _hmdb(table: Entry, request: Request) -> Listed:
+def _hmdb(table: Entry, request: Request) -> VideoList:
     """Each class has a list, whose numbers are no labels: they give each video's split."""
     label = _HMDB_NAME.sub(r"\1", table.name)
     cells: text_tables.Columns = {"video": [], "label": [], "split": []}
@@ -159,23 +159,23 @@ def _hmdb(table: Entry, request: Request) -> Listed:
             cells["video"].append(name[0])
             cells["label"].append(label)
             cells["split"].append(_HMDB_SPLITS[number])
-    return Listed("the lists of HMDB51", cells)
+    return VideoList("the lists of HMDB51", cells)
 
 
-def _something_v1(table: Entry, _: Request) -> Listed:
+def _something_v1(table: Entry, _: Request) -> VideoList:
     columns = text_tables.read_columns(table, str.isdecimal, (), has_stray_quotes=True)
     cells = {key: own for key, (_, own) in zip(("video", "label"), columns, strict=False)}
-    return Listed("a list of Something-Something", cells, _something_classes(table))
+    return VideoList("a list of Something-Something", cells, _something_classes(table))
 
 
-def _something_v2(table: Entry, _: Request) -> Listed:
+def _something_v2(table: Entry, _: Request) -> VideoList:
     """Something-Something's second version, whose "label" names the objects, and so is a caption."""
     rows = [row for _, row in objects_in(table)]
     cells = {"video": [str(row.get("id", "")) for row in rows]}
     cells["label"] = [re.sub(r"[][]", "", str(row.get("template", ""))) for row in rows]
     if any("label" in row for row in rows):
         cells["text"] = [str(row.get("label", "")) for row in rows]
-    return Listed("a list of Something-Something", cells, _something_classes(table))
+    return VideoList("a list of Something-Something", cells, _something_classes(table))
 
 
 def _something_classes(table: Entry) -> list[str] | None:

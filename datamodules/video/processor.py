@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.datamodules.video.clips import ClipChoice
-from feedline.datamodules.video.dataset import Recipe, VideoDataset
+from feedline.datamodules.video.dataset import ClipRecipe, VideoDataset
 from feedline.dataset import Batch
 from feedline.datasets.videos import Videos
 from feedline.errors import DataError
@@ -34,7 +34,7 @@ class VideoProcessor(Processor):
 
     def __init__(self, settings: Settings, **given: Any) -> None:
         super().__init__(settings, **given)
-        self._recipe = Recipe(
+        self._recipe = ClipRecipe(
             choice=ClipChoice(**{name: settings[name] for name in ("frames", "stride", "fps", "eval_clips")}),
             geometry=Geometry.from_settings(settings),
             augment=[],

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.collates import ragged_collate
 from feedline.datamodule import DataModule
-from feedline.datamodules.voxels.dataset import Views, VoxelDataset
+from feedline.datamodules.voxels.dataset import PartialViews, VoxelDataset
 from feedline.datamodules.voxels.grids import GridFile
 from feedline.datamodules.voxels.packing import pack_shapes
 from feedline.datamodules.voxels.preview import preview_shapes
@@ -98,7 +98,7 @@ class VoxelDataModule(DataModule):
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self.voxel_size = None if voxel_size is None else positive_number("voxel_size", voxel_size)
-        self.views = Views(
+        self.views = PartialViews(
             radius=positive_number("sphere_radius", sphere_radius),
             most_centers=whole_number("max_sphere_centers", max_sphere_centers, minimum=1),
             count=whole_number("surface_count", surface_count, minimum=1),

@@ -20,7 +20,7 @@ from feedline.storage.columns import ColumnStorage
 
 
 @dataclass(frozen=True, kw_only=True)
-class Views:
+class PartialViews:
     """The arguments that cut a partial view out of a shape."""
 
     radius: float
@@ -36,7 +36,7 @@ class VoxelDataset(PackedDataset):
     records: Records
     pack: ColumnStorage
     voxel_size: float
-    views: Views
+    views: PartialViews
     features: bool
     unique: bool
     _memory: dict[str, MemoryPool] = field(default_factory=partial(defaultdict, MemoryPool), init=False)

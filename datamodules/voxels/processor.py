@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from feedline.codecs.surfaces import Cloud, checked_points
-from feedline.datamodules.voxels.dataset import Views, VoxelDataset
+from feedline.datamodules.voxels.dataset import PartialViews, VoxelDataset
 from feedline.datamodules.voxels.grids import grid_points
 from feedline.datamodules.voxels.packing import Columns, check_reach, columns_of_points, columns_of_shape, read_shape
 from feedline.dataset import Batch
@@ -45,7 +45,7 @@ class VoxelProcessor(Processor):
             records=given_records({"shape": main}, 0, self.columns_of(parts)),
             pack=pack_in_memory([columns]),
             voxel_size=settings["voxel_size"],
-            views=Views(
+            views=PartialViews(
                 radius=settings["sphere_radius"],
                 most_centers=settings["max_sphere_centers"],
                 count=settings["surface_count"],

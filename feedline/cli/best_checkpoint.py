@@ -46,7 +46,7 @@ class SameCheckpoint(Callback):
             check_ranks_agree(trainer, {"the step of the run's best checkpoint": self.step})
 
 
-class _Found(NamedTuple):
+class _Candidate(NamedTuple):
     """What is kept of a checkpoint. They sort from the earliest to the latest."""
 
     step: int
@@ -113,7 +113,7 @@ def _choose(folder: Path, other_folders: list[Path], wanted: str | None, trusted
     return latest.choice(f"the latest, as the one with the best {monitor.name} is gone")
 
 
-def _readable(folder: Path, trusted: bool) -> Iterator[_Found]:
+def _readable(folder: Path, trusted: bool) -> Iterator[_Candidate]:
     for path in sorted(folder.rglob("*.ckpt")):
         try:
             yield _read(path, trusted)
@@ -124,9 +124,9 @@ def _readable(folder: Path, trusted: bool) -> Iterator[_Found]:
             warnings.warn(f"--resume passes over a file. {error}{advice}", stacklevel=1)
 
 
-def _read(path: Path, trusted: bool) -> _Found:
+def _read(path: Path, trusted: bool) -> _Candidate:
     content: Any = read_checkpoint(path, trusted, with_values=True)
-    return _Found(
+    return _Candidate(
         step=content.get("global_step", 0),
         written=path.stat().st_mtime_ns,
         path=path,
@@ -136,7 +136,7 @@ def _read(path: Path, trusted: bool) -> _Found:
     )
 
 
-def _ranked(monitor: Monitored, found: list[_Found]) -> list[tuple[str, float]]:
+def _ranked(monitor: Monitored, found: list[_Candidate]) -> list[tuple[str, float]]:
     """From the best on. Every checkpoint's memory counts, as a run forgets its scores when it is moved."""
     scores: dict[str, float] = {}
     for checkpoint in found:
@@ -147,7 +147,7 @@ def _ranked(monitor: Monitored, found: list[_Found]) -> list[tuple[str, float]]:
     return sorted(finite, key=lambda pair: pair[1], reverse=monitor.mode == "max")
 
 
-def _where_it_is_now(saved_as: Path, own: list[_Found], others: list[_Found]) -> _Found | None:
+def _where_it_is_now(saved_as: Path, own: list[_Candidate], others: list[_Candidate]) -> _Candidate | None:
     """By the end of its path, which is all that stays when a run's folder is moved or copied."""
     alike = [each for each in (*own, *others) if each.path.name == saved_as.name]
     in_like_folder = [each for each in alike if each.path.parent.name == saved_as.parent.name]
@@ -156,7 +156,7 @@ def _where_it_is_now(saved_as: Path, own: list[_Found], others: list[_Found]) ->
     return next(iter(in_like_folder or alike), None)
 
 
-def _in_its_old_place(saved_as: Path, names: set[str], trusted: bool) -> _Found | None:
+def _in_its_old_place(saved_as: Path, names: set[str], trusted: bool) -> _Candidate | None:
     """For one outside the run's folder, unless another run has saved over it."""
     try:
         found = _read(saved_as, trusted)

@@ -16,7 +16,7 @@ _SEEKS_EXACTLY = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _RUN_UP_SECONDS = 1  # for a lossy decoder to settle after a seek
 
 
-class Header(NamedTuple):
+class AudioHeader(NamedTuple):
     """What is known of an audio file without its samples."""
 
     frames: int
@@ -27,7 +27,7 @@ class Header(NamedTuple):
     """Whether a part can be read alone, with the very values of a whole decode."""
 
     @classmethod
-    def of(cls, sound: Sound) -> "Header":
+    def of(cls, sound: Sound) -> "AudioHeader":
         return cls(len(sound.samples), sound.rate, sound.samples.shape[1], sound.samples.dtype == np.int16)
 
 
@@ -53,12 +53,12 @@ class AudioFile:
     def rate(self) -> int:
         return self._whole.rate if self._file is None else self._file.samplerate
 
-    def header(self) -> Header:
+    def header(self) -> AudioHeader:
         """The header with the exact length, which for an MP3 takes decoding it."""
         file = self._file
         if file is None or not self._knows_length():
-            return Header.of(self._whole)
-        return Header(file.frames, file.samplerate, file.channels, sample_type(file) == "int16", self._seeks())
+            return AudioHeader.of(self._whole)
+        return AudioHeader(file.frames, file.samplerate, file.channels, sample_type(file) == "int16", self._seeks())
 
     def part(self, start: int, stop: int | None, *, roughly: bool) -> Any:
         """Like `samples[start:stop]`, but where it can, it decodes only the slices that are taken of it.
@@ -68,7 +68,7 @@ class AudioFile:
         """
         file = self._file
         if file is not None and self._seeks():
-            return _Part(self, range(file.frames)[start:stop])
+            return _LazyFrames(self, range(file.frames)[start:stop])
         if file is not None and roughly and stop is not None and (file.format == "MP3" or self._knows_length()):
             run_up = min(start, _RUN_UP_SECONDS * file.samplerate)
             return self.read(start - run_up, stop)[run_up:]
@@ -107,7 +107,7 @@ class AudioFile:
         return self._knows_length() and file.subtype.startswith(_SEEKS_EXACTLY)
 
 
-class _Part:
+class _LazyFrames:
     """A stretch of an open file, whose frames are read when it is sliced."""
 
     def __init__(self, file: AudioFile, frames: range) -> None:

@@ -17,7 +17,7 @@ MOST_HEADER_BYTES = 2**14
 _MOST_TRIES = 100
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     """The shape and type of a stored array, and where its values start."""
 
     shape: tuple[int, ...]
@@ -27,14 +27,14 @@ class Header(NamedTuple):
     """Where the values start."""
 
 
-def decode_header(content: Encoded) -> Header:
+def decode_header(content: Encoded) -> NpyHeader:
     with parsing("it is no NumPy array, or its header is damaged"):
         for tries_left in reversed(range(_MOST_TRIES)):
             stream = io.BytesIO(content[:MOST_HEADER_BYTES])
             is_first_version = np.lib.format.read_magic(stream) == (1, 0)
             read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
             try:
-                header = Header(*read(stream), stream.tell())
+                header = NpyHeader(*read(stream), stream.tell())
                 break
             except SystemError:  # some Pythons let `ast` fail at random while another thread uses it too
                 if not tries_left:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.codecs.pickles import Refusal, load_allowed
+from feedline.codecs.pickles import UnsafePickleError, load_allowed
 
 _TORCH_MAGIC = 119547037146038801333356
 _BFLOAT16 = "bfloat16"
@@ -41,7 +41,7 @@ def number_type(code: Any) -> np.dtype:
     except (TypeError, SyntaxError):
         dtype = np.dtype("V")
     if dtype.kind not in "biuf":
-        raise Refusal(f"an array of the type {str(code)[:40]!r}, where numbers are expected")
+        raise UnsafePickleError(f"an array of the type {str(code)[:40]!r}, where numbers are expected")
     return dtype
 
 
@@ -74,7 +74,7 @@ class _Array:
             step = math.prod(shape[1:])
             self.content = data if len(shape) == 1 else [data[at : at + step] for at in range(0, len(data), step)]
         else:
-            raise Refusal(f"an array of objects with the shape {shape}")
+            raise UnsafePickleError(f"an array of objects with the shape {shape}")
 
 
 def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any, axes: Any = None) -> _Array:

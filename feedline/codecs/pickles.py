@@ -34,7 +34,7 @@ def load_allowed(stream: io.BytesIO, allowed: Mapping[str, Any]) -> Any:
         return _Unpickler(stream, {"_codecs.encode": _protocol_2_bytes, **allowed}).load()
 
 
-class Refusal(DecodeError):
+class UnsafePickleError(DecodeError):
     """The pickle may be sound, but is not one that Feedline loads."""
 
 
@@ -48,7 +48,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = self._allowed.get(f"{module}.{name}")
         if found is None:
-            raise Refusal(
+            raise UnsafePickleError(
                 f"a pickle that names {module[:100]}.{name[:100]}, and could run code. Only plain values and these "
                 f"are unpickled: {', '.join(self._allowed)}"
             )
@@ -68,7 +68,7 @@ class _Sealed:
         return self._function(*arguments)
 
     def __setstate__(self, state: Any) -> None:
-        raise Refusal("a pickle that changes a function")
+        raise UnsafePickleError("a pickle that changes a function")
 
 
 def _check_structure(stream: io.BytesIO) -> None:
@@ -94,7 +94,9 @@ def _check_structure(stream: io.BytesIO) -> None:
             taken += [stack.pop() for _ in before]
             depth, items = max((each[0] for each in taken), default=0), sum(each[1] for each in taken)
             if depth > MOST_TUPLE_DEPTH or items > MOST_TUPLE_DEPTH * (stream.tell() + 1):
-                raise Refusal(f"a pickle of tuples nested beyond the limit of {MOST_TUPLE_DEPTH} levels or repeats")
+                raise UnsafePickleError(
+                    f"a pickle of tuples nested beyond the limit of {MOST_TUPLE_DEPTH} levels or repeats"
+                )
             nests = "TUPLE" in opcode.name or opcode.name == "FROZENSET"
             # Appending to nothing, or setting no state, leaves the first operand as it is.
             kept = taken[-1] if taken and not nests else plain

@@ -23,7 +23,7 @@ _PROBED_PACKETS = 64
 _USUAL_RATE = 25
 
 
-class Picture(NamedTuple):
+class FrameShape(NamedTuple):
     """The stored size of the frames, and how they are turned for showing."""
 
     height: int
@@ -34,7 +34,7 @@ class Picture(NamedTuple):
     is_interlaced: bool
 
     @classmethod
-    def of(cls, frame: Any) -> "Picture":
+    def of(cls, frame: Any) -> "FrameShape":
         matrix = frame.side_data.get("DISPLAYMATRIX")
         (a, b, _), (c, d, _), _ = np.eye(3) if matrix is None else np.frombuffer(matrix, np.int32).reshape(3, 3) / 1
         is_transposed = abs(b) > abs(a)
@@ -56,7 +56,7 @@ class Picture(NamedTuple):
 class FrameIndex:
     """Frame n is the nth that decoding from the start gives. Packets are numbered in stored order."""
 
-    picture: Picture
+    picture: FrameShape
     ticks: np.ndarray
     """When each frame is shown, counted from the first."""
     tick_seconds: float
@@ -100,7 +100,7 @@ class FrameIndex:
 
         count, is_checked = read(2).tolist()
         tick_seconds = float(read(1, np.float64)[0])
-        picture = Picture(*read(len(Picture._fields)).tolist())
+        picture = FrameShape(*read(len(FrameShape._fields)).tolist())
         ticks, packets = read(count).cumsum(), read(count).cumsum()
         return cls(picture, ticks, tick_seconds, packets, read(-1).reshape(-1, 6), bool(is_checked))
 
@@ -121,7 +121,7 @@ def index_frames(file: VideoFile, *, checks: bool = False) -> FrameIndex:
         first = next(file.decoded(first_packets), None)
     if first is not None and not first.interlaced_frame:  # whose fields may have a packet each
         shown = np.flatnonzero(table["is_hidden"] == 0)
-        picture, packets, is_sound = Picture.of(first), shown[table["pts"][shown].argsort()], False
+        picture, packets, is_sound = FrameShape.of(first), shown[table["pts"][shown].argsort()], False
     else:
         picture, packets, is_sound = _by_decoding(file, checks=checks)
     ticks, tick_seconds = _ticks(file, table[packets])
@@ -159,14 +159,14 @@ def _tells_frames(file: VideoFile, table: np.ndarray) -> bool:
     return bool(starts_whole and not hides_order and len(np.unique(times)) == len(times))
 
 
-def _by_decoding(file: VideoFile, *, checks: bool) -> tuple[Picture, np.ndarray, bool]:
+def _by_decoding(file: VideoFile, *, checks: bool) -> tuple[FrameShape, np.ndarray, bool]:
     picture, is_sound = None, True
     packets: dict[int, None] = {}
     for frame in file.decoded(numbered(file.packets())):
         if frame.is_corrupt and checks:
             raise DecodeError(f"its frame {len(packets):,} is damaged")
         is_sound = is_sound and not frame.is_corrupt
-        picture = picture or Picture.of(frame)
+        picture = picture or FrameShape.of(frame)
         if frame.pts is not None:
             packets[frame.pts] = None
     if picture is None or not packets:

@@ -11,7 +11,7 @@ from feedline.errors import ConfigError, listed
 from feedline.sampling import make_sampler
 from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.by_class import ByClass
-from feedline.sampling.mixed import Mixed
+from feedline.sampling.mixed import LaneShuffled
 from feedline.sampling.samplers import Sampler
 from feedline.sampling.weighted import Weighted
 
@@ -48,11 +48,11 @@ class Ordering:
         if is_asked and not isinstance(chooser, Weighted) and not self.replacement:
             older_order = BlockShuffled.of(blocks.numbers, blocks.window)
         finest = blocks.finest or blocks
-        mixed = Mixed.of(chooser, finest.numbers, finest.lanes_in(memory_share), older_order)
+        mixed = LaneShuffled.of(chooser, finest.numbers, finest.lanes_in(memory_share), older_order)
         self._warn_of_poor_mixing(train, mixed, max(round(self.batch_size * memory_share), 1))
         return mixed
 
-    def _warn_of_poor_mixing(self, train: Split, mixed: Mixed, batch_size: int) -> None:
+    def _warn_of_poor_mixing(self, train: Split, mixed: LaneShuffled, batch_size: int) -> None:
         def classes_of(picks: np.ndarray) -> np.ndarray:
             return train.select(picks).categories("label").codes
 

@@ -21,7 +21,7 @@ Marks = dict[int, dict[str, Mark]]
 """By the sample's index and the part's name. They are plain values, which a checkpoint can hold."""
 
 
-class Probe(NamedTuple):
+class SampleMarks(NamedTuple):
     """The marks of a few samples, and the part of them that is random, if any."""
 
     marks: Marks
@@ -32,7 +32,7 @@ class Probe(NamedTuple):
     """The name of one that differs between two readings."""
 
 
-def probe(samples: Any) -> Probe:
+def probe(samples: Any) -> SampleMarks:
     """A sample that raises is passed over, as it will raise again at its batch."""
     indices = evenly_spaced(len(samples), _PROBED).tolist()
     with generators.borrowed():
@@ -44,7 +44,7 @@ def probe(samples: Any) -> Probe:
             if varying:
                 break
     fixed, seeded = _without(first, varying), _without(first, unrepeatable)
-    return Probe(fixed if any(fixed.values()) else seeded, seeded, min(varying, default=None))
+    return SampleMarks(fixed if any(fixed.values()) else seeded, seeded, min(varying, default=None))
 
 
 def first_change(before: Marks, now: Marks) -> str | None:

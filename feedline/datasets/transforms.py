@@ -58,7 +58,7 @@ class Transform:
         with held.borrowed(), self.own_generators.watching(generator) if self.own_generators else nullcontext():
             held.seed(int(draws.child("own generators").seeds()[0]))
             for number, step in enumerate(self._steps):
-                last = self.image_keys if isinstance(step, vision.Step) else generator
+                last = self.image_keys if isinstance(step, vision.VisionStep) else generator
                 batch = step(batch, draws.child(f"transform {number}"), last)
         return batch
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from feedline.draws import Draws
 from feedline.errors import ConfigError, listed
 from feedline.ragged import Ragged
-from feedline.samples.moving_pixels import Outcome, first_to_move, telling_target
+from feedline.samples.moving_pixels import TrialResult, first_to_move, telling_target
 from feedline.samples.pixels import as_array, as_tensor
 from feedline.samples.seeding import seeding_everything
 from feedline.samples.targets import Targets
@@ -64,7 +64,7 @@ class ImageKeys(NamedTuple):
     """Whether the second axis of images counts views, which are transformed apart. Frames would be so together."""
 
 
-class Step(ABC):
+class VisionStep(ABC):
     """Transforms that run one after another, in the same way."""
 
     def __init__(self, argument: str, transforms: list[Any]) -> None:
@@ -74,7 +74,7 @@ class Step(ABC):
     def __call__(self, batch: Any, draws: Draws, known: ImageKeys) -> Any: ...
 
 
-def steps_of(argument: str, transform: Any) -> list[Step]:
+def steps_of(argument: str, transform: Any) -> list[VisionStep]:
     runs = groupby(in_sequence(transform), partial(_mixes, argument))
     return [_OnBatch(argument, list(run)) if mixes else _OnEachSample(argument, list(run)) for mixes, run in runs]
 
@@ -89,7 +89,7 @@ def _mixes(argument: str, transform: Any) -> bool:
     return True in kinds
 
 
-class _OnBatch(Step):
+class _OnBatch(VisionStep):
     """Transforms that get the whole batch."""
 
     def __call__(self, batch: Any, draws: Draws, known: ImageKeys) -> Any:
@@ -112,7 +112,7 @@ class _OnBatch(Step):
         return _with(batch, keys, {"image": image, "label": label})
 
 
-class _OnEachSample(Step):
+class _OnEachSample(VisionStep):
     """Transforms that get each sample apart, with its own draws."""
 
     _was_tried = False
@@ -182,7 +182,7 @@ class _OnEachSample(Step):
             return
         with seeding_everything(self._transforms) as seed:
 
-            def trial(pixels: np.ndarray, number: int) -> list[Outcome]:
+            def trial(pixels: np.ndarray, number: int) -> list[TrialResult]:
                 seed(number)
                 changed = {name: value.clone() for name, value in sample.items()}
                 for key in targets.keys:
@@ -193,7 +193,7 @@ class _OnEachSample(Step):
                     before = {key: changed[key].clone() for key in targets.keys}
                     changed = step(changed)
                     has_changed = not any(torch.equal(values, changed[key]) for key, values in before.items())
-                    found.append(Outcome(as_array(changed["image"]).copy(), has_changed))
+                    found.append(TrialResult(as_array(changed["image"]).copy(), has_changed))
                 return found
 
             moving = first_to_move(trial, as_array(sample["image"]), suspects)

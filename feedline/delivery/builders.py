@@ -17,10 +17,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.datasets.split import Split
 from feedline.delivery.backlog import Backlog
-from feedline.delivery.in_worker import BUILDING, TRANSFORMING, Refusal, Work
+from feedline.delivery.in_worker import BUILDING, TRANSFORMING, LeftToTheLoop, Work
 from feedline.delivery.tensors import bytes_in
 from feedline.delivery.transforming import Job, SeededTransform
-from feedline.delivery.watching import Watch
+from feedline.delivery.watching import CodeWatch
 from feedline.delivery.worker_count import workers_within
 from feedline.delivery.workers import WorkerOptions
 from feedline.storage.fetching.read_ahead import batches_ahead
@@ -40,7 +40,7 @@ class _Crew:
 
     pool: Pool
     work: Work
-    watches: dict[str, Watch]
+    watches: dict[str, CodeWatch]
     batches: int = 0
 
     def is_current(self) -> bool:
@@ -136,7 +136,7 @@ class Builders:
         work = replace(self._work, workers=size)
         if TRANSFORMING in self._kept_here:
             work = replace(work, transform=None)
-        watches = {part: Watch(code) for part, code in work.user_code().items()}
+        watches = {part: CodeWatch(code) for part, code in work.user_code().items()}
         for part, watch in watches.items():
             if watch.blind_spot and work.must_be_current(part):
                 reason = f"it reaches {watch.blind_spot}, which training may change"
@@ -188,8 +188,8 @@ class Builders:
             part = TRANSFORMING if crew.work.transform else BUILDING
             if not crew.work.must_be_current(part):
                 raise
-            outcome = Refusal(part, f"its batches cannot be sent from a worker ({error.__cause__})")
-        if isinstance(outcome, Refusal):
+            outcome = LeftToTheLoop(part, f"its batches cannot be sent from a worker ({error.__cause__})")
+        if isinstance(outcome, LeftToTheLoop):
             self._keep_here(*outcome)
             return []
         crew.batches += 1

@@ -67,7 +67,7 @@ class EvaluationLoader(Loader):
     def _batches_for(self, loop: Loop | None) -> Sequence[range]:
         if loop is None or not has_peers(loop.trainer):
             return self.share.batches
-        loop.watch(_Run)
+        loop.watch(_RanksInStep)
         return self.share.with_repeats()
 
     def _built(self, batches: Sequence[range]) -> Batches:
@@ -76,7 +76,7 @@ class EvaluationLoader(Loader):
             yield from map(self.format_batch, built)
 
 
-class _Run:
+class _RanksInStep:
     """One run of a Trainer's validation, test or prediction loop on several ranks."""
 
     def __init__(self, loop: Loop) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from feedline.dataset import user_code_of
 from feedline.datasets.split import Split
 from feedline.delivery.transforming import Job, SeededTransform
-from feedline.delivery.watching import Watch
+from feedline.delivery.watching import CodeWatch
 from feedline.errors import DataError
 from feedline.util.effort import Stage
 from feedline.util.threads import map_in_caller
@@ -24,7 +24,7 @@ class Built(NamedTuple):
     effort: dict[Stage, float]
 
 
-class Refusal(NamedTuple):
+class LeftToTheLoop(NamedTuple):
     """Stands for a batch that only the training process can get right."""
 
     part: str
@@ -53,15 +53,15 @@ class Work:
         """A wrapped `Dataset` is written for workers: it may keep a state in each, and changes between loops."""
         return not (self.isolates and part == BUILDING)
 
-    def __call__(self, jobs: Iterator[Job]) -> Generator[Built | Refusal]:
+    def __call__(self, jobs: Iterator[Job]) -> Generator[Built | LeftToTheLoop]:
         self.split.effort.clear()
         if self.transform:
             self.transform.trials_left = -(-self.transform.trials_left // self.workers)  # the others do the rest
-        watches = {part: Watch(code) for part, code in self.user_code().items() if self.must_be_current(part)}
+        watches = {part: CodeWatch(code) for part, code in self.user_code().items() if self.must_be_current(part)}
         build = partial(map_in_caller, partial(self._outcome, watches))
         yield from self.split.read_ahead.map(build, jobs, self.workers)
 
-    def _outcome(self, watches: dict[str, Watch], job: Job) -> Built | Refusal:
+    def _outcome(self, watches: dict[str, CodeWatch], job: Job) -> Built | LeftToTheLoop:
         """Code that raises is left to the training process, where it works, as with a GPU, or can be debugged."""
         part = BUILDING
         try:
@@ -72,10 +72,10 @@ class Work:
         except Exception as error:
             if part not in watches or isinstance(error, DataError):
                 raise
-            return Refusal(part, f"it raised {type(error).__name__} in a worker")
+            return LeftToTheLoop(part, f"it raised {type(error).__name__} in a worker")
         for part, watch in watches.items():
             if watch.has_changed():
-                return Refusal(part, "it changes a state of its own")
+                return LeftToTheLoop(part, "it changes a state of its own")
         effort = dict(self.split.effort)
         self.split.effort.clear()
         return Built(batch, effort)

@@ -54,7 +54,7 @@ class _Seen(NamedTuple):
     contents: list[Any]
 
 
-class Watch:
+class CodeWatch:
     """The state of some callables or objects as it is now: attributes, closures, and the globals that they name."""
 
     def __init__(self, roots: list[Any]) -> None:

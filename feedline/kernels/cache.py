@@ -42,7 +42,7 @@ class _KernelCache(FunctionCache):
         # Kernels inline the intrinsics, so a change to those outdates them too.
         shared = Path(__file__).with_name("intrinsics.py").stat()
         stamp = self._impl.locator.get_source_stamp(), shared.st_mtime, shared.st_size
-        self._cache_file = _Files(Path(self.cache_path, self._impl.filename_base), stamp)
+        self._cache_file = _KernelFiles(Path(self.cache_path, self._impl.filename_base), stamp)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with suppress(OSError):
@@ -53,7 +53,7 @@ class _KernelCache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
-class _Files:
+class _KernelFiles:
     """A file is a checksum and then the machine code. Damaged code would crash the process that loads it."""
 
     def __init__(self, stem: Path, stamp: Any) -> None:

@@ -22,7 +22,7 @@ from feedline.storage.containers.tables import SUFFIXES as TABLE_SUFFIXES
 from feedline.storage.containers.tar_archive import SUFFIXES as TAR_SUFFIXES
 from feedline.storage.databases import databases_inside
 from feedline.storage.listing import Listing, list_files
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 from feedline.storage.patterns import expand
 
 BULK_SUFFIXES = (*TAR_SUFFIXES, *TABLE_SUFFIXES)
@@ -58,7 +58,7 @@ def _open_paths(source: Any, request: Request) -> list[Records]:
     return _open_each(paths, request)
 
 
-def _open_each(paths: list[Place], request: Request) -> list[Records]:
+def _open_each(paths: list[PathOrUrl], request: Request) -> list[Records]:
     for suffixes in _kinds_of_bulk(request):
         if all(_is_file_of(path, suffixes) for path in paths):
             return _open_bulk(paths, request, paths[0].parent)
@@ -69,7 +69,7 @@ def _kinds_of_bulk(request: Request) -> list[tuple[str, ...]]:
     return [TAR_SUFFIXES, TABLE_SUFFIXES] if request.schema.reads_shards else [TABLE_SUFFIXES]
 
 
-def _open_one(path: Place, request: Request) -> list[Records]:
+def _open_one(path: PathOrUrl, request: Request) -> list[Records]:
     if any(_is_file_of(path, suffixes) for suffixes in _kinds_of_bulk(request)):
         return _open_bulk([path], request, path.parent)
     entry = open_source(path, request.cache_dir)
@@ -141,7 +141,7 @@ def _open_folder(listing: Listing, request: Request) -> Records:
     return records
 
 
-def _open_bulk(paths: list[Place], request: Request, root: Place) -> list[Records]:
+def _open_bulk(paths: list[PathOrUrl], request: Request, root: PathOrUrl) -> list[Records]:
     """Tar files or tables. A file of the set that is absent counts as unread."""
     look_up(paths)
     absent = {str(path): path for path in paths if not entry_at(path).is_file}
@@ -161,7 +161,7 @@ def _open_bulk(paths: list[Place], request: Request, root: Place) -> list[Record
     return parts
 
 
-def _check_still_there(listed_paths: list[Place]) -> None:
+def _check_still_there(listed_paths: list[PathOrUrl]) -> None:
     """A file that a listing has shown is never skipped as absent."""
     look_up(listed_paths)
     for path in listed_paths:
@@ -169,7 +169,7 @@ def _check_still_there(listed_paths: list[Place]) -> None:
             raise StorageError(f"Cannot read {path}: it has vanished since its folder was listed.")
 
 
-def _open_packed(paths: list[Place], request: Request) -> list[Records]:
+def _open_packed(paths: list[PathOrUrl], request: Request) -> list[Records]:
     listings = (list_files(open_source(path, request.cache_dir), request.cache_dir) for path in paths)
     return [part for listing in listings for part in _open_listing(listing, request)]
 
@@ -206,7 +206,7 @@ def _bulk_of(listing: Listing, request: Request, passed_over: dict[str, str]) ->
     return []
 
 
-def _unread_beside(bulk: Place, listing: Listing, request: Request) -> dict[str, str]:
+def _unread_beside(bulk: PathOrUrl, listing: Listing, request: Request) -> dict[str, str]:
     """The loose samples beside a shard or a table, unless it names them or they are illustrations."""
     if _is_file_of(bulk, TABLE_SUFFIXES) and tables.names_files(bulk, request):
         return {}
@@ -214,7 +214,7 @@ def _unread_beside(bulk: Place, listing: Listing, request: Request) -> dict[str,
     return {path: f"{listing.file(path)} lies beside {bulk.name}, which is read. Move one away." for path in loose}
 
 
-def holds_samples(path: Place, request: Request, besides: Listing | None = None) -> bool:
+def holds_samples(path: PathOrUrl, request: Request, besides: Listing | None = None) -> bool:
     """Whether a tar or a table holds files of the requested kind, other than those that were unpacked from it."""
     if _is_file_of(path, TABLE_SUFFIXES):
         return bool(tables.file_columns(path, request))
@@ -245,5 +245,5 @@ def _by_rule(rule: str, parts: list[Records]) -> list[Records]:
     return parts
 
 
-def _is_file_of(path: Place, suffixes: tuple[str, ...]) -> bool:
+def _is_file_of(path: PathOrUrl, suffixes: tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes) and not entry_at(path).is_folder

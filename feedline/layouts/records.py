@@ -27,7 +27,7 @@ from feedline.util.texts import FlatTexts, JoinedTexts, Texts
 Result = TypeVar("Result")
 
 
-class Part(NamedTuple):
+class SourcePart(NamedTuple):
     """The rows that come from one source."""
 
     origin: str
@@ -63,7 +63,7 @@ class Records:
     """What the table itself says that the numbers in its column of labels stand for."""
     stretches: np.ndarray | None = None
     """Which part of its file each row is. None where all are whole files."""
-    parts: list[Part] = field(default_factory=list)
+    parts: list[SourcePart] = field(default_factory=list)
     prefix: str = ""
     """The path from the source to the folder that names start from, with its last slash."""
     split_name: str = ""
@@ -76,7 +76,7 @@ class Records:
     """False where names are paths, which another source may use for other files."""
 
     def __post_init__(self) -> None:
-        self.parts = self.parts or [Part(self.origin, len(self))]
+        self.parts = self.parts or [SourcePart(self.origin, len(self))]
 
     def __len__(self) -> int:
         return len(self.names)

@@ -42,7 +42,7 @@ class Counting(Protocol):
     def check_own_mean(self, name: str, value: torch.Tensor) -> None: ...
 
 
-class Run(Protocol):
+class LoopRun(Protocol):
     """Follows one run of a loop."""
 
     @property
@@ -70,7 +70,7 @@ def asking_loop() -> "Loop | None":
 class Loop:
     """A Trainer's validation, test or prediction loop."""
 
-    _run: Run
+    _run: LoopRun
     _has_closing_weight = False
     """Whether the value that is being logged has."""
 
@@ -89,7 +89,7 @@ class Loop:
         step = getattr(self.trainer.lightning_module, name)
         return not is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
 
-    def watch(self, make_run: Callable[["Loop"], Run]) -> None:
+    def watch(self, make_run: Callable[["Loop"], LoopRun]) -> None:
         """Have each run of the loop followed from now on. Its logs and predictions then count as the tally says."""
         loop = self._loop
         if "on_run_start" in vars(loop):
@@ -105,7 +105,7 @@ class Loop:
             results._extract_batch_size = partial(self._weight, results._extract_batch_size)
             results.update_metrics = partial(self._update, results.update_metrics)
 
-    def _start(self, start: Callable[[], None], make_run: Callable[["Loop"], Run]) -> None:
+    def _start(self, start: Callable[[], None], make_run: Callable[["Loop"], LoopRun]) -> None:
         self._run = make_run(self)
         start()
 

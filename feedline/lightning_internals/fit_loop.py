@@ -24,7 +24,7 @@ from feedline.lightning_internals.logged import forget_epoch_end_logs, forget_re
 Action = Callable[[], None]
 
 
-class Place(StrEnum):
+class LoopPoint(StrEnum):
     """A point of the loop from which it can go on. Checkpoints hold these values."""
 
     BEFORE_EPOCH = "before an epoch"
@@ -38,7 +38,7 @@ class Place(StrEnum):
 
     @property
     def is_in_epoch(self) -> bool:
-        return self not in (Place.BEFORE_EPOCH, Place.AFTER_EPOCH)
+        return self not in (LoopPoint.BEFORE_EPOCH, LoopPoint.AFTER_EPOCH)
 
 
 def preceded(owner: Any, name: str, act: Action) -> AbstractContextManager[None]:
@@ -75,17 +75,17 @@ def after_next_call(shadows: ExitStack, owner: Any, name: str, act: Action) -> N
 
 
 @contextmanager
-def reporting_places(trainer: Trainer, report: Callable[[Place | None], None]) -> Iterator[None]:
+def reporting_places(trainer: Trainer, report: Callable[[LoopPoint | None], None]) -> Iterator[None]:
     """`report` hears of each place that the loop comes to, and None when it enters a batch or an epoch's start."""
     steps, epochs = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_progress
     places = [
         (epochs, "increment_ready", None),
-        (steps, "advance", Place.BEFORE_BATCH),
+        (steps, "advance", LoopPoint.BEFORE_BATCH),
         (steps.batch_progress, "increment_ready", None),
-        (steps.batch_progress, "increment_processed", Place.AFTER_BATCH),
-        (steps.val_loop, "_on_evaluation_end", Place.AFTER_VALIDATION),
-        (epochs, "increment_processed", Place.AFTER_EPOCH),
-        (epochs, "increment_completed", Place.BEFORE_EPOCH),
+        (steps.batch_progress, "increment_processed", LoopPoint.AFTER_BATCH),
+        (steps.val_loop, "_on_evaluation_end", LoopPoint.AFTER_VALIDATION),
+        (epochs, "increment_processed", LoopPoint.AFTER_EPOCH),
+        (epochs, "increment_completed", LoopPoint.BEFORE_EPOCH),
     ]
     with ExitStack() as stack:
         for owner, name, place in places:
@@ -93,7 +93,7 @@ def reporting_places(trainer: Trainer, report: Callable[[Place | None], None]) -
         yield
 
 
-def place_to_go_on_from(trainer: Trainer, place: Place) -> tuple[Place, int]:
+def place_to_go_on_from(trainer: Trainer, place: LoopPoint) -> tuple[LoopPoint, int]:
     """Where to resume, and in which epoch.
 
     Lightning ends an epoch that `max_steps` or a stop has cut short, but the rest is still to do.
@@ -102,15 +102,15 @@ def place_to_go_on_from(trainer: Trainer, place: Place) -> tuple[Place, int]:
     at_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
     if place.is_in_epoch or not at_limit or steps._num_ready_batches_reached():
         return place, trainer.current_epoch
-    if place is Place.BEFORE_EPOCH:
-        return Place.BEFORE_BATCH, trainer.current_epoch - 1
-    return Place.BEFORE_BATCH, trainer.current_epoch
+    if place is LoopPoint.BEFORE_EPOCH:
+        return LoopPoint.BEFORE_BATCH, trainer.current_epoch - 1
+    return LoopPoint.BEFORE_BATCH, trainer.current_epoch
 
 
-def run_from(trainer: Trainer, place: Place, epoch: int, restore: Action) -> None:
+def run_from(trainer: Trainer, place: LoopPoint, epoch: int, restore: Action) -> None:
     """Runs the loop from a checkpoint's place. `restore` is called after every `on_train_start`."""
     loop = trainer.fit_loop
-    begun = epoch if place is Place.BEFORE_EPOCH else epoch + 1
+    begun = epoch if place is LoopPoint.BEFORE_EPOCH else epoch + 1
     for epochs in (loop.epoch_progress.total, loop.epoch_progress.current):
         vars(epochs).update(ready=begun, started=begun, processed=epoch, completed=epoch)
     loop._restarting |= place.is_in_epoch  # only then do loaders get their states
@@ -126,7 +126,7 @@ def run_from(trainer: Trainer, place: Place, epoch: int, restore: Action) -> Non
     batches_before = loop.total_batch_idx
     if place.is_in_epoch:
         _finish_epoch(trainer, place)
-    elif place is Place.AFTER_EPOCH:
+    elif place is LoopPoint.AFTER_EPOCH:
         _step_plateaus_of_epoch(trainer)
     loop.on_iteration_done()
     while not loop.done:
@@ -146,16 +146,16 @@ def run_from(trainer: Trainer, place: Place, epoch: int, restore: Action) -> Non
         _warn_of_lost_outputs("on_train_end is left out", repr(error))
 
 
-def _has_work(trainer: Trainer, place: Place, epoch: int) -> bool:
+def _has_work(trainer: Trainer, place: LoopPoint, epoch: int) -> bool:
     """A run that has taken its last step may still owe that step's validation, and the epoch's end."""
     loop = trainer.fit_loop
-    if place in (Place.BEFORE_EPOCH, Place.BEFORE_BATCH):
+    if place in (LoopPoint.BEFORE_EPOCH, LoopPoint.BEFORE_BATCH):
         return not loop.skip
     is_past_last_epoch = loop.max_epochs is not None and 0 <= loop.max_epochs <= epoch
     return bool(trainer.limit_train_batches and loop.max_batches) and not is_past_last_epoch
 
 
-def _finish_epoch(trainer: Trainer, place: Place) -> None:
+def _finish_epoch(trainer: Trainer, place: LoopPoint) -> None:
     loop, steps = trainer.fit_loop, trainer.fit_loop.epoch_loop
     loop._restart_stage = RestartStage.RESTARTED_MID_EPOCH  # so that it tells the samplers, and calls no hook
     type(loop).on_advance_start(loop)
@@ -165,8 +165,8 @@ def _finish_epoch(trainer: Trainer, place: Place) -> None:
         batches.increment_completed()
     if batches.current.ready:
         trainer._logger_connector._first_loop_iter = False  # or the next log would begin its sum anew
-    if place is not Place.BEFORE_BATCH:
-        steps._skip_next_val = place is Place.AFTER_VALIDATION
+    if place is not LoopPoint.BEFORE_BATCH:
+        steps._skip_next_val = place is LoopPoint.AFTER_VALIDATION
         steps.on_advance_end(loop._data_fetcher)  # type: ignore[arg-type]
     batches_before = batches.total.ready
     with shadowed(steps, "reset", lambda: None):

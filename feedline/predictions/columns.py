@@ -10,7 +10,7 @@ from feedline.datamodule import DataModule
 from feedline.errors import ConfigError
 from feedline.predictions.cells import class_runs, column_of, object_runs
 from feedline.predictions.meaning import Meaning
-from feedline.predictions.mixtures import Part, rows_of
+from feedline.predictions.mixtures import ModuleRows, rows_of
 from feedline.predictions.scores import ScoreColumn
 from feedline.ragged import Ragged
 from feedline.serving.labels import Labels
@@ -28,7 +28,7 @@ class Columns:
         """By the number of a mixture's module."""
         self._scores = ScoreColumn()
 
-    def of(self, outputs: Any, batch: Mapping[str, Any], parts: list[Part]) -> dict[str, list[Any]]:
+    def of(self, outputs: Any, batch: Mapping[str, Any], parts: list[ModuleRows]) -> dict[str, list[Any]]:
         count = parts[-1].rows.stop
         labels = self._meaning_of(parts[0]).labels  # a mixture's modules share their classes
         given = dict(_flattened(outputs if isinstance(outputs, Mapping) else _titled(outputs, labels), ""))
@@ -47,12 +47,14 @@ class Columns:
             _check_objects(columns)
         return columns
 
-    def _meaning_of(self, part: Part) -> Meaning:
+    def _meaning_of(self, part: ModuleRows) -> Meaning:
         if part.source not in self._meanings:
             self._meanings[part.source] = Meaning(self._data, part.source)
         return self._meanings[part.source]
 
-    def _restored(self, key: str, values: Any, batch: Mapping[str, Any], parts: list[Part], what: str) -> list[Any]:
+    def _restored(
+        self, key: str, values: Any, batch: Mapping[str, Any], parts: list[ModuleRows], what: str
+    ) -> list[Any]:
         """Each module of a mixture restores its own samples."""
         if len(parts) == 1:
             return column_of(self._meaning_of(parts[0]).restored(key, values, batch), what)

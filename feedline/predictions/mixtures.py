@@ -12,7 +12,7 @@ from feedline.delivery.evaluation import EvaluationLoader
 from feedline.ragged import Ragged
 
 
-class Part(NamedTuple):
+class ModuleRows(NamedTuple):
     """Neighbouring samples of a batch that are of one module."""
 
     source: int | None
@@ -25,16 +25,16 @@ def members_of(data: Any) -> list[Any]:
     return getattr(data, "members", [])
 
 
-def parts_of(data: Any, loader: Any, indices: np.ndarray) -> list[Part]:
+def parts_of(data: Any, loader: Any, indices: np.ndarray) -> list[ModuleRows]:
     """The sets of a list of modules are put end to end, so a batch may hold the end of one and the start of the next.
 
     The dataset is asked, as a transform may have dropped the batch's `source`. `indices` are stored positions in it.
     """
     if not members_of(data) or not isinstance(loader, EvaluationLoader):
-        return [Part(None, slice(0, len(indices)))]
+        return [ModuleRows(None, slice(0, len(indices)))]
     sources = read_field(loader.dataset.dataset, "source", indices)
     starts = np.flatnonzero(np.diff(sources, prepend=-1)).tolist()
-    return [Part(int(sources[start]), slice(start, stop)) for start, stop in pairwise([*starts, len(indices)])]
+    return [ModuleRows(int(sources[start]), slice(start, stop)) for start, stop in pairwise([*starts, len(indices)])]
 
 
 def rows_of(values: Any, rows: slice) -> Any:

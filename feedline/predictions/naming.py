@@ -11,7 +11,7 @@ from feedline.datasets.sources import name_of
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.layouts.records import Records
 from feedline.predictions.cells import column_of
-from feedline.predictions.mixtures import Part, members_of
+from feedline.predictions.mixtures import ModuleRows, members_of
 
 _NAMING_KEYS = ("name", "start", "image_id", "episode", "frame", "task", "variation")
 
@@ -27,7 +27,7 @@ class Naming:
         self._keys = [key for key in _NAMING_KEYS if key != "start" or not are_whole]
 
     def of(
-        self, batch: Mapping[str, Any], indices: np.ndarray, parts: list[Part], set_number: int
+        self, batch: Mapping[str, Any], indices: np.ndarray, parts: list[ModuleRows], set_number: int
     ) -> dict[str, list[Any]]:
         """`indices` are the samples' stored positions."""
         columns: dict[str, Any] = {"index": indices}
@@ -44,7 +44,7 @@ class Naming:
                 columns[key] = batch[key]
         return {key: column_of(values, f"The batch's {key!r}") for key, values in columns.items()}
 
-    def _module_of_each(self, parts: list[Part]) -> list[str]:
+    def _module_of_each(self, parts: list[ModuleRows]) -> list[str]:
         titles = []
         for source, rows in parts:
             assert source is not None

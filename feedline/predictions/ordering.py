@@ -19,7 +19,7 @@ class Merger:
     """Each rank's rows come in order, but under a budget one rank may be far ahead of another."""
 
     def __init__(self, ranks: int, scratch: Path) -> None:
-        self._queues = [_Queue(scratch) for _ in range(ranks)]
+        self._queues = [_WaitingBatches(scratch) for _ in range(ranks)]
         self._last: tuple[int, int] | None = None
 
     def add(self, batches: list[list[Placed]]) -> Iterator[Row]:
@@ -39,14 +39,14 @@ class Merger:
         for queue in self._queues:
             queue.close()
 
-    def _take_first(self, queues: list["_Queue"]) -> Iterator[Row]:
+    def _take_first(self, queues: list["_WaitingBatches"]) -> Iterator[Row]:
         place, row = min(queues, key=lambda queue: queue.head()[0][0]).head().popleft()
         if place != self._last:  # the ranks that share one model get the same samples
             yield row
         self._last = place
 
 
-class _Queue:
+class _WaitingBatches:
     """One rank's waiting batches. All but the first are pickled, on disk once they are many."""
 
     def __init__(self, scratch: Path) -> None:

@@ -41,7 +41,7 @@ class PredictionWriter(Callback):
 
     def __init__(self, path: str | os.PathLike, overwrite: bool = False) -> None:
         self.path, self.overwrite = checked_path(path), overwrite
-        self._run: _Run | None = None
+        self._run: _Prediction | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -50,7 +50,7 @@ class PredictionWriter(Callback):
                     refuse_existing(self.path, _data_of(trainer), overwrite=self.overwrite)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run = _Run(trainer)
+        self._run = _Prediction(trainer)
         with _together(trainer):
             if trainer.is_global_zero:
                 self._run.write_to(Output(self.path, _data_of(trainer), overwrite=self.overwrite))
@@ -84,7 +84,7 @@ class PredictionWriter(Callback):
             self._run = None
 
 
-class _Run:
+class _Prediction:
     """One call of `Trainer.predict`, on one rank."""
 
     def __init__(self, trainer: Trainer) -> None:

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from feedline import lightning_internals as internals
 from feedline.lightning_internals import fit_loop, logged
-from feedline.lightning_internals.fit_loop import Place
+from feedline.lightning_internals.fit_loop import LoopPoint
 from feedline.resuming import moment
 from feedline.resuming.flags import FlagRecord
 from feedline.resuming.moment import Moment
@@ -39,7 +39,7 @@ class Keeper(internals.FitLoopRunner):
     """Follows the training loop, puts its moment in every checkpoint, and goes on from a loaded one."""
 
     def __init__(self) -> None:
-        self.place: Place | None = None
+        self.place: LoopPoint | None = None
         """None before training, and where the loop could not go on from."""
         self._loaded: Moment | None = None
         self._flags: FlagRecord | None = None
@@ -108,14 +108,14 @@ class Keeper(internals.FitLoopRunner):
             fit_loop.after_next_call(self._hook_shadows, pl_module, "on_train_epoch_end", self._flags.find_parts)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.place is Place.AFTER_VALIDATION:
+        if self.place is LoopPoint.AFTER_VALIDATION:
             self._call_ahead_of_savers(trainer, "on_validation_end")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._flags is None:  # a Tuner saves before training, and goes back to that checkpoint
             return
         is_interrupted = trainer.state.status == TrainerStatus.INTERRUPTED
-        if self._before_evaluation and self.place is Place.AFTER_BATCH:
+        if self._before_evaluation and self.place is LoopPoint.AFTER_BATCH:
             own = dict(self._before_evaluation)
         else:
             own = self._own_state(trainer, up_to_date=not is_interrupted)
@@ -145,19 +145,19 @@ class Keeper(internals.FitLoopRunner):
             loaded.restore(trainer)
             self._step_before_batch = trainer.global_step if "gradients" in loaded.state else None
 
-    def _come_to(self, place: Place | None) -> None:
+    def _come_to(self, place: LoopPoint | None) -> None:
         self._hook_shadows.close()
         if self._flags is not None:
-            if place is Place.AFTER_BATCH:
+            if place is LoopPoint.AFTER_BATCH:
                 self._flags.read()
-            elif place is Place.BEFORE_BATCH and self.place is not Place.AFTER_BATCH:
+            elif place is LoopPoint.BEFORE_BATCH and self.place is not LoopPoint.AFTER_BATCH:
                 self._flags.find_parts()  # the hooks of an epoch's start or of a validation have run
-        if place is Place.AFTER_EPOCH:
+        if place is LoopPoint.AFTER_EPOCH:
             self._schedules.begin()
-        elif place is Place.BEFORE_BATCH:
+        elif place is LoopPoint.BEFORE_BATCH:
             self._schedules.end()
         self.place = place
-        if place is not Place.AFTER_VALIDATION:
+        if place is not LoopPoint.AFTER_VALIDATION:
             self.end_evaluation()
 
     def _own_state(self, trainer: Trainer, *, up_to_date: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from feedline import lightning_internals as internals
 from feedline.delivery.loaders import TrainingLoader
 from feedline.lightning_internals import logged
-from feedline.lightning_internals.fit_loop import Place
+from feedline.lightning_internals.fit_loop import LoopPoint
 from feedline.sampling.ranks import has_peers, to_first_rank
 from feedline.util import generators
 from feedline.util.versions import check_version
@@ -72,8 +72,8 @@ class Moment:
         return cls(state, random["ranks"][trainer.global_rank] if has_own else None)
 
     @property
-    def place(self) -> Place | None:
-        return Place(self.state["place"]) if "place" in self.state else None
+    def place(self) -> LoopPoint | None:
+        return LoopPoint(self.state["place"]) if "place" in self.state else None
 
     def restore(self, trainer: Trainer) -> None:
         """Restores the loaders, metrics and generators.

@@ -16,13 +16,13 @@ from feedline import lightning_internals as internals
 from feedline.delivery.loaders import Loader
 from feedline.errors import ConfigError, StorageError
 from feedline.lightning_internals import fit_loop
-from feedline.lightning_internals.fit_loop import Place
+from feedline.lightning_internals.fit_loop import LoopPoint
 from feedline.media import as_text
 from feedline.resuming import watch
 from feedline.resuming.keeper import Companion, Keeper
 from feedline.resuming.moment import is_sharded
 from feedline.resuming.rewinding import BeforeBatch, BeforeEvaluation
-from feedline.resuming.watch import News, Watch
+from feedline.resuming.watch import News, WaitWatch
 from feedline.sampling.ranks import from_all_ranks, has_peers, largest_of_ranks
 from feedline.util.run_folder import checkpoint_folder
 from feedline.util.signals import STOP_SIGNALS, Deferral, is_taken, may_end_process
@@ -40,7 +40,7 @@ class Stopper(Companion):
         self._shadows: ExitStack | None = None
         self._checked_batch = self._first_batch = 0
         self._before_wait: BeforeBatch | BeforeEvaluation | None = None
-        self._at_work: tuple[Keeper, Watch] | None = None
+        self._at_work: tuple[Keeper, WaitWatch] | None = None
 
     @classmethod
     def attach_by_default(cls, trainer: Trainer) -> None:
@@ -67,7 +67,7 @@ class Stopper(Companion):
         self._checked_batch = self._first_batch = internals.batches_begun(trainer)
         try:
             with (
-                closing(Watch(trainer, self._signals, partial(self._stop_in_wait, trainer))) as waits,
+                closing(WaitWatch(trainer, self._signals, partial(self._stop_in_wait, trainer))) as waits,
                 fit_loop.between_batches(trainer, partial(self._between_batches, trainer, keeper)),
                 fit_loop.before_validation(trainer, partial(self._before_evaluation, trainer)),
                 fit_loop.around_fetches(trainer, partial(self._before_fetch, trainer, keeper, waits), waits.end_wait),
@@ -137,10 +137,10 @@ class Stopper(Companion):
     def _before_evaluation(self, trainer: Trainer) -> None:
         self._before_wait = BeforeEvaluation(trainer)
 
-    def _before_fetch(self, trainer: Trainer, keeper: Keeper, waits: Watch) -> None:
+    def _before_fetch(self, trainer: Trainer, keeper: Keeper, waits: WaitWatch) -> None:
         if trainer.validating:
             waits.begin_wait()
-        elif keeper.place is Place.BEFORE_BATCH:  # else a step is taking its own batches, and cannot be undone
+        elif keeper.place is LoopPoint.BEFORE_BATCH:  # else a step is taking its own batches, and cannot be undone
             self._before_wait = BeforeBatch(trainer)
             waits.begin_wait()
 

@@ -39,7 +39,7 @@ class News(NamedTuple):
         return bool(self.failed or (self.signal and self.stalled))
 
 
-class Watch:
+class WaitWatch:
     """Exchanges the ranks' news after each wait. A thread speaks for a rank whose wait goes on and on.
 
     Args:

@@ -13,7 +13,7 @@ from feedline.samples import vision
 from feedline.samples.pictures import Pictures
 from feedline.samples.pixels import as_array
 from feedline.samples.seeding import Seed
-from feedline.samples.stage import Form, Sample, Stage, Step, WrongResult
+from feedline.samples.stage import Form, Sample, SampleStep, Stage, WrongResult
 from feedline.samples.targets import Targets
 from feedline.samples.whole import WholeSample
 
@@ -36,12 +36,12 @@ class Clips(Form):
     keeps_size: bool = True
     seed: Seed | None = None
 
-    def steps_of(self, argument: str, transform: Any) -> list[Step]:
+    def steps_of(self, argument: str, transform: Any) -> list[SampleStep]:
         if vision.is_torchvision(transform) and vision.takes_targets(transform):
             change = partial(_on_video, transform)
         else:
             change = partial(self._on_frames, _ONE_FRAME.steps_of(argument, transform))
-        return [Step(partial(self._on_stacks, change), transform, sees_targets=False)]
+        return [SampleStep(partial(self._on_stacks, change), transform, sees_targets=False)]
 
     def as_whole(self, sample: Sample) -> Sample:
         return sample | {key: _as_video(sample[key]) for key in self.keys}
@@ -60,7 +60,7 @@ class Clips(Form):
     def _on_stacks(self, change: Callable[[np.ndarray], np.ndarray], sample: Sample) -> Sample:
         return sample | {key: change(sample[key]) for key in self.keys}
 
-    def _on_frames(self, steps: list[Step], stack: np.ndarray) -> np.ndarray:
+    def _on_frames(self, steps: list[SampleStep], stack: np.ndarray) -> np.ndarray:
         if self.seed is None:
             raise TypeError("Clips runs in a ClipStage, and not in a plain Stage.")
         number = int(torch.randint(2**62, ()))

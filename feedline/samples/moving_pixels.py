@@ -11,7 +11,7 @@ _DARK, _BRIGHT = 40, 170  # which stay apart when solarised or posterised
 _LEAST_CHANGE = 16
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """What one step has made of a test picture."""
 
     pixels: np.ndarray
@@ -25,7 +25,7 @@ def telling_target(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def first_to_move(
-    trial: Callable[[np.ndarray, int], list[Outcome]], like: np.ndarray, suspects: Sequence[int]
+    trial: Callable[[np.ndarray, int], list[TrialResult]], like: np.ndarray, suspects: Sequence[int]
 ) -> int | None:
     """Which of these steps moves pixels and leaves the targets as they are, if any.
 
@@ -40,7 +40,7 @@ def first_to_move(
     pictures = _dotted(like)
     moves: Counter[int] = Counter()
     for seed in range(_TRIALS):
-        first, second = ([Outcome(picture), *trial(picture.copy(), seed)] for picture in pictures)
+        first, second = ([TrialResult(picture), *trial(picture.copy(), seed)] for picture in pictures)
         for step in suspects:
             if first[step + 1].has_changed_targets:
                 continue

@@ -12,7 +12,7 @@ from feedline.errors import ConfigError
 from feedline.samples import albumentations, vision
 from feedline.samples.pictures import Pictures
 from feedline.samples.pixels import as_array, as_tensor, as_writable, for_function
-from feedline.samples.stage import Sample, Step, WrongResult
+from feedline.samples.stage import Sample, SampleStep, WrongResult
 from feedline.samples.targets import Targets
 
 OBJECT_KEYS = ("boxes", "labels", "crowd", "masks", "keypoints")
@@ -84,19 +84,23 @@ class Objects(Pictures):
     mirrored: Callable[[np.ndarray, np.ndarray], np.ndarray]
     keeps_size: bool = False
 
-    def steps_of(self, argument: str, transform: Any) -> list[Step]:
+    def steps_of(self, argument: str, transform: Any) -> list[SampleStep]:
         if albumentations.is_albumentations(transform) and albumentations.moves_targets(transform):
             _check_declared(argument, transform, self.targets.keys)
             if self.targets.keys != ("boxes",):
                 _refuse_copying(argument, transform)
-            return [Step(partial(self._changed, partial(_by_albumentations, transform)), transform, sees_targets=True)]
+            return [
+                SampleStep(partial(self._changed, partial(_by_albumentations, transform)), transform, sees_targets=True)
+            ]
         if not vision.is_torchvision(transform):
             return _IMAGE_ALONE.steps_of(argument, transform)
         vision.refuse_auto_augment(argument, transform, self.targets.keys)
         steps = []
         for member in vision.in_sequence(transform):
             if vision.takes_targets(member):
-                steps.append(Step(partial(self._changed, partial(_by_torchvision, member)), member, sees_targets=True))
+                steps.append(
+                    SampleStep(partial(self._changed, partial(_by_torchvision, member)), member, sees_targets=True)
+                )
             else:
                 steps += _IMAGE_ALONE.steps_of(argument, member)
         return steps

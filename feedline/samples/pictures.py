@@ -12,11 +12,11 @@ import torch
 from feedline.errors import ConfigError, listed
 from feedline.samples import albumentations, vision
 from feedline.samples.clamping import clamps, range_beyond_unit
-from feedline.samples.moving_pixels import Outcome, first_to_move, telling_target
+from feedline.samples.moving_pixels import TrialResult, first_to_move, telling_target
 from feedline.samples.pixels import as_array, as_tensor, for_function
 from feedline.samples.seeding import Seed, seeding_everything
 from feedline.samples.settings import always_applied, in_force
-from feedline.samples.stage import Form, Sample, Stage, Step, WrongResult
+from feedline.samples.stage import Form, Sample, SampleStep, Stage, WrongResult
 from feedline.samples.targets import Targets
 
 
@@ -35,14 +35,14 @@ class Pictures(Form):
     white: float = 1.0
     has_bands: bool = False
 
-    def steps_of(self, argument: str, transform: Any) -> list[Step]:
+    def steps_of(self, argument: str, transform: Any) -> list[SampleStep]:
         if albumentations.is_albumentations(transform):
-            return [Step(albumentations.Pipeline(transform, self.targets), transform, sees_targets=True)]
+            return [SampleStep(albumentations.Pipeline(transform, self.targets), transform, sees_targets=True)]
         if not (vision.is_torchvision(transform) and (self.targets or vision.needs_tensor(transform))):
-            return [Step(partial(_on_image, transform, self._for_function), transform, sees_targets=False)]
+            return [SampleStep(partial(_on_image, transform, self._for_function), transform, sees_targets=False)]
         if self.targets:
             vision.refuse_auto_augment(argument, transform, self.targets.keys)
-        steps: list[Step] = []
+        steps: list[SampleStep] = []
         for member in vision.in_sequence(transform):
             if self.targets and vision.takes_targets(member):
                 change = partial(self._on_all, vision.with_mask_fill(member, self.targets.mask_fill))
@@ -50,7 +50,7 @@ class Pictures(Form):
                 change = partial(_on_image, member, _unchanged if steps else self._for_function)
             if vision.needs_tensor(member):
                 change = partial(_through_tensor, change)
-            steps.append(Step(change, member, vision.takes_targets(member)))
+            steps.append(SampleStep(change, member, vision.takes_targets(member)))
         return steps
 
     def started(self, sample: Sample) -> Sample:
@@ -95,7 +95,7 @@ class Pictures(Form):
                 "move all in a feedline.WholeSample."
             )
 
-    def _refuse_clamping(self, argument: str, steps: list[Step], sample: Sample, seed: Seed) -> None:
+    def _refuse_clamping(self, argument: str, steps: list[SampleStep], sample: Sample, seed: Seed) -> None:
         def images(key: str, pixels: np.ndarray, number: int) -> list[np.ndarray]:
             return [each.pixels for each in self._trial(steps, sample, seed, pixels, number, key)]
 
@@ -113,7 +113,7 @@ class Pictures(Form):
                         "geometry, or scale the values in a function before and after."
                     )
 
-    def _moving_alone(self, steps: list[Step], sample: Sample, seed: Seed) -> Any:
+    def _moving_alone(self, steps: list[SampleStep], sample: Sample, seed: Seed) -> Any:
         """The first transform that moves the image and not its targets, if any."""
         blind = [number for number, step in enumerate(steps) if not step.sees_targets]
         for leaf in (leaf for number in blind for leaf in vision.leaves(steps[number].transform)):
@@ -121,7 +121,7 @@ class Pictures(Form):
                 return leaf
         sample = sample | self._telling_targets(sample)
 
-        def first_of(tried: list[Step], suspects: list[int]) -> int | None:
+        def first_of(tried: list[SampleStep], suspects: list[int]) -> int | None:
             return first_to_move(partial(self._trial, tried, sample, seed), sample["image"], suspects)
 
         transforms = [step.transform for step in steps]
@@ -144,8 +144,14 @@ class Pictures(Form):
         return not any(np.array_equal(before[key], after[key]) for key in self.targets.keys)
 
     def _trial(
-        self, steps: Sequence[Step], sample: Sample, seed: Seed, pixels: np.ndarray, number: int, key: str = "image"
-    ) -> list[Outcome]:
+        self,
+        steps: Sequence[SampleStep],
+        sample: Sample,
+        seed: Seed,
+        pixels: np.ndarray,
+        number: int,
+        key: str = "image",
+    ) -> list[TrialResult]:
         """What each step makes of these pixels, in the place of the sample's own under `key`."""
         seed(number)
         keys, outcomes = self.targets.keys, []
@@ -153,7 +159,7 @@ class Pictures(Form):
         for step in steps:
             before = {name: np.copy(sample[name]) for name in keys}
             sample = step.change(sample)
-            outcomes.append(Outcome(as_array(sample[key]).copy(), self._has_changed_targets(before, sample)))
+            outcomes.append(TrialResult(as_array(sample[key]).copy(), self._has_changed_targets(before, sample)))
         return outcomes
 
     def _scaled(self, sample: Sample) -> list[str]:

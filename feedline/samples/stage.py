@@ -24,7 +24,7 @@ class WrongResult(Exception):
     """A transform has returned what no batch can hold. The message goes on from "returned", and gives the fix."""
 
 
-class Step(NamedTuple):
+class SampleStep(NamedTuple):
     """One transform, as a function of a sample."""
 
     change: Callable[[Sample], Sample]
@@ -36,7 +36,7 @@ class Form(ABC):
     """How one kind of sample is handed to transforms, and what they may make of it."""
 
     @abstractmethod
-    def steps_of(self, argument: str, transform: Any) -> list[Step]:
+    def steps_of(self, argument: str, transform: Any) -> list[SampleStep]:
         """The steps of any transform but a `WholeSample`.
 
         It is asked for each batch, as training may change a transform.
@@ -115,11 +115,11 @@ class Stage:
             )
         self.form.refuse_misuse(self, sample)
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[SampleStep]:
         steps = []
         for transform in self.transforms:
             if isinstance(transform, WholeSample):
-                steps.append(Step(partial(_on_whole_sample, transform, self.form), transform, sees_targets=True))
+                steps.append(SampleStep(partial(_on_whole_sample, transform, self.form), transform, sees_targets=True))
             else:
                 steps += self.form.steps_of(self.argument, transform)
         return steps

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.draws import Draws
 from feedline.sampling.batchers import Batcher, FixedBatcher, Pass
-from feedline.sampling.hands import Cut, dealt, hands_within_budget, in_hands, spread_order
+from feedline.sampling.hands import SortedSteps, dealt, hands_within_budget, in_hands, spread_order
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.sampling.samplers import InOrder, InOrderOfBlocks
@@ -56,15 +56,15 @@ class SortingBatcher(Batcher):
     """The most that an epoch has of one sample. They are kept in different steps."""
     earlier_layouts: Sequence[Mapping[str, Any]] = ()
     """Each is what `describe` said before a resume, and under "until", the position of that resume."""
-    _cuts: dict[int, Cut] = field(default_factory=dict, init=False)
+    _cuts: dict[int, SortedSteps] = field(default_factory=dict, init=False)
     _plans: dict[Pass, Plan] = field(default_factory=dict, init=False)
 
     @abstractmethod
-    def cut(self, current: Pass) -> Cut:
+    def cut(self, current: Pass) -> SortedSteps:
         """The steps of any epoch."""
 
     @abstractmethod
-    def cut_of_part(self, part: Pass) -> Cut:
+    def cut_of_part(self, part: Pass) -> SortedSteps:
         """Likewise for a part of an epoch, which may have any size."""
 
     @abstractmethod
@@ -111,7 +111,7 @@ class SortingBatcher(Batcher):
             return BudgetBatcher(budget=numbers[0], **common), numbers[1]
         return BucketBatcher(fixed=FixedBatcher(numbers[0], drop_last="dropping" in phrase), **common), 1
 
-    def _cut_of(self, current: Pass) -> Cut:
+    def _cut_of(self, current: Pass) -> SortedSteps:
         if current.world_size not in self._cuts:
             self._cuts[current.world_size] = self.cut(current)
         return self._cuts[current.world_size]
@@ -133,7 +133,7 @@ class SortingBatcher(Batcher):
             plan = batcher._planned_from(plan, layout["until"] % size, current._replace(world_size=world_size))
         return plan
 
-    def _planned(self, current: Pass, cut: Cut, samples: np.ndarray | None = None) -> Plan:
+    def _planned(self, current: Pass, cut: SortedSteps, samples: np.ndarray | None = None) -> Plan:
         """`samples` says what each of the sampler's picks stands for, where they are places of another plan."""
         # From a seed of its own, so that the order says nothing about a sample's augmentation.
         seed = int(Draws(current.seed, current.number, np.array([-1])).seeds()[0])
@@ -186,13 +186,13 @@ class BucketBatcher(SortingBatcher):
 
     fixed: FixedBatcher
 
-    def cut(self, current: Pass) -> Cut:
+    def cut(self, current: Pass) -> SortedSteps:
         sizes = np.diff(as_array(self.fixed.stops(current, 0)).clip(max=current.sampler.size), prepend=0)
-        return in_hands(sizes, self.copies) if self.copies > 1 else Cut.of_single_steps(sizes)
+        return in_hands(sizes, self.copies) if self.copies > 1 else SortedSteps.of_single_steps(sizes)
 
-    def cut_of_part(self, part: Pass) -> Cut:
+    def cut_of_part(self, part: Pass) -> SortedSteps:
         if self.fixed.drop_last and part.sampler.size < self.fixed.batch_size * part.world_size:
-            return Cut.of_single_steps(np.empty(0, np.int64))
+            return SortedSteps.of_single_steps(np.empty(0, np.int64))
         return self.cut(part)
 
     def describe_steps(self, world_size: int) -> str:
@@ -207,14 +207,14 @@ class BudgetBatcher(SortingBatcher):
     budget: int
     """The most that a rank's samples times its longest may come to."""
 
-    def cut(self, current: Pass) -> Cut:
+    def cut(self, current: Pass) -> SortedSteps:
         # No jitter can bring a sample longer than `longest[n]` to place n of the sorted pass.
         ordered = np.sort(self.longest)
         ceilings = current.sampler.for_bucketing(self.longest)[1]
         longest = ordered[np.searchsorted(ordered, ceilings * JITTER, side="right") - 1].tolist()
         if self.copies > 1:
             return hands_within_budget(longest, self.budget, self.copies, current.world_size)
-        return Cut.of_single_steps(self._fullest_steps(longest, current.world_size))
+        return SortedSteps.of_single_steps(self._fullest_steps(longest, current.world_size))
 
     def _fullest_steps(self, longest: list[int], world_size: int) -> np.ndarray:
         size = len(longest)
@@ -230,7 +230,7 @@ class BudgetBatcher(SortingBatcher):
             start += sizes[-1]
         return np.array(sizes)
 
-    def cut_of_part(self, part: Pass) -> Cut:
+    def cut_of_part(self, part: Pass) -> SortedSteps:
         """A rank that the last step leaves empty would repeat a sample, so the nearest step that can spares some.
 
         The steps from there on have one sample for each rank, which any budget allows.
@@ -247,7 +247,7 @@ class BudgetBatcher(SortingBatcher):
         return f"{self.budget} steps on {world_size} rank(s)"
 
 
-def _as_they_come(by_length: np.ndarray, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+def _as_they_come(by_length: np.ndarray, cut: SortedSteps) -> tuple[np.ndarray, np.ndarray]:
     """The places that fill these hands, and the order of the steps, such that each hand is taken as soon as it is full.
 
     Neighbouring hands with steps of one size form a band, whose samples any of them can take within its budget.

@@ -22,7 +22,7 @@ _LOOSENESS = 4
 """The steps by which `spread_order` moves each at random, so that lengths follow no fixed cycle."""
 
 
-class Cut(NamedTuple):
+class SortedSteps(NamedTuple):
     """The steps of an epoch, from the shortest samples to the longest."""
 
     sizes: np.ndarray
@@ -30,7 +30,7 @@ class Cut(NamedTuple):
     """Each step's, counted from 0."""
 
     @classmethod
-    def of_single_steps(cls, sizes: np.ndarray) -> "Cut":
+    def of_single_steps(cls, sizes: np.ndarray) -> "SortedSteps":
         return cls(sizes, np.arange(len(sizes)))
 
     @property
@@ -39,14 +39,14 @@ class Cut(NamedTuple):
         return np.flatnonzero(np.diff(self.hands, prepend=-1))
 
 
-def in_hands(sizes: np.ndarray, copies: int) -> Cut:
+def in_hands(sizes: np.ndarray, copies: int) -> SortedSteps:
     """The hands of steps that have one size, but for a shorter one at the end."""
     full_steps = max(int((sizes == sizes.max(initial=0)).sum()), 1)
     hand_count = max(full_steps // copies, 1)
-    return Cut(sizes, np.minimum(np.arange(len(sizes)) * hand_count // full_steps, hand_count - 1))
+    return SortedSteps(sizes, np.minimum(np.arange(len(sizes)) * hand_count // full_steps, hand_count - 1))
 
 
-def hands_within_budget(longest: Sequence[float], budget: int, copies: int, world_size: int) -> Cut:
+def hands_within_budget(longest: Sequence[float], budget: int, copies: int, world_size: int) -> SortedSteps:
     """`longest` has the most that a sample at each place of the sorted epoch can have."""
     hands: list[np.ndarray] = []
     left = len(longest)
@@ -57,10 +57,10 @@ def hands_within_budget(longest: Sequence[float], budget: int, copies: int, worl
         hands.append((taken + np.arange(step_count)[::-1]) // step_count)
         left -= taken
     hands.reverse()
-    return Cut(np.concatenate(hands), np.repeat(np.arange(len(hands)), [len(hand) for hand in hands]))
+    return SortedSteps(np.concatenate(hands), np.repeat(np.arange(len(hands)), [len(hand) for hand in hands]))
 
 
-def dealt(cut: Cut, samples: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def dealt(cut: SortedSteps, samples: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The order, step by step, of places that are in the order of their hands and hold these samples."""
     hands = np.repeat(cut.hands, cut.sizes)
     by_length = np.lexsort((lengths, hands))

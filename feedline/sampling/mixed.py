@@ -21,7 +21,7 @@ _HOW_TO_MIX = (
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Mixed(Sampler):
+class LaneShuffled(Sampler):
     """The picks of another sampler, rearranged block by block.
 
     They are cut, in stored order, into lanes of equal length. A lane takes its blocks in random order, and each
@@ -46,7 +46,7 @@ class Mixed(Sampler):
     by_blocks = True
 
     @classmethod
-    def of(cls, chooser: Sampler, blocks: np.ndarray, lanes: int, older_order: Sampler) -> "Mixed":
+    def of(cls, chooser: Sampler, blocks: np.ndarray, lanes: int, older_order: Sampler) -> "LaneShuffled":
         distinct, numbers = np.unique(blocks, return_inverse=True)
         numbers = numbers.astype(np.min_scalar_type(len(distinct)))
         return cls(chooser.size, chooser=chooser, blocks=numbers, lanes=lanes, older_order=older_order)

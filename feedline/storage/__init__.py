@@ -12,7 +12,7 @@ from feedline.storage.containers.tar_archive import TarArchive
 from feedline.storage.containers.zip_archive import ZipArchive
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, retried
-from feedline.storage.network.urls import Place, Url, current_access, locate
+from feedline.storage.network.urls import PathOrUrl, Url, current_access, locate
 
 __all__ = ["CONTAINERS", "container_for", "entry_at", "look_up", "open_container", "open_source"]
 
@@ -24,12 +24,12 @@ CONTAINERS: list[type[Storage]] = [
 """The files that hold others. The first that recognises a path opens it."""
 
 
-def container_for(path: Place) -> type[Storage] | None:
+def container_for(path: PathOrUrl) -> type[Storage] | None:
     usable = (kind for kind in CONTAINERS if kind.reads_urls or not isinstance(path, Url))
     return retried(path, lambda: next((kind for kind in usable if kind.recognises(path)), None))
 
 
-def open_container(path: Place) -> Storage | None:
+def open_container(path: PathOrUrl) -> Storage | None:
     """The storage of the container at this path, or None if there is none."""
     with reading(path):
         kind = container_for(path) if entry_at(path).exists else None
@@ -48,5 +48,5 @@ def open_source(source: Any, cache_dir: CacheDir = None) -> Entry:
     return Entry(container, "", FOLDER) if outer == path else Entry.find(container, path.relative_to(outer).as_posix())
 
 
-def _holds_others(path: Place) -> bool:
+def _holds_others(path: PathOrUrl) -> bool:
     return bool(container_for(path)) if isinstance(path, Url) else os.path.isfile(path)

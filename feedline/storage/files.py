@@ -13,14 +13,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline.errors import StorageError
-from feedline.storage.cache.items import Use
+from feedline.storage.cache.items import InUseMark
 from feedline.storage.failures import retried
 from feedline.storage.fetching.blocks import BLOCK_BYTES, BlockCache, Blocks
 from feedline.storage.fetching.pace import PACE, Latency
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.network.messages import Read
 from feedline.storage.network.remote import Remote
-from feedline.storage.network.urls import Place, Url
+from feedline.storage.network.urls import PathOrUrl, Url
 
 _SCANNED_BYTES, _BYTES_AT_RANDOM = 2**22, 2**17
 _MOST_SMALL_BYTES = 2**20
@@ -30,7 +30,7 @@ _MOST_SMALL_BYTES = 2**20
 class File(ABC):
     """A file as it was when this object was made. A change to it is a `StorageError`."""
 
-    path: Place
+    path: PathOrUrl
     stamp: list[Any]
     """Its size, and what else changes whenever it does."""
     merges, is_remote, at_once = True, False, MOST_REQUESTS
@@ -62,7 +62,7 @@ class File(ABC):
 
     def stretch(self, start: int, size: int) -> BinaryIO:
         """These bytes as a seekable stream."""
-        stream: Any = _Stream(lambda where, count: self.fetch(start + where, count), size)
+        stream: Any = _RangeReader(lambda where, count: self.fetch(start + where, count), size)
         return io.BufferedReader(stream, _BYTES_AT_RANDOM)
 
     def read_in_blocks(self, offsets: np.ndarray, cache: BlockCache) -> Blocks:
@@ -73,7 +73,7 @@ class File(ABC):
         return str(self.path)
 
 
-def file_at(path: Place) -> File:
+def file_at(path: PathOrUrl) -> File:
     return RemoteFile(path) if isinstance(path, Url) else LocalFile(path)
 
 
@@ -120,7 +120,9 @@ class LocalFile(File):
             return file.read(size)
 
         file = self.open()
-        stream: Any = _Stream(lambda where, size: retried(self, partial(fetch, where, size)), self.size, file.close)
+        stream: Any = _RangeReader(
+            lambda where, size: retried(self, partial(fetch, where, size)), self.size, file.close
+        )
         return stream
 
     def check_unchanged(self) -> None:
@@ -132,7 +134,7 @@ class CachedFile(LocalFile):
     """One of ours in the cache folder, which stays there while this object lives."""
 
     def __init__(self, path: Path) -> None:
-        self._use = Use(path)
+        self._use = InUseMark(path)
         super().__init__(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,7 +177,7 @@ class RemoteFile(File):
         return read(where, size)
 
     def open(self, *, scanning: bool = False) -> BinaryIO:
-        stream: Any = _Stream(partial(self._read, keep=not scanning), self.size)
+        stream: Any = _RangeReader(partial(self._read, keep=not scanning), self.size)
         return io.BufferedReader(stream, _SCANNED_BYTES) if scanning else stream
 
     def hold(self, *, scanning: bool = False) -> BinaryIO:
@@ -201,7 +203,7 @@ def _small_file(remote: Remote, url: Url, size: int, version: str) -> bytes:
     return remote.read(url, [size, version], 0, size)
 
 
-class _Stream(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     """Each read is one request."""
 
     def __init__(

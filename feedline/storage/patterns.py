@@ -17,7 +17,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.logins import with_escaped_logins
 from feedline.storage.containers.folder import entry_at
 from feedline.storage.entries import Entry
-from feedline.storage.network.urls import Place, Url, locate
+from feedline.storage.network.urls import PathOrUrl, Url, locate
 from feedline.util.arguments import as_path, is_url
 
 MOST_PATHS = 1_000_000
@@ -25,7 +25,7 @@ _MOST_CHARACTERS, _MOST_DIGITS = 2**28, 99
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
 
-def expand(source: Any) -> list[Place]:
+def expand(source: Any) -> list[PathOrUrl]:
     """A path, a glob, a brace pattern, several joined by `::`, or a list of these. A path that exists is itself."""
     if isinstance(source, list | tuple):
         paths = [path for each in source for path in expand(each)]
@@ -58,13 +58,13 @@ def names_in_braces(pattern: str, most: int = MOST_PATHS, *, escape: bool = Fals
     return names if len(names) <= most else None
 
 
-def _matches(pattern: str) -> list[Place]:
+def _matches(pattern: str) -> list[PathOrUrl]:
     if pattern.startswith("pipe:"):
         raise ConfigError(f"{pattern!r} would run a command, which Feedline never does. Give the shards' paths.")
     names = names_in_braces(pattern)
     if names is None:
         raise ConfigError(f"{pattern!r} names more files than the limit of {MOST_PATHS:,}.")
-    paths: list[Place] = []
+    paths: list[PathOrUrl] = []
     for name in map(os.path.expanduser, names):
         found = _globbed(name)
         if _may_mistake_a_query(name) and not (found and entry_at(found[0]).exists):
@@ -77,7 +77,7 @@ def _matches(pattern: str) -> list[Place]:
     return paths
 
 
-def _globbed(name: str) -> list[Place]:
+def _globbed(name: str) -> list[PathOrUrl]:
     path = locate(name)
     if isinstance(path, Url):
         return _globbed_url(path)
@@ -89,7 +89,7 @@ def _globbed(name: str) -> list[Place]:
     return list(map(as_path, sorted(glob.glob(pattern, recursive=True))))
 
 
-def _globbed_url(url: Url) -> list[Place]:
+def _globbed_url(url: Url) -> list[PathOrUrl]:
     root, parts = replace(url, key=""), url.parts
     plain = _plain_parts(parts, lambda key: entry_at(root / key).exists)
     if plain == len(parts):

@@ -37,7 +37,7 @@ def scan(
             yield result
 
 
-class _Outcome(NamedTuple):
+class _ChunkResults(NamedTuple):
     """The results of one chunk of work, its time, and any error that ended it."""
 
     results: deque[Any]
@@ -60,7 +60,7 @@ def map_on_threads(build: Callable[[Job], Result], jobs: Iterable[Job], workers:
         yield from map_in_caller(build, jobs)
         return
     pool = ThreadPoolExecutor(workers, thread_name_prefix="feedline")
-    ahead: deque[Future[_Outcome]] = deque()
+    ahead: deque[Future[_ChunkResults]] = deque()
     waiting = iter(jobs)
 
     def submit(count: int) -> None:
@@ -82,12 +82,12 @@ def map_on_threads(build: Callable[[Job], Result], jobs: Iterable[Job], workers:
         pool.shutdown(cancel_futures=True)
 
 
-def _run(build: Callable[[Job], Any], jobs: list[Job]) -> _Outcome:
+def _run(build: Callable[[Job], Any], jobs: list[Job]) -> _ChunkResults:
     results: deque[Any] = deque()
     start = time.perf_counter()
     try:
         for job in jobs:
             results.append(build(job))
     except Exception as error:
-        return _Outcome(results, _TASK_SECONDS, error)
-    return _Outcome(results, max(time.perf_counter() - start, 1e-9), None)
+        return _ChunkResults(results, _TASK_SECONDS, error)
+    return _ChunkResults(results, max(time.perf_counter() - start, 1e-9), None)

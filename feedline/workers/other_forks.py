@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 
-class Fork:
+class ForkedChild:
     """Tells by a pipe, whose other end only the child has, whether that still lives."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Fork:
 class Listener(Protocol):
     """An object that is told of each fork."""
 
-    def note_fork(self, fork: Fork) -> None: ...
+    def note_fork(self, fork: ForkedChild) -> None: ...
 
 
 listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
@@ -49,7 +49,7 @@ def own_fork() -> Iterator[None]:
 def _before() -> None:
     _this_thread.fork = None
     if listeners and not getattr(_this_thread, "is_own", False):
-        _this_thread.fork = Fork()
+        _this_thread.fork = ForkedChild()
         for listener in list(listeners):
             listener.note_fork(_this_thread.fork)
 

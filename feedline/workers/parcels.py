@@ -16,7 +16,7 @@ class UnsendableError(TypeError):
     """A worker's result does not pickle."""
 
 
-class Part(NamedTuple):
+class SharedBytes(NamedTuple):
     """Some bytes of a block of shared memory."""
 
     block: Block
@@ -27,12 +27,12 @@ class Part(NamedTuple):
 class Parcel(NamedTuple):
     """A pickle, and the shared memory that it refers to."""
 
-    pickled: bytes | Part
+    pickled: bytes | SharedBytes
     """A long pickle is shared too, or the worker would wait for the pipe to be read."""
-    parts: list[Part]
+    parts: list[SharedBytes]
 
     def blocks(self) -> set[Block]:
-        return {part.block for part in [self.pickled, *self.parts] if isinstance(part, Part)}
+        return {part.block for part in [self.pickled, *self.parts] if isinstance(part, SharedBytes)}
 
 
 def pack(holder: list[Any], memory: WorkerSide | None) -> Parcel:
@@ -43,7 +43,7 @@ def pack(holder: list[Any], memory: WorkerSide | None) -> Parcel:
     sent = {block: memory.hand_over(block) for block in parcel.blocks()}
 
     def moved(part: Any) -> Any:
-        return part._replace(block=sent[part.block]) if isinstance(part, Part) else part
+        return part._replace(block=sent[part.block]) if isinstance(part, SharedBytes) else part
 
     return Parcel(moved(parcel.pickled), list(map(moved, parcel.parts)))
 
@@ -52,7 +52,7 @@ def unpack(parcel: Parcel, memory: TrainingSide | None) -> Any:
     received = {block: memory.receive(block) for block in parcel.blocks()} if memory else {}
 
     def bytes_of(part: Any) -> Any:
-        return received[part.block][part.start : part.start + part.size] if isinstance(part, Part) else part
+        return received[part.block][part.start : part.start + part.size] if isinstance(part, SharedBytes) else part
 
     with torch.inference_mode(False):  # the program may keep a batch for after it has left that mode
         return pickle.loads(bytes_of(parcel.pickled), buffers=map(bytes_of, parcel.parts))
@@ -74,7 +74,7 @@ def _shared(value: Any, memory: WorkerSide) -> Parcel:
     return Parcel(own_part, parts)
 
 
-def _placed(contents: list[np.ndarray], memory: WorkerSide) -> list[Part]:
+def _placed(contents: list[np.ndarray], memory: WorkerSide) -> list[SharedBytes]:
     """Where each content lies in shared memory. Those that were built elsewhere are copied into one more block."""
     private_bytes = sum(_padded(len(content)) for content in contents if memory.find(content) is None)
     room = memory.lend(private_bytes) if private_bytes else np.empty(0, np.uint8)
@@ -87,7 +87,7 @@ def _placed(contents: list[np.ndarray], memory: WorkerSide) -> list[Part]:
             room = room[_padded(len(content)) :]
         block, start = found  # type: ignore[misc]
         memory.reserve(block)
-        parts.append(Part(block, start, len(content)))
+        parts.append(SharedBytes(block, start, len(content)))
     return parts
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.workers import other_forks
-from feedline.workers.other_forks import Fork
+from feedline.workers.other_forks import ForkedChild
 
 _BLOCKS_A_SEGMENT = 4
 _MOST_RECYCLED = 32
@@ -128,7 +128,7 @@ class TrainingSide(_Mapped):
         super().__init__(file)
         self._held: set[Block] = set()
         self._released: deque[Block] = deque()
-        self._forks: list[tuple[Fork, set[Block]]] = []
+        self._forks: list[tuple[ForkedChild, set[Block]]] = []
         """The program's own children, with the blocks that it held when they were forked."""
         self._process = os.getpid()
         self._is_closed = False
@@ -151,7 +151,7 @@ class TrainingSide(_Mapped):
         self._released.extend(released & in_forks)
         return list(released - in_forks)
 
-    def note_fork(self, fork: Fork) -> None:
+    def note_fork(self, fork: ForkedChild) -> None:
         self._in_forks()  # which forgets those that have ended
         if self._held:
             self._forks.append((fork, set(self._held)))

@@ -92,7 +92,7 @@ def _flush_output() -> None:
             stream.flush()
 
 
-class _Loop:
+class _Assignment:
     """This worker's part in one loop."""
 
     def __init__(self, number: int) -> None:
@@ -129,12 +129,12 @@ class _Worker:
 
     def __init__(self, work: Serving, connection: Connection, memory: WorkerSide | None) -> None:
         self._work, self._connection, self._memory = work, connection, memory
-        self._loops: SimpleQueue[_Loop] = SimpleQueue()
+        self._loops: SimpleQueue[_Assignment] = SimpleQueue()
         self._warnings: list[Warned] = []
 
     def listen(self) -> None:
         """Takes orders on a thread of its own, so that the training process never waits to give one."""
-        loop = _Loop(-1)
+        loop = _Assignment(-1)
         try:
             while True:
                 order: Order = self._connection.recv()
@@ -142,7 +142,7 @@ class _Worker:
                     self._memory.take_back(order.given_back)
                 if order.loop != loop.number:
                     loop.cancel()
-                    loop = _Loop(order.loop)
+                    loop = _Assignment(order.loop)
                     self._loops.put(loop)
                 loop.follow(order)
         finally:

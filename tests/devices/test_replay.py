@@ -8,8 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy
 import standin
 from feedline import Ragged
 from feedline.callbacks import ReplayBuffer
-from feedline.callbacks.replay.entries import Padding
-from feedline.callbacks.replay.pool import Pool
+from feedline.callbacks.replay.entries import DrawPadding
+from feedline.callbacks.replay.pool import EntryPool
 from feedline.callbacks.replay.rules import Rules
 from feedline.datamodules import DatasetDataModule
 from feedline.testing import plain
@@ -23,7 +23,7 @@ GPU = torch.device("cuda", 0)
 
 
 def filled(device, batches, capacity):
-    (pool := Pool(Rules(capacity=capacity, key="state"), device, Padding(7, {}))).top_up(iter(batches), 1)
+    (pool := EntryPool(Rules(capacity=capacity, key="state"), device, DrawPadding(7, {}))).top_up(iter(batches), 1)
     return pool
 
 
@@ -49,7 +49,7 @@ def test_draws_and_checkpoints_equal_the_hosts():
     assert plain(on_gpu.draw(16, 0)) == plain(on_host.draw(16, 0))
     state = on_gpu.state_dict(contents=True)
     assert plain(state) == plain(on_host.state_dict(contents=True))
-    (restored := Pool(on_gpu.rules, GPU, Padding(7, {}))).load_state_dict(state)
+    (restored := EntryPool(on_gpu.rules, GPU, DrawPadding(7, {}))).load_state_dict(state)
     assert plain(restored.draw(16, 0)) == plain(on_host.draw(16, 0))
 
 
@@ -70,7 +70,7 @@ def test_every_option_gives_the_hosts_batches_across_tasks_and_a_resume():
 
 
 def test_priorities_flags_and_sizes_take_one_wait():
-    pool = Pool(Rules(capacity=4, key="state", alpha=1), GPU)
+    pool = EntryPool(Rules(capacity=4, key="state", alpha=1), GPU)
     pool.top_up(iter([{"state": Ragged(torch.rand(8, 2), [2] * 4)}]), 1)
     with synchronisations() as waits:
         batch = pool.draw(4, 0)

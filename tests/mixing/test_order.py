@@ -11,7 +11,7 @@ from feedline.draws import Draws
 from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher
 from feedline.sampling.interleaved import Interleaved
-from feedline.sampling.mixed import Mixed
+from feedline.sampling.mixed import LaneShuffled
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.sampling.rounds import Rounds
@@ -123,7 +123,7 @@ def test_buckets_keep_to_the_budget_and_copies_apart(corpora, budget, world_size
     if by_weight:
         sampler = Weighted.of((shares / np.bincount(owners))[owners], replacement=False)
     if by_blocks:
-        sampler = Mixed.of(sampler, np.arange(size) // 4, 8, sampler)
+        sampler = LaneShuffled.of(sampler, np.arange(size) // 4, 8, sampler)
     orders = [bucketed(sampler, lengths, budget, seed, (rank, world_size)) for rank in range(world_size)]
     (count,) = {order.steps_left_in_pass(0) for order in orders}
     seen = np.zeros(size, int)

@@ -19,7 +19,7 @@ from feedline.datamodules import CombinedDataModule, ImageDataModule
 from feedline.sampling.batchers import FixedBatcher
 from feedline.sampling.blocks import BlockShuffled
 from feedline.sampling.bucketing import BucketBatcher, BudgetBatcher, padding_share
-from feedline.sampling.mixed import Mixed
+from feedline.sampling.mixed import LaneShuffled
 from feedline.sampling.order import TrainingOrder
 from feedline.sampling.ranks import Ranks
 from feedline.sampling.samplers import Shuffled, WithReplacement
@@ -64,7 +64,7 @@ def test_the_order_differs_by_pass_and_is_fixed_for_good():
 
 def mixed(blocks, lanes, chooser=None):
     chooser = chooser or Shuffled(len(blocks))
-    return Mixed.of(chooser, np.asarray(blocks), lanes, chooser)
+    return LaneShuffled.of(chooser, np.asarray(blocks), lanes, chooser)
 
 
 def epoch_of(sampler, seed=0, number=0):

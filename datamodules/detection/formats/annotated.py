@@ -56,7 +56,7 @@ class Annotated(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Notes:
+class AnnotationNotes:
     """What holds for all images of a source, as JSON values. A reader fills it in while it reads."""
 
     unit: str = "line"

@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.datamodules.detection.formats.annotated import (
     Annotated,
-    Notes,
+    AnnotationNotes,
     Object,
     flaw_of,
     four_numbers,
@@ -25,7 +25,9 @@ _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
-def read_coco(file: Entry, targets: Collection[str], columns: Mapping[str, Any], notes: Notes) -> Iterator[Annotated]:
+def read_coco(
+    file: Entry, targets: Collection[str], columns: Mapping[str, Any], notes: AnnotationNotes
+) -> Iterator[Annotated]:
     document = file.decode(partial(CocoJson, keeps_polygons="masks" in targets))
     stored, where = document.stored, str(file)
     images = _items(stored, "images", ("id",), file)
@@ -100,7 +102,7 @@ def _without_parent(categories: list[dict[str, Any]], annotations: list[dict[str
     return ordered
 
 
-def _note_categories(categories: list[dict[str, Any]], notes: Notes) -> None:
+def _note_categories(categories: list[dict[str, Any]], notes: AnnotationNotes) -> None:
     """Notes the classes. Of categories that share a name the last keeps it, with or without Roboflow's parent."""
     notes.unit, notes.ids = _UNIT, [each["id"] for each in categories]
     last = {each["name"]: each for each in categories}
@@ -108,7 +110,9 @@ def _note_categories(categories: list[dict[str, Any]], notes: Notes) -> None:
         notes.names.append(str(each["name"]) if last[each["name"]] is each else f"{each['name']} ({each['id']})")
 
 
-def _note_keypoints(categories: list[dict[str, Any]], annotations: list[dict[str, Any]], notes: Notes) -> None:
+def _note_keypoints(
+    categories: list[dict[str, Any]], annotations: list[dict[str, Any]], notes: AnnotationNotes
+) -> None:
     counts: Counter[Any] = Counter()
     for each in annotations:
         if isinstance(each.get("keypoints"), list):

@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.codecs.text import decode_text
-from feedline.datamodules.detection.formats.options import Options
+from feedline.datamodules.detection.formats.options import AnnotationOptions
 from feedline.datamodules.detection.formats.paths import ImagePaths, by_split, folder_above, followed, tails
 from feedline.datamodules.detection.formats.voc import read_voc
 from feedline.datamodules.detection.formats.yolo import Config, read_class_list, read_config, read_yolo
@@ -33,7 +33,7 @@ _CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _MOST_FOLDERS_UP = 3
 
 
-def open_yolo_config(file: Entry, options: Options, request: Request) -> Records:
+def open_yolo_config(file: Entry, options: AnnotationOptions, request: Request) -> Records:
     config = read_config(file)
     chosen = request.split.choose(config.splits, file) or [path for paths in config.splits.values() for path in paths]
     if not chosen:
@@ -49,7 +49,7 @@ def open_yolo_config(file: Entry, options: Options, request: Request) -> Records
     return end_to_end(parts)
 
 
-def open_folder(listing: Listing, options: Options, request: Request) -> Records | None:
+def open_folder(listing: Listing, options: AnnotationOptions, request: Request) -> Records | None:
     """A root, or a folder of images below one. None if they have no label files."""
     below, suffix = "", annotations.label_suffix(listing)
     if suffix is None and listing.count(IMAGE_SUFFIXES):
@@ -73,7 +73,7 @@ def open_folder(listing: Listing, options: Options, request: Request) -> Records
     return _open_folders(listing, folders, suffix, None, options, request)
 
 
-def open_list(file: Entry, options: Options, request: Request, config: Config | None = None) -> Records:
+def open_list(file: Entry, options: AnnotationOptions, request: Request, config: Config | None = None) -> Records:
     """VOC's list of names, or YOLO's of paths."""
     root = folder_above(file, request.cache_dir)
     is_voc = config is None and root.path.parent.name == "ImageSets"
@@ -132,7 +132,12 @@ class _LabelFiles:
 
 
 def _open_folders(
-    listing: Listing, folders: list[str], suffix: str, config: Config | None, options: Options, request: Request
+    listing: Listing,
+    folders: list[str],
+    suffix: str,
+    config: Config | None,
+    options: AnnotationOptions,
+    request: Request,
 ) -> Records:
     labels, paths = _LabelFiles(listing, suffix), []
     unread: dict[str, str] = {}
@@ -149,7 +154,12 @@ def _open_folders(
 
 
 def _records(
-    origin: str, paths: list[str], labels: _LabelFiles, config: Config | None, options: Options, request: Request
+    origin: str,
+    paths: list[str],
+    labels: _LabelFiles,
+    config: Config | None,
+    options: AnnotationOptions,
+    request: Request,
 ) -> Records:
     listing = labels.listing
     if options.images is not None:

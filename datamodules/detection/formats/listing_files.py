@@ -10,9 +10,9 @@ import numpy as np
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.codecs.text import decode_json, decode_text
-from feedline.datamodules.detection.formats.annotated import Annotated, Notes, stated_size
+from feedline.datamodules.detection.formats.annotated import Annotated, AnnotationNotes, stated_size
 from feedline.datamodules.detection.formats.coco import read_coco
-from feedline.datamodules.detection.formats.options import Options
+from feedline.datamodules.detection.formats.options import AnnotationOptions
 from feedline.datamodules.detection.formats.paths import ImagePaths, by_split, folder_above, followed, tails
 from feedline.datamodules.detection.formats.tables import read_rows
 from feedline.datamodules.detection.index import OBJECTS, ObjectIndex
@@ -33,7 +33,7 @@ from feedline.util.texts import FlatTexts
 _PROBED_NAMES = 8
 
 
-def file_of_split(listing: Listing, paths: list[str], options: Options, request: Request) -> Entry:
+def file_of_split(listing: Listing, paths: list[str], options: AnnotationOptions, request: Request) -> Entry:
     """COCO's root has several files for a split, of which `targets` tells the one."""
     name, held, named = request.split.name, by_split(paths), []
     if name and not (held and is_split_word(name)):  # such as "minival" or "train2014"
@@ -51,16 +51,16 @@ def only_one(listing: Listing, paths: list[str]) -> Entry:
     return listing.file(paths[0])
 
 
-def open_coco(file: Entry, options: Options, request: Request) -> Records:
+def open_coco(file: Entry, options: AnnotationOptions, request: Request) -> Records:
     read = partial(read_coco, file, options.targets, request.columns)
     index = ObjectIndex.of([str(file), options.targets, request.columns], [file], None, read, request.cache_dir)
     return _with_images(index, file, "COCO's JSON", options, request)
 
 
-def open_json_lines(file: Entry, options: Options, request: Request) -> Records:
+def open_json_lines(file: Entry, options: AnnotationOptions, request: Request) -> Records:
     """The metadata.jsonl of an image folder."""
 
-    def read(notes: Notes) -> Iterator[Annotated]:
+    def read(notes: AnnotationNotes) -> Iterator[Annotated]:
         images, rows = [], []
         for number, line in enumerate(file.decode(decode_text).split("\n"), 1):
             if not line.strip():
@@ -84,13 +84,13 @@ def open_json_lines(file: Entry, options: Options, request: Request) -> Records:
     return _with_images(index, file, "a table of objects", options, request)
 
 
-def add_objects(part: Records, options: Options, request: Request) -> None:
+def add_objects(part: Records, options: AnnotationOptions, request: Request) -> None:
     """Adds the objects of a Parquet or Arrow table to its records. Images to predict need none."""
     files = part.main.locate(0)[0]
     stored = files.titles() if isinstance(files, CellFiles) else []
     _check_column(options.objects, set(stored), part, request)
 
-    def read(notes: Notes) -> Iterator[Annotated]:
+    def read(notes: AnnotationNotes) -> Iterator[Annotated]:
         if not isinstance(files, CellFiles) or options.objects not in stored:
             return (Annotated(name, name) for name in part.names)
         rows = [part.main.locate(row)[1] for row in range(len(part))]
@@ -128,7 +128,7 @@ def _image_of(name: str, where: str, row: dict[str, Any]) -> Annotated:
     return Annotated(name, where, (), stated_size(row.get("height"), row.get("width")), image_id if is_number else None)
 
 
-def _with_images(index: ObjectIndex, file: Entry, layout: str, options: Options, request: Request) -> Records:
+def _with_images(index: ObjectIndex, file: Entry, layout: str, options: AnnotationOptions, request: Request) -> Records:
     names = index.names()
     listing = _folder_of_images(file, names, options, request)
     paths = ImagePaths(listing).find_all(list(names))
@@ -152,7 +152,7 @@ def _with_images(index: ObjectIndex, file: Entry, layout: str, options: Options,
     )
 
 
-def _folder_of_images(file: Entry, names: FlatTexts, options: Options, request: Request) -> Listing:
+def _folder_of_images(file: Entry, names: FlatTexts, options: AnnotationOptions, request: Request) -> Listing:
     if options.images is not None:
         folder = open_source(options.images, request.cache_dir)
         if not _may_be_folder(folder):

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class AnnotationOptions:
     """Which annotations to read, and where their images lie."""
 
     targets: tuple[str, ...] = ("boxes",)

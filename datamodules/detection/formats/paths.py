@@ -14,7 +14,7 @@ from feedline.storage import open_source
 from feedline.storage.cache.indexes import CacheDir
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 
 _TRAINVAL = re.compile(r"(?<![a-z])train[-_+ ]?val[a-z]*", re.IGNORECASE)
 
@@ -91,7 +91,7 @@ def folder_above(entry: Entry, cache_dir: CacheDir) -> Entry:
     return open_source(entry.path.parent, cache_dir)
 
 
-def followed(folder: Place, written: str) -> Place:
+def followed(folder: PathOrUrl, written: str) -> PathOrUrl:
     """Where a path leads from a folder. Only a local folder's may be absolute."""
     if isinstance(folder, os.PathLike) and os.path.isabs(written):
         return folder / written

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES, RARER_IMAGE_SUFFIXES, unreadable_images
 from feedline.datamodules.detection.formats import label_files, listing_files
-from feedline.datamodules.detection.formats.options import Options
+from feedline.datamodules.detection.formats.options import AnnotationOptions
 from feedline.datamodules.detection.index import OBJECTS
 from feedline.layouts import annotations
 from feedline.layouts.records import Records
@@ -24,7 +24,7 @@ class DetectionSchema(Schema):
     titles: Usual = field(default_factory=dict)
     members: Usual = field(default_factory=dict)
     class_folders: bool = False
-    options: Options = field(default_factory=Options)
+    options: AnnotationOptions = field(default_factory=AnnotationOptions)
 
     rarer_suffixes: ClassVar[Collection[str]] = RARER_IMAGE_SUFFIXES
     reads_shards: ClassVar[bool] = False

@@ -9,7 +9,7 @@ from feedline.datamodules.detection.formats.annotated import (
     MOST_FRACTION,
     UNSTATED,
     Annotated,
-    Notes,
+    AnnotationNotes,
     Object,
     four_numbers,
     keypoints_in,
@@ -35,7 +35,7 @@ def read_rows(
     feature: Any,
     box_format: str | None,
     targets: Collection[str],
-    notes: Notes,
+    notes: AnnotationNotes,
 ) -> Iterator[Annotated]:
     """Each image with the objects of its cell.
 
@@ -102,7 +102,7 @@ def _class_names(feature: Any) -> list[str] | None:
     return None
 
 
-def _note_classes(stored: list[Any], names: list[str] | None, notes: Notes) -> dict[str, int]:
+def _note_classes(stored: list[Any], names: list[str] | None, notes: AnnotationNotes) -> dict[str, int]:
     """The label of each stored class, by its text."""
     if any(isinstance(each, str) for each in stored):
         notes.names = sorted({str(each) for each in stored if each is not None})

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from feedline.codecs.xml_tree import Element, decode_xml
-from feedline.datamodules.detection.formats.annotated import Annotated, Notes, Object, four_numbers, naming, stated_size
+from feedline.datamodules.detection.formats.annotated import (
+    Annotated,
+    AnnotationNotes,
+    Object,
+    four_numbers,
+    naming,
+    stated_size,
+)
 from feedline.errors import DataError, DecodeError
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import scanning_threads
@@ -13,7 +20,7 @@ from feedline.util.threads import map_on_threads
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(labelled: Iterable[tuple[str, Entry | None]], notes: Notes) -> Iterator[Annotated]:
+def read_voc(labelled: Iterable[tuple[str, Entry | None]], notes: AnnotationNotes) -> Iterator[Annotated]:
     """Each image's objects, from its name and its XML, if it has one."""
     labels: dict[str, int] = {}
     for image, names in map_on_threads(_read, labelled, scanning_threads()):

@@ -10,7 +10,7 @@ import yaml
 
 from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_text, decode_yaml
-from feedline.datamodules.detection.formats.annotated import Annotated, Notes, Object, naming, numbers
+from feedline.datamodules.detection.formats.annotated import Annotated, AnnotationNotes, Object, naming, numbers
 from feedline.errors import DataError, DecodeError
 from feedline.storage.entries import Entry
 from feedline.storage.fetching.spans import scanning_threads
@@ -92,7 +92,7 @@ def _names(stored: Any, file: Entry) -> list[str] | None:
 
 
 def read_yolo(
-    labelled: Iterable[tuple[str, Entry | None]], config: Config, targets: Collection[str], notes: Notes
+    labelled: Iterable[tuple[str, Entry | None]], config: Config, targets: Collection[str], notes: AnnotationNotes
 ) -> Iterator[Annotated]:
     """Each image's objects, from its name and its label file. An image without one shows nothing."""
 

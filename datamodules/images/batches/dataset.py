@@ -30,7 +30,7 @@ _ARRAY_TYPES: dict[torch.dtype, np.dtype] = {torch.uint8: np.dtype(np.uint8), to
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class OutputFormat:
     """The type, memory layout and channel order of a batch's images."""
 
     dtype: torch.dtype
@@ -40,7 +40,7 @@ class Output:
     pad_value: float
 
     @classmethod
-    def of(cls, *, dtype: str, channels_last: bool, channels: int, swap: bool, pad_value: float) -> "Output":
+    def of(cls, *, dtype: str, channels_last: bool, channels: int, swap: bool, pad_value: float) -> "OutputFormat":
         """The output for these arguments. With `swap`, RGB becomes BGR, or the reverse."""
         return cls(
             dtype=getattr(torch, dtype),
@@ -60,7 +60,7 @@ class ImageDataset(RecordsDataset):
     device_builder = ImageBuilder
     optional_keys = ("text",)
 
-    def __init__(self, images: DecodedImages, geometry: Geometry, output: Output, *, named: bool = False) -> None:
+    def __init__(self, images: DecodedImages, geometry: Geometry, output: OutputFormat, *, named: bool = False) -> None:
         super().__init__(images.records)
         self.images, self.geometry, self.output, self._named = images, geometry, output, named
         self.size: Size = geometry.output_size or _commonest(list(images.probed_sizes.values()))

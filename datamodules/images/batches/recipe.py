@@ -15,7 +15,7 @@ MOST_VIEWS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class ImageRecipe:
     """What is done to an image after its crop."""
 
     augment: list[Any]
@@ -28,7 +28,7 @@ class Recipe:
     """Whether torchvision's transforms in `transform` draw for each view."""
 
     @classmethod
-    def of(cls, *, augment: Any, eval_augment: Any, erase: Any, views: Any, schedule: Any) -> "Recipe":
+    def of(cls, *, augment: Any, eval_augment: Any, erase: Any, views: Any, schedule: Any) -> "ImageRecipe":
         if not (isinstance(erase, Real) and 0 <= float(erase) <= 1):
             raise ConfigError(f"erase is a probability from 0 to 1, but is {erase!r}.")
         if whole_number("views", views, minimum=1) > MOST_VIEWS:

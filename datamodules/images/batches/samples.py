@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from feedline.codecs.rasters import Depth, swapped_channels
-from feedline.datamodules.images.batches.dataset import ImageDataset, Output
+from feedline.datamodules.images.batches.dataset import ImageDataset, OutputFormat
 from feedline.datamodules.images.batches.erasing import ERASE_DRAWS, erase
 from feedline.datamodules.images.batches.gather import Gathered, gather_arrays
-from feedline.datamodules.images.batches.recipe import Recipe
+from feedline.datamodules.images.batches.recipe import ImageRecipe
 from feedline.datamodules.images.batches.windows import paint_padding, window_of
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.targets import StoredTargets
@@ -48,7 +48,7 @@ class SampleDataset(ImageDataset):
     tells_stored_size = False
     """Whether batches have `stored_size`, by which predicted masks are put back onto their images."""
 
-    def follow(self, recipe: Recipe, stored: StoredTargets, evaluation_seed: int) -> None:
+    def follow(self, recipe: ImageRecipe, stored: StoredTargets, evaluation_seed: int) -> None:
         self.recipe, self.stored, self._evaluation_seed = recipe, stored, evaluation_seed
         self._target_memory = {key: MemoryPool() for key in stored.targets.keys}
         form = Pictures(
@@ -297,8 +297,8 @@ class SampleDataset(ImageDataset):
 def dataset_for(
     images: DecodedImages,
     geometry: Geometry,
-    output: Output,
-    recipe: Recipe,
+    output: OutputFormat,
+    recipe: ImageRecipe,
     stored: StoredTargets,
     evaluation_seed: int,
     *,

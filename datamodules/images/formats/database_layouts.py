@@ -50,7 +50,7 @@ def _itself(key: bytes) -> tuple[bytes, ...]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DatabaseLayout:
     """One program's way to store images in a database."""
 
     name: str
@@ -62,7 +62,7 @@ class Layout:
     """The keys that `read` asks for."""
 
 
-def find_layout(storage: Storage) -> tuple[Layout, FlatTexts]:
+def find_layout(storage: Storage) -> tuple[DatabaseLayout, FlatTexts]:
     try:
         layout = retried(storage.path, partial(_recognise, storage))
         return layout, retried(storage.path, lambda: FlatTexts.of_keys(layout.keys(storage)))
@@ -70,7 +70,7 @@ def find_layout(storage: Storage) -> tuple[Layout, FlatTexts]:
         raise DataError(f"{storage.path} holds {error}. {READABLE}") from error
 
 
-def _recognise(storage: Storage) -> Layout:
+def _recognise(storage: Storage) -> DatabaseLayout:
     if storage.read(b"num-samples") is not None:
         return _TEXT_RECOGNITION
     if storage.read(b"length") is not None and all(
@@ -91,7 +91,7 @@ def _recognise(storage: Storage) -> Layout:
     raise problems[0]
 
 
-def _layout_of(value: Encoded) -> Layout:
+def _layout_of(value: Encoded) -> DatabaseLayout:
     start = bytes(value[:16])
     if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return _PICKLED_PAIRS
@@ -218,9 +218,9 @@ def _read_word_image(storage: Storage, key: bytes) -> Stored:
         raise DecodeError(f"the label {bytes(label[:64])!r}, which is not UTF-8") from None
 
 
-CAFFE = Layout("Caffe Datum", _sample_keys, _read_datum)
-_BARE_IMAGES = Layout("bare image files (LSUN)", _sample_keys, _read_bare_image, has_labels=False)
-_PICKLED_PAIRS = Layout("pickled pairs (folder2lmdb)", _pair_keys, _read_pickled_pair)
-_MSGPACK_PAIRS = Layout("msgpack pairs (folder2lmdb)", _pair_keys, _read_msgpack_pair)
-_TEXT_RECOGNITION = Layout("text recognition", _word_image_keys, _read_word_image, entries=_word_image_entries)
-_STYLEGAN = Layout("StyleGAN2", _stylegan_keys, _read_bare_image, has_labels=False)
+CAFFE = DatabaseLayout("Caffe Datum", _sample_keys, _read_datum)
+_BARE_IMAGES = DatabaseLayout("bare image files (LSUN)", _sample_keys, _read_bare_image, has_labels=False)
+_PICKLED_PAIRS = DatabaseLayout("pickled pairs (folder2lmdb)", _pair_keys, _read_pickled_pair)
+_MSGPACK_PAIRS = DatabaseLayout("msgpack pairs (folder2lmdb)", _pair_keys, _read_msgpack_pair)
+_TEXT_RECOGNITION = DatabaseLayout("text recognition", _word_image_keys, _read_word_image, entries=_word_image_entries)
+_STYLEGAN = DatabaseLayout("StyleGAN2", _stylegan_keys, _read_bare_image, has_labels=False)

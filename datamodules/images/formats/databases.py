@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.codecs.guard import Encoded, parsing
-from feedline.datamodules.images.formats.database_layouts import CAFFE, READABLE, Layout, Stored, find_layout
+from feedline.datamodules.images.formats.database_layouts import CAFFE, READABLE, DatabaseLayout, Stored, find_layout
 from feedline.errors import ConfigError, DataError, DecodeError, listed
 from feedline.layouts.files import Files
 from feedline.layouts.records import Records
@@ -113,7 +113,7 @@ def _shape(key: bytes) -> bytes:
     return _NUMBERS.sub(b"#", key)
 
 
-def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, FlatTexts]:
+def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[DatabaseLayout, FlatTexts]:
     """Keys of one shape are all asked about unless a few of them all turn out to be samples."""
 
     def is_sample(key: bytes) -> bool:
@@ -130,7 +130,7 @@ def _users_layout(storage: Storage, read_record: ReadRecord) -> tuple[Layout, Fl
     for alike in by_shape.values():
         answers = {is_sample(alike[place]) for place in evenly_spaced(len(alike), _PROBED)}
         left_out.update(() if answers == {True} else filterfalse(is_sample, alike))
-    layout = Layout("records that read_record reads", Storage.keys, partial(_read_users_record, read_record))  # type: ignore[arg-type]
+    layout = DatabaseLayout("records that read_record reads", Storage.keys, partial(_read_users_record, read_record))  # type: ignore[arg-type]
     return layout, FlatTexts.of_keys(key for key in keys.all_raw() if key not in left_out)
 
 

@@ -13,13 +13,13 @@ from feedline.layouts.records import Records
 from feedline.layouts.schema import Request
 from feedline.layouts.vocabulary import Vocabulary
 from feedline.storage import open_source
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 from feedline.util.extras import import_extra
 
 VALIDATION_TAR, _KIT = "ILSVRC2012_img_val.tar", "ILSVRC2012_devkit_t12"
 
 
-def label_validation_set(images: Records, folder: Place, request: Request) -> None:
+def label_validation_set(images: Records, folder: PathOrUrl, request: Request) -> None:
     kit = open_source(folder / f"{_KIT}.tar.gz", request.cache_dir)
     if not kit.exists:
         warnings.warn(f"{images.origin} has no labels, as {_KIT}.tar.gz is not beside it.", stacklevel=1)

@@ -33,7 +33,7 @@ _ONLY_DECODING = [
 _IN_ARCHIVE = re.compile(r".*:\d+(\[.*\])?")
 
 
-class _Table:
+class _KaldiFile:
     """Asked in the file's own order, as Kaldi sorts them all alike, it holds one line at a time."""
 
     def __init__(self, file: Entry | None) -> None:
@@ -95,8 +95,8 @@ def kaldi_manifest(folder: Entry, request: Request, *, search: bool) -> Manifest
 def _rows(
     segments: Entry | None, recordings: Entry, durations: Entry | None, of_keys: dict[str, Entry | None]
 ) -> Iterator[Row]:
-    tables = {key: _Table(file) for key, file in of_keys.items()}
-    for row in _segments(segments, recordings) if segments else _whole(recordings, _Table(durations)):
+    tables = {key: _KaldiFile(file) for key, file in of_keys.items()}
+    for row in _segments(segments, recordings) if segments else _whole(recordings, _KaldiFile(durations)):
         yield Row(row.name, row.path, [table.take(row.name) for table in tables.values()], *row[3:])
     untaken = {key: table.untaken() for key, table in tables.items()}
     for name, (line, text) in untaken.get("text", {}).items():
@@ -108,7 +108,7 @@ def _with_targets(
     rows: Callable[[], Iterator[Row]], segments: Entry | None, targets: dict[str, Entry], request: Request
 ) -> Iterator[Row]:
     """The rows with their target audio, which files such as ESPnet's `spk1.scp` list by recording."""
-    listed = {key: _Table(file).rest() for key, file in targets.items()}
+    listed = {key: _KaldiFile(file).rest() for key, file in targets.items()}
     recording_of = {key: rest.split()[0] for _, key, rest in _entries(segments) if rest} if segments else {}
     for row in rows():
         recording = recording_of.get(row.name, row.name)
@@ -119,7 +119,7 @@ def _with_targets(
         yield with_targets(row, paths, request)
 
 
-def _whole(recordings: Entry, durations: _Table) -> Iterator[Row]:
+def _whole(recordings: Entry, durations: _KaldiFile) -> Iterator[Row]:
     for line, key, rest in _entries(recordings):
         path, channel, rate, flaw = _recording(rest)
         stated = seconds(durations.take(key))
@@ -129,7 +129,7 @@ def _whole(recordings: Entry, durations: _Table) -> Iterator[Row]:
 
 
 def _segments(segments: Entry, recordings: Entry) -> Iterator[Row]:
-    listed = _Table(recordings).rest()
+    listed = _KaldiFile(recordings).rest()
     for line, key, rest in _entries(segments):
         recording, *times = rest.split() or [""]
         start, end, picked = (*map(seconds, times), -1, -1, -1)[:3]

@@ -29,14 +29,14 @@ _MOST_CHANNELS = 1024
 _SAVE_IT = "Save its audio with lhotse's save_audios, and give those cuts"
 
 
-class _Refusal(Exception):
+class _FlawError(Exception):
     """The rest of a sentence about an utterance, and the fix."""
 
     def row(self, line: int, item: Item) -> Row:
         return Row(str(item.get("id")), flaw=str(self), line=line)
 
 
-class Listed(NamedTuple):
+class LhotseManifest(NamedTuple):
     """The rows of a manifest of lhotse's, and the files that they come from."""
 
     notes: Notes
@@ -44,14 +44,14 @@ class Listed(NamedTuple):
     rows: Callable[[], Iterator[Row]]
 
 
-def listed_in(file: Entry, first: Item, request: Request) -> Listed | None:
+def listed_in(file: Entry, first: Item, request: Request) -> LhotseManifest | None:
     """The manifest that starts with this line, or None if that is nothing of lhotse's."""
     supervisions: Entry | None
     recordings: Entry | None
     keys = [request.names_for(key, _USUAL) for key in request.keys]
     if "id" in first and ("supervisions" in first or "tracks" in first or str(first.get("type")).endswith("Cut")):
         notes = Notes("lhotse cuts")
-        return Listed(notes, [file], partial(_of_cuts, file, keys, request, notes))
+        return LhotseManifest(notes, [file], partial(_of_cuts, file, keys, request, notes))
     if {"id", "sources"} <= first.keys():
         supervisions, recordings = _sibling(file, "recordings", "supervisions"), file
     elif {"id", "recording_id", "start"} <= first.keys():
@@ -64,9 +64,9 @@ def listed_in(file: Entry, first: Item, request: Request) -> Listed | None:
             "that, or give the cuts."
         )
     if supervisions is None:
-        return Listed(Notes("lhotse recordings"), [file], partial(_of_recordings, file))
+        return LhotseManifest(Notes("lhotse recordings"), [file], partial(_of_recordings, file))
     rows = partial(_of_supervisions, supervisions, recordings, keys)
-    return Listed(Notes("lhotse supervisions"), [supervisions, recordings], rows)
+    return LhotseManifest(Notes("lhotse supervisions"), [supervisions, recordings], rows)
 
 
 def _sibling(file: Entry, own: str, other: str) -> Entry | None:
@@ -74,7 +74,7 @@ def _sibling(file: Entry, own: str, other: str) -> Entry | None:
     return found if own in file.name and found.is_file else None
 
 
-class _Place(NamedTuple):
+class _Stretch(NamedTuple):
     """Where an utterance lies."""
 
     recording: Item
@@ -96,7 +96,7 @@ def _of_cuts(file: Entry, keys: Keys, request: Request, notes: Notes) -> Iterato
                 place = _place_in_cut(cut, item, len(listed) > 1)
                 row = _with_targets_of(cut, _row(line, item, keys, *place), request)
                 row = _named_by_channel(row, place, first_channels)
-            except _Refusal as refusal:
+            except _FlawError as refusal:
                 row = refusal.row(line, item if isinstance(item, dict) else cut)
                 yield with_targets(row, dict.fromkeys(request.schema.other_files), request)
                 continue
@@ -123,7 +123,7 @@ def _of_cuts(file: Entry, keys: Keys, request: Request, notes: Notes) -> Iterato
             yield row
 
 
-def _named_by_channel(row: Row, place: _Place, first_channels: dict[str, int]) -> Row:
+def _named_by_channel(row: Row, place: _Stretch, first_channels: dict[str, int]) -> Row:
     """lhotse's `to_mono` gives a supervision to each channel under one id. All but the first get their number."""
     if type(place.channels) is not int or len(_channels_of(place.recording)) == 1:
         return row
@@ -132,24 +132,24 @@ def _named_by_channel(row: Row, place: _Place, first_channels: dict[str, int]) -
     return row._replace(name=f"{row.name}:{place.channels}")
 
 
-def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> _Place:
+def _place_in_cut(cut: Item, item: Any, is_one_of_several: bool) -> _Stretch:
     """The stretch of a supervision, or of a cut that has none."""
     kind, recording = cut.get("type", "MonoCut"), cut.get("recording")
     if kind not in _PLAIN_CUTS:
-        raise _Refusal(f"is a {kind}, which is not read. {_SAVE_IT}")
+        raise _FlawError(f"is a {kind}, which is not read. {_SAVE_IT}")
     if type(recording) is not dict:
-        raise _Refusal("has no audio, but only features. Give cuts that have their recordings")
+        raise _FlawError("has no audio, but only features. Give cuts that have their recordings")
     start, duration = _times(cut)
     channels = cut.get("channel")
     if item is cut:
-        return _Place(recording, start, duration, channels)
+        return _Stretch(recording, start, duration, channels)
     later, length = _times(item)
     is_rounding = -_SLACK_SECONDS <= later < 0
     if not is_rounding:
         start += later
     if -_SLACK_SECONDS < start < 0:
         start = 0
-    return _Place(recording, start, length, item.get("channel", channels) if is_one_of_several else channels)
+    return _Stretch(recording, start, length, item.get("channel", channels) if is_one_of_several else channels)
 
 
 def _with_targets_of(cut: Item, row: Row, request: Request) -> Row:
@@ -162,7 +162,7 @@ def _with_targets_of(cut: Item, row: Row, request: Request) -> Row:
         if type(target) is not dict or target.get("transforms"):
             continue
         if custom.get(f"{name}_unaligned"):
-            raise _Refusal(f"marks {name!r} as unaligned, but an output shares its input's time. Leave it out")
+            raise _FlawError(f"marks {name!r} as unaligned, but an output shares its input's time. Leave it out")
         paths[key] = _target_file(target, custom.get(f"{name}_channel_selector"), row.channel)
         if target.get("sampling_rate") != row.rate:  # or the target would be resampled to the input's rate, unasked
             row = row._replace(rate=0)
@@ -177,7 +177,7 @@ def _target_file(target: Item, selector: Any, input_channel: int) -> str:
     path, channel = _source_of(target, wanted)
     is_mono_file = channel == ALL_CHANNELS and len(wanted) == 1
     if channel != input_channel and not is_mono_file:
-        raise _Refusal(f"selects other channels of its target, {wanted}, than of its input. Save them as a file")
+        raise _FlawError(f"selects other channels of its target, {wanted}, than of its input. Save them as a file")
     return path
 
 
@@ -196,9 +196,9 @@ def _of_supervisions(file: Entry, listing: Entry, keys: Keys) -> Iterator[Row]:
         try:
             recording = recordings.get(str(item.get("recording_id")))
             if recording is None:
-                raise _Refusal(f"has no audio, as {listing} lacks {item.get('recording_id')!r}. Add it")
+                raise _FlawError(f"has no audio, as {listing} lacks {item.get('recording_id')!r}. Add it")
             yield _row(line, item, keys, json.loads(recording), *_times(item), item.get("channel", 0))
-        except _Refusal as refusal:
+        except _FlawError as refusal:
             yield refusal.row(line, item)
 
 
@@ -206,17 +206,17 @@ def _of_recordings(file: Entry) -> Iterator[Row]:
     for line, item in objects_in(file):
         try:
             yield _row(line, item, [], item, *_times(item | {"start": 0}), _channels_of(item))
-        except _Refusal as refusal:
+        except _FlawError as refusal:
             yield refusal.row(line, item)
 
 
 def _row(line: int, item: Item, keys: Keys, recording: Item, start: float, duration: float, channels: Any) -> Row:
     if recording.get("transforms"):
         name = _field(_field(recording, "transforms", list)[0], "name", str)
-        raise _Refusal(f"is derived by {name}, which is not applied here. {_SAVE_IT}")
+        raise _FlawError(f"is derived by {name}, which is not applied here. {_SAVE_IT}")
     rate: Any = recording.get("sampling_rate")
     if type(rate) not in _NUMBERS or not 0 < rate < 10**7 or rate % 1 or start < 0:
-        raise _Refusal("has a start or a rate that cannot be. Correct it")
+        raise _FlawError("has a start or a rate that cannot be. Correct it")
     path, channel = _source_of(recording, channels if type(channels) is list and channels else [channels])
     stored = item | _field(item, "custom", dict) if item.get("custom") else item
     cells = [first_value(stored, names) for names in keys]
@@ -230,14 +230,16 @@ def _source_of(recording: Item, wanted: list[Any]) -> tuple[str, int]:
         if held == wanted or (len(wanted) == 1 and wanted[0] in held[:_MOST_CHANNELS]):
             kind = source.get("type")
             if kind not in ("file", "url"):
-                raise _Refusal(f"has a source of the type {kind!r}. Feedline reads files and runs nothing. {_SAVE_IT}")
+                raise _FlawError(
+                    f"has a source of the type {kind!r}. Feedline reads files and runs nothing. {_SAVE_IT}"
+                )
             return _field(source, "source", str), ALL_CHANNELS if held == wanted else held.index(wanted[0])
-    raise _Refusal(f"has the channels {wanted}, which are neither one nor all of one file. {_SAVE_IT}")
+    raise _FlawError(f"has the channels {wanted}, which are neither one nor all of one file. {_SAVE_IT}")
 
 
 def _field(item: Any, key: str, kind: type) -> Any:
     if type(item) is not dict or type(item.get(key)) is not kind:
-        raise _Refusal(f"is not as lhotse writes it, in {key!r}. Write the manifest again")
+        raise _FlawError(f"is not as lhotse writes it, in {key!r}. Write the manifest again")
     return item[key]
 
 
@@ -247,4 +249,4 @@ def _times(item: Any) -> tuple[float, float]:
     are_numbers = type(start) in _NUMBERS and type(duration) in _NUMBERS
     if are_numbers and abs(start) < MOST_SECONDS and 0 < duration < MOST_SECONDS:
         return times
-    raise _Refusal("is not as lhotse writes it, in its start or its duration. Write the manifest again")
+    raise _FlawError("is not as lhotse writes it, in its start or its duration. Write the manifest again")

@@ -16,7 +16,7 @@ import numpy as np
 
 from feedline.codecs import AUDIO
 from feedline.codecs.audio import decode_audio
-from feedline.codecs.audio_parts import AudioFile, Header
+from feedline.codecs.audio_parts import AudioFile, AudioHeader
 from feedline.codecs.guard import parsing
 from feedline.datamodules.sequences.corpora.targets import with_targets, with_usual_targets
 from feedline.datamodules.sequences.headers import kept_headers, read_headers
@@ -243,8 +243,8 @@ def _count_in_seconds(records: Records, request: Request) -> None:
         records.stretches[name][rows] /= np.where(rates > 0, rates, _RATE_OF_UNREAD_FILES)
 
 
-def _header(files: Files, row: int) -> Header:
-    def read(stream: BinaryIO) -> Header:
+def _header(files: Files, row: int) -> AudioHeader:
+    def read(stream: BinaryIO) -> AudioHeader:
         with AudioFile(stream, AUDIO.get(files.suffix(row), decode_audio)) as file:
             return file.header()
 

@@ -10,16 +10,16 @@ import torch
 
 from feedline.datamodules.sequences.alignment import Alignment
 from feedline.datamodules.sequences.preparation import Preparation, side_by_side
-from feedline.datamodules.sequences.recipe import Lengths, checked_frontend
+from feedline.datamodules.sequences.recipe import LengthLimits, checked_frontend
 from feedline.datamodules.sequences.segments import cut
-from feedline.datamodules.sequences.serving.streams import Stream
+from feedline.datamodules.sequences.serving.streams import ServedFeature
 from feedline.datamodules.sequences.serving.texts import texts_of
 from feedline.datamodules.sequences.sound.form import SIDES, Signals
 from feedline.datamodules.sequences.sound.stages import Stages
 from feedline.datamodules.sequences.statistics import Statistics
 from feedline.datamodules.sequences.tokens import (
     Characters,
-    Pretrained,
+    PretrainedTokenizer,
     Tokenizer,
     checked_tokenizer,
     padded_tokens,
@@ -46,7 +46,7 @@ class SequenceProcessor(Processor):
 
     def __init__(self, settings: Settings, **given: Any) -> None:
         super().__init__(settings, **given)
-        self._streams = {key: [Stream(**each) for each in settings[f"{key}s"]] for key in SIDES}
+        self._streams = {key: [ServedFeature(**each) for each in settings[f"{key}s"]] for key in SIDES}
         self._preparation = Preparation(
             frontend=checked_frontend(settings["frontend"]),
             rate=self._streams["input"][0].rate,
@@ -124,7 +124,7 @@ class SequenceProcessor(Processor):
         if given is None and settings["characters"]:
             return Characters(settings["characters"])
         if given is None and settings["tokenizer"]:
-            given = Pretrained(settings["tokenizer"])
+            given = PretrainedTokenizer(settings["tokenizer"])
         tokenizer = checked_tokenizer(given)
         digest = token_digest(tokenizer)
         if digest and settings["token_digest"] not in (None, digest):
@@ -154,7 +154,7 @@ class SequenceProcessor(Processor):
         alignment = Alignment.of(np.array([[len(values)] for _, values in read]), resolutions)
         if alignment.problems:
             raise DataError(alignment.message(0, [given.origin for *_, given in pairs]))
-        windows, _ = cut(alignment.lengths, max(resolutions), Lengths(self.settings["segment_length"]))
+        windows, _ = cut(alignment.lengths, max(resolutions), LengthLimits(self.settings["segment_length"]))
 
         def side(key: str, start: int, steps: int) -> np.ndarray:
             resolution = self._streams[key][0].resolution
@@ -188,5 +188,5 @@ def _parts_of(sample: Any) -> dict[str, Any]:
     return parts
 
 
-def _joined_statistics(streams: Sequence[Stream]) -> Statistics:
+def _joined_statistics(streams: Sequence[ServedFeature]) -> Statistics:
     return Statistics.joined([each.statistics or Statistics.neutral(each.dim) for each in streams])

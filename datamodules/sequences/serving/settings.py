@@ -7,10 +7,10 @@ from typing import Any
 from feedline.datamodules.sequences.dataset import SequenceDataset
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.learned import Learned
-from feedline.datamodules.sequences.recipe import Recipe
-from feedline.datamodules.sequences.serving.streams import Stream
+from feedline.datamodules.sequences.recipe import SpeechRecipe
+from feedline.datamodules.sequences.serving.streams import ServedFeature
 from feedline.datamodules.sequences.tokenizing import Tokenizing
-from feedline.datamodules.sequences.tokens import Pretrained
+from feedline.datamodules.sequences.tokens import PretrainedTokenizer
 from feedline.errors import ConfigError
 from feedline.serving.processor import Settings
 from feedline.util.hparams import plain_arguments
@@ -19,7 +19,7 @@ _OWN_AUDIO = Feature("", ".wav")
 
 
 def processor_settings(
-    recipe: Recipe, learned: Learned, tokenizing: Tokenizing, dataset: SequenceDataset | None, saved: Settings
+    recipe: SpeechRecipe, learned: Learned, tokenizing: Tokenizing, dataset: SequenceDataset | None, saved: Settings
 ) -> dict[str, Any]:
     """`saved` has a loaded checkpoint's, for the outputs that a split to predict lacks."""
     inputs = recipe.inputs or [_OWN_AUDIO]
@@ -44,17 +44,17 @@ def processor_settings(
         "pad_value": recipe.padding.values,
         "token_pad": recipe.padding.tokens,
         "characters": tokenizing.characters,
-        "tokenizer": tokenizer.name if isinstance(tokenizer, Pretrained) else None,
+        "tokenizer": tokenizer.name if isinstance(tokenizer, PretrainedTokenizer) else None,
         "token_digest": tokenizing.digest,
     }
 
 
-def _streams_of_data(dataset: SequenceDataset) -> list[Stream]:
+def _streams_of_data(dataset: SequenceDataset) -> list[ServedFeature]:
     tracks = dataset.corpus.tracks
     return [replace(_stream_of(track.feature, int(track.rate)), time_last=track.time_last) for track in tracks]
 
 
-def _streams_of_arguments(inputs: Sequence[Feature], rate: int) -> list[Stream]:
+def _streams_of_arguments(inputs: Sequence[Feature], rate: int) -> list[ServedFeature]:
     """The inputs' streams, for a checkpoint from before processors."""
     if not rate and any(each.is_audio for each in inputs):
         raise ConfigError(
@@ -64,12 +64,12 @@ def _streams_of_arguments(inputs: Sequence[Feature], rate: int) -> list[Stream]:
     return [_stream_of(each, rate) for each in inputs]
 
 
-def _stream_of(feature: Feature, rate: int) -> Stream:
+def _stream_of(feature: Feature, rate: int) -> ServedFeature:
     rate = rate if feature.is_audio else 0
-    return Stream(ext=feature.ext, dim=feature.dim, resolution=feature.resolution, rate=rate)
+    return ServedFeature(ext=feature.ext, dim=feature.dim, resolution=feature.resolution, rate=rate)
 
 
-def _with_statistics(stream: Stream, number: int, learned: Learned) -> Stream:
+def _with_statistics(stream: ServedFeature, number: int, learned: Learned) -> ServedFeature:
     if number not in learned.statistics:
         raise ConfigError(
             "The checkpoint holds no statistics for normalize. Make the DataModule again with its arguments and its "

@@ -20,7 +20,7 @@ _MOST_CHANNELS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stream:
+class ServedFeature:
     """A `Feature` without its folder, and with what the data has shown of it. Its fields are plain values."""
 
     ext: str

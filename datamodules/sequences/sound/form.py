@@ -14,7 +14,7 @@ from feedline.datamodules.sequences.sound.augmentations import SoundAugmentation
 from feedline.datamodules.sequences.sound.calling import as_float_array
 from feedline.datamodules.sequences.sound.spec_augment import SpecAugment
 from feedline.errors import ConfigError
-from feedline.samples.stage import Form, Sample, Stage, Step, WrongResult
+from feedline.samples.stage import Form, Sample, SampleStep, Stage, WrongResult
 from feedline.samples.whole import WholeSample
 
 SIDES = ("input", "output")
@@ -36,13 +36,13 @@ class Signals(Form):
     has_targets: bool
     may_grow: bool
 
-    def steps_of(self, argument: str, transform: Any) -> list[Step]:
+    def steps_of(self, argument: str, transform: Any) -> list[SampleStep]:
         function = transform
         if isinstance(transform, SpecAugment):
             function = partial(transform, may_warp=not self.has_targets)
         elif _takes_rate(transform):
             function = partial(transform, sample_rate=self.rate)
-        return [Step(partial(self._on_input, function), transform, sees_targets=False)]
+        return [SampleStep(partial(self._on_input, function), transform, sees_targets=False)]
 
     def started(self, sample: Sample) -> Sample:
         return sample | {key: as_float_array(sample[key]) for key in SIDES if key in sample}

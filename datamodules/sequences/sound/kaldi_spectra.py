@@ -16,7 +16,7 @@ PREEMPHASIS = 0.97
 _kernel = partial(jit, nogil=True)
 
 
-class Transform(NamedTuple):
+class FourierTables(NamedTuple):
     """The tables for real frames of one size, each of which is transformed as half as many complex numbers."""
 
     order: np.ndarray
@@ -27,7 +27,7 @@ class Transform(NamedTuple):
     """complex64: the factors that give the real frame's spectrum."""
 
     @classmethod
-    def of(cls, fft_size: int) -> "Transform":
+    def of(cls, fft_size: int) -> "FourierTables":
         steps = np.arange(fft_size // 2) / (fft_size // 2)
         turns, unpacking = np.exp(-2j * np.pi * steps), np.exp(-1j * np.pi * (steps + 0.5))
         order = np.argsort(_decimated(np.arange(fft_size // 2)))
@@ -38,7 +38,9 @@ def _decimated(places: np.ndarray) -> np.ndarray:
     return places if len(places) <= 2 else np.concatenate([_decimated(places[first::4]) for first in range(4)])
 
 
-def power_spectra(samples: np.ndarray, count: int, hop: int, window: np.ndarray, transform: Transform) -> np.ndarray:
+def power_spectra(
+    samples: np.ndarray, count: int, hop: int, window: np.ndarray, transform: FourierTables
+) -> np.ndarray:
     """float32 [lines, count], of the frames from the start of `samples`."""
     order, turns, unpacking = transform
     values = np.zeros((2, len(order), count), np.float32)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from feedline.datamodules.sequences.sound.kaldi_spectra import Transform, power_spectra
+from feedline.datamodules.sequences.sound.kaldi_spectra import FourierTables, power_spectra
 from feedline.datamodules.sequences.sound.mel_filters import Filters, kaldi_filters, slaney_filters
 from feedline.errors import ConfigError
 from feedline.util.arguments import one_of, positive_number, whole_number
@@ -95,12 +95,12 @@ def framing(rate: int) -> tuple[int, int]:
 
 
 @cache
-def _kaldi_tables(frontend: LogMel, rate: int) -> tuple[np.ndarray, Transform, Filters]:
+def _kaldi_tables(frontend: LogMel, rate: int) -> tuple[np.ndarray, FourierTables, Filters]:
     width, _ = framing(rate)
     fft_size = 1 << (width - 1).bit_length()
     window = frontend.scale * np.hanning(width) ** 0.85
     filters = kaldi_filters(frontend.bins, rate, fft_size, LOWEST_HZ, frontend.top_hz or rate / 2)
-    return window.astype(np.float32), Transform.of(fft_size), filters
+    return window.astype(np.float32), FourierTables.of(fft_size), filters
 
 
 def _kaldi_features(samples: np.ndarray, rate: int, frontend: LogMel) -> np.ndarray:

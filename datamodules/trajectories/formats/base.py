@@ -190,8 +190,9 @@ def widest(keys: Iterable[Key]) -> Key:
 
 
 def numbers_key(shape: tuple[int, ...], dtype: np.dtype, is_indexed: bool = True) -> Key:
-    served_type = {"b": "bool", "f": "float32"}.get(dtype.kind, "int64")
-    return Key(shape, served_type, is_indexed)
+    if dtype.kind == "b":
+        return Key(shape, "bool", is_indexed)
+    return Key(shape, "float32" if dtype.kind == "f" else "int64", is_indexed)
 
 
 def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:

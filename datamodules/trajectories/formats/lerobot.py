@@ -26,7 +26,7 @@ from feedline.datamodules.trajectories.formats.base import (
 from feedline.datamodules.trajectories.formats.lerobot_cameras import Camera
 from feedline.datamodules.trajectories.formats.lerobot_meta import Meta
 from feedline.datamodules.trajectories.formats.lerobot_pictures import decode_planes, is_depth, picture_key, sides_of
-from feedline.datamodules.trajectories.formats.lerobot_rows import Rows
+from feedline.datamodules.trajectories.formats.lerobot_rows import ParquetRows
 from feedline.errors import DataError, DecodeError
 from feedline.storage.arrays import as_numbers
 from feedline.storage.base import FILE
@@ -56,7 +56,7 @@ class LeRobot(EpisodeSet):
         self.tasks = [*meta.tasks.values(), *sorted(unnumbered)]
         self._task_numbers = np.array(list(meta.tasks), np.int64)
         self._task_places = {task: place for place, task in enumerate(self.tasks)}
-        self._rows = Rows(origin, meta, shared)
+        self._rows = ParquetRows(origin, meta, shared)
         self._cameras: dict[str, Camera] = {}
         self.keys = {}
         for name, feature in meta.features.items():

@@ -11,8 +11,13 @@ from feedline.codecs.cameras import CameraDecoder, Recording, recording_of
 from feedline.datamodules.trajectories.formats.base import MOST_FRAME_VALUES, Key, Shared, runs_of
 from feedline.datamodules.trajectories.formats.lerobot_files import SetFiles
 from feedline.datamodules.trajectories.formats.lerobot_meta import Meta
-from feedline.datamodules.trajectories.formats.lerobot_pictures import Sides, depth_of_codes, is_depth, picture_key
-from feedline.datamodules.trajectories.formats.lerobot_rows import Rows
+from feedline.datamodules.trajectories.formats.lerobot_pictures import (
+    PictureSides,
+    depth_of_codes,
+    is_depth,
+    picture_key,
+)
+from feedline.datamodules.trajectories.formats.lerobot_rows import ParquetRows
 from feedline.errors import DataError, DecodeError
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading, result_or_damage, retried
@@ -34,7 +39,14 @@ class Camera:
     """
 
     def __init__(
-        self, name: str, feature: dict[str, Any], declared: Sides, meta: Meta, rows: Rows, origin: Entry, shared: Shared
+        self,
+        name: str,
+        feature: dict[str, Any],
+        declared: PictureSides,
+        meta: Meta,
+        rows: ParquetRows,
+        origin: Entry,
+        shared: Shared,
     ) -> None:
         self._rows, self._shared, self._lengths = rows, shared, meta.lengths
         self._depths = depth_of_codes(feature) if is_depth(feature) else None

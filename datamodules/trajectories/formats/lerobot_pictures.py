@@ -15,7 +15,7 @@ _USUAL_RANGE = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}
 """In metres, for a video that does not state its own."""
 
 
-class Sides(NamedTuple):
+class PictureSides(NamedTuple):
     """The size of a stored picture."""
 
     height: int
@@ -23,18 +23,18 @@ class Sides(NamedTuple):
     channels: int
 
 
-def sides_of(shape: tuple[int, ...]) -> Sides | None:
+def sides_of(shape: tuple[int, ...]) -> PictureSides | None:
     """The sides in a declared shape, which has its channels last, first or not at all."""
     if len(shape) == 2:
-        return Sides(shape[0], shape[1], 1)
+        return PictureSides(shape[0], shape[1], 1)
     if len(shape) != 3:
         return None
     if shape[2] == 3 or shape[2] <= _MOST_CHANNELS < shape[0]:
-        return Sides(*shape)
-    return Sides(shape[1], shape[2], shape[0])
+        return PictureSides(*shape)
+    return PictureSides(shape[1], shape[2], shape[0])
 
 
-def picture_key(feature: dict[str, Any], sides: Sides) -> Key:
+def picture_key(feature: dict[str, Any], sides: PictureSides) -> Key:
     """Colour, or else float32 [C, H, W]. A grey video decodes to colour."""
     is_video = feature["dtype"] == "video"
     if not is_depth(feature) and (is_video or sides.channels == 3):

@@ -25,7 +25,7 @@ from feedline.util.threads import map_on_threads
 _FILES_AT_ONCE = 8
 
 
-class Rows:
+class ParquetRows:
     """Reads each episode's rows from a set's Parquet files."""
 
     def __init__(self, origin: Entry, meta: Meta, shared: Shared) -> None:

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from feedline.codecs.images import decode_raster
 from feedline.datamodules.trajectories.formats.base import EpisodeSet, Key, Scanned, Shared, check_rows, runs_of
-from feedline.datamodules.trajectories.formats.rlds_features import Feature
+from feedline.datamodules.trajectories.formats.rlds_features import RldsFeature
 from feedline.datamodules.trajectories.formats.rlds_index import ABSENT, MALFORMED, instruction_name, open_index
 from feedline.datamodules.trajectories.formats.rlds_meta import FEATURES, INFO, Shard, read_features, read_splits
 from feedline.errors import DataError, DecodeError, listed
@@ -41,7 +41,7 @@ class Rlds(EpisodeSet):
         self._shard_of = np.repeat(np.arange(len(shards)), [len(shard.numbers) for shard in shards])
         self._open_shards()
         declared = read_features(folder)
-        self._features = {name: feature for name, feature in declared.items() if isinstance(feature, Feature)}
+        self._features = {name: feature for name, feature in declared.items() if isinstance(feature, RldsFeature)}
         self._feature_numbers = {name: number for number, name in enumerate(self._features)}
 
         self._index = open_index(folder, shards, self._files, self._features)
@@ -58,7 +58,7 @@ class Rlds(EpisodeSet):
         instruction = instruction_name(self._features)
         for name, found in declared.items():
             if name != instruction:
-                self._add_key(name, self._key_of(name) if isinstance(found, Feature) else found)
+                self._add_key(name, self._key_of(name) if isinstance(found, RldsFeature) else found)
 
     def _open_shards(self) -> None:
         look_up(self.origin.path / shard.name for shard in self._shards)

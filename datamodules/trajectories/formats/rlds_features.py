@@ -18,7 +18,7 @@ _FLOAT = np.dtype("<f4")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Feature:
+class RldsFeature:
     """A row is its value in one step, or its only value if it belongs to the whole episode."""
 
     path: str

@@ -19,7 +19,7 @@ from feedline.codecs.tfrecord import (
     example_lists,
     record_size,
 )
-from feedline.datamodules.trajectories.formats.rlds_features import Feature
+from feedline.datamodules.trajectories.formats.rlds_features import RldsFeature
 from feedline.datamodules.trajectories.formats.rlds_meta import FEATURES, INFO, Shard
 from feedline.errors import DataError, DecodeError, UnsupportedError
 from feedline.storage.cache.packs import Pack, Parsed, open_pack
@@ -36,7 +36,7 @@ _LOCAL_SHARDS_AT_ONCE, _REMOTE_SHARDS_AT_ONCE = 4, 8
 _INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instruction")
 
 
-class _Episode(NamedTuple):
+class _IndexedEpisode(NamedTuple):
     """What the index holds of one episode."""
 
     columns: dict[str, np.ndarray]
@@ -44,7 +44,7 @@ class _Episode(NamedTuple):
     """Of each step."""
 
 
-def instruction_name(features: Mapping[str, Feature]) -> str | None:
+def instruction_name(features: Mapping[str, RldsFeature]) -> str | None:
     """The feature that holds the task. Language Table stores its text as integers."""
     for wanted in _INSTRUCTIONS:
         for name, feature in features.items():
@@ -54,7 +54,7 @@ def instruction_name(features: Mapping[str, Feature]) -> str | None:
     return None
 
 
-def open_index(folder: Entry, shards: list[Shard], files: list[File | None], features: dict[str, Feature]) -> Pack:
+def open_index(folder: Entry, shards: list[Shard], files: list[File | None], features: dict[str, RldsFeature]) -> Pack:
     """A pack with a sample for each episode, and these columns. A place is a start and a size in the shard.
 
     - `lists`: for each feature, the place of its list, and its number of rows.
@@ -84,7 +84,7 @@ def open_index(folder: Entry, shards: list[Shard], files: list[File | None], fea
     )
 
 
-def _numbered(episode: _Episode, known: dict[str, int]) -> dict[str, np.ndarray]:
+def _numbered(episode: _IndexedEpisode, known: dict[str, int]) -> dict[str, np.ndarray]:
     """The columns of its instructions. `known` gains those that are new."""
     lines = ""
     for text in dict.fromkeys(episode.instructions):
@@ -96,14 +96,14 @@ def _numbered(episode: _Episode, known: dict[str, int]) -> dict[str, np.ndarray]
 
 
 def _index_shard(
-    folder: Entry, features: dict[str, Feature], job: tuple[Shard, File | None]
-) -> list[_Episode | DataError]:
+    folder: Entry, features: dict[str, RldsFeature], job: tuple[Shard, File | None]
+) -> list[_IndexedEpisode | DataError]:
     shard, file = job
     count = len(shard.numbers)
     if file is None:
         advice = "Fetch it, or give the shards that you have by a pattern such as 'FOLDER/*-train.tfrecord-*'."
         return [DataError(f"The shard {folder}/{shard.name}, of {count:,} episode(s), is missing. {advice}")] * count
-    episodes: list[_Episode | DataError] = []
+    episodes: list[_IndexedEpisode | DataError] = []
     with retried(file, partial(file.hold, scanning=True)) as stream:
         for number in shard.numbers:
             origin = f"episode {number} in {file}"
@@ -130,24 +130,24 @@ def _read_size(origin: str, stream: BinaryIO, file_size: int) -> int:
     return size
 
 
-def _index_record(origin: str, stream: BinaryIO, size: int, features: dict[str, Feature]) -> _Episode:
+def _index_record(origin: str, stream: BinaryIO, size: int, features: dict[str, RldsFeature]) -> _IndexedEpisode:
     with reading(origin):
         start = stream.tell()
         content = stream.read(size)
         check_record(content, stream.read(FOOTER_BYTES))
-        record = _Record(content, features)
+        record = _EpisodeRecord(content, features)
         length = record.steps - 1 if record.ends_in_placeholder() else record.steps
         columns = {"lists": record.lists(start), "record": np.array([[record.digest(), record.steps]], np.int64)}
         for number, (name, feature) in enumerate(features.items()):
             if not feature.is_indexed:
                 columns[f"places-{number}"] = record.step_places(name, start)[:length]
-        return _Episode(columns, record.instructions()[:length])
+        return _IndexedEpisode(columns, record.instructions()[:length])
 
 
-class _Record:
+class _EpisodeRecord:
     """One episode. A feature that does not fit the others is only noted, as it may never be asked for."""
 
-    def __init__(self, content: bytes, features: dict[str, Feature]) -> None:
+    def __init__(self, content: bytes, features: dict[str, RldsFeature]) -> None:
         self._features = features
         stored = example_lists(content)
         self._lists = {name: stored[feature.path] for name, feature in features.items() if feature.path in stored}

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.codecs.text import decode_json
 from feedline.codecs.tfrecord import MOST_FEATURES
 from feedline.datamodules.trajectories.formats.base import MOST_EPISODES, MOST_FRAME_VALUES, NUMBER_TYPES, json_field
-from feedline.datamodules.trajectories.formats.rlds_features import Feature
+from feedline.datamodules.trajectories.formats.rlds_features import RldsFeature
 from feedline.errors import DataError, DecodeError, UnsupportedError, listed
 from feedline.storage.entries import Entry
 from feedline.storage.failures import reading
@@ -36,7 +36,7 @@ _KIND_OF_CLASS = {
 }
 _FIXED_TENSORS = {"text": ((), "string"), "classLabel": ((), "int64"), "boundingBox": ((4,), "float32")}
 
-Declared = Feature | str | DecodeError
+Declared = RldsFeature | str | DecodeError
 """A feature, or else why it is not served, or why it is refused."""
 
 
@@ -165,7 +165,7 @@ def _leaf(kind: str, content: dict[str, Any], path: str, lengths: tuple[int, ...
 
     in_steps = path.startswith("steps/")
     is_ragged = len(lengths) + int(in_steps) > 1
-    return Feature(
+    return RldsFeature(
         path=f"{path}/ragged_flat_values" if is_ragged else path,
         shape=() if is_text else shape,
         dtype=np.dtype(object if is_text else dtype),

@@ -132,7 +132,7 @@ class ZarrBuffer(EpisodeSet):
             size = -(-_LEAST_SCANNED_ROWS // array.stored.chunk_rows) * array.stored.chunk_rows
             parts = []
             for block, run in runs_of(rows // size):
-                read = blocks.get((array, block), partial(_Block, array, block, size))
+                read = blocks.get((array, block), partial(_FrameRun, array, block, size))
                 parts.append(read.values[rows[run] % size])
                 for chunk in read.absent:
                     notes[name] = f"{array.folder} has no chunk {chunk}, so Zarr's fill value would take its place."
@@ -178,7 +178,7 @@ class ZarrBuffer(EpisodeSet):
             return channels_last(pixels)
 
 
-class _Block:
+class _FrameRun:
     """Consecutive frames of one Zarr array."""
 
     def __init__(self, array: ChunkedArray, number: int, size: int) -> None:

@@ -26,7 +26,7 @@ _BLOCK_SIDE = 8
 _LONGEST_SIDE = 65500  # libjpeg's limit, which a part must not get round
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     """A unit is what the standard calls an MCU: the blocks of all components that cover one rectangle."""
 
     height: int
@@ -66,7 +66,7 @@ class Header(NamedTuple):
         ]
 
 
-def read_header(content: Encoded) -> Header | None:
+def read_header(content: Encoded) -> JpegHeader | None:
     """The header of a grey or three-colour JPEG of a usual sampling with one sequential scan, or else None."""
     if content[:2] != _START:
         return None
@@ -89,7 +89,9 @@ def read_header(content: Encoded) -> Header | None:
         return None
     segments = (_NO_RESTARTS if restart_interval else b"") + added[:added_bytes].tobytes()
     unit = down * _BLOCK_SIDE, across * _BLOCK_SIDE, unit_blocks, blocks
-    return Header(height, width, *unit, tables, dc_codes, restart_interval, frame + 5, scan, data, segments, has_notes)
+    return JpegHeader(
+        height, width, *unit, tables, dc_codes, restart_interval, frame + 5, scan, data, segments, has_notes
+    )
 
 
 @jit

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from feedline.codecs.guard import Encoded
-from feedline.codecs.jpeg.header import Header, read_header
+from feedline.codecs.jpeg.header import JpegHeader, read_header
 from feedline.codecs.jpeg.scan import (
     CURSOR_SIZE,
     LOOKUP_SHAPE,
@@ -41,7 +41,7 @@ _LEAST_SMOOTHED_WIDTH = 5  # libjpeg-turbo repeats the colour of a narrower imag
 _END = b"\xff\xd9"
 
 
-class Part(NamedTuple):
+class DecodedPart(NamedTuple):
     """The decoded part of a JPEG, and where it lies in the whole picture."""
 
     pixels: np.ndarray
@@ -60,7 +60,7 @@ def decode_part(
     box_of: Callable[[Size], Box],
     marks: bytes = b"",
     exif: bool = True,
-) -> Part | None:
+) -> DecodedPart | None:
     """A part of what `decode_picture` gives. None for any file that is to be decoded whole, as a damaged one is.
 
     Args:
@@ -95,7 +95,7 @@ def decode_part(
         pixels = import_extra("simplejpeg", extra="images").decode_jpeg(small, "GRAY" if is_grey else colours)
     except ValueError:  # also for a mere warning, which the whole decode then judges
         return None
-    return Part(turn.upright(pixels), turn.upright_box(box, size)[:2], size, marks)
+    return DecodedPart(turn.upright(pixels), turn.upright_box(box, size)[:2], size, marks)
 
 
 @cache
@@ -106,7 +106,7 @@ def load_kernels() -> None:
     decode_part(content, 3, False, lambda _: Box(0, 0, 8, 8))
 
 
-def _in_whole_units(box: Box, header: Header) -> Box:
+def _in_whole_units(box: Box, header: JpegHeader) -> Box:
     """The units that a box's pixels depend on. Subsampled colour is interpolated from the next pixel's too."""
     top, left, bottom, right = box.top, box.left, box.top + box.height, box.left + box.width
     if header.unit_height > 8:
@@ -122,7 +122,7 @@ def _in_whole_units(box: Box, header: Header) -> Box:
     return Box(top, left, bottom - top, right - left)
 
 
-def _read_scan(content: Encoded, header: Header) -> Scan | None:
+def _read_scan(content: Encoded, header: JpegHeader) -> Scan | None:
     """The file's scan, or None unless its tables and markers are sound."""
     stored = np.frombuffer(memoryview(content).toreadonly(), np.uint8, offset=header.data_offset)
     all_blocks = _blocks_across(header.width, header) * _ceiling(header.height, header.unit_height)
@@ -161,7 +161,7 @@ def _are_marks_of(marks: bytes, scan: Scan, digest: int) -> bool:
     return marks[:_SEAL_BYTES] == xxhash.xxh3_64_digest(marks[_SEAL_BYTES:], seed=digest)
 
 
-def _spliced(scan: Scan, header: Header, box: Box, marks: bytes) -> bytes:
+def _spliced(scan: Scan, header: JpegHeader, box: Box, marks: bytes) -> bytes:
     """The scan of a box of whole units as a file stores it, or b"" if there is none."""
     row_blocks, rows = _blocks_across(header.width, header), _ceiling(box.height, header.unit_height)
     first = box.top // header.unit_height * row_blocks + _blocks_across(box.left, header)
@@ -179,7 +179,7 @@ def _spliced(scan: Scan, header: Header, box: Box, marks: bytes) -> bytes:
     return target[:size].tobytes().replace(b"\xff", b"\xff\x00")
 
 
-def _blocks_across(width: int, header: Header) -> int:
+def _blocks_across(width: int, header: JpegHeader) -> int:
     return _ceiling(width, header.unit_width) * header.unit_blocks
 
 

@@ -23,7 +23,7 @@ from feedline.storage import entry_at
 from feedline.storage.failures import reading
 from feedline.storage.fetching.spans import scanning_threads
 from feedline.storage.listing import Listing, suffix_of
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 from feedline.util.texts import FlatTexts, Texts
 from feedline.util.threads import map_on_threads
 
@@ -148,7 +148,7 @@ def common_folder(paths: list[Any]) -> Any:
     return root
 
 
-def listing_of(paths: list[Place], request: Request) -> Listing:
+def listing_of(paths: list[PathOrUrl], request: Request) -> Listing:
     """Files that were named one by one, with their sidecars, below the folder that they share."""
     root = entry_at(common_folder(paths))
     below = [path.relative_to(root.path).as_posix() for path in paths]

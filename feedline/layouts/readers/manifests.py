@@ -12,7 +12,7 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.layouts.cells import CellWriter, cells_from
 from feedline.layouts.files import Files
-from feedline.layouts.records import Part, Records
+from feedline.layouts.records import Records, SourcePart
 from feedline.layouts.schema import Request
 from feedline.layouts.stretches import ALL_CHANNELS, STRETCH, Rule
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes
@@ -89,7 +89,7 @@ def open_manifest(manifest: Manifest, request: Request) -> Records:
         cells=cells_from(request, arrays, notes.announced),
         label_title=notes.label_title,
         stretches=np.ascontiguousarray(arrays["stretches"]).view(STRETCH)[:, 0],
-        parts=[Part(origin, len(names), is_manifest=True)],
+        parts=[SourcePart(origin, len(names), is_manifest=True)],
         unread=notes.unread,
         rules=set(notes.rules),
         has_ids=manifest.has_ids,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -15,7 +15,7 @@ def partition_title(folder: str) -> str:
     return unquote(title) if equals else ""
 
 
-def partitions_of(paths: Sequence[Place], root: Place) -> dict[str, list[str | None]]:
+def partitions_of(paths: Sequence[PathOrUrl], root: PathOrUrl) -> dict[str, list[str | None]]:
     """The value of each file, for each column that the folders stand for.
 
     Partitions directly above the source count too, so that a part of a set has the columns of the whole.

@@ -31,7 +31,7 @@ from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import ArchiveBlocks, Blocks
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.listing import list_files, suffix_of
-from feedline.storage.network.urls import Place, Url
+from feedline.storage.network.urls import PathOrUrl, Url
 from feedline.util.texts import FlatTexts, text_arrays
 from feedline.util.threads import map_on_threads
 from feedline.workers import map_on_processes
@@ -107,7 +107,7 @@ def _stamp_of(shard: TarArchive) -> list[Any] | None:
     return Entry(shard, "", FILE).stamp()
 
 
-def open_shards(paths: list[Place], request: Request) -> Records:
+def open_shards(paths: list[PathOrUrl], request: Request) -> Records:
     schema, is_remote = request.schema, isinstance(paths[0], Url)
     shards = list(map_on_threads(partial(_open, request), paths, MOST_REQUESTS if is_remote else 0))
     origin = f"{paths[0]} and {len(paths) - 1:,} more shard(s)" if len(paths) > 1 else str(paths[0])
@@ -152,12 +152,12 @@ def open_shards(paths: list[Place], request: Request) -> Records:
     return records
 
 
-def first_members(path: Place, request: Request) -> list[str]:
+def first_members(path: PathOrUrl, request: Request) -> list[str]:
     with reading(path):
         return list(map(os.fsdecode, retried(path, _open(request, path).first_keys)))
 
 
-def are_shards(paths: list[Place], request: Request) -> bool:
+def are_shards(paths: list[PathOrUrl], request: Request) -> bool:
     """Whether tar files are shards, and not packed folders. The first members tell."""
     schema = request.schema
     keys = [key.lower() for key in first_members(paths[0], request)]
@@ -176,7 +176,7 @@ def are_shards(paths: list[Place], request: Request) -> bool:
     return not samples or any(request.columns.values()) or any(key.endswith(".cls") for key in keys)
 
 
-def holds_class_folders(paths: list[Place], request: Request) -> bool:
+def holds_class_folders(paths: list[PathOrUrl], request: Request) -> bool:
     """Whether what looks like one shard is a packed tree of folders, whose samples have sidecars."""
     if len(paths) > 1 or not folders_are_classes(request) or {request.schema.key, "label"} & request.named.keys():
         return False
@@ -188,7 +188,7 @@ def holds_class_folders(paths: list[Place], request: Request) -> bool:
     return len(listing.counts(request.schema.suffixes)) > 1
 
 
-def _open(request: Request, path: Place) -> TarArchive:
+def _open(request: Request, path: PathOrUrl) -> TarArchive:
     shard = retried(path, partial(TarArchive, path))
     shard.cache_dir = request.cache_dir
     if isinstance(path, Url):
@@ -221,13 +221,13 @@ def _build_index(shards: list[TarArchive], request: Request) -> Index:
     return index | {"starts": starts, "notes": as_bytes(notes)}
 
 
-def _scan_all(shards: list[TarArchive], request: Request) -> Iterator["_Scan"]:
+def _scan_all(shards: list[TarArchive], request: Request) -> Iterator["_ShardScan"]:
     """Parsing tar headers holds the interpreter, so large local sets are scanned on processes."""
 
-    def scanned(number: int) -> _Scan:
+    def scanned(number: int) -> _ShardScan:
         shard = shards[number]
         with reading(shard.path):
-            return retried(shard.path, partial(_Scan, shard, request))
+            return retried(shard.path, partial(_ShardScan, shard, request))
 
     numbers = range(len(shards))
     processes = min(request.workers + 1, len(shards), sum(shard.file.size for shard in shards) // _BYTES_A_PROCESS)
@@ -241,7 +241,7 @@ def _scan_all(shards: list[TarArchive], request: Request) -> Iterator["_Scan"]:
         yield from tqdm(scans, "Indexing shards", len(shards), unit="shard", delay=2, leave=False)
 
 
-class _Row(NamedTuple):
+class _ShardRow(NamedTuple):
     """One sample of a shard."""
 
     name: str
@@ -251,7 +251,7 @@ class _Row(NamedTuple):
     cells: list[Any]
 
 
-class _Scan:
+class _ShardScan:
     """One pass over a shard. Cells and headers are taken on the way, as coming back for each would be a request."""
 
     def __init__(self, shard: TarArchive, request: Request) -> None:
@@ -267,7 +267,7 @@ class _Scan:
 
         members = shard.members(peek=self._peek)
         tars = [(key, place) for key, place in members if key.endswith(b".tar") and is_visible(os.fsdecode(key))]
-        self._rows: list[_Row] = []
+        self._rows: list[_ShardRow] = []
         if tars and request.schema.class_folders:
             self._add_classes(tars)
         else:
@@ -307,7 +307,7 @@ class _Scan:
         texts = self._names.get("text", [])[:1] if "text" in request.schema.sidecars else []
         wanted = [main, *(request.named.get(key) for key in request.schema.other_files), next(iter(texts), None)]
         places = [fields.get(field_of(each), _ABSENT) if each else _ABSENT for each in wanted]
-        self._rows.append(_Row(name, suffix_of(f".{main}"), places, cells))
+        self._rows.append(_ShardRow(name, suffix_of(f".{main}"), places, cells))
 
     def _add_classes(self, tars: list[Any]) -> None:
         """ImageNet's training set, in which each inner tar is a class."""
@@ -319,7 +319,7 @@ class _Scan:
                 name = os.fsdecode(key)
                 if name.lower().endswith(schema.endings) and is_visible(posixpath.basename(name)):
                     places = [place] + [_ABSENT] * (len(schema.other_files) + 1)
-                    self._rows.append(_Row(name, suffix_of(name), places, cells))
+                    self._rows.append(_ShardRow(name, suffix_of(name), places, cells))
 
     def _cell(self, sample: Sample, key: str) -> Any:
         path, fields = sample

@@ -24,7 +24,7 @@ from feedline.storage.failures import reading, result_or_damage
 from feedline.storage.fetching.blocks import Blocks
 from feedline.storage.fetching.spans import Span
 from feedline.storage.listing import suffix_of
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 from feedline.util.texts import FlatTexts
 
 _KINDS_OF_FILE = ("Image", "Audio", "Video", "Pdf")
@@ -35,7 +35,7 @@ _PROBED_FOR_COPIES = 4096
 class CellFiles(Files):
     """The files of one column. A cell that holds only a path names a file below `root`."""
 
-    def __init__(self, tables: Tables, column: str, root: Place) -> None:
+    def __init__(self, tables: Tables, column: str, root: PathOrUrl) -> None:
         self._tables, self._column, self._root = tables, column, root
         self.paths = FlatTexts.of(_paths(tables, column))
         self.may_repeat = False
@@ -131,7 +131,7 @@ class CellFiles(Files):
         return entry_at(self._root / (self._below_root(path) or ""))
 
 
-def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
+def open_tables(paths: list[PathOrUrl], request: Request, root: PathOrUrl) -> Records:
     tables, schema = Tables(paths), request.schema
     origin = f"{paths[0]} and {len(paths) - 1:,} more file(s)" if len(paths) > 1 else str(paths[0])
     stored, holding = tables.schema.names, _file_columns(tables, request)
@@ -159,7 +159,7 @@ def open_tables(paths: list[Place], request: Request, root: Place) -> Records:
     return records
 
 
-def file_columns(path: Place, request: Request) -> list[str]:
+def file_columns(path: PathOrUrl, request: Request) -> list[str]:
     """The columns of a table that may hold the requested kind of file."""
     tables = Tables([path])
     columns = _file_columns(tables, request)
@@ -177,7 +177,7 @@ def _starts_with_picture(tables: Tables, column: str) -> bool:
     return isinstance(first, bytes | memoryview) and is_image_file(first)
 
 
-def names_files(path: Place, request: Request) -> bool:
+def names_files(path: PathOrUrl, request: Request) -> bool:
     """Whether the cells of a table hold only the paths of files that lie elsewhere."""
     tables = Tables([path])
     with reading(path):

@@ -27,7 +27,7 @@ class Item(NamedTuple):
     source: str
 
 
-class Use:
+class InUseMark:
     """Marks a file or folder as used by this process and its forks, until this object is gone or they are."""
 
     def __init__(self, item: Path) -> None:

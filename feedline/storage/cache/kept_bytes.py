@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 from feedline.storage.cache.indexes import digest_of
-from feedline.storage.cache.items import Use, label, remove_unless_used
+from feedline.storage.cache.items import InUseMark, label, remove_unless_used
 
 _DISK_BLOCK = 4096
 
@@ -25,7 +25,7 @@ class KeptBytes:
     def __init__(self, root: Path, source: str, limit: int) -> None:
         self._root, self._source, self.limit = root, source, limit
         self._folder = root / f"remote-{digest_of(source)}"
-        self._use: Use | None = None
+        self._use: InUseMark | None = None
         self._is_full = False
         self._turns: dict[int, threading.Lock] = {}
 
@@ -55,7 +55,7 @@ class KeptBytes:
             with self._threads, self._lock():
                 self._folder.mkdir(exist_ok=True)
                 label(self._folder, self._source)
-                self._use = Use(self._folder)
+                self._use = InUseMark(self._folder)
 
     def _write(self, file: Path, stored: bytes) -> None:
         size = -(-len(stored) // _DISK_BLOCK) * _DISK_BLOCK

@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from feedline.errors import ConfigError, DataError, StorageError, amount
 from feedline.storage.cache.building import build_once
 from feedline.storage.cache.indexes import CacheDir, cache_root, digest_of
-from feedline.storage.cache.items import Use, label, remove_unless_used
+from feedline.storage.cache.items import InUseMark, label, remove_unless_used
 from feedline.storage.columns import Column, ColumnStorage
 from feedline.storage.containers.folder import look_up
 from feedline.storage.containers.remote_folder import RemoteFolder
@@ -49,7 +49,7 @@ class Pack(ColumnStorage):
 
     def __init__(self, folder: Path, stamp: str) -> None:
         """Raises `OSError`, `ValueError` or `LookupError` unless the folder holds this very pack."""
-        self._arguments, self._use = (folder, stamp), Use(folder)
+        self._arguments, self._use = (folder, stamp), InUseMark(folder)
         checksum, body = (folder / _MANIFEST).read_text().split("\n", 1)
         manifest = json.loads(body)
         if (checksum, manifest["stamp"], manifest["files"]) != (digest_of(body), stamp, _own_files(folder)):
@@ -112,10 +112,10 @@ def open_pack(
         source = [names[0] + others, names, options]
     folder = cache_root(cache_dir) / f"{kind}-{digest_of(source)}-{stamp}"
 
-    def write(draft: Path) -> Use:
+    def write(draft: Path) -> InUseMark:
         draft.mkdir()
         label(draft, str(source[0]))
-        use = Use(draft)
+        use = InUseMark(draft)
         unit = "sample" if size else "chunk"
         with tqdm(parse(), doing, size, unit=unit, delay=2, leave=False, disable=doing is None) as samples:
             _write(draft, samples, stamp)
@@ -149,7 +149,7 @@ def _as_latest(pack: Pack, folder: Path) -> Pack:
     return pack
 
 
-def _remove_if_replaced(folder: Path, use: Use) -> None:
+def _remove_if_replaced(folder: Path, use: InUseMark) -> None:
     use.end()
     if (folder / _REPLACED).exists():
         remove_unless_used(folder)

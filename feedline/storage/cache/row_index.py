@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from feedline.storage.cache.indexes import CacheDir, cache_root, digest_of
-from feedline.storage.cache.items import Use, label, remove_unless_used
+from feedline.storage.cache.items import InUseMark, label, remove_unless_used
 
 _PLACE = struct.Struct("<QI")  # an entry's offset and size
 _MOST_ENTRY_BYTES = 2**22
@@ -32,7 +32,7 @@ class RowIndex:
     def __init__(self, kind: str, identity: list[Any], state: Any, cache_dir: CacheDir) -> None:
         self._family, self._source = f"{kind}-{digest_of(identity)}", str(identity[0])
         self._folder = cache_root(cache_dir) / f"{self._family}-{digest_of(state)}"
-        self._use: Use | None = None
+        self._use: InUseMark | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_use": None}
@@ -52,7 +52,7 @@ class RowIndex:
                 if 0 < size <= _MOST_ENTRY_BYTES and offset + size <= end:
                     entries.seek(offset)
                     found[row] = entries.read(size)
-            self._use = self._use or Use(self._folder)
+            self._use = self._use or InUseMark(self._folder)
         return found
 
     def save(self, new: dict[int, bytes]) -> None:
@@ -79,4 +79,4 @@ class RowIndex:
         self._folder.mkdir(parents=True, exist_ok=True)
         label(self._folder, self._source)
         (self._folder / _PLACES).touch()
-        self._use = Use(self._folder)
+        self._use = InUseMark(self._folder)

@@ -21,7 +21,7 @@ from feedline.storage.entries import MOST_FILE_BYTES
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.spans import Span
 from feedline.storage.files import File
-from feedline.storage.network.urls import Place, Url
+from feedline.storage.network.urls import PathOrUrl, Url
 from feedline.util.texts import FlatTexts
 
 MOST_MEMBERS, MOST_NAME_CHARACTERS, MOST_DEPTH = 50_000_000, 4096, 64
@@ -36,12 +36,12 @@ class Archive(Storage):
     reads_urls = True
     suffixes: tuple[str, ...]
 
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: PathOrUrl) -> None:
         super().__init__(path)
         self.file = shard_at(path)
 
     @classmethod
-    def recognises(cls, path: Place) -> bool:
+    def recognises(cls, path: PathOrUrl) -> bool:
         return path.name.lower().endswith(cls.suffixes) and entry_at(path).is_file
 
     @property
@@ -122,7 +122,7 @@ class Archive(Storage):
         return index, len(keys) >= LEAST_KEPT or isinstance(self.path, Url)
 
 
-def key_of(name: str, archive: Place) -> bytes:
+def key_of(name: str, archive: PathOrUrl) -> bytes:
     """A member's key, without a leading `/` or `./`, as tar and unzip extract it."""
     key = posixpath.normpath(name.lstrip("/") or ".")
     if len(key) > MOST_NAME_CHARACTERS or key.count("/") > MOST_DEPTH:
@@ -135,7 +135,7 @@ def key_of(name: str, archive: Place) -> bytes:
     return os.fsencode(key)
 
 
-def within_limit(members: Iterable[Any], archive: Place) -> Iterator[Any]:
+def within_limit(members: Iterable[Any], archive: PathOrUrl) -> Iterator[Any]:
     for count, member in enumerate(members):
         if count == MOST_MEMBERS:
             raise DataError(f"{archive} has more members than the limit of {MOST_MEMBERS:,}. Split it.")

@@ -74,7 +74,7 @@ def _in_stream(content: Any) -> Iterator[Any]:
 def _in_file(content: Any) -> Iterator[Any]:
     """The messages that an Arrow file's footer lists, which may be one many times."""
     (length,) = struct.unpack("<I", memoryview(content)[-10:-6])
-    footer = _Table.root_of(memoryview(content)[-10 - length : -10])
+    footer = _FlatTable.root_of(memoryview(content)[-10 - length : -10])
     blocks = [*footer.structs(2, _BLOCK), *footer.structs(3, _BLOCK)]
     if len({offset for offset, _, _ in blocks}) < len(blocks):
         raise DecodeError("its footer lists a batch twice")
@@ -83,7 +83,7 @@ def _in_file(content: Any) -> Iterator[Any]:
 
 
 def _unpacked_in(message: Any) -> int:
-    root = _Table.root_of(memoryview(message.metadata))
+    root = _FlatTable.root_of(memoryview(message.metadata))
     kind = root.byte(1)
     if kind not in (_DICTIONARY_BATCH, _RECORD_BATCH):
         return 0
@@ -96,14 +96,14 @@ def _unpacked_in(message: Any) -> int:
     return sum(max(struct.unpack_from("<q", message.body, start)[0], 0) for start in starts)
 
 
-class _Table:
+class _FlatTable:
     """A table of FlatBuffers, whose fields are asked for by their numbers in Arrow's Message.fbs and File.fbs."""
 
     def __init__(self, content: memoryview, start: int) -> None:
         self._content, self._start = content, start
 
     @classmethod
-    def root_of(cls, content: memoryview) -> "_Table":
+    def root_of(cls, content: memoryview) -> "_FlatTable":
         return cls(content, struct.unpack_from("<I", content)[0])
 
     def has(self, field: int) -> bool:
@@ -112,8 +112,8 @@ class _Table:
     def byte(self, field: int) -> int:
         return self._number("B", self._place(field)) if self.has(field) else 0
 
-    def table(self, field: int) -> "_Table":
-        return _Table(self._content, self._target(field))
+    def table(self, field: int) -> "_FlatTable":
+        return _FlatTable(self._content, self._target(field))
 
     def structs(self, field: int, layout: struct.Struct) -> list[tuple[int, ...]]:
         if not self.has(field):

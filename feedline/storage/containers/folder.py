@@ -16,7 +16,7 @@ from feedline.storage.entries import MOST_FILE_BYTES, Entry
 from feedline.storage.failures import refuse_dangling_links
 from feedline.storage.fetching.pace import Latency
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
-from feedline.storage.network.urls import Place, Url
+from feedline.storage.network.urls import PathOrUrl, Url
 from feedline.util.threads import map_on_threads
 
 _SPECIAL_FILES = {stat.S_IFIFO: "named pipe", stat.S_IFSOCK: "socket", stat.S_IFCHR: "device", stat.S_IFBLK: "device"}
@@ -31,12 +31,12 @@ def status_of_file(path: Path | bytes) -> os.stat_result:
     return status
 
 
-def entry_at(path: Place) -> Entry:
+def entry_at(path: PathOrUrl) -> Entry:
     """Whatever is at this path or URL, which may be nothing."""
     return Entry.find(RemoteFolder(path.parent) if isinstance(path, Url) else Folder(path.parent), path.name)
 
 
-def look_up(paths: Iterable[Place]) -> None:
+def look_up(paths: Iterable[PathOrUrl]) -> None:
     """Ask servers about all of these at once. They are asked only once about each."""
     urls = [path for path in paths if isinstance(path, Url)]
     for _ in map_on_threads(entry_at, urls, MOST_REQUESTS * bool(urls)):

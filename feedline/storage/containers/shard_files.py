@@ -6,12 +6,12 @@ from pathlib import Path
 from feedline.errors import StorageError
 from feedline.storage.containers.folder import status_of_file
 from feedline.storage.files import File, LocalFile, file_at
-from feedline.storage.network.urls import Place
+from feedline.storage.network.urls import PathOrUrl
 
 _SAMPLED_BYTES = 2**14
 
 
-def shard_at(path: Place) -> File:
+def shard_at(path: PathOrUrl) -> File:
     return _LocalShard(path) if isinstance(path, Path) else file_at(path)
 
 

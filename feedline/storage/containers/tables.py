@@ -22,7 +22,7 @@ from feedline.storage.fetching.pages import mapped_at_random, will_need
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
 from feedline.storage.files import File, LocalFile
 from feedline.storage.limits import ALWAYS_ALLOWED_BYTES, check_rows, check_unpacked
-from feedline.storage.network.urls import Place, Url, current_access
+from feedline.storage.network.urls import PathOrUrl, Url, current_access
 from feedline.util.arguments import HOW_TO_FETCH
 from feedline.util.extras import import_extra
 from feedline.util.threads import map_on_threads
@@ -54,7 +54,7 @@ class Tables:
 
     merges = False
 
-    def __init__(self, paths: Sequence[Place]) -> None:
+    def __init__(self, paths: Sequence[PathOrUrl]) -> None:
         self.paths, self.is_remote = list(paths), isinstance(paths[0], Url)
         self._files = self._for_each(lambda file: shard_at(paths[file]))
         self._opened = self._for_each(lambda file: _open(self._files[file]))
@@ -74,7 +74,7 @@ class Tables:
         room = _ROOM_FOR_A_WHOLE_SET if self._fits else _ROOM_FOR_PASSING_BLOCKS
         self._make_cache(int(IN_MEMORY_BYTES * room), int(self._sizes.max(initial=0)))
         self._file_column: str | None = None
-        self._pieces: _Pieces | None = None
+        self._pieces: _PieceTable | None = None
         self._refused: dict[tuple[str, int, int], str] = {}
         """The row groups that passed a limit, which is slow to find out again for each row."""
         with reading(f"{paths[0]} with the files beside it"):
@@ -133,7 +133,7 @@ class Tables:
             return _guarded(partial(self._kept.prepare, where.key, partial(self._load, where.key), size))
         return _guarded(partial(self._cell, *where))
 
-    def place_of(self, row: int) -> tuple[Place, int]:
+    def place_of(self, row: int) -> tuple[PathOrUrl, int]:
         """A row's file, and its number there."""
         block = self._block_of(row)
         file, group = self._blocks[block]
@@ -170,14 +170,14 @@ class Tables:
         if block_bytes and not self.is_remote:
             self.at_once = min(self.at_once, _MOST_LOCAL_THREADS)
 
-    def _find_pieces(self) -> "_Pieces":
+    def _find_pieces(self) -> "_PieceTable":
         def of_file(file: int) -> np.ndarray:
             if self.paths[file].suffix.lower() == ".parquet":
                 return pieces_of(self._files[file], self._opened[file], self._file_column)
             return np.array([(0, 0, self._opened[file].num_rows, 0, 0, 0)], PIECE)
 
         table = np.concatenate(self._for_each(of_file))
-        return _Pieces(table, np.cumsum(table["rows"]) - table["rows"])
+        return _PieceTable(table, np.cumsum(table["rows"]) - table["rows"])
 
     def _span_of_cell(self, name: str, row: int) -> Span:
         return Span(self, (name, row), 0 if self._fits else self._holder_of(name, row)[1])
@@ -286,7 +286,7 @@ class _WholeBlock(NamedTuple):
     key: _Key
 
 
-class _Pieces(NamedTuple):
+class _PieceTable(NamedTuple):
     """The pieces of all files, and the first row of each."""
 
     table: np.ndarray
@@ -343,7 +343,7 @@ def _blocks(opened: Any) -> list[tuple[int | None, int, int]]:
     return list(zip(range(len(opened.rows)), opened.rows.tolist(), opened.sizes.tolist(), strict=True))
 
 
-def _attempt(path: Place, read: Callable[[], Result]) -> Result:
+def _attempt(path: PathOrUrl, read: Callable[[], Result]) -> Result:
     with reading(path):
         return retried(path, partial(_guarded, read))
 

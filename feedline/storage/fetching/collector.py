@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 
-class _Collector:
+class _GarbageGuard:
     """h5py holds its lock while it reads, and takes it to free any of its objects. So if the thread that receives a
     remote file's bytes began to collect such an object, each would wait for the other for ever.
     """
@@ -49,4 +49,4 @@ class _Collector:
         self._turn, self._is_held_back, self._collecting = threading.RLock(), False, None
 
 
-COLLECTOR = _Collector()
+COLLECTOR = _GarbageGuard()

@@ -96,7 +96,7 @@ def scanning_threads() -> int:
 
 
 def new_pool() -> ThreadPoolExecutor:
-    return _Pool()
+    return _ThreadPool()
 
 
 def abandonment() -> threading.Event:
@@ -104,7 +104,7 @@ def abandonment() -> threading.Event:
     return getattr(_of_thread, "abandoned", _NEVER)
 
 
-class _Pool(ThreadPoolExecutor):
+class _ThreadPool(ThreadPoolExecutor):
     """Threads that wait for storage."""
 
     def __init__(self) -> None:

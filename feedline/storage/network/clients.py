@@ -10,7 +10,7 @@ import fsspec
 
 from feedline.errors import ConfigError, MissingExtraError
 from feedline.storage.base import FILE, FOLDER, Kind
-from feedline.storage.network.messages import Facts, Read, replaced, version_in
+from feedline.storage.network.messages import Read, RemoteStatus, replaced, version_in
 from feedline.util.extras import import_extra
 
 Result = TypeVar("Result")
@@ -28,7 +28,7 @@ class Client(ABC):
     """Whether the reads of one call are under way at the same time."""
 
     @abstractmethod
-    def facts(self, url: str) -> Facts: ...
+    def facts(self, url: str) -> RemoteStatus: ...
 
     @abstractmethod
     def listing(self, url: str) -> dict[str, Kind]: ...
@@ -59,7 +59,7 @@ class FileSystemClient(Client):
             _systems.setdefault(key, self._connect())
         return _systems[key]
 
-    def facts(self, url: str) -> Facts:
+    def facts(self, url: str) -> RemoteStatus:
         """Some file systems tell them from a listing that they keep, which is too costly to renew for each file."""
         asks_afresh = time.time() > self._next_listing
         if asks_afresh:
@@ -68,10 +68,14 @@ class FileSystemClient(Client):
         try:
             info = self.system.info(url)
         except FileNotFoundError:
-            return Facts(None)
+            return RemoteStatus(None)
         if asks_afresh:
             self._info_takes_a_listing = len(self.system.dircache) > 0
-        return Facts(FOLDER) if info["type"] == "directory" else Facts(FILE, [info["size"], version_in(info)])
+        return (
+            RemoteStatus(FOLDER)
+            if info["type"] == "directory"
+            else RemoteStatus(FILE, [info["size"], version_in(info)])
+        )
 
     def listing(self, url: str) -> dict[str, Kind]:
         own = self.system._strip_protocol(url).rstrip("/") + "/"

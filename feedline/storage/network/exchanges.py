@@ -4,12 +4,12 @@ import time
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
-from feedline.storage.network.messages import Reply, Request
+from feedline.storage.network.messages import HttpReply, HttpRequest
 from feedline.storage.network.transfers import send
 
 Result = TypeVar("Result")
 
-Exchange = Generator[Request | None, Reply, Result]
+Exchange = Generator[HttpRequest | None, HttpReply, Result]
 """It yields a request and is sent the reply, or yields None to sit out a round."""
 
 _IDLE_SECONDS = 0.005
@@ -21,7 +21,7 @@ def together(exchanges: Iterable[Exchange[Result]]) -> list[Result | Exception]:
     results: list[Any] = [None] * len(running)
     heard: dict[int, Any] = dict.fromkeys(range(len(running)))
     while heard:
-        asked: dict[int, Request | None] = {}
+        asked: dict[int, HttpRequest | None] = {}
         for number, outcome in heard.items():
             resume = running[number].throw if isinstance(outcome, Exception) else running[number].send
             try:

@@ -16,7 +16,15 @@ from feedline.storage.base import FILE, FOLDER, Kind
 from feedline.storage.cache.indexes import CacheDir, Index, kept_index
 from feedline.storage.network.clients import Client
 from feedline.storage.network.exchanges import Exchange, alone, together
-from feedline.storage.network.messages import Facts, LastingError, Read, Reply, check_span, raise_for, stamp_in
+from feedline.storage.network.messages import (
+    HttpReply,
+    LastingError,
+    Read,
+    RemoteStatus,
+    check_span,
+    raise_for,
+    stamp_in,
+)
 from feedline.storage.network.sites import Site
 from feedline.storage.network.web import MOST_PAGE_BYTES, decoded_body
 from feedline.storage.network.web_options import WebOptions
@@ -48,12 +56,12 @@ class _Tree:
         self._paths = FlatTexts.from_arrays(index, "paths")
         self._sizes, self._versions = index["sizes"], index["versions"]
 
-    def facts(self, path: str) -> Facts:
+    def facts(self, path: str) -> RemoteStatus:
         raw = os.fsencode(path)
         row = self._first_from(raw)
         if row < len(self._paths) and self._paths.raw(row) == raw:
-            return Facts(FILE, [int(self._sizes[row]), self._versions[row].decode()])
-        return Facts(FOLDER if not path or self._rows_below(raw) else None)
+            return RemoteStatus(FILE, [int(self._sizes[row]), self._versions[row].decode()])
+        return RemoteStatus(FOLDER if not path or self._rows_below(raw) else None)
 
     def listing(self, folder: str) -> dict[str, Kind]:
         names: dict[str, Kind] = {}
@@ -82,7 +90,7 @@ class HubClient(Client):
         """The files and the next page of each listing that has failed midway, as at the end of a rate limit."""
         self._connect()
 
-    def facts(self, url: str) -> Facts:
+    def facts(self, url: str) -> RemoteStatus:
         revision, path = _parts_of(url)
         return self._tree(revision).facts(path)
 
@@ -188,7 +196,7 @@ def _parts_of(url: str) -> tuple[_Revision, str]:
     return revision, found["path"] or ""
 
 
-def _raise_for(reply: Reply) -> None:
+def _raise_for(reply: HttpReply) -> None:
     if reply.headers.get("x-error-code") == "GatedRepo":
         raise LastingError(
             "its repository is gated. Accept its terms on its page, and set HF_TOKEN or run `hf auth login`"

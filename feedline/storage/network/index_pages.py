@@ -86,7 +86,7 @@ def _is_name(name: object) -> bool:
 
 
 @dataclass
-class _Element:
+class _HtmlElement:
     """An HTML element that may be a link."""
 
     tag: str
@@ -99,12 +99,12 @@ class _Elements(HTMLParser):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[_Element] = []
-        self._open: _Element | None = None
+        self.found: list[_HtmlElement] = []
+        self._open: _HtmlElement | None = None
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag in ("a", "directory", "file", "other"):
-            self._open = _Element(tag, dict(attrs).get("href") or "")
+            self._open = _HtmlElement(tag, dict(attrs).get("href") or "")
             self.found.append(self._open)
 
     def handle_data(self, data: str) -> None:

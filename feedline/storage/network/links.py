@@ -7,7 +7,7 @@ import uuid
 from functools import cache
 
 from feedline.storage.network.exchanges import Exchange
-from feedline.storage.network.messages import SILENT_SECONDS, LastingError, Reply, ThrottledError
+from feedline.storage.network.messages import SILENT_SECONDS, HttpReply, LastingError, ThrottledError
 from feedline.storage.network.shared import SharedTable
 
 _KEPT_SECONDS = 86_400
@@ -33,7 +33,7 @@ class Links:
     def forget(self, url: str) -> None:
         self._known.pop(url, None)
 
-    def newer(self, url: str, old: str | None) -> Exchange[str | Reply | None]:
+    def newer(self, url: str, old: str | None) -> Exchange[str | HttpReply | None]:
         """A link that somebody else has got meanwhile, or the reply that refused them one.
 
         If there is neither, the caller must go on to `renewing`.
@@ -52,7 +52,7 @@ class Links:
         known = self._known.get(url)
         return None if known == old else known
 
-    def renewing(self, url: str, ask: Exchange[Reply]) -> Exchange[Reply]:
+    def renewing(self, url: str, ask: Exchange[HttpReply]) -> Exchange[HttpReply]:
         """The reply that `ask` ends with. If that is good, its address is the file's link from now on."""
         _shared().put(self._owner + url, _BEING_RENEWED, SILENT_SECONDS)  # it ends, as this process may be killed
         link = b""
@@ -73,11 +73,11 @@ class Links:
             _shared().put(self._owner + url, b"", 0)  # in case the link is too long for the table
             _shared().put(self._owner + url, link, _KEPT_SECONDS)
 
-    def _note_failure(self, url: str, reply: Reply | None) -> None:
+    def _note_failure(self, url: str, reply: HttpReply | None) -> None:
         refusal = reply and [reply.status, reply.reason, {_HUBS_CAUSE: reply.headers.get(_HUBS_CAUSE, "")}]
         _shared().put(f"failed {self._owner}{url}", json.dumps([time.monotonic(), refusal]).encode(), _KEPT_SECONDS)
 
-    def _refusal_since(self, moment: float, url: str) -> Reply | None:
+    def _refusal_since(self, moment: float, url: str) -> HttpReply | None:
         """The reply to a renewal that has failed since then. Raises an error that may pass if it got none."""
         noted = _shared().get(f"failed {self._owner}{url}")
         if noted is None:
@@ -88,7 +88,7 @@ class Links:
         if refusal is None:
             raise OSError(errno.EIO, "the request for its link got no reply")
         status, reason, headers = refusal
-        return Reply(url, status, reason, headers, None)
+        return HttpReply(url, status, reason, headers, None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Links, ()

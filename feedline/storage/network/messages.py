@@ -26,7 +26,7 @@ Stamp = list[Any]
 """A file's size and version. The version is empty if its server tells none."""
 
 
-class Facts(NamedTuple):
+class RemoteStatus(NamedTuple):
     """What a server says of a path: whether it is a file, its size and version, and whether it serves ranges."""
 
     kind: Kind | None
@@ -48,7 +48,7 @@ class Read(NamedTuple):
         return len(self.span) if self.span else _USUAL_FILE_BYTES
 
 
-class Route(NamedTuple):
+class ServerRoute(NamedTuple):
     """How a server is reached, and how it is known to be the right one."""
 
     origin: str
@@ -68,10 +68,10 @@ class Route(NamedTuple):
         return self.patience or SILENT_SECONDS
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     """One HTTP request."""
 
-    route: Route
+    route: ServerRoute
     url: str
     """Sent as it is spelled."""
     headers: list[str]
@@ -92,7 +92,7 @@ class Request(NamedTuple):
         return deadline(len(self.span) if self.span else _USUAL_FILE_BYTES, self.route.silent_seconds)
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     """One HTTP reply."""
 
     url: str
@@ -139,7 +139,7 @@ def deadline(size: int, silent_seconds: float) -> float:
     return 2 * silent_seconds + size / _LEAST_BYTES_A_SECOND
 
 
-def raise_for(reply: Reply) -> None:
+def raise_for(reply: HttpReply) -> None:
     status = reply.status
     if reply.is_good:
         return
@@ -161,7 +161,7 @@ def raise_for(reply: Reply) -> None:
     raise LastingError(f"its server answers {said}. Check the URL and storage_options")
 
 
-def pause_asked_by(reply: Reply) -> float:
+def pause_asked_by(reply: HttpReply) -> float:
     """The seconds in which its server wants no request: by `Retry-After`, or by a `RateLimit` that is used up."""
     headers = reply.headers
     used_up = _USED_UP.search(headers["ratelimit"]) if "ratelimit" in headers else None
@@ -202,7 +202,7 @@ def check_span(headers: Mapping[str, str], span: range, size: int) -> None:
         raise OSError(errno.EIO, "the reply holds other bytes than were asked for")
 
 
-def body_of(reply: Reply) -> bytes:
+def body_of(reply: HttpReply) -> bytes:
     if reply.body is None:
         raise too_large()
     return reply.body

@@ -21,7 +21,7 @@ from feedline.storage.network.clients import Client, FileSystemClient, outcome_o
 from feedline.storage.network.exchanges import result_of
 from feedline.storage.network.explanations import Explainer
 from feedline.storage.network.hub import HubClient
-from feedline.storage.network.messages import Facts, Read, RefusedError, Stamp, ThrottledError
+from feedline.storage.network.messages import Read, RefusedError, RemoteStatus, Stamp, ThrottledError
 from feedline.storage.network.rates import limits
 from feedline.storage.network.s3 import S3Client
 from feedline.storage.network.transfers import pauses
@@ -61,20 +61,20 @@ class Remote:
     ) -> None:
         self.client, self.kept = _client_for(root, options, user, query, cache_dir), kept
         self._explainer = Explainer(options, user, query)
-        self._facts: dict[Any, Facts] = {}
+        self._facts: dict[Any, RemoteStatus] = {}
         self._has_answered, self._gave_up, self._told_until = False, -float("inf"), -float("inf")
         self._no_version = f"unknown {uuid.uuid4().hex}"
         """For a file whose server tells none. No other run has it, so none trusts what this one keeps of the file."""
         pauses()  # before any fork
         limits()
 
-    def facts(self, url: Any) -> Facts:
+    def facts(self, url: Any) -> RemoteStatus:
         """What the server said of a URL when it was first asked."""
         if url.key not in self._facts:
             kind, stamp, serves_ranges = self._ask(self.client.facts, str(url))
             if stamp and stamp[0] and not stamp[1]:
                 stamp = [stamp[0], self._no_version]
-            self._facts[url.key] = Facts(kind, stamp, serves_ranges)
+            self._facts[url.key] = RemoteStatus(kind, stamp, serves_ranges)
         return self._facts[url.key]
 
     def listing(self, url: Any) -> dict[str, Kind]:

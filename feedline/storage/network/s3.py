@@ -23,7 +23,16 @@ from feedline.storage.fetching.spans import MOST_REQUESTS
 from feedline.storage.network import messages
 from feedline.storage.network.clients import FileSystemClient
 from feedline.storage.network.exchanges import Exchange, together
-from feedline.storage.network.messages import Read, Reply, Route, VersionCheck, body_of, deadline, raise_for, too_large
+from feedline.storage.network.messages import (
+    HttpReply,
+    Read,
+    ServerRoute,
+    VersionCheck,
+    body_of,
+    deadline,
+    raise_for,
+    too_large,
+)
 from feedline.storage.network.signing import Signer, escaped
 from feedline.storage.network.sites import origin_of
 from feedline.util.extras import import_extra
@@ -50,7 +59,7 @@ class _Signing(NamedTuple):
 _signings: dict[tuple[str, str], _Signing] = {}
 
 
-class _RefusedError(Exception):
+class _SignatureRefusedError(Exception):
     """A signer's request is to be made again by botocore."""
 
 
@@ -80,7 +89,7 @@ class S3Client(FileSystemClient):
         if signing is None or signing.signer is None:
             return first + self._by_botocore(reads)
         outcomes = together(self._by_signer(signing.signer, read) for read in reads)
-        refused = [number for number, outcome in enumerate(outcomes) if isinstance(outcome, _RefusedError)]
+        refused = [number for number, outcome in enumerate(outcomes) if isinstance(outcome, _SignatureRefusedError)]
         if refused:
             _signings.pop((self._token, self._root), None)
         for number, outcome in zip(refused, self._by_botocore([reads[number] for number in refused]), strict=True):
@@ -93,10 +102,10 @@ class S3Client(FileSystemClient):
 
     def _by_signer(self, signer: Signer, read: Read) -> Exchange[bytes]:
         if "?versionId=" in read.url or ":" in self._root.removeprefix("s3:"):  # s3fs reads more than a key from these
-            raise _RefusedError
+            raise _SignatureRefusedError
         reply = yield signer.request(read.url[len(self._root) + 1 :], read.span)
         if reply.status in _FOR_BOTOCORE:
-            raise _RefusedError
+            raise _SignatureRefusedError
         raise_for(reply)
         self._versions.check(reply.headers, read)
         content = body_of(reply)
@@ -130,7 +139,7 @@ class S3Client(FileSystemClient):
         reply = await system._call_s3("get_object", Bucket=bucket, Key=key, **details, **system.req_kw)
         try:
             headers = reply["ResponseMetadata"]["HTTPHeaders"]
-            raise_for(Reply(read.url, reply["ResponseMetadata"]["HTTPStatusCode"], "", headers, None))
+            raise_for(HttpReply(read.url, reply["ResponseMetadata"]["HTTPStatusCode"], "", headers, None))
             self._versions.check(headers, read)
             if int(headers.get("content-length", 0)) > MOST_FILE_BYTES:
                 raise too_large()
@@ -202,8 +211,8 @@ async def _credentials_of(system: Any) -> tuple[Any, bool]:
     return await found.get_frozen_credentials(), isinstance(found, kinds.RefreshableCredentials)
 
 
-def _route_of(system: Any, client: Any, url: str) -> Route | None:
-    """The proxy and the authorities that botocore uses. None if it has been told more than a `Route` can hold."""
+def _route_of(system: Any, client: Any, url: str) -> ServerRoute | None:
+    """The proxy and the authorities that botocore uses. None if it has been told more than a `ServerRoute` can hold."""
     config, origin = client.meta.config, origin_of(url)
     if config.proxies_config or {"connector_args", "http_session_cls"} & system.config_kwargs.keys():
         return None
@@ -217,7 +226,7 @@ def _route_of(system: Any, client: Any, url: str) -> Route | None:
         verify = os.environ.get("REQUESTS_CA_BUNDLE", True)
     authorities = import_extra("botocore.httpsession", extra="s3").get_cert_path(verify)
     own = config.client_cert or ()
-    return Route(
+    return ServerRoute(
         origin,
         proxy=(proxies.get(origin.partition(":")[0]) or "").removeprefix("//"),
         no_proxy="",

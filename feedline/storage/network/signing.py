@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from feedline.storage.network.messages import Request, Route
+from feedline.storage.network.messages import HttpRequest, ServerRoute
 
 _AUTHORIZATION = re.compile(
     r"AWS4-HMAC-SHA256 Credential=[^/]+/\d{8}/(?P<scope>[^,]+), SignedHeaders=(?P<names>[^,]+),"
@@ -25,7 +25,7 @@ class Signer:
         credentials: Frozen ones of botocore's, or None for requests that are not signed.
     """
 
-    def __init__(self, url: str, headers: Mapping[str, str], credentials: Any, route: Route) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str], credentials: Any, route: ServerRoute) -> None:
         self._url, self._credentials, self._route = url, credentials, route
         self._path, self._payload = urlsplit(url).path, headers.get("x-amz-content-sha256", "")
         kept = {name: value for name, value in headers.items() if name not in _OF_ONE_REQUEST}
@@ -47,12 +47,12 @@ class Signer:
             return False
         return headers["authorization"] == self._authorization(escaped(key), span, headers.get("x-amz-date", ""))
 
-    def request(self, key: str, span: range | None) -> Request:
+    def request(self, key: str, span: range | None) -> HttpRequest:
         path, lines = escaped(key), self._lines
         if self._scope:
             moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
             lines = [*lines, f"X-Amz-Date: {moment}", f"Authorization: {self._authorization(path, span, moment)}"]
-        return Request(self._route, self._url + path, lines, span)
+        return HttpRequest(self._route, self._url + path, lines, span)
 
     def _authorization(self, path: str, span: range | None, moment: str) -> str:
         signed = self._signed | {"x-amz-date": moment}

@@ -7,7 +7,7 @@ from urllib.parse import quote, urljoin
 
 from feedline.storage.network.exchanges import Exchange
 from feedline.storage.network.links import Links
-from feedline.storage.network.messages import LastingError, Reply, Request, ThrottledError
+from feedline.storage.network.messages import HttpReply, HttpRequest, LastingError, ThrottledError
 from feedline.storage.network.web_options import WebOptions, header_lines
 
 _MOST_REDIRECTS = 10
@@ -25,23 +25,23 @@ class Site:
         origin = origin_of(root)
         self._own = {origin, origin.replace("http://", "https://")}
 
-    def get(self, address: str, *, stops_at_a_link: bool = False, **details: Any) -> Exchange[Reply]:
+    def get(self, address: str, *, stops_at_a_link: bool = False, **details: Any) -> Exchange[HttpReply]:
         """The reply at the end of the redirects, which are followed byte for byte, as a signature covers them.
 
         Args:
             stops_at_a_link: Ask no other server. A reply without a body then has the address that was not asked.
-            details: The rest of a `Request`.
+            details: The rest of a `HttpRequest`.
         """
         cookies: dict[str, dict[str, str]] = {}
         for _ in range(_MOST_REDIRECTS):
             origin = origin_of(address)
             is_own = origin in self._own
             if stops_at_a_link and not is_own:
-                return Reply(address, 200, "", {}, None)
+                return HttpReply(address, 200, "", {}, None)
             headers = self.options.keys if is_own else _NO_KEYS
             if cookies.get(origin):
                 headers = [*headers, "Cookie: " + "; ".join(cookies[origin].values())]
-            reply = yield Request(self.options.route(origin, is_own=is_own), address, headers, **details)
+            reply = yield HttpRequest(self.options.route(origin, is_own=is_own), address, headers, **details)
             if reply.status not in _REDIRECTS or "location" not in reply.headers:
                 return reply
             for cookie in reply.headers.get("set-cookie", "").splitlines():
@@ -54,7 +54,7 @@ class Site:
                 raise LastingError("its server redirects to something that is no web address. Check the URL")
         raise LastingError(f"its server redirects more than {_MOST_REDIRECTS} times. Check the URL and the keys")
 
-    def get_span(self, address: str, span: range, *, resolves_first: bool = False) -> Exchange[Reply]:
+    def get_span(self, address: str, span: range, *, resolves_first: bool = False) -> Exchange[HttpReply]:
         """Gets a range straight from where the address has led before, until that link expires.
 
         Args:
@@ -71,7 +71,7 @@ class Site:
             if reply.status not in _EXPIRED or reply.url == address:
                 return reply
         newer = yield from self._links.newer(address, link)
-        if isinstance(newer, Reply):
+        if isinstance(newer, HttpReply):
             return newer
         if newer:
             reply = yield from self._get_by_link(address, newer, span)
@@ -82,7 +82,7 @@ class Site:
         reply = yield from self._links.renewing(address, self.get(address, stops_at_a_link=True, is_head=True))
         return (yield from self.get(reply.url, span=span)) if reply.is_good else reply
 
-    def _get_by_link(self, address: str, link: str, span: range) -> Exchange[Reply]:
+    def _get_by_link(self, address: str, link: str, span: range) -> Exchange[HttpReply]:
         try:
             reply = yield from self.get(link, span=span)
         except ThrottledError:

@@ -21,10 +21,10 @@ from feedline.storage.network import rates
 from feedline.storage.network.messages import (
     HOW_TO_GIVE_A_CERTIFICATE,
     REFUSALS,
+    HttpReply,
+    HttpRequest,
     LastingError,
-    Reply,
-    Request,
-    Route,
+    ServerRoute,
     ThrottledError,
     pause_asked_by,
 )
@@ -41,7 +41,7 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # epol
 _senders: dict[int, "_Sender"] = {}
 
 
-def send(requests: Sequence[Request]) -> list[Reply | Exception]:
+def send(requests: Sequence[HttpRequest]) -> list[HttpReply | Exception]:
     """What came of each. No redirect is followed, nothing is decoded, and nothing is tried again."""
     process = os.getpid()
     if process not in _senders:
@@ -58,13 +58,13 @@ def pauses() -> SharedTable:
 class _Call:
     """The requests that one thread waits for."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[HttpRequest]) -> None:
         self.requests, self.left = requests, len(requests)
         self.outcomes: list[Any] = [None] * len(requests)
         self.sent_at = [0.0] * len(requests)
         self.done, self.abandoned = threading.Event(), abandonment()
 
-    def finish(self, number: int, outcome: Reply | Exception) -> None:
+    def finish(self, number: int, outcome: HttpReply | Exception) -> None:
         self.outcomes[number] = outcome
         self.left -= 1
         if not self.left:
@@ -72,7 +72,7 @@ class _Call:
 
 
 @dataclass
-class _Queue:
+class _RateQueue:
     """The requests that wait for a server with a limited rate, and the moment at which the first may start."""
 
     turn: float
@@ -94,12 +94,12 @@ class _Sender:
         self._selector.register(self._bell_heard, selectors.EVENT_READ)
         self._lock, self._is_running = threading.Lock(), False
         self._waiting: deque[tuple[_Call, int]] = deque()
-        self._queues: dict[str, _Queue] = {}
+        self._queues: dict[str, _RateQueue] = {}
         self._active: dict[Any, tuple[_Call, int, list[bytes], list[bytes]]] = {}
         self._idle: list[Any] = []
-        self._routes: dict[Any, Route] = {}
+        self._routes: dict[Any, ServerRoute] = {}
 
-    def send(self, requests: Sequence[Request]) -> list[Reply | Exception]:
+    def send(self, requests: Sequence[HttpRequest]) -> list[HttpReply | Exception]:
         call = _Call(requests)
         with self._lock:
             if len(requests) == 1:  # somebody needs it now, while whole batches are asked for ahead of time
@@ -155,7 +155,7 @@ class _Sender:
                 if turn is None:
                     self._try_to_start(call, number)
                     continue
-                self._queues[origin] = _Queue(turn)
+                self._queues[origin] = _RateQueue(turn)
             if len(call.requests) == 1:
                 self._queues[origin].waiting.appendleft((call, number))
             else:
@@ -255,7 +255,7 @@ class _Sender:
         self._timer = math.inf if milliseconds < 0 else time.monotonic() + milliseconds / 1000
 
 
-def _prepare(curl: Any, handle: Any, route: Route) -> None:
+def _prepare(curl: Any, handle: Any, route: ServerRoute) -> None:
     """Set all that is the same for each request by this route."""
     silence = math.ceil(route.silent_seconds)
     options = {
@@ -280,7 +280,7 @@ def _prepare(curl: Any, handle: Any, route: Route) -> None:
         handle.setopt(option, value)
 
 
-def _target_of(request: Request) -> str:
+def _target_of(request: HttpRequest) -> str:
     """What the request's first line names."""
     target = "/" + "".join(request.url.partition("#")[0].split("/", 3)[3:])
     tells_a_proxy = request.route.proxy and request.route.origin.startswith("http:")
@@ -304,7 +304,7 @@ def _trust(curl: Any, authorities: str | bytes | bool) -> dict[int, Any]:
     return {option: os.fsencode(place) for option, place in places.items() if place}
 
 
-def _received(request: Request, sent_at: float, lines: list[bytes], body: bytes | None) -> Reply | Exception:
+def _received(request: HttpRequest, sent_at: float, lines: list[bytes], body: bytes | None) -> HttpReply | Exception:
     status, reason = "0", ""
     headers: dict[str, str] = {}
     for line in b"".join(lines).decode("latin-1").split("\n"):
@@ -315,7 +315,7 @@ def _received(request: Request, sent_at: float, lines: list[bytes], body: bytes 
             name, _, value = line.partition(":")
             name, value = name.lower(), value.strip()
             headers[name] = value if headers.get(name, value) == value else f"{headers[name]}\n{value}"
-    reply = Reply(request.url, int(status), reason, headers, body)
+    reply = HttpReply(request.url, int(status), reason, headers, body)
     pause = pause_asked_by(reply)
     if pause:
         pauses().put(request.route.origin, b"", pause)

@@ -63,7 +63,7 @@ class Url:
         return str(self)
 
 
-Place = Path | Url
+PathOrUrl = Path | Url
 
 
 @dataclass(kw_only=True, eq=False)
@@ -128,7 +128,7 @@ def current_access() -> Access:
     return _access.get(None) or Access()
 
 
-def locate(source: Any) -> Place:
+def locate(source: Any) -> PathOrUrl:
     """A path or a URL as the user gave it, made independent of the working folder and the settings in force."""
     if isinstance(source, Url):
         return source

@@ -13,10 +13,10 @@ from feedline.storage.network.exchanges import Exchange, alone, together
 from feedline.storage.network.index_pages import names_in, not_a_listing
 from feedline.storage.network.messages import (
     REFUSALS,
-    Facts,
+    HttpReply,
     LastingError,
     Read,
-    Reply,
+    RemoteStatus,
     VersionCheck,
     body_of,
     raise_for,
@@ -51,18 +51,18 @@ class WebClient(Client):
             self._spellings[path] = escaped_as_written(written)
             written = written.rpartition("/")[0]
 
-    def facts(self, url: str) -> Facts:
+    def facts(self, url: str) -> RemoteStatus:
         """What a request for one byte tells of a URL, as signed URLs refuse HEAD."""
         reply = alone(self._site.get(self._address(url), span=range(1)))
         self._versions.note_time(reply.headers)
         if reply.url.partition("?")[0].endswith("/") and reply.status in (200, 206, 403, 416):  # 416: an empty page
-            return Facts(FOLDER)
+            return RemoteStatus(FOLDER)
         if reply.status in (404, 410):
-            return Facts(None) if url.endswith("/") else self.facts(url + "/")
+            return RemoteStatus(None) if url.endswith("/") else self.facts(url + "/")
         if reply.status == 416:  # an empty file has no first byte
-            return Facts(FILE, [0, ""])
+            return RemoteStatus(FILE, [0, ""])
         raise_for(reply)
-        return Facts(FILE, stamp_in(reply.headers), serves_ranges="content-range" in reply.headers)
+        return RemoteStatus(FILE, stamp_in(reply.headers), serves_ranges="content-range" in reply.headers)
 
     def listing(self, url: str) -> dict[str, Kind]:
         """The links of the server's own index page."""
@@ -79,7 +79,7 @@ class WebClient(Client):
             raise not_a_listing()
         return names
 
-    def _is_stored_page(self, url: str, page: Reply) -> bool:
+    def _is_stored_page(self, url: str, page: HttpReply) -> bool:
         """A listing that was saved as index.html, as by a mirror, lacks the files that came later."""
         address = self._address(url + "/index.html")
         reply = alone(self._site.get(address, most_bytes=len(page.body or b"") + 1))
@@ -118,7 +118,7 @@ class WebClient(Client):
         return self._spellings.get(above, "") + quote(path.removeprefix(above), errors="surrogateescape")
 
 
-def decoded_body(reply: Reply, limit: int = MOST_FILE_BYTES) -> bytes:
+def decoded_body(reply: HttpReply, limit: int = MOST_FILE_BYTES) -> bytes:
     """A server may send an encoding although none was asked for, as buckets do with what was uploaded so."""
     if reply.body is None:
         raise too_large(limit)
@@ -149,6 +149,6 @@ def _try_unpacking(packed: bytes, limit: int) -> None:
         raise zlib.error("it is cut")
 
 
-def _encoding_of(reply: Reply) -> str | None:
+def _encoding_of(reply: HttpReply) -> str | None:
     encoding = reply.headers.get("content-encoding", "").lower()
     return encoding if encoding in _ENCODINGS else None

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urlencode
 from urllib.request import getproxies, proxy_bypass
 
 from feedline.errors import ConfigError, listed
-from feedline.storage.network.messages import Route
+from feedline.storage.network.messages import ServerRoute
 
 _AIOHTTP_ONLY = ("get_client", "connector", "middlewares", "cookie_jar", "proxy_headers", "fingerprint")
 _USUAL = ("headers", "cookies", "auth", "params", "proxy", "ssl", "cert", "timeout", "trust_env", "allow_redirects")
@@ -66,7 +66,7 @@ class WebOptions:
         self._certificate = tuple(map(_existing, [own] if isinstance(own, str | os.PathLike) else own))
         self._uses_netrc = bool(given.get("trust_env"))
         self._patience = _seconds_in(given.get("timeout"))
-        self._routes: dict[str, Route] = {}
+        self._routes: dict[str, ServerRoute] = {}
 
     def with_query(self, address: str) -> str:
         """The address with the URL's own query and `params`, unless a server has already put them there."""
@@ -75,11 +75,11 @@ class WebOptions:
             return address
         return f"{address}{'&' if present else '?'}{self._query}"
 
-    def route(self, origin: str, *, is_own: bool) -> Route:
+    def route(self, origin: str, *, is_own: bool) -> ServerRoute:
         if origin not in self._routes:
             scheme, _, host = origin.partition("://")
             proxies = {} if proxy_bypass(host) else getproxies()
-            self._routes[origin] = Route(
+            self._routes[origin] = ServerRoute(
                 origin,
                 self._proxy or proxies.get(scheme) or proxies.get("all", ""),
                 "" if self._proxy else None,
