@@ -15,7 +15,7 @@ from feedline.datamodules.images.batches.samples import dataset_for
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.formats.detection_sets import refuse_detection_folder
-from feedline.datamodules.images.formats.pairing import STEM, Pattern
+from feedline.datamodules.images.formats.pairing import STEM, Pattern, refuse_masks_as_a_class
 from feedline.datamodules.images.formats.schema import ImageSchema, keys_of_listed_images, names_images
 from feedline.datamodules.images.learned import assumed_of_images, learned_of_images
 from feedline.datamodules.images.packing import pack_images
@@ -335,6 +335,7 @@ class ImageDataModule(DataModule):
         records = cast(Records, super().find_samples(split))
         if self.labelled is None and not self.columns and self._masks is None:
             refuse_detection_folder(records, self.sources[split], self.cache_dir)
+            refuse_masks_as_a_class(records)
         listed = keys_of_listed_images(records)
         if not listed:
             return records

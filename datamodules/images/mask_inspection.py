@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.datamodules.images.datamodule import ImageDataModule
+from feedline.datamodules.images.formats.pairing import IMAGE_FOLDERS, MASK_FOLDERS
 from feedline.datamodules.images.targets import decode_mask
 from feedline.errors import DataError, DecodeError, UnsupportedError, listed
 from feedline.inspection import Source
@@ -19,8 +20,6 @@ from feedline.storage.listing import Listing, list_files
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
-_MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "gt", "segmentations", "segmentationclass")
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
@@ -117,7 +116,7 @@ def _pairs_in(listing: Listing) -> dict[str, _Pair]:
 
 
 def _pair_in(listing: Listing) -> _Pair | None:
-    images, masks = _folder_of_images(listing, _IMAGE_FOLDERS), _folder_of_images(listing, _MASK_FOLDERS)
+    images, masks = _folder_of_images(listing, IMAGE_FOLDERS), _folder_of_images(listing, MASK_FOLDERS)
     if images is None or masks is None:
         return None
     stems = set(map(stem_of, listing.inside(images).paths(IMAGE_SUFFIXES)))

@@ -151,6 +151,13 @@ def test_a_mask_that_lies_in_alpha_is_refused(tmp_path):
         whole(train=tmp_path / "images", masks=tmp_path / "masks")
 
 
+def test_a_folder_of_masks_is_no_class(tmp_path):
+    write_files(tmp_path, {name: encoded(np.tri(8, dtype=np.uint8)) for name in ("images/0.png", "Masks/0.png")})
+    with pytest.raises(DataError, match="look like images and their masks"):
+        whole(train=tmp_path)
+    assert whole(train=tmp_path, labelled=True)["label"].tolist() == [0, 1]
+
+
 def test_a_black_and_white_jpeg_mask(tmp_path):
     mask = np.tri(8, dtype=np.uint8)
     write_files(tmp_path, {"images/0.png": encoded(mask), "masks/0.jpg": encoded(mask * 255, "JPEG")})

@@ -18,6 +18,8 @@ from feedline.storage.listing import Listing, list_files
 from feedline.util.texts import FlatTexts
 
 STEM = "{stem}"
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
+MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "gt", "segmentations", "segmentationclass")
 
 
 class Pattern(NamedTuple):
@@ -141,3 +143,17 @@ def _shared_ending(names: Iterable[str]) -> str:
         if len(endings) > 1:
             return ""
     return endings.pop()
+
+
+def refuse_masks_as_a_class(records: Records) -> None:
+    """Refuses a segmentation set whose folders of images and of masks have been taken for two classes."""
+    if records.parts[0].is_manifest or not (records.labels and records.labels.vocabulary):
+        return
+    names = records.labels.vocabulary.names
+    images = [name for name in names if name.lower() in IMAGE_FOLDERS]
+    masks = [name for name in names if name.lower() in MASK_FOLDERS]
+    if images and masks:
+        raise DataError(
+            f"The folders {images[0]!r} and {masks[0]!r} of {records} look like images and their masks. Give the first "
+            "as the source and the second as masks. If they are two classes, set labelled=True."
+        )
