@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.optim import Optimizer
 
-from feedline.datamodule import DataModule
+from feedline import DataModule
 from feedline.datamodules import CombinedDataModule
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -92,11 +93,14 @@ def allowed(importer, imported):
     return importer == imported or imported[0] in MAY_IMPORT[importer[0]]
 
 
+@cache
 def modules():
+    found = []
     for folder in ("feedline", "callbacks", "datamodules", "examples"):
         for file in (ROOT / folder).rglob("*.py"):
             name = ".".join(("feedline", *file.relative_to(ROOT).with_suffix("").parts[folder == "feedline" :]))
-            yield name, ast.parse(file.read_text(encoding="utf-8"))
+            found.append((name, ast.parse(file.read_text(encoding="utf-8"))))
+    return found
 
 
 def imports():

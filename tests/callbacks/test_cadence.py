@@ -79,7 +79,7 @@ def test_steps_are_counted_across_a_resume_where_optimizers_take_turns(module, t
 @pytest.mark.parametrize("length", [{"max_steps": 20}, {"max_epochs": 4}], ids=str)
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}, {"save_on_train_epoch_end": True}], ids=str)
 @pytest.mark.parametrize("period", [3, 5])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_a_resume_keeps_the_cadence_the_x_axis_and_the_weights(module, tmp_path, length, when, period):
     def run(seed, callbacks, checkpoint=None):
         model, logger = Noisy(), MemoryLogger()

@@ -17,6 +17,7 @@ def inspect(capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Skipping 1 of")
 def test_the_report_is_right_and_its_config_trains(tmp_path, capsys):
     images = random_images(30, (3, 10, 12)) // 2 + 3

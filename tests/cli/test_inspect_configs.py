@@ -259,6 +259,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_gives_a_config_that_trains(layout, capsys):
     members, path, module, trained, tested = LAYOUTS[layout]

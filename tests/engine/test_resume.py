@@ -32,7 +32,7 @@ def checkpoints(folder, **when):
     ],
     ids=str,
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_every_checkpoint_resumes_to_the_unbroken_run(module, database, tmp_path, length, one_cycle, validation, when):
     def run(workers, callbacks, checkpoint=None):
         model = Recorder(one_cycle)

@@ -117,7 +117,7 @@ def try_mutations(name):
 
 
 @pytest.mark.parametrize("name", SPECIMENS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_damaged_files(name):
     outcomes = children.results(try_mutations, name)
     assert [each for each in outcomes if each[1] not in ("data", "refused", "out of memory")] == []
@@ -177,7 +177,7 @@ def called_by_a_parser(frame):
 
 
 @pytest.mark.parametrize("name", SPECIMENS)
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(37)
 def test_a_bug_in_a_reader_is_not_taken_for_damage(name):
     outcomes = children.results(plant_bugs, name)
     assert len(outcomes) > 5

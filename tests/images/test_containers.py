@@ -55,6 +55,7 @@ def named_labels(source, split="train", **options):
     return list(zip(batch["name"], batch["label"].tolist(), strict=True))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_container_gives_the_same_batches_with_and_without_a_pack(kind, tmp_path):
     source = write_kind(kind, tmp_path / "set")

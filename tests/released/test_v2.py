@@ -67,6 +67,7 @@ def test_a_trainer_resumes_to_the_same_batches(run, recorded):
     assert as_json(model.batches) == recorded[run]["train"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("run", [run for run in RUNS if run not in ("concatenated", "merged")])
 def test_a_checkpoints_arguments_rebuild_its_module(run, recorded):
     unsaved = {name: RUNS[run].keywords[name] for name in UNSAVED.get(run, [])}

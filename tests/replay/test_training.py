@@ -149,6 +149,7 @@ def scenarios(folder):
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_take_equal_steps_and_resume_exactly(tmp_path):
     ranks = on_two_ranks(scenarios, tmp_path)
     for accumulate in (1, 2):

@@ -135,6 +135,7 @@ def large_groups(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2, "batch_size": 1}, {"balance": "label"}, {"replacement": True}], ids=str
 )

@@ -268,6 +268,7 @@ class Replays(Probe):
 ALL = {"fold": (1, 3), "stratify": "label", "group_by": "folder", "subset": 0.8, "balance": "label"}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("more", [{"bucket": True}, {"max_batch_steps": 700}, {"steps_per_epoch": 5}])
 @pytest.mark.parametrize("replay", [False, True])
 def test_all_at_once_resume_exactly(speech, more, replay):

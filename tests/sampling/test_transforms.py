@@ -78,6 +78,7 @@ def test_the_same_batches_on_any_worker_count_and_the_models_generators_untouche
     assert sum(not torch.equal(a["image"], b["image"]) for a, b in zip(first, unchanged, strict=True)) > 25
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["MixUp", "CutMix", "RandAugment", "other generators"])
 def test_a_resume_ends_on_the_unbroken_weights(databases, name):
     def fit(workers, *callbacks, checkpoint=None):

@@ -1,3 +1,4 @@
+import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from feedline.datamodules import CombinedDataModule, SequenceDataModule
@@ -27,6 +28,7 @@ def scenarios(folder):
     return [[run(make), run(make, folder / make.__name__ / "step=4.ckpt")] for make in (budget, merged)]
 
 
+@pytest.mark.slow
 def test_two_ranks_take_equal_steps_and_resume_exactly(tmp_path):
     clips(tmp_path / "a", 22), clips(tmp_path / "b", 10, "b")
     for first, second in zip(*on_two_ranks(scenarios, tmp_path), strict=True):

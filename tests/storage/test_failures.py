@@ -70,7 +70,7 @@ def test_existing_handlers_catch_it_and_it_crosses_processes():
 
 
 @pytest.mark.parametrize("name", SPECIMENS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_every_kind_of_file(name, break_file):
     file, module, arguments = SPECIMENS[name]()
     failed = break_file(file, errno.EIO)

@@ -62,6 +62,7 @@ def many_files(root, **options):
     return ImageDataModule(train=root, **{"batch_size": 4, "num_workers": 0} | options)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", [*KINDS, *sources.KINDS, "LMDB", "a pack"])
 def test_it_changes_no_batch_and_leaves_no_thread(kind, tmp_path, monkeypatch):
     if kind in sources.KINDS:

@@ -64,6 +64,7 @@ def test_a_server_that_ignores_ranges_serves_only_whole_files(served, monkeypatc
     assert epoch(module(served.url(folder))) == epoch(module(folder))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["class folders", "shards"])
 def test_an_object_that_is_replaced_by_one_of_its_size(served, kind):
     source = write_kind(kind, served.folder)

@@ -23,13 +23,14 @@ from support.served import epoch, fail_a_fifth, http_only, module
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "Arrow"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_batches_equal_the_local_ones_with_a_fifth_of_the_requests_failing(served, kind):
     source = write_kind(kind, served.folder)
     fail_a_fifth(served)
     assert epoch(module(served.url(source), **served.options)) == epoch(module(source))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_a_local_run_resumes_from_the_url(served, shuffle):
     source = write_kind("shards", served.folder)
