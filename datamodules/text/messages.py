@@ -12,6 +12,8 @@ Message = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _CALLING_ROLE, _RESULT_ROLE = "function_call", "observation"
 """ShareGPT's, for the assistant's call of a tool and for what the tool returns."""
+_OLDER_RESULT_ROLE = "function"
+"""OpenAI's, from before it had `tool_calls`."""
 _MOST_TURNS = 2000
 
 
@@ -56,6 +58,8 @@ def chat_of(stored: Any, tools: Any = None, *, system: Any = None, prompt_turns:
 
 def _message_of(stored: Mapping[str, Any]) -> Message:
     message = {key: value for key, value in stored.items() if value is not None}  # a table fills every key in
+    if message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form, which templates pass over
+        message["tool_calls"] = as_tools([parsed(message.pop("function_call"))])
     role = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content" if "content" in message else "value", "" if "tool_calls" in message else None)
     if isinstance(content, list):
@@ -109,14 +113,13 @@ def for_template(messages: list[Message], template: str) -> list[Message]:
 
 
 def _with_calls(message: Message) -> Message:
-    if message["role"] == _RESULT_ROLE:
+    if message["role"] in (_RESULT_ROLE, _OLDER_RESULT_ROLE):
         return message | {"role": "tool"}
     if message.get("content_is_call"):
         calls = parsed(message["content"])
         functions = calls if isinstance(calls, list) else [calls]
         if all(isinstance(function, dict) and "name" in function for function in functions):
-            calls = [{"type": "function", "function": function} for function in functions]
-            message = message | {"content": "", "tool_calls": calls}
+            message = message | {"content": "", "tool_calls": as_tools(functions)}
     if isinstance(message.get("tool_calls"), list):
         return message | {"tool_calls": list(map(_with_parsed_arguments, message["tool_calls"]))}
     return message
@@ -128,6 +131,11 @@ def _with_parsed_arguments(call: Any) -> Any:
     if not isinstance(function, dict) or "arguments" not in function:
         return call
     return call | {"function": function | {"arguments": parsed(function["arguments"])}}
+
+
+def as_tools(functions: list[Any]) -> list[dict[str, Any]]:
+    """Descriptions or calls of functions, wrapped as templates take them."""
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def parsed(cell: Any) -> Any:

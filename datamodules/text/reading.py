@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from feedline.codecs.text import decode_all_lines
-from feedline.datamodules.text.messages import Chat, Completion, chat_of, chat_of_instruction, parsed
+from feedline.datamodules.text.messages import Chat, Completion, as_tools, chat_of, chat_of_instruction, parsed
 from feedline.errors import DataError, DecodeError, StorageError, listed
 from feedline.layouts.corpus_files import is_table, table_rows
 from feedline.layouts.lines import objects_or_damage
@@ -32,6 +32,7 @@ _TITLES = {
     "output": ("output", "response"),
     "history": ("history",),
     "tools": ("tools",),
+    "functions": ("functions",),
     "system": ("system",),
 }
 _KINDS = {
@@ -42,7 +43,7 @@ _KINDS = {
 }
 """The keys that each kind of document needs."""
 _OPTIONAL_KEYS = {
-    "messages": ["tools", "system"],
+    "messages": ["tools", "functions", "system"],
     "completion": ["tools"],
     "instruction": ["tools", "system", "input", "history"],
 }
@@ -239,7 +240,9 @@ def _refuse_preference_pairs(title: str, stored: Sequence[str], origin: object) 
 
 def content_of(values: Mapping[str, Any]) -> Content:
     """The text or conversation in a row's cells, which are given by their keys."""
-    tools = parsed(values.get("tools"))
+    tools, functions = parsed(values.get("tools")), parsed(values.get("functions"))
+    if not tools and isinstance(functions, list):
+        tools = as_tools(functions)
     if "text" in values:
         if not isinstance(values["text"], str):
             raise DecodeError(f"its text is {str(values['text'])[:80]}, where a string is expected")

@@ -136,9 +136,15 @@ OPENAI_CALL = [
     {"role": "tool", "content": "rain"},
     {"role": "assistant", "content": "yes"},
 ]
+OLDER_CALL = [
+    OPENAI_CALL[0],
+    {"role": "assistant", "content": "", "function_call": {"name": "sky", "arguments": '{"at": "Oslo"}'}},
+    {"role": "function", "name": "sky", "content": "rain"},
+    OPENAI_CALL[3],
+]
 
 
-@pytest.mark.parametrize("messages", [SHAREGPT_CALL, OPENAI_CALL], ids=["sharegpt", "openai"])
+@pytest.mark.parametrize("messages", [SHAREGPT_CALL, OPENAI_CALL, OLDER_CALL], ids=["sharegpt", "openai", "older"])
 def test_the_call_of_a_tool_is_learned_as_the_template_writes_it(make, messages):
     source = write_lines(Path("a.jsonl"), [{"messages": messages}])
     data = make(train=source, tokenizer=byte_tokenizer(template=CALLING), length=128)
@@ -149,8 +155,18 @@ def test_the_call_of_a_tool_is_learned_as_the_template_writes_it(make, messages)
 def test_a_template_without_tools_loses_no_call(make):
     data = make(train=write_lines(Path("a.jsonl"), [{"conversations": SHAREGPT_CALL}]), length=256)
     assert targets(data) == [CALL + TURN_END, f"yes{TURN_END}"]
-    with pytest.raises(DataError, match=r"line 1 of .*leaves out its tool_calls"):
-        make(train=write_lines(Path("b.jsonl"), [{"messages": OPENAI_CALL}])).setup()
+    for name, messages in {"b.jsonl": OPENAI_CALL, "c.jsonl": OLDER_CALL}.items():
+        with pytest.raises(DataError, match=r"line 1 of .*leaves out its tool_calls"):
+            make(train=write_lines(Path(name), [{"messages": messages}])).setup()
+
+
+def test_functions_are_described_as_tools(make):
+    tokenizer = byte_tokenizer(template="{% for tool in tools %}{{ tool.function.name }};{% endfor %}" + CALLING)
+    messages = [OLDER_CALL[0], OLDER_CALL[1] | {"content": None}]
+    source = write_lines(Path("a.jsonl"), [{"messages": messages, "functions": [{"name": "sky"}, {"name": "sea"}]}])
+    data = make(train=source, tokenizer=tokenizer, length=128)
+    assert tokenizer.decode(whole(data)["input_ids"][0]).startswith("sky;sea;<|turn|>user")
+    assert targets(data) == [f'sky({{"at": "Oslo"}}){TURN_END}']
 
 
 def test_an_instruction_is_a_conversation_with_its_input_and_history(make, tokenizer):
