@@ -24,6 +24,20 @@ def keeps_documents_apart(network: Any) -> bool:
     return torch.allclose(scores[0], scores[1], atol=1e-4)
 
 
+def prompt_of(ids: Tensor, labels: Tensor, tokenizer: Any) -> Tensor:
+    """What the model is to continue: a document without the answer or the end token that closes it."""
+    is_target = labels != -100
+    starts = (is_target[1:] & ~is_target[:-1]).nonzero().flatten() + 1
+    if len(starts) and starts[-1] > 1:  # plain text is a target from its second token on
+        after = ids[starts[-1] :][~is_target[starts[-1] :]]
+        waits_for_answer = tokenizer.decode(after, skip_special_tokens=True).strip()
+        if not waits_for_answer:
+            return ids[: starts[-1]]
+    if len(ids) > 1 and ids[-1] == tokenizer.eos_token_id:  # after which the model would start anew
+        return ids[:-1]
+    return ids
+
+
 class LanguageModel(LightningModule):
     """Needs the `text` extra.
 
@@ -79,14 +93,13 @@ class LanguageModel(LightningModule):
         self._score("test", batch)
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[str]]:
-        """Each row's text, and its likeliest continuation."""
+        """Each row's text, and its likeliest continuation. A row that ends with an answer is answered anew."""
         tokenizer = self._tokenizer()
         most_tokens = getattr(self.network.config, "max_position_embeddings", sys.maxsize) - self.new_tokens
         prompts, continuations = [], []
-        for ids, positions in zip(batch["input_ids"], batch["position_ids"], strict=True):
-            prompt = ids[: positions.max() + 1]
-            if len(prompt) > 1 and prompt[-1] == tokenizer.eos_token_id:  # after which the model would start anew
-                prompt = prompt[:-1]
+        for ids, labels, positions in zip(batch["input_ids"], batch["labels"], batch["position_ids"], strict=True):
+            length = positions.max() + 1
+            prompt = prompt_of(ids[:length], labels[:length], tokenizer)
             prompts.append(tokenizer.decode(prompt, skip_special_tokens=True))
             added = self._continuation(prompt[-most_tokens:], tokenizer)
             continuations.append(tokenizer.decode(added, skip_special_tokens=True))

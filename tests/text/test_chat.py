@@ -4,8 +4,10 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Trainer
 
 from feedline import ConfigError, DataError
+from feedline.examples.language_model import LanguageModel
 from support.texts import END, TEMPLATE, TURN_END, byte_tokenizer, pieces, whole, write_lines
 
 TURNS = [("system", "Be brief."), ("user", "Say yes"), ("assistant", "yes"), ("user", "yes?"), ("assistant", "né\nno")]
@@ -74,6 +76,22 @@ def test_a_question_alone_is_only_for_predict(make, tokenizer):
         make(train=source).setup()
     prompts = make(predict=write_lines(Path("b.jsonl"), [{"prompt": "ab"}]))
     assert pieces(whole(prompts, "predict"), tokenizer.pad_token_id) == [tokenizer.encode("ab")]
+
+
+def test_the_example_answers_anew_where_a_row_has_its_answer(make, tokenizer):
+    rows = [
+        {"messages": MESSAGES},
+        {"messages": MESSAGES[:4]},
+        {"prompt": "2 + 2 =", "completion": " 4"},
+        {"prompt": "2 + 2 ="},
+        "2 + 2 =",
+    ]
+    data = make(predict=write_lines(Path("a.jsonl"), rows), length=128, batch_size=5)
+    model = LanguageModel(vocabulary=len(tokenizer), new_tokens=2)
+    [predicted] = Trainer(devices=1, logger=False, enable_progress_bar=False).predict(model, data)
+    question = "system\nBe brief.\nuser\nSay yes\nassistant\nyes\nuser\nyes?\nassistant\n"
+    assert predicted["prompt"] == [question] * 2 + ["2 + 2 ="] * 3
+    assert predicted["text"][0] == predicted["text"][1]
 
 
 def test_bad_messages_and_a_missing_template_are_named(make):
