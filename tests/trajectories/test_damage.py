@@ -79,7 +79,7 @@ IN_EPISODE_1 = {
         lambda root: write_video(root / VIDEO, pictures(range(9))[:, :8]),
         "8x24 pictures, and meta/info.json",
     ),
-    "no rows": (V2, lambda root: (root / ROWS).unlink(), f"no file at .*{ROWS}"),
+    "no rows": (V2, lambda root: (root / ROWS).unlink(), f"no file at .*{ROWS}, where .*data_path puts episode 1"),
     "few rows": (
         V2,
         lambda root: pq.write_table(pq.read_table(root / ROWS)[:8], root / ROWS),

@@ -94,6 +94,11 @@ class ParquetRows:
         return self._parquet(episode).ask(read, self.files.describe(episode))
 
     def _parquet(self, episode: int) -> ArrayFile[RowGroups]:
+        if self.files.was_absent(episode):
+            raise DataError(
+                f"There is no file at {self.files.entry(episode)}, where meta/info.json's data_path puts episode "
+                f"{self._numbers[episode]}. Fetch it, or correct data_path and chunks_size."
+            )
         return parquet_file(self.files.unchanged(episode), self._shared.files)
 
 
