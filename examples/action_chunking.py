@@ -48,8 +48,9 @@ class ChunkPolicy(LightningModule):
         self.linear = nn.Linear(inputs, outputs)
         self.correction = nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Dropout(0.5), nn.Linear(width, outputs))
 
-    def forward(self, states: Tensor) -> Tensor:
-        """[B, horizon, action_size] from [B, history, ...]."""
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        """[B, horizon, action_size] from a batch's states. It looks at no camera."""
+        states = batch[self.state_key]
         states = states.reshape(*states.shape[:2], -1)
         motion = 10 * states.diff(dim=1)  # a step is small beside the range of a state
         inputs = torch.cat([states[:, -1:], motion.tanh()], 1).flatten(1)
@@ -60,7 +61,7 @@ class ChunkPolicy(LightningModule):
         steps = (states.shape[1], actions.shape[1])
         if steps != (self.history, self.horizon):
             raise ConfigError("For these windows, set the model's history={} and horizon={}.".format(*steps))
-        return self(states).view_as(actions)
+        return self(batch).view_as(actions)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         loss = self.distance(self.guess(batch), batch[self.action_key], batch).mean()
@@ -74,7 +75,7 @@ class ChunkPolicy(LightningModule):
         self.evaluate("test", batch)
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
-        return {self.action_key: self(batch[self.state_key])}
+        return {self.action_key: self(batch)}
 
     def evaluate(self, stage: str, batch: dict[str, Any]) -> None:
         """Logs the error in the stored units, which for PushT are pixels of a 512x512 table."""

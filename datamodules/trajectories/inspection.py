@@ -90,6 +90,11 @@ def inspect(source: Source) -> Report:
         facts["masks"] = listed(f"{name} ({len(numbers):,})" for name, numbers in masks.items())
     keys = {name: shared[name] for name in usable}
     arguments, model = _config(keys)
+    if model and any(keys[name].is_picture for name in arguments["keys"]):
+        facts["cameras"] = (
+            f"served for previews and a model of your own, as the example sees only {model['state_key']}. "
+            "Take them out of keys and window to train and run it without them"
+        )
     return Report(
         facts=facts,
         damaged=damaged,
