@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.nn.functional import ctc_loss
+from torch.nn.functional import ctc_loss, pad
 from torchmetrics.text import WordErrorRate
 
 from feedline.datamodules import SequenceDataModule
@@ -53,9 +53,14 @@ class Recogniser(LightningModule):
         audio, mask, lengths = batch["input"][..., 0], batch["input_mask"], batch["input_length"]
         centred = (audio - (audio * mask).sum(1, keepdim=True) / lengths[:, None]) * mask
         scaled = centred / (centred.square().sum(1, keepdim=True) / lengths[:, None] + 1e-7).sqrt()
+        window = hop = 1  # of a frame, in samples
         for kernel, stride in zip(self.network.config.conv_kernel, self.network.config.conv_stride, strict=True):
-            lengths = (lengths - kernel) // stride + 1
-        return self.network(scaled).logits.float().log_softmax(2), lengths
+            window += (kernel - 1) * hop
+            hop *= stride
+        # A shorter sound has no frame, and so no words, but the convolutions need one.
+        padded = pad(scaled, (0, max(window - scaled.shape[1], 0)))
+        frames = ((lengths - window) // hop + 1).clamp(min=0)
+        return self.network(padded).logits.float().log_softmax(2), frames
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         scores, frames = self(batch)

@@ -56,6 +56,16 @@ def test_the_word_error_rate_is_exact_over_uneven_ranks(tiny):
     assert on_two_ranks(score, tiny) == [pytest.approx(float(word_error_rate(heard, list(map(spoken, TEXTS)))))] * 2
 
 
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_a_sound_shorter_than_a_frame_has_no_words(tiny, batch_size):
+    lengths = [3, 399, 400, 719, 720]  # wav2vec 2.0's frames cover 25 ms, and are 20 ms apart
+    clips = {f"{length:03}.wav": encoded(np.random.default_rng(0).uniform(-1, 1, length)) for length in lengths}
+    data = SequenceDataModule(predict=write_files(tiny / "short", clips), batch_size=batch_size)
+    model, batches = Recogniser(str(tiny / "model")).eval(), list(data.predict_dataloader())
+    assert [count for batch in batches for count in model(batch)[1].tolist()] == [0, 0, 1, 1, 2]
+    assert [text for batch in batches for text in model.transcribe(batch)][:2] == ["", ""]
+
+
 def test_the_config_trains_and_predicts(tiny):
     names = [f"--{key}={tiny / 'model'}" for key in ("model.name", "data.tokenizer.name")]
     sources = [f"--data.{role}={tiny / 'set'}" for role in ("train", "val")]
