@@ -197,3 +197,20 @@ def test_slips_are_answered_with_their_fix(options, message):
     source = write_corpus("NeMo", Path(), {"lists/a.json": b"{}", "signed.json": signed, "texts.json": texts})
     with pytest.raises((ConfigError, DataError), match=message):
         SequenceDataModule(**{"train": source} | options).setup()
+
+
+def test_one_name_in_two_formats_is_predicted_on_but_not_trained_on(tmp_path):
+    files = {"a.flac": corpora.encoded(CLIPS[0], "FLAC"), "a.wav": corpora.encoded(CLIPS[1])}
+    folder = write_files(tmp_path / "set", files | {"b.wav": corpora.encoded(CLIPS[2])})
+    batch = whole(SequenceDataModule(predict=folder), "predict")
+    assert batch["name"] == ["a.flac", "a.wav", "b"] and are_equal(corpora.clips_of(batch), CLIPS[:3])
+    with pytest.raises(DataError, match=r"as a\.flac.* a\.wav\. .* a pattern"):
+        SequenceDataModule(train=folder).setup()
+    assert whole(SequenceDataModule(train=folder / "*.wav"))["name"] == ["a", "b"]
+
+
+def test_coquis_table_gives_its_speakers(tmp_path):
+    rows = (f"wavs/{name}.wav|words|{speaker}" for name, speaker in zip(IDS, SPEAKERS, strict=True))
+    table = "\n".join(["audio_file|text|speaker_name", *rows])
+    folder = write_files(tmp_path / "set", corpora.clip_files("wavs") | {"train.csv": table})
+    assert whole(SequenceDataModule(train=folder / "train.csv"))["speaker"] == list(SPEAKERS)

@@ -3,6 +3,7 @@
 import posixpath
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from feedline.datamodules.sequences.corpora.json_manifests import json_manifest
 from feedline.datamodules.sequences.corpora.text_manifests import COMMON_VOICE, COMMON_VOICE_TABLES, table_manifest
 from feedline.datamodules.sequences.features import Feature
 from feedline.datamodules.sequences.names import names_of
-from feedline.errors import DataError, StorageError
+from feedline.errors import DataError, StorageError, listed
 from feedline.layouts.cells import first_value
 from feedline.layouts.lines import lines_of
 from feedline.layouts.names import as_typed, refuse_repeats
@@ -38,7 +39,7 @@ Described = dict[str, Row]
 def open_folder(listing: Listing, request: Request, features: Sequence[Feature]) -> Records:
     unread: dict[str, str] = {}
     found = list(sample_paths(listing, request, unread))
-    named = sorted(zip(names_of(found, features), found, strict=True))
+    named = sorted(zip(_distinct_names(found, listing, request, features), found, strict=True))
     names, paths = [name for name, _ in named], [path for _, path in named]
     refuse_repeats(names, listing)
     records = folder_records(listing, FlatTexts.of(paths), FlatTexts.of(names), unread, request)
@@ -51,6 +52,25 @@ def open_folder(listing: Listing, request: Request, features: Sequence[Feature])
             raise DataError(f"{error} {WITHOUT_TEXT}") from error
         warnings.warn(f"{error} Until then, {listing} is read as audio alone.", stacklevel=1)
     return records
+
+
+def _distinct_names(paths: list[str], listing: Listing, request: Request, features: Sequence[Feature]) -> list[str]:
+    """Files that differ only in their extensions may be copies, which would count twice and leak into validation.
+
+    To predict on, they keep their extensions, unless their names must find features.
+    """
+    names = names_of(paths, features)
+    counts = Counter(names)
+    if request.split.role == "predict" and not features:
+        return [name if counts[name] == 1 else path for name, path in zip(names, paths, strict=True)]
+    repeated = next((name for name in names if counts[name] > 1), None)
+    if repeated is not None:
+        alike = sorted(path for name, path in zip(names, paths, strict=True) if name == repeated)
+        raise DataError(
+            f"{listing} has the name {repeated!r} more than once, as {listed(alike)}. Keep one, or give a manifest "
+            "or a pattern that names the files of one format."
+        )
+    return names
 
 
 def needs_text(request: Request) -> bool:

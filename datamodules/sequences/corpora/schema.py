@@ -34,7 +34,7 @@ UNSAVED = "the list of names"
 
 _TITLES = {
     "text": ("text", "transcription", "transcript", "sentence"),
-    "speaker": ("speaker", "speaker_id", "client_id", "spk"),
+    "speaker": ("speaker", "speaker_id", "client_id", "spk", "speaker_name"),
     "label": ("label", "class", "target", "category"),
 }
 _MEMBERS = {
