@@ -17,7 +17,6 @@ from feedline.media import Media
 
 STRIDE = 8
 MOST_FOUND = 100
-LEAST_SCORE = 0.3
 
 
 class Detector(LightningModule):
@@ -28,10 +27,16 @@ class Detector(LightningModule):
         pretrained: Start from the weights on the Hugging Face Hub.
         width: The channels of the head.
         learning_rate: Of AdamW, at the schedule's peak.
+        threshold: Only boxes with a higher score are found.
     """
 
     def __init__(
-        self, name: str = "resnet18.a1_in1k", pretrained: bool = True, width: int = 64, learning_rate: float = 2e-3
+        self,
+        name: str = "resnet18.a1_in1k",
+        pretrained: bool = True,
+        width: int = 64,
+        learning_rate: float = 2e-3,
+        threshold: float = 0.3,
     ) -> None:
         import timm
 
@@ -43,6 +48,7 @@ class Detector(LightningModule):
         self.head = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(8, width), nn.ReLU())
         self.reaches = nn.Conv2d(width, 4, 1)
         self.width, self.learning_rate = width, learning_rate
+        self.threshold = threshold
 
     def setup(self, stage: str) -> None:
         self.data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -89,7 +95,7 @@ class Detector(LightningModule):
             scores, places = own_peaks.flatten().topk(min(MOST_FOUND, own_peaks.numel()))
             labels, corners = places // own_peaks.shape[1], own_boxes.T[places % own_peaks.shape[1]]
             kept = batched_nms(corners, scores, labels, 0.5)
-            kept = kept[scores[kept] > LEAST_SCORE]
+            kept = kept[scores[kept] > self.threshold]
             found.append({"boxes": corners[kept], "labels": labels[kept], "scores": scores[kept]})
         return found
 

@@ -30,6 +30,7 @@ from feedline.datamodules.voxels import inspection as voxels
 from feedline.delivery.worker_count import default_workers
 from feedline.errors import DataError
 from feedline.inspection import Report, Source
+from feedline.layouts.annotations import refuse_labels_alone
 from feedline.previews.files import safe_name, save_media
 from feedline.storage import open_source
 from feedline.storage.failures import result_or_damage
@@ -170,6 +171,8 @@ def _kind_of(source: Source) -> Any:
     for kind in _KINDS:
         if kind.recognises(source):
             return kind
+    if source.entry.is_folder:
+        refuse_labels_alone(source.listing)
     raise DataError(f"{source.path} is no source that Feedline knows. Give {_KNOWN}.")
 
 

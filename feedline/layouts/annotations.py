@@ -3,9 +3,11 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.codecs.text import decode_text
+from feedline.errors import DataError
 from feedline.layouts.split_names import split_word_in
 from feedline.storage.entries import Entry
 from feedline.storage.listing import Listing
@@ -82,6 +84,18 @@ def label_suffix(listing: Listing) -> str | None:
             if any(is_label_file(listing.file(posixpath.join(folder, name))) for name in probed):
                 return suffix
     return None
+
+
+def refuse_labels_alone(listing: Listing) -> None:
+    """Refuses a folder with VOC's or YOLO's label files and no images."""
+    if listing.count(IMAGE_SUFFIXES):
+        return
+    for path in islice(listing.paths(tuple(LABEL_FOLDERS)), _PROBED_FILES):
+        if is_label_file(listing.file(path)):
+            raise DataError(
+                f"{listing} holds label files, such as {path}, but no images. Give the folder that holds both, with "
+                "the images beside their label files or in a folder 'images'."
+            )
 
 
 def holds_annotations(listing: Listing) -> bool:

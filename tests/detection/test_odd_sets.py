@@ -5,12 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from pycocotools import mask as coco_masks
 
 from feedline import ConfigError, DataError
+from feedline.cli import main
 from feedline.datamodules import DetectionDataModule
 from feedline.datamodules.detection.formats.annotated import Object
 from feedline.datamodules.detection.formats.coco_json import CocoJson
+from feedline.examples.detector import Detector
 from support import objects, servers
 from support.objects import CLASSES, Scene, coco_json, numbers, scenes, whole, write
 from support.pictures import write_files
@@ -199,3 +202,32 @@ def test_stored_numbers_are_recovered_after_classes_has_changed_them():
     files = {"images/0.png": Scene(0).file, "labels/0.txt": "0 0.5 0.5 0.2 0.2\n", "classes.txt": "cat\ndog\n"}
     data = module(written(files), classes=["dog", "cat"])
     assert data.category_ids == [1, 0] and data.batch("train", [0])["labels"].values.tolist() == [1]
+
+
+@pytest.mark.parametrize(("name", "text"), [("000.xml", objects.voc_xml), ("000.txt", objects.yolo_text)])
+def test_label_files_without_images_are_named(name, text):
+    root = written({"images/000.png": Scene(0).file, f"labels/{name}": text(scenes(1)[0])})
+    with pytest.raises(DataError, match=f"label files, such as {name}, but no images"):
+        module(root / "labels").setup()
+
+
+def test_inspect_names_vocs_files_without_images(capsys):
+    assert main(["inspect", str(written({"annotations/000.xml": objects.voc_xml(scenes(1)[0])}))]) != 0
+    assert "such as annotations/000.xml, but no images" in capsys.readouterr().err
+
+
+def test_a_csv_file_gives_images_to_predict_on_and_no_boxes():
+    root = written({"000.png": Scene(0).file, "boxes.csv": "filename,xmin,ymin,xmax,ymax\n000.png,4,6,20,30"})
+    with pytest.raises(DataError, match="Boxes are not read from a table"):
+        module(root / "boxes.csv", images=root).setup()
+    assert whole(DetectionDataModule(predict=root / "boxes.csv"), "predict")["name"] == ["000.png"]
+
+
+@pytest.mark.slow
+def test_the_example_keeps_the_boxes_above_its_threshold():
+    model = Detector("test_resnet", pretrained=False, threshold=0).eval()
+    model.centres = torch.nn.Conv2d(model.width, 1, 1)
+    images = torch.rand(1, 3, 128, 128)
+    scores = model.detect(images)[0]["scores"]
+    model.threshold = scores[2].item()
+    assert torch.equal(model.detect(images)[0]["scores"], scores[:2])

@@ -8,7 +8,9 @@ from feedline.codecs.image_formats import IMAGE_SUFFIXES, RARER_IMAGE_SUFFIXES, 
 from feedline.datamodules.detection.formats import label_files, listing_files
 from feedline.datamodules.detection.formats.options import AnnotationOptions
 from feedline.datamodules.detection.index import OBJECTS
+from feedline.errors import DataError
 from feedline.layouts import annotations
+from feedline.layouts.finding import BULK_SUFFIXES
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request, Schema, Usual
 from feedline.storage.entries import Entry
@@ -50,6 +52,11 @@ class DetectionSchema(Schema):
             return _of_split(label_files.open_yolo_config(entry, self.options, request), request)
         if entry.suffix == ".txt":
             return label_files.open_list(entry, self.options, request)
+        if entry.suffix in (".csv", ".tsv") and request.split.role != "predict":
+            raise DataError(
+                f"Boxes are not read from a table such as {entry}. Give COCO's JSON, YOLO's data.yaml, or the folder "
+                "that holds the images and VOC's XML."
+            )
         return None
 
     def add_files(self, part: Records, request: Request) -> None:
@@ -71,6 +78,8 @@ class DetectionSchema(Schema):
         if tables:
             table = listing_files.file_of_split(listing, tables, options, request)
             return listing_files.open_json_lines(table, options, request)
+        if not listing.count(BULK_SUFFIXES):
+            annotations.refuse_labels_alone(listing)
         return label_files.open_folder(listing, options, request)
 
 
