@@ -91,4 +91,4 @@ def test_the_tutorials_commands_end_on_the_weights_of_an_unbroken_run():
 def test_the_manuals_own_source_passes_the_contract(tmp_path):
     (tmp_path / "test_arrays.py").write_text("\n".join(runnable(ROOT / "docs/extending.md")))
     run = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
-    assert "21 passed, 1 skipped" in run.stdout, run.stdout
+    assert "22 passed, 1 skipped" in run.stdout, run.stdout

@@ -287,6 +287,7 @@ def stopped_by(number, folder):
             os.kill(os.getpid(), number)
         return batch
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     os.chdir(folder)
     yield predict(step, DataLoader(range(5000), batch_size=1000))
 

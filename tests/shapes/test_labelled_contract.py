@@ -1,5 +1,7 @@
 """The contract, on clouds that have labels and features."""
 
+from pathlib import Path
+
 import pytest
 
 from feedline.datamodules import PointCloudDataModule
@@ -19,3 +21,6 @@ class TestLabelledScans(DataModuleContract):
 
     def expected(self, index):
         return {"name": f"sequences/00/velodyne/{index:06}"}
+
+    def raw_sample(self, data, place):
+        return Path(data.records("predict").main.describe(place))
