@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import ImageOps
 from torchmetrics.detection import MeanAveragePrecision
+from torchvision import tv_tensors
 from torchvision.models.detection import keypointrcnn_resnet50_fpn, maskrcnn_resnet50_fpn
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
@@ -149,6 +150,8 @@ def test_torchvisions_detectors_train_on_targets(module, build, size):
     ],
 )
 def test_what_would_leave_objects_behind_is_refused(module, options, message):
+    if isinstance(options.get("augment"), v2.Pad) and not hasattr(tv_tensors, "KeyPoints"):
+        pytest.skip("this torchvision moves no keypoints")
     with pytest.raises(ConfigError, match=message):
         whole(module(**options), augment=True)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from feedline import ConfigError, DataError
@@ -42,6 +43,8 @@ def test_given_boxes_move_as_stored_ones_do():
 
 @pytest.mark.parametrize("options", [{"size": (150, 200)}, {}, {"eval_augment": v2.Resize((80, 96))}])
 def test_restoring_a_batchs_own_objects_gives_the_annotations(options):
+    if "eval_augment" in options and not hasattr(tv_tensors, "KeyPoints"):
+        pytest.skip("this torchvision moves no keypoints")
     data = module(targets=["masks", "keypoints"], **options)
     batch, processor = objects.whole(data), data.processor()
     restored = {key: processor.restore(key, batch[key], batch) for key in processor.restorable}
