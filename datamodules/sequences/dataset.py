@@ -142,8 +142,10 @@ class SequenceDataset(BatchDataset):
         return len(self.segments)
 
     def build(self, indices: np.ndarray, draws: Draws | None) -> Batch:
-        if self._damaged and (damaged := self._damaged.keys() & indices.tolist()):
-            raise DataError(self._damaged[min(damaged)])
+        if self._damaged:
+            damaged = self._damaged.keys() & indices.tolist()
+            if damaged:
+                raise DataError(self._damaged[min(damaged)])
         plan, stages = self._plan(indices, draws), self._stages(draws is not None)
         others = self._others(indices, plan.windows)
         if self._only_copies(training=draws is not None):

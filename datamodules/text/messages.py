@@ -61,7 +61,10 @@ def _message_of(stored: Mapping[str, Any]) -> Message:
     if message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form, which templates pass over
         message["tool_calls"] = as_tools([parsed(message.pop("function_call"))])
     role = message.pop("role", None) or message.pop("from", None)
-    content = message.pop("content" if "content" in message else "value", "" if "tool_calls" in message else None)
+    content_key = "content" if "content" in message else "value"
+    content = message.pop(content_key, None)
+    if content is None and "tool_calls" in message:  # a call needs no words
+        content = ""
     if isinstance(content, list):
         content = "".join(map(_text_of, content))
     if not isinstance(role, str) or not isinstance(content, str):

@@ -150,8 +150,10 @@ class OrdersSamples(ListsSources):
         if split == "train" and self.bucketing.is_on:
             budget = self.bucketing.budget(samples.dataset)
             self.bucketing.warn_of_oversize(self._training_lengths().longest, budget, "train")
-        elif split != "train" and self._evaluation_budget(samples):
-            self.bucketing.warn_of_oversize(samples.field("length"), self._evaluation_budget(samples), role_of(split))
+        elif split != "train":
+            budget = self._evaluation_budget(samples)
+            if budget:
+                self.bucketing.warn_of_oversize(samples.field("length"), budget, role_of(split))
         self._measured_splits.add(split)
 
     def _refuse_broken_runs(self) -> None:
