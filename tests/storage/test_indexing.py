@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from feedline.datamodules import ImageDataModule, PointCloudDataModule, SequenceDataModule, VoxelDataModule
-from feedline.layouts.readers import shards
+from feedline.layouts.readers import shard_index
 from feedline.storage.indexing import map_on_cores
 from support.indexing import fork_to_index
 from support.trajectories import png
@@ -55,9 +55,9 @@ def test_shapes_come_back_from_processes(module, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
 def test_shards_are_scanned_on_processes(mode, tmp_path, monkeypatch):
-    here, scan = [], shards._ShardScan._arrays
-    monkeypatch.setattr(shards, "_BYTES_A_PROCESS", 1)
-    monkeypatch.setattr(shards._ShardScan, "_arrays", lambda self: here.append(self) or scan(self))
+    here, scan = [], shard_index._ShardScan._arrays
+    monkeypatch.setattr(shard_index, "_BYTES_A_PROCESS", 1)
+    monkeypatch.setattr(shard_index._ShardScan, "_arrays", lambda self: here.append(self) or scan(self))
     paths = [tmp_path / f"{shard}.tar" for shard in range(3)]
     for shard, path in enumerate(paths):
         with tarfile.open(path, mode) as archive:
