@@ -4,6 +4,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,10 +13,38 @@ import psutil
 from benchmarks.harness import RECORDS
 
 SUITES = (
-    *("photographs", "augmenting", "cold", "remote", "parquet", "raw_images", "startup", "selection", "any_dataset"),
-    *("predicting", "idle_callbacks", "replay", "speech", "scenes", "episodes", "trajectories", "voxels", "video"),
-    *("speech_recipe", "workers", "many_workers", "large_manifests", "many_episodes", "mixing", "serving"),
-    *("rlds", "point_clouds", "detection", "many_objects", "text", "training", "gpu"),
+    "photographs",
+    "augmenting",
+    "detection",
+    "speech",
+    "speech_recipe",
+    "trajectories",
+    "rlds",
+    "video",
+    "text",
+    "point_clouds",
+    "serving",
+    "predicting",
+    "mixing",
+    "remote",
+    "parquet",
+    "cold",
+    "workers",
+    "many_workers",
+    "raw_images",
+    "scenes",
+    "episodes",
+    "replay",
+    "startup",
+    "large_manifests",
+    "many_episodes",
+    "many_objects",
+    "voxels",
+    "selection",
+    "any_dataset",
+    "idle_callbacks",
+    "training",
+    "gpu",
 )
 
 
@@ -27,10 +56,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.records:
         os.environ[RECORDS] = str(arguments.records.absolute())
-    if unknown := set(arguments.suites) - set(SUITES):
+    unknown = set(arguments.suites) - set(SUITES)
+    if unknown:
         parser.error(f"no suite is called {', '.join(unknown)}")
 
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "lightning"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("feedline", "torch", "numba", "lightning"))
     print(
         f"{psutil.cpu_count()} cores, {platform.machine()}; Python {platform.python_version()}, {versions}", flush=True
     )
@@ -39,12 +69,20 @@ def main() -> None:
         folder = arguments.data or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for suite in arguments.suites or SUITES:
-            # In a process of its own, as peers change thread counts and the way that workers start.
-            script = f"import pathlib, sys, benchmarks.{suite} as suite; suite.run(pathlib.Path(sys.argv[1]))"
-            if subprocess.run([sys.executable, "-W", "ignore", "-c", script, folder]).returncode:
+            if not _run_suite(suite, folder):
                 failed.append(suite)
     if failed:
         sys.exit(f"These suites failed: {', '.join(failed)}.")
+
+
+def _run_suite(suite: str, folder: Path) -> bool:
+    """Whether it passed. Each gets a process of its own, as peers change thread counts and how workers start."""
+    print(f"\n## {suite}", flush=True)
+    script = f"import pathlib, sys, benchmarks.{suite} as suite; suite.run(pathlib.Path(sys.argv[1]))"
+    start = time.perf_counter()
+    process = subprocess.run([sys.executable, "-W", "ignore", "-c", script, folder])
+    print(f"\nThe suite took {time.perf_counter() - start:.0f} s.", flush=True)
+    return process.returncode == 0
 
 
 if __name__ == "__main__":

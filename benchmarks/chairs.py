@@ -28,12 +28,11 @@ def main(checkpoint: str) -> None:
     averages = [trained.to_cells(occupancy > threshold / 100)[0] for threshold in range(10, 42, 2)]
     average = min(averages, key=lambda shape: score([shape] * len(train["target"]), train["target"]))
 
+    untrained = Automaton(**{name: value for name, value in trained.hparams.items() if not name.startswith("_")})
     contenders = {
         "The trained automaton": trained.complete(test["state"]),
         "The average training chair": [average] * len(test["target"]),
-        "An untrained automaton": Automaton(**{k: v for k, v in trained.hparams.items() if k[0] != "_"}).complete(
-            test["state"]
-        ),
+        "An untrained automaton": untrained.complete(test["state"]),
         "The partial input": test["state"],
     }
     rows = [[name, f"{score(shapes):.2f}"] for name, shapes in contenders.items()]

@@ -32,7 +32,8 @@ def run(folder: Path) -> None:
         return usual(storage, key)
 
     usual, quick = Folder.open, photo_data.class_folders(folder)
-    if not (slow := folder / "slow_photos").exists():
+    slow = folder / "slow_photos"
+    if not slow.exists():
         slow.symlink_to(quick)
     with mock.patch.object(Folder, "open", late):
         contenders = {f"Behind {_DELAY * 1000:g} ms a file": slow, "Local": quick}

@@ -41,6 +41,6 @@ class SomePages:
                 pass
 
     def _map_starts(self) -> list[int]:
-        """Of the maps of the whole file."""
+        """The addresses at which the whole file is mapped."""
         maps = (each for each in psutil.Process().memory_maps(grouped=False) if each.path == str(self._path))
         return [int(each.addr.partition("-")[0], 16) for each in maps if each.size >= self._path.stat().st_size]

@@ -9,11 +9,11 @@ from typing import Any
 
 ROUNDS, FIRST_EPOCH_ROUNDS = 5, 3
 RECORDS = "FEEDLINE_BENCHMARK_RECORDS"
-"""Names a file that gets each comparison as a line of JSON."""
+"""The environment variable that names a file, which gets each comparison as a line of JSON."""
 LEAST_SECONDS = 0.5
 
 Pass = Callable[[], Iterable[Any]]
-"""Yields the batches of one pass."""
+"""A function that yields the batches of one pass."""
 
 
 def compare(
@@ -68,7 +68,8 @@ def compare(
     for mine, other in pairs:
         if mine in rates and other in rates:
             print(f"\n{mine} is {_ratio(rates, mine, other)} {other}.", flush=True)
-    if path := os.environ.get(RECORDS):
+    path = os.environ.get(RECORDS)
+    if path:
         with open(path, "a") as records:
             print(json.dumps({"title": title, "unit": unit, "rates": rates, "first_epoch": firsts}), file=records)
 
@@ -80,7 +81,8 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
 
 
 def _cells(rates: dict[str, list[float]], ours: str, name: str) -> list[str]:
-    return [f"{statistics.median(rates[name]):,.0f}", _ratio(rates, ours, name) * (name != ours)]
+    ratio = "" if name == ours else _ratio(rates, ours, name)
+    return [f"{statistics.median(rates[name]):,.0f}", ratio]
 
 
 def _ratio(rates: dict[str, list[float]], mine: str, other: str) -> str:
@@ -88,14 +90,15 @@ def _ratio(rates: dict[str, list[float]], mine: str, other: str) -> str:
 
 
 def median_ratio(mine: Sequence[float], other: Sequence[float]) -> str:
-    """Of rates that were taken in the same rounds, with its range."""
+    """The median ratio of rates that were taken in the same rounds, with its range."""
     ratios = sorted(first / second for first, second in zip(mine, other, strict=True))
     return f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
 def _rate(one_pass: Pass, count: Callable[[Any], int]) -> float:
-    samples, start = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - start) < LEAST_SECONDS:
+    samples, seconds, start = 0, 0.0, time.perf_counter()
+    while seconds < LEAST_SECONDS:
         for batch in one_pass():
             samples += count(batch)
+        seconds = time.perf_counter() - start
     return samples / seconds

@@ -82,7 +82,7 @@ def pipeline_pass(pipeline: Any, batch_size: int) -> Pass:
 
 
 def split_over_threads(size: int, batch_size: int, work: Callable[[int, np.ndarray], Any]) -> Pass:
-    """For limits: each thread runs through its share of a shuffled pass, and hands nothing over."""
+    """A limit's pass, in which each thread runs through its share of a shuffle and hands nothing over."""
     order = np.random.default_rng(0).permutation(size)
     batches = [order[start : start + batch_size] for start in range(0, size, batch_size)]
     pool = ThreadPoolExecutor(WORKERS)
@@ -94,7 +94,7 @@ def split_over_threads(size: int, batch_size: int, work: Callable[[int, np.ndarr
 
 
 def split_over_processes(jobs: Sequence[Any], work: Callable[[Any], Any]) -> Pass:
-    """For limits that hold the interpreter: forked processes take the jobs in turn. `work` should return little."""
+    """A limit's pass, in which forked processes take the jobs in turn. `work` should return little."""
     loader = torch.utils.data.DataLoader(
         jobs,
         batch_size=None,

@@ -20,23 +20,29 @@ def run(folder: Path) -> None:
 
 
 def _manifest(root: Path, kind: str) -> Path:
-    """Each line names a stretch of its own, and has the length of a transcript of LibriSpeech's training sets."""
-    if not (path := root.parents[2] / f"{kind.split()[0]}{'.jsonl' * (kind != 'Kaldi')}").exists():
-        if kind == "Kaldi":
-            path.mkdir()
-            tables = {
-                "segments": "{name} {number} {start} {end}\n",
-                "text": "{name} {text}\n",
-                "utt2spk": "{name} {who}\n",
-            }
-            for table, form in tables.items():
-                with (path / table).open("w") as file:
-                    file.writelines(form.format(**row) for row in _rows(root))
-            (path / "wav.scp").write_text("".join(f"{n} {root}/1-1-{n:04}.flac\n" for n in range(COUNT)))
-        else:
-            with path.open("w") as file:
-                file.writelines(json.dumps((_nemo if kind == "NeMo" else _cut)(row)) + "\n" for row in _rows(root))
+    """A manifest whose lines each name a stretch of their own, with a transcript of LibriSpeech's usual length."""
+    if kind == "Kaldi":
+        path = root.parents[2] / kind
+    else:
+        path = root.parents[2] / f"{kind.split()[0]}.jsonl"
+    if path.exists():
+        return path
+    if kind == "Kaldi":
+        _write_kaldi(root, path)
+    else:
+        as_entry = _nemo if kind == "NeMo" else _cut
+        with path.open("w") as file:
+            file.writelines(json.dumps(as_entry(row)) + "\n" for row in _rows(root))
     return path
+
+
+def _write_kaldi(root: Path, folder: Path) -> None:
+    folder.mkdir()
+    tables = {"segments": "{name} {number} {start} {end}\n", "text": "{name} {text}\n", "utt2spk": "{name} {who}\n"}
+    for table, form in tables.items():
+        with (folder / table).open("w") as file:
+            file.writelines(form.format(**row) for row in _rows(root))
+    (folder / "wav.scp").write_text("".join(f"{n} {root}/1-1-{n:04}.flac\n" for n in range(COUNT)))
 
 
 def _rows(root: Path) -> Iterator[dict[str, Any]]:

@@ -21,7 +21,7 @@ def run(folder: Path) -> None:
 
 
 def annotations(folder: Path) -> Path:
-    """For links to a few photographs. Each image repeats its own objects, with outlines of about COCO's length."""
+    """Annotations for links to a few photographs, which repeat their objects with outlines of COCO's length."""
     file = folder / "many_objects" / "instances.json"
     if file.exists():
         return file

@@ -37,7 +37,7 @@ def _names_for_one_file(folder: Path, count: int) -> list[Path]:
 
 
 def _measure(files: list[Path], folder: Path) -> list[str]:
-    """It counts what any process loads into the shared blocks. The system's count includes reading those."""
+    """An epoch's table row. It counts loads into the shared blocks, as the system also counts reads from them."""
 
     def counted(*arguments: Any) -> tuple[int, int]:
         parts, size = write(*arguments)

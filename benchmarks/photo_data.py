@@ -32,21 +32,23 @@ def copies(count: int = COUNT) -> Iterator[tuple[bytes, int]]:
 
 
 def lmdb(folder: Path, count: int = COUNT) -> Path:
-    if not (path := folder / f"photos_{count}_lmdb").exists():
+    path = folder / f"photos_{count}_lmdb"
+    if not path.exists():
         write_lmdb(path, (Sample(*copy) for copy in copies(count)))
     return path
 
 
 def class_folders(folder: Path) -> Path:
     for number, (file, label) in enumerate(copies()):
-        if not (path := folder / f"photos/{label:04}/{number}.jpg").exists():
+        path = folder / f"photos/{label:04}/{number}.jpg"
+        if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(file)
     return folder / "photos"
 
 
 def shards(folder: Path, count: int = COUNT) -> list[str]:
-    """With a pax record before each member, as webdataset writes them."""
+    """Tar shards with a pax record before each member, as webdataset writes them."""
     paths = [folder / f"photos_{count}_{number}.tar" for number in range(SHARDS)]
     for place, path in enumerate(paths):
         if not path.exists():
@@ -60,11 +62,12 @@ def shards(folder: Path, count: int = COUNT) -> list[str]:
 
 
 def parquet(folder: Path, count: int = COUNT, rows_in_a_group: int = 960) -> Path:
-    """As `datasets` 5 writes it: row groups of about 100 MB, with images neither compressed nor in a dictionary."""
+    """A file as `datasets` 5 writes it: row groups of about 100 MB, with no compression or dictionary."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    if not (path := folder / f"photos_{count}_{rows_in_a_group}.parquet").exists():
+    path = folder / f"photos_{count}_{rows_in_a_group}.parquet"
+    if not path.exists():
         table = pa.Table.from_pylist([{"image": {"bytes": file, "path": ""}, "label": n} for file, n in copies(count)])
         pq.write_table(table, path, rows_in_a_group, compression="none", use_dictionary=False, write_page_index=True)
     return path
@@ -84,7 +87,8 @@ def feedline_pass(source: Any, folder: Path, *, training: bool = True, **options
 
 def first_pass(source: Any, folder: Path, **options: Any) -> Pass:
     """Each pass is that of a copy, which has no blocks in memory from the pass before."""
-    (data := module(source, folder, **options)).setup()
+    data = module(source, folder, **options)
+    data.setup()
     stored = pickle.dumps(data)
     return lambda: ((batch["image"], batch["label"]) for batch in pickle.loads(stored).train_dataloader())
 
@@ -123,7 +127,7 @@ def _central_crop(label: int) -> np.ndarray:
 
 
 def _foreign_share(image: np.ndarray, label: int) -> float:
-    """Of its pixels, those whose colour the photograph lacks."""
+    """The share of an image's pixels whose colour the photograph lacks."""
 
     def colours(pixels: np.ndarray) -> np.ndarray:
         return pixels.round().clip(0, 255).astype(int) // 8 @ [1024, 32, 1]

@@ -74,12 +74,13 @@ def dali(database: Path, *, training: bool) -> Pass:
 
 
 def ffcv(folder: Path, *, training: bool, in_torch: bool) -> Pass:
-    """On its own file, for which it compresses each photograph again, as in its ImageNet recipe."""
+    """FFCV on its own file, for which it compresses each photograph again, as in its ImageNet recipe."""
     from ffcv import DatasetWriter, Loader, transforms
     from ffcv.fields import IntField, RGBImageField, decoders
     from ffcv.loader import OrderOption
 
-    if not (file := folder / "photos.beton").exists():
+    file = folder / "photos.beton"
+    if not file.exists():
         samples = [(Image.open(io.BytesIO(content)), label) for content, label in copies()]
         fields = {"image": RGBImageField(write_mode="jpg", max_resolution=500, jpeg_quality=90), "label": IntField()}
         DatasetWriter(str(file), fields, num_workers=WORKERS).from_indexed_dataset(samples)
@@ -99,7 +100,7 @@ def ffcv(folder: Path, *, training: bool, in_torch: bool) -> Pass:
 
 
 def hugging_face(files: list[Path], cache: Path) -> Pass:
-    """After its conversion to Arrow, which it reads through a memory map."""
+    """`datasets` after its conversion to Arrow, which it reads through a memory map."""
     import datasets as hub
 
     rows = hub.Dataset.from_parquet(list(map(str, files)), cache_dir=str(cache))

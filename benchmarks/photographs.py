@@ -50,10 +50,11 @@ def run(folder: Path) -> None:
     }
     compare_on_photographs("The training recipe with RandAugment", contenders, augmented=True)
 
+    root, shards = photo_data.class_folders(folder), photo_data.shards(folder)
     contenders = {
         "Feedline, LMDB": partial(ours, database),
-        "Feedline, class folders": partial(ours, root := photo_data.class_folders(folder)),
-        "Feedline, tar shards": partial(ours, shards := photo_data.shards(folder)),
+        "Feedline, class folders": partial(ours, root),
+        "Feedline, tar shards": partial(ours, shards),
         "`ImageFolder`": partial(photo_peers.image_folder, root),
         "`webdataset`": partial(photo_peers.webdataset, shards),
     }

@@ -56,8 +56,9 @@ def pyg(root: Path, augmented: bool) -> Pass:
     files = sorted(root.glob("*/*.off"))
     classes, meshes = sorted({file.parent.name for file in files}), []
     for file in files:
-        meshes.append(mesh := transforms.NormalizeScale()(read_off(str(file))))
+        mesh = transforms.NormalizeScale()(read_off(str(file)))
         mesh.y = torch.tensor([classes.index(file.parent.name)])
+        meshes.append(mesh)
     steps = [transforms.SamplePoints(POINTS, include_normals=augmented)]
     if augmented:
         steps += [

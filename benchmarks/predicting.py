@@ -31,7 +31,7 @@ class Linear(LightningModule):
 
 
 class Memory(Callback):
-    """Of the process and its workers, after each twentieth of the samples, and once the file is closed."""
+    """The memory of the process and its workers, after each twentieth of the samples and at the end."""
 
     def __init__(self) -> None:
         self.start = 0.0

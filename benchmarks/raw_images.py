@@ -52,7 +52,7 @@ def run(folder: Path) -> None:
 
 
 def _nearly_cached(path: Path) -> Pass:
-    """On a copy, as the system drops no page that another contender has mapped."""
+    """A pass over a copy, as the system drops no page that another contender has mapped."""
     copy = path.with_name(f"{path.name}_nearly_cached")
     if not copy.exists():
         shutil.copytree(path, copy)
@@ -79,7 +79,7 @@ def _gather_and_cast(rows: np.ndarray, indices: np.ndarray, batch: np.ndarray) -
 
 
 def _limit(pixels: np.ndarray, *, buffers: int) -> Pass:
-    """From one dense array into `buffers` reused batches a thread."""
+    """A pass from one dense array into `buffers` reused batches a thread."""
     rows = pixels.reshape(COUNT, -1)
     batches = [cycle(torch.empty(buffers, BATCH_SIZE, rows.shape[1]).numpy()) for _ in range(WORKERS)]
     return image_data.split_over_threads(

@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 
 from benchmarks import photo_data, photo_peers
-from benchmarks.harness import Pass, print_table
+from benchmarks.harness import Pass, median_ratio, print_table
 from benchmarks.photo_data import first_pass
 from tests.support import servers
 
 _COUNT, _ROUNDS = 3840, 5
 _FOR_SMALL_READS = ("--buffer-size", "0", "--vfs-read-chunk-size", "0", "--vfs-read-wait", "0", "--no-checksum")
-"""For rclone, which otherwise lists the folder and reads ahead for each request."""
+"""Options for rclone, which otherwise lists the folder and reads ahead for each request."""
 _ECHO = "/usr/lib/nginx/modules/ngx_http_echo_module.so"
 _DELAYED = """
     location ~ ^/slow(/.*) { echo_sleep 0.03; echo_exec /plain$1; }
@@ -36,7 +36,8 @@ def run(folder: Path) -> None:
     if not (servers.program("nginx") and servers.program("rclone") and Path(_ECHO).exists()):
         return print("\nSkipped: the remote suite needs rclone, and Debian's nginx-light with its echo module.")
     os.environ["no_proxy"] = "127.0.0.1"
-    (bucket := folder.absolute() / "bucket").mkdir(exist_ok=True)
+    bucket = folder.absolute() / "bucket"
+    bucket.mkdir(exist_ok=True)
     local = photo_data.shards(bucket, _COUNT)
     with tempfile.TemporaryDirectory() as work:
         with _delayed(bucket) as address, _delayed(bucket, _FOR_SMALL_READS) as tuned:
@@ -89,14 +90,13 @@ def _compare_cpu(passes: dict[str, Pass]) -> None:
             spent[name].append((_cpu_seconds() - before) / count)
     rows = []
     for name, seconds in spent.items():
-        ratios = sorted(own / local for own, local in zip(seconds, spent["Local"], strict=True))
-        beside = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        beside = median_ratio(seconds, spent["Local"])
         rows.append([name, f"{statistics.median(seconds) * 1000:.2f}", "" if name == "Local" else beside])
     print_table("The client's CPU time, with its workers'", ["From", "Milliseconds an image", "Beside local"], rows)
 
 
 def _cpu_seconds() -> float:
-    """Of this process and its children, whether they have ended or not, except the servers."""
+    """The processor time of this process and its children, ended or not, except the servers."""
     seconds, own = 0.0, psutil.Process()
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):

@@ -70,7 +70,7 @@ def _bridge(folder: Path) -> Path:
 
 
 def _pictures_of_windows(shard: Path) -> list[list[bytes]]:
-    """For each step, the JPEGs of its window. That of an episode's first step has one frame, which it repeats."""
+    """The JPEGs of each step's window. That of an episode's first step has one frame, which it repeats."""
     windows = []
     with shard.open("rb") as file:
         while header := file.read(HEADER_BYTES):
@@ -94,7 +94,7 @@ def _feedline(root: Path, folder: Path, **options: Any) -> Pass:
 
 
 def _decoding(windows: list[list[bytes]]) -> Pass:
-    """It reads no file, builds no batch and hands no pixels over."""
+    """A pass that reads no file, builds no batch and hands no pixels over."""
     order = np.random.default_rng(0).permutation(len(windows)).tolist()
 
     def decode_batch(start: int) -> dict[str, list[int]]:
@@ -108,7 +108,7 @@ def _decoding(windows: list[list[bytes]]) -> Pass:
 
 
 def _bytes_read(one_pass: Pass) -> int:
-    """By this process, in a second epoch, when nothing is left to import."""
+    """What this process reads in a second epoch, when nothing is left to import."""
     for _ in range(2):
         before = psutil.Process().io_counters().read_chars
         for _ in one_pass():

@@ -65,7 +65,7 @@ def comparisons(folder: Path) -> list[tuple[str, dict[str, Call], list[Any]]]:
 
 
 def _robots_processor(frames: list[np.ndarray], folder: Path) -> Any:
-    """Of one demonstration in robomimic's layout."""
+    """A processor for one demonstration in robomimic's layout."""
     joints = np.random.default_rng(0).random((len(frames), _JOINTS), np.float32)
     with h5py.File(folder / "observations.hdf5", "w") as file:
         file.create_group("data/demo_0").update({"actions": joints, _STATE: joints, _CAMERA: np.stack(frames)})

@@ -48,7 +48,8 @@ def utterances() -> list[tuple[Path, str, int]]:
 
 def corpus(folder: Path) -> Path:
     """The real files, copied byte for byte."""
-    if not (root := folder.absolute() / "librispeech/1/1").exists():
+    root = folder.absolute() / "librispeech/1/1"
+    if not root.exists():
         root.mkdir(parents=True)
         copies = [(f"1-1-{number:04}", *utterances()[number % len(utterances())]) for number in range(COUNT)]
         for name, file, *_ in copies:

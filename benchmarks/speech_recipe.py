@@ -61,7 +61,7 @@ def _feedline(root: Path, noises: Path, *, pack: bool, workers: int = WORKERS) -
 
 
 def _lhotse(root: Path, noises: Path, workers: int = WORKERS) -> Pass:
-    """With buckets, and with no noise in the padding, as both save it work."""
+    """lhotse with buckets, and with no noise in the padding, as both save it work."""
     from lhotse import CutSet, Fbank, FbankConfig, Recording, dataset
 
     sounds = CutSet.from_cuts(Recording.from_file(file).to_cut() for file in sorted(noises.glob("*.wav")))

@@ -58,7 +58,8 @@ def many_files(folder: Path) -> Path:
     root = folder / "small_files"
     if root.exists():
         return root
-    Image.new("RGB", (8, 8)).save(picture := io.BytesIO(), "PNG")
+    picture = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(picture, "PNG")
     for label in range(1000):
         (root / f"n{label:08}").mkdir(parents=True)
         for number in range(1280):
@@ -70,7 +71,7 @@ def many_files(folder: Path) -> Path:
 def print_startup(
     title: str, cases: dict[str, Callable[[], DataModule]], folder: Path, most_batches: int = _MOST_BATCHES
 ) -> None:
-    """For sources whose packs go to `folder / "packs"`: once building the pack, and once finding it."""
+    """Print two starts of each case: one that builds its pack in `folder / "packs"`, and one that finds it."""
     rows = []
     for name, make in cases.items():
         shutil.rmtree(folder / "packs", ignore_errors=True)
@@ -88,7 +89,7 @@ def _images(path: Path) -> DataModule:
 
 
 def measure(make: Callable[[], DataModule], most_batches: int | None = _MOST_BATCHES) -> list[str]:
-    """Over one pass, or its first batches."""
+    """The time to the first batch, and the rate and peak memory over one pass or its first batches."""
     sizes, finished = [usage.memory_bytes()], threading.Event()
 
     def watch() -> None:

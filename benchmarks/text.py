@@ -74,7 +74,7 @@ def _feedline(corpus: Path, copies: Path, workers: int) -> Pass:
 
 
 def _tokenised(corpus: Path, copies: Path) -> Any:
-    """As transformers' run_clm.py makes it, but in one pass, and with the ids alone, as narrow as they fit."""
+    """The copy that transformers' run_clm.py makes, but in one pass, and with the ids alone, as narrow as they fit."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -96,7 +96,7 @@ def _torch_rows(corpus: Path, copies: Path, workers: int) -> Pass:
 
 
 def _arrow_batches(corpus: Path, copies: Path, workers: int, finish: Callable[[Any], Any]) -> Pass:
-    """Its quickest way, which converts no row apart."""
+    """The quickest way through `datasets`, which converts no row apart."""
     rows = _tokenised(corpus, copies).with_format("arrow")
     sampler = BatchSampler(RandomSampler(rows), BATCH_SIZE, drop_last=False)
     loader = DataLoader(
@@ -106,13 +106,13 @@ def _arrow_batches(corpus: Path, copies: Path, workers: int, finish: Callable[[A
 
 
 def _ids_alone(table: Any) -> dict[str, torch.Tensor]:
-    """For a model that takes them as their own labels, and attends across documents."""
+    """A batch of ids, for a model that takes them as their own labels and attends across documents."""
     ids = table["input_ids"].combine_chunks().flatten().to_numpy()
     return {"input_ids": torch.from_numpy(ids.astype(np.int64).reshape(-1, LENGTH))}
 
 
 def _whole_batch(table: Any) -> dict[str, torch.Tensor]:
-    """With Feedline's labels and positions."""
+    """A batch with Feedline's labels and positions."""
     ids = _ids_alone(table)["input_ids"].numpy()
     is_first = np.ones(ids.shape, bool)
     is_first[:, 1:] = ids[:, :-1] == END

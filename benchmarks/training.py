@@ -36,17 +36,25 @@ STEPS = 200 if ON_GPU else 30
 
 def run(folder: Path) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    rows = []
-    for name, (model, data) in examples(folder).items():
-        replayed = model is Automaton
-        timings = [(_fit(model(), data(), replayed), replayed or _fit(model(), _ready(data()))) for _ in range(ROUNDS)]
-        seconds, waiting = (statistics.median(values) for values in zip(*(own for own, _ in timings), strict=True))
-        slowdown = "" if replayed else f"{statistics.median(own[0] / ready[0] for own, ready in timings):.2f}x"
-        rows.append([name, f"{1000 * seconds:.1f} ms", f"{waiting:.1%}", slowdown])
+    rows = [[name, *_time_example(model, data)] for name, (model, data) in examples(folder).items()]
     header = ["Example", "A step", "Waiting for data", "Step time over that on ready-made batches"]
     print_table(
         f"Training on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}, with default workers", header, rows
     )
+
+
+def _time_example(model: Callable[[], LightningModule], data: Callable[..., DataModule]) -> list[str]:
+    replayed = model is Automaton
+    steps, waits, slowdowns = [], [], []
+    for _ in range(ROUNDS):
+        seconds, waiting = _fit(model(), data(), replayed)
+        steps.append(seconds)
+        waits.append(waiting)
+        if not replayed:  # the buffer has no ready-made batches
+            ready_seconds, _ = _fit(model(), _ready(data()))
+            slowdowns.append(seconds / ready_seconds)
+    slowdown = f"{statistics.median(slowdowns):.2f}x" if slowdowns else ""
+    return [f"{1000 * statistics.median(steps):.1f} ms", f"{statistics.median(waits):.1%}", slowdown]
 
 
 def examples(folder: Path) -> dict[str, tuple[Callable[[], LightningModule], Callable[..., DataModule]]]:
@@ -83,7 +91,7 @@ class _TenClasses(Classifier):
 
 
 def _ready(data: DataModule) -> list[Any]:
-    """The step with no loading at all, which shows whether builder threads take cores from the model."""
+    """Batches that need no loading, which show whether workers take cores from the model."""
     device = "cuda" if ON_GPU else "cpu"
     batches = [map_tensors(lambda tensor: tensor.to(device), batch) for batch in islice(data.train_dataloader(), 20)]
     return batches * (3 * STEPS // len(batches))
@@ -95,11 +103,14 @@ def _fit(model: LightningModule, data: Any, replayed: bool = False) -> tuple[flo
     class Clock(Callback):
         def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
             if trainer.global_step % STEPS == 0:
-                torch.cuda.synchronize() if ON_GPU else None
+                if ON_GPU:
+                    torch.cuda.synchronize()
                 times.append(time.perf_counter())
 
     times: list[float] = []
-    callbacks = [SummarizeEvery(STEPS, verbose=False), Clock(), *[ReplayBuffer(256, max_phase=10)] * replayed]
+    callbacks = [SummarizeEvery(STEPS, verbose=False), Clock()]
+    if replayed:
+        callbacks.append(ReplayBuffer(256, max_phase=10))
     trainer = quiet_trainer(
         accelerator="auto", devices=1, max_steps=2 * STEPS, callbacks=callbacks, limit_val_batches=0
     )

@@ -77,7 +77,7 @@ def _compare_sizes(folder: Path) -> None:
 def _compare_videos(
     title: str, contenders: dict[str, Any], root: Path, window: dict[str, Any], size: int, most: int, **options: Any
 ) -> None:
-    """With PyAV as the limit."""
+    """Compare the contenders on windows of video, with PyAV as the limit."""
     cameras = [name for name in window if "image" in name]
 
     def check(name: str, batch: Any) -> None:
@@ -113,7 +113,7 @@ def _lerobot(root: Path, window: dict[str, list[int]], size: int, most: int) -> 
 
 
 def _pyav(root: Path, cameras: list[str], frames: int, size: int, most: int, *, to_rgb: bool) -> Pass:
-    """It only seeks and decodes, in files that each process keeps open, and hands no pixels over."""
+    """A pass that only seeks and decodes, in files that each process keeps open, and hands no pixels over."""
     convert = av.video.reformatter.VideoReformatter().reformat
 
     @cache

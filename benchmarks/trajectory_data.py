@@ -53,7 +53,8 @@ def arm(folder: Path) -> Path:
     info = json.loads((root / "meta/info.json").read_text())
     cameras = [name for name, feature in info["features"].items() if feature["dtype"] == "video"]
     for number, camera in enumerate(cameras):
-        (path := root / _VIDEO.format(camera, 0)).parent.mkdir(parents=True)
+        path = root / _VIDEO.format(camera, 0)
+        path.parent.mkdir(parents=True)
         with av.open(path, "w") as output:
             stream = output.add_stream("libsvtav1", info["fps"], {"g": "2", "crf": "30", "preset": "12"})
             stream.width, stream.height = 640, 480
@@ -79,7 +80,8 @@ def short_episodes(folder: Path, count: int) -> Path:
     rows = pq.read_table(source / info["data_path"].format(**first))
     for number in range(count):
         place = {"episode_chunk": number // 1000, "episode_index": number}
-        (data := root / info["data_path"].format(**place)).parent.mkdir(parents=True, exist_ok=True)
+        data = root / info["data_path"].format(**place)
+        data.parent.mkdir(parents=True, exist_ok=True)
         numbers = pa.array([number] * len(rows))
         pq.write_table(rows.set_column(rows.column_names.index("episode_index"), "episode_index", numbers), data)
         for camera in cameras:
@@ -94,7 +96,8 @@ def short_episodes(folder: Path, count: int) -> Path:
 
 
 def lift(folder: Path, copies: int) -> Path:
-    if not (path := folder / f"lift_{copies}.hdf5").exists():
+    path = folder / f"lift_{copies}.hdf5"
+    if not path.exists():
         with h5py.File(original("robomimic/lift_low_dim.hdf5")) as source, h5py.File(path, "w") as target:
             demos = target.create_group("data")
             demos.attrs.update(source["data"].attrs)
@@ -105,12 +108,13 @@ def lift(folder: Path, copies: int) -> Path:
 
 def _copy_writable(source: Path, target: Path) -> None:
     for file in filter(Path.is_file, source.rglob("*")):
-        (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
 
 
 def _repeated(table: pa.Table, steps: dict[str, float], copies: int) -> pa.Table:
-    """With these columns raised by so much in each copy."""
+    """Copies of a table, with the columns of `steps` raised by so much in each."""
     joined = pa.concat_tables([table] * copies)
     for name, step in steps.items():
         values = joined[name].to_numpy() + np.arange(copies).repeat(len(table)) * step

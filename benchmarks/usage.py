@@ -11,7 +11,7 @@ _IN_MEMORY = "/memfd:"
 
 
 def summed(measure: Callable[[psutil.Process], int]) -> int:
-    """Over this process and its workers."""
+    """The sum of a measure over this process and its workers."""
     total, here = 0, psutil.Process()
     for process in (here, *here.children(recursive=True)):
         with suppress(psutil.Error, OSError):  # it has ended meanwhile
@@ -32,25 +32,25 @@ def memory_bytes() -> int:
 
 
 def processor_seconds() -> float:
-    """Of this process and its workers, ended ones included."""
+    """The processor time of this process and its workers, ended ones included."""
     own = psutil.Process()
     return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
 
 
 def unique_bytes(process: psutil.Process) -> int:
-    """Its USS, less the memory through which it hands batches over."""
+    """The USS of a process, less the memory through which it hands batches over."""
     maps = (each for each in process.memory_maps() if not each.path.startswith(_IN_MEMORY))
     return sum(each.private_clean + each.private_dirty for each in maps)
 
 
 def blocking_faults(process: psutil.Process) -> int:
-    """With those of its children that have ended."""
+    """The major page faults of a process and of its children that have ended."""
     fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
     return int(fields[9]) + int(fields[10])
 
 
 def _files_in_memory(process: psutil.Process) -> dict[int, int]:
-    """The bytes of each, by its inode."""
+    """The bytes of each of its files in memory, by inode."""
     sizes = {}
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         with suppress(OSError):  # it has been closed meanwhile

@@ -130,7 +130,7 @@ class _Clips(torch.utils.data.Dataset[torch.Tensor]):
 
 
 def _by_torchcodec(clip: Clip, transforms: list[Any]) -> torch.Tensor:
-    """It trusts the header, which spares it a scan of the file, and has one thread in each worker."""
+    """torchcodec's clip. It trusts the header, which spares it a scan, and has one thread in each worker."""
     from torchcodec.decoders import VideoDecoder
 
     path, first, stride = clip
@@ -140,7 +140,7 @@ def _by_torchcodec(clip: Clip, transforms: list[Any]) -> torch.Tensor:
 
 
 def _finished(frames: torch.Tensor) -> torch.Tensor:
-    """On bytes until the end."""
+    """The recipe's steps, on bytes until the end."""
     frames = v2.RandomHorizontalFlip()(frames.contiguous())
     return v2.functional.normalize(frames.float(), MEAN, STD, inplace=True)
 
@@ -154,7 +154,7 @@ def _own_crop(clip: Clip) -> torch.Tensor:
 
 
 def _decoded_alone(clip: Clip) -> torch.Tensor:
-    """From the key frame before the clip to its last frame, with nothing converted."""
+    """Decode from the key frame before the clip to its last frame, and convert nothing."""
     path, first, stride = clip
     with av.open(path) as container:
         video = container.streams.video[0]

@@ -17,6 +17,7 @@ def run(folder: Path) -> None:
 
 
 def module(folder: Path, count: int) -> VoxelDataModule:
-    if not (file := folder / f"grids_{count}.npy").exists():
+    file = folder / f"grids_{count}.npy"
+    if not file.exists():
         np.save(file, np.random.default_rng(0).random((count, 16, 16, 16), np.float32) < 0.1)
     return VoxelDataModule(train=file, batch_size=16, cache_dir=folder / "packs")

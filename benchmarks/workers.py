@@ -26,10 +26,10 @@ _loader_of_program: Any = None
 class Work(NamedTuple):
     module: Callable[..., DataModule]
     batches: int
-    """That are timed for each worker in a round."""
+    """The batches that are timed for each worker in a round."""
 
     def loader(self, workers: int) -> Any:
-        """It has one more batch for each worker, which is not timed. Its workers have started."""
+        """A loader whose workers have started. It has one more batch for each of them, which is not timed."""
         loader = self.module(num_workers=workers, steps_per_epoch=workers * (self.batches + 1)).train_dataloader()
         _rate(loader, workers)
         return loader
