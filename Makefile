@@ -23,9 +23,9 @@ test-cuda: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python tests/standin -m pytest -n 2 --dist worksteal -m "cuda and not slow"
 
 test-slow: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "slow and not cuda"
-	OMP_NUM_THREADS=1 $(BIN)/python tests/standin -m pytest -n 2 -m "slow and cuda"
-	OMP_NUM_THREADS=1 FEEDLINE_MUTATIONS=1000 $(BIN)/pytest -n 2 -m "" tests/faults/test_mutations.py::test_damaged_files
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "slow and not cuda"
+	OMP_NUM_THREADS=1 $(BIN)/python tests/standin -m pytest -n 2 --dist worksteal -m "slow and cuda"
+	OMP_NUM_THREADS=1 FEEDLINE_MUTATIONS=1000 $(BIN)/pytest -n 2 --dist worksteal -m "" tests/faults/test_mutations.py::test_damaged_files
 	$(MAKE) test-floors
 
 test-floors: .venv-floors/installed
