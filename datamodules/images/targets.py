@@ -1,9 +1,7 @@
 """The masks and second images of a split's records."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -57,8 +55,6 @@ class StoredTargets:
             unblended=tuple(key for key in keys if key not in blended),
             whites={key: each.white for key, each in probed.items() if each.white and each.depth is Depth.DEEP},
         )
-        if self.targets.has_mask and palette is None:
-            _warn_of_jpeg(self._records.files["mask"].describe(min(images.probed_sizes)))
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """What opening has learned of each second image, as plain values."""
@@ -80,7 +76,7 @@ class StoredTargets:
         """[C, H, W] arrays: the int32 mask, and each second image in RGB order, with its stored values."""
         found = {key: self._second_image(key, index) for key in self._formats}
         if self.targets.has_mask:
-            found = {"mask": self._decode("mask", index, partial(decode_mask, self._palette))[None]} | found
+            found = {"mask": self._decode("mask", index, self._decode_mask)[None]} | found
         for key, values in found.items():
             if values.shape[1:] != size:
                 raise DataError(
@@ -89,6 +85,15 @@ class StoredTargets:
                     f"on_error='skip'.{self._turning_advice(values, size)}"
                 )
         return found
+
+    def _decode_mask(self, content: Encoded, exif: bool) -> np.ndarray:
+        if self._palette is None and content[: len(JPEG_START)] == JPEG_START:
+            raise UnsupportedError(
+                "a JPEG, whose blurred edges hold numbers that are no class. For black and white, set "
+                "palette=[0, 255]. Otherwise export the masks again as PNG, or for soft levels, read them as a second "
+                "image through columns"
+            )
+        return decode_mask(self._palette, content, exif)
 
     def _turning_advice(self, values: np.ndarray, size: Size) -> str:
         if self._exif and values.shape[1:] == size[::-1]:
@@ -123,16 +128,6 @@ class StoredTargets:
             advice = "" if isinstance(error, UnsupportedError) else " Repair it, or set on_error='skip'."
             file = self._records.files[key].describe(index)
             raise DataError(f"{self._records.describe(index)} has, in {file}, {error}.{advice}") from error
-
-
-def _warn_of_jpeg(mask: str) -> None:
-    """Warns of a mask that is a JPEG. It is no error, as a model may threshold the levels itself."""
-    if mask.lower().endswith((".jpg", ".jpeg")):
-        warnings.warn(
-            f"The mask {mask} is a JPEG, whose blurred edges hold numbers that are no class. For black and white, set "
-            "palette=[0, 255]. Otherwise export the masks again as PNG.",
-            stacklevel=1,
-        )
 
 
 def _is_like(images: DecodedImages, second: SecondImage) -> bool:

@@ -163,7 +163,7 @@ def test_a_black_and_white_jpeg_mask(tmp_path):
     write_files(tmp_path, {"images/0.png": encoded(mask), "masks/0.jpg": encoded(mask * 255, "JPEG")})
     options = {"train": tmp_path / "images", "masks": tmp_path / "masks"}
     assert np.array_equal(whole(**options, palette=[0, 255])["mask"][0], mask)
-    with pytest.warns(UserWarning, match="is a JPEG"):
+    with pytest.raises(DataError, match=r"0\.jpg, a JPEG, .*palette=\[0, 255\]"):
         whole(**options)
 
 
