@@ -46,7 +46,8 @@ def encode_chat(encoder: Encoder, chat: Chat) -> tuple[list[int], np.ndarray]:
         text, answers = renderer.by_marks()
     else:
         text, answers = renderer.by_differences(chat.given_turns)
-    renderer.refuse_dropped_turns()
+    renderer.refuse_dropped_turns(text)
+    renderer.refuse_dropped_tools(text)
     ids, offsets = _tokens(encoder, text)
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     is_learned = np.zeros(len(ids), bool)
@@ -110,14 +111,35 @@ class _ChatWriter:
             answers.append((start, closing.end() if closing else end))
         return text, answers
 
-    def refuse_dropped_turns(self) -> None:
+    def refuse_dropped_turns(self, text: str) -> None:
         """Many templates write nothing for a role that they do not know."""
         for number, message in enumerate(self._messages):
-            if message["role"] not in _USUAL_ROLES and _OPEN not in self._with_swapped(number):
+            role, content = message["role"], message.get("content")
+            if role in ("user", "assistant") or not content:
+                continue
+            if role in _USUAL_ROLES and str(content).strip() in text:  # which spares writing it all again
+                continue
+            messages = list(self._messages)
+            messages[number] = message | {"content": _OPEN}
+            if self._rendered(messages) != text:
+                continue
+            if role in _USUAL_ROLES:
                 raise DecodeError(
-                    f"the chat template leaves out its message of the role {message['role']!r}, where the usual roles "
-                    f"are {', '.join(_USUAL_ROLES)}"
+                    f"the chat template leaves out its message of the role {role!r}, so it needs a tokenizer whose "
+                    "template writes that, or the message's text in a turn of the user"
                 )
+            raise DecodeError(
+                f"the chat template leaves out its message of the role {role!r}, where the usual roles are "
+                f"{', '.join(_USUAL_ROLES)}"
+            )
+
+    def refuse_dropped_tools(self, text: str) -> None:
+        """A template that writes the tools gives another text for twice as many."""
+        if self._tools and self._rendered(self._messages, tools=[*self._tools, *self._tools]) == text:
+            raise DecodeError(
+                "the chat template leaves out its tools, so it needs a tokenizer whose template writes them, or "
+                "columns={'tools': None, 'functions': None} where the messages describe them already"
+            )
 
     def _with_swapped(self, number: int) -> str:
         """The conversation, with a character of ours in the place of one message's content."""
@@ -125,11 +147,11 @@ class _ChatWriter:
         messages[number] = {"role": messages[number]["role"], "content": _OPEN}
         return self._rendered(messages)
 
-    def _rendered(self, messages: list[Message], template: str | None = None) -> str:
+    def _rendered(self, messages: list[Message], template: str | None = None, tools: Any = None) -> str:
         try:
             return self._encoder.tokenizer.apply_chat_template(
                 messages,
-                tools=self._tools,
+                tools=tools or self._tools,
                 chat_template=template or self.template,
                 add_generation_prompt=self.is_waiting,
                 tokenize=False,

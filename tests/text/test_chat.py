@@ -178,6 +178,24 @@ def test_a_template_without_tools_loses_no_call(make):
             make(train=write_lines(Path(name), [{"messages": messages}])).setup()
 
 
+@pytest.mark.parametrize("title", ["tools", "functions"])
+def test_tools_that_a_template_leaves_out_are_refused(make, title):
+    source = write_lines(Path("a.jsonl"), [{"conversations": SHAREGPT_CALL, title: [{"name": "sky"}]}])
+    with pytest.raises(DataError, match=r"line 1 of .*leaves out its tools"):
+        make(train=source).setup()
+    data = make(train=source, length=256, columns={"tools": None, "functions": None})
+    assert targets(data) == [CALL + TURN_END, f"yes{TURN_END}"]
+
+
+@pytest.mark.parametrize("role", ["system", "tool"])
+def test_a_usual_role_that_a_template_leaves_out_is_refused(make, role):
+    template = f"{{% for each in messages if each.role != '{role}' %}}{{{{ each.content }}}};{{% endfor %}}"
+    messages = [{"role": "system", "content": "Be brief."}, OPENAI_CALL[0], *OPENAI_CALL[2:]]
+    source = write_lines(Path("a.jsonl"), [{"messages": messages}])
+    with pytest.raises(DataError, match=f"leaves out its message of the role '{role}'"):
+        make(train=source, tokenizer=byte_tokenizer(template=template)).setup()
+
+
 def test_functions_are_described_as_tools(make):
     tokenizer = byte_tokenizer(template="{% for tool in tools %}{{ tool.function.name }};{% endfor %}" + CALLING)
     messages = [OLDER_CALL[0], OLDER_CALL[1] | {"content": None}]
