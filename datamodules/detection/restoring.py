@@ -11,7 +11,7 @@ from feedline.errors import DataError
 from feedline.geometry import Size
 from feedline.ragged import Ragged
 from feedline.serving.pictures import nearest_lines
-from feedline.serving.samples import are_logits, as_array, check_shape, refuse_nan, require_keys
+from feedline.serving.samples import above_half, as_array, check_shape, refuse_nan, require_keys
 
 
 def per_image(values: Any, what: str, batch: Mapping[str, Any] | None = None) -> list[Any]:
@@ -55,7 +55,7 @@ def keypoints_as_stored(keypoints: Any, batch: Mapping[str, Any]) -> list[Tensor
 def masks_as_stored(masks: Any, batch: Mapping[str, Any], frame: Size | None) -> list[Tensor]:
     """Each image's bool [N, H, W], from [N, h, w] or [N, 1, h, w] that span the batch's images at any resolution.
 
-    Numbers are probabilities, or logits if any lies outside 0 to 1.
+    Floats are probabilities.
     """
     of_images = per_image(masks, "masks", batch)
     largest = tuple(batch["image_size"].amax(0).tolist())
@@ -70,7 +70,7 @@ def masks_as_stored(masks: Any, batch: Mapping[str, Any], frame: Size | None) ->
         span = frame or (largest if values.shape[1:] == largest else size)
         rows = nearest_lines(stored[0], size[0], 0, span[0], values.shape[1])
         columns = nearest_lines(stored[1], size[1], 0, span[1], values.shape[2])
-        is_inside = values > (0 if are_logits(values) else 0.5)
+        is_inside = above_half(values, "The masks")
         restored.append(torch.from_numpy(is_inside.take(rows, axis=1).take(columns, axis=2)))
     return restored
 

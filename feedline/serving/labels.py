@@ -10,7 +10,7 @@ from feedline.errors import DataError
 from feedline.layouts.classes import NO_LABEL, LabelForm
 from feedline.layouts.label_columns import LabelColumn
 from feedline.ragged import Ragged
-from feedline.serving.samples import are_logits, as_array, refuse_nan
+from feedline.serving.samples import above_half, as_array, refuse_nan
 from feedline.util.indices import evenly_spaced
 
 _PROBED_ROWS = 1024
@@ -58,7 +58,8 @@ class Labels:
         self._check_width(array)
         if self.kind == "class":
             return self._named(array.argmax(axis=1))
-        is_present = array > (0 if are_logits(array) else 0.5)
+        is_unlabelled = (array == NO_LABEL).all(axis=1, keepdims=True)
+        is_present = above_half(np.where(is_unlabelled, 0, array), "The scores of several labels")
         return [self._named(np.flatnonzero(row)) for row in is_present]
 
     def column_of(self, label: Any) -> torch.Tensor:

@@ -87,7 +87,7 @@ class Processor(ABC):
         """Turn a model's output for a whole batch back into the data's own terms.
 
         For "label", class numbers [B] or scores [B, K] become a list of names. With several labels, each sample gets
-        the names whose probability is above a half. Scores are logits if any lies outside 0 to 1.
+        the names whose probability is above a half. Those scores must be probabilities, and not logits.
 
         Args:
             key: One of `restorable`.

@@ -71,9 +71,12 @@ def refuse_nan(output: np.ndarray, what: str) -> None:
         raise DataError(f"{what} hold NaN, which is no class. Check the model's weights and its input.")
 
 
-def are_logits(scores: np.ndarray) -> bool:
-    """One score outside 0 to 1 tells it of all that the model gave with it."""
-    return scores.dtype.kind == "f" and bool(((scores < 0) | (scores > 1)).any())
+def above_half(probabilities: np.ndarray, what: str) -> np.ndarray:
+    """Which are likelier than not. Logits are refused, as those of some batch would pass for probabilities."""
+    outside = probabilities[(probabilities < 0) | (probabilities > 1)]
+    if probabilities.dtype.kind == "f" and outside.size:
+        raise DataError(f"{what} hold {outside[0]:.3g}. Expected probabilities from 0 to 1, such as logits.sigmoid().")
+    return probabilities > 0.5
 
 
 def require_keys(found: Collection[str], needed: Iterable[str], what: str = "The sample") -> None:

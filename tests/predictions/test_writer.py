@@ -100,9 +100,9 @@ def test_several_labels_give_names_and_scores_but_no_probability():
     write_files(Path("new"), {"labels.csv": table})
     data = pictures(train="new/labels.csv", predict="new/*.png", columns={"label": ["cat", "dog"]}, classes=None)
     data.setup("fit")
-    rows = predict(lambda batch: {"label": torch.stack([numbers(batch) - 0.5, numbers(batch) - 3.5], 1)}, data)
+    rows = predict(lambda batch: {"label": (numbers(batch)[:, None] - torch.tensor([0.5, 3.5])).sigmoid()}, data)
     assert column(rows, "label") == [[], ["cat"], ["cat"], ["cat"], ["cat", "dog"]]
-    assert rows[0]["scores"] == [-0.5, -3.5] and "probability" not in rows[0]
+    assert rows[0]["scores"] == pytest.approx([0.377541, 0.029312], abs=1e-6) and "probability" not in rows[0]
 
 
 def test_masks_are_run_lengths_at_the_stored_size():

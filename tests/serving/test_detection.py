@@ -69,12 +69,14 @@ def test_boxes_end_at_the_stored_images_edges():
     assert boxes.tolist() == [[0, 0, 200, 100], [50, 25, 100, 100]]
 
 
-def test_masks_may_be_coarse_logits_and_boxes_half_precision():
+def test_masks_may_be_coarse_probabilities_and_boxes_half_precision():
     processor = module(size=64).processor()
     batch = processor(np.zeros((1000, 2000, 3), np.uint8))
     logits = torch.full((1, 1, 16, 16), -3.0)
     logits[..., :4, :8] = 0.2
-    (masks,) = processor.restore("masks", [logits], batch)
+    with pytest.raises(DataError, match="Expected probabilities"):
+        processor.restore("masks", [logits], batch)
+    (masks,) = processor.restore("masks", [logits.sigmoid()], batch)
     assert masks.shape == (1, 1000, 2000) and masks.sum() == masks[0, :500, :1000].sum() == 500_000
     (boxes,) = processor.restore("boxes", torch.tensor([[[1, 2, 63, 31]]], dtype=torch.bfloat16), batch)
     assert boxes.tolist() == [[31.25, 62.5, 1968.75, 968.75]]

@@ -35,7 +35,7 @@ def module(kind=ImageDataModule, **options):
         (Labels(ANIMALS, has_appended_classes=True), [[0.2, 0.8]], ["bee"]),
         (Labels(None), np.array([[0.2, 0.8]]), [1]),
         (Labels(ANIMALS, "several"), [[1, 0, 1], [0.4, 0.6, 0.1]], [ANIMALS[::2], ["bee"]]),
-        (Labels(ANIMALS, "several"), [[0.4, 0.6, 0.1], [0.3, -2, 4]], [ANIMALS, ANIMALS[::2]]),
+        (Labels(ANIMALS, "several"), [[0.4, 0.6, 0.1], [-1, -1, -1]], [["bee"], []]),
         (Labels(ANIMALS, "several"), [[1.0, 0, 1], [-1, -1, -1]], [ANIMALS[::2], []]),
         (Labels(["age", "weight"], "numbers"), [[2.5, 7.0]], [[2.5, 7.0]]),
     ],
@@ -58,6 +58,12 @@ def test_numbers_and_scores_become_names(labels, values, names):
 def test_other_labels_are_refused(values, message):
     with pytest.raises(DataError, match=message):
         Labels(ANIMALS).names_of(values)
+
+
+@pytest.mark.parametrize("logits", [[0.3, -2, 4], [0.3, -1, 1], [0.3, 0.2, 1.5]])
+def test_logits_of_several_labels_are_refused(logits):
+    with pytest.raises(DataError, match=r"Expected probabilities .* logits\.sigmoid\(\)"):
+        Labels(ANIMALS, "several").names_of([[0.4, 0.6, 0.1], logits])
 
 
 @pytest.mark.parametrize(("cells", "restored"), [("1,0", [["wild"]]), ("1.5,7", [[0.25, 0.75]])])
