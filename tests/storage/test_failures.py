@@ -18,7 +18,7 @@ from feedline.cli import main
 from feedline.codecs import AUDIO
 from feedline.datamodules import DatasetDataModule, EpisodeDataModule, LMDBDataModule, VoxelDataModule
 from feedline.storage import failures
-from feedline.storage.containers import tables
+from feedline.storage.containers import table_files
 from feedline.storage.containers.folder import Folder
 from feedline.storage.files import LocalFile
 from feedline.testing import plain
@@ -38,7 +38,7 @@ def break_file(monkeypatch):
     """Makes the next `times` openings of a file fail in the system call. Returns the failures so far."""
 
     usual = {"open": Folder.open, "os.open": os.open, "file": LocalFile.open}
-    usual |= {"OSFile": pa.OSFile, "mapped": tables.mapped_at_random}
+    usual |= {"OSFile": pa.OSFile, "mapped": table_files.mapped_at_random}
 
     def install(file, code, times=10**6):
         failed = []
@@ -53,7 +53,7 @@ def break_file(monkeypatch):
         monkeypatch.setattr(LocalFile, "open", lambda self, **named: attempt(self.path, "file", self, **named))
         monkeypatch.setattr(os, "open", lambda path, *rest, **named: attempt(path, "os.open", path, *rest, **named))
         monkeypatch.setattr(pa, "OSFile", lambda path: attempt(path, "OSFile", path))
-        monkeypatch.setattr(tables, "mapped_at_random", lambda path: attempt(path, "mapped", path))
+        monkeypatch.setattr(table_files, "mapped_at_random", lambda path: attempt(path, "mapped", path))
         return failed
 
     return install

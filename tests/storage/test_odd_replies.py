@@ -11,6 +11,7 @@ import pytest
 from feedline import StorageError
 from feedline.storage import limits
 from feedline.storage.network import transfers
+from feedline.storage.network.curl_outcomes import error_of_transfer
 from feedline.storage.network.exchanges import together
 from feedline.storage.network.messages import Read
 from feedline.storage.network.sites import Site
@@ -80,7 +81,7 @@ def test_an_encoded_bomb_is_refused_by_its_ratio_and_takes_no_memory(monkeypatch
     "said", ["Unsupported proxy scheme for 'htp://me:hush", "Bad 'me:a@hush@proxy'", "Bad http://me:a/hush@proxy"]
 )
 def test_libcurls_words_lose_a_proxys_login(said):
-    assert "hush" not in str(transfers._failure(pycurl, pycurl.Curl(), pycurl.E_COULDNT_CONNECT, said))
+    assert "hush" not in str(error_of_transfer(pycurl, pycurl.Curl(), pycurl.E_COULDNT_CONNECT, said))
 
 
 def test_a_list_in_params_repeats_its_field():

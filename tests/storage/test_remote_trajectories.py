@@ -40,8 +40,8 @@ def read_hdf5_while_the_networks_thread_makes_garbage(url, local):
             _ = [[] for _ in range(100_000)]  # which starts a collection
         return original(*given)
 
-    file, original, doomed = remote_file(url), transfers._received, [h5py.File(local)]
-    transfers._received = received
+    file, original, doomed = remote_file(url), transfers.outcome_of_reply, [h5py.File(local)]
+    transfers.outcome_of_reply = received
     assert HDF5File(file).read("action").tolist() == [1, 2]
     assert gc.isenabled() and not doomed
 

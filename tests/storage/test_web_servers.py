@@ -14,7 +14,7 @@ import pytest
 from feedline import ConfigError, StorageError
 from feedline.storage.containers.folder import entry_at
 from feedline.storage.fetching.spans import Requests, Span, new_pool
-from feedline.storage.network.transfers import pauses
+from feedline.storage.network.curl_outcomes import pauses
 from feedline.storage.network.urls import locate
 from support import servers
 from support.pictures import shard_members, tar_bytes, write_files

@@ -1,29 +1,35 @@
 """Parquet and Arrow files as one table, read in place."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from feedline.errors import DataError, DecodeError, StorageError, UnsupportedError
+from feedline.errors import DataError, UnsupportedError
 from feedline.storage.cache.indexes import Index, as_bytes, from_bytes, kept_index
-from feedline.storage.containers.arrow_sizes import spelled_out_bytes, unpacked_bytes
+from feedline.storage.containers.arrow_sizes import spelled_out_bytes
 from feedline.storage.containers.parquet_cells import SameAs, cells_of_block, whole_column
-from feedline.storage.containers.parquet_footer import Footer, read_footer, reader_of
+from feedline.storage.containers.parquet_footer import Footer
 from feedline.storage.containers.parquet_groups import GroupReader
 from feedline.storage.containers.parquet_pieces import PIECE, files_of_piece, pieces_of
 from feedline.storage.containers.shard_files import shard_at
+from feedline.storage.containers.table_files import (
+    arrow_stream,
+    blocks_of,
+    open_table,
+    read_with_retries,
+    reporting_damage,
+    schema_of,
+)
 from feedline.storage.failures import reading, retried
 from feedline.storage.fetching.blocks import BlockCache, Blocks
 from feedline.storage.fetching.pace import PACE
-from feedline.storage.fetching.pages import mapped_at_random, will_need
+from feedline.storage.fetching.pages import will_need
 from feedline.storage.fetching.spans import MOST_REQUESTS, Span
-from feedline.storage.files import File, LocalFile
+from feedline.storage.files import LocalFile
 from feedline.storage.limits import ALWAYS_ALLOWED_BYTES, check_rows, check_unpacked
 from feedline.storage.network.urls import PathOrUrl, Url, current_access
-from feedline.util.arguments import HOW_TO_FETCH
 from feedline.util.extras import import_extra
 from feedline.util.threads import map_on_threads
 
@@ -40,7 +46,6 @@ _ROOM_FOR_A_WHOLE_SET, _ROOM_FOR_PASSING_BLOCKS = 5 / 4, 3 / 4
 """The cache's size, in `IN_MEMORY_BYTES`. Cells take more there than a footer says, and a large set needs its lanes."""
 
 _MOST_PROBED_ROWS = 64
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _FILES_AT_ONCE, _MOST_BLOCKS_AT_ONCE, _BYTES_AT_ONCE = 16, 16, 2**27
 _LEAST_REMOTE_BLOCKS_AT_ONCE = 2
 _MOST_LOCAL_THREADS = 2  # of each worker, as they keep what they have allocated
@@ -57,8 +62,11 @@ class Tables:
     def __init__(self, paths: Sequence[PathOrUrl]) -> None:
         self.paths, self.is_remote = list(paths), isinstance(paths[0], Url)
         self._files = self._for_each(lambda file: shard_at(paths[file]))
-        self._opened = self._for_each(lambda file: _open(self._files[file]))
-        self.schemas = [_attempt(path, partial(_schema, each)) for path, each in zip(paths, self._opened, strict=True)]
+        self._opened = self._for_each(lambda file: open_table(self._files[file]))
+        self.schemas = [
+            read_with_retries(path, partial(schema_of, opened))
+            for path, opened in zip(paths, self._opened, strict=True)
+        ]
         self.schema = self.schemas[0]
         for path, schema in zip(paths, self.schemas, strict=True):
             names = schema.names
@@ -66,7 +74,7 @@ class Tables:
                 raise DataError(
                     f"{path} has the columns {names}, and {paths[0]} has {self.schema.names}. Give one set."
                 )
-        found = [(file, *block) for file, each in enumerate(self._opened) for block in _blocks(each)]
+        found = [(file, *block) for file, each in enumerate(self._opened) for block in blocks_of(each)]
         self._blocks = [(file, group) for file, group, _, _ in found]
         self._starts = np.cumsum([0, *(rows for _, _, rows, _ in found)])
         self._sizes = np.array([size for *_, size in found], np.int64)
@@ -84,7 +92,7 @@ class Tables:
         return int(self._starts[-1])
 
     def column(self, name: str, part: str | None = None) -> list[Any]:
-        """All its values, or those of one part of a struct, which leaves the other parts unread."""
+        """A column's values, or those of one part of a struct, which leaves the other parts unread."""
 
         def read() -> list[Any]:
             return [value for values in self._for_each(partial(self._whole, name, part)) for value in values]
@@ -97,14 +105,15 @@ class Tables:
 
         values: list[Any] = []
         stamps, kind = [file.stamp for file in self._files], str(self.schema.field(name).type)
-        if not self.is_remote or not (part or kind.startswith(("int", "uint", "string", "bool", "float", "double"))):
+        is_plain = part or kind.startswith(("int", "uint", "string", "bool", "float", "double"))
+        if not (self.is_remote and is_plain):
             return read()
         identity, cache_dir = [*map(str, self.paths), name, part], current_access().cache_dir
         index = kept_index("column", identity, build, lambda kept: from_bytes(kept["stamps"]) == stamps, cache_dir)
         return values or from_bytes(index["values"])
 
     def cell(self, name: str, row: int) -> Any:
-        """A struct gives its "bytes", if it has any. Raises `DecodeError` if the block is damaged."""
+        """One value, which for a struct is its "bytes" if it has any. Raises `DecodeError` if the block is damaged."""
         return retried(self.place_of(row)[0], self._span_of_cell(name, row).read)
 
     def spans(self, name: str, row: int) -> list[Span]:
@@ -122,7 +131,10 @@ class Tables:
         return [Span(self, _WholeBlock(key), size)]
 
     def expect_files_in(self, names: Sequence[str]) -> None:
-        """The pages of two columns end at other rows, so those are read by whole row groups."""
+        """Notes which columns hold files.
+
+        A single one is read in pieces. Several are read by whole row groups, as their pages end at different rows.
+        """
         self._file_column = names[0] if len(names) == 1 else None
         if not self._fits:
             self._pieces = self._find_pieces()
@@ -130,8 +142,8 @@ class Tables:
 
     def fetch(self, where: "tuple[str, int] | _WholeBlock", size: int) -> Any:
         if isinstance(where, _WholeBlock):
-            return _guarded(partial(self._kept.prepare, where.key, partial(self._load, where.key), size))
-        return _guarded(partial(self._cell, *where))
+            return reporting_damage(partial(self._kept.prepare, where.key, partial(self._load, where.key), size))
+        return reporting_damage(partial(self._cell, *where))
 
     def place_of(self, row: int) -> tuple[PathOrUrl, int]:
         """A row's file, and its number there."""
@@ -213,17 +225,23 @@ class Tables:
         if isinstance(stored, LocalFile):
             stored.check_unchanged()
         place = row - int(self._starts[block])
-        if group is not None:
-            if self.is_remote or not self._fits:  # the next group is sure to come
-                PACE.note_waiting()
-            content = self._from_piece(name, row)
-            if content is not None:
-                return content
-            load = partial(self._load, (name, block))
-            found = self._kept.part((name, block), place, load, self._sizes[block])
-            if isinstance(found, SameAs):
-                return self._kept.part((name, block), found.row, load, self._sizes[block])
-            return found
+        if group is None:
+            return self._arrow_cell(name, file, place)
+        if self.is_remote or not self._fits:  # the next group is sure to come
+            PACE.note_waiting()
+        content = self._from_piece(name, row)
+        if content is not None:
+            return content
+        return self._from_row_group(name, block, place)
+
+    def _from_row_group(self, name: str, block: int, place: int) -> Any:
+        load = partial(self._load, (name, block))
+        found = self._kept.part((name, block), place, load, self._sizes[block])
+        if isinstance(found, SameAs):
+            return self._kept.part((name, block), found.row, load, self._sizes[block])
+        return found
+
+    def _arrow_cell(self, name: str, file: int, place: int) -> Any:
         cell = self._opened[file].column(name)[place]
         inside = cell.get("bytes") if hasattr(cell, "get") and cell.is_valid else None
         if inside is not None and inside.is_valid:
@@ -232,7 +250,7 @@ class Tables:
             will_need(cell.as_buffer())
         else:  # such as a list, which can be long and take no room
             values = self._opened[file].column(name).slice(place, 1).chunks
-            check_unpacked(f"a column {name!r}", sum(map(spelled_out_bytes, values)), stored.size)
+            check_unpacked(f"a column {name!r}", sum(map(spelled_out_bytes, values)), self._files[file].size)
         return cell.as_py()
 
     def _row_group(self, name: str, file: int, group: int) -> Iterator[Any]:
@@ -258,7 +276,7 @@ class Tables:
 
     def _arrays(self, file: int, groups: range, name: str) -> Iterator[Any]:
         stored = self._files[file]
-        with _native(stored) as stream:
+        with arrow_stream(stored) as stream:
             reader = GroupReader(stream, self._opened[file], is_remote=self.is_remote)
             try:
                 yield from (batch.column(0) for batch in reader.batches(groups, [name], are_kept=False))
@@ -267,9 +285,10 @@ class Tables:
 
     def _for_each(self, read: Callable[[int], Result]) -> list[Result]:
         def attempt(file: int) -> Result:
-            return _attempt(self.paths[file], partial(read, file))
+            return read_with_retries(self.paths[file], partial(read, file))
 
-        return list(map_on_threads(attempt, range(len(self.paths)), _FILES_AT_ONCE * (len(self.paths) > 1)))
+        threads = _FILES_AT_ONCE if len(self.paths) > 1 else 0
+        return list(map_on_threads(attempt, range(len(self.paths)), threads))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": [each if isinstance(each, Footer) else None for each in self._opened]}
@@ -277,7 +296,7 @@ class Tables:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An Arrow file is mapped again, and not copied."""
         vars(self).update(state)
-        self._opened = self._for_each(lambda file: state["_opened"][file] or _open(self._files[file]))
+        self._opened = self._for_each(lambda file: state["_opened"][file] or open_table(self._files[file]))
 
 
 class _WholeBlock(NamedTuple):
@@ -298,61 +317,3 @@ class _PieceTable(NamedTuple):
         """The mean size of the piece that a byte lies in."""
         sizes = self.table["size"].astype(np.float64)
         return int((sizes**2).sum() / sizes.sum())
-
-
-def _native(file: File) -> Any:
-    if isinstance(file, LocalFile):
-        return import_extra("pyarrow", extra="tables").OSFile(os.fsencode(file.path))
-    return file.open()
-
-
-def _open(file: File) -> Any:
-    """A Parquet file's footer, or an Arrow file's table."""
-    arrow = import_extra("pyarrow", extra="tables")
-    if file.path.suffix.lower() == ".parquet":
-        with _native(file) as stream:
-            return read_footer(reader_of(stream), file.size)
-    if not isinstance(file, LocalFile):
-        raise DataError(
-            f"Arrow files are read through a memory map, so {file} cannot be read from its URL. {HOW_TO_FETCH}"
-        )
-    content = arrow.py_buffer(mapped_at_random(file.path) if file.size else b"")
-    is_stream = bytes(memoryview(content)[:6]) != b"ARROW1"  # as Hugging Face writes them
-    if is_stream and bytes(memoryview(content)[-8:]) != _END_OF_STREAM:
-        raise DecodeError("it is cut, or no Arrow file")
-    check_unpacked("data", unpacked_bytes(content, is_stream=is_stream), file.size)
-    table = (arrow.ipc.open_stream if is_stream else arrow.ipc.open_file)(content).read_all()
-    check_rows(table.num_rows, file.size)
-    table.validate(full=True)  # or a damaged offset would crash the process
-    return table
-
-
-def _schema(opened: Any) -> Any:
-    schema = opened.metadata.schema.to_arrow_schema() if isinstance(opened, Footer) else opened.schema
-    fields = list(schema)
-    for field in fields:  # pyarrow decodes a name only when asked, so a damaged one would fail later
-        _ = field.name
-        fields += map(field.type.field, range(field.type.num_fields))
-    return schema
-
-
-def _blocks(opened: Any) -> list[tuple[int | None, int, int]]:
-    """Each one's number in its file, its rows, and the bytes that reading any of them takes."""
-    if not isinstance(opened, Footer):
-        return [(None, opened.num_rows, 0)]
-    return list(zip(range(len(opened.rows)), opened.rows.tolist(), opened.sizes.tolist(), strict=True))
-
-
-def _attempt(path: PathOrUrl, read: Callable[[], Result]) -> Result:
-    with reading(path):
-        return retried(path, partial(_guarded, read))
-
-
-def _guarded(read: Callable[[], Result]) -> Result:
-    """pyarrow reports some damage as an `OSError` without a number."""
-    try:
-        return read()
-    except (OSError, UnicodeError, IndexError, import_extra("pyarrow", extra="tables").ArrowException) as error:
-        if isinstance(error, StorageError | MemoryError | FileNotFoundError) or getattr(error, "errno", None):
-            raise
-        raise DecodeError(f"a damaged table ({str(error)[:200]})") from error

@@ -18,13 +18,13 @@ from feedline.storage.cache.kept_bytes import KeptBytes
 from feedline.storage.fetching.pace import PACE
 from feedline.storage.fetching.spans import abandonment
 from feedline.storage.network.clients import Client, FileSystemClient, outcome_of
+from feedline.storage.network.curl_outcomes import pauses
 from feedline.storage.network.exchanges import result_of
 from feedline.storage.network.explanations import Explainer
 from feedline.storage.network.hub import HubClient
 from feedline.storage.network.messages import Read, RefusedError, RemoteStatus, Stamp, ThrottledError
 from feedline.storage.network.rates import limits
 from feedline.storage.network.s3 import S3Client
-from feedline.storage.network.transfers import pauses
 from feedline.storage.network.web import WebClient
 from feedline.storage.network.web_options import WebOptions
 
