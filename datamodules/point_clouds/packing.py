@@ -24,7 +24,7 @@ from feedline.codecs.surfaces import (
 from feedline.datamodules.point_clouds.point_values import label_name, value_columns
 from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.records import Records
 from feedline.layouts.shapes.files import SCAN_SUFFIX
 from feedline.layouts.shapes.label_files import LABELS

@@ -28,7 +28,7 @@ from feedline.datamodules.sequences.variation import Variation
 from feedline.dataset import Batch, BatchDataset, Field, FingerprintedRows, fingerprint_of, fingerprinted
 from feedline.draws import Draws
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.records import Records
 from feedline.samples.stage import Sample
 from feedline.storage.failures import result_or_damage

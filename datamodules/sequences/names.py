@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.codecs import AUDIO
 from feedline.datamodules.sequences.features import Feature
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.names import as_typed
 from feedline.layouts.records import Records
 from feedline.storage import open_source

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from feedline.datamodules.voxels.grids import GridFile, is_array_file
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.files import GivenFiles, LooseFiles
+from feedline.layouts.loose_files import GivenFiles, LooseFiles
 from feedline.layouts.names import as_typed, read_names
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request

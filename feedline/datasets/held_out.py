@@ -10,7 +10,8 @@ import torch
 from feedline.dataset import BatchDataset
 from feedline.datasets.selection import Selection
 from feedline.datasets.split import Split
-from feedline.layouts.files import LooseFiles, content_hashes, path_hashes
+from feedline.layouts.file_hashes import content_hashes, path_hashes
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.records import Records
 from feedline.util.hparams import describe_changes
 from feedline.util.indices import evenly_spaced

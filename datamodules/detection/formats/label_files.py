@@ -17,7 +17,7 @@ from feedline.datamodules.detection.formats.yolo import Config, read_class_list,
 from feedline.datamodules.detection.index import OBJECTS, ObjectIndex
 from feedline.errors import ConfigError, DataError
 from feedline.layouts import annotations
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.readers.folders import sample_names
 from feedline.layouts.records import Records, end_to_end
 from feedline.layouts.schema import Request

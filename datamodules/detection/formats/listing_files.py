@@ -18,7 +18,7 @@ from feedline.datamodules.detection.formats.tables import read_rows
 from feedline.datamodules.detection.index import OBJECTS, ObjectIndex
 from feedline.errors import ConfigError, DataError, StorageError, listed
 from feedline.layouts.annotations import IMAGE_FOLDERS
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.readers.tables import CellFiles
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.errors import ConfigError, DataError
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.names import stem_of
 from feedline.layouts.records import Records
 from feedline.storage import open_source

@@ -13,8 +13,9 @@ import numpy as np
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.cells import as_text
 from feedline.layouts.completing import warn_of_empty_texts
-from feedline.layouts.files import Files, LooseFiles
+from feedline.layouts.files import Files
 from feedline.layouts.label_columns import LabelColumn
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.readers.webdataset import field_of, value_in
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from feedline.errors import DataError, StorageError, listed
 from feedline.layouts.columns import titled
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.readers.folders import sample_paths
 from feedline.layouts.readers.manifests import Manifest, Notes, Row, open_manifest
 from feedline.layouts.readers.paths import ListedPaths, named_files

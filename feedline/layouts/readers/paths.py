@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ConfigError, DataError, listed
-from feedline.layouts.files import NamedFiles
+from feedline.layouts.loose_files import NamedFiles
 from feedline.layouts.names import as_typed, composed, stem_of
 from feedline.layouts.records import Records
 from feedline.layouts.schema import Request

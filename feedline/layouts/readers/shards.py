@@ -13,7 +13,8 @@ import numpy as np
 from feedline.codecs.guard import Encoded
 from feedline.errors import DataError, listed
 from feedline.layouts.cells import cells_from
-from feedline.layouts.files import Files, kept_content_hashes, path_hashes
+from feedline.layouts.file_hashes import kept_content_hashes, path_hashes
+from feedline.layouts.files import Files
 from feedline.layouts.readers.folders import folders_are_classes
 from feedline.layouts.readers.listed import is_table_name
 from feedline.layouts.readers.shard_index import build_index

@@ -11,7 +11,9 @@ from feedline.codecs import is_image_file
 from feedline.codecs.guard import Encoded
 from feedline.codecs.text import decode_json
 from feedline.errors import DataError, DecodeError, listed
-from feedline.layouts.files import Files, LooseFiles, kept_content_hashes, path_hashes
+from feedline.layouts.file_hashes import kept_content_hashes, path_hashes
+from feedline.layouts.files import Files
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.readers.listed import open_table
 from feedline.layouts.readers.partitions import partitions_of
 from feedline.layouts.records import Records

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterable
 
-from feedline.layouts.files import GivenFiles, LooseFiles
+from feedline.layouts.loose_files import GivenFiles, LooseFiles
 from feedline.layouts.records import Records
 from feedline.layouts.shapes.files import SCAN_SUFFIX, stem
 from feedline.storage import entry_at

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.codecs.scans import decode_point_labels
 from feedline.codecs.surfaces import Cloud, Mesh
-from feedline.layouts.files import LooseFiles
+from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.records import Records
 from feedline.layouts.shapes.files import decode_shape
 from feedline.layouts.shapes.hdf5_clouds import HDF5Clouds

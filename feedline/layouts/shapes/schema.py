@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.codecs.point_text import starts_as_cloud
 from feedline.errors import DataError
-from feedline.layouts.files import GivenFiles
+from feedline.layouts.loose_files import GivenFiles
 from feedline.layouts.names import as_typed, read_names, refuse_repeats, top_folders
 from feedline.layouts.readers.folders import folder_records, folders_are_classes, label_of_lone_class
 from feedline.layouts.readers.listed import UnrelatedTableError, open_table, table_in

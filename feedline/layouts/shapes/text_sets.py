@@ -11,8 +11,8 @@ from feedline.codecs.point_text import decode_xyz
 from feedline.codecs.surfaces import AXES, COLOURS, Cloud, as_cloud
 from feedline.codecs.text import decode_json
 from feedline.errors import DataError, DecodeError, listed
-from feedline.layouts.files import GivenFiles
 from feedline.layouts.label_columns import LabelColumn
+from feedline.layouts.loose_files import GivenFiles
 from feedline.layouts.names import as_typed, read_names, top_folders
 from feedline.layouts.readers.folders import folders_are_classes
 from feedline.layouts.records import Records
