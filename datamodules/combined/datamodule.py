@@ -10,16 +10,23 @@ from typing import Any, Literal
 import numpy as np
 from lightning.pytorch import Trainer
 
-from feedline.collates import take_samples
 from feedline.datamodule import DataModule
 from feedline.datamodule.by_length import Lengths
 from feedline.datamodule.states import State, data_states
-from feedline.datamodules.combined.classes import Renumbering, refuse_shared_ids, shared_classes
+from feedline.datamodules.combined.classes import refuse_shared_ids, shared_classes
 from feedline.datamodules.combined.corpora import Corpora
-from feedline.datamodules.combined.forms import Forms, plain_forms, stored_forms, with_companions
-from feedline.datamodules.combined.members import Member, member_for, members_of, refuse_ignored_arguments, sets_of
+from feedline.datamodules.combined.forms import Forms, plain_forms, stored_forms
+from feedline.datamodules.combined.members import (
+    Member,
+    member_for,
+    members_of,
+    refuse_arguments_of_modules,
+    refuse_ignored_arguments,
+    sets_of,
+)
 from feedline.datamodules.combined.opening import Opener
 from feedline.datamodules.combined.overlap import refuse_leaking_statistics, refuse_leaks
+from feedline.datamodules.combined.preview import preview_mixture
 from feedline.datamodules.combined.processor import MixtureProcessor
 from feedline.datamodules.combined.shares import Mix, Portion, for_buckets, interleaved, portions_of, weights_within
 from feedline.datamodules.combined.states import public_class, rebuilt_modules, refuse_other_places, states_of
@@ -66,13 +73,13 @@ class CombinedDataModule(DataModule):
         **common: Any,
     ) -> None:
         members = members_of(modules)
-        _refuse_arguments_of_modules(common, members)
+        refuse_arguments_of_modules(common, members)
         common |= {role: sets_of(members, role) for role in ROLES}
         super().__init__(**common)
         self.leave_unsaved(*ROLES)
         self.members = members
         self.modules: Any = [member.module for member in members]
-        """As they were given: a dict or a list."""
+        """The modules as they were given: a dict or a list."""
         if isinstance(modules, Mapping):
             self.modules = {member.title: member.module for member in members}
         self.mode = one_of("mode", mode, ("concatenate", "merge"))
@@ -101,7 +108,7 @@ class CombinedDataModule(DataModule):
 
     @property
     def _sharing_argument(self) -> str | None:
-        """The one under which each module runs through its own epochs."""
+        """The argument under which each module runs through its own epochs."""
         if self._mix:
             return self._mix.argument
         return "mode='merge'" if self.mode == "merge" else None
@@ -149,19 +156,9 @@ class CombinedDataModule(DataModule):
         return any(member.module._counts_steps() for member in self.members)
 
     def _own_preview(self, batch: Any) -> dict[str, Media] | None:
-        """Each module shows its own samples, as it would have served them."""
         if not isinstance(batch, Mapping) or "source" not in batch:
             return None
-        sources = batch["source"].cpu().numpy()
-        shown: dict[str, Media] = {}
-        for number in np.unique(sources).tolist():
-            member = self.members[number]
-            own = _without_filled_keys(take_samples(batch, np.flatnonzero(sources == number)))
-            own_classes = member.module.classes
-            back = Renumbering.between(self.classes, Vocabulary(own_classes) if own_classes else None)
-            previews = member.module.preview(back(own) if back else own)
-            shown |= {f"{name} {member.title}": item for name, item in previews.items()}
-        return shown
+        return preview_mixture(batch, self.members, self.classes)
 
     # Serving
 
@@ -202,7 +199,10 @@ class CombinedDataModule(DataModule):
     @property
     def module_passes(self) -> dict[str, float]:
         """How many times training has been through each module's samples, by its share."""
-        samples_in_a_place = len(self.shares) if self.mode == "merge" else self.selection.samples_per_class or 1
+        if self.mode == "merge":
+            samples_in_a_place = len(self.shares)
+        else:
+            samples_in_a_place = self.selection.samples_per_class or 1
         drawn = self.cursor.position * samples_in_a_place
         sizes = self._sizes().clip(min=1).tolist()
         return {title: drawn * share / size for (title, share), size in zip(self.shares.items(), sizes, strict=True)}
@@ -311,7 +311,9 @@ class CombinedDataModule(DataModule):
             if member.name is not None:
                 own["name"] = member.name
             modules.append(member.module.meaning() | member.module.describe_unsaved() | own)
-        return {"modules": modules} | ({} if self._lacked is None else {"filled": plain_forms(self._lacked)})
+        if self._lacked is None:
+            return {"modules": modules}
+        return {"modules": modules, "filled": plain_forms(self._lacked)}
 
     @property
     def _lacked(self) -> Forms | None:
@@ -361,19 +363,3 @@ class CombinedDataModule(DataModule):
     def warn_of_other_settings(self) -> None:
         for member in self.members:
             member.module.warn_of_other_settings()
-
-
-def _refuse_arguments_of_modules(common: Mapping[str, Any], members: list[Member]) -> None:
-    for name in (*ROLES, "storage_options", "cache_limit"):
-        if common.get(name):
-            raise ConfigError(f"Give {name} to the modules, not to CombinedDataModule.")
-    for name, role in {"val_fraction": "val", "fold": "val", "test_fraction": "test"}.items():
-        if common.get(name) and sets_of(members, role):
-            raise ConfigError(f"A module has a {role} set, so give {name} to the modules, not to CombinedDataModule.")
-
-
-def _without_filled_keys(batch: dict[str, Any]) -> dict[str, Any]:
-    """A batch of one module's samples, without the keys that the mixture has filled in."""
-    marks = [key for key in batch if key.endswith("_present") and key.removesuffix("_present") in batch]
-    filled = with_companions(key.removesuffix("_present") for key in marks if not batch[key].any())
-    return {key: values for key, values in batch.items() if key not in marks and key not in filled}

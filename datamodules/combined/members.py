@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from feedline.datamodule import DataModule
+from feedline.datasets.sources import ROLES
 from feedline.errors import ConfigError, listed
 
 SetOfModules = list[tuple[int, str]]
@@ -92,3 +93,13 @@ def sets_of(members: list[Member], role: str) -> dict[str, SetOfModules] | SetOf
     if list(sets) == [role]:
         return sets[role]
     return {split.removeprefix(f"{role}/"): each for split, each in sets.items()} or None
+
+
+def refuse_arguments_of_modules(common: Mapping[str, Any], members: list[Member]) -> None:
+    """Refuses arguments that a mixture was given, and that belong to its modules."""
+    for name in (*ROLES, "storage_options", "cache_limit"):
+        if common.get(name):
+            raise ConfigError(f"Give {name} to the modules, not to CombinedDataModule.")
+    for name, role in {"val_fraction": "val", "fold": "val", "test_fraction": "test"}.items():
+        if common.get(name) and sets_of(members, role):
+            raise ConfigError(f"A module has a {role} set, so give {name} to the modules, not to CombinedDataModule.")

@@ -12,11 +12,13 @@ from feedline.datamodule.states import State
 from feedline.datamodules.images.batches.dataset import ImageDataset, OutputFormat
 from feedline.datamodules.images.batches.recipe import ImageRecipe
 from feedline.datamodules.images.batches.samples import dataset_for
+from feedline.datamodules.images.checks import refuse_fuller_images, refuse_unlike_images
+from feedline.datamodules.images.columns import checked_blend, with_images_beside
 from feedline.datamodules.images.decoding import DecodedImages
 from feedline.datamodules.images.formats.databases import DatabaseImages
 from feedline.datamodules.images.formats.detection_sets import refuse_detection_folder
-from feedline.datamodules.images.formats.pairing import STEM, Pattern, refuse_masks_as_a_class
-from feedline.datamodules.images.formats.schema import ImageSchema, keys_of_listed_images, names_images
+from feedline.datamodules.images.formats.pairing import refuse_masks_as_a_class
+from feedline.datamodules.images.formats.schema import ImageSchema, keys_of_listed_images
 from feedline.datamodules.images.learned import assumed_of_images, learned_of_images
 from feedline.datamodules.images.packing import pack_images
 from feedline.datamodules.images.palette import Palette
@@ -45,8 +47,6 @@ from feedline.util.arguments import as_size, one_of, resident_mode, whole_number
 
 SizeArgument = int | tuple[int, int] | None
 Colour = tuple[int, int, int] | int | str
-
-_OWN_KEYS = ("image", "label", "text")
 
 
 class ImageDataModule(DataModule):
@@ -177,7 +177,8 @@ class ImageDataModule(DataModule):
         self._recipe = ImageRecipe.of(
             augment=augment, eval_augment=eval_augment, erase=erase, views=views, schedule=crop_schedule
         )
-        self._masks, self._database_options = masks, {"database": database, "read_record": read_record}
+        self._masks = masks
+        self._database_options: dict[str, Any] = {"database": database, "read_record": read_record}
         self._palette = None if palette is None else Palette(palette)
         self._newer_settings: dict[str, Any] = {
             "mask_fill": whole_number("mask_fill", mask_fill),
@@ -185,8 +186,8 @@ class ImageDataModule(DataModule):
             "exif": bool(exif),
             "views_apart": True,
         }
-        """Those of `earlier_defaults`, which as attributes might be a subclass's own."""
-        self._blend = _checked_blend(blend, self.columns)
+        """The settings that `earlier_defaults` names. As attributes, they might clash with a subclass's own."""
+        self._blend = checked_blend(blend, self.columns)
         self.geometry = Geometry.of(
             resize=resize,
             keep_aspect=keep_aspect,
@@ -210,7 +211,7 @@ class ImageDataModule(DataModule):
         self._scaling = Scaling(mean, std, self.scale, pixel_range, bgr=output_order == "bgr")
         self._trained_channels: int | None = None
         self._trained_classes: list[str] | None = None
-        """Those that the training database notes, or that a checkpoint's did."""
+        """The classes that the training database notes, or that a checkpoint's did."""
 
         for size in self._recipe.schedule.values():
             replace(self.geometry, crop=size)  # which refuses one that cannot be
@@ -252,7 +253,7 @@ class ImageDataModule(DataModule):
         state = self._checkpoint or {}
         is_resumed = bool(self.cursor.position) or "position" not in state  # a mixture keeps the position itself
         if state and is_resumed and "exif" not in state.get("settings", {}):
-            _refuse_fuller_images(cast(ImageDataset, self.dataset("train").dataset).images)
+            refuse_fuller_images(cast(ImageDataset, self.dataset("train").dataset).images)
 
     def _agrees(self, name: str, saved: State, now: State) -> bool:
         if name in ("mean", "std", "scale", "pixel_range") and self.dtype == "uint8":
@@ -290,7 +291,7 @@ class ImageDataModule(DataModule):
         return None
 
     def _check_noted_classes(self, database: DatabaseImages, role: str) -> None:
-        """A database's labels lie in its records, and cannot be numbered anew."""
+        """Refuses a database that numbers its classes otherwise. Its labels lie in its records, and cannot change."""
         if database.classes is None:
             return
         if role == "train":
@@ -314,22 +315,13 @@ class ImageDataModule(DataModule):
         return bool(self._recipe.schedule)
 
     def request_for(self, split: str) -> Request:
-        request = super().request_for(split)
-        columns = {key: name for key, name in self.columns.items() if key != "mask" or role_of(split) != "predict"}
-        named = {key: name for key, name in columns.items() if isinstance(name, str) and key not in _OWN_KEYS}
-        paired = {key: Pattern.of(name) for key, name in named.items() if STEM in name}
-        if self._masks_of(split) is not None:
-            paired["mask"] = Pattern.of(self._masks_of(split))
-        own: dict[str, Any] = {"paired": paired, **self._database_options}
         request = replace(
-            request,
-            schema=replace(self.schema, **own),
-            columns={key: name for key, name in columns.items() if key not in paired},
-            labelled=self.labelled,
-            folders_are_classes="mask" not in paired,
+            super().request_for(split), schema=replace(self.schema, **self._database_options), labelled=self.labelled
         )
-        members = [key for key, name in named.items() if key not in ("mask", *paired) and names_images(name)]
-        return request.with_other_files(members)
+        columns = dict(self.columns)
+        if role_of(split) == "predict":
+            columns.pop("mask", None)
+        return with_images_beside(request, columns, self._masks_of(split))
 
     def find_samples(self, split: str) -> Records:
         records = cast(Records, super().find_samples(split))
@@ -402,7 +394,7 @@ class ImageDataModule(DataModule):
             self._check_noted_classes(dataset.images.database, role)
         if self.dtype != "uint8" and self._scaling.computes:
             self.statistics()
-        _check_alike(self.opened_datasets()[0].images, dataset.images)
+        refuse_unlike_images(self.opened_datasets()[0].images, dataset.images)
         if self.dtype != "uint8":
             mean, std = self._scaling.mean_and_std(
                 dataset.output.channel_order.tolist(),
@@ -457,35 +449,3 @@ class ImageDataModule(DataModule):
     def _has_settings(self) -> bool:
         """Whether a checkpoint vouches for the arguments."""
         return self._checkpoint is not None and "settings" in self._checkpoint
-
-
-def _checked_blend(blend: Any, columns: Mapping[str, Any]) -> dict[str, bool]:
-    if blend is None:
-        return {}
-    keys = columns.keys() - {*_OWN_KEYS, "mask"}
-    if not isinstance(blend, Mapping) or not all(key in keys and isinstance(blend[key], bool) for key in blend):
-        raise ConfigError(f"blend takes {{a second image's key in columns: True or False}}, but is {blend!r}.")
-    return dict(blend)
-
-
-def _refuse_fuller_images(images: DecodedImages) -> None:
-    """Refuses to resume a run from when files were cut to 8 bits, three bands and one page, if these hold more."""
-    if images.has_bands or (images.has_float_pixels and not images.has_raw_pixels):
-        raise ConfigError(
-            "Training cannot continue where it stopped. The checkpoint is older than the rule for 'deep images', "
-            f"which keeps every level, band and page of {images.origin}. Start a new run from the weights alone, with "
-            "the model's load_from_checkpoint."
-        )
-
-
-def _check_alike(first: DecodedImages, images: DecodedImages) -> None:
-    if first.has_float_files != images.has_float_files and not (first.has_raw_pixels or images.has_raw_pixels):
-        raise DataError(
-            f"The images of {images.origin} hold {images.depth.in_words}, and those of {first.origin} "
-            f"{first.depth.in_words}. The two have no common scale, so save both alike."
-        )
-    if first.channels != images.channels:
-        raise DataError(
-            f"{images.origin} has {images.channels} channel(s), and {first.origin} has "
-            f"{first.channels}. For grey and colour files, set channels=3 or channels=1. Others need the same bands."
-        )

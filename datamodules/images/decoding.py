@@ -47,7 +47,9 @@ class Record(NamedTuple):
 
 
 class DecodedImages:
-    """Opening decodes a few evenly spaced samples, so it is quick at any size.
+    """A split's images, decoded on demand.
+
+    Opening decodes only a few evenly spaced samples, so it is quick at any size.
 
     Args:
         bgr: Raw records are BGR, so decode image files to BGR too.
@@ -83,7 +85,8 @@ class DecodedImages:
         self.channels = channels or _usual_channels(list(probed.values()))
         self.has_bands = any(record.has_bands and len(record.pixels) == self.channels for record in probed.values())
         converts_to = channels or (3 if self.channels == 3 else None)
-        self.asked = Asked(converts_to, bgr, exif, keeps_bands=channels is None or (channels == 4 and self.has_bands))
+        keeps_bands = channels is None or (channels == 4 and self.has_bands)
+        self.asked = Asked(converts_to, bgr, exif, keeps_bands=keeps_bands)
         file_depths = [record.depth for record in probed.values() if record.encoded]
         self.has_float_files = 2 * file_depths.count(Depth.FLOATS) > len(file_depths)
         """Whether the image files keep their own values, and so are not on 0-255."""
@@ -129,7 +132,7 @@ class DecodedImages:
         kept, new = self._jpeg_index.load(indices), {}
         for place, index in enumerate(indices):
             known = kept.get(index, b"")
-            record, corner, marks = self._naming(index, self._decode_part, index, partial(box_of, place), known)
+            record, corner, marks = self._naming_errors(index, self._decode_part, index, partial(box_of, place), known)
             if marks != known:
                 kept[index] = new[index] = marks
             yield self._fitting(index, record), corner
@@ -171,14 +174,15 @@ class DecodedImages:
         """A record as stored, whether or not it fits the others."""
         if self.pack is not None:
             return self._unpacked(self.pack, index)
-        return self._naming(index, self._decode, index, self.asked)
+        return self._naming_errors(index, self._decode, index, self.asked)
 
     def labels(self, indices: np.ndarray) -> np.ndarray:
-        """Each is read once, and no image is decoded."""
+        """The labels of these records. Each is read once, and no image is decoded."""
         if self.column:
             return self.column.values[indices]
         if self._labels is None:
-            self._labels = np.zeros(len(self), object if self.has_text_labels else np.int64), np.zeros(len(self), bool)
+            dtype = object if self.has_text_labels else np.int64
+            self._labels = np.zeros(len(self), dtype), np.zeros(len(self), bool)
         labels, known = self._labels
         for chunk, found in scan(self._read_labels, indices[~known[indices]], scanning_threads(), "Reading labels"):
             labels[chunk], known[chunk] = found, True
@@ -260,11 +264,13 @@ class DecodedImages:
     def _read_labels(self, indices: np.ndarray) -> tuple[np.ndarray, list[Label]]:
         self.check_unchanged()
         located: Any = map(self._files.locate, indices.tolist())
-        labels = (self._naming(index, files.label, row) for index, (files, row) in zip(indices, located, strict=True))
+        labels = (
+            self._naming_errors(index, files.label, row) for index, (files, row) in zip(indices, located, strict=True)
+        )
         return indices, [0 if label is None else label for label in labels]
 
-    def _naming(self, index: int, read: Callable[..., Result], *arguments: Any) -> Result:
-        """Add the sample and the fix to whatever `read` finds."""
+    def _naming_errors(self, index: int, read: Callable[..., Result], *arguments: Any) -> Result:
+        """What `read` gives. An error of its is raised again with the sample's name and the fix."""
         self.records.check(index)
         try:
             return read(*arguments)
@@ -278,13 +284,13 @@ class DecodedImages:
             raise DataError(f"{self.describe(index)} holds {error}. {advice}") from error
 
     def _probe(self) -> dict[int, Record]:
-        """Damaged records are passed over here. They raise when a batch needs them."""
+        """Evenly spaced records, without pixels. Damaged ones are passed over, and raise when a batch needs them."""
         if not len(self):
             raise DataError(f"{self.origin} lists no samples. Write it again.")
         probed, errors = {}, {}
         asked = Asked(self.given_channels, self.bgr, self.exif)
         for index in evenly_spaced(len(self), _PROBED_RECORDS).tolist():
-            record = result_or_damage(self._naming, index, self._decode, index, asked)
+            record = result_or_damage(self._naming_errors, index, self._decode, index, asked)
             if isinstance(record, DataError):
                 errors[index] = record
             else:  # without its pixels, which for 64 photographs would be much
@@ -295,25 +301,6 @@ class DecodedImages:
         if not probed:
             raise next(iter(errors.values()))
         return probed
-
-
-class GivenImage(DecodedImages):
-    """One image that is decoded already, for a processor. Nothing is probed, and nothing cached."""
-
-    def __init__(self, records: Records, record: Record, asked: Asked, *, has_bands: bool) -> None:
-        self.records, self.origin, self._files, self._record = records, records.origin, records.main, record
-        self.database = self.pack = self.column = None
-        self.bgr, self.exif = asked.bgr, asked.exif
-        self.channels, self.depth, self.has_bands = len(record.pixels), record.depth, has_bands
-        self.labelled = self.in_place = False
-        self.has_raw_pixels = True  # the caller's own memory, which no transform may write to
-        self.probed_sizes, self.probed_starts = {len(records) - 1: record.size}, []
-
-    def read(self, index: int) -> Record:
-        return self._record
-
-    def read_parts(self, indices: list[int], box_of: Callable[[int, Size], Box]) -> Iterator[tuple[Record, Corner]]:
-        yield self._record, (0, 0)
 
 
 def _decode_whole(image: Any, label: Label, asked: Asked) -> Record:

@@ -13,7 +13,8 @@ from feedline.codecs.rasters import Asked, Depth, swapped_channels
 from feedline.datamodules.images.batches.dataset import ImageDataset, OutputFormat
 from feedline.datamodules.images.batches.recipe import ImageRecipe
 from feedline.datamodules.images.batches.samples import dataset_for
-from feedline.datamodules.images.decoding import GivenImage, Record
+from feedline.datamodules.images.decoding import Record
+from feedline.datamodules.images.given_image import GivenImage
 from feedline.datamodules.images.palette import Palette
 from feedline.datamodules.images.restoring import masks_as_stored
 from feedline.datamodules.images.steps import steps_of, torchvision_pipeline

@@ -200,7 +200,7 @@ class SequenceDataModule(DataModule):
         return partial(collate_sequences, padding=self.recipe.padding)
 
     def evaluation_order(self, split: str, ranks: Ranks) -> Sequence[range]:
-        """A budget counts padding, which Whisper's features have up to 30 s."""
+        """This rank's batches. A budget counts padding, which Whisper's features have up to 30 s."""
         samples = self.dataset(split)
         budget = self.bucketing.budget(samples.dataset)
         if self.recipe.is_whisper and budget and not self.eval_batch_size:
@@ -214,7 +214,8 @@ class SequenceDataModule(DataModule):
     # Opening
 
     def request_for(self, split: str) -> Request:
-        request, predicting = super().request_for(split), role_of(split) == "predict"
+        request = super().request_for(split)
+        predicting = role_of(split) == "predict"
         columns = dict(request.columns)
         if predicting:
             columns |= dict.fromkeys(target_keys(columns))

@@ -1,7 +1,7 @@
 """Which episodes of its sets a split serves."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from feedline.datamodules.trajectories.formats.base import EpisodeSet, runs_of
 from feedline.datamodules.trajectories.formats.finding import FoundSets
 from feedline.datasets.overlap import IdentifiedSamples
+from feedline.datasets.sources import Sources
 from feedline.errors import ConfigError, DataError, listed
 from feedline.layouts.split_names import SplitChoice, is_split_word
 
@@ -27,6 +28,19 @@ def checked_episodes(given: Any) -> EpisodeChoice:
             f"but is {given!r}."
         )
     return sorted(set(map(int, numbers)))
+
+
+def episodes_by_split(given: Any, sources: Sources, held_out: Container[str]) -> dict[str, EpisodeChoice]:
+    """The argument `episodes`, as a choice for each split that it applies to."""
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(("train", "val", "test", "predict"), checked_episodes(given))
+    for split in sources.checked_by_split("episodes", given):
+        if split in held_out or not ("/" in split or sources.splits(split)):
+            raise ConfigError(
+                f"episodes names {split!r}, which has no source of its own. Give {split}=... too, which may be "
+                "the same path as train, and hold out no share for it."
+            )
+    return {split: checked_episodes(wanted) for split, wanted in given.items()}
 
 
 class Episodes(IdentifiedSamples):

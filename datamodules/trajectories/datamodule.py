@@ -9,17 +9,16 @@ import numpy as np
 
 from feedline.datamodule import DataModule
 from feedline.datamodule.states import State
+from feedline.datamodules.trajectories.checks import refuse_damaged_episodes, refuse_unfit_keys
 from feedline.datamodules.trajectories.choice import (
-    EpisodeChoice,
     Episodes,
-    checked_episodes,
     choose_episodes,
+    episodes_by_split,
     remaining_episodes,
 )
 from feedline.datamodules.trajectories.clamping import refuse_clamping
 from feedline.datamodules.trajectories.dataset import TrajectoryDataset
-from feedline.datamodules.trajectories.depth import checked_depth_maps, resized_size
-from feedline.datamodules.trajectories.formats.base import Key
+from feedline.datamodules.trajectories.depth import checked_depth_maps
 from feedline.datamodules.trajectories.formats.finding import FoundSets
 from feedline.datamodules.trajectories.frames import Frames, ReadOptions
 from feedline.datamodules.trajectories.joints import Arrangement
@@ -45,7 +44,7 @@ from feedline.datamodules.trajectories.units import to_batch_units, to_stored_un
 from feedline.datamodules.trajectories.windows import EDGES, Rates, checked_window
 from feedline.datasets.sources import ROLES, PathListSource, PathListSources, for_split
 from feedline.datasets.transforms import Transforms
-from feedline.errors import ConfigError, DataError, listed
+from feedline.errors import ConfigError, listed
 from feedline.media import Media
 from feedline.samples.stage import checked_transforms
 from feedline.util.arguments import distinct_names, one_of, positive_number
@@ -156,7 +155,7 @@ class TrajectoryDataModule(DataModule):
     ) -> None:
         super().__init__(train=train, val=val, test=test, predict=predict, **common)
         self._keys = distinct_names("keys", keys)
-        self._episodes = self._episodes_by_split(episodes)
+        self._episodes = episodes_by_split(episodes, self.sources, self.selection.held_out)
         check_columns(self.columns)
         self._rename = checked_rename(rename, self.columns)
         self._arrangement = Arrangement(joints=joints, relative=relative, absolute=absolute, pad_to=pad_to)
@@ -180,7 +179,7 @@ class TrajectoryDataModule(DataModule):
         )
         self._fills_chunks = one_of("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
         self._newer_settings: dict[str, Any] = {"depth_maps": checked_depth_maps(depth_maps), "serves_texts": True}
-        """Those of `earlier_defaults`."""
+        """The settings that `earlier_defaults` names."""
 
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, Statistics]:
         """{key: {"mean", "std", "min", "max", "q01", "q99"}} of the training episodes, or those of a loaded checkpoint.
@@ -252,26 +251,22 @@ class TrajectoryDataModule(DataModule):
         frames = Frames(episodes, keys, options)
         if not self._fills_chunks:
             refuse_missing_chunks(frames)
-        if len(frames.damaged) == len(episodes):
-            others = f" None of the {len(episodes):,} episodes is sound." if len(episodes) > 1 else ""
-            raise DataError(frames.damaged[0] + others)
-        if frames.damaged and self.on_error == "raise":
-            raise DataError(
-                f"{frames.damaged[min(frames.damaged)]} Set on_error='skip' to leave out the {len(frames.damaged):,} "
-                f"damaged episode(s) of the {len(episodes):,} in '{split}'."
-            )
+        refuse_damaged_episodes(frames.damaged, episodes, split, skip=self.on_error == "skip")
         return TrajectoryDataset(frames, of_sets, self._options)
 
     def finish_dataset(self, dataset: TrajectoryDataset, role: str) -> None:
         self._complete_statistics()
         self._refuse_other_meanings()
-        is_evaluated = role != "train" or bool(self.selection.held_out or self.overfit)
-        for training, is_used in ((True, role == "train"), (False, is_evaluated)):
-            seeded = self.training_transform if training else self.evaluation_transform
-            if is_used:
-                dataset.try_out(training=training)
-            if is_used and seeded is not None:
-                refuse_clamping(seeded.transform, dataset)
+        if role == "train":
+            self._try_out(dataset, training=True)
+        if role != "train" or self.selection.held_out or self.overfit:
+            self._try_out(dataset, training=False)
+
+    def _try_out(self, dataset: TrajectoryDataset, *, training: bool) -> None:
+        dataset.try_out(training=training)
+        seeded = self.training_transform if training else self.evaluation_transform
+        if seeded is not None:
+            refuse_clamping(seeded.transform, dataset)
 
     def describe_processing(self, dataset: TrajectoryDataset | None) -> dict[str, Any]:
         options, normalization = self._options, self._normalization
@@ -361,7 +356,7 @@ class TrajectoryDataModule(DataModule):
         of_sets = []
         for each in sets:
             stored = stored_layouts(each, keys, self._newer_settings["depth_maps"], pictures)
-            self._check_keys(stored)
+            refuse_unfit_keys(stored, self._options, self._arrangement)
             of_sets.append(self._arrangement.arranged(stored, each.origin))
         warn_of_other_meanings(sets, of_sets, self._options.rates)
         if self._checkpoint is None:  # a deployed policy may read fewer keys
@@ -403,29 +398,3 @@ class TrajectoryDataModule(DataModule):
         if not self.sources.splits("train"):
             return []
         return ["train", *filter(self.sources.is_training_source, self.sources.evaluated())]
-
-    def _check_keys(self, layouts: Mapping[str, Layout]) -> None:
-        window, pictures = self._options.window, self._options.pictures
-        added = {f"{name}_mask": "a window's mask" for name in window}
-        added |= {f"{name}_dims": "the mask of pad_to" for name in self._arrangement.pad_to}
-        added |= {f"{name}_origin": "what relative subtracts" for name in self._arrangement.relative}
-        for name, layout in layouts.items():
-            if layout.kind == "text" and name in (*window, *self._normalization.named):
-                raise ConfigError(f"{name!r} holds text, so window and normalize cannot name it.")
-            if name in added:
-                raise ConfigError(f"The stored key {name!r} has the name of {added[name]}. Leave it out of keys.")
-            if layout.kind == "picture" and name in self._normalization.named and pictures.dtype == "uint8":
-                raise ConfigError(f"normalize names the pictures {name!r}, which dtype='uint8' cannot hold then.")
-            if layout.kind in ("picture", "depth"):
-                pictures.check_crop(name, Key((*resized_size(layout, pictures), 3), "uint8"))
-
-    def _episodes_by_split(self, given: Any) -> dict[str, EpisodeChoice]:
-        if not isinstance(given, Mapping):
-            return dict.fromkeys(("train", "val", "test", "predict"), checked_episodes(given))
-        for split in self.sources.checked_by_split("episodes", given):
-            if split in self.selection.held_out or not ("/" in split or self.sources.splits(split)):
-                raise ConfigError(
-                    f"episodes names {split!r}, which has no source of its own. Give {split}=... too, which may be "
-                    "the same path as train, and hold out no share for it."
-                )
-        return {split: checked_episodes(wanted) for split, wanted in given.items()}

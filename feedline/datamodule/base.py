@@ -368,8 +368,10 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
 
     def training_code(self) -> list[Any]:
         """The user's callables that training batches go through."""
+        if not self.sources.splits("train"):
+            return []
         transform = self.training_transform.transform.given if self.training_transform else None
-        return [transform, *user_code_of(self.dataset("train").dataset)] if self.sources.splits("train") else []
+        return [transform, *user_code_of(self.dataset("train").dataset)]
 
     def fresh_batches(self) -> Iterator[Batch]:
         """The endless training stream from the cursor on, for a feeder to draw on at its own rate."""
@@ -384,7 +386,8 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         if stage == "fit" and trainer is not None and trainer.global_step == 0:
             self.cursor = Cursor()  # a checkpoint, if there is one, is loaded after this
             self.has_new_step_size = False
-        for role in ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]:
+        roles = ROLES if stage is None else _ROLES_OF_STAGE[one_of("stage", stage, _ROLES_OF_STAGE)]
+        for role in roles:
             for split in self.sources.splits(role):
                 self._check_order_of(split)
 
@@ -461,7 +464,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         return {"unsaved": self._unsaved_names} if self._unsaved_names else {}
 
     def note_held_out(self) -> None:
-        """Now that training begins, so that saving a checkpoint reads no data."""
+        """Notes the held-out samples as training begins, so that saving a checkpoint reads no data."""
         with self._access.in_force(self.cache_dir):
             self.open_splits.note_held_out()
 
@@ -488,14 +491,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
             evaluated = evaluated_rows(found, self.evaluated_samples())
             self.open_splits.rules |= found.rules
         if self.schema is not None:
-            records = self.records(split)
-            refuse_flaws(split, records.flaws, skip=self.on_error == "skip")
-            if split == "train":
-                self.open_splits.rules |= records.rules
-            if not self._groups_copies:
-                records.copies = None
-            if split == "train" and self.selection.held_out and records.copies is not None:
-                self.open_splits.rules.add("copies")
+            self._prepare_records(split)
         dataset = self.open_split(split)
         if self.bucketing.is_on:
             dataset.pad_to_longest()
@@ -504,6 +500,17 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
         if unread:
             self.skipped[split] |= unread
         self._tell_transforms(dataset, split)
+
+    def _prepare_records(self, split: str) -> None:
+        """Refuses flawed records, and notes the rules that decide which samples are trained on."""
+        records = self.records(split)
+        refuse_flaws(split, records.flaws, skip=self.on_error == "skip")
+        if not self._groups_copies:
+            records.copies = None
+        if split == "train":
+            self.open_splits.rules |= records.rules
+            if self.selection.held_out and records.copies is not None:
+                self.open_splits.rules.add("copies")
 
     def _tell_transforms(self, dataset: BatchDataset, split: str) -> None:
         """Tells the transforms which keys follow the image, and whether a second axis counts views.
