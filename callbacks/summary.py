@@ -36,7 +36,7 @@ class _Window:
     effort: dict[Stage, float] = field(default_factory=dict)
     places: int = 0
     real: Any = 0
-    """Of those places in padded batches. A tensor while it adds up, so that no step waits for a GPU."""
+    """The number of real places in padded batches. A tensor while it adds up, so that no step waits for a GPU."""
 
 
 class SummarizeEvery(Cadence):

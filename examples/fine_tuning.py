@@ -15,7 +15,7 @@ from feedline.datamodules import ImageDataModule
 from feedline.examples.shared import class_loss, class_probabilities, with_one_cycle
 
 _KEEP_ASPECT = {"center": True, "squash": False, "border": "pad"}
-"""For each of timm's crop modes."""
+"""The value of `keep_aspect` for each of timm's crop modes."""
 
 
 class FineTuned(LightningModule):

@@ -17,9 +17,9 @@ from feedline.util.lengths import LengthVariation
 
 Batch = dict[str, Any]
 Partition = Callable[[int, str], dict[str, np.ndarray]]
-"""Given a number of things and what to call them, the numbers of those that go to each split."""
+"""A function from a number of things and what to call them to the numbers of those that go to each split."""
 Field = Callable[[np.ndarray], Any]
-"""Given stored positions, an array or a list of one number or text for each."""
+"""A function from stored positions to an array or a list of one number or text for each."""
 
 _FINGERPRINTED_ROWS = 256
 
@@ -34,7 +34,7 @@ class BatchDataset(ABC):
     """Whether several threads may call `build` at once."""
 
     device_builder: type[DeviceBuilder] | None = None
-    """Finishes batches on a GPU from compact values. Without one, whole batches are sent."""
+    """The class that finishes batches on a GPU from compact values. Without one, whole batches are sent."""
 
     drawn_keys: tuple[str, ...] = ()
     """The keys whose values are drawn even in evaluation, so that two copies of a sample differ in them."""
@@ -165,7 +165,7 @@ class FingerprintedRows(NamedTuple):
 
     shape: tuple[int, ...]
     rows: np.ndarray
-    """Those at `fingerprinted(shape[0])`."""
+    """The rows at `fingerprinted(shape[0])`."""
 
 
 def fingerprinted(size: int) -> np.ndarray:

@@ -58,7 +58,7 @@ class Report:
     class_count_argument: str | None = None
     """Where the model needs classes, the argument that takes their number."""
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Those of `feedline.callbacks` that the model needs, with their arguments."""
+    """The classes of `feedline.callbacks` that the model needs, with their arguments."""
     for_comparing: dict[str, Any] = field(default_factory=dict)
     """Changes to the arguments that make the splits quicker to search for copies."""
 
@@ -69,12 +69,12 @@ class Source:
 
     path: str
     entry: Entry
-    """Its file or folder, or the first one of a pattern."""
+    """The source's file or folder, or the first one of a pattern."""
     val: str | None
     most_records: int | None
     workers: int
     tokenizer: str | None = None
-    """That of the language model which is to be fine-tuned."""
+    """The tokenizer of the language model which is to be fine-tuned."""
     warnings: list[str] = field(default_factory=list)
     """Why a split is not used."""
 

@@ -31,9 +31,9 @@ class Login(NamedTuple):
     user: str
     """The name and the password, or nothing."""
     rest: str
-    """From the server on."""
+    """The URL from the server on."""
     is_certain: bool = True
-    """If not, `user` is the most that could be meant."""
+    """Whether the login's end is certain. If not, `user` is the most that could be meant."""
 
 
 def split_login(scheme: str, text: str) -> Login:

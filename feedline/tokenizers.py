@@ -11,7 +11,7 @@ from feedline.errors import ConfigError
 from feedline.util.extras import import_extra
 
 BYTES = "bytes"
-"""Names the tokenizer that needs no download: one token for each byte of UTF-8."""
+"""The name of the tokenizer that needs no download: one token for each byte of UTF-8."""
 
 _END, _TURN_START, _TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 _CHAT_TEMPLATE = (

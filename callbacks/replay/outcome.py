@@ -19,9 +19,9 @@ class Outcome(NamedTuple):
 
     fields: Batch
     counts: dict[str, np.ndarray]
-    """Of each `Ragged` field."""
+    """For each `Ragged` field, the number of rows that each sample has."""
     flags: np.ndarray
-    """bool [len(FLAGS), samples]"""
+    """Each sample's flags: bool [len(FLAGS), samples]."""
     priorities: np.ndarray | None
 
 

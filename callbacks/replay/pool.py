@@ -27,7 +27,7 @@ class BufferEntry(NamedTuple):
     """One sample in the buffer."""
 
     fields: dict[str, Any]
-    """Of a `Ragged` its set of rows, of a tensor a slice of length 1, and of a list an item."""
+    """The value of each field: a `Ragged`'s set of rows, a tensor's slice of length 1, or a list's item."""
     size: int
     phase: int
 

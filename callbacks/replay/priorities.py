@@ -16,7 +16,7 @@ class Priorities:
     def __init__(self, capacity: int, alpha: float) -> None:
         self.alpha = alpha
         self.largest = 1.0
-        """So far, which a new entry gets."""
+        """The largest priority so far, which a new entry gets."""
         self.values = np.zeros(capacity, np.float32)
         self._leaves = 1 << (capacity - 1).bit_length()
         self._sums = np.zeros(2 * self._leaves)

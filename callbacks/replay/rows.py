@@ -15,7 +15,7 @@ from feedline.kernels.jit import jit
 from feedline.kernels.memory import CACHE_LINE
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-"""torch's indexed copies lack some types, such as uint16."""
+"""A type to copy by, for each width in bytes. torch's indexed copies lack some types, such as uint16."""
 _RUNS_AHEAD, _PREFETCHED_BYTES, _VECTOR = 4, 512, 16
 
 

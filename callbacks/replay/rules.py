@@ -19,7 +19,7 @@ class Rules:
     max_phase: int | None = None
     settle_steps: int | None = None
     alpha: float | None = None
-    """Set where draws follow priorities."""
+    """The exponent of the priorities. It is set where draws follow them."""
     reservoir: bool = False
 
     @cached_property

@@ -15,7 +15,7 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.ragged import Ragged
 
 CLASS_KEYS = ("label", "labels")
-"""Those whose values a module's `classes` name."""
+"""The keys whose values a module's `classes` name."""
 
 
 def shared_classes(members: list[Member], numbering: Classes) -> Vocabulary | None:
@@ -59,7 +59,7 @@ class Renumbering:
     numbers: Tensor
     """The new number of each old one."""
     count: int
-    """Of the new classes."""
+    """The number of the new classes."""
 
     @classmethod
     def between(cls, old: list[str] | None, new: Vocabulary | None) -> "Renumbering | None":

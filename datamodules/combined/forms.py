@@ -20,7 +20,7 @@ class KeyForm(NamedTuple):
 
     kind: Literal["tensor", "sets", "texts", "objects"]
     shape: tuple[int, ...] = ()
-    """Of a sample, or of one row of its set."""
+    """The shape of a sample, or of one row of its set."""
     dtype: str = ""
     pad_value: float | None = None
     """Where the first axis of `shape` varies."""

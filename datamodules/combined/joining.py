@@ -32,9 +32,9 @@ class Joiner:
     """Gives every batch the same keys, whichever modules it has samples of."""
 
     forms: dict[str, KeyForm]
-    """Of all keys, in their order."""
+    """The forms of all keys, in their order."""
     lacked: dict[str, KeyForm]
-    """Those of them that some module lacks."""
+    """The forms of the keys that some module lacks."""
     _memory: dict[str, MemoryPool] = field(default_factory=lambda: defaultdict(MemoryPool))
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ class Member(NamedTuple):
 
     number: int
     name: str | None
-    """None where the modules are a list."""
+    """The module's name, or None where the modules are a list."""
     module: DataModule
 
     @property

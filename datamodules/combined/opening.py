@@ -18,7 +18,7 @@ class Opened(NamedTuple):
 
     part: ModuleSplit
     forms: dict[bool, Forms]
-    """By whether they are those of training."""
+    """The keys' forms, by whether they are for training."""
 
 
 @dataclass(kw_only=True, eq=False)

@@ -32,10 +32,10 @@ class ModuleSplit:
 
     number: int
     title: str
-    """For messages."""
+    """What messages call the module."""
     split: Split
     transforms: dict[bool, SeededTransform]
-    """By whether they are for training."""
+    """The module's transforms, by whether they are for training."""
     renumbering: Renumbering | None
     tuple_keys: tuple[str, ...] | None
     """What to call the items of a wrapped `Dataset`'s tuples."""

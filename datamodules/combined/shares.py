@@ -24,7 +24,7 @@ class Mix:
     """`mix` or `temperature`."""
 
     given: tuple[float, ...] | None
-    """For each module that is trained on."""
+    """The user's weight for each module that is trained on."""
     temperature: float | None
 
     @classmethod
@@ -57,7 +57,7 @@ class Portion(NamedTuple):
 
     member: Member
     rows: range
-    """Among the mixture's training samples."""
+    """The portion's rows among the mixture's training samples."""
     samples: Split
     """The same ones, in the module's own dataset."""
 

@@ -74,7 +74,7 @@ class DetectionDataset(RecordsDataset):
         """Whether the images are numbers that have no white."""
         self._memory = {"image": MemoryPool(), "masks": MemoryPool()}
         self._stages: dict[bool, Stage] = {}
-        """By whether they are training's."""
+        """The per-sample stages, by whether they are training's."""
 
     @cached_property
     def indexes(self) -> list[ObjectIndex]:

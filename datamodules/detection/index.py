@@ -39,9 +39,9 @@ class StoredObjects(NamedTuple):
     crowd: np.ndarray
     keypoints: np.ndarray
     polygons: list[list[np.ndarray]]
-    """Of each object, as float64 [N, 2]."""
+    """The outlines of each object, as float64 [N, 2]."""
     edges: dict[int, np.ndarray]
-    """Of the objects whose masks are run lengths."""
+    """The runs' edges of the objects whose masks are run lengths."""
 
 
 class ObjectIndex(Files):

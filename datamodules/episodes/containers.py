@@ -18,7 +18,7 @@ FORMATS = ("npy", "pkl", "dat")
 MOST_FILE_BYTES = 2**33
 MOST_ARRAY_BYTES = 2**31
 MOST_ITEMS = 10_000
-"""Steps of an episode, or phrasings of a task variation."""
+"""The limit on the steps of an episode, or phrasings of a task variation."""
 
 _NPY, _BLOSC = b"\x93NUMPY", b"\x02\x01"
 

@@ -45,12 +45,12 @@ class EpisodePlan(NamedTuple):
     """What a batch's images show. Its S real steps lie in `slots` places, padding included."""
 
     counts: np.ndarray
-    """[B]"""
+    """Each episode's number of real steps: [B]."""
     slots: int
     places: np.ndarray
-    """[S]"""
+    """Each real step's slot: [S]."""
     rows: np.ndarray
-    """[B, H]: the stored row that each row shows."""
+    """The stored row that each row shows: [B, H]."""
     columns: np.ndarray
     marks: np.ndarray
     """The gripper marks, as positions in the flattened `rgbs`."""

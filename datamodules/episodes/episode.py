@@ -9,7 +9,7 @@ from feedline.errors import DecodeError
 
 POSE_WIDTH = 8
 COLOUR_OF_BYTE = np.arange(256, dtype=np.float32) / np.float32(127.5) - 1
-"""Bit for bit what the episode writers store."""
+"""The float that each byte stands for. Bit for bit what the episode writers store."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,21 +17,21 @@ class Episode:
     """T steps seen by N cameras. A pose is x, y, z in metres, a quaternion x, y, z, w, and 1 for open."""
 
     rgb: np.ndarray
-    """[T, N, 3, H, W]: uint8, or floats on -1 to 1."""
+    """The pictures, [T, N, 3, H, W]: uint8, or floats on -1 to 1."""
     points: np.ndarray
-    """[T, N, 3, H, W]: each pixel's place in the world."""
+    """Each pixel's place in the world: [T, N, 3, H, W]."""
     gripper: np.ndarray
-    """[T, 8]: the pose at each step."""
+    """The pose at each step: [T, 8]."""
     action: np.ndarray
-    """[T, 8]: the pose at the next."""
+    """The pose at the next step: [T, 8]."""
     cameras: Sequence[str] = ()
-    """Empty if the file does not name them."""
+    """The cameras' names. Empty if the file does not have them."""
     gripper_pixels: np.ndarray | None = None
-    """[T, N, 2]: the gripper's column and row, which may lie outside the image. Files hold it with `cameras`."""
+    """The gripper's column and row, which may lie outside the image: [T, N, 2]. Files hold it with `cameras`."""
     trajectories: Sequence[np.ndarray] = ()
-    """For each step, [n, 8]: every pose up to the next step. Or empty."""
+    """Every pose up to the next step, as [n, 8] for each step. It may be empty."""
     frame_ids: np.ndarray | None = None
-    """[T], in an episode that was read."""
+    """The steps' frame numbers, [T], in an episode that was read."""
 
     def __post_init__(self) -> None:
         shape = np.shape(self.rgb)

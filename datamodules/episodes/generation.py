@@ -31,7 +31,7 @@ class _Pinhole(NamedTuple):
 
     eye: np.ndarray
     axes: np.ndarray
-    """Rows: the picture's right, its down, and ahead."""
+    """The camera's axes as rows: the picture's right, its down, and ahead."""
 
     @classmethod
     def looking(cls, eye: Any, at: Any) -> "_Pinhole":

@@ -24,11 +24,11 @@ class Instructions(NamedTuple):
     """The embeddings of all phrasings, and which of them belong to each episode."""
 
     embeddings: np.ndarray
-    """float32 [phrasings, tokens, width]"""
+    """The phrasings' embeddings: float32 [phrasings, tokens, width]."""
     masks: np.ndarray | None
-    """bool [phrasings, tokens]: True on real tokens, where the store is unpadded."""
+    """Which tokens are real, where the store is unpadded: bool [phrasings, tokens]."""
     bounds: np.ndarray
-    """[episodes, 2]: the first of an episode's phrasings, and their number."""
+    """The first of each episode's phrasings, and their number: [episodes, 2]."""
 
     @classmethod
     def of(cls, phrasings: Sequence[np.ndarray], tokens: int, bounds: np.ndarray) -> "Instructions":

@@ -33,7 +33,8 @@ class Location(NamedTuple):
 
     file: Entry
     key: str | None = None
-    """Within the LMDB that `file` belongs to. That is opened only to read, as a source may have thousands."""
+    """The episode's key in the LMDB that `file` belongs to. That is opened only to read, as a source may have
+    thousands."""
 
     def __str__(self) -> str:
         return str(self.file) if self.key is None else f"{self.key} of {self.file.path.parent}"

@@ -32,7 +32,7 @@ class EpisodeImages(NamedTuple):
     """An episode's images, each contiguous [T, N, 3, H, W]."""
 
     rgb: np.ndarray
-    """uint8, or float32 on -1 to 1."""
+    """The colours: uint8, or float32 on -1 to 1."""
     points: np.ndarray
 
 

@@ -68,7 +68,7 @@ class PointCloudDataModule(DataModule):
     reading_arguments = ("pack",)
     _cached = (*DataModule._cached, "_trained_features")
     _trained_features: list[str] | None = None
-    """Those that training has found, and that every other split must then have."""
+    """The features that training has found, and that every other split must then have."""
 
     def __init__(
         self,

@@ -52,7 +52,7 @@ class Contents:
     label: str | bool
     """The field that holds each point's label. True for the usual one, and False for none."""
     features: list[str] | None
-    """None for all other fields."""
+    """The fields to keep as features. None stands for all other fields."""
 
 
 def pack_shapes(records: Records, packing: Packing, workers: int, contents: Contents) -> ColumnStorage:

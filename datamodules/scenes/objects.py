@@ -14,23 +14,23 @@ class Scenes(NamedTuple):
     """Labelled examples of one or two scenes, as the five arrays of SpatialSim's `PartsDataset`."""
 
     targets: Any
-    """[rows, features]"""
+    """The targets: [rows, features]."""
     t_batch: Any
-    """[rows]: each row's example, from 0 and never decreasing."""
+    """Each row's example, from 0 and never decreasing: [rows]."""
     refs: Any = None
     r_batch: Any = None
     labels: Any = None
     """One for each example, or for each row of `targets` or of `refs`."""
     examples: int | None = None
-    """Needed only where the last examples hold no object at all."""
+    """The number of examples. It is needed only where the last ones hold no object at all."""
 
 
 class Configurations(NamedTuple):
     """Scenes in which an equal id means the same arrangement."""
 
     objects: np.ndarray
-    """[rows, 10], with colours on 0-255."""
+    """The objects: [rows, 10], with colours on 0-255."""
     counts: np.ndarray
-    """[scenes]"""
+    """Each scene's number of objects: [scenes]."""
     ids: np.ndarray
-    """[scenes]"""
+    """Each scene's id: [scenes]."""

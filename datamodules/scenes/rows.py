@@ -28,7 +28,7 @@ class SceneLines(NamedTuple):
     origin: str
     lines: list[str]
     chosen: np.ndarray
-    """Their places in `lines`."""
+    """The positions of the chosen ones in `lines`."""
 
     def where(self, row: int) -> str:
         return f"{self.origin}, line {self.chosen[row] + 1}"

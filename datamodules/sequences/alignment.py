@@ -15,7 +15,7 @@ class Alignment(NamedTuple):
     lengths: np.ndarray
     """Each utterance's time steps: those of its shortest feature, in whole frames of the coarsest."""
     steps: np.ndarray
-    """[features, utterances], as they are stored."""
+    """The stored numbers of steps: [features, utterances]."""
     problems: dict[int, str]
 
     @classmethod

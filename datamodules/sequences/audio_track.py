@@ -129,7 +129,8 @@ class AudioTrack(Track):
             content = self.recordings.read(number)
             usable(decode(content).samples)
             return read(io.BytesIO(content))
-        if (known := self.recordings.header(number)) is not None:
+        known = self.recordings.header(number)
+        if known is not None:
             return AudioHeader(*map(int, known))  # type: ignore[arg-type]
         return self.recordings.read_in_parts(number, read)
 

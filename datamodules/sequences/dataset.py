@@ -52,10 +52,10 @@ class ReadPlan(NamedTuple):
     """What to read for a batch."""
 
     windows: np.ndarray
-    """int64 [B, 3]: utterance, start and stored length."""
+    """Each sample's utterance, start and stored length: int64 [B, 3]."""
     speeds: np.ndarray | None = None
     lengths: np.ndarray | None = None
-    """At those speeds."""
+    """The lengths at those speeds."""
     repeated_to: int = 0
 
 
@@ -94,7 +94,7 @@ class SequenceDataset(BatchDataset):
         sound_lengths[list(damaged)] = 0
         windows, self.left_out_by_length = cut(sound_lengths, corpus.unit, lengths)
         self.segments = np.stack([windows.owners, windows.starts, windows.lengths], axis=1)
-        """int64 [samples, 3]: utterance, start and length. A damaged utterance has one of length 0."""
+        """Each sample's utterance, start and length: int64 [samples, 3]. A damaged utterance has one of length 0."""
         self._damaged = windows.damage(damaged)
 
         self.form = Signals(

@@ -74,7 +74,7 @@ class NamedLabels:
             self._tables[0].title, self._cells, self.origin, classes, numerals_are_names=classes is not None
         )
         self.vocabulary = self._found.vocabulary if classes is None else Vocabulary(classes)
-        """None where the labels are whole numbers."""
+        """The labels' classes, or None where the labels are whole numbers."""
         appends = numbering.unknown == "append" or (numbering.unknown == "error" and not numbering.given)
         if self.vocabulary and self._found.vocabulary and appends:  # to a checkpoint's
             unseen = [name for name in self._found.vocabulary.names if self.vocabulary.number_of(name) is None]

@@ -18,7 +18,7 @@ class Learned:
     """The statistics and the sample rate of training."""
 
     statistics: dict[int, Statistics] = field(default_factory=dict)
-    """By feature number. With a front end, 0 has those of its features."""
+    """The statistics, by feature number. With a front end, 0 has those of its features."""
     trained_rate: int | None = None
     resampled_to: int | None = None
     """The `sample_rate` that the checkpoint was trained with."""

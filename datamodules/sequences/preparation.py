@@ -31,7 +31,7 @@ class Preparation:
     rate: int
     pad_value: float
     statistics: dict[str, Statistics] = field(default_factory=dict)
-    """By the key of each side that has values to normalise."""
+    """The statistics, by the key of each side that has values to normalise."""
     _values: MemoryPool = field(default_factory=MemoryPool)
     _masks: MemoryPool = field(default_factory=MemoryPool)
 

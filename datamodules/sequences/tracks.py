@@ -39,10 +39,10 @@ class Track(ABC):
     """One feature of every utterance."""
 
     frames: np.ndarray
-    """Of each utterance, as it is served. 0 where nothing can be read."""
+    """The length of each utterance, as it is served. 0 where nothing can be read."""
     is_int16: np.ndarray
     damaged: dict[int, str]
-    """Those that cannot be read."""
+    """What is wrong with each utterance that cannot be read."""
     misfits: dict[int, str]
     """The utterances that can be read, but not into one batch with the others."""
     rate = 0
@@ -94,7 +94,8 @@ class Track(ABC):
 
     def _named_header(self, number: int) -> AudioHeader:
         with reading(self.recordings.describe(number)):
-            if not (header := self._header(number)).frames:
+            header = self._header(number)
+            if not header.frames:
                 raise DecodeError("it is empty")
             return header
 
@@ -117,7 +118,8 @@ class FrameTrack(Track):
         self.frames, self.is_int16, self.misfits = headers["frames"], headers["is_int16"], {}
 
     def _read(self, number: int, part: slice) -> np.ndarray:
-        if len(frames := self._decoded(number)) != self.frames[number]:
+        frames = self._decoded(number)
+        if len(frames) != self.frames[number]:
             raise changed(self.recordings.describe(number))
         return frames[part]
 

@@ -22,7 +22,8 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SPACES = re.compile(r"\s*")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _TODAY = datetime(2024, 7, 26)
-"""For templates that write the date, as a row must be the same on every day. Llama 3's falls back on this one."""
+"""The day for templates that write the date, as a row must be the same on every day. Llama 3's falls back on this
+one."""
 _MOST_DEPTH = 32
 
 

@@ -39,7 +39,7 @@ class Documents:
     places: np.ndarray
     """A hash of the file that holds each."""
     hashes: np.ndarray | None
-    """Of each one's tokens, if they have been read."""
+    """The hash of each document's tokens, if they have been read."""
     fields: dict[str, Column] = field(default_factory=dict)
     unlearned: np.ndarray = field(default_factory=lambda: NO_STRETCHES)
     """The ascending starts and ends of the stretches of `tokens` that are no targets, such as a user's turns."""

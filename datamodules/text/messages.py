@@ -11,9 +11,9 @@ Message = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _CALLING_ROLE, _RESULT_ROLE = "function_call", "observation"
-"""ShareGPT's, for the assistant's call of a tool and for what the tool returns."""
+"""ShareGPT's roles for the assistant's call of a tool and for what the tool returns."""
 _OLDER_RESULT_ROLE = "function"
-"""OpenAI's, from before it had `tool_calls`."""
+"""OpenAI's role for a tool's result, from before it had `tool_calls`."""
 _MOST_TURNS = 2000
 
 
@@ -31,7 +31,7 @@ class Completion(NamedTuple):
 
     prompt: str
     completion: str | None
-    """None for a prompt that waits for it."""
+    """The completion, or None for a prompt that waits for it."""
 
 
 def chat_of(stored: Any, tools: Any = None, *, system: Any = None, prompt_turns: int = 0) -> Chat:

@@ -82,10 +82,10 @@ class DocumentPart(NamedTuple):
 
     file: int
     line: int
-    """Its line or row, from 1. 0 where the whole file is damaged."""
+    """The document's line or row, from 1. 0 where the whole file is damaged."""
     content: Content | DataError
     cells: tuple[Any, ...] = ()
-    """Those of `own_keys`."""
+    """The cells of `own_keys`."""
     before: str | None = None
     """The end of the part before it. None for a document's first."""
     is_last: bool = True

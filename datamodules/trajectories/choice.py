@@ -54,7 +54,7 @@ class Episodes(IdentifiedSamples):
         self.numbers = _distinct_numbers(sets)[chosen]
         self.owners = np.repeat(np.arange(len(sets)), [len(each.numbers) for each in sets])[chosen]
         self.places = np.concatenate([np.arange(len(each.numbers)) for each in sets])[chosen]
-        """Within their sets."""
+        """The episodes' positions within their sets."""
         self.lengths = np.concatenate([each.lengths for each in sets])[chosen].astype(np.int64)
 
     def __len__(self) -> int:

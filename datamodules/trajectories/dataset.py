@@ -37,7 +37,7 @@ class TrajectoryDataset(BatchDataset):
         self.episodes = frames.episodes
         self.options = options
         self.layouts = of_sets[0]
-        """Those of the first set. The others give the same batches from theirs."""
+        """The layouts of the first set. The others give the same batches from theirs."""
         self.recipe = WindowRecipe(options, self.layouts)
 
         sets = self.episodes.chosen_sets()

@@ -23,10 +23,10 @@ from feedline.storage.indexing import map_on_cores
 from feedline.util.threads import scan
 
 _PIECE_BYTES = 2**26
-"""Of decoded frames that are packed or checked at once, however long the episode."""
+"""The bytes of decoded frames that are packed or checked at once, however long the episode."""
 _LEAST_ANNOUNCED_BYTES = 2**26
 _SCANNED_BYTES = 2**27
-"""That each process keeps while it indexes, of the files and chunks that neighbouring episodes share."""
+"""The bytes that each process keeps while it indexes, of the files and chunks that neighbouring episodes share."""
 
 
 class ReadOptions(NamedTuple):
@@ -45,10 +45,10 @@ class Frames:
         self.episodes, self._options = episodes, options
         self.stored_names = {name: each.stored_name for name, each in served.items()}
         self.keys = keys = {name: each.key for name, each in served.items() if not each.key.is_text}
-        """Those of numbers and pictures, by their names in a batch."""
+        """The keys of numbers and pictures, by their names in a batch."""
         self.text_keys = [name for name in served if name not in keys]
         self.actions = {each.stored_name for name, each in served.items() if _is_action(name, each.stored_name)}
-        """Their stored names."""
+        """The actions' stored names."""
         self._columns = {name: str(number) for number, name in enumerate(served)}  # as a pack names its files by them
         self._large = [name for name, key in keys.items() if not key.is_indexed]
         self.tasks = np.array([task for each in episodes.sets for task in each.tasks], object)

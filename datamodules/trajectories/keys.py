@@ -23,7 +23,7 @@ class ServedKey(NamedTuple):
 
     stored_name: str
     key: Key
-    """With the shape that it has after resizing."""
+    """The key, with the shape that it has after resizing."""
 
 
 def check_columns(columns: Mapping[str, Any]) -> None:
@@ -56,9 +56,9 @@ class KeyChoice(NamedTuple):
     """What the arguments say of keys."""
 
     asked: list[str] | None
-    """Without them, all that every set can serve."""
+    """The keys that the user asks for. None stands for all that every set can serve."""
     needed: list[str]
-    """Those that other arguments name."""
+    """The keys that other arguments name."""
     columns: Mapping[str, Any]
     rename: Mapping[str, str]
     serves_texts: bool

@@ -14,7 +14,7 @@ class Layout:
     stored_name: str
     kind: Literal["picture", "depth", "numbers", "text"]
     shape: list[int]
-    """Of one stored frame. [H, W, 3] for a picture."""
+    """The shape of one stored frame. [H, W, 3] for a picture."""
     dtype: str
     flipped: bool = False
     """Whether it is stored upside down, and served upright."""

@@ -35,7 +35,7 @@ class Normalization:
         """The argument, as plain values."""
         self.named = [name for name, value in self.asked.items() if value is not None and not is_pattern(name)]
         self.modes = {name: _mode_of(self.asked[name]) for name in self.named}
-        """Of each key, once `assign` has seen those that patterns match."""
+        """The mode of each key, once `assign` has seen those that patterns match."""
         self.statistics: dict[str, Statistics] = {}
         self._scalings: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._given: set[str] = set()

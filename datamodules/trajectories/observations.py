@@ -19,7 +19,7 @@ from feedline.serving.samples import as_array, check_shape, is_path, read_given
 
 _OUTCOME = re.compile(r"(?<![a-z])(actions?|rewards?|dones?|next|success)(?![a-z])", re.IGNORECASE)
 _OBSERVATION = re.compile(r"obs(ervations?)?[./]|state$", re.IGNORECASE)
-"""It wins over `_OUTCOME`, as in `obs/last_action`."""
+"""The name of an observation. It wins over `_OUTCOME`, as in `obs/last_action`."""
 
 
 def is_observed(name: str, layout: Layout | None, steps: tuple[int, ...], *, is_named: bool) -> bool:

@@ -44,7 +44,7 @@ class RobotProcessor(Processor):
     def __init__(self, settings: Settings, **given: Any) -> None:
         super().__init__(settings, **given)
         self._layouts = {name: Layout(**layout) for name, layout in settings["keys"].items()}
-        """Empty for a checkpoint that does not describe its keys."""
+        """Each key's layout. Empty for a checkpoint that does not describe its keys."""
         normalization = Normalization(settings["normalize"])
         normalization.update(settings["statistics"])
         self._options = BatchOptions(

@@ -55,7 +55,7 @@ class WindowRecipe:
         self._relative = [name for name, layout in layouts.items() if layout.reference]
         self._padded = [name for name, layout in layouts.items() if layout.padded_to]
         self.augmentations: dict[bool, CameraAugmentation] = {}
-        """By whether it is training's."""
+        """The cameras' augmentations, by whether it is training's."""
         for training, argument in ((True, "augment"), (False, "eval_augment")):
             given = getattr(options, argument)
             if given:

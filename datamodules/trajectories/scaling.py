@@ -9,7 +9,7 @@ PARTS_OF_MODE = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quanti
 
 _LEAST_SCALE = 1e-8
 _ROUNDING = 1e-6
-"""Of a value's size, which is about eight steps of float32."""
+"""The share of a value's size that counts as rounding, which is about eight steps of float32."""
 
 Statistics = dict[str, torch.Tensor]
 """float32 "mean", "std", "min", "max", "q01" and "q99", each of which broadcasts over a batch's values."""

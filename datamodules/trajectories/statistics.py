@@ -14,9 +14,9 @@ from feedline.errors import DataError
 from feedline.util.indices import evenly_spaced
 
 SAMPLED_FRAMES = 512
-"""Of pictures and other large keys, which would be slow to decode whole."""
+"""The number of frames to sample of pictures and other large keys, which would be slow to decode whole."""
 SAMPLED_STEPS = 2**20
-"""Of the windows of a relative key, which hold each frame many times."""
+"""The number of steps to sample of the windows of a relative key, which hold each frame many times."""
 
 _MOST_VALUES_AT_ONCE = 2**23
 _SAMPLED_VALUES = 2**14
@@ -28,13 +28,13 @@ class _CountedValues(NamedTuple):
 
     name: str
     values: np.ndarray
-    """[N, columns]"""
+    """The values: [N, columns]."""
     picks: np.ndarray
     """The places in `values` that count."""
     rows: np.ndarray
     """The frame of each pick."""
     shape: Sequence[int]
-    """Of the statistics."""
+    """The shape of the statistics."""
     sizes: np.ndarray | float = 0
     """How large the values were that these are differences of."""
 

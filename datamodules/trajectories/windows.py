@@ -13,7 +13,7 @@ from feedline.kernels.jit import jit
 EDGES = ("repeat", "zero", "drop")
 MOST_STEPS = 4096
 _SAME_RATE = 0.002
-"""So that 29.97 frames a second count as 30."""
+"""How far rates may differ and count as the same, as 29.97 frames a second and 30 do."""
 
 Steps = tuple[int, ...]
 

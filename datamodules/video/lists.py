@@ -41,9 +41,9 @@ class VideoList(NamedTuple):
 
     layout: str
     cells: text_tables.Columns
-    """With the file's name or stem under "video", and any class's name under "label"."""
+    """The list's columns, with the file's name or stem under "video", and any class's name under "label"."""
     classes: list[str] | None = None
-    """In the order of the set's own numbers, if it has a file of them."""
+    """The classes in the order of the set's own numbers, if it has a file of them."""
 
 
 def form_of(table: Entry) -> Callable[[Entry, Request], VideoList] | None:

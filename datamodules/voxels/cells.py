@@ -7,7 +7,7 @@ import numpy as np
 from feedline.kernels.jit import jit
 
 FARTHEST_CELL = 2**20 - 1
-"""Three coordinates within this of the origin fit one int64, which sorts quickly."""
+"""The limit on a coordinate. Three within this of the origin fit one int64, which sorts quickly."""
 
 _BITS = 21
 _MASK = 2**_BITS - 1

@@ -17,7 +17,7 @@ from feedline.storage.failures import reading
 
 _LONGEST_SIDE = 1024
 _MOST_DEFLATED = 1032
-"""gzip cannot pack data into less than this share of its size."""
+"""The limit of gzip's ratio: it cannot pack data to be more than so many times smaller."""
 
 
 def is_array_file(file: Entry) -> bool:

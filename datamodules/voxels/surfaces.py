@@ -7,7 +7,7 @@ from feedline.errors import DecodeError
 from feedline.util.extras import import_extra
 
 MESH_POINTS = 16_384
-"""Kept of a mesh's surface, as in the published object files."""
+"""The number of points that are kept of a mesh's surface, as in the published object files."""
 
 _POINTS_A_CELL, _MOST_MESH_SAMPLES = 32, 2**22
 

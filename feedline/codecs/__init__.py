@@ -34,12 +34,13 @@ AUDIO: dict[str, Callable[[Encoded], audio.Sound]] = {
     **dict.fromkeys(_SOUND_SUFFIXES + _VIDEO_SUFFIXES, audio.decode_audio),
     ".mp3": audio.decode_mp3,
 }
-"""Of a video, the first sound track. No suffix here may be one that people give to files of raw features."""
+"""The decoders of sound, by suffix. Of a video they read the first sound track. No suffix here may be one that people
+give to files of raw features."""
 
 FRAMES: dict[str, Callable[[Encoded], np.ndarray]] = {
     ".npy": npy.decode_npy,
 }
-"""Features over time, as [frames, dim]."""
+"""The decoders of features over time, which give [frames, dim]."""
 
 SHAPES: dict[str, Callable[[Encoded], surfaces.Shape]] = {
     ".off": partial(meshes.decode_mesh, kind="off"),
@@ -55,7 +56,7 @@ SHAPES: dict[str, Callable[[Encoded], surfaces.Shape]] = {
 IMAGES: dict[bytes, Callable[[Encoded, Asked], Picture]] = {
     JPEG_START: images.decode_jpeg,
 }
-"""By a file's first bytes. `images.decode_other` gets every other file."""
+"""The decoders of pictures, by a file's first bytes. `images.decode_other` gets every other file."""
 
 
 def unreadable_audio() -> dict[str, str]:

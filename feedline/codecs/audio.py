@@ -24,7 +24,7 @@ class Sound(NamedTuple):
     """Decoded samples, and their rate."""
 
     samples: np.ndarray
-    """[T, channels]: int16 where that loses nothing, else float32 on -1 to 1."""
+    """The samples, [T, channels]: int16 where that loses nothing, else float32 on -1 to 1."""
     rate: int
 
 

@@ -193,11 +193,12 @@ def _flac_frames(stream: BinaryIO, head: bytes, size: int) -> int:
 
 def _flac_frames_in(content: bytes) -> Iterator[re.Match[bytes]]:
     """`find` is several times quicker than the expression's own search."""
-    place = -1
-    while (place := content.find(b"\xff\xf8", place + 1)) >= 0:
+    place = content.find(b"\xff\xf8")
+    while place >= 0:
         frame = _FLAC_FRAME.match(content, place)
         if frame:
             yield frame
+        place = content.find(b"\xff\xf8", place + 1)
 
 
 def _mp3_frame(header: memoryview) -> tuple[int, int] | None:

@@ -25,9 +25,9 @@ _FORMATS = (
 _MOST_MISSING_SECONDS = 0.1
 _MOST_AAC_PADDING = 4096
 _GAPLESS_NOTE = re.compile(r" ?(?:[0-9A-Fa-f]{8} ){3}([0-9A-Fa-f]{16})")
-"""Apple's encoders write it in place of an edit list. Its fourth number is the length."""
+"""The note that Apple's encoders write in place of an edit list. Its fourth number is the length."""
 _MOST_PLANES = 8
-"""PyAV 15 to 17.0 crash on a frame with so many, so its channels are interleaved first."""
+"""The number of planes at which PyAV 15 to 17.0 crash on a frame, so that its channels are interleaved first."""
 
 
 def decode_with_ffmpeg(content: Encoded, least: int) -> tuple[np.ndarray, int]:

@@ -53,7 +53,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
     *RARER_IMAGE_SUFFIXES,
 )
-"""Of every file that is a picture, whether or not it can be read."""
+"""The suffixes of every file that is a picture, whether or not it can be read."""
 
 
 def unreadable_images() -> dict[str, str]:

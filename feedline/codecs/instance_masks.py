@@ -12,7 +12,7 @@ from feedline.errors import DecodeError
 from feedline.kernels.jit import jit
 
 _FINE = 5
-"""Outlines are traced on a grid so many times finer than the pixels."""
+"""How many times finer than the pixels the grid is on which outlines are traced."""
 
 
 def decode_runs(counts: str | list[int], pixels: int) -> np.ndarray:

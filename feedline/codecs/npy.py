@@ -12,7 +12,7 @@ from feedline.codecs.guard import MOST_DECODED_BYTES, Encoded, parsing
 from feedline.errors import DecodeError, UnsupportedError
 
 MOST_HEADER_BYTES = 2**14
-"""NumPy refuses a header of more than 10,000."""
+"""The limit on a header's size. NumPy refuses one of more than 10,000 bytes."""
 
 _MOST_TRIES = 100
 

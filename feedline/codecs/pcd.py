@@ -16,7 +16,7 @@ from feedline.errors import DecodeError, UnsupportedError
 from feedline.kernels.jit import jit
 
 MOST_VALUES = 4096
-"""Of one point."""
+"""The limit on the values of one point."""
 
 _HEADER_BYTES = 2**16
 _MOST_LZF_GAIN = 88  # three bytes stand for at most 264

@@ -13,7 +13,7 @@ from feedline.codecs.surfaces import is_far
 from feedline.errors import DecodeError, UnsupportedError
 
 MOST_HEADER_LINES = 4096
-"""Without comments."""
+"""The limit on a header's lines, without comments."""
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {
@@ -21,7 +21,7 @@ _TYPES = {
     **{"int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I"},
     **{"int64": "q", "uint64": "Q", "float32": "f", "float64": "d"},
 }
-"""As `struct` and NumPy spell them."""
+"""PLY's types, as `struct` and NumPy spell them."""
 _MOST_ALIKE = 256
 """The longest list for which it is tried whether all rows are as long as the first."""
 
@@ -31,7 +31,7 @@ class Lists(NamedTuple):
 
     lengths: np.ndarray
     items: np.ndarray
-    """Of all rows, end to end."""
+    """The items of all rows, end to end."""
 
     def each(self) -> list[np.ndarray]:
         return np.split(self.items, self.lengths.cumsum()[:-1])
@@ -46,7 +46,7 @@ class _Property(NamedTuple):
     name: str
     kind: str
     length_kind: str | None
-    """None unless it is a list."""
+    """The type of a list's length. None unless the property is a list."""
 
 
 class _Declared(NamedTuple):

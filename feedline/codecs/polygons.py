@@ -9,7 +9,7 @@ from feedline.errors import DecodeError, UnsupportedError
 from feedline.util.extras import import_extra
 
 MOST_CONCAVE_CORNERS = 2**16
-"""Of one face. Cutting it up can take time by the square of this."""
+"""The limit on the corners of one concave face. Cutting it up can take time by the square of this."""
 
 _SLACK = 1e-4  # of a face's area, for rounded coordinates along a straight edge
 

@@ -41,18 +41,19 @@ class Asked(NamedTuple):
     """How a file is to be decoded."""
 
     channels: int | None = None
-    """Grey and colour are converted to 1, 3 or 4. Other bands keep their number, and None drops only alpha."""
+    """The number of channels. Grey and colour are converted to 1, 3 or 4. Other bands keep their number, and None drops
+    only alpha."""
     bgr: bool = False
     exif: bool = True
     keeps_bands: bool = False
-    """Whatever `channels` says, no band but alpha is dropped, and no fourth one is made up."""
+    """Whether to keep the bands whatever `channels` says: none but alpha is dropped, and no fourth one is made up."""
 
 
 class Picture(NamedTuple):
     """Decoded pixels, in the form that was asked for."""
 
     pixels: np.ndarray
-    """[H, W, C]."""
+    """The pixels: [H, W, C]."""
     depth: Depth = Depth.BYTES
     has_bands: bool = False
     """Whether the channels are more than grey or colour, and alpha."""
@@ -62,7 +63,7 @@ class Raster(NamedTuple):
     """An image's values as stored, with the value of white and the meaning of its bands."""
 
     values: np.ndarray
-    """[H, W, bands], in the stored type."""
+    """The values: [H, W, bands], in the stored type."""
     white: int | None
     colours: int
     """How many of the first bands are colours: 3, 1 for grey, or 0 if the file does not say."""

@@ -35,7 +35,7 @@ class Mesh(NamedTuple):
 
     vertices: np.ndarray
     faces: np.ndarray
-    """[F, 3]: each triangle's vertices."""
+    """Each triangle's vertices: [F, 3]."""
     values: Values = _NO_VALUES
     face_values: Values = _NO_VALUES
 
@@ -44,7 +44,7 @@ class Cloud(NamedTuple):
     """Points, with any values that are stored for each."""
 
     points: np.ndarray
-    """[N, 3], or wider where normals may follow the coordinates."""
+    """The points: [N, 3], or wider where normals may follow the coordinates."""
     values: Values = _NO_VALUES
 
 

@@ -14,7 +14,7 @@ from feedline.errors import DecodeError, UnsupportedError
 
 MOST_LINE_CHARACTERS = 2**26
 MOST_ALIASED_CHARACTERS = 2**22
-"""That aliases may add to a text of YAML."""
+"""The limit on the characters that aliases may add to a text of YAML."""
 
 _LINE_PART_CHARACTERS = 2**20
 _ZERO_BYTES = "it holds zero bytes, so it is damaged or not UTF-8 text, and must be saved as UTF-8"

@@ -27,7 +27,7 @@ _SIZED = 2
 """The wire type of a field that states its size. TensorFlow writes no other in an Example."""
 _MOST_VARINT_BYTES = 10
 _MORE = 0x80
-"""Set in every byte of a varint but the last."""
+"""The bit that is set in every byte of a varint but the last."""
 _NO_EXAMPLE = "it is no tf.train.Example"
 
 

@@ -11,7 +11,7 @@ from feedline.errors import DecodeError, UnsupportedError
 LLM_C_HEADER_BYTES = 1024
 
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-"""By the magic number and the version."""
+"""The tokens' types, by the magic number and the version."""
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -23,7 +23,7 @@ class TokenLayout(NamedTuple):
     dtype: np.dtype
     header_bytes: int = 0
     count: int | None = None  # type: ignore[assignment]
-    """Of the tokens, where a header states it."""
+    """The number of the tokens, where a header states it."""
     borders: np.ndarray | None = None
     """Each document's first token, and then the count, where an index states them."""
 

@@ -16,7 +16,7 @@ from feedline.util.extras import import_extra
 
 # FFmpeg's names. There are no playlists among them, which would open other files.
 TIMED_FORMATS = ("mov", "matroska")
-"""Those that store the time at which each frame is shown."""
+"""The containers that store the time at which each frame is shown."""
 _BARE_STREAMS = ("h264", "hevc", "mpegvideo")
 FORMATS = (
     *TIMED_FORMATS,
@@ -28,7 +28,7 @@ _DAMAGED = "it is cut, damaged or no video"
 _LEAST_PYAV = (17, 1)  # before 17 it ignores colour tags, and 17.0 crashes on options for FLV
 _READ_BYTES = 2**13  # the least that is read after each seek
 _SKIPPING_CODECS = ("h264", "mpeg2video", "mpeg1video")
-"""Those whose "non-reference" frames are needed by no other. In HEVC, a higher temporal layer may need one, and
+"""The codecs whose "non-reference" frames are needed by no other. In HEVC, a higher temporal layer may need one, and
 MPEG-4 may pack one with the next."""
 _MOST_PARTS = 100_000
 _EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"

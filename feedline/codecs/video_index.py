@@ -13,12 +13,13 @@ from feedline.codecs.video_files import VideoFile, refuse_cut
 from feedline.errors import DecodeError, UnsupportedError
 
 MOST_PACKETS = 10**7
-"""Four days at 30 frames a second."""
+"""The limit on a video's packets, which is four days at 30 frames a second."""
 
 _NO_TICK = -(2**62)
 _PACKET = np.dtype([(name, "i8") for name in ("pts", "dts", "position", "size", "is_key", "is_hidden")])
 _ONE_FRAME_A_PACKET = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "dnxhd", "png", "rawvideo")
-"""VP8 has packets that show nothing, and MPEG-4 has frames that are not coded."""
+"""The codecs that have one frame in each packet. VP8 has packets that show nothing, and MPEG-4 has frames that are not
+coded."""
 _PROBED_PACKETS = 64
 _USUAL_RATE = 25
 

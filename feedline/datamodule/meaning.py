@@ -31,9 +31,11 @@ class KeepsMeaning(ListsSources):
     """Classes, statistics, preprocessing and held-out samples are those of the checkpoint, once one is loaded."""
 
     fixed_settings: tuple[str, ...] = ()
-    """Those of `describe_batches` that the weights depend on unseen. One that contradicts a checkpoint is refused."""
+    """The settings of `describe_batches` that the weights depend on unseen. One that contradicts a checkpoint is
+    refused."""
     adjustable_settings: tuple[str, ...] = ()
-    """Those that may be asked for anew, as a larger crop. Both kinds are the checkpoint's where they are not given."""
+    """The settings that may be asked for anew, as a larger crop. Both kinds are the checkpoint's where they are not
+    given."""
     earlier_defaults: Mapping[str, Any] = {}
     """For each argument whose default changes batches, the value that keeps those of a checkpoint from before it.
 
@@ -46,9 +48,9 @@ class KeepsMeaning(ListsSources):
     _chosen: frozenset[str]
     """The arguments that the user has given, even if as their defaults."""
     constructor: Callable[..., Any] | None
-    """Builds a twin. None for a class with a constructor of the user's own, which may do anything."""
+    """What builds a twin. None for a class with a constructor of the user's own, which may do anything."""
     _engine_attributes: frozenset[str]
-    """Those that `DataModule.__init__` sets. The others are the source's."""
+    """The attributes that `DataModule.__init__` sets. The others are the source's."""
     _taken: Mapping[str, Any] = {}
     """The settings that come from a checkpoint."""
     _own_values: Mapping[str, Any] | None = None

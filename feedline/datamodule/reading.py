@@ -43,7 +43,7 @@ class ListsSources(LightningDataModule):
     _checkpoint: Mapping[str, Any] | None = None
     """The data state that was loaded. Empty for a checkpoint that has none."""
     _trained_columns: Mapping[str, str] = {}
-    """Its `columns`, which win over the usual titles where a source has them."""
+    """Training's `columns`, which win over the usual titles where a source has them."""
     _cached: tuple[str, ...] = ("classes", "_sampler")
     """The cached properties that `close_splits` forgets."""
 

@@ -26,7 +26,7 @@ class DeviceBuilder(ABC):
     """
 
     samples_at_once = 0
-    """Once loaded, consecutive batches up to this many samples are built as one and then cut apart."""
+    """How many samples of consecutive batches are built as one and then cut apart, once the data is loaded."""
 
     def __init__(self, split: Any, device: torch.device, *, training: bool) -> None:
         self._split, self.dataset, self.device, self.training = split, split.dataset, device, training

@@ -22,7 +22,7 @@ class Statistic:
     """A mean or a deviation, and what messages call it."""
 
     values: np.ndarray
-    """float64 in output channel order: [C, 1, 1], or [C, H, W] per pixel."""
+    """The values, as float64 in output channel order: [C, 1, 1], or [C, H, W] per pixel."""
     origin: str
     """Where the values came from, for error messages."""
 

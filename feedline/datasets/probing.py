@@ -18,16 +18,16 @@ _FEW_NUMBERS, _TOLERANCE_OF_FEW, _TOLERANCE_OF_MANY = 256, 0.001, 0.03
 Mark = list[float]
 """A number that stands for one part of a sample, and how far it may stray for the same data."""
 Marks = dict[int, dict[str, Mark]]
-"""By the sample's index and the part's name. They are plain values, which a checkpoint can hold."""
+"""The marks, by the sample's index and the part's name. They are plain values, which a checkpoint can hold."""
 
 
 class SampleMarks(NamedTuple):
     """The marks of a few samples, and the part of them that is random, if any."""
 
     marks: Marks
-    """Of the parts that no seed changes, or if there are none, of those that one seed repeats."""
+    """The marks of the parts that no seed changes, or if there are none, of those that one seed repeats."""
     seeded_marks: Marks
-    """Of all the parts that one seed repeats. Another augmentation changes them too."""
+    """The marks of all the parts that one seed repeats. Another augmentation changes them too."""
     random_part: str | None
     """The name of one that differs between two readings."""
 

@@ -31,7 +31,7 @@ class Splits:
     opened: dict[str, Split] = field(default_factory=dict)
     skipped: dict[str, dict[Any, str]] = field(default_factory=dict)
     rules: set[str] = field(default_factory=set)
-    """Those that chose other training samples than version 0.2.0 did."""
+    """The rules that chose other training samples than version 0.2.0 did."""
     held_out: HeldOut | None = None
     """The samples that training has held out: in this run, or in that of a loaded checkpoint."""
     _trained_on: Mapping[str, Any] | None = None

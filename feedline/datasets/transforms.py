@@ -51,7 +51,8 @@ class Transform:
                 raise ConfigError(f"{argument} takes a function, a transform object or a list of them, not {each!r}.")
         is_keyed_function = callable(given) and not is_torchvision(given) and _takes_generator(given)
         self.own_generators = MadeGenerators(given) if is_keyed_function else None
-        """Such a function may count its calls, so it is watched. Any other transform may be tried twice."""
+        """The generators of a keyed function. Such a function may count its calls, so it is watched. Any other
+        transform may be tried twice."""
 
     def __call__(self, batch: Any, draws: Draws) -> Any:
         generator, held = draws.generator(), OwnGenerators(self.given)

@@ -47,7 +47,7 @@ class Videos:
         """The first and last bytes of a few files."""
         self._reads_whole = all(size <= _MOST_WHOLE_BYTES for size, _ in ends.values())
         self._long_rows: set[int] = set()
-        """Those that have turned out long among short ones."""
+        """The rows that have turned out long among short ones."""
 
     def spans(self, rows: np.ndarray) -> list[Span]:
         short = [row for row in rows.tolist() if self._seems_short(row)]

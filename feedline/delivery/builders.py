@@ -29,7 +29,7 @@ from feedline.workers.parcels import UnsendableError
 from feedline.workers.pool import CAN_FORK, Pool
 
 _MOST_THREADS = 8
-"""More only queue for the interpreter."""
+"""The limit on building threads. More only queue for the interpreter."""
 _LEAST_BATCHES_A_CHANGE, _QUICK_CHANGES = 200, 2
 """Workers start again after each change to the user's code, until it has changed too soon after that so many times."""
 

@@ -43,7 +43,7 @@ class DeliveryOptions:
     """Where batches go, and the arguments that decide how they get there."""
 
     device: torch.device
-    """Without an index, the GPU that is current at the first batch."""
+    """The batches' device. Without an index, it is the GPU that is current at the first batch."""
     resident: bool | str
     workers: WorkerOptions
     transform: SeededTransform | None
@@ -52,7 +52,7 @@ class DeliveryOptions:
     feeds_buffer: bool
     """Whether the batches go to a feeder, which reads their sizes on the host."""
     pins: bool | None
-    """None pins the batches that go to a GPU, and True those that stay on the host too."""
+    """Whether to pin batches. None pins those that go to a GPU, and True those that stay on the host too."""
     trainer: Trainer | None
     awaits_training: bool
     """Whether training is under way or may follow, so that it comes first for device memory."""
@@ -84,7 +84,7 @@ class Delivery:
         self._watched_batches = 0
         self._host_workers = Builders(name, split, partial(build_batch, split), options.transform, options.workers)
         self._finishers: dict[Device, tuple[DeviceBuilder, Builders]] = {}
-        """Kept, as worker processes outlast an epoch."""
+        """The builders for each device, which are kept, as worker processes outlast an epoch."""
 
     def map(self, given: Iterable[Job]) -> Generator[Any]:
         device, options = device_at(self._options.device), self._options

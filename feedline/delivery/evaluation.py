@@ -29,7 +29,7 @@ class EvaluationLoader(Loader):
     awaits_ranks: bool = False
     """Whether it was given the whole split only because it was made before any ranks had joined."""
     check: "Callable[[EvaluationLoader, Trainer], None] | None" = None
-    """Raises if the loader, which was made outside any run, does not suit the one that takes it."""
+    """A check that raises if the loader, which was made outside any run, does not suit the one that takes it."""
     _dealt: dict[Ranks, Share] = field(default_factory=dict, init=False)
 
     @property

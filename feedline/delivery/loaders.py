@@ -56,7 +56,7 @@ class Loader:
 
     dataset: Split
     delivery: Workers
-    """Turns indices and their draws into batches."""
+    """What turns indices and their draws into batches."""
     format_batch: Callable[..., Any]
     unaugmented: Callable[[np.ndarray], Batch]
     """The batch of some samples, as in evaluation."""

@@ -15,10 +15,10 @@ from feedline.delivery.device import Device
 from feedline.errors import amount
 
 WATCHED_STEPS = 4
-"""Under "auto", batches stream for this many steps first. By then the optimizer's state and the peak have shown."""
+"""The steps for which batches stream first, under "auto". By then the optimizer's state and the peak have shown."""
 
 MOST_SHARE = 0.9
-"""Of free memory, under True."""
+"""The share of free memory that may be taken, under True."""
 AUTO_SHARE, AUTO_MARGIN = 0.5, 0.1
 """Under "auto": the share of what the peak leaves that may be taken, and the share of the device that stays free."""
 

@@ -27,14 +27,14 @@ class Route:
     """One way from inputs, such as jobs or host batches, to batches on a device."""
 
     name: str
-    """Once a route of this name has failed, none is used again."""
+    """The route's name. Once a route of this name has failed, none is used again."""
     split: str
     device: Device
     run: Callable[[Iterator[Any]], Generator[Any]]
     on_host: Callable[[Any], Any]
     """What the host makes of an input."""
     complete: Callable[[Any, Any], Any]
-    """Given an input and its checked batch, gives the batch to deliver."""
+    """A function from an input and its checked batch to the batch to deliver."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class SelfCheck:
     """The result of each route's comparison with the host."""
 
     results: dict[Key, str] = field(default_factory=dict)
-    """`SAME`, or what went wrong."""
+    """Each check's result: `SAME`, or what went wrong."""
     warned: bool = False
 
     def trusts(self, *routes: str) -> bool:

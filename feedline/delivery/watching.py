@@ -27,7 +27,7 @@ from feedline.delivery.device import is_lost_in_fork
 from feedline.util.user_code import GLOBAL_GENERATORS, attributes_of, is_known_library, names_in, package_of
 
 MOST_VALUES, MOST_ARRAY_BYTES = 100_000, 2**20
-"""That are looked at again for each batch."""
+"""The limits on the values and bytes that are looked at again for each batch."""
 _MOST_OBJECTS, _LONG = 5_000, 100
 
 _NUMBERS_AND_TEXTS = (int, float, complex, str, bytes, np.generic, type(None))
@@ -44,7 +44,7 @@ _UNREAD = {
 """Attributes that decide no result: transforms' notes of what they last drew, and a config's way back to its run."""
 _INSTALLED = {"site-packages", "dist-packages"}
 _OPENED_DATA = ("feedline.storage", "feedline.layouts", "feedline.kernels", "feedline.dataset", "feedline.datamodules")
-"""Feedline's own objects there stay as they were opened."""
+"""The packages whose objects stay as they were opened."""
 
 
 class _Seen(NamedTuple):
@@ -59,13 +59,14 @@ class CodeWatch:
 
     def __init__(self, roots: list[Any]) -> None:
         self.live_part: str | None = None
-        """Something that they reach, which is likely to change unnoticed, or cannot be used in a fork."""
+        """Something that the user's code reaches, which is likely to change unnoticed, or cannot be used in a fork."""
         self.large_part: str | None = None
-        """Something that they reach, which is too large to watch."""
+        """Something that the user's code reaches, which is too large to watch."""
         self._seen: list[_Seen] = []
         self._waiting = deque(roots)
         self._long: deque[Any] = deque()
-        """Long containers come last, or a list of samples would use up the limits before the settings are reached."""
+        """The long containers. They come last, or a list of samples would use up the limits before the settings are
+        reached."""
         self._own_packages = {package_of(getattr(root, "__module__", None)) for root in roots}
         self._visited: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}
         self._values = 0

@@ -46,4 +46,4 @@ class WorkerOptions:
     """Whether the dataset is never read in the training process, as one that opens its files late must not be."""
     start_method: str = "fork" if CAN_FORK else "spawn"
     persistent: bool | None = None
-    """None keeps them between loops only if every change to the user's code would be noticed."""
+    """Whether workers last between loops. None keeps them only if every change to the user's code would be noticed."""

@@ -10,7 +10,8 @@ from numba.extending import intrinsic
 BYTE, INDEX, FLOAT = ir.IntType(8), ir.IntType(32), ir.FloatType()
 
 PREFETCH_DISTANCE = 2048
-"""In bytes, for a loop that goes through memory in order. The processor's own prefetching stops at each page."""
+"""How many bytes ahead a loop that goes through memory in order fetches. The processor's own prefetching stops at each
+page."""
 
 
 def _prefetcher(locality: int) -> Any:

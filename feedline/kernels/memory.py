@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 CACHE_LINE = 64
-"""Tensors start at a multiple of this many bytes."""
+"""The bytes of a cache line. Tensors start at a multiple of it."""
 
 LEAST_SHARED_BYTES = 2**16
 """A smaller value is quicker to copy to another process than to share with it."""

@@ -16,9 +16,9 @@ from feedline.util.texts import FlatTexts, Texts, text_arrays
 Column = Texts | np.ndarray
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?")
-"""Without leading zeros, which would be lost from an id."""
+"""A number without leading zeros, which would be lost from an id."""
 _MOST_IN_FLOAT32 = 2**24
-"""Above this, whole numbers such as ids would run together."""
+"""The whole number above which float32 would run ids and the like together."""
 
 
 @dataclass(frozen=True)

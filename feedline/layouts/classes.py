@@ -37,11 +37,11 @@ class Classes:
     given: list[str] | None = None
     unknown: Literal["error", "append", "unlabelled"] = "error"
     saved: list[str] | None = None
-    """From a checkpoint."""
+    """The classes from a checkpoint."""
     used: list[str] | None = None
-    """Those that the open splits are numbered by."""
+    """The classes that the open splits are numbered by."""
     form: LabelForm | None = None
-    """That of the training labels, once they have been numbered or a checkpoint has told it."""
+    """The form of the training labels, once they have been numbered or a checkpoint has told it."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"label_form": self.form._asdict()} if self.form else {}

@@ -26,7 +26,7 @@ from feedline.storage.network.urls import PathOrUrl
 from feedline.storage.patterns import expand
 
 BULK_SUFFIXES = (*TAR_SUFFIXES, *TABLE_SUFFIXES)
-"""Of the files that hold many samples each."""
+"""The suffixes of the files that hold many samples each."""
 
 
 def find_records(source: Any, request: Request) -> Records:

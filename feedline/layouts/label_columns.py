@@ -32,12 +32,12 @@ class LabelColumn:
     """Every sample's label, and the names of the classes."""
 
     values: np.ndarray
-    """int64 [N] for classes, float32 [N] for measurements, or float32 [N, K] for several labels."""
+    """The labels: int64 [N] for classes, float32 [N] for measurements, or float32 [N, K] for several labels."""
     vocabulary: Vocabulary | None = None
     by_name: bool = False
     """Whether the source stores names, so that the numbers are ours to choose."""
     rules: frozenset[str] = frozenset()
-    """Those of "several labels" and "missing labels" by which earlier releases read these cells otherwise."""
+    """The rules, of "several labels" and "missing labels", by which earlier releases read these cells otherwise."""
 
 
 def labels_from(

@@ -50,7 +50,7 @@ class Records:
     layout: str
     names: Texts
     files: dict[str, Files]
-    """By their keys, with the schema's own first. A list of names has none."""
+    """The samples' files by their keys, with the schema's own first. A list of names has none."""
     fields: dict[str, Column] = field(default_factory=dict)
     labels: LabelColumn | None = None
     flaws: dict[int, str] = field(default_factory=dict)
@@ -73,7 +73,7 @@ class Records:
     is_plain: bool = False
     """Whether it is one folder or one list of names."""
     has_ids: bool = True
-    """False where names are paths, which another source may use for other files."""
+    """Whether the names are ids. False where they are paths, which another source may use for other files."""
 
     def __post_init__(self) -> None:
         self.parts = self.parts or [SourcePart(self.origin, len(self))]

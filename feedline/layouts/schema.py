@@ -54,9 +54,9 @@ class Schema:
     required: ClassVar[tuple[str, ...]] = ()
     """The texts without which a sample is flawed, where others have them."""
     manifest_suffixes: ClassVar[tuple[str, ...]] = ()
-    """Of the files that `open_path` reads, and that may each hold one split."""
+    """The suffixes of the files that `open_path` reads, and that may each hold one split."""
     reads_shards: ClassVar[bool] = True
-    """False where a tar file is only ever a packed folder, which `open_path` then gets."""
+    """Whether a tar file may be a shard. False where it is only ever a packed folder, which `open_path` then gets."""
     is_timed: ClassVar[bool] = False
     """Whether a table's row may be a stretch of its file."""
     paths_start_anywhere: ClassVar[bool] = False
@@ -126,7 +126,7 @@ class Request:
     """For keys that `columns` does not name, the stored name to take where there is one."""
     labelled: bool | None = None
     classes: Callable[[], Sequence[str] | None] = lambda: None
-    """Gives the names that are known already, which tell how to read a label."""
+    """A function that gives the names that are known already, which tell how to read a label."""
     folders_are_classes: bool = True
     may_lack_columns: bool = False
     cache_dir: CacheDir = None

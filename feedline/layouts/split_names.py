@@ -28,7 +28,7 @@ class SplitChoice(NamedTuple):
 
     role: str
     name: str | None = None
-    """From `splits`."""
+    """The split's name from `splits`."""
     whole: bool = False
     """Whether `splits` asks for all of the source."""
     alone: bool = False

@@ -40,8 +40,9 @@ STRETCH = np.dtype(
         ("rate", "i4"),
     ]
 )
-"""In seconds. Where the duration is NaN, it runs to the end. `rate` is the one that its manifest states, or 0.
-`takes_mono` says that a file of one channel is read whatever `channel` is, as it may have been cut out already."""
+"""A part of a recording, in seconds. Where the duration is NaN, it runs to the end. `rate` is the one that its manifest
+states, or 0. `takes_mono` says that a file of one channel is read whatever `channel` is, as it may have been cut out
+already."""
 
 
 def seconds(value: Any) -> float:

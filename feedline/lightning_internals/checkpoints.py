@@ -61,7 +61,7 @@ class Monitored(NamedTuple):
     name: str
     mode: str
     scores: dict[str, float]
-    """By the path that each of its files was saved to."""
+    """A checkpoint's score, by the path that each of its files was saved to."""
 
 
 def monitored_scores(checkpoint: Checkpoint) -> list[Monitored]:

@@ -12,7 +12,7 @@ from PIL import ImageDraw, ImageFont
 from feedline.media import Image, as_text, to_pillow
 
 MOST_SHOWN = 16
-"""Samples in a preview."""
+"""The limit on the samples in a preview."""
 
 _GAP, _LABEL_HEIGHT = 4, 18
 _LEAST_SIDE, _MOST_SIDE = 96, 512

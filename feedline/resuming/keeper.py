@@ -40,10 +40,11 @@ class Keeper(internals.FitLoopRunner):
 
     def __init__(self) -> None:
         self.place: LoopPoint | None = None
-        """None before training, and where the loop could not go on from."""
+        """Where the loop is. None before training, and where the loop could not go on from."""
         self._loaded: Moment | None = None
         self._flags: FlagRecord | None = None
-        """Read only between hooks, as a hook may switch modes for a moment. None before training."""
+        """The recorded flags, or None before training. They are read only between hooks, as a hook may switch modes for
+        a moment."""
         self._schedules = Schedules([], {})
         self._step_before_batch: int | None = None
         self._before_evaluation: dict[str, Any] = {}

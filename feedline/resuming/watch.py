@@ -32,7 +32,7 @@ class News(NamedTuple):
     failed: int = 0
     stalled: int = 0
     fetching: int = 1
-    """0 from a rank that has no validation batch left."""
+    """1 while a rank fetches, and 0 once it has no validation batch left."""
 
     @property
     def means_stop(self) -> bool:
@@ -54,7 +54,7 @@ class WaitWatch:
         self._group = _own_group(trainer) if trainer.world_size > 1 else None
         self._loop_thread = threading.get_ident()
         self._turn = threading.Lock()
-        """Held by the thread that speaks for this rank."""
+        """The lock that is held by the thread that speaks for this rank."""
         self._waits_since: float | None = None
         self._outer_error: BaseException | None = None
         """One that the program was already handling."""

@@ -56,7 +56,7 @@ class Pipeline:
         seconds, coloured = (*targets.blended, *targets.unblended), coloured_keys(transform)
         added = [key for key in seconds if key not in getattr(transform, "additional_targets", {})]
         self._names = {key: f"{key}, moved" if key in added else key for key in ("image", *targets.keys)}
-        """Of each key, in a call."""
+        """The name of each key in a call."""
         self._whites = {key: np.float32(white) for key, white in targets.whites.items() if key in coloured}
         self._marked = [
             key for key in seconds if key not in coloured and (key in targets.unblended or key not in added)

@@ -15,7 +15,7 @@ class TrialResult(NamedTuple):
     """What one step has made of a test picture."""
 
     pixels: np.ndarray
-    """[H, W, C]."""
+    """The pixels: [H, W, C]."""
     has_changed_targets: bool = False
 
 

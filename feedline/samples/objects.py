@@ -16,12 +16,12 @@ from feedline.samples.stage import Sample, SampleStep, WrongResult
 from feedline.samples.targets import Targets
 
 OBJECT_KEYS = ("boxes", "labels", "crowd", "masks", "keypoints")
-"""Those with a row for each object."""
+"""The keys with a row for each object."""
 
 _IMAGE_ALONE = Pictures(targets=Targets(), keeps_size=False)
 _TYPES = {"boxes": np.float32, "labels": np.int64, "crowd": bool, "masks": bool, "keypoints": np.float32}
 _LEAST_SIDE = 1.0
-"""Of a box that the picture's edge cuts, in pixels."""
+"""The shortest side of a box that the picture's edge cuts, in pixels."""
 _PROBES = np.stack(np.meshgrid(*[np.linspace(0.03, 0.97, 12)] * 2), axis=-1).reshape(-1, 2)
 """Points all over a picture, whose way through a transform shows whether it has mirrored."""
 _AROUND = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1), (0, 0)])
@@ -35,7 +35,7 @@ class ObjectTargets(Targets):
     """The keys of a sample's objects, which move with its image."""
 
     names: tuple[str, ...]
-    """Of "boxes", "masks" and "keypoints"."""
+    """The targets in use, of "boxes", "masks" and "keypoints"."""
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -47,12 +47,12 @@ class Moved(NamedTuple):
 
     image: Any
     rows: np.ndarray
-    """Of the objects that it has kept."""
+    """The rows of the objects that the transform has kept."""
     boxes: np.ndarray
     masks: np.ndarray | None
-    """Of the kept objects."""
+    """The masks of the kept objects."""
     points: np.ndarray
-    """Of all the points that it was given, with NaN for those that it has dropped."""
+    """The new places of all the points that the transform was given, with NaN for those that it has dropped."""
 
 
 def clipped(boxes: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from feedline.util.keyed import DrawingFrom
 from feedline.util.own_generators import OwnGenerators
 
 Seed = Callable[[int], object]
-"""Starts the draws of the next sample."""
+"""A function that starts the draws of the next sample."""
 
 
 @contextmanager

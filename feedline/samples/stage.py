@@ -74,7 +74,7 @@ class Stage:
         self.argument, self.form = argument, form
         self.transforms = checked_transforms(argument, given)
         self.thread_safe = False
-        """True once `try_out` has shown that it draws from torch's global generator alone."""
+        """Whether `try_out` has shown that the stage draws from torch's global generator alone."""
 
     @property
     def takes_whole_samples(self) -> bool:

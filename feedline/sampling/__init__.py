@@ -11,7 +11,7 @@ SAMPLERS: dict[bool | str, Callable[[int], samplers.Sampler]] = {
     False: samplers.InOrder,
     "blocks": samplers.Shuffled,  # where each sample is a block of its own
 }
-"""By the value of a DataModule's `shuffle`. Each is made from the number of training samples."""
+"""The samplers, by the value of a DataModule's `shuffle`. Each is made from the number of training samples."""
 
 
 def make_sampler(size: int, *, shuffle: bool | str, replacement: bool) -> samplers.Sampler:

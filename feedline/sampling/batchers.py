@@ -137,7 +137,7 @@ class Share:
     """One rank's part of an evaluation set."""
 
     batches: Sequence[range]
-    """Over all ranks they hold each sample once."""
+    """This rank's batches. Those of all ranks hold each sample once."""
     steps: int
     """The most batches that any rank has."""
     full_steps: int

@@ -23,7 +23,7 @@ JITTER = 1.12
 """Each epoch sorts by lengths stretched at random by up to this, so that batches get new members."""
 
 _BANDS = 32
-"""Of lengths, where samples must stay near their places."""
+"""The number of bands of lengths, where samples must stay near their places."""
 
 LAYOUT = ("bucketing", "variation")
 """The settings of a stream that say how its epochs are sorted and cut. A resume may change them."""

@@ -15,7 +15,7 @@ class EvenlySpaced(Sampler):
 
     chooser: Sampler
     gap: int
-    """So many consecutive picks differ, also where two epochs meet, unless a sample is too heavy for that."""
+    """How many consecutive picks differ, also where two epochs meet, unless a sample is too heavy for that."""
     _epochs: dict[tuple[int, int], np.ndarray] = field(default_factory=dict, init=False)
 
     def pick(self, draws: Draws) -> np.ndarray:

@@ -23,7 +23,7 @@ class Interleaved(Sampler):
     """The corpora take turns by their shares, and each runs through its own epochs, which ignore the mixture's."""
 
     corpora: tuple[Sampler, ...]
-    """Their samples are numbered end to end."""
+    """Each corpus's sampler. Their samples are numbered end to end."""
     shares: tuple[float, ...]
     step: int = 1
     """The places in a step."""

@@ -16,7 +16,7 @@ class Merged(Sampler):
     """Counts in the smallest corpus. The others run on through their own epochs, so all their samples come up."""
 
     corpora: tuple[Sampler, ...]
-    """Their samples are numbered end to end."""
+    """Each corpus's sampler. Their samples are numbered end to end."""
     described: tuple[tuple[str, Any], ...]
 
     @classmethod

@@ -35,7 +35,7 @@ class LaneShuffled(Sampler):
     """
 
     chooser: Sampler
-    """Says which samples an epoch has, and how often."""
+    """The sampler that says which samples an epoch has, and how often."""
     blocks: np.ndarray
     """Each sample's. They are numbered in stored order."""
     lanes: int

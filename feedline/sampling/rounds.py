@@ -15,7 +15,7 @@ class Rounds:
 
     sampler: Sampler
     gap: int
-    """So many consecutive picks differ, or as many as there are samples."""
+    """How many consecutive picks differ, unless there are fewer samples."""
     _latest: dict[tuple[int, int], np.ndarray] = field(default_factory=dict, init=False)
 
     def pick(self, seed: int, turns: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.draws import Draws
 
 MOST_WEIGHT = 2**31
-"""Of all parties together, so that no product overflows."""
+"""The limit on the weight of all parties together, so that no product overflows."""
 
 
 class Turns(NamedTuple):

@@ -41,7 +41,7 @@ class Weighted(Sampler):
     firsts: np.ndarray
     """The sample at the start of each unit, and then the last that has any weight."""
     replacement: bool
-    """Take independent points instead."""
+    """Whether to take independent points instead."""
     order: np.ndarray | None = None
     """The samples along the line, unless they are in stored order."""
     _latest: _LatestPass = field(default_factory=_LatestPass, init=False)

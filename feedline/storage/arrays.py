@@ -13,9 +13,9 @@ from feedline.storage.fetching.spans import Span
 from feedline.util.extras import import_extra
 
 MOST_READ_BYTES = 2**31
-"""Of one chunk, or one read. A header can declare any size."""
+"""The limit on the bytes of one chunk, or one read. A header can declare any size."""
 MOST_DEPTH, MOST_ARRAYS = 8, 4096
-"""Of the groups below one that is searched for arrays, and of the arrays there."""
+"""The limits on the depth of groups below one that is searched for arrays, and on the arrays there."""
 
 
 class StoredArray(NamedTuple):

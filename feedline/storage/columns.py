@@ -21,7 +21,7 @@ class Column(NamedTuple):
 
     rows: np.ndarray
     offsets: np.ndarray
-    """int64 [samples + 1]"""
+    """Where each sample's rows start, and the last one's end: int64 [samples + 1]."""
 
     @classmethod
     def of_counts(cls, rows: np.ndarray, counts: np.ndarray) -> "Column":
@@ -42,7 +42,7 @@ class ColumnStorage:
 
     size: int
     columns: dict[str, Column]
-    """Those that are at hand whole. A damaged sample has no rows."""
+    """The columns that are at hand whole. A damaged sample has no rows."""
     damaged: dict[int, str]
     """What is wrong with each damaged sample."""
 

@@ -13,7 +13,7 @@ from feedline.storage.limits import MOST_RATIO
 from feedline.util.extras import import_extra
 
 Progress = Callable[[int], object]
-"""Is told how many more stored bytes have been read."""
+"""A function that is told how many more stored bytes have been read."""
 
 _PIECE_BYTES, _ALWAYS_ALLOWED_BYTES = 2**20, 2**22
 

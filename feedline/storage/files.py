@@ -32,7 +32,7 @@ class File(ABC):
 
     path: PathOrUrl
     stamp: list[Any]
-    """Its size, and what else changes whenever it does."""
+    """The file's size, and what else changes whenever it does."""
     merges, is_remote, at_once = True, False, MOST_REQUESTS
 
     @property

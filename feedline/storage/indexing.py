@@ -13,7 +13,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 TRIAL_SECONDS = 0.1
-"""Of work, after which the rest is estimated."""
+"""The seconds of work after which the rest is estimated."""
 SECONDS_A_PROCESS = 0.4
 """The least work that pays for a fork."""
 _TASK_SECONDS = 0.1

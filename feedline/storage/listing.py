@@ -25,7 +25,7 @@ class FileNames(NamedTuple):
     """The files directly in one folder."""
 
     joined: str
-    """Their names, with a zero character between them."""
+    """The files' names, with a zero character between them."""
     counts: dict[str, int]
     """How many there are of each suffix, in lower case."""
 
@@ -40,7 +40,7 @@ class Listing:
 
     root: Entry
     folders: dict[str, FileNames]
-    """By each one's path below the root, which is ""."""
+    """Each folder's files, by its path below the root, which is ""."""
     prefix: str = ""
     """The path from the folder that was listed to this root, with its last slash."""
     archives: dict[str, Entry] = field(default_factory=dict)

@@ -26,7 +26,7 @@ class DataModuleContract:
     """Subclass it under a name that starts with `Test`, set `module`, and write `arguments`."""
 
     module: type[DataModule]
-    """Child processes import it and its dataset, so define them in an importable file."""
+    """The class under test. Child processes import it and its dataset, so define them in an importable file."""
     start_method = "spawn"
     annotated_keys: tuple[str, ...] = ()
     """The keys of your own that a processor leaves out or empty, as only stored annotations could fill them."""

@@ -13,7 +13,8 @@ import torch
 from feedline.errors import ConfigError
 
 MOST_PIXELS = 2**27
-"""134 megapixels. A few bytes can declare far more, and decoding them would exhaust memory."""
+"""The limit on a picture, which is 134 megapixels. A few bytes can declare far more, and decoding them would exhaust
+memory."""
 HOW_TO_FETCH = "Copy it to a disk first, with a tool such as rclone, `aws s3 cp` or curl, and give that path."
 
 

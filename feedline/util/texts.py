@@ -9,7 +9,8 @@ import numpy as np
 
 _CHUNK = 2**14
 _MOST_DECODED = 2**16
-"""So few short texts are kept as Python's own too, which makes a small set's batches several percent quicker."""
+"""Up to how many short texts are kept as Python's own too, which makes a small set's batches several percent
+quicker."""
 _SHORT_BYTES = 64
 
 

@@ -11,7 +11,8 @@ from feedline.errors import DataError
 ENTER: Any = object()
 
 Visit = Callable[[Sequence[Any], str], Any]
-"""Given one field of each tree and its name, returns the field's new value, or `ENTER` to look inside it."""
+"""A function that takes one field of each tree and its name, and returns the field's new value, or `ENTER` to look
+inside it."""
 
 
 def walk(trees: Sequence[Any], visit: Visit, name: str, *, keep_tuples: bool = False) -> Any:

@@ -15,7 +15,7 @@ class Order(NamedTuple):
     """Jobs for a worker, and the memory that it may use again."""
 
     loop: int
-    """Counts the loops over one pool. An order of a new loop cancels what is left of the one before."""
+    """The number of the loop over one pool. An order of a new loop cancels what is left of the one before."""
     jobs: list[Any]
     """More of this worker's jobs. It hears of them before it may build them, so that it can read ahead."""
     is_last: bool
@@ -53,7 +53,10 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException) -> "Failure":
         errors = []
         cause: BaseException | None = error
-        while cause is not None and (pickled := _pickled(cause)) is not None:
+        while cause is not None:
+            pickled = _pickled(cause)
+            if pickled is None:
+                break
             errors.append(pickled)
             cause = cause.__cause__
         return cls(errors, "".join(traceback.format_exception(error)))

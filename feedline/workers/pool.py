@@ -25,14 +25,14 @@ if sys.platform == "linux":
     import resource
 
 CAN_FORK = sys.platform == "linux"
-"""macOS has the call too, but its own libraries do not survive it."""
+"""Whether workers may fork. macOS has the call too, but its own libraries do not survive it."""
 
 RESULTS_AHEAD = 2
-"""That each worker builds before they are asked for."""
+"""How many results each worker builds before they are asked for."""
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_END, _SILENT_SECONDS = 1, 5, 300
 _DESCRIPTORS_A_WORKER = 64
-"""With room for the pools of several loaders."""
+"""The file descriptors to allow for each worker, with room for the pools of several loaders."""
 _CAUSES = {
     "SIGKILL": "The system does that when memory runs out. Lower num_workers or batch_size",
     "SIGBUS": "A file that it had mapped was cut short or could not be read, or shared memory ran out",
@@ -144,7 +144,7 @@ class _Handle:
         if their_file:
             their_file.close()
         self._unordered = self._unanswered = 0
-        """Of the jobs that it has heard of, those that it may not build yet, and those that it may."""
+        """The numbers of jobs that the worker has heard of and may not build yet, and of those that it may."""
 
     def order(self, loop: int, jobs: list[Any], *, is_last: bool) -> None:
         self._unordered += len(jobs)
@@ -161,9 +161,11 @@ class _Handle:
 
     def reply(self, loop: int) -> Reply | None:
         """The worker's next reply in this loop, or None if it has died."""
-        while (reply := self._receive()) is not None and reply.loop != loop:
+        reply = self._receive()
+        while reply is not None and reply.loop != loop:
             if self._memory and not isinstance(reply.outcome, Failure):
                 self._memory.give_back(reply.outcome.blocks())
+            reply = self._receive()
         self._unanswered -= 1
         return reply
 

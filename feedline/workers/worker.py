@@ -23,7 +23,7 @@ from feedline.workers.parcels import Parcel, pack
 from feedline.workers.shared_memory import WorkerSide
 
 Serving = Callable[[Iterator[Any]], Generator[Any]]
-"""Gives one result for each of a worker's jobs in one loop."""
+"""A function that gives one result for each of a worker's jobs in one loop."""
 
 _END = object()
 _SECONDS_BETWEEN_LOOKS = 0.5

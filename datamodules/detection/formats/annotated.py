@@ -14,7 +14,8 @@ from feedline.storage.failures import result_or_damage
 
 UNSTATED = (0, 0)
 MOST_FRACTION = 2
-"""Coordinates up to this are fractions of the image, as no object lies within so few pixels of the corner."""
+"""The largest coordinate that counts as a fraction of the image, as no object lies within so few pixels of the
+corner."""
 
 _MOST_COORDINATE = 2**20
 _MOST_VISIBILITY = 3  # COCO's is 2, and OCHuman's 3
@@ -25,17 +26,17 @@ class Object(NamedTuple):
     """One annotated object of an image."""
 
     place: int
-    """Its line or id, for messages."""
+    """The object's line or id, for messages."""
     label: int
     box: Sequence[float]
-    """Left, top, right and bottom."""
+    """The box's left, top, right and bottom."""
     crowd: bool = False
     polygons: Sequence[np.ndarray] = ()
     """Each is float64 x, y, x, y and so on."""
     edges: np.ndarray | None = None
-    """Of a mask that is stored as run lengths."""
+    """The runs' edges of a mask that is stored as run lengths."""
     keypoints: np.ndarray | None = None
-    """[K, 3]"""
+    """The keypoints: [K, 3]."""
 
 
 class Annotated(NamedTuple):
@@ -62,9 +63,9 @@ class AnnotationNotes:
     unit: str = "line"
     """What an object's `place` counts."""
     names: list[str] = field(default_factory=list)
-    """Of the labels 0, 1 and so on."""
+    """The names of the labels 0, 1 and so on."""
     are_numbered: bool = True
-    """False where the source stores names alone, so that their order is ours to choose."""
+    """Whether the source numbers its classes. Where it stores names alone, their order is ours to choose."""
     are_numerals: bool = False
     """Whether the source has no names, so that they are the stored numbers."""
     ids: list[Any] = field(default_factory=list)
@@ -73,7 +74,7 @@ class AnnotationNotes:
     """Whether coordinates are shares of the image's sides."""
     keypoints: int = 0
     keypoint_names: dict[str, list[str]] = field(default_factory=dict)
-    """For each class, as far as the source names them."""
+    """The keypoints' names for each class, as far as the source names them."""
     flips: dict[str, list[int] | None] = field(default_factory=dict)
     """For each class with keypoints, the one that takes each one's place in a mirror. None if that is not known."""
     skeletons: dict[str, list[list[int]]] = field(default_factory=dict)

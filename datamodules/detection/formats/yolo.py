@@ -29,7 +29,7 @@ class Config:
     names: list[str] | None = None
     count: int | None = None
     keypoints: tuple[int, int] | None = None
-    """Their number, and the values of each."""
+    """The number of keypoints, and of the values that each has."""
     flips: list[int] | None = None
     root: str = ""
     splits: dict[str, list[str]] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import torch
 _AREA, _ASPECT, _ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10
 
 ERASE_DRAWS = 3 + 2 * _ATTEMPTS
-"""Of each image: whether, how far down and across, then an area and an aspect for each attempt."""
+"""The number of draws of each image: whether, how far down and across, then an area and an aspect for each attempt."""
 
 
 def erase(images: torch.Tensor, uniforms: np.ndarray, probability: float) -> None:

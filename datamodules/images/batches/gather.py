@@ -12,12 +12,12 @@ class Gathered(NamedTuple):
     """Where a batch's pixels lie, and its labels."""
 
     images: np.ndarray
-    """int64 [B, 3]: each image's address, rows and columns."""
+    """Each image's address, rows and columns: int64 [B, 3]."""
     labels: np.ndarray | list[Any]
     itemsize: int = 1
     interleaved: bool = False
     owners: list[np.ndarray] | None = None
-    """Keeps the addresses valid."""
+    """The arrays that keep the addresses valid."""
     widened: tuple[int, ...] = ()
     """The rows that were bytes, and have become floats beside deeper images."""
 

@@ -40,11 +40,11 @@ class Variant(NamedTuple):
     """What is fixed at compile time."""
 
     width: int
-    """Of the batch's images."""
+    """The width of the batch's images."""
     source_size: int
-    """Bytes a value: 1 for uint8 or 4 for float32."""
+    """The bytes of a value: 1 for uint8 or 4 for float32."""
     source_step: int
-    """Values from one pixel to the next: 1 for planes, or the channel count where they interleave."""
+    """The number of values from one pixel to the next: 1 for planes, or the channel count where they interleave."""
     target_size: int
     target_step: int
     per_pixel: int

@@ -25,7 +25,7 @@ class ImageBuilder(DeviceBuilder):
 
     dataset: "ImageDataset"
     _stored: Tensor | None = None
-    """[members, C, H, W]: resized, in output channel order."""
+    """The images, resized and in output channel order: [members, C, H, W]."""
     _labels: np.ndarray
 
     def resident_bytes(self) -> int:

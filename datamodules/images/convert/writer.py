@@ -21,12 +21,12 @@ class Sample(NamedTuple):
     """An image as it will be stored, with its label."""
 
     image: np.ndarray | bytes
-    """uint8 or float32 [C, H, W] pixels, or an image file."""
+    """The pixels as uint8 or float32 [C, H, W], or an image file."""
     label: int
     name: str = ""
-    """Kept in the key, to trace a record to its file."""
+    """A name that is kept in the key, to trace a record to its file."""
     kind: str = ""
-    """Its channels and their scale, in words. All samples of a database must agree."""
+    """The image's channels and their scale, in words. All samples of a database must agree."""
 
 
 def write_lmdb(

@@ -40,7 +40,7 @@ class DatabaseImages(Files):
         self._layout, self.keys = _users_layout(self.storage, read_record) if read_record else find_layout(self.storage)
         self.layout, self.has_labels = self._layout.name, self._layout.has_labels
         self.classes = read_classes_file(self.storage.path)
-        """Those that `feedline convert` has noted."""
+        """The classes that `feedline convert` has noted."""
 
     def records(self) -> Records:
         if not len(self.keys):

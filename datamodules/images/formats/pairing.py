@@ -26,9 +26,9 @@ class Pattern(NamedTuple):
     """Where the files lie, as in "masks/{stem}_mask.png"."""
 
     folder: Any
-    """Empty where they lie beside the images."""
+    """The files' folder. Empty where they lie beside the images."""
     name: str | None
-    """None for an image's own name, with any extension."""
+    """The pattern of a file's name. None stands for an image's own name, with any extension."""
 
     @classmethod
     def of(cls, given: Any) -> "Pattern":

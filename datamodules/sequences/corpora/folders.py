@@ -33,7 +33,7 @@ _TRANSCRIBED = (COMMON_VOICE, "LJSpeech", "LibriSpeech")
 _OF_LIBRISPEECH = {"text": ["text"], "speaker": ["speaker"]}
 
 Described = dict[str, Row]
-"""By the file's path below the folder, without its extension."""
+"""Each file's row, by the file's path below the folder, without its extension."""
 
 
 def open_folder(listing: Listing, request: Request, features: Sequence[Feature]) -> Records:

@@ -21,7 +21,7 @@ SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 _NEMO_PATHS, _OTHER_PATHS = ("audio_filepath", "audio_filename"), ("file_name", "audio", "path", "wav", "file")
 _REJECTED = "_skipme"
-"""NeMo leaves out a line where this is true, or gives a reason."""
+"""The key that makes NeMo leave out a line, where it is true or gives a reason."""
 
 
 def json_manifest(file: Entry, request: Request, *, has_inputs: bool = False) -> Manifest | None:

@@ -15,7 +15,7 @@ from feedline.layouts.stretches import ALL_CHANNELS, MOST_SECONDS, Rule
 from feedline.storage.entries import Entry
 
 VERSION = 3
-"""Of the rows that are made of a manifest, which a large one keeps in the cache."""
+"""The version of the rows that are made of a manifest, which a large one keeps in the cache."""
 
 Item = dict[str, Any]
 Keys = list[list[str]]

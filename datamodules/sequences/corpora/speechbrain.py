@@ -41,9 +41,9 @@ Item = dict[str, Any]
 _START = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')
 _CSV_HEADER = re.compile(r"\s*ID\s*,\s*duration\s*,", re.IGNORECASE)
 _ROOT = re.compile(r"^(\{\w+\}|\$\w+(?=[/\\]))[/\\]*")
-"""Such as "{data_root}/" or "$data_root/", which a recipe fills in."""
+"""A placeholder for the root, such as "{data_root}/" or "$data_root/", which a recipe fills in."""
 _OPTION = re.compile(r"\b(start|stop):(\d{1,15})\b")
-"""In a column such as `wav_opts`."""
+"""A start or a stop in a column such as `wav_opts`."""
 _USUAL = {
     "text": ("words", "wrd", "transcription", "transcript", "text"),
     "speaker": ("spk_id", "speaker", "spk", "speaker_id"),

@@ -95,16 +95,20 @@ def _is_audio(cell: str) -> bool:
 def _common_voice(file: Entry, request: Request) -> Iterator[Row]:
     """The rows of Common Voice's table, whose quotation marks are text and need not close."""
     lines = lines_of(file)
-    titles = next(titles for _, text in lines if {"client_id", "path"} <= set(titles := _titles(text)))
+    headings = (_titles(text) for _, text in lines)
+    titles = next(heading for heading in headings if {"client_id", "path"} <= set(heading))
     chosen = [request.column(key, titles, file) or "" for key in request.keys]
     for line, text in lines:
         cells = text.split("\t")
         row = dict(zip(titles, cells, strict=False))
-        if any(cells[len(titles) :]) or not (path := row.get("path", "").strip()):
-            flaw = f"has {len(cells)} cells for {len(titles)} columns" if cells[len(titles) :] else "has no audio"
+        path = row.get("path", "").strip()
+        surplus = cells[len(titles) :]
+        if any(surplus) or not path:
+            flaw = f"has {len(cells)} cells for {len(titles)} columns" if surplus else "has no audio"
             yield Row(f"line {line}", flaw=f"{flaw}. Correct it", line=line)
             continue
-        path += "" if _is_audio(path) else ".mp3"  # the first releases list none
+        if not _is_audio(path):
+            path += ".mp3"  # the first releases list no extension
         yield Row(posixpath.splitext(path)[0], path, [row.get(title) or None for title in chosen], line=line)
 
 
@@ -112,17 +116,19 @@ def _ljspeech(file: Entry, request: Request) -> Iterator[Row]:
     """The rows of LJSpeech's table, whose quotation marks are text."""
     chosen = [request.column(key, _LJSPEECH_PLACES, file) for key in request.keys]
     for line, text in lines_of(file):
-        name, *_ = cells = [cell.strip() for cell in text.split("|")]
+        cells = [cell.strip() for cell in text.split("|")]
         if len(cells) == 1 and line == 1:
             continue  # a title
         flaw = f"has {len(cells)} cells, where an id and up to two texts belong. Correct it" if cells[3:] else None
-        values = [[*cells, "", ""][_LJSPEECH_PLACES[title]] or None if title else None for title in chosen]
-        yield Row(name, f"{name}.wav", values, flaw, line=line)
+        filled = {place: cell for place, cell in enumerate(cells) if cell}
+        values = [filled.get(_LJSPEECH_PLACES[title]) if title else None for title in chosen]
+        yield Row(cells[0], f"{cells[0]}.wav", values, flaw, line=line)
 
 
 def _refuse_speakers_as_text(file: Entry, lines: list[str]) -> None:
     """Corpora of several speakers often borrow LJSpeech's form, as id|speaker|text."""
-    rows = [(cells[1].strip(), cells[2].strip()) for line in lines if len(cells := line.split("|")) == 3]
+    cut_lines = (line.split("|") for line in lines)
+    rows = [(cells[1].strip(), cells[2].strip()) for cells in cut_lines if len(cells) == 3]
     if not rows or any(" " in second for second, _ in rows):
         return
     # One raw text has one normalised form, which seldom has many more words.

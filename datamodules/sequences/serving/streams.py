@@ -27,7 +27,7 @@ class ServedFeature:
     dim: int
     resolution: int
     rate: int
-    """0 unless it is sound whose rate is known."""
+    """The sample rate. It is 0 unless the feature is sound whose rate is known."""
     time_last: bool = False
     mean: list[float] | None = None
     std: list[float] | None = None

@@ -25,9 +25,9 @@ Source = list[str] | str | os.PathLike
 _MOST_DECIBELS = 200
 _INVERTED_FROM = 1.5
 _MOST_RINGING = 40
-"""In samples. A direct path swings both ways for about this long."""
+"""How long a direct path swings both ways, in samples."""
 _MOST_NOISES = 16
-"""In one sample. They are repeated where even so many are too short."""
+"""The limit on the noises in one sample. They are repeated where even so many are too short."""
 
 
 class SoundAugmentation(ABC):

@@ -31,7 +31,7 @@ class Signals(Form):
     """A sample's "input" and any "output" are float32 [T, D] arrays."""
 
     rate: int
-    """That of the sound, also where the input has become its features. 0 if there is none."""
+    """The sample rate of the sound, also where the input has become its features. 0 if there is none."""
     is_waveform: bool
     has_targets: bool
     may_grow: bool

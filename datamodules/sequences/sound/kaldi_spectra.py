@@ -22,9 +22,9 @@ class FourierTables(NamedTuple):
     order: np.ndarray
     """Where each pair of samples starts out."""
     turns: np.ndarray
-    """complex64: the roots of unity."""
+    """The roots of unity, as complex64."""
     unpacking: np.ndarray
-    """complex64: the factors that give the real frame's spectrum."""
+    """The factors that give the real frame's spectrum, as complex64."""
 
     @classmethod
     def of(cls, fft_size: int) -> "FourierTables":

@@ -84,7 +84,7 @@ class Features(NamedTuple):
     """The frames of a sound, and any in which it fades into Whisper's padding."""
 
     frames: np.ndarray
-    """float32 [T, bins]."""
+    """The features: float32 [T, bins]."""
     fading: np.ndarray | None
     """The frames that follow, where padding is silence. The last of them repeats from there on."""
 

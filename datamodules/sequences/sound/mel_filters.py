@@ -18,7 +18,7 @@ class Filters(NamedTuple):
     """Each filter's first line of the spectrum."""
     counts: np.ndarray
     weights: np.ndarray
-    """float32 [bins, lines]."""
+    """Each filter's weights: float32 [bins, lines]."""
 
     def apply(self, powers: np.ndarray, floor: np.float32, energies: np.ndarray) -> None:
         """Sums powers [lines, frames] into energies [frames, bins]."""

@@ -18,9 +18,10 @@ from feedline.storage.fetching.open_files import OpenFiles
 from feedline.storage.fetching.spans import Span
 
 MOST_FRAMES, MOST_EPISODES, MOST_FRAME_VALUES = 2**22, 2**24, 2**27
-"""Of an episode, which is 38 hours at 30 frames a second; of a set; and of one key in one frame."""
+"""The limits on an episode's frames (38 hours at 30 a second), a set's episodes, and one key's values in a frame."""
 MOST_INDEXED_VALUES = 1024
-"""In one frame of a low-dimensional key. Larger arrays, such as depth maps, are read when a batch needs them."""
+"""The most values in one frame of a low-dimensional key. Larger arrays, such as depth maps, are read when a batch needs
+them."""
 
 NUMBER_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
@@ -31,9 +32,9 @@ class Key(NamedTuple):
     """What one frame holds under a name."""
 
     shape: tuple[int, ...]
-    """(H, W, 3) for a picture."""
+    """The shape of one frame, which is (H, W, 3) for a picture."""
     dtype: Literal["float32", "int64", "bool", "uint8", "str"]
-    """Only pictures stay uint8."""
+    """The served type. Only pictures stay uint8."""
     is_indexed: bool = False
     """Whether it is read once, into the index."""
 
@@ -81,7 +82,7 @@ class Scanned(NamedTuple):
     """What reading one episode's numbers has given."""
 
     values: dict[str, np.ndarray]
-    """Of the indexed keys, as they are stored."""
+    """The values of the indexed keys, as they are stored."""
     tasks: np.ndarray | int = 0
     """Each frame's place in the set's `tasks`."""
     notes: Sequence[tuple[str, str]] = ()
@@ -94,7 +95,7 @@ class EpisodeSet(ABC):
     format: str
     keys: dict[str, Key]
     numbers: np.ndarray
-    """As the files call the episodes, ascending."""
+    """The episodes' numbers as the files have them, ascending."""
     lengths: np.ndarray
     fps: float | None = None
     gains_from_threads = True

@@ -25,7 +25,7 @@ from feedline.storage.fetching.blocks import BlockCache
 from feedline.storage.files import File
 
 _MOST_FRAME_ERROR = 0.1
-"""Of a timestamp that picks a frame, as a share of the time between two."""
+"""The allowed error of a timestamp that picks a frame, as a share of the time between two."""
 _MOST_FRAME_NUMBER = 2**40
 
 

@@ -76,7 +76,7 @@ class Meta:
         self.numbers = self._columns["episode_index"]
         self.lengths = self._lengths_v3() if self.is_v3 else self._columns["length"]
         self.episode_tasks: list[str] = self._columns["task"].tolist()
-        """For rows that have no `task_index`."""
+        """Each episode's task, for rows that have no `task_index`."""
         self._check_count(origin)
         with reading(f"episode {self.numbers[self.lengths.argmax()]} of {origin}"):
             check_length(int(self.lengths.max()))

@@ -12,7 +12,7 @@ from feedline.errors import DecodeError
 _TOP_CODE, _MOST_MILLIMETRES = 2**12 - 1, 2**16 - 1
 _MOST_CHANNELS = 4
 _USUAL_RANGE = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}
-"""In metres, for a video that does not state its own."""
+"""The range of depths in metres, for a video that does not state its own."""
 
 
 class PictureSides(NamedTuple):

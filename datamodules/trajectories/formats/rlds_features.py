@@ -22,11 +22,11 @@ class RldsFeature:
     """A row is its value in one step, or its only value if it belongs to the whole episode."""
 
     path: str
-    """Its name in a record."""
+    """The feature's name in a record."""
     shape: tuple[int, ...]
-    """Of a row. An image has -1 for a side that only its files tell."""
+    """The shape of a row. An image has -1 for a side that only its files tell."""
     dtype: np.dtype
-    """`object` for text."""
+    """The values' type, which is `object` for text."""
     encoding: str
     """One of "none", "bytes", "zlib" and "image"."""
     in_steps: bool

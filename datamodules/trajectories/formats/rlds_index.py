@@ -30,7 +30,7 @@ from feedline.storage.network.urls import current_access
 from feedline.util.threads import map_on_threads
 
 ABSENT, MALFORMED = -1, -2
-"""In place of a feature's number of rows."""
+"""What stands in place of a feature's number of rows."""
 
 _LOCAL_SHARDS_AT_ONCE, _REMOTE_SHARDS_AT_ONCE = 4, 8
 _INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instruction")
@@ -41,7 +41,7 @@ class _IndexedEpisode(NamedTuple):
 
     columns: dict[str, np.ndarray]
     instructions: list[str]
-    """Of each step."""
+    """The instruction of each step."""
 
 
 def instruction_name(features: Mapping[str, RldsFeature]) -> str | None:

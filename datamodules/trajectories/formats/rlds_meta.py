@@ -45,7 +45,7 @@ class Shard(NamedTuple):
 
     name: str
     numbers: range
-    """Of its episodes, which are counted through all splits."""
+    """The numbers of the shard's episodes, which are counted through all splits."""
 
 
 def holds_rlds(folder: Entry) -> bool:

@@ -41,13 +41,13 @@ class JpegHeader(NamedTuple):
     dc_codes: np.ndarray
     """uint32 [2, DC_SIZES]: the code that a part has for each size of DC value, and in its low byte its length."""
     restart_interval: int
-    """In units, or 0."""
+    """The number of units from one restart to the next, or 0."""
     size_offset: int
     scan_offset: int
     """Where the scan's own header starts."""
     data_offset: int
     added_segments: bytes
-    """They replace what the segments before them have set."""
+    """Segments that replace what those before them have set."""
     has_notes: bool
     """Whether there is a segment of the kind that holds EXIF or XMP."""
 

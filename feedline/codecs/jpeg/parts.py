@@ -30,7 +30,8 @@ from feedline.kernels.resampling import Box, Corner, Size
 from feedline.util.extras import import_extra
 
 MARKS_VERSION = 1
-"""Raise it when marks change their meaning, or when files that had marks are no longer to have any."""
+"""The version of marks. Raise it when they change their meaning, or when files that had marks are no longer to have
+any."""
 
 LEAST_BYTES = 24_000
 """A smaller file is quicker to decode whole."""
@@ -45,12 +46,12 @@ class DecodedPart(NamedTuple):
     """The decoded part of a JPEG, and where it lies in the whole picture."""
 
     pixels: np.ndarray
-    """uint8 [H, W, C], which cover at least the box."""
+    """The pixels, which cover at least the box: uint8 [H, W, C]."""
     corner: Corner
     size: Size
     """The whole image's."""
     marks: bytes
-    """Pass these with the same file next time."""
+    """The marks to pass with the same file next time."""
 
 
 def decode_part(

@@ -62,9 +62,9 @@ class Scan(NamedTuple):
     """For each block of a unit: its component, its DC table and its AC table."""
     all_blocks: int
     interval_blocks: int
-    """From one restart to the next, or all."""
+    """The number of blocks from one restart to the next, or all."""
     mark_blocks: int
-    """From one mark to the next."""
+    """The number of blocks from one mark to the next."""
 
 
 @partial(jit, nogil=True)

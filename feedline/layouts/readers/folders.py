@@ -29,7 +29,7 @@ from feedline.util.texts import FlatTexts, Texts
 from feedline.util.threads import map_on_threads
 
 MOST_ILLUSTRATIONS = 10
-"""So many pictures beside splits, shards or tables, as in a dataset card, are not the data."""
+"""How many pictures beside splits, shards or tables, as in a dataset card, are not taken for the data."""
 _PROBED_SIDECARS = 32
 
 

@@ -43,7 +43,7 @@ class Row(NamedTuple):
     rate: int = 0
     takes_mono: bool = False
     other_paths: Mapping[str, str | None] = {}
-    """By their keys, for those of the schema's other files that the manifest has."""
+    """The paths of those of the schema's other files that the manifest has, by their keys."""
 
 
 @dataclass
@@ -66,10 +66,10 @@ class Manifest(NamedTuple):
 
     notes: Notes
     files: list[Entry]
-    """All that its rows come from. Lines count in the first."""
+    """All files that the rows come from. Lines count in the first."""
     rows: Callable[[], Iterable[Row]]
     locate: Callable[[FlatTexts, Records], Files]
-    """Gives the files of its paths."""
+    """A function that gives the files of the manifest's paths."""
     has_ids: bool = True
     repeats: Literal["error", "warning", "usual"] = "error"
     state: Any = None

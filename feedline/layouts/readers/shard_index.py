@@ -81,7 +81,7 @@ class _ShardRow(NamedTuple):
     name: str
     suffix: str
     places: list[Any]
-    """Of the sample's own file, of each of the schema's other files, and of its caption."""
+    """The places of the sample's own file, of each of the schema's other files, and of its caption."""
     cells: list[Any]
 
 

@@ -28,11 +28,12 @@ SHAPE_SUFFIXES = (".npz", *SHAPES)
 
 SCAN_SUFFIX = ".bin"
 TEXT_SUFFIXES = (".txt", ".pts", ".asc", ".csv")
-"""Most files of these kinds are no clouds, so only a known layout, a header or `fields` makes them so."""
+"""The suffixes of clouds as text. Most such files are no clouds, so only a known layout, a header or `fields` makes
+them so."""
 
 _ARCHIVED_VALUES = (*LABEL_NAMES, "rgb", "color", "colors", "colour", "colours", "intensity", "features")
 _SHAPENET_FILE = re.compile(r"(?<=.)/(models/model_normalized|model|pointcloud)$")
-"""ShapeNet and the sets made from it give each shape a folder, with a file of a fixed name."""
+"""The file of a fixed name that ShapeNet and the sets made from it keep in each shape's folder."""
 
 
 def decode_shape(suffix: str, content: Encoded, fields: Sequence[str] | None = None) -> Mesh | Cloud:

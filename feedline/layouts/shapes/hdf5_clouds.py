@@ -33,7 +33,7 @@ from feedline.util.texts import FlatTexts
 Result = TypeVar("Result")
 
 MOST_CLOUDS = 2**24
-"""In one file. A header can declare any number."""
+"""The limit on the clouds in one file. A header can declare any number."""
 
 BLOCKS = "blocks of rooms in HDF5"
 """The layout of S3DIS, in which a name starts with the block's room."""

@@ -11,7 +11,7 @@ from feedline.storage.entries import Entry
 from feedline.storage.listing import suffix_of
 
 LABELS = "point_label"
-"""Their key in `Records.files`, and in a batch."""
+"""The point labels' key in `Records.files`, and in a batch."""
 
 _BESIDE = (".label", ".labels", ".seg")
 _LABEL_FOLDERS = {

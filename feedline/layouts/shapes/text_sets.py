@@ -30,7 +30,7 @@ ROOM_CLASSES = (
     *("ceiling", "floor", "wall", "beam", "column", "window", "door"),
     *("table", "chair", "sofa", "bookcase", "board", "clutter"),
 )
-"""S3DIS's, in the order that is usual since PointNet."""
+"""S3DIS's classes, in the order that is usual since PointNet."""
 
 _SYNSETS = "synsetoffset2category.txt"
 _MODELNET_LIST = re.compile(r"(modelnet\d+)_(train|test)\.txt")

@@ -28,7 +28,7 @@ _UNREADABLE = (
     *(SystemError, SyntaxError, tokenize.TokenError),
 )
 LEAST_KEPT = 2000
-"""Fewer files or members than this are quicker to list again."""
+"""The least number of files or members whose index is kept. Fewer are quicker to list again."""
 
 
 def cache_root(cache_dir: CacheDir) -> Path:

@@ -34,7 +34,7 @@ from feedline.util.indices import evenly_spaced
 from feedline.util.threads import map_on_threads
 
 MOST_AUTO_PACKED_BYTES = 2**30
-"""Of decoded data, under `pack="auto"`."""
+"""The limit on the bytes of decoded data, under `pack="auto"`."""
 
 _VERSION = 3
 _MANIFEST, _REPLACED = "manifest.json", "replaced"

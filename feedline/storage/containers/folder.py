@@ -39,7 +39,9 @@ def entry_at(path: PathOrUrl) -> Entry:
 def look_up(paths: Iterable[PathOrUrl]) -> None:
     """Ask servers about all of these at once. They are asked only once about each."""
     urls = [path for path in paths if isinstance(path, Url)]
-    for _ in map_on_threads(entry_at, urls, MOST_REQUESTS * bool(urls)):
+    if not urls:
+        return
+    for _ in map_on_threads(entry_at, urls, MOST_REQUESTS):
         pass
 
 

@@ -11,9 +11,10 @@ _SHARED_LENGTHS = range(64, 2**19)
 """A shorter value gains nothing, and a longer one that repeats without end is a bomb."""
 _SWOLLEN_RATIO, _LEAST_SWOLLEN_BYTES = 16, 2**24
 _BYTES_OF_A_LISTED_NUMBER = 4
-"""Half of what it takes, so that small numbers are not refused much sooner than in a block."""
+"""What a number in a list counts as: half of what it takes, so that small numbers are not refused much sooner than in a
+block."""
 _MOST_TEXT_RATIO, _ALWAYS_ALLOWED_TEXT_BYTES = 2000, 384 * 2**20
-"""Of a whole column's texts with their repeats, as a source writes out those that it uses."""
+"""The limits on the size of a whole column's texts with their repeats, as a source writes out those that it uses."""
 
 
 class SameAs(NamedTuple):

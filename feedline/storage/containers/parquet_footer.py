@@ -11,7 +11,7 @@ from feedline.storage.limits import MOST_PART_BYTES, check_rows
 from feedline.util.extras import import_extra
 
 ReadAt = Callable[[int, int], bytes | memoryview]
-"""Gives so many bytes from an offset on."""
+"""A function that gives so many bytes from an offset on."""
 
 PLAIN, PLAIN_DICTIONARY, RLE, DELTA_LENGTHS, DELTA_PREFIXES, RLE_DICTIONARY = (1 << n for n in (0, 2, 3, 6, 7, 8))
 """The bits of a chunk's "encodings"."""
@@ -35,12 +35,13 @@ class Footer(NamedTuple):
     """The rows, sizes and column chunks of each row group."""
 
     metadata: Any
-    """pyarrow's."""
+    """The metadata as pyarrow reads it."""
     rows: np.ndarray
     sizes: np.ndarray
-    """Of each row group, unpacked."""
+    """The size of each row group, unpacked."""
     chunks: np.ndarray
-    """[row groups, columns], with the fields of `_CHUNKS`. Each starts at its first page, and lies within the file."""
+    """The column chunks: [row groups, columns], with the fields of `_CHUNKS`. Each starts at its first page, and lies
+    within the file."""
 
     def columns(self) -> list[Any]:
         return [self.metadata.schema.column(number) for number in range(self.metadata.num_columns)]

@@ -30,7 +30,7 @@ class Page(NamedTuple):
 
     kind: int
     start: int
-    """Of what follows its header."""
+    """The offset of what follows the page's header."""
     stored_bytes: int
     unpacked_bytes: int
     values: int

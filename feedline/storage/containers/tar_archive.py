@@ -28,7 +28,8 @@ from feedline.storage.files import CachedFile, File, RemoteFile
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 MOST_UNPACKED_BYTES, MOST_RATIO = 2**36, 200
-"""For a compressed tar. The second holds from 1 GiB on: media hardly compress, and a bomb does a thousandfold."""
+"""The limits for a compressed tar. The second holds from 1 GiB on: media hardly compress, and a bomb does a
+thousandfold."""
 
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -178,7 +179,8 @@ def _headers(file: BinaryIO, start: int, end: int) -> Iterator[tarfile.TarInfo]:
     try:
         with tarfile.open(fileobj=cast(BinaryIO, _HeaderReader(file)), mode="r:") as archive:
             while member := archive.next():
-                if member.size < 0 or member.offset_data + member.size * member.isreg() > end:
+                stored_bytes = member.size if member.isreg() else 0
+                if member.size < 0 or member.offset_data + stored_bytes > end:
                     raise DecodeError(f"it is cut within its member {member.name}")
                 archive.members.clear()  # type: ignore[attr-defined]
                 yield member

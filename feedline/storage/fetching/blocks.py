@@ -13,10 +13,10 @@ import numpy as np
 from feedline.storage.fetching.shared_blocks import Load, SharedBlocks
 
 BLOCK_BYTES = 2**22
-"""Of an archive, which can be cut anywhere."""
+"""The size of a block of an archive, which can be cut anywhere."""
 _WINDOW_BYTES, _LANES, _MOST_BLOCKS_A_WINDOW = 2**28, 8, 256
 KEPT_BYTES = 3 * _WINDOW_BYTES
-"""By default. Checkpoints rely on it, as larger sets of trajectories are shuffled by blocks."""
+"""The bytes that are kept by default. Checkpoints rely on it, as larger sets of trajectories are shuffled by blocks."""
 _WHOLE = slice(None)
 
 

@@ -11,7 +11,7 @@ from feedline.storage.failures import retried
 from feedline.storage.files import File
 
 MOST_IDLE, MOST_IDLE_BYTES = 64, 2**27
-"""Of each process."""
+"""The limits on the idle files of each process."""
 
 
 class Closable(Protocol):
@@ -27,7 +27,7 @@ class _Idle(NamedTuple):
     """An open reader that nobody is using."""
 
     version: tuple[Any, ...]
-    """Its file's path and stamp."""
+    """The file's path and stamp."""
     reader: Any
     nbytes: int
 

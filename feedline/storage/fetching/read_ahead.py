@@ -13,7 +13,7 @@ from feedline.storage.fetching.pace import PACE, NotingIdleTime
 from feedline.storage.fetching.spans import Requests, Span, new_pool
 
 MOST_BYTES, MOST_BATCHES = 2**28, 32
-"""Asked for beyond the batches that the workers hold."""
+"""The limits on what is asked for beyond the batches that the workers hold."""
 
 _NOTHING = nullcontext()
 
@@ -31,9 +31,10 @@ class ReadAhead:
     def __init__(self, spans_of: Callable[[np.ndarray], Iterable[Span]]) -> None:
         self._spans_of = spans_of
         self._asked: dict[tuple[int, int], tuple[np.ndarray, Requests]] = {}
-        """By the process, as a fork leaves the threads behind, and the identity of a job's indices."""
+        """The reads asked for, by the process (as a fork leaves the threads behind) and the identity of a job's
+        indices."""
         self._usual_size: int | None = None
-        """Of the spans that do not tell theirs."""
+        """The size to assume for the spans that do not tell theirs."""
         self._is_remote: bool | None = None
 
     def map(

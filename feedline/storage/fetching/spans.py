@@ -13,7 +13,7 @@ from feedline.storage.fetching.pace import PACE, READING_AHEAD
 from feedline.util.effort import Spending
 
 MOST_REQUESTS = 64
-"""In flight at once."""
+"""The limit on requests in flight at once."""
 _MERGED_GAP, _MOST_MERGED_BYTES = 2**14, 2**22
 
 _at_hand: ContextVar[dict["Span", Any] | None] = ContextVar("at_hand", default=None)
@@ -41,7 +41,7 @@ class Span(NamedTuple):
     where: Any
     """An offset, or a key."""
     size: int = 0
-    """0 if only fetching it tells."""
+    """The span's bytes, or 0 if only fetching it tells."""
 
     def read(self) -> Any:
         """What was fetched for this thread's batch, or else what the storage gives now."""

@@ -10,7 +10,7 @@ from feedline.storage.network.transfers import send
 Result = TypeVar("Result")
 
 Exchange = Generator[HttpRequest | None, HttpReply, Result]
-"""It yields a request and is sent the reply, or yields None to sit out a round."""
+"""A generator that yields a request and is sent the reply, or yields None to sit out a round."""
 
 _IDLE_SECONDS = 0.005
 

@@ -10,11 +10,11 @@ from feedline.storage.base import FILE, FOLDER, Kind
 from feedline.storage.network.messages import LastingError
 
 _HEADING = re.compile(r"<(title|h1)>\s*(Index of|Directory listing (for|of))\s+/", re.IGNORECASE)
-"""That of nginx, Apache, Python and rclone."""
+"""The heading of nginx, Apache, Python and rclone."""
 _SORTING_LINK = re.compile(r"\?(C=[NMS][&;]|sort=name)")
-"""Apache, fancyindex, Caddy and rclone have them, also under a heading of the owner's."""
+"""A link that sorts the page. Apache, fancyindex, Caddy and rclone have them, also under a heading of the owner's."""
 _BARE_START = re.compile(r"(<!doctype html>\s*<meta [^>]*>\s*)?<pre>\n(<a href=|</pre>)")
-"""That of Go's file server."""
+"""The start of a page of Go's file server."""
 _XML_START = re.compile(r"<\?xml[^>]*>\s*<list>")
 
 

@@ -73,14 +73,14 @@ class HttpRequest(NamedTuple):
 
     route: ServerRoute
     url: str
-    """Sent as it is spelled."""
+    """The URL, which is sent as it is spelled."""
     headers: list[str]
     span: range | None = None
     most_bytes: int = MOST_FILE_BYTES
-    """Of a reply to a request without a span."""
+    """The limit on the size of a reply to a request without a span."""
     is_head: bool = False
     sink: BinaryIO | None = None
-    """It gets the body, in place of the reply."""
+    """A file that gets the body, in place of the reply."""
 
     @property
     def limit(self) -> int:
@@ -99,11 +99,11 @@ class HttpReply(NamedTuple):
     status: int
     reason: str
     headers: dict[str, str]
-    """By their names in lower case. The values of a repeated one are lines."""
+    """The headers, by their names in lower case. The values of a repeated one are lines."""
     body: bytes | None
-    """None if it is beyond the request's limit, and so was not received."""
+    """The body, or None if it is beyond the request's limit, and so was not received."""
     last_served: float = -math.inf
-    """Of a refusal: when its server last served any request of this rank."""
+    """When the server of a refusal last served any request of this rank."""
 
     @property
     def is_good(self) -> bool:

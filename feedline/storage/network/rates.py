@@ -12,7 +12,7 @@ from typing import NamedTuple
 from feedline.storage.network.shared import SharedTable
 
 _FIRST_RATE, _LEAST_RATE, _MOST_RATE = 1000.0, 1.0, 20_000.0
-"""In requests a second. A server that takes the most counts as having no limit."""
+"""Rates in requests a second. A server that takes the most counts as having no limit."""
 _AFTER_A_REFUSAL, _AFTER_A_SUCCESS = 0.7, 1.03
 _KEPT_SECONDS, _SECONDS_OF_CATCHING_UP = 600, 0.005
 _FORM = struct.Struct("<4d")

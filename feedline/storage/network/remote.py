@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3, 6, 10, 10, 10)
 """The seconds before each new try."""
 MOST_SECONDS, MOST_THROTTLED_SECONDS = 120.0, 1200.0
-"""For the tries of one request, and for the pauses that its server asks for."""
+"""The time limits for the tries of one request, and for the pauses that its server asks for."""
 _TRIES_OF_A_NEW_SERVER, _SECONDS_GIVEN_UP, _SECONDS_WORTH_TELLING = 7, 5, 10
 
 
@@ -64,7 +64,8 @@ class Remote:
         self._facts: dict[Any, RemoteStatus] = {}
         self._has_answered, self._gave_up, self._told_until = False, -float("inf"), -float("inf")
         self._no_version = f"unknown {uuid.uuid4().hex}"
-        """For a file whose server tells none. No other run has it, so none trusts what this one keeps of the file."""
+        """The version for a file whose server tells none. No other run has it, so none trusts what this one keeps of
+        the file."""
         pauses()  # before any fork
         limits()
 

@@ -38,9 +38,10 @@ from feedline.storage.network.sites import origin_of
 from feedline.util.extras import import_extra
 
 SECONDS_OF_A_SIGNER = 60.0
-"""For keys that expire. botocore renews those at least ten minutes before they do."""
+"""How long a signer is used, for keys that expire. botocore renews those at least ten minutes before they do."""
 _FOR_BOTOCORE = (301, 302, 307, 308, 400, 401, 403)
-"""It follows a bucket to its region, renews keys, and has the words for what else is wrong."""
+"""The statuses that botocore handles. It follows a bucket to its region, renews keys, and has the words for what else
+is wrong."""
 
 _OF_FSSPEC = ("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache")
 
@@ -51,7 +52,7 @@ class _Signing(NamedTuple):
     """Who makes a bucket's requests, and until when."""
 
     signer: Signer | None
-    """None if only botocore can make this bucket's requests."""
+    """The bucket's signer, or None if only botocore can make its requests."""
     ends: float
 
 
