@@ -162,9 +162,8 @@ class EpisodeDataset(BatchDataset):
         found = [self.found[episode] for episode in episodes.tolist()]
         arrays["variation"] = np.array([each.variation for each in found])
         fields = {name: torch.from_numpy(values) for name, values in arrays.items()}
-        return EpisodePlan(counts, slots, places, rows, columns, marks, phrasings), fields | {
-            "task": [f.task for f in found]
-        }
+        plan = EpisodePlan(counts, slots, places, rows, columns, marks, phrasings)
+        return plan, fields | {"task": [each.task for each in found]}
 
     def assemble(self, fields: dict[str, Any]) -> Batch:
         def by_sample(values: torch.Tensor) -> Any:

@@ -88,12 +88,15 @@ def usable(frames: np.ndarray) -> np.ndarray:
 
 def is_time_last(feature: Feature, files: Sequence[Entry]) -> bool:
     """Whether most of a few `.npy` files are [dim, frames], which a square one cannot show itself."""
-    votes = 0
-    for file in files[:: max(len(files) // 32, 1)] if _suffix(feature) == ".npy" else []:
+    if _suffix(feature) != ".npy":
+        return False
+    dim_first = dim_last = 0
+    for file in files[:: max(len(files) // 32, 1)]:
         shape = result_or_damage(_stored_shape, file)  # damage is reported when the file's turn comes
         if not isinstance(shape, DataError) and len(shape) == 2:
-            votes += (shape[0] == feature.dim) - (shape[1] == feature.dim)
-    return votes > 0
+            dim_first += shape[0] == feature.dim
+            dim_last += shape[1] == feature.dim
+    return dim_first > dim_last
 
 
 def _stored_shape(file: Entry) -> tuple[int, ...]:

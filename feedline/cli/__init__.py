@@ -34,14 +34,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
-    if _COMMANDS[command][0] == "trainer" and {"-h", "--help"} & set(arguments):
+    module, _ = _COMMANDS[command]
+    if module == "trainer" and {"-h", "--help"} & set(arguments):
         print(short_help(command))
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # as configs are, in any locale
 
     try:
-        import_module(f"feedline.cli.{_COMMANDS[command][0]}").run(command, arguments[1:])
+        import_module(f"feedline.cli.{module}").run(command, arguments[1:])
     except FeedlineError as error:
         if os.environ.get("FEEDLINE_TRACEBACK"):
             raise

@@ -22,6 +22,8 @@ _TRIES = 3
 
 @dataclass(frozen=True)
 class Choice:
+    """The chosen checkpoint, and why it was chosen."""
+
     path: Path
     step: int
     reason: str
@@ -36,7 +38,7 @@ class Choice:
 
 
 class SameCheckpoint(Callback):
-    """Each rank chooses for itself, and a run that is training may save a better one in between."""
+    """Checks that all ranks chose one checkpoint, as a run that is training may save a better one in between."""
 
     def __init__(self, choice: Choice) -> None:
         self.step = choice.step
@@ -47,7 +49,7 @@ class SameCheckpoint(Callback):
 
 
 class _Candidate(NamedTuple):
-    """What is kept of a checkpoint. They sort from the earliest to the latest."""
+    """What is kept of a checkpoint, to choose among them."""
 
     step: int
     written: int
@@ -63,12 +65,12 @@ class _Candidate(NamedTuple):
 def choose_checkpoint(
     folder: Path, *, other_folders: list[Path], wanted: str | None, trusted: bool, scratch: Path
 ) -> Choice:
-    """The one with the best monitored score, else the latest.
+    """The checkpoint with the best monitored score, else the latest.
 
     Args:
         other_folders: Where the run's callbacks save, which other runs may do too.
         wanted: "best", "last" or a file.
-        scratch: For a copy, if the run is training.
+        scratch: A folder for a copy, if the run is training.
     """
     if wanted not in (None, "best", "last"):
         file = Path(wanted).expanduser()
@@ -92,7 +94,7 @@ def _choose(folder: Path, other_folders: list[Path], wanted: str | None, trusted
     own = list(_readable(folder, trusted))
     names = {each.run_name for each in own if each.run_name} or {folder.resolve().name}
     others = [each for other in other_folders for each in _readable(other, trusted) if each.run_name in names]
-    found = sorted([*own, *others], key=lambda each: each[:2])
+    found = sorted([*own, *others], key=lambda each: (each.step, each.written))
     if not found:
         advice = "It is training, so try again later." if is_locked(folder) else "Train it with feedline fit."
         raise DataError(f"The run in {folder} has no checkpoint that can be read. {advice}")
@@ -137,7 +139,7 @@ def _read(path: Path, trusted: bool) -> _Candidate:
 
 
 def _ranked(monitor: Monitored, found: list[_Candidate]) -> list[tuple[str, float]]:
-    """From the best on. Every checkpoint's memory counts, as a run forgets its scores when it is moved."""
+    """Paths with their scores, the best first. All checkpoints are asked, as a run that is moved forgets its scores."""
     scores: dict[str, float] = {}
     for checkpoint in found:
         for each in checkpoint.monitors:
@@ -148,7 +150,7 @@ def _ranked(monitor: Monitored, found: list[_Candidate]) -> list[tuple[str, floa
 
 
 def _where_it_is_now(saved_as: Path, own: list[_Candidate], others: list[_Candidate]) -> _Candidate | None:
-    """By the end of its path, which is all that stays when a run's folder is moved or copied."""
+    """The checkpoint whose path ends alike, as only that end stays when a run's folder is moved or copied."""
     alike = [each for each in (*own, *others) if each.path.name == saved_as.name]
     in_like_folder = [each for each in alike if each.path.parent.name == saved_as.parent.name]
     if not in_like_folder and saved_as.is_file():
@@ -157,7 +159,7 @@ def _where_it_is_now(saved_as: Path, own: list[_Candidate], others: list[_Candid
 
 
 def _in_its_old_place(saved_as: Path, names: set[str], trusted: bool) -> _Candidate | None:
-    """For one outside the run's folder, unless another run has saved over it."""
+    """A checkpoint outside the run's folder, unless another run has saved over it."""
     try:
         found = _read(saved_as, trusted)
     except DataError:

@@ -68,7 +68,7 @@ class Parser(LightningArgumentParser):
 
 
 class PlainParser(argparse.ArgumentParser):
-    """For a command that takes no config, but may be given keys."""
+    """The parser of a command that takes no config, but may be given keys."""
 
     def error(self, message: str) -> NoReturn:
         _exit_with(self, message)
@@ -83,7 +83,7 @@ def _exit_with(parser: argparse.ArgumentParser, message: str) -> NoReturn:
 
 
 def yaml_value(text: str) -> Any:
-    """An option's type. PyYAML's own error would quote the text."""
+    """The type of an option that takes YAML. PyYAML's own error would quote the text."""
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError:
@@ -91,7 +91,7 @@ def yaml_value(text: str) -> Any:
 
 
 def data_parser(command: str, description: str) -> Parser:
-    """For a command that takes `fit`'s configs, and uses only their data."""
+    """The parser of a command that takes `fit`'s configs, and uses only their data."""
     parser = Parser(prog=f"feedline {command}", description=description)
     parser.add_argument("-c", "--config", action="config", help="a YAML file, or the name of a shipped config")
     parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
@@ -116,7 +116,7 @@ def _read_config(path: ConfigPath) -> str:
 
 @contextmanager
 def constructor_errors() -> Iterator[None]:
-    """jsonargparse buries a constructor's error in one of its own."""
+    """Raises a constructor's own error, which jsonargparse buries in another."""
     try:
         yield
     except (ValueError, ModuleNotFoundError) as error:
@@ -129,7 +129,7 @@ def constructor_errors() -> Iterator[None]:
 
 
 def _load_yaml(text: str) -> Any:
-    """libyaml refuses such names, and PyYAML's own parser reads them."""
+    """A config's values. libyaml refuses file names that are not UTF-8, and PyYAML's own parser reads them."""
     loaded = yaml.safe_load(text) if _STRAY_BYTE.search(text) else _usual_yaml(text)
     _upgrade(loaded)
     return loaded
@@ -157,8 +157,10 @@ def _with_shipped_configs(arguments: list[str]) -> Iterator[str]:
 
 
 def _find_config(name: str) -> str:
-    """A user's file wins over a shipped config of the same name. A folder, such as ./cifar10, does not."""
-    if (os.path.exists(name) and not os.path.isdir(name)) or name == "-" or name.startswith("{"):
+    """A config's path. A user's file wins over a shipped config's name, but a folder such as ./cifar10 does not."""
+    is_file = os.path.exists(name) and not os.path.isdir(name)  # a pipe counts too
+    is_inline = name == "-" or name.startswith("{")
+    if is_file or is_inline:
         return name
     shipped = shipped_configs()
     if name not in shipped:

@@ -90,10 +90,9 @@ def _write(
             if len(damaged) == len(originals):
                 raise DataError(str(sample))
 
+    convert = partial(result_or_damage, conversion.apply)
     with (
-        closing(
-            map_on_threads(partial(result_or_damage, conversion.apply), originals, default_workers(None) + 1)
-        ) as samples,
+        closing(map_on_threads(convert, originals, default_workers(None) + 1)) as samples,
         tqdm(samples, desc=as_text(path.name), total=len(originals), unit="image") as progress,
     ):
         write_lmdb(path, sound(progress), bgr=conversion.bgr, classes=classes)

@@ -73,7 +73,7 @@ def _devices() -> dict[str, str]:
 
 
 def _kernels() -> dict[str, str]:
-    """Runs one that every DataModule needs, whose values are fixed for good."""
+    """The state of the kernels, from a trial of one that every DataModule needs, whose values are fixed for good."""
     right = Draws(7, 2, np.arange(3)).shuffled(1000).tolist() == [123, 577, 396]
     return {"a trial": "right" if right else "WRONG VALUES", "cache": describe_cache(draws._permute)}
 
@@ -82,9 +82,11 @@ def _compared(data: DataModule) -> Iterator[tuple[str, tuple[str, bool]]]:
     """Each route's result, and whether it is sound. Without a GPU, the resident route still runs on the CPU."""
     data.setup()
     splits = [split for role in ROLES for split in data.sources.splits(role)]
-    for place in [torch.device("cuda", number) for number in range(len(describe_gpus()))] or [torch.device("cpu")]:
+    gpus = [torch.device("cuda", number) for number in range(len(describe_gpus()))]
+    for place in gpus or [torch.device("cpu")]:
         for split in splits:
-            for resident in (False, True)[: 1 + bool(device_builder_of(data.dataset(split).dataset))]:
+            can_be_resident = device_builder_of(data.dataset(split).dataset) is not None
+            for resident in (False, True) if can_be_resident else (False,):
                 try:
                     results = _first_batch(data, split, place, resident)
                 except ConfigError as error:
@@ -101,7 +103,8 @@ def _first_batch(data: DataModule, split: str, place: torch.device, resident: bo
     role = role_of(split)
     loaders = getattr(data, f"{role}_dataloader")()
     try:
-        next(iter(loaders[data.sources.splits(role).index(split)] if isinstance(loaders, list) else loaders))
+        loader = loaders[data.sources.splits(role).index(split)] if isinstance(loaders, list) else loaders
+        next(iter(loader))
     finally:
         DataModule.teardown(data)
     return data.self_check.results

@@ -11,7 +11,7 @@ _SWITCHES = ("--overwrite", "--help", "-h", "--print_config", "--print_shtab")
 
 @dataclass(kw_only=True)
 class Evaluation:
-    """One such command line."""
+    """A command line of `validate`, `test` or `predict`."""
 
     command: str
     run: str | None = None
@@ -21,11 +21,11 @@ class Evaluation:
     output: str | None = None
     overwrite: bool = False
     flags: list[tuple[str, str | None]] = field(default_factory=list)
-    """The others, each with its value."""
+    """The other flags, each with its value."""
 
     @classmethod
     def of(cls, command: str, arguments: list[str]) -> "Evaluation":
-        """Not by the parser, which would read a path as YAML, and a run's config must come before the flags."""
+        """Reads the arguments. LightningCLI would take a path for YAML, and needs the run's config before the flags."""
         asked = cls(command=command)
         own = {"--resume": "run", "--source": "source", "--output": "output"}
         for flag, value in _flags_in(arguments):
@@ -57,6 +57,11 @@ class Evaluation:
 
     def values(self, *names: str) -> list[str]:
         return [value for flag, value in self.flags if flag in names and value is not None]
+
+    def last_value(self, name: str) -> str | None:
+        """The value of a flag, where a later one overrides an earlier one."""
+        values = self.values(name)
+        return values[-1] if values else None
 
 
 def _flags_in(arguments: list[str]) -> Iterator[tuple[str, str | None]]:

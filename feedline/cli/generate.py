@@ -28,7 +28,7 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def _add_command(commands: Any, name: str, output: str, write: Any, **keywords: Any) -> Any:
-    """Options that are left out keep the defaults of the generator's function."""
+    """Adds a command, and returns its `add_argument`. Options that are left out keep the generator's defaults."""
     parser = commands.add_parser(name, argument_default=argparse.SUPPRESS, **keywords)
     parser.set_defaults(write=write)
     parser.add_argument("output", type=Path, help=output)

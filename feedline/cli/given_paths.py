@@ -17,9 +17,9 @@ _HOLD_OUT = {"val": ("val_fraction", "fold"), "test": ("test_fraction",), "predi
 _BY_SPLIT = ("splits", "episodes", "images", "masks", "video_root")
 """The arguments that may be {split: value}."""
 _OF_OTHER_DATA = ("episodes", "taskvars", "max_episodes_per_taskvar", "unique", "overfit", "audio_root", "video_root")
-"""Those that are about a run's own data, and would drop or replace samples of PATH unasked."""
+"""The arguments that are about a run's own data, and would drop or replace samples of PATH unasked."""
 _FOLDERS = ("images", "masks")
-"""Those that may name one folder for all splits, where files may have the same names as PATH's."""
+"""The arguments that may name one folder for all splits, where files may have the same names as PATH's."""
 
 
 def forget_own_set(data: Any, role: str) -> None:
@@ -40,7 +40,7 @@ def forget_own_set(data: Any, role: str) -> None:
 
 
 def put_paths(data: Namespace | None, asked: Evaluation) -> None:
-    """In a mixture, the module that `--source` names gets them, and the others have no such set."""
+    """Make PATH the set to evaluate. In a mixture, the module that `--source` names gets it, and the others none."""
     if not asked.paths and asked.source is None:
         return
     if data is None:
@@ -67,7 +67,7 @@ def put_paths(data: Namespace | None, asked: Evaluation) -> None:
 
 
 def _modules_of(arguments: Any) -> dict[str, Any]:
-    """A mixture's, by their names or else their numbers."""
+    """A mixture's modules, by their names or else their numbers."""
     modules = arguments.get("modules")
     if isinstance(modules, list):
         modules = {str(number): module for number, module in enumerate(modules)}
@@ -107,6 +107,6 @@ def _source_for(class_path: str, paths: list[str]) -> Any:
 
 
 def _files_of(path: str) -> list[str]:
-    """A plain URL stays as it is given, with its keys."""
+    """The files that a path or a pattern names. A plain URL stays as it is given, with its keys."""
     files = expand(path)
     return [path] if files == [locate(path)] else list(map(str, files))

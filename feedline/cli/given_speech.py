@@ -1,4 +1,7 @@
-"""Speech's `inputs`, `outputs` and `labels` are looked up by name, and a run's files may have the names of PATH's."""
+"""Pointing a speech run's `inputs`, `outputs` and `labels` at PATH.
+
+They are looked up by name, and the run's own files may have the same names as PATH's.
+"""
 
 import os
 from typing import Any
@@ -37,7 +40,7 @@ def look_up_in_paths(arguments: Namespace, asked: Evaluation, own_sources: list[
 
 
 def _take_targets(arguments: Namespace, asked: Evaluation, own_folders: set[str], folder: str | None) -> None:
-    """Outputs that lay among the run's recordings lie among PATH's. No others are known to be of these."""
+    """Look for outputs among PATH's recordings if they lay among the run's. Refuse the run's other targets."""
     if asked.role == "predict":
         return
     if arguments.get("outputs") and not _is_given("outputs", asked):
@@ -57,7 +60,7 @@ def _take_targets(arguments: Namespace, asked: Evaluation, own_folders: set[str]
 
 
 def _read_inputs_from_paths(arguments: Namespace, asked: Evaluation) -> str | None:
-    """Gives their new folder, or None for a list of names, which are meant to be looked up in the run's folders."""
+    """Point `inputs` at PATH, and return that folder. None for a list of names, to look up in the run's folders."""
     inputs = arguments["inputs"]
     endings = (*(feature["ext"].lower() for feature in inputs), *AUDIO)
     entries = [entry_at(path) for path in expand(asked.paths)]
@@ -85,7 +88,7 @@ def _read_inputs_from_paths(arguments: Namespace, asked: Evaluation) -> str | No
 
 
 def _are_files(labels: Any) -> bool:
-    """A regular expression has a group, and reads the label from each name itself."""
+    """Whether `labels` names files. A regular expression has a group, and reads the label from each name itself."""
     return not isinstance(labels, str) or "(" not in labels or entry_at(locate(labels)).exists
 
 
@@ -106,5 +109,5 @@ def _places(sources: Any) -> set[str]:
 
 
 def _without_ending(name: str, endings: tuple[str, ...]) -> str:
-    """An ending may have several dots, as ".mel.npy" has."""
+    """A name without its longest ending, which may have several dots, as ".mel.npy" has."""
     return name[: -max(len(ending) for ending in endings if name.lower().endswith(ending))]

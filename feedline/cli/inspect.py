@@ -104,7 +104,8 @@ def _inspect_source(options: argparse.Namespace) -> None:
     usage = "Save this as FILE and run: feedline fit --config FILE --resume NAME"
     if "model" not in config:
         usage += " --model YOUR.Class"
-    for line in (str(path), *(f"  {line}" for line in lines), *_warning_lines(source.warnings + problems), "", usage):
+    indented = [f"  {line}" for line in lines]
+    for line in (str(path), *indented, *_warning_lines(source.warnings + problems), "", usage):
         print("#", _on_one_line(line))
     print(yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120), end="")
 
@@ -151,7 +152,7 @@ def _warning_lines(messages: list[str]) -> list[str]:
 
 
 def _on_one_line(line: str) -> str:
-    """A line break in a name must not end a comment."""
+    """The line with its control characters escaped, as a line break in a name must not end a comment."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 

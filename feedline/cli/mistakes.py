@@ -23,10 +23,13 @@ _NOISE = re.compile(
 
 
 def flags_of(parser: argparse.ArgumentParser) -> list[str]:
-    """Without their dashes, and with those of any subcommands."""
-    inner = [each for action in parser._actions if isinstance(action.choices, dict) for each in action.choices.values()]
-    own = [flag.lstrip("-") for action in parser._actions for flag in action.option_strings if "+" not in flag]
-    return [*own, *(flag for each in inner for flag in flags_of(each))]
+    """A parser's flags without their dashes, and those of any subcommands."""
+    flags = [flag.lstrip("-") for action in parser._actions for flag in action.option_strings if "+" not in flag]
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for subcommand in action.choices.values():
+                flags += flags_of(subcommand)
+    return flags
 
 
 def in_short(message: str, flags: list[str]) -> str:
@@ -36,7 +39,8 @@ def in_short(message: str, flags: list[str]) -> str:
         name = found[1].lstrip("-")
         flags = [*flags, *(f"data.{option}" for option in _options_of("feedline.datamodule.DataModule"))]
         whole_names = [flag for flag in flags if flag.rpartition(".")[2] == name]
-        return f"There is no option {found[1]}.{_suggestion(name, whole_names or flags, '--', bool(whole_names))}"
+        suggestion = _suggestion(name, whole_names or flags, dashes="--", any_will_do=bool(whole_names))
+        return f"There is no option {found[1]}.{suggestion}"
     if re.search(r"unrecognized arguments:.*@", message, re.IGNORECASE):  # the rest of a password, cut at a space
         return "A word with an @ belongs to no option. Put quotes around a URL that holds a space."
     found = _UNKNOWN_OPTION.search(message)
@@ -48,9 +52,8 @@ def in_short(message: str, flags: list[str]) -> str:
         return f"{owner.rpartition('.')[2]} has no option {name!r}.{_suggestion(name, _options_of(owner))}"
     found = _UNKNOWN_CLASS.search(message)
     if found:
-        classes = [
-            each.__name__ for base in (LightningModule, LightningDataModule, Callback, Logger) for each in _below(base)
-        ]
+        bases = (LightningModule, LightningDataModule, Callback, Logger)
+        classes = [each.__name__ for base in bases for each in _subclasses(base)]
         return f"There is no class or file {found[1]!r} for {place}.{_suggestion(found[1], classes)}"
     if not place:
         return message
@@ -65,13 +68,13 @@ def _suggestion(name: str, known: Iterable[str], dashes: str = "", any_will_do: 
 
 
 def _options_of(class_path: str) -> list[str]:
-    """Those that it passes on to its base classes too."""
+    """A class's options, with those that it passes on to its base classes."""
     parser = ArgumentParser(add_help=False)
     found = locate(class_path)
     return parser.add_class_arguments(found, fail_untyped=False) if isinstance(found, type) else []
 
 
-def _below(base: Any) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     for subclass in base.__subclasses__():
         yield subclass
-        yield from _below(subclass)
+        yield from _subclasses(subclass)

@@ -21,10 +21,12 @@ _GROUPS = ("init_args", "dict_kwargs")
 
 @dataclass(frozen=True)
 class ModelFlags:
+    """The `--model` flags of one command line."""
+
     model: Namespace
-    """As the configs and the flags describe it, without the checkpoint."""
+    """The model as the configs and the flags describe it, without the checkpoint."""
     arguments: set[str]
-    """The names of those that flags give."""
+    """The names of the arguments that flags give."""
     names_class: bool
 
     @classmethod
@@ -33,7 +35,9 @@ class ModelFlags:
         for word, following in pairwise([*command_line, ""]):
             flag = _FLAG.fullmatch(word)
             if flag:
-                names.update(_names_in(flag[1].split(".")[1:], following if flag[2] is None else flag[2]))
+                name, own_value = flag.groups()
+                value = following if own_value is None else own_value
+                names.update(_names_in(name.split(".")[1:], value))
         return cls(model, names - {"class_path"}, "class_path" in names)
 
     def arguments_for_other_class(self, checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -67,4 +71,7 @@ def _names_in(parts: list[str], value: str) -> Iterator[str]:
         yield "class_path"
         return
     for name, inner in given.items():
-        yield from (inner or ()) if name in _GROUPS else [name]
+        if name in _GROUPS:
+            yield from inner or ()
+        else:
+            yield name

@@ -25,7 +25,7 @@ from feedline.storage.failures import result_or_damage
 from feedline.util.versions import check_version
 
 CONFIG_KEY = "feedline_config"
-"""Of a checkpoint: the name of the config that was saved with its run."""
+"""A checkpoint's key for the name of the config that was saved with its run."""
 
 _KEY = "feedline_run"
 _VERSION = 1
@@ -35,7 +35,7 @@ _ADVICE = "If your own code put such objects there, add --weights_only=false. To
 _locks: "WeakKeyDictionary[Trainer, BinaryIO]" = WeakKeyDictionary()
 
 
-class Saved(NamedTuple):
+class Resumable(NamedTuple):
     """A checkpoint. Of two at one step, the better is an exact one, then that of fewer batches, then the newer."""
 
     step: int
@@ -93,8 +93,11 @@ def with_named_loggers(trainer: Namespace, name: str) -> Namespace:
     return trainer
 
 
-def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: bool) -> Saved | None:
-    """In the run's folder, or wherever its callbacks save. So that it stays the latest, the run is locked first."""
+def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: bool) -> Resumable | None:
+    """The run's latest checkpoint, in its folder or wherever its callbacks save.
+
+    So that it stays the latest, the run is locked first.
+    """
     places = {Path(each.dirpath) for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)}  # type: ignore[attr-defined]
     remote = [place for place in (folder, *places) if ":/" in str(place)[2:]]
     if remote:
@@ -106,8 +109,9 @@ def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: boo
     elsewhere = {path for place in places for path in place.rglob("*.ckpt")}
     elsewhere |= {stop for stop in stops if stop.exists()}
     contents = {path: result_or_damage(read_checkpoint, path, trusted) for path in sorted(own | elsewhere)}
-    unread = {path: contents.pop(path) for path in list(contents) if isinstance(contents[path], DataError)}
-    latest = max(_resumable(contents, own, name), default=None)
+    unread = {path: error for path, error in contents.items() if isinstance(error, DataError)}
+    readable = {path: content for path, content in contents.items() if path not in unread}
+    latest = max(_resumable(readable, own, name), default=None)
     for path, error in unread.items():
         if latest is None and path in own:  # starting over would hide that the run had come further
             raise DataError(f"The run {name!r} cannot go on. {error} {_ADVICE}")
@@ -115,12 +119,12 @@ def latest_checkpoint(trainer: Trainer, folder: Path, name: str, *, trusted: boo
     return latest
 
 
-def _resumable(contents: dict[Path, Any], own: set[Path], name: str) -> Iterator[Saved]:
+def _resumable(contents: dict[Path, Any], own: set[Path], name: str) -> Iterator[Resumable]:
     for path, content in contents.items():
         is_of_the_run = run_name_in(content, path) == name or path in own
         if is_of_the_run and "optimizer_states" in content:
             batches, written = batches_in_checkpoint(content), path.stat().st_mtime_ns
-            yield Saved(content["global_step"], moment.is_exact(content), -batches, written, path)
+            yield Resumable(content["global_step"], moment.is_exact(content), -batches, written, path)
 
 
 def run_name_in(checkpoint: dict[str, Any], path: Path) -> str | None:
@@ -132,7 +136,7 @@ def run_name_in(checkpoint: dict[str, Any], path: Path) -> str | None:
 
 
 def read_checkpoint(path: Path, trusted: bool = False, *, with_values: bool = False) -> dict[str, Any]:
-    """Its tensors have no values, or ones that are read from the file only when they are used.
+    """A checkpoint whose tensors have no values, or ones that are read from the file only when they are used.
 
     It is `trusted` only where the user has set `weights_only` to false.
     """
@@ -149,20 +153,15 @@ def read_checkpoint(path: Path, trusted: bool = False, *, with_values: bool = Fa
 
 
 def refuse_another_model(model: LightningModule, checkpoint: Path, name: str, *, trusted: bool) -> None:
-    """Only where no weight has the same name, as a model may add or rename some when it loads them."""
+    """Refuse a model that shares no weight's name with the checkpoint. It may add or rename some as it loads them."""
     saved, own = read_checkpoint(checkpoint, trusted)["state_dict"].keys(), model.state_dict().keys()
-    if (
-        saved
-        and own
-        and saved.isdisjoint(own)
-        and model.strict_loading
-        and not is_overridden("on_load_checkpoint", model)
-    ):
+    shares_no_name = saved and own and saved.isdisjoint(own)
+    if shares_no_name and model.strict_loading and not is_overridden("on_load_checkpoint", model):
         raise ConfigError(f"The run {name!r} trained another model, as {checkpoint} shows. Give --resume a new name.")
 
 
 def keep_earlier_metrics(trainer: Trainer) -> None:
-    """A `CSVLogger` deletes the file that it finds."""
+    """Rename an earlier metrics.csv, which a `CSVLogger` would delete."""
     for logger in trainer.loggers:
         if isinstance(logger, CSVLogger):
             earlier = Path(logger.log_dir, "metrics.csv")

@@ -20,7 +20,7 @@ from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
 MOST_COMPARED = 200_000
-"""Samples of each split."""
+"""The limit on the samples of each split that are searched for copies."""
 
 _MOST_COUNTED = 10_000_000
 _MOST_CLASSES = 100_000  # larger labels are identifiers or measurements
@@ -28,7 +28,7 @@ _NOT_CONTENT = ("index", "name", "start", "source", "label")
 
 
 def open_splits(data: DataModule) -> dict[str, Split]:
-    """Those that are trained or scored on."""
+    """The splits that are trained or scored on."""
     return {name: data.dataset(name) for role in ("train", "val", "test") for name in data.sources.splits(role)}
 
 
@@ -65,9 +65,13 @@ def left_out(data: DataModule) -> tuple[list[str], list[str]]:
     unread: list[str] = []
     for name, skipped in data.skipped.items():
         flaws = data.records(name).flaws if data.schema else {}
-        for reason, place in {reason: place for place, reason in skipped.items()}.items():
-            is_unread = isinstance(place, str) or place in flaws or _is_valid(data.dataset(name), place, reason)
-            (unread if is_unread else damaged).append(reason)
+        place_of_reason = {reason: place for place, reason in skipped.items()}
+        for reason, place in place_of_reason.items():
+            is_unread = isinstance(place, str) or place in flaws or _is_unread(data.dataset(name), place, reason)
+            if is_unread:
+                unread.append(reason)
+            else:
+                damaged.append(reason)
     return damaged, unread
 
 
@@ -85,7 +89,8 @@ def class_counts(split: Split) -> dict[int, int]:
         if several is None or not np.isin(several.values, (0, 1)).all():
             return {}
         rows, positions = dataset.record_rows(), split.all_stored_positions()
-        counts = np.count_nonzero(several.values[positions if rows is None else rows[positions]], axis=0)
+        own_rows = positions if rows is None else rows[positions]
+        counts = np.count_nonzero(several.values[own_rows], axis=0)
     return {number: count for number, count in enumerate(counts.tolist()) if count}
 
 
@@ -104,7 +109,7 @@ def _compare_classes(data: DataModule, name: str) -> list[str]:
     return warnings
 
 
-def _is_valid(split: Split, position: int, reason: str) -> bool:
+def _is_unread(split: Split, position: int, reason: str) -> bool:
     """Whether a skipped record is of a kind that is not read. A pack keeps only the message."""
     error = result_or_damage(split.dataset.check, position)
     return "not read" in reason or isinstance(getattr(error, "__cause__", None), UnsupportedError)
@@ -123,15 +128,16 @@ def _describe_classes(split: Split, vocabulary: Vocabulary) -> str:
 
 
 def digests(split: Split, most: int | None, workers: int) -> dict[int, bytes]:
-    """Of evenly spaced samples, equal where their decoded values are."""
+    """The digests of evenly spaced samples, which are equal where their decoded values are."""
     indices = evenly_spaced(len(split), most or MOST_COMPARED)
-    chunks = scan(partial(_digest_each, split), indices, workers * split.dataset.thread_safe, "Comparing samples")
+    threads = workers if split.dataset.thread_safe else 0
+    chunks = scan(partial(_digest_each, split), indices, threads, "Comparing samples")
     found = zip(indices.tolist(), (digest for chunk in chunks for digest in chunk), strict=True)
     return {index: digest for index, digest in found if digest}
 
 
 def _digest_each(split: Split, indices: np.ndarray) -> list[bytes | None]:
-    """None for a sample that shows nothing to compare."""
+    """Each sample's digest, or None for one that shows nothing to compare."""
 
     def digest(index: int) -> bytes | None:
         sample, dataset = split[index], split.dataset

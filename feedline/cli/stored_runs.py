@@ -23,27 +23,31 @@ _ROOT_KEYS = ("default_root_dir", "save_dir")
 _USUAL_PLACES = ("", "runs/", "runs/*/", "lightning_logs/")
 _OTHER_PLACES = ("*/", "*/*/")
 _ON_ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto", "logger": False}
-"""Training's machines may be far away, and its logger must not write into a run that goes on."""
+"""Trainer settings. Training's machines may be far away, and its logger must not write into a run that goes on."""
 _LIMITS = ("limit_val_batches", "limit_test_batches", "limit_predict_batches", "overfit_batches")
-"""They were chosen for the run's own sets, and would cut PATH short."""
+"""The Trainer's limits, which were chosen for the run's own sets, and would cut PATH short."""
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run on disk, with the checkpoint and the config to evaluate."""
+
     folder: Path
     choice: Choice
     config: str
-    """As one line of YAML."""
+    """The config, as one line of YAML."""
 
     @classmethod
     def of(cls, asked: Evaluation, scratch: Path) -> "StoredRun":
         folder = find_run(str(asked.run), _roots_in(asked))
         newest = _read_config(_configs_in(folder)[-1])
-        trusted = [newest.get("weights_only"), *map(yaml.safe_load, asked.values("--weights_only"))][-1] is False
+        flag = asked.last_value("--weights_only")
+        weights_only = newest.get("weights_only") if flag is None else yaml.safe_load(flag)
+        trusted = weights_only is False
         choice = choose_checkpoint(
             folder,
             other_folders=[Path(each).expanduser() for each in _values_of(newest.get("trainer"), ("dirpath",))],
-            wanted=[None, *asked.values("--ckpt_path")][-1],
+            wanted=asked.last_value("--ckpt_path"),
             trusted=trusted,
             scratch=scratch,
         )
@@ -54,7 +58,7 @@ class StoredRun:
 
 
 def find_run(name: str, roots: list[str]) -> Path:
-    """`name` may also be the path of the folder. `roots` are where the command line says that runs are kept."""
+    """The folder of the run that has this name or path. `roots` are where the command line says that runs are kept."""
     if os.path.basename(name) != name or name in (os.curdir, os.pardir):
         folder = Path(name).expanduser()
         if not _configs_in(folder):
@@ -75,9 +79,13 @@ def find_run(name: str, roots: list[str]) -> Path:
 
 
 def _configs_in(folder: Path) -> list[Path]:
-    """From the oldest on."""
-    matches = ((_CONFIG.fullmatch(path.name), path) for path in folder.glob("config*.yaml"))
-    return [path for _, path in sorted((int(match[1] or 0), path) for match, path in matches if match)]
+    """A run's configs, the oldest first."""
+    numbered = []
+    for path in folder.glob("config*.yaml"):
+        match = _CONFIG.fullmatch(path.name)
+        if match:
+            numbered.append((int(match[1] or 0), path))
+    return [path for _, path in sorted(numbered)]
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -92,7 +100,8 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 def _for_evaluation(config: dict[str, Any], asked: Evaluation) -> dict[str, Any]:
     config.pop("ckpt_path", None)  # what training started from
-    trainer = config["trainer"] = dict(config.get("trainer") or {}) | _ON_ONE_DEVICE
+    trainer = dict(config.get("trainer") or {}) | _ON_ONE_DEVICE
+    config["trainer"] = trainer
     if trainer.get("accelerator") != "cpu":
         trainer["accelerator"] = "auto"
     if asked.paths:
@@ -104,7 +113,7 @@ def _for_evaluation(config: dict[str, Any], asked: Evaluation) -> dict[str, Any]
 
 
 def _roots_in(asked: Evaluation) -> list[str]:
-    """So that the flags and configs of `fit` find the run again."""
+    """The folders of runs that the flags and configs name, so that those of `fit` find the run again."""
     roots = [value for flag, value in asked.flags if value and flag.rpartition(".")[2] in _ROOT_KEYS]
     for name in asked.values("--config", "-c"):
         path = name if os.path.isfile(name) else shipped_configs().get(name)

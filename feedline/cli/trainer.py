@@ -85,7 +85,8 @@ class _CommandLine(LightningCLI):
     def parse_arguments(self, parser: Any, args: Any) -> None:
         super().parse_arguments(parser, args)
         options = self.config[self.config.subcommand]
-        self.take_options(options, options.pop("resume", None))  # or the run's saved config would go on with the run
+        name = options.pop("resume", None)  # or the run's saved config would go on with the run
+        self.take_options(options, name)
         self._model_flags = ModelFlags.of(args, deepcopy(options.model))
         self._checkpoint = options.get("ckpt_path")
         self._for_other_class = None
@@ -96,7 +97,7 @@ class _CommandLine(LightningCLI):
             options.ckpt_path = None  # or Lightning would import the checkpoint's class, which may be gone
 
     def before_instantiate_classes(self) -> None:
-        """By now Lightning has put the checkpoint's arguments in place of the model's."""
+        """Put back what the flags say of the model, which Lightning has replaced with the checkpoint's arguments."""
         command = str(self.subcommand)
         if self._for_other_class is not None:
             model = {"class_path": self.config[command].model.class_path, "init_args": self._for_other_class}
@@ -154,7 +155,8 @@ class _Training(_CommandLine):
         folder = None
         if self._name is not None and stop is not None:
             folder = os.path.join(trainer.default_root_dir, "checkpoints")  # a ModelCheckpoint's may serve several runs
-            stop.path = stop.path or (None if requeue_signal(trainer) else os.path.join(folder, "stopped.ckpt"))
+            if not stop.path and not requeue_signal(trainer):
+                stop.path = os.path.join(folder, "stopped.ckpt")
             stop.how_to_resume = "To go on, run the same command again."
             arguments["ckpt_path"] = self._join_named_run(self._name, trusted=trusted)
         _warn_of_changed_model(self.model, arguments["ckpt_path"], trusted=trusted)
@@ -229,7 +231,7 @@ class _Evaluating(_CommandLine):
         return [each for each in callbacks(self.trainer) if isinstance(each, PredictionWriter)]
 
     def _save(self, predictions: Any) -> None:
-        """Lightning would throw them away."""
+        """Save the predictions, which Lightning would throw away."""
         trainer = self.trainer
         folder = trainer.strategy.broadcast(run_folder(trainer) if trainer.is_global_zero else Path())
         rank = f"-rank{trainer.global_rank}" if trainer.world_size > 1 else ""
@@ -239,7 +241,7 @@ class _Evaluating(_CommandLine):
         print(f"Predictions: {as_text(path)}")
 
     def _completed(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """With the run's checkpoint."""
+        """The Trainer's arguments, with the run's checkpoint."""
         command, role = self._asked.command, self._asked.role
         if isinstance(self.datamodule, DataModule) and not self.datamodule.split_names(role):
             raise ConfigError(f"There is no '{role}' data. Give its path, as in: feedline {command} … PATH")
@@ -254,7 +256,7 @@ class _Evaluating(_CommandLine):
 
 
 class _SaveConfigWithRun(SaveConfigCallback):
-    """Lightning's own puts all W&B runs' configs in one place, which stops the second run."""
+    """Saves the config in its run's folder. Lightning's own puts all W&B runs' in one place, which stops the second."""
 
     _file_name: str | None = None
 
@@ -272,7 +274,7 @@ class _SaveConfigWithRun(SaveConfigCallback):
         self._file_name = file.name
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """A run may have several configs, and the newest may be that of a start that failed."""
+        """Note the config's name, as a run may have several, and the newest may be that of a start that failed."""
         checkpoint[named_runs.CONFIG_KEY] = self._file_name
 
 

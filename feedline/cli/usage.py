@@ -46,7 +46,7 @@ _PREDICT = f"""\
 
 
 def shipped_configs() -> dict[str, str]:
-    """The path of each, by its name."""
+    """The path of each shipped config, by its name."""
     found = (file for file in files("feedline.configs").iterdir() if file.name.endswith(".yaml"))
     return dict(sorted((file.name.removesuffix(".yaml"), str(file)) for file in found))
 

@@ -22,6 +22,8 @@ _FLAC_FRAME = re.compile(rb"\xff\xf8(?=(.)." + _FLAC_NUMBER + rb"(..))", re.DOTA
 _OGG_PAGE, _MOST_OGG_PAGE_BYTES = re.compile(rb"OggS\0"), 65_307
 _OGG_PAGE_HEADER = re.compile(rb"OggS\0(.).{8}(....)", re.DOTALL)  # its flags and its stream
 _ID3_TAG = re.compile(rb"ID3[\x02-\x04]..(....)", re.DOTALL)
+_MP3_RATES = ((11_025, 12_000, 8_000, 0), (0, 0, 0, 0), (22_050, 24_000, 16_000, 0), (44_100, 48_000, 32_000, 0))
+"""The sample rates of MPEG 2.5, a reserved version, MPEG 2 and MPEG 1. A reserved one is 0."""
 _MP3_KILOBITS = (
     (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
     (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
@@ -205,7 +207,12 @@ def _mp3_frame(header: memoryview) -> tuple[int, int] | None:
     """The bytes and the samples of a frame of layer III."""
     if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
         return None
-    version, is_first = header[1] >> 3 & 3, header[1] & 0x18 == 0x18
-    rate = (44_100, 48_000, 32_000, 0)[header[2] >> 2 & 3] // (4, 10**6, 2, 1)[version]
-    kilobits, samples = _MP3_KILOBITS[is_first][header[2] >> 4], 1152 if is_first else 576
-    return (samples * 125 * kilobits // rate + (header[2] >> 1 & 1), samples) if rate and kilobits else None
+    version = header[1] >> 3 & 3
+    is_mpeg_1 = version == 3
+    rate = _MP3_RATES[version][header[2] >> 2 & 3]
+    kilobits = _MP3_KILOBITS[is_mpeg_1][header[2] >> 4]
+    if not rate or not kilobits:
+        return None
+    samples = 1152 if is_mpeg_1 else 576
+    padding = header[2] >> 1 & 1
+    return samples * 125 * kilobits // rate + padding, samples

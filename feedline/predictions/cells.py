@@ -19,14 +19,15 @@ def column_of(values: Any, what: str) -> list[Any]:
         values = list(values.cpu())
     whole = _cell(values, what, 0)
     if isinstance(whole, np.ndarray):
-        return whole.tolist() if whole.ndim == 1 and whole.dtype.kind != "f" else list(whole)
+        are_whole_numbers = whole.ndim == 1 and whole.dtype.kind != "f"
+        return whole.tolist() if are_whole_numbers else list(whole)
     if not isinstance(whole, list):
         raise ConfigError(f"{what} is one value for the whole batch. Give one for each sample.")
     return whole
 
 
 def _cell(value: Any, what: str, depth: int) -> Any:
-    """Arrays are copied, as a batch's memory is used again."""
+    """A value as a cell holds it. Arrays are copied, as a batch's memory is used again."""
     if depth > _DEEPEST:
         raise ConfigError(f"{what} is nested more deeply than the limit of {_DEEPEST} levels.")
     if isinstance(value, str):
@@ -34,7 +35,9 @@ def _cell(value: Any, what: str, depth: int) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        if value.dtype == torch.bfloat16:  # which NumPy lacks
+            value = value.float()
+        value = value.numpy(force=True)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         array = np.array(value, np.float32 if value.dtype == np.float16 else value.dtype)
         return array if array.ndim else array[()]

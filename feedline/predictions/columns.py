@@ -25,13 +25,15 @@ class Columns:
     def __init__(self, data: DataModule | None) -> None:
         self._data = data
         self._meanings: dict[int | None, Meaning] = {}
-        """By the number of a mixture's module."""
+        """What the outputs mean, by the number of a mixture's module."""
         self._scores = ScoreColumn()
 
     def of(self, outputs: Any, batch: Mapping[str, Any], parts: list[ModuleRows]) -> dict[str, list[Any]]:
         count = parts[-1].rows.stop
         labels = self._meaning_of(parts[0]).labels  # a mixture's modules share their classes
-        given = dict(_flattened(outputs if isinstance(outputs, Mapping) else _titled(outputs, labels), ""))
+        if not isinstance(outputs, Mapping):
+            outputs = _titled(outputs, labels)
+        given = dict(_flattened(outputs, ""))
         if not given:
             raise ConfigError(f"predict_step returned an empty dict. {_FORMS}")
         columns: dict[str, list[Any]] = {}
@@ -55,7 +57,7 @@ class Columns:
     def _restored(
         self, key: str, values: Any, batch: Mapping[str, Any], parts: list[ModuleRows], what: str
     ) -> list[Any]:
-        """Each module of a mixture restores its own samples."""
+        """One key's cells in the data's terms. Each module of a mixture restores its own samples."""
         if len(parts) == 1:
             return column_of(self._meaning_of(parts[0]).restored(key, values, batch), what)
         cells = []
@@ -80,8 +82,10 @@ class Columns:
 
 
 def sample_count(outputs: Any) -> int:
-    """For a loader that does not tell."""
-    values = next(_flattened(outputs, ""), (None, None))[1] if isinstance(outputs, Mapping) else outputs
+    """The number of samples that the outputs are for, where the loader does not tell."""
+    values = outputs
+    if isinstance(outputs, Mapping):
+        _, values = next(_flattened(outputs, ""), (None, None))
     return len(column_of(values, "What predict_step returned"))
 
 
@@ -124,7 +128,7 @@ def _check_count(values: Any, count: int, what: str) -> None:
 
 
 def _check_objects(columns: dict[str, list[Any]]) -> None:
-    """A model that drops some boxes but none of their scores would give each box another's."""
+    """Refuse unequal numbers of boxes and scores or the like, which would give a box another's."""
     for key in _OF_EACH_OBJECT:
         for boxes, own in zip(columns["boxes"], columns.get(key, ()), strict=False):
             if np.ndim(boxes) == 2 and isinstance(own, Sized) and len(own) != len(boxes):

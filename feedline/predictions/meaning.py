@@ -16,7 +16,7 @@ from feedline.serving.processor import Processor
 
 
 class Meaning:
-    """That of one module's batches.
+    """What a model's outputs mean for one module's batches.
 
     Args:
         source: The module's number, where `data` is a mixture.

@@ -26,9 +26,10 @@ def members_of(data: Any) -> list[Any]:
 
 
 def parts_of(data: Any, loader: Any, indices: np.ndarray) -> list[ModuleRows]:
-    """The sets of a list of modules are put end to end, so a batch may hold the end of one and the start of the next.
+    """The rows of a batch that each module has.
 
-    The dataset is asked, as a transform may have dropped the batch's `source`. `indices` are stored positions in it.
+    The modules' sets are put end to end, so a batch may hold the end of one and the start of the next. The dataset is
+    asked, as a transform may have dropped the batch's `source`. `indices` are stored positions in it.
     """
     if not members_of(data) or not isinstance(loader, EvaluationLoader):
         return [ModuleRows(None, slice(0, len(indices)))]
@@ -38,7 +39,7 @@ def parts_of(data: Any, loader: Any, indices: np.ndarray) -> list[ModuleRows]:
 
 
 def rows_of(values: Any, rows: slice) -> Any:
-    """Those samples of a batch, or of one of a model's outputs."""
+    """Some samples of a batch, or of one of a model's outputs."""
     if isinstance(values, Mapping):
         return {key: rows_of(each, rows) for key, each in values.items()}
     if isinstance(values, Ragged):

@@ -17,7 +17,7 @@ _NAMING_KEYS = ("name", "start", "image_id", "episode", "frame", "task", "variat
 
 
 class Naming:
-    """The columns for the batches of one Trainer's loaders."""
+    """The naming columns for the batches of one Trainer's loaders."""
 
     def __init__(self, loaders: list[Any], data: DataModule | None) -> None:
         self._sets = [_name_of_set(loader, number) for number, loader in enumerate(loaders)]
@@ -29,7 +29,7 @@ class Naming:
     def of(
         self, batch: Mapping[str, Any], indices: np.ndarray, parts: list[ModuleRows], set_number: int
     ) -> dict[str, list[Any]]:
-        """`indices` are the samples' stored positions."""
+        """The columns of one batch, whose samples have the stored positions `indices`."""
         columns: dict[str, Any] = {"index": indices}
         if len(self._sets) > 1:
             columns["set"] = [self._sets[set_number]] * len(indices)
@@ -57,7 +57,7 @@ def _name_of_set(loader: Any, number: int) -> str:
 
 
 def _records_of(loader: Any, data: DataModule | None) -> Records | None:
-    """None unless each sample is a whole record, and no segment or clip of one."""
+    """A loader's records. None unless each sample is a whole record, and no segment or clip of one."""
     if data is None or data.schema is None or not isinstance(loader, EvaluationLoader):
         return None
     records = data.records(loader.split)
@@ -65,7 +65,7 @@ def _records_of(loader: Any, data: DataModule | None) -> Records | None:
 
 
 def _has_one_value_each(values: Any, count: int) -> bool:
-    """A user's own dataset may mean something else by a key, such as a picture by "frame"."""
+    """Whether each sample has one number or text. A user's own dataset may mean a picture by a key such as "frame"."""
     if isinstance(values, Tensor):
         return values.shape == (count,)
     return isinstance(values, list | tuple) and len(values) == count and all(isinstance(each, str) for each in values)

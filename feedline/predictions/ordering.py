@@ -16,7 +16,7 @@ _MOST_BYTES_IN_MEMORY = 4 * 2**20
 
 
 class Merger:
-    """Each rank's rows come in order, but under a budget one rank may be far ahead of another."""
+    """Merges the ranks' rows. Each rank's come in order, but under a budget one may be far ahead of another."""
 
     def __init__(self, ranks: int, scratch: Path) -> None:
         self._queues = [_WaitingBatches(scratch) for _ in range(ranks)]
@@ -40,7 +40,8 @@ class Merger:
             queue.close()
 
     def _take_first(self, queues: list["_WaitingBatches"]) -> Iterator[Row]:
-        place, row = min(queues, key=lambda queue: queue.head()[0][0]).head().popleft()
+        earliest = min(queues, key=_WaitingBatches.next_place)
+        place, row = earliest.head().popleft()
         if place != self._last:  # the ranks that share one model get the same samples
             yield row
         self._last = place
@@ -74,6 +75,10 @@ class _WaitingBatches:
                 self._file.truncate(0)
                 self._read_from = 0
         return self._head
+
+    def next_place(self) -> tuple[int, int]:
+        place, _ = self.head()[0]
+        return place
 
     def close(self) -> None:
         self._file.close()

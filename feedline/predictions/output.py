@@ -29,19 +29,19 @@ def checked_path(given: str | os.PathLike) -> Path:
 
 
 def refuse_existing(path: Path, data: Any, *, overwrite: bool) -> None:
-    """Only an empty file or earlier predictions may be replaced, and not if the DataModule reads them."""
+    """Refuse to replace any file but an empty one or earlier predictions that the DataModule does not read."""
     if not os.path.lexists(path):
         return
     if not overwrite:
         raise DataError(f"{path} already exists. Choose another path, or give --overwrite (overwrite=True in Python).")
     with write_errors(path):
         is_ours = path.is_file() and (not path.stat().st_size or FORMATS[path.suffix.lower()].has_written(path))
-    if not is_ours or any(_names(text, path) for text in _texts_in(data)):
+    if not is_ours or any(_refers_to(text, path) for text in _texts_in(data)):
         raise DataError(f"{path} is data, and only earlier predictions are ever overwritten. Choose another path.")
 
 
 class Output:
-    """Rows go to a file in a hidden folder beside `path`, which `finish` moves into place."""
+    """A file of predictions. It is written in a hidden folder beside `path`, and `finish` moves it into place."""
 
     def __init__(self, path: Path, data: Any, *, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
@@ -61,7 +61,7 @@ class Output:
     def write(self, rows: Iterable[Row]) -> None:
         fitted = map(self._fitted, rows)
         with write_errors(self.path):
-            for some in iter(lambda: list(islice(fitted, _ROWS_AT_ONCE)), []):
+            while some := list(islice(fitted, _ROWS_AT_ONCE)):
                 self._file.write(some)
                 self.count += len(some)
 
@@ -85,7 +85,7 @@ class Output:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _fitted(self, row: Row) -> Row:
-        """With the columns of the first row."""
+        """The row with the columns of the first row."""
         self._titles = self._titles or list(row)
         if list(row) == self._titles:
             return row
@@ -98,7 +98,7 @@ class Output:
 
 
 def _texts_in(value: Any) -> Iterator[str]:
-    """Those among a DataModule's arguments, and its modules', at any depth."""
+    """The texts among a DataModule's arguments, and its modules', at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -108,7 +108,7 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield from _texts_in([value.hparams, getattr(value, "modules", None)])
 
 
-def _names(text: str, path: Path) -> bool:
+def _refers_to(text: str, path: Path) -> bool:
     """Whether an argument is the file, by any of its names, or a pattern that takes it in."""
     named = os.path.abspath(os.path.expanduser(text))
     if os.path.isfile(named):

@@ -59,7 +59,7 @@ def load_processor(
 
 
 def _checked_classes(classes: Any) -> list[str]:
-    """A text would give its letters, and a set or a dict no sure order."""
+    """The classes as a list. A text would give its letters, and a set or a dict no sure order."""
     is_ordered = isinstance(classes, Sequence) and not isinstance(classes, str)
     if not is_ordered or not all(isinstance(name, str) for name in classes):
         raise ConfigError(f"classes must be a list of names in the order of their numbers, but is {classes!r}.")
@@ -67,7 +67,7 @@ def _checked_classes(classes: Any) -> list[str]:
 
 
 def _mixtures_transform(module: State, given: dict[str, Any]) -> Any:
-    """Takes it out of `given`. It goes by `mixture_transform` where the module has an `eval_transform` too."""
+    """Take the mixture's transform out of `given`. It is `mixture_transform` if the module has an `eval_transform`."""
     name = "mixture_transform" if "eval_transform" in module.get("unsaved", ()) else "eval_transform"
     if not module["in_mixture"]["has_transform"]:
         return None
@@ -129,7 +129,7 @@ def _only_state(checkpoint: Mapping[str, Any]) -> tuple[str, State]:
 
 
 def _own_copy(value: Any) -> Any:
-    """Mapped tensors would change with their file."""
+    """A copy of a state, as mapped tensors would change with their file."""
     if isinstance(value, Mapping):
         return {key: _own_copy(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -152,7 +152,7 @@ def _module_of(modules: Sequence[State], source: str | int | None) -> State:
 
 
 def _processor_class(name: str) -> type[Processor]:
-    """One of Feedline's, or one that the program has defined already. Nothing is imported by its name."""
+    """The class of this name, if it is Feedline's or the program has defined it. Nothing is imported by its name."""
     found = [each for each in _subclasses(Processor) if full_name(each) == name]
     if not found:  # a script's classes move when it becomes a module
         own = [each for each in _subclasses(Processor) if not each.__module__.startswith("feedline.")]
@@ -169,7 +169,7 @@ def _subclasses(kind: Any) -> Iterator[Any]:
 
 
 def _earlier_settings(checkpoint: Mapping[str, Any], writer: str, state: State, given: dict[str, Any]) -> Settings:
-    """For a checkpoint from before processors: from a module that is built anew, and opens no data."""
+    """The settings for a checkpoint from before processors, from a module that is built anew and opens no data."""
     arguments = state.get("arguments", checkpoint.get(DataModule.CHECKPOINT_HYPER_PARAMS_KEY))
     name = state["kind"] if "arguments" in state else writer
     kind: Any = getattr(datamodules, name) if name in datamodules.__all__ else None

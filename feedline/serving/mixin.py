@@ -24,7 +24,7 @@ class GivesProcessor(KeepsMeaning):
     """
 
     processor_class: ClassVar[type[Processor] | None] = None
-    """None for a source that has no preprocessing to give."""
+    """The processor's class, or None for a source that has no preprocessing to give."""
 
     as_tuple: tuple[str, ...] | None
     split_seed: int
@@ -41,8 +41,8 @@ class GivesProcessor(KeepsMeaning):
         They hold all that evaluation has learned from the data, such as sizes and statistics.
 
         Args:
-            dataset: An open one, training's if that is open. None where the data is gone, and the loaded checkpoint is
-                from before processors. Raise `ConfigError` if that holds too little.
+            dataset: An open dataset, training's if that is open. None where the data is gone, and the loaded
+                checkpoint is from before processors. Raise `ConfigError` if that holds too little.
         """
         return {}
 
@@ -103,8 +103,10 @@ class GivesProcessor(KeepsMeaning):
         dataset = self._described_dataset()
         if self.processor_class is None:
             return state
+        if dataset is None and self.saved_processing:
+            return state | {"processor": self.saved_processing}
         if dataset is None:
-            return state | ({"processor": self.saved_processing} if self.saved_processing else {})
+            return state
         try:
             return state | {"processor": self.processing_of(dataset)}
         except ConfigError as error:  # which must not cost the checkpoint
@@ -116,7 +118,7 @@ class GivesProcessor(KeepsMeaning):
         return None if split is None else split.dataset
 
     def _open_any_split(self) -> None:
-        """Under a checkpoint the data may be gone, and training's is the dearest to open."""
+        """Open one split. Under a checkpoint the data may be gone, and training's is tried last, as the dearest."""
         if self.open_splits.opened:
             return
         splits = [split for role in ROLES for split in self.sources.splits(role)]
@@ -133,7 +135,7 @@ class GivesProcessor(KeepsMeaning):
             return
 
     def _refuse_own_dataset(self, dataset: Any) -> None:
-        """A subclass may serve another dataset than the one whose code its inherited processor runs."""
+        """Refuse a subclass that serves another dataset than the one whose code its inherited processor runs."""
         assert self.processor_class is not None
         build = getattr(type(dataset), "build", None)
         if build and _is_feedlines(self.processor_class) and not _is_feedlines(build):
@@ -145,7 +147,7 @@ class GivesProcessor(KeepsMeaning):
 
 
 def make_processor(kind: type[Processor], settings: Settings, given: dict[str, Any]) -> Processor:
-    """Asks for the user's objects that the settings name."""
+    """A processor with these settings. `given` must hold the user's objects that they name."""
     for name in given:
         if name not in kind.user_arguments:
             raise ConfigError(f"{kind.__name__} takes no {name}, only {listed(kind.user_arguments)}.")
@@ -158,14 +160,14 @@ def make_processor(kind: type[Processor], settings: Settings, given: dict[str, A
 
 
 def check_settings(settings: Settings) -> None:
-    """Those from a checkpoint."""
+    """Refuse a checkpoint's settings if they are of another version, or say why there is no processor."""
     check_version("The checkpoint's processor", settings, VERSION)
     if "refused" in settings:
         raise ConfigError(f"The checkpoint holds no processor. {settings['refused']}")
 
 
 def full_name(kind: type) -> str:
-    """Without the module for Feedline's own, so that those may move."""
+    """A class's name with its module. Feedline's own classes have none, so that they may move."""
     return kind.__qualname__ if _is_feedlines(kind) else f"{kind.__module__}:{kind.__qualname__}"
 
 

@@ -17,7 +17,7 @@ _WHITES = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 2**16 - 1}
 
 
 def given_picture(given: Given, asked: Asked, *, has_bands: bool = False) -> Picture:
-    """From a file's bytes, a Pillow image, an [H, W, C] or [H, W] array, or a [C, H, W] tensor. Colours are RGB.
+    """The picture in a file's bytes, a Pillow image, an [H, W, C] or [H, W] array, or a [C, H, W] tensor, as RGB.
 
     Args:
         has_bands: Whether an array's channels are bands, and not grey or colour with alpha.
@@ -37,7 +37,7 @@ def given_picture(given: Given, asked: Asked, *, has_bands: bool = False) -> Pic
 
 
 def check_depth(given: Given, picture: Picture, *, has_floats: bool | None) -> None:
-    """Floats on 0-1, given to a model of bytes, would be a black picture. None allows either."""
+    """Refuse another depth than training's, unless `has_floats` is None. To a model of bytes, 0-1 would be black."""
     if has_floats not in (None, picture.depth is Depth.FLOATS):
         expected = Depth.FLOATS.in_words if has_floats else "uint8 or uint16"
         raise DataError(f"There are {picture.depth.in_words} in {given.origin}. Expected {expected}, as in training.")
@@ -53,7 +53,8 @@ def nearest_lines(stored: int, resized: int, first: int, window: int, predicted:
 
 
 def _raster_of(content: Any, origin: str, channels: int | None, has_bands: bool) -> Raster:
-    stored = values = as_array(content, "An image")
+    values = as_array(content, "An image")
+    given_shape = list(values.shape)
     is_tensor = isinstance(content, torch.Tensor)
     if values.ndim == 2:
         values = values[..., None]
@@ -62,7 +63,7 @@ def _raster_of(content: Any, origin: str, channels: int | None, has_bands: bool)
     counts = (channels,) if has_bands else (1, 2, 3, 4, channels)
     if values.ndim != 3 or not values.size or values.shape[2] not in counts:
         expected = f"[{channels or 'C'}, H, W] for a tensor" if is_tensor else f"[H, W, {channels or 'C'}] for an array"
-        raise DataError(f"The shape of {origin} is {list(stored.shape)}. Expected {expected}.")
+        raise DataError(f"The shape of {origin} is {given_shape}. Expected {expected}.")
     height, width, bands = values.shape
     check_raster_size(height, width, bands, values.itemsize)
     white = _WHITES.get(values.dtype)

@@ -21,7 +21,7 @@ from feedline.util.arguments import whole_number
 Settings = Mapping[str, Any]
 """Plain values and tensors, as a weights-only checkpoint holds them."""
 Restorer = Callable[[Any, Batch], Any]
-"""Takes a model's values and the batch that it was given."""
+"""A function of a model's values and the batch that it was given."""
 
 VERSION = 1
 
@@ -65,7 +65,7 @@ class Processor(ABC):
         return ImageKeys()
 
     def rows_in(self, batch: Batch) -> int:
-        """Of a built batch. More than one where evaluation cuts a file into several samples."""
+        """The samples in a built batch. They are more than one where evaluation cuts a file into several samples."""
         return 1
 
     # What users call
@@ -133,7 +133,7 @@ class Processor(ABC):
     # For sources
 
     def whole_batch(self, sample: Any, index: int) -> Batch:
-        """After `eval_transform`, as a dict with `index`."""
+        """A sample's batch after `eval_transform`, as a dict with `index`."""
         built = {key: values for key, values in self.build(sample, index).items() if key != "index"}
         indices = index + np.arange(self.rows_in(built))
         batch = {"index": torch.from_numpy(indices)} | built
@@ -144,9 +144,10 @@ class Processor(ABC):
         columns = {}
         for key, value in fields.items():
             is_free_text = isinstance(value, str) and self.classes is None
-            columns[key] = (
-                self.labels.column_of(value) if key == "label" and not is_free_text else column_of(value, key)
-            )
+            if key == "label" and not is_free_text:
+                columns[key] = self.labels.column_of(value)
+            else:
+                columns[key] = column_of(value, key)
         return columns
 
     def draws(self, index: int) -> Draws:
@@ -172,7 +173,7 @@ def own_step(argument: str, given: Any) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> Any:
-    """With lists for tuples, arrays and tensors, and texts for keys."""
+    """A value for JSON, with lists for tuples, arrays and tensors, and texts for keys."""
     if isinstance(value, Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -23,7 +23,7 @@ class Given(NamedTuple):
     origin: str
     """What messages call it."""
     name: str = ""
-    """The file's own, if it came by its path."""
+    """The file's own name, if it came by its path."""
 
     @property
     def suffix(self) -> str:
@@ -66,7 +66,7 @@ def as_array(values: Any, what: str) -> np.ndarray:
 
 
 def refuse_nan(output: np.ndarray, what: str) -> None:
-    """The largest of scores that are NaN would pass for class 0."""
+    """Refuse scores that are NaN, whose largest would pass for class 0."""
     if np.isnan(output).any():
         raise DataError(f"{what} hold NaN, which is no class. Check the model's weights and its input.")
 
@@ -90,7 +90,7 @@ def require_keys(found: Collection[str], needed: Iterable[str], what: str = "The
 
 
 def check_shape(what: str, found: Iterable[int], expected: Iterable[int | str]) -> None:
-    """A text in `expected`, such as "B", stands for any size."""
+    """Refuse another shape. A text in `expected`, such as "B", stands for any size."""
     found, expected = list(found), list(expected)
     agree = (isinstance(wanted, str) or wanted == size for size, wanted in zip(found, expected, strict=False))
     if len(found) != len(expected) or not all(agree):

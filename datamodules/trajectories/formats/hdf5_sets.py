@@ -109,7 +109,8 @@ class _InHDF5(EpisodeSet):
             array = file.array(path)
             if array is None:
                 raise DecodeError(f"it has no {name!r}, which other episodes have")
-            check_rows(name, (*array.shape, 0)[0], self.lengths[episode])
+            row_count = array.shape[0] if array.shape else 0
+            check_rows(name, row_count, self.lengths[episode])
             if key.is_indexed:
                 values[name] = self._upright(name, file.read(path))
             else:

@@ -89,7 +89,7 @@ def detect(report: Report, model: Pretrained, source: Source) -> None:
 
 
 def _strides_of(model: Pretrained) -> list[int]:
-    """Those of its feature maps, if it is a timm backbone for images of any size."""
+    """The strides of a model's feature maps, if it is a timm backbone for images of any size."""
     if model.library != "timm" or model.description.pretrained_cfg.get("fixed_input_size"):
         return []
     features = getattr(model.description, "feature_info", None)
@@ -97,7 +97,7 @@ def _strides_of(model: Pretrained) -> list[int]:
 
 
 def _refuse_floats(report: Report, model: Pretrained, source: Source) -> None:
-    """Float files keep their values, which statistics for 0 to 255 would flatten into one grey."""
+    """Refuse files of floats. They keep their values, which statistics for 0 to 255 would flatten into one grey."""
     dataset: Any = report.datamodule(**report.arguments).open_split("train")
     if dataset.images.has_float_files:
         raise DataError(
@@ -140,7 +140,7 @@ def _recipe_of_processor(processor: Any, model: Pretrained) -> Arguments:
 
 
 def _check_equal(recipe: Arguments, own: Callable[[Image.Image], torch.Tensor], model: Pretrained) -> None:
-    """Tries both on noise, in which a shift by one pixel shows."""
+    """Compare the recipe with the model's own preprocessing on noise, in which a shift by one pixel shows."""
     noise = np.random.default_rng(0)
     images = [Image.fromarray(noise.integers(0, 256, (*size, 3), np.uint8)) for size in _TRIAL_SIZES]
     with tempfile.TemporaryDirectory() as folder:
@@ -166,7 +166,7 @@ def _no_equal(model: Pretrained) -> ConfigError:
 
 
 def _tidy(value: Any) -> Any:
-    """For YAML: lists in place of tuples, and 123.675 for 123.67500000000001."""
+    """A value for YAML: lists in place of tuples, and 123.675 for 123.67500000000001."""
     if isinstance(value, list | tuple):
         return [_tidy(each) for each in value]
     return float(f"{value:.12g}") if isinstance(value, float) else value

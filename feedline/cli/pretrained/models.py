@@ -14,8 +14,10 @@ _TIMM_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 
 class Pretrained(NamedTuple):
+    """A pretrained model, without its weights."""
+
     name: str
-    """As its library takes it."""
+    """The name as its library takes it."""
     library: str
     description: Any
     """timm's network without its weights, or transformers' config."""
@@ -30,7 +32,7 @@ class Pretrained(NamedTuple):
 
 
 def find_model(name: str) -> Pretrained:
-    """By a name of timm's, a repository on the Hugging Face Hub, or a folder. No weights are read."""
+    """The model for a name of timm's, a repository on the Hugging Face Hub, or a folder. No weights are read."""
     if name.startswith(_TIMM_PREFIXES):
         return _of_timm(name)
     if os.path.isdir(name):
@@ -48,7 +50,7 @@ def find_model(name: str) -> Pretrained:
 
 
 def _is_timms(name: str) -> bool:
-    """For a name without an owner, as a few of the Hub's oldest models have too."""
+    """Whether a name without an owner is timm's, as a few of the Hub's oldest models have none too."""
     if find_spec("timm") is None and find_spec("transformers") is not None:
         return "." in name
     return _library("timm").is_model(name)

@@ -46,7 +46,7 @@ def _with_whisper(report: Report, model: Pretrained, extractor: Any, source: Sou
 
 
 def _with_ctc(report: Report, model: Pretrained, extractor: Any) -> None:
-    """The example normalises each clip, and spells transcripts in capitals."""
+    """Adapt the report to the CTC example, which normalises each clip, and spells transcripts in capitals."""
     from feedline.examples.recogniser import Letters
 
     if not hasattr(model.description, "conv_kernel") or not getattr(extractor, "do_normalize", False):

@@ -6,7 +6,7 @@ from feedline.inspection import Report, Source
 
 
 def continue_text(report: Report, model: Pretrained, source: Source) -> None:
-    """The source has been read with the model's tokenizer already."""
+    """Adapt the report to a language model, with whose tokenizer the source has been read already."""
     if not is_causal(model):
         raise ConfigError(
             f"The data are text, and {model.name} is no causal language model. Choose one like distilbert/distilgpt2."
@@ -21,7 +21,10 @@ def continue_text(report: Report, model: Pretrained, source: Source) -> None:
 
 
 def is_causal(model: Pretrained) -> bool:
-    """transformers also gives encoders such as BERT a causal head, and each token would then see its own target."""
+    """Whether the model predicts each token from the earlier ones alone.
+
+    transformers also gives encoders such as BERT a causal head, and each token would then see its own target.
+    """
     if not model.is_among("MODEL_FOR_CAUSAL_LM_MAPPING") or model.description.is_encoder_decoder:
         return False
     return not model.is_among("MODEL_FOR_MASKED_LM_MAPPING") or getattr(model.description, "is_decoder", False)

@@ -12,7 +12,7 @@ class Format(ABC):
     """A new file, which takes rows that all have the same keys.
 
     Args:
-        path: In a scratch folder of its own.
+        path: The file, in a scratch folder of its own.
         data: The Trainer's DataModule, if it has one.
     """
 

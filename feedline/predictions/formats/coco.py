@@ -63,7 +63,7 @@ class CocoResults(Format):
 
 
 def _category_ids(data: Any) -> dict[str, Any]:
-    """By the name of each class."""
+    """COCO's id of each class, by its name."""
     modules = [member.module for member in members_of(data)] or [data]
     detecting = [each for each in modules if hasattr(type(each), "category_ids") and each.split_names("predict")]
     if not detecting:

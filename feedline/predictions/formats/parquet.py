@@ -15,7 +15,7 @@ _OBJECT_BYTES = 100  # about what Python needs for a cell, beside its content
 
 
 class Parquet(Format):
-    """Numbers keep their types, and arrays become nested lists."""
+    """A Parquet file, in which numbers keep their types, and arrays become nested lists."""
 
     def __init__(self, path: Path, data: Any) -> None:
         super().__init__(path, data)
@@ -67,7 +67,7 @@ class Parquet(Format):
         self._bytes = 0
 
     def _rewrite(self, schema: Any) -> None:
-        """A column's type may show only late, as where the first images have no objects."""
+        """Write the file again with wider types. Some show late, as where the first images have no objects."""
         self._writer.close()
         earlier = self.path.rename(self.path.with_name("earlier"))
         self._writer = self._parquet.ParquetWriter(self.path, schema)
@@ -78,7 +78,7 @@ class Parquet(Format):
 
 
 def _nested(cell: Any) -> Any:
-    """Arrow takes arrays of one axis only."""
+    """A cell with lists for arrays of several axes, which Arrow does not take."""
     if isinstance(cell, list) or (isinstance(cell, np.ndarray) and cell.ndim > 1):
         return [_nested(each) for each in cell]
     if isinstance(cell, dict):

@@ -26,7 +26,7 @@ _MOST_ROWS, _MOST_CHARACTERS = 1_048_575, 32_767
 
 
 class Csv(Format):
-    """Text is quoted and numbers are not."""
+    """A CSV file, in which text is quoted and numbers are not."""
 
     def __init__(self, path: Path, data: Any) -> None:
         super().__init__(path, data)
@@ -60,7 +60,7 @@ class Csv(Format):
 
 
 class Excel(Format):
-    """Its cells have types, so text is stored as it is and stays text."""
+    """A workbook. Its cells have types, so text is stored as it is and stays text."""
 
     def __init__(self, path: Path, data: Any) -> None:
         super().__init__(path, data)

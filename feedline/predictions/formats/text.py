@@ -35,7 +35,7 @@ def as_json(value: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """In Python's own types. A number that is not finite becomes None, as JSON has no word for it."""
+    """A value in Python's own types. A number that is not finite becomes None, as JSON has no word for it."""
     if isinstance(value, str | int):
         return value
     if isinstance(value, float | np.floating):

@@ -65,13 +65,15 @@ class _Screen:
             return False
         pages, reached, leaves = np.array([root]), 0, 0
         for level in range(depth):
+            is_leaf_level = level == depth - 1
             below = []
             for chunk in self._chunks(pages):
-                found = self._visit(chunk, _LEAF if level == depth - 1 else _BRANCH)
+                found = self._visit(chunk, _LEAF if is_leaf_level else _BRANCH)
                 if found is None:
                     return False
                 below.append(found[1])
-                leaves += found[0] * (level == depth - 1)
+                if is_leaf_level:
+                    leaves += found[0]
             self._reached[pages] = True
             reached, pages = reached + len(pages), np.concatenate(below)
             if len(pages) > len(self._reached):

@@ -79,7 +79,8 @@ class ZarrArray(ChunkedArray):
             array = self._opened({})
             self._chunk, self._metadata = array.shards or array.chunks, array.metadata
             self._grid = [-(-size // side) for size, side in zip(array.shape, self._chunk, strict=True)]
-            self.stored = StoredArray(array.shape, np.dtype(array.dtype), (*self._chunk, 1)[0])
+            chunk_rows = self._chunk[0] if self._chunk else 1
+            self.stored = StoredArray(array.shape, np.dtype(array.dtype), chunk_rows)
         if prod(self._grid[1:]) > _MOST_CHUNKS_A_ROW or prod(self._chunk) * array.dtype.itemsize > MOST_READ_BYTES:
             raise DecodeError(
                 f"its {self._name!r} has chunks of {self._chunk}, beyond the limit of {MOST_READ_BYTES:,} bytes each "
