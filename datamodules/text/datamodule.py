@@ -178,9 +178,10 @@ class TextDataModule(DataModule):
     def open_split(self, split: str) -> TextRows:
         documents = self.found(split)
         flaws = dict(enumerate(documents.flaws.values()))
-        refuse_flaws(split, flaws, skip=self.on_error == "skip")
+        size = len(documents) + len(flaws)
+        refuse_flaws(split, flaws, size, skip=self.on_error == "skip")
         if flaws:
-            report_skipped(split, flaws, len(documents) + len(flaws))
+            report_skipped(split, flaws, size)
         if split == "train":
             evaluated = evaluated_rows(documents, self.evaluated_samples(), quiet=True)
             if len(evaluated):

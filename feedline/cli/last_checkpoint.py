@@ -1,6 +1,7 @@
 """How `feedline fit` ends."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,10 +18,12 @@ class LastCheckpoint(Callback):
 
     Args:
         folder: Save it here, even if the Trainer saves no checkpoints.
+        stopped: The run's checkpoint from an earlier stop, which is removed once another holds the last step.
     """
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, stopped: str | None) -> None:
         self.folder = folder
+        self.stopped = stopped
         self._resumed_step: int | None = None
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -35,14 +38,15 @@ class LastCheckpoint(Callback):
         if last is None:
             last = trainer.strategy.broadcast(os.path.join(self.folder or checkpoint_folder(trainer), "final.ckpt"))
             trainer.save_checkpoint(last, weights_only=False)
-        best = next((each for each in savers if each.monitor and each.best_model_score is not None), None)
         if trainer.is_global_zero:
-            for each in callbacks(trainer):
-                if isinstance(each, ValidateEvery) and each.step < max(each.steps, each.start):
-                    print(f"No validation ran, as training ended at step {each.step}, before ValidateEvery was due.")
-            if best is not None:
-                print(as_text(f"Best {best.monitor}: {best.best_model_score:.5g}"))
-            print(as_text(f"Checkpoint: {best.best_model_path if best else last}\nLast checkpoint: {last}"))
+            self._remove_stopped(last)
+            _report(trainer, savers, last)
+
+    def _remove_stopped(self, last: str) -> None:
+        if self.stopped and os.path.isfile(last):
+            with suppress(OSError):  # the run may never have stopped
+                if not os.path.samefile(self.stopped, last):
+                    os.remove(self.stopped)
 
     def _holding_last_step(self, trainer: Trainer, savers: list[ModelCheckpoint]) -> str | None:
         if trainer.global_step == self._resumed_step and trainer.ckpt_path:
@@ -51,3 +55,16 @@ class LastCheckpoint(Callback):
             return None
         saved = (saved_at_this_step(trainer, each) for each in savers if not each.save_weights_only)
         return next(filter(None, saved), None)
+
+
+def _report(trainer: Trainer, savers: list[ModelCheckpoint], last: str) -> None:
+    for each in callbacks(trainer):
+        if isinstance(each, ValidateEvery) and each.step < max(each.steps, each.start):
+            print(f"No validation ran, as training ended at step {each.step}, before ValidateEvery was due.")
+    best = next((each for each in savers if each.monitor and each.best_model_score is not None), None)
+    if best is not None:
+        print(as_text(f"Best {best.monitor}: {best.best_model_score:.5g}"))
+    chosen = last if best is None else best.best_model_path
+    print(as_text(f"Checkpoint: {chosen}"))
+    if os.path.realpath(chosen) != os.path.realpath(last):
+        print(as_text(f"Last checkpoint: {last}"))

@@ -152,15 +152,16 @@ class _Training(_CommandLine):
             move_callback(trainer, stop, 0)
         if stop is not None:
             stop.how_to_resume = "To go on, give that file as --ckpt_path."
-        folder = None
+        folder = stopped = None
         if self._name is not None and stop is not None:
             folder = os.path.join(trainer.default_root_dir, "checkpoints")  # a ModelCheckpoint's may serve several runs
             if not stop.path and not requeue_signal(trainer):
-                stop.path = os.path.join(folder, "stopped.ckpt")
+                stopped = os.path.join(folder, "stopped.ckpt")
+                stop.path = stopped
             stop.how_to_resume = "To go on, run the same command again."
             arguments["ckpt_path"] = self._join_named_run(self._name, trusted=trusted)
         _warn_of_changed_model(self.model, arguments["ckpt_path"], trusted=trusted)
-        move_callback(trainer, LastCheckpoint(folder), 0)
+        move_callback(trainer, LastCheckpoint(folder, stopped), 0)
         trainer.fit(**arguments)
 
     def _join_named_run(self, name: str, *, trusted: bool) -> Any:

@@ -33,12 +33,18 @@ def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
         warnings.warn("\n  ".join([heading, *reasons]), stacklevel=2)
 
 
-def refuse_flaws(split: str, flaws: dict[int, str], *, skip: bool) -> None:
-    """Damage that is known in `setup` is an error there, unless the user has chosen to skip."""
-    if flaws and not skip:
-        raise DataError(
-            f"{flaws[min(flaws)]} Set on_error='skip' to leave out the {len(flaws):,} damaged sample(s) of '{split}'."
-        )
+def refuse_flaws(split: str, flaws: dict[int, str], size: int | None = None, *, skip: bool) -> None:
+    """Damage that is known in `setup` is an error there, unless the user has chosen to skip.
+
+    Args:
+        size: The number of samples, with the damaged ones.
+    """
+    if not flaws or skip:
+        return
+    first = flaws[min(flaws)]
+    if len(flaws) == size:  # skipping would leave nothing
+        raise DataError(f"{first} None of the {size:,} sample(s) of '{split}' can be read.")
+    raise DataError(f"{first} Set on_error='skip' to leave out the {len(flaws):,} damaged sample(s) of '{split}'.")
 
 
 def report_unread(split: str, unread: dict[str, str], *, skip: bool) -> None:

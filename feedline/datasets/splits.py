@@ -207,7 +207,7 @@ class Splits:
             damaged = find_damaged(dataset, workers) if damaged is None else damaged
             self.skipped[split] = dict(damaged)
             report_skipped(split, damaged, len(dataset))
-        refuse_flaws(split, damaged or {}, skip=self.skip_damaged)
+        refuse_flaws(split, damaged or {}, len(dataset), skip=self.skip_damaged)
         return damaged or {}
 
 

@@ -62,6 +62,10 @@ def finish(command, capsys):
     return dict(re.findall(r"^([\w /]+): (.+)$", capsys.readouterr().out, re.MULTILINE))
 
 
+def last_of(printed):
+    return Path(printed.get("Last checkpoint", printed["Checkpoint"]))
+
+
 def weights(path):
     return torch.load(path)["state_dict"]
 
@@ -101,11 +105,30 @@ def test_one_command_makes_one_run_and_remembers_its_best_score(config, capsys):
 @pytest.mark.sampled(3)
 def test_any_logger_or_none(config, logger, folder, capsys):
     stop(command := [*config(logger=logger), "--resume=a"], 5)
-    last = Path(finish(command, capsys)["Last checkpoint"])
+    last = last_of(finish(command, capsys))
     assert last.resolve().parent == Path(folder, "checkpoints").resolve() and torch.load(last)["global_step"] == 14
     if logger == CSV:
         rows = [row for file in Path(folder).glob("metrics*.csv") for row in csv.DictReader(file.read_text().split())]
         assert sorted(int(row["step"]) for row in rows if row["train/loss"]) == list(range(14))
+
+
+@pytest.mark.parametrize("own_path", [None, "a/mine.ckpt"])
+def test_an_ended_run_names_its_checkpoint_once_and_removes_only_its_own_stop(config, own_path, capsys):
+    command = [*config(logger=False, max_steps=4), "--resume=a"]
+    if own_path:
+        command.append(f"--trainer.callbacks+={{class_path: GracefulStop, init_args: {{path: {own_path}}}}}")
+    stop(command, 2)
+    stopped = Path(own_path or "a/checkpoints/stopped.ckpt")
+    assert stopped.exists()
+    printed = finish(command, capsys)
+    assert "Last checkpoint" not in printed and torch.load(printed["Checkpoint"])["global_step"] == 4
+    assert stopped.exists() == bool(own_path)
+
+
+def test_a_stop_at_the_last_step_keeps_its_checkpoint(config, capsys):
+    command = [*config(logger=False, max_steps=2, enable_checkpointing=False), "--resume=a"]
+    stop(command, 2)
+    assert torch.load(last_of(finish(command, capsys)))["global_step"] == 2
 
 
 @pytest.mark.slow
@@ -139,7 +162,7 @@ def test_a_checkpoint_starts_a_new_run_with_the_models_overrides(config, capsys)
     stop([*(fit := config(logger=CSV)), "--model.weight_decay=0.25"], 5)
     given = [*fit, "--ckpt_path=runs/p/version_0/checkpoints/stopped.ckpt"]
     with pytest.warns(UserWarning, match="learning_rate was .* and is now 0.125. The optimizer"):
-        last = Path(finish([*given, "--model.learning_rate", "0.125"], capsys)["Last checkpoint"])
+        last = last_of(finish([*given, "--model.learning_rate", "0.125"], capsys))
     arguments = torch.load(last)["hyper_parameters"]
     assert "version_1" in last.parts and (arguments["learning_rate"], arguments["weight_decay"]) == (0.125, 0.25)
 
@@ -154,7 +177,7 @@ def test_mistakes(config, arguments, message, capsys):
 def test_a_run_that_has_stopped_early_stays_stopped(config, capsys):
     stopper = "{class_path: EarlyStopping, init_args: {monitor: val/loss, patience: 1, min_delta: 99}}"
     command = [*config({"every_n_train_steps": 1}, logger=False), f"--trainer.callbacks+={stopper}", "--resume=a"]
-    assert [torch.load(finish(command, capsys)["Last checkpoint"])["global_step"] for _ in range(2)] == [6, 6]
+    assert [torch.load(last_of(finish(command, capsys)))["global_step"] for _ in range(2)] == [6, 6]
 
 
 @pytest.mark.filterwarnings("ignore:.*(was called without a model|is set, but there is no last)")

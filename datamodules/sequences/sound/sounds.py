@@ -48,7 +48,9 @@ class Sounds:
 
         problems = [*self._corpus.damaged.values(), *records.unread.values()]
         self._numbers = np.setdiff1d(np.arange(len(records)), list(self._corpus.damaged))
-        if problems and not (options.thorough and len(self._numbers)):
+        if problems and not len(self._numbers):
+            raise DataError(f"{owner} cannot read any of its {len(problems):,} file(s). {problems[0]}")
+        if problems and not options.thorough:
             raise DataError(
                 f"{owner} cannot read {len(problems):,} file(s), which on_error='skip' leaves out. {problems[0]}"
             )
