@@ -116,6 +116,8 @@ def test_a_bad_source_is_named_in_setup_or_skipped():
     Path("noise/cut.wav").write_bytes(b"RIFF")
     with pytest.raises(DataError, match="on_error='skip'.*cut.wav"):
         module(AddNoise("noise")).setup()
+    with pytest.raises(DataError, match="AddNoise cannot read any of its 1 file"):
+        module(AddNoise("noise/cut.wav")).setup()
     with pytest.warns(UserWarning, match="AddNoise skips 1"):
         assert decibels(augmented(module(AddNoise("noise", p=1), on_error="skip", outputs=CLEAN))).isfinite().all()
 

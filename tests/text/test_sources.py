@@ -191,6 +191,12 @@ def test_a_bad_file_is_named_or_counted(make, name, content, message):
     assert len(data.skipped["train"]) == 1
 
 
+def test_skipping_is_not_suggested_where_every_row_is_bad(make):
+    with pytest.raises(DataError, match="None of the 2 sample") as raised:
+        make(train=written("a.jsonl", '{"text": null}\n{"text": null}\n')).setup()
+    assert "on_error" not in str(raised.value)
+
+
 def test_no_text_and_no_tokenizer_are_named(make):
     with pytest.raises(DataError, match="holds no text"):
         make(train=written("a.txt", " \n")).setup()
