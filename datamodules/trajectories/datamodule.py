@@ -118,7 +118,7 @@ class TrajectoryDataModule(DataModule):
     )
     fixed_settings = ("normalize", *_ARRANGING)
     adjustable_settings = ("window", "edges", "resize", "keep_aspect", "crop", "dtype", "rename", "fps", "stored_fps")
-    earlier_defaults = MappingProxyType({"depth_maps": [], "serves_texts": False})
+    earlier_defaults = MappingProxyType({"depth_maps": [], "serves_texts": False, "scales_next": False})
     processor_class = RobotProcessor
     reading_arguments = ("splits", "columns", "pack")
     default_pack = "auto"
@@ -178,7 +178,11 @@ class TrajectoryDataModule(DataModule):
             mix_unlike=bool(mix_unlike),
         )
         self._fills_chunks = one_of("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
-        self._newer_settings: dict[str, Any] = {"depth_maps": checked_depth_maps(depth_maps), "serves_texts": True}
+        self._newer_settings: dict[str, Any] = {
+            "depth_maps": checked_depth_maps(depth_maps),
+            "serves_texts": True,
+            "scales_next": True,
+        }
         """The settings that `earlier_defaults` names."""
 
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, Statistics]:
@@ -313,7 +317,7 @@ class TrajectoryDataModule(DataModule):
         return {"normalization": self._normalization.state_dict()}
 
     def take_learned(self, state: State) -> bool:
-        self._normalization.assign(self._saved_layouts(), self._options.pictures.dtype)
+        self._assign_modes(self._saved_layouts())
         if "normalization" in state:
             self._normalization.load_state_dict(state["normalization"])  # which the open splits share
         elif self._normalization.computed():
@@ -362,8 +366,12 @@ class TrajectoryDataModule(DataModule):
         if self._checkpoint is None:  # a deployed policy may read fewer keys
             self._normalization.refuse_idle_patterns(of_sets[0], pictures.dtype)
             self._normalization.refuse_patterns_of_stored_names(of_sets[0], pictures.dtype)
-        self._normalization.assign(of_sets[0], pictures.dtype)
+        self._assign_modes(of_sets[0])
         return of_sets
+
+    def _assign_modes(self, layouts: Mapping[str, Layout]) -> None:
+        scales_next = self._newer_settings["scales_next"]
+        self._normalization.assign(layouts, self._options.pictures.dtype, scales_next=scales_next)
 
     def _layouts(self) -> dict[str, Layout]:
         """The keys' layouts, for which it opens a split unless a checkpoint stands in for the data."""

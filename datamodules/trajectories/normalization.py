@@ -41,10 +41,22 @@ class Normalization:
         self._given: set[str] = set()
         self._patterns = closest_first(filter(is_pattern, self.asked))
 
-    def assign(self, layouts: Mapping[str, Layout], picture_dtype: str) -> None:
-        """Find each of these keys' mode, and take the statistics that were given for it."""
+    def assign(self, layouts: Mapping[str, Layout], picture_dtype: str, *, scales_next: bool) -> None:
+        """Find each of these keys' mode, and take the statistics that were given for it.
+
+        Args:
+            scales_next: Whether `next_obs/x` follows a plain entry for `obs/x`, unless it has an entry itself.
+        """
+        named = {layouts[name].stored_name: name for name in self.named if name in layouts}
         for name, layout in layouts.items():
             entry = self._entry_of(name, layout, picture_dtype)
+            earlier = named.get(without_next(layout.stored_name))
+            if entry is None and earlier is not None and layouts[earlier].kind == layout.kind:
+                if scales_next:
+                    entry = earlier
+                else:  # a split may have been opened before the checkpoint was loaded
+                    self.modes.pop(name, None)
+                    self._scalings.pop(name, None)
             if entry is None or self.asked[entry] is None:
                 continue
             asked = self.asked[entry]

@@ -75,6 +75,9 @@ def test_obs_and_next_obs_share_the_statistics_of_both(tmp_path):
 @pytest.mark.parametrize(
     ("normalize", "is_scaled"),
     [
+        ({"obs/x": "min_max"}, True),
+        ({"obs/x": {"min": 0, "max": 216}}, True),
+        ({"obs/x": "min_max", "next_obs/x": None}, False),
         ({"obs/*": "min_max"}, True),
         ({"obs/*": "min_max", "*": "mean_std"}, True),
         ({"obs/*": "mean_std", "obs/x": "min_max"}, True),
@@ -82,7 +85,7 @@ def test_obs_and_next_obs_share_the_statistics_of_both(tmp_path):
         ({"obs/*": "min_max", "obs/x": None}, False),
     ],
 )
-def test_next_obs_follows_the_pattern_of_obs(tmp_path, normalize, is_scaled):
+def test_next_obs_follows_the_entry_of_obs(tmp_path, normalize, is_scaled):
     states = np.arange(7.0)[:, None] ** 3
     path = write_demos(tmp_path / "a.hdf5", obs__x=states[:-1], next_obs__x=states[1:])
     data = TrajectoryDataModule(train=path, normalize=normalize)
@@ -90,6 +93,18 @@ def test_next_obs_follows_the_pattern_of_obs(tmp_path, normalize, is_scaled):
     expected = states[1:] / 108 - 1 if is_scaled else states[1:]
     for each in (data, loaded):
         np.testing.assert_allclose(whole(each)["next_obs/x"], expected, atol=1e-6)
+
+
+def test_next_obs_follows_a_renamed_obs_but_not_under_an_old_checkpoint(tmp_path):
+    states = np.arange(7.0)[:, None] ** 3
+    path = write_demos(tmp_path / "a.hdf5", obs__x=states[:-1], next_obs__x=states[1:])
+    data = TrajectoryDataModule(train=path, rename={"obs/x": "state"}, normalize={"state": "min_max"})
+    np.testing.assert_allclose(whole(data)["next_obs/x"], states[1:] / 108 - 1, atol=1e-6)
+    assert "next_obs/x" not in data.processor().needs
+    old = data.state_dict()
+    del old["settings"]["scales_next"], old["processor"]
+    data.load_state_dict(old)
+    assert np.array_equal(whole(data)["next_obs/x"], states[1:])
 
 
 @pytest.mark.parametrize("mode", MODES)
