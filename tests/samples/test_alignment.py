@@ -96,11 +96,28 @@ def test_whole_images_may_change_their_size(blocks, make):
         (lambda: v2.RandomRotation((45, 45), fill=(9, 8, 7)), -100),
         (lambda: v2.RandomRotation((45, 45), fill={tv_tensors.Image: 9, tv_tensors.Mask: 255}), 255),
         (lambda: albumentations().Rotate((45, 45), fill=9, fill_mask=255, p=1), 255),
+        (lambda: albumentations().Rotate((45, 45), fill=9, p=1), -100),
+        (lambda: albumentations().Affine(scale=(0.5, 0.5), fill=9, p=1), -100),
+        (lambda: albumentations().SafeRotate((45, 45), fill=9, p=1), -100),
+        (lambda: albumentations().CropAndPad(px=30, fill=9), -100),
     ],
 )
 def test_a_fill_reaches_a_mask_only_if_it_is_meant_for_masks(blocks, make, padding):
     batch = ImageDataModule(**blocks, crop=40, augment=make()).batch("train", [0], augment=True)
     assert (batch["image"][0, 0, 0, 0], batch["mask"][0, 0, 0]) == (9, padding)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: albumentations().Pad(30),
+        lambda: albumentations().PadIfNeeded(100, 100),
+        lambda: albumentations().RandomCrop(100, 100, pad_if_needed=True),
+    ],
+)
+def test_what_albumentations_pads_by_default_is_ignored(blocks, make):
+    batch = ImageDataModule(**blocks, augment=make()).batch("train", [0], augment=True)
+    assert batch["mask"][0, 0, 0] == -100
 
 
 @pytest.mark.parametrize(
