@@ -11,6 +11,7 @@ import torch
 
 from feedline.codecs import decode_picture
 from feedline.codecs.instance_masks import paint, polygon_edges, rectangles_of
+from feedline.codecs.no_data import decode_with_gaps
 from feedline.codecs.rasters import Asked, Depth, Picture
 from feedline.collates import join_samples
 from feedline.datamodules.detection.index import ObjectIndex, StoredObjects, indexes_of, located
@@ -144,9 +145,13 @@ class DetectionDataset(RecordsDataset):
         return self._fingerprint_with([super().fingerprint().encode(), *objects])
 
     def channel_statistics(self, indices: np.ndarray, workers: int) -> dict[str, np.ndarray]:
-        return channel_statistics(
-            self, lambda row: self.read(row)[0].pixels.transpose(2, 0, 1), CHANNELS, indices, workers
-        )
+        return channel_statistics(self, self._measured, CHANNELS, indices, workers)
+
+    def _measured(self, row: int) -> np.ndarray:
+        """An image's [C, H, W] pixels, with NaN where its file says that it has no data."""
+        picture, _ = self.read(row)
+        pixels = self.records.decode("image", row, lambda content: decode_with_gaps(content, self._asked))
+        return picture.pixels.transpose(2, 0, 1) if pixels is None else pixels
 
     def read(self, row: int) -> tuple[Picture, StoredObjects]:
         """An image and its objects as stored, but upright and with the DataModule's labels."""

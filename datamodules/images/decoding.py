@@ -11,6 +11,7 @@ from feedline.codecs import decode_picture
 from feedline.codecs.caffe import parse_datum
 from feedline.codecs.jpeg.parts import LEAST_BYTES, MARKS_VERSION, decode_part, load_kernels
 from feedline.codecs.jpeg.segments import JPEG_START
+from feedline.codecs.no_data import decode_with_gaps, is_tiff
 from feedline.codecs.rasters import Asked, Depth
 from feedline.datamodules.images.formats.database_layouts import CAFFE, Label
 from feedline.datamodules.images.formats.databases import DatabaseImages
@@ -117,6 +118,14 @@ class DecodedImages:
     def read(self, index: int) -> Record:
         """A record with `self.channels` channels and, in a labelled database, a label."""
         return self._fitting(index, self.decode(index))
+
+    def measured(self, index: int, record: Record) -> np.ndarray:
+        """A record's pixels for statistics, with NaN where its file says that it has no data."""
+        if not record.encoded or not any(map(is_tiff, self.probed_starts)):
+            return record.pixels
+        content, _ = self._naming(index, self._stored, index)
+        pixels = self._naming(index, decode_with_gaps, content, self.asked)
+        return record.pixels if pixels is None else pixels
 
     def read_parts(self, indices: list[int], box_of: Callable[[int, Size], Box]) -> Iterator[tuple[Record, Corner]]:
         """The records with their corners. Each may hold little more than the box that is needed of it.

@@ -148,7 +148,7 @@ def _survey_part(images: DecodedImages, indices: np.ndarray) -> _Survey:
             continue
         pixels, label = record.pixels, record.label
         if len(pixels) == images.channels:
-            survey.moments.add(pixels)
+            survey.moments.add_measured(images.measured(index, record))
         survey.shapes[pixels.shape] += 1
         survey.kinds[_kind_of(record)] += 1
         survey.bounds |= {float(pixels.min()), float(pixels.max())}

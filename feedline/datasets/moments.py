@@ -18,6 +18,14 @@ class Moments:
         if values.size:
             _merge(self._moments, _moments_of(values), first_channel)
 
+    def add_measured(self, values: np.ndarray) -> None:
+        """As `add`, but NaN stands for a value that was not measured, and is not counted."""
+        if values.dtype.kind != "f" or not np.isnan(values).any():
+            self.add(values)
+            return
+        for channel, plane in enumerate(values):
+            self.add(plane[~np.isnan(plane)][None, None], channel)
+
     def merge(self, other: "Moments") -> None:
         _merge(self._moments, other._moments, 0)
 

@@ -68,7 +68,12 @@ class Scaling:
         if self.computed is None:  # unless opening that split has asked for them
             measured = split.dataset.channel_statistics(split.all_stored_positions(), workers)
             self.computed = {name: values.tolist() for name, values in measured.items()}
+            if not self._rounds_to_checkpoints(self.computed):  # as that release counted no-data values
+                self.computed |= self._rounded
         return self.computed
+
+    def _rounds_to_checkpoints(self, computed: Computed) -> bool:
+        return all(_to_six_digits(computed[name]) == values for name, values in self._rounded.items())
 
     def mean_and_std(
         self, order: list[int], *, is_vouched_for: bool, float_files: str | None
@@ -129,7 +134,7 @@ class Scaling:
         used = [name for name, argument in self._arguments.items() if is_compute(argument)]
         if not self.computed:
             return {}
-        return {f"the computed {name}": [float(f"{value:.6g}") for value in self.computed[name]] for name in used}
+        return {f"the computed {name}": _to_six_digits(self.computed[name]) for name in used}
 
     def take(self, computed: Computed | None, settings: Mapping[str, Any]) -> None:
         """Takes a checkpoint's statistics. Those that it lacks are to be computed again."""
@@ -152,3 +157,7 @@ class Scaling:
 
     def _resolved(self, name: str, argument: Any) -> Any:
         return _NEUTRAL[name] if argument is None else with_imagenet(name, argument, bgr=self._bgr)
+
+
+def _to_six_digits(values: list[float]) -> list[float]:
+    return [float(f"{value:.6g}") for value in values]

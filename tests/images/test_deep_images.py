@@ -157,6 +157,40 @@ def test_statistics_resizing_packing_and_previews_take_all_bands(tmp_path):
     assert data.preview(found)["image"].pixels.std() > 10
 
 
+@pytest.mark.parametrize(
+    ("dtype", "mark", "stated", "divisor"),
+    [
+        ("uint8", 0, "0", 1),
+        ("uint16", 65535, "65535", 257),
+        ("int16", -9999, "-9999", 1),
+        ("float32", np.finfo(np.float32).min, "-3.40282e+38", 1),
+        ("float64", np.finfo(np.float64).min, "-1.7976931348623157e+308", 1),
+        ("float32", np.nan, "nan", 1),
+        ("float32", np.nan, None, 1),
+    ],
+)
+@pytest.mark.parametrize("pack", [False, True])
+def test_statistics_leave_out_what_was_not_measured(tmp_path, dtype, mark, stated, divisor, pack):
+    random = np.random.default_rng(0)
+    values = random.integers(1, 200, (2, 6, 8, 3)).astype(dtype)
+    is_missing = random.random(values.shape) < 0.3
+    tags = [(42113, "s", 0, stated)] if stated else []
+    for number, each in enumerate(np.where(is_missing, np.array(mark, dtype), values)):
+        tifffile.imwrite(tmp_path / f"{number}.tif", each, photometric="rgb", extratags=tags)
+    found = ImageDataModule(train=tmp_path, mean="compute", std="compute", pack=pack).statistics()
+    measured = np.ma.array(values.astype(float) / divisor, mask=is_missing).reshape(-1, 3)
+    np.testing.assert_allclose([found["mean"], found["std"]], [measured.mean(0), measured.std(0)], rtol=1e-5)
+
+
+def test_an_old_checkpoint_keeps_the_statistics_that_counted_no_data(tmp_path):
+    values = np.array([[0, 100]], np.uint8)
+    tifffile.imwrite(tmp_path / "0.tif", values, extratags=[(42113, "s", 0, "0")])
+    data = ImageDataModule(train=tmp_path, mean="compute")
+    data.take_meaning({"settings": {"mean": "compute", "the computed mean": [50.0]}, "stream": {}})
+    with pytest.warns(UserWarning, match="holds no statistics"):
+        assert data.batch("train", [0])["image"].flatten().tolist() == [-50, 50]
+
+
 def test_augment_gets_white_as_one_and_each_file_at_its_own_depth(tmp_path):
     files = {"a.png": imagecodecs.png_encode(RGB), "b.png": encoded(BYTES[..., :3].copy())}
     kinds = set()

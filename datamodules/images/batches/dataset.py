@@ -87,7 +87,11 @@ class ImageDataset(RecordsDataset):
 
     def channel_statistics(self, indices: np.ndarray, workers: int) -> dict[str, np.ndarray]:
         images = self.images
-        stored = channel_statistics(self, lambda index: images.read(index).pixels, images.channels, indices, workers)
+
+        def measured(index: int) -> np.ndarray:
+            return images.measured(index, images.read(index))
+
+        stored = channel_statistics(self, measured, images.channels, indices, workers)
         return {name: values[self.output.channel_order] for name, values in stored.items()}
 
     def denormalize(self, image: torch.Tensor) -> torch.Tensor:
