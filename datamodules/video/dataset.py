@@ -60,6 +60,7 @@ class VideoDataset(RecordsDataset):
         self.normalize([0, 0, 0], [1, 1, 1], 1)
         self._memory = MemoryPool()
         self._mirror = Mirror(records.labels)
+        self._mirror.refuse_flips(recipe.augment)
         form = Clips(keys=("video",), keeps_size=recipe.geometry.output_size is not None)
         self._augment = ClipStage("augment", recipe.augment, form) if recipe.augment else None
         self._eval_augment = ClipStage("eval_augment", recipe.eval_augment, form) if recipe.eval_augment else None

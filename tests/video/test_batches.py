@@ -116,6 +116,17 @@ def test_a_mirror_exchanges_left_and_right():
     assert torch.equal(batch["label"], torch.tensor([1, 0, 3, 2, 4])[batch["index"]].where(is_mirrored, batch["index"]))
 
 
+@pytest.mark.parametrize("library", ["torchvision", "albumentations"])
+def test_a_flip_that_would_leave_labels_wrong_is_refused(library):
+    flip = v2.Compose([v2.RandomHorizontalFlip()])
+    if library == "albumentations":
+        albumentations = pytest.importorskip(library)
+        flip = albumentations.Compose([albumentations.HorizontalFlip()])
+    files = {f"{name}/a.mp4": numbered(4) for name in ("SwipeLeft", "SwipeRight")}
+    with pytest.raises(ConfigError, match="Set mirror=True in its place"):
+        module(files, augment=flip).setup()
+
+
 @pytest.mark.parametrize(
     ("stored", "mirrored"),
     [
