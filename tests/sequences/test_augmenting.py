@@ -257,6 +257,15 @@ def test_packs_threads_and_pickling_change_nothing(sounds):
     assert plain(augmented(data)) == expected
 
 
+def test_a_resume_without_its_augment_is_refused():
+    trained = module([SpecAugment()], frontend=LogMel())
+    resumed = SequenceDataModule(train="set", frontend=LogMel(), num_workers=0)
+    with pytest.warns(UserWarning, match="made with augment"):
+        resumed.load_state_dict(trained.state_dict())
+    with pytest.raises(ConfigError, match="Pass that again, or augment=None"):
+        resumed.train_dataloader()
+
+
 def test_a_run_resumes_exactly_on_another_worker_count(sounds):
     def fit(steps, workers, checkpoint=None):
         trainer, probe = quiet_trainer(max_steps=steps), Probe()
