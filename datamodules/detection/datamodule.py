@@ -40,6 +40,7 @@ from feedline.layouts.vocabulary import Vocabulary
 from feedline.media import Media
 from feedline.previews.fallback import preview_anything
 from feedline.samples.stage import checked_transforms
+from feedline.serving.processor import Processor
 from feedline.util.arguments import as_size, one_of, scale_range
 
 _TARGETS = ("boxes", "masks", "keypoints")
@@ -83,6 +84,7 @@ class DetectionDataModule(DataModule):
     fixed_settings = ("mean", "std", "pixel_range")
     adjustable_settings = ("size", "targets", "dtype", "exif")
     schema = DetectionSchema()
+    _box_restorer: Processor | None = None
     processor_class = DetectionProcessor
 
     def __init__(
@@ -150,7 +152,11 @@ class DetectionDataModule(DataModule):
 
     def restore_boxes(self, boxes: Sequence[Tensor], batch: Mapping[str, Any]) -> list[Tensor]:
         """Each image's [N, 4] corners, from the pixels of an evaluation batch to those of the stored image."""
-        return boxes_as_stored(boxes, batch)
+        if all(each is None for each in self.processing_arguments().values()):
+            return boxes_as_stored(boxes, batch)
+        if self._box_restorer is None:  # which tries once whether the user's code moves objects
+            self._box_restorer = self.processor()
+        return self._box_restorer.restore("boxes", boxes, batch)
 
     @property
     def category_ids(self) -> list[Any]:

@@ -87,6 +87,14 @@ def test_boxes_that_own_code_has_moved_are_not_misplaced(own):
     processor = module(**own).processor()
     with pytest.raises(ConfigError, match="moves the objects"):
         processor.restore("boxes", [torch.ones(1, 4)], processor(SCENES[0].file))
+    with pytest.raises(ConfigError, match="moves the objects"):
+        module(**own).restore_boxes([torch.ones(1, 4)], processor(SCENES[0].file))
+
+
+def test_the_module_restores_boxes_beside_own_code_that_moves_none():
+    data = module(size=64, eval_augment=v2.RandomInvert(1))
+    batch = data.processor()(np.zeros((100, 200, 3), np.uint8))
+    assert data.restore_boxes([torch.tensor([[16, 8, 32, 32]])], batch)[0].tolist() == [[50, 25, 100, 100]]
 
 
 def test_bad_input_is_told_what_was_expected():
