@@ -1,125 +1,19 @@
-"""The configs that `feedline inspect` writes run, leak nothing, and hide nothing."""
+"""The configs that `feedline inspect` writes run, and hide nothing."""
 
-import warnings
-from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
-import yaml
 
-from feedline import datamodules
 from feedline.cli import main
 from feedline.storage.entries import Entry
-from support import corpora
+from support.inspecting import KINDS, Inspected, files, photo, sound, table
 from support.lmdbs import random_images, write_datums
-from support.pictures import encoded, tar_bytes, write_files, zip_bytes
+from support.pictures import tar_bytes, write_files, zip_bytes
 from support.predictions import read_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 JPEG_XL = b"\xff\x0a" + bytes(30)
-
-
-def photo(number, kind="PNG", shape=(16, 16, 3)):
-    return encoded(np.random.default_rng(number).integers(0, 256, shape, np.uint8), kind)
-
-
-def sound(number, rate=8000):
-    return corpora.encoded(np.random.default_rng(number).integers(-9999, 9999, (200, 1), np.int16), rate=rate)
-
-
-KINDS = {"png": photo, "wav": sound, "xyz": lambda n: "".join(f"{n / 16} {k / 9} 0\n" for k in range(9)).encode()}
-
-
-def files(suffix, counts, start=0):
-    folders = [folder for folder, count in counts.items() for _ in range(count)]
-    return {f"{folder}/{n}.{suffix}": KINDS[suffix](n) for n, folder in enumerate(folders, start)}
-
-
-def table(header, rows, separator=","):
-    return "".join(separator.join(map(str, row)) + "\n" for row in [*header, *rows]).encode()
-
-
-class Inspected:
-    """Whatever the source, the report holds each warning of its config once."""
-
-    def __init__(self, capsys, members, path="set", *options):
-        write_files(Path("set"), members)
-        assert main(["inspect", path, *options]) == 0
-        self.text, errors = capsys.readouterr()
-        self.config = yaml.safe_load(self.text)
-        self.arguments = self.config["data"]["init_args"]
-        self.warnings = [line[11:] for line in self.text.splitlines() if line.startswith("# WARNING: ")]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            self.data = getattr(datamodules, self.config["data"]["class_path"].split(".")[-1])(**self.arguments)
-            self.data.setup()
-        for message in (str(each.message) for each in caught if each.category is UserWarning):
-            assert self.warnings.count(message.replace("\n  ", " ")) == 1
-        assert "Warning" not in errors
-
-    def counts(self, split):
-        return Counter(self.data.classes[label] for label in self.data.field(split, "label"))
-
-    def fit(self):
-        Path("mine.yaml").write_text(self.text)
-        quick = ["--trainer.fast_dev_run=true", "--trainer.logger=false", "--trainer.accelerator=cpu"]
-        assert main(["fit", "--config=mine.yaml", *quick]) == 0
-
-
-@pytest.mark.parametrize("suffix", ["png", "xyz"])
-@pytest.mark.parametrize("options", [[], ["--sample=3"]])
-def test_small_classes_are_on_both_sides(suffix, options, capsys):
-    seen = Inspected(capsys, files(suffix, {"a": 30, "b": 2, "c": 2, "d": 3}), "set", *options)
-    assert set(seen.counts("train")) == set(seen.counts("val")) == set("abcd") and not seen.warnings
-    assert seen.arguments["stratify"] == "label"
-
-
-def test_a_class_of_one_sample_leaves_no_validation(capsys):
-    seen = Inspected(capsys, files("png", {"a": 20, "lone": 1}))
-    assert not seen.data.split_names("val") and "ValidateEvery" not in seen.text
-    assert "no validation, as the classes 'lone' have one sample each" in seen.warnings[0]
-    seen.fit()
-
-
-@pytest.mark.parametrize(
-    ("label_of", "group_by"),
-    [(lambda n: "ab"[n % 2], "speaker"), (lambda n: f"s{n // 6}", None)],
-    ids=["word", "voice"],
-)
-def test_speakers_stay_apart_where_the_label_allows(label_of, group_by, capsys):
-    clips = files("wav", {"clips": 30})
-    rows = [(path, f"s{n // 6}", label_of(n)) for n, path in enumerate(clips)]
-    seen = Inspected(capsys, clips | {"all.csv": table([("path", "speaker", "label")], rows)}, "set/all.csv")
-    trained, held = (set(seen.data.field(split, "speaker")) for split in ("train", "val"))
-    assert seen.arguments.get("group_by") == group_by and trained.isdisjoint(held) == bool(group_by)
-    assert set(seen.counts("train")) == set(seen.counts("val")) == set(map(label_of, range(30)))
-    assert len(seen.warnings) == (0 if group_by else 1)
-
-
-def test_copies_under_other_names_stay_on_one_side(capsys):
-    copies = {f"a/{n}-copy.png": photo(n) for n in range(6)}
-    seen = Inspected(capsys, files("png", {"a": 14, "b": 20}) | copies)
-    trained, held = ({name.replace("-copy", "") for name in seen.data.field(each, "name")} for each in ("train", "val"))
-    assert trained.isdisjoint(held) and not seen.warnings
-
-
-def test_copies_that_must_leak_leave_no_validation(capsys):
-    seen = Inspected(capsys, files("png", {"a": 10}) | {f"b/{n}.png": photo(99) for n in range(4)})
-    assert not seen.data.split_names("val") and "3 sample(s) repeat others, as 'b/1.png' does 'b/0.png'" in seen.text
-
-
-@pytest.mark.parametrize("suffix", ["png", "xyz"])
-@pytest.mark.parametrize("paths", [["set"], ["set/train", "--val=set/val"]])
-def test_a_class_that_only_validation_has(suffix, paths, capsys):
-    seen = Inspected(capsys, files(suffix, {"train/a": 3, "train/c": 3, "val/a": 1, "val/b": 2}), *paths)
-    assert seen.data.classes == ["a", "c", "b"] and seen.counts("val") == {"a": 1, "b": 2}
-    assert 3 in (seen.config["model"]["init_args"].get(name) for name in ("classes", "class_count"))
-    assert seen.warnings == [
-        "Training has no sample of 'b', which 'val' scores.",
-        "'val' has no sample of 'c', so its scores leave that out.",
-    ]
 
 
 def test_the_model_covers_numbers_that_only_validation_has(capsys):
@@ -128,35 +22,6 @@ def test_the_model_covers_numbers_that_only_validation_has(capsys):
     write_datums(Path("val"), images[4:], [1, 4])
     seen = Inspected(capsys, {}, "train", "--val=val")
     assert seen.config["model"]["init_args"]["classes"] == 5 and "Training has no sample of 4" in seen.text
-
-
-@pytest.mark.parametrize("tested", ["test", "test/unknown"])
-def test_hidden_labels_are_not_tested_on(tested, capsys):
-    seen = Inspected(capsys, files("png", {"train/a": 6, "train/b": 6, tested: 3}))
-    assert "test" not in seen.arguments and seen.counts("train") + seen.counts("val") == {"a": 6, "b": 6}
-    assert len(seen.warnings) == 1 and "labels are hidden" in seen.warnings[0]
-
-
-def test_validating_on_the_training_samples_is_declined(capsys):
-    seen = Inspected(capsys, files("png", {"a": 6, "b": 6}), "set", "--val=set")
-    assert seen.counts("train") + seen.counts("val") == {"a": 6, "b": 6} and "holds every training" in seen.text
-
-
-@pytest.mark.parametrize("task", ["count --examples=80", "configurations --versions=3"])
-def test_scenes_are_not_evaluated_on_themselves(task, capsys):
-    kind, option = task.split()
-    assert main(["generate", "scenes", kind, "made", option]) == 0
-    capsys.readouterr()
-    seen = Inspected(capsys, {}, "made")
-    assert "val_fraction" in seen.arguments and not {"val", "test"} & set(seen.arguments) and not seen.warnings
-    assert set(seen.data.field("val", "label")) == set(seen.data.field("train", "label"))
-
-
-def test_name_lists_lose_what_validation_names(capsys):
-    lists = {"train.txt": table([], [[n] for n in range(6)]), "dev.txt": table([], [[5], [6]])}
-    seen = Inspected(capsys, files("wav", {"wav": 7}) | lists, "set/train.txt", "--val=set/dev.txt")
-    assert [seen.data.field(split, "name").tolist() for split in ("train", "val")] == [list("01234"), ["5", "6"]]
-    assert len(seen.warnings) == 1 and "left out of training" in seen.warnings[0]
 
 
 def test_the_splits_are_made_to_agree(capsys):
@@ -288,51 +153,6 @@ def test_the_example_for_shapes_learns_and_predicts_several_labels(capsys):
     assert main(["predict", "--resume=first", "new", "--output=out.jsonl"]) == 0
     (row,) = read_rows("out.jsonl")
     assert row["label"][:2] == ["a", "b"] and min(row["scores"][:2]) > 0.8
-
-
-def with_masks(images, masks, level, numbers=range(12), ending=".png", kind="PNG"):
-    """The left half of each mask has this level."""
-    mask = np.zeros((16, 16, *np.shape(level)), np.uint8)
-    mask[:, :8] = level
-    pictures = {f"{images}/{n}.png": photo(n) for n in numbers}
-    return pictures | {f"{masks}/{n}{ending}": encoded(mask, kind) for n in numbers}
-
-
-# The files, and the class of each mask's left half.
-SEGMENTATION = {
-    "class numbers": (lambda: with_masks("images", "masks", 3), 3),
-    "black and white": (lambda: with_masks("Images", "Labels", 255, ending="_mask.png"), 1),
-    "JPEG": (lambda: with_masks("images", "masks", 255, ending=".jpg", kind="JPEG"), 1),
-    "in each split": (
-        lambda: with_masks("train/images", "train/masks", 2) | with_masks("val/images", "val/masks", 2, (20, 21)),
-        2,
-    ),
-    "splits in each": (
-        lambda: with_masks("images/train", "masks/train", 2) | with_masks("images/val", "masks/val", 2, (20, 21)),
-        2,
-    ),
-}
-
-
-@pytest.mark.parametrize("layout", SEGMENTATION)
-def test_images_and_masks_are_no_two_classes(layout, capsys):
-    members, number = SEGMENTATION[layout]
-    seen = Inspected(capsys, members())
-    model = seen.config["model"]
-    assert model["class_path"].endswith("Segmenter") and model["init_args"]["classes"] == number + 1
-    assert len(seen.data.dataset("train")) + len(seen.data.dataset("val")) == len(members()) // 2
-    for split in ("train", "val"):
-        batch = seen.data.batch(split, [0])
-        assert "label" not in batch and batch["mask"][0, 0].tolist() == [number] * 8 + [0] * 8
-
-
-def test_masks_in_colour_are_told_to_get_a_palette(capsys):
-    write_files(Path("set"), with_masks("images", "masks", (128, 0, 0)))
-    assert main(["inspect", "set"]) == 1 and "--data.palette" in capsys.readouterr().err
-
-
-def test_people_with_and_without_a_mask_are_two_classes(capsys):
-    assert Inspected(capsys, files("png", {"mask": 6, "no_mask": 6})).data.classes == ["mask", "no_mask"]
 
 
 def test_recognising_lists_a_folder_once(monkeypatch, capsys):

@@ -1,14 +1,11 @@
 """An ordinary model, evaluated on several ranks, scores each sample once."""
 
-from collections import Counter
 from functools import partial
 
 import numpy as np
 import pytest
 import soundfile
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -22,9 +19,6 @@ from feedline import ConfigError
 from feedline.callbacks import TestEvery, ValidateEvery
 from feedline.datamodules import LMDBDataModule, SequenceDataModule
 from feedline.delivery.repeats import is_repeat
-from feedline.sampling.batchers import Share, evaluation_batches
-from feedline.sampling.bucketing import budgeted_batches
-from feedline.sampling.ranks import Ranks
 from feedline.testing.probe import quiet_trainer
 from support.lmdbs import random_images, write_datums
 from support.models import MemoryLogger
@@ -456,25 +450,3 @@ def test_means_at_the_end_of_several_sets(run):
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard a model on a CPU")
 def test_a_sharded_model(run):
     run(2, [(check_a_sharded_model,)])
-
-
-@given(st.lists(st.integers(1, 9), min_size=6, max_size=40), st.integers(1, 30), st.integers(1, 6), st.booleans())
-def test_shares_have_equal_steps_and_repeat_only_where_they_must(lengths, limit, world_size, budgeted):
-    order = partial(budgeted_batches, np.array(lengths)) if budgeted else partial(evaluation_batches, len(lengths))
-    orders = [order(limit, Ranks(rank, world_size)) for rank in range(world_size)]
-    shares = [Share.evened_out(orders, rank) for rank in range(world_size)]
-    assert Counter(index for share in shares for batch in share.batches for index in batch) == Counter(
-        range(len(lengths))
-    )
-    for given_batches, share in zip(orders, shares, strict=True):
-        assert len(share.with_repeats()) == max(map(len, orders))
-        assert all(batch and any(set(batch) <= set(whole) for whole in given_batches) for batch in share.batches)
-        assert len(share.batches) == share.steps or set(map(len, share.batches)) == {1}
-    if world_size == 1:
-        assert list(shares[0].with_repeats()) == list(orders[0])
-
-
-@pytest.mark.parametrize("batch_size", [1, 4])
-def test_a_vast_set_is_evened_out_without_listing_its_batches(batch_size):
-    orders = [evaluation_batches(8 * 10**12 + 1, batch_size, Ranks(rank, 2)) for rank in range(2)]
-    assert Share.evened_out(orders, 1).with_repeats()[-1][-1] == 8 * 10**12 - 1

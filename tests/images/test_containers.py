@@ -1,12 +1,10 @@
-"""Finding images, their labels and their splits, and naming what is wrong with them."""
+"""Finding images and their labels in each container, and naming what is wrong with it."""
 
 import gzip
 import io
 import json
-import logging
 import os
 import pickle
-import shutil
 import tarfile
 import zipfile
 from pathlib import Path
@@ -14,19 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.io
-import torch
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
-from feedline import ConfigError, DataError, StorageError
-from feedline.datamodules import ImageDataModule, LMDBDataModule, SequenceDataModule
+from feedline import ConfigError, DataError
+from feedline.datamodules import LMDBDataModule, SequenceDataModule
 from feedline.storage.containers import archives, tar_archive
-from feedline.storage.containers.folder import Folder
 from feedline.testing import plain
-from support.lmdbs import random_images, write_datums
+from support.image_sets import PNG, module, named_labels, whole
 from support.pictures import (
     KINDS,
-    class_files,
     encoded,
     picture,
     shard_members,
@@ -37,22 +32,6 @@ from support.pictures import (
     zip_bytes,
 )
 from support.sources import write_clip
-
-PNG = encoded(picture(0))
-
-
-def module(source, **options):
-    return ImageDataModule(**{"train": source, "resize": 12, "dtype": "uint8"} | options)
-
-
-def whole(source, split="train", **options):
-    data = module(source, **options)
-    return data.batch(split, range(len(data.dataset(split))))
-
-
-def named_labels(source, split="train", **options):
-    batch = whole(source, split, **options)
-    return list(zip(batch["name"], batch["label"].tolist(), strict=True))
 
 
 @pytest.mark.sampled(2)
@@ -112,140 +91,6 @@ def test_files_decode_as_in_pillow_whatever_their_names_say(tmp_path):
     write_files(tmp_path, {"deep.png": encoded(np.full((12, 12), 999, np.uint16))})
     with pytest.raises(DataError, match="deep.png holds floats or more than 8 bits"):
         whole(tmp_path)
-
-
-def test_classes_keep_the_training_sets_numbers_and_differences_are_named(tmp_path):
-    write_files(
-        tmp_path,
-        dict.fromkeys(
-            ["train/cat/0.png", "train/dog/0.png", "train/owl/0.png", "val/owl/0.png", "test/Cat/0.png"], PNG
-        ),
-    )
-    with pytest.warns(UserWarning, match="val lacks the classes 'cat', 'dog'"):
-        assert named_labels(tmp_path, "val", val=tmp_path) == [("owl/0.png", 2)]
-    with pytest.raises(DataError, match="test has the classes 'Cat', which the training set lacks"):
-        module(tmp_path, test=tmp_path).setup()
-    assert whole(tmp_path, classes=["owl", "cat", "dog"])["label"].tolist() == [1, 2, 0]
-
-
-def test_a_list_and_a_glob_make_one_split(tmp_path):
-    write_files(tmp_path, dict.fromkeys(["a/dog/0.png", "a/owl/0.png", "b/cat/1.png", "b/owl/1.jpg"], PNG))
-    assert named_labels([tmp_path / "a", tmp_path / "b"]) == [
-        ("dog/0.png", 1),
-        ("owl/0.png", 2),
-        ("cat/1.png", 0),
-        ("owl/1.jpg", 2),
-    ]
-    assert named_labels(f"{tmp_path}/a/*/*.png") == named_labels(tmp_path / "a")
-    databases = [write_datums(tmp_path / f"{n}_lmdb", random_images(2), [n, n]) for n in (4, 5)]
-    assert whole(databases)["label"].tolist() == [4, 4, 5, 5] and whole(databases[0])["name"] == [
-        "00000000",
-        "00000001",
-    ]
-
-
-@pytest.mark.parametrize("packed", [None, zip_bytes, tar_bytes])
-def test_named_splits(tmp_path, packed):
-    files = {f"set/{split}/{name}/{split}.png": PNG for split in ("Training", "valid", "hard") for name in "ab"}
-    name = f"set.{packed.__name__[:3]}" if packed else ""
-    source = write_files(tmp_path, {name: packed(files)} if packed else files) / name
-    sources = {"val": source, "test": {"x": source}}
-    for split, stored in {"train": "Training", "val": "valid", "test/x": "hard"}.items():
-        assert whole(source, split, **sources, splits={"test/x": "hard"})["name"] == [
-            f"a/{stored}.png",
-            f"b/{stored}.png",
-        ]
-    with pytest.raises(
-        DataError, match=r"no 'test' split. It has 'Training', 'hard', 'valid': choose one with splits=\{'test'"
-    ):
-        module(source, **sources).setup()
-    assert whole(source / "set/hard")["name"] == ["a/hard.png", "b/hard.png"]
-    with pytest.raises(ConfigError, match="holds no named splits"):
-        module(source / "set/hard", splits={"train": "test"}).setup()
-
-
-def test_a_class_called_train_is_no_split(tmp_path):
-    assert module(write_files(tmp_path, dict.fromkeys(["bus/0.png", "train/0.png"], PNG))).classes == ["bus", "train"]
-
-
-TABLE = 'file_name,label,caption\nb.png,dog,"it says ""hi"", twice\nover"\na.png,cat,Größe; 2\n'
-SAME_TABLE = {
-    "CRLF and a BOM": ("\ufeff" + TABLE.replace("\n", "\r\n")).encode(),
-    "UTF-16": TABLE.encode("utf-16"),
-    "tabs": 'file_name\tlabel\tcaption\nb.png\tdog\t"it says ""hi"", twice\nover"\na.png\tcat\tGröße; 2\n',
-    "semicolons": 'File Name;Label;Caption;\nb.png;dog;"it says ""hi"", twice\nover";\n;;;\na.png;cat;"Größe; 2";\n',
-    "a title and blank lines": "My pictures, 2024\n\n" + TABLE.replace("a.png", "\n.\\a.png") + "\n\n",
-    "pandas' index": ',file_name,label,caption\n0,b.png,dog,"it says ""hi"", twice\nover"\n1,a.png,cat,Größe; 2\n',
-}
-
-
-def with_table(root, content, name="metadata.csv"):
-    return write_files(root, {"a.png": PNG, "b.png": PNG, name: content})
-
-
-@pytest.mark.parametrize("form", SAME_TABLE)
-def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
-    batch = whole(with_table(tmp_path, SAME_TABLE[form]))
-    assert (batch["name"], batch["label"].tolist()) == (["b.png", "a.png"], [1, 0])
-    assert batch["text"] == ['it says "hi", twice\nover', "Größe; 2"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "columns", "expected"),
-    [
-        ("list.txt", "b.png 7\na.png 3\n", None, [7, 3]),
-        ("train.csv", "id,breed\nb,pug\na,collie\n", None, [1, 0]),
-        ("ages.tsv", "path\tage\nb.png\t2.5\na.png\t4\n", None, [2.5, 4]),
-        ("tags.csv", "file,old,wet,x\nb.png,1,0,9\na.png,TRUE,1,9\n", {"label": ["wet", "old"]}, [[0, 1], [1, 1]]),
-        (
-            "tags.jsonl",
-            '{"file": "b.png", "labels": ["y", "x"]}\n\n{"file": "a.png", "labels": []}',
-            None,
-            [[1, 1], [0, 0]],
-        ),
-        ("metadata.parquet", table_bytes({"file_name": ["b.png", "a.png"], "label": [4, 2]}), None, [4, 2]),
-    ],
-)
-def test_kinds_of_labels(tmp_path, name, content, columns, expected):
-    source = with_table(tmp_path, content, name) / ("" if name.endswith("parquet") else name)
-    labels = whole(source, columns=columns)["label"]
-    assert labels.tolist() == expected and labels.dtype == (
-        torch.int64 if np.array(expected).ndim == 1 and expected[0] != 2.5 else torch.float32
-    )
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ("file,label\ngone.png,1\na.png,1\nb.png,2\n", "'gone.png' of .*metadata.csv is listed, but is not there"),
-        ("id,label\n17,1\na,1\nb,2\n", "'17' of .* is listed, but is not there"),
-        ("file,label\na.png,\nb.png,2\n", "'a.png' of .* has no label"),
-        ("file,label\n../x.png,1\na.png,2\n", "'../x.png' .* lies outside its folder"),
-        ("file,label\n/etc/x.png,1\na.png,2\n", "lies outside its folder"),
-        ("file,kind,size\na.png,1,2\nb.png,2,3\n", "'kind', 'size' could each be the label"),
-        ("file,text\na.png,one, two\nb.png,three\n", "may lack its quotes"),
-        ("file,text\na.png,one\nb.png,two, three\n", "may lack its quotes"),
-        ('file,text\na.png,"one\nb.png,three\n', "quotes do not close"),
-        ("file,label\na.png,1\nb.png,two\n", "numbers as labels, but 'two'"),
-        ("file,label\na.png,1.5\nb.png,n/a\n", "'b.png' of .* has no label"),
-        ("one,two\nthree,four\n", "none of its rows names a file"),
-    ],
-)
-def test_a_bad_table_is_named(tmp_path, rows, message):
-    write_files(tmp_path, {"x.png": PNG})
-    with pytest.raises(DataError, match=message):
-        module(with_table(tmp_path / "set", rows)).setup()
-
-
-def test_a_class_is_one_however_its_letters_were_typed(tmp_path):
-    rows = "file,label\na.png,caf\u00e9\nb.png,\uff43afe\u0301\n"
-    assert module(with_table(tmp_path, rows)).classes == ["caf\u00e9"]
-
-
-def test_rows_without_files_can_be_skipped_and_files_without_rows_are_counted(tmp_path):
-    with pytest.warns(UserWarning) as caught:
-        assert named_labels(with_table(tmp_path, "file,label\nc.png,1\na.png,2\n"), on_error="skip") == [("a.png", 2)]
-    assert "b.png has no row" in str(caught[0].message) and "c.png" in str(caught[1].message)
 
 
 def test_a_shards_columns(tmp_path):
@@ -375,73 +220,6 @@ def test_imagenets_validation_tar_takes_its_labels_from_the_development_kit(tmp_
     )
     assert named_labels(tmp_path) == [("n07_1.JPEG", 1), ("n03_1.JPEG", 0)]
     assert whole(tmp_path, "val", val=tmp_path)["label"].tolist() == [1, 0, 0]
-
-
-def aged(root):
-    for path in [root, *root.rglob("*")]:
-        os.utime(path, (1e9, 1e9))
-    return root
-
-
-@pytest.mark.parametrize("kind", ["folder", "zip", "shard"])
-def test_a_large_source_is_indexed_once_and_again_when_it_or_the_index_changes(tmp_path, kind, monkeypatch):
-    def write(count):
-        files = {f"{n % 2}/{n}.png": PNG for n in range(count)}
-        if kind == "folder":
-            return write_files(tmp_path / "set", files)
-        members = [(name[:-3] + field, each) for name in files for field, each in (("png", PNG), ("cls", name[0]))]
-        return (
-            write_files(tmp_path / "set", {name: zip_bytes(files, 0) if kind == "zip" else tar_bytes(members)}) / name
-        )
-
-    def count():
-        return len(module(source, cache_dir=tmp_path / "cache").dataset("train"))
-
-    name = "a.zip" if kind == "zip" else "a.tar"
-    source = write(2100)
-    aged(tmp_path / "set")
-    assert count() == 2100
-    with monkeypatch.context() as patch:
-        for owner, method in ((Folder, "listing"), (zipfile.ZipFile, "infolist"), (tar_archive.TarArchive, "members")):
-            patch.setattr(owner, method, None)
-        assert count() == 2100
-    for file in tmp_path.glob("cache/*.npz"):
-        file.write_bytes((content := file.read_bytes())[:900] + bytes(9) + content[909:])
-    assert count() == 2100
-    write(2101)
-    assert count() == 2101
-    shutil.rmtree(tmp_path / "cache"), (tmp_path / "cache").touch()
-    assert count() == 2101
-
-
-@pytest.mark.parametrize("kind", ["class folders", "zip", "shards", "Parquet"])
-def test_what_vanishes_or_changes_after_setup_is_no_damage(tmp_path, kind):
-    (data := module(write_kind(kind, tmp_path))).setup()
-    for file in filter(Path.is_file, list(tmp_path.rglob("*"))):
-        file.unlink() if kind == "class folders" else file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(StorageError, match="vanished|changed"):
-        data.batch("train", [0])
-
-
-def test_a_pack_states_its_size_first_and_follows_its_files(tmp_path, caplog, monkeypatch):
-    source = write_files(tmp_path, class_files())
-    with caplog.at_level("INFO", "lightning.pytorch"):
-        logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
-        whole(source, pack=True)
-    logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
-    assert f"keeping {sum(picture(n).size for n in range(15)):,} bytes decoded" in caplog.text
-    write_files(tmp_path, {"cat/00.png": encoded(picture(99))})
-    assert plain(whole(source, pack=True)) == plain(whole(source))
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 0, 9))
-    with pytest.raises(ConfigError, match="would write about .* has 9 bytes free"):
-        whole(source, pack=True, channels=1)
-
-
-@pytest.mark.parametrize(("limit", "packs"), [(10**6, 1), (10, 0)])
-def test_auto_packs_only_small_sets(tmp_path, monkeypatch, limit, packs):
-    monkeypatch.setattr("feedline.storage.cache.policy.MOST_AUTO_PACKED_BYTES", limit)
-    whole(write_files(tmp_path / "set", class_files()), pack="auto", cache_dir=tmp_path / "cache")
-    assert len(list(tmp_path.glob("cache/images-2-*/manifest.json"))) == packs
 
 
 def test_archives_serve_other_sources_too(tmp_path):

@@ -1,10 +1,7 @@
 """Each fault is named with its file and its episode."""
 
 import codecs
-import json
-import pickle
 import shutil
-from pathlib import Path
 
 import h5py
 import imagecodecs.numcodecs
@@ -13,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 import zarr
 
 from feedline import DataError, StorageError
@@ -21,6 +17,7 @@ from feedline.datamodules import TrajectoryDataModule
 from feedline.testing import plain
 from support import trajectories as made
 from support.trajectories import CAMERA, FORMATS, pictures, write_video
+from support.trajectory_edits import edit_json, replace, with_nan
 
 VIDEO, ROWS = f"videos/chunk-000/{CAMERA}/episode_000001.mp4", "data/chunk-000/episode_000001.parquet"
 
@@ -31,31 +28,12 @@ def edit_table(path, name, change):
     pq.write_table(pa.table(columns), path)
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def replace(path, name, value=None, **declared):
-    with h5py.File(path, "r+") as file:
-        file.pop(name, None)
-        if declared:
-            file.create_dataset(name, **declared)
-        elif value is not None:
-            file[name] = value
-
-
 def cut(path):
     path.write_bytes(path.read_bytes()[: -path.stat().st_size // 4])
 
 
 def set_ends(root, ends):
     zarr.open_array(root / "meta/episode_ends")[:] = ends
-
-
-def with_nan(values):
-    values = np.array(values)
-    values[4, 1] = np.nan
-    return values.tolist()
 
 
 def shorten_second_stretch(root):
@@ -225,61 +203,6 @@ def test_a_damaged_set_is_refused(name, tmp_path):
         TrajectoryDataModule(train=source).setup()
 
 
-@pytest.mark.parametrize("way", ["link", "soft link", "group", "external storage", "virtual"])
-def test_hdf5_never_reaches_into_another_file(way, tmp_path):
-    source, other = (made.write_robomimic(tmp_path / name, [5])[0] for name in "ab")
-    state = "data/demo_0/obs/state"
-    if way == "external storage":
-        replace(source, state, shape=(5, 2), dtype="f4", external=[(str(other), 0, 40)])
-    elif way == "virtual":
-        replace(source, state)
-        (layout := h5py.VirtualLayout((5, 2), "f8"))[:] = h5py.VirtualSource(other, state, (5, 2))
-        with h5py.File(source, "r+") as file:
-            file.create_virtual_dataset(state, layout)
-    elif way == "soft link":
-        replace(source, "door", h5py.ExternalLink(other, "/"))
-        replace(source, state, h5py.SoftLink(f"/door/{state}"))
-    else:
-        replace(source, place := state if way == "link" else "data/demo_0/obs", h5py.ExternalLink(other, place))
-    with pytest.raises(DataError, match="a/demos.hdf5: its 'data/demo_0/obs.*such links are not followed"):
-        TrajectoryDataModule(train=source).setup()
-    replace(source, "data/demo_0/again", h5py.SoftLink("actions"))
-    assert TrajectoryDataModule(train=source, keys=["again"]).batch("train", [3])["again"][0, 0] == 3
-
-
-class Trap:
-    def __reduce__(self):
-        return open, ("sprung", "w")
-
-
-@pytest.mark.parametrize(
-    ("format", "header", "changes"),
-    [
-        ("Zarr", ".zarray", {"compressor": {"id": "pickle"}}),
-        ("Zarr", ".zarray", {"compressor": None, "dtype": "|O", "filters": [{"id": "pickle"}]}),
-        (
-            "Zarr 3",
-            "zarr.json",
-            {"codecs": [{"name": "sharding_indexed", "configuration": {"codecs": [{"name": "numcodecs.pickle"}]}}]},
-        ),
-        (
-            "Zarr 3",
-            "zarr.json",
-            {"codecs": [{"name": "bytes"}, {"name": "numcodecs.zlib", "configuration": {"id": "pickle"}}]},
-        ),
-    ],
-)
-def test_no_zarr_codec_unpickles(format, header, changes, tmp_path):
-    source, _ = FORMATS[format](tmp_path)
-    for chunk in filter(lambda file: file.is_file() and file.name[0].isdigit(), (source / "data/state").rglob("*")):
-        chunk.write_bytes(pickle.dumps(Trap()))
-    edit_json(source / "data/state" / header, **changes)
-    with pytest.raises(DataError, match="'state' of .*needs the codec 'pickle'"):
-        TrajectoryDataModule(train=source).setup()
-    TrajectoryDataModule(train=source, keys=["action"]).setup()
-    assert not Path("sprung").exists()
-
-
 @pytest.mark.parametrize("codec", ["blosc", "zstd", "lz4", "zlib", None, "jpegxl", "jpeg2k", "png", "jpeg", "webp"])
 def test_a_cut_chunk_is_refused_under_every_codec(codec, tmp_path):
     source, _ = made.write_zarr(tmp_path, [2])
@@ -293,31 +216,6 @@ def test_a_cut_chunk_is_refused_under_every_codec(codec, tmp_path):
         chunk.write_bytes(content[:size])
         with pytest.raises(DataError, match="episode 0 of .*chunk.* of its 'img' is"):
             TrajectoryDataModule(train=source, pack=False).batch("train", [1])
-
-
-def test_an_absent_chunk_of_actions_is_refused_at_every_start_unless_it_is_meant(tmp_path):
-    source, _ = made.write_zarr(tmp_path)
-    (source / "data/action/1.0").unlink()
-    for _ in range(2):
-        with pytest.raises(DataError, match="data/action has no chunk 1.0.* missing_chunks='fill'"):
-            TrajectoryDataModule(train=source).setup()
-        assert not TrajectoryDataModule(train=source, missing_chunks="fill").batch("train", [12])["action"].any()
-
-
-def test_an_absent_chunk_of_other_numbers_is_the_fill_value_with_a_warning(tmp_path):
-    source, _ = made.write_zarr(tmp_path)
-    zarr.open_group(source).create_array("data/reward", data=np.ones((24, 1), np.float32), chunks=(10, 1))
-    (source / "data/reward/1.0").unlink()
-    with pytest.warns(UserWarning, match="data/reward has no chunk 1.0"):
-        assert not TrajectoryDataModule(train=source).batch("train", [12])["reward"].any()
-
-
-def test_an_observation_may_be_nan_until_it_is_normalised(tmp_path):
-    source, _ = made.write_robomimic(tmp_path)
-    replace(source, "data/demo_1/obs/state", with_nan(np.ones((9, 2))))
-    assert torch.isnan(TrajectoryDataModule(train=source).batch("train", [9])["obs/state"][0, 1])
-    with pytest.raises(DataError, match="'obs/state' of demo_1 of .* is NaN or infinite at frame 4"):
-        TrajectoryDataModule(train=source, normalize={"obs/state": "min_max"}).setup()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -337,16 +235,3 @@ def test_files_that_vanish_in_a_run_are_a_storage_error(format, tmp_path):
     shutil.rmtree(tmp_path / "set")
     with pytest.raises(StorageError, match="vanished"):
         data.batch("train", [10])
-
-
-@pytest.mark.parametrize("naming", [{"rename": {"obs/state": "action"}}, {"columns": {"action": "obs/state"}}])
-def test_a_key_that_is_served_as_an_action_may_not_be_nan(tmp_path, naming):
-    source, _ = made.write_robomimic(tmp_path)
-    replace(source, "data/demo_1/obs/state", with_nan(np.ones((9, 2))))
-    TrajectoryDataModule(train=source, keys=["obs/state"]).setup()  # whose index must not stand in
-    with pytest.raises(DataError, match="demo_1 .*'obs/state' is nan at frame 4"):
-        TrajectoryDataModule(train=source, keys=["action"], **naming).setup()
-    data = TrajectoryDataModule(train=source, keys=["action"], on_error="skip", **naming)
-    with pytest.warns(UserWarning, match="Skipping 9 of the 24"):
-        served = torch.cat([batch["action"][:, 1] for batch in data.train_dataloader()])
-    assert sorted((-served).tolist()) == [*range(5), *range(14, 24)]

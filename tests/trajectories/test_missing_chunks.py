@@ -6,6 +6,7 @@ import zarr
 
 from feedline import DataError
 from feedline.datamodules import TrajectoryDataModule
+from support import trajectories as made
 from support.trajectories import write_zarr
 
 
@@ -48,3 +49,20 @@ def test_fill_reaches_large_arrays_and_no_later_run_inherits_it(tmp_path, pack, 
             TrajectoryDataModule(**options).batch("train", range(24))
         batch = TrajectoryDataModule(**options, missing_chunks="fill").batch("train", range(24))
         assert np.array_equal(batch["cloud"], clouds)
+
+
+def test_an_absent_chunk_of_actions_is_refused_at_every_start_unless_it_is_meant(tmp_path):
+    source, _ = made.write_zarr(tmp_path)
+    (source / "data/action/1.0").unlink()
+    for _ in range(2):
+        with pytest.raises(DataError, match="data/action has no chunk 1.0.* missing_chunks='fill'"):
+            TrajectoryDataModule(train=source).setup()
+        assert not TrajectoryDataModule(train=source, missing_chunks="fill").batch("train", [12])["action"].any()
+
+
+def test_an_absent_chunk_of_other_numbers_is_the_fill_value_with_a_warning(tmp_path):
+    source, _ = made.write_zarr(tmp_path)
+    zarr.open_group(source).create_array("data/reward", data=np.ones((24, 1), np.float32), chunks=(10, 1))
+    (source / "data/reward/1.0").unlink()
+    with pytest.warns(UserWarning, match="data/reward has no chunk 1.0"):
+        assert not TrajectoryDataModule(train=source).batch("train", [12])["reward"].any()
