@@ -10,21 +10,19 @@ import numpy as np
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.datamodules.images.datamodule import ImageDataModule
-from feedline.datamodules.images.formats.pairing import IMAGE_FOLDERS, MASK_FOLDERS
+from feedline.datamodules.images.formats.pairing import MASK_FOLDERS
 from feedline.datamodules.images.targets import decode_mask
 from feedline.errors import DataError, DecodeError, UnsupportedError, listed
 from feedline.inspection import Source
+from feedline.layouts.annotations import IMAGE_FOLDERS
 from feedline.layouts.names import stem_of
+from feedline.layouts.split_names import SPLIT_WORDS
 from feedline.storage import open_source
 from feedline.storage.listing import Listing, list_files
 from feedline.util.indices import evenly_spaced
 from feedline.util.threads import scan
 
-_SPLIT_FOLDERS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
+_ROLES_WITH_MASKS = ("train", "val", "test")
 _WHITE = 255
 _JPEG_BLUR = 32  # levels
 _MOST_BLURRED_SHARE = 0.01
@@ -58,7 +56,7 @@ def mask_classes(arguments: dict[str, Any], source: Source) -> tuple[int, list[i
     data = ImageDataModule(**arguments)
     levels: Counter[int] = Counter()
     is_lossy = False
-    for role in arguments.keys() & _SPLIT_FOLDERS:
+    for role in arguments.keys() & _ROLES_WITH_MASKS:
         records = data.records(role)
         rows = evenly_spaced(len(records), source.most_records or len(records))
         rows = np.setdiff1d(rows, list(records.flaws))
@@ -107,8 +105,8 @@ def _pairs_in(listing: Listing) -> dict[str, _Pair]:
     if pair:
         return {"train": pair}
     pairs = {}
-    for role, names in _SPLIT_FOLDERS.items():
-        folder = _folder_of_images(listing, names)
+    for role in _ROLES_WITH_MASKS:
+        folder = _folder_of_images(listing, SPLIT_WORDS[role])
         pair = _pair_in(listing.inside(folder)) if folder else None
         if pair:
             pairs[role] = pair
@@ -132,5 +130,5 @@ def _pair_in(listing: Listing) -> _Pair | None:
 def _folder_of_images(listing: Listing, names: tuple[str, ...]) -> str | None:
     """The first of these that holds any, in whichever letter case."""
     children = {child.lower(): child for child in listing.children()}
-    named = (children[name] for name in names if name in children)
+    named = (children[name] for name in map(str.lower, names) if name in children)
     return next((child for child in named if listing.inside(child).count(IMAGE_SUFFIXES)), None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.datamodules.trajectories.formats.base import MOST_INDEXED_VALUES
 from feedline.datamodules.trajectories.layout import Layout
-from feedline.datamodules.trajectories.patterns import matches
+from feedline.datamodules.trajectories.patterns import matches, places_of_joint
 from feedline.errors import ConfigError, listed
 from feedline.util.arguments import whole_number
 
@@ -123,7 +123,7 @@ def _places(argument: str, wanted: list[Any], names: list[str] | None, count: in
         if isinstance(each, int):
             found = [each % count] if -count <= each < count else []
         else:
-            found = _named_places(each, names or [])
+            found = places_of_joint(each, names or [], fits=matches)
         if not found:
             there = f"Its numbers are {names}." if names else f"It has {count} numbers without names: give places."
             raise ConfigError(f"{argument} asks for {each!r}, which {origin} lacks. {there}")
@@ -132,16 +132,8 @@ def _places(argument: str, wanted: list[Any], names: list[str] | None, count: in
 
 
 def _spelled_as_in(names: list[str], joint: str) -> str:
-    if joint in names:
-        return joint
-    return next((name for name in names if name.casefold() == joint.casefold()), joint)
-
-
-def _named_places(pattern: str, names: list[str]) -> list[int]:
-    """A whole name that is spelled exactly takes no other."""
-    if pattern in names:
-        return [place for place, name in enumerate(names) if name == pattern]
-    return [place for place, name in enumerate(names) if matches(name.casefold(), pattern.casefold())]
+    places = places_of_joint(joint, names)
+    return names[places[0]] if places else joint
 
 
 def _by_key(argument: str, given: Any, check: Callable[[str, Any], Any], example: str) -> dict[str, Any]:

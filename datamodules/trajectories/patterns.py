@@ -1,8 +1,9 @@
 """Names with `*` and `?`, which stand for several keys or joints, and other names that mean the same."""
 
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 _NEXT = re.compile(r"(?<![^/.])next[_./]")
@@ -19,6 +20,13 @@ def matches(name: str, pattern: str) -> bool:
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
     return any(matches(name, pattern) for pattern in patterns)
+
+
+def places_of_joint(joint: str, names: Sequence[str], fits: Callable[[str, str], bool] = operator.eq) -> list[int]:
+    """The places of the names that are spelled just so or, if there are none, that fit it in any letter case."""
+    if joint in names:
+        return [place for place, name in enumerate(names) if name == joint]
+    return [place for place, name in enumerate(names) if fits(name.casefold(), joint.casefold())]
 
 
 def without_case(names: Sequence[str]) -> list[str]:

@@ -8,13 +8,14 @@ from feedline.errors import ConfigError, DataError, listed
 
 Part = TypeVar("Part")
 
-_WORDS = {
+SPLIT_WORDS = {
     "train": ("train", "training"),
     "val": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-_WORDS["predict"] = ("predict", "pred", *_WORDS["test"])
-_ALL = {word for words in _WORDS.values() for word in words}
+"""For each role, the names that a split of it goes by. The first that a source has is taken."""
+SPLIT_WORDS["predict"] = ("predict", "pred", *SPLIT_WORDS["test"])
+_ALL = {word for words in SPLIT_WORDS.values() for word in words}
 
 
 class MissingSplitError(DataError):
@@ -100,4 +101,4 @@ def split_word_in(path: str) -> str | None:
 
 
 def _spellings(name: str) -> tuple[str, ...]:
-    return _WORDS.get(name) or next((words for words in _WORDS.values() if name in words), (name,))
+    return SPLIT_WORDS.get(name) or next((words for words in SPLIT_WORDS.values() if name in words), (name,))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from feedline.codecs.image_formats import IMAGE_SUFFIXES
 from feedline.errors import ConfigError, DataError
+from feedline.layouts.annotations import IMAGE_FOLDERS
 from feedline.layouts.loose_files import LooseFiles
 from feedline.layouts.names import stem_of
 from feedline.layouts.records import Records
@@ -18,7 +19,6 @@ from feedline.storage.listing import Listing, list_files
 from feedline.util.texts import FlatTexts
 
 STEM = "{stem}"
-IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "gt", "segmentations", "segmentationclass")
 
 
@@ -150,7 +150,7 @@ def refuse_masks_as_a_class(records: Records) -> None:
     if records.parts[0].is_manifest or not (records.labels and records.labels.vocabulary):
         return
     names = records.labels.vocabulary.names
-    images = [name for name in names if name.lower() in IMAGE_FOLDERS]
+    images = [name for name in names if name.lower() in map(str.lower, IMAGE_FOLDERS)]
     masks = [name for name in names if name.lower() in MASK_FOLDERS]
     if images and masks:
         raise DataError(
