@@ -123,8 +123,8 @@ class DecodedImages:
         """A record's pixels for statistics, with NaN where its file says that it has no data."""
         if not record.encoded or not any(map(is_tiff, self.probed_starts)):
             return record.pixels
-        content, _ = self._naming(index, self._stored, index)
-        pixels = self._naming(index, decode_with_gaps, content, self.asked)
+        content, _ = self._naming_errors(index, self._stored, index)
+        pixels = self._naming_errors(index, decode_with_gaps, content, self.asked)
         return record.pixels if pixels is None else pixels
 
     def read_parts(self, indices: list[int], box_of: Callable[[int, Size], Box]) -> Iterator[tuple[Record, Corner]]:
