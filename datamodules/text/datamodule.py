@@ -47,7 +47,7 @@ class TextDataModule(DataModule):
         predict: A source, or {name: source}.
         tokenizer: A name on the Hub, a folder, an object of Hugging Face's, or "bytes". By default the checkpoint's.
             Token files need none, but then show no ends of documents, unless they have an index.
-        length: The tokens of a row. A longer document goes on in other rows.
+        length: The tokens of a row. A longer text goes on in other rows, and a longer conversation is an error.
         packing: "concatenate" puts documents end to end, and cuts text anywhere. "best_fit" cuts only what is longer
             than a row. None gives each document its own row, as `predict` always does. With None, `bucket` pads a
             batch only to its longest row.
@@ -188,8 +188,9 @@ class TextDataModule(DataModule):
                 documents = documents.select(np.delete(np.arange(len(documents)), evaluated))
         if not len(documents):
             raise DataError(f"The '{split}' source {documents.origin} holds no documents.")
+        documents = self._without_long_conversations(split, documents)
         long = np.count_nonzero(documents.lengths > self.length)
-        if long and (len(documents.unlearned) or role_of(split) == "predict"):
+        if long and role_of(split) == "predict":
             warnings.warn(
                 f"{long:,} of the {len(documents):,} documents of '{split}' are longer than length={self.length}, up "
                 f"to {documents.lengths.max():,} tokens. They go on in rows that do not see their beginnings.",
@@ -198,6 +199,23 @@ class TextDataModule(DataModule):
         rows = self._format_of(role_of(split)).rows_of(documents)
         rows.fingerprint()  # which reads a few rows, so that a wrong tokenizer or type is named now
         return rows
+
+    def _without_long_conversations(self, split: str, documents: Documents) -> Documents:
+        """In a second row, an answer would be learned without its prompt."""
+        is_long = (documents.lengths > self.length) & documents.has_prompt()
+        if not is_long.any():
+            return documents
+        longest = documents.lengths[is_long].max()
+        problem = (
+            f"{is_long.sum():,} of the {len(documents):,} documents of '{split}' have a prompt and are longer than "
+            f"length={self.length}, so their answers would be cut off from it. Set length={longest} to hold them"
+        )
+        if is_long.all():
+            raise DataError(f"{problem}.")
+        if self.on_error != "skip":
+            raise DataError(f"{problem}, or on_error='skip' to leave them out.")
+        warnings.warn(f"{problem}. They are skipped.", stacklevel=1)
+        return documents.select(np.flatnonzero(~is_long))
 
     def _open(self, split: str) -> None:
         super()._open(split)

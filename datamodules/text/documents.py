@@ -53,6 +53,11 @@ class Documents:
     def __len__(self) -> int:
         return len(self.starts)
 
+    def has_prompt(self) -> np.ndarray:
+        """Whether each holds tokens that are no targets."""
+        starts, ends = self.unlearned.T
+        return starts.searchsorted(self.starts + self.lengths) > ends.searchsorted(self.starts, "right")
+
     def shared_with(self, other: "Documents") -> np.ndarray:
         if self.hashes is None or other.hashes is None:
             return np.isin(self.places, other.places)

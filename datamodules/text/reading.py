@@ -253,6 +253,11 @@ def content_of(values: Mapping[str, Any]) -> Content:
         return chat_of_instruction(values, tools)
     prompt, completion = values["prompt"], values.get("completion")
     if isinstance(prompt, str) and isinstance(completion, str | None) and (prompt or completion):
+        if tools:
+            raise DecodeError(
+                "its prompt is a string, which goes through no chat template, so its tools need the prompt and the "
+                "completion as lists of messages, or columns={'tools': None} where the prompt describes them already"
+            )
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list | None):
         return chat_of(prompt + (completion or []), tools, prompt_turns=len(prompt))

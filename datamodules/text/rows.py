@@ -33,12 +33,12 @@ class Rows:
 
     def __init__(self, documents: Documents, length: int, packing: str | None) -> None:
         self._length = length
-        # An answer must not be cut off from its question where that can be helped.
+        # An answer must not be cut off from its question.
         is_cut_anywhere = packing == "concatenate" and not len(documents.unlearned)
         if is_cut_anywhere:
             pieces = Pieces(np.arange(len(documents)), documents.starts, documents.lengths)
         else:
-            pieces = _with_targets(pieces_within(documents, length), documents)
+            pieces = pieces_within(documents, length)
         if is_cut_anywhere:
             numbers = None
         elif packing == "best_fit":
@@ -78,17 +78,6 @@ def pieces_within(documents: Documents, length: int) -> Pieces:
         sizes[lone] += 1
         offsets[lone] -= 1
     return Pieces(numbers, documents.starts[numbers] + offsets, sizes)
-
-
-def _with_targets(pieces: Pieces, documents: Documents) -> Pieces:
-    """The pieces without those of a long conversation that hold nothing to learn, whose loss would be NaN."""
-    if not len(documents.unlearned):
-        return pieces
-    starts, ends = documents.unlearned.T
-    latest = starts.searchsorted(pieces.starts + 1, "right") - 1
-    is_idle = (latest >= 0) & (ends[latest] >= pieces.starts + pieces.counts)
-    has_targets = np.bincount(pieces.documents[~is_idle], minlength=len(documents)) > 0
-    return pieces.take(np.flatnonzero(~is_idle | ~has_targets[pieces.documents]))  # a prompt to predict for stays
 
 
 @jit

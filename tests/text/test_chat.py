@@ -59,13 +59,22 @@ def test_a_message_cannot_close_its_turn(make, tokenizer):
     assert targets(data) == [f"c{END}{TURN_END}"]
 
 
-def test_packing_cuts_no_conversation_that_fits_and_warns_of_the_others(make, tokenizer):
+def test_packing_cuts_no_conversation(make, tokenizer):
     source = write_lines(Path("a.jsonl"), [{"messages": MESSAGES}] * 5)
     alone = pieces(whole(make(train=source, packing=None, length=200)), tokenizer.pad_token_id)
     packed = whole(make(train=source, length=200))
     assert len(packed["index"]) == 3 and pieces(packed, tokenizer.pad_token_id) == alone
-    with pytest.warns(UserWarning, match="5 of the 5 documents of 'train' are longer than length=16"):
-        assert (whole(make(train=source, length=16))["labels"] != -100).any(1).all()
+    with pytest.raises(DataError, match=f"5 of the 5 .* Set length={len(alone[0])} to hold them"):
+        make(train=source, length=16).setup()
+
+
+def test_an_answer_is_never_learned_without_its_prompt(make):
+    rows = [{"prompt": "?" * count, "completion": str(count)} for count in (1, 40, 2)]
+    source = write_lines(Path("a.jsonl"), rows)
+    with pytest.raises(DataError, match=r"1 of the 3 .*on_error='skip'"):
+        make(train=source, length=16).setup()
+    with pytest.warns(UserWarning, match="1 of the 3 .* skipped"):
+        assert targets(make(train=source, length=16, on_error="skip")) == [f"1{END}", f"2{END}"]
 
 
 def test_a_question_alone_is_only_for_predict(make, tokenizer):
@@ -250,3 +259,11 @@ def test_preference_pairs_are_not_learned_without_their_answers(make):
     with pytest.raises(DataError, match="preference pairs"):
         make(train=source).setup()
     assert targets(make(train=source, columns={"messages": "conversations"}, length=128)) == [f"yes{TURN_END}"]
+
+
+def test_tools_beside_a_prompt_that_is_a_string_are_refused(make):
+    rows = [{"prompt": "Sky?", "completion": "blue", "tools": tools} for tools in ([], [{"name": "sky"}])]
+    source = write_lines(Path("a.jsonl"), rows)
+    with pytest.raises(DataError, match=r"line 2 of .*its tools need"):
+        make(train=source).setup()
+    assert len(make(train=source, packing=None, columns={"tools": None}).batch("train", [0, 1])["labels"]) == 2
