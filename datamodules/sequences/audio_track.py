@@ -35,6 +35,7 @@ from feedline.util.indices import evenly_spaced
 MOST_CHECKED = 20_000
 """A manifest of more utterances is taken at its word on their lengths, and only a few of its files are opened."""
 _PROBED = 64
+_ROUNDING_SECONDS = 0.02  # manifests give a start and a duration to a hundredth of a second
 
 
 class AudioTrack(Track):
@@ -114,6 +115,8 @@ class AudioTrack(Track):
         if damaged or (found["channels"] != found["channels"][0]).any():
             return None
         if (np.where(stated[probed] > 0, stated[probed], found["rate"][0]) != found["rate"]).any():
+            return None
+        if _is_misstated(self._stretches[probed], found).any():
             return None
         values = np.full(size, np.array((-1, found["rate"][0], found["channels"][0], False, False), HEADER))
         values["rate"][stated > 0], values["is_int16"] = stated[stated > 0], found["is_int16"].all()
@@ -214,6 +217,9 @@ class AudioTrack(Track):
         elif not frames or abs(found - planned) > MOST_OVERSHOOT_SECONDS * self.rate:
             first = self._bounds(number, rate)[0]
             raise DataError(self._misplaced(number, first + frames if frames else -1, rate))
+        elif abs(found - planned) > _ROUNDING_SECONDS * self.rate:
+            misplaced = self._misplaced(number, self._bounds(number, rate)[0] + frames, rate)
+            raise DataError(f"{misplaced} Or set on_error='skip', which measures every file and keeps this utterance.")
 
     def _codec(self, number: int) -> Decode:
         return AUDIO.get(self.recordings.suffix(number), decode_audio)
@@ -251,6 +257,13 @@ class AudioTrack(Track):
         length = f"is {frames / rate:.3f} s long" if frames >= 0 else "ends before that"
         to = "its end" if np.isnan(end) else f"{end:.3f} s"
         return f"{utterance} runs from {start:.3f} s to {to}, but {file} {length}. Correct the times."
+
+
+def _is_misstated(stretches: np.ndarray, headers: np.ndarray) -> np.ndarray:
+    """Which stretches have another length in their files than their manifest says, by more than its rounding."""
+    _, stop = in_samples(stretches, headers["rate"])
+    excess = (stop - headers["frames"]) / headers["rate"]
+    return np.where(stretches["rule"] == Rule.WHOLE, abs(excess), excess) > _ROUNDING_SECONDS
 
 
 def _commonest(values: np.ndarray, default: int) -> int:

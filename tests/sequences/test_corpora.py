@@ -1,11 +1,13 @@
 """Each layout of a corpus, as it ships and as people get it wrong."""
 
 import gzip
+import json
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import soxr
 import yaml
 
@@ -329,3 +331,17 @@ def test_json_as_python_writes_it(tmp_path):
     rows = [row | {"wer": float("inf"), "score": float("nan"), "speaker": 10**30} for row in corpora.nemo()]
     batch = whole(SequenceDataModule(train=write_corpus("NeMo", tmp_path, {"train.json": lines(rows)})))
     assert batch["text"] == TEXTS and batch["speaker"] == [str(10**30)] * 16
+
+
+def test_a_large_manifest_adds_no_silence_to_a_segment_that_overshoots(large):
+    soundfile.write("a.wav", np.full(8000, 0.5), 8000)
+    sound, over = ({"audio_filepath": "a.wav", "offset": 0.5, "duration": each} for each in (0.25, 0.75))
+    Path("probed.jsonl").write_text(json.dumps(over))
+    assert whole(SequenceDataModule(train="probed.jsonl"))["input_length"].tolist() == [4000]
+    Path("unseen.jsonl").write_text(
+        "\n".join(map(json.dumps, [sound | {"offset": 0.2}, over, sound | {"offset": 0.1}]))
+    )
+    with pytest.raises(DataError, match=r"is 1\.000 s long.*on_error='skip'"):
+        whole(SequenceDataModule(train="unseen.jsonl"))
+    measured = whole(SequenceDataModule(train="unseen.jsonl", on_error="skip"))
+    assert sorted(measured["input_length"].tolist()) == [2000, 2000, 4000]
