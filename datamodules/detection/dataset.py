@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from feedline.codecs import decode_picture
+from feedline.codecs.images import decode_with_gaps
 from feedline.codecs.instance_masks import paint, polygon_edges, rectangles_of
-from feedline.codecs.no_data import decode_with_gaps
 from feedline.codecs.rasters import Asked, Depth, Picture
 from feedline.collates import join_samples
 from feedline.datamodules.detection.index import ObjectIndex, StoredObjects, indexes_of, located
@@ -150,7 +150,9 @@ class DetectionDataset(RecordsDataset):
     def _measured(self, row: int) -> np.ndarray:
         """An image's [C, H, W] pixels, with NaN where its file says that it has no data."""
         picture, _ = self.read(row)
-        pixels = self.records.decode("image", row, lambda content: decode_with_gaps(content, self._asked))
+        pixels = self.records.decode(
+            "image", row, lambda content: decode_with_gaps(content, self._asked, picture.depth)
+        )
         return picture.pixels.transpose(2, 0, 1) if pixels is None else pixels
 
     def read(self, row: int) -> tuple[Picture, StoredObjects]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from feedline.codecs import decode_picture
 from feedline.codecs.caffe import parse_datum
+from feedline.codecs.images import decode_with_gaps
 from feedline.codecs.jpeg.parts import LEAST_BYTES, MARKS_VERSION, decode_part, load_kernels
 from feedline.codecs.jpeg.segments import JPEG_START
-from feedline.codecs.no_data import decode_with_gaps, is_tiff
+from feedline.codecs.no_data import is_tiff
 from feedline.codecs.rasters import Asked, Depth
 from feedline.datamodules.images.formats.database_layouts import CAFFE, Label
 from feedline.datamodules.images.formats.databases import DatabaseImages
@@ -121,10 +122,11 @@ class DecodedImages:
 
     def measured(self, index: int, record: Record) -> np.ndarray:
         """A record's pixels for statistics, with NaN where its file says that it has no data."""
-        if not record.encoded or not any(map(is_tiff, self.probed_starts)):
+        may_have_gaps = record.depth is Depth.FLOATS or any(map(is_tiff, self.probed_starts))
+        if not record.encoded or not may_have_gaps:
             return record.pixels
         content, _ = self._naming_errors(index, self._stored, index)
-        pixels = self._naming_errors(index, decode_with_gaps, content, self.asked)
+        pixels = self._naming_errors(index, decode_with_gaps, content, self.asked, record.depth)
         return record.pixels if pixels is None else pixels
 
     def read_parts(self, indices: list[int], box_of: Callable[[int, Size], Box]) -> Iterator[tuple[Record, Corner]]:

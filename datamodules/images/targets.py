@@ -10,6 +10,7 @@ from feedline.codecs import decode_picture
 from feedline.codecs.guard import Encoded
 from feedline.codecs.images import decode_raster
 from feedline.codecs.jpeg.segments import JPEG_START
+from feedline.codecs.lossy import lossy_format
 from feedline.codecs.png import PNG_START
 from feedline.codecs.rasters import Asked, Depth, as_floats
 from feedline.datamodules.images.decoding import DecodedImages
@@ -87,9 +88,10 @@ class StoredTargets:
         return found
 
     def _decode_mask(self, content: Encoded, exif: bool) -> np.ndarray:
-        if self._palette is None and content[: len(JPEG_START)] == JPEG_START:
+        lossy = lossy_format(content)
+        if self._palette is None and lossy:
             raise UnsupportedError(
-                "a JPEG, whose blurred edges hold numbers that are no class. For black and white, set "
+                f"{lossy}, whose blurred edges hold numbers that are no class. For black and white, set "
                 "palette=[0, 255]. Otherwise export the masks again as PNG, or for soft levels, read them as a second "
                 "image through columns"
             )
@@ -153,7 +155,7 @@ def decode_mask(palette: Palette | None, content: Encoded, exif: bool) -> np.nda
         if raster.depth is not Depth.BYTES:
             raise UnsupportedError("a mask of more than 8 bits, which holds class numbers. Leave palette unset")
         colours = np.broadcast_to(values, (*values.shape[:2], 3))
-        return palette.classes_of(colours, is_lossy=content[: len(JPEG_START)] == JPEG_START)
+        return palette.classes_of(colours, is_lossy=lossy_format(content) is not None)
     if values.shape[2] > 1 and (values != values[..., :1]).any():
         raise UnsupportedError("a mask of mode RGB. Set palette to the colour of each class")
     return values[..., 0].astype(np.int32)

@@ -9,6 +9,7 @@ from feedline.codecs import deep_images
 from feedline.codecs.guard import Encoded, parsing
 from feedline.codecs.image_formats import open_image
 from feedline.codecs.jpeg.segments import JPEG_START, jpeg_turn
+from feedline.codecs.no_data import filled, no_data_value, with_gaps
 from feedline.codecs.orientation import NO_TURN, Turn, noted_turn
 from feedline.codecs.png import PNG_START, without_notes
 from feedline.codecs.rasters import Asked, Depth, Picture, Raster, check_size, in_order
@@ -50,7 +51,10 @@ def decode_rgb(content: Encoded, shape: tuple[int, ...]) -> np.ndarray:
 
 def decode_other(content: Encoded, asked: Asked) -> Picture:
     opened, turn = _open(content, asked.exif)
-    picture = opened.picture(asked) if isinstance(opened, Raster) else _converted(opened, asked)
+    if isinstance(opened, Raster):
+        picture = filled(opened, no_data_value(content)).picture(asked)
+    else:
+        picture = _converted(opened, asked)
     return picture if turn is NO_TURN else picture._replace(pixels=turn.upright(picture.pixels))
 
 
@@ -61,7 +65,7 @@ def convert_image(image: Image.Image, asked: Asked) -> Picture:
         image.load()  # which turns a TIFF upright
     if not image.height * image.width:
         raise DecodeError("an image without pixels")
-    picture = _wide_raster(image).picture(asked) if image.mode[0] in "IF" else _converted(image, asked)
+    picture = filled(_wide_raster(image), None).picture(asked) if image.mode[0] in "IF" else _converted(image, asked)
     if not asked.exif or image.format in ("TIFF", "HEIF"):
         return picture
     turn = noted_turn(image.info.get("exif", b""), image.info.get("xmp", b""))
@@ -80,6 +84,14 @@ def decode_raster(content: Encoded, *, exif: bool, indices: bool = False) -> Ras
         mode = opened.mode if is_numbers or opened.mode in ("LA", "RGBA") else _usual_mode(opened)
         opened = Raster.of_colours(_pixels(opened, mode).astype(np.uint8, copy=False), 255)
     return opened._replace(values=turn.upright(opened.values))
+
+
+def decode_with_gaps(content: Encoded, asked: Asked, depth: Depth) -> np.ndarray | None:
+    """A picture's pixels as float32 [C, H, W], with NaN where it has no data. None for a file that can have no gaps."""
+    mark = no_data_value(content)
+    if mark is None and depth is not Depth.FLOATS:
+        return None
+    return with_gaps(decode_raster(content, exif=asked.exif), mark).picture(asked).pixels.transpose(2, 0, 1)
 
 
 def has_known_start(content: Encoded) -> bool:

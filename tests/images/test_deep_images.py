@@ -182,6 +182,19 @@ def test_statistics_leave_out_what_was_not_measured(tmp_path, dtype, mark, state
     np.testing.assert_allclose([found["mean"], found["std"]], [measured.mean(0), measured.std(0)], rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "mark", "divisor"),
+    [("uint16", 65535, 257), ("int16", -9999, 1), ("float32", -3.4e38, 1), ("float32", np.nan, 1)],
+)
+@pytest.mark.parametrize("pack", [False, True])
+def test_gaps_reach_batches_as_the_mean_of_their_image(tmp_path, dtype, mark, divisor, pack):
+    tags = [] if np.isnan(mark) else [(42113, "s", 0, str(mark))]
+    for name, values in {"0.tif": [[10, mark, 30]], "1.tif": [[mark] * 3]}.items():
+        tifffile.imwrite(tmp_path / name, np.array(values, dtype), photometric="minisblack", extratags=tags)
+    found = ImageDataModule(train=tmp_path, mean="compute", pack=pack).batch("train", [0, 1])["image"]
+    np.testing.assert_allclose(found.flatten() * divisor, [-10, 0, 10, -20, -20, -20], atol=1e-4)
+
+
 def test_an_old_checkpoint_keeps_the_statistics_that_counted_no_data(tmp_path):
     values = np.array([[0, 100]], np.uint8)
     tifffile.imwrite(tmp_path / "0.tif", values, extratags=[(42113, "s", 0, "0")])

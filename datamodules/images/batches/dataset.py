@@ -89,7 +89,10 @@ class ImageDataset(RecordsDataset):
         images = self.images
 
         def measured(index: int) -> np.ndarray:
-            return images.measured(index, images.read(index))
+            record = images.read(index)
+            if not record.encoded and np.isnan(record.pixels).any():  # only image files have their gaps filled
+                raise DataError(f"{images.describe(index)} holds NaN. Store a number in its place.")
+            return images.measured(index, record)
 
         stored = channel_statistics(self, measured, images.channels, indices, workers)
         return {name: values[self.output.channel_order] for name, values in stored.items()}
