@@ -504,7 +504,7 @@ class DataModule(GivesProcessor, OrdersSamples, KeepsNoKeys):
     def _prepare_records(self, split: str) -> None:
         """Refuses flawed records, and notes the rules that decide which samples are trained on."""
         records = self.records(split)
-        refuse_flaws(split, records.flaws, skip=self.on_error == "skip")
+        refuse_flaws(split, records.flaws, len(records), skip=self.on_error == "skip")
         if not self._groups_copies:
             records.copies = None
         if split == "train":

@@ -33,7 +33,7 @@ def report_skipped(split: str, damaged: dict[int, str], size: int) -> None:
         warnings.warn("\n  ".join([heading, *reasons]), stacklevel=2)
 
 
-def refuse_flaws(split: str, flaws: dict[int, str], size: int | None = None, *, skip: bool) -> None:
+def refuse_flaws(split: str, flaws: dict[int, str], size: int, *, skip: bool) -> None:
     """Damage that is known in `setup` is an error there, unless the user has chosen to skip.
 
     Args:
