@@ -15,7 +15,11 @@ import psutil
 from benchmarks import photo_data, photo_peers
 from benchmarks.harness import Pass, median_ratio, print_table
 from benchmarks.photo_data import first_pass
-from tests.support import servers
+
+# By its folder, as some peers install a package called `tests`.
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support import servers
+from support.hub import NAME, Hub
 
 _COUNT, _ROUNDS = 3840, 5
 _FOR_SMALL_READS = ("--buffer-size", "0", "--vfs-read-chunk-size", "0", "--vfs-read-wait", "0", "--no-checksum")
@@ -107,9 +111,6 @@ def _cpu_seconds() -> float:
 
 
 def _count_at_the_hub(bucket: Path, work: Path) -> None:
-    sys.path.append(str(Path(servers.__file__).parents[1]))
-    from support.hub import NAME, Hub
-
     def row(stage: str) -> list[str]:
         counts = hub.calls("revision") + hub.calls("tree"), hub.calls("resolve"), len(hub.cdn.log)
         cells = [stage, *(f"{count:,}" for count in counts), f"{sum(hub.cdn.sent) / size:.2f}x"]
