@@ -21,6 +21,8 @@ class WholeFileIO(TorchCheckpointIO):
         try:
             with unfinished.open("wb") as stream:
                 torch.save(checkpoint, stream)
+                stream.flush()
+                os.fsync(stream.fileno())  # or a node that loses power may keep the name without the bytes
             os.replace(unfinished, file)
         finally:
             unfinished.unlink(missing_ok=True)
