@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import RunningStage
 from torchmetrics import Metric
 
 from feedline.delivery.repeats import states_put_back
 from feedline.lightning_internals import set_stage
+from feedline.resuming.moment import is_sharded
 from feedline.util import generators
 
 
@@ -33,8 +33,6 @@ def interlude(trainer: Trainer, stage: RunningStage) -> Iterator[None]:
         yield
 
 
-def is_sharded(trainer: Trainer) -> bool:
-    """Whether each rank holds only a part of the weights, so that all must call the model together."""
-    return trainer.world_size > 1 and isinstance(
-        trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy
-    )
+def needs_all_ranks(trainer: Trainer) -> bool:
+    """Whether each of several ranks holds only a part of the weights, so that all must call the model together."""
+    return trainer.world_size > 1 and is_sharded(trainer)

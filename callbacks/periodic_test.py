@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from feedline.callbacks.collector import Collector
-from feedline.callbacks.interlude import interlude, is_sharded
+from feedline.callbacks.interlude import interlude, needs_all_ranks
 from feedline.delivery.evaluation import EvaluationLoader
 from feedline.delivery.repeats import Tally
 from feedline.lightning_internals import callbacks, shadowed, to_model
@@ -56,7 +56,7 @@ def run_test_pass(trainer: Trainer, loaders: list[Any]) -> Collector:
 def _test_step(trainer: Trainer, *arguments: Any) -> None:
     model = trainer.lightning_module
     model.on_test_batch_start(*arguments)
-    if is_sharded(trainer):
+    if needs_all_ranks(trainer):
         outputs = trainer.strategy.test_step(*arguments)  # its wrapper gathers the weights
     else:
         # Not through DDP's wrapper, which would then leave out the next training step's broadcast of buffers.

@@ -7,7 +7,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline.callbacks.cadence import Cadence
-from feedline.callbacks.interlude import interlude, is_sharded
+from feedline.callbacks.interlude import interlude, needs_all_ranks
 from feedline.callbacks.reporting import publish_media
 from feedline.callbacks.sets import datamodule_of, load_test_sets, named_loaders
 from feedline.datamodule import DataModule
@@ -67,7 +67,7 @@ class VisualizeEvery(Cadence):
             raise ConfigError(f"{type(pl_module).__name__}.visualize draws nothing for the kind {self.kind!r}.")
 
     def fire(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        if not trainer.is_global_zero and not (self.kind != "batch" and is_sharded(trainer)):
+        if not trainer.is_global_zero and not (self.kind != "batch" and needs_all_ranks(trainer)):
             return
         batches = self._batches | ({("augmented",): lambda: batch} if self.kind == "batch" else {})
         media = {

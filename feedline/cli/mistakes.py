@@ -2,14 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from difflib import get_close_matches
 from pydoc import locate
-from typing import Any
 
 from jsonargparse import ArgumentParser
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.loggers import Logger
+
+from feedline.util.subclasses import subclasses_of
 
 _UNKNOWN_FLAG = re.compile(r"unrecognized arguments: (--?[^\s=]+)", re.IGNORECASE)
 _UNKNOWN_OPTION = re.compile(r"(?:Option '([^']+)' is not accepted|does not accept (?:option|nested key) '([^']+)')")
@@ -53,7 +54,7 @@ def in_short(message: str, flags: list[str]) -> str:
     found = _UNKNOWN_CLASS.search(message)
     if found:
         bases = (LightningModule, LightningDataModule, Callback, Logger)
-        classes = [each.__name__ for base in bases for each in _subclasses(base)]
+        classes = [each.__name__ for base in bases for each in subclasses_of(base)]
         return f"There is no class or file {found[1]!r} for {place}.{_suggestion(found[1], classes)}"
     if not place:
         return message
@@ -72,9 +73,3 @@ def _options_of(class_path: str) -> list[str]:
     parser = ArgumentParser(add_help=False)
     found = locate(class_path)
     return parser.add_class_arguments(found, fail_untyped=False) if isinstance(found, type) else []
-
-
-def _subclasses(base: Any) -> Iterator[type]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

@@ -14,7 +14,7 @@ from feedline.cli.best_checkpoint import Choice, choose_checkpoint
 from feedline.cli.evaluation import Evaluation
 from feedline.cli.given_paths import forget_own_set
 from feedline.cli.usage import shipped_configs
-from feedline.codecs.text import decode_text
+from feedline.codecs.text import decode_text, decode_yaml
 from feedline.errors import ConfigError, DataError, listed
 from feedline.storage.containers.folder import entry_at
 
@@ -89,10 +89,7 @@ def _configs_in(folder: Path) -> list[Path]:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(entry_at(path.absolute()).decode(decode_text))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise DataError(f"{path} is not valid YAML ({type(error).__name__}). Repair it.") from None
+    config = entry_at(path.absolute()).decode(lambda content: decode_yaml(decode_text(content)))
     if not isinstance(config, dict):
         raise DataError(f"{path} is no config: it must be a mapping with a model and data.")
     return config

@@ -4,7 +4,7 @@ import inspect
 import io
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from feedline.serving.processor import Processor, Settings
 from feedline.storage import entry_at
 from feedline.storage.network.urls import Url, locate
 from feedline.util.hparams import upgraded_arguments
+from feedline.util.subclasses import subclasses_of
 
 _ZIP_START = b"PK"
 
@@ -153,19 +154,13 @@ def _module_of(modules: Sequence[State], source: str | int | None) -> State:
 
 def _processor_class(name: str) -> type[Processor]:
     """The class of this name, if it is Feedline's or the program has defined it. Nothing is imported by its name."""
-    found = [each for each in _subclasses(Processor) if full_name(each) == name]
+    found = [each for each in subclasses_of(Processor) if full_name(each) == name]
     if not found:  # a script's classes move when it becomes a module
-        own = [each for each in _subclasses(Processor) if not each.__module__.startswith("feedline.")]
+        own = [each for each in subclasses_of(Processor) if not each.__module__.startswith("feedline.")]
         found = [each for each in own if each.__qualname__ == name.rpartition(":")[2]]
     if not found:
         raise ConfigError(f"The checkpoint's processor is {name}, which is not Feedline's. Import that class first.")
     return found[-1]
-
-
-def _subclasses(kind: Any) -> Iterator[Any]:
-    for each in kind.__subclasses__():
-        yield each
-        yield from _subclasses(each)
 
 
 def _earlier_settings(checkpoint: Mapping[str, Any], writer: str, state: State, given: dict[str, Any]) -> Settings:

@@ -167,7 +167,7 @@ def test_two_ranks_write_one_file():
         (["predict", "--resume=./runs", "new"], "not the folder of a run"),
         (["predict", "--resume=first", "new"], "no checkpoint that can be read"),
         (["predict", "--resume=first", "--ckpt_path=absent"], "no checkpoint file"),
-        (["predict", "--resume=broken"], "not valid YAML"),
+        (["predict", "--resume=broken"], "damaged YAML"),
         (["predict", "--resume"], "needs a value"),
         (["predict", "--resume=first", ""], "PATH is empty"),
         (["predict", "--resume=first", "--output=a.txt"], "must name a format"),

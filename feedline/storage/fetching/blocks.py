@@ -21,7 +21,7 @@ _WHOLE = slice(None)
 
 
 class Blocks(NamedTuple):
-    """Each sample's block."""
+    """How a split's samples lie in blocks."""
 
     numbers: np.ndarray
     """Each sample's block."""
