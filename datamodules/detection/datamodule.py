@@ -60,8 +60,8 @@ class DetectionDataModule(DataModule):
         val: A source, or {name: source}.
         test: A source, or {name: source}.
         predict: A source, or {name: source}. Its images need no annotations.
-        images: The folder or archive of a JSON file's images, or {split: either}. By default they are looked for
-            beside it.
+        image_root: The folder or archive of a JSON file's images, or {split: either}. By default they are looked
+            for beside it.
         targets: "boxes", with any of "masks" and "keypoints".
         size: Fit each image inside this, and pad it at the right and the bottom: a side, or (height, width).
         scale_jitter: The least and most that a training image is zoomed after that, such as (0.1, 2.0). What then
@@ -94,7 +94,7 @@ class DetectionDataModule(DataModule):
         val: PathListSources = None,
         test: PathListSources = None,
         predict: PathListSources = None,
-        images: PathSources = None,
+        image_root: PathSources = None,
         targets: Sequence[Literal["boxes", "masks", "keypoints"]] = ("boxes",),
         size: int | tuple[int, int] | None = None,
         scale_jitter: tuple[float, float] | None = None,
@@ -121,14 +121,14 @@ class DetectionDataModule(DataModule):
             augment=checked_transforms("augment", augment),
             eval_augment=checked_transforms("eval_augment", eval_augment),
         )
-        self._images, self._mirrored_keypoints = images, mirrored_keypoints
+        self._image_root, self._mirrored_keypoints = image_root, mirrored_keypoints
         self._box_format = one_of("box_format", box_format, (*BOX_FORMATS, None))
         self._scaling = Scaling(mean, std, 1.0, pixel_range, bgr=False)
         self._trained_ids: dict[str, Any] = {}
         """The stored id of each class, by its name, as far as a checkpoint or an opened split has told."""
         self._keypoint_names: dict[str, list[str]] = {}
-        if isinstance(images, Mapping):
-            self.sources.checked_by_split("images", images)
+        if isinstance(image_root, Mapping):
+            self.sources.checked_by_split("image_root", image_root)
 
     # For models
 
@@ -186,9 +186,10 @@ class DetectionDataModule(DataModule):
     # Opening
 
     def request_for(self, split: str) -> Request:
+        root = self._image_root
         options = AnnotationOptions(
             targets=self._recipe.targets,
-            images=for_split(split, self._images) if isinstance(self._images, Mapping) else self._images,
+            image_root=for_split(split, root) if isinstance(root, Mapping) else root,
             objects=self.columns.get(OBJECTS) or OBJECTS,
             box_format=self._box_format,
         )

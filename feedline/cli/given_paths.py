@@ -14,11 +14,11 @@ from feedline.storage.network.urls import locate
 from feedline.storage.patterns import expand
 
 _HOLD_OUT = {"val": ("val_fraction", "fold"), "test": ("test_fraction",), "predict": ()}
-_BY_SPLIT = ("splits", "episodes", "images", "masks", "video_root")
+_BY_SPLIT = ("splits", "episodes", "image_root", "masks", "video_root")
 """The arguments that may be {split: value}."""
 _OF_OTHER_DATA = ("episodes", "taskvars", "max_episodes_per_taskvar", "unique", "overfit", "audio_root", "video_root")
 """The arguments that are about a run's own data, and would drop or replace samples of PATH unasked."""
-_FOLDERS = ("images", "masks")
+_FOLDERS = ("image_root", "masks")
 """The arguments that may name one folder for all splits, where files may have the same names as PATH's."""
 
 

@@ -8,7 +8,7 @@ _OWN = "What a sample holds"
 _PURPOSES = {
     "Sources": (
         *("train", "val", "test", "predict", "root", "modules", "splits", "columns", "on_error"),
-        *("audio_root", "video_root", "images", "database", "read_record", "eval_dataset", "episodes", "taskvars"),
+        *("audio_root", "video_root", "image_root", "database", "read_record", "eval_dataset", "episodes", "taskvars"),
     ),
     "Labels and targets": (
         *("classes", "unknown_classes", "labelled", "labels", "label_column", "label_type", "labelled_side"),

@@ -64,13 +64,13 @@ def test_a_mixture_needs_its_module_named(capsys):
 def test_new_images_are_not_taken_for_training_images_of_the_same_name():
     scenes = objects.scenes(6)
     write_files(Path("set"), objects.coco(scenes))
-    arguments = {"train": "set/annotations/instances_train2017.json", "images": "set/train2017", "size": 64}
+    arguments = {"train": "set/annotations/instances_train2017.json", "image_root": "set/train2017", "size": 64}
     assert fit(data={"class_path": "DetectionDataModule", "init_args": arguments | {"num_workers": 0}}) == 0
     black = encoded(np.zeros((*scenes[0].size, 3), np.uint8))
     write_files(Path("others"), {"000.png": black, "objects.json": json.dumps(objects.coco_json(scenes[:1]))})
     for path in ("others/objects.json", "others/000.png"):
         assert column(predicted("--resume=first", path), "mean") == [0]
-    assert predicted("--resume=first", "others/objects.json", "--data.images=set/train2017")[0]["mean"] > 0
+    assert predicted("--resume=first", "others/objects.json", "--data.image_root=set/train2017")[0]["mean"] > 0
 
 
 @pytest.mark.slow

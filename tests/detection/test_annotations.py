@@ -61,9 +61,9 @@ def test_yolos_polygons_and_poses_equal_cocos(target):
 def test_ids_are_recovered_and_images_may_lie_anywhere():
     written({"notes/a.json": json.dumps(coco_json(scenes(2)))})
     Path("pictures.zip").write_bytes(zip_bytes({f"some/{each.name}.png": each.file for each in scenes(2)}))
-    with pytest.raises(DataError, match="Name their folder in images"):
+    with pytest.raises(DataError, match="Name their folder in image_root"):
         module("set/notes/a.json").setup()
-    data = module("set/notes/a.json", images={"train": "pictures.zip"})
+    data = module("set/notes/a.json", image_root={"train": "pictures.zip"})
     assert data.category_ids == [2, 5, 9] and whole(data)["image_id"].tolist() == [100, 101]
 
 

@@ -119,7 +119,7 @@ def test_trainval_is_neither_val_nor_a_reason_to_train_on_test(kind, name):
     source = write(kind, [*scenes(2, name), *scenes(1, "test", 3)])
     with pytest.raises(DataError, match="has no 'train' split"):
         module(source).setup()
-    images = {"images": source / f"{name}2017"} if kind == "COCO" else {}
+    images = {"image_root": source / f"{name}2017"} if kind == "COCO" else {}
     assert numbers(whole(module(source, splits={"train": "trainval"}, **images))) == [0, 1]
     with pytest.raises(DataError, match="has no 'val' split"):
         module(None, val=source, splits={"val": "val"}).setup()
@@ -136,7 +136,7 @@ def test_a_path_does_not_match_the_end_of_a_folders_name():
     stored["images"][0]["file_name"] = "val/000.png"
     source = written({"pictures/trainval/000.png": Scene(0).file, "all.json": json.dumps(stored)})
     with pytest.raises(DataError, match="lacks"):
-        module(source / "all.json", images=source / "pictures").setup()
+        module(source / "all.json", image_root=source / "pictures").setup()
 
 
 def test_roboflows_copies_of_a_picture_stay_on_one_side():
@@ -193,7 +193,7 @@ def test_coco_needs_no_index_pages(status):
     with servers.python(write("COCO", scenes(2)), None) as address, servers.Proxy(address) as proxy:
         proxy.fault = lambda path: status if path.endswith("/") else None
         for images in (None, f"{proxy.url}/train2017"):
-            batch = whole(module(f"{proxy.url}/annotations/instances_train2017.json", images=images))
+            batch = whole(module(f"{proxy.url}/annotations/instances_train2017.json", image_root=images))
             assert [int(image[0, 0, 0]) for image in batch["image"]] == [0, 1]
             assert batch["boxes"][1][0].tolist() == [5, 6, 21, 30]
 
@@ -219,7 +219,7 @@ def test_inspect_names_vocs_files_without_images(capsys):
 def test_a_csv_file_gives_images_to_predict_on_and_no_boxes():
     root = written({"000.png": Scene(0).file, "boxes.csv": "filename,xmin,ymin,xmax,ymax\n000.png,4,6,20,30"})
     with pytest.raises(DataError, match="Boxes are not read from a table"):
-        module(root / "boxes.csv", images=root).setup()
+        module(root / "boxes.csv", image_root=root).setup()
     assert whole(DetectionDataModule(predict=root / "boxes.csv"), "predict")["name"] == ["000.png"]
 
 

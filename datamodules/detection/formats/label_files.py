@@ -162,8 +162,8 @@ def _records(
     request: Request,
 ) -> Records:
     listing = labels.listing
-    if options.images is not None:
-        raise ConfigError(f"images is for COCO's JSON. The images of {origin} are found by their label files' paths.")
+    if options.image_root is not None:
+        raise ConfigError(f"image_root is for COCO's JSON. The images of {origin} are found from its label files.")
     if not paths:
         raise DataError(f"{origin} holds no images. Check the path.")
     files = [listing.file(path) if path else None for path in map(labels.of, paths)]

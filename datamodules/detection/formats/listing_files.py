@@ -137,7 +137,7 @@ def _with_images(index: ObjectIndex, file: Entry, layout: str, options: Annotati
         if path is None:
             flaws[row] = (
                 f"The image {index.image_id(row, row)} of {file} is {names[row]!r}, which {listing} lacks. Add "
-                "it, or name its folder in images."
+                "it, or name its folder in image_root."
             )
     images = LooseFiles(FlatTexts.of(path or "" for path in paths), Listing(listing.root, {}).file)
     return Records(
@@ -153,15 +153,15 @@ def _with_images(index: ObjectIndex, file: Entry, layout: str, options: Annotati
 
 
 def _folder_of_images(file: Entry, names: FlatTexts, options: AnnotationOptions, request: Request) -> Listing:
-    if options.images is not None:
-        folder = open_source(options.images, request.cache_dir)
+    if options.image_root is not None:
+        folder = open_source(options.image_root, request.cache_dir)
         if not _may_be_folder(folder):
-            raise ConfigError(f"images is {folder}, which is no folder or archive. Check the path.")
+            raise ConfigError(f"image_root is {folder}, which is no folder or archive. Check the path.")
         return _images_in(folder, names, request)
     for folder in _usual_folders(file, request):
         if _may_be_folder(folder) and _spare_folders(folder, names) is not None:
             return _images_in(folder, names, request)
-    raise DataError(f"The images of {file}, such as {names[0]!r}, are not beside it. Name their folder in images.")
+    raise DataError(f"The images of {file}, such as {names[0]!r}, are not beside it. Name their folder in image_root.")
 
 
 def _is_on_web(entry: Entry) -> bool:

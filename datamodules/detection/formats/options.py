@@ -9,7 +9,7 @@ class AnnotationOptions:
     """Which annotations to read, and where their images lie."""
 
     targets: tuple[str, ...] = ("boxes",)
-    images: Any = None
+    image_root: Any = None
     """The folder of this split's images, if the user has named it."""
     objects: str = "objects"
     """The title of a table's column."""
