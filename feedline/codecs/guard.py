@@ -29,4 +29,5 @@ def parsing(found: str) -> Iterator[None]:
     except (DecodeError, FeedlineError, MemoryError):
         raise
     except Exception as error:
-        raise DecodeError(f"{found} ({str(error)[:200] or type(error).__name__})") from error
+        reason = " ".join(str(error)[:200].split())  # a message is one line
+        raise DecodeError(f"{found} ({reason or type(error).__name__})") from error
