@@ -177,6 +177,6 @@ def test_floats_are_never_clamped(tmp_path, least, most):
         with pytest.raises(ConfigError, match="would ruin"):
             augmented(**options, **change)
     scaled = [lambda image: (image - least) / (most - least), v2.ColorJitter((0.5, 0.5)), lambda image: image * 2]
-    expected = (values - least) / (most - least)
+    expected = (np.nan_to_num(values, nan=np.nanmean(values)) - least) / (most - least)
     np.testing.assert_allclose(augmented(**options, augment=scaled)["image"][0, 0], expected, atol=1e-6)
     assert augmented(**options, augment=v2.RandomVerticalFlip(1))["image"][0, 0, -1, 0] == least
