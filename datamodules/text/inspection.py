@@ -71,7 +71,8 @@ def inspect(source: Source) -> Report:
     arguments = source.splits(TextDataModule, **options, length=_LENGTH, batch_size=16)
     documents: Documents = TextDataModule(**arguments, num_workers=source.workers).found("train")
     if len(documents.unlearned):  # a conversation should fit in a row
-        arguments |= {"length": int(np.clip(documents.lengths.max(), _LENGTH, _MOST_CHAT_LENGTH)), "batch_size": 4}
+        most = max(_MOST_CHAT_LENGTH, np.median(documents.lengths))  # longer ones are left out
+        arguments |= {"length": int(np.clip(documents.lengths.max(), _LENGTH, most)), "batch_size": 4}
     data = source.opened(TextDataModule, **arguments)
     preview = preview_of(data, _SHOWN_ROWS)
     facts |= _describe(documents)

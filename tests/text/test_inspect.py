@@ -38,6 +38,11 @@ def chats():
     return write_lines(Path("chats.jsonl"), [{"messages": each} for each in turns])
 
 
+def long_chats():
+    rows = [{"prompt": "?" * count, "completion": "a"} for count in range(3000, 3021)]
+    return write_lines(Path("long.jsonl"), rows)
+
+
 def damaged():
     return write_lines(Path("a.jsonl"), [*prose(20), {"title": "a"}])
 
@@ -57,6 +62,7 @@ EXPECTED = {
     table: ("documents: 20,", {"val": "set"}),
     chats: ("only the assistant's turns", {"batch_size": 4}),
     damaged: ("no text in line 21", {"on_error": "skip"}),
+    long_chats: ("longer than length=3012", {"length": 3012, "on_error": "skip"}),
     nanogpt: ("largest token: 399", {"token_dtype": "uint16", "val": "set"}),
     megatron: ("type: int32", {"val_fraction": 0.1}),
 }
