@@ -135,24 +135,46 @@ def large_groups(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.sampled(2)
-@pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 2, "batch_size": 1}, {"balance": "label"}, {"replacement": True}], ids=str
-)
-def test_a_large_set_is_read_about_once_with_no_setting(large_groups, monkeypatch, options):
+def reads_of_row_groups(monkeypatch):
+    """A function that counts the row groups that any process has read from now on."""
+
     def noted(*arguments):
         with open("reads", "a") as notes:
             notes.write(".")
         return usual(*arguments)
 
-    with warnings.catch_warnings(action="error"):
-        loader = ImageDataModule(train=large_groups, **{"num_workers": 0, "batch_size": 8} | options).train_dataloader()
     usual = tables.Tables._row_group
     monkeypatch.setattr(tables.Tables, "_row_group", noted)
+    return lambda: len(Path("reads").read_text())
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2, "batch_size": 1}, {"balance": "label"}, {"replacement": True}], ids=str
+)
+def test_a_large_set_is_read_about_once_with_no_setting(large_groups, monkeypatch, options):
+    with warnings.catch_warnings(action="error"):
+        loader = ImageDataModule(train=large_groups, **{"num_workers": 0, "batch_size": 8} | options).train_dataloader()
+    reads = reads_of_row_groups(monkeypatch)
     monkeypatch.setattr(read_ahead, "MOST_BATCHES", 1)  # in proportion to the memory
     rare = np.concatenate([batch["label"] for batch in loader]).reshape(-1, 8).sum(1)
-    assert 80 <= len(Path("reads").read_text()) <= 120
+    assert 80 <= reads() <= 120
     assert min(rare) > 0 and np.mean(rare) == pytest.approx(4 if "balance" in options else 2, abs=0.3)
+
+
+def test_reading_ahead_pushes_out_no_block_that_is_still_needed(tmp_path, monkeypatch):
+    images = [encoded(picture(number, (20, 20))) for number in range(1920)]
+    pq.write_table(pa.table({"image": images}), tmp_path / "a.parquet", 80, use_dictionary=False)
+    group_bytes = (tmp_path / "a.parquet").stat().st_size // 24
+    # The limits stand to a row group as the real ones do to one of 100 MB.
+    monkeypatch.setattr(tables, "IN_MEMORY_BYTES", 12 * group_bytes)
+    monkeypatch.setattr(blocks, "_WINDOW_BYTES", 3 * group_bytes)
+    monkeypatch.setattr(read_ahead, "MOST_BYTES", 3 * group_bytes)
+    data = ImageDataModule(train=tmp_path / "a.parquet", shuffle="blocks", batch_size=8, num_workers=0)
+    batches = data.train_dataloader()
+    reads = reads_of_row_groups(monkeypatch)
+    assert sum(len(batch["index"]) for batch in batches) == 1920
+    assert reads() <= 24
 
 
 def test_a_small_set_is_shuffled_as_a_whole(large_groups, monkeypatch):

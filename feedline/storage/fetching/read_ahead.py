@@ -65,15 +65,22 @@ class ReadAhead:
         The lead grows by one batch with each, so that the first does not wait for the others.
         """
         waiting: deque[tuple[Job, int]] = deque()
-        lead = 0
+        lead, most_bytes = 0, MOST_BYTES // processes
         for job in jobs:
             if not (PACE.was_slow or waiting or self._reads_remotely(job[0])):
                 yield job
                 continue
             is_slow = self._is_slow(job[0])
-            waiting.append((job, self._ask(job[0], pool) if is_slow else 0))
+            spans = list(dict.fromkeys(self._spans_of(job[0]))) if is_slow else []
+            job_bytes = sum(span.size or self._usual_size or 0 for span in spans)
+            # Fetched early, such large blocks would not fit beside those that the waiting jobs still need.
+            while waiting and job_bytes > most_bytes:
+                yield waiting.popleft()[0]
+            if is_slow:
+                self._ask(job[0], spans, pool)
+            waiting.append((job, job_bytes))
             most = lead if is_slow and self._usual_size is not None else 0
-            while len(waiting) > most or sum(size for _, size in waiting) > MOST_BYTES // processes:
+            while len(waiting) > most or sum(size for _, size in waiting) > most_bytes:
                 lead = min(len(waiting), batches_ahead(processes))
                 yield waiting.popleft()[0]
         yield from (job for job, _ in waiting)
@@ -87,11 +94,9 @@ class ReadAhead:
             self._is_remote = any(span.fetcher.is_remote for span in self._spans_of(indices))
         return self._is_remote
 
-    def _ask(self, indices: np.ndarray, pool: Executor) -> int:
-        """Returns about how many bytes that will bring."""
-        requests = Requests(self._spans_of(indices), pool)
-        self._asked[os.getpid(), id(indices)] = indices, requests  # which keeps the identity from being used again
-        return sum(span.size or self._usual_size or 0 for span in requests.spans)
+    def _ask(self, indices: np.ndarray, spans: list[Span], pool: Executor) -> None:
+        # Holding the indices keeps their identity from being used again.
+        self._asked[os.getpid(), id(indices)] = indices, Requests(spans, pool)
 
     @contextmanager
     def _asked_now(self, indices: np.ndarray) -> Iterator[None]:
