@@ -59,7 +59,9 @@ def _check_share(weights: np.ndarray, name: str, batch: Any) -> None:
 
 
 def _set_up(options: dict[str, Any]) -> list[str]:
-    """Timed as the first thing that the process does, and then traced, as tracing slows it."""
+    """The time of a process's first `setup`, and the memory of a second one, as tracing slows it."""
+    # A spawned process would spawn its own workers too, which a user's program on Linux does not.
+    multiprocessing.set_start_method("fork", force=True)
     random = np.random.default_rng(0)
     labels = (random.random(SAMPLES) ** 3 * CLASSES).astype(np.int64)
     texts = np.array([f"class {number}" for number in range(CLASSES)], object)[labels]
