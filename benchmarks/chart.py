@@ -20,10 +20,13 @@ PANELS = {
     "Random-resized crop": ("ImageNet training recipe: images a second", _IMAGE_LOADERS),
     "Resize 256": ("ImageNet evaluation recipe: images a second", _IMAGE_LOADERS),
     "768 utterances at 16,000": (
-        "LibriSpeech: seconds of audio a second",
+        "LibriSpeech, unpacked: seconds of audio a second",
         {"Feedline": "Feedline", "lhotse": "lhotse"},
     ),
-    "PushT": ("PushT video: windows a second", {"Feedline": "Feedline", "`LeRobotDataset`, torchcodec": "LeRobot"}),
+    "PushT": (
+        "PushT video, unpacked: windows a second",
+        {"Feedline": "Feedline", "`LeRobotDataset`, torchcodec": "LeRobot"},
+    ),
 }
 MEASURES = {"first_epoch": ("First epoch, with setup", "#9db8d9"), "rates": ("Later epochs", "#1f4e8c")}
 
