@@ -1,8 +1,8 @@
 import os
 import pickle
+import signal
 import subprocess
 import sys
-import time
 
 import lmdb
 import msgpack_numpy
@@ -36,19 +36,25 @@ def count_files_read(folder):
     return data.batch("train", range(40))["pcds"].sum(), sum(name.endswith(".npy") for name in opened)
 
 
+KILLED_BUILD = """
+import os, signal, sys
+from pathlib import Path
+from feedline.datamodules import EpisodeDataModule
+
+def die_at_the_last_file(event, arguments):
+    if event == "open" and "ep39.npy" in str(arguments[0]) and any(Path("cache").glob("*.draft/*.rows")):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(die_at_the_last_file)
+EpisodeDataModule(train="root", cache_dir="cache", num_workers=0).setup()
+"""
+
+
 @pytest.mark.slow
 def test_a_killed_build_is_redone_once_by_two_ranks(tmp_path):
     write_root(tmp_path / "root", [2] * 40)
-    os.mkfifo(last := tmp_path / "root/task+0/ep39.fifo")  # a build waits here until it is killed
-    (real := last.with_suffix(".npy")).rename(tmp_path / "aside")
-    last.rename(real)
-    script = "from feedline.datamodules import EpisodeDataModule as E; E(train='root', cache_dir='cache').setup()"
-    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as build:
-        while build.poll() is None and not any(tmp_path.glob("cache/*.draft/*.rows")):
-            time.sleep(0.05)
-        build.kill()
-    assert any(tmp_path.glob("cache/*.draft"))
-    (tmp_path / "aside").replace(real)
+    build = subprocess.run([sys.executable, "-c", KILLED_BUILD], cwd=tmp_path)
+    assert build.returncode == -signal.SIGKILL and any(tmp_path.glob("cache/*.draft"))
     (first, read), (second, read_too) = on_two_ranks(count_files_read, tmp_path)
     assert first == second and sorted([read, read_too]) == [0, 40] and not any(tmp_path.glob("cache/*.draft"))
 

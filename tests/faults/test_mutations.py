@@ -55,6 +55,9 @@ CALLBACKS = (
     "_Guarded.seek",
     "_Guarded.readinto",
     "GridFile._open",
+    "_FrameRun.__len__",  # cachetools takes a ValueError to mean that the value is too large
+    "decode_xml.<locals>.start",
+    "decode_xml.<locals>.add_text",
     "parsing",
     "VideoDecoder.close",
 )  # called from C or by a finaliser, or resumed as generators
